@@ -1,0 +1,3 @@
+from boxd.cli import main
+
+main()

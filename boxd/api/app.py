@@ -1,0 +1,67 @@
+"""Assembles the routes, and gives every failure the same shape."""
+
+from typing import Any
+
+from fastapi import FastAPI, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.openapi.utils import get_openapi
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection
+from starlette.types import ASGIApp
+
+from boxd import __version__
+from boxd.api import admin, relay, servers
+from boxd.api.auth import Guard
+from boxd.api.context import Services
+from boxd.api.replies import error_response
+from boxd.errors import BoxdError, InternalError, InvalidRequestError, NotFoundError, Phase
+from boxd.spec.server import ServerSpec
+
+
+class Error(BaseModel):
+    code: str
+    phase: Phase
+    message: str
+    hint: str
+    log: str
+
+
+class ErrorReply(BaseModel):
+    error: Error
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        document = get_openapi(title="boxd", version=__version__, routes=self.routes)
+        models: list[type[BaseModel]] = [ServerSpec, admin.NewToken, admin.ImageBuild]
+        _, schemas = models_json_schema(
+            [(model, "validation") for model in models], ref_template="#/components/schemas/{model}"
+        )
+        document["components"]["schemas"] |= schemas["$defs"]
+        document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        document["security"] = [{"token": []}]
+        document["paths"][relay.PATH] = {"get": relay.DESCRIPTION}
+        return document
+
+
+def make_app(services: Services) -> ASGIApp:
+    app = _App(docs_url=None, redoc_url=None, redirect_slashes=False, responses={"default": {"model": ErrorReply}})
+    app.state.services = services
+    for router in (admin.health, admin.router, servers.router, relay.router):
+        app.include_router(router)
+    for kind in (BoxdError, HTTPException, RequestValidationError, Exception):
+        app.add_exception_handler(kind, _answer)
+    return Guard(app, services.store, services.runtime.config)
+
+
+async def _answer(connection: HTTPConnection, error: Exception) -> Response:
+    routes = "GET /openapi.json lists the routes."
+    if isinstance(error, HTTPException):
+        kind = NotFoundError if error.status_code == 404 else InvalidRequestError
+        return error_response(kind(f"{connection.scope['path']!r}: {error.detail}.", routes), error.status_code)
+    if isinstance(error, RequestValidationError):
+        problems = "; ".join(f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors())
+        return error_response(InvalidRequestError(problems, routes))
+    return error_response(error if isinstance(error, BoxdError) else InternalError(error))

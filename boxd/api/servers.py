@@ -1,0 +1,94 @@
+"""The routes under /v1/servers, but for the relay."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header, Query, Response
+
+from boxd.api.context import ADMINS_ONLY, Body, IsAdmin, Name, TheRuntime, UsableName, takes
+from boxd.api.replies import STREAMS_EVENTS, JsonLines, progress_of
+from boxd.policy.plan import Plan
+from boxd.relay.pump import try_out
+from boxd.runtime.runtime import Runtime
+
+router = APIRouter(prefix="/v1/servers", tags=["servers"])
+_SPEC = takes("ServerSpec")
+
+
+def _shown(runtime: Runtime, name: str, *, admin: bool = True, plan: Plan | None = None) -> dict[str, Any]:
+    spec = runtime.servers.get(name)
+    status: dict[str, object] = {"processes": len(runtime.processes_of(name))}
+    if plan:
+        status["warnings"] = plan.warnings
+    return {"name": name, **(spec.shown() if admin else {"enabled": spec.enabled}), "status": status}
+
+
+@router.get("")
+async def list_servers(runtime: TheRuntime, admin: IsAdmin) -> dict[str, Any]:
+    """The saved servers. Only an admin sees their specs."""
+    return {"servers": [_shown(runtime, name, admin=admin) for name in runtime.servers.saved()]}
+
+
+@router.post("", status_code=201, dependencies=ADMINS_ONLY, openapi_extra=_SPEC)
+async def add_unsaved_server(runtime: TheRuntime, spec: Body) -> dict[str, Any]:
+    """A server with a generated `name`, which is gone after its last client."""
+    plan = await runtime.add_unsaved(spec)
+    return _shown(runtime, plan.name, plan=plan)
+
+
+@router.get("/{name}")
+async def get_server(runtime: TheRuntime, name: UsableName, admin: IsAdmin) -> dict[str, Any]:
+    """The spec, with each `env` value hidden. Writing it back keeps the values."""
+    return _shown(runtime, name, admin=admin)
+
+
+@router.put("/{name}", dependencies=ADMINS_ONLY, openapi_extra=_SPEC)
+async def put_server(
+    runtime: TheRuntime, name: Name, spec: Body, response: Response, if_none_match: Annotated[str, Header()] = ""
+) -> dict[str, Any]:
+    """Save a server. With `If-None-Match: *`, one that exists is not replaced."""
+    is_new, plan = await runtime.save(name, spec, only_new=if_none_match == "*")
+    response.status_code = 201 if is_new else 200
+    return _shown(runtime, name, plan=plan)
+
+
+@router.patch("/{name}", dependencies=ADMINS_ONLY, openapi_extra=_SPEC)
+async def patch_server(runtime: TheRuntime, name: Name, patch: Body) -> dict[str, Any]:
+    """Change part of a spec, as a JSON merge patch: null removes a key."""
+    _, plan = await runtime.save(name, patch, patch=True)
+    return _shown(runtime, name, plan=plan)
+
+
+@router.delete("/{name}", status_code=204, dependencies=ADMINS_ONLY)
+async def remove_server(runtime: TheRuntime, name: Name) -> None:
+    await runtime.remove(name)
+
+
+@router.post("/{name}/prepare", responses=STREAMS_EVENTS, response_class=Response)
+async def prepare_server(runtime: TheRuntime, name: UsableName) -> Response:
+    """Get the image, stage, install and open a session, without starting the server."""
+    runtime.usable(name)
+    return progress_of(lambda listener: runtime.prepare(name, listener))
+
+
+@router.post("/{name}/update", dependencies=ADMINS_ONLY, responses=STREAMS_EVENTS, response_class=Response)
+async def update_server(runtime: TheRuntime, name: Name) -> Response:
+    """Resolve the dependencies afresh. They replace the old ones only if the server starts on them."""
+    runtime.usable(name)
+    limits = runtime.config().limits
+    return progress_of(lambda listener: runtime.update(name, listener, lambda process: try_out(process, limits)))
+
+
+@router.post("/{name}/restart", dependencies=ADMINS_ONLY)
+async def restart_server(runtime: TheRuntime, name: Name) -> dict[str, int]:
+    """Stop the server's processes. Each client gets a new one when it connects again."""
+    runtime.servers.get(name)
+    return {"stopped": await runtime.stop(name, "was restarted")}
+
+
+@router.get("/{name}/logs", dependencies=ADMINS_ONLY, response_model=None)
+async def server_logs(
+    runtime: TheRuntime, name: Name, tail: Annotated[int, Query(ge=0)] = 200, follow: bool = False
+) -> dict[str, Any] | Response:
+    """The last lines of the log. With `follow`, a stream of one JSON object a line."""
+    runtime.servers.get(name)
+    return JsonLines(runtime.logs.follow(name, tail)) if follow else {"logs": runtime.logs.tail(name, tail)}

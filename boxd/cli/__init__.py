@@ -1,0 +1,16 @@
+"""The `boxd` command. What manages servers goes through the client, as any program's calls would."""
+
+import sys
+
+
+def main() -> None:
+    from boxd.cli import output
+    from boxd.cli.app import app
+    from boxd.client import BoxError
+    from boxd.errors import BoxdError
+
+    try:
+        app(prog_name="boxd")
+    except (BoxError, BoxdError) as error:
+        output.failure(error.message, error.hint, error.log)
+        sys.exit(1)

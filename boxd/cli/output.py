@@ -1,0 +1,65 @@
+"""Printing. Results go to stdout and all else to stderr. Nothing that a server says can drive the terminal."""
+
+import json
+import re
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
+
+import typer
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: object) -> str:
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], str(text).replace("\r\n", "\n"))
+
+
+def result(text: object) -> None:
+    print(plain(text), flush=True)
+
+
+def note(text: object) -> None:
+    print(plain(text), file=sys.stderr, flush=True)
+
+
+def as_json(value: object) -> None:
+    text = json.dumps(value, indent=2, ensure_ascii=False)
+    print(_CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.cells import cell_len
+
+    lines = [list(headings), *([" ".join(plain(cell).split()) for cell in row] for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print(
+            "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)).rstrip()
+        )
+
+
+def failure(message: str, hint: str, log: str) -> None:
+    for line in log.splitlines():
+        note(f"  | {line}")
+    note(f"error: {message}")
+    if hint:
+        note(f"hint: {hint}")
+
+
+class Progress:
+    """Shows a start's steps. Unless `always`, it keeps quiet about one that has nothing to fetch or install."""
+
+    def __init__(self, *, always: bool = True) -> None:
+        self._began = time.monotonic()
+        self._showing = always
+
+    def __call__(self, event: dict[str, Any]) -> None:
+        self._showing |= event["message"].startswith(("Installing", "Pulling", "Building"))
+        if event["event"] == "warning":
+            note(f"warning: {event['message']}")
+        elif self._showing:
+            note(f"{time.monotonic() - self._began:5.1f}s  {event['phase']:<8} {event['message']}")

@@ -1,0 +1,150 @@
+"""Commands that manage servers."""
+
+import asyncio
+import json
+import shlex
+import time
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from boxd.cli import output
+from boxd.cli.connection import ask
+from boxd.cli.options import ServerOptions, anchor_here, with_server_options
+from boxd.client import Box
+from boxd.client._address import route
+from boxd.errors import InvalidSpecError
+from boxd.spec.server import BoxOptions, ServerSpec
+
+Name = Annotated[str, Argument(metavar="NAME", help="The server's name.")]
+Command = Annotated[list[str] | None, Argument(metavar="[-- COMMAND [ARGS]...]", help="What starts the server.")]
+
+
+@with_server_options
+def add(name: Name, command: Command = None, *, options: ServerOptions) -> None:
+    """Save a server."""
+    spec = options.changes(command)
+    if command:
+        anchor_here(spec)
+    _saved(ask("PUT", route("servers", name), spec, {"If-None-Match": "*"}))
+
+
+@with_server_options
+def edit(
+    name: Name,
+    command: Command = None,
+    unset: Annotated[list[str] | None, Option(metavar="KEY", help="Remove a key, like network or env.NAME.")] = None,
+    *,
+    options: ServerOptions,
+) -> None:
+    """Change a saved server, and stop its processes. --mount and --constraint add to what it has."""
+    stored, changes = asyncio.run(Box().get(name)), options.changes(command)
+    box = changes["box"]
+    if command and not stored["box"].get("host_path") and not stored.get("cwd"):
+        anchor_here(changes)
+    removed = [key.removeprefix("box.") for key in unset or ()]
+    if options.constraint and "constraints" not in removed:
+        box["constraints"] = list(dict.fromkeys(stored["box"].get("constraints", []) + box["constraints"]))
+    if options.mount and "mounts" not in removed:
+        again = {mount.removesuffix(":ro").removesuffix(":rw") for mount in box["mounts"]}
+        box["mounts"][:0] = [mount for mount in stored["box"].get("mounts", []) if mount["source"] not in again]
+    for key in removed:
+        if key.removeprefix("env.") in stored["env"] and key.startswith("env."):
+            changes["env"].setdefault(key.removeprefix("env."), None)
+        elif key in BoxOptions.model_fields:
+            box.setdefault(key, None)
+        elif key in ServerSpec.model_fields and key not in ("env", "box"):
+            changes.setdefault(key, None)
+        else:
+            raise InvalidSpecError(f"--unset: {name} has no key {key!r}.", "`boxd ls --json` shows its keys.")
+    _saved(asyncio.run(Box().patch(name, changes)))
+
+
+def _saved(server: dict[str, Any]) -> None:
+    for warning in server["status"]["warnings"]:
+        output.note(f"warning: {warning}")
+    output.note(f"Saved {server['name']}. Try it with `boxd test {shlex.quote(server['name'])}`.")
+
+
+def rm(name: Name) -> None:
+    """Remove a server, and stop its processes."""
+    server = asyncio.run(Box().get(name))
+    asyncio.run(Box().remove(name))
+    kept = " Its HOME stays on disk until `boxd gc`." if server["box"].get("persist") else ""
+    output.note(f"Removed {name}.{kept}")
+
+
+def ls(as_json: output.AsJson = False) -> None:
+    """List the saved servers."""
+    servers = asyncio.run(Box().servers())
+    if as_json:
+        return output.as_json(servers)
+    if not servers:
+        return output.note("There are no servers yet. Try `boxd add time -- uvx mcp-server-time`.")
+    rows = []
+    for server in servers:
+        box, count = server.get("box", {}), server["status"]["processes"]
+        state = "disabled" if not server["enabled"] else f"{count} running" if count else "stopped"
+        command = shlex.join(filter(None, (server.get("command") or box.get("image"), *server.get("args", ()))))
+        rows.append((server["name"], state, box.get("profile", "-"), box.get("network", "-"), command))
+    return output.table(("NAME", "STATE", "PROFILE", "NETWORK", "COMMAND"), rows)
+
+
+def ps(as_json: output.AsJson = False) -> None:
+    """List the sessions and their processes, with CPU and memory."""
+    sessions = asyncio.run(Box().sessions())
+    if as_json:
+        return output.as_json(sessions)
+    if not sessions:
+        return output.note("Nothing is running.")
+    rows = []
+    for session in sessions:
+        kind = "private" if session["private"] else "shared"
+        about = f"({kind}, network {session['network']}, {session['limits']['memory_mb']} MB, {session['image']})"
+        rows.append((session["id"], "-", "open" if session["processes"] else "idle", *_usage(session), about))
+        rows += [
+            (session["id"], each["id"], each["state"], *_usage(each), each["server"]) for each in session["processes"]
+        ]
+    return output.table(("SESSION", "PROCESS", "STATE", "CPU", "MEMORY", "SERVER"), rows)
+
+
+def _usage(item: dict[str, Any]) -> tuple[str, str]:
+    if item["memory_bytes"] is None:
+        return "-", "-"
+    return f"{item['cpu_percent']:.1f}%", f"{item['memory_bytes'] / 2**20:.0f} MB"
+
+
+def logs(
+    name: Name,
+    follow: Annotated[bool, Option("--follow", "-f", help="Keep printing new lines.")] = False,
+    tail: Annotated[int, Option("--tail", "-n", min=0, help="How many earlier lines.")] = 200,
+    as_json: output.AsJson = False,
+) -> None:
+    """Show what a server and its installs printed."""
+
+    def show(entry: dict[str, Any]) -> None:
+        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry["time"]))
+        output.result(json.dumps(entry) if as_json else f"{when} {entry['source']:<7} {entry['text']}")
+
+    async def keep_showing() -> None:
+        async for entry in Box().follow_logs(name, tail=tail):
+            show(entry)
+
+    if follow:
+        asyncio.run(keep_showing())
+    elif as_json:
+        output.as_json(asyncio.run(Box().logs(name, tail=tail)))
+    else:
+        for entry in asyncio.run(Box().logs(name, tail=tail)):
+            show(entry)
+
+
+def update(name: Name) -> None:
+    """Resolve a server's dependencies afresh. It keeps the old ones if it does not start on the new."""
+    asyncio.run(Box().update(name, on_progress=output.Progress()))
+    output.note(f"Updated {name}. Processes that were running keep their versions until `boxd restart`.")
+
+
+def restart(name: Name) -> None:
+    """Stop a server's processes. Each client gets a new one when it connects again."""
+    output.note(f"Processes of {name} stopped: {asyncio.run(Box().restart(name))}.")

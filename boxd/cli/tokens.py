@@ -1,0 +1,42 @@
+"""`boxd token`."""
+
+import time
+from typing import Annotated
+
+import typer
+
+from boxd.cli import output
+from boxd.cli.connection import ask
+from boxd.client._address import route
+
+app = typer.Typer(help="Manage the tokens that TCP clients need.", no_args_is_help=True)
+
+Name = Annotated[str, typer.Argument(metavar="NAME", help="A label for the token.")]
+
+
+@app.command()
+def create(
+    name: Name, admin: Annotated[bool, typer.Option("--admin", help="Let it define servers and read logs.")] = False
+) -> None:
+    """Print a new token. It cannot be shown again."""
+    output.result(ask("POST", "/v1/tokens", {"name": name, "admin": admin})["token"])
+
+
+@app.command()
+def ls(as_json: output.AsJson = False) -> None:
+    """List the tokens."""
+    tokens = ask("GET", "/v1/tokens")["tokens"]
+    if as_json:
+        return output.as_json(tokens)
+    rows = [
+        (token["name"], "admin" if token["admin"] else "use", time.strftime("%F", time.localtime(token["created_at"])))
+        for token in tokens
+    ]
+    return output.table(("NAME", "RIGHTS", "CREATED"), rows)
+
+
+@app.command()
+def rm(name: Name) -> None:
+    """Revoke a token."""
+    ask("DELETE", route("tokens", name))
+    output.note(f"Revoked {name}.")

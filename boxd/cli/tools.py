@@ -1,0 +1,133 @@
+"""Commands that speak MCP to a server. The SDK takes most of a second to import, so only they load it."""
+
+from __future__ import annotations
+
+import asyncio
+import shlex
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+
+import typer
+
+from boxd.cli import output
+from boxd.cli.servers import Name
+from boxd.client import BoxError, box_client
+from boxd.client._errors import from_json
+from boxd.errors import InvalidRequestError
+from boxd.spec.server import read_json
+
+if TYPE_CHECKING:
+    from mcp import Client
+
+T = TypeVar("T")
+
+_MAX_PAGES = 1000
+_REPLY_TIMEOUT_SEC = 120.0
+
+
+def test(name: Name, as_json: output.AsJson = False) -> None:
+    """Start a server, showing each phase, then list its tools, resources and prompts."""
+    progress = output.Progress()
+
+    async def discover(client: Client) -> dict[str, list[dict[str, Any]]]:
+        who = f"{client.server_info.name} {client.server_info.version}" if client.server_info else "The server"
+        progress(
+            {"event": "progress", "phase": "run", "message": f"{who.strip()} speaks MCP {client.protocol_version}"}
+        )
+        return {kind: await _list(client, kind) for kind in ("tools", "resources", "prompts")}
+
+    found = _with_server(name, progress, discover)
+    if as_json:
+        return output.as_json(found)
+    for kind, items in found.items():
+        output.result(f"\n{len(items)} {kind[:-1] if len(items) == 1 else kind}")
+        _table(items)
+    return None
+
+
+def tools(name: Name, as_json: output.AsJson = False) -> None:
+    """List a server's tools."""
+    found = _with_server(name, output.Progress(always=False), lambda client: _list(client, "tools"))
+    return output.as_json(found) if as_json else _table(found)
+
+
+def call(
+    name: Name,
+    tool: Annotated[str, typer.Argument(metavar="TOOL", help="The tool's name.")],
+    arguments: Annotated[str, typer.Argument(metavar="[JSON]", help="Its arguments, as an object.")] = "{}",
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", min=0.001, help="For the call.")] = _REPLY_TIMEOUT_SEC,
+    as_json: output.AsJson = False,
+) -> None:
+    """Call one tool and print its result. Exits with 1 if the tool reports an error."""
+    given = read_json(arguments.encode(errors="replace"))
+    if not isinstance(given, dict):
+        raise InvalidRequestError("A tool's arguments are a JSON object.", """Write them like '{"name": "value"}'.""")
+
+    async def run(client: Client) -> dict[str, Any]:
+        return _plain(await client.call_tool(tool, given, read_timeout_seconds=timeout))
+
+    result = _with_server(name, output.Progress(always=False), run)
+    show = output.note if result.get("isError") else output.result
+    if as_json:
+        output.as_json(result)
+    elif not result["content"] and "structuredContent" in result:
+        output.as_json(result["structuredContent"])
+    else:
+        for block in result["content"]:
+            show(block["text"] if block["type"] == "text" else f"[{block['type']}: --json shows it]")
+    if result.get("isError"):
+        raise typer.Exit(1)
+
+
+def _table(items: list[dict[str, Any]]) -> None:
+    rows = [
+        (item.get("uri") or item["name"], item.get("description", "").strip().partition("\n")[0][:100])
+        for item in items
+    ]
+    if rows:
+        output.table(("NAME", "DESCRIPTION"), rows)
+
+
+def _plain(model: Any) -> dict[str, Any]:
+    return dict(model.model_dump(mode="json", by_alias=True, exclude_none=True))
+
+
+async def _list(client: Client, kind: str) -> list[dict[str, Any]]:
+    items: list[dict[str, Any]] = []
+    cursor = None
+    for _ in range(_MAX_PAGES if getattr(client.server_capabilities, kind) else 0):
+        async with asyncio.timeout(_REPLY_TIMEOUT_SEC):
+            page = await getattr(client, f"list_{kind}")(cursor=cursor)
+        items += map(_plain, getattr(page, kind))
+        if not (cursor := page.next_cursor):
+            break
+    return items
+
+
+def _with_server(name: str, progress: output.Progress, use: Callable[[Client], Awaitable[T]]) -> T:
+    from mcp import Client, MCPError
+
+    connected = False
+
+    async def attempt(mode: Literal["legacy", "auto"]) -> T:
+        nonlocal connected
+        async with Client(box_client(name, on_progress=progress), mode=mode, validate_tool_results=False) as client:
+            connected = True
+            return await use(client)
+
+    # The handshake goes first, because the newer era's probe kills some old servers.
+    for mode in ("legacy", "auto"):
+        try:
+            return asyncio.run(attempt(mode))
+        except Exception as raised:
+            error: BaseException = raised
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, MCPError) and isinstance(error.data, dict) and {"phase", "hint"} <= error.data.keys():
+            error = from_json(error.data)
+        if isinstance(error, BoxError):
+            raise error
+        if connected:
+            break
+    reason = "no reply came in time" if isinstance(error, TimeoutError) else str(error)
+    raise BoxError("mcp_error", "run", f"The server failed: {reason}", f"See `boxd logs {shlex.quote(name)}`.")

@@ -1,0 +1,33 @@
+import json
+from collections.abc import Mapping
+from typing import Any
+
+
+class BoxError(Exception):
+    """A refusal or a failure. `message` gives the cause, `hint` the fix, and `log` the end of what was printed."""
+
+    def __init__(self, code: str, phase: str, message: str, hint: str = "", log: str = "") -> None:
+        super().__init__(code, phase, message, hint, log)
+        self.code = code
+        self.phase = phase
+        self.message = message
+        self.hint = hint
+        self.log = log
+
+    def __str__(self) -> str:
+        return "\n".join(filter(None, (f"{self.message} {self.hint}".strip(), self.log)))
+
+
+def from_json(error: Mapping[str, Any]) -> BoxError:
+    return BoxError(*(str(error.get(key, "")) for key in ("code", "phase", "message", "hint", "log")))
+
+
+def from_reply(status: int, body: bytes) -> BoxError:
+    try:
+        return from_json(json.loads(body)["error"])
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return unavailable(f"The reply (HTTP {status}) is not from boxd.", "Check BOXD_URL, and any proxy on the way.")
+
+
+def unavailable(message: str, hint: str = "Check that the daemon is running, then try again.") -> BoxError:
+    return BoxError("daemon_unavailable", "policy", message, hint)

@@ -1,0 +1,128 @@
+"""Every error that boxd reports. Each has a code, a phase and a next step."""
+
+from typing import ClassVar, Literal
+
+Phase = Literal["policy", "image", "session", "stage", "install", "start", "run"]
+
+
+class BoxdError(Exception):
+    """A failure to tell a user about: `message` gives the cause, `hint` the fix."""
+
+    code: ClassVar[str]
+    status: ClassVar[int] = 502
+    phase: Phase = "policy"
+
+    def __init__(self, message: str, hint: str, *, phase: Phase | None = None, log: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.hint = hint
+        self.log = log
+        if phase:
+            self.phase = phase
+
+    def as_json(self) -> dict[str, str]:
+        return {"code": self.code, "phase": self.phase, "message": self.message, "hint": self.hint, "log": self.log}
+
+
+class InvalidRequestError(BoxdError):
+    code, status = "invalid_request", 400
+
+
+class InvalidSpecError(BoxdError):
+    code, status = "invalid_spec", 400
+
+
+class InvalidConfigError(BoxdError):
+    code, status = "invalid_config", 400
+
+
+class UnauthorizedError(BoxdError):
+    code, status = "unauthorized", 401
+
+
+class ForbiddenError(BoxdError):
+    code, status = "forbidden", 403
+
+
+class NotFoundError(BoxdError):
+    code, status = "not_found", 404
+
+
+class ConflictError(BoxdError):
+    code, status = "conflict", 409
+
+
+class DisabledError(BoxdError):
+    code, status = "disabled", 409
+
+
+class MountNotAllowedError(BoxdError):
+    code, status = "mount_not_allowed", 403
+
+
+class ProfileViolationError(BoxdError):
+    code, status = "profile_violation", 403
+
+
+class MessageTooLargeError(BoxdError):
+    code, status, phase = "message_too_large", 413, "run"
+
+
+class CapacityError(BoxdError):
+    code, status, phase = "capacity", 503, "session"
+
+
+class BackendUnavailableError(BoxdError):
+    code, status, phase = "backend_unavailable", 503, "session"
+
+
+class ImageUnavailableError(BoxdError):
+    code, phase = "image_unavailable", "image"
+
+
+class SessionFailedError(BoxdError):
+    code, phase = "session_failed", "session"
+
+
+class StageFailedError(BoxdError):
+    code, phase = "stage_failed", "stage"
+
+
+class InstallFailedError(BoxdError):
+    code, phase = "install_failed", "install"
+
+
+class StartupTimeoutError(BoxdError):
+    code, status, phase = "startup_timeout", 504, "start"
+
+
+class ProcessExitedError(BoxdError):
+    code, phase = "process_exited", "run"
+
+
+class OutOfMemoryError(ProcessExitedError):
+    code = "out_of_memory"
+
+
+class StoppedError(BoxdError):
+    """boxd ended the process on purpose."""
+
+    code, status, phase = "stopped", 503, "run"
+
+
+class ShuttingDownError(StoppedError):
+    def __init__(self) -> None:
+        super().__init__("The daemon is shutting down.", "Connect again once it is back.")
+
+
+class InternalError(BoxdError):
+    code, status, phase = "internal", 500, "run"
+
+    def __init__(self, cause: BaseException, phase: Phase | None = None) -> None:
+        # Only the operating system's own wording is quoted: other exceptions may hold a server's `env`.
+        detail = f": {cause.strerror}" if isinstance(cause, OSError) and cause.strerror else ""
+        super().__init__(
+            f"boxd failed unexpectedly ({type(cause).__name__}{detail}).",
+            "The daemon's output has the details.",
+            phase=phase,
+        )

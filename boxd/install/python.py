@@ -1,0 +1,237 @@
+"""The recipe for a Python environment, and its steps with uv or with pip."""
+
+import json
+import posixpath
+import re
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from boxd.errors import InstallFailedError
+from boxd.install.manifests import Manifests, strings, upwards
+from boxd.install.manifests import field as table
+from boxd.install.requirements import Requirements, script_header
+from boxd.install.workshop import SCRATCH, TOOLS, Workshop
+from boxd.policy.plan import Plan
+from boxd.spec.command import Command
+from boxd.spec.server import NPM_CONSTRAINT
+
+_UV = f"{TOOLS}/uv"
+_HEADER_FILE = "boxd-script-header.py"
+_PIP_OPTIONS = {
+    "--index": "--extra-index-url",
+    "--extra-index-url": "--extra-index-url",
+    "--default-index": "--index-url",
+    "--index-url": "--index-url",
+    "--find-links": "--find-links",
+    "--allow-insecure-host": "--trusted-host",
+    "--exclude-newer": "--uploaded-prior-to",
+}
+# Run in the new environment: the executables of the package that was asked for by name or by address.
+_LIST_EXECUTABLES = """
+import importlib.metadata as metadata, json, os, re, sys
+plain = lambda name: re.sub("[-_.]+", "-", name or "").lower()
+found = list(metadata.distributions())
+asked = [d for d in found if plain(d.metadata["Name"]) == plain(sys.argv[1])]
+asked = asked or [d for d in found if d.read_text("direct_url.json")]
+print(json.dumps(sorted({f.name for d in asked for f in d.files or () if f.parent.name == "bin"})))
+"""
+
+
+@dataclass(frozen=True)
+class PythonRecipe:
+    # Relative to the project. The installer runs here.
+    directory: str = "."
+    python: str | None = None
+    # The options of `uv sync`, where the project is one that uv manages.
+    sync: tuple[str, ...] | None = None
+    # Arguments that name the project's dependencies: for uv, and for pip, which reads fewer kinds of file.
+    for_uv: tuple[str, ...] = ()
+    for_pip: tuple[str, ...] = ()
+    # What `uv sync` would not install.
+    extra: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
+    constraints: tuple[str, ...] = ()
+    # The versions in uv.lock, for pip.
+    locked: tuple[str, ...] = ()
+    # The executable to look for, where the command only guessed it from the package's name.
+    guess: str | None = None
+    env: dict[str, str] = field(default_factory=dict)
+
+    def scratch_files(self) -> dict[str, str]:
+        return {"constraints.txt": "\n".join(self.constraints), "locked.txt": "\n".join(self.locked)}
+
+    async def install(self, shop: Workshop) -> None:
+        venv = f"{shop.environment}/venv"
+        cwd = posixpath.normpath(f"{shop.project}/{self.directory}")
+        if await shop.can_run(_UV, "--version"):
+            await self._with_uv(shop, venv, cwd)
+        else:
+            shop.report("uv does not run in this image, so pip is used")
+            await self._with_pip(shop, venv, cwd)
+        shop.layout.environment_bins.append("venv/bin")
+        if self.guess is not None:
+            listed = await shop.run(f"{venv}/bin/python", "-I", "-c", _LIST_EXECUTABLES, self.guess, quiet=True)
+            shop.layout.program = _choose(self.guess, strings(json.loads(listed)))
+
+    async def _with_uv(self, shop: Workshop, venv: str, cwd: str) -> None:
+        env = {**self.env, "VIRTUAL_ENV": venv, "UV_PROJECT_ENVIRONMENT": venv}
+        # The image's own packages stay visible behind the environment's.
+        await shop.run(_UV, "venv", "--system-site-packages", f"--python={self.python or 'python3'}", venv, quiet=True)
+        common = (f"--python={venv}/bin/python", "--compile-bytecode", *self.options)
+        if self.sync is not None:
+            await shop.run(_UV, "sync", "--editable", *common, *self.sync, cwd=cwd, env=env)
+        # After a sync this changes only what the constraints rule out.
+        wanted = (*(self.for_uv if self.sync is None or self.constraints else ()), *self.extra)
+        if wanted:
+            limits = ("-c", f"{SCRATCH}/constraints.txt") if self.constraints else ()
+            await shop.run(_UV, "pip", "install", *common, *limits, *wanted, cwd=cwd, env=env)
+
+    async def _with_pip(self, shop: Workshop, venv: str, cwd: str) -> None:
+        options = []
+        for option, _, value in (word.partition("=") for word in self.options):
+            if option not in _PIP_OPTIONS:
+                raise _needs_uv(option, shop.image)
+            options.append(f"{_PIP_OPTIONS[option]}={value}")
+        if chosen := [word for word in self.sync or () if word not in ("--no-dev", "--frozen", "--locked")]:
+            raise _needs_uv(chosen[0], shop.image)
+        # A Python's own pip is used through the system's packages, which saves installing one.
+        python = f"python{self.python}" if self.python and self.python[0].isdigit() else self.python or "python3"
+        await shop.run(python, "-m", "venv", "--system-site-packages", "--without-pip", venv)
+        if self.for_pip or self.extra:
+            limits = ("-c", f"{SCRATCH}/constraints.txt", "-c", f"{SCRATCH}/locked.txt")
+            pip = (f"{venv}/bin/python", "-m", "pip", "install")
+            await shop.run(*pip, *options, *limits, *self.for_pip, *self.extra, cwd=cwd, env=self.env)
+
+
+def python_recipe(plan: Plan, command: Command, manifests: Manifests, base: str) -> PythonRecipe | None:
+    """None if there is nothing to install. `base` is the command's working directory in the project."""
+    recipe = PythonRecipe(directory=base)
+    script = plan.project.script if plan.project else None
+    header = script_header(manifests, script) if script and command.argv[0] == "python3" else None
+    if header and script:
+        recipe = _from_header(manifests, posixpath.dirname(script) or ".", *header)
+    elif plan.project and not command.tool and not command.skip_project:
+        found = (_from_project(manifests, directory, command) for directory in upwards(plan.project.anchor))
+        recipe = next(filter(None, found), recipe)
+
+    requirements = Requirements(manifests, recipe.directory)
+    extra = list(recipe.extra)
+    for package in filter(None, (command.tool, *command.packages)):
+        if package.startswith("."):
+            package = f"./{posixpath.relpath(f'/{base}', f'/{recipe.directory}')}/{package}"
+        extra += requirements.requirement(package, "The command")
+    for written in command.requirement_files:
+        extra += ["-r", requirements.file(manifests.path(base, written, "The command"), "the command")]
+    if not (recipe.for_uv or extra or recipe.sync is not None):
+        return None
+    cutoff = (f"--exclude-newer={plan.exclude_newer}",) if plan.exclude_newer else ()
+    return replace(
+        recipe,
+        python=command.python,
+        extra=tuple(extra),
+        options=(*(word for word in command.installer_options if not (cutoff and "--exclude-newer" in word)), *cutoff),
+        constraints=tuple(text for text in plan.constraints if not NPM_CONSTRAINT.fullmatch(text)),
+        guess=command.argv[0] if command.guessed else None,
+    )
+
+
+def _from_header(manifests: Manifests, directory: str, text: str, metadata: dict[str, Any]) -> PythonRecipe:
+    # The installer gets the header alone, so that an edit to the code below it installs nothing.
+    dependencies = tuple(strings(metadata.get("dependencies")))
+    if not dependencies:
+        return PythonRecipe(directory)
+    manifests.replace(directory, _HEADER_FILE, text)
+    Requirements(manifests, directory).references(directory, metadata)
+    return PythonRecipe(directory, for_uv=("-r", _HEADER_FILE), for_pip=dependencies)
+
+
+def _from_project(manifests: Manifests, directory: str, command: Command) -> PythonRecipe | None:
+    requirements = Requirements(manifests, directory)
+    pyproject = manifests.toml(directory, "pyproject.toml")
+    project = table(pyproject, "project")
+    for_uv: list[str] = []
+    for_pip: list[str] = []
+    extra: list[str] = []
+    sync = None
+
+    if _is_package(manifests, directory, pyproject):
+        for_uv = requirements.requirement(".", "The project")
+        for_pip = list(for_uv)
+    elif project:
+        requirements.references(directory, pyproject)
+        for_uv, for_pip = ["-r", "pyproject.toml"], strings(project.get("dependencies"))
+    for source in requirements.sources:
+        for_uv += ["-e", source]
+        for_pip += ["-e", source]
+
+    root = _workspace_root(manifests, directory) if project else directory
+    if root != directory:
+        requirements.package(root)
+    lock = manifests.toml(root, "uv.lock") if project else {}
+    if project and (lock or root != directory or command.uv_run is not None):
+        sync = ("--no-dev",) if command.uv_run is None else command.uv_run
+        manifests.read(root, "uv.toml")
+        if for_uv[0] == "-e" and "build-system" not in pyproject:
+            extra = ["-e", "."]  # uv would sync its dependencies and leave its scripts out.
+    lists_dependencies = bool(lock or project.get("dependencies"))
+    if manifests.exists(directory, "requirements.txt") and not (sync is not None and lists_dependencies):
+        extra += ["-r", requirements.file(manifests.path(directory, "requirements.txt", directory), "the project")]
+    if not for_uv and not extra:
+        return None
+    locked, env = _locked_versions(lock), _version_without_git(pyproject)
+    return PythonRecipe(directory, None, sync, tuple(for_uv), tuple(for_pip), tuple(extra), locked=locked, env=env)
+
+
+def _is_package(manifests: Manifests, directory: str, pyproject: dict[str, Any]) -> bool:
+    """Whether the project itself is installed, rather than only what it depends on."""
+    project, tool = table(pyproject, "project"), table(pyproject, "tool")
+    if isinstance(said := table(tool, "uv").get("package", table(tool, "poetry").get("package-mode")), bool):
+        return said
+    if project or "poetry" in tool:
+        return "build-system" in pyproject or bool(project.get("scripts") or project.get("dynamic"))
+    setup_cfg = manifests.peek(posixpath.join(directory, "setup.cfg")) or b""
+    return manifests.exists(directory, "setup.py") or bool(re.search(rb"\[(metadata|options)\]", setup_cfg))
+
+
+def _workspace_root(manifests: Manifests, directory: str) -> str:
+    for parent in upwards(directory):
+        if b"[tool.uv.workspace]" in (manifests.peek(posixpath.join(parent, "pyproject.toml")) or b""):
+            return parent
+    return directory
+
+
+def _locked_versions(lock: dict[str, Any]) -> tuple[str, ...]:
+    packages = [entry for entry in lock.get("package", ()) if "registry" in table(entry, "source")]
+    # A package that is locked at several versions depends on markers that only uv can weigh.
+    versions = Counter(entry.get("name") for entry in packages)
+    return tuple(
+        f"{entry.get('name')}=={entry.get('version')}" for entry in packages if versions[entry.get("name")] == 1
+    )
+
+
+def _version_without_git(pyproject: dict[str, Any]) -> dict[str, str]:
+    """A project is staged without .git, so a build that takes its version from there needs another."""
+    if "version" not in strings(table(pyproject, "project").get("dynamic")):
+        return {}
+    names = ("SETUPTOOLS_SCM_PRETEND_VERSION", "PDM_BUILD_SCM_VERSION", "UV_DYNAMIC_VERSIONING_BYPASS")
+    builders = " ".join(strings(table(pyproject, "build-system").get("requires")))
+    return dict.fromkeys(names, "0.0.0") if re.search("scm|vcs|pdm|dynamic.versioning", builders) else {}
+
+
+def _choose(guess: str, executables: list[str]) -> str:
+    if guess in executables:
+        return guess
+    if len(executables) == 1:
+        return executables[0]
+    raise InstallFailedError(
+        f"The package has no executable named {guess!r}. It has: {', '.join(executables) or 'none'}.",
+        "Name the one to run: `uvx --from PACKAGE EXECUTABLE`.",
+    )
+
+
+def _needs_uv(option: str, image: str) -> InstallFailedError:
+    return InstallFailedError(
+        f"The option {option} needs uv, which does not run in the image {image}.",
+        "Remove the option, or use an image that is based on glibc.",
+    )

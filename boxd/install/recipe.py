@@ -1,0 +1,63 @@
+"""All that determines an environment, but for the image."""
+
+import hashlib
+from dataclasses import dataclass, replace
+
+from boxd.errors import InvalidSpecError
+from boxd.install.manifests import Manifests
+from boxd.install.node import NodeRecipe, node_recipe
+from boxd.install.python import PythonRecipe, python_recipe
+from boxd.policy.plan import Plan
+from boxd.policy.project import relative_to
+from boxd.spec.server import NPM_CONSTRAINT
+
+
+@dataclass(frozen=True)
+class Recipe:
+    parts: tuple[PythonRecipe | NodeRecipe, ...]
+    # The manifests, as the installer gets them.
+    files: dict[str, bytes]
+    # Whether the installer needs the whole project too.
+    sees_project: bool
+    digest: str
+
+
+def make_recipe(plan: Plan) -> Recipe:
+    """Read the project's manifests as they stand now. A recipe with no parts installs nothing."""
+    project = plan.project.source if plan.project else None
+    manifests = Manifests(project)
+    base = (project and plan.cwd and relative_to(project, plan.cwd)) or "."
+    parts: list[PythonRecipe | NodeRecipe] = []
+    if command := plan.command:
+        for ecosystem, read in ("python", python_recipe), ("node", node_recipe):
+            if command.ecosystem in (ecosystem, None) and (part := read(plan, command, manifests, base)):
+                parts.append(part)
+    for text in plan.constraints if parts else ():
+        kind = NodeRecipe if NPM_CONSTRAINT.fullmatch(text) else PythonRecipe
+        if not any(isinstance(part, kind) for part in parts):
+            raise InvalidSpecError(
+                f"box.constraints: {text!r} is written for a package manager that this server does not use.",
+                "Write 'name<2' for Python, and 'name@<2' for npm.",
+                phase="install",
+            )
+    # What an installer saw of one project is never given to another.
+    owner = (project.resolved, plan.project.live and project.written) if plan.project and project else None
+    content = (sorted(manifests.files.items()), sorted(manifests.fingerprints.items())) if parts else None
+    digest = _digest(parts, content, owner if manifests.sees_project else None)
+    return Recipe(tuple(parts), manifests.files, manifests.sees_project, digest)
+
+
+def request_digest(plan: Plan) -> str:
+    """What the spec asks to have installed. No file in the project can change it."""
+    command = plan.command and replace(plan.command, argv=plan.command.argv[:1], script_index=None)
+    project = plan.project and (
+        plan.project.source.resolved,
+        plan.project.live,
+        plan.project.anchor,
+        plan.project.script,
+    )
+    return _digest(command, project, plan.constraints, plan.exclude_newer)
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(ascii(values).encode()).hexdigest()[:32]

@@ -1,0 +1,84 @@
+"""The install sandbox, as a recipe's steps see it."""
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from boxd.errors import InstallFailedError
+from boxd.policy.plan import Plan
+from boxd.sandbox import TREES, Exit, Launch, Report, Session
+
+SCRATCH = f"{TREES}/scratch"
+TOOLS = f"{TREES}/tools"
+
+
+@dataclass
+class Layout:
+    """What the steps made, and so how to start the server. It is saved with the environment."""
+
+    # Directories for PATH, relative to the environment and to the project.
+    environment_bins: list[str] = field(default_factory=list)
+    project_bins: list[str] = field(default_factory=list)
+    # Stands in for argv[0], where only the installed package could tell the executable's name.
+    program: str | None = None
+    # A script of the project's that `program` is to run.
+    script: str | None = None
+    # The project's node_modules directories.
+    node_modules: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Workshop:
+    session: Session
+    plan: Plan
+    image: str
+    # Where the environment and the project are, here and when the server runs.
+    environment: str
+    project: str
+    env: Mapping[str, str]
+    report: Report
+    layout: Layout = field(default_factory=Layout)
+
+    async def can_run(self, *argv: str) -> bool:
+        ending = await self.session.run(Launch(argv, self.env, SCRATCH, home=SCRATCH), lambda line: None)
+        return ending.status == 0
+
+    async def run(
+        self, *argv: str, cwd: str = SCRATCH, env: Mapping[str, str] | None = None, quiet: bool = False
+    ) -> str:
+        """Run one step, and give the last line of its output."""
+        tail: deque[str] = deque(maxlen=20)
+
+        def report(line: str) -> None:
+            tail.append(line)
+            if not quiet:
+                self.report(line)
+
+        ending = await self.session.run(Launch(argv, {**self.env, **(env or {})}, cwd, home=SCRATCH), report)
+        if ending.status:
+            for line in tail if quiet else ():
+                self.report(line)
+            program = argv[0].rpartition("/")[2]
+            raise InstallFailedError(
+                f"Installing the dependencies failed: {program} exited with status {ending.status}.",
+                self._hint(program, ending, "\n".join(tail)),
+            )
+        return tail[-1] if tail else ""
+
+    def _hint(self, program: str, ending: Exit, output: str) -> str:
+        if ending.hit_memory_limit or ending.hit_pids_limit:
+            setting = "memory_mb" if ending.hit_memory_limit else "pids_limit"
+            return f"The install ran into its own limit. Raise {setting} under [install] in boxd.toml."
+        if ending.status == 127:
+            return f"The image {self.image} has no `{program}`. Set box.image to one that has, or remove box.image."
+        if (
+            "No interpreter found" in output
+            or "Python requirement" in output
+            or "requires a different Python" in output
+        ):
+            return f"The image {self.image} lacks the Python that is needed. Set box.image to one that has it."
+        if "--uploaded-prior-to" in output:
+            return "In this image box.exclude_newer needs pip 26 or later. Use a newer image, or box.constraints."
+        if not self.plan.install_network:
+            return 'The log has the installer\'s reason. box.install_network is "off", so no index could be reached.'
+        return "The log has the installer's reason. Correct the manifest or the command, or the index under [install]."

@@ -1,0 +1,73 @@
+"""A spec after policy: complete, checked and immutable."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from boxd.policy.paths import HostPath
+from boxd.spec.command import Command
+
+
+@dataclass(frozen=True)
+class Limits:
+    cpus: float
+    memory_mb: int
+    pids_limit: int
+
+
+@dataclass(frozen=True)
+class Mount:
+    source: HostPath
+    target: str
+    writable: bool
+
+
+@dataclass(frozen=True)
+class User:
+    uid: int
+    gid: int
+
+
+@dataclass(frozen=True)
+class SessionPlan:
+    """One sandbox. Servers whose session plans are equal share it, unless it is private."""
+
+    # None is boxd's own image.
+    image: str | None
+    network: bool
+    limits: Limits
+    private: bool
+    read_only_root: bool = True
+    max_processes: int = 1
+    group: str | None = None
+    mounts: tuple[Mount, ...] = ()
+    # The owner of the mounts. Without mounts the backend chooses the user.
+    user: User | None = None
+
+
+@dataclass(frozen=True)
+class Project:
+    source: HostPath
+    # Whether the server sees the directory itself rather than a staged copy.
+    live: bool
+    # Relative to the project: where the search for manifests starts, and the script to run.
+    anchor: str
+    script: str | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    # None runs the image's entry point, with `args`.
+    command: Command | None
+    args: tuple[str, ...]
+    env: Mapping[str, str] = field(repr=False)
+    # A path in the project or in a mount, as the host spells it, or one in the image.
+    cwd: str | None
+    project: Project | None
+    session: SessionPlan
+    persist: bool
+    install_network: bool
+    constraints: tuple[str, ...]
+    exclude_newer: str | None
+    startup_timeout_sec: float
+    warnings: tuple[str, ...]

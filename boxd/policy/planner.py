@@ -1,0 +1,133 @@
+"""spec + profile + config -> plan."""
+
+import json
+import os
+import shlex
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from boxd.errors import InvalidSpecError, MountNotAllowedError, ProfileViolationError
+from boxd.policy import acl
+from boxd.policy.paths import PathPolicy, check_target
+from boxd.policy.plan import Limits, Mount, Plan, SessionPlan, User
+from boxd.policy.project import find_project
+from boxd.spec.command import parse_command
+from boxd.spec.config import Config
+from boxd.spec.profile import Profile
+from boxd.spec.server import BoxOptions, ServerSpec
+
+
+def make_plan(name: str, spec: ServerSpec, config: Config, own_files: Iterable[Path]) -> Plan:
+    """Check a spec against the policy as it stands now. This reads the file system."""
+    profile, box = _apply_profile(spec.box, config)
+    # The default profile sets these, and every profile inherits from it.
+    assert box.cpus and box.memory_mb and box.pids_limit and box.startup_timeout_sec
+    paths = PathPolicy(config.allowed_mount_roots, own_files)
+    args = tuple(map(_unescape, spec.args))
+    command = parse_command([spec.command, *args]) if spec.command else None
+
+    mounts = []
+    for index, mount in enumerate(box.mounts or ()):
+        field, writable = f"box.mounts.{index}", mount.mode == "rw"
+        source = paths.check(mount.source, field, writable=writable)
+        mounts.append(Mount(source, check_target(mount.target or mount.source, field), writable))
+    project, cwd = find_project(command, spec.cwd, box, mounts, paths)
+    if project and "host_path" in profile.locked and project.source.written != profile.defaults.host_path:
+        raise ProfileViolationError(
+            f"box.host_path: the profile locks it, and the command needs {project.source.written}.",
+            "Run a command that needs no project, or choose another profile.",
+        )
+    if project and project.live:
+        mounts.insert(0, Mount(project.source, check_target(project.source.written, "box.host_path"), writable=True))
+    targets = [mount.target for mount in mounts]
+    if twice := next((target for target in targets if targets.count(target) > 1), None):
+        raise InvalidSpecError(f"box.mounts: two mounts would appear at {twice}.", "Remove one, or give it a target.")
+
+    user = _owner(mounts, persist=bool(box.persist))
+    warnings = []
+    if user and user.uid == 0:
+        warnings.append(
+            "This server runs as root (without capabilities), because root owns its mounts. "
+            "To avoid that, give them to another user with chown."
+        )
+    private = box.session == "private" or bool(mounts or box.persist) or not box.read_only_rootfs
+    session = SessionPlan(
+        image=box.image or config.image,
+        network=box.network == "on",
+        limits=Limits(box.cpus, box.memory_mb, box.pids_limit),
+        private=private,
+        read_only_root=bool(box.read_only_rootfs),
+        max_processes=1 if private else profile.processes_per_session,
+        group=box.session_group,
+        mounts=tuple(mounts),
+        user=user,
+    )
+    return Plan(
+        name=name,
+        command=command,
+        args=args,
+        env={key: _unescape(value) for key, value in spec.env.items()},
+        cwd=cwd,
+        project=project,
+        session=session,
+        persist=bool(box.persist),
+        install_network=box.install_network == "on",
+        constraints=tuple(box.constraints or ()),
+        exclude_newer=box.exclude_newer,
+        startup_timeout_sec=box.startup_timeout_sec,
+        warnings=tuple(warnings),
+    )
+
+
+def _unescape(text: str) -> str:
+    return text.replace("$${", "${")
+
+
+def _apply_profile(asked: BoxOptions, config: Config) -> tuple[Profile, BoxOptions]:
+    name = asked.profile or config.default_profile
+    offered = list(config.profiles) if config.allowed_profiles is None else config.allowed_profiles
+    if name not in (*offered, config.default_profile):
+        error = ProfileViolationError if name in config.profiles else InvalidSpecError
+        raise error(
+            f"box.profile: this daemon offers no profile {name!r}.",
+            f"Choose from {', '.join(sorted({*offered, config.default_profile}))}.",
+        )
+    profile = config.profiles[name]
+    given = {key: value for key, value in asked if value is not None}
+    for key in profile.locked:
+        if key in given and given[key] != getattr(profile.defaults, key):
+            locked_to = json.dumps(profile.defaults.model_dump(mode="json")[key])
+            raise ProfileViolationError(
+                f"box.{key}: the profile {name!r} locks it to {locked_to}.",
+                f"Remove box.{key} from the spec, or choose another profile.",
+            )
+    for key, ceiling in profile.ceilings:
+        if given.get(key, 0) > ceiling:
+            raise ProfileViolationError(
+                f"box.{key}: {given[key]} is above the ceiling of {ceiling:g} in the profile {name!r}.",
+                f"Ask for at most {ceiling:g}, or raise {key} under [profiles.{name}.ceilings] in boxd.toml.",
+            )
+    return profile, profile.defaults.model_copy(update=given)
+
+
+def _owner(mounts: Sequence[Mount], *, persist: bool) -> User | None:
+    """Whom a process with these mounts runs as: the owner of the first writable one, or else of the first."""
+    if not mounts:
+        return None
+    leader = next((mount for mount in mounts if mount.writable), mounts[0]).source
+    for mount in mounts:
+        source, wanted = mount.source, acl.READ | acl.WRITE * mount.writable
+        if source.uid != leader.uid and not acl.grants(source.resolved, leader.uid, wanted):
+            path, permissions = shlex.quote(source.resolved), "rwX" if mount.writable else "rX"
+            raise MountNotAllowedError(
+                f"box.mounts: a process runs as the owner of its mounts, but {leader.written} belongs to "
+                f"uid {leader.uid} and {source.written} to uid {source.uid}.",
+                f"Run `chown -R {leader.uid} {path}`, or `setfacl -R -m u:{leader.uid}:{permissions} {path}`.",
+            )
+    if persist and os.geteuid() not in (0, leader.uid):
+        raise MountNotAllowedError(
+            f"box.persist: the kept HOME belongs to the daemon's user (uid {os.geteuid()}), but the process would "
+            f"run as uid {leader.uid}, who owns {leader.written}.",
+            f"Run `chown -R {os.geteuid()} {shlex.quote(leader.resolved)}`, or mount a directory for the data instead.",
+        )
+    return User(leader.uid, leader.gid)

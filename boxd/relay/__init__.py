@@ -1,0 +1,1 @@
+"""Moves messages between one client and one process: one frame is one line."""

@@ -1,0 +1,159 @@
+"""The relay's rules, free of I/O. It notes which requests are open, and forwards the original text."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from boxd.errors import BoxdError, CapacityError, MessageTooLargeError
+from boxd.spec.config import MEGABYTE
+
+# Outside the range that JSON-RPC and MCP reserve.
+BOXD_ERROR = -31000
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+MAX_OPEN_REQUESTS = 10_000
+MAX_ID_CHARS = 1024
+
+Message = dict[str, Any]
+RequestId = str | int | float
+
+
+@dataclass
+class Routed:
+    """Where the input that was just taken in has to go."""
+
+    to_client: list[str] = field(default_factory=list)
+    to_server: list[bytes] = field(default_factory=list)
+    to_log: list[str] = field(default_factory=list)
+
+
+class Exchange:
+    """The traffic between one client and its process."""
+
+    def __init__(self, max_message_bytes: int) -> None:
+        self._cap = max_message_bytes
+        self._partial = bytearray()
+        self._open: dict[RequestId, None] = {}
+        self.server_spoke = False
+        # Set when a line has passed twice the cap. Nothing more from the server can then be understood.
+        self.overflowed = False
+
+    @property
+    def waiting(self) -> bool:
+        return bool(self._open)
+
+    def from_client(self, frame: str) -> Routed:
+        routed = Routed()
+        messages = _messages(frame)
+        if not messages:
+            code, text = (PARSE_ERROR, "Parse error") if messages is None else (INVALID_REQUEST, "Invalid Request")
+            routed.to_client.append(_reply(None, {"code": code, "message": text}))
+            return routed
+        # In valid JSON a raw line break can only stand between tokens.
+        line = frame.replace("\n", " ").replace("\r", " ").encode()
+        requests = _asked(messages)
+        if len(line) > self._cap:
+            error = self.too_large("client")
+            routed.to_log.append(error.message)
+            routed.to_client += [error_reply(request, error) for request in requests]
+            routed.to_server += [_line(error_reply(answered, error)) for answered in _answered(messages)]
+        elif len(self._open) + len(requests) > MAX_OPEN_REQUESTS:
+            crowded = CapacityError(f"{MAX_OPEN_REQUESTS} requests are open.", "Wait for replies.", phase="run")
+            routed.to_client += [error_reply(request, crowded) for request in requests]
+        else:
+            self._open |= dict.fromkeys(requests)
+            self._note_cancellations(messages)
+            routed.to_server.append(line + b"\n")
+        return routed
+
+    def from_server(self, data: bytes) -> Routed:
+        """Take in the next piece of stdout. An empty one is its end."""
+        routed = Routed()
+        *ends, rest = data.split(b"\n") if data else (b"", b"")
+        for end in ends:
+            line = self._partial + end if self._partial else end
+            self._partial = bytearray()
+            self.overflowed |= len(line) > 2 * self._cap
+            if not self.overflowed:
+                self._server_line(line, routed)
+        self.overflowed |= len(self._partial) + len(rest) > 2 * self._cap
+        if not self.overflowed:
+            self._partial += rest
+        return routed
+
+    def fail(self, error: BoxdError) -> list[str]:
+        """A reply for each open request."""
+        requests, self._open = self._open, {}
+        return [error_reply(request, error) for request in requests]
+
+    def too_large(self, sender: str) -> MessageTooLargeError:
+        return MessageTooLargeError(
+            f"A message from the {sender} was larger than limits.max_message_mb ({self._cap / MEGABYTE:g} MB).",
+            "Ask for less at a time, or raise that limit in boxd.toml.",
+        )
+
+    def _server_line(self, line: bytes | bytearray, routed: Routed) -> None:
+        text = line.decode("utf-8-sig", "replace").removesuffix("\r")
+        messages = _messages(text)
+        if not messages:
+            routed.to_log.append(text)
+            return
+        self.server_spoke = True
+        answered = _answered(messages)
+        for request in answered:
+            self._open.pop(request, None)
+        if len(line) - line.endswith(b"\r") <= self._cap:
+            routed.to_client.append(text)
+            return
+        error = self.too_large("server")
+        routed.to_log.append(error.message)
+        routed.to_client += [error_reply(request, error) for request in answered]
+        routed.to_server += [_line(error_reply(request, error)) for request in _asked(messages)]
+
+    def _note_cancellations(self, messages: list[Message]) -> None:
+        # A cancelled request may never be answered.
+        for message in messages:
+            params = message.get("params") if message.get("method") == "notifications/cancelled" else None
+            if isinstance(params, dict) and _has_id(params, "requestId"):
+                self._open.pop(params["requestId"], None)
+
+
+def error_reply(request: RequestId, error: BoxdError) -> str:
+    return _reply(request, {"code": BOXD_ERROR, "message": error.message, "data": error.as_json()})
+
+
+def _reply(request: RequestId | None, error: Message) -> str:
+    return json.dumps({"jsonrpc": "2.0", "id": request, "error": error})
+
+
+def _line(text: str) -> bytes:
+    return text.encode() + b"\n"
+
+
+def _messages(text: str) -> list[Message] | None:
+    """The JSON-RPC message or batch in `text`: empty if it is other JSON, and None if it is no JSON at all."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    found = value if isinstance(value, list) else [value]
+    return found if all(map(_is_message, found)) else []
+
+
+def _is_message(value: object) -> bool:
+    if not isinstance(value, dict) or value.get("jsonrpc") != "2.0":
+        return False
+    return "method" in value or "result" in value or "error" in value
+
+
+def _has_id(message: Message, key: str = "id") -> bool:
+    found = message.get(key)
+    return type(found) in (int, float) or (isinstance(found, str) and len(found) <= MAX_ID_CHARS)
+
+
+def _asked(messages: list[Message]) -> list[RequestId]:
+    return [message["id"] for message in messages if "method" in message and _has_id(message)]
+
+
+def _answered(messages: list[Message]) -> list[RequestId]:
+    return [message["id"] for message in messages if "method" not in message and _has_id(message)]

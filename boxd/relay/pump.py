@@ -1,0 +1,134 @@
+"""Drives the relay's rules between a client and a process. Each direction waits for its reader."""
+
+import asyncio
+import contextlib
+import json
+from typing import Protocol
+
+from boxd import __version__
+from boxd.errors import BoxdError, MessageTooLargeError, StoppedError
+from boxd.relay.core import Exchange, Routed
+from boxd.runtime.process import GRACE_SEC, Process
+from boxd.spec.config import MEGABYTE, DaemonLimits
+
+# Early frames past this are left unread until the process runs.
+_HELD_BYTES = 4 * MEGABYTE
+# A server can fail before its client has asked anything, and a client that probes asks twice. Both should hear why.
+_FIRST_REQUEST_WAIT_SEC = 5.0
+_NEXT_REQUEST_WAIT_SEC = 1.0
+
+
+class Client(Protocol):
+    async def receive(self) -> str | None:
+        """None once the client has gone."""
+
+    async def send(self, frame: str) -> None:
+        """Does nothing once the client has gone."""
+
+
+class Relay:
+    def __init__(self, client: Client, process: Process, limits: DaemonLimits) -> None:
+        self._client = client
+        self._process = process
+        self._patience_sec = limits.client_timeout_sec
+        self._exchange = Exchange(limits.max_message_mb * MEGABYTE)
+        self._held: list[bytes] | None = []
+        self._flowing = asyncio.Event()
+        self._error: BoxdError | None = None
+        self._told = False
+
+    async def run(self) -> BoxdError | None:
+        """Relay until the client leaves, or until the process ends, which gives the reason."""
+        pumps = asyncio.create_task(self._from_client()), asyncio.create_task(self._from_server())
+        try:
+            done, _ = await asyncio.wait(pumps, return_when=asyncio.FIRST_COMPLETED)
+            for pump in done:
+                pump.result()
+            return self._error
+        finally:
+            self._process.release()
+            for pump in pumps:
+                pump.cancel()
+            await asyncio.wait(pumps)
+
+    async def _from_client(self) -> None:
+        held_bytes = 0
+        while (frame := await self._client.receive()) is not None:
+            routed = self._exchange.from_client(frame)
+            if self._error:
+                routed.to_server.clear()
+                routed.to_client += self._exchange.fail(self._error)
+                self._told |= bool(routed.to_client)
+            elif self._held is not None:
+                self._held += routed.to_server
+                held_bytes += sum(map(len, routed.to_server))
+                routed.to_server.clear()
+                if held_bytes > _HELD_BYTES:
+                    await self._flowing.wait()
+            elif not self._exchange.server_spoke and self._exchange.waiting:
+                self._process.expect_answer()
+            await self._deliver(routed, "boxd")
+
+    async def _from_server(self) -> None:
+        if await self._process.started():
+            early, self._held = b"".join(self._held or ()), None
+            self._flowing.set()
+            if self._exchange.waiting:
+                self._process.expect_answer()
+            await self._process.write(early, None)
+            await self._pump_stdout()
+        self._error = await self._process.ended()
+        self._flowing.set()
+        replies = self._exchange.fail(self._error)
+        self._told |= bool(replies)
+        await self._deliver(Routed(to_client=replies), "boxd")
+        if not self._exchange.server_spoke and not isinstance(self._error, StoppedError | MessageTooLargeError):
+            for _ in range(int(_FIRST_REQUEST_WAIT_SEC / _NEXT_REQUEST_WAIT_SEC)):
+                told_in_time = self._told
+                await asyncio.sleep(_NEXT_REQUEST_WAIT_SEC)
+                if told_in_time:
+                    break
+
+    async def _pump_stdout(self) -> None:
+        while True:
+            data = await self._process.read()
+            routed = self._exchange.from_server(data)
+            if self._exchange.server_spoke:
+                self._process.answered()
+            await self._deliver(routed, "stdout")
+            if self._exchange.overflowed:
+                self._process.stop(self._exchange.too_large("server"))
+                return
+            if not data:
+                break
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._process.ended(), GRACE_SEC)
+        self._process.stop(StoppedError("The server closed its stdout.", "Look at its log, and connect again."))
+
+    async def _deliver(self, routed: Routed, source: str) -> None:
+        if routed.to_log:
+            self._process.journal.record(source, routed.to_log)
+        for frame in routed.to_client:
+            await self._client.send(frame)
+        for line in routed.to_server:
+            await self._process.write(line, self._patience_sec)
+
+
+async def try_out(process: Process, limits: DaemonLimits) -> None:
+    """Raise unless the process speaks MCP. Any reply will do, since a server of the other era answers with an error."""
+    hello = {
+        "protocolVersion": "2025-06-18",
+        "capabilities": {},
+        "clientInfo": {"name": "boxd", "version": __version__},
+    }
+    exchange = Exchange(limits.max_message_mb * MEGABYTE)
+    if await process.started():
+        request = {"jsonrpc": "2.0", "id": 0, "method": "initialize", "params": hello}
+        process.expect_answer()
+        await process.write(json.dumps(request).encode() + b"\n", None)
+        while data := await process.read():
+            process.journal.record("stdout", exchange.from_server(data).to_log)
+            if exchange.server_spoke:
+                process.answered()
+                return
+    raise await process.ended()

@@ -1,0 +1,91 @@
+"""The record of one start: its phase, its deadline, and the end of what was printed."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager
+
+from boxd.errors import BoxdError, InternalError, Phase, StartupTimeoutError
+from boxd.runtime.logs import Cleaner, Logs
+
+logger = logging.getLogger("boxd")
+
+Event = dict[str, object]
+Listener = Callable[[Event], None]
+
+_TAIL_LINES = 40
+_MAX_LINES_AT_ONCE = 1000
+_SLOW_PHASE_HINTS = {
+    "install": "If the install is only slow, raise box.startup_timeout_sec.",
+    "start": "Check that the command is an MCP server on stdio. If it is only slow, raise box.startup_timeout_sec.",
+}
+
+
+class Journal:
+    def __init__(self, server: str, logs: Logs | None, listener: Listener, secrets: Iterable[str] = ()) -> None:
+        self.server = server
+        self.phase: Phase = "policy"
+        self.timeout_sec = 0.0
+        self.deadline = 0.0
+        self._logs = logs
+        self._listener = listener
+        self._clean = Cleaner(secrets)
+        self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
+
+    def enter(self, phase: Phase, message: str | None = None) -> None:
+        self.phase = phase
+        self._tail.clear()
+        if message:
+            self._listener({"event": "progress", "phase": phase, "message": self._clean(message)})
+
+    def progress(self, line: str) -> None:
+        """A line from a pull, a build or an install."""
+        for kept in self.record(self.phase, [line]):
+            self._listener({"event": "progress", "phase": self.phase, "message": kept})
+
+    def warn(self, message: str) -> None:
+        self.note(message)
+        self._listener({"event": "warning", "phase": self.phase, "message": message})
+
+    def note(self, message: str) -> None:
+        if self._logs:
+            self._logs.write(self.server, "boxd", [self._clean(message)])
+
+    def record(self, source: str, lines: Sequence[str]) -> list[str]:
+        kept = [line for line in map(self._clean, lines[-_MAX_LINES_AT_ONCE:]) if line.strip()]
+        self._tail.extend(kept)
+        if self._logs and kept:
+            self._logs.write(self.server, source, kept)
+        return kept
+
+    def start_clock(self, seconds: float) -> None:
+        self.timeout_sec = seconds
+        self.deadline = time.monotonic() + seconds
+
+    @asynccontextmanager
+    async def in_time(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(self.deadline - time.monotonic()):
+                yield
+        except TimeoutError:
+            raise self.too_late() from None
+
+    def too_late(self) -> StartupTimeoutError:
+        return StartupTimeoutError(
+            f"The {self.phase} phase had not ended after startup_timeout_sec ({self.timeout_sec:g} s).",
+            _SLOW_PHASE_HINTS.get(self.phase, "Raise box.startup_timeout_sec."),
+            phase=self.phase,
+        )
+
+    def failure(self, error: Exception) -> BoxdError:
+        """The error to show, with the end of the log. A job's error reaches many, so this is a copy."""
+        if not isinstance(error, BoxdError):
+            logger.error("Unexpected failure for %s", self.server, exc_info=error)
+            error = InternalError(error, self.phase)
+        shown = type(error).__new__(type(error))
+        lines = [*self._tail, *map(self._clean, error.log.splitlines()[-_TAIL_LINES:])]
+        BoxdError.__init__(shown, self._clean(error.message), error.hint, phase=error.phase, log="\n".join(lines))
+        self.note(shown.message)
+        return shown

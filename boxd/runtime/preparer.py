@@ -1,0 +1,124 @@
+"""The phases before a process starts: image, stage, install and session."""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from boxd.errors import ImageUnavailableError
+from boxd.install.environments import Environments
+from boxd.install.staging import Stages
+from boxd.policy.plan import Plan
+from boxd.runtime.dependencies import Dependencies
+from boxd.runtime.jobs import Jobs
+from boxd.runtime.journal import Journal
+from boxd.runtime.launch import make_launch
+from boxd.runtime.logs import file_name
+from boxd.runtime.sessions import Sessions
+from boxd.sandbox import Backend, Image, Launch, Report, Session, files
+from boxd.spec.config import Config
+from boxd.store import Store
+from boxd.tasks import Tasks, in_thread
+
+
+@dataclass(frozen=True)
+class Prepared:
+    session_id: str
+    session: Session
+    launch: Launch
+    # For a trial of freshly resolved dependencies: makes them the server's.
+    adopt: Callable[[], None] | None
+
+
+class Preparer:
+    def __init__(self, state: Path, store: Store, backend: Backend, config: Callable[[], Config]) -> None:
+        self._backend = backend
+        self._config = config
+        self._tasks = Tasks()
+        self._images: Jobs[Image] = Jobs(self._tasks)
+        self._stages = Stages(state / "stages")
+        self._homes = state / "homes"
+        self._homes.mkdir(exist_ok=True)
+        self.dependencies = Dependencies(Environments(state, backend), store, config, self._tasks)
+        self.sessions = Sessions(backend, config)
+
+    @contextlib.asynccontextmanager
+    async def prepared(
+        self, plan: Plan, journal: Journal, *, saved: bool, trial: bool = False
+    ) -> AsyncIterator[Prepared]:
+        """Room in a session that has the server's files, kept until the block ends."""
+        for warning in plan.warnings:
+            journal.warn(warning)
+        image = await self._image(plan.session.image, journal)
+        journal.start_clock(plan.startup_timeout_sec)
+        async with contextlib.AsyncExitStack() as kept:
+            with self.dependencies.hold():
+                async with journal.in_time():
+                    stage = None
+                    if plan.project and not plan.project.live:
+                        journal.enter("stage", f"Staging {plan.project.source.written}")
+                        stage = self._stages.of(plan.project.source)
+                        await stage.refresh(plan.project.source, self._config().limits.max_project_mb)
+
+                    journal.enter("install")
+                    if trial:
+                        environment, adopt = await self.dependencies.renew(plan, image, journal)
+                    else:
+                        environment, adopt = await self.dependencies.choose(plan, image, journal, saved=saved), None
+
+                    journal.enter("session")
+                    home = self._homes / file_name(plan.name) if plan.persist else None
+                    if home:
+                        home.mkdir(mode=0o700, exist_ok=True)
+                    launch = make_launch(plan, image, environment, stage, home)
+                    lease = self.sessions.lease(plan.session, image, launch.trees)
+                    session_id, session = await kept.enter_async_context(lease)
+                    async with stage.lock if stage else contextlib.nullcontext():
+                        await session.place(launch.trees)
+                    journal.enter(
+                        "session", f"Session {session_id} ({'private' if plan.session.private else 'shared'})"
+                    )
+            yield Prepared(session_id, session, launch, adopt)
+
+    async def build_image(self, base: str | None, journal: Journal, *, fresh: bool) -> Image:
+        journal.enter("image")
+        key = ("build", base, fresh) if base or fresh else None
+        return await self._fetch(key, lambda report: self._backend.build_image(base, report, fresh=fresh), journal)
+
+    def set_home_aside(self, name: str) -> None:
+        """A later server of the same name must not inherit the data, and only `collect` deletes it."""
+        home = self._homes / file_name(name)
+        if home.exists():
+            home.rename(self._homes / f"removed-{time.time_ns()}-{home.name}")
+
+    async def collect(self) -> dict[str, int]:
+        homes = list(self._homes.glob("removed-*"))
+        for home in homes:
+            await in_thread(files.remove, home)
+        environments = await self.dependencies.collect()
+        for stage in self._stages.all():
+            if not self.dependencies.held:
+                await stage.empty()
+        return {"sessions": await self.sessions.close_idle(), "environments": environments, "homes": len(homes)}
+
+    async def close(self) -> None:
+        await self._tasks.close()
+        await self.sessions.close()
+
+    async def _image(self, name: str | None, journal: Journal) -> Image:
+        journal.enter("image")
+        image = await self._backend.find_image(name)
+        image = image or await self._fetch(name, lambda report: self._backend.fetch_image(name, report), journal)
+        journal.enter("image", f"Using {image.name}")
+        return image
+
+    async def _fetch(self, key: object, work: Callable[[Report], Awaitable[Image]], journal: Journal) -> Image:
+        seconds = self._config().limits.image_timeout_sec
+        try:
+            return await self._images.join(key, work, journal.progress, seconds)
+        except TimeoutError:
+            raise ImageUnavailableError(
+                f"Getting the image took longer than limits.image_timeout_sec ({seconds:g} s).",
+                "Try again, or raise that limit in boxd.toml.",
+            ) from None

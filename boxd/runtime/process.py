@@ -1,0 +1,184 @@
+"""One running copy of a server, from the request for it until all that it started is gone."""
+
+import asyncio
+import contextlib
+import secrets
+import signal
+import time
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from typing import Literal
+
+from boxd import sandbox
+from boxd.errors import BoxdError, OutOfMemoryError, ProcessExitedError, ShuttingDownError, StoppedError
+from boxd.policy.plan import Plan
+from boxd.runtime.journal import Journal
+from boxd.runtime.preparer import Prepared
+from boxd.sandbox.lines import OutputLines
+from boxd.tasks import Tasks, to_the_end
+
+# After the end of stdin, and again after SIGTERM.
+GRACE_SEC = 2.0
+_READ_BYTES = 1024 * 1024
+
+Preparation = Callable[[], AbstractAsyncContextManager[tuple[Plan, Prepared]]]
+
+
+class Process:
+    """The runtime owns it. Whoever asked for it must call `release`."""
+
+    def __init__(self, journal: Journal, prepare: Preparation, tasks: Tasks) -> None:
+        self.id = secrets.token_hex(4)
+        self.journal = journal
+        self.created_at = time.time()
+        self.state: Literal["preparing", "starting", "running", "stopping"] = "preparing"
+        self.prepared: Prepared | None = None
+        self._handle: sandbox.Process | None = None
+        self._reason: BoxdError | None = None
+        self._grace_sec = GRACE_SEC
+        self._time_left = 0.0
+        self._clock: asyncio.TimerHandle | None = None
+        self._settled = asyncio.Event()
+        self._released = False
+        self.task = tasks.spawn(self._live(prepare))
+        self.task.add_done_callback(self._over)
+
+    async def started(self) -> bool:
+        """Wait until it runs, or never will."""
+        await self._settled.wait()
+        return self._handle is not None
+
+    async def ended(self) -> BoxdError:
+        """Wait until it is gone, and tell why."""
+        await asyncio.wait([self.task])
+        if self.task.cancelled():
+            return self._reason or ShuttingDownError()
+        return self.task.result()
+
+    async def read(self) -> bytes:
+        """Empty at the end of its stdout."""
+        assert self._handle
+        return await self._handle.stdout.read(_READ_BYTES)
+
+    async def write(self, data: bytes, patience_sec: float | None) -> None:
+        """Queue input, and unless `patience_sec` is None wait for room for more.
+
+        Input for a process that is ending is dropped: its open requests get the reason.
+        """
+        assert self._handle
+        stdin = self._handle.stdin
+        if stdin.is_closing():
+            return
+        stdin.write(data)
+        if patience_sec and stdin.transport.get_write_buffer_size():
+            try:
+                await asyncio.wait_for(stdin.drain(), max(patience_sec, self.journal.timeout_sec))
+            except TimeoutError:
+                self.stop(
+                    StoppedError("The server has stopped reading its input.", "Look at its log, and connect again.")
+                )
+            except ConnectionError:
+                pass
+
+    def expect_answer(self) -> None:
+        """A request is waiting, so what is left of the start-up time runs from now."""
+        if self.state == "starting" and self._clock is None:
+            self._clock = asyncio.get_running_loop().call_later(self._time_left, self._time_out)
+
+    def answered(self) -> None:
+        if self.state == "starting":
+            self.state = "running"
+            self.journal.phase = "run"
+
+    def stop(self, reason: BoxdError) -> None:
+        if self.state != "stopping":
+            self.state = "stopping"
+            self._reason = reason
+            self.task.cancel()
+
+    def release(self) -> None:
+        self._released = True
+        self.stop(StoppedError("The client has left.", "Connect again for a new process."))
+        if self.task.done() and self._handle:
+            self._handle.close()
+
+    async def usage(self) -> sandbox.Usage | None:
+        return await self._handle.usage() if self._handle else None
+
+    def _time_out(self) -> None:
+        if self.state == "starting":
+            self._grace_sec = 0
+            self.stop(self.journal.too_late())
+
+    async def _live(self, prepare: Preparation) -> BoxdError:
+        try:
+            async with prepare() as (plan, self.prepared):
+                self.journal.enter("start", "Starting the server")
+                async with self.journal.in_time():
+                    self._handle = await self.prepared.session.start(self.prepared.launch)
+                ending = await self._supervise(self._handle)
+            error: Exception = self._reason or _explain(ending, plan, self.prepared.launch.argv[0], self.journal)
+        except Exception as failure:
+            error = failure
+        return self.journal.failure(error)
+
+    async def _supervise(self, handle: sandbox.Process) -> sandbox.Exit:
+        self.state = "starting"
+        self._time_left = self.journal.deadline - time.monotonic()
+        self._settled.set()
+        self.journal.note(f"Process {self.id} started.")
+        logging_stderr = asyncio.create_task(self._log_stderr(handle.stderr))
+        try:
+            with contextlib.suppress(asyncio.CancelledError):  # That is `stop`, which is carried out below.
+                await handle.wait()
+            self.state = "stopping"
+            ending = await to_the_end(handle.stop(self._grace_sec))
+            await asyncio.wait([logging_stderr], timeout=GRACE_SEC)
+            return ending
+        finally:
+            logging_stderr.cancel()
+
+    async def _log_stderr(self, stderr: asyncio.StreamReader) -> None:
+        lines = OutputLines()
+        while chunk := await stderr.read(64 * 1024):
+            self.journal.record("stderr", lines.feed(chunk))
+            await asyncio.sleep(0)  # A flood must not keep other servers' traffic waiting.
+        self.journal.record("stderr", lines.finish())
+
+    def _over(self, _: object) -> None:
+        self.state = "stopping"
+        self._settled.set()
+        if self._clock:
+            self._clock.cancel()
+        if self._released and self._handle:
+            self._handle.close()
+
+
+def _explain(ending: sandbox.Exit, plan: Plan, program: str, journal: Journal) -> BoxdError:
+    limits, phase = plan.session.limits, journal.phase
+    shared = "" if plan.session.private else ' Its neighbours count too: box.session = "private" sets it apart.'
+    if ending.status is None:
+        return ProcessExitedError("The server's session went away.", "Connect again for a new one.", phase=phase)
+    if ending.hit_memory_limit and ending.status == 128 + signal.SIGKILL:
+        return OutOfMemoryError(
+            f"The server was killed at the session's memory_mb limit ({limits.memory_mb} MB).",
+            f"Raise box.memory_mb.{shared}",
+            phase=phase,
+        )
+    message, hint = f"The server exited with status {ending.status}.", "Its log has what it printed last."
+    if ending.hit_pids_limit:
+        message += f" Its session had reached pids_limit ({limits.pids_limit})."
+        hint = f"Raise box.pids_limit.{shared}"
+    elif ending.hit_memory_limit:
+        message += f" A process of its session was killed at memory_mb ({limits.memory_mb} MB)."
+        hint = f"Raise box.memory_mb.{shared}"
+    elif ending.status == 127 and phase == "start":
+        hint = (
+            f"The sandbox seems to have no `{program}`. Correct the command, or set box.image to an image that has it."
+        )
+        if " " in program:
+            hint = "`command` is the program alone: put its arguments in `args`."
+    elif phase == "start":
+        hint += " If a newer dependency broke it, hold that back with box.constraints or box.exclude_newer."
+        hint += "" if plan.session.network else ' It has no network unless box.network is "on".'
+    return ProcessExitedError(message, hint, phase=phase)

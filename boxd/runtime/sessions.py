@@ -1,0 +1,106 @@
+"""Creates sessions or reuses them, and closes the idle ones."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from boxd.errors import BoxdError, CapacityError
+from boxd.policy.plan import SessionPlan
+from boxd.sandbox import Backend, Image, Session, Tree
+from boxd.spec.config import Config
+from boxd.tasks import Tasks, to_the_end
+
+logger = logging.getLogger("boxd")
+
+
+@dataclass(eq=False)
+class Slot:
+    """A session from the moment it is asked for, so that starts which arrive together find each other."""
+
+    plan: SessionPlan
+    image: Image
+    opening: asyncio.Task[Session]
+    id: str = field(default_factory=lambda: secrets.token_hex(4))
+    created_at: float = field(default_factory=time.time)
+    leases: int = 0
+    idle_timer: asyncio.TimerHandle | None = None
+
+    @property
+    def session(self) -> Session | None:
+        opened = self.opening.done() and not self.opening.cancelled() and not self.opening.exception()
+        return self.opening.result() if opened else None
+
+    @property
+    def reusable(self) -> bool:
+        return not self.plan.private and (not self.opening.done() or bool(self.session and self.session.accepting))
+
+
+class Sessions:
+    def __init__(self, backend: Backend, config: Callable[[], Config]) -> None:
+        self._backend = backend
+        self._config = config
+        self._tasks = Tasks()
+        self.slots: list[Slot] = []
+
+    @asynccontextmanager
+    async def lease(self, plan: SessionPlan, image: Image, trees: Sequence[Tree]) -> AsyncIterator[tuple[str, Session]]:
+        """Room for one process, and the id of the session that has it."""
+        slot = self._find(plan, image) or self._open(plan, image, trees)
+        slot.leases += 1
+        if slot.idle_timer:
+            slot.idle_timer.cancel()
+        try:
+            yield slot.id, await asyncio.shield(slot.opening)
+        finally:
+            slot.leases -= 1
+            if not slot.leases and slot.reusable:
+                idle_sec = self._config().limits.session_idle_sec
+                slot.idle_timer = asyncio.get_running_loop().call_later(idle_sec, self._retire, slot)
+            elif not slot.leases:
+                await to_the_end(self._retire(slot))
+
+    async def close_idle(self) -> int:
+        idle = [self._retire(slot) for slot in list(self.slots) if not slot.leases]
+        await to_the_end(asyncio.gather(*idle))
+        return len(idle)
+
+    async def close(self) -> None:
+        await self.close_idle()
+        await self._tasks.close()
+
+    def _find(self, plan: SessionPlan, image: Image) -> Slot | None:
+        for slot in self.slots:
+            if (slot.plan, slot.image.id) == (plan, image.id) and slot.reusable and slot.leases < plan.max_processes:
+                return slot
+        return None
+
+    def _open(self, plan: SessionPlan, image: Image, trees: Sequence[Tree]) -> Slot:
+        limit = self._config().limits.max_sessions
+        if len(self.slots) >= limit:
+            idle = next((slot for slot in self.slots if not slot.leases), None)
+            if idle is None:
+                raise CapacityError(
+                    f"All {limit} sessions are in use.", "Close a client, or raise limits.max_sessions in boxd.toml."
+                )
+            self._retire(idle)
+        self.slots.append(Slot(plan, image, self._tasks.spawn(self._backend.open(plan, image, trees))))
+        return self.slots[-1]
+
+    def _retire(self, slot: Slot) -> asyncio.Task[None]:
+        self.slots.remove(slot)
+        if slot.idle_timer:
+            slot.idle_timer.cancel()
+        return self._tasks.spawn(self._close(slot))
+
+    async def _close(self, slot: Slot) -> None:
+        slot.opening.cancel()
+        await asyncio.wait([slot.opening])
+        try:
+            if slot.session:
+                await to_the_end(slot.session.close())
+        except BoxdError as error:
+            logger.warning("Closing session %s: %s", slot.id, error.message)

@@ -1,0 +1,122 @@
+"""Opens sessions on a Docker engine."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import docker
+
+from boxd.errors import BackendUnavailableError, BoxdError
+from boxd.policy.plan import SessionPlan
+from boxd.sandbox import Image, Report, Tree, files
+from boxd.sandbox.docker import images
+from boxd.sandbox.docker.container import HOME_LABEL, container_config
+from boxd.sandbox.docker.engine import Engine, EngineRefusedError
+from boxd.sandbox.docker.session import DockerSession, remove_container
+from boxd.spec.config import Config
+from boxd.tasks import to_the_end
+
+# Every daemon on the engine uses this one network, on which no container can reach another.
+_NETWORK = "boxd-isolated"
+_NEIGHBOUR_TRAFFIC = "com.docker.network.bridge.enable_icc"
+_MTU = "com.docker.network.driver.mtu"
+
+
+class DockerBackend:
+    name = "docker"
+
+    def __init__(self, socket: Path, directory: Path, home_id: str, config: Callable[[], Config]) -> None:
+        self._engine = Engine(socket)
+        self._directory = directory
+        self._home_id = home_id
+        self._config = config
+        self._host_cpus = 0
+        self._lock = asyncio.Lock()
+        files.remove(directory)
+        directory.mkdir()
+
+    async def check(self) -> None:
+        async with self._lock:
+            info = await self._engine.describe()
+            if not self._host_cpus:
+                # A daemon that died between making a container and starting it leaves one that never ends.
+                mine = {"label": f"{HOME_LABEL}={self._home_id}"}
+                for found in await self._engine.call(lambda api: api.containers(all=True, filters=mine)):
+                    await remove_container(self._engine, found["Id"])
+            self._host_cpus = info["NCPU"]
+
+    async def find_image(self, name: str | None) -> Image | None:
+        if not self._host_cpus:
+            await self.check()
+        return await images.find(self._engine, name or images.own_image_name(self._config().base_image))
+
+    async def fetch_image(self, name: str | None, report: Report) -> Image:
+        return await (images.pull(self._engine, name, report) if name else self.build_image(None, report))
+
+    async def build_image(self, base: str | None, report: Report, *, fresh: bool = False) -> Image:
+        config = self._config()
+        settings = {**os.environ, **config.install.env}
+        # The builder keeps these arguments out of the image and its history.
+        arguments = {
+            key.lower(): value
+            for key, value in settings.items()
+            if key.lower() in ("http_proxy", "https_proxy", "no_proxy")
+        }
+        if base := base or config.base_image:
+            arguments["BASE"] = base
+        return await images.build(
+            self._engine, images.own_image_name(config.base_image), arguments, report, fresh=fresh
+        )
+
+    async def open(self, plan: SessionPlan, image: Image, trees: Sequence[Tree]) -> DockerSession:
+        network = "none"
+        if plan.network:
+            async with self._lock:
+                network = await self._engine.call(_isolated_network)
+
+        def configure(binds: list[dict[str, Any]]) -> dict[str, Any]:
+            return container_config(
+                plan, image, binds, home_id=self._home_id, network=network, host_cpus=self._host_cpus
+            )
+
+        session = DockerSession(self._engine, plan, image, self._directory / secrets.token_hex(6))
+        try:
+            await session.open(trees, configure)
+        except BaseException as error:
+            with contextlib.suppress(BoxdError):
+                await to_the_end(session.close())
+            if isinstance(error, EngineRefusedError) and str(self._directory) in error.explanation:
+                error.hint = "The engine must see boxd's state at the same path as the daemon does. Move BOXD_HOME."
+            raise
+        return session
+
+    async def close(self) -> None:
+        self._engine.close()
+
+
+def _isolated_network(api: docker.APIClient) -> str:
+    def existing() -> list[dict[str, Any]]:
+        return [network for network in api.networks(names=[_NETWORK]) if network["Name"] == _NETWORK]
+
+    found = existing()
+    if not found:
+        # A new network would not inherit the engine's --mtu, and large packets would be lost.
+        usual = {key: value for bridge in api.networks(names=["bridge"]) for key, value in bridge["Options"].items()}
+        options = {_NEIGHBOUR_TRAFFIC: "false", _MTU: usual.get(_MTU, "1500")}
+        try:
+            api.create_network(_NETWORK, driver="bridge", options=options, check_duplicate=True)
+        except docker.errors.APIError:
+            if not existing():  # Otherwise another daemon was quicker.
+                raise
+        found = existing()
+    network = min(found, key=lambda network: str(network["Created"]))
+    if network["Driver"] != "bridge" or network["Options"].get(_NEIGHBOUR_TRAFFIC) != "false":
+        raise BackendUnavailableError(
+            f"The Docker network {_NETWORK} lets its containers reach each other.",
+            f"Run `docker network rm {_NETWORK}`, and boxd will make it anew.",
+        )
+    return str(network["Id"])

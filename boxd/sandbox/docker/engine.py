@@ -1,0 +1,149 @@
+"""The connection to the engine: the blocking SDK kept off the event loop, and attached streams."""
+
+import asyncio
+import json
+import os
+import struct
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import docker
+import docker.errors
+
+from boxd.errors import BackendUnavailableError, SessionFailedError
+from boxd.tasks import in_thread
+
+T = TypeVar("T")
+
+# The first version that has non-recursive binds and one-shot statistics (Docker 20.10).
+_OLDEST_API = (1, 41)
+_FRAME_HEADER = struct.Struct(">4xI")
+
+
+def engine_socket() -> Path:
+    host = os.environ.get("DOCKER_HOST") or "unix:///var/run/docker.sock"
+    if not host.startswith("unix://"):
+        raise BackendUnavailableError(
+            f"DOCKER_HOST is a {host.partition(':')[0]} address, and boxd needs an engine on this machine.",
+            "Unset DOCKER_HOST, or point it at a unix:// socket.",
+        )
+    return Path(host.removeprefix("unix://"))
+
+
+class EngineRefusedError(SessionFailedError):
+    def __init__(self, explanation: str, http_status: int | None) -> None:
+        super().__init__(f"Docker refused: {explanation}", "Remove that cause, then connect again.")
+        self.explanation = explanation
+        self.http_status = http_status
+
+
+class Stream:
+    """The output of a container or an exec. Closing it also closes a container's stdin."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        try:
+            while True:
+                (size,) = _FRAME_HEADER.unpack(await self._reader.readexactly(_FRAME_HEADER.size))
+                yield await self._reader.readexactly(size)
+        except (asyncio.IncompleteReadError, ConnectionError):
+            return
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class Engine:
+    def __init__(self, socket: Path) -> None:
+        self._socket = socket
+        self._api: docker.APIClient | None = None
+
+    async def call(self, request: Callable[[docker.APIClient], T]) -> T:
+        return await in_thread(self.call_blocking, request)
+
+    def call_blocking(self, request: Callable[[docker.APIClient], T]) -> T:
+        try:
+            if self._api is None:
+                self._api = docker.APIClient(f"unix://{self._socket}", version="auto", max_pool_size=32)
+            return request(self._api)
+        except docker.errors.APIError as error:
+            raise EngineRefusedError(str(error.explanation), error.status_code) from None
+        except (docker.errors.DockerException, OSError) as error:
+            raise self._unavailable(error) from None
+
+    async def find(self, request: Callable[[docker.APIClient], T]) -> T | None:
+        """Like `call`, but None where the engine has no such object."""
+        try:
+            return await self.call(request)
+        except EngineRefusedError as error:
+            if error.http_status != 404:
+                raise
+            return None
+
+    async def attach(self, path: str, body: object = None) -> Stream:
+        """Make a request that turns into a stream.
+
+        The SDK's version reads the reply through a buffer that can swallow the stream's first bytes.
+        """
+        payload = b"" if body is None else json.dumps(body).encode()
+        assert self._api
+        request = (
+            f"POST /v{self._api.api_version}{path} HTTP/1.1\r\nHost: docker\r\nConnection: Upgrade\r\nUpgrade: tcp\r\n"
+            f"Content-Type: application/json\r\nContent-Length: {len(payload)}\r\n\r\n"
+        )
+        try:
+            reader, writer = await asyncio.open_unix_connection(os.fspath(self._socket))
+            try:
+                writer.write(request.encode() + payload)
+                status = int((await reader.readuntil(b"\r\n\r\n")).split()[1])
+                if status not in (101, 200):
+                    raise EngineRefusedError(f"the container has stopped (HTTP {status})", status)
+            except BaseException:
+                writer.close()
+                raise
+        except (OSError, asyncio.IncompleteReadError) as error:
+            raise self._unavailable(error) from None
+        return Stream(reader, writer)
+
+    async def describe(self) -> dict[str, Any]:
+        """The engine's `info`, once it is known to be able to enforce a plan."""
+        info: dict[str, Any] = await self.call(lambda api: api.info())
+        assert self._api
+        security = ",".join(info.get("SecurityOptions") or ())
+        missing = [key for key in ("MemoryLimit", "PidsLimit", "CpuCfsQuota") if not info.get(key)]
+        problem = None
+        if tuple(map(int, self._api.api_version.split("."))) < _OLDEST_API:
+            problem = "is older than Docker 20.10"
+        elif info.get("KernelVersion") != os.uname().release:
+            problem = "runs on another kernel, as Docker Desktop's does"
+        elif "name=rootless" in security or "name=userns" in security:
+            problem = "is rootless or remaps user ids"
+        elif "name=seccomp" not in security or "profile=unconfined" in security:
+            problem = "has no seccomp filter"
+        elif missing:
+            problem = f"cannot enforce limits (it lacks {', '.join(missing)})"
+        if problem:
+            raise BackendUnavailableError(
+                f"The engine at {self._socket} {problem}, so boxd cannot keep its promises on it.",
+                "Use Docker Engine 20.10 or later, running as root on this machine with its default settings.",
+            )
+        return info
+
+    def close(self) -> None:
+        if self._api:
+            self._api.close()
+
+    def _unavailable(self, error: Exception) -> BackendUnavailableError:
+        if os.path.exists(self._socket) and not os.access(self._socket, os.R_OK | os.W_OK):
+            return BackendUnavailableError(
+                f"The daemon's user may not open {self._socket}.",
+                "Add it to the docker group (`sudo usermod -aG docker $USER`), log in again and restart boxd.",
+            )
+        return BackendUnavailableError(
+            f"No Docker engine answers at {self._socket} ({type(error).__name__}).",
+            "Install and start Docker, or set DOCKER_HOST to its unix:// socket.",
+        )

@@ -1,0 +1,131 @@
+"""A server process in a container. Its stdio travels over FIFOs, not through the engine."""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+
+from boxd.sandbox import Exit, Usage
+from boxd.sandbox.docker.execs import Exec
+from boxd.tasks import in_thread
+
+_PIPE_BYTES = 1024 * 1024
+_PENDING_INPUT_BYTES = 4 * 1024 * 1024
+
+
+class Fifos:
+    """The daemon's ends of a process's stdio. They are opened first, so that the process's own opens do not block."""
+
+    def __init__(self, directory: Path) -> None:
+        def open_end(name: str, flags: int) -> int:
+            descriptor = os.open(directory / name, flags | os.O_NONBLOCK)
+            self._opened.append(descriptor)
+            return descriptor
+
+        self._opened: list[int] = []
+        self._transports: list[asyncio.BaseTransport] = []
+        try:
+            open_end("stdin", os.O_RDONLY)  # A FIFO cannot be opened for writing until it has a reader.
+            self._stdin = open_end("stdin", os.O_WRONLY)
+            self._outputs = open_end("stdout", os.O_RDONLY), open_end("stderr", os.O_RDONLY)
+        except OSError:
+            self.close()
+            raise
+        for descriptor in (self._stdin, self._outputs[0]):
+            with contextlib.suppress(PermissionError):  # Past the user's quota a pipe keeps its usual size.
+                fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+
+    async def connect(self) -> tuple[asyncio.StreamWriter, asyncio.StreamReader, asyncio.StreamReader]:
+        """Call once the process holds its ends. Until then a read would find an end of file."""
+        loop = asyncio.get_running_loop()
+        readers = asyncio.StreamReader(_PIPE_BYTES // 4), asyncio.StreamReader()
+        for reader, descriptor in zip(readers, self._outputs, strict=True):
+            protocol = asyncio.StreamReaderProtocol(reader)
+            pipe = os.fdopen(os.dup(descriptor), "rb", 0)
+            self._transports.append((await loop.connect_read_pipe(lambda p=protocol: p, pipe))[0])  # type: ignore[misc]
+        transport, flow = await loop.connect_write_pipe(
+            lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader()), os.fdopen(os.dup(self._stdin), "wb", 0)
+        )
+        self._transports.append(transport)
+        transport.set_write_buffer_limits(_PENDING_INPUT_BYTES)
+        self._close_descriptors()
+        return asyncio.StreamWriter(transport, flow, None, loop), *readers
+
+    def close(self) -> None:
+        self._close_descriptors()
+        while self._transports:
+            transport = self._transports.pop()
+            if hasattr(transport, "get_write_buffer_size") and transport.get_write_buffer_size():
+                transport.abort()  # type: ignore[attr-defined]
+            else:
+                transport.close()
+
+    def _close_descriptors(self) -> None:
+        while self._opened:
+            os.close(self._opened.pop())
+
+
+class DockerProcess:
+    def __init__(
+        self,
+        command: Exec,
+        fifos: Fifos,
+        streams: tuple[asyncio.StreamWriter, asyncio.StreamReader, asyncio.StreamReader],
+        terminate: Callable[[], Awaitable[object]],
+        reap: Callable[[], Awaitable[tuple[bool, Exit]]],
+    ) -> None:
+        self.stdin, self.stdout, self.stderr = streams
+        self._command = command
+        self._fifos = fifos
+        self._terminate = terminate
+        self._reap = reap
+        self._exited = False
+
+    async def wait(self) -> None:
+        # The launcher gave up the exec's own streams, so they carry nothing more, and end when the process does.
+        await self._command.read()
+        self._exited = True
+
+    async def stop(self, grace_sec: float) -> Exit:
+        self.stdin.close()
+        if grace_sec and not await self._exits_within(grace_sec):
+            await self._terminate()
+            await self._exits_within(grace_sec)
+        status = await self._command.status() if self._exited else None
+        all_gone, limits = await self._reap()
+        self._command.output.close()
+        if not all_gone:
+            self._fifos.close()  # A survivor may hold the other ends open for ever.
+        return replace(limits, status=status)
+
+    def close(self) -> None:
+        self._command.output.close()
+        self._fifos.close()
+
+    async def usage(self) -> Usage | None:
+        pid = (await self._command.inspect()).get("Pid")
+        return await in_thread(_measure, pid) if pid and not self._exited else None
+
+    async def _exits_within(self, seconds: float) -> bool:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.wait(), seconds)
+        return self._exited
+
+
+def _measure(pid: int) -> Usage | None:
+    try:
+        first = psutil.Process(pid)
+        family = [first, *first.children(recursive=True)]
+    except psutil.Error:
+        return None
+    cpu, memory = 0.0, 0
+    for process in family:
+        with contextlib.suppress(psutil.Error):
+            cpu += sum(process.cpu_times()[:4])
+            memory += process.memory_info().rss
+    return Usage(cpu, memory)

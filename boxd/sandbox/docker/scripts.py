@@ -1,0 +1,51 @@
+"""The shell that boxd runs inside a container. These are constants: all else arrives as an argument."""
+
+KEEP_ALIVE = "read -r _"
+
+STARTED = b"boxd-started\n"
+
+# Arguments: the FIFOs' directory, the process's own directory, its working directory, its umask, then its argv.
+# It sets no variable, since that would overwrite one of the same name in the server's environment.
+LAUNCH = f"""
+umask 077
+mkdir "$2" "$2/home" "$2/tmp" || exit 125
+umask "$4"
+cd "$3" || exit 125
+exec 3>&1 <"$1/stdin" >"$1/stdout" 2>"$1/stderr"
+shift 4
+echo {STARTED.decode().strip()} >&3
+exec "$@" 3>&-
+"""
+
+# Arguments: the working directory, then the argv.
+RUN = 'cd "$1" && shift && exec "$@"'
+
+IDENTIFY = 'exec stat -c %d:%i -- "$@"'
+
+# `-1` is every process of the caller's uid, which is one server process and all that it started.
+TERMINATE = "kill -TERM -1"
+
+# How often the session ran into its limits, under either version of cgroups. It works where nothing can fork.
+COUNTERS = """
+for file in memory.events memory/memory.oom_control pids.events pids/pids.events; do
+    [ -r "/sys/fs/cgroup/$file" ] || continue
+    while read -r key count; do
+        case "$file:$key" in
+            memory*:oom_kill) echo "memory=$count" ;;
+            pids*:max) echo "pids=$count" ;;
+        esac
+    done <"/sys/fs/cgroup/$file"
+done
+"""
+
+KILL = f"kill -KILL -1 2>/dev/null; {COUNTERS} true"
+
+# Never for a session with live mounts, which may lie under /tmp and belong to the caller.
+KILL_AND_CLEAN = f"""
+{KILL}
+set --
+for path in /tmp/* /tmp/.[!.]* /tmp/..?* /dev/shm/* /dev/shm/.[!.]* /dev/shm/..?*; do
+    if [ -O "$path" ] && [ ! -L "$path" ]; then set -- "$@" "$path"; fi
+done
+[ $# = 0 ] || {{ chmod -R u+rwX "$@"; rm -rf "$@"; }} >/dev/null 2>&1
+"""

@@ -1,0 +1,240 @@
+"""One container, and the processes in it."""
+
+import asyncio
+import contextlib
+import logging
+import re
+import secrets
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from boxd.errors import BoxdError, ProcessExitedError, SessionFailedError
+from boxd.policy.plan import SessionPlan, User
+from boxd.sandbox import Exit, Image, Launch, Report, Tree, Usage, files
+from boxd.sandbox.docker import scripts, users
+from boxd.sandbox.docker.container import bind
+from boxd.sandbox.docker.engine import Engine, EngineRefusedError, Stream
+from boxd.sandbox.docker.execs import Exec
+from boxd.sandbox.docker.process import DockerProcess, Fifos
+from boxd.sandbox.docker.shelf import Shelf
+from boxd.sandbox.lines import OutputLines
+from boxd.tasks import in_thread, to_the_end
+
+logger = logging.getLogger("boxd")
+
+# Each start leaves a line in the session's /etc/passwd, so a busy session is replaced now and then.
+_MAX_STARTS = 1000
+_CHORE_TIMEOUT_SEC = 10
+
+
+class DockerSession:
+    def __init__(self, engine: Engine, plan: SessionPlan, image: Image, directory: Path) -> None:
+        self._engine = engine
+        self._plan = plan
+        self._image = image
+        self._directory = directory
+        self._name = f"boxd-{directory.name}"
+        self._user = plan.user
+        self._lifeline: Stream | None = None
+        self._main: asyncio.Task[str] | None = None
+        self._starts = 0
+        self._retired = False
+        self._limit_hits = {"memory": 0, "pids": 0}
+
+    @property
+    def accepting(self) -> bool:
+        return bool(self._main and not self._main.done() and not self._retired and self._starts < _MAX_STARTS)
+
+    async def open(self, trees: Sequence[Tree], configure: Callable[[list[dict[str, Any]]], dict[str, Any]]) -> None:
+        """Start the container. The caller closes the session even if this fails."""
+        if self._user is None and any(tree.writable for tree in trees):
+            self._user = users.writer()
+        self._directory.mkdir()
+        self._accounts = users.Accounts(self._directory)
+        self._shelf = Shelf(self._directory / "trees", private=self._plan.private)
+        binds = await in_thread(self._shelf.binds, trees, self._user)
+        binds += [
+            bind(self._accounts.passwd, "/etc/passwd", writable=False),
+            bind(self._accounts.group, "/etc/group", writable=False),
+        ]
+        await self._engine.call(lambda api: api.create_container_from_config(configure(binds), self._name))
+        self._lifeline = await self._engine.attach(
+            f"/containers/{self._name}/attach?stream=1&stdin=1&stdout=1&stderr=1"
+        )
+        self._main = asyncio.create_task(_last_words(self._lifeline))
+        await self._engine.call(lambda api: api.start(self._name))
+        await self._check_mounts()
+
+    async def _check_mounts(self) -> None:
+        """The engine looked each path up again, and a link may have been swapped in since the policy did."""
+        if not self._plan.mounts:
+            return
+        assert self._user
+        targets = [mount.target for mount in self._plan.mounts]
+        status, output = await (await self._exec(self._user, scripts.IDENTIFY, targets)).finish()
+        if status != 0:
+            raise await self._failure("The mounts could not be checked with `stat`.", output)
+        found = output.split()
+        for index, mount in enumerate(self._plan.mounts):
+            if found[index : index + 1] != [f"{mount.source.device}:{mount.source.inode}"]:
+                raise mount.source.changed()
+
+    async def place(self, trees: Sequence[Tree]) -> None:
+        await in_thread(self._shelf.place, trees)
+
+    async def run(self, launch: Launch, report: Report) -> Exit:
+        assert self._user, "only a session with a writable tree runs commands"
+        assert launch.cwd
+        assert launch.home
+        before, lines = dict(self._limit_hits), OutputLines()
+        env = {"HOME": launch.home, "USER": self._accounts.add(self._user, launch.home), **launch.env}
+        command = await self._exec(self._user, scripts.RUN, [launch.cwd, *launch.argv], env)
+        with contextlib.closing(command.output):
+            async for chunk in command.output:
+                for line in lines.feed(chunk):
+                    report(line)
+        for line in lines.finish():
+            report(line)
+        status = await command.status()
+        if status is None:
+            raise await self._failure("The sandbox ended while a command ran.", "")
+        if status:
+            await self._chore(self._user, scripts.COUNTERS)
+        return self._exit(status, before)
+
+    async def start(self, launch: Launch) -> DockerProcess:
+        self._starts += 1
+        user = self._user or users.new_user()
+        own = f"/tmp/.boxd-{secrets.token_hex(8)}"
+        home = launch.home or f"{own}/home"
+        account = self._accounts.add(user, home)
+        env = {"HOME": home, "TMPDIR": f"{own}/tmp", "USER": account, "LOGNAME": account, **launch.env}
+        # Files made in a live mount are the owner's ordinary files, and there is no neighbour to hide them from.
+        umask = "022" if self._plan.mounts else "077"
+        reap = partial(self._reap, user, dict(self._limit_hits))
+
+        async def launch_it(undo: contextlib.ExitStack) -> DockerProcess | bytes:
+            outside, inside = await in_thread(self._shelf.admit, user, launch.trees)
+            fifos = undo.enter_context(contextlib.closing(Fifos(outside)))
+            command = await self._exec(
+                user, scripts.LAUNCH, [inside, own, launch.cwd or home, umask, *launch.argv], env
+            )
+            undo.callback(command.output.close)
+            output = await command.read(until=scripts.STARTED)
+            if not output.endswith(scripts.STARTED):
+                return output
+            terminate = partial(self._chore, user, scripts.TERMINATE)
+            return DockerProcess(command, fifos, await fifos.connect(), terminate, reap)
+
+        with contextlib.ExitStack() as undo:
+            launching = asyncio.create_task(launch_it(undo))
+            try:
+                result = await asyncio.shield(launching)
+            except BaseException:
+                await to_the_end(self._abandon(launching, reap))
+                raise
+            if isinstance(result, DockerProcess):
+                undo.pop_all()
+                return result
+        _, ending = await to_the_end(reap())
+        raise await self._launch_failure(ending, result.decode(errors="replace"))
+
+    async def _abandon(self, launching: asyncio.Task[Any], reap: Callable[[], Awaitable[object]]) -> None:
+        """A command that the engine is still starting would escape the kill, so let the launch finish first."""
+        await asyncio.wait([launching], timeout=_CHORE_TIMEOUT_SEC / 2)
+        if launching.cancel():
+            self._retired = True
+        await asyncio.gather(launching, return_exceptions=True)
+        await reap()
+
+    async def usage(self) -> Usage | None:
+        try:
+            stats: Any = await self._engine.call(lambda api: api.stats(self._name, stream=False, one_shot=True))
+            memory = stats["memory_stats"]
+            cache = memory["stats"].get("total_inactive_file", memory["stats"].get("inactive_file", 0))
+            return Usage(stats["cpu_stats"]["cpu_usage"]["total_usage"] / 1e9, memory["usage"] - cache)
+        except (BoxdError, KeyError):
+            return None
+
+    async def close(self) -> None:
+        self._retired = True
+        try:
+            await remove_container(self._engine, self._name)
+        finally:
+            if self._lifeline:
+                self._lifeline.close()
+            if self._main:
+                await asyncio.wait([self._main])
+            await in_thread(files.remove, self._directory)
+
+    async def _exec(self, user: User, script: str, args: Sequence[str] = (), env: dict[str, str] | None = None) -> Exec:
+        try:
+            return await Exec.start(self._engine, self._name, user, script, args, env)
+        except EngineRefusedError as error:
+            raise await self._failure("The container has stopped.", error.explanation) from None
+
+    async def _chore(self, user: User, script: str) -> bool:
+        """Run one of boxd's own scripts, noting any counters that it prints. Tells whether it got through."""
+        try:
+            async with asyncio.timeout(_CHORE_TIMEOUT_SEC):
+                status, output = await (await Exec.start(self._engine, self._name, user, script)).finish()
+        except (BoxdError, TimeoutError):
+            return False
+        for limit, count in re.findall(r"^(memory|pids)=(\d{1,18})$", output, re.MULTILINE):
+            self._limit_hits[limit] = max(self._limit_hits[limit], int(count))
+        return status == 0
+
+    async def _reap(self, user: User, before: dict[str, int]) -> tuple[bool, Exit]:
+        """Kill all that `user` runs. Tells whether that is certain, and which limits were hit since `before`."""
+        script = scripts.KILL if self._plan.private or self._plan.mounts else scripts.KILL_AND_CLEAN
+        all_gone = await self._chore(user, script) or await self._chore(user, script)
+        if not all_gone:
+            if self.accepting:
+                logger.warning("Could not clear up after a process in %s, which will take no more", self._name)
+            self._retired = True
+        await in_thread(self._shelf.dismiss, user)
+        return all_gone, self._exit(None, before)
+
+    def _exit(self, status: int | None, before: dict[str, int]) -> Exit:
+        return Exit(status, self._limit_hits["memory"] > before["memory"], self._limit_hits["pids"] > before["pids"])
+
+    async def _launch_failure(self, ending: Exit, output: str) -> BoxdError:
+        if ending.hit_pids_limit or re.search("(?i)(can.?t|cannot) fork|temporarily unavailable", output):
+            self._retired = True
+            return ProcessExitedError(
+                f"The process could not start: its session is at pids_limit ({self._plan.limits.pids_limit}).",
+                'Connect again for a new session. Raise box.pids_limit, or set box.session = "private".',
+                phase="start",
+                log=output,
+            )
+        return await self._failure("The process could not be launched.", output)
+
+    async def _failure(self, message: str, output: str) -> SessionFailedError:
+        assert self._main
+        await asyncio.wait([self._main], timeout=1)
+        return SessionFailedError(
+            message,
+            f"Check that the image {self._image.name} has `sh` and the usual utilities, and that `cwd` exists.",
+            log="\n".join(filter(None, (self._main.result() if self._main.done() else "", output.strip()))),
+        )
+
+
+async def _last_words(output: Stream) -> str:
+    text = b""
+    async for chunk in output:
+        text = (text + chunk)[-2000:]
+    return text.decode(errors="replace").strip()
+
+
+async def remove_container(engine: Engine, name: str) -> None:
+    for _ in range(600):
+        try:
+            await engine.find(lambda api: api.remove_container(name, force=True, v=True))
+            return
+        except EngineRefusedError as error:
+            if error.http_status != 409:  # 409: it is removing itself already.
+                raise
+        await asyncio.sleep(0.05)
+    raise SessionFailedError(f"Docker did not remove the container {name}.", "Look at the engine's own log.")

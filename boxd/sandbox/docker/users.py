@@ -1,0 +1,43 @@
+"""The users that processes run as."""
+
+import itertools
+import os
+from pathlib import Path
+
+from boxd.policy.plan import User
+
+# Above the ranges that distributions, systemd and subordinate ids use, so that no host user has one of these.
+_FIRST_ID = 1_900_000_000
+
+KEEPER = User(_FIRST_ID, _FIRST_ID)
+_WRITER = User(_FIRST_ID + 1, _FIRST_ID + 1)
+
+# An id is never used twice, so nothing that one process left behind is open to a later one.
+_ids = itertools.count(_FIRST_ID + 2)
+
+
+def new_user() -> User:
+    number = next(_ids)
+    return User(number, number)
+
+
+def writer() -> User:
+    """The user of a sandbox that writes files which the daemon must later read and delete."""
+    return User(os.geteuid(), os.getegid()) if os.geteuid() else _WRITER
+
+
+class Accounts:
+    """A session's /etc/passwd and /etc/group. Programs fail when they cannot look up their own user."""
+
+    def __init__(self, directory: Path) -> None:
+        self.passwd = directory / "passwd"
+        self.group = directory / "group"
+        self.passwd.touch()
+        self.group.touch()
+
+    def add(self, user: User, home: str) -> str:
+        name = f"box{user.uid % _FIRST_ID}" if user.uid else "root"
+        with self.passwd.open("a") as passwd, self.group.open("a") as group:
+            passwd.write(f"{name}:x:{user.uid}:{user.gid}::{home}:/bin/sh\n")
+            group.write(f"{name}:x:{user.gid}:\n")
+        return name

@@ -1,0 +1,21 @@
+"""Cuts a program's output into lines of text, in bounded memory."""
+
+# Longer than any `env` value, so that a value is still whole when the log masks it.
+MAX_LINE_BYTES = 256 * 1024
+
+
+class OutputLines:
+    """The end of a line that is too long is dropped."""
+
+    def __init__(self) -> None:
+        self._partial = b""
+
+    def feed(self, data: bytes) -> list[str]:
+        if len(self._partial) >= MAX_LINE_BYTES and b"\n" not in data:
+            return []
+        first, *others = data.split(b"\n")
+        *lines, self._partial = (self._partial + first)[:MAX_LINE_BYTES], *others
+        return [line.decode(errors="replace") for line in lines]
+
+    def finish(self) -> list[str]:
+        return self.feed(b"\n") if self._partial else []

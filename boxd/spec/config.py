@@ -1,0 +1,98 @@
+"""boxd.toml: the operator's policy."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, PositiveInt, ValidationError, field_validator, model_validator
+
+from boxd.errors import InvalidConfigError
+from boxd.spec.model import AbsolutePath, Model, Text, describe
+from boxd.spec.profile import Profile, complete_profiles
+from boxd.spec.server import Cpus, Image, Megabytes, Pids, Seconds, VariableName
+
+MEGABYTE = 1024 * 1024
+
+
+def split_address(address: str) -> tuple[str, int]:
+    parts = urlsplit(f"//{address}")
+    if not parts.hostname or parts.port is None or parts.netloc != address:
+        raise ValueError(f"{address!r} must be HOST:PORT, like '127.0.0.1:5410'")
+    return parts.hostname, parts.port
+
+
+def _address(address: str) -> str:
+    split_address(address)
+    return address
+
+
+class DaemonLimits(Model):
+    max_sessions: PositiveInt = 64
+    max_processes: PositiveInt = 256
+    max_message_mb: PositiveInt = 64
+    max_project_mb: PositiveInt = 512
+    session_idle_sec: Seconds = 300
+    client_timeout_sec: Seconds = 60
+    image_timeout_sec: Seconds = 1800
+
+
+class InstallConfig(Model):
+    ca_file: AbsolutePath | None = None
+    env: dict[VariableName, Text] = {}
+    cpus: Cpus = 4
+    memory_mb: Megabytes = 2048
+    pids_limit: Pids = 1024
+
+
+class Config(Model):
+    backend: Literal["auto", "docker"] = "auto"
+    listen: Annotated[str, AfterValidator(_address)] | None = None
+    allowed_hosts: list[Text] = []
+    socket_group: Text | None = None
+    allowed_mount_roots: list[AbsolutePath] = []
+    default_profile: str = "default"
+    allowed_profiles: list[str] | None = None
+    image: Image | None = None
+    base_image: Image | None = None
+    limits: DaemonLimits = DaemonLimits()
+    install: InstallConfig = InstallConfig()
+    profiles: dict[str, Profile] = Field(default={}, validate_default=True)
+
+    @field_validator("profiles", mode="before")
+    @classmethod
+    def _with_shipped_profiles(cls, own: Any) -> Any:
+        return complete_profiles(own) if isinstance(own, dict) else own
+
+    @model_validator(mode="after")
+    def _profiles_exist(self) -> "Config":
+        for key, names in ("default_profile", [self.default_profile]), ("allowed_profiles", self.allowed_profiles):
+            for name in names or ():
+                if name not in self.profiles:
+                    raise ValueError(f"{key}: there is no profile {name!r}; choose from {', '.join(self.profiles)}")
+        return self
+
+
+def read_config_text(path: Path, *, required: bool) -> str:
+    """The file's text. Only a file that nobody asked for by name may be missing."""
+    try:
+        return path.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InvalidConfigError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) and not required and not path.is_symlink():
+            return ""
+        raise InvalidConfigError(
+            f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions."
+        ) from None
+
+
+def parse_config(text: str, path: Path) -> Config:
+    try:
+        return Config.model_validate(tomllib.loads(text))
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidConfigError(f"{path} is not valid TOML: {error}.", "Correct that line.") from None
+    except ValidationError as error:
+        raise InvalidConfigError(
+            f"{path}: {describe(error)}", "Correct that key; docs/configuration.md lists them all."
+        ) from None

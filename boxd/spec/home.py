@@ -1,0 +1,35 @@
+"""Where one daemon keeps its files."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from boxd.spec.config import Config, parse_config, read_config_text
+
+
+@dataclass(frozen=True)
+class Home:
+    config: Path
+    socket: Path
+    state: Path
+    config_required: bool = False
+
+    @classmethod
+    def find(cls, config: Path | None = None) -> "Home":
+        if named := os.environ.get("BOXD_HOME"):
+            base = config_folder = Path(named).absolute()
+        else:
+            base, config_folder = platformdirs.user_state_path("boxd"), platformdirs.user_config_path("boxd")
+        file = config.absolute() if config else config_folder / "boxd.toml"
+        return cls(file, base / "boxd.sock", base.resolve() / "state", config_required=config is not None)
+
+    @property
+    def id(self) -> str:
+        """Labels this daemon's containers, so that it never touches another's."""
+        return hashlib.sha256(os.fsencode(self.state)).hexdigest()[:16]
+
+    def load_config(self) -> Config:
+        return parse_config(read_config_text(self.config, required=self.config_required), self.config)

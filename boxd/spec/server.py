@@ -1,0 +1,228 @@
+"""The server spec: what to run, and its `box` options."""
+
+import json
+import re
+import unicodedata
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from packaging.requirements import InvalidRequirement, Requirement
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator, model_validator
+
+from boxd.errors import InvalidSpecError
+from boxd.spec.model import AbsolutePath, Model, Text, describe
+
+# Stands for each `env` value in replies. Written back, it keeps the stored value.
+HIDDEN = "<hidden>"
+NPM_CONSTRAINT = re.compile(r"(?P<name>(?:@[\w.-]+/)?[\w.-]+)@(?P<range>[\w.<>=^~*| +-]+)")
+SPEC_HINT = "Correct that field and send the spec again; docs/reference.md lists every key."
+
+
+def _scalar_as_text(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, bool | int | float) else value
+
+
+def _no_secret_reference(text: str) -> str:
+    if re.search(r"(?<!\$)\$\{secret:", text):
+        raise ValueError("this version has no stored secrets; put the value in `env`, or write $${ for a literal ${")
+    return text
+
+
+def _variable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ValueError("a variable's name is ASCII letters, digits and '_', and does not start with a digit")
+    return name
+
+
+def _network(value: Any) -> Any:
+    if isinstance(value, bool):  # YAML reads a bare `on` or `off` as a boolean.
+        return "on" if value else "off"
+    if isinstance(value, list) or value == "deny":
+        raise ValueError("this version has no host lists; use 'on' or 'off'")
+    return value
+
+
+def _image(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][\w.:/@-]{0,499}", name, re.ASCII) or ".." in name:
+        raise ValueError(f"{name!r} is not an image name like 'python:3.11-slim'")
+    return name
+
+
+def _constraint(text: str) -> str:
+    if NPM_CONSTRAINT.fullmatch(text):
+        return text
+    try:
+        if not Requirement(text).url and text.isprintable():
+            return text
+    except InvalidRequirement:
+        pass
+    raise ValueError(f"{text!r} is not a version constraint like 'mcp<2' (Python) or 'zod@<4' (npm)")
+
+
+def _moment(text: str) -> str:
+    try:
+        if re.match(r"\d{4}-\d\d-\d\d($|[T ])", text) and datetime.fromisoformat(text):
+            return text
+    except ValueError:
+        pass
+    raise ValueError(f"{text!r} is not a date like '2026-07-01' or a time like '2026-07-01T12:00:00Z'")
+
+
+Value = Annotated[Text, BeforeValidator(_scalar_as_text), AfterValidator(_no_secret_reference)]
+VariableName = Annotated[str, AfterValidator(_variable_name)]
+Network = Annotated[Literal["on", "off"], BeforeValidator(_network)]
+Image = Annotated[str, AfterValidator(_image)]
+Mode = Literal["ro", "rw"]
+Seconds = Annotated[float, Field(gt=0, le=86400)]
+Cpus = Annotated[float, Field(ge=0.01)]
+Megabytes = Annotated[int, Field(ge=16)]
+Pids = Annotated[int, Field(ge=16)]
+
+
+class MountSpec(Model):
+    """A host path that the server sees live. Also written as "PATH", "PATH:ro" or "PATH:rw"."""
+
+    source: AbsolutePath
+    target: AbsolutePath | None = None
+    mode: Mode = "ro"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, data: Any) -> Any:
+        if not isinstance(data, str):
+            return data
+        return {"source": data[:-3], "mode": data[-2:]} if data.endswith((":ro", ":rw")) else {"source": data}
+
+
+class BoxOptions(Model):
+    """The sandbox that a spec asks for. An option left out comes from the profile."""
+
+    host_path: AbsolutePath | None = None
+    host_path_mode: Mode | None = None
+    mounts: Annotated[list[MountSpec], Field(max_length=64)] | None = None
+    network: Network | None = None
+    install_network: Network | None = None
+    startup_timeout_sec: Seconds | None = None
+    image: Image | None = None
+    cpus: Cpus | None = None
+    memory_mb: Megabytes | None = None
+    pids_limit: Pids | None = None
+    read_only_rootfs: bool | None = None
+    profile: Text | None = None
+    session: Literal["shared", "private"] | None = None
+    session_group: Text | None = None
+    persist: bool | None = None
+    constraints: list[Annotated[str, AfterValidator(_constraint)]] | None = None
+    exclude_newer: Annotated[str, AfterValidator(_moment)] | None = None
+
+    @field_validator("host_path", "image", "profile", "session_group", "exclude_newer", mode="before")
+    @classmethod
+    def _blank_is_unset(cls, value: Any) -> Any:
+        return None if value == "" else value
+
+
+class ServerSpec(Model):
+    """What to run, as for any stdio MCP server, and the sandbox to run it in."""
+
+    command: Annotated[Text, Field(min_length=1)] | None = None
+    args: Annotated[list[Value], Field(max_length=1000)] = []
+    env: Annotated[dict[VariableName, Value], Field(max_length=1000)] = {}
+    cwd: Text | None = None
+    enabled: bool = True
+    box: BoxOptions = BoxOptions()
+
+    @model_validator(mode="after")
+    def _something_to_run(self) -> "ServerSpec":
+        if not self.command and not self.box.image:
+            raise ValueError("command: required, unless box.image names an image whose entry point is the server")
+        return self
+
+    @classmethod
+    def _advice(cls, key: str, known: list[str]) -> str:
+        if key in BoxOptions.model_fields:
+            return "it belongs inside 'box'"
+        if key in ("url", "headers"):
+            return "this version runs stdio servers only, so give a 'command'"
+        return super()._advice(key, known)
+
+    def stored(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_none=True)
+
+    def shown(self) -> dict[str, Any]:
+        return self.stored() | {"env": dict.fromkeys(self.env, HIDDEN)}
+
+
+def read_json(content: bytes) -> object:
+    """A key that appears twice is refused: which of the two was meant may decide what a server can reach."""
+
+    def without_duplicates(pairs: list[tuple[str, object]]) -> dict[str, object]:
+        found: dict[str, object] = {}
+        for key, value in pairs:
+            if key in found:
+                raise ValueError(f"the key {key!r} appears twice in one object")
+            found[key] = value
+        return found
+
+    try:
+        return json.loads(content, object_pairs_hook=without_duplicates)
+    except (ValueError, RecursionError) as error:
+        raise InvalidSpecError(f"That is not valid JSON: {error}.", "Correct it and send it again.") from None
+
+
+def parse_spec(data: object, previous: ServerSpec | None = None) -> ServerSpec:
+    """Read a spec in any accepted shape. Hidden `env` values are taken from `previous`."""
+    try:
+        spec = ServerSpec.model_validate(unwrap(data))
+    except ValidationError as error:
+        raise InvalidSpecError(describe(error), SPEC_HINT) from None
+    env = dict(spec.env)
+    for name in [name for name, value in env.items() if value == HIDDEN]:
+        if previous is None or name not in previous.env:
+            raise InvalidSpecError(
+                f"env.{name}: {HIDDEN!r} keeps a stored value, and this server has none.", "Give the real value."
+            )
+        env[name] = previous.env[name]
+    return spec.model_copy(update={"env": env})
+
+
+def unwrap(data: object) -> dict[str, Any]:
+    """Take off LangBot's wrapping, and the keys that boxd's own replies add."""
+    if not isinstance(data, dict):
+        raise InvalidSpecError("A spec is a JSON object.", 'Send one like {"command": "uvx", "args": ["my-server"]}.')
+    fields = {key: value for key, value in data.items() if key not in ("name", "status")}
+    for key in ("mode", "type"):
+        if fields.pop(key, "stdio") != "stdio":
+            raise InvalidSpecError(f"{key}: this version runs stdio servers only.", f'Set "{key}": "stdio".')
+    if not isinstance(fields.get("extra_args"), dict):
+        return fields
+    inner = fields.pop("extra_args")
+    if "enable" in fields:
+        fields["enabled"] = fields.pop("enable")
+    if twice := fields.keys() & inner.keys():
+        raise InvalidSpecError(f"{min(twice)}: given both inside and outside extra_args.", "Keep one of the two.")
+    fields |= inner
+    box, env = fields.get("box"), fields.get("env") or {}
+    if isinstance(box, dict) and isinstance(box.get("env"), dict) and isinstance(env, dict):
+        fields |= {"env": box["env"] | env, "box": {key: value for key, value in box.items() if key != "env"}}
+    return fields
+
+
+def merge_patch(target: object, patch: object) -> object:
+    """Apply a JSON merge patch (RFC 7386): objects merge, null removes, anything else replaces."""
+    if not isinstance(patch, dict):
+        return patch
+    base = target if isinstance(target, dict) else {}
+    merged = base | {key: merge_patch(base.get(key), value) for key, value in patch.items()}
+    return {key: value for key, value in merged.items() if value is not None}
+
+
+def check_name(name: str) -> str:
+    """The name in composed form, so that two spellings of one letter name one server."""
+    name = unicodedata.normalize("NFC", name)
+    allowed = all(char in "._-" or unicodedata.category(char)[0] in "LMN" for char in name)
+    if not (allowed and 1 <= len(name) <= 64) or name.startswith("."):
+        raise InvalidSpecError(
+            f"name: {name[:80]!r} is not a valid name.",
+            "Use 1 to 64 letters, digits, '.', '_' or '-', and do not start with a dot.",
+        )
+    return name

@@ -1,0 +1,30 @@
+"""The database's schema, as migrations. A released migration never changes: add another."""
+
+import sqlite3
+from pathlib import Path
+
+from boxd.errors import InvalidConfigError
+
+MIGRATIONS = (
+    """
+    CREATE TABLE servers (name TEXT PRIMARY KEY, spec TEXT NOT NULL);
+    CREATE TABLE tokens (
+        name TEXT PRIMARY KEY, hash TEXT NOT NULL UNIQUE, admin INTEGER NOT NULL, created_at REAL NOT NULL
+    );
+    CREATE TABLE bindings (
+        server TEXT NOT NULL, request TEXT NOT NULL, recipe TEXT NOT NULL, image TEXT NOT NULL,
+        environment TEXT, used_at REAL NOT NULL, PRIMARY KEY (server, request)
+    );
+    """,
+)
+
+
+def migrate(db: sqlite3.Connection, path: Path) -> None:
+    (version,) = db.execute("PRAGMA user_version").fetchone()
+    if version > len(MIGRATIONS):
+        raise InvalidConfigError(
+            f"{path} has schema version {version}, and this boxd knows versions up to {len(MIGRATIONS)}.",
+            "Upgrade boxd. The file was not changed.",
+        )
+    for number, statements in enumerate(MIGRATIONS[version:], version + 1):
+        db.executescript(f"BEGIN; {statements} PRAGMA user_version = {number}; COMMIT;")
