@@ -47,7 +47,14 @@ class _App(FastAPI):
 
 
 def make_app(services: Services) -> ASGIApp:
-    app = _App(docs_url=None, redoc_url=None, redirect_slashes=False, responses={"default": {"model": ErrorReply}})
+    app = _App(
+        # Traces would carry a WebSocket's ?token= to whatever collector the host is set up for.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        responses={"default": {"model": ErrorReply}},
+    )
     app.state.services = services
     for router in (admin.health, admin.router, servers.router, relay.router):
         app.include_router(router)

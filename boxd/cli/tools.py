@@ -40,15 +40,16 @@ def test(name: Name, as_json: output.AsJson = False) -> None:
     if as_json:
         return output.as_json(found)
     for kind, items in found.items():
-        output.result(f"\n{len(items)} {kind[:-1] if len(items) == 1 else kind}")
-        _table(items)
+        output.result(f"{kind.capitalize()}: {len(items)}")
+        for item in items:
+            output.result("  {}  {}".format(*_summary(item)).rstrip())
     return None
 
 
 def tools(name: Name, as_json: output.AsJson = False) -> None:
     """List a server's tools."""
     found = _with_server(name, output.Progress(always=False), lambda client: _list(client, "tools"))
-    return output.as_json(found) if as_json else _table(found)
+    return output.as_json(found) if as_json else output.table(("NAME", "DESCRIPTION"), map(_summary, found))
 
 
 def call(
@@ -79,13 +80,8 @@ def call(
         raise typer.Exit(1)
 
 
-def _table(items: list[dict[str, Any]]) -> None:
-    rows = [
-        (item.get("uri") or item["name"], item.get("description", "").strip().partition("\n")[0][:100])
-        for item in items
-    ]
-    if rows:
-        output.table(("NAME", "DESCRIPTION"), rows)
+def _summary(item: dict[str, Any]) -> tuple[str, str]:
+    return item.get("uri") or item["name"], item.get("description", "").strip().partition("\n")[0][:100]
 
 
 def _plain(model: Any) -> dict[str, Any]:

@@ -7,6 +7,8 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import tomlkit
+
 from boxd.errors import InstallFailedError
 from boxd.install.manifests import Manifests, strings, upwards
 from boxd.install.manifests import field as table
@@ -109,8 +111,8 @@ def python_recipe(plan: Plan, command: Command, manifests: Manifests, base: str)
     recipe = PythonRecipe(directory=base)
     script = plan.project.script if plan.project else None
     header = script_header(manifests, script) if script and command.argv[0] == "python3" else None
-    if header and script:
-        recipe = _from_header(manifests, posixpath.dirname(script) or ".", *header)
+    if header is not None and script:
+        recipe = _from_header(manifests, posixpath.dirname(script) or ".", header)
     elif plan.project and not command.tool and not command.skip_project:
         found = (_from_project(manifests, directory, command) for directory in upwards(plan.project.anchor))
         recipe = next(filter(None, found), recipe)
@@ -136,13 +138,14 @@ def python_recipe(plan: Plan, command: Command, manifests: Manifests, base: str)
     )
 
 
-def _from_header(manifests: Manifests, directory: str, text: str, metadata: dict[str, Any]) -> PythonRecipe:
+def _from_header(manifests: Manifests, directory: str, metadata: dict[str, Any]) -> PythonRecipe:
     # The installer gets the header alone, so that an edit to the code below it installs nothing.
     dependencies = tuple(strings(metadata.get("dependencies")))
     if not dependencies:
         return PythonRecipe(directory)
-    manifests.replace(directory, _HEADER_FILE, text)
     Requirements(manifests, directory).references(directory, metadata)
+    lines = ["/// script", *tomlkit.dumps(metadata).splitlines(), "///"]
+    manifests.replace(directory, _HEADER_FILE, "".join(f"# {line}\n" for line in lines))
     return PythonRecipe(directory, for_uv=("-r", _HEADER_FILE), for_pip=dependencies)
 
 
@@ -159,11 +162,9 @@ def _from_project(manifests: Manifests, directory: str, command: Command) -> Pyt
         for_uv = requirements.requirement(".", "The project")
         for_pip = list(for_uv)
     elif project:
-        requirements.references(directory, pyproject)
+        requirements.pyproject(directory, pyproject)
         for_uv, for_pip = ["-r", "pyproject.toml"], strings(project.get("dependencies"))
-    for source in requirements.sources:
-        for_uv += ["-e", source]
-        for_pip += ["-e", source]
+    for_pip += [f"--editable={source}" for source in requirements.sources]
 
     root = _workspace_root(manifests, directory) if project else directory
     if root != directory:

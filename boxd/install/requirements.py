@@ -1,11 +1,14 @@
 """Follows what Python manifests refer to: included files, local packages, workspace members, script headers."""
 
+import copy
 import json
 import posixpath
 import re
 import tomllib
 from typing import Any
 from urllib.parse import unquote
+
+import tomlkit
 
 from boxd.install.manifests import Manifests, field, strings
 
@@ -92,14 +95,21 @@ class Requirements:
         # Build code commonly reads its dependencies from these.
         dynamic = field(pyproject, "tool", "setuptools", "dynamic", "dependencies").get("file")
         patterns = ["requirements*.txt", "requirements*.in", "requirements/*.txt"]
-        if any(setup) or "dependencies" in strings(field(pyproject, "project").get("dynamic")):
+        if setup != [None, None] or "dependencies" in strings(field(pyproject, "project").get("dynamic")):
             for pattern in patterns + strings(dynamic):
                 for path in self._manifests.matches(directory, pattern):
                     self._manifests.read(".", path)
-        self.references(directory, pyproject)
+        self.pyproject(directory, pyproject)
+
+    def pyproject(self, directory: str, content: dict[str, Any]) -> None:
+        before = copy.deepcopy(content)
+        self.references(directory, content)
+        # A change would put uv.lock out of date, and a sync makes local packages editable anyway.
+        if content != before and not self._manifests.exists(directory, "uv.lock"):
+            self._manifests.replace(directory, "pyproject.toml", tomlkit.dumps(content))
 
     def references(self, directory: str, pyproject: dict[str, Any]) -> None:
-        """Take in the local packages that a pyproject.toml or a script header refers to."""
+        """Take in the local packages that a pyproject.toml or a script header refers to, and make them editable."""
         uv = field(pyproject, "tool", "uv")
         for pattern in strings(field(uv, "workspace").get("members")):
             for member in self._manifests.matches(directory, pattern):
@@ -112,6 +122,7 @@ class Requirements:
                     if self._manifests.is_directory(path):
                         self.package(path)
                         self.sources.append(self._from_installer(path))
+                        source["editable"] = True
                     else:
                         self._manifests.note_archive(path)
 
@@ -120,12 +131,12 @@ class Requirements:
         return relative if relative == "." or relative.startswith("..") else f"./{relative}"
 
 
-def script_header(manifests: Manifests, script: str) -> tuple[str, dict[str, Any]] | None:
-    """A script's inline metadata (PEP 723), as written and as read."""
+def script_header(manifests: Manifests, script: str) -> dict[str, Any] | None:
+    """A script's inline metadata (PEP 723)."""
     header = _HEADER.search(text_of(manifests.peek(script) or b""))
     if header is None:
         return None
     try:
-        return header[0] + "\n", tomllib.loads("\n".join(line[2:] for line in header[1].splitlines()))
+        return tomllib.loads("\n".join(line[2:] for line in header[1].splitlines()))
     except tomllib.TOMLDecodeError as error:
         raise manifests.invalid(script, f"has a `# /// script` header that is not valid TOML: {error}") from None

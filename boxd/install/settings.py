@@ -53,6 +53,8 @@ class Settings:
 
 
 def install_settings(config: InstallConfig, host_env: Mapping[str, str]) -> Settings:
+    # An empty variable must not cancel a private index in a file, which would send its packages' names to a public one.
+    host_env = {name: value for name, value in host_env.items() if value}
     home = Path(host_env.get("HOME") or Path.home())
     config_home = Path(host_env.get("XDG_CONFIG_HOME") or home / ".config")
     pip_files = [

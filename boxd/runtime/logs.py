@@ -47,7 +47,7 @@ class Cleaner:
 class Logs:
     def __init__(self, directory: Path) -> None:
         self._directory = directory
-        self._followers: defaultdict[str, set[asyncio.Queue[Entry]]] = defaultdict(set)
+        self._followers: defaultdict[str, set[asyncio.Queue[Entry | None]]] = defaultdict(set)
         directory.mkdir(exist_ok=True)
 
     def write(self, server: str, source: str, lines: Sequence[str]) -> None:
@@ -75,17 +75,22 @@ class Logs:
         return entries
 
     async def follow(self, server: str, count: int) -> AsyncGenerator[Entry]:
-        follower: asyncio.Queue[Entry] = asyncio.Queue()
+        follower: asyncio.Queue[Entry | None] = asyncio.Queue()
         self._followers[server].add(follower)
         try:
             for entry in self.tail(server, count):
                 yield entry
-            while True:
-                yield await follower.get()
+            while new := await follower.get():
+                yield new
         finally:
             self._followers[server].discard(follower)
             if not self._followers[server]:
                 del self._followers[server]
+
+    def dismiss_followers(self) -> None:
+        for followers in self._followers.values():
+            for follower in followers:
+                follower.put_nowait(None)
 
     def remove(self, server: str) -> None:
         for file in self._files(server):

@@ -135,6 +135,7 @@ class Runtime:
         await _stop_all(list(self.processes), ShuttingDownError())
         await self._tasks.close()
         await self.preparer.close()
+        self.logs.dismiss_followers()
 
     @contextlib.asynccontextmanager
     async def _prepared(

@@ -1,12 +1,13 @@
 """Profiles: an operator's defaults, ceilings and locked fields for `box` options."""
 
+import functools
 import tomllib
 from typing import Annotated, Any
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationError, model_validator
 
 from boxd.shipped import shipped
-from boxd.spec.model import Model
+from boxd.spec.model import Model, describe
 from boxd.spec.server import BoxOptions, Cpus, Megabytes, Pids, Seconds, merge_patch
 
 
@@ -37,11 +38,37 @@ class Profile(Model):
         return self
 
 
-def complete_profiles(own: dict[str, Any]) -> dict[str, object]:
+def complete_profiles(own: dict[str, Any]) -> dict[str, Profile]:
     """The shipped profiles and the operator's. Each fills its gaps from the operator's `default`."""
     files = {path.stem: tomllib.loads(path.read_text("utf-8")) for path in shipped("profiles").glob("*.toml")}
-    base = merge_patch(files.pop("default"), own.get("default", {}))
-    complete = {"default": base}
+    default = _merged("default", files.pop("default"), own.get("default", {}))
+    profiles = {"default": default}
     for name in sorted((files.keys() | own.keys()) - {"default"}):
-        complete[name] = merge_patch(merge_patch(base, files.get(name, {})), own.get(name, {}))
-    return complete
+        inherited = default.model_dump(exclude_none=True)
+        profiles[name] = _merged(name, inherited, _no_looser(files.get(name, {}), default), own.get(name, {}))
+    return profiles
+
+
+def _no_looser(file: dict[str, Any], default: Profile) -> dict[str, Any]:
+    """Any spec can name a shipped profile, so none may be a way around the locks and ceilings of `default`."""
+    locked, limits = file.get("locked", []), dict(default.ceilings)
+    # A shipped profile locks a field only to its most closed value.
+    defaults = {
+        key: value for key, value in file.get("defaults", {}).items() if key in locked or key not in default.locked
+    }
+
+    def capped(table: dict[str, Any]) -> dict[str, Any]:
+        return {key: min(value, limits[key]) if key in limits else value for key, value in table.items()}
+
+    return file | {
+        "locked": [*default.locked, *locked],
+        "defaults": capped(defaults),
+        "ceilings": capped(file.get("ceilings", {})),
+    }
+
+
+def _merged(name: str, *layers: object) -> Profile:
+    try:
+        return Profile.model_validate(functools.reduce(merge_patch, layers))
+    except ValidationError as error:
+        raise ValueError(f"in [profiles.{name}], {describe(error)}") from None

@@ -6,6 +6,7 @@ import fcntl
 import os
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -28,7 +29,8 @@ class Fifos:
             return descriptor
 
         self._opened: list[int] = []
-        self._transports: list[asyncio.BaseTransport] = []
+        self._reading: list[asyncio.ReadTransport] = []
+        self._writing: asyncio.WriteTransport | None = None
         try:
             open_end("stdin", os.O_RDONLY)  # A FIFO cannot be opened for writing until it has a reader.
             self._stdin = open_end("stdin", os.O_WRONLY)
@@ -45,25 +47,22 @@ class Fifos:
         loop = asyncio.get_running_loop()
         readers = asyncio.StreamReader(_PIPE_BYTES // 4), asyncio.StreamReader()
         for reader, descriptor in zip(readers, self._outputs, strict=True):
-            protocol = asyncio.StreamReaderProtocol(reader)
             pipe = os.fdopen(os.dup(descriptor), "rb", 0)
-            self._transports.append((await loop.connect_read_pipe(lambda p=protocol: p, pipe))[0])  # type: ignore[misc]
-        transport, flow = await loop.connect_write_pipe(
-            lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader()), os.fdopen(os.dup(self._stdin), "wb", 0)
+            reading, _ = await loop.connect_read_pipe(partial(asyncio.StreamReaderProtocol, reader), pipe)
+            self._reading.append(reading)
+        self._writing, flow = await loop.connect_write_pipe(
+            partial(asyncio.StreamReaderProtocol, asyncio.StreamReader()), os.fdopen(os.dup(self._stdin), "wb", 0)
         )
-        self._transports.append(transport)
-        transport.set_write_buffer_limits(_PENDING_INPUT_BYTES)
+        self._writing.set_write_buffer_limits(_PENDING_INPUT_BYTES)
         self._close_descriptors()
-        return asyncio.StreamWriter(transport, flow, None, loop), *readers
+        return asyncio.StreamWriter(self._writing, flow, None, loop), *readers
 
     def close(self) -> None:
         self._close_descriptors()
-        while self._transports:
-            transport = self._transports.pop()
-            if hasattr(transport, "get_write_buffer_size") and transport.get_write_buffer_size():
-                transport.abort()  # type: ignore[attr-defined]
-            else:
-                transport.close()
+        while self._reading:
+            self._reading.pop().close()
+        if self._writing:
+            self._writing.abort()
 
     def _close_descriptors(self) -> None:
         while self._opened:

@@ -1,0 +1,133 @@
+"""Getting images: the default one, and pulls from a registry that the test runs."""
+
+import contextlib
+import gzip
+import hashlib
+import json
+import platform
+import secrets
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.support import images
+from tests.support.harness import PROBE, RefusedError, engine
+from tests.support.index import tarball
+
+MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
+
+
+def digest(content):
+    return f"sha256:{hashlib.sha256(content).hexdigest()}"
+
+
+@pytest.fixture
+def registry():
+    """Serves one image, `tiny`, which holds a single file. Gives its address, and an event that holds it back."""
+    layer = tarball({"file": secrets.token_hex()})
+    architecture = {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()]
+    rootfs = {"type": "layers", "diff_ids": [digest(gzip.decompress(layer))]}
+    config = json.dumps({"architecture": architecture, "os": "linux", "config": {}, "rootfs": rootfs}).encode()
+
+    def described(kind, content):
+        return {"mediaType": f"application/vnd.docker.{kind}", "size": len(content), "digest": digest(content)}
+
+    parts = {
+        "config": described("container.image.v1+json", config),
+        "layers": [described("image.rootfs.diff.tar.gzip", layer)],
+    }
+    manifest = json.dumps({"schemaVersion": 2, "mediaType": MANIFEST, **parts}).encode()
+    paths = {"/v2/": b"{}", **{f"/v2/tiny/manifests/{name}": manifest for name in ("latest", digest(manifest))}}
+    paths |= {f"/v2/tiny/blobs/{digest(blob)}": blob for blob in (config, layer)}
+    flowing = threading.Event()
+    flowing.set()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            if "blobs" in self.path:
+                flowing.wait()
+            body = paths.get(self.path, b"")
+            self.send_response(200 if body else 404)
+            self.send_header("Content-Type", MANIFEST)
+            self.send_header("Content-Length", str(len(body)))
+            self.send_header("Docker-Content-Digest", digest(body))
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"127.0.0.1:{server.server_port}"
+        yield address, flowing
+        flowing.set()
+        server.shutdown()
+    remove(f"{address}/tiny")
+
+
+def remove(tag):
+    with contextlib.closing(engine()) as client:
+        if images.exists(tag):
+            client.images.remove(tag)
+
+
+def test_the_default_image_has_python_uv_node_and_git(daemon):
+    peer = daemon.probe()
+    for program in ("python", "uv", "uvx", "node", "npm", "npx", "git"):
+        assert peer.value("subprocess.call([program, '--version'], stdout=subprocess.DEVNULL)", program=program) == 0
+
+
+def test_a_pull_shows_progress_and_an_image_without_a_shell_is_explained(daemon, registry):
+    name = daemon.add({"command": "server", "box": {"image": f"{registry[0]}/tiny"}})
+    tested = daemon.cli("test", name, check=False)
+    assert tested.returncode == 1
+    assert "Pull complete" in tested.stderr
+    assert "has `sh`" in tested.stderr
+
+
+def test_an_image_that_does_not_exist_is_explained(daemon, registry):
+    with pytest.raises(RefusedError) as error:
+        daemon.prepare(daemon.add({"command": "server", "box": {"image": f"{registry[0]}/missing:1"}}))
+    assert (error.value.code, error.value.phase) == ("image_unavailable", "image")
+    assert "missing:1" in error.value.message
+
+
+def test_getting_the_image_has_its_own_deadline(start_daemon, registry):
+    daemon = start_daemon({"limits": {"image_timeout_sec": 3}})
+    registry[1].clear()
+    spec = {"command": "server", "box": {"image": f"{registry[0]}/tiny", "startup_timeout_sec": 0.1}}
+    with pytest.raises(RefusedError) as error:
+        daemon.prepare(daemon.add(spec))
+    assert error.value.phase == "image"
+    assert "image_timeout_sec" in error.value.message
+    daemon.stop()  # A pull that hangs does not hold up the daemon's exit.
+
+
+def test_image_build_takes_a_base_and_a_failure_names_the_way_out(start_daemon, registry):
+    daemon = start_daemon({"base_image": f"{registry[0]}/missing"})
+    name = daemon.add_probe()
+    with pytest.raises(RefusedError) as error:
+        daemon.prepare(name)
+    assert error.value.code == "image_unavailable"
+    assert "debian-base" in error.value.hint
+    built = daemon.cli("image", "build", "--base", images.BASE_IMAGE).stderr
+    assert "Step 3/4" in built
+    assert daemon.open(name).value("1 + 1") == 2
+    daemon.stop()
+    remove(built.split()[-1])
+
+
+def test_without_a_command_the_images_entry_point_is_the_server(start_daemon):
+    entry_point = json.dumps(["python3", "-c", PROBE.read_text()])
+    image = images.derive("boxd-test-entry", f'WORKDIR /srv\nENV OWN=1\nENTRYPOINT {entry_point}\nCMD ["usual"]')
+    daemon = start_daemon()
+    seen = "[sys.argv[1:], os.getcwd(), os.environ['OWN']]"
+    assert daemon.open(daemon.add({"box": {"image": image}})).value(seen) == [["usual"], "/srv", "1"]
+    assert daemon.open(daemon.add({"args": ["given"], "box": {"image": image}})).value(seen)[0] == ["given"]
+
+
+def test_the_operators_image_replaces_the_default(start_daemon):
+    daemon = start_daemon({"image": images.PYTHON_IMAGE})
+    assert daemon.probe().value("sh('command -v node || echo none')") == "none\n"
+    assert daemon.request("GET", "/readyz") == {"status": "ok", "backend": "docker"}

@@ -1,0 +1,210 @@
+"""A real daemon in a process of its own, and a raw client of its relay."""
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+from urllib.parse import quote
+
+import docker
+import httpx2
+import tomlkit
+from websockets.sync.client import unix_connect
+
+REPOSITORY = Path(__file__).parents[2]
+PROBE = Path(__file__).parent / "servers/probe.py"
+BASE_IMAGE = "boxd-test-base"
+# Generous: it only bounds how long a broken test takes to fail.
+PATIENCE_SEC = 120
+
+
+def engine():
+    return docker.DockerClient(os.environ.get("DOCKER_HOST") or "unix:///var/run/docker.sock", version="auto")
+
+
+def eventually(check, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (found := check()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.05)
+    return found
+
+
+def write(directory, files):
+    for name, content in files.items():
+        path = directory / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else textwrap.dedent(content).encode())
+    return directory
+
+
+class RefusedError(Exception):
+    """An error object of boxd's, from any route."""
+
+    def __init__(self, error):
+        super().__init__(error)
+        self.__dict__.update(error)
+
+
+class Peer:
+    """Speaks JSON-RPC over the relay, frame by frame."""
+
+    def __init__(self, socket):
+        self.socket = socket
+        self._ids = itertools.count(1)
+
+    def send(self, method, params=None):
+        number = next(self._ids)
+        self.socket.send(json.dumps({"jsonrpc": "2.0", "id": number, "method": method, "params": params}))
+        return number
+
+    def receive(self):
+        return json.loads(self.socket.recv(PATIENCE_SEC))
+
+    def request(self, method, params=None):
+        number, reply = self.send(method, params), self.receive()
+        assert reply["id"] == number
+        if "error" in reply:
+            raise RefusedError(reply["error"].get("data") or reply["error"])
+        return reply["result"]
+
+    def run(self, code, **variables):
+        """Run statements in the probe, and give the `result` that they set."""
+        return self.request("run", {"code": textwrap.dedent(code), "variables": variables})
+
+    def value(self, expression, **variables):
+        return self.run(f"result = {expression}", **variables)
+
+    def attempt(self, expression, **variables):
+        return self.value(f"attempt(lambda: {expression})", **variables)
+
+    def close(self):
+        self.socket.close()
+
+
+class Daemon:
+    def __init__(self, folder, config=None, env=None, program=(sys.executable, "-m", "boxd"), **as_user):
+        self.home = folder / "home"
+        self.root = folder / "root"
+        self.output = folder / "daemon.log"
+        self.socket = self.home / "boxd.sock"
+        self.url = f"unix://{self.socket}"
+        self.home.mkdir(exist_ok=True)
+        self.root.mkdir(exist_ok=True)
+        self.configure(**(config or {}))
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("BOXD_")}
+        self.env = inherited | {"BOXD_HOME": str(self.home)} | (env or {})
+        self.program = [str(word) for word in program]
+        self.process = None
+        self._as_user = as_user
+        self._peers = []
+        self._names = (f"server{number}" for number in itertools.count())
+        self.http = httpx2.Client(
+            transport=httpx2.HTTPTransport(uds=str(self.socket)), base_url="http://localhost", timeout=900
+        )
+
+    def configure(self, **config):
+        usual = {"allowed_mount_roots": [str(self.root)], "base_image": BASE_IMAGE}
+        (self.home / "boxd.toml").write_text(tomlkit.dumps(usual | config))
+
+    def start(self):
+        with self.output.open("w") as output:
+            self.process = subprocess.Popen(
+                [*self.program, "serve"], env=self.env, cwd="/", stdout=output, stderr=output, **self._as_user
+            )
+        eventually(lambda: "is listening" in self.output.read_text() or self.process.poll() is not None, PATIENCE_SEC)
+        assert self.process.poll() is None, self.output.read_text()
+        return self
+
+    def stop(self):
+        self.close_peers()
+        self.process.terminate()
+        self.process.wait(PATIENCE_SEC)
+        assert "Traceback" not in self.output.read_text(), self.output.read_text()
+
+    def close_peers(self):
+        while self._peers:
+            self._peers.pop().close()
+
+    @property
+    def tcp(self):
+        return re.search(r"and on (\S+);", self.output.read_text())[1]
+
+    def cli(self, *args, cwd="/", check=True, **options):
+        done = subprocess.run(
+            [*self.program, *map(str, args)], env=self.env, cwd=cwd, capture_output=True, text=True, **options
+        )
+        assert not check or done.returncode == 0, done.stderr
+        return done
+
+    def request(self, method, path, body=None):
+        reply = self.http.request(method, path, json=body)
+        if reply.is_error:
+            raise RefusedError(reply.json()["error"])
+        return reply.json() if reply.content else None
+
+    def project(self, files=None):
+        """A new directory under the mount root, with the probe in it."""
+        folder = self.root / f"project-{next(self._names)}"
+        folder.mkdir()
+        shutil.copy(PROBE, folder)
+        return write(folder, files or {})
+
+    def add(self, spec, name=None):
+        name = name or next(self._names)
+        self.request("PUT", f"/v1/servers/{name}", spec)
+        return name
+
+    def add_probe(self, project=None, *, env=None, args=(), **box):
+        box = {"host_path": str(project or self.project()), **box}
+        return self.add({"command": "python3", "args": ["probe.py", *args], "env": env or {}, "box": box})
+
+    def probe(self, project=None, **options):
+        """A connection to a new probe, which has answered."""
+        return self.open(self.add_probe(project, **options))
+
+    def open(self, name):
+        peer = self.connect(name)
+        peer.request("echo", {})
+        return peer
+
+    def connect(self, name, **options):
+        address = f"ws://localhost/v1/servers/{quote(name)}/ws"
+        options = {"subprotocols": ["mcp"], "max_size": None, "ping_interval": None, "close_timeout": 1, **options}
+        stack = contextlib.ExitStack()
+        self._peers.append(stack)
+        return Peer(stack.enter_context(unix_connect(str(self.socket), address, **options)))
+
+    def follow(self, path, body=None):
+        """The events of a route that streams its progress."""
+        reply = self.http.post(path, json=body)
+        *events, last = [json.loads(line) for line in reply.text.splitlines()]
+        if "error" in last:
+            raise RefusedError(last["error"])
+        assert last == {"event": "done"}
+        return events
+
+    def prepare(self, name):
+        return self.follow(f"/v1/servers/{name}/prepare")
+
+    def log(self, name):
+        return "\n".join(entry["text"] for entry in self.request("GET", f"/v1/servers/{name}/logs?tail=9999")["logs"])
+
+    def processes(self, name):
+        return self.request("GET", f"/v1/servers/{name}")["status"]["processes"]
+
+    def environments(self):
+        return sorted(os.listdir(self.home / "state/environments"))
+
+    def containers(self):
+        """What the engine has that mounts this daemon's state, found without boxd's help."""
+        with contextlib.closing(engine()) as client:
+            found = client.api.containers(all=True)
+        return [each for each in found if any(m["Source"].startswith(f"{self.home}/") for m in each["Mounts"])]

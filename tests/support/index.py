@@ -1,0 +1,122 @@
+"""A private package index for uv, pip and npm, with its own CA and a token."""
+
+import base64
+import hashlib
+import io
+import json
+import ssl
+import tarfile
+import threading
+import zipfile
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
+
+import trustme
+
+TOKEN = "index-token-5f2c91d7"
+
+
+def wheel(name, version, code="", scripts=(), requires=()):
+    info = f"{name}-{version}.dist-info"
+    metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+    files = {
+        f"{name}.py": f"VERSION = {version!r}\n{code}",
+        f"{info}/METADATA": metadata + "".join(f"Requires-Dist: {each}\n" for each in requires),
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        f"{info}/entry_points.txt": "[console_scripts]\n" + "".join(f"{each} = {name}:main\n" for each in scripts),
+    }
+    files[f"{info}/RECORD"] = "".join(f"{path},,\n" for path in [*files, f"{info}/RECORD"])
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for path, text in files.items():
+            archive.writestr(path, text)
+    return f"{name}-{version}-py3-none-any.whl", buffer.getvalue()
+
+
+def tarball(files):
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as archive:
+        for path, text in files.items():
+            member = tarfile.TarInfo(path)
+            member.size, member.mode = len(text.encode()), 0o755
+            archive.addfile(member, io.BytesIO(text.encode()))
+    return buffer.getvalue()
+
+
+class Index:
+    def __init__(self, address, folder):
+        self.requests = []
+        # Cleared, it holds back every download.
+        self.flowing = threading.Event()
+        self.flowing.set()
+        self.down = False
+        self._pages = {}
+        self._files = {}
+        authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        authority.issue_cert(address).configure_cert(context)
+        self.ca_file = folder / "index-ca.pem"
+        authority.cert_pem.write_to_path(self.ca_file)
+        self._server = ThreadingHTTPServer((address, 0), self._handler())
+        self._server.handle_error = lambda *_: None  # Installers get killed in mid-request.
+        self._server.socket = context.wrap_socket(self._server.socket, server_side=True, do_handshake_on_connect=False)
+        self.host = f"{address}:{self._server.server_port}"
+        self.python_url = f"https://user:{TOKEN}@{self.host}/simple"
+        self.npmrc = f"registry=https://{self.host}/npm/\n//{self.host}/npm/:_authToken={TOKEN}\n"
+        threading.Thread(target=self._server.serve_forever, daemon=True).start()
+
+    def close(self):
+        self.flowing.set()
+        self._server.shutdown()
+        self._server.server_close()
+
+    def publish(self, name, version, *, date="2026-01-01", **options):
+        filename, content = wheel(name, version, **options)
+        self._files[f"/files/{filename}"] = content
+        page = self._pages.setdefault(f"/simple/{name}/", {"meta": {"api-version": "1.1"}, "name": name, "files": []})
+        hashes = {"sha256": hashlib.sha256(content).hexdigest()}
+        entry = {"filename": filename, "url": f"/files/{filename}", "hashes": hashes, "size": len(content)}
+        page["files"].append(entry | {"upload-time": f"{date}T00:00:00Z"})
+
+    def publish_npm(self, name, version, *, date="2026-01-01", code="", **fields):
+        package = {"name": name, "version": version, **fields}
+        source = f"#!/usr/bin/env node\nexports.version = {version!r};\n{code}"
+        content = tarball({"package/package.json": json.dumps(package), "package/index.js": source})
+        path = f"/npm/{name}/-/{version}.tgz"
+        self._files[path] = content
+        page = self._pages.setdefault(f"/npm/{name}", {"name": name, "versions": {}, "time": {}})
+        dist = {"tarball": f"https://{self.host}{path}", "shasum": hashlib.sha1(content).hexdigest()}
+        page["versions"][version] = package | {"dist": dist}
+        page["time"][version] = f"{date}T00:00:00.000Z"
+        page["dist-tags"] = {"latest": version}
+
+    def downloads(self, name):
+        return [path for path in self.requests if path in self._files and name in path]
+
+    def _handler(self):
+        index = self
+        accepted = (f"Bearer {TOKEN}", "Basic " + base64.b64encode(f"user:{TOKEN}".encode()).decode())
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                path, kind, body = unquote(self.path), "application/octet-stream", b""
+                status = 503 if index.down else 200 if self.headers["Authorization"] in accepted else 401
+                if status == 200 and self.command == "GET":
+                    index.requests.append(path)
+                if status == 200 and path in index._files:
+                    index.flowing.wait()
+                    body = index._files[path]
+                elif status == 200 and path in index._pages:
+                    kind = "application/json" if path.startswith("/npm") else "application/vnd.pypi.simple.v1+json"
+                    body = json.dumps(index._pages[path]).encode()
+                elif status == 200:
+                    status = 404
+                self.send_response(status)
+                self.send_header("Content-Type", kind)
+                self.send_header("Content-Length", str(len(body)))
+                self.end_headers()
+                self.wfile.write(body if self.command == "GET" else b"")
+
+            do_HEAD = do_GET
+
+            def log_message(self, *_):
+                pass
+
+        return Handler

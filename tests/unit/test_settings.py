@@ -1,0 +1,64 @@
+import pytest
+
+from boxd.errors import InvalidConfigError
+from boxd.install.settings import install_settings
+from boxd.runtime.logs import MAX_LINE_CHARS, Cleaner
+from boxd.spec.config import InstallConfig
+from tests.support.harness import write
+
+
+@pytest.fixture
+def settings(tmp_path):
+    def make(files, env=None, **config):
+        return install_settings(InstallConfig(**config), {"HOME": str(write(tmp_path, files)), **(env or {})})
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("files", "env"),
+    [
+        ({".config/pip/pip.conf": b"\xef\xbb\xbf[global]\r\nindex_url = https://h/simple\r\n"}, {"PIP_INDEX_URL": ""}),
+        ({".config/uv/uv.toml": '[[index]]\nurl = "https://h/simple"\ndefault = true'}, {}),
+        ({}, {"PIP_INDEX_URL": "https://h/simple"}),
+        ({}, {"UV_INDEX_URL": "https://h/simple"}),
+    ],
+)
+def test_an_index_that_is_set_for_one_installer_serves_both(settings, files, env):
+    found = settings(files, env).env
+    assert found["UV_DEFAULT_INDEX"] == found["PIP_INDEX_URL"] == "https://h/simple"
+
+
+def test_the_operators_setting_wins_over_the_hosts(tmp_path):
+    own = InstallConfig(env={"PIP_INDEX_URL": "https://own/simple", "https_proxy": "http://own:1"})
+    found = install_settings(own, {"HOME": str(tmp_path), "UV_DEFAULT_INDEX": "https://h", "HTTPS_PROXY": "http://h"})
+    assert (found.env["UV_DEFAULT_INDEX"], found.env["HTTPS_PROXY"]) == ("https://own/simple", "http://own:1")
+
+
+def test_only_the_credentials_of_the_indexes_in_use_are_taken(settings):
+    files = {
+        ".npmrc": "@a:registry=https://npm.h/\n//npm.h/:_authToken=${WANTED}\n//public.h/:_authToken=for-publishing\n",
+        ".netrc": "machine py.h login me password wanted-too\nmachine git.h login me password for-git\n",
+    }
+    env = {"WANTED": "wanted-token", "PIP_INDEX_URL": "https://py.h/simple", "AWS_SECRET_ACCESS_KEY": "for-aws"}
+    found = settings(files, env)
+    given = str([found.env, found.files])
+    assert {"wanted-token", "wanted-too"} <= found.secrets
+    assert [text in given for text in ("wanted-token", "wanted-too")] == [True, True]
+    assert [text for text in ("for-publishing", "for-git", "for-aws") if text in given] == []
+
+
+def test_settings_that_cannot_be_read_are_refused_rather_than_replaced_by_the_public_index(settings):
+    with pytest.raises(InvalidConfigError, match="ca_file"):
+        settings({}, ca_file="/missing.pem")
+    with pytest.raises(InvalidConfigError) as error:
+        settings({".pip/pip.conf": "index-url = https://me:hunter2@h/simple"})
+    assert "pip.conf" in error.value.message
+    assert "hunter2" not in error.value.message
+
+
+def test_a_log_line_is_masked_before_it_is_cut_and_cannot_drive_a_terminal():
+    clean = Cleaner(["1", "first line\nsecond line", 'say "hunter2"'])
+    assert clean('1 second line {"k": "say \\"hunter2\\""}') == '1 *** {"k": "***"}'
+    assert "first" not in clean("x" * (MAX_LINE_CHARS - 6) + "first line" + "x" * 50)
+    assert clean("\x1b[31mred\x1b[0m\x1b]0;title\x07\r\tend") == "red]0;title\tend"

@@ -1,0 +1,33 @@
+import contextlib
+import sqlite3
+from pathlib import Path
+
+import pytest
+
+from boxd.errors import InvalidConfigError
+from boxd.store import Binding, Store
+
+
+def test_a_database_of_schema_1_opens_whole(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "db")) as db:
+        db.executescript(Path(__file__).with_name("schema-1.sql").read_text("utf-8"))
+    with contextlib.closing(Store(tmp_path / "db")) as store:
+        spec = store.server("検索")
+        assert (spec.command, spec.env, spec.box.mounts[0].mode) == ("python", {"KEY": "value"}, "rw")
+        assert store.token("boxd_example").admin
+        assert store.binding("検索", "request") == Binding("検索", "request", "recipe", "image", "01", 1.0)
+
+
+@pytest.mark.parametrize(("damage", "said"), [("PRAGMA user_version = 99", "Upgrade boxd"), (None, "Restore it")])
+def test_a_newer_or_damaged_database_is_refused_and_left_as_it_is(tmp_path, damage, said):
+    path = tmp_path / "db"
+    if damage:
+        with contextlib.closing(sqlite3.connect(path)) as db:
+            db.execute(damage)
+    else:
+        path.write_text("not a database " * 100)
+    before = path.read_bytes()
+    with pytest.raises(InvalidConfigError) as error:
+        Store(path)
+    assert said in error.value.hint
+    assert path.read_bytes() == before
