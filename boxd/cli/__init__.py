@@ -9,6 +9,7 @@ def main() -> None:
     from boxd.client import BoxError
     from boxd.errors import BoxdError
 
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="boxd")
     except (BoxError, BoxdError) as error:

@@ -1,7 +1,9 @@
 """All that determines an environment, but for the image."""
 
 import hashlib
-from dataclasses import dataclass, replace
+import json
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 from boxd.errors import InvalidSpecError
 from boxd.install.manifests import Manifests
@@ -60,4 +62,11 @@ def request_digest(plan: Plan) -> str:
 
 
 def _digest(*values: object) -> str:
-    return hashlib.sha256(ascii(values).encode()).hexdigest()[:32]
+    """Digests are stored, so they must outlast upgrades: a field counts only where it differs from its default."""
+
+    def plain(value: Any) -> object:
+        if isinstance(value, bytes):
+            return hashlib.sha256(value).hexdigest()
+        return {each.name: inner for each in fields(value) if (inner := getattr(value, each.name)) != each.default}
+
+    return hashlib.sha256(json.dumps(values, default=plain, sort_keys=True).encode()).hexdigest()[:32]

@@ -56,4 +56,5 @@ def describe(error: ValidationError) -> str:
         field = ".".join(str(part) for part in problem["loc"] if part != "[key]")
         rule = "must be an object" if problem["type"] == "model_type" else problem["msg"].removeprefix("Value error, ")
         problems.append(f"{field}: {rule}" if field else rule)
-    return "; ".join(problems)
+    text = "; ".join(problems)
+    return text if text.endswith("?") else f"{text}."

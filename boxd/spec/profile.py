@@ -71,4 +71,4 @@ def _merged(name: str, *layers: object) -> Profile:
     try:
         return Profile.model_validate(functools.reduce(merge_patch, layers))
     except ValidationError as error:
-        raise ValueError(f"in [profiles.{name}], {describe(error)}") from None
+        raise ValueError(f"in [profiles.{name}], {describe(error).removesuffix('.')}") from None

@@ -124,7 +124,7 @@ class BoxOptions(Model):
 class ServerSpec(Model):
     """What to run, as for any stdio MCP server, and the sandbox to run it in."""
 
-    command: Annotated[Text, Field(min_length=1)] | None = None
+    command: Text | None = None
     args: Annotated[list[Value], Field(max_length=1000)] = []
     env: Annotated[dict[VariableName, Value], Field(max_length=1000)] = {}
     cwd: Text | None = None

@@ -1,5 +1,6 @@
 """boxd as users get it: installed outside the checkout, and run by a user who is not root."""
 
+import grp
 import json
 import os
 import shutil
@@ -150,3 +151,12 @@ def test_a_daemon_that_is_not_root_acts_as_another_owner_and_says_what_it_cannot
     with pytest.raises(RefusedError) as error:
         daemon.probe(theirs)
     assert f"setfacl -R -m u:{USER}:rX" in error.value.hint
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="acting as other users takes root")
+def test_another_user_can_open_the_socket_only_as_a_member_of_its_group(start_daemon, public, from_wheel):
+    group, folder = grp.getgrgid(65534), Path(tempfile.mkdtemp(dir=public))
+    folder.chmod(0o755)
+    daemon = start_daemon({"socket_group": group.gr_name}, folder=folder, program=[from_wheel / "boxd"])
+    assert daemon.cli("ls", "--json", user=USER, group=USER, extra_groups=[group.gr_gid]).stdout == "[]\n"
+    assert "Permission denied" in daemon.cli("ls", user=USER, group=USER, extra_groups=[], check=False).stderr

@@ -52,7 +52,7 @@ class DockerSession:
         if self._user is None and any(tree.writable for tree in trees):
             self._user = users.writer()
         self._directory.mkdir()
-        self._accounts = users.Accounts(self._directory)
+        self._accounts = users.Accounts(self._directory, runs_as_root=bool(self._user and self._user.uid == 0))
         self._shelf = Shelf(self._directory / "trees", private=self._plan.private)
         binds = await in_thread(self._shelf.binds, trees, self._user)
         binds += [

@@ -29,11 +29,13 @@ def writer() -> User:
 class Accounts:
     """A session's /etc/passwd and /etc/group. Programs fail when they cannot look up their own user."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, *, runs_as_root: bool) -> None:
         self.passwd = directory / "passwd"
         self.group = directory / "group"
         self.passwd.touch()
         self.group.touch()
+        if not runs_as_root:
+            self.add(User(0, 0), "/root")
 
     def add(self, user: User, home: str) -> str:
         name = f"box{user.uid % _FIRST_ID}" if user.uid else "root"
