@@ -17,6 +17,10 @@ from boxd.spec.config import MEGABYTE, DaemonLimits, split_address
 
 class _WebSockets(WebSocketsSansIOProtocol):
     def keepalive_timeout(self) -> None:
+        if self.read_paused and self.writable.is_set() and self.ping_timeout:
+            # The answer may be among what the relay has left unread while it waits, for a bounded time, on the server.
+            self.pong_timer = self.loop.call_later(self.ping_timeout, self.keepalive_timeout)
+            return
         super().keepalive_timeout()
         # uvicorn's close waits for unsent data to leave, which it never does once a client has vanished.
         self.transport.abort()

@@ -35,7 +35,7 @@ def serve(
 
 def allow(directory: Annotated[Path, typer.Argument(metavar="DIR", help="It covers all that is under it.")]) -> None:
     """Let servers be given a directory, by adding it to allowed_mount_roots in boxd.toml."""
-    root = os.path.abspath(directory.expanduser())
+    root = os.path.realpath(directory.expanduser())
     if not os.path.isdir(root):
         raise InvalidRequestError(f"{root} is not a directory.", "Create it first, or correct the path.")
     if Address.find(None, None).socket is None:

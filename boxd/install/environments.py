@@ -88,7 +88,8 @@ class Environments:
         try:
             await in_thread(self._lay_out, work, recipe, settings)
             if recipe.sees_project and plan.project:
-                copy = Copy(plan.project.source, config.limits.max_project_mb, for_installer=True)
+                mounts = [mount.source for mount in plan.session.mounts]
+                copy = Copy(plan.project.source, config.limits.max_project_mb, for_installer=True, without=mounts)
                 await copy.into(work / "project", {})
             given = await in_thread(_listing, work / "project")
 

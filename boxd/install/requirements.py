@@ -5,6 +5,7 @@ import json
 import posixpath
 import re
 import tomllib
+from itertools import takewhile
 from typing import Any
 from urllib.parse import unquote
 
@@ -12,13 +13,12 @@ import tomlkit
 
 from boxd.install.manifests import Manifests, field, strings
 
-_OPTION = re.compile(r"(-[rcfe]|--requirement|--constraint|--find-links|--editable)[=\s]*(.+)")
+_OPTION = re.compile(r"(-[rcfe]|--requirement|--constraint|--find-links|--editable)[=\s]*+(.+)")
 _LOCAL = re.compile(
-    r"(?:[\w.-]+(?P<named_extras>\[.*?\])?\s*@\s*(?=file:|[./]))?(?:file:(?://)?)?"
-    r"(?P<path>[./][^;#\[]*|[\w .-]+/[^;#\[]*|[\w.+-]+\.(?:whl|tar\.gz|zip))"
-    r"(?P<extras>\[.*?\])?(?:#\S*)?\s*(?P<marker>;.*)?"
+    r"(?:[\w.-]++(?P<named_extras>\[[^\]]*+\])?\s*+@\s*+(?=file:|[./]))?(?:file:(?://)?)?"
+    r"(?P<path>[./][^;#\[]*+|[\w .-]++/[^;#\[]*+|[\w.+-]+\.(?:whl|tar\.gz|zip))"
+    r"(?P<extras>\[[^\]]*+\])?(?:#\S*+)?\s*+(?P<marker>;.*)?"
 )
-_HEADER = re.compile(r"^# /// script[ \t]*\n((?:#(?: .*)?\n)*?)# ///[ \t]*$", re.MULTILINE)
 
 
 def text_of(content: bytes) -> str:
@@ -133,10 +133,13 @@ class Requirements:
 
 def script_header(manifests: Manifests, script: str) -> dict[str, Any] | None:
     """A script's inline metadata (PEP 723)."""
-    header = _HEADER.search(text_of(manifests.peek(script) or b""))
-    if header is None:
+    lines = [line.rstrip() for line in text_of(manifests.peek(script) or b"").split("\n")]
+    if "# /// script" not in lines:
+        return None
+    block = list(takewhile(lambda line: line[:2] in ("#", "# "), lines[lines.index("# /// script") + 1 :]))
+    if "# ///" not in block:
         return None
     try:
-        return tomllib.loads("\n".join(line[2:] for line in header[1].splitlines()))
+        return tomllib.loads("\n".join(line[2:] for line in block[: block.index("# ///")]))
     except tomllib.TOMLDecodeError as error:
         raise manifests.invalid(script, f"has a `# /// script` header that is not valid TOML: {error}") from None

@@ -11,6 +11,7 @@ import shlex
 import stat
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,7 +24,6 @@ from boxd.tasks import in_thread
 _CACHES = ("__pycache__", ".cache", ".tox", ".nox", ".mypy_cache", ".pytest_cache", ".ruff_cache")
 LEFT_OUT = frozenset((".git", ".hg", ".svn", ".venv", "node_modules", *_CACHES))
 MAX_ENTRIES = 200_000
-MAX_DEPTH = 100
 _CHANGED_MEANWHILE = (errno.ENOENT, errno.ELOOP, errno.ENOTDIR, errno.EINVAL)
 # A file changed this recently could change again without its timestamps moving.
 _SETTLED_NS = 100_000_000
@@ -35,10 +35,13 @@ Index = dict[str, "tuple[int, ...] | Index"]
 class Copy:
     """One pass over a project, bringing `destination` up to date with it."""
 
-    def __init__(self, project: HostPath, max_mb: int, *, for_installer: bool = False) -> None:
+    def __init__(
+        self, project: HostPath, max_mb: int, *, for_installer: bool = False, without: Sequence[HostPath] = ()
+    ) -> None:
         self._project = project
         self._max_mb = max_mb
         self._for_installer = for_installer
+        self._without = {(path.device, path.inode) for path in without}
         self._bytes = self._entries = 0
         self._cancelled = threading.Event()
         self.changed = False
@@ -58,8 +61,8 @@ class Copy:
 
     def _entry(self, parent: int, name: str, destination: str, index: Index, shown: str) -> None:
         """Copy the directory `name`, or the project itself."""
-        if shown.count("/") > MAX_DEPTH:
-            raise self._too_large(f"is nested deeper than {MAX_DEPTH} directories")
+        if shown.count("/") > files.MAX_DEPTH:
+            raise self._too_large(f"is nested deeper than {files.MAX_DEPTH} directories")
         try:
             directory = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
         except OSError as error:
@@ -84,6 +87,8 @@ class Copy:
 
     def _child(self, parent: int, name: str, destination: str, index: Index, shown: str) -> None:
         found, path, known = os.lstat(name, dir_fd=parent), f"{destination}/{name}", index.get(name)
+        if (found.st_dev, found.st_ino) in self._without:
+            return
         self._count(found)
         if self._for_installer and os.path.lexists(path):
             # A manifest, or its directory: the installer gets the very bytes that were hashed.

@@ -6,7 +6,7 @@ import pwd
 import shlex
 import stat
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,7 @@ _SYSTEM = (
     *("/proc", "/sys", "/dev", "/run", "/etc", "/boot"),
     *("/var/lib/docker", "/var/lib/containerd", "/var/lib/containers", "/var/spool/cron"),
 )
+_MAX_LINKS = 40
 _SHARED_SCRATCH = ("/tmp", "/var/tmp")
 # Refused under these names wherever they are, and in each user's home also where a link leads.
 _CREDENTIALS = (".ssh", ".gnupg", ".aws", ".azure", ".kube", ".docker", ".password-store", ".netrc", ".git-credentials")
@@ -88,8 +89,9 @@ class HostPath:
 class PathPolicy:
     """The mount roots and the protected paths, with their links resolved as they stand now."""
 
-    def __init__(self, roots: Iterable[str], own_files: Iterable[Path]) -> None:
-        self._roots = [os.path.realpath(root) for root in roots]
+    def __init__(self, roots: Sequence[str], own_files: Iterable[Path]) -> None:
+        reachable = [os.path.realpath(root) for root in roots]
+        self._roots = [found for root in roots if (found := _resolve_root(root, reachable))]
         people = [user.pw_dir for user in pwd.getpwall() if user.pw_uid == 0 or 1000 <= user.pw_uid < 60000]
         homes = {os.path.expanduser("~"), *people}
         protected = [*_SYSTEM, *map(str, own_files), *(f"{home}/{name}" for home in homes for name in _IN_HOMES)]
@@ -145,6 +147,22 @@ class PathPolicy:
                 f"{field}: {shown} is outside allowed_mount_roots ({', '.join(self._roots) or 'none are set'}).",
                 f"If servers may be given it, run `boxd allow {shlex.quote(directory)}`.",
             )
+
+
+def _resolve_root(root: str, reachable: Sequence[str]) -> str | None:
+    """None for a root that is reached through a link inside a root, where a server could have put it."""
+    resolved, pending, links = "/", root.split("/"), 0
+    while pending:
+        step = normal(f"{resolved}/{pending.pop(0)}")
+        try:
+            link = os.readlink(step)
+        except OSError:
+            resolved = step
+            continue
+        if (links := links + 1) > _MAX_LINKS or any(within(resolved, other) for other in reachable):
+            return None
+        resolved, pending = "/" if link.startswith("/") else resolved, link.split("/") + pending
+    return resolved
 
 
 def check_target(target: str, field: str) -> str:

@@ -1,5 +1,6 @@
 """spec + profile + config -> plan."""
 
+import itertools
 import json
 import os
 import shlex
@@ -8,13 +9,13 @@ from pathlib import Path
 
 from boxd.errors import InvalidSpecError, MountNotAllowedError, ProfileViolationError
 from boxd.policy import acl
-from boxd.policy.paths import PathPolicy, check_target
+from boxd.policy.paths import PathPolicy, check_target, within
 from boxd.policy.plan import Limits, Mount, Plan, SessionPlan, User
 from boxd.policy.project import find_project
 from boxd.spec.command import parse_command
 from boxd.spec.config import Config
 from boxd.spec.profile import Profile
-from boxd.spec.server import BoxOptions, ServerSpec
+from boxd.spec.server import BoxOptions, ServerSpec, unescape
 
 
 def make_plan(name: str, spec: ServerSpec, config: Config, own_files: Iterable[Path]) -> Plan:
@@ -23,7 +24,7 @@ def make_plan(name: str, spec: ServerSpec, config: Config, own_files: Iterable[P
     # The default profile sets these, and every profile inherits from it.
     assert box.cpus and box.memory_mb and box.pids_limit and box.startup_timeout_sec
     paths = PathPolicy(config.allowed_mount_roots, own_files)
-    args = tuple(map(_unescape, spec.args))
+    args = tuple(map(unescape, spec.args))
     command = parse_command([spec.command, *args]) if spec.command else None
 
     mounts = []
@@ -39,9 +40,7 @@ def make_plan(name: str, spec: ServerSpec, config: Config, own_files: Iterable[P
         )
     if project and project.live:
         mounts.insert(0, Mount(project.source, check_target(project.source.written, "box.host_path"), writable=True))
-    targets = [mount.target for mount in mounts]
-    if twice := next((target for target in targets if targets.count(target) > 1), None):
-        raise InvalidSpecError(f"box.mounts: two mounts would appear at {twice}.", "Remove one, or give it a target.")
+    _check_nesting(mounts)
 
     user = _owner(mounts, persist=bool(box.persist))
     warnings = []
@@ -66,7 +65,7 @@ def make_plan(name: str, spec: ServerSpec, config: Config, own_files: Iterable[P
         name=name,
         command=command,
         args=args,
-        env={key: _unescape(value) for key, value in spec.env.items()},
+        env={key: unescape(value) for key, value in spec.env.items()},
         cwd=cwd,
         project=project,
         session=session,
@@ -77,10 +76,6 @@ def make_plan(name: str, spec: ServerSpec, config: Config, own_files: Iterable[P
         startup_timeout_sec=box.startup_timeout_sec,
         warnings=tuple(warnings),
     )
-
-
-def _unescape(text: str) -> str:
-    return text.replace("$${", "${")
 
 
 def _apply_profile(asked: BoxOptions, config: Config) -> tuple[Profile, BoxOptions]:
@@ -108,6 +103,22 @@ def _apply_profile(asked: BoxOptions, config: Config) -> tuple[Profile, BoxOptio
                 f"Ask for at most {ceiling:g}, or raise {key} under [profiles.{name}.ceilings] in boxd.toml.",
             )
     return profile, profile.defaults.model_copy(update=given)
+
+
+def _check_nesting(mounts: Sequence[Mount]) -> None:
+    """The engine follows links on the way to a target, so one inside a mount could put another mount anywhere."""
+    for outer, inner in itertools.permutations(mounts, 2):
+        if inner.target == outer.target:
+            raise InvalidSpecError(
+                f"box.mounts: two mounts would appear at {inner.target}.", "Remove one, or give it a target."
+            )
+        place = outer.source.resolved + inner.target.removeprefix(outer.target)
+        if within(inner.target, outer.target) and (outer.writable or os.path.realpath(place) != place):
+            raise MountNotAllowedError(
+                f"box.mounts: {inner.target} would lie inside the mount {outer.target}, "
+                + ("where the server could put a link in its way." if outer.writable else "behind a link."),
+                'Remove it, or mount it somewhere else with {"source": ..., "target": ...}.',
+            )
 
 
 def _owner(mounts: Sequence[Mount], *, persist: bool) -> User | None:

@@ -59,8 +59,7 @@ def find_project(
                     "box.host_path_mode: there is no project to make writable.", "Set box.host_path."
                 )
             return None, base
-        root = _project_root(starts[0], command.ecosystem, paths)
-        source = paths.check(root, "box.host_path (inferred from the command)", writable=live)
+        source = _infer(starts[0], command.ecosystem, mounts, paths, live=live)
     if not source.is_directory:
         raise InvalidSpecError(f"box.host_path: {source.written} is a file.", "Name the directory that holds it.")
 
@@ -99,9 +98,24 @@ def _no_base(path: str) -> InvalidSpecError:
     )
 
 
-def _project_root(start: str, ecosystem: Ecosystem | None, paths: PathPolicy) -> str:
-    """The nearest directory at or above `start` that has a manifest, or else the directory of `start`."""
-    first = PurePosixPath(start if os.path.isdir(start) else posixpath.dirname(start))
+def _infer(
+    start: str, ecosystem: Ecosystem | None, mounts: Sequence[Mount], paths: PathPolicy, *, live: bool
+) -> HostPath:
+    first = start if os.path.isdir(start) else posixpath.dirname(start)
+    root = _project_root(PurePosixPath(first), ecosystem, paths)
+    source = paths.check(root, "box.host_path (inferred from the command)", writable=live)
+    writable = live or any(within(os.path.realpath(first), each.source.resolved) for each in mounts if each.writable)
+    if writable and root != first:
+        # By deleting its manifest, the server could otherwise be given the next project up.
+        raise InvalidSpecError(
+            f"box.host_path: the server can write its project, so boxd does not look for it above {first}.",
+            f"Set box.host_path (--host-path). The nearest manifest is in {root}.",
+        )
+    return source
+
+
+def _project_root(first: PurePosixPath, ecosystem: Ecosystem | None, paths: PathPolicy) -> str:
+    """The nearest directory at or above `first` that has a manifest, or else `first`."""
     confined = paths.under_a_root(os.path.realpath(first))
     for directory in (first, *first.parents):
         resolved = os.path.realpath(directory)

@@ -93,8 +93,9 @@ class Exchange:
         )
 
     def _server_line(self, line: bytes | bytearray, routed: Routed) -> None:
-        text = line.decode("utf-8-sig", "replace").removesuffix("\r")
-        messages = _messages(text)
+        text = line.decode(errors="replace").removeprefix("\ufeff").removesuffix("\r")
+        # Failing to parse is slow, and a server may print lines by the million.
+        messages = _messages(text) if '"jsonrpc"' in text else None
         if not messages:
             routed.to_log.append(text)
             return

@@ -125,10 +125,10 @@ async def try_out(process: Process, limits: DaemonLimits) -> None:
     if await process.started():
         request = {"jsonrpc": "2.0", "id": 0, "method": "initialize", "params": hello}
         process.expect_answer()
-        await process.write(json.dumps(request).encode() + b"\n", None)
+        await process.write(exchange.from_client(json.dumps(request)).to_server[0], None)
         while data := await process.read():
             process.journal.record("stdout", exchange.from_server(data).to_log)
-            if exchange.server_spoke:
+            if not exchange.waiting:
                 process.answered()
                 return
     raise await process.ended()

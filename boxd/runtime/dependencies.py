@@ -6,7 +6,6 @@ import shlex
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 from boxd.errors import BoxdError, InstallFailedError
 from boxd.install.environments import Environment, Environments
@@ -25,6 +24,7 @@ from boxd.tasks import Tasks, in_thread
 _DAY_SEC = 86400
 # How long `gc` spares an environment that only unsaved servers use.
 UNSAVED_KEPT_DAYS = 30
+_DUE = "An install is due. The server can write its project, so boxd does not start one unasked."
 
 
 class Dependencies:
@@ -49,37 +49,32 @@ class Dependencies:
             self._holds -= 1
 
     async def choose(self, plan: Plan, image: Image, journal: Journal, *, saved: bool) -> Environment | None:
-        last = self._store.binding(plan.name if saved else UNSAVED, request_digest(plan))
+        server, request = plan.name if saved else UNSAVED, request_digest(plan)
+        last = self._store.binding(server, None if saved else request)
         had = self._environments.find(last.environment) if last and last.environment else None
-        usable = last is not None and (not last.environment or (had is not None and last.image == image.id))
+        usable = bool(last and last.request == request and (not last.environment or (had and last.image == image.id)))
         try:
             recipe = await in_thread(make_recipe, plan)
         except BoxdError:
-            if last is None or not _server_can_write(plan, []):
+            if not (usable and _server_can_write(plan, [])):
                 raise
-            recipe = None
-        if recipe is None or (last and last.recipe != recipe.digest and _server_can_write(plan, list(recipe.files))):
-            # Otherwise a server with no network could have code of its choice run where there is one.
-            message = (
-                "The project's manifests have changed. The server can write them, so they are not installed unasked."
-            )
-            hint = f"Review them, then run `boxd update {shlex.quote(plan.name)}`."
-            if not saved:
-                hint = "Review them, then save the server with `boxd add`, which installs them."
-            if not usable:
-                raise InstallFailedError(message, hint)
-            journal.warn(f"{message} {hint}")
+            journal.warn(f"{_DUE} {_how_to_update(plan, saved=saved)}")
             return had
 
         if last and usable and last.recipe == recipe.digest:
-            if time.time() - last.used_at > _DAY_SEC:
-                self._store.bind(replace(last, used_at=time.time()))
             environment = had
+        elif last and _may_be_tampered_with(plan, recipe, last):
+            # Otherwise a server with no network could have code of its choice run where there is one.
+            if not usable:
+                raise InstallFailedError(_DUE, _how_to_update(plan, saved=saved))
+            journal.warn(f"{_DUE} {_how_to_update(plan, saved=saved)}")
+            return had
         else:
             cached = map(self._environments.find, self._store.environments_for(recipe.digest, image.id))
             environment = next(filter(None, cached), None) or await self._install(plan, recipe, image, journal)
-            if environment or plan.project:
-                self._store.bind(_binding(plan.name if saved else UNSAVED, plan, recipe, image, environment))
+            last = None
+        if (environment or plan.project) and (last is None or time.time() - last.used_at > _DAY_SEC):
+            self._store.bind(_binding(server, plan, recipe, image, environment))
         journal.enter("install", "The dependencies are installed" if environment else "There is nothing to install")
         return environment
 
@@ -87,7 +82,14 @@ class Dependencies:
         """Resolve afresh. No server gets the result until the function given with it is called."""
         recipe = await in_thread(make_recipe, plan)
         environment = await self._install(plan, recipe, image, journal, on_trial=True)
-        return environment, lambda: self._store.bind(_binding(plan.name, plan, recipe, image, environment))
+
+        def adopt() -> None:
+            # An unsaved server has no name to update it by, so it follows a saved one with the same request.
+            for server in (plan.name, UNSAVED):
+                if server != UNSAVED or self._store.binding(UNSAVED, request_digest(plan)):
+                    self._store.bind(_binding(server, plan, recipe, image, environment))
+
+        return environment, adopt
 
     async def collect(self) -> int:
         """Remove the environments that no server uses."""
@@ -126,6 +128,19 @@ class Dependencies:
 def _binding(server: str, plan: Plan, recipe: Recipe, image: Image, environment: Environment | None) -> Binding:
     environment_id = environment.id if environment else None
     return Binding(server, request_digest(plan), recipe.digest, image.id, environment_id, time.time())
+
+
+def _how_to_update(plan: Plan, *, saved: bool) -> str:
+    if saved:
+        return f"Review the project's changes, then run `boxd update {shlex.quote(plan.name)}`."
+    return "Review the project's changes, save the same spec with `boxd add`, and run `boxd update` on it."
+
+
+def _may_be_tampered_with(plan: Plan, recipe: Recipe, last: Binding) -> bool:
+    """Whether an install would read files that the server could have changed since the last one."""
+    reads_project = bool(recipe.parts and (recipe.files or recipe.sees_project)) or last.request == request_digest(plan)
+    is_vouched_for = last.recipe == recipe.digest and not recipe.sees_project
+    return reads_project and not is_vouched_for and _server_can_write(plan, list(recipe.files))
 
 
 def _server_can_write(plan: Plan, manifests: list[str]) -> bool:

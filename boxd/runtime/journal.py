@@ -16,7 +16,7 @@ Event = dict[str, object]
 Listener = Callable[[Event], None]
 
 _TAIL_LINES = 40
-_MAX_LINES_AT_ONCE = 1000
+_MAX_LINES_AT_ONCE = 500
 _SLOW_PHASE_HINTS = {
     "install": "If the install is only slow, raise box.startup_timeout_sec.",
     "start": "Check that the command is an MCP server on stdio. If it is only slow, raise box.startup_timeout_sec.",

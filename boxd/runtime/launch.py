@@ -3,7 +3,6 @@
 import os
 import posixpath
 import re
-import shlex
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from boxd.sandbox import TREES, Image, Launch, Tree
 
 _HOME = f"{TREES}/home"
 _BEFORE_A_PATH = r"(?:^|(?<=[\s=:,;\"'])|(?<=file://))"
-_AFTER_A_PATH = r"(?=$|[/:,;\"'])"
+_AFTER_A_PATH = r"(?=$|[\s/:,;\"'])"
 
 
 def make_launch(
@@ -80,22 +79,19 @@ def _path_rewriter(plan: Plan, root: str) -> Callable[[str], str]:
 
 
 def _live_node_modules(project: Project, environment: Environment) -> list[Tree]:
-    """Cover the project's own node_modules, or else stand above it. Nothing is created in the user's directory."""
-    trees = []
+    """Node looks in every directory above a script, so the modules can stand at the root, outside the user's files."""
     for folder in environment.layout.node_modules:
-        on_host, installed = Path(project.source.resolved, folder), environment.additions / folder
-        target = f"{project.source.written}/{folder}"
-        if on_host.resolve() != on_host or not on_host.is_dir():
-            has_local_packages = any(path.is_symlink() for path in (*installed.glob("*"), *installed.glob("@*/*")))
-            if has_local_packages or len(environment.layout.node_modules) > 1:
-                raise InvalidSpecError(
-                    f"box.host_path_mode: with rw, this project's packages need a directory at {target} to appear in.",
-                    f"Run `mkdir {shlex.quote(target)}`, or use ro.",
-                    phase="stage",
-                )
-            target = "/node_modules"
-        trees.append(Tree(target, (installed,)))
-    return trees
+        installed = environment.additions / folder
+        has_local_packages = any(path.is_symlink() for path in (*installed.glob("*"), *installed.glob("@*/*")))
+        if not has_local_packages and len(environment.layout.node_modules) == 1:
+            return [Tree("/node_modules", (installed,))]
+        if not Path(project.source.resolved, folder).is_dir():
+            raise InvalidSpecError(
+                f"box.host_path_mode: with rw, a project that has local packages needs its own {folder}.",
+                f"Run `npm install` in {project.source.written}, or use ro.",
+                phase="stage",
+            )
+    return []
 
 
 def _time_zone() -> dict[str, str]:

@@ -19,7 +19,7 @@ from boxd.tasks import Tasks, to_the_end
 
 # After the end of stdin, and again after SIGTERM.
 GRACE_SEC = 2.0
-_READ_BYTES = 1024 * 1024
+_READ_BYTES = 16 * 1024
 
 Preparation = Callable[[], AbstractAsyncContextManager[tuple[Plan, Prepared]]]
 
@@ -58,7 +58,7 @@ class Process:
     async def read(self) -> bytes:
         """Empty at the end of its stdout."""
         assert self._handle
-        return await self._handle.stdout.read(_READ_BYTES)
+        return await _read_fairly(self._handle.stdout)
 
     async def write(self, data: bytes, patience_sec: float | None) -> None:
         """Queue input, and unless `patience_sec` is None wait for room for more.
@@ -140,9 +140,8 @@ class Process:
 
     async def _log_stderr(self, stderr: asyncio.StreamReader) -> None:
         lines = OutputLines()
-        while chunk := await stderr.read(64 * 1024):
+        while chunk := await _read_fairly(stderr):
             self.journal.record("stderr", lines.feed(chunk))
-            await asyncio.sleep(0)  # A flood must not keep other servers' traffic waiting.
         self.journal.record("stderr", lines.finish())
 
     def _over(self, _: object) -> None:
@@ -152,6 +151,14 @@ class Process:
             self._clock.cancel()
         if self._released and self._handle:
             self._handle.close()
+
+
+async def _read_fairly(stream: asyncio.StreamReader) -> bytes:
+    """A read of buffered data never yields, so a flood would keep every other server's traffic waiting."""
+    chunk = await stream.read(_READ_BYTES)
+    if len(chunk) == _READ_BYTES:
+        await asyncio.sleep(0)
+    return chunk
 
 
 def _explain(ending: sandbox.Exit, plan: Plan, program: str, journal: Journal) -> BoxdError:

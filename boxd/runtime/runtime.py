@@ -16,7 +16,7 @@ from boxd.runtime.process import Process
 from boxd.runtime.servers import Servers
 from boxd.sandbox import Backend
 from boxd.spec.config import Config
-from boxd.spec.server import ServerSpec
+from boxd.spec.server import ServerSpec, unescape
 from boxd.store import Store
 from boxd.tasks import Tasks
 
@@ -74,7 +74,7 @@ class Runtime:
             raise CapacityError(
                 f"All {limit} processes are in use.", "Close a client, or raise limits.max_processes in boxd.toml."
             )
-        journal = Journal(name, self.logs, listener, spec.env.values())
+        journal = Journal(name, self.logs, listener, map(unescape, spec.env.values()))
         process = Process(journal, lambda: self._prepared(spec, journal, trial=trial), self._tasks)
         self.processes.append(process)
         self._users[name] += 1
@@ -89,7 +89,7 @@ class Runtime:
 
     async def prepare(self, name: str, listener: Listener) -> None:
         spec = self.usable(name)
-        journal = Journal(name, self.logs, listener, spec.env.values())
+        journal = Journal(name, self.logs, listener, map(unescape, spec.env.values()))
 
         async def work() -> None:
             async with self._prepared(spec, journal):

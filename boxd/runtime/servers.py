@@ -54,13 +54,15 @@ class Servers:
                 )
             if patch and previous:
                 data = merge_patch(previous.stored(), unwrap(data))
-            spec, plan = await self._checked(name, parse_spec(data, previous))
+            spec = parse_spec(data, previous)
+            plan = await self.plan(name, spec)
             self._store.put_server(name, spec)
         return previous, plan
 
     async def add_unsaved(self, data: object) -> Plan:
         name = f"unsaved-{secrets.token_hex(6)}"
-        spec, plan = await self._checked(name, parse_spec(data))
+        spec = parse_spec(data)
+        plan = await self.plan(name, spec)
         if plan.persist:
             raise InvalidSpecError(
                 "box.persist: a kept HOME needs a lasting name.", "Save the server, and use its name."
@@ -78,11 +80,3 @@ class Servers:
 
     def forget_unsaved(self, name: str) -> None:
         self._unsaved.pop(name, None)
-
-    async def _checked(self, name: str, spec: ServerSpec) -> tuple[ServerSpec, Plan]:
-        plan = await self.plan(name, spec)
-        if plan.project and not spec.box.host_path and any(mount.writable for mount in plan.session.mounts):
-            # Inference looks for manifests, so a server that can write could otherwise move its own project.
-            box = spec.box.model_copy(update={"host_path": plan.project.source.written})
-            spec = spec.model_copy(update={"box": box})
-        return spec, plan

@@ -1,10 +1,14 @@
 """Operations on the daemon's own trees. These hold untrusted links, so nothing here follows one."""
 
 import os
-import shutil
 import stat
+import subprocess
 from collections.abc import Sequence
 from pathlib import Path
+
+from boxd.errors import InstallFailedError
+
+MAX_DEPTH = 100
 
 
 def mirror(layers: Sequence[str | Path], destination: str | Path) -> None:
@@ -37,23 +41,28 @@ def remove(path: str | Path) -> None:
     except FileNotFoundError:
         pass
     except IsADirectoryError:
-        try:
-            shutil.rmtree(path)
-        except PermissionError:
-            seal(path)
-            shutil.rmtree(path)
+        # shutil.rmtree recurses, and a sandbox can nest directories deeper than Python can.
+        for command in (("rm", "-rf"), ("chmod", "-R", "u+rwX"), ("rm", "-rf")):
+            if os.path.lexists(path):
+                subprocess.run([*command, "--", path], stderr=subprocess.DEVNULL, env={"PATH": os.defpath})
+        if os.path.lexists(path):
+            os.rmdir(path)  # It raises the reason.
 
 
 def seal(directory: str | Path) -> None:
-    """Make a tree that a closed sandbox wrote the daemon's own, readable by all and writable by no one else."""
+    """Make a tree that a finished install wrote the daemon's own, readable by all and writable by no one else."""
     pending = [os.fspath(directory)]
-    owner = os.geteuid(), os.getegid()
+    owner, top = (os.geteuid(), os.getegid()), pending[0].count("/")
     while pending:
         path = pending.pop()
         found = os.lstat(path)
         if (found.st_uid, found.st_gid) != owner:
             os.lchown(path, *owner)
         if stat.S_ISDIR(found.st_mode):
+            if path.count("/") - top > MAX_DEPTH:
+                raise InstallFailedError(
+                    f"The install nested directories more than {MAX_DEPTH} deep.", "Look at the install's scripts."
+                )
             os.chmod(path, 0o755)
             pending += [entry.path for entry in _entries(path)]
         elif stat.S_ISREG(found.st_mode):

@@ -207,6 +207,11 @@ def unwrap(data: object) -> dict[str, Any]:
     return fields
 
 
+def unescape(value: str) -> str:
+    """What the server gets for a value of `args` or `env`."""
+    return value.replace("$${", "${")
+
+
 def merge_patch(target: object, patch: object) -> object:
     """Apply a JSON merge patch (RFC 7386): objects merge, null removes, anything else replaces."""
     if not isinstance(patch, dict):

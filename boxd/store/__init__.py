@@ -97,8 +97,10 @@ class Store:
             if not self._db.execute("DELETE FROM tokens WHERE name = ?", (name,)).rowcount:
                 raise NotFoundError(f"There is no token named {name!r}.", "`boxd token ls` lists them.")
 
-    def binding(self, server: str, request: str) -> Binding | None:
-        row = self._db.execute("SELECT * FROM bindings WHERE server = ? AND request = ?", (server, request)).fetchone()
+    def binding(self, server: str, request: str | None) -> Binding | None:
+        """A saved server has one at most, which is found without its request."""
+        query = "SELECT * FROM bindings WHERE server = ? AND request = coalesce(?, request)"
+        row = self._db.execute(query, (server, request)).fetchone()
         return Binding(*row) if row else None
 
     def environments_for(self, recipe: str, image: str) -> list[str]:

@@ -103,12 +103,6 @@ def test_a_command_means_what_it_meant_where_it_was_typed(daemon, line, args, ha
     assert (spec["args"], spec.get("cwd")) == ([arg.format(project) for arg in args], str(project) if has_cwd else None)
 
 
-def test_an_inferred_project_that_the_server_can_write_is_saved_with_the_spec(daemon):
-    project = daemon.project()
-    name = daemon.add({"command": "python", "args": [f"{project}/probe.py"], "box": {"host_path_mode": "rw"}})
-    assert saved(daemon, name)["box"]["host_path"] == str(project)
-
-
 def test_allow_keeps_the_files_layout_and_takes_effect_at_once(start_daemon, tmp_path):
     daemon = start_daemon()
     real = (

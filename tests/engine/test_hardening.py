@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.support import images
-from tests.support.harness import RefusedError, engine, eventually
+from tests.support.harness import RefusedError, engine
 
 SECRET = 'it\'s "$HOME" `id`\nsecond line $(id) 検索'
 
@@ -68,8 +68,8 @@ def test_values_and_arguments_arrive_intact(daemon):
 
 
 def test_env_values_show_nowhere_on_the_host(daemon):
-    value = "hunter2-b81f0c"
-    name = daemon.add_probe(env={"KEY": value})
+    value = "hunter2-${b81f0c}"
+    name = daemon.add_probe(env={"KEY": value.replace("$", "$$")})
     peer = daemon.open(name)
     assert peer.value("os.environ['KEY']") == value
     with contextlib.closing(engine()) as client:
@@ -147,19 +147,21 @@ def test_the_pids_limit_bites_and_the_error_names_it(daemon):
             sys.exit(str(error))
     """
     assert daemon.probe(pids_limit=128).run(spawn) == 60
+    neighbour = daemon.probe(pids_limit=32)
     with pytest.raises(RefusedError) as error:
         daemon.probe(pids_limit=32).run(spawn)
     assert "pids_limit (32)" in error.value.message
-    eventually(lambda: daemon.probe(pids_limit=32).value("sh('cat /proc/[0-9]*/comm')").count("sleep") == 0)
+    assert "sleep" not in neighbour.value("sh('cat /proc/[0-9]*/comm')")
 
 
 def test_a_start_in_a_session_that_is_full_of_pids_names_the_limit_and_the_next_one_works(daemon):
-    daemon.probe(pids_limit=33).run("while attempt(lambda: subprocess.Popen(['sleep', '600'])) == 'ok': pass")
+    greedy = daemon.probe(pids_limit=33)
+    greedy.run("while attempt(lambda: subprocess.Popen(['sleep', '600'])) == 'ok': pass")
     name = daemon.add_probe(pids_limit=33)
     with pytest.raises(RefusedError) as error:
         daemon.open(name)
     assert "pids_limit (33)" in error.value.message
-    assert daemon.open(name).value("1 + 1") == 2
+    assert daemon.open(name).value("1 + 1") == greedy.value("1 + 1") == 2
 
 
 def test_the_cpu_limit_is_in_the_processs_cgroup(daemon):

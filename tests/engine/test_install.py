@@ -148,11 +148,11 @@ def accept(listener):
 
 
 def test_the_installer_gets_none_of_the_servers_env_dotenv_or_mounts(daemon, lib):
-    data = daemon.project({"data.txt": "mounted-data"})
-    hook = f"mkdir -p node_modules; (env; cat .env source.txt {data}/data.txt) > node_modules/seen; true"
+    hook = "mkdir -p node_modules; (env; cat .env source.txt /data/db data/db) > node_modules/seen; true"
     package = {"dependencies": {lib: "^1"}, "scripts": {"postinstall": hook}}
-    _, spec = node_project(daemon, package, {".env": "dotenv-value", "source.txt": "own-source"})
-    spec |= {"env": {"KEY": "env-value"}, "box": {"mounts": [str(data)]}}
+    files = {".env": "dotenv-value", "source.txt": "own-source", "data/db": "mounted-data"}
+    project, spec = node_project(daemon, package, files)
+    spec |= {"env": {"KEY": "env-value"}, "box": {"mounts": [{"source": f"{project}/data", "target": "/data"}]}}
     seen = js(daemon.open(daemon.add(spec)), "require('fs').readFileSync('node_modules/seen', 'utf8')")
     assert "own-source" in seen
     assert not [secret for secret in ("env-value", "dotenv-value", "mounted-data") if secret in seen]
@@ -247,7 +247,8 @@ def test_update_adopts_a_release_that_starts_and_keeps_the_old_one_otherwise(dae
     daemon.prepare(name)
     daemon.prepare(other)
 
-    index.publish(lib, "2.0", code="raise ImportError('broken release')")
+    greeting = json.dumps({"jsonrpc": "2.0", "method": "notifications/message"})
+    index.publish(lib, "2.0", code=f"print({greeting!r})\nraise ImportError('broken release')")
     failed = daemon.cli("update", name, check=False)
     assert failed.returncode == 1
     assert "broken release" in failed.stderr
@@ -268,8 +269,29 @@ def test_a_manifest_that_the_server_can_write_is_installed_only_by_update(daemon
         peer.run("with open('requirements.txt', 'w') as file: file.write(text)", text=text)
         assert f"boxd update {name}" in "".join(event["message"] for event in daemon.prepare(name))
         assert daemon.open(name).value(VERSION, name=lib) == "1.0"
+    daemon.cli("edit", name, "--constraint", f"{lib}<9")
+    assert f"boxd update {name}" in daemon.cli("test", name, check=False).stderr
     daemon.cli("update", name)
     assert daemon.open(name).value(VERSION, name=lib) == "2.0"
+
+
+def test_a_new_image_does_not_run_an_install_script_that_the_server_can_write(daemon, lib):
+    project = daemon.project({"requirements.txt": "./" + wheel(lib, "1.0")[0]} | dict([wheel(lib, "1.0")]))
+    name = daemon.add_probe(project, host_path_mode="rw")
+    daemon.prepare(name)
+    daemon.cli("edit", name, "--image", PYTHON_IMAGE)
+    with pytest.raises(RefusedError) as error:
+        daemon.prepare(name)
+    assert f"boxd update {name}" in error.value.hint
+
+
+def test_an_install_that_nests_without_end_is_refused_and_removed(daemon, lib):
+    nest = 'python3 -c \'import os\nfor _ in range(1500): os.mkdir("d"); os.chdir("d")\''
+    _, spec = node_project(daemon, {"dependencies": {lib: "^1"}, "scripts": {"postinstall": nest}})
+    with pytest.raises(RefusedError) as error:
+        daemon.prepare(daemon.add(spec))
+    assert "nested directories" in error.value.message
+    assert not list(daemon.home.glob("state/work/*/project"))
 
 
 def test_a_server_cannot_have_something_installed_by_writing_its_first_manifest(daemon, index, lib):
@@ -361,14 +383,14 @@ def test_npx_finds_the_executable(daemon, index, lib):
         assert js(peer, "process.argv.slice(2)") == ["-y"]
 
 
-def test_a_node_project_runs_its_current_source_with_boxds_modules(daemon, lib):
+def test_a_node_project_gets_boxds_modules_unless_it_is_live_and_has_its_own(daemon, lib):
     package = {"dependencies": {lib: "^1"}, "scripts": {"prepare": "exit 1", "start": "node build/index.js"}}
     hosts_own = {f"node_modules/{lib}/index.js": "exports.version = 'host'"}
-    for mode, files in ("ro", hosts_own), ("rw", hosts_own), ("rw", {}):
+    for mode, files, version in ("ro", hosts_own, "1.0.0"), ("rw", {}, "1.0.0"), ("rw", hosts_own, "host"):
         project, _ = node_project(daemon, package, files)
         before = sorted(project.rglob("*"))
         spec = {"command": "npm", "args": ["start"], "box": {"host_path": str(project), "host_path_mode": mode}}
-        assert js(daemon.open(daemon.add(spec)), f"require('{lib}').version") == "1.0.0"
+        assert js(daemon.open(daemon.add(spec)), f"require('{lib}').version") == version
         assert sorted(project.rglob("*")) == before
 
 

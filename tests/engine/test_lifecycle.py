@@ -4,6 +4,7 @@ import json
 import os
 import time
 
+import psutil
 import pytest
 
 from tests.support.harness import RefusedError, eventually
@@ -80,6 +81,19 @@ def test_a_server_that_ignores_eof_and_sigterm_and_its_detached_grandchild_are_g
     assert daemon.request("POST", f"/v1/servers/{name}/restart") == {"stopped": 1}
     assert "stubborn-marker" not in neighbour.value(COMMAND_LINES)
     assert "60077" not in neighbour.value(COMMAND_LINES)
+
+
+def test_a_server_that_fights_its_reaper_is_still_gone_after_stop(daemon):
+    name = daemon.add_probe(args=["fighting-marker"], session_group="fight")
+
+    def running():
+        return [each for each in psutil.process_iter(["cmdline"]) if "fighting-marker" in (each.info["cmdline"] or ())]
+
+    fight = "import signal\nsignal.signal(15, signal.SIG_IGN)\nsend({'jsonrpc': '2.0', 'id': id, 'result': 1})"
+    daemon.open(name).run(f"{fight}\nwhile True: attempt(lambda: os.kill(-1, 9))")
+    assert running()
+    daemon.request("POST", f"/v1/servers/{name}/restart")
+    assert not running()
 
 
 def test_an_edit_stops_the_processes_and_saving_the_same_spec_does_not(daemon):

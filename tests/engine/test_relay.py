@@ -102,7 +102,7 @@ def test_stdout_that_is_no_message_goes_to_the_log(daemon):
 
 
 @pytest.mark.parametrize("unit", ["b'x' * 65536", "(b'y' * 127 + b'\\n') * 512"], ids=["one line", "many lines"])
-def test_a_flood_on_stderr_delays_no_reply_and_stays_bounded(start_daemon, unit):
+def test_a_reply_follows_a_flood_on_stderr_and_memory_and_the_log_stay_bounded(start_daemon, unit):
     daemon = start_daemon()
     peer = daemon.probe()
     before = resident_mib(daemon)
@@ -139,8 +139,23 @@ def test_a_client_that_vanishes_is_released_and_one_that_answers_pings_is_kept(s
         protocol.send_text(json.dumps(request).encode())
         silent.sendall(b"".join(protocol.data_to_send()))
         assert daemon.processes(name) == 1
-        eventually(lambda: not daemon.processes(name))
+        eventually(lambda: not daemon.processes(name), 20)  # The usual deadline is three times that.
     assert kept.value("1 + 1") == 2
+
+
+def test_a_client_is_kept_while_its_input_waits_on_a_busy_server(start_daemon):
+    peer = start_daemon({"limits": {"client_timeout_sec": 3}}).probe()
+    sent = [peer.send("run", {"code": "import time; time.sleep(7)", "variables": {}})]
+    sent += [peer.send("echo", {"text": "x" * size}) for size in (6 * MIB, 1)]
+    assert [peer.receive()["id"] for _ in sent] == sent
+
+
+@pytest.mark.parametrize("redirect", ["", ">&2"], ids=["stdout", "stderr"])
+def test_a_neighbour_is_served_throughout_an_endless_flood(daemon, redirect):
+    neighbour, name = daemon.probe(), daemon.add_probe()
+    daemon.open(name).send("run", {"code": f"os.system('yes {redirect}')", "variables": {}})
+    eventually(lambda: daemon.log(name).endswith("y\ny"))
+    assert [neighbour.value("number", number=number) for number in range(200)] == list(range(200))
 
 
 def test_each_client_has_a_process_of_its_own(daemon):

@@ -92,12 +92,14 @@ def test_what_a_process_left_in_scratch_space_goes_with_it(daemon):
     leaving = daemon.open(name)
     paths = leaving.value("[os.environ['HOME'], '/tmp/locked', '/dev/shm/left']")
     leaving.value("sh('mkdir /tmp/locked; touch /tmp/locked/file /dev/shm/left; chmod 0 /tmp/locked')")
+    leaving.run("for number in range(15_000): open(f'/tmp/many-{number}', 'w').close()")
     staying.value("open('/tmp/stays', 'w').close()")
     exist = "[os.path.exists(path) for path in ('/tmp/stays', os.path.dirname(paths[0]), *paths[1:])]"
     assert staying.value(exist, paths=paths) == [True, True, True, True]
     leaving.close()
     eventually(lambda: not daemon.processes(name))
     assert staying.value(exist, paths=paths) == [True, False, False, False]
+    assert "many-" not in staying.value("sh('ls /tmp')")
 
 
 def test_an_idle_session_goes_away_and_a_used_one_stays(start_daemon):

@@ -81,6 +81,17 @@ def test_boxds_own_code_can_be_read_and_not_written():
         policy.check(f"{sys.prefix}/bin", "field", writable=True)
 
 
+def test_a_link_inside_one_root_cannot_move_another(tmp_path):
+    for folder in ("root", "outside"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "root/data").symlink_to("../outside")
+    (tmp_path / "alias").symlink_to("root/data")
+    for moved in ("root/data", "alias"):
+        assert PathPolicy([f"{tmp_path}/{moved}"], []).check(f"{tmp_path}/outside", "field").is_directory
+        with pytest.raises(MountNotAllowedError):
+            PathPolicy([f"{tmp_path}/{moved}", f"{tmp_path}/root"], []).check(f"{tmp_path}/outside", "field")
+
+
 def test_a_socket_is_refused(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with socket.socket(socket.AF_UNIX) as listener:

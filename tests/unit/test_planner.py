@@ -1,6 +1,6 @@
 import pytest
 
-from boxd.errors import InvalidSpecError, ProfileViolationError
+from boxd.errors import InvalidSpecError, MountNotAllowedError, ProfileViolationError
 from boxd.policy.plan import Limits
 from tests.support.harness import write
 
@@ -107,3 +107,23 @@ def test_a_command_that_could_not_find_its_files_is_refused_when_saved(plan, tmp
 def test_two_mounts_cannot_share_a_target(plan, tmp_path):
     with pytest.raises(InvalidSpecError, match="two mounts"):
         plan(mounts=[str(tmp_path), f"{tmp_path}/:rw"])
+
+
+def test_a_mount_may_lie_only_inside_a_read_only_one_and_behind_no_link(plan, tmp_path):
+    write(tmp_path, {"docs/out/x": "", "other/x": ""})
+    (tmp_path / "docs/link").symlink_to("/usr/local/sbin")
+    assert len(plan(mounts=[f"{tmp_path}/docs", f"{tmp_path}/docs/out:rw"]).session.mounts) == 2
+    with pytest.raises(MountNotAllowedError, match="could put a link"):
+        plan(host_path=f"{tmp_path}/docs", host_path_mode="rw", mounts=[f"{tmp_path}/docs/out"])
+    with pytest.raises(MountNotAllowedError, match="behind a link"):
+        plan(mounts=[f"{tmp_path}/docs", {"source": f"{tmp_path}/other", "target": f"{tmp_path}/docs/link"}])
+
+
+@pytest.mark.parametrize("how", ["rw", "mount"])
+def test_a_server_cannot_widen_its_project_by_deleting_its_manifest(plan, tmp_path, how):
+    write(tmp_path, {"requirements.txt": "", "app/requirements.txt": "", "app/server.py": ""})
+    box = {"host_path_mode": "rw"} if how == "rw" else {"mounts": [f"{tmp_path}/app:rw"]}
+    assert plan("python {}/app/server.py", **box).project.source.written == f"{tmp_path}/app"
+    (tmp_path / "app/requirements.txt").unlink()
+    with pytest.raises(InvalidSpecError, match="does not look for it above"):
+        plan("python {}/app/server.py", **box)

@@ -1,7 +1,7 @@
 import pytest
 
 from boxd.errors import InstallFailedError, InvalidSpecError
-from boxd.install.recipe import make_recipe
+from boxd.install.recipe import make_recipe, request_digest
 from tests.support.harness import write
 
 PACKAGE = '[project]\nname = "a"\nversion = "1"\n[build-system]\nrequires = []\n'
@@ -114,3 +114,12 @@ def test_a_linked_manifest_is_read_only_if_it_stays_in_the_project(recipe, tmp_p
 def test_a_constraint_for_the_other_package_manager_is_refused(recipe):
     with pytest.raises(InvalidSpecError, match="zod<4"):
         recipe({}, "npx server", constraints=["zod<4"])
+
+
+def test_stored_digests_keep_their_values(plan):
+    """If these changed, an upgrade of boxd would move every server to new versions of its dependencies."""
+    planned = plan("uvx --with a tool@1", constraints=["b<2"])
+    assert (request_digest(planned), make_recipe(planned).digest) == (
+        "9f8e8c9c12b9e89610bd2753fb347b28",
+        "45cd4f9215cac41c8922d7a78be66f0e",
+    )

@@ -76,7 +76,7 @@ class DockerProcess:
         fifos: Fifos,
         streams: tuple[asyncio.StreamWriter, asyncio.StreamReader, asyncio.StreamReader],
         terminate: Callable[[], Awaitable[object]],
-        reap: Callable[[], Awaitable[tuple[bool, Exit]]],
+        reap: Callable[[], Awaitable[Exit]],
     ) -> None:
         self.stdin, self.stdout, self.stderr = streams
         self._command = command
@@ -96,10 +96,8 @@ class DockerProcess:
             await self._terminate()
             await self._exits_within(grace_sec)
         status = await self._command.status() if self._exited else None
-        all_gone, limits = await self._reap()
+        limits = await self._reap()
         self._command.output.close()
-        if not all_gone:
-            self._fifos.close()  # A survivor may hold the other ends open for ever.
         return replace(limits, status=status)
 
     def close(self) -> None:

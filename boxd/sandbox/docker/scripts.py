@@ -38,14 +38,20 @@ for file in memory.events memory/memory.oom_control pids.events pids/pids.events
 done
 """
 
-KILL = f"kill -KILL -1 2>/dev/null; {COUNTERS} true"
+KILLED = "boxd-killed"
+KILL = f"kill -KILL -1 2>/dev/null; echo {KILLED}; {COUNTERS}"
 
 # Never for a session with live mounts, which may lie under /tmp and belong to the caller.
 KILL_AND_CLEAN = f"""
 {KILL}
+exec >/dev/null 2>&1
 set --
-for path in /tmp/* /tmp/.[!.]* /tmp/..?* /dev/shm/* /dev/shm/.[!.]* /dev/shm/..?*; do
-    if [ -O "$path" ] && [ ! -L "$path" ]; then set -- "$@" "$path"; fi
+for path in /tmp/* /tmp/.[!.]* /tmp/..?* /dev/shm/* /dev/shm/.[!.]* /dev/shm/..?* end; do
+    if [ -O "$path" ] && [ ! -L "$path" ] && [ "$path" != end ]; then set -- "$@" "$path"; fi
+    if [ $# = 200 ] || {{ [ "$path" = end ] && [ $# != 0 ]; }}; then
+        chmod -R u+rwX "$@"
+        rm -rf "$@"
+        set --
+    fi
 done
-[ $# = 0 ] || {{ chmod -R u+rwX "$@"; rm -rf "$@"; }} >/dev/null 2>&1
 """

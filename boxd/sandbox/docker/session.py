@@ -27,6 +27,8 @@ logger = logging.getLogger("boxd")
 # Each start leaves a line in the session's /etc/passwd, so a busy session is replaced now and then.
 _MAX_STARTS = 1000
 _CHORE_TIMEOUT_SEC = 10
+_KILL_ATTEMPTS = 3
+_MAX_LINES_AT_ONCE = 100
 
 
 class DockerSession:
@@ -93,8 +95,9 @@ class DockerSession:
         command = await self._exec(self._user, scripts.RUN, [launch.cwd, *launch.argv], env)
         with contextlib.closing(command.output):
             async for chunk in command.output:
-                for line in lines.feed(chunk):
+                for line in lines.feed(chunk)[-_MAX_LINES_AT_ONCE:]:
                     report(line)
+                await asyncio.sleep(0)  # A flood must not keep the servers' traffic waiting.
         for line in lines.finish():
             report(line)
         status = await command.status()
@@ -138,7 +141,7 @@ class DockerSession:
             if isinstance(result, DockerProcess):
                 undo.pop_all()
                 return result
-        _, ending = await to_the_end(reap())
+        ending = await to_the_end(reap())
         raise await self._launch_failure(ending, result.decode(errors="replace"))
 
     async def _abandon(self, launching: asyncio.Task[Any], reap: Callable[[], Awaitable[object]]) -> None:
@@ -175,27 +178,35 @@ class DockerSession:
         except EngineRefusedError as error:
             raise await self._failure("The container has stopped.", error.explanation) from None
 
-    async def _chore(self, user: User, script: str) -> bool:
-        """Run one of boxd's own scripts, noting any counters that it prints. Tells whether it got through."""
-        try:
+    async def _chore(self, user: User, script: str) -> str:
+        """Run one of boxd's own scripts, noting any counters that it prints. Gives as much output as came in time."""
+        output = b""
+        with contextlib.suppress(BoxdError, TimeoutError):
             async with asyncio.timeout(_CHORE_TIMEOUT_SEC):
-                status, output = await (await Exec.start(self._engine, self._name, user, script)).finish()
-        except (BoxdError, TimeoutError):
-            return False
-        for limit, count in re.findall(r"^(memory|pids)=(\d{1,18})$", output, re.MULTILINE):
+                command = await Exec.start(self._engine, self._name, user, script)
+                with contextlib.closing(command.output):
+                    async for chunk in command.output:
+                        output = (output + chunk)[:4096]
+        text = output.decode(errors="replace")
+        for limit, count in re.findall(r"^(memory|pids)=(\d{1,18})$", text, re.MULTILINE):
             self._limit_hits[limit] = max(self._limit_hits[limit], int(count))
-        return status == 0
+        return text
 
-    async def _reap(self, user: User, before: dict[str, int]) -> tuple[bool, Exit]:
-        """Kill all that `user` runs. Tells whether that is certain, and which limits were hit since `before`."""
+    async def _reap(self, user: User, before: dict[str, int]) -> Exit:
+        """Kill all that `user` runs, and tell which limits were hit since `before`."""
         script = scripts.KILL if self._plan.private or self._plan.mounts else scripts.KILL_AND_CLEAN
-        all_gone = await self._chore(user, script) or await self._chore(user, script)
-        if not all_gone:
+        for _ in range(_KILL_ATTEMPTS):
+            if scripts.KILLED in await self._chore(user, script):
+                break
+        else:
+            # The script runs as the process's own user, so a hostile one can kill it first. It must not outlive that.
             if self.accepting:
-                logger.warning("Could not clear up after a process in %s, which will take no more", self._name)
+                logger.warning("A process in %s could not be killed, so its whole session is closed", self._name)
             self._retired = True
+            with contextlib.suppress(BoxdError):
+                await remove_container(self._engine, self._name)
         await in_thread(self._shelf.dismiss, user)
-        return all_gone, self._exit(None, before)
+        return self._exit(None, before)
 
     def _exit(self, status: int | None, before: dict[str, int]) -> Exit:
         return Exit(status, self._limit_hits["memory"] > before["memory"], self._limit_hits["pids"] > before["pids"])
