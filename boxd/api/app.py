@@ -42,7 +42,6 @@ class _App(FastAPI):
         document["components"]["schemas"] |= schemas["$defs"]
         document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
         document["security"] = [{"token": []}]
-        document["paths"][relay.PATH] = {"get": relay.DESCRIPTION}
         return document
 
 

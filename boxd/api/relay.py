@@ -8,26 +8,13 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
 from boxd.api.context import TheRuntime, UsableName
 from boxd.api.replies import Events
-from boxd.errors import BoxdError, MessageTooLargeError, StoppedError
+from boxd.errors import BoxdError, InvalidRequestError, MessageTooLargeError, StoppedError
 from boxd.relay.pump import Relay
 from boxd.runtime.process import Process
 
 router = APIRouter()
 
 PATH = "/v1/servers/{name}/ws"
-# OpenAPI has no place for WebSockets, so the route is described as the GET that it starts with.
-DESCRIPTION = {
-    "tags": ["servers"],
-    "summary": "The relay",
-    "description": "A WebSocket with subprotocol `mcp`: one JSON-RPC message in each text frame, one process a client.",
-    "parameters": [
-        {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}},
-        {"name": "token", "in": "query", "schema": {"type": "string"}},
-        {"name": "events", "in": "query", "schema": {"type": "boolean", "default": False}},
-    ],
-    "responses": {"101": {"description": "The connection is a WebSocket from here on."}},
-}
-
 _MAX_REASON_BYTES = 120
 
 
@@ -51,6 +38,13 @@ class _Client:
         reason = f"{error.code}: {error.message}".encode()[:_MAX_REASON_BYTES].decode(errors="ignore")
         with contextlib.suppress(WebSocketDisconnect, RuntimeError):
             await self._socket.close(code, reason)
+
+
+@router.get(PATH, tags=["servers"], status_code=101)
+async def open_the_relay(name: UsableName, events: bool = False, token: str = "") -> None:
+    """A WebSocket with subprotocol `mcp`: one JSON-RPC message in each text frame, and one process to a client."""
+    # Only a request that is no WebSocket's comes here. OpenAPI has no other place to describe the route.
+    raise InvalidRequestError("This route is a WebSocket.", "Open it with a WebSocket client, or use box_client.")
 
 
 @router.websocket(PATH)

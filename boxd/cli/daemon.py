@@ -16,6 +16,7 @@ from boxd.client import BoxError
 from boxd.client._address import Address
 from boxd.client._http import follow
 from boxd.errors import ForbiddenError, InvalidConfigError, InvalidRequestError
+from boxd.policy.paths import PathPolicy
 from boxd.spec.config import parse_config, read_config_text
 from boxd.spec.home import Home
 
@@ -47,6 +48,8 @@ def allow(directory: Annotated[Path, typer.Argument(metavar="DIR", help="It cove
             raise
         file, running = Home.find().config, False
     added = _add_root(file, root)
+    if reason := PathPolicy([], []).protection(root):
+        output.note(f"warning: {root} itself is never given to a server: {reason}.")
     if running:
         ask("POST", "/v1/daemon/reload")
     output.note(

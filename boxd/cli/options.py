@@ -60,7 +60,11 @@ class ServerOptions:
             "enabled": self.enable,
             "box": {key: value for key, value in vars(self).items() if key in BoxOptions.model_fields} | box,
         }
-        spec = merge_patch(unwrap(_read_json(self.spec)) if self.spec else {}, merge_patch({}, given))
+        from_file = unwrap(_read_json(self.spec)) if self.spec else {}
+        for key in ("box", "env"):
+            if not isinstance(from_file.get(key), dict | None):
+                raise InvalidSpecError(f"{key}: must be an object.", f"Correct it in {self.spec}.")
+        spec = merge_patch(from_file, merge_patch({}, given))
         assert isinstance(spec, dict)
         return spec
 
@@ -84,28 +88,28 @@ def with_server_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def anchor_here(spec: dict[str, Any]) -> None:
     """Make a command that was typed in this directory mean the same to the daemon."""
-    if spec.get("cwd") or spec.get("box", {}).get("host_path"):
+    if spec.get("cwd") or spec["box"].get("host_path"):
         return
     words = [spec["command"], *spec["args"]]
     command = parse_command(words)
-    script = command.script
-    places = [path for path in (command.directory, command.project, command.local_tool) if path]
-    if places:
-        needs_cwd = not places[0].startswith("/")
-    elif script:
-        needs_cwd = False
-        if os.path.exists(script):
-            words[words.index(script)] = _absolute(script)
-            spec["command"], *spec["args"] = words
-    else:
-        module = command.argv[command.argv.index("-m") + 1 :][:1] if "-m" in command.argv else ()
-        is_local_module = any(Path().glob(f"{module[0].split('.')[0]}*")) if module and not command.tool else False
-        needs_cwd = (
-            is_local_module
-            or command.argv[0] == "npm"
-            or (command.uv_run is not None and os.path.exists("pyproject.toml"))
-        )
-    if needs_cwd:
+    places = [command.directory] if command.directory else [command.project, command.local_tool and command.tool]
+    # With an image, a script that is not here may be the image's.
+    if not command.directory and command.script and (os.path.exists(command.script) or not spec["box"].get("image")):
+        places.append(command.script)
+    for place in filter(None, places):
+        for index, word in enumerate(words):
+            if word == place or (word.startswith("--") and word.partition("=")[2] == place):
+                words[index] = word.removesuffix(place) + _absolute(place)
+                break
+    if "/" in words[0]:
+        words[0] = _absolute(words[0])
+    spec["command"], *spec["args"] = words
+
+    command = parse_command(words)
+    module = command.argv[2].partition(".")[0] if command.argv[:2] == ("python3", "-m") and command.argv[2:] else ""
+    is_here = command.argv[0] == "npm" or command.project == "." or (module and any(Path().glob(f"{module}*")))
+    is_here = is_here or (command.uv_run is not None and not command.script and os.path.exists("pyproject.toml"))
+    if is_here and not (command.directory or command.local_tool) and command.project in (None, "."):
         spec["cwd"] = os.getcwd()
 
 

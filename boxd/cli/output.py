@@ -4,6 +4,7 @@ import json
 import re
 import sys
 import time
+from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
@@ -12,6 +13,8 @@ import typer
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# The last lines of progress, which an error's log need not repeat.
+_shown: deque[str] = deque(maxlen=100)
 
 
 def plain(text: object) -> str:
@@ -44,7 +47,8 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 def failure(message: str, hint: str, log: str) -> None:
     for line in log.splitlines():
-        note(f"  | {line}")
+        if line not in _shown:
+            note(f"  | {line}")
     note(f"error: {message}")
     if hint:
         note(f"hint: {hint}")
@@ -62,4 +66,5 @@ class Progress:
         if event["event"] == "warning":
             note(f"warning: {event['message']}")
         elif self._showing:
+            _shown.append(event["message"])
             note(f"{time.monotonic() - self._began:5.1f}s  {event['phase']:<8} {event['message']}")

@@ -56,7 +56,9 @@ def edit(
         elif key in ServerSpec.model_fields and key not in ("env", "box"):
             changes.setdefault(key, None)
         else:
-            raise InvalidSpecError(f"--unset: {name} has no key {key!r}.", "`boxd ls --json` shows its keys.")
+            raise InvalidSpecError(
+                f"--unset: {key!r} is not a key that can be removed.", "Name one like network, cwd or env.NAME."
+            )
     _saved(asyncio.run(Box().patch(name, changes)))
 
 

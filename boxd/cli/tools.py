@@ -102,6 +102,7 @@ async def _list(client: Client, kind: str) -> list[dict[str, Any]]:
 
 def _with_server(name: str, progress: output.Progress, use: Callable[[Client], Awaitable[T]]) -> T:
     from mcp import Client, MCPError
+    from mcp.shared.exceptions import RequestTimeoutError
 
     connected = False
 
@@ -125,5 +126,7 @@ def _with_server(name: str, progress: output.Progress, use: Callable[[Client], A
             raise error
         if connected:
             break
-    reason = "no reply came in time" if isinstance(error, TimeoutError) else str(error)
-    raise BoxError("mcp_error", "run", f"The server failed: {reason}", f"See `boxd logs {shlex.quote(name)}`.")
+    hint = f"See `boxd logs {shlex.quote(name)}`."
+    if isinstance(error, TimeoutError | RequestTimeoutError):
+        raise BoxError("mcp_error", "run", "No reply came in time.", f"{hint} `boxd call` takes a --timeout.")
+    raise BoxError("mcp_error", "run", f"The server failed: {error}", hint)

@@ -6,6 +6,7 @@ than a sandbox takes to start a process.
 
 import contextlib
 import json
+import os
 from collections.abc import AsyncGenerator, Callable, Mapping
 from typing import Any
 from urllib.parse import urlsplit
@@ -60,7 +61,7 @@ async def _exchange(
     address: Address, method: str, path: str, body: object, headers: Mapping[str, str]
 ) -> AsyncGenerator[bytes]:
     base, connection = urlsplit(address.base), h11.Connection(h11.CLIENT)
-    payload = body if isinstance(body, bytes) else b"" if body is None else json.dumps(body).encode()
+    payload = b"" if body is None else json.dumps(body, default=os.fspath).encode()
     fields = {"Host": base.netloc, "Content-Type": "application/json", "Content-Length": str(len(payload))}
     head = h11.Request(
         method=method, target=base.path + path, headers=[*{**fields, **address.headers, **headers}.items()]

@@ -18,6 +18,7 @@ from ._errors import from_reply, unavailable
 
 if TYPE_CHECKING:
     from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
+    from mcp import StdioServerParameters
     from mcp.shared.message import SessionMessage
 
     Streams = tuple[MemoryObjectReceiveStream[SessionMessage | Exception], MemoryObjectSendStream[SessionMessage]]
@@ -25,13 +26,13 @@ if TYPE_CHECKING:
 
 @contextlib.asynccontextmanager
 async def box_client(
-    server: str | Mapping[str, Any],
+    server: str | Mapping[str, Any] | StdioServerParameters,
     *,
     url: str | None = None,
     token: str | None = None,
     on_progress: _http.Progress | None = None,
 ) -> AsyncIterator[Streams]:
-    """Like the SDK's `stdio_client`, for a saved server's name or for a spec. It needs asyncio.
+    """Like the SDK's `stdio_client`, for a saved server's name, a spec or the SDK's parameters. It needs asyncio.
 
     It waits until the server's process runs, and raises BoxError if that fails.
     `on_progress` is given each step of a pull or an install.
@@ -41,6 +42,8 @@ async def box_client(
     from mcp.types import JSONRPCMessage
     from pydantic import TypeAdapter, ValidationError
 
+    if not isinstance(server, str | Mapping):
+        server = server.model_dump(mode="json", include={"command", "args", "env", "cwd"})
     parser: TypeAdapter[JSONRPCMessage] = TypeAdapter(JSONRPCMessage)
     incoming, read = anyio.create_memory_object_stream[SessionMessage | Exception](0)
     write, outgoing = anyio.create_memory_object_stream[SessionMessage](0)

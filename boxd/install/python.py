@@ -20,6 +20,7 @@ from boxd.spec.server import NPM_CONSTRAINT
 
 _UV = f"{TOOLS}/uv"
 _HEADER_FILE = "boxd-script-header.py"
+_BUILD_SETTINGS = ("hatch.build", "setuptools", "flit", "pdm.build", "uv.build-backend", "maturin", "scikit-build")
 _PIP_OPTIONS = {
     "--index": "--extra-index-url",
     "--extra-index-url": "--extra-index-url",
@@ -178,6 +179,12 @@ def _from_project(manifests: Manifests, directory: str, command: Command) -> Pyt
     lists_dependencies = bool(lock or project.get("dependencies"))
     if manifests.exists(directory, "requirements.txt") and not (sync is not None and lists_dependencies):
         extra += ["-r", requirements.file(manifests.path(directory, "requirements.txt", directory), "the project")]
+    only_poetry_knows = table(pyproject, "tool", "poetry", "dependencies").keys() - {"python"}
+    if only_poetry_knows and not extra and for_uv[:1] != ["-e"] and not project.get("dependencies"):
+        raise InstallFailedError(
+            "The project is not a package, and lists its dependencies in a form that only Poetry reads.",
+            "Run `poetry export -o requirements.txt` in it, or list them under [project] in pyproject.toml.",
+        )
     if not for_uv and not extra:
         return None
     locked, env = _locked_versions(lock), _version_without_git(pyproject)
@@ -190,7 +197,14 @@ def _is_package(manifests: Manifests, directory: str, pyproject: dict[str, Any])
     if isinstance(said := table(tool, "uv").get("package", table(tool, "poetry").get("package-mode")), bool):
         return said
     if project or "poetry" in tool:
-        return "build-system" in pyproject or bool(project.get("scripts") or project.get("dynamic"))
+        described = project or table(tool, "poetry")
+        module = re.sub(r"[-.]", "_", str(described.get("name"))).lower()
+        # Templates declare a build system even for a lone script, in which it would find nothing to package.
+        has_code = any(manifests.exists(directory, name) for name in ("src", module, f"{module}.py", "setup.py"))
+        settings = [table(tool, *path.split(".")) for path in _BUILD_SETTINGS]
+        says_where = any(settings) or bool(described.get("packages"))
+        needs_build = bool(described.get("scripts") or described.get("dynamic"))
+        return needs_build or ("build-system" in pyproject and (has_code or says_where))
     setup_cfg = manifests.peek(posixpath.join(directory, "setup.cfg")) or b""
     return manifests.exists(directory, "setup.py") or bool(re.search(rb"\[(metadata|options)\]", setup_cfg))
 

@@ -77,6 +77,10 @@ class Workshop:
             or "requires a different Python" in output
         ):
             return f"The image {self.image} lacks the Python that is needed. Set box.image to one that has it."
+        if "not a workspace member" in output:
+            return "Set box.host_path to the root of the workspace, which must be under a mount root."
+        if "Failed to build" in output and f"file://{self.project}" in output:
+            return "The project did not build. If it need not be a package, set `package = false` under [tool.uv]."
         if "--uploaded-prior-to" in output:
             return "In this image box.exclude_newer needs pip 26 or later. Use a newer image, or box.constraints."
         if not self.plan.install_network:

@@ -119,7 +119,7 @@ class PathPolicy:
             self._admit(path, os.path.realpath(path), field, writable)
             hint = "Create it, or correct the path. The daemon's user must be able to reach it."
             if ":/" in path:
-                hint = 'To mount a path somewhere else, write {"source": ..., "target": ...}.'
+                hint = 'To mount a path somewhere else, write {"source": ..., "target": ...} in a spec (--spec).'
             raise InvalidSpecError(f"{field}: cannot open {path}: {error.strerror}.", hint) from None
         try:
             # Both answers come from the one open file, so no swap can come between them.

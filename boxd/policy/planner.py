@@ -49,6 +49,10 @@ def make_plan(name: str, spec: ServerSpec, config: Config, own_files: Iterable[P
             "This server runs as root (without capabilities), because root owns its mounts. "
             "To avoid that, give them to another user with chown."
         )
+    if project and project.script and "node_modules" not in project.script:
+        script = f"{project.source.written}/{project.script}"
+        if not any(os.path.exists(script + ending) for ending in ("", ".js")):
+            warnings.append(f"{script} does not exist. Correct the path, or build the project first.")
     private = box.session == "private" or bool(mounts or box.persist) or not box.read_only_rootfs
     session = SessionPlan(
         image=box.image or config.image,

@@ -1,14 +1,19 @@
 """Finds a server's project directory, its working directory and its script."""
 
+import contextlib
+import json
 import os
 import posixpath
+import tomllib
 from collections.abc import Sequence
+from fnmatch import fnmatch
 from pathlib import PurePosixPath
 
 from boxd.errors import InvalidSpecError
 from boxd.policy.paths import HostPath, PathPolicy, normal, within
 from boxd.policy.plan import Mount, Project
 from boxd.spec.command import Command, Ecosystem
+from boxd.spec.config import MEGABYTE
 from boxd.spec.server import BoxOptions
 
 _PYTHON_MARKS = ("pyproject.toml", "requirements.txt", "setup.py", "setup.cfg")
@@ -109,22 +114,45 @@ def _infer(
         # By deleting its manifest, the server could otherwise be given the next project up.
         raise InvalidSpecError(
             f"box.host_path: the server can write its project, so boxd does not look for it above {first}.",
-            f"Set box.host_path (--host-path). The nearest manifest is in {root}.",
+            f"Set box.host_path (--host-path). The project seems to be {root}.",
         )
     return source
 
 
 def _project_root(first: PurePosixPath, ecosystem: Ecosystem | None, paths: PathPolicy) -> str:
-    """The nearest directory at or above `first` that has a manifest, or else `first`."""
+    """The nearest directory at or above `first` that has a manifest, or the workspace that lists it; else `first`."""
     confined = paths.under_a_root(os.path.realpath(first))
+    nearest = None
     for directory in (first, *first.parents):
         resolved = os.path.realpath(directory)
         # Outside the roots the search goes on, so that the refusal names the directory to allow.
         if paths.protection(resolved) or (confined and not paths.under_a_root(resolved)):
             break
         is_build_output = directory.name in _BUILD_DIRECTORIES and os.path.exists(directory.parent / "package.json")
-        if not is_build_output and any(os.path.exists(directory / name) for name in MANIFESTS[ecosystem]):
-            return str(directory)
+        if nearest:
+            member = str(nearest.relative_to(directory))
+            if any(fnmatch(member, posixpath.normpath(pattern)) for pattern in _members(directory, ecosystem)):
+                return str(directory)
+        elif not is_build_output and any(os.path.exists(directory / name) for name in MANIFESTS[ecosystem]):
+            nearest = directory
         if os.path.exists(directory / ".git"):
             break
-    return str(first)
+    return str(nearest or first)
+
+
+def _members(directory: PurePosixPath, ecosystem: Ecosystem | None) -> list[str]:
+    """The member patterns of a uv or npm workspace. A manifest that is broken or declares none has none."""
+    patterns: list[str] = []
+    for name in MANIFESTS[ecosystem]:
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+            if name == "pyproject.toml":
+                patterns += tomllib.loads(_head(directory / name))["tool"]["uv"]["workspace"]["members"]
+            elif name == "package.json":
+                listed = json.loads(_head(directory / name))["workspaces"]
+                patterns += listed["packages"] if isinstance(listed, dict) else listed
+    return list(map(str, patterns))
+
+
+def _head(path: PurePosixPath) -> str:
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), encoding="utf-8-sig") as file:
+        return file.read(MEGABYTE)

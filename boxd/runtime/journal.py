@@ -60,6 +60,9 @@ class Journal:
             self._logs.write(self.server, source, kept)
         return kept
 
+    def printed(self) -> str:
+        return "\n".join(self._tail)
+
     def start_clock(self, seconds: float) -> None:
         self.timeout_sec = seconds
         self.deadline = time.monotonic() + seconds

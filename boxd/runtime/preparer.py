@@ -27,6 +27,7 @@ class Prepared:
     session_id: str
     session: Session
     launch: Launch
+    installed: bool
     # For a trial of freshly resolved dependencies: makes them the server's.
     adopt: Callable[[], None] | None
 
@@ -79,7 +80,7 @@ class Preparer:
                     journal.enter(
                         "session", f"Session {session_id} ({'private' if plan.session.private else 'shared'})"
                     )
-            yield Prepared(session_id, session, launch, adopt)
+            yield Prepared(session_id, session, launch, environment is not None, adopt)
 
     async def build_image(self, base: str | None, journal: Journal, *, fresh: bool) -> Image:
         journal.enter("image")

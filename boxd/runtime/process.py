@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import secrets
 import signal
 import time
@@ -117,7 +118,7 @@ class Process:
                 async with self.journal.in_time():
                     self._handle = await self.prepared.session.start(self.prepared.launch)
                 ending = await self._supervise(self._handle)
-            error: Exception = self._reason or _explain(ending, plan, self.prepared.launch.argv[0], self.journal)
+            error: Exception = self._reason or _explain(ending, plan, self.prepared, self.journal)
         except Exception as failure:
             error = failure
         return self.journal.failure(error)
@@ -161,8 +162,8 @@ async def _read_fairly(stream: asyncio.StreamReader) -> bytes:
     return chunk
 
 
-def _explain(ending: sandbox.Exit, plan: Plan, program: str, journal: Journal) -> BoxdError:
-    limits, phase = plan.session.limits, journal.phase
+def _explain(ending: sandbox.Exit, plan: Plan, prepared: Prepared, journal: Journal) -> BoxdError:
+    limits, phase, program = plan.session.limits, journal.phase, prepared.launch.argv[0]
     shared = "" if plan.session.private else ' Its neighbours count too: box.session = "private" sets it apart.'
     if ending.status is None:
         return ProcessExitedError("The server's session went away.", "Connect again for a new one.", phase=phase)
@@ -186,6 +187,12 @@ def _explain(ending: sandbox.Exit, plan: Plan, program: str, journal: Journal) -
         if " " in program:
             hint = "`command` is the program alone: put its arguments in `args`."
     elif phase == "start":
-        hint += " If a newer dependency broke it, hold that back with box.constraints or box.exclude_newer."
-        hint += "" if plan.session.network else ' It has no network unless box.network is "on".'
+        printed = journal.printed()
+        if re.search("ImportError|ModuleNotFound|AttributeError|MODULE_NOT_FOUND", printed) and prepared.installed:
+            hint += " If a newer dependency broke it, hold that back with box.constraints or box.exclude_newer."
+        elif re.search("ModuleNotFound|MODULE_NOT_FOUND", printed):
+            hint += " Nothing was installed: no requirements.txt, pyproject.toml or package.json asks for it."
+        else:
+            hint += " It sees no host path but its project and box.mounts, which it must name in full"
+            hint += "." if plan.session.network else ', and has no network unless box.network is "on".'
     return ProcessExitedError(message, hint, phase=phase)

@@ -75,6 +75,8 @@ def parse_command(argv: Sequence[str]) -> Command:
         return _uvx(args)
     if name == "uv":
         return _uv(args)
+    if name in ("poetry", "pdm") and args[:1] == ["run"] and args[1:]:
+        return replace(parse_command(args[1:]), ecosystem="python", project=".")
     if name == "npx":
         return _npx(args)
     if name == "npm":

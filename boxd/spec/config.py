@@ -93,6 +93,4 @@ def parse_config(text: str, path: Path) -> Config:
     except tomllib.TOMLDecodeError as error:
         raise InvalidConfigError(f"{path} is not valid TOML: {error}.", "Correct that line.") from None
     except ValidationError as error:
-        raise InvalidConfigError(
-            f"{path}: {describe(error)}", "Correct that key; docs/configuration.md lists them all."
-        ) from None
+        raise InvalidConfigError(f"{path}: {describe(error)}", "Correct that key in the file.") from None

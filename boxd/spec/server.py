@@ -15,7 +15,7 @@ from boxd.spec.model import AbsolutePath, Model, Text, describe
 # Stands for each `env` value in replies. Written back, it keeps the stored value.
 HIDDEN = "<hidden>"
 NPM_CONSTRAINT = re.compile(r"(?P<name>(?:@[\w.-]+/)?[\w.-]+)@(?P<range>[\w.<>=^~*| +-]+)")
-SPEC_HINT = "Correct that field and send the spec again; docs/reference.md lists every key."
+SPEC_HINT = "Correct that field. Nothing was changed."
 
 
 def _scalar_as_text(value: Any) -> Any:
@@ -141,6 +141,8 @@ class ServerSpec(Model):
     def _advice(cls, key: str, known: list[str]) -> str:
         if key in BoxOptions.model_fields:
             return "it belongs inside 'box'"
+        if key in ("mcpServers", "servers"):
+            return "a spec describes one server, so give just its own object"
         if key in ("url", "headers"):
             return "this version runs stdio servers only, so give a 'command'"
         return super()._advice(key, known)

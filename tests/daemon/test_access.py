@@ -26,8 +26,7 @@ def over_tcp(daemon, method, path, token=None, **headers):
 
 def routes(daemon):
     paths = daemon.request("GET", "/openapi.json")["paths"]
-    found = {(method.upper(), re.sub("{.*}", "saved", path)) for path, methods in paths.items() for method in methods}
-    return found - {("GET", "/v1/servers/saved/ws")}
+    return {(method.upper(), re.sub("{.*}", "saved", path)) for path, methods in paths.items() for method in methods}
 
 
 def test_the_socket_is_its_users_alone_unless_a_group_is_configured(daemon, start_daemon):
@@ -52,6 +51,7 @@ def test_a_token_that_is_not_an_admins_can_only_list_and_use_saved_servers(daemo
     assert allowed == {
         *(("GET", path) for path in ("/healthz", "/readyz", "/v1/servers", "/v1/servers/saved")),
         ("POST", "/v1/servers/saved/prepare"),
+        ("GET", "/v1/servers/saved/ws"),
     }
     assert "private-argument" not in over_tcp(daemon, "GET", "/v1/servers", tokens["use"]).text
     assert "private-argument" in over_tcp(daemon, "GET", "/v1/servers", tokens["admin"]).text

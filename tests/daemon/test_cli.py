@@ -94,13 +94,29 @@ def test_add_reads_a_spec_file(daemon, tmp_path):
         ("uv run server", ["run", "server"], True),
         ("npm start", ["start"], True),
         ("uvx probe", ["probe"], False),
+        ("poetry run server", ["run", "server"], True),
+        ("uvx --from=./sub tool", ["--from={}/sub", "tool"], False),
+        ("uv run --project sub sub/main.py", ["run", "--project", "{}/sub", "{}/sub/main.py"], False),
+        ("uv --directory sub run main.py", ["--directory", "{}/sub", "run", "main.py"], False),
+        ("sub/.venv/bin/python sub/main.py", ["{}/sub/main.py"], False),
     ],
 )
 def test_a_command_means_what_it_meant_where_it_was_typed(daemon, line, args, has_cwd):
-    project = daemon.project({"pyproject.toml": ""})
+    project = daemon.project({"pyproject.toml": "", "sub/pyproject.toml": "", "sub/main.py": ""})
     daemon.cli("add", project.name, "--", *line.split(), cwd=project)
     spec = saved(daemon, project.name)
     assert (spec["args"], spec.get("cwd")) == ([arg.format(project) for arg in args], str(project) if has_cwd else None)
+
+
+def test_a_script_that_is_not_built_yet_gets_a_warning(daemon):
+    project = daemon.project({"package.json": "{}"})
+    said = daemon.cli("add", "unbuilt", "--", "node", "dist/index.js", cwd=project).stderr
+    assert f"warning: {project}/dist/index.js does not exist" in said
+
+
+def test_a_bad_value_in_a_spec_file_is_not_covered_up_by_the_flags(daemon):
+    done = daemon.cli("add", "bad", "--spec", "-", "--", "x", input='{"box": 3}', check=False)
+    assert "box: must be an object" in done.stderr
 
 
 def test_allow_keeps_the_files_layout_and_takes_effect_at_once(start_daemon, tmp_path):

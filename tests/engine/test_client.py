@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from mcp import Client, ClientSession, MCPError, types
+from mcp import Client, ClientSession, MCPError, StdioServerParameters, types
 
 from boxd.client import Box, BoxError, box_client
 from tests.support.harness import PROBE, REPOSITORY, eventually
@@ -56,6 +56,14 @@ async def test_a_tool_can_ask_the_client_for_roots_sampling_and_elicitation(daem
         transport, list_roots_callback=roots, sampling_callback=sample, elicitation_callback=elicit
     ) as client:
         assert (await client.call_tool("ask")).content[0].text == "file:///work sampled Ada"
+
+
+async def test_the_sdks_own_parameters_and_paths_are_accepted(daemon):
+    project = daemon.project()
+    parameters = StdioServerParameters(command="python", args=["probe.py"], cwd=project)
+    for spec in (parameters, {"command": "python", "args": [project / "probe.py"]}):
+        async with Client(box_client(spec, url=daemon.url)) as client:
+            assert (await client.call_tool("say", {"text": "hi"})).content[0].text == "hi"
 
 
 async def test_a_token_uses_a_saved_server_over_tcp(daemon):

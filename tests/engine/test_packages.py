@@ -72,6 +72,18 @@ def test_a_local_dependency_comes_from_the_current_source(daemon, command):
     assert daemon.open(name).value("__import__('app').ANSWER") == "newer"
 
 
+def test_a_member_of_a_uv_workspace_runs_with_its_sibling(daemon):
+    member = '[project]\nname = "top"\nversion = "1"\ndependencies = ["app"]\n[tool.uv.sources]\napp.workspace = true\n'
+    files = {
+        "pyproject.toml": '[tool.uv.workspace]\nmembers = ["*"]',
+        "top/pyproject.toml": member,
+        "top/probe.py": PROBE.read_bytes(),
+    }
+    project = daemon.project(files | {"lib/pyproject.toml": PLAIN["pyproject.toml"], "lib/src/app/__init__.py": SERVER})
+    peer = daemon.open(daemon.add({"command": "uv", "args": ["--directory", f"{project}/top", "run", "probe.py"]}))
+    assert peer.value("__import__('app').ANSWER") == "old"
+
+
 def test_projects_with_equal_manifests_never_get_each_others_build(daemon):
     build = "open('src/app/built.py', 'w').write('TEXT = ' + repr(open('own.txt').read()))"
     for text in ("first", "second"):

@@ -183,6 +183,7 @@ def test_a_crash_at_start_gives_the_status_and_the_end_of_stderr(daemon):
         assert (error.value.code, error.value.phase) == ("process_exited", "start")
         assert "status 1" in error.value.message
         assert error.value.log.endswith("No module named 'not_installed'")
+        assert "Nothing was installed" in error.value.hint
         assert closed_with(peer) == 1011
 
 

@@ -83,6 +83,19 @@ def test_the_project_is_inferred_from_what_runs_and_not_from_data(plan, tmp_path
     assert (found and found.source.written) == (project and str(tmp_path / project))
 
 
+@pytest.mark.parametrize(
+    ("line", "manifest", "workspace"),
+    [
+        ("uv --directory {}/all/{member} run a", "pyproject.toml", '[tool.uv.workspace]\nmembers = ["packages/*"]'),
+        ("node {}/all/{member}/index.js", "package.json", '{"workspaces": ["./packages/*"]}'),
+    ],
+)
+def test_the_project_of_a_workspaces_member_is_the_workspace(plan, tmp_path, line, manifest, workspace):
+    write(tmp_path / "all", {manifest: workspace, f"packages/a/{manifest}": "", f"apart/{manifest}": ""})
+    assert plan(line.replace("{member}", "packages/a")).project.source.written == f"{tmp_path}/all"
+    assert plan(line.replace("{member}", "apart")).project.source.written == f"{tmp_path}/all/apart"
+
+
 def test_a_path_that_only_the_named_image_has_is_no_project(plan):
     assert plan("python /app/server.py", image="mine", cwd="/app").project is None
 

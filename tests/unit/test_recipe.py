@@ -4,7 +4,7 @@ from boxd.errors import InstallFailedError, InvalidSpecError
 from boxd.install.recipe import make_recipe, request_digest
 from tests.support.harness import write
 
-PACKAGE = '[project]\nname = "a"\nversion = "1"\n[build-system]\nrequires = []\n'
+PACKAGE = '[project]\nname = "a"\nversion = "1"\nscripts.a = "a:b"\n[build-system]\nrequires = []\n'
 
 
 @pytest.fixture
@@ -76,6 +76,18 @@ def test_equal_manifests_share_an_environment_unless_the_install_sees_the_projec
 def test_files_that_only_configure_tools_install_nothing(recipe):
     files = {"pyproject.toml": "[tool.ruff]\n", "setup.cfg": "[flake8]\n", "package.json": '{"type": "module"}'}
     assert recipe(files, "bash server.py").parts == ()
+
+
+def test_a_lone_script_is_not_built_just_because_its_template_has_a_build_system(recipe):
+    pyproject = '[project]\nname = "My-App"\ndependencies = ["six"]\n[build-system]\nrequires = ["hatchling"]\n'
+    assert recipe({"pyproject.toml": pyproject}).parts[0].for_pip == ("six",)
+    assert recipe({"my_app/__init__.py": ""}).parts[0].for_pip == ("-e", ".")
+
+
+def test_dependencies_that_only_poetry_reads_are_refused_until_they_are_exported(recipe):
+    with pytest.raises(InstallFailedError, match="only Poetry reads"):
+        recipe({"pyproject.toml": '[tool.poetry]\npackage-mode = false\ndependencies.six = "^1"\n'})
+    assert recipe({"requirements.txt": "six"}).parts[0].extra == ("-r", "./requirements.txt")
 
 
 def test_a_script_header_is_found_with_crlf_and_a_bom(recipe):
