@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import fcntl
+import io
 import os
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -47,11 +48,11 @@ class Fifos:
         loop = asyncio.get_running_loop()
         readers = asyncio.StreamReader(_PIPE_BYTES // 4), asyncio.StreamReader()
         for reader, descriptor in zip(readers, self._outputs, strict=True):
-            pipe = os.fdopen(os.dup(descriptor), "rb", 0)
+            pipe = _for_the_loop(descriptor, "rb")
             reading, _ = await loop.connect_read_pipe(partial(asyncio.StreamReaderProtocol, reader), pipe)
             self._reading.append(reading)
         self._writing, flow = await loop.connect_write_pipe(
-            partial(asyncio.StreamReaderProtocol, asyncio.StreamReader()), os.fdopen(os.dup(self._stdin), "wb", 0)
+            partial(asyncio.StreamReaderProtocol, asyncio.StreamReader()), _for_the_loop(self._stdin, "wb")
         )
         self._writing.set_write_buffer_limits(_PENDING_INPUT_BYTES)
         self._close_descriptors()
@@ -67,6 +68,12 @@ class Fifos:
     def _close_descriptors(self) -> None:
         while self._opened:
             os.close(self._opened.pop())
+
+
+def _for_the_loop(descriptor: int, mode: str) -> io.FileIO:
+    # uvloop closes a pipe's descriptor and then its file too, which would close whatever another thread had
+    # opened under that number in between.
+    return io.FileIO(os.dup(descriptor), mode, closefd=False)
 
 
 class DockerProcess:
