@@ -1,8 +1,11 @@
 """Every error that boxd reports. Each has a code, a phase and a next step."""
 
+import shlex
 from typing import ClassVar, Literal
 
 Phase = Literal["policy", "image", "session", "stage", "install", "start", "run"]
+# The JSON-RPC code of them all. It is outside the range that JSON-RPC and MCP reserve.
+BOXD_ERROR = -31000
 
 
 class BoxdError(Exception):
@@ -60,6 +63,12 @@ class MountNotAllowedError(BoxdError):
     code, status = "mount_not_allowed", 403
 
 
+class OutsideRootsError(MountNotAllowedError):
+    def __init__(self, message: str, directory: str) -> None:
+        super().__init__(message, f"If servers may be given it, run `boxd allow {shlex.quote(directory)}`.")
+        self.directory = directory
+
+
 class ProfileViolationError(BoxdError):
     code, status = "profile_violation", 403
 
@@ -113,6 +122,11 @@ class StoppedError(BoxdError):
 class ShuttingDownError(StoppedError):
     def __init__(self) -> None:
         super().__init__("The daemon is shutting down.", "Connect again once it is back.")
+
+
+class InputEndedError(StoppedError):
+    def __init__(self) -> None:
+        super().__init__("The client's input has ended.", "Connect again for a new process.")
 
 
 class InternalError(BoxdError):

@@ -11,27 +11,54 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    def backend_of(item):
+        return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+
+    items[:] = [item for item in items if all(mark.args == (backend_of(item),) for mark in item.iter_markers("only"))]
+    for item in items:  # A module's daemon is started once for each backend, on one worker.
+        item.add_marker(pytest.mark.xdist_group(f"{item.module.__name__}-{backend_of(item)}"))
+
+
+@pytest.fixture(scope="module")
+def backend():
+    return "docker"
+
+
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
 
 
 @pytest.fixture
-def start_daemon(tmp_path_factory):
+def start_daemon(tmp_path_factory, backend):
     """Starts daemons that are the test's own."""
     with contextlib.ExitStack() as stack:
 
         def start(config=None, env=None, folder=None, **options):
-            daemon = Daemon(folder or tmp_path_factory.mktemp("d"), config, env, **options).start()
+            daemon = Daemon(folder or tmp_path_factory.mktemp("d"), config, env, backend=backend, **options).start()
             stack.callback(daemon.stop)
             return daemon
 
         yield start
 
 
+@pytest.fixture
+def home(tmp_path_factory, backend):
+    """A home with no daemon yet. One that the test's commands start is stopped afterwards."""
+    daemon = Daemon(tmp_path_factory.mktemp("h"), backend=backend)
+    yield daemon
+    daemon.close_peers()
+    daemon.cli("shutdown")
+    log = daemon.home / "daemon.log"
+    assert not log.exists() or "Traceback" not in log.read_text(), log.read_text()
+
+
 @pytest.fixture(scope="module")
-def module_daemon(tmp_path_factory):
-    daemon = Daemon(tmp_path_factory.mktemp("d"), {"listen": "127.0.0.1:0", "allowed_hosts": ["boxd"]}).start()
+def module_daemon(tmp_path_factory, backend):
+    config = {"listen": "127.0.0.1:0", "allowed_hosts": ["boxd"]}
+    daemon = Daemon(tmp_path_factory.mktemp("d"), config, backend=backend).start()
     yield daemon
     daemon.stop()
 

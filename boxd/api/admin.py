@@ -10,10 +10,11 @@ from pydantic import ValidationError
 from boxd import __version__
 from boxd.api.context import ADMINS_ONLY, Body, Daemon, Name, TheRuntime, takes
 from boxd.api.replies import STREAMS_EVENTS, progress_of
-from boxd.errors import InvalidRequestError
+from boxd.errors import BoxdError, InvalidRequestError
 from boxd.runtime.usage import list_sessions
 from boxd.spec.model import Model, describe
-from boxd.spec.server import Image, check_name
+from boxd.spec.raw import check_name
+from boxd.spec.server import Image
 
 M = TypeVar("M", bound=Model)
 
@@ -52,8 +53,22 @@ async def is_ready(runtime: TheRuntime) -> dict[str, str]:
 
 @router.get("/daemon")
 async def describe_daemon(daemon: Daemon) -> dict[str, Any]:
-    roots = daemon.runtime.config().allowed_mount_roots
-    return {"version": __version__, "pid": os.getpid(), "config": str(daemon.config_file), "allowed_mount_roots": roots}
+    """`backend` has the facts of the one in use or else its `error`, and why `auto` did not take Docker."""
+    runtime = daemon.runtime
+    backend: dict[str, object] = {"name": runtime.backend.name, "abilities": asdict(runtime.backend.abilities)}
+    try:
+        backend |= await runtime.backend.check()
+    except BoxdError as error:
+        backend["error"] = error.as_json()
+    if runtime.passed_over:
+        backend["why_not_docker"] = runtime.passed_over.as_json()
+    return {
+        "version": __version__,
+        "pid": os.getpid(),
+        "config": str(daemon.config_file),
+        "allowed_mount_roots": runtime.config().allowed_mount_roots,
+        "backend": backend,
+    }
 
 
 @router.post("/daemon/reload", status_code=204)

@@ -12,7 +12,7 @@ from starlette.requests import HTTPConnection
 from boxd.errors import ForbiddenError, MessageTooLargeError
 from boxd.runtime.runtime import Runtime
 from boxd.spec.config import MEGABYTE
-from boxd.spec.server import read_json
+from boxd.spec.raw import read_json
 from boxd.store import Store
 
 MAX_BODY_MB = 1

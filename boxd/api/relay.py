@@ -3,31 +3,47 @@
 import asyncio
 import contextlib
 import json
+import signal
+from collections.abc import Awaitable, Callable
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
-from boxd.api.context import TheRuntime, UsableName
+from boxd.api.context import IsAdmin, TheRuntime, UsableName
 from boxd.api.replies import Events
-from boxd.errors import BoxdError, InvalidRequestError, MessageTooLargeError, StoppedError
+from boxd.errors import BoxdError, InputEndedError, InvalidRequestError, MessageTooLargeError, StoppedError
 from boxd.relay.pump import Relay
+from boxd.runtime.journal import Event
 from boxd.runtime.process import Process
+from boxd.spec.config import MEGABYTE, DaemonLimits
 
 router = APIRouter()
 
 PATH = "/v1/servers/{name}/ws"
+# The subprotocol of `boxd run`, and not public. Beside the messages, its binary frames carry the rest of a process's
+# interface: `eof` and the names of signals one way, and its stderr and exit status, as JSON, the other.
+_STDIO = "boxd-stdio"
 _MAX_REASON_BYTES = 120
 
 
 class _Client:
     def __init__(self, socket: WebSocket) -> None:
         self._socket = socket
+        self.on_control: Callable[[str], Awaitable[None]] | None = None
 
     async def receive(self) -> str | None:
-        message = await self._socket.receive()
-        if message["type"] != "websocket.receive":
-            return None
-        text: str | None = message.get("text")
-        return message["bytes"].decode(errors="replace") if text is None else text
+        while (message := await self._socket.receive())["type"] == "websocket.receive":
+            text: str | None = message.get("text")
+            if text is not None:
+                return text
+            binary: str = message["bytes"].decode(errors="replace")
+            if not self.on_control:
+                return binary
+            await self.on_control(binary)
+        return None
+
+    async def send_event(self, event: Event) -> None:
+        with contextlib.suppress(WebSocketDisconnect, RuntimeError):
+            await self._socket.send_bytes(json.dumps(event).encode())
 
     async def send(self, frame: str) -> None:
         with contextlib.suppress(WebSocketDisconnect, RuntimeError):  # RuntimeError: it has closed already.
@@ -48,20 +64,47 @@ async def open_the_relay(name: UsableName, events: bool = False, token: str = ""
 
 
 @router.websocket(PATH)
-async def relay(socket: WebSocket, runtime: TheRuntime, name: UsableName, events: bool = False) -> None:
+async def relay(socket: WebSocket, runtime: TheRuntime, name: UsableName, admin: IsAdmin, events: bool = False) -> None:
     """With `events`, the frames of the prepare route come first, and the client must wait for `done`."""
-    progress, client = Events(), _Client(socket)
+    progress, output, client, limits = Events(), Events(), _Client(socket), runtime.config().limits
+    subprotocol = next((known for known in (_STDIO, "mcp") if known in socket.scope["subprotocols"]), None)
     process = runtime.connect(name, progress.add if events else lambda event: None)
     try:
-        await socket.accept("mcp" if "mcp" in socket.scope["subprotocols"] else None)
+        if subprotocol == _STDIO and admin:  # Only an admin reads logs.
+            process.journal.on_output = output.add
+        await socket.accept(subprotocol, [(b"boxd-max-message-bytes", b"%d" % (limits.max_message_mb * MEGABYTE))])
         if events and not await _show_preparation(client, process, progress):
             error = await process.ended() if process.task.done() else None
+        elif subprotocol == _STDIO:
+            error = await _relay_stdio(client, process, output, limits)
         else:
-            error = await Relay(client, process, runtime.config().limits).run()
+            error = await Relay(client, process, limits).run()
         if error:
             await client.close(error)
     finally:
         process.release()
+
+
+async def _relay_stdio(client: _Client, process: Process, output: Events, limits: DaemonLimits) -> BoxdError | None:
+    relay = Relay(client, process, limits, linger=False)
+
+    async def obey(order: str) -> None:
+        if order == "eof":
+            relay.end_input()
+        elif order in signal.Signals.__members__:
+            await process.signal(signal.Signals[order].value)
+
+    client.on_control = obey
+    running = asyncio.create_task(relay.run())
+    async with contextlib.aclosing(output.during(running)) as events:
+        async for event in events:
+            await client.send_event(event)
+    if error := running.result():
+        status, is_finished = process.exit_status, isinstance(error, InputEndedError)
+        if is_finished and status in (None, 128 + signal.SIGTERM, 128 + signal.SIGKILL):
+            status = 0  # It did nothing wrong but to stay, as many do.
+        await client.send_event({"event": "exit", "status": status, "error": None if is_finished else error.as_json()})
+    return error
 
 
 async def _show_preparation(client: _Client, process: Process, progress: Events) -> bool:

@@ -29,10 +29,10 @@ async def list_servers(runtime: TheRuntime, admin: IsAdmin) -> dict[str, Any]:
 
 
 @router.post("", status_code=201, dependencies=ADMINS_ONLY, openapi_extra=_SPEC)
-async def add_unsaved_server(runtime: TheRuntime, spec: Body) -> dict[str, Any]:
-    """A server with a generated `name`, which is gone after its last client."""
-    plan = await runtime.add_unsaved(spec)
-    return _shown(runtime, plan.name, plan=plan)
+async def add_unsaved_server(runtime: TheRuntime, spec: Body, label: str | None = None) -> dict[str, Any]:
+    """A server with a generated `name`, which is gone after its last client. `label` names its log and kept HOME."""
+    name, plan = await runtime.add_unsaved(spec, label)
+    return _shown(runtime, name, plan=plan)
 
 
 @router.get("/{name}")
@@ -90,5 +90,6 @@ async def server_logs(
     runtime: TheRuntime, name: Name, tail: Annotated[int, Query(ge=0)] = 200, follow: bool = False
 ) -> dict[str, Any] | Response:
     """The last lines of the log. With `follow`, a stream of one JSON object a line."""
-    runtime.servers.get(name)
+    runtime.check_known(name)
+    name = runtime.servers.label(name)
     return JsonLines(runtime.logs.follow(name, tail)) if follow else {"logs": runtime.logs.tail(name, tail)}

@@ -5,13 +5,13 @@ import sys
 
 def main() -> None:
     from boxd.cli import output
-    from boxd.cli.app import app
+    from boxd.cli.app import make_app
     from boxd.client import BoxError
     from boxd.errors import BoxdError
 
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        app(prog_name="boxd")
+        make_app(only_run=sys.argv[1:2] == ["run"])(prog_name="boxd")
     except (BoxError, BoxdError) as error:
         output.failure(error.message, error.hint, error.log)
         sys.exit(1)

@@ -5,16 +5,36 @@ from typing import Annotated
 import typer
 
 from boxd import __version__
-from boxd.cli import daemon, servers, tokens, tools
+from boxd.cli.run import run
 
-app = typer.Typer(
-    help="Run stdio MCP servers in sandboxes.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+
+def make_app(*, only_run: bool) -> typer.Typer:
+    """An editor waits for `boxd run` at every start, and the other commands take long to import."""
+    app = typer.Typer(
+        help="Run stdio MCP servers in sandboxes.",
+        callback=_options,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.command()(run)
+    if only_run:
+        return app
+
+    from boxd.cli import daemon, doctor, exporting, importing, servers, tokens, tools, wrapping
+
+    for command in (
+        *(wrapping.wrap, wrapping.unwrap, doctor.doctor, daemon.allow),
+        *(servers.add, servers.edit, servers.rm, servers.ls, servers.ps, servers.logs),
+        *(tools.test, tools.tools, tools.call, servers.update, servers.restart),
+        *(importing.import_, exporting.export, daemon.serve, daemon.gc, daemon.shutdown),
+    ):
+        app.command(command.__name__.rstrip("_"))(command)
+    app.add_typer(tokens.app, name="token")
+    app.add_typer(daemon.image, name="image")
+    return app
 
 
 def _print_version(asked: bool) -> None:
@@ -23,17 +43,7 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     pass
-
-
-for command in (
-    *(daemon.serve, daemon.allow, servers.add, servers.edit, servers.rm, servers.ls, servers.ps, servers.logs),
-    *(tools.test, tools.tools, tools.call, servers.update, servers.restart, daemon.gc, daemon.shutdown),
-):
-    app.command()(command)
-app.add_typer(tokens.app, name="token")
-app.add_typer(daemon.image, name="image")

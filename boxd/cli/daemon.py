@@ -1,9 +1,9 @@
 """Commands about the daemon itself."""
 
 import asyncio
+import contextlib
+import json
 import os
-import shutil
-import tempfile
 import time
 from pathlib import Path
 from typing import Annotated
@@ -11,11 +11,12 @@ from typing import Annotated
 import typer
 
 from boxd.cli import output
-from boxd.cli.connection import ask
+from boxd.cli.connection import ask, ask_if_running
+from boxd.cli.files import replace_text
 from boxd.client import BoxError
 from boxd.client._address import Address
 from boxd.client._http import follow
-from boxd.errors import ForbiddenError, InvalidConfigError, InvalidRequestError
+from boxd.errors import BoxdError, ForbiddenError, InvalidRequestError
 from boxd.policy.paths import PathPolicy
 from boxd.spec.config import parse_config, read_config_text
 from boxd.spec.home import Home
@@ -27,11 +28,27 @@ _SHUTDOWN_WAIT_SEC = 60
 
 def serve(
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="The policy, instead of boxd.toml.")] = None,
+    personal: Annotated[bool, typer.Option("--personal", hidden=True)] = False,
 ) -> None:
-    """Run the daemon in the foreground."""
+    """Run the daemon in the foreground. Other commands start one in the background when they need it."""
+    if personal and os.fork():
+        os._exit(0)
     from boxd import daemon
 
-    daemon.serve(Home.find(config))
+    if not personal:
+        return daemon.serve(Home.find(config))
+    try:
+        return daemon.serve(Home.find(config), lambda: _tell_the_starter(None))
+    except BoxdError as error:
+        _tell_the_starter(error)
+        raise
+
+
+def _tell_the_starter(error: BoxdError | None) -> None:
+    """The client that started a personal daemon reads its stdout to the end."""
+    with contextlib.suppress(OSError):  # It may have given up.
+        os.write(1, json.dumps({"error": error and error.as_json()}).encode())
+    os.dup2(2, 1)
 
 
 def allow(directory: Annotated[Path, typer.Argument(metavar="DIR", help="It covers all that is under it.")]) -> None:
@@ -39,26 +56,29 @@ def allow(directory: Annotated[Path, typer.Argument(metavar="DIR", help="It cove
     root = os.path.realpath(directory.expanduser())
     if not os.path.isdir(root):
         raise InvalidRequestError(f"{root} is not a directory.", "Create it first, or correct the path.")
+    add_root(root)
+
+
+def config_file() -> Path:
+    """The policy of the daemon that runs here, or else of the one that would be started."""
     if Address.find(None, None).socket is None:
-        raise ForbiddenError("No call can change a daemon's policy.", "Run `boxd allow` on the daemon's own machine.")
-    try:
-        file, running = Path(ask("GET", "/v1/daemon")["config"]), True
-    except BoxError as error:
-        if error.code != "daemon_unavailable" or os.environ.get("BOXD_URL"):
-            raise
-        file, running = Home.find().config, False
+        raise ForbiddenError("No call can change a daemon's policy.", "Run this on the daemon's own machine.")
+    return Path(about["config"]) if (about := ask_if_running("GET", "/v1/daemon")) else Home.find().config
+
+
+def add_root(root: str) -> None:
+    file = config_file()
     added = _add_root(file, root)
     if reason := PathPolicy([], []).protection(root):
         output.note(f"warning: {root} itself is never given to a server: {reason}.")
-    if running:
-        ask("POST", "/v1/daemon/reload")
+    ask_if_running("POST", "/v1/daemon/reload")
     output.note(
         f"{'Added' if added else 'Already there:'} {root} {'to' if added else 'in'} allowed_mount_roots in {file}"
     )
 
 
 def _add_root(file: Path, root: str) -> bool:
-    """Keeps the file's comments, layout, mode and owner, and writes through a link."""
+    """Keeps the file's comments and layout."""
     import tomlkit
 
     text = read_config_text(file, required=False)
@@ -67,24 +87,9 @@ def _add_root(file: Path, root: str) -> bool:
     document = tomlkit.parse(text)
     document.setdefault("allowed_mount_roots", [])
     document["allowed_mount_roots"].append(root)
-    changed, real = tomlkit.dumps(document), file.resolve()
+    changed = tomlkit.dumps(document)
     parse_config(changed, file)
-    try:
-        real.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=real.parent) as scratch:
-            draft = Path(scratch, real.name)
-            with draft.open("xb") as writer:
-                writer.write(changed.encode())
-                writer.flush()
-                os.fsync(writer.fileno())
-            model = real if real.exists() else real.parent
-            if os.geteuid() == 0:
-                os.chown(draft, model.stat().st_uid, model.stat().st_gid)
-            if real.exists():
-                shutil.copymode(real, draft)
-            draft.replace(real)
-    except OSError as error:
-        raise InvalidConfigError(f"Cannot write {file}: {error.strerror}.", "Run this as the file's owner.") from None
+    replace_text(file, changed)
     return True
 
 
@@ -106,10 +111,11 @@ def gc() -> None:
 
 def shutdown() -> None:
     """Stop the daemon and all that it runs."""
-    ask("POST", "/v1/daemon/shutdown")
+    if ask_if_running("POST", "/v1/daemon/shutdown") is None:
+        return output.note("No daemon is running.")
     socket, deadline = Address.find(None, None).socket, time.monotonic() + _SHUTDOWN_WAIT_SEC
     while socket and socket.exists():
         if time.monotonic() > deadline:
             raise BoxError("daemon_unavailable", "run", "The daemon has not stopped yet.", "Look at its output.")
         time.sleep(0.05)
-    output.note("The daemon has stopped." if socket else "The daemon is stopping.")
+    return output.note("The daemon has stopped." if socket else "The daemon is stopping.")

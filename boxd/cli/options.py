@@ -8,11 +8,16 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from boxd.errors import InvalidSpecError
-from boxd.spec.command import parse_command
-from boxd.spec.server import BoxOptions, merge_patch, read_json, unwrap
+from boxd.spec.raw import escape, merge_patch, read_json, unwrap
+
+_SAME_IN_BOX = (
+    *("network", "install_network", "image", "profile", "cpus", "memory_mb", "pids_limit", "read_only_rootfs"),
+    *("session", "session_group", "persist", "exclude_newer"),
+)
+Command = Annotated[list[str] | None, Argument(metavar="[-- COMMAND [ARGS]...]", help="What starts the server.")]
 
 
 @dataclass
@@ -41,6 +46,7 @@ class ServerOptions:
     persist: Annotated[bool | None, Option("--persist/--no-persist", help="Keep HOME across restarts.")] = None
     constraint: Annotated[list[str] | None, Option(help="Hold a dependency back, like 'mcp<2'.")] = None
     exclude_newer: Annotated[str | None, Option(metavar="DATE", help="Ignore later releases.")] = None
+    disable_tool: Annotated[list[str] | None, Option(metavar="TOOL", help="Hide a tool. Repeat it for more.")] = None
     enable: Annotated[bool | None, Option("--enable/--disable", help="Whether clients may use it.")] = None
 
     def changes(self, command: list[str] | None) -> dict[str, Any]:
@@ -58,7 +64,8 @@ class ServerOptions:
             "env": dict(map(_variable, self.env or ())),
             "cwd": self.cwd and _absolute(self.cwd),
             "enabled": self.enable,
-            "box": {key: value for key, value in vars(self).items() if key in BoxOptions.model_fields} | box,
+            "disabled_tools": self.disable_tool or None,
+            "box": {key: getattr(self, key) for key in _SAME_IN_BOX} | box,
         }
         from_file = unwrap(_read_json(self.spec)) if self.spec else {}
         for key in ("box", "env"):
@@ -86,33 +93,6 @@ def with_server_options(command: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
-def anchor_here(spec: dict[str, Any]) -> None:
-    """Make a command that was typed in this directory mean the same to the daemon."""
-    if spec.get("cwd") or spec["box"].get("host_path"):
-        return
-    words = [spec["command"], *spec["args"]]
-    command = parse_command(words)
-    places = [command.directory] if command.directory else [command.project, command.local_tool and command.tool]
-    # With an image, a script that is not here may be the image's.
-    if not command.directory and command.script and (os.path.exists(command.script) or not spec["box"].get("image")):
-        places.append(command.script)
-    for place in filter(None, places):
-        for index, word in enumerate(words):
-            if word == place or (word.startswith("--") and word.partition("=")[2] == place):
-                words[index] = word.removesuffix(place) + _absolute(place)
-                break
-    if "/" in words[0]:
-        words[0] = _absolute(words[0])
-    spec["command"], *spec["args"] = words
-
-    command = parse_command(words)
-    module = command.argv[2].partition(".")[0] if command.argv[:2] == ("python3", "-m") and command.argv[2:] else ""
-    is_here = command.argv[0] == "npm" or command.project == "." or (module and any(Path().glob(f"{module}*")))
-    is_here = is_here or (command.uv_run is not None and not command.script and os.path.exists("pyproject.toml"))
-    if is_here and not (command.directory or command.local_tool) and command.project in (None, "."):
-        spec["cwd"] = os.getcwd()
-
-
 def _absolute(path: str) -> str:
     path, mode = (path[:-3], path[-3:]) if path.endswith((":ro", ":rw")) else (path, "")
     return os.path.abspath(os.path.expanduser(path)) + mode
@@ -122,7 +102,7 @@ def _variable(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals and name not in os.environ:
         raise InvalidSpecError("--env: a variable without a value must be set in this shell.", "Write NAME=VALUE.")
-    return name, value if equals else os.environ[name].replace("${", "$${")
+    return name, value if equals else escape(os.environ[name])
 
 
 def _read_json(path: Path) -> object:

@@ -2,10 +2,11 @@
 
 import json
 import re
+import shlex
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any
 
 import typer
@@ -27,6 +28,15 @@ def result(text: object) -> None:
 
 def note(text: object) -> None:
     print(plain(text), file=sys.stderr, flush=True)
+
+
+def warning(text: str, env: Mapping[str, str] | None = None) -> None:
+    """The daemon writes "$NAME" for a path that is a value of `env`. Whoever gave the value may see it."""
+    note("warning: " + re.sub(r'"\$(\w+)"', lambda name: _path_in((env or {}).get(name[1])) or name[0], text))
+
+
+def _path_in(value: object) -> str | None:
+    return shlex.quote(value) if isinstance(value, str) and re.fullmatch("/[^,:;]*", value) else None
 
 
 def as_json(value: object) -> None:
@@ -57,14 +67,19 @@ def failure(message: str, hint: str, log: str) -> None:
 class Progress:
     """Shows a start's steps. Unless `always`, it keeps quiet about one that has nothing to fetch or install."""
 
-    def __init__(self, *, always: bool = True) -> None:
+    def __init__(self, *, always: bool = True, env: Mapping[str, str] | None = None) -> None:
+        self._env = env
         self._began = time.monotonic()
         self._showing = always
 
     def __call__(self, event: dict[str, Any]) -> None:
+        if event["event"] == "output":
+            _shown.extend(event["lines"])
+            note("\n".join(event["lines"]))
+            return
         self._showing |= event["message"].startswith(("Installing", "Pulling", "Building"))
         if event["event"] == "warning":
-            note(f"warning: {event['message']}")
+            warning(event["message"], self._env)
         elif self._showing:
             _shown.append(event["message"])
             note(f"{time.monotonic() - self._began:5.1f}s  {event['phase']:<8} {event['message']}")

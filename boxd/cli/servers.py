@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import shlex
 import time
 from typing import Annotated, Any
@@ -10,14 +11,14 @@ from typer import Argument, Option
 
 from boxd.cli import output
 from boxd.cli.connection import ask
-from boxd.cli.options import ServerOptions, anchor_here, with_server_options
+from boxd.cli.here import anchor
+from boxd.cli.options import Command, ServerOptions, with_server_options
 from boxd.client import Box
 from boxd.client._address import route
 from boxd.errors import InvalidSpecError
 from boxd.spec.server import BoxOptions, ServerSpec
 
 Name = Annotated[str, Argument(metavar="NAME", help="The server's name.")]
-Command = Annotated[list[str] | None, Argument(metavar="[-- COMMAND [ARGS]...]", help="What starts the server.")]
 
 
 @with_server_options
@@ -25,8 +26,8 @@ def add(name: Name, command: Command = None, *, options: ServerOptions) -> None:
     """Save a server."""
     spec = options.changes(command)
     if command:
-        anchor_here(spec)
-    _saved(ask("PUT", route("servers", name), spec, {"If-None-Match": "*"}))
+        anchor(spec, os.getcwd())
+    _saved(ask("PUT", route("servers", name), spec, {"If-None-Match": "*"}), spec["env"])
 
 
 @with_server_options
@@ -37,14 +38,16 @@ def edit(
     *,
     options: ServerOptions,
 ) -> None:
-    """Change a saved server, and stop its processes. --mount and --constraint add to what it has."""
+    """Change a saved server, and stop its processes. --mount, --constraint and --disable-tool add to what it has."""
     stored, changes = asyncio.run(Box().get(name)), options.changes(command)
     box = changes["box"]
-    if command and not stored["box"].get("host_path") and not stored.get("cwd"):
-        anchor_here(changes)
+    if command:
+        anchor(changes, None if stored["box"].get("host_path") or stored.get("cwd") else os.getcwd())
     removed = [key.removeprefix("box.") for key in unset or ()]
     if options.constraint and "constraints" not in removed:
         box["constraints"] = list(dict.fromkeys(stored["box"].get("constraints", []) + box["constraints"]))
+    if options.disable_tool and "disabled_tools" not in removed:
+        changes["disabled_tools"] = list(dict.fromkeys(stored.get("disabled_tools", []) + options.disable_tool))
     if options.mount and "mounts" not in removed:
         again = {mount.removesuffix(":ro").removesuffix(":rw") for mount in box["mounts"]}
         box["mounts"][:0] = [mount for mount in stored["box"].get("mounts", []) if mount["source"] not in again]
@@ -59,21 +62,19 @@ def edit(
             raise InvalidSpecError(
                 f"--unset: {key!r} is not a key that can be removed.", "Name one like network, cwd or env.NAME."
             )
-    _saved(asyncio.run(Box().patch(name, changes)))
+    _saved(asyncio.run(Box().patch(name, changes)), changes["env"])
 
 
-def _saved(server: dict[str, Any]) -> None:
+def _saved(server: dict[str, Any], env: dict[str, str]) -> None:
     for warning in server["status"]["warnings"]:
-        output.note(f"warning: {warning}")
+        output.warning(warning, env)
     output.note(f"Saved {server['name']}. Try it with `boxd test {shlex.quote(server['name'])}`.")
 
 
 def rm(name: Name) -> None:
     """Remove a server, and stop its processes."""
-    server = asyncio.run(Box().get(name))
     asyncio.run(Box().remove(name))
-    kept = " Its HOME stays on disk until `boxd gc`." if server["box"].get("persist") else ""
-    output.note(f"Removed {name}.{kept}")
+    output.note(f"Removed {name}. If it kept a HOME, that stays on disk until `boxd gc`.")
 
 
 def ls(as_json: output.AsJson = False) -> None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import shlex
+import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
@@ -11,10 +13,10 @@ import typer
 
 from boxd.cli import output
 from boxd.cli.servers import Name
-from boxd.client import BoxError, box_client
+from boxd.client import Box, BoxError, box_client
 from boxd.client._errors import from_json
 from boxd.errors import InvalidRequestError
-from boxd.spec.server import read_json
+from boxd.spec.raw import read_json
 
 if TYPE_CHECKING:
     from mcp import Client
@@ -34,7 +36,7 @@ def test(name: Name, as_json: output.AsJson = False) -> None:
         progress(
             {"event": "progress", "phase": "run", "message": f"{who.strip()} speaks MCP {client.protocol_version}"}
         )
-        return {kind: await _list(client, kind) for kind in ("tools", "resources", "prompts")}
+        return {kind: await list_all(client, kind) for kind in ("tools", "resources", "prompts")}
 
     found = _with_server(name, progress, discover)
     if as_json:
@@ -48,7 +50,7 @@ def test(name: Name, as_json: output.AsJson = False) -> None:
 
 def tools(name: Name, as_json: output.AsJson = False) -> None:
     """List a server's tools."""
-    found = _with_server(name, output.Progress(always=False), lambda client: _list(client, "tools"))
+    found = _with_server(name, output.Progress(always=False), lambda client: list_all(client, "tools"))
     return output.as_json(found) if as_json else output.table(("NAME", "DESCRIPTION"), map(_summary, found))
 
 
@@ -56,7 +58,7 @@ def call(
     name: Name,
     tool: Annotated[str, typer.Argument(metavar="TOOL", help="The tool's name.")],
     arguments: Annotated[str, typer.Argument(metavar="[JSON]", help="Its arguments, as an object.")] = "{}",
-    timeout: Annotated[float, typer.Option(metavar="SECONDS", min=0.001, help="For the call.")] = _REPLY_TIMEOUT_SEC,
+    timeout: Annotated[float | None, typer.Option(metavar="SECONDS", min=0.001, help="For the call.")] = None,
     as_json: output.AsJson = False,
 ) -> None:
     """Call one tool and print its result. Exits with 1 if the tool reports an error."""
@@ -64,8 +66,10 @@ def call(
     if not isinstance(given, dict):
         raise InvalidRequestError("A tool's arguments are a JSON object.", """Write them like '{"name": "value"}'.""")
 
+    began, seconds = time.time(), timeout or asyncio.run(Box().get(name)).get("tool_timeout_sec", _REPLY_TIMEOUT_SEC)
+
     async def run(client: Client) -> dict[str, Any]:
-        return _plain(await client.call_tool(tool, given, read_timeout_seconds=timeout))
+        return _plain(await client.call_tool(tool, given, read_timeout_seconds=seconds))
 
     result = _with_server(name, output.Progress(always=False), run)
     show = output.note if result.get("isError") else output.result
@@ -77,6 +81,10 @@ def call(
         for block in result["content"]:
             show(block["text"] if block["type"] == "text" else f"[{block['type']}: --json shows it]")
     if result.get("isError"):
+        with contextlib.suppress(BoxError):  # Only an admin reads logs.
+            for entry in asyncio.run(Box().logs(name)):
+                if entry["time"] >= began and entry["source"] == "boxd" and "tried to write" in entry["text"]:
+                    output.note(f"hint: {entry['text']}")
         raise typer.Exit(1)
 
 
@@ -88,7 +96,7 @@ def _plain(model: Any) -> dict[str, Any]:
     return dict(model.model_dump(mode="json", by_alias=True, exclude_none=True))
 
 
-async def _list(client: Client, kind: str) -> list[dict[str, Any]]:
+async def list_all(client: Client, kind: str) -> list[dict[str, Any]]:
     items: list[dict[str, Any]] = []
     cursor = None
     for _ in range(_MAX_PAGES if getattr(client.server_capabilities, kind) else 0):
@@ -101,6 +109,11 @@ async def _list(client: Client, kind: str) -> list[dict[str, Any]]:
 
 
 def _with_server(name: str, progress: output.Progress, use: Callable[[Client], Awaitable[T]]) -> T:
+    return with_client(name, lambda: box_client(name, on_progress=progress), use)
+
+
+def with_client(name: str, transport: Callable[[], Any], use: Callable[[Client], Awaitable[T]]) -> T:
+    """Connect in whichever era the server speaks. Every failure becomes a BoxError."""
     from mcp import Client, MCPError
     from mcp.shared.exceptions import RequestTimeoutError
 
@@ -108,7 +121,7 @@ def _with_server(name: str, progress: output.Progress, use: Callable[[Client], A
 
     async def attempt(mode: Literal["legacy", "auto"]) -> T:
         nonlocal connected
-        async with Client(box_client(name, on_progress=progress), mode=mode, validate_tool_results=False) as client:
+        async with Client(transport(), mode=mode, validate_tool_results=False) as client:
             connected = True
             return await use(client)
 

@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+import socket as sockets
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote, urlsplit
 
 from ._errors import BoxError, unavailable
+from ._personal import can_start, own_version, start_daemon
 
 CONNECT_TIMEOUT_SEC = 10
 
@@ -20,6 +21,8 @@ class Address:
     socket: Path | None
     url: str | None
     token: str | None = field(repr=False)
+    # Whether to start the daemon if none answers. Only a home's is ever started, never a URL's.
+    on_demand: bool = False
 
     @classmethod
     def find(cls, url: str | None, token: str | None) -> "Address":
@@ -30,7 +33,7 @@ class Address:
         if token and not re.fullmatch(r"[!-~]+", token):
             raise BoxError("unauthorized", "policy", "The token has characters that no token has.", "Copy it again.")
         if not url:
-            return cls(_home() / "boxd.sock", None, token)
+            return cls(_home() / "boxd.sock", None, token, on_demand=True)
         if url.startswith("unix://"):
             return cls(Path(url.removeprefix("unix://")), None, token)
         with contextlib.suppress(ValueError):
@@ -45,29 +48,45 @@ class Address:
 
     @property
     def headers(self) -> dict[str, str]:
-        return {"Authorization": f"Bearer {self.token}"} if self.token else {}
+        fields = {"Authorization": self.token and f"Bearer {self.token}", "Boxd-Version": own_version()}
+        return {name: value for name, value in fields.items() if value}
 
-    @contextlib.contextmanager
-    def socket_path(self) -> Iterator[str]:
-        """The socket by way of its directory's descriptor, since a socket's own path is limited to 107 bytes."""
+    async def unix_connection(self) -> sockets.socket:
         assert self.socket
-        directory = os.open(self.socket.parent, os.O_PATH)
         try:
-            yield f"/proc/self/fd/{directory}/{self.socket.name}"
-        finally:
-            os.close(directory)
+            return await self._connect()
+        except (FileNotFoundError, ConnectionRefusedError):
+            if not (self.on_demand and can_start(self.socket.parent)):
+                raise
+        return await start_daemon(self.socket.parent, self._connect)
 
     async def open(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         try:
+            if self.socket:
+                return await asyncio.open_unix_connection(sock=await self.unix_connection())
+            parts = urlsplit(self.base)
+            secure = parts.scheme == "https"
             async with asyncio.timeout(CONNECT_TIMEOUT_SEC):
-                if self.socket:
-                    with self.socket_path() as path:
-                        return await asyncio.open_unix_connection(path)
-                parts = urlsplit(self.base)
-                secure = parts.scheme == "https"
                 return await asyncio.open_connection(parts.hostname, parts.port or (443 if secure else 80), ssl=secure)
         except OSError as error:
             raise self.unreachable(error) from None
+
+    async def _connect(self) -> sockets.socket:
+        assert self.socket
+        # By way of its directory's descriptor, since a socket's own path is limited to 107 bytes.
+        directory = os.open(self.socket.parent, os.O_PATH)
+        connection = sockets.socket(sockets.AF_UNIX)
+        try:
+            connection.setblocking(False)
+            async with asyncio.timeout(CONNECT_TIMEOUT_SEC):
+                path = f"/proc/self/fd/{directory}/{self.socket.name}"
+                await asyncio.get_running_loop().sock_connect(connection, path)
+        except BaseException:
+            connection.close()
+            raise
+        finally:
+            os.close(directory)
+        return connection
 
     def unreachable(self, error: OSError) -> BoxError:
         hint = "Start it with `boxd serve`, or set BOXD_URL or BOXD_HOME to the one that runs."

@@ -11,6 +11,7 @@ class Box:
     """Manages a daemon's servers. Every method raises BoxError.
 
     Without `url` the daemon is the one at BOXD_URL, else that of BOXD_HOME, else the user's own.
+    The last two are started if they are not running.
     """
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:

@@ -7,6 +7,7 @@ import contextlib
 import json
 from collections.abc import AsyncIterator, Mapping
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
@@ -78,15 +79,18 @@ async def box_client(
 
 @contextlib.asynccontextmanager
 async def open_relay(
-    address: Address, server: str | Mapping[str, Any], on_progress: _http.Progress | None
+    address: Address,
+    server: str | Mapping[str, Any],
+    on_progress: _http.Progress | None,
+    *,
+    label: str | None = None,
+    subprotocol: str = "mcp",
 ) -> AsyncIterator[ClientConnection]:
     """A connection to a new process of the server, once that runs."""
-    name = (
-        server
-        if isinstance(server, str)
-        else (await _http.request(address, "POST", "/v1/servers", dict(server)))["name"]
-    )
-    relay = await _connect(address, f"{route('servers', name)}/ws?events=true")
+    if not isinstance(server, str):
+        query = f"?label={quote(label, safe='', errors='replace')}" if label else ""
+        server = str((await _http.request(address, "POST", f"/v1/servers{query}", dict(server)))["name"])
+    relay = await _connect(address, f"{route('servers', server)}/ws?events=true", subprotocol)
     try:
         try:
             while not _http.is_done(json.loads(await relay.recv()), on_progress):
@@ -101,25 +105,22 @@ async def open_relay(
             relay.transport.abort()  # Even if the caller is being cancelled.
 
 
-async def _connect(address: Address, path: str) -> ClientConnection:
+async def _connect(address: Address, path: str, subprotocol: str) -> ClientConnection:
     try:
-        with contextlib.ExitStack() as stack:
-            where: dict[str, Any] = (
-                {"unix": True, "path": stack.enter_context(address.socket_path())} if address.socket else {}
-            )
-            return await connect(
-                f"ws{address.base.removeprefix('http')}{path}",
-                subprotocols=[Subprotocol("mcp")],
-                additional_headers=address.headers,
-                compression=None,
-                proxy=None,
-                # The daemon enforces the size limit, and may rightly leave a ping unread while a server is busy.
-                max_size=None,
-                ping_timeout=None,
-                open_timeout=CONNECT_TIMEOUT_SEC,
-                close_timeout=1,
-                **where,
-            )
+        where: dict[str, Any] = {"unix": True, "sock": await address.unix_connection()} if address.socket else {}
+        return await connect(
+            f"ws{address.base.removeprefix('http')}{path}",
+            subprotocols=[Subprotocol(subprotocol)],
+            additional_headers=address.headers,
+            compression=None,
+            proxy=None,
+            # The daemon enforces the size limit, and may rightly leave a ping unread while a server is busy.
+            max_size=None,
+            ping_timeout=None,
+            open_timeout=CONNECT_TIMEOUT_SEC,
+            close_timeout=1,
+            **where,
+        )
     except InvalidStatus as refusal:
         raise from_reply(refusal.response.status_code, bytes(refusal.response.body)) from None
     except OSError as error:

@@ -106,7 +106,7 @@ class Environments:
             try:
                 await session.place(trees)
                 env = {"LANG": "C.UTF-8", "TMPDIR": f"{SCRATCH}/tmp", **settings.env}
-                shop = Workshop(session, plan, image.name, environment, project, env, report)
+                shop = Workshop(session, plan, image, environment, project, env, report)
                 for part in recipe.parts:
                     await part.install(shop)
             finally:

@@ -94,10 +94,10 @@ class PythonRecipe:
         options = []
         for option, _, value in (word.partition("=") for word in self.options):
             if option not in _PIP_OPTIONS:
-                raise _needs_uv(option, shop.image)
+                raise _needs_uv(option, shop.image.name)
             options.append(f"{_PIP_OPTIONS[option]}={value}")
         if chosen := [word for word in self.sync or () if word not in ("--no-dev", "--frozen", "--locked")]:
-            raise _needs_uv(chosen[0], shop.image)
+            raise _needs_uv(chosen[0], shop.image.name)
         # A Python's own pip is used through the system's packages, which saves installing one.
         python = f"python{self.python}" if self.python and self.python[0].isdigit() else self.python or "python3"
         await shop.run(python, "-m", "venv", "--system-site-packages", "--without-pip", venv)

@@ -23,7 +23,7 @@ from boxd.spec.config import InstallConfig
 _PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
 _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "GIT_SSL_CAINFO")
 _SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
-_UV_PASSED = re.compile(r"UV_(INDEX_.+_(USERNAME|PASSWORD)|INDEX_STRATEGY|HTTP_TIMEOUT)")
+_UV_PASSED = re.compile(r"UV_(INDEX_[A-Z0-9_]+_(USERNAME|PASSWORD)|INDEX_STRATEGY|HTTP_TIMEOUT)")
 _SECRET_NAME = re.compile(r"(?i)token|password|secret|auth|key")
 _QUIET = {
     "NO_COLOR": "1",

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from boxd.errors import InstallFailedError
 from boxd.policy.plan import Plan
-from boxd.sandbox import TREES, Exit, Launch, Report, Session
+from boxd.sandbox import TREES, Exit, Image, Launch, Report, Session
 
 SCRATCH = f"{TREES}/scratch"
 TOOLS = f"{TREES}/tools"
@@ -31,7 +31,7 @@ class Layout:
 class Workshop:
     session: Session
     plan: Plan
-    image: str
+    image: Image
     # Where the environment and the project are, here and when the server runs.
     environment: str
     project: str
@@ -70,13 +70,13 @@ class Workshop:
             setting = "memory_mb" if ending.hit_memory_limit else "pids_limit"
             return f"The install ran into its own limit. Raise {setting} under [install] in boxd.toml."
         if ending.status == 127:
-            return f"The image {self.image} has no `{program}`. Set box.image to one that has, or remove box.image."
+            return f"The sandbox ({self.image.name}) has no `{program}`. {self.image.remedy}"
         if (
             "No interpreter found" in output
             or "Python requirement" in output
             or "requires a different Python" in output
         ):
-            return f"The image {self.image} lacks the Python that is needed. Set box.image to one that has it."
+            return f"The sandbox ({self.image.name}) lacks the Python that is needed. {self.image.remedy}"
         if "not a workspace member" in output:
             return "Set box.host_path to the root of the workspace, which must be under a mount root."
         if "Failed to build" in output and f"file://{self.project}" in output:

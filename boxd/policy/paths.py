@@ -3,7 +3,6 @@
 import os
 import posixpath
 import pwd
-import shlex
 import stat
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from boxd.errors import InvalidSpecError, MountNotAllowedError
+from boxd.errors import InvalidSpecError, MountNotAllowedError, OutsideRootsError
 
 _SYSTEM = (
     *("/proc", "/sys", "/dev", "/run", "/etc", "/boot"),
@@ -45,6 +44,12 @@ def within(path: str, directory: str) -> bool:
 
 def normal(path: str) -> str:
     return posixpath.normpath("/" + path.lstrip("/"))
+
+
+def directory_of(path: str) -> str:
+    """The narrowest mount root that admits `path`."""
+    resolved = os.path.realpath(path)
+    return posixpath.dirname(resolved) if os.path.isfile(resolved) else resolved
 
 
 def opened_path(descriptor: int) -> str:
@@ -142,10 +147,9 @@ class PathPolicy:
                 "Name a narrower directory, or copy what the server needs into one of its own.",
             )
         if not self.under_a_root(resolved):
-            directory = posixpath.dirname(resolved) if os.path.isfile(resolved) else resolved
-            raise MountNotAllowedError(
-                f"{field}: {shown} is outside allowed_mount_roots ({', '.join(self._roots) or 'none are set'}).",
-                f"If servers may be given it, run `boxd allow {shlex.quote(directory)}`.",
+            roots = ", ".join(self._roots) or "none are set"
+            raise OutsideRootsError(
+                f"{field}: {shown} is outside allowed_mount_roots ({roots}).", directory_of(resolved)
             )
 
 

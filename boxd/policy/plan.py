@@ -8,6 +8,16 @@ from boxd.spec.command import Command
 
 
 @dataclass(frozen=True)
+class Abilities:
+    """What the backend can do. A spec that needs more is refused."""
+
+    images: bool
+    shared_sessions: bool
+    # Whether it can run a process as a user other than the daemon's.
+    any_user: bool
+
+
+@dataclass(frozen=True)
 class Limits:
     cpus: float
     memory_mb: int
@@ -42,6 +52,8 @@ class SessionPlan:
     mounts: tuple[Mount, ...] = ()
     # The owner of the mounts. Without mounts the backend chooses the user.
     user: User | None = None
+    # Whether the server is the image's entry point. The image then needs no shell.
+    entry_point: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,6 +72,8 @@ class Plan:
     # None runs the image's entry point, with `args`.
     command: Command | None
     args: tuple[str, ...]
+    # Stands in for the image's entry point.
+    entrypoint: str | None
     env: Mapping[str, str] = field(repr=False)
     # A path in the project or in a mount, as the host spells it, or one in the image.
     cwd: str | None

@@ -4,35 +4,50 @@ import itertools
 import json
 import os
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from boxd.errors import InvalidSpecError, MountNotAllowedError, ProfileViolationError
-from boxd.policy import acl
+from pydantic import ValidationError
+
+from boxd.errors import BackendUnavailableError, InvalidSpecError, MountNotAllowedError, ProfileViolationError
+from boxd.policy import acl, needs
 from boxd.policy.paths import PathPolicy, check_target, within
-from boxd.policy.plan import Limits, Mount, Plan, SessionPlan, User
+from boxd.policy.plan import Abilities, Limits, Mount, Plan, Project, SessionPlan, User
 from boxd.policy.project import find_project
-from boxd.spec.command import parse_command
+from boxd.spec.command import Command, parse_command
 from boxd.spec.config import Config
+from boxd.spec.docker_run import DockerRun, is_docker, read_docker_run
+from boxd.spec.forms import plain_line
+from boxd.spec.model import describe
 from boxd.spec.profile import Profile
-from boxd.spec.server import BoxOptions, ServerSpec, unescape
+from boxd.spec.raw import unescape
+from boxd.spec.server import BoxOptions, ServerSpec
 
 
-def make_plan(name: str, spec: ServerSpec, config: Config, own_files: Iterable[Path]) -> Plan:
+def make_plan(name: str, spec: ServerSpec, config: Config, own_files: Iterable[Path], abilities: Abilities) -> Plan:
     """Check a spec against the policy as it stands now. This reads the file system."""
-    profile, box = _apply_profile(spec.box, config)
+    command, run = _read_command(spec)
+    profile, box = _apply_profile(_asked_of(spec.box, run), config)
     # The default profile sets these, and every profile inherits from it.
     assert box.cpus and box.memory_mb and box.pids_limit and box.startup_timeout_sec
+    image = box.image or config.image
+    if not abilities.images and (image or not box.read_only_rootfs):
+        asked = f"The image {image}" if image else "box.read_only_rootfs = false"
+        raise BackendUnavailableError(
+            f"{asked} needs Docker, and this daemon uses bubblewrap, which runs the host's own programs.",
+            "Install Docker Engine (on Debian, `sudo apt-get install docker.io`), join the docker group and run "
+            "`boxd shutdown`. `boxd doctor` tells why it is not in use.",
+            phase="policy",
+        )
     paths = PathPolicy(config.allowed_mount_roots, own_files)
-    args = tuple(map(unescape, spec.args))
-    command = parse_command([spec.command, *args]) if spec.command else None
 
     mounts = []
     for index, mount in enumerate(box.mounts or ()):
         field, writable = f"box.mounts.{index}", mount.mode == "rw"
         source = paths.check(mount.source, field, writable=writable)
         mounts.append(Mount(source, check_target(mount.target or mount.source, field), writable))
-    project, cwd = find_project(command, spec.cwd, box, mounts, paths)
+    project, cwd = find_project(command, spec.cwd, box, mounts, paths) if not run.box or box.host_path else (None, None)
     if project and "host_path" in profile.locked and project.source.written != profile.defaults.host_path:
         raise ProfileViolationError(
             f"box.host_path: the profile locks it, and the command needs {project.source.written}.",
@@ -42,20 +57,11 @@ def make_plan(name: str, spec: ServerSpec, config: Config, own_files: Iterable[P
         mounts.insert(0, Mount(project.source, check_target(project.source.written, "box.host_path"), writable=True))
     _check_nesting(mounts)
 
-    user = _owner(mounts, persist=bool(box.persist))
-    warnings = []
-    if user and user.uid == 0:
-        warnings.append(
-            "This server runs as root (without capabilities), because root owns its mounts. "
-            "To avoid that, give them to another user with chown."
-        )
-    if project and project.script and "node_modules" not in project.script:
-        script = f"{project.source.written}/{project.script}"
-        if not any(os.path.exists(script + ending) for ending in ("", ".js")):
-            warnings.append(f"{script} does not exist. Correct the path, or build the project first.")
+    user = _owner(mounts, persist=bool(box.persist)) if abilities.any_user else _daemons_user(mounts)
     private = box.session == "private" or bool(mounts or box.persist) or not box.read_only_rootfs
+    private = private or not abilities.shared_sessions
     session = SessionPlan(
-        image=box.image or config.image,
+        image=image,
         network=box.network == "on",
         limits=Limits(box.cpus, box.memory_mb, box.pids_limit),
         private=private,
@@ -64,13 +70,15 @@ def make_plan(name: str, spec: ServerSpec, config: Config, own_files: Iterable[P
         group=box.session_group,
         mounts=tuple(mounts),
         user=user,
+        entry_point=command is None,
     )
-    return Plan(
+    plan = Plan(
         name=name,
         command=command,
-        args=args,
-        env={key: unescape(value) for key, value in spec.env.items()},
-        cwd=cwd,
+        args=tuple(run.args),
+        entrypoint=run.entrypoint,
+        env=run.env,
+        cwd=run.cwd or cwd,
         project=project,
         session=session,
         persist=bool(box.persist),
@@ -78,8 +86,47 @@ def make_plan(name: str, spec: ServerSpec, config: Config, own_files: Iterable[P
         constraints=tuple(box.constraints or ()),
         exclude_newer=box.exclude_newer,
         startup_timeout_sec=box.startup_timeout_sec,
-        warnings=tuple(warnings),
+        warnings=(),
     )
+    lacking = needs.warnings(plan, needs.find_needs(plan, paths), paths)
+    return replace(plan, warnings=(*run.warnings, *_warnings(user, project), *lacking))
+
+
+def _read_command(spec: ServerSpec) -> tuple[Command | None, DockerRun]:
+    """The command, unless the server is an image's entry point; and all else that the command line says."""
+    args, env = list(map(unescape, spec.args)), {key: unescape(value) for key, value in spec.env.items()}
+    if not spec.command:
+        return None, DockerRun(args=args, env=env)
+    line = plain_line([spec.command, *args])
+    if not is_docker(line.argv):
+        return parse_command(line.argv), DockerRun(env=env | line.env)
+    run = read_docker_run(line.argv)
+    return None, replace(run, env=env | line.env | run.env)
+
+
+def _asked_of(box: BoxOptions, run: DockerRun) -> BoxOptions:
+    """The spec's options win over those of its `docker run` line, and both have their mounts."""
+    if not run.box:
+        return box
+    own = box.model_dump(exclude_none=True)
+    mounts = [*run.box.get("mounts", ()), *own.get("mounts", ())]
+    try:
+        ServerSpec.model_validate({"command": "docker", "env": dict.fromkeys(run.env, "")})
+        return BoxOptions.model_validate(run.box | own | {"mounts": mounts or None})
+    except ValidationError as error:
+        raise InvalidSpecError(f"args: in the `docker run` line, {describe(error)}", "Correct that option.") from None
+
+
+def _warnings(user: User | None, project: Project | None) -> Iterator[str]:
+    if user and user.uid == 0:
+        yield (
+            "This server runs as root (without capabilities), because root owns its mounts. "
+            "To avoid that, give them to another user with chown."
+        )
+    if project and project.script and "node_modules" not in project.script:
+        script = f"{project.source.written}/{project.script}"
+        if not any(os.path.exists(script + ending) for ending in ("", ".js")):
+            yield f"{script} does not exist. Correct the path, or build the project first."
 
 
 def _apply_profile(asked: BoxOptions, config: Config) -> tuple[Profile, BoxOptions]:
@@ -146,3 +193,17 @@ def _owner(mounts: Sequence[Mount], *, persist: bool) -> User | None:
             f"Run `chown -R {os.geteuid()} {shlex.quote(leader.resolved)}`, or mount a directory for the data instead.",
         )
     return User(leader.uid, leader.gid)
+
+
+def _daemons_user(mounts: Sequence[Mount]) -> User | None:
+    """Where a process can only be the daemon's user, that user must have the mounts' permissions."""
+    for mount in mounts:
+        source = mount.source
+        if not os.access(source.resolved, os.R_OK | os.W_OK * mount.writable | os.X_OK * source.is_directory):
+            uid, path = os.geteuid(), shlex.quote(source.resolved)
+            raise MountNotAllowedError(
+                f"box.mounts: the process runs as the daemon's user (uid {uid}), who may not "
+                f"{'write' if mount.writable else 'read'} {source.written}.",
+                f"Run `chown -R {uid} {path}`, or `setfacl -R -m u:{uid}:{'rwX' if mount.writable else 'rX'} {path}`.",
+            )
+    return User(os.geteuid(), os.getegid()) if mounts else None

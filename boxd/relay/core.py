@@ -1,16 +1,17 @@
 """The relay's rules, free of I/O. It notes which requests are open, and forwards the original text."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from boxd.errors import BoxdError, CapacityError, MessageTooLargeError
+from boxd.errors import BOXD_ERROR, BoxdError, CapacityError, MessageTooLargeError
+from boxd.relay.tools import hide_tools, may_pass
 from boxd.spec.config import MEGABYTE
 
-# Outside the range that JSON-RPC and MCP reserve.
-BOXD_ERROR = -31000
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
+INVALID_PARAMS = -32602
 MAX_OPEN_REQUESTS = 10_000
 MAX_ID_CHARS = 1024
 
@@ -30,10 +31,12 @@ class Routed:
 class Exchange:
     """The traffic between one client and its process."""
 
-    def __init__(self, max_message_bytes: int) -> None:
+    def __init__(self, max_message_bytes: int, allows_tool: Callable[[str], bool] | None = None) -> None:
+        self._allows_tool = allows_tool
         self._cap = max_message_bytes
         self._partial = bytearray()
-        self._open: dict[RequestId, None] = {}
+        # With each one's method.
+        self._open: dict[RequestId, object] = {}
         self.server_spoke = False
         # Set when a line has passed twice the cap. Nothing more from the server can then be understood.
         self.overflowed = False
@@ -42,6 +45,11 @@ class Exchange:
     def waiting(self) -> bool:
         return bool(self._open)
 
+    @property
+    def owed_replies(self) -> bool:
+        """Like `waiting`, but for subscriptions, which stay open as long as the client does."""
+        return any(method != "subscriptions/listen" for method in self._open.values())
+
     def from_client(self, frame: str) -> Routed:
         routed = Routed()
         messages = _messages(frame)
@@ -49,6 +57,14 @@ class Exchange:
             code, text = (PARSE_ERROR, "Parse error") if messages is None else (INVALID_REQUEST, "Invalid Request")
             routed.to_client.append(_reply(None, {"code": code, "message": text}))
             return routed
+        if self._allows_tool:
+            # What was parsed is forwarded, so that the server cannot read the frame differently.
+            refused = [message for message in messages if not may_pass(message, self._allows_tool)]
+            unknown = {"code": INVALID_PARAMS, "message": "Unknown tool: it is not enabled for this server."}
+            routed.to_client += [_reply(request, unknown) for request in _asked(refused)]
+            if not (messages := [message for message in messages if may_pass(message, self._allows_tool)]):
+                return routed
+            frame = _dump(messages, like=frame)
         # In valid JSON a raw line break can only stand between tokens.
         line = frame.replace("\n", " ").replace("\r", " ").encode()
         requests = _asked(messages)
@@ -61,7 +77,7 @@ class Exchange:
             crowded = CapacityError(f"{MAX_OPEN_REQUESTS} requests are open.", "Wait for replies.", phase="run")
             routed.to_client += [error_reply(request, crowded) for request in requests]
         else:
-            self._open |= dict.fromkeys(requests)
+            self._open |= {each["id"]: each["method"] for each in messages if "method" in each and _has_id(each)}
             self._note_cancellations(messages)
             routed.to_server.append(line + b"\n")
         return routed
@@ -100,6 +116,8 @@ class Exchange:
             routed.to_log.append(text)
             return
         self.server_spoke = True
+        if self._allows_tool and hide_tools(messages, self._allows_tool):
+            text = _dump(messages, like=text)
         answered = _answered(messages)
         for request in answered:
             self._open.pop(request, None)
@@ -125,6 +143,10 @@ def error_reply(request: RequestId, error: BoxdError) -> str:
 
 def _reply(request: RequestId | None, error: Message) -> str:
     return json.dumps({"jsonrpc": "2.0", "id": request, "error": error})
+
+
+def _dump(messages: list[Message], *, like: str) -> str:
+    return json.dumps(messages if like.lstrip().startswith("[") else messages[0], separators=(",", ":"))
 
 
 def _line(text: str) -> bytes:

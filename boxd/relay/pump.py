@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 import json
+import time
 from typing import Protocol
 
 from boxd import __version__
-from boxd.errors import BoxdError, MessageTooLargeError, StoppedError
+from boxd.errors import BoxdError, InputEndedError, MessageTooLargeError, StoppedError
 from boxd.relay.core import Exchange, Routed
 from boxd.runtime.process import GRACE_SEC, Process
 from boxd.spec.config import MEGABYTE, DaemonLimits
@@ -16,6 +17,10 @@ _HELD_BYTES = 4 * MEGABYTE
 # A server can fail before its client has asked anything, and a client that probes asks twice. Both should hear why.
 _FIRST_REQUEST_WAIT_SEC = 5.0
 _NEXT_REQUEST_WAIT_SEC = 1.0
+# After the end of a client's input.
+LAST_REPLIES_WAIT_SEC = 300
+# A longer reply is no error message, and is not worth searching.
+_OVERHEARD_CHARS = 4096
 
 
 class Client(Protocol):
@@ -27,11 +32,14 @@ class Client(Protocol):
 
 
 class Relay:
-    def __init__(self, client: Client, process: Process, limits: DaemonLimits) -> None:
+    def __init__(self, client: Client, process: Process, limits: DaemonLimits, *, linger: bool = True) -> None:
+        """`linger` keeps the connection for a moment after a failed start, so that a first request can be told why."""
+        self._linger = linger
+        self._input_ended = asyncio.Event()
         self._client = client
         self._process = process
         self._patience_sec = limits.client_timeout_sec
-        self._exchange = Exchange(limits.max_message_mb * MEGABYTE)
+        self._exchange = Exchange(limits.max_message_mb * MEGABYTE, process.spec.tool_filter())
         self._held: list[bytes] | None = []
         self._flowing = asyncio.Event()
         self._error: BoxdError | None = None
@@ -40,6 +48,7 @@ class Relay:
     async def run(self) -> BoxdError | None:
         """Relay until the client leaves, or until the process ends, which gives the reason."""
         pumps = asyncio.create_task(self._from_client()), asyncio.create_task(self._from_server())
+        finishing = asyncio.create_task(self._finish())
         try:
             done, _ = await asyncio.wait(pumps, return_when=asyncio.FIRST_COMPLETED)
             for pump in done:
@@ -47,9 +56,22 @@ class Relay:
             return self._error
         finally:
             self._process.release()
-            for pump in pumps:
-                pump.cancel()
-            await asyncio.wait(pumps)
+            for task in (*pumps, finishing):
+                task.cancel()
+            await asyncio.wait([*pumps, finishing])
+
+    def end_input(self) -> None:
+        """The client will send nothing more, and still wants its replies."""
+        self._input_ended.set()
+
+    async def _finish(self) -> None:
+        # A server on the official SDKs drops the calls it is working on when its stdin ends, so that must wait.
+        await self._input_ended.wait()
+        await self._flowing.wait()
+        deadline = time.monotonic() + LAST_REPLIES_WAIT_SEC
+        while self._exchange.owed_replies and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+        self._process.stop(InputEndedError())
 
     async def _from_client(self) -> None:
         held_bytes = 0
@@ -82,7 +104,8 @@ class Relay:
         replies = self._exchange.fail(self._error)
         self._told |= bool(replies)
         await self._deliver(Routed(to_client=replies), "boxd")
-        if not self._exchange.server_spoke and not isinstance(self._error, StoppedError | MessageTooLargeError):
+        on_purpose = isinstance(self._error, StoppedError | MessageTooLargeError)
+        if self._linger and not self._exchange.server_spoke and not on_purpose:
             for _ in range(int(_FIRST_REQUEST_WAIT_SEC / _NEXT_REQUEST_WAIT_SEC)):
                 told_in_time = self._told
                 await asyncio.sleep(_NEXT_REQUEST_WAIT_SEC)
@@ -95,6 +118,9 @@ class Relay:
             routed = self._exchange.from_server(data)
             if self._exchange.server_spoke:
                 self._process.answered()
+            for frame in routed.to_client:
+                if len(frame) < _OVERHEARD_CHARS and ('"error"' in frame or '"isError"' in frame):
+                    self._process.overhear(frame)
             await self._deliver(routed, "stdout")
             if self._exchange.overflowed:
                 self._process.stop(self._exchange.too_large("server"))

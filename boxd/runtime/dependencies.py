@@ -15,7 +15,7 @@ from boxd.policy.paths import normal, within
 from boxd.policy.plan import Plan
 from boxd.runtime.jobs import Jobs
 from boxd.runtime.journal import Journal
-from boxd.runtime.logs import Cleaner
+from boxd.runtime.logs import UNSAVED_PREFIX, Cleaner
 from boxd.sandbox import Image, Report
 from boxd.spec.config import Config
 from boxd.store import UNCLAIMED, UNSAVED, Binding, Store
@@ -58,7 +58,7 @@ class Dependencies:
         except BoxdError:
             if not (usable and _server_can_write(plan, [])):
                 raise
-            journal.warn(f"{_DUE} {_how_to_update(plan, saved=saved)}")
+            journal.warn(f"{_DUE} {_how_to_update(plan)}")
             return had
 
         if last and usable and last.recipe == recipe.digest:
@@ -66,8 +66,8 @@ class Dependencies:
         elif last and _may_be_tampered_with(plan, recipe, last):
             # Otherwise a server with no network could have code of its choice run where there is one.
             if not usable:
-                raise InstallFailedError(_DUE, _how_to_update(plan, saved=saved))
-            journal.warn(f"{_DUE} {_how_to_update(plan, saved=saved)}")
+                raise InstallFailedError(_DUE, _how_to_update(plan))
+            journal.warn(f"{_DUE} {_how_to_update(plan)}")
             return had
         else:
             cached = map(self._environments.find, self._store.environments_for(recipe.digest, image.id))
@@ -78,16 +78,19 @@ class Dependencies:
         journal.enter("install", "The dependencies are installed" if environment else "There is nothing to install")
         return environment
 
-    async def renew(self, plan: Plan, image: Image, journal: Journal) -> tuple[Environment | None, Callable[[], None]]:
+    async def renew(
+        self, plan: Plan, image: Image, journal: Journal, *, saved: bool
+    ) -> tuple[Environment | None, Callable[[], None]]:
         """Resolve afresh. No server gets the result until the function given with it is called."""
         recipe = await in_thread(make_recipe, plan)
         environment = await self._install(plan, recipe, image, journal, on_trial=True)
 
         def adopt() -> None:
-            # An unsaved server has no name to update it by, so it follows a saved one with the same request.
-            for server in (plan.name, UNSAVED):
-                if server != UNSAVED or self._store.binding(UNSAVED, request_digest(plan)):
-                    self._store.bind(_binding(server, plan, recipe, image, environment))
+            if saved:
+                self._store.bind(_binding(plan.name, plan, recipe, image, environment))
+            # An unsaved server may have no name to update it by, so it follows a saved one with the same request.
+            if not saved or self._store.binding(UNSAVED, request_digest(plan)):
+                self._store.bind(_binding(UNSAVED, plan, recipe, image, environment))
 
         return environment, adopt
 
@@ -130,10 +133,10 @@ def _binding(server: str, plan: Plan, recipe: Recipe, image: Image, environment:
     return Binding(server, request_digest(plan), recipe.digest, image.id, environment_id, time.time())
 
 
-def _how_to_update(plan: Plan, *, saved: bool) -> str:
-    if saved:
-        return f"Review the project's changes, then run `boxd update {shlex.quote(plan.name)}`."
-    return "Review the project's changes, save the same spec with `boxd add`, and run `boxd update` on it."
+def _how_to_update(plan: Plan) -> str:
+    if plan.name.startswith(UNSAVED_PREFIX):
+        return "Review the project's changes, run it once with `boxd run --name NAME`, then run `boxd update NAME`."
+    return f"Review the project's changes, then run `boxd update {shlex.quote(plan.name)}`."
 
 
 def _may_be_tampered_with(plan: Plan, recipe: Recipe, last: Binding) -> bool:

@@ -29,6 +29,8 @@ class Journal:
         self.phase: Phase = "policy"
         self.timeout_sec = 0.0
         self.deadline = 0.0
+        # Also given the server's own output, and the warnings that come once it runs.
+        self.on_output: Listener | None = None
         self._logs = logs
         self._listener = listener
         self._clean = Cleaner(secrets)
@@ -47,7 +49,8 @@ class Journal:
 
     def warn(self, message: str) -> None:
         self.note(message)
-        self._listener({"event": "warning", "phase": self.phase, "message": message})
+        listener = self.on_output if self.on_output and self.phase in ("start", "run") else self._listener
+        listener({"event": "warning", "phase": self.phase, "message": self._clean(message)})
 
     def note(self, message: str) -> None:
         if self._logs:
@@ -58,6 +61,8 @@ class Journal:
         self._tail.extend(kept)
         if self._logs and kept:
             self._logs.write(self.server, source, kept)
+        if self.on_output and kept and self.phase in ("start", "run"):
+            self.on_output({"event": "output", "lines": kept})
         return kept
 
     def printed(self) -> str:

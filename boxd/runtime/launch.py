@@ -54,6 +54,10 @@ def make_launch(
 def _argv(
     plan: Plan, image: Image, environment: Environment | None, root: str, staged: Callable[[str], str]
 ) -> tuple[str, ...]:
+    if plan.entrypoint is not None:
+        if not plan.entrypoint and not plan.args:
+            raise InvalidSpecError("args: with an empty --entrypoint there is nothing to run.", "Add a command.")
+        return tuple(filter(None, [plan.entrypoint])) + plan.args
     if plan.command is None:
         if not image.entrypoint and not image.default_args:
             raise InvalidSpecError(f"command: the image {image.name} has no entry point.", "Give a command.")

@@ -20,6 +20,8 @@ MAX_FILE_BYTES = 1024 * 1024
 # Shorter values, such as "1" or "true", would mask half of every log.
 MIN_MASKED_CHARS = 6
 _FOLLOWER_BACKLOG = 1000
+# Generated names start with this. Their logs go with the daemon.
+UNSAVED_PREFIX = "unsaved-"
 _UNPRINTABLE = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 Entry = dict[str, Any]
@@ -49,6 +51,8 @@ class Logs:
         self._directory = directory
         self._followers: defaultdict[str, set[asyncio.Queue[Entry | None]]] = defaultdict(set)
         directory.mkdir(exist_ok=True)
+        for file in directory.glob(f"{UNSAVED_PREFIX}*"):
+            file.unlink()
 
     def write(self, server: str, source: str, lines: Sequence[str]) -> None:
         now = round(time.time(), 3)
@@ -96,12 +100,13 @@ class Logs:
         for file in self._files(server):
             file.unlink(missing_ok=True)
 
-    def keep_only(self, servers: Iterable[str]) -> None:
-        for file in set(self._directory.iterdir()) - {file for server in servers for file in self._files(server)}:
-            file.unlink()
+    def exists(self, server: str) -> bool:
+        return any(file.exists() for file in self._files(server))
 
     def _files(self, server: str) -> tuple[Path, Path]:
-        stem = self._directory / file_name(server)
+        stem = self._directory / (
+            server if re.fullmatch(f"{UNSAVED_PREFIX}[0-9a-f]{{12}}", server) else file_name(server)
+        )
         return stem.with_suffix(".1"), stem.with_suffix(".log")
 
 

@@ -27,6 +27,7 @@ class Prepared:
     session_id: str
     session: Session
     launch: Launch
+    image: Image
     installed: bool
     # For a trial of freshly resolved dependencies: makes them the server's.
     adopt: Callable[[], None] | None
@@ -44,6 +45,10 @@ class Preparer:
         self.dependencies = Dependencies(Environments(state, backend), store, config, self._tasks)
         self.sessions = Sessions(backend, config)
 
+    @property
+    def busy(self) -> bool:
+        return bool(self._tasks)
+
     @contextlib.asynccontextmanager
     async def prepared(
         self, plan: Plan, journal: Journal, *, saved: bool, trial: bool = False
@@ -51,7 +56,7 @@ class Preparer:
         """Room in a session that has the server's files, kept until the block ends."""
         for warning in plan.warnings:
             journal.warn(warning)
-        image = await self._image(plan.session.image, journal)
+        image = await self._image(plan, journal)
         journal.start_clock(plan.startup_timeout_sec)
         async with contextlib.AsyncExitStack() as kept:
             with self.dependencies.hold():
@@ -64,12 +69,12 @@ class Preparer:
 
                     journal.enter("install")
                     if trial:
-                        environment, adopt = await self.dependencies.renew(plan, image, journal)
+                        environment, adopt = await self.dependencies.renew(plan, image, journal, saved=saved)
                     else:
                         environment, adopt = await self.dependencies.choose(plan, image, journal, saved=saved), None
 
                     journal.enter("session")
-                    home = self._homes / file_name(plan.name) if plan.persist else None
+                    home = self._home(plan.name, saved=saved) if plan.persist else None
                     if home:
                         home.mkdir(mode=0o700, exist_ok=True)
                     launch = make_launch(plan, image, environment, stage, home)
@@ -80,16 +85,16 @@ class Preparer:
                     journal.enter(
                         "session", f"Session {session_id} ({'private' if plan.session.private else 'shared'})"
                     )
-            yield Prepared(session_id, session, launch, environment is not None, adopt)
+            yield Prepared(session_id, session, launch, image, environment is not None, adopt)
 
     async def build_image(self, base: str | None, journal: Journal, *, fresh: bool) -> Image:
         journal.enter("image")
         key = ("build", base, fresh) if base or fresh else None
         return await self._fetch(key, lambda report: self._backend.build_image(base, report, fresh=fresh), journal)
 
-    def set_home_aside(self, name: str) -> None:
+    def set_home_aside(self, name: str, *, saved: bool) -> None:
         """A later server of the same name must not inherit the data, and only `collect` deletes it."""
-        home = self._homes / file_name(name)
+        home = self._home(name, saved=saved)
         if home.exists():
             home.rename(self._homes / f"removed-{time.time_ns()}-{home.name}")
 
@@ -101,15 +106,20 @@ class Preparer:
         for stage in self._stages.all():
             if not self.dependencies.held:
                 await stage.empty()
+        await self._backend.collect()
         return {"sessions": await self.sessions.close_idle(), "environments": environments, "homes": len(homes)}
 
     async def close(self) -> None:
         await self._tasks.close()
         await self.sessions.close()
 
-    async def _image(self, name: str | None, journal: Journal) -> Image:
+    def _home(self, name: str, *, saved: bool) -> Path:
+        # A label that happens to be a saved server's name must not open that server's data.
+        return self._homes / (file_name(name) if saved else f"run-{file_name(name)}")
+
+    async def _image(self, plan: Plan, journal: Journal) -> Image:
         journal.enter("image")
-        image = await self._backend.find_image(name)
+        name, image = plan.session.image, await self._backend.find_image(plan)
         image = image or await self._fetch(name, lambda report: self._backend.fetch_image(name, report), journal)
         journal.enter("image", f"Using {image.name}")
         return image

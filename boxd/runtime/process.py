@@ -2,20 +2,20 @@
 
 import asyncio
 import contextlib
-import re
 import secrets
-import signal
 import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Literal
 
 from boxd import sandbox
-from boxd.errors import BoxdError, OutOfMemoryError, ProcessExitedError, ShuttingDownError, StoppedError
+from boxd.errors import BoxdError, ShuttingDownError, StoppedError
 from boxd.policy.plan import Plan
+from boxd.runtime.advice import explain_exit, explain_refused_write
 from boxd.runtime.journal import Journal
 from boxd.runtime.preparer import Prepared
 from boxd.sandbox.lines import OutputLines
+from boxd.spec.server import ServerSpec
 from boxd.tasks import Tasks, to_the_end
 
 # After the end of stdin, and again after SIGTERM.
@@ -28,12 +28,17 @@ Preparation = Callable[[], AbstractAsyncContextManager[tuple[Plan, Prepared]]]
 class Process:
     """The runtime owns it. Whoever asked for it must call `release`."""
 
-    def __init__(self, journal: Journal, prepare: Preparation, tasks: Tasks) -> None:
+    def __init__(self, server: str, spec: ServerSpec, journal: Journal, prepare: Preparation, tasks: Tasks) -> None:
         self.id = secrets.token_hex(4)
+        self.server = server
+        self.spec = spec
         self.journal = journal
         self.created_at = time.time()
         self.state: Literal["preparing", "starting", "running", "stopping"] = "preparing"
         self.prepared: Prepared | None = None
+        self.exit_status: int | None = None
+        self._plan: Plan | None = None
+        self._warned = False
         self._handle: sandbox.Process | None = None
         self._reason: BoxdError | None = None
         self._grace_sec = GRACE_SEC
@@ -91,6 +96,16 @@ class Process:
             self.state = "running"
             self.journal.phase = "run"
 
+    def overhear(self, text: str) -> None:
+        """Warn, once, if what the server said tells of a write that the sandbox refused."""
+        if self._plan and not self._warned and (advice := explain_refused_write(text, self._plan)):
+            self._warned = True
+            self.journal.warn(advice)
+
+    async def signal(self, number: int) -> None:
+        if self._handle and not self.task.done():
+            await self._handle.signal(number)
+
     def stop(self, reason: BoxdError) -> None:
         if self.state != "stopping":
             self.state = "stopping"
@@ -114,11 +129,13 @@ class Process:
     async def _live(self, prepare: Preparation) -> BoxdError:
         try:
             async with prepare() as (plan, self.prepared):
+                self._plan = plan
                 self.journal.enter("start", "Starting the server")
                 async with self.journal.in_time():
                     self._handle = await self.prepared.session.start(self.prepared.launch)
                 ending = await self._supervise(self._handle)
-            error: Exception = self._reason or _explain(ending, plan, self.prepared, self.journal)
+                self.exit_status = ending.status
+            error: Exception = self._reason or explain_exit(ending, plan, self.prepared, self.journal)
         except Exception as failure:
             error = failure
         return self.journal.failure(error)
@@ -142,7 +159,7 @@ class Process:
     async def _log_stderr(self, stderr: asyncio.StreamReader) -> None:
         lines = OutputLines()
         while chunk := await _read_fairly(stderr):
-            self.journal.record("stderr", lines.feed(chunk))
+            self.overhear("\n".join(self.journal.record("stderr", lines.feed(chunk))))
         self.journal.record("stderr", lines.finish())
 
     def _over(self, _: object) -> None:
@@ -160,39 +177,3 @@ async def _read_fairly(stream: asyncio.StreamReader) -> bytes:
     if len(chunk) == _READ_BYTES:
         await asyncio.sleep(0)
     return chunk
-
-
-def _explain(ending: sandbox.Exit, plan: Plan, prepared: Prepared, journal: Journal) -> BoxdError:
-    limits, phase, program = plan.session.limits, journal.phase, prepared.launch.argv[0]
-    shared = "" if plan.session.private else ' Its neighbours count too: box.session = "private" sets it apart.'
-    if ending.status is None:
-        return ProcessExitedError("The server's session went away.", "Connect again for a new one.", phase=phase)
-    if ending.hit_memory_limit and ending.status == 128 + signal.SIGKILL:
-        return OutOfMemoryError(
-            f"The server was killed at the session's memory_mb limit ({limits.memory_mb} MB).",
-            f"Raise box.memory_mb.{shared}",
-            phase=phase,
-        )
-    message, hint = f"The server exited with status {ending.status}.", "Its log has what it printed last."
-    if ending.hit_pids_limit:
-        message += f" Its session had reached pids_limit ({limits.pids_limit})."
-        hint = f"Raise box.pids_limit.{shared}"
-    elif ending.hit_memory_limit:
-        message += f" A process of its session was killed at memory_mb ({limits.memory_mb} MB)."
-        hint = f"Raise box.memory_mb.{shared}"
-    elif ending.status == 127 and phase == "start":
-        hint = (
-            f"The sandbox seems to have no `{program}`. Correct the command, or set box.image to an image that has it."
-        )
-        if " " in program:
-            hint = "`command` is the program alone: put its arguments in `args`."
-    elif phase == "start":
-        printed = journal.printed()
-        if re.search("ImportError|ModuleNotFound|AttributeError|MODULE_NOT_FOUND", printed) and prepared.installed:
-            hint += " If a newer dependency broke it, hold that back with box.constraints or box.exclude_newer."
-        elif re.search("ModuleNotFound|MODULE_NOT_FOUND", printed):
-            hint += " Nothing was installed: no requirements.txt, pyproject.toml or package.json asks for it."
-        else:
-            hint += " It sees no host path but its project and box.mounts, which it must name in full"
-            hint += "." if plan.session.network else ', and has no network unless box.network is "on".'
-    return ProcessExitedError(message, hint, phase=phase)

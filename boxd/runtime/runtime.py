@@ -14,9 +14,10 @@ from boxd.runtime.logs import Logs
 from boxd.runtime.preparer import Prepared, Preparer
 from boxd.runtime.process import Process
 from boxd.runtime.servers import Servers
-from boxd.sandbox import Backend
+from boxd.sandbox.choice import Choice
 from boxd.spec.config import Config
-from boxd.spec.server import ServerSpec, unescape
+from boxd.spec.raw import unescape
+from boxd.spec.server import ServerSpec
 from boxd.store import Store
 from boxd.tasks import Tasks
 
@@ -25,19 +26,22 @@ UNSAVED_WAIT_SEC = 300
 
 
 class Runtime:
-    def __init__(
-        self, state: Path, store: Store, backend: Backend, config: Callable[[], Config], own_files: list[Path]
-    ) -> None:
+    def __init__(self, state: Path, store: Store, choice: Choice, config: Callable[[], Config]) -> None:
         self.config = config
-        self.backend = backend
-        self.servers = Servers(store, config, own_files)
+        self.backend = choice.backend
+        self.passed_over = choice.passed_over
+        self.servers = Servers(store, config, choice)
         self.logs = Logs(state / "logs")
-        self.preparer = Preparer(state, store, backend, config)
+        self.preparer = Preparer(state, store, self.backend, config)
         self.processes: list[Process] = []
         self._tasks = Tasks()
         self._users: Counter[str] = Counter()
         self._closing = False
-        self.logs.keep_only(self.servers.saved())
+
+    @property
+    def busy(self) -> bool:
+        """Whether stopping now would cut something short, such as an install whose client may come back."""
+        return bool(self.processes or self.servers.any_unsaved or self.preparer.busy)
 
     async def save(self, name: str, data: object, *, patch: bool = False, only_new: bool = False) -> tuple[bool, Plan]:
         """Tells whether the server is new. A change stops its processes, so that none runs under an older policy."""
@@ -46,15 +50,22 @@ class Runtime:
             await self.stop(name, "was edited")
         return previous is None, plan
 
-    async def add_unsaved(self, data: object) -> Plan:
-        plan = await self.servers.add_unsaved(data)
-        asyncio.get_running_loop().call_later(UNSAVED_WAIT_SEC, self._forget_if_unused, plan.name)
-        return plan
+    async def add_unsaved(self, data: object, label: str | None) -> tuple[str, Plan]:
+        name, plan = await self.servers.add_unsaved(data, label)
+        asyncio.get_running_loop().call_later(UNSAVED_WAIT_SEC, self._forget_if_unused, name)
+        return name, plan
+
+    def check_known(self, name: str) -> None:
+        """A label's log and kept HOME outlast the daemon that knew its spec."""
+        if not self.logs.exists(name):
+            self.servers.get(name)
 
     async def remove(self, name: str) -> None:
+        self.check_known(name)
+        saved, running = name in self.servers.saved(), self.processes_of(name)
         await self.servers.remove(name)
-        self.preparer.set_home_aside(name)
-        await self.stop(name, "was removed")
+        self.preparer.set_home_aside(name, saved=saved)
+        await _stop_all(running, StoppedError("The server was removed.", "Save it again, or use another."))
         self.logs.remove(name)
 
     async def stop(self, name: str, why: str) -> int:
@@ -63,7 +74,8 @@ class Runtime:
         return len(stopped)
 
     def processes_of(self, name: str) -> list[Process]:
-        return [process for process in self.processes if process.journal.server == name]
+        by_label = not self.servers.is_saved(name)
+        return [each for each in self.processes if each.server == name or (by_label and each.journal.server == name)]
 
     def connect(self, name: str, listener: Listener, *, trial: bool = False) -> Process:
         """A new process for one client. It is prepared and started in the background."""
@@ -74,8 +86,11 @@ class Runtime:
             raise CapacityError(
                 f"All {limit} processes are in use.", "Close a client, or raise limits.max_processes in boxd.toml."
             )
-        journal = Journal(name, self.logs, listener, map(unescape, spec.env.values()))
-        process = Process(journal, lambda: self._prepared(spec, journal, trial=trial), self._tasks)
+        journal = Journal(self.servers.label(name), self.logs, listener, map(unescape, spec.env.values()))
+        saved = self.servers.is_saved(name)
+        process = Process(
+            name, spec, journal, lambda: self._prepared(spec, journal, saved=saved, trial=trial), self._tasks
+        )
         self.processes.append(process)
         self._users[name] += 1
 
@@ -89,10 +104,10 @@ class Runtime:
 
     async def prepare(self, name: str, listener: Listener) -> None:
         spec = self.usable(name)
-        journal = Journal(name, self.logs, listener, map(unescape, spec.env.values()))
+        journal = Journal(self.servers.label(name), self.logs, listener, map(unescape, spec.env.values()))
 
         async def work() -> None:
-            async with self._prepared(spec, journal):
+            async with self._prepared(spec, journal, saved=self.servers.is_saved(name)):
                 pass
 
         self._users[name] += 1
@@ -139,18 +154,16 @@ class Runtime:
 
     @contextlib.asynccontextmanager
     async def _prepared(
-        self, spec: ServerSpec, journal: Journal, *, trial: bool = False
+        self, spec: ServerSpec, journal: Journal, *, saved: bool, trial: bool = False
     ) -> AsyncIterator[tuple[Plan, Prepared]]:
         plan = await self.servers.plan(journal.server, spec)
-        saved = self.servers.is_saved(plan.name)
         async with self.preparer.prepared(plan, journal, saved=saved, trial=trial) as prepared:
             yield plan, prepared
 
     def _forget_if_unused(self, name: str) -> None:
         if not self._users[name]:
             self._users.pop(name, None)
-            if not self.servers.is_saved(name):
-                self.servers.forget_unsaved(name)
+            if self.servers.forget_unsaved(name):
                 self.logs.remove(name)
 
 

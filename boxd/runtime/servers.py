@@ -4,13 +4,15 @@ import asyncio
 import secrets
 import shlex
 from collections.abc import Callable
-from pathlib import Path
 
 from boxd.errors import CapacityError, ConflictError, InvalidSpecError, NotFoundError
 from boxd.policy.plan import Plan
 from boxd.policy.planner import make_plan
+from boxd.runtime.logs import UNSAVED_PREFIX
+from boxd.sandbox.choice import Choice
 from boxd.spec.config import Config
-from boxd.spec.server import ServerSpec, check_name, merge_patch, parse_spec, unwrap
+from boxd.spec.raw import check_name, merge_patch, unwrap
+from boxd.spec.server import ServerSpec, parse_spec
 from boxd.store import Store
 from boxd.tasks import in_thread
 
@@ -18,36 +20,54 @@ MAX_UNSAVED = 1000
 
 
 class Servers:
-    def __init__(self, store: Store, config: Callable[[], Config], own_files: list[Path]) -> None:
+    """An unsaved server has a generated name, and may have a label: the name of its log and of its kept HOME.
+
+    Where no saved server has that name, it also stands for the last spec that was given with the label.
+    """
+
+    def __init__(self, store: Store, config: Callable[[], Config], choice: Choice) -> None:
         self._store = store
         self._config = config
-        self._own_files = own_files
-        self._unsaved: dict[str, ServerSpec] = {}
+        self._choice = choice
+        self._unsaved: dict[str, tuple[ServerSpec, str | None]] = {}
+        self._labelled: dict[str, ServerSpec] = {}
         self._writing = asyncio.Lock()
+
+    @property
+    def any_unsaved(self) -> bool:
+        return bool(self._unsaved)
 
     def saved(self) -> dict[str, ServerSpec]:
         return self._store.servers()
 
     def is_saved(self, name: str) -> bool:
-        return name not in self._unsaved
+        return name not in self._unsaved and (name not in self._labelled or self._store.server(name) is not None)
+
+    def label(self, name: str) -> str:
+        """What people know the server as."""
+        return (self._unsaved[name][1] if name in self._unsaved else None) or name
 
     def get(self, name: str) -> ServerSpec:
-        spec = self._unsaved.get(name) or self._store.server(name)
+        spec = self._unsaved[name][0] if name in self._unsaved else self._store.server(name) or self._labelled.get(name)
         if spec is None:
             raise NotFoundError(
-                f"There is no server named {name!r}.", "`boxd ls` lists them, and `boxd add` saves one."
+                f"There is no server named {name!r}.",
+                "`boxd ls` lists them, and `boxd add` saves one. One from `boxd run --name` is known once it has run.",
             )
         return spec
 
     async def plan(self, name: str, spec: ServerSpec) -> Plan:
-        return await in_thread(make_plan, name, spec, self._config(), self._own_files)
+        abilities = self._choice.backend.abilities
+        return await in_thread(make_plan, name, spec, self._config(), self._choice.own_files, abilities)
 
     async def save(self, name: str, data: object, *, patch: bool, only_new: bool) -> tuple[ServerSpec | None, Plan]:
         """Check a spec, or a merge patch of one, and store it. Gives what was stored before, and the new plan."""
         check_name(name)
         async with self._writing:
             previous = self.get(name) if patch else self._store.server(name)
-            if not self.is_saved(name) or (previous and only_new):
+            if patch and not self.is_saved(name):
+                raise ConflictError(f"The server {name!r} is not saved.", "Change the command that runs it instead.")
+            if name in self._unsaved or (previous and only_new):
                 raise ConflictError(
                     f"There is already a server named {name!r}.",
                     f"Choose another name, or change it with `boxd edit {shlex.quote(name)}`.",
@@ -59,24 +79,27 @@ class Servers:
             self._store.put_server(name, spec)
         return previous, plan
 
-    async def add_unsaved(self, data: object) -> Plan:
-        name = f"unsaved-{secrets.token_hex(6)}"
+    async def add_unsaved(self, data: object, label: str | None) -> tuple[str, Plan]:
+        name, label = f"{UNSAVED_PREFIX}{secrets.token_hex(6)}", label and check_name(label)
         spec = parse_spec(data)
-        plan = await self.plan(name, spec)
-        if plan.persist:
+        plan = await self.plan(label or name, spec)
+        if plan.persist and not label:
             raise InvalidSpecError(
-                "box.persist: a kept HOME needs a lasting name.", "Save the server, and use its name."
+                "box.persist: a kept HOME needs a lasting name.", "Save the server, or give `boxd run` a --name."
             )
         if len(self._unsaved) >= MAX_UNSAVED:
             raise CapacityError(f"There are {MAX_UNSAVED} unsaved servers.", "Connect to those, or save the server.")
-        self._unsaved[name] = spec
-        return plan
+        self._unsaved[name] = spec, label
+        if label:
+            self._labelled.pop(label, None)
+            self._labelled = dict([*self._labelled.items(), (label, spec)][-MAX_UNSAVED:])
+        return name, plan
 
     async def remove(self, name: str) -> None:
         async with self._writing:
-            self.get(name)
             self.forget_unsaved(name)
+            self._labelled.pop(name, None)
             self._store.remove_server(name)
 
-    def forget_unsaved(self, name: str) -> None:
-        self._unsaved.pop(name, None)
+    def forget_unsaved(self, name: str) -> bool:
+        return self._unsaved.pop(name, None) is not None

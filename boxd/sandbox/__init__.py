@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from boxd.policy.plan import SessionPlan
+from boxd.policy.plan import Abilities, Plan, SessionPlan
 
 # Where trees appear in a sandbox, unless they must stand elsewhere.
 TREES = "/boxd"
@@ -20,10 +20,12 @@ class Image:
     id: str
     name: str
     path: str
-    entrypoint: tuple[str, ...]
-    default_args: tuple[str, ...]
-    workdir: str | None
-    volumes: tuple[str, ...]
+    # What to do about a program that it lacks.
+    remedy: str
+    entrypoint: tuple[str, ...] = ()
+    default_args: tuple[str, ...] = ()
+    workdir: str | None = None
+    volumes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,9 @@ class Process(Protocol):
     async def wait(self) -> None:
         """Return once the process has exited."""
 
+    async def signal(self, number: int) -> None:
+        """Send a signal to the process itself, and not to those that it started."""
+
     async def stop(self, grace_sec: float) -> Exit:
         """Close stdin, then SIGTERM, then SIGKILL all that it started. Its output ends after this."""
 
@@ -102,12 +107,16 @@ class Session(Protocol):
 
 class Backend(Protocol):
     name: str
+    abilities: Abilities
 
-    async def check(self) -> None:
-        """Raise BackendUnavailableError unless sessions can be opened and their plans enforced."""
+    async def check(self) -> dict[str, str]:
+        """Raise BackendUnavailableError unless sessions can be opened and their plans enforced.
 
-    async def find_image(self, name: str | None) -> Image | None:
-        """The image, if it is here already. None names boxd's own."""
+        Gives facts for people to read: its `version`, what enforces the `limits`, and what the `network` is.
+        """
+
+    async def find_image(self, plan: Plan) -> Image | None:
+        """The plan's image, if it is here already."""
 
     async def fetch_image(self, name: str | None, report: Report) -> Image:
         """Pull the image, or build boxd's own."""
@@ -116,5 +125,8 @@ class Backend(Protocol):
 
     async def open(self, plan: SessionPlan, image: Image, trees: Sequence[Tree]) -> Session:
         """Open a session. Trees that are writable or outside TREES must be named here, and need a private plan."""
+
+    async def collect(self) -> None:
+        """Give up the files that are kept for later sessions."""
 
     async def close(self) -> None: ...

@@ -1,7 +1,13 @@
 """Cuts a program's output into lines of text, in bounded memory."""
 
+import asyncio
+from collections.abc import AsyncIterable
+
+from boxd.sandbox import Report
+
 # Longer than any `env` value, so that a value is still whole when the log masks it.
 MAX_LINE_BYTES = 256 * 1024
+_MAX_LINES_AT_ONCE = 100
 
 
 class OutputLines:
@@ -19,3 +25,13 @@ class OutputLines:
 
     def finish(self) -> list[str]:
         return self.feed(b"\n") if self._partial else []
+
+
+async def report_lines(output: AsyncIterable[bytes], report: Report) -> None:
+    lines = OutputLines()
+    async for chunk in output:
+        for line in lines.feed(chunk)[-_MAX_LINES_AT_ONCE:]:
+            report(line)
+        await asyncio.sleep(0)  # A flood must not keep the servers' traffic waiting.
+    for line in lines.finish():
+        report(line)

@@ -173,7 +173,8 @@ def _with_uv_options(command: Command, options: _Options) -> Command:
 
 
 def _uvx(args: list[str]) -> Command:
-    options = _Options("uvx", args, valued=_UV_VALUED | {"--from"}, flags=_UV_IGNORED, aliases=_UV_ALIASES)
+    aliases = _UV_ALIASES | {"--spec": "--from"}  # pipx's word for it.
+    options = _Options("uvx", args, valued=_UV_VALUED | {"--from"}, flags=_UV_IGNORED, aliases=aliases)
     first, *rest = options.rest
     source = options.last("--from")
     tool = source or first

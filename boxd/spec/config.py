@@ -33,6 +33,7 @@ class DaemonLimits(Model):
     max_message_mb: PositiveInt = 64
     max_project_mb: PositiveInt = 512
     session_idle_sec: Seconds = 300
+    daemon_idle_sec: Seconds = 600
     client_timeout_sec: Seconds = 60
     image_timeout_sec: Seconds = 1800
 
@@ -46,7 +47,7 @@ class InstallConfig(Model):
 
 
 class Config(Model):
-    backend: Literal["auto", "docker"] = "auto"
+    backend: Literal["auto", "docker", "bubblewrap"] = "auto"
     listen: Annotated[str, AfterValidator(_address)] | None = None
     allowed_hosts: list[Text] = []
     socket_group: Text | None = None

@@ -8,7 +8,8 @@ from pydantic import Field, ValidationError, model_validator
 
 from boxd.shipped import shipped
 from boxd.spec.model import Model, describe
-from boxd.spec.server import BoxOptions, Cpus, Megabytes, Pids, Seconds, merge_patch
+from boxd.spec.raw import merge_patch
+from boxd.spec.server import BoxOptions, Cpus, Megabytes, Pids, Seconds
 
 
 class Ceilings(Model):

@@ -22,6 +22,7 @@ def saved(daemon, name):
         (b'allowed_mount_roots = ["srv"]', "must be an absolute path"),
         (b'listen = "5410"', "must be HOST:PORT"),
         (b'socket_group = "no-such-group"', "socket_group"),
+        (b'backend = "none"', "backend: Input should be"),
         (b"listen = ", "not valid TOML"),
         ('listen = "x:1"'.encode("utf-16"), "Save it as UTF-8"),
         (None, "No such file"),
@@ -89,7 +90,7 @@ def test_add_reads_a_spec_file(daemon, tmp_path):
 @pytest.mark.parametrize(
     ("line", "args", "has_cwd"),
     [
-        ("python probe.py", ["{}/probe.py"], False),
+        ("python probe.py", ["{}/probe.py"], True),
         ("python -m probe", ["-m", "probe"], True),
         ("uv run server", ["run", "server"], True),
         ("npm start", ["start"], True),
@@ -143,7 +144,7 @@ def test_allow_works_before_there_is_a_daemon_or_a_config(tmp_path):
     (daemon.home / "boxd.toml").unlink()
     daemon.cli("allow", daemon.root)
     assert (daemon.home / "boxd.toml").read_text() == f'allowed_mount_roots = ["{daemon.root}"]\n'
-    assert "boxd serve" in daemon.cli("ls", check=False).stderr
+    assert not daemon.socket.exists()
 
 
 def test_a_reload_of_a_bad_config_keeps_the_old_policy(start_daemon):

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import secrets
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,8 @@ from urllib.parse import quote
 
 import docker
 import httpx2
+import psutil
+import pytest
 import tomlkit
 from websockets.sync.client import unix_connect
 
@@ -23,6 +26,9 @@ PROBE = Path(__file__).parent / "servers/probe.py"
 BASE_IMAGE = "boxd-test-base"
 # Generous: it only bounds how long a broken test takes to fail.
 PATIENCE_SEC = 120
+
+docker_only, bubblewrap_only = pytest.mark.only("docker"), pytest.mark.only("bubblewrap")
+as_root = pytest.mark.skipif(os.geteuid() != 0, reason="acting as other users takes root")
 
 
 def engine():
@@ -35,6 +41,16 @@ def eventually(check, seconds=30):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
         time.sleep(0.05)
     return found
+
+
+def running(marker):
+    """The host's processes, in any sandbox, that have this argument."""
+    return [each for each in psutil.process_iter(["cmdline"]) if marker in (each.info["cmdline"] or ())]
+
+
+def marker():
+    """An argument that no other test's process has. It is a number, so that `sleep` takes it."""
+    return f"600.{secrets.randbelow(10**9)}"
 
 
 def write(directory, files):
@@ -90,7 +106,10 @@ class Peer:
 
 
 class Daemon:
-    def __init__(self, folder, config=None, env=None, program=(sys.executable, "-m", "boxd"), **as_user):
+    def __init__(
+        self, folder, config=None, env=None, program=(sys.executable, "-m", "boxd"), backend="docker", **as_user
+    ):
+        self.backend = backend
         self.home = folder / "home"
         self.root = folder / "root"
         self.output = folder / "daemon.log"
@@ -111,7 +130,7 @@ class Daemon:
         )
 
     def configure(self, **config):
-        usual = {"allowed_mount_roots": [str(self.root)], "base_image": BASE_IMAGE}
+        usual = {"backend": self.backend, "allowed_mount_roots": [str(self.root)], "base_image": BASE_IMAGE}
         (self.home / "boxd.toml").write_text(tomlkit.dumps(usual | config))
 
     def start(self):
@@ -203,8 +222,16 @@ class Daemon:
     def environments(self):
         return sorted(os.listdir(self.home / "state/environments"))
 
-    def containers(self):
-        """What the engine has that mounts this daemon's state, found without boxd's help."""
+    def sandboxes(self):
+        """Those that mount this daemon's state, found without boxd's help."""
+        if self.backend == "bubblewrap":
+            found = [
+                each
+                for each in psutil.process_iter(["cmdline"])
+                if (line := each.info["cmdline"]) and line[0].endswith("bwrap") and f"{self.home}/" in " ".join(line)
+            ]
+            # The outer bwrap and the one that is pid 1 inside have the same command line.
+            return list({tuple(each.info["cmdline"]) for each in found})
         with contextlib.closing(engine()) as client:
             found = client.api.containers(all=True)
         return [each for each in found if any(m["Source"].startswith(f"{self.home}/") for m in each["Mounts"])]

@@ -25,8 +25,8 @@ def test_each_descriptor_is_closed_exactly_once(tmp_path, monkeypatch):
     async def use():
         fifos = Fifos(tmp_path)
         with open(tmp_path / "stdin"), open(tmp_path / "stdout", "w"), open(tmp_path / "stderr", "w"):
-            streams = await fifos.connect()
-            assert len(held()) == 2 * len(streams)
+            await fifos.connect()
+            assert len(held()) == 2 * 3
         fifos.close()
         await asyncio.sleep(0.05)
 

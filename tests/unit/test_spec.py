@@ -2,7 +2,8 @@ import pytest
 
 from boxd.errors import InvalidSpecError
 from boxd.spec.command import parse_command
-from boxd.spec.server import check_name, parse_spec, read_json
+from boxd.spec.raw import check_name, read_json
+from boxd.spec.server import parse_spec
 
 
 @pytest.mark.parametrize(

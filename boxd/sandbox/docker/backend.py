@@ -11,7 +11,7 @@ from typing import Any
 import docker
 
 from boxd.errors import BackendUnavailableError, BoxdError
-from boxd.policy.plan import SessionPlan
+from boxd.policy.plan import Abilities, Plan, SessionPlan
 from boxd.sandbox import Image, Report, Tree, files
 from boxd.sandbox.docker import images
 from boxd.sandbox.docker.container import HOME_LABEL, container_config
@@ -28,8 +28,12 @@ _MTU = "com.docker.network.driver.mtu"
 
 class DockerBackend:
     name = "docker"
+    abilities = Abilities(images=True, shared_sessions=True, any_user=True)
 
-    def __init__(self, socket: Path, directory: Path, home_id: str, config: Callable[[], Config]) -> None:
+    def __init__(
+        self, socket: Path, directory: Path, home_id: str, config: Callable[[], Config], on_use: Callable[[], None]
+    ) -> None:
+        self._on_use = on_use
         self._engine = Engine(socket)
         self._directory = directory
         self._home_id = home_id
@@ -39,7 +43,7 @@ class DockerBackend:
         files.remove(directory)
         directory.mkdir()
 
-    async def check(self) -> None:
+    async def check(self) -> dict[str, str]:
         async with self._lock:
             info = await self._engine.describe()
             if not self._host_cpus:
@@ -48,11 +52,16 @@ class DockerBackend:
                 for found in await self._engine.call(lambda api: api.containers(all=True, filters=mine)):
                     await remove_container(self._engine, found["Id"])
             self._host_cpus = info["NCPU"]
+        return {
+            "version": str(info.get("ServerVersion")),
+            "limits": f"cgroups v{info.get('CgroupVersion', 1)}",
+            "network": "a bridge of boxd's own: all that the host reaches, but not its loopback or other sessions",
+        }
 
-    async def find_image(self, name: str | None) -> Image | None:
+    async def find_image(self, plan: Plan) -> Image | None:
         if not self._host_cpus:
             await self.check()
-        return await images.find(self._engine, name or images.own_image_name(self._config().base_image))
+        return await images.find(self._engine, plan.session.image or images.own_image_name(self._config().base_image))
 
     async def fetch_image(self, name: str | None, report: Report) -> Image:
         return await (images.pull(self._engine, name, report) if name else self.build_image(None, report))
@@ -92,7 +101,11 @@ class DockerBackend:
             if isinstance(error, EngineRefusedError) and str(self._directory) in error.explanation:
                 error.hint = "The engine must see boxd's state at the same path as the daemon does. Move BOXD_HOME."
             raise
+        self._on_use()
         return session
+
+    async def collect(self) -> None:
+        """Each session has its own copies, which go with it."""
 
     async def close(self) -> None:
         self._engine.close()

@@ -7,8 +7,8 @@ from typing import Any
 from boxd.policy.paths import normal
 from boxd.policy.plan import SessionPlan
 from boxd.sandbox import Image
-from boxd.sandbox.docker import scripts
-from boxd.sandbox.docker.users import KEEPER
+from boxd.sandbox.docker import kit, scripts
+from boxd.sandbox.users import KEEPER
 from boxd.spec.config import MEGABYTE
 
 HOME_LABEL = "boxd.home"
@@ -34,7 +34,7 @@ def container_config(
         "Image": image.id,
         # The main process only waits for the end of its stdin, which the daemon holds.
         # However the daemon dies, the container then ends and removes itself.
-        "Entrypoint": ["sh", "-c", scripts.KEEP_ALIVE],
+        "Entrypoint": kit.shell(plan)(scripts.KEEP_ALIVE),
         "Cmd": [],
         "OpenStdin": True,
         "StdinOnce": True,

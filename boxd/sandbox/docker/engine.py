@@ -120,6 +120,8 @@ class Engine:
             problem = "is older than Docker 20.10"
         elif info.get("KernelVersion") != os.uname().release:
             problem = "runs on another kernel, as Docker Desktop's does"
+        elif "name=rootless" in security and str(info.get("CgroupVersion", 1)).endswith("1"):
+            problem = "is rootless on cgroups v1, where it accepts CPU, memory and pids limits and ignores them"
         elif "name=rootless" in security or "name=userns" in security:
             problem = "is rootless or remaps user ids"
         elif "name=seccomp" not in security or "profile=unconfined" in security:
@@ -145,5 +147,6 @@ class Engine:
             )
         return BackendUnavailableError(
             f"No Docker engine answers at {self._socket} ({type(error).__name__}).",
-            "Install and start Docker, or set DOCKER_HOST to its unix:// socket.",
+            "Install and start Docker, or set DOCKER_HOST to its unix:// socket. "
+            'To do without, set backend = "bubblewrap" in boxd.toml and run `boxd shutdown`.',
         )

@@ -21,19 +21,13 @@ class Exec:
 
     @classmethod
     async def start(
-        cls,
-        engine: Engine,
-        container: str,
-        user: User,
-        script: str,
-        args: Sequence[str] = (),
-        env: Mapping[str, str] | None = None,
+        cls, engine: Engine, container: str, user: User, argv: Sequence[str], env: Mapping[str, str] | None = None
     ) -> "Exec":
         # Unlike a container's environment, an exec's shows in no inspect call.
         created = await engine.call(
             lambda api: api.exec_create(
                 container,
-                ["sh", "-c", script, "boxd", *args],
+                list(argv),
                 user=f"{user.uid}:{user.gid}",
                 environment=dict(env or {}),
             )

@@ -48,6 +48,7 @@ async def find(engine: Engine, name: str) -> Image | None:
         id=found["Id"],
         name=name,
         path=env.get("PATH", _USUAL_PATH),
+        remedy="Set box.image to an image that has it.",
         entrypoint=tuple(config.get("Entrypoint") or ()),
         default_args=tuple(config.get("Cmd") or ()),
         workdir=config.get("WorkingDir") or None,

@@ -1,4 +1,7 @@
-"""The shell that boxd runs inside a container. These are constants: all else arrives as an argument."""
+"""The shell that boxd runs inside a container. These are constants: all else arrives as an argument.
+
+`tool` runs one of the usual utilities, wherever the session has them (see `kit`).
+"""
 
 KEEP_ALIVE = "read -r _"
 
@@ -8,22 +11,23 @@ STARTED = b"boxd-started\n"
 # It sets no variable, since that would overwrite one of the same name in the server's environment.
 LAUNCH = f"""
 umask 077
-mkdir "$2" "$2/home" "$2/tmp" || exit 125
+tool mkdir "$2" "$2/home" "$2/tmp" || exit 125
 umask "$4"
 cd "$3" || exit 125
 exec 3>&1 <"$1/stdin" >"$1/stdout" 2>"$1/stderr"
 shift 4
-echo {STARTED.decode().strip()} >&3
+echo $$ {STARTED.decode().strip()} >&3
 exec "$@" 3>&-
 """
 
 # Arguments: the working directory, then the argv.
 RUN = 'cd "$1" && shift && exec "$@"'
 
-IDENTIFY = 'exec stat -c %d:%i -- "$@"'
+IDENTIFY = 'tool stat -c %d:%i -- "$@"'
 
-# `-1` is every process of the caller's uid, which is one server process and all that it started.
-TERMINATE = "kill -TERM -1"
+# Arguments: the signal's number, and a pid. `-1` is every process of the caller's uid, which is one server process
+# and all that it started.
+SIGNAL = 'kill "-$1" "$2"'
 
 # How often the session ran into its limits, under either version of cgroups. It works where nothing can fork.
 COUNTERS = """
@@ -49,8 +53,8 @@ set --
 for path in /tmp/* /tmp/.[!.]* /tmp/..?* /dev/shm/* /dev/shm/.[!.]* /dev/shm/..?* end; do
     if [ -O "$path" ] && [ ! -L "$path" ] && [ "$path" != end ]; then set -- "$@" "$path"; fi
     if [ $# = 200 ] || {{ [ "$path" = end ] && [ $# != 0 ]; }}; then
-        chmod -R u+rwX "$@"
-        rm -rf "$@"
+        tool chmod -R u+rwX "$@"
+        tool rm -rf "$@"
         set --
     fi
 done

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import re
-import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -12,14 +11,14 @@ from typing import Any
 
 from boxd.errors import BoxdError, ProcessExitedError, SessionFailedError
 from boxd.policy.plan import SessionPlan, User
-from boxd.sandbox import Exit, Image, Launch, Report, Tree, Usage, files
-from boxd.sandbox.docker import scripts, users
+from boxd.sandbox import Exit, Image, Launch, Report, Tree, Usage, files, users
+from boxd.sandbox.docker import kit, scripts
 from boxd.sandbox.docker.container import bind
 from boxd.sandbox.docker.engine import Engine, EngineRefusedError, Stream
 from boxd.sandbox.docker.execs import Exec
+from boxd.sandbox.docker.hatch import Hatch
 from boxd.sandbox.docker.process import DockerProcess, Fifos
-from boxd.sandbox.docker.shelf import Shelf
-from boxd.sandbox.lines import OutputLines
+from boxd.sandbox.lines import report_lines
 from boxd.tasks import in_thread, to_the_end
 
 logger = logging.getLogger("boxd")
@@ -28,7 +27,6 @@ logger = logging.getLogger("boxd")
 _MAX_STARTS = 1000
 _CHORE_TIMEOUT_SEC = 10
 _KILL_ATTEMPTS = 3
-_MAX_LINES_AT_ONCE = 100
 
 
 class DockerSession:
@@ -39,6 +37,7 @@ class DockerSession:
         self._directory = directory
         self._name = f"boxd-{directory.name}"
         self._user = plan.user
+        self._shell = kit.shell(plan)
         self._lifeline: Stream | None = None
         self._main: asyncio.Task[str] | None = None
         self._starts = 0
@@ -55,8 +54,10 @@ class DockerSession:
             self._user = users.writer()
         self._directory.mkdir()
         self._accounts = users.Accounts(self._directory, runs_as_root=bool(self._user and self._user.uid == 0))
-        self._shelf = Shelf(self._directory / "trees", private=self._plan.private)
-        binds = await in_thread(self._shelf.binds, trees, self._user)
+        self._hatch = Hatch(self._directory / "trees", private=self._plan.private)
+        binds = await in_thread(self._hatch.binds, trees, self._user)
+        if self._plan.entry_point:
+            await in_thread(kit.lay_out, self._directory / "trees")
         binds += [
             bind(self._accounts.passwd, "/etc/passwd", writable=False),
             bind(self._accounts.group, "/etc/group", writable=False),
@@ -84,22 +85,17 @@ class DockerSession:
                 raise mount.source.changed()
 
     async def place(self, trees: Sequence[Tree]) -> None:
-        await in_thread(self._shelf.place, trees)
+        await in_thread(self._hatch.shelf.place, trees)
 
     async def run(self, launch: Launch, report: Report) -> Exit:
         assert self._user, "only a session with a writable tree runs commands"
         assert launch.cwd
         assert launch.home
-        before, lines = dict(self._limit_hits), OutputLines()
+        before = dict(self._limit_hits)
         env = {"HOME": launch.home, "USER": self._accounts.add(self._user, launch.home), **launch.env}
         command = await self._exec(self._user, scripts.RUN, [launch.cwd, *launch.argv], env)
         with contextlib.closing(command.output):
-            async for chunk in command.output:
-                for line in lines.feed(chunk)[-_MAX_LINES_AT_ONCE:]:
-                    report(line)
-                await asyncio.sleep(0)  # A flood must not keep the servers' traffic waiting.
-        for line in lines.finish():
-            report(line)
+            await report_lines(command.output, report)
         status = await command.status()
         if status is None:
             raise await self._failure("The sandbox ended while a command ran.", "")
@@ -110,26 +106,22 @@ class DockerSession:
     async def start(self, launch: Launch) -> DockerProcess:
         self._starts += 1
         user = self._user or users.new_user()
-        own = f"/tmp/.boxd-{secrets.token_hex(8)}"
+        own = users.own_directory()
         home = launch.home or f"{own}/home"
-        account = self._accounts.add(user, home)
-        env = {"HOME": home, "TMPDIR": f"{own}/tmp", "USER": account, "LOGNAME": account, **launch.env}
-        # Files made in a live mount are the owner's ordinary files, and there is no neighbour to hide them from.
-        umask = "022" if self._plan.mounts else "077"
+        env = {**self._accounts.log_in(user, home, own), **launch.env}
         reap = partial(self._reap, user, dict(self._limit_hits))
 
         async def launch_it(undo: contextlib.ExitStack) -> DockerProcess | bytes:
-            outside, inside = await in_thread(self._shelf.admit, user, launch.trees)
+            outside, inside = await in_thread(self._hatch.admit, user, launch.trees)
             fifos = undo.enter_context(contextlib.closing(Fifos(outside)))
-            command = await self._exec(
-                user, scripts.LAUNCH, [inside, own, launch.cwd or home, umask, *launch.argv], env
-            )
+            args = [inside, own, launch.cwd or home, users.umask(self._plan), *launch.argv]
+            command = await self._exec(user, scripts.LAUNCH, args, env)
             undo.callback(command.output.close)
             output = await command.read(until=scripts.STARTED)
-            if not output.endswith(scripts.STARTED):
+            if not (pid := re.search(rb"(\d+) %s$" % scripts.STARTED, output)):
                 return output
-            terminate = partial(self._chore, user, scripts.TERMINATE)
-            return DockerProcess(command, fifos, await fifos.connect(), terminate, reap)
+            signal = partial(self._chore, user, scripts.SIGNAL)
+            return DockerProcess(command, int(pid[1]), await fifos.connect(), signal, reap)
 
         with contextlib.ExitStack() as undo:
             launching = asyncio.create_task(launch_it(undo))
@@ -174,16 +166,16 @@ class DockerSession:
 
     async def _exec(self, user: User, script: str, args: Sequence[str] = (), env: dict[str, str] | None = None) -> Exec:
         try:
-            return await Exec.start(self._engine, self._name, user, script, args, env)
+            return await Exec.start(self._engine, self._name, user, [*self._shell(script), *args], env)
         except EngineRefusedError as error:
             raise await self._failure("The container has stopped.", error.explanation) from None
 
-    async def _chore(self, user: User, script: str) -> str:
+    async def _chore(self, user: User, script: str, *args: object) -> str:
         """Run one of boxd's own scripts, noting any counters that it prints. Gives as much output as came in time."""
         output = b""
         with contextlib.suppress(BoxdError, TimeoutError):
             async with asyncio.timeout(_CHORE_TIMEOUT_SEC):
-                command = await Exec.start(self._engine, self._name, user, script)
+                command = await Exec.start(self._engine, self._name, user, [*self._shell(script), *map(str, args)])
                 with contextlib.closing(command.output):
                     async for chunk in command.output:
                         output = (output + chunk)[:4096]
@@ -205,7 +197,7 @@ class DockerSession:
             self._retired = True
             with contextlib.suppress(BoxdError):
                 await remove_container(self._engine, self._name)
-        await in_thread(self._shelf.dismiss, user)
+        await in_thread(self._hatch.dismiss, user)
         return self._exit(None, before)
 
     def _exit(self, status: int | None, before: dict[str, int]) -> Exit:

@@ -4,12 +4,10 @@ import json
 import os
 import time
 
-import psutil
 import pytest
 
-from tests.support.harness import RefusedError, eventually
+from tests.support.harness import RefusedError, eventually, marker, running
 
-COMMAND_LINES = "sh('cat /proc/[0-9]*/cmdline')"
 HANGING_HOOK = {
     "package.json": json.dumps(
         {"dependencies": {"x": "file:x"}, "scripts": {"postinstall": "echo building for ever; sleep 600"}}
@@ -19,16 +17,17 @@ HANGING_HOOK = {
 
 
 def test_a_hanging_start_ends_at_the_deadline_and_spares_its_neighbour(daemon):
-    neighbour = daemon.probe()
+    neighbour, hanging = daemon.probe(), marker()
     hang = "import sys, time\nprint('warming up', file=sys.stderr)\ntime.sleep(600)"
-    name = daemon.add_probe(daemon.project({"probe.py": hang}), args=["hanging-marker"], startup_timeout_sec=4)
+    name = daemon.add_probe(daemon.project({"probe.py": hang}), args=[hanging], startup_timeout_sec=4)
     peer = daemon.connect(name)
-    eventually(lambda: "hanging-marker" in neighbour.value(COMMAND_LINES))
+    eventually(lambda: running(hanging))
     with pytest.raises(RefusedError) as error:
         peer.request("initialize")
     assert (error.value.code, error.value.phase, error.value.log) == ("startup_timeout", "start", "warming up")
     assert "startup_timeout_sec (4 s)" in error.value.message
-    assert "hanging-marker" not in neighbour.value(COMMAND_LINES)
+    assert not running(hanging)
+    assert neighbour.value("1 + 1") == 2
 
 
 def test_the_start_clock_does_not_run_until_a_request_waits(daemon):
@@ -45,12 +44,12 @@ def test_a_hanging_install_ends_at_the_deadline_and_spares_its_neighbour(start_d
     name = daemon.add({"command": "node", "args": [f"{project}/index.js"], "box": {"startup_timeout_sec": 15}})
     peer = daemon.connect(name)
     peer.send("initialize")
-    eventually(lambda: len(daemon.containers()) == 2)
+    eventually(lambda: len(daemon.sandboxes()) == 2)
     assert neighbour.value("1 + 1") == 2
     error = peer.receive()["error"]["data"]
     assert (error["code"], error["phase"]) == ("startup_timeout", "install")
     assert error["log"].endswith("building for ever")
-    assert len(daemon.containers()) == 1
+    assert len(daemon.sandboxes()) == 1
     assert daemon.environments() == []
     assert neighbour.value("1 + 1") == 2
 
@@ -69,31 +68,29 @@ def test_stopping_closes_stdin_first_then_sends_sigterm(daemon):
 
 
 def test_a_server_that_ignores_eof_and_sigterm_and_its_detached_grandchild_are_gone_after_stop(daemon):
-    neighbour, name = daemon.probe(), daemon.add_probe(args=["stubborn-marker"])
-    daemon.open(name).run("""
+    stubborn, grandchild = marker(), marker()
+    neighbour, name = daemon.probe(), daemon.add_probe(args=[stubborn])
+    daemon.open(name).run(f"""
         import atexit, signal, time
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         atexit.register(time.sleep, 600)
-        os.system("setsid sh -c 'sleep 60077 &' </dev/null >/dev/null 2>&1")
+        os.system("setsid sh -c 'sleep {grandchild} &' </dev/null >/dev/null 2>&1")
     """)
-    assert "stubborn-marker" in neighbour.value(COMMAND_LINES)
-    eventually(lambda: "60077" in neighbour.value(COMMAND_LINES))
+    assert running(stubborn)
+    eventually(lambda: running(grandchild))
     assert daemon.request("POST", f"/v1/servers/{name}/restart") == {"stopped": 1}
-    assert "stubborn-marker" not in neighbour.value(COMMAND_LINES)
-    assert "60077" not in neighbour.value(COMMAND_LINES)
+    assert not running(stubborn) + running(grandchild)
+    assert neighbour.value("1 + 1") == 2
 
 
 def test_a_server_that_fights_its_reaper_is_still_gone_after_stop(daemon):
-    name = daemon.add_probe(args=["fighting-marker"], session_group="fight")
-
-    def running():
-        return [each for each in psutil.process_iter(["cmdline"]) if "fighting-marker" in (each.info["cmdline"] or ())]
-
+    fighter = marker()
+    name = daemon.add_probe(args=[fighter], session_group="fight")
     fight = "import signal\nsignal.signal(15, signal.SIG_IGN)\nsend({'jsonrpc': '2.0', 'id': id, 'result': 1})"
     daemon.open(name).run(f"{fight}\nwhile True: attempt(lambda: os.kill(-1, 9))")
-    assert running()
+    assert running(fighter)
     daemon.request("POST", f"/v1/servers/{name}/restart")
-    assert not running()
+    assert not running(fighter)
 
 
 def test_an_edit_stops_the_processes_and_saving_the_same_spec_does_not(daemon):
@@ -105,10 +102,10 @@ def test_an_edit_stops_the_processes_and_saving_the_same_spec_does_not(daemon):
     eventually(lambda: peer.value("1"))
     daemon.request("PATCH", f"/v1/servers/{name}", {"box": {"network": "off"}})
     assert peer.receive()["error"]["data"]["message"] == "The server was edited."
-    assert daemon.open(name).value("[os.listdir('/sys/class/net').count('eth0'), os.environ['KEY']]") == [0, "value"]
+    assert daemon.open(name).value("[len(__import__('socket').if_nameindex()), os.environ['KEY']]") == [1, "value"]
 
 
-def test_after_kill_9_no_container_is_left_and_another_daemons_are_untouched(start_daemon):
+def test_after_kill_9_no_sandbox_is_left_and_another_daemons_are_untouched(start_daemon):
     daemon, other = start_daemon(), start_daemon()
     bystander = other.probe()
     daemon.probe().run("import atexit, time; atexit.register(time.sleep, 600)")
@@ -116,9 +113,9 @@ def test_after_kill_9_no_container_is_left_and_another_daemons_are_untouched(sta
     installing = daemon.add({"command": "node", "args": [f"{daemon.project(HANGING_HOOK)}/index.js"]})
     daemon.connect(installing)
     eventually(lambda: "building for ever" in daemon.log(installing), 60)
-    assert len(daemon.containers()) == 3
+    assert len(daemon.sandboxes()) == 3
     daemon.process.kill()
-    eventually(lambda: not daemon.containers(), 5)
+    eventually(lambda: not daemon.sandboxes(), 5)
 
     daemon.start()
     assert daemon.environments() == []
@@ -132,28 +129,30 @@ def test_shutdown_tells_clients_why_and_leaves_nothing(start_daemon):
     peer.value("1")
     daemon.probe(session="private")
     daemon.cli("shutdown")
-    assert daemon.containers() == []
+    assert daemon.sandboxes() == []
     assert peer.receive()["error"]["data"]["message"] == "The daemon is shutting down."
     assert daemon.process.wait(30) == 0
 
 
 def test_clients_that_leave_at_any_moment_leak_nothing(start_daemon):
     daemon = start_daemon()
-    names = [daemon.add_probe(), daemon.add_probe(session="private")]
-    watcher = daemon.probe()
+    leaving = marker()
+    names = [daemon.add_probe(args=[leaving]), daemon.add_probe(args=[leaving], session="private")]
+    daemon.probe()
 
     def held():
         descriptors = f"/proc/{daemon.process.pid}/fd"
-        fifos = [name for name in os.listdir(descriptors) if "/io-" in os.path.realpath(f"{descriptors}/{name}")]
-        return len(fifos), len(daemon.containers()), watcher.value(COMMAND_LINES).count("probe.py")
+        paths = [os.path.realpath(f"{descriptors}/{name}") for name in os.listdir(descriptors)]
+        pipes = [path for path in paths if "/io-" in path or "pipe:" in path]
+        return len(pipes), len(daemon.sandboxes()), running(leaving)
 
-    assert held() == (3, 1, 1)
+    before = held()
     for step in range(24):
         peer = daemon.connect(names[step % 2])
         time.sleep(step * 0.015)
         peer.close()
     eventually(lambda: not any(map(daemon.processes, names)), 60)
-    eventually(lambda: held() == (3, 1, 1))
+    eventually(lambda: held() == before)
 
 
 def test_an_unsaved_server_is_gone_after_its_last_client(daemon):

@@ -12,8 +12,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.support import images
-from tests.support.harness import PROBE, RefusedError, engine
+from tests.support.harness import PROBE, RefusedError, docker_only, engine
 from tests.support.index import tarball
+
+pytestmark = docker_only
 
 MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
 
@@ -78,7 +80,7 @@ def test_the_default_image_has_python_uv_node_and_git(daemon):
         assert peer.value("subprocess.call([program, '--version'], stdout=subprocess.DEVNULL)", program=program) == 0
 
 
-def test_a_pull_shows_progress_and_an_image_without_a_shell_is_explained(daemon, registry):
+def test_a_pull_shows_progress_and_a_command_in_an_image_without_a_shell_is_explained(daemon, registry):
     name = daemon.add({"command": "server", "box": {"image": f"{registry[0]}/tiny"}})
     tested = daemon.cli("test", name, check=False)
     assert tested.returncode == 1

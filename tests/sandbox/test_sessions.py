@@ -6,12 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from websockets.exceptions import InvalidStatus
 
-from tests.support.harness import RefusedError, engine, eventually
+from tests.support.harness import RefusedError, docker_only, engine, eventually
 from tests.support.images import PYTHON_IMAGE
 
 CONTAINER = "os.uname().nodename"
 
 
+@docker_only
 def test_servers_with_equal_policy_share_a_container(daemon):
     assert daemon.probe(env={"A": "1"}).value(CONTAINER) == daemon.probe(env={"B": "2"}).value(CONTAINER)
 
@@ -28,6 +29,7 @@ def test_servers_with_equal_policy_share_a_container(daemon):
     ],
     ids=str,
 )
+@docker_only
 def test_a_different_policy_gives_a_different_container(daemon, difference):
     assert daemon.probe().value(CONTAINER) != daemon.probe(**difference).value(CONTAINER)
 
@@ -37,11 +39,13 @@ def test_a_different_policy_gives_a_different_container(daemon, difference):
     [{"session": "private"}, {"persist": True}, {"host_path_mode": "rw"}, {"read_only_rootfs": False}],
     ids=str,
 )
+@docker_only
 def test_each_process_of_a_private_server_has_its_own_container(daemon, reason):
     name = daemon.add_probe(**reason)
     assert daemon.open(name).value(CONTAINER) != daemon.open(name).value(CONTAINER)
 
 
+@docker_only
 def test_ten_simultaneous_first_starts_create_one_container(start_daemon):
     daemon = start_daemon()
     names = [daemon.add_probe() for _ in range(10)]
@@ -49,15 +53,17 @@ def test_ten_simultaneous_first_starts_create_one_container(start_daemon):
         peers = list(pool.map(daemon.open, names))
     assert len({peer.value(CONTAINER) for peer in peers}) == 1
     assert len({peer.value("os.getuid()") for peer in peers}) == 10
-    assert len(daemon.containers()) == 1
+    assert len(daemon.sandboxes()) == 1
 
 
+@docker_only
 def test_a_full_session_opens_another(start_daemon):
     daemon = start_daemon({"profiles": {"default": {"processes_per_session": 2}}})
     first, second, third = (daemon.probe().value(CONTAINER) for _ in range(3))
     assert first == second != third
 
 
+@docker_only
 def test_neighbours_cannot_read_or_signal_each_other(daemon):
     victim = daemon.probe(daemon.project({"private.txt": "mine"}), env={"KEY": "secret-value"})
     neighbour = daemon.probe()
@@ -87,6 +93,7 @@ def test_neighbours_cannot_read_or_signal_each_other(daemon):
     assert victim.value("os.environ['KEY']") == "secret-value"
 
 
+@docker_only
 def test_what_a_process_left_in_scratch_space_goes_with_it(daemon):
     staying, name = daemon.probe(session_group="scratch"), daemon.add_probe(session_group="scratch")
     leaving = daemon.open(name)
@@ -102,16 +109,18 @@ def test_what_a_process_left_in_scratch_space_goes_with_it(daemon):
     assert "many-" not in staying.value("sh('ls /tmp')")
 
 
+@docker_only
 def test_an_idle_session_goes_away_and_a_used_one_stays(start_daemon):
     daemon = start_daemon({"limits": {"session_idle_sec": 0.5}})
     busy = daemon.probe(session_group="busy")
     idle = daemon.probe()
-    assert len(daemon.containers()) == 2
+    assert len(daemon.sandboxes()) == 2
     idle.close()
-    eventually(lambda: len(daemon.containers()) == 1)
+    eventually(lambda: len(daemon.sandboxes()) == 1)
     assert busy.value("1 + 1") == 2
 
 
+@docker_only
 def test_a_session_is_reused_after_its_last_process(daemon):
     name = daemon.add_probe(session_group="reused")
     first = daemon.open(name)
@@ -141,6 +150,7 @@ def test_persist_keeps_home_across_processes_and_daemons(start_daemon):
     assert not list(daemon.home.rglob("data"))
 
 
+@docker_only
 def test_the_limits_on_sessions_and_processes_refuse_by_name(start_daemon):
     daemon = start_daemon({"limits": {"max_sessions": 1, "max_processes": 2}})
     name, other = daemon.add_probe(), daemon.add_probe(session_group="other")
@@ -158,6 +168,7 @@ def test_the_limits_on_sessions_and_processes_refuse_by_name(start_daemon):
     assert daemon.open(other).value("1 + 1") == 2  # The idle session gave way.
 
 
+@docker_only
 def test_a_container_removed_by_hand_is_replaced(daemon):
     name = daemon.add_probe(session_group="removed")
     peer = daemon.open(name)

@@ -211,6 +211,6 @@ def test_a_reply_written_just_before_the_exit_is_delivered(daemon):
 
 def test_a_program_that_the_image_lacks_is_named(daemon):
     with pytest.raises(RefusedError) as error:
-        daemon.open(daemon.add({"command": "java", "args": ["-jar", "x.jar"]}))
-    assert "no `java`" in error.value.hint
+        daemon.open(daemon.add({"command": "jvm", "args": ["-jar", "x.jar"]}))
+    assert "no `jvm`" in error.value.message + error.value.hint
     assert "box.image" in error.value.hint

@@ -7,10 +7,7 @@ fills it with hard links. In a shared session an access control list on each tre
 import errno
 import hashlib
 import os
-import threading
-import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,25 +17,16 @@ from boxd.policy.paths import within
 from boxd.policy.plan import User
 from boxd.sandbox import TREES, Tree, files
 from boxd.sandbox.docker.container import bind
-
-_KEEP_UNUSED_SEC = 600
-
-
-@dataclass
-class _Placed:
-    version: int
-    used_at: float = field(default_factory=time.monotonic)
-    readers: set[int] = field(default_factory=set)
+from boxd.sandbox.shelf import Shelf
 
 
-class Shelf:
+class Hatch:
     """Its methods block, and may be called from any thread."""
 
     def __init__(self, directory: Path, *, private: bool) -> None:
         self._directory = directory
         self._private = private
-        self._placed: dict[str, _Placed] = {}
-        self._lock = threading.Lock()
+        self.shelf = Shelf(lambda tree: self._path(tree.target), 0o755 if private else 0o700, self._restrict)
         directory.mkdir(mode=0o711)
 
     def binds(self, trees: Sequence[Tree], user: User | None) -> list[dict[str, Any]]:
@@ -55,21 +43,6 @@ class Shelf:
                 binds.append(bind(source, tree.target, writable=tree.writable))
         return binds
 
-    def place(self, trees: Sequence[Tree]) -> None:
-        with self._lock:
-            for tree in trees:
-                placed = self._placed.get(tree.target)
-                if not tree.writable and (placed is None or placed.version != tree.version):
-                    self._path(tree.target).mkdir(mode=0o755 if self._private else 0o700, exist_ok=True)
-                    files.mirror(tree.layers, self._path(tree.target))
-                    placed = self._placed.setdefault(tree.target, _Placed(tree.version))
-                if placed:
-                    placed.version, placed.used_at = tree.version, time.monotonic()
-            for target, placed in list(self._placed.items()):
-                if not placed.readers and time.monotonic() - placed.used_at > _KEEP_UNUSED_SEC:
-                    del self._placed[target]
-                    files.remove(self._path(target))
-
     def admit(self, user: User, trees: Sequence[Tree]) -> tuple[Path, str]:
         """Let `user` read the trees, and make FIFOs for its stdio. Gives their directory, outside and inside."""
         inside = f"{TREES}/io-{user.uid}"
@@ -79,21 +52,12 @@ class Shelf:
             os.mkfifo(fifos / name)
             os.chmod(fifos / name, 0o666)
         self._restrict(fifos, {user.uid})
-        with self._lock:
-            for tree in trees:
-                if placed := self._placed.get(tree.target):
-                    placed.readers.add(user.uid)
-                    self._restrict(self._path(tree.target), placed.readers)
+        self.shelf.hold(user.uid, trees)
         return fifos, inside
 
     def dismiss(self, user: User) -> None:
         files.remove(self._path(f"{TREES}/io-{user.uid}"))
-        with self._lock:
-            for target, placed in self._placed.items():
-                if user.uid in placed.readers:
-                    placed.readers.remove(user.uid)
-                    placed.used_at = time.monotonic()
-                    self._restrict(self._path(target), placed.readers)
+        self.shelf.release(user.uid)
 
     def _path(self, target: str) -> Path:
         if within(target, TREES):

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.support import images
-from tests.support.harness import RefusedError, engine
+from tests.support.harness import RefusedError, docker_only, engine
 
 SECRET = 'it\'s "$HOME" `id`\nsecond line $(id) 検索'
 
@@ -21,15 +21,23 @@ def test_a_process_has_no_privileges(daemon):
     assert (status["NoNewPrivs"], status["Seccomp"]) == ("1", "2")
 
 
-def test_the_root_is_read_only_unless_the_spec_says_otherwise(daemon):
+def test_the_root_is_read_only(daemon):
+    peer = daemon.probe()
+    for path in ("/file", "/usr/file", "/etc/file", "/dev/file"):
+        assert peer.attempt("open(path, 'w')", path=path) in ("EROFS", "EACCES"), path
+    assert peer.attempt("open('/tmp/file', 'w')") == "ok"
+
+
+@docker_only
+def test_a_spec_can_ask_for_a_writable_root(daemon):
     write = "open('/var/tmp/file', 'w')"
     assert daemon.probe().attempt(write) == "EROFS"
     assert daemon.probe(read_only_rootfs=False).attempt(write) == "ok"
 
 
 def test_scratch_space_is_bounded(daemon):
-    image = images.derive("boxd-test-volume", "VOLUME /data")
-    for folder in ("/tmp", "/data"):
+    image = images.derive("boxd-test-volume", "VOLUME /data") if daemon.backend == "docker" else None
+    for folder in ("/tmp", "/dev/shm", *["/data"] * bool(image)):
         peer = daemon.probe(memory_mb=128, image=image, session="private")
         fill = "os.posix_fallocate(os.open(path, os.O_CREAT | os.O_RDWR), 0, size << 20)"
         assert peer.attempt(fill, path=f"{folder}/small", size=1) == "ok"
@@ -72,11 +80,14 @@ def test_env_values_show_nowhere_on_the_host(daemon):
     name = daemon.add_probe(env={"KEY": value.replace("$", "$$")})
     peer = daemon.open(name)
     assert peer.value("os.environ['KEY']") == value
-    with contextlib.closing(engine()) as client:
-        containers = [client.api.inspect_container(each["Id"]) for each in daemon.containers()]
-        execs = [client.api.exec_inspect(found) for each in containers for found in each["ExecIDs"] or ()]
-    assert "probe.py" in json.dumps(execs)
+    containers, execs = [], []
+    if daemon.backend == "docker":
+        with contextlib.closing(engine()) as client:
+            containers = [client.api.inspect_container(each["Id"]) for each in daemon.sandboxes()]
+            execs = [client.api.exec_inspect(found) for each in containers for found in each["ExecIDs"] or ()]
+        assert "probe.py" in json.dumps(execs)
     command_lines = [process.info["cmdline"] for process in psutil.process_iter(["cmdline"])]
+    assert "probe.py" in json.dumps(command_lines)
     with pytest.raises(RefusedError) as crash:
         peer.run("print('banner', os.environ['KEY'], flush=True); sys.exit('the key is ' + os.environ['KEY'])")
     assert "the key is ***" in crash.value.log
@@ -92,11 +103,14 @@ CONNECT = "__import__('socket').create_connection((host, port), 3).close()"
 def test_a_listener_is_reached_with_the_network_on_and_not_with_it_off(daemon, host_address):
     with socket.create_server((host_address, 0)) as listener:
         where = {"host": host_address, "port": listener.getsockname()[1]}
-        assert daemon.probe(network="off").attempt(CONNECT, **where) == "ENETUNREACH"
-        assert daemon.probe().attempt(CONNECT, **where) == "ENETUNREACH"
+        # A sandbox has a loopback of its own, where nothing listens.
+        refused = "ECONNREFUSED" if host_address == "127.0.0.1" else "ENETUNREACH"
+        assert daemon.probe(network="off").attempt(CONNECT, **where) == refused
+        assert daemon.probe().attempt(CONNECT, **where) == refused
         assert daemon.probe(network="on").attempt(CONNECT, **where) == "ok"
 
 
+@docker_only
 def test_sessions_with_the_network_on_cannot_reach_each_other(daemon):
     listening = daemon.probe(network="on", session_group="a")
     host, port = listening.run("""
@@ -123,7 +137,7 @@ def test_nodes_fetch_works_under_the_default_limits(daemon):
 
 
 def test_the_memory_limit_bites_and_the_error_names_it(daemon):
-    allocate = "block = bytearray(b'x') * (200 << 20); result = len(block)"
+    allocate = "block = bytearray(b'x') * (200 << 20); __import__('time').sleep(1); result = len(block)"
     assert daemon.probe(memory_mb=512).run(allocate) == 200 << 20
     neighbour = daemon.probe(memory_mb=100)
     with pytest.raises(RefusedError) as error:
@@ -143,6 +157,7 @@ def test_the_pids_limit_bites_and_the_error_names_it(daemon):
     spawn = """
         try:
             result = len([subprocess.Popen(["sleep", "600"]) for _ in range(60)])
+            __import__("time").sleep(1)
         except OSError as error:
             sys.exit(str(error))
     """
@@ -154,6 +169,7 @@ def test_the_pids_limit_bites_and_the_error_names_it(daemon):
     assert "sleep" not in neighbour.value("sh('cat /proc/[0-9]*/comm')")
 
 
+@docker_only
 def test_a_start_in_a_session_that_is_full_of_pids_names_the_limit_and_the_next_one_works(daemon):
     greedy = daemon.probe(pids_limit=33)
     greedy.run("while attempt(lambda: subprocess.Popen(['sleep', '600'])) == 'ok': pass")
@@ -164,6 +180,13 @@ def test_a_start_in_a_session_that_is_full_of_pids_names_the_limit_and_the_next_
     assert daemon.open(name).value("1 + 1") == greedy.value("1 + 1") == 2
 
 
-def test_the_cpu_limit_is_in_the_processs_cgroup(daemon):
-    quota = daemon.probe(cpus=0.5).value("sh('cat /sys/fs/cgroup/cpu.max /sys/fs/cgroup/cpu/cpu.cfs_quota_us')")
-    assert quota.split()[0] == "50000"
+def test_the_cpu_limit_holds_a_busy_process_back(daemon):
+    spin = """
+        import time
+        began, used = time.monotonic(), time.process_time()
+        while time.process_time() - used < 1:
+            pass
+        result = time.monotonic() - began
+    """
+    # A lower bound, which a slow machine only helps: a second of work takes five at this share, less one burst.
+    assert daemon.probe(cpus=0.2).run(spin) > 3.5

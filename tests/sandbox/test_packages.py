@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.harness import PROBE, RefusedError, write
+from tests.support.harness import PROBE, RefusedError, docker_only, write
 from tests.support.images import PIP_ONLY_IMAGE
 
 SERVER = f"ANSWER = 'old'\ndef main():\n    exec({PROBE.read_text()!r}, {{}})\n"
@@ -33,7 +33,7 @@ SETUP_CFG = """
     [
         pytest.param(PLAIN, ["app-server"], {}, id="pyproject.toml"),
         pytest.param(PLAIN, ["app-server"], {"host_path_mode": "rw"}, id="rw"),
-        pytest.param(PLAIN, ["app-server"], {"image": PIP_ONLY_IMAGE}, id="pip"),
+        pytest.param(PLAIN, ["app-server"], {"image": PIP_ONLY_IMAGE}, id="pip", marks=docker_only),
         pytest.param(PLAIN, ["uv", "run", "app-server"], {}, id="uv run"),
         pytest.param(PLAIN, ["uvx", "--from", ".", "app-server"], {}, id="uvx"),
         pytest.param({"setup.py": SETUP_PY}, ["app-server"], {}, id="setup.py"),

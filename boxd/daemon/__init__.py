@@ -8,7 +8,7 @@ import os
 import resource
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from operator import attrgetter
 
@@ -18,9 +18,10 @@ from boxd import __version__
 from boxd.api.app import make_app
 from boxd.api.context import Services
 from boxd.api.server import WebServer, tcp_listener, unix_listener
-from boxd.errors import BoxdError, ConflictError, InvalidConfigError
+from boxd.daemon.personal import Retirement
+from boxd.errors import ConflictError, InvalidConfigError
 from boxd.runtime.runtime import Runtime
-from boxd.sandbox.docker import DockerBackend, engine_socket
+from boxd.sandbox.choice import choose_backend
 from boxd.spec.config import Config
 from boxd.spec.home import Home
 from boxd.store import Store
@@ -29,7 +30,7 @@ logger = logging.getLogger("boxd")
 
 # Nearly all of them wait on the engine or the disk.
 _THREADS = 64
-_FIXED_AT_START = ("listen", "socket_group", "limits.max_message_mb", "limits.client_timeout_sec")
+_FIXED_AT_START = ("backend", "listen", "socket_group", "limits.max_message_mb", "limits.client_timeout_sec")
 
 
 class _Policy:
@@ -48,11 +49,14 @@ class _Policy:
             if attrgetter(key)(old) != attrgetter(key)(new):
                 logger.warning("%s changes only when the daemon is restarted", key)
         fixed = {"max_message_mb": old.limits.max_message_mb, "client_timeout_sec": old.limits.client_timeout_sec}
-        self._config = new.model_copy(update={"listen": old.listen, "limits": new.limits.model_copy(update=fixed)})
+        self._config = new.model_copy(
+            update={"listen": old.listen, "backend": old.backend, "limits": new.limits.model_copy(update=fixed)}
+        )
         logger.info("Read %s again", self._home.config)
 
 
-def serve(home: Home) -> None:
+def serve(home: Home, on_ready: Callable[[], None] | None = None) -> None:
+    """With `on_ready` this is a personal daemon: it tells who started it, and exits when it is no longer wanted."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     policy = _Policy(home)
     # Sandboxes read the daemon's trees as other users. The state directory is what keeps the host's users out.
@@ -60,7 +64,7 @@ def serve(home: Home) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with _claim(home), contextlib.closing(Store(home.state / "boxd.db")) as store:
-        uvloop.run(_run(home, policy, store))
+        uvloop.run(_run(home, policy, store, on_ready))
 
 
 @contextlib.contextmanager
@@ -87,31 +91,32 @@ def _claim(home: Home) -> Iterator[None]:
             home.socket.unlink(missing_ok=True)
 
 
-async def _run(home: Home, policy: _Policy, store: Store) -> None:
+async def _run(home: Home, policy: _Policy, store: Store, on_ready: Callable[[], None] | None) -> None:
     loop, stopping, config = asyncio.get_running_loop(), asyncio.Event(), policy()
     loop.set_default_executor(ThreadPoolExecutor(_THREADS))
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, stopping.set)
 
-    engine = engine_socket()
-    backend = DockerBackend(engine, home.state / "sessions", home.id, policy)
-    runtime = Runtime(home.state, store, backend, policy, own_files=[home.config, home.socket, home.state, engine])
-    try:
-        await backend.check()
-    except BoxdError as error:  # It may come up later. Until then /readyz and every start say so.
-        logger.warning("%s %s", error.message, error.hint)
-
+    runtime = Runtime(home.state, store, await choose_backend(home, policy), policy)
     listeners: list[socket.socket] = [tcp_listener(config.listen)] if config.listen else []
     listeners.append(unix_listener(home.socket, config.socket_group))
-    server = WebServer(make_app(Services(runtime, store, home.config, policy.reload, stopping.set)), config.limits)
+    app = make_app(Services(runtime, store, home.config, policy.reload, stopping.set))
+    retirement = Retirement(home, runtime, policy.reload)
+    server = WebServer(retirement.watching(app) if on_ready else app, config.limits)
     serving = asyncio.create_task(server.serve(listeners))
     serving.add_done_callback(lambda _: stopping.set())
     tcp = " and on {}:{}".format(*listeners[0].getsockname()[:2]) if config.listen else ""
     logger.info("boxd %s is listening on %s%s; its policy is %s", __version__, home.socket, tcp, home.config)
+    waits: list[asyncio.Task[object]] = [asyncio.create_task(stopping.wait())]
+    if on_ready:
+        waits.append(asyncio.create_task(retirement.due()))
+        on_ready()
     try:
-        await stopping.wait()
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
     finally:
+        for wait in waits:
+            wait.cancel()
         await runtime.close()
         server.should_exit = True
         await serving
-        await backend.close()
+        await runtime.backend.close()

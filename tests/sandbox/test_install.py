@@ -10,10 +10,11 @@ import threading
 import pytest
 from uv import find_uv_bin
 
-from tests.support.harness import PROBE, Daemon, RefusedError, eventually, write
+from tests.support.harness import PROBE, Daemon, RefusedError, docker_only, eventually, write
 from tests.support.images import PIP_ONLY_IMAGE, PYTHON_IMAGE
 from tests.support.index import TOKEN, Index, wheel
 
+WITH_PIP = pytest.param(PIP_ONLY_IMAGE, marks=docker_only)
 VERSION = "__import__(name).VERSION"
 RUN_PROBE = f"def main():\n    exec({PROBE.read_text()!r}, {{}})"
 NODE_PROBE = """
@@ -48,9 +49,9 @@ def host_settings(index, folder):
 
 
 @pytest.fixture(scope="module")
-def module_daemon(module_index, tmp_path_factory):
+def module_daemon(module_index, tmp_path_factory, backend):
     folder = tmp_path_factory.mktemp("d")
-    daemon = Daemon(folder, env=host_settings(module_index, folder)).start()
+    daemon = Daemon(folder, env=host_settings(module_index, folder), backend=backend).start()
     yield daemon
     daemon.stop()
 
@@ -73,7 +74,7 @@ def js(peer, expression):
     return peer.request("eval", {"js": expression})
 
 
-@pytest.mark.parametrize("image", [None, PYTHON_IMAGE, PIP_ONLY_IMAGE])
+@pytest.mark.parametrize("image", [None, pytest.param(PYTHON_IMAGE, marks=docker_only), WITH_PIP])
 def test_a_private_index_serves_uv_and_pip_and_the_server_never_has_its_token(daemon, lib, image):
     name = daemon.add_probe(daemon.project({"requirements.txt": lib}), image=image)
     peer = daemon.open(name)
@@ -226,7 +227,7 @@ def test_an_interrupted_install_is_never_used(start_daemon, index, lib, tmp_path
     eventually(lambda: lib in "".join(index.requests))
     assert list(daemon.home.rglob("pyvenv.cfg"))
     daemon.process.kill()
-    eventually(lambda: not daemon.containers())
+    eventually(lambda: not daemon.sandboxes())
     daemon.start()
     assert not list(daemon.home.rglob("pyvenv.cfg"))
     index.flowing.set()
@@ -275,6 +276,7 @@ def test_a_manifest_that_the_server_can_write_is_installed_only_by_update(daemon
     assert daemon.open(name).value(VERSION, name=lib) == "2.0"
 
 
+@docker_only
 def test_a_new_image_does_not_run_an_install_script_that_the_server_can_write(daemon, lib):
     project = daemon.project({"requirements.txt": "./" + wheel(lib, "1.0")[0]} | dict([wheel(lib, "1.0")]))
     name = daemon.add_probe(project, host_path_mode="rw")
@@ -315,7 +317,7 @@ def test_dependencies_can_be_held_back(daemon, index, lib, how):
     assert js(daemon.open(daemon.add(node)), f"require('{lib}').version") == "1.0.0"
 
 
-@pytest.mark.parametrize("image", [None, PIP_ONLY_IMAGE])
+@pytest.mark.parametrize("image", [None, WITH_PIP])
 def test_a_lock_file_decides_the_version(daemon, index, lib, image):
     pyproject = f'[project]\nname = "app"\nversion = "1"\nrequires-python = ">=3.11"\ndependencies = ["{lib}"]\n'
     project = daemon.project({"pyproject.toml": pyproject})
@@ -341,7 +343,8 @@ def test_an_npm_lock_file_decides_the_version(daemon, index, lib):
 
 
 @pytest.mark.parametrize(
-    ("command", "image"), [(["python3"], None), (["uv", "run"], None), (["python"], PIP_ONLY_IMAGE)]
+    ("command", "image"),
+    [(["python3"], None), (["uv", "run"], None), pytest.param(["python"], PIP_ONLY_IMAGE, marks=docker_only)],
 )
 def test_a_script_header_is_installed_and_the_code_below_it_may_change(daemon, lib, command, image):
     script = f'# /// script\n# dependencies = ["{lib}"]\n# ///\n{PROBE.read_text()}'
@@ -364,12 +367,12 @@ def test_uv_run_takes_a_projects_extras_and_more_packages(daemon, index, lib):
     assert sorted(path.name for path in project.rglob("*")) == [".venv", "mark", "probe.py", "pyproject.toml"]
 
 
-@pytest.mark.parametrize("image", [None, PIP_ONLY_IMAGE])
+@pytest.mark.parametrize("image", [None, WITH_PIP])
 def test_uvx_finds_the_executable_and_starts_with_no_network(daemon, index, lib, image):
     index.publish(f"{lib}tool", "1.0", code=RUN_PROBE, scripts=["other-name"], requires=[lib])
     for args in ([f"{lib}tool@latest"], ["--from", f"{lib}tool==1.0", "other-name"]):
         peer = daemon.open(daemon.add({"command": "uvx", "args": [*args, "--flag"], "box": {"image": image}}))
-        assert peer.value(f"[{VERSION}, sys.argv[1:], 'eth0' in os.listdir('/sys/class/net')]", name=lib) == [
+        assert peer.value(f"[{VERSION}, sys.argv[1:], len(__import__('socket').if_nameindex()) > 1]", name=lib) == [
             "1.0",
             ["--flag"],
             False,
@@ -408,6 +411,7 @@ def test_an_edit_to_an_npm_workspace_member_shows_without_an_install(daemon, lib
     assert daemon.environments() == before
 
 
+@docker_only
 def test_a_neighbour_cannot_read_an_environment_that_it_does_not_use(daemon, lib):
     user, neighbour = daemon.probe(daemon.project({"requirements.txt": lib})), daemon.probe()
     assert user.value("os.uname().nodename") == neighbour.value("os.uname().nodename")
@@ -415,7 +419,8 @@ def test_a_neighbour_cannot_read_an_environment_that_it_does_not_use(daemon, lib
     assert [peer.attempt("open(path)", path=path) for peer in (user, neighbour)] == ["ok", "EACCES"]
 
 
+@docker_only
 def test_an_image_without_npm_is_named(daemon, lib):
     with pytest.raises(RefusedError) as error:
         daemon.open(daemon.add({"command": "npx", "args": [lib], "box": {"image": PYTHON_IMAGE}}))
-    assert f"{PYTHON_IMAGE} has no `npm`" in error.value.hint
+    assert f"({PYTHON_IMAGE}) has no `npm`" in error.value.hint

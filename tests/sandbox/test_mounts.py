@@ -10,9 +10,8 @@ from collections import Counter
 import pytest
 
 from boxd.policy import acl
-from tests.support.harness import PROBE, RefusedError, eventually, write
+from tests.support.harness import PROBE, RefusedError, as_root, eventually, write
 
-as_root = pytest.mark.skipif(os.geteuid() != 0, reason="giving files to another user takes root")
 OWNER = os.geteuid() or 4242
 
 
@@ -47,7 +46,7 @@ def test_a_path_outside_the_roots_is_refused_before_anything_starts(start_daemon
                 assert (error.value.code, error.value.phase) == ("mount_not_allowed", "policy")
                 assert f"boxd allow {sibling}" in error.value.hint
     assert daemon.request("GET", "/v1/servers") == {"servers": []}
-    assert daemon.containers() == []
+    assert daemon.sandboxes() == []
 
     daemon.cli("allow", sibling)
     assert daemon.open(daemon.add({"command": "python3", "args": [f"{sibling}/probe.py"]})).value("1 + 1") == 2

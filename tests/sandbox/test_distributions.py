@@ -13,14 +13,14 @@ import pytest
 from uv import find_uv_bin
 
 from boxd.sandbox.docker import engine_socket
-from tests.support.harness import REPOSITORY, Daemon, RefusedError, eventually, write
+from tests.support.harness import REPOSITORY, Daemon, RefusedError, docker_only, eventually, write
 from tests.support.images import PYTHON_IMAGE
 
 USER = os.geteuid() or 4343
 # Root's own Python may be where no other user can run it.
 PYTHON = "/usr/bin/python3" if os.geteuid() == 0 else sys.executable
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [docker_only, pytest.mark.timeout(600)]
 
 
 def run(*command, **options):
@@ -62,7 +62,7 @@ def from_wheel(public, clone):
 
 
 @pytest.fixture(scope="module")
-def module_daemon(public, from_wheel):
+def module_daemon(public, from_wheel, backend):
     """The wheel's daemon, as a plain member of the docker group."""
     daemon = Daemon(Path(tempfile.mkdtemp(dir=public)), program=[from_wheel / "boxd"], **plain_user())
     daemon.env["HOME"] = str(daemon.home.parent / "user")

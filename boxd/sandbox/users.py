@@ -2,9 +2,10 @@
 
 import itertools
 import os
+import secrets
 from pathlib import Path
 
-from boxd.policy.plan import User
+from boxd.policy.plan import SessionPlan, User
 
 # Above the ranges that distributions, systemd and subordinate ids use, so that no host user has one of these.
 _FIRST_ID = 1_900_000_000
@@ -26,6 +27,16 @@ def writer() -> User:
     return User(os.geteuid(), os.getegid()) if os.geteuid() else _WRITER
 
 
+def own_directory() -> str:
+    """Where a new process has its HOME and TMPDIR."""
+    return f"/tmp/.boxd-{secrets.token_hex(8)}"
+
+
+def umask(plan: SessionPlan) -> str:
+    # Files made in a live mount are the owner's ordinary files, and there is no neighbour to hide them from.
+    return "022" if plan.mounts else "077"
+
+
 class Accounts:
     """A session's /etc/passwd and /etc/group. Programs fail when they cannot look up their own user."""
 
@@ -43,3 +54,8 @@ class Accounts:
             passwd.write(f"{name}:x:{user.uid}:{user.gid}::{home}:/bin/sh\n")
             group.write(f"{name}:x:{user.gid}:\n")
         return name
+
+    def log_in(self, user: User, home: str, own: str) -> dict[str, str]:
+        """Add the account of a process whose `own_directory` is `own`, and give its variables."""
+        name = self.add(user, home)
+        return {"HOME": home, "TMPDIR": f"{own}/tmp", "USER": name, "LOGNAME": name}

@@ -1,0 +1,68 @@
+"""`boxd export`, and the words that start this boxd from a client's config."""
+
+import asyncio
+import os
+import sys
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+import tomlkit
+from typer import Argument, Option
+
+from boxd.cli import output
+from boxd.client import Box
+from boxd.spec.clients.document import Client
+from boxd.spec.raw import unescape
+
+
+def export(
+    names: Annotated[list[str] | None, Argument(metavar="[NAME]...", help="By default, every enabled server.")] = None,
+    client: Annotated[Client | None, Option(help="Write this client's form, instead of mcpServers JSON.")] = None,
+    specs: Annotated[bool, Option("--specs", help="Write the specs themselves, for `boxd import` elsewhere.")] = False,
+) -> None:
+    """Print the config that lets a client use saved servers. No value of `env` is in it."""
+    servers = [asyncio.run(Box().get(name)) for name in names] if names else asyncio.run(Box().servers())
+    if client == Client.LANGBOT:
+        return output.as_json([_for_langbot(server) for server in servers])
+    if specs:
+        return output.as_json({"mcpServers": {server["name"]: _spec(server) for server in servers}})
+    program, *words = run_words()
+    table: dict[str, dict[str, Any]] = {}
+    for server in servers:
+        if server["enabled"] or names:
+            table[server["name"]] = {"command": program, "args": [*words, server["name"]]}
+    match client:
+        case Client.CODEX:
+            return output.result(tomlkit.dumps({"mcp_servers": table}).rstrip())
+        case Client.VSCODE:
+            return output.as_json({"servers": {name: {"type": "stdio", **entry} for name, entry in table.items()}})
+        case Client.ZED:
+            return output.as_json(
+                {"context_servers": {name: {"source": "custom", **entry} for name, entry in table.items()}}
+            )
+    return output.as_json({"mcpServers": table})
+
+
+def run_words(variables: Iterable[str] = ()) -> list[str]:
+    """`boxd run`, for a client with a bare PATH and no BOXD_HOME. It will set `variables` for that process."""
+    script = os.path.join(os.path.dirname(sys.executable), "boxd")
+    script = os.path.abspath(sys.argv[0]) if os.path.basename(sys.argv[0]) == "boxd" else script
+    # A server's PYTHONPATH must not have boxd import the server's code, outside the sandbox.
+    is_safe = os.path.isfile(script) and not any(name.startswith("PYTHON") for name in variables)
+    home = ["--home", os.path.abspath(named)] if (named := os.environ.get("BOXD_HOME")) else []
+    return [*([script] if is_safe else [sys.executable, "-EP", "-m", "boxd"]), "run", *home]
+
+
+def _spec(server: dict[str, Any]) -> dict[str, Any]:
+    spec = {key: value for key, value in server.items() if key not in ("name", "status")}
+    args, env = list(map(unescape, spec.get("args", ()))), {name: f"${{env:{name}}}" for name in spec.get("env", ())}
+    return spec | {"args": args, "env": env}
+
+
+def _for_langbot(server: dict[str, Any]) -> dict[str, Any]:
+    """LangBot sandboxes its servers itself, so it gets the spec. The values of `env` are left to fill in."""
+    spec = _spec(server)
+    inner = {key: spec[key] for key in ("command", "args", "box") if key in spec} | {
+        "env": dict.fromkeys(spec["env"], "")
+    }
+    return {"name": server["name"], "enable": server["enabled"], "mode": "stdio", "extra_args": inner}

@@ -1,0 +1,31 @@
+"""Replacing a user's file."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from boxd.errors import ConflictError, InvalidConfigError
+
+
+def replace_text(file: Path, text: str, *, was: str | None = None) -> None:
+    """Atomically. Keeps the file's mode and owner, and writes through a link. `was` is what it must still hold."""
+    real = file.resolve()
+    try:
+        real.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=real.parent) as scratch:
+            draft = Path(scratch, real.name)
+            with draft.open("xb") as writer:
+                writer.write(text.encode())
+                writer.flush()
+                os.fsync(writer.fileno())
+            model = real if real.exists() else real.parent
+            if os.geteuid() == 0:
+                os.chown(draft, model.stat().st_uid, model.stat().st_gid)
+            if real.exists():
+                shutil.copymode(real, draft)
+            if was is not None and real.read_bytes() != was.encode():
+                raise ConflictError(f"{file} was changed meanwhile, so it is left as it is.", "Run this again.")
+            draft.replace(real)
+    except OSError as error:
+        raise InvalidConfigError(f"Cannot write {file}: {error.strerror}.", "Run this as the file's owner.") from None

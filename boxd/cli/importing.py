@@ -1,0 +1,86 @@
+"""`boxd import`. It only saves specs, which the daemon checks like any other, so a file cannot widen the policy."""
+
+import getpass
+import json
+import shlex
+import sys
+from typing import Annotated, Any
+
+from typer import Exit, Option
+
+from boxd.cli import entries, output
+from boxd.cli.connection import ask
+from boxd.cli.proposal import Proposal, Proposer, anchored
+from boxd.client import BoxError
+from boxd.client._address import route
+from boxd.errors import BoxdError, InvalidConfigError
+from boxd.spec.clients.document import Entry
+from boxd.spec.clients.entry import SkippedError, read_entry, server_name
+from boxd.spec.clients.variables import Variables
+
+
+def import_(
+    file: entries.File,
+    only: entries.Only = None,
+    client: entries.WhichClient = None,
+    workspace: entries.Workspace = None,
+    inputs: Annotated[
+        list[str] | None, Option("--input", metavar="ID=VALUE", help="For VS Code's ${input:ID}.")
+    ] = None,
+    replace: Annotated[bool, Option("--replace", help="Replace saved servers of the same names.")] = False,
+    yes: Annotated[bool, Option("--yes", "-y", help="Let entries have the files and secrets they name.")] = False,
+) -> None:
+    """Save the servers of another client's config file; - is stdin. Exits with 1 if any is refused."""
+    document, chosen = entries.load(file, only, client, workspace)
+    if not chosen:
+        raise InvalidConfigError(
+            f"{file} has no servers.", "They stand under mcpServers, servers, context_servers or mcp_servers."
+        )
+    answers = document.input_defaults | dict(given.partition("=")[::2] for given in inputs or ())
+
+    def ask_for(name: str) -> str | None:
+        if name not in answers and sys.stdin.isatty():
+            answers[name] = getpass.getpass(output.plain(f"Value of ${{input:{name}}}: "))
+        return answers.get(name)
+
+    proposer, taken, refused = Proposer(), set[str](), 0
+    for entry in chosen:
+
+        def confirm(what: str, entry: Entry = entry) -> bool:
+            return yes or (str(file) != "-" and entries.agrees(f"May {entry.name} {what}?"))
+
+        try:
+            reading = read_entry(variables := Variables(entry, ask_for, confirm))
+            name, spec = server_name(entry.name, taken), anchored(reading)
+            taken.add(name)
+            proposal = proposer.propose(name, spec, wants_network=reading.wants_network)
+            ask("PUT", route("servers", name), spec, {} if replace else {"If-None-Match": "*"})
+        except SkippedError as error:
+            entries.report(entry, f"skipped. {error.message} {error.hint}".strip())
+        except (BoxdError, BoxError) as error:
+            if error.code in ("daemon_unavailable", "forbidden", "unauthorized"):
+                raise
+            refused += 1
+            hint = "Pass --replace to replace it." if error.code == "conflict" else error.hint
+            again = " Then import it again." if "boxd allow" in hint else ""
+            entries.report(entry, f"refused. {error.message}", hint + again)
+        else:
+            state = ("" if name == entry.name else f" as {name}") + ("" if spec.get("enabled", True) else ", disabled")
+            facts = ("From your environment it got", variables.taken), ("Left out", reading.left_out)
+            notes = [*reading.notes, *(f"{what}: {', '.join(names)}" for what, names in facts if names)]
+            entries.report(entry, f"imported{state}", *_access(name, spec, proposal), *notes)
+    if refused:
+        raise Exit(1)
+
+
+def _access(name: str, spec: dict[str, Any], proposal: Proposal) -> list[str]:
+    box = spec["box"]
+    asked = {key: box[key] for key in ("network", "host_path_mode", "mounts", "read_only_rootfs") if key in box}
+    lines = [f"The file gives it: {json.dumps(asked, ensure_ascii=False)}"] if asked else []
+    lines += [f"Denied: {line}" for line in proposal.lines]
+    lines += [f"To grant: {proposal.command(name)}"] if proposal.options else []
+    if proposal.is_offline:
+        lines.append(
+            f"Denied: the network, which it seems not to need. To grant: boxd edit {shlex.quote(name)} --network on"
+        )
+    return lines + proposal.notes

@@ -1,0 +1,143 @@
+"""Works out what an entry of a client's file needs that it would be denied, by planning it here."""
+
+import contextlib
+import os
+import shlex
+import subprocess
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from boxd.cli.connection import ask
+from boxd.cli.daemon import config_file
+from boxd.cli.here import anchor
+from boxd.errors import BoxdError, OutsideRootsError
+from boxd.policy.needs import Needs, find_needs
+from boxd.policy.paths import PathPolicy, directory_of, within
+from boxd.policy.plan import Abilities, Plan
+from boxd.policy.planner import make_plan
+from boxd.spec.clients.entry import Reading
+from boxd.spec.command import parse_command
+from boxd.spec.config import Config, parse_config, read_config_text
+from boxd.spec.docker_run import is_docker
+from boxd.spec.home import Home
+from boxd.spec.raw import escape
+from boxd.spec.server import parse_spec
+
+
+@dataclass
+class Proposal:
+    # Each grant, in words.
+    lines: list[str] = field(default_factory=list)
+    # What no grant can mend, and what else a user should know.
+    notes: list[str] = field(default_factory=list)
+    directories: list[str] = field(default_factory=list)
+    roots: list[str] = field(default_factory=list)
+    # For `boxd run` and `boxd edit`.
+    options: list[str] = field(default_factory=list)
+    # Whether it has no network even with the grants.
+    is_offline: bool = False
+
+    def command(self, name: str) -> str:
+        steps = [["mkdir", "-p", path] for path in self.directories] + [["boxd", "allow", root] for root in self.roots]
+        return " && ".join(map(shlex.join, [*steps, ["boxd", "edit", name, *self.options]]))
+
+
+def anchored(reading: Reading) -> dict[str, Any]:
+    """The spec that `boxd run` would make of the entry's command, in the directory where its client would start it."""
+    spec = reading.spec
+    if spec.get("command"):
+        anchor(spec, reading.directory)
+        words = [spec["command"], *spec["args"]]
+        # A package from an index has no use for the directory as a project, and it may be a whole HOME.
+        if reading.has_cwd and not is_docker(words) and not parse_command(words).tool:
+            spec["cwd"] = reading.directory
+    return spec
+
+
+class Proposer:
+    def __init__(self) -> None:
+        self._abilities = Abilities(**ask("GET", "/v1/daemon")["backend"]["abilities"])
+        self._home = Home.find()
+        self._config = Config()
+        with contextlib.suppress(BoxdError):  # Another machine's policy, or another user's, is for the daemon to apply.
+            file = config_file()
+            self._config = parse_config(read_config_text(file, required=False), file)
+
+    def propose(self, name: str, spec: dict[str, Any], *, wants_network: bool) -> Proposal:
+        """Raises where the policy refuses the spec under any root."""
+        proposal = Proposal()
+        plan, needs = self._plan(name, spec, proposal.roots)
+        if plan.project and proposal.roots:
+            proposal.lines.append(f"read its project, {plan.project.source.written}")
+        for mount in plan.session.mounts:
+            if any(within(mount.source.resolved, root) for root in proposal.roots):
+                proposal.lines.append(f"{'write' if mount.writable else 'read'} {mount.source.written}")
+
+        mounts, env = dict[str, bool](), dict[str, str]()
+        for each in needs.paths:
+            if each.protection:
+                proposal.notes.append(f"It is never given {each.source}: {each.protection}.")
+            else:
+                mounts[each.source] = each.writable or mounts.get(each.source, False)
+        if (data := needs.hint.data) and data.variable not in plan.env:
+            named = os.environ.get("BOXD_HOME")
+            folder = (Path(named).absolute() / "data" if named else platformdirs.user_data_path("boxd")) / name
+            mounts[str(folder)], env[data.variable] = True, str(folder / data.file)
+            proposal.notes.append(f"What it stored beside its own code so far is not moved to {folder / data.file}.")
+        self._add_mounts(proposal, mounts, plan)
+        if needs.hint.git_identity:
+            env |= {key: value for key, value in _git_identity(next(iter(mounts), "/")).items() if key not in plan.env}
+            proposal.lines += [f"commit as {env['GIT_AUTHOR_NAME']}"] if "GIT_AUTHOR_NAME" in env else []
+            if not mounts and not plan.session.mounts:
+                proposal.notes.append("It sees no repository until you add --mount DIR:rw.")
+        proposal.options += [word for key, value in env.items() for word in ("--env", f"{key}={escape(value)}")]
+        if not plan.session.network and (why := "its entry lists hosts" if wants_network else needs.network):
+            proposal.lines.append(f"use the network ({why})")
+            proposal.options += ["--network", "on"]
+        else:
+            proposal.is_offline = not plan.session.network
+        proposal.notes += filter(None, [needs.hint.note])
+        return proposal
+
+    def _plan(self, name: str, spec: dict[str, Any], new_roots: list[str]) -> tuple[Plan, Needs]:
+        """Adds to `new_roots` those that the spec cannot do without."""
+        own_files = [self._home.config, self._home.socket, self._home.state]
+        while True:
+            roots = [*self._config.allowed_mount_roots, *new_roots]
+            try:
+                config = self._config.model_copy(update={"allowed_mount_roots": roots})
+                plan = make_plan(name, parse_spec(spec), config, own_files, self._abilities)
+                return plan, find_needs(plan, PathPolicy(roots, own_files))
+            except OutsideRootsError as error:
+                if error.directory in roots:
+                    raise
+                new_roots.append(error.directory)
+
+    def _add_mounts(self, proposal: Proposal, mounts: dict[str, bool], plan: Plan) -> None:
+        for source, writable in mounts.items():
+            if any(other != source and within(source, other) and wider >= writable for other, wider in mounts.items()):
+                continue
+            proposal.lines.append(f"{'write' if writable else 'read'} {source}")
+            proposal.options += ["--mount", source + ":rw" * writable]
+            proposal.directories += [] if os.path.exists(source) else [source]
+            if not PathPolicy([*self._config.allowed_mount_roots, *proposal.roots], []).under_a_root(
+                os.path.realpath(source)
+            ):
+                proposal.roots.append(directory_of(source))
+        project = plan.project.source.written if plan.project else None
+        if project and any(within(project, source) for source, writable in mounts.items() if writable):
+            proposal.options += ["--host-path", project]  # One that the server can write is never inferred.
+
+
+def _git_identity(repository: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for key in ("name", "email"):
+        with contextlib.suppress(OSError, subprocess.CalledProcessError):
+            value = subprocess.check_output(
+                ["git", "config", f"user.{key}"], cwd=repository if os.path.isdir(repository) else "/"
+            )
+            found |= {f"GIT_{role}_{key.upper()}": os.fsdecode(value).strip() for role in ("AUTHOR", "COMMITTER")}
+    return found

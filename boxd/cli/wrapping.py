@@ -1,0 +1,177 @@
+"""`boxd wrap` and `boxd unwrap`."""
+
+import difflib
+import os
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from boxd.cli import entries, output, tools
+from boxd.cli.daemon import add_root
+from boxd.cli.exporting import run_words
+from boxd.cli.files import replace_text
+from boxd.cli.proposal import Proposal, Proposer, anchored
+from boxd.client import BoxError
+from boxd.errors import BoxdError, InvalidRequestError, InvalidSpecError
+from boxd.spec.clients.document import Document, Entry
+from boxd.spec.clients.entry import SkippedError, flat_fields, read_entry, server_name
+from boxd.spec.clients.rewrite import Edit, apply_edits, unwrap_entry, wrap_entry
+from boxd.spec.clients.variables import UnresolvedError, Variables
+from boxd.spec.raw import unescape
+
+DryRun = Annotated[bool, Option("--dry-run", help="Show the diff, and change nothing.")]
+
+# An entry's `env` is that of `boxd run` too, outside the sandbox, where these would load code or pick another daemon.
+_STEERING = ("LD_", "BOXD_", "XDG_CONFIG_HOME", "XDG_STATE_HOME", "GCONV_PATH", "OPENSSL_")
+
+
+@dataclass
+class _Wrapping:
+    entry: Entry
+    name: str
+    proposal: Proposal
+    notes: list[str]
+    edits: list[Edit]
+    # How the client will start it.
+    argv: list[str]
+    env: dict[str, str]
+    directory: str | None
+    why_untested: str | None
+
+
+def wrap(
+    file: entries.File,
+    only: entries.Only = None,
+    client: entries.WhichClient = None,
+    workspace: entries.Workspace = None,
+    yes: Annotated[bool, Option("--yes", "-y", help="Grant what is proposed without asking.")] = False,
+    dry_run: DryRun = False,
+) -> None:
+    """Make a client's own config file start its servers through boxd. Exits with 1 if any is left out or fails."""
+    _check_is_a_file(file)
+    document, chosen = entries.load(file, only, client, workspace)
+    if not chosen:
+        return output.note(f"{file} has no servers, so it is left as it is.")
+    proposer, wrapped, failures = Proposer(), list[_Wrapping](), 0
+    for entry in chosen:
+        try:
+            wrapping = _plan(document, entry, server_name(entry.name, [each.name for each in wrapped]), proposer)
+        except SkippedError as error:
+            entries.report(entry, f"skipped. {error.message}")
+            continue
+        except BoxdError as error:
+            entries.report(entry, f"refused, so it still runs unsandboxed. {error.message}", error.hint)
+            failures += 1
+            continue
+        proposal = wrapping.proposal
+        needs = [f"It needs to {line}" for line in proposal.lines] + [
+            f"That adds the mount root {root}" for root in proposal.roots
+        ]
+        offline = ["It gets no network."] * proposal.is_offline
+        entries.report(entry, "to be wrapped", *needs, *offline, *wrapping.notes)
+        if yes or dry_run or not needs or entries.agrees("Grant that?"):
+            wrapped.append(wrapping)
+        else:
+            output.result("  Not granted, so it still runs unsandboxed. --yes grants all that is proposed.")
+            failures += 1
+    if not dry_run:
+        _grant([each.proposal for each in wrapped])
+    _rewrite(file, document, [edit for each in wrapped for edit in each.edits], dry_run=dry_run)
+    if wrapped and not dry_run:
+        failures += sum(not _works(each, file) for each in wrapped)
+        output.note(f"Wrapped: {len(wrapped)}. Restart the client. `boxd unwrap {shlex.quote(str(file))}` undoes it.")
+    if failures:
+        raise Exit(1)
+    return None
+
+
+def unwrap(file: entries.File, only: entries.Only = None, dry_run: DryRun = False) -> None:
+    """Undo `boxd wrap`. The mount roots and the data directories stay."""
+    _check_is_a_file(file)
+    document, chosen = entries.load(file, only)
+    found = [edits for entry in chosen if (edits := unwrap_entry(document.text, entry))]
+    _rewrite(file, document, [edit for edits in found for edit in edits], dry_run=dry_run)
+    output.note(f"{'To be unwrapped' if dry_run else 'Unwrapped'}: {len(found)}.")
+
+
+def _check_is_a_file(file: Path) -> None:
+    if str(file) == "-" or (file.exists() and not file.is_file()):
+        raise InvalidRequestError(f"{file} is not a file that can be rewritten.", "Name the client's config file.")
+
+
+def _plan(document: Document, entry: Entry, name: str, proposer: Proposer) -> _Wrapping:
+    unresolved: list[UnresolvedError] = []
+    # The client already gives the server all that the entry names, so reading it here takes no confirmation.
+    reading = read_entry(Variables(entry, document.input_defaults.get, lambda what: True, unresolved.append))
+    command = [reading.spec.get("command", ""), *map(unescape, reading.spec["args"])]
+    env = {key: unescape(value) for key, value in reading.spec["env"].items()}
+    if steering := [key for key in env if key.startswith(_STEERING)]:
+        raise InvalidSpecError(
+            f"env.{steering[0]} would also act on boxd itself, outside the sandbox.",
+            "Take it out, wrap the entry, and add it to the new arguments as --env NAME=VALUE.",
+        )
+    if "HOME" in (flat_fields(entry).get("env") or ()) and "--home" not in run_words():
+        reading.notes.append(
+            "Its HOME also decides which daemon it uses. Remove HOME from its `env` unless it is yours."
+        )
+    spec = anchored(reading)
+    proposal = proposer.propose(name, spec, wants_network=reading.wants_network)
+    options = [word for key in env for word in ("--env", key)]
+    options += ["--cwd", spec["cwd"]] if reading.has_cwd and "cwd" in spec else []
+    for mount in spec["box"].get("mounts", ()):
+        options += ["--mount", str(mount)]
+    words = [*run_words(env), "--name", name, *options, *proposal.options, "--"]
+    why_untested = unresolved[0].message if unresolved else None if spec.get("enabled", True) else "It is disabled."
+    edits = wrap_entry(document.text, entry, words)
+    notes = proposal.notes + reading.notes
+    return _Wrapping(entry, name, proposal, notes, edits, words + command, env, reading.directory, why_untested)
+
+
+def _grant(proposals: list[Proposal]) -> None:
+    for directory in (path for proposal in proposals for path in proposal.directories):
+        try:
+            os.makedirs(directory, 0o700, exist_ok=True)
+        except OSError as error:
+            raise InvalidRequestError(
+                f"Cannot create {directory}: {error.strerror}.", "Create it, and run this again."
+            ) from None
+    for root in dict.fromkeys(root for proposal in proposals for root in proposal.roots):
+        add_root(root)
+
+
+def _rewrite(file: Path, document: Document, edits: list[Edit], *, dry_run: bool) -> None:
+    changed = apply_edits(document.text, edits)
+    if dry_run:
+        for line in difflib.unified_diff(
+            document.text.splitlines(), changed.splitlines(), str(file), str(file), n=1, lineterm=""
+        ):
+            output.result(line)
+    elif edits:
+        replace_text(file, changed, was=document.text)
+
+
+def _works(wrapping: _Wrapping, file: Path) -> bool:
+    """Start the entry as its client will. This also installs it, so that the client need not wait for that."""
+    from mcp import StdioServerParameters, stdio_client
+
+    if wrapping.why_untested:
+        entries.report(wrapping.entry, f"wrapped, and not tested. {wrapping.why_untested}")
+        return True
+    ours = {key: value for key, value in os.environ.items() if key.startswith(("BOXD_", "XDG_"))}
+    command, *args = wrapping.argv
+    directory = wrapping.directory if wrapping.directory and os.path.isdir(wrapping.directory) else "/"
+    server = StdioServerParameters(command=command, args=args, env=ours | wrapping.env, cwd=directory)
+    try:
+        found = tools.with_client(
+            wrapping.name, lambda: stdio_client(server), lambda client: tools.list_all(client, "tools")
+        )
+    except BoxError as error:
+        undo = shlex.join(["boxd", "unwrap", str(file), "--only", wrapping.entry.name])
+        mend = f"Its options stand before `--` in the file. `{undo}` takes it out of the sandbox again."
+        entries.report(wrapping.entry, f"wrapped, but it does not work. {error.message}", error.hint, mend)
+        return False
+    entries.report(wrapping.entry, f"works. Tools: {len(found)}")
+    return True

@@ -1,0 +1,135 @@
+"""What a server seems to need and its plan does not give it. These are guesses, so they only ever warn or propose."""
+
+import os
+import posixpath
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from boxd.policy.paths import PathPolicy, directory_of, normal, within
+from boxd.policy.plan import Plan
+from boxd.policy.project import relative_to
+from boxd.spec.hints import Hint, hint_for
+
+# A sandbox has these of its own.
+_PROVIDED = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/dev", "/proc", "/etc/ssl/certs", "/boxd")
+_WRITTEN_FILE = re.compile(r"\.(db|sqlite3?|duckdb|log|jsonl)$")
+_WRITTEN_NAME = re.compile(r"(?i)(^|[-_])(out|output|logs?|cache|db|storage|memory|downloads?|state)($|[-_])")
+_ADDRESS = re.compile(r"(?!file:|sqlite:)\b[a-z][a-z0-9+]{1,20}://[^/\s]")
+_CREDENTIAL = re.compile(r"(?i)(^|_)(key|apikey|token|secret|password)$")
+_MAX_PATHS = 64
+
+
+@dataclass(frozen=True)
+class Unseen:
+    """A host path that an argument or a variable names."""
+
+    # The variable's name, or None for an argument.
+    variable: str | None
+    path: str
+    # What to mount: the path, or the directory of a file that is written.
+    source: str
+    writable: bool
+    # Why no mount can give it.
+    protection: str | None
+
+    @property
+    def mount(self) -> str:
+        return self.source + ":rw" * self.writable
+
+
+@dataclass(frozen=True)
+class Needs:
+    paths: list[Unseen]
+    # Why it seems to need the network that it lacks.
+    network: str | None
+    hint: Hint
+
+
+def find_needs(plan: Plan, paths: PathPolicy) -> Needs:
+    argv = plan.command.argv if plan.command else ("", *plan.args)
+    names = (*argv[:1], *(argv[2:3] if argv[1:2] == ("-m",) else ()), plan.session.image or "")
+    hint = hint_for([plan.command.tool, *names] if plan.command and plan.command.tool else names)
+    script = plan.command and plan.command.script_index
+    # Each with its variable's name, if it is one, and the name of the option or the variable that gives it.
+    texts: list[tuple[str | None, str, str]] = [
+        (name, name, value) for name, value in plan.env.items() if name != "PATH"
+    ]
+    for at, word in enumerate(argv):
+        if at and at != script:
+            option = word if word.startswith("-") else argv[at - 1]
+            texts.append((None, option.partition("=")[0] if option.startswith("-") else "", word))
+    unseen: dict[str, Unseen] = {}
+    for variable, label, text in texts:
+        writes = hint.writes or bool(_WRITTEN_NAME.search(label))
+        for path in _paths_in(text):
+            if len(unseen) < _MAX_PATHS and (found := _unseen(plan, paths, variable, path, writes)):
+                unseen.setdefault(found.mount, found)
+    return Needs(list(unseen.values()), None if plan.session.network else _why_network(hint, texts), hint)
+
+
+def warnings(plan: Plan, needs: Needs, paths: PathPolicy) -> Iterator[str]:
+    """A value of `env` is in no message, so one that is itself the path to mount is written "$NAME"."""
+    for each in needs.paths:
+        subject = f"env.{each.variable} names a host path that" if each.variable else f"{each.path} is a host path that"
+        is_hidden = each.variable and each.source == each.path
+        source = f'"${each.variable}"' if is_hidden else shlex.quote(each.source)
+        if each.protection:
+            reason = "" if each.variable else f" ({each.protection})"
+            yield f"{subject} no server is given{reason}. Keep what it needs in a directory of its own, and mount that."
+            continue
+        first = [] if os.path.exists(each.source) else [f"mkdir -p {source}"]
+        if not paths.under_a_root(os.path.realpath(each.source)):
+            root = directory_of(each.source)
+            first.append(f"boxd allow {source if is_hidden and not os.path.isfile(each.source) else shlex.quote(root)}")
+        steps = f"Run `{' && '.join(first)}`, and add" if first else "Add"
+        verb = "be able to write" if each.writable else "see"
+        yield f"{subject} the server will not {verb}. {steps} --mount {source}{':rw' * each.writable}."
+    if needs.network and needs.hint.network:
+        yield "This server is known to need a network, and has none. Add --network on."
+    if (data := needs.hint.data) and data.variable not in plan.env:
+        yield (
+            "This server keeps its data beside its own code, which is read-only. "
+            f"Add --mount DIR:rw --env {data.variable}=DIR/{data.file}, with a directory of your choice."
+        )
+
+
+def _paths_in(text: str) -> Sequence[str]:
+    text = re.sub(r"^(-[\w-]+=)?[\"']?(file://|sqlite:///)?", "", text).rstrip("\"'")
+    if not text.startswith("/") or "\n" in text or len(text) > 4096:
+        return ()
+    parts = re.split(r"\s*[,:;]\s*(?=/)", text)
+    return [normal(part) for part in ([text] if os.path.lexists(text) else parts)]
+
+
+def _unseen(plan: Plan, paths: PathPolicy, variable: str | None, path: str, writes: bool) -> Unseen | None:
+    top = "/" + path.split("/")[1]
+    # Anything else is no host path: a route such as /api/v1, or a directory of the image's.
+    if path == "/" or not os.path.isdir(top) or (plan.session.image and path == top):
+        return None
+    if any(within(path, provided) for provided in _PROVIDED):
+        return None
+    exists = os.path.exists(path)
+    is_file = not os.path.isdir(path) if exists else bool(posixpath.splitext(path)[1])
+    writable = writes or not exists or (is_file and bool(_WRITTEN_FILE.search(path)))
+    # A file that is saved by a rename, or that has a journal beside it, needs its directory.
+    source = posixpath.dirname(path) if is_file and writable else path
+    if mounted := [mount for mount in plan.session.mounts if within(path, mount.target)]:
+        # A mount that was made read-only on purpose is no surprise, unless the path is a file to be written.
+        if mounted[-1].writable or not (is_file and writable):
+            return None
+    elif plan.project and relative_to(plan.project.source, path) and not writable:
+        return None
+    return Unseen(variable, path, source, writable, paths.protection(os.path.realpath(source), writable=writable))
+
+
+def _why_network(hint: Hint, texts: Sequence[tuple[str | None, str, str]]) -> str | None:
+    if hint.network:
+        return "it is known to need one"
+    for variable, _, text in texts:
+        if _ADDRESS.search(text[:4096]):
+            return f"{f'env.{variable}' if variable else 'an argument'} is an address"
+        if variable and _CREDENTIAL.search(variable):
+            return f"env.{variable} seems to be the key to a service"
+    return None

@@ -1,0 +1,56 @@
+"""Chooses the backend when the daemon starts."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from boxd.errors import BackendUnavailableError, BoxdError
+from boxd.sandbox import Backend
+from boxd.sandbox.bubblewrap import BubblewrapBackend
+from boxd.sandbox.docker import DockerBackend, engine_socket
+from boxd.spec.config import Config
+from boxd.spec.home import Home
+
+logger = logging.getLogger("boxd")
+
+
+@dataclass(frozen=True)
+class Choice:
+    backend: Backend
+    # What no server may be given.
+    own_files: list[Path]
+    # Why `auto` did not take Docker.
+    passed_over: BoxdError | None = None
+
+
+async def choose_backend(home: Home, config: Callable[[], Config]) -> Choice:
+    wanted, directory = config().backend, home.state / "sessions"
+    # Once `auto` has used Docker, an engine that is down is an error, and never a quiet change to a weaker sandbox.
+    mark = home.state / "used-docker"
+    own_files, refusal = [home.config, home.socket, home.state], None
+    try:
+        own_files.append(engine_socket())
+    except BackendUnavailableError as error:
+        if wanted == "docker" or (wanted == "auto" and mark.exists()):
+            raise
+        refusal = error
+    if wanted != "bubblewrap" and not refusal:
+        docker = DockerBackend(own_files[-1], directory, home.id, config, mark.touch)
+        refusal = await _refusal(docker)
+        if not refusal or wanted == "docker" or mark.exists():
+            return Choice(docker, own_files)
+        await docker.close()
+    bubblewrap = BubblewrapBackend(directory, home.id, own_files)
+    await _refusal(bubblewrap)
+    return Choice(bubblewrap, own_files, refusal if wanted == "auto" else None)
+
+
+async def _refusal(backend: Backend) -> BackendUnavailableError | None:
+    try:
+        facts = await backend.check()
+    except BoxdError as error:  # It may work later. Until then /readyz and every start say so.
+        logger.warning("Cannot use %s. %s %s", backend.name, error.message, error.hint)
+        return BackendUnavailableError(error.message, error.hint)
+    logger.info("Using %s %s, with limits enforced by %s", backend.name, facts["version"], facts["limits"])
+    return None

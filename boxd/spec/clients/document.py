@@ -1,0 +1,152 @@
+"""Finds the servers in a client's config file, and tells which client's it is."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+from boxd.errors import InvalidConfigError
+from boxd.spec.clients.syntax import Node, parse_json, parse_toml
+from boxd.spec.config import MEGABYTE
+
+MAX_FILE_MB = 16
+MAX_ENTRIES = 1000
+
+
+class Client(StrEnum):
+    CLAUDE_DESKTOP = "claude-desktop"
+    CLAUDE_CODE = "claude-code"
+    CURSOR = "cursor"
+    VSCODE = "vscode"
+    WINDSURF = "windsurf"
+    CLINE = "cline"
+    ZED = "zed"
+    CODEX = "codex"
+    GEMINI = "gemini"
+    LANGBOT = "langbot"
+
+
+_BY_PATH = {
+    r"claude_desktop_config.*": Client.CLAUDE_DESKTOP,
+    r"\.mcp\.json|\.claude\.json": Client.CLAUDE_CODE,
+    r"\.cursor/[^/]+": Client.CURSOR,
+    r"\.codeium/.+": Client.WINDSURF,
+    r"(cline_)?mcp_settings\.json|\.roo/[^/]+": Client.CLINE,
+    r"\.gemini/[^/]+": Client.GEMINI,
+}
+_BY_TABLE = {"servers": Client.VSCODE, "context_servers": Client.ZED, "mcp_servers": Client.CODEX, "mcpServers": None}
+_BY_KEY = {
+    **dict.fromkeys(("autoApprove", "alwaysAllow", "transportType"), Client.CLINE),
+    **dict.fromkeys(("trust", "includeTools", "excludeTools", "httpUrl"), Client.GEMINI),
+    **dict.fromkeys(("extra_args", "box"), Client.LANGBOT),
+}
+_SERVER_KEYS = ("command", "url", "serverUrl", "httpUrl", "extra_args", "box")
+_PROJECT_FOLDERS = (".vscode", ".cursor", ".gemini", ".codex", ".roo", ".zed")
+_USER_LEVEL = re.compile(
+    r"(?i).*(/\.config/.*|/\.codeium/.*|/\.claude\.json|claude_desktop_config.*|mcp_settings\.json)"
+)
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    node: Node
+    client: Client | None
+    # The folder that the client has open when it runs this server, where the file tells that.
+    workspace: str | None
+    # Whether a later entry of the same table has the same name, and so wins in the client.
+    is_shadowed: bool = False
+
+
+@dataclass(frozen=True)
+class Document:
+    text: str
+    entries: list[Entry]
+    # VS Code's defaults for ${input:ID}.
+    input_defaults: dict[str, str]
+
+
+def read_text(path: Path) -> str:
+    """With its BOM and its line ends, so that it can be written back as it was. `-` is stdin."""
+    try:
+        with open(0 if str(path) == "-" else path, "rb") as file:
+            content = file.read(MAX_FILE_MB * MEGABYTE + 1)
+        if len(content) > MAX_FILE_MB * MEGABYTE:
+            raise InvalidConfigError(
+                f"{path} is larger than {MAX_FILE_MB} MB.", "Copy its servers into a file of their own."
+            )
+        if "\0" not in (text := content.decode()):
+            return text
+    except UnicodeDecodeError:
+        pass
+    except OSError as error:
+        raise InvalidConfigError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from None
+    raise InvalidConfigError(f"{path} is not UTF-8 text.", "Save it as UTF-8.")
+
+
+def parse_document(text: str, path: Path, client: Client | None = None, workspace: str | None = None) -> Document:
+    is_toml = path.suffix == ".toml" or bool(re.search(r"^[ \t\ufeff]*\[[ \t]*mcp_servers\b", text, re.MULTILINE))
+    try:
+        root = parse_toml(text) if is_toml else parse_json(text)
+    except (ValueError, RecursionError) as error:
+        problem = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        hint = "YAML is not read: convert it to JSON." if path.suffix in (".yaml", ".yml") else "Correct that line."
+        raise InvalidConfigError(f"{path} is not valid {'TOML' if is_toml else 'JSON'}: {problem}.", hint) from None
+    place = os.path.abspath(path)
+    client = client or next((each for end, each in _BY_PATH.items() if re.fullmatch(f".*/(?:{end})", place)), None)
+    entries = []
+    for table, by_table, folder in _tables(root, path, workspace or _workspace(Path(place))):
+        keys = (member.key for _, node in table for member in node.members)
+        owner = client or by_table or next(filter(None, map(_BY_KEY.get, keys)), None)
+        last = dict(table)
+        entries += [Entry(name, node, owner, folder, last[name] is not node) for name, node in table]
+    if len(entries) > MAX_ENTRIES:
+        raise InvalidConfigError(f"{path} has more than {MAX_ENTRIES} servers.", "Split it.")
+    inputs = [
+        item for parent in (root, root.get("mcp")) if parent and (found := parent.get("inputs")) for item in found.items
+    ]
+    defaults = {_text(item, "id"): _text(item, "default") for item in inputs if item.get("default")}
+    return Document(text, entries, defaults)
+
+
+Table = list[tuple[str, Node]]
+
+
+def _tables(root: Node, path: Path, workspace: str | None) -> Iterator[tuple[Table, Client | None, str | None]]:
+    def is_server(node: Node) -> bool:
+        # A server can itself be called "url" or "command".
+        found = [(key, value) for key in _SERVER_KEYS if (value := node.get(key))]
+        return any(value.kind != "object" or not is_server(value) for _, value in found)
+
+    def named(node: Node) -> Table:
+        listed = [(_text(item, "name") or f"server-{number}", item) for number, item in enumerate(node.items, 1)]
+        return listed + [(member.key, member.node) for member in node.members]
+
+    tables = [
+        (named(member.node), _BY_TABLE[member.key] if member.node.kind == "object" else None, workspace)
+        for parent in filter(None, (root, root.get("mcp")))
+        for member in parent.members
+        if member.key in _BY_TABLE and not is_server(member.node)
+    ]
+    for project in projects.members if (projects := root.get("projects")) else ():
+        if servers := project.node.get("mcpServers"):
+            tables.append((named(servers), Client.CLAUDE_CODE, project.key))
+    if tables:
+        yield from tables
+    elif is_server(root):
+        yield [(_text(root, "name") or (path.stem if str(path) != "-" else "server"), root)], None, workspace
+    else:
+        yield [(name, node) for name, node in named(root) if is_server(node)], None, workspace
+
+
+def _text(node: Node, key: str) -> str:
+    found = node.get(key)
+    return found.scalar if found and isinstance(found.scalar, str) else ""
+
+
+def _workspace(file: Path) -> str | None:
+    if file.parent.name in _PROJECT_FOLDERS:
+        return None if file.parents[1] == Path.home() else str(file.parents[1])
+    return None if _USER_LEVEL.fullmatch(str(file)) else str(file.parent)

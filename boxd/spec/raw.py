@@ -1,0 +1,77 @@
+"""A spec as plain JSON, before it is checked. `boxd run` uses this, so it must not import pydantic."""
+
+import json
+import unicodedata
+from typing import Any
+
+from boxd.errors import InvalidSpecError
+
+
+def read_json(content: bytes) -> object:
+    """A key that appears twice is refused: which of the two was meant may decide what a server can reach."""
+
+    def without_duplicates(pairs: list[tuple[str, object]]) -> dict[str, object]:
+        found: dict[str, object] = {}
+        for key, value in pairs:
+            if key in found:
+                raise ValueError(f"the key {key!r} appears twice in one object")
+            found[key] = value
+        return found
+
+    try:
+        return json.loads(content, object_pairs_hook=without_duplicates)
+    except (ValueError, RecursionError) as error:
+        raise InvalidSpecError(f"That is not valid JSON: {error}.", "Correct it and send it again.") from None
+
+
+def unwrap(data: object) -> dict[str, Any]:
+    """Take off LangBot's wrapping, and the keys that boxd's own replies add."""
+    if not isinstance(data, dict):
+        raise InvalidSpecError("A spec is a JSON object.", 'Send one like {"command": "uvx", "args": ["my-server"]}.')
+    fields = {key: value for key, value in data.items() if key not in ("name", "status")}
+    for key in ("mode", "type"):
+        if fields.pop(key, "stdio") != "stdio":
+            raise InvalidSpecError(f"{key}: this version runs stdio servers only.", f'Set "{key}": "stdio".')
+    if not isinstance(fields.get("extra_args"), dict):
+        return fields
+    inner = fields.pop("extra_args")
+    if "enable" in fields:
+        fields["enabled"] = fields.pop("enable")
+    if twice := fields.keys() & inner.keys():
+        raise InvalidSpecError(f"{min(twice)}: given both inside and outside extra_args.", "Keep one of the two.")
+    fields |= inner
+    box, env = fields.get("box"), fields.get("env") or {}
+    if isinstance(box, dict) and isinstance(box.get("env"), dict) and isinstance(env, dict):
+        fields |= {"env": box["env"] | env, "box": {key: value for key, value in box.items() if key != "env"}}
+    return fields
+
+
+def escape(value: str) -> str:
+    """How `args` or `env` must hold a value for the server to get exactly that."""
+    return value.replace("${", "$${")
+
+
+def unescape(value: str) -> str:
+    """What the server gets for a value of `args` or `env`."""
+    return value.replace("$${", "${")
+
+
+def merge_patch(target: object, patch: object) -> object:
+    """Apply a JSON merge patch (RFC 7386): objects merge, null removes, anything else replaces."""
+    if not isinstance(patch, dict):
+        return patch
+    base = target if isinstance(target, dict) else {}
+    merged = base | {key: merge_patch(base.get(key), value) for key, value in patch.items()}
+    return {key: value for key, value in merged.items() if value is not None}
+
+
+def check_name(name: str) -> str:
+    """The name in composed form, so that two spellings of one letter name one server."""
+    name = unicodedata.normalize("NFC", name)
+    allowed = all(char in "._-" or unicodedata.category(char)[0] in "LMN" for char in name)
+    if not (allowed and 1 <= len(name) <= 64) or name.startswith("."):
+        raise InvalidSpecError(
+            f"name: {name[:80]!r} is not a valid name.",
+            "Use 1 to 64 letters, digits, '.', '_' or '-', and do not start with a dot.",
+        )
+    return name

@@ -1,0 +1,44 @@
+"""The contract of a backend: every test here runs on each, unless it is marked `only`."""
+
+import contextlib
+import os
+import shutil
+
+import docker.errors
+import psutil
+import pytest
+
+from tests.support import images
+from tests.support.harness import engine
+
+
+def missing(reason):
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def engine_and_images(tmp_path_factory):
+    try:
+        engine().close()
+    except docker.errors.DockerException as error:
+        missing(f"no Docker engine answers: {error}")
+    images.make_all(tmp_path_factory.mktemp("images"))
+
+
+@pytest.fixture(scope="module", params=["bubblewrap", "docker"], autouse=True)
+def backend(request):
+    if request.param == "docker":
+        request.getfixturevalue("engine_and_images")
+    elif not shutil.which("bwrap"):
+        missing("bubblewrap is not installed")
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def host_address(backend):
+    """Where a sandbox with a network finds this machine."""
+    if backend == "bubblewrap":
+        return "127.0.0.1"
+    with contextlib.closing(engine()) as client:
+        bridge = client.networks.get("bridge").attrs["Options"]["com.docker.network.bridge.name"]
+    return psutil.net_if_addrs()[bridge][0].address
