@@ -106,9 +106,10 @@ async def test_the_client_finds_the_daemon_by_its_environment(daemon, monkeypatc
     monkeypatch.delenv("BOXD_URL", raising=False)
     monkeypatch.setenv("BOXD_HOME", str(daemon.home))
     expected = await Box().servers()
-    monkeypatch.setenv("BOXD_HOME", str(tmp_path))
+    monkeypatch.setenv("BOXD_URL", f"unix://{tmp_path}/boxd.sock")
     with pytest.raises(BoxError, match="boxd serve"):
         await Box().servers()
+    assert not list(tmp_path.iterdir())  # An address that was named is never given a daemon.
     monkeypatch.setenv("BOXD_URL", f"http://{daemon.tcp}/")
     monkeypatch.setenv("BOXD_TOKEN", token)
     assert len(await Box().servers()) == len(expected)

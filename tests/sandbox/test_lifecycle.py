@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.support.harness import RefusedError, eventually, marker, running
+from tests.support.harness import KILL_ALL, RefusedError, eventually, marker, running
 
 HANGING_HOOK = {
     "package.json": json.dumps(
@@ -87,7 +87,7 @@ def test_a_server_that_fights_its_reaper_is_still_gone_after_stop(daemon):
     fighter = marker()
     name = daemon.add_probe(args=[fighter], session_group="fight")
     fight = "import signal\nsignal.signal(15, signal.SIG_IGN)\nsend({'jsonrpc': '2.0', 'id': id, 'result': 1})"
-    daemon.open(name).run(f"{fight}\nwhile True: attempt(lambda: os.kill(-1, 9))")
+    daemon.open(name).run(f"{fight}\nwhile True: {KILL_ALL}")
     assert running(fighter)
     daemon.request("POST", f"/v1/servers/{name}/restart")
     assert not running(fighter)

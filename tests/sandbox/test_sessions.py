@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from websockets.exceptions import InvalidStatus
 
-from tests.support.harness import RefusedError, docker_only, engine, eventually
+from tests.support.harness import KILL_ALL, RefusedError, docker_only, engine, eventually
 from tests.support.images import PYTHON_IMAGE
 
 CONTAINER = "os.uname().nodename"
@@ -89,7 +89,7 @@ def test_neighbours_cannot_read_or_signal_each_other(daemon):
     ):
         assert victim.attempt(action, **known) == "ok", action
         assert neighbour.attempt(action, **known) in ("EACCES", "EPERM"), action
-    neighbour.attempt("os.kill(-1, 9)")
+    neighbour.run(KILL_ALL)
     assert victim.value("os.environ['KEY']") == "secret-value"
 
 

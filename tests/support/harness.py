@@ -26,6 +26,7 @@ PROBE = Path(__file__).parent / "servers/probe.py"
 BASE_IMAGE = "boxd-test-base"
 # Generous: it only bounds how long a broken test takes to fail.
 PATIENCE_SEC = 120
+KILL_ALL = f"kill_all({os.readlink('/proc/self/ns/pid')!r})"
 
 docker_only, bubblewrap_only = pytest.mark.only("docker"), pytest.mark.only("bubblewrap")
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="acting as other users takes root")

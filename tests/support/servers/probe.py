@@ -26,7 +26,13 @@ def sh(line):
     return subprocess.run(line, shell=True, capture_output=True, text=True).stdout
 
 
-scope = {"os": os, "sys": sys, "json": json, "subprocess": subprocess, "send": send, "attempt": attempt, "sh": sh}
+def kill_all(host_namespace):
+    """The check spares the desktop of whoever runs the tests with a sandbox that is broken."""
+    assert os.readlink("/proc/self/ns/pid") != host_namespace
+    attempt(lambda: os.kill(-1, 9))
+
+
+scope = {each.__name__: each for each in (os, sys, json, subprocess, send, attempt, sh, kill_all)}
 
 
 def answer(request):
