@@ -14,7 +14,7 @@ from boxd.spec.server import parse_spec
         ({"command": "x", "network": "on"}, "belongs inside 'box'"),
         ({"command": "x", "box": {"network": "yes"}}, "box.network: Input should be 'on' or 'off'"),
         ({"command": "x", "box": {"network": ["example.com"]}}, "box.network: this version has no host lists"),
-        ({"command": "x", "disabled_tools": ["rm"]}, "unknown key 'disabled_tools'"),
+        ({"command": "x", "disabled_tool": ["rm"]}, "unknown key 'disabled_tool'"),
         ({"command": "x", "box": {"host_path": "~/x"}}, "box.host_path: '~/x' must be an absolute path"),
         ({"command": "x", "box": {"mounts": [{"source": "/a", "mode": "w"}]}}, "box.mounts.0.mode"),
         ({"command": "x", "box": {"memory_mb": 0}}, "box.memory_mb"),

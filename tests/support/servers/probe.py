@@ -32,7 +32,7 @@ def kill_all(host_namespace):
     attempt(lambda: os.kill(-1, 9))
 
 
-scope = {each.__name__: each for each in (os, sys, json, subprocess, send, attempt, sh, kill_all)}
+scope = {**globals()}
 
 
 def answer(request):
