@@ -133,3 +133,39 @@ def test_the_operators_image_replaces_the_default(start_daemon):
     daemon = start_daemon({"image": images.PYTHON_IMAGE})
     assert daemon.probe().value("sh('command -v node || echo none')") == "none\n"
     assert daemon.request("GET", "/readyz") == {"status": "ok", "backend": "docker"}
+
+
+def test_docker_run_becomes_a_hardened_session_even_of_an_image_with_no_shell(daemon, tmp_path):
+    entry_point = json.dumps(["/usr/bin/python3", "-c", PROBE.read_text()])
+    bare = "RUN cd /usr/bin && rm sh dash bash stat mkdir cat chmod sleep kill env; rm -f /usr/bin/rm"
+    image = images.derive("boxd-test-no-shell", f"{bare}\nENTRYPOINT {entry_point}")
+    docs, out = daemon.project(), daemon.project()
+    words = ["run", "-i", "--rm", "-e", "KEY", "-e", "A=1", "-v", f"{docs}:/docs:ro", "-v", f"{out}:/out", image, "arg"]
+    peer = daemon.open(daemon.add({"command": "docker", "args": words, "env": {"KEY": "value"}}))
+    assert peer.value("[sys.argv[1:], os.environ['KEY'], os.environ['A']]") == [["arg"], "value", "1"]
+    assert peer.attempt("os.stat('/bin/sh')") == "ENOENT"
+    written = [peer.attempt("open(folder + '/new', 'w')", folder=folder) for folder in ("/out", "/docs", "/usr")]
+    assert written == ["ok", "EROFS", "EROFS"]
+    assert (out / "new").exists()
+    status = peer.value("open('/proc/self/status').read()")
+    assert all(line in status for line in ("CapEff:\t0000000000000000", "NoNewPrivs:\t1", "Seccomp:\t2"))
+    assert peer.value("len(__import__('socket').if_nameindex())") == 1
+
+    with pytest.raises(RefusedError) as error:
+        daemon.add({"command": "docker", "args": ["run", "-i", "-v", f"{tmp_path}:/data", image]})
+    assert error.value.code == "mount_not_allowed"
+
+    call = {
+        "jsonrpc": "2.0",
+        "id": 1,
+        "method": "run",
+        "params": {"code": "result = os.listdir('/in')", "variables": {}},
+    }
+    done = daemon.cli("run", "--", "docker", "run", "-iv", ".:/in", image, cwd=docs, input=json.dumps(call))
+    assert json.loads(done.stdout)["result"] == ["probe.py"]
+
+
+def test_auto_takes_docker_where_it_answers_and_remembers_that(start_daemon):
+    daemon = start_daemon({"backend": "auto"})
+    assert daemon.probe().value("os.path.exists('/.dockerenv')")
+    assert (daemon.home / "state/used-docker").exists()

@@ -424,3 +424,19 @@ def test_an_image_without_npm_is_named(daemon, lib):
     with pytest.raises(RefusedError) as error:
         daemon.open(daemon.add({"command": "npx", "args": [lib], "box": {"image": PYTHON_IMAGE}}))
     assert f"({PYTHON_IMAGE}) has no `npm`" in error.value.hint
+
+
+def test_an_editor_that_gives_up_during_a_first_install_and_tries_again_joins_it(daemon, index, lib):
+    argv = [*daemon.program, "run", "--", "python", daemon.project({"requirements.txt": lib}) / "probe.py"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    index.flowing.clear()
+    with subprocess.Popen(argv, env=daemon.env, text=True, **pipes) as first:
+        eventually(lambda: index.downloads(lib), 60)
+        first.kill()
+    with subprocess.Popen(argv, env=daemon.env, text=True, **pipes) as second:
+        assert "install" in second.stderr.readline()
+        index.flowing.set()
+        params = {"code": f"result = {VERSION}", "variables": {"name": lib}}
+        reply, _ = second.communicate(json.dumps({"jsonrpc": "2.0", "id": 1, "method": "run", "params": params}))
+    assert json.loads(reply)["result"] == "1.0"
+    assert len(index.downloads(lib)) == 1

@@ -99,7 +99,8 @@ def test_a_link_that_is_swapped_in_continuously_never_lets_a_server_out(daemon, 
                 peer = daemon.open(name)
                 seen[peer.value("open(path).read() if os.path.exists(path) else 'stopped'", path=path)] += 1
             except RefusedError as error:
-                seen["stopped" if error.code in ("mount_not_allowed", "session_failed") else error.message] += 1
+                is_caught = error.code in ("mount_not_allowed", "session_failed") or "leads out" in error.message
+                seen["stopped" if is_caught else error.message] += 1
             daemon.close_peers()
     assert set(seen) == {"inside", "stopped"}
 

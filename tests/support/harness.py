@@ -19,6 +19,7 @@ import httpx2
 import psutil
 import pytest
 import tomlkit
+from mcp import StdioServerParameters
 from websockets.sync.client import unix_connect
 
 REPOSITORY = Path(__file__).parents[2]
@@ -34,6 +35,10 @@ as_root = pytest.mark.skipif(os.geteuid() != 0, reason="acting as other users ta
 
 def engine():
     return docker.DockerClient(os.environ.get("DOCKER_HOST") or "unix:///var/run/docker.sock", version="auto")
+
+
+def engine_setting():
+    return {name: value for name, value in os.environ.items() if name == "DOCKER_HOST"}
 
 
 def eventually(check, seconds=30):
@@ -163,6 +168,12 @@ class Daemon:
         )
         assert not check or done.returncode == 0, done.stderr
         return done
+
+    def editor_entry(self, *args, env=None, cwd="/"):
+        """`boxd run`, as the SDK's `stdio_client` takes it. Like an editor, that passes on almost no variables."""
+        words = [*self.program[1:], "run", *map(str, args)]
+        env = {"BOXD_HOME": str(self.home), "PATH": "/usr/bin:/bin"} | engine_setting() | (env or {})
+        return StdioServerParameters(command=self.program[0], args=words, env=env, cwd=cwd)
 
     def request(self, method, path, body=None):
         reply = self.http.request(method, path, json=body)

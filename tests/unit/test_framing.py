@@ -135,3 +135,32 @@ def test_an_endless_line_of_output_is_cut_and_the_next_is_whole():
     lines = OutputLines()
     assert [line for _ in range(100) for line in lines.feed(b"x" * 65536)] == []
     assert lines.feed(b"x\nnext\nlast") + lines.finish() == ["x" * MAX_LINE_BYTES, "next", "last"]
+
+
+def only_say():
+    return Exchange(1024, lambda name: name == "say")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        '"method": "tools/call", "params": {"name": "purge"}',
+        '"method": "tools\\/c\\u0061ll", "params": {"name": "purge"}',
+        '"method": "Tools/Call ", "params": {"name": "purge"}',
+        '"method": "tools/call", "params": {"name": "say", "Name": "purge"}',
+        '"method": "tools/call", "params": {"name": "say", "name": "purge"}',
+        '"method": "ping", "Method": "tools/call", "params": {"name": "purge"}',
+        '"method": "tools/call", "params": ["purge"]',
+    ],
+)
+def test_no_spelling_or_batch_gets_a_call_past_the_tool_filter(fields):
+    allowed = {"jsonrpc": "2.0", "id": 2, "method": "tools/call", "params": {"name": "say"}}
+    routed = only_say().from_client(f'[{{"jsonrpc": "2.0", "id": 1, {fields}}}, {json.dumps(allowed)}]')
+    assert [json.loads(line) for line in routed.to_server] == [[allowed]]
+    assert [json.loads(frame)["id"] for frame in routed.to_client] == [1]
+
+
+def test_under_a_tool_filter_the_server_gets_only_the_name_that_was_checked():
+    frame = '{"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "purge", "name": "say"}}'
+    (line,) = only_say().from_client(frame).to_server
+    assert b"purge" not in line

@@ -1,0 +1,168 @@
+"""`import`, `export`, `wrap` and `unwrap`, as far as they go without a sandbox."""
+
+import json
+import os
+import subprocess
+import sys
+import tomllib
+
+import pytest
+
+from boxd.spec.clients.document import Client
+from tests.support.harness import write
+
+# Disabled, so that `wrap` does not start it.
+ENTRY = '"notes": {"command": "uvx", "args": ["notes"], "env": {"LEVEL": "private-value"}, "disabled": true}'
+
+
+def config(folder, **servers):
+    return write(folder, {"mcp.json": json.dumps({"mcpServers": servers})}) / "mcp.json"
+
+
+def saved(daemon):
+    return {server["name"]: server for server in daemon.request("GET", "/v1/servers")["servers"]}
+
+
+def test_each_entry_is_imported_or_refused_and_the_printed_command_grants_what_is_denied(start_daemon, tmp_path):
+    daemon = start_daemon()
+    docs = write(tmp_path / "My Docs", {"a": ""})
+    file = config(
+        tmp_path,
+        broken={"command": "node", "args": ["C:\\x.js"]},
+        remote={"url": "https://example.test"},
+        **{"my docs": {"command": "uvx", "args": ["docs", str(docs)], "env": {"API_KEY": "private-value"}}},
+    )
+    done = daemon.cli("import", file, check=False)
+    assert done.returncode == 1
+    for line in ("broken: refused", "remote: skipped", "my docs: imported as my-docs", f"Denied: read {docs}"):
+        assert line in done.stdout
+    assert "Denied: use the network" in done.stdout
+    assert "private-value" not in done.stdout + done.stderr
+    assert {name: server["box"] for name, server in saved(daemon).items()} == {"my-docs": {}}
+
+    (grant,) = [line.split("To grant: ")[1] for line in done.stdout.splitlines() if "To grant: " in line]
+    subprocess.run(["sh", "-ec", f'boxd() {{ {sys.executable} -m boxd "$@"; }}; {grant}'], env=daemon.env, check=True)
+    box = saved(daemon)["my-docs"]["box"]
+    assert (box["network"], [str(docs) in str(mount) for mount in box["mounts"]]) == ("on", [True])
+
+    assert "--replace" in daemon.cli("import", file, "--only", "my docs", check=False).stdout
+    assert saved(daemon)["my-docs"]["box"] == box
+    daemon.cli("import", file, "--only", "my docs", "--replace")
+    assert saved(daemon)["my-docs"]["box"] == {}
+
+
+def test_an_imported_file_cannot_widen_the_policy_even_with_yes(start_daemon, tmp_path):
+    daemon = start_daemon({"default_profile": "offline", "allowed_profiles": []})
+    policy = (daemon.home / "boxd.toml").read_text()
+    file = config(
+        tmp_path,
+        mount={"command": "x", "box": {"mounts": [str(tmp_path)]}},
+        volume={"command": "docker", "args": ["run", "-v", f"{tmp_path}:/a", "image"]},
+        block={"command": "x", "sandbox": {"filesystem": {"allowWrite": [str(tmp_path)]}}},
+        network={"command": "x", "box": {"network": "on"}},
+        profile={"command": "x", "box": {"profile": "network"}},
+        roots={"command": "x", "box": {"allowed_mount_roots": ["/"]}},
+        fine={"command": "x", "box": {"mounts": [str(daemon.project())]}},
+    )
+    assert daemon.cli("import", "--yes", file, check=False).stdout.count(": refused.") == 6
+    assert list(saved(daemon)) == ["fine"]
+    assert (daemon.home / "boxd.toml").read_text() == policy
+
+
+def test_a_file_of_the_users_is_given_to_an_entry_only_on_confirmation(daemon, tmp_path):
+    key = write(tmp_path, {"keys/token": "private-value\n"}) / "keys/token"
+    file = config(tmp_path, asking={"command": "x", "env": {"A": f"${{file:{key}}}"}})
+    for answer in ("", "n\n"):
+        assert "asking: refused" in daemon.cli("import", file, input=answer, check=False).stdout
+    assert "asking: imported" in daemon.cli("import", file, input="y\n").stdout
+
+
+@pytest.mark.parametrize("client", [each for each in Client if each != Client.LANGBOT])
+def test_export_writes_each_clients_form_with_no_secret(daemon, client):
+    name = daemon.add({"command": "uvx", "args": ["notes"], "env": {"KEY": "private-value"}})
+    text = daemon.cli("export", name, "--client", client).stdout
+    table = {"vscode": "servers", "zed": "context_servers", "codex": "mcp_servers"}.get(client, "mcpServers")
+    entry = (tomllib if client == "codex" else json).loads(text)[table][name]
+    assert entry["args"][-4:] == ["run", "--home", str(daemon.home), name]
+    assert os.access(entry["command"], os.X_OK)
+    assert "private-value" not in text
+    assert "already runs through boxd" in daemon.cli("import", "-", input=text).stdout
+
+
+@pytest.mark.parametrize("form", [["--specs"], ["--client", "langbot"]])
+def test_exported_specs_import_as_they_were(daemon, form):
+    spec = {"command": "uvx", "args": ["a", "$${HOME}"], "env": {"HOSTNAME_OF": "x"}, "box": {"memory_mb": 99}}
+    name = daemon.add(spec | {"enabled": False})
+    before, text = saved(daemon)[name], daemon.cli("export", name, *form).stdout
+    daemon.request("DELETE", f"/v1/servers/{name}")
+    subprocess.run([*daemon.program, "import", "-"], input=text, text=True, env=daemon.env | spec["env"], check=True)
+    assert saved(daemon)[name] == before
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f'{{"mcpServers": {{{ENTRY}}}}}',
+        f'\ufeff// mine\r\n{{\r\n\t"servers": {{\r\n\t\t{ENTRY}, /* off */\r\n\t}},\r\n}}',
+        '# mine\n[mcp_servers.notes]\ncommand = "uvx" # why\nenabled = false\n[mcp_servers.notes.env]\nLEVEL = "private-value"',
+    ],
+    ids=["plain", "untidy", "toml"],
+)
+def test_wrap_keeps_the_file_as_it_was_but_for_the_command_and_unwrap_restores_it(daemon, tmp_path, text):
+    real, link = tmp_path / "dotfiles/config", tmp_path / "link"
+    write(tmp_path, {"dotfiles/config": text.encode()})
+    real.chmod(0o640)
+    link.symlink_to(real)
+    diff = daemon.cli("wrap", "--dry-run", link).stdout
+    assert [line for line in diff.splitlines() if line.startswith("+") and '"run"' in line]
+    assert real.read_bytes() == text.encode()
+
+    daemon.cli("wrap", link)
+    wrapped = real.read_bytes()
+    assert b'"--env", "LEVEL", "--", "uvx"' in wrapped
+    assert wrapped.count(b"private-value") == 1
+    assert "already runs through boxd" in daemon.cli("wrap", link).stdout
+    daemon.cli("unwrap", "--dry-run", link)
+    assert real.read_bytes() == wrapped
+
+    daemon.cli("unwrap", link)
+    assert real.read_bytes() == text.encode()
+    assert (link.is_symlink(), real.stat().st_mode & 0o777, os.listdir(real.parent)) == (True, 0o640, ["config"])
+
+
+@pytest.mark.parametrize("text", ["", "\n", "// nothing yet\n", "{}", '{"mcpServers": {}}'])
+def test_a_file_with_no_servers_is_left_alone(daemon, tmp_path, text):
+    file = write(tmp_path, {"mcp.json": text.encode()}) / "mcp.json"
+    assert "has no servers" in daemon.cli("wrap", file).stderr
+    assert file.read_text() == text
+
+
+def test_wrap_grants_only_on_confirmation(start_daemon, tmp_path):
+    daemon, docs = start_daemon(), write(tmp_path / "docs", {"a": ""})
+    file = config(tmp_path, docs={"command": "uvx", "args": ["docs", str(docs)], "disabled": True})
+    before = file.read_text(), (daemon.home / "boxd.toml").read_text()
+    for options, answer in ([], ""), ([], "no\n"), (["--dry-run", "--yes"], ""):
+        assert f"It needs to read {docs}" in daemon.cli("wrap", file, *options, input=answer, check=False).stdout
+        assert (file.read_text(), (daemon.home / "boxd.toml").read_text()) == before
+    daemon.cli("wrap", file, input="y\n")
+    assert f'"--mount", "{docs}", "--"' in file.read_text()
+    assert str(docs) in daemon.request("GET", "/v1/daemon")["allowed_mount_roots"]
+
+
+def test_wrap_never_proposes_a_protected_path_nor_lets_env_steer_boxd(start_daemon, tmp_path):
+    daemon = start_daemon(env={"HOME": str(write(tmp_path / "ada", {".ssh/id_test": ""}))})
+    file = config(
+        tmp_path,
+        keys={"command": "uvx", "args": ["x", "~/.ssh/id_test", "~"], "disabled": True},
+        preload={"command": "uvx", "args": ["x"], "env": {"LD_PRELOAD": "/x.so"}},
+    )
+    said = daemon.cli("wrap", "--yes", file, check=False).stdout
+    assert said.count("It is never given") == 2
+    assert "preload: refused, so it still runs unsandboxed" in said
+    assert "--mount" not in file.read_text()
+
+
+def test_doctor_gives_the_fix_for_an_engine_that_does_not_answer(daemon):
+    done = daemon.cli("doctor", check=False)
+    assert done.returncode == 1
+    assert "Install and start Docker" in done.stdout

@@ -1,0 +1,43 @@
+"""`boxd doctor`, which must tell a sandbox that holds from one that does not."""
+
+import json
+import sys
+
+from tests.support.harness import bubblewrap_only, write
+
+TRIALS = ("privileges", "writing", "host files", "network", "memory", "pids", "cpu")
+
+
+def examine(daemon):
+    done = daemon.cli("doctor", "--json", check=False)
+    findings = {each["subject"]: each for each in json.loads(done.stdout)}
+    assert done.returncode == any(each["verdict"] == "problem" for each in findings.values())
+    return findings
+
+
+def test_it_names_the_backend_and_the_image_and_every_trial_holds(daemon):
+    findings = examine(daemon)
+    assert {name: findings[name]["verdict"] for name in TRIALS} == dict.fromkeys(TRIALS, "ok"), findings
+    assert findings["backend"]["detail"].startswith(daemon.backend)
+    assert {"docker": "boxd-default", "bubblewrap": "the host's Python"}[daemon.backend] in findings["image"]["detail"]
+    assert ("loopback included" in findings["network on"]["detail"]) == (daemon.backend == "bubblewrap")
+
+
+@bubblewrap_only
+def test_it_reports_a_backend_that_does_not_do_as_it_is_told(start_daemon, tmp_path):
+    sabotage = """
+        import boxd.sandbox.bubblewrap.session as session
+        import dataclasses, boxd.cli
+        from boxd.policy.plan import Limits
+        start = session.BubblewrapSession.__init__
+        def lax(self, means, plan, *rest):
+            start(self, means, dataclasses.replace(plan, network=True, limits=Limits(2, 2048, 1024)), *rest)
+        session.BubblewrapSession.__init__ = lax
+        boxd.cli.main()
+    """
+    daemon = start_daemon(program=[sys.executable, write(tmp_path, {"lax.py": sabotage}) / "lax.py"])
+    findings = examine(daemon)
+    problems = {name for name, each in findings.items() if each["verdict"] == "problem"}
+    # A busy machine holds a loop back just as a limit would.
+    assert problems - {"cpu"} == {"network", "memory", "pids"}
+    assert all(findings[name]["fix"] for name in problems)
