@@ -4,6 +4,11 @@ import sys
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["run"]:
+        from boxd.cli.run import run
+
+        run(sys.argv[2:])
+
     from boxd.cli import output
     from boxd.cli.app import make_app
     from boxd.client import BoxError
@@ -11,7 +16,7 @@ def main() -> None:
 
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        make_app(only_run=sys.argv[1:2] == ["run"])(prog_name="boxd")
+        make_app()(prog_name="boxd")
     except (BoxError, BoxdError) as error:
         output.failure(error.message, error.hint, error.log)
         sys.exit(1)

@@ -5,11 +5,10 @@ from typing import Annotated
 import typer
 
 from boxd import __version__
-from boxd.cli.run import run
+from boxd.cli import daemon, doctor, exporting, importing, run, servers, tokens, tools, wrapping
 
 
-def make_app(*, only_run: bool) -> typer.Typer:
-    """An editor waits for `boxd run` at every start, and the other commands take long to import."""
+def make_app() -> typer.Typer:
     app = typer.Typer(
         help="Run stdio MCP servers in sandboxes.",
         callback=_options,
@@ -19,12 +18,7 @@ def make_app(*, only_run: bool) -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    app.command()(run)
-    if only_run:
-        return app
-
-    from boxd.cli import daemon, doctor, exporting, importing, servers, tokens, tools, wrapping
-
+    app.command("run", help=run.SUMMARY)(_run)
     for command in (
         *(wrapping.wrap, wrapping.unwrap, doctor.doctor, daemon.allow),
         *(servers.add, servers.edit, servers.rm, servers.ls, servers.ps, servers.logs),
@@ -47,3 +41,8 @@ def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     pass
+
+
+def _run(words: list[str]) -> None:
+    """For the list of commands. `boxd run` itself is started before Typer is loaded."""
+    run.run(words)

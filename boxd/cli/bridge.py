@@ -34,7 +34,7 @@ def serve(server: str | Mapping[str, Any], label: str | None) -> NoReturn:
         fail(vars(error))
 
 
-def fail(error: Mapping[str, str]) -> NoReturn:
+def fail(error: Mapping[str, str], status: int = 1) -> NoReturn:
     """An editor shows the answer to its first request, and hides stderr in a log. So the error goes to both."""
     output.failure(error["message"], error["hint"], error["log"])
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
@@ -45,7 +45,7 @@ def fail(error: Mapping[str, str]) -> NoReturn:
             request = json.loads(os.read(0, 65536).splitlines()[0])
             reply = {"code": BOXD_ERROR, "message": f"{error['message']} {error['hint']}", "data": dict(error)}
             _write(json.dumps({"jsonrpc": "2.0", "id": request["id"], "error": reply}))
-    _exit(1)
+    _exit(status)
 
 
 async def _serve(server: str | Mapping[str, Any], label: str | None) -> NoReturn:

@@ -13,6 +13,7 @@ from typing import Any, Literal
 from typer import Exit
 
 from boxd.cli import output
+from boxd.cli.parameters import AsJson
 from boxd.client import BoxError
 from boxd.client._address import Address
 from boxd.client._errors import from_json
@@ -38,7 +39,7 @@ class Finding:
     fix: str = ""
 
 
-def doctor(as_json: output.AsJson = False) -> None:
+def doctor(as_json: AsJson = False) -> None:
     """Show the backend, try what a sandbox is refused, and give the fix for each problem. Exits with 1 on a problem."""
 
     async def examine() -> list[Finding]:

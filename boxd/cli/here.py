@@ -11,7 +11,7 @@ from boxd.spec.forms import plain_line
 from boxd.spec.raw import escape
 
 _EXPLICIT = re.compile(r"\.\.?(/.*)?", re.DOTALL)
-_VOLUME_SOURCE = re.compile(r"(^|^-v=?|^--volume=|(?:^|[,=])(?:src|source)=)([.~][^:,]*)")
+_VOLUME_SOURCE = re.compile(r"(^|^-[it]*v=?|^--volume=|(?:^|[,=])(?:src|source)=)([.~][^:,]*)")
 
 
 def anchor(spec: dict[str, Any], here: str | None) -> None:
@@ -85,7 +85,9 @@ def _anchor_docker_run(words: list[str], env: dict[str, str], here: str | None) 
         if name not in env and name in os.environ:
             env[name] = escape(os.environ[name])
     for at in range(1, len(words) - len(run.args) - 1):
-        if words[at - 1] in ("-v", "--volume", "--mount") or words[at].startswith(("-v", "--volume=", "--mount=")):
+        if re.fullmatch("-[it]*v|--volume|--mount", words[at - 1]) or re.match(
+            "-[it]*v.|--volume=|--mount=", words[at]
+        ):
             words[at] = _VOLUME_SOURCE.sub(lambda found: found[1] + _join(here, _at_home(found[2])), words[at], count=1)
 
 

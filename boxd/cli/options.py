@@ -1,14 +1,9 @@
 """The options that describe a server, which are the same on every command that takes them."""
 
-import functools
-import inspect
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated, Any
-
-from typer import Argument, Option
+from typing import Annotated, Any, get_args
 
 from boxd.errors import InvalidSpecError
 from boxd.spec.raw import escape, merge_patch, read_json, unwrap
@@ -17,37 +12,54 @@ _SAME_IN_BOX = (
     *("network", "install_network", "image", "profile", "cpus", "memory_mb", "pids_limit", "read_only_rootfs"),
     *("session", "session_group", "persist", "exclude_newer"),
 )
-Command = Annotated[list[str] | None, Argument(metavar="[-- COMMAND [ARGS]...]", help="What starts the server.")]
+
+
+@dataclass(frozen=True)
+class Flag:
+    """An option, in terms that suit both parsers: Typer, and the lighter one of `boxd run`."""
+
+    # As in the help: "--env -e K=V". A switch has no placeholder, and two forms: "--rw/--ro".
+    usage: str
+    help: str
+
+    @property
+    def names(self) -> list[str]:
+        return [word for word in self.usage.split() if word.startswith("-")]
+
+    @property
+    def placeholder(self) -> str | None:
+        return next((word for word in self.usage.split() if not word.startswith("-")), None)
+
+
+def flags() -> list[tuple[str, Any, Flag]]:
+    """Each field of ServerOptions, with its type and its option."""
+    return [(field.name, get_args(field.type)[0], get_args(field.type)[1]) for field in fields(ServerOptions)]
 
 
 @dataclass
 class ServerOptions:
-    spec: Annotated[
-        Path | None, Option(metavar="FILE", help="Start from the JSON spec in this file; - is stdin.", allow_dash=True)
-    ] = None
-    env: Annotated[
-        list[str] | None, Option("--env", "-e", metavar="K=V", help="A variable. K alone passes on your own value.")
-    ] = None
-    cwd: Annotated[str | None, Option(metavar="DIR", help="The working directory.")] = None
-    host_path: Annotated[str | None, Option(metavar="DIR", help="The project. Inferred from the command.")] = None
-    rw: Annotated[bool | None, Option("--rw/--ro", help="Give the project itself, or a read-only copy.")] = None
-    mount: Annotated[list[str] | None, Option(metavar="PATH[:rw]", help="A data path. Repeat it for more.")] = None
-    network: Annotated[str | None, Option(metavar="on|off", help="The server's network.")] = None
-    install_network: Annotated[str | None, Option(metavar="on|off", help="The installer's network.")] = None
-    image: Annotated[str | None, Option(help="An image with sh and the command's runtime.")] = None
-    profile: Annotated[str | None, Option(help="Where the defaults and ceilings come from.")] = None
-    startup_timeout: Annotated[float | None, Option(metavar="SECONDS", help="For install and start together.")] = None
-    cpus: Annotated[float | None, Option(help="The session's CPU limit.")] = None
-    memory_mb: Annotated[int | None, Option(help="The session's memory limit.")] = None
-    pids_limit: Annotated[int | None, Option(help="The session's limit on processes and threads.")] = None
-    read_only_rootfs: Annotated[bool | None, Option("--read-only-rootfs/--writable-rootfs", help="The image.")] = None
-    session: Annotated[str | None, Option(metavar="shared|private", help="Whether it may have neighbours.")] = None
-    session_group: Annotated[str | None, Option(metavar="NAME", help="Share only with this group.")] = None
-    persist: Annotated[bool | None, Option("--persist/--no-persist", help="Keep HOME across restarts.")] = None
-    constraint: Annotated[list[str] | None, Option(help="Hold a dependency back, like 'mcp<2'.")] = None
-    exclude_newer: Annotated[str | None, Option(metavar="DATE", help="Ignore later releases.")] = None
-    disable_tool: Annotated[list[str] | None, Option(metavar="TOOL", help="Hide a tool. Repeat it for more.")] = None
-    enable: Annotated[bool | None, Option("--enable/--disable", help="Whether clients may use it.")] = None
+    spec: Annotated[Path | None, Flag("--spec FILE", "Start from the JSON spec in this file; - is stdin.")]
+    env: Annotated[list[str] | None, Flag("--env -e K=V", "A variable. K alone passes on your own value.")]
+    cwd: Annotated[str | None, Flag("--cwd DIR", "The working directory.")]
+    host_path: Annotated[str | None, Flag("--host-path DIR", "The project. Inferred from the command.")]
+    rw: Annotated[bool | None, Flag("--rw/--ro", "Give the project itself, or a read-only copy.")]
+    mount: Annotated[list[str] | None, Flag("--mount PATH[:rw]", "A data path. Repeat it for more.")]
+    network: Annotated[str | None, Flag("--network on|off", "The server's network.")]
+    install_network: Annotated[str | None, Flag("--install-network on|off", "The installer's network.")]
+    image: Annotated[str | None, Flag("--image IMAGE", "An image with sh and the command's runtime.")]
+    profile: Annotated[str | None, Flag("--profile NAME", "Where the defaults and ceilings come from.")]
+    startup_timeout: Annotated[float | None, Flag("--startup-timeout SECONDS", "For install and start together.")]
+    cpus: Annotated[float | None, Flag("--cpus N", "The session's CPU limit.")]
+    memory_mb: Annotated[int | None, Flag("--memory-mb N", "The session's memory limit.")]
+    pids_limit: Annotated[int | None, Flag("--pids-limit N", "The session's limit on processes and threads.")]
+    read_only_rootfs: Annotated[bool | None, Flag("--read-only-rootfs/--writable-rootfs", "The image's own files.")]
+    session: Annotated[str | None, Flag("--session shared|private", "Whether it may have neighbours.")]
+    session_group: Annotated[str | None, Flag("--session-group NAME", "Share only with this group.")]
+    persist: Annotated[bool | None, Flag("--persist/--no-persist", "Keep HOME across restarts.")]
+    constraint: Annotated[list[str] | None, Flag("--constraint SPEC", "Hold a dependency back, like 'mcp<2'.")]
+    exclude_newer: Annotated[str | None, Flag("--exclude-newer DATE", "Ignore later releases.")]
+    disable_tool: Annotated[list[str] | None, Flag("--disable-tool TOOL", "Hide a tool. Repeat it for more.")]
+    enable: Annotated[bool | None, Flag("--enable/--disable", "Whether clients may use it.")]
 
     def changes(self, command: list[str] | None) -> dict[str, Any]:
         """The spec's keys that were given, with paths made absolute, since the daemon has another directory."""
@@ -74,23 +86,6 @@ class ServerOptions:
         spec = merge_patch(from_file, merge_patch({}, given))
         assert isinstance(spec, dict)
         return spec
-
-
-def with_server_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Spreads a command's `options: ServerOptions` into the flags that Typer reads from its signature."""
-    own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != "options"]
-    spread = [
-        inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=field.type)
-        for field in fields(ServerOptions)
-    ]
-
-    @functools.wraps(command)
-    def wrapper(**given: Any) -> None:
-        command(options=ServerOptions(**{flag.name: given.pop(flag.name) for flag in spread}), **given)
-
-    wrapper.__signature__ = inspect.Signature(own + spread)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in own + spread}
-    return wrapper
 
 
 def _absolute(path: str) -> str:

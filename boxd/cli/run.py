@@ -1,48 +1,64 @@
-"""`boxd run`. Keep pydantic, mcp and the web stack out of its imports: an editor waits for them at every start."""
+"""`boxd run`. An editor waits for its imports at every start, so it does without Typer, pydantic and mcp."""
 
+import argparse
 import os
-import sys
 from dataclasses import replace
-from typing import Annotated, Any
-
-from typer import Option
+from typing import Any, NoReturn, get_args, get_origin
 
 from boxd.cli import bridge, output
 from boxd.cli.here import anchor
-from boxd.cli.options import Command, ServerOptions, with_server_options
+from boxd.cli.options import ServerOptions, flags
 from boxd.errors import BoxdError, InvalidRequestError
 
+SUMMARY = "Be an MCP server on stdin and stdout, sandboxed: `boxd run -- COMMAND [ARGS]`, or `boxd run NAME`."
 # An entry's `env` is this process's too. These stay for the daemon that it may start, whatever the server gets.
 _OURS_TOO = ("HOME", "PATH", "TZ", "LANG", "BOXD_", "XDG_")
 
 
-@with_server_options
-def run(
-    command: Command = None,
-    name: Annotated[str | None, Option("--name", metavar="NAME", help="A name for its log and its kept HOME.")] = None,
-    home: Annotated[str | None, Option(metavar="DIR", help="Use the daemon of this BOXD_HOME.")] = None,
-    *,
-    options: ServerOptions,
-) -> None:
-    """Be an MCP server on stdin and stdout, sandboxed: `boxd run -- COMMAND [ARGS]`, or `boxd run NAME`."""
+def run(words: list[str]) -> NoReturn:
+    end = words.index("--") if "--" in words else len(words)
+    given = vars(_parser().parse_args(words[:end]))
+    saved, name, home = given.pop("saved"), given.pop("name"), given.pop("home")
     if home:
         os.environ["BOXD_HOME"] = os.path.expanduser(home)
         os.environ.pop("BOXD_URL", None)
     try:
-        server = _server(command or [], options, name)
+        if saved and (words[end:] or name or any(value is not None for value in given.values())):
+            raise InvalidRequestError(
+                f"{saved!r} is taken for a saved server's name, and a saved server runs with its own options.",
+                "Change them with `boxd edit`. If it is a command, put `--` before it.",
+            )
+        server = saved or _spec(words[end + 1 :], ServerOptions(**given))
     except BoxdError as error:
         bridge.fail(error.as_json())
     bridge.serve(server, name)
 
 
-def _server(command: list[str], options: ServerOptions, name: str | None) -> str | dict[str, Any]:
-    if len(command) == 1 and "--" not in sys.argv:
-        if name or any(value not in (None, [], ()) for value in vars(options).values()):
-            raise InvalidRequestError(
-                f"{command[0]!r} is taken for a saved server's name, and a saved server runs with its own options.",
-                "Change them with `boxd edit`. If it is a command, put `--` before it.",
-            )
-        return command[0]
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        hint = "Put `--` between boxd's options and the command. `boxd run --help` lists them."
+        bridge.fail(InvalidRequestError(f"{message[:1].upper()}{message[1:]}.", hint).as_json(), status=2)
+
+
+def _parser() -> argparse.ArgumentParser:
+    usage = "boxd run [OPTIONS] -- COMMAND [ARGS]...\n       boxd run NAME"
+    parser = _Parser("boxd run", usage, SUMMARY, allow_abbrev=False)
+    parser.add_argument("saved", nargs="?", help=argparse.SUPPRESS)
+    parser.add_argument("--name", help="A name for its log and its kept HOME.")
+    parser.add_argument("--home", metavar="DIR", help="Use the daemon of this BOXD_HOME.")
+    for name, optional, flag in flags():
+        kind = get_args(optional)[0]
+        if kind is bool:
+            on, off = flag.usage.split("/")
+            parser.add_argument(on, action="store_const", const=True, dest=name, help=flag.help)
+            parser.add_argument(off, action="store_const", const=False, dest=name)
+        else:
+            how: dict[str, Any] = {"action": "append"} if get_origin(kind) is list else {"type": kind}
+            parser.add_argument(*flag.names, metavar=flag.placeholder, dest=name, help=flag.help, **how)
+    return parser
+
+
+def _spec(command: list[str], options: ServerOptions) -> dict[str, Any]:
     if str(options.spec) == "-":
         raise InvalidRequestError("--spec: stdin is the server's.", "Put the spec in a file.")
     # As with `docker run -e`, a variable that a client passes on only sometimes is no error.

@@ -12,7 +12,8 @@ from typer import Argument, Option
 from boxd.cli import output
 from boxd.cli.connection import ask
 from boxd.cli.here import anchor
-from boxd.cli.options import Command, ServerOptions, with_server_options
+from boxd.cli.options import ServerOptions
+from boxd.cli.parameters import AsJson, Command, with_server_options
 from boxd.client import Box
 from boxd.client._address import route
 from boxd.errors import InvalidSpecError
@@ -77,7 +78,7 @@ def rm(name: Name) -> None:
     output.note(f"Removed {name}. If it kept a HOME, that stays on disk until `boxd gc`.")
 
 
-def ls(as_json: output.AsJson = False) -> None:
+def ls(as_json: AsJson = False) -> None:
     """List the saved servers."""
     servers = asyncio.run(Box().servers())
     if as_json:
@@ -93,7 +94,7 @@ def ls(as_json: output.AsJson = False) -> None:
     return output.table(("NAME", "STATE", "PROFILE", "NETWORK", "COMMAND"), rows)
 
 
-def ps(as_json: output.AsJson = False) -> None:
+def ps(as_json: AsJson = False) -> None:
     """List the sessions and their processes, with CPU and memory."""
     sessions = asyncio.run(Box().sessions())
     if as_json:
@@ -121,7 +122,7 @@ def logs(
     name: Name,
     follow: Annotated[bool, Option("--follow", "-f", help="Keep printing new lines.")] = False,
     tail: Annotated[int, Option("--tail", "-n", min=0, help="How many earlier lines.")] = 200,
-    as_json: output.AsJson = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show what a server and its installs printed."""
 

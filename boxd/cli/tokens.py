@@ -7,6 +7,7 @@ import typer
 
 from boxd.cli import output
 from boxd.cli.connection import ask
+from boxd.cli.parameters import AsJson
 from boxd.client._address import route
 
 app = typer.Typer(help="Manage the tokens that TCP clients need.", no_args_is_help=True)
@@ -23,7 +24,7 @@ def create(
 
 
 @app.command()
-def ls(as_json: output.AsJson = False) -> None:
+def ls(as_json: AsJson = False) -> None:
     """List the tokens."""
     tokens = ask("GET", "/v1/tokens")["tokens"]
     if as_json:

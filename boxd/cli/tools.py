@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 import typer
 
 from boxd.cli import output
+from boxd.cli.parameters import AsJson
 from boxd.cli.servers import Name
 from boxd.client import Box, BoxError, box_client
 from boxd.client._errors import from_json
@@ -27,7 +28,7 @@ _MAX_PAGES = 1000
 _REPLY_TIMEOUT_SEC = 120.0
 
 
-def test(name: Name, as_json: output.AsJson = False) -> None:
+def test(name: Name, as_json: AsJson = False) -> None:
     """Start a server, showing each phase, then list its tools, resources and prompts."""
     progress = output.Progress()
 
@@ -48,7 +49,7 @@ def test(name: Name, as_json: output.AsJson = False) -> None:
     return None
 
 
-def tools(name: Name, as_json: output.AsJson = False) -> None:
+def tools(name: Name, as_json: AsJson = False) -> None:
     """List a server's tools."""
     found = _with_server(name, output.Progress(always=False), lambda client: list_all(client, "tools"))
     return output.as_json(found) if as_json else output.table(("NAME", "DESCRIPTION"), map(_summary, found))
@@ -59,7 +60,7 @@ def call(
     tool: Annotated[str, typer.Argument(metavar="TOOL", help="The tool's name.")],
     arguments: Annotated[str, typer.Argument(metavar="[JSON]", help="Its arguments, as an object.")] = "{}",
     timeout: Annotated[float | None, typer.Option(metavar="SECONDS", min=0.001, help="For the call.")] = None,
-    as_json: output.AsJson = False,
+    as_json: AsJson = False,
 ) -> None:
     """Call one tool and print its result. Exits with 1 if the tool reports an error."""
     given = read_json(arguments.encode(errors="replace"))

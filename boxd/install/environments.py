@@ -105,7 +105,7 @@ class Environments:
             session = await self._backend.open(session_plan, image, trees)
             try:
                 await session.place(trees)
-                env = {"LANG": "C.UTF-8", "TMPDIR": f"{SCRATCH}/tmp", **settings.env}
+                env = {"LANG": "C.UTF-8", "PATH": image.path, "TMPDIR": f"{SCRATCH}/tmp", **settings.env}
                 shop = Workshop(session, plan, image, environment, project, env, report)
                 for part in recipe.parts:
                     await part.install(shop)

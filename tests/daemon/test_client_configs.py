@@ -104,7 +104,8 @@ def test_exported_specs_import_as_they_were(daemon, form):
     [
         f'{{"mcpServers": {{{ENTRY}}}}}',
         f'\ufeff// mine\r\n{{\r\n\t"servers": {{\r\n\t\t{ENTRY}, /* off */\r\n\t}},\r\n}}',
-        '# mine\n[mcp_servers.notes]\ncommand = "uvx" # why\nenabled = false\n[mcp_servers.notes.env]\nLEVEL = "private-value"',
+        '# mine\n[mcp_servers.notes]\ncommand = "uvx" # why\nargs = ["notes"]\nenabled = false\n'
+        '[mcp_servers.notes.env]\nLEVEL = "private-value"',
     ],
     ids=["plain", "untidy", "toml"],
 )

@@ -45,7 +45,8 @@ def test_of_the_real_home_only_the_way_to_the_runtimes_is_there(daemon):
 
 def test_the_python_in_use_is_there_read_only(daemon):
     # With a live mount a process is the user's own, who may well own this Python.
-    peer = daemon.probe(mounts=[f"{daemon.project()}:rw"])
+    peer = daemon.probe(daemon.project({"requirements.txt": "six"}), mounts=[f"{daemon.project()}:rw"])
+    assert peer.value("sys.prefix != sys.base_prefix")  # The installer chose it too.
     assert peer.value("[sys.version, sys.base_prefix]") == [sys.version, os.path.realpath(sys.base_prefix)]
     assert peer.value("bool(os.statvfs(os.__file__).f_flag & os.ST_RDONLY)")
     assert peer.value("[bool(__import__(name)) for name in ('ssl', 'sqlite3', 'zlib')]") == [True] * 3

@@ -431,7 +431,7 @@ def test_an_editor_that_gives_up_during_a_first_install_and_tries_again_joins_it
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     index.flowing.clear()
     with subprocess.Popen(argv, env=daemon.env, text=True, **pipes) as first:
-        eventually(lambda: index.downloads(lib), 60)
+        eventually(lambda: lib in "".join(index.requests))
         first.kill()
     with subprocess.Popen(argv, env=daemon.env, text=True, **pipes) as second:
         assert "install" in second.stderr.readline()
@@ -439,4 +439,4 @@ def test_an_editor_that_gives_up_during_a_first_install_and_tries_again_joins_it
         params = {"code": f"result = {VERSION}", "variables": {"name": lib}}
         reply, _ = second.communicate(json.dumps({"jsonrpc": "2.0", "id": 1, "method": "run", "params": params}))
     assert json.loads(reply)["result"] == "1.0"
-    assert len(index.downloads(lib)) == 1
+    assert index.requests.count(f"/simple/{lib}/") == 1

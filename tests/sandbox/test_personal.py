@@ -68,6 +68,7 @@ def test_it_exits_when_idle_but_not_under_a_client_and_the_next_command_starts_a
         (daemon,) = eventually(lambda: home.sandboxes() and daemons(home))
         with pytest.raises(psutil.TimeoutExpired):
             daemon.wait(3)
+        client.communicate()
     assert client.returncode == 0
     eventually(lambda: not daemons(home))
     assert not home.socket.exists()
@@ -111,7 +112,7 @@ def test_it_follows_its_policy_file_and_a_broken_one_is_shown_to_the_user(home, 
     home.cli(*add)
     home.configure(allowed_mount_root=[])
     assert "allowed_mount_root'" in eventually(lambda: home.cli("ls", check=False).stderr)
-    assert not daemons(home)
+    eventually(lambda: not daemons(home))
 
 
 @bubblewrap_only

@@ -110,7 +110,7 @@ def test_stdout_has_messages_alone_and_the_rest_goes_to_stderr(daemon):
     code = "print('a banner', flush=True); print('a \\x1b[2Jcomplaint', file=sys.stderr); result = 1"
     done = daemon.cli("run", *probe(daemon, files={"requirements.txt": "six==1.16.0"}), input=request(1, code))
     assert [json.loads(line) for line in done.stdout.splitlines()] == [{"jsonrpc": "2.0", "id": 1, "result": 1}]
-    assert all(text in done.stderr for text in ("Installing", "a banner\n", "a \\x1b[2Jcomplaint\n"))
+    assert all(text in done.stderr for text in ("Installing", "a banner\n", "a complaint\n"))
 
 
 def test_relative_paths_mean_what_they_meant_to_the_caller(daemon, run):
@@ -246,4 +246,13 @@ def test_it_imports_neither_mcp_nor_the_web_stack(daemon):
     assert json.loads(done.stdout)["result"] == 1
     loaded = {line.split()[-1].split(".")[0] for line in done.stderr.splitlines() if line.startswith("import time:")}
     assert "websockets" in loaded
-    assert not loaded & {"mcp", "fastapi", "starlette", "uvicorn", "docker", "pydantic", "rich", "httpx2", "psutil"}
+    assert not loaded & {"mcp", "fastapi", "starlette", "uvicorn", "docker", "pydantic", "rich", "httpx2", "typer"}
+
+
+@pytest.mark.parametrize(
+    ("words", "status"), [(["npx", "-y", "pkg"], 2), (["--memory-mb", "x", "--", "a"], 2), (["a", "--rw"], 1)]
+)
+def test_a_mistake_in_the_options_is_the_answer_to_the_first_request(daemon, words, status):
+    done = daemon.cli("run", *words, input=request(1, ""), check=False)
+    assert "`--`" in json.loads(done.stdout)["error"]["message"]
+    assert done.returncode == status

@@ -126,6 +126,13 @@ class BubblewrapBackend:
 
 
 def _cannot_start(said: str) -> BackendUnavailableError:
+    if "max_*_namespaces" in said:
+        return BackendUnavailableError(
+            "User namespaces are forbidden here or used up (user.max_user_namespaces), and bubblewrap needs them.",
+            "Allow them with `sudo sysctl -w user.max_user_namespaces=15000`, and keep that in /etc/sysctl.d. "
+            "Or use Docker.",
+            log=said,
+        )
     for name, forbidding, allowing in _SWITCHES if os.geteuid() else ():
         with contextlib.suppress(OSError):
             if Path("/proc/sys", name.replace(".", "/")).read_text().strip() == forbidding:

@@ -23,7 +23,8 @@ _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _PULL_HINT = "Check the image's name, and that `docker pull` can get it as the daemon's user."
 _BUILD_HINT = (
     "The log has the builder's reason. Where no image registry can be reached, make a base with "
-    f'`sudo sh {shipped("images") / "debian-base"}` and set base_image = "boxd-base" in boxd.toml.'
+    f'`sudo sh {shipped("images") / "debian-base"}` and set base_image = "boxd-base" in boxd.toml. '
+    'Or do without an image: set backend = "bubblewrap" there.'
 )
 
 Events = Iterator[dict[str, Any]]

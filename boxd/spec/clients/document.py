@@ -118,7 +118,7 @@ def _tables(root: Node, path: Path, workspace: str | None) -> Iterator[tuple[Tab
     def is_server(node: Node) -> bool:
         # A server can itself be called "url" or "command".
         found = [(key, value) for key in _SERVER_KEYS if (value := node.get(key))]
-        return any(value.kind != "object" or not is_server(value) for _, value in found)
+        return any(key == "extra_args" or value.kind != "object" or not is_server(value) for key, value in found)
 
     def named(node: Node) -> Table:
         listed = [(_text(item, "name") or f"server-{number}", item) for number, item in enumerate(node.items, 1)]
