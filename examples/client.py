@@ -1,6 +1,6 @@
 """Runs the notes example in a sandbox and calls it with the official SDK.
 
-Start `boxd serve` and run `boxd allow examples` first.
+Run `boxd allow examples` first.
 """
 
 import asyncio
