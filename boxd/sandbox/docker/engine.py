@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import struct
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
@@ -19,6 +20,7 @@ T = TypeVar("T")
 # The first version that has non-recursive binds and one-shot statistics (Docker 20.10).
 _OLDEST_API = (1, 41)
 _FRAME_HEADER = struct.Struct(">4xI")
+_WITHOUT = 'To do without, set backend = "bubblewrap" in boxd.toml and run `boxd shutdown`.'
 
 
 def engine_socket() -> Path:
@@ -29,6 +31,27 @@ def engine_socket() -> Path:
             "Unset DOCKER_HOST, or point it at a unix:// socket.",
         )
     return Path(host.removeprefix("unix://"))
+
+
+def shortcoming(info: dict[str, Any], api_version: str) -> str | None:
+    """Why an engine with this `info` cannot enforce a plan, as the rest of a sentence about it."""
+    security = ",".join(info.get("SecurityOptions") or ())
+    is_rootless = "name=rootless" in security or info.get("Rootless")  # The second is Podman's way to tell.
+    if tuple(map(int, api_version.split("."))) < _OLDEST_API:
+        return "is older than Docker 20.10"
+    if info.get("KernelVersion") != os.uname().release:
+        return "runs on another kernel, as Docker Desktop's does"
+    if is_rootless and str(info.get("CgroupVersion", 1)).endswith("1"):
+        return "is rootless on cgroups v1, where it accepts CPU, memory and pids limits and ignores them"
+    if is_rootless or "name=userns" in security:
+        return "is rootless or remaps user ids"
+    if "BuildahVersion" in info:
+        return "is Podman, which drops the setting that keeps sessions with a network apart"
+    if "name=seccomp" not in security or "profile=unconfined" in security:
+        return "has no seccomp filter"
+    if missing := [key for key in ("MemoryLimit", "PidsLimit", "CpuCfsQuota") if not info.get(key)]:
+        return f"cannot enforce limits (it lacks {', '.join(missing)})"
+    return None
 
 
 class EngineRefusedError(SessionFailedError):
@@ -99,9 +122,11 @@ class Engine:
             reader, writer = await asyncio.open_unix_connection(os.fspath(self._socket))
             try:
                 writer.write(request.encode() + payload)
-                status = int((await reader.readuntil(b"\r\n\r\n")).split()[1])
-                if status not in (101, 200):
-                    raise EngineRefusedError(f"the container has stopped (HTTP {status})", status)
+                head = await reader.readuntil(b"\r\n\r\n")
+                if (status := int(head.split()[1])) not in (101, 200):
+                    length = re.search(rb"(?i)\ncontent-length: *(\d+)", head)
+                    said = (await reader.readexactly(int(length[1]) if length else 0)).decode(errors="replace")
+                    raise EngineRefusedError(f"HTTP {status} {said}".strip(), status)
             except BaseException:
                 writer.close()
                 raise
@@ -113,25 +138,11 @@ class Engine:
         """The engine's `info`, once it is known to be able to enforce a plan."""
         info: dict[str, Any] = await self.call(lambda api: api.info())
         assert self._api
-        security = ",".join(info.get("SecurityOptions") or ())
-        missing = [key for key in ("MemoryLimit", "PidsLimit", "CpuCfsQuota") if not info.get(key)]
-        problem = None
-        if tuple(map(int, self._api.api_version.split("."))) < _OLDEST_API:
-            problem = "is older than Docker 20.10"
-        elif info.get("KernelVersion") != os.uname().release:
-            problem = "runs on another kernel, as Docker Desktop's does"
-        elif "name=rootless" in security and str(info.get("CgroupVersion", 1)).endswith("1"):
-            problem = "is rootless on cgroups v1, where it accepts CPU, memory and pids limits and ignores them"
-        elif "name=rootless" in security or "name=userns" in security:
-            problem = "is rootless or remaps user ids"
-        elif "name=seccomp" not in security or "profile=unconfined" in security:
-            problem = "has no seccomp filter"
-        elif missing:
-            problem = f"cannot enforce limits (it lacks {', '.join(missing)})"
-        if problem:
+        if problem := shortcoming(info, self._api.api_version):
             raise BackendUnavailableError(
                 f"The engine at {self._socket} {problem}, so boxd cannot keep its promises on it.",
-                "Use Docker Engine 20.10 or later, running as root on this machine with its default settings.",
+                "Use Docker Engine 20.10 or later, running as root on this machine with its default settings. "
+                + _WITHOUT,
             )
         return info
 
@@ -147,6 +158,5 @@ class Engine:
             )
         return BackendUnavailableError(
             f"No Docker engine answers at {self._socket} ({type(error).__name__}).",
-            "Install and start Docker, or set DOCKER_HOST to its unix:// socket. "
-            'To do without, set backend = "bubblewrap" in boxd.toml and run `boxd shutdown`.',
+            f"Install and start Docker, or set DOCKER_HOST to its unix:// socket. {_WITHOUT}",
         )
