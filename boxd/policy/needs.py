@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from boxd.policy.paths import PathPolicy, directory_of, normal, within
+from boxd.policy.paths import PathPolicy, directory_of, normal, resolve, within
 from boxd.policy.plan import Plan
 from boxd.policy.project import relative_to
 from boxd.spec.hints import Hint, hint_for
@@ -80,7 +80,7 @@ def warnings(plan: Plan, needs: Needs, paths: PathPolicy) -> Iterator[str]:
             yield f"{subject} no server is given{reason}. Keep what it needs in a directory of its own, and mount that."
             continue
         first = [] if os.path.exists(each.source) else [f"mkdir -p {source}"]
-        if not paths.under_a_root(os.path.realpath(each.source)):
+        if not paths.under_a_root(resolve(each.source)):
             root = directory_of(each.source)
             first.append(f"boxd allow {source if is_hidden and not os.path.isfile(each.source) else shlex.quote(root)}")
         steps = f"Run `{' && '.join(first)}`, and add" if first else "Add"
@@ -121,7 +121,7 @@ def _unseen(plan: Plan, paths: PathPolicy, variable: str | None, path: str, writ
             return None
     elif plan.project and relative_to(plan.project.source, path) and not writable:
         return None
-    return Unseen(variable, path, source, writable, paths.protection(os.path.realpath(source), writable=writable))
+    return Unseen(variable, path, source, writable, paths.protection(resolve(source), writable=writable))
 
 
 def _why_network(hint: Hint, texts: Sequence[tuple[str | None, str, str]]) -> str | None:

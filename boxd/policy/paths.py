@@ -46,9 +46,19 @@ def normal(path: str) -> str:
     return posixpath.normpath("/" + path.lstrip("/"))
 
 
+def resolve(path: str | Path) -> str:
+    """With its links followed, as far as it exists."""
+    try:
+        return os.path.realpath(path)
+    except OSError:  # What was a link a moment ago is none now.
+        raise MountNotAllowedError(
+            f"{path} changed while it was being checked.", "Stop whatever is replacing it, and connect again."
+        ) from None
+
+
 def directory_of(path: str) -> str:
     """The narrowest mount root that admits `path`."""
-    resolved = os.path.realpath(path)
+    resolved = resolve(path)
     return posixpath.dirname(resolved) if os.path.isfile(resolved) else resolved
 
 
@@ -95,13 +105,13 @@ class PathPolicy:
     """The mount roots and the protected paths, with their links resolved as they stand now."""
 
     def __init__(self, roots: Sequence[str], own_files: Iterable[Path]) -> None:
-        reachable = [os.path.realpath(root) for root in roots]
+        reachable = [resolve(root) for root in roots]
         self._roots = [found for root in roots if (found := _resolve_root(root, reachable))]
         people = [user.pw_dir for user in pwd.getpwall() if user.pw_uid == 0 or 1000 <= user.pw_uid < 60000]
         homes = {os.path.expanduser("~"), *people}
         protected = [*_SYSTEM, *map(str, own_files), *(f"{home}/{name}" for home in homes for name in _IN_HOMES)]
-        self._protected = [*map(normal, protected), *map(os.path.realpath, protected)]
-        self._own_code = [os.path.realpath(path) for path in (Path(__file__).parents[1], sys.prefix, sys.base_prefix)]
+        self._protected = [*map(normal, protected), *map(resolve, protected)]
+        self._own_code = [resolve(path) for path in (Path(__file__).parents[1], sys.prefix, sys.base_prefix)]
 
     def under_a_root(self, resolved: str) -> bool:
         return any(within(resolved, root) for root in self._roots)
@@ -121,7 +131,7 @@ class PathPolicy:
         try:
             descriptor = os.open(path, os.O_PATH)
         except OSError as error:
-            self._admit(path, os.path.realpath(path), field, writable)
+            self._admit(path, resolve(path), field, writable)
             hint = "Create it, or correct the path. The daemon's user must be able to reach it."
             if ":/" in path:
                 hint = 'To mount a path somewhere else, write {"source": ..., "target": ...} in a spec (--spec).'

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from boxd.errors import BackendUnavailableError, InvalidSpecError, MountNotAllowedError, ProfileViolationError
 from boxd.policy import acl, needs
-from boxd.policy.paths import PathPolicy, check_target, within
+from boxd.policy.paths import PathPolicy, check_target, resolve, within
 from boxd.policy.plan import Abilities, Limits, Mount, Plan, Project, SessionPlan, User
 from boxd.policy.project import find_project
 from boxd.spec.command import Command, parse_command
@@ -164,7 +164,7 @@ def _check_nesting(mounts: Sequence[Mount]) -> None:
                 f"box.mounts: two mounts would appear at {inner.target}.", "Remove one, or give it a target."
             )
         place = outer.source.resolved + inner.target.removeprefix(outer.target)
-        if within(inner.target, outer.target) and (outer.writable or os.path.realpath(place) != place):
+        if within(inner.target, outer.target) and (outer.writable or resolve(place) != place):
             raise MountNotAllowedError(
                 f"box.mounts: {inner.target} would lie inside the mount {outer.target}, "
                 + ("where the server could put a link in its way." if outer.writable else "behind a link."),

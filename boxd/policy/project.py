@@ -10,7 +10,7 @@ from fnmatch import fnmatch
 from pathlib import PurePosixPath
 
 from boxd.errors import InvalidSpecError
-from boxd.policy.paths import HostPath, PathPolicy, normal, within
+from boxd.policy.paths import HostPath, PathPolicy, normal, resolve, within
 from boxd.policy.plan import Mount, Project
 from boxd.spec.command import Command, Ecosystem
 from boxd.spec.config import MEGABYTE
@@ -44,7 +44,7 @@ def find_project(
         if any(within(path, mount.target) and mount.target != mount.source.written for mount in mounts):
             return False
         if any(within(path, directory) for directory in _IMAGE_DIRECTORIES):
-            return paths.under_a_root(os.path.realpath(path))
+            return paths.under_a_root(resolve(path))
         return not box.image or os.path.lexists(path)
 
     if box.host_path:
@@ -84,7 +84,7 @@ def find_project(
 
 def relative_to(project: HostPath, path: str) -> str | None:
     """`path` relative to the project, under either of the project's spellings."""
-    for candidate in (path, os.path.realpath(path)):
+    for candidate in (path, resolve(path)):
         for root in (project.written, project.resolved):
             if within(candidate, root):
                 return posixpath.relpath(candidate, root)
@@ -109,7 +109,7 @@ def _infer(
     first = start if os.path.isdir(start) else posixpath.dirname(start)
     root = _project_root(PurePosixPath(first), ecosystem, paths)
     source = paths.check(root, "box.host_path (inferred from the command)", writable=live)
-    writable = live or any(within(os.path.realpath(first), each.source.resolved) for each in mounts if each.writable)
+    writable = live or any(within(resolve(first), each.source.resolved) for each in mounts if each.writable)
     if writable and root != first:
         # By deleting its manifest, the server could otherwise be given the next project up.
         raise InvalidSpecError(
@@ -121,10 +121,10 @@ def _infer(
 
 def _project_root(first: PurePosixPath, ecosystem: Ecosystem | None, paths: PathPolicy) -> str:
     """The nearest directory at or above `first` that has a manifest, or the workspace that lists it; else `first`."""
-    confined = paths.under_a_root(os.path.realpath(first))
+    confined = paths.under_a_root(resolve(first))
     nearest = None
     for directory in (first, *first.parents):
-        resolved = os.path.realpath(directory)
+        resolved = resolve(directory)
         # Outside the roots the search goes on, so that the refusal names the directory to allow.
         if paths.protection(resolved) or (confined and not paths.under_a_root(resolved)):
             break

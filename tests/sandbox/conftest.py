@@ -17,12 +17,12 @@ def missing(reason):
 
 
 @pytest.fixture(scope="session")
-def engine_and_images(tmp_path_factory):
+def engine_and_images():
     try:
         engine().close()
     except docker.errors.DockerException as error:
         missing(f"no Docker engine answers: {error}")
-    images.make_all(tmp_path_factory.mktemp("images"))
+    images.make_all()
 
 
 @pytest.fixture(scope="module", params=["bubblewrap", "docker"], autouse=True)

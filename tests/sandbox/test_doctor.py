@@ -1,7 +1,11 @@
 """`boxd doctor`, which must tell a sandbox that holds from one that does not."""
 
 import json
+import os
+import socket
 import sys
+
+import pytest
 
 from tests.support.harness import bubblewrap_only, write
 
@@ -41,3 +45,14 @@ def test_it_reports_a_backend_that_does_not_do_as_it_is_told(start_daemon, tmp_p
     # A busy machine holds a loop back just as a limit would.
     assert problems - {"cpu"} == {"network", "memory", "pids"}
     assert all(findings[name]["fix"] for name in problems)
+
+
+@bubblewrap_only
+@pytest.mark.skipif(os.geteuid() == 0, reason="root may open any socket")
+def test_an_engines_socket_that_the_user_may_not_open_gets_its_fix(start_daemon, tmp_path):
+    with socket.socket(socket.AF_UNIX) as engine:
+        engine.bind(str(tmp_path / "sock"))
+    daemon = start_daemon({"backend": "docker"}, {"DOCKER_HOST": f"unix://{tmp_path}/sock"})
+    assert "start Docker" in examine(daemon)["backend"]["fix"]
+    (tmp_path / "sock").chmod(0)
+    assert "usermod -aG docker" in examine(daemon)["backend"]["fix"]

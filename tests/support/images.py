@@ -7,6 +7,7 @@ import os
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from tests.support.harness import BASE_IMAGE, REPOSITORY, Daemon, engine
 
@@ -33,10 +34,10 @@ def _from_debian(tag, *args):
         subprocess.run([REPOSITORY / "images/debian-base", tag, *args], check=True)
 
 
-def make_all(folder):
+def make_all():
     def default():
         _from_debian(BASE_IMAGE)
-        daemon = Daemon(folder).start()
+        daemon = Daemon(Path(folder)).start()
         try:
             daemon.prepare(daemon.add({"command": "true"}))  # The first use builds it.
         finally:
@@ -48,8 +49,13 @@ def make_all(folder):
 
     with (
         open(f"{tempfile.gettempdir()}/boxd-test-images-{os.getuid()}.lock", "w") as lock,
+        tempfile.TemporaryDirectory() as folder,
         ThreadPoolExecutor() as pool,
     ):
         fcntl.flock(lock, fcntl.LOCK_EX)
         for done in [pool.submit(default), pool.submit(python)]:
             done.result()
+
+
+if __name__ == "__main__":
+    make_all()

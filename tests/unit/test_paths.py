@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from boxd.errors import InvalidSpecError, MountNotAllowedError
-from boxd.policy.paths import PathPolicy, check_target
+from boxd.policy.paths import PathPolicy, check_target, resolve
 
 FOLDERS = ["root", "root/a", "root/a/b", "root/検索 x", "root2", "root2/a", "out", "out/a"]
 NAMES = ["root", "root2", "out", "a", "b", "検索 x", "..", ".", "", "link0", "link1", "link2"]
@@ -120,3 +120,18 @@ def test_a_directory_that_was_replaced_after_its_check_is_not_opened(tmp_path):
 def test_a_target_cannot_hide_the_sandboxs_own_system(target):
     with pytest.raises(MountNotAllowedError):
         check_target(target, "field")
+
+
+def test_a_link_that_is_replaced_while_it_is_read_is_a_refusal(tmp_path, monkeypatch):
+    link, readlink = tmp_path / "link", os.readlink
+    link.symlink_to(tmp_path)
+    assert resolve(link) == str(tmp_path)
+
+    def replaced_first(path):
+        link.unlink()
+        link.mkdir()
+        return readlink(path)
+
+    monkeypatch.setattr(os, "readlink", replaced_first)
+    with pytest.raises(MountNotAllowedError, match="changed while"):
+        resolve(link)
