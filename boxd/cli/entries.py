@@ -15,6 +15,7 @@ File = Annotated[Path, Argument(metavar="FILE", help="A client's config file.", 
 Only = Annotated[list[str] | None, Option(metavar="NAME", help="Just this entry. Repeat it for more.")]
 WhichClient = Annotated[Client | None, Option(help="Whose file it is, where its path does not tell.")]
 Workspace = Annotated[str | None, Option(metavar="DIR", help="The folder that the client has open.")]
+Inputs = Annotated[list[str] | None, Option("--input", metavar="ID=VALUE", help="For VS Code's ${input:ID}.")]
 
 
 def load(
@@ -25,6 +26,10 @@ def load(
     if missing := [name for name in only or () if name not in names]:
         raise NotFoundError(f"{file} has no server named {missing[0]!r}.", f"It has: {', '.join(names) or 'none'}.")
     return document, [entry for entry in document.entries if not only or entry.name in only]
+
+
+def answers(document: Document, inputs: list[str] | None) -> dict[str, str]:
+    return document.input_defaults | dict(given.partition("=")[::2] for given in inputs or ())
 
 
 def report(entry: Entry, outcome: str, *details: str) -> None:

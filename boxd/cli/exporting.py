@@ -10,6 +10,7 @@ import tomlkit
 from typer import Argument, Option
 
 from boxd.cli import output
+from boxd.cli.run import PLACES
 from boxd.client import Box
 from boxd.spec.clients.document import Client
 from boxd.spec.raw import unescape
@@ -44,12 +45,17 @@ def export(
 
 
 def run_words(variables: Iterable[str] = ()) -> list[str]:
-    """`boxd run`, for a client with a bare PATH and no BOXD_HOME. It will set `variables` for that process."""
+    """`boxd run`, for a client with a bare environment. It will set `variables` for that process."""
     script = os.path.join(os.path.dirname(sys.executable), "boxd")
     script = os.path.abspath(sys.argv[0]) if os.path.basename(sys.argv[0]) == "boxd" else script
     # A server's PYTHONPATH must not have boxd import the server's code, outside the sandbox.
     is_safe = os.path.isfile(script) and not any(name.startswith("PYTHON") for name in variables)
-    home = ["--home", os.path.abspath(named)] if (named := os.environ.get("BOXD_HOME")) else []
+    home = []
+    for option, variable in PLACES.items():
+        if place := os.environ.get(variable):
+            home += [option, os.path.abspath(place)]
+            if variable == "BOXD_HOME":
+                break
     return [*([script] if is_safe else [sys.executable, "-EP", "-m", "boxd"]), "run", *home]
 
 
@@ -65,4 +71,8 @@ def _for_langbot(server: dict[str, Any]) -> dict[str, Any]:
     inner = {key: spec[key] for key in ("command", "args", "box") if key in spec} | {
         "env": dict.fromkeys(spec["env"], "")
     }
+    if "tool_timeout_sec" in spec:
+        inner["tool_call_timeout_sec"] = spec["tool_timeout_sec"]
+    if lost := [key for key in ("cwd", "enabled_tools", "disabled_tools") if key in spec]:
+        output.warning(f"{server['name']}: LangBot's record has no place for its {' and '.join(lost)}.")
     return {"name": server["name"], "enable": server["enabled"], "mode": "stdio", "extra_args": inner}

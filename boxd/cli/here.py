@@ -36,13 +36,23 @@ def anchor(spec: dict[str, Any], here: str | None) -> None:
     spec["env"] = {name: _at_home(value) for name, value in spec["env"].items()}
 
 
+def relative_word(spec: dict[str, Any]) -> str | None:
+    """The first argument or variable that is written as a relative path, and that the spec gives no base."""
+    words = [spec["command"], *spec["args"]]
+    if is_docker(words) or spec.get("cwd") or spec["box"].get("host_path") or parse_command(words).directory:
+        return None
+    values = {word: re.sub(r"^-[\w-]+=", "", word) for word in words}
+    values |= {f"env.{name}": value for name, value in spec["env"].items()}
+    return next((shown for shown, value in values.items() if _EXPLICIT.fullmatch(value)), None)
+
+
 def _anchor_code(words: list[str], here: str, *, has_image: bool) -> None:
     words[:] = map(_at_home, words)
     command = parse_command(words)
     places = [command.directory] if command.directory else [command.project, command.local_tool and command.tool]
     # With an image, a script that is not here may be the image's.
     if not command.directory and command.script and (os.path.exists(_join(here, command.script)) or not has_image):
-        places.append(command.script)
+        places.append(command.script + command.script_object)
     for place in filter(None, places):
         for at, word in enumerate(words):
             if word == place or (word.startswith("--") and word.partition("=")[2] == place):

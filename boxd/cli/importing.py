@@ -24,9 +24,7 @@ def import_(
     only: entries.Only = None,
     client: entries.WhichClient = None,
     workspace: entries.Workspace = None,
-    inputs: Annotated[
-        list[str] | None, Option("--input", metavar="ID=VALUE", help="For VS Code's ${input:ID}.")
-    ] = None,
+    inputs: entries.Inputs = None,
     replace: Annotated[bool, Option("--replace", help="Replace saved servers of the same names.")] = False,
     yes: Annotated[bool, Option("--yes", "-y", help="Let entries have the files and secrets they name.")] = False,
 ) -> None:
@@ -36,7 +34,7 @@ def import_(
         raise InvalidConfigError(
             f"{file} has no servers.", "They stand under mcpServers, servers, context_servers or mcp_servers."
         )
-    answers = document.input_defaults | dict(given.partition("=")[::2] for given in inputs or ())
+    answers = entries.answers(document, inputs)
 
     def ask_for(name: str) -> str | None:
         if name not in answers and sys.stdin.isatty():
@@ -50,7 +48,7 @@ def import_(
             return yes or (str(file) != "-" and entries.agrees(f"May {entry.name} {what}?"))
 
         try:
-            reading = read_entry(variables := Variables(entry, ask_for, confirm))
+            reading = read_entry(Variables(entry, ask_for, confirm))
             name, spec = server_name(entry.name, taken), anchored(reading)
             taken.add(name)
             proposal = proposer.propose(name, spec, wants_network=reading.wants_network)
@@ -66,7 +64,7 @@ def import_(
             entries.report(entry, f"refused. {error.message}", hint + again)
         else:
             state = ("" if name == entry.name else f" as {name}") + ("" if spec.get("enabled", True) else ", disabled")
-            facts = ("From your environment it got", variables.taken), ("Left out", reading.left_out)
+            facts = ("From your environment it got", reading.taken), ("Left out", reading.left_out)
             notes = [*reading.notes, *(f"{what}: {', '.join(names)}" for what, names in facts if names)]
             entries.report(entry, f"imported{state}", *_access(name, spec, proposal), *notes)
     if refused:
@@ -75,8 +73,10 @@ def import_(
 
 def _access(name: str, spec: dict[str, Any], proposal: Proposal) -> list[str]:
     box = spec["box"]
-    asked = {key: box[key] for key in ("network", "host_path_mode", "mounts", "read_only_rootfs") if key in box}
+    widening = ("profile", "network", "host_path", "host_path_mode", "mounts", "read_only_rootfs")
+    asked = {key: box[key] for key in widening if key in box}
     lines = [f"The file gives it: {json.dumps(asked, ensure_ascii=False)}"] if asked else []
+    lines += [f"It can {line}" for line in proposal.given]
     lines += [f"Denied: {line}" for line in proposal.lines]
     lines += [f"To grant: {proposal.command(name)}"] if proposal.options else []
     if proposal.is_offline:

@@ -12,16 +12,16 @@ import platformdirs
 
 from boxd.cli.connection import ask
 from boxd.cli.daemon import config_file
-from boxd.cli.here import anchor
-from boxd.errors import BoxdError, OutsideRootsError
+from boxd.cli.here import anchor, relative_word
+from boxd.errors import BoxdError, InvalidSpecError, OutsideRootsError
 from boxd.policy.needs import Needs, find_needs
-from boxd.policy.paths import PathPolicy, directory_of, within
+from boxd.policy.paths import PathPolicy, directory_of, resolve, within
 from boxd.policy.plan import Abilities, Plan
 from boxd.policy.planner import make_plan
 from boxd.spec.clients.entry import Reading
 from boxd.spec.command import parse_command
 from boxd.spec.config import Config, parse_config, read_config_text
-from boxd.spec.docker_run import is_docker
+from boxd.spec.docker_run import is_docker, read_docker_run
 from boxd.spec.home import Home
 from boxd.spec.raw import escape
 from boxd.spec.server import parse_spec
@@ -31,6 +31,12 @@ from boxd.spec.server import parse_spec
 class Proposal:
     # Each grant, in words.
     lines: list[str] = field(default_factory=list)
+    # What the entry has without any grant.
+    given: list[str] = field(default_factory=list)
+    # All that it can write, once it has the grants.
+    writable: list[str] = field(default_factory=list)
+    # Why it cannot do its job under any grant.
+    obstacle: str | None = None
     # What no grant can mend, and what else a user should know.
     notes: list[str] = field(default_factory=list)
     directories: list[str] = field(default_factory=list)
@@ -48,41 +54,58 @@ class Proposal:
 def anchored(reading: Reading) -> dict[str, Any]:
     """The spec that `boxd run` would make of the entry's command, in the directory where its client would start it."""
     spec = reading.spec
-    if spec.get("command"):
-        anchor(spec, reading.directory)
-        words = [spec["command"], *spec["args"]]
-        # A package from an index has no use for the directory as a project, and it may be a whole HOME.
-        if reading.has_cwd and not is_docker(words) and not parse_command(words).tool:
-            spec["cwd"] = reading.directory
+    if not spec.get("command"):
+        return spec
+    written = set(spec["env"])
+    anchor(spec, reading.directory)
+    if reading.directory is None and (word := relative_word(spec)):
+        raise InvalidSpecError(
+            f"{word} is relative to the folder that is open.", "Pass --workspace DIR, or write the whole path."
+        )
+    words = [spec["command"], *spec["args"]]
+    if is_docker(words):
+        reading.taken += [name for name in read_docker_run(words).passed if name in spec["env"].keys() - written]
+    elif reading.has_cwd and not parse_command(words).tool:
+        spec["cwd"] = reading.directory
+    elif reading.has_cwd:  # A package from an index has no use for it as a project, and it may be a whole HOME.
+        reading.notes.append(f"It is not given its cwd. If it works there, add --mount {reading.directory}.")
     return spec
 
 
 class Proposer:
     def __init__(self) -> None:
         self._abilities = Abilities(**ask("GET", "/v1/daemon")["backend"]["abilities"])
-        self._home = Home.find()
+        home = Home.find()
+        self._own_files = [home.config, home.socket, home.state]
         self._config = Config()
         with contextlib.suppress(BoxdError):  # Another machine's policy, or another user's, is for the daemon to apply.
             file = config_file()
             self._config = parse_config(read_config_text(file, required=False), file)
 
     def propose(self, name: str, spec: dict[str, Any], *, wants_network: bool) -> Proposal:
-        """Raises where the policy refuses the spec under any root."""
-        proposal = Proposal()
+        """Raises where the policy refuses the spec under any root. A mount that must be made first leaves the spec."""
+        proposal, mounts = Proposal(), dict.fromkeys(self._take_out_new_directories(spec), True)
         plan, needs = self._plan(name, spec, proposal.roots)
         if plan.project and proposal.roots:
             proposal.lines.append(f"read its project, {plan.project.source.written}")
         for mount in plan.session.mounts:
-            if any(within(mount.source.resolved, root) for root in proposal.roots):
-                proposal.lines.append(f"{'write' if mount.writable else 'read'} {mount.source.written}")
+            is_new = any(within(mount.source.resolved, root) for root in proposal.roots)
+            (proposal.lines if is_new else proposal.given).append(
+                f"{'write' if mount.writable else 'read'} {mount.source.written}"
+            )
+            proposal.writable += [mount.source.resolved] * mount.writable
+        proposal.given += ["use the network"] * plan.session.network
 
-        mounts, env = dict[str, bool](), dict[str, str]()
+        env: dict[str, str] = {}
         for each in needs.paths:
             if each.protection:
                 proposal.notes.append(f"It is never given {each.source}: {each.protection}.")
+                proposal.obstacle = proposal.notes[-1] if needs.hint.writes else None
+            elif each.is_missing:
+                proposal.notes.append(f"{each.path} does not exist, so it is not given.")
             else:
                 mounts[each.source] = each.writable or mounts.get(each.source, False)
-        if (data := needs.hint.data) and data.variable not in plan.env:
+        if data := needs.unplaced:
             named = os.environ.get("BOXD_HOME")
             folder = (Path(named).absolute() / "data" if named else platformdirs.user_data_path("boxd")) / name
             mounts[str(folder)], env[data.variable] = True, str(folder / data.file)
@@ -102,15 +125,25 @@ class Proposer:
         proposal.notes += filter(None, [needs.hint.note])
         return proposal
 
+    def _take_out_new_directories(self, spec: dict[str, Any]) -> list[str]:
+        listed, paths = spec["box"].get("mounts"), PathPolicy([], self._own_files)
+        mounts = listed if isinstance(listed, list) else []
+        wanted = [each[:-3] for each in mounts if isinstance(each, str) and each.endswith(":rw") and each[0] == "/"]
+        new = [
+            path for path in wanted if not os.path.lexists(path) and not paths.protection(resolve(path), writable=True)
+        ]
+        for path in new:
+            mounts.remove(f"{path}:rw")
+        return new
+
     def _plan(self, name: str, spec: dict[str, Any], new_roots: list[str]) -> tuple[Plan, Needs]:
         """Adds to `new_roots` those that the spec cannot do without."""
-        own_files = [self._home.config, self._home.socket, self._home.state]
         while True:
             roots = [*self._config.allowed_mount_roots, *new_roots]
             try:
                 config = self._config.model_copy(update={"allowed_mount_roots": roots})
-                plan = make_plan(name, parse_spec(spec), config, own_files, self._abilities)
-                return plan, find_needs(plan, PathPolicy(roots, own_files))
+                plan = make_plan(name, parse_spec(spec), config, self._own_files, self._abilities)
+                return plan, find_needs(plan, PathPolicy(roots, self._own_files))
             except OutsideRootsError as error:
                 if error.directory in roots:
                     raise
@@ -122,10 +155,9 @@ class Proposer:
                 continue
             proposal.lines.append(f"{'write' if writable else 'read'} {source}")
             proposal.options += ["--mount", source + ":rw" * writable]
+            proposal.writable += [resolve(source)] * writable
             proposal.directories += [] if os.path.exists(source) else [source]
-            if not PathPolicy([*self._config.allowed_mount_roots, *proposal.roots], []).under_a_root(
-                os.path.realpath(source)
-            ):
+            if not PathPolicy([*self._config.allowed_mount_roots, *proposal.roots], []).under_a_root(resolve(source)):
                 proposal.roots.append(directory_of(source))
         project = plan.project.source.written if plan.project else None
         if project and any(within(project, source) for source, writable in mounts.items() if writable):

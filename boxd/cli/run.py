@@ -11,6 +11,8 @@ from boxd.cli.options import ServerOptions, flags
 from boxd.errors import BoxdError, InvalidRequestError
 
 SUMMARY = "Be an MCP server on stdin and stdout, sandboxed: `boxd run -- COMMAND [ARGS]`, or `boxd run NAME`."
+# The variables that decide which daemon is used, as options, since many editors pass on none of the user's.
+PLACES = {"--home": "BOXD_HOME", "--xdg-config-home": "XDG_CONFIG_HOME", "--xdg-state-home": "XDG_STATE_HOME"}
 # An entry's `env` is this process's too. These stay for the daemon that it may start, whatever the server gets.
 _OURS_TOO = ("HOME", "PATH", "TZ", "LANG", "BOXD_", "XDG_")
 
@@ -18,10 +20,11 @@ _OURS_TOO = ("HOME", "PATH", "TZ", "LANG", "BOXD_", "XDG_")
 def run(words: list[str]) -> NoReturn:
     end = words.index("--") if "--" in words else len(words)
     given = vars(_parser().parse_args(words[:end]))
-    saved, name, home = given.pop("saved"), given.pop("name"), given.pop("home")
-    if home:
-        os.environ["BOXD_HOME"] = os.path.expanduser(home)
-        os.environ.pop("BOXD_URL", None)
+    saved, name = given.pop("saved"), given.pop("name")
+    for variable in PLACES.values():
+        if place := given.pop(variable):
+            os.environ[variable] = os.path.abspath(os.path.expanduser(place))
+            os.environ.pop("BOXD_URL", None)
     try:
         if saved and (words[end:] or name or any(value is not None for value in given.values())):
             raise InvalidRequestError(
@@ -45,7 +48,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser("boxd run", usage, SUMMARY, allow_abbrev=False)
     parser.add_argument("saved", nargs="?", help=argparse.SUPPRESS)
     parser.add_argument("--name", help="A name for its log and its kept HOME.")
-    parser.add_argument("--home", metavar="DIR", help="Use the daemon of this BOXD_HOME.")
+    for option, variable in PLACES.items():
+        parser.add_argument(option, metavar="DIR", dest=variable, help=f"Use the daemon of this {variable}.")
     for name, optional, flag in flags():
         kind = get_args(optional)[0]
         if kind is bool:

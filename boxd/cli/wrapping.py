@@ -1,6 +1,7 @@
 """`boxd wrap` and `boxd unwrap`."""
 
 import difflib
+import functools
 import os
 import shlex
 from dataclasses import dataclass
@@ -16,11 +17,13 @@ from boxd.cli.files import replace_text
 from boxd.cli.proposal import Proposal, Proposer, anchored
 from boxd.client import BoxError
 from boxd.errors import BoxdError, InvalidRequestError, InvalidSpecError
+from boxd.policy.paths import resolve, within
 from boxd.spec.clients.document import Document, Entry
 from boxd.spec.clients.entry import SkippedError, flat_fields, read_entry, server_name
 from boxd.spec.clients.rewrite import Edit, apply_edits, unwrap_entry, wrap_entry
 from boxd.spec.clients.variables import UnresolvedError, Variables
 from boxd.spec.raw import unescape
+from boxd.spec.server import HIDDEN
 
 DryRun = Annotated[bool, Option("--dry-run", help="Show the diff, and change nothing.")]
 
@@ -47,6 +50,7 @@ def wrap(
     only: entries.Only = None,
     client: entries.WhichClient = None,
     workspace: entries.Workspace = None,
+    inputs: entries.Inputs = None,
     yes: Annotated[bool, Option("--yes", "-y", help="Grant what is proposed without asking.")] = False,
     dry_run: DryRun = False,
 ) -> None:
@@ -57,8 +61,9 @@ def wrap(
         return output.note(f"{file} has no servers, so it is left as it is.")
     proposer, wrapped, failures = Proposer(), list[_Wrapping](), 0
     for entry in chosen:
+        name = server_name(entry.name, [each.name for each in wrapped])
         try:
-            wrapping = _plan(document, entry, server_name(entry.name, [each.name for each in wrapped]), proposer)
+            wrapping = _plan(document, entry, name, proposer, entries.answers(document, inputs))
         except SkippedError as error:
             entries.report(entry, f"skipped. {error.message}")
             continue
@@ -71,6 +76,8 @@ def wrap(
             f"That adds the mount root {root}" for root in proposal.roots
         ]
         offline = ["It gets no network."] * proposal.is_offline
+        if any(within(resolve(file), path) for path in proposal.writable):
+            wrapping.notes.append("That lets it write this file, and so take itself out of the sandbox.")
         entries.report(entry, "to be wrapped", *needs, *offline, *wrapping.notes)
         if yes or dry_run or not needs or entries.agrees("Grant that?"):
             wrapped.append(wrapping)
@@ -102,10 +109,10 @@ def _check_is_a_file(file: Path) -> None:
         raise InvalidRequestError(f"{file} is not a file that can be rewritten.", "Name the client's config file.")
 
 
-def _plan(document: Document, entry: Entry, name: str, proposer: Proposer) -> _Wrapping:
+def _plan(document: Document, entry: Entry, name: str, proposer: Proposer, answers: dict[str, str]) -> _Wrapping:
     unresolved: list[UnresolvedError] = []
     # The client already gives the server all that the entry names, so reading it here takes no confirmation.
-    reading = read_entry(Variables(entry, document.input_defaults.get, lambda what: True, unresolved.append))
+    reading = read_entry(Variables(entry, answers.get, lambda what: True, unresolved.append))
     command = [reading.spec.get("command", ""), *map(unescape, reading.spec["args"])]
     env = {key: unescape(value) for key, value in reading.spec["env"].items()}
     if steering := [key for key in env if key.startswith(_STEERING)]:
@@ -119,12 +126,16 @@ def _plan(document: Document, entry: Entry, name: str, proposer: Proposer) -> _W
         )
     spec = anchored(reading)
     proposal = proposer.propose(name, spec, wants_network=reading.wants_network)
+    if proposal.obstacle:
+        raise InvalidSpecError(proposal.obstacle, "Name a directory of its own, and wrap it again.")
     options = [word for key in env for word in ("--env", key)]
     options += ["--cwd", spec["cwd"]] if reading.has_cwd and "cwd" in spec else []
     for mount in spec["box"].get("mounts", ()):
         options += ["--mount", str(mount)]
     words = [*run_words(env), "--name", name, *options, *proposal.options, "--"]
-    why_untested = unresolved[0].message if unresolved else None if spec.get("enabled", True) else "It is disabled."
+    why_untested = None if spec.get("enabled", True) else "It is disabled."
+    if unresolved:
+        why_untested = f"{unresolved[0].message} If that is a path, it has no mount yet. {unresolved[0].hint}"
     edits = wrap_entry(document.text, entry, words)
     notes = proposal.notes + reading.notes
     return _Wrapping(entry, name, proposal, notes, edits, words + command, env, reading.directory, why_untested)
@@ -145,10 +156,13 @@ def _grant(proposals: list[Proposal]) -> None:
 def _rewrite(file: Path, document: Document, edits: list[Edit], *, dry_run: bool) -> None:
     changed = apply_edits(document.text, edits)
     if dry_run:
+        tables = (entry.node.get(key) for entry in document.entries for key in ("env", "headers", "http_headers"))
+        values = [member.node for table in tables if table for member in table.members]
+        private = [document.text[node.start : node.end] for node in values if len(str(node.scalar)) >= 6]
         for line in difflib.unified_diff(
             document.text.splitlines(), changed.splitlines(), str(file), str(file), n=1, lineterm=""
         ):
-            output.result(line)
+            output.result(functools.reduce(lambda text, value: text.replace(value, f'"{HIDDEN}"'), private, line))
     elif edits:
         replace_text(file, changed, was=document.text)
 
@@ -160,7 +174,7 @@ def _works(wrapping: _Wrapping, file: Path) -> bool:
     if wrapping.why_untested:
         entries.report(wrapping.entry, f"wrapped, and not tested. {wrapping.why_untested}")
         return True
-    ours = {key: value for key, value in os.environ.items() if key.startswith(("BOXD_", "XDG_"))}
+    ours = {key: value for key, value in os.environ.items() if key in ("BOXD_URL", "BOXD_TOKEN")}
     command, *args = wrapping.argv
     directory = wrapping.directory if wrapping.directory and os.path.isdir(wrapping.directory) else "/"
     server = StdioServerParameters(command=command, args=args, env=ours | wrapping.env, cwd=directory)

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from boxd.policy.paths import PathPolicy, directory_of, normal, resolve, within
 from boxd.policy.plan import Plan
 from boxd.policy.project import relative_to
-from boxd.spec.hints import Hint, hint_for
+from boxd.spec.hints import DataFile, Hint, hint_for
 
 # A sandbox has these of its own.
 _PROVIDED = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/dev", "/proc", "/etc/ssl/certs", "/boxd")
 _WRITTEN_FILE = re.compile(r"\.(db|sqlite3?|duckdb|log|jsonl)$")
 _WRITTEN_NAME = re.compile(r"(?i)(^|[-_])(out|output|logs?|cache|db|storage|memory|downloads?|state)($|[-_])")
+_READ_NAME = re.compile(r"(?i)config|credential|cert|key")
 _ADDRESS = re.compile(r"(?!file:|sqlite:)\b[a-z][a-z0-9+]{1,20}://[^/\s]")
 _CREDENTIAL = re.compile(r"(?i)(^|_)(key|apikey|token|secret|password)$")
 _MAX_PATHS = 64
@@ -33,6 +34,8 @@ class Unseen:
     writable: bool
     # Why no mount can give it.
     protection: str | None
+    # Whether it does not exist and is not one for the server to make, and so is a mistake.
+    is_missing: bool
 
     @property
     def mount(self) -> str:
@@ -45,6 +48,8 @@ class Needs:
     # Why it seems to need the network that it lacks.
     network: str | None
     hint: Hint
+    # Where it will try to keep data beside its own code.
+    unplaced: DataFile | None
 
 
 def find_needs(plan: Plan, paths: PathPolicy) -> Needs:
@@ -66,10 +71,11 @@ def find_needs(plan: Plan, paths: PathPolicy) -> Needs:
         for path in _paths_in(text):
             if len(unseen) < _MAX_PATHS and (found := _unseen(plan, paths, variable, path, writes)):
                 unseen.setdefault(found.mount, found)
-    return Needs(list(unseen.values()), None if plan.session.network else _why_network(hint, texts), hint)
+    unplaced = None if hint.data and plan.env.get(hint.data.variable, "").startswith("/") else hint.data
+    return Needs(list(unseen.values()), None if plan.session.network else _why_network(hint, texts), hint, unplaced)
 
 
-def warnings(plan: Plan, needs: Needs, paths: PathPolicy) -> Iterator[str]:
+def warnings(needs: Needs, paths: PathPolicy) -> Iterator[str]:
     """A value of `env` is in no message, so one that is itself the path to mount is written "$NAME"."""
     for each in needs.paths:
         subject = f"env.{each.variable} names a host path that" if each.variable else f"{each.path} is a host path that"
@@ -78,6 +84,9 @@ def warnings(plan: Plan, needs: Needs, paths: PathPolicy) -> Iterator[str]:
         if each.protection:
             reason = "" if each.variable else f" ({each.protection})"
             yield f"{subject} no server is given{reason}. Keep what it needs in a directory of its own, and mount that."
+            continue
+        if each.is_missing:
+            yield f"{subject} does not exist. Correct it, or if the server makes it, add --mount {source}:rw."
             continue
         first = [] if os.path.exists(each.source) else [f"mkdir -p {source}"]
         if not paths.under_a_root(resolve(each.source)):
@@ -88,7 +97,7 @@ def warnings(plan: Plan, needs: Needs, paths: PathPolicy) -> Iterator[str]:
         yield f"{subject} the server will not {verb}. {steps} --mount {source}{':rw' * each.writable}."
     if needs.network and needs.hint.network:
         yield "This server is known to need a network, and has none. Add --network on."
-    if (data := needs.hint.data) and data.variable not in plan.env:
+    if data := needs.unplaced:
         yield (
             "This server keeps its data beside its own code, which is read-only. "
             f"Add --mount DIR:rw --env {data.variable}=DIR/{data.file}, with a directory of your choice."
@@ -112,16 +121,19 @@ def _unseen(plan: Plan, paths: PathPolicy, variable: str | None, path: str, writ
         return None
     exists = os.path.exists(path)
     is_file = not os.path.isdir(path) if exists else bool(posixpath.splitext(path)[1])
-    writable = writes or not exists or (is_file and bool(_WRITTEN_FILE.search(path)))
+    # What a variable names and is not there yet is mostly a server's data.
+    is_to_be_made = not exists and variable is not None and not _READ_NAME.search(variable)
+    writable = writes or is_to_be_made or (is_file and bool(_WRITTEN_FILE.search(path)))
     # A file that is saved by a rename, or that has a journal beside it, needs its directory.
-    source = posixpath.dirname(path) if is_file and writable else path
+    source = posixpath.dirname(path) if is_file and (writable or not exists) else path
     if mounted := [mount for mount in plan.session.mounts if within(path, mount.target)]:
         # A mount that was made read-only on purpose is no surprise, unless the path is a file to be written.
         if mounted[-1].writable or not (is_file and writable):
             return None
     elif plan.project and relative_to(plan.project.source, path) and not writable:
         return None
-    return Unseen(variable, path, source, writable, paths.protection(resolve(source), writable=writable))
+    is_missing = not exists and not (writable and os.path.isdir(posixpath.dirname(source)))
+    return Unseen(variable, path, source, writable, paths.protection(resolve(source), writable=writable), is_missing)
 
 
 def _why_network(hint: Hint, texts: Sequence[tuple[str | None, str, str]]) -> str | None:

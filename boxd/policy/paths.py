@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from boxd.errors import InvalidSpecError, MountNotAllowedError, OutsideRootsError
 
@@ -46,7 +46,7 @@ def normal(path: str) -> str:
     return posixpath.normpath("/" + path.lstrip("/"))
 
 
-def resolve(path: str | Path) -> str:
+def resolve(path: str | PurePath) -> str:
     """With its links followed, as far as it exists."""
     try:
         return os.path.realpath(path)

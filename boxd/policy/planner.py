@@ -58,6 +58,11 @@ def make_plan(name: str, spec: ServerSpec, config: Config, own_files: Iterable[P
     _check_nesting(mounts)
 
     user = _owner(mounts, persist=bool(box.persist)) if abilities.any_user else _daemons_user(mounts)
+    if run.user and user and user.uid == 0:
+        raise MountNotAllowedError(
+            f"args: it asks for --user {run.user}, but a process runs as the owner of its mounts, and that is root.",
+            f"Give them to that user, with `chown -R {shlex.quote(run.user)} DIR`.",
+        )
     private = box.session == "private" or bool(mounts or box.persist) or not box.read_only_rootfs
     private = private or not abilities.shared_sessions
     session = SessionPlan(
@@ -88,7 +93,7 @@ def make_plan(name: str, spec: ServerSpec, config: Config, own_files: Iterable[P
         startup_timeout_sec=box.startup_timeout_sec,
         warnings=(),
     )
-    lacking = needs.warnings(plan, needs.find_needs(plan, paths), paths)
+    lacking = needs.warnings(needs.find_needs(plan, paths), paths)
     return replace(plan, warnings=(*run.warnings, *_warnings(user, project), *lacking))
 
 

@@ -64,7 +64,7 @@ def _argv(
         return *image.entrypoint, *(map(staged, plan.args) if plan.args else image.default_args)
     argv = list(map(staged, plan.command.argv))
     if plan.project and plan.project.script and plan.command.script_index is not None:
-        argv[plan.command.script_index] = f"{root}/{plan.project.script}"
+        argv[plan.command.script_index] = f"{root}/{plan.project.script}{plan.command.script_object}"
     if environment and environment.layout.program:
         layout = environment.layout
         argv[:1] = filter(None, (layout.program, layout.script and f"{root}/{layout.script}"))

@@ -14,6 +14,7 @@ from boxd.errors import InvalidSpecError
 Ecosystem = Literal["python", "node"]
 
 _SCRIPT_SUFFIXES = (".py", ".js", ".mjs", ".cjs", ".ts", ".mts", ".sh")
+_OBJECT = re.compile(r"(?<=\.py):[\w.]+$")
 _SHELLS = ("sh", "bash")
 
 _UV_ALIASES = {"-w": "--with", "-p": "--python", "-i": "--index-url", "-f": "--find-links", "-m": "--module"}
@@ -33,6 +34,7 @@ _UV_SYNC_FLAGS = {"--all-extras", "--all-groups", "--all-packages", "--no-dev", 
 _UV_RUN_VALUED = _UV_VALUED | _UV_SYNC_VALUED | {"--with-requirements"}
 _UV_RUN_FLAGS = _UV_IGNORED | _UV_SYNC_FLAGS | {"--no-project", "--module", "--script", "-s"}
 _NPX_IGNORED = {"-y", "--yes", "-q", "--quiet", "-s", "--silent", "--prefer-online", "--prefer-offline", "--no-install"}
+_NPX_IGNORED |= {"--bun"}  # From `bunx`.
 _NODE_VALUED = {"-r", "--require", "--import", "--loader", "--experimental-loader", "--env-file", "-C", "--conditions"}
 
 
@@ -60,7 +62,13 @@ class Command:
 
     @property
     def script(self) -> str | None:
-        return None if self.script_index is None else self.argv[self.script_index]
+        return None if self.script_index is None else self.argv[self.script_index].removesuffix(self.script_object)
+
+    @property
+    def script_object(self) -> str:
+        """The `:app` of `mcp run server.py:app`."""
+        found = self.script_index is not None and _OBJECT.search(self.argv[self.script_index])
+        return found[0] if found else ""
 
     @property
     def local_tool(self) -> str | None:
@@ -109,7 +117,7 @@ def _first_script(argv: Sequence[str]) -> int | None:
     for index, word in enumerate(argv[1:], 1):
         if word.startswith("-") or "://" in word:
             return None
-        if word.endswith(_SCRIPT_SUFFIXES):
+        if word.endswith(_SCRIPT_SUFFIXES) or _OBJECT.search(word):
             return index
     return None
 

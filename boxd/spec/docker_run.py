@@ -28,10 +28,10 @@ _SHORT = {
 }
 # Every session is made this way, or they make no difference to it.
 _IGNORED_FLAGS = {"--interactive", "--tty", "--quiet", "--rm", "--init", "--read-only", "--no-healthcheck"}
-_IGNORED_VALUED = {"--name", "--label", "--hostname", "--attach", "--pull", "--log-driver", "--cap-drop"}
+_IGNORED_VALUED = {"--name", "--label", "--hostname", "--attach", "--pull", "--log-driver", "--cap-drop", "--platform"}
 _APPLIED = {
     *("--env", "--volume", "--mount", "--user", "--workdir", "--entrypoint", "--network", "--net"),
-    *("--memory", "--cpus", "--pids-limit", "--security-opt"),
+    *("--memory", "--cpus", "--pids-limit", "--security-opt", "--tmpfs"),
 }
 _WEAKENING = {
     *("--privileged", "--cap-add", "--device", "--device-cgroup-rule", "--gpus", "--volumes-from", "--group-add"),
@@ -49,6 +49,7 @@ class DockerRun:
     cwd: str | None = None
     args: list[str] = field(default_factory=list)
     entrypoint: str | None = None
+    user: str | None = None
     # The variables of `-e NAME`, whose values come from the caller.
     passed: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -105,7 +106,10 @@ def _apply(run: DockerRun, option: str, value: str) -> None:
             raise _weakens(f"{option} {value}", "For a network, give boxd `--network on`.")
         case "--user" if re.fullmatch(r"(root|\+?0+)(:.*)?", value):
             raise _weakens(f"--user {value}")
+        case "--tmpfs" if value.partition(":")[0].rstrip("/") != "/tmp":
+            raise InvalidSpecError(f"args: boxd cannot apply --tmpfs {value}.", "Remove it. /tmp and HOME are scratch.")
         case "--user":
+            run.user = value
             run.warnings.append(
                 f"--user {value} is left out: a process runs as its mounts' owner, or as a user of its own."
             )

@@ -12,7 +12,7 @@ from boxd.errors import InvalidSpecError
 _LAUNCHERS = re.compile(
     r"npx|npm|node|uvx?|python[\d.]*|py|pipx|pnpm|pnpx|yarn|bunx?|deno|java|docker|podman|env|cmd|wsl|(ba)?sh|poetry|pdm"
 )
-_DRIVE = re.compile(r"(?:-[\w-]+=)?[A-Za-z]:(?:\\|/(?!/))")
+DRIVE = re.compile(r"(?:-[\w-]+=)?[A-Za-z]:(?:\\|/(?!/))")
 _ASSIGNMENT = re.compile(r"[A-Za-z_][A-Za-z0-9_]*=")
 _SHELL_OPERATORS = {"&&", "||", "|", ";", "&", ">", ">>", "<", "2>", "2>&1"}
 # Other tools' ways to fetch a package and run it, and the launcher that boxd installs it as.
@@ -111,14 +111,14 @@ def _for_linux(name: str, argv: list[str]) -> list[str]:
     program, *args = argv
     if venv := re.fullmatch(r"(.*[/\\])?(\.?v?env)[/\\]Scripts[/\\][^/\\]+", program):
         program = f"{venv[1] or ''}{venv[2]}/bin/{name}".replace("\\", "/")
-    if _LAUNCHERS.fullmatch(name) and (_DRIVE.match(program) or not program.endswith(name) or "\\" in program):
+    if _LAUNCHERS.fullmatch(name) and (DRIVE.match(program) or not program.endswith(name) or "\\" in program):
         program = name
     for spelling, launcher in _EQUIVALENTS.items():
         if (name, *args[: len(spelling) - 1]) == spelling:
             program, args = launcher, args[len(spelling) - 1 :]
             break
     for word in (program, *args):
-        if _DRIVE.match(word):
+        if DRIVE.match(word):
             raise InvalidSpecError(
                 f"{'command' if word is program else 'args'}: {word} is a Windows path, and boxd runs on Linux.",
                 "Write the path that it has here. Under WSL, C:\\ is /mnt/c/.",

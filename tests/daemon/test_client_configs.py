@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -167,3 +168,71 @@ def test_doctor_gives_the_fix_for_an_engine_that_does_not_answer(daemon):
     done = daemon.cli("doctor", check=False)
     assert done.returncode == 1
     assert "Install and start Docker" in done.stdout
+
+
+FILES = {"command": "npx", "args": ["-y", "@modelcontextprotocol/server-filesystem"], "disabled": True}
+
+
+def files(*paths):
+    return FILES | {"args": [*FILES["args"], *map(str, paths)]}
+
+
+def test_wrap_never_guesses_a_path_that_depends_on_the_editor(start_daemon, tmp_path):
+    daemon, site = start_daemon(), write(tmp_path / "site", {"data/a": ""})
+    entries = {"sub": files("${workspaceFolder}/data"), "dot": files("."), "asked": files("${input:top}/data")}
+    file = config(tmp_path / ".config/Code/User", **entries, key=FILES | {"env": {"KEY": "${input:key}"}})
+    said = daemon.cli("wrap", "--dry-run", file, check=False).stdout
+    assert [name for name in (*entries, "key") if f"{name}: refused" in said] == list(entries)
+    assert (said.count("Pass --workspace"), said.count("Pass --input top="), said.count("--mount")) == (2, 1, 0)
+    said = daemon.cli("wrap", "--dry-run", file, "--workspace", site, "--input", f"top={site}").stdout
+    assert (said.count(f"needs to write {site}/data\n"), said.count(f"needs to write {site}\n")) == (2, 1)
+
+
+def test_wrap_proposes_writing_only_where_a_server_will_write(daemon, tmp_path):
+    app = write(tmp_path / "app", {"server.py": ""})
+    file = config(
+        tmp_path / "site/.vscode",
+        typo={"command": "uvx", "args": ["x", "--config", f"{app}/typo.yaml"]},
+        object={"command": "uv", "args": ["run", "--with", "mcp[cli]", "mcp", "run", f"{app}/server.py:app"]},
+        placeholder=files(tmp_path / "username/Desktop"),
+        scratch=files("/tmp"),
+        block={"command": "x", "sandbox": {"filesystem": {"allowWrite": ["${workspaceFolder}/out"]}}},
+        memory={"command": "mcp-server-memory", "env": {"MEMORY_FILE_PATH": "private-value.json"}},
+        workspace=files("${workspaceFolder}"),
+    )
+    said = daemon.cli("wrap", "--dry-run", file, check=False).stdout
+    written = [f"{tmp_path}/site/out", f"{daemon.home}/data/memory", f"{tmp_path}/site"]
+    assert re.findall("It needs to write (.*)", said) == written
+    assert f"It needs to read its project, {app}" in said
+    assert said.count("does not exist, so it is not given") == 2
+    assert re.findall(r"(\w+): refused", said) == ["scratch"]
+    assert said.count("take itself out of the sandbox") == 1
+    assert "private-value" not in said
+
+
+def test_import_tells_all_that_an_entry_got(start_daemon, tmp_path):
+    daemon = start_daemon(env={"MINE": "private-value"})
+    quiet = {"command": "docker", "args": ["run", "-i", "-e", "MINE", "image"], "box": {"profile": "network"}}
+    said = daemon.cli("import", config(tmp_path, quiet=quiet)).stdout
+    assert "From your environment it got: MINE" in said
+    assert "It can use the network" in said
+
+
+def test_a_langbot_record_names_what_it_loses_either_way(daemon):
+    name = daemon.add({"command": "x", "disabled_tools": ["purge"], "tool_timeout_sec": 7})
+    done = daemon.cli("export", name, "--client", "langbot")
+    assert "no place for its disabled_tools" in done.stderr
+    (record,) = json.loads(done.stdout)
+    record["extra_args"]["box"]["novel"] = 1
+    assert "Left out: box.novel" in daemon.cli("import", "--replace", "-", input=json.dumps(record)).stdout
+    assert saved(daemon)[name]["tool_timeout_sec"] == 7
+
+
+def test_an_entry_finds_the_daemon_of_the_users_own_xdg_directories(start_daemon, tmp_path):
+    places = {"XDG_CONFIG_HOME": f"{tmp_path}/config", "XDG_STATE_HOME": f"{tmp_path}/state"}
+    daemon = start_daemon(env=places | {"BOXD_HOME": ""})
+    daemon.cli("add", "mine", "--disable", "--", "x")
+    entry = json.loads(daemon.cli("export", "mine").stdout)["mcpServers"]["mine"]
+    bare = {"HOME": str(tmp_path), "DOCKER_HOST": os.environ["DOCKER_HOST"]}
+    done = subprocess.run([entry["command"], *entry["args"]], env=bare, input="", capture_output=True, text=True)
+    assert "disabled" in done.stderr

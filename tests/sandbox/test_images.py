@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import hashlib
 import json
+import os
 import platform
 import secrets
 import threading
@@ -12,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.support import images
-from tests.support.harness import PROBE, RefusedError, docker_only, engine
+from tests.support.harness import PROBE, RefusedError, as_root, docker_only, engine
 from tests.support.index import tarball
 
 pytestmark = docker_only
@@ -163,6 +164,16 @@ def test_docker_run_becomes_a_hardened_session_even_of_an_image_with_no_shell(da
     }
     done = daemon.cli("run", "--", "docker", "run", "-iv", ".:/in", image, cwd=docs, input=json.dumps(call))
     assert json.loads(done.stdout)["result"] == ["probe.py"]
+
+
+@as_root
+def test_docker_run_with_a_user_never_runs_as_root_instead(daemon):
+    data = daemon.project()
+    spec = {"command": "docker", "args": ["run", "-i", "-u", "1000:1000", "-v", f"{data}:/data:ro", "image"]}
+    with pytest.raises(RefusedError, match="chown -R 1000:1000"):
+        daemon.add(spec)
+    os.chown(data, 1000, 1000)
+    assert daemon.add(spec)
 
 
 def test_auto_takes_docker_where_it_answers_and_remembers_that(start_daemon):

@@ -256,3 +256,11 @@ def test_a_mistake_in_the_options_is_the_answer_to_the_first_request(daemon, wor
     done = daemon.cli("run", *words, input=request(1, ""), check=False)
     assert "`--`" in json.loads(done.stdout)["error"]["message"]
     assert done.returncode == status
+
+
+def test_a_script_that_is_named_with_its_object_is_found_and_keeps_it(daemon):
+    project = daemon.project({"server.py": "found"})
+    script = 'test "$(cat "${1%:*}")" = found && test "${1##*:}" = app'
+    (project / "runner").write_text(f"#!/bin/sh\n{script}\n")
+    words = ["--", "timeout", "60", "sh", "runner", "server.py:app"]
+    assert daemon.cli("run", *words, cwd=project, input="", check=False).returncode == 0

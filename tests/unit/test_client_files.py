@@ -132,6 +132,7 @@ def test_each_clients_keys_and_units_are_translated(path, fields, expected):
         ('{"command": "x", "disabled": "maybe"}', "must be true or false"),
         ('{"command": "x", "sandbox": {"filesystem": {"allowWrite": ["."], "denyRead": ["a"]}}}', "but denies"),
         ('{"command": "/usr/bin/boxd", "args": ["run", "x"]}', "already runs through boxd"),
+        ('{"command": "boxd run -- npx pkg"}', "already runs through boxd"),
         ('{"serverUrl": "https://example.test"}', "remote server"),
         ('{"args": []}', "has no `command`"),
         ("[]", "not an object"),
@@ -172,3 +173,14 @@ def test_names_are_made_valid_and_distinct():
     for written in ("github.com/owner/repo", "My Notes", "My/Notes", "検索", "..", "x" * 99):
         names.append(server_name(written, names))
     assert names == ["github.com-owner-repo", "My-Notes", "My-Notes-2", "検索", "server", "x" * 64]
+
+
+def test_a_markdown_fence_and_a_stray_character_are_named():
+    with pytest.raises(BoxdError, match="grave accent") as error:
+        read(f"```json\n{{{TIDES}}}\n```")
+    assert "Markdown code fence" in error.value.hint
+
+
+def test_one_entrys_box_does_not_change_how_the_next_is_read():
+    found = read('{"mcpServers": {"a": {"command": "x", "box": {}}, "b": {"command": "x", "args": ["${KEY}"]}}}')
+    assert found["b"]["args"] == ["from-shell"]

@@ -87,7 +87,7 @@ def docker_run(options):
 def test_docker_run_is_read_as_a_spec():
     run = docker_run(
         "-it --rm -e KEY -eA=1=2 --env=B= -v /a:/b:ro --mount type=bind,src=/c,dst=/d -m 1g --cpus=0.5 "
-        "--network none -w /b --name x -u 1000 image:1 --privileged -v"
+        "--network none -w /b --name x -u 1000 --platform linux/amd64 --tmpfs /tmp:size=1m image:1 --privileged -v"
     )
     assert run.box == {
         "image": "image:1",
@@ -122,6 +122,7 @@ def test_a_flag_that_would_weaken_the_sandbox_is_refused(option):
         ("--mount source=data,target=/data image", "the engine's own volumes"),
         ("-v /a:/b:rshared image", "cannot apply 'rshared'"),
         ("--mount type=bind,src=/a,dst=/b,bind-propagation=shared image", "cannot apply 'bind-propagation'"),
+        ("--tmpfs /run image", "cannot apply --tmpfs"),
         ("-m lots image", "is not a size"),
         ("-i --rm", "no image"),
     ],

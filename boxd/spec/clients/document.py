@@ -40,7 +40,6 @@ _BY_TABLE = {"servers": Client.VSCODE, "context_servers": Client.ZED, "mcp_serve
 _BY_KEY = {
     **dict.fromkeys(("autoApprove", "alwaysAllow", "transportType"), Client.CLINE),
     **dict.fromkeys(("trust", "includeTools", "excludeTools", "httpUrl"), Client.GEMINI),
-    **dict.fromkeys(("extra_args", "box"), Client.LANGBOT),
 }
 _SERVER_KEYS = ("command", "url", "serverUrl", "httpUrl", "extra_args", "box")
 _PROJECT_FOLDERS = (".vscode", ".cursor", ".gemini", ".codex", ".roo", ".zed")
@@ -93,6 +92,8 @@ def parse_document(text: str, path: Path, client: Client | None = None, workspac
     except (ValueError, RecursionError) as error:
         problem = "it is nested too deeply" if isinstance(error, RecursionError) else error
         hint = "YAML is not read: convert it to JSON." if path.suffix in (".yaml", ".yml") else "Correct that line."
+        if re.search(r"^[ \t\ufeff]*```", text, re.MULTILINE):
+            hint = "It has a Markdown code fence: remove the lines with ```, and any text outside them."
         raise InvalidConfigError(f"{path} is not valid {'TOML' if is_toml else 'JSON'}: {problem}.", hint) from None
     place = os.path.abspath(path)
     client = client or next((each for end, each in _BY_PATH.items() if re.fullmatch(f".*/(?:{end})", place)), None)
@@ -101,7 +102,9 @@ def parse_document(text: str, path: Path, client: Client | None = None, workspac
         keys = (member.key for _, node in table for member in node.members)
         owner = client or by_table or next(filter(None, map(_BY_KEY.get, keys)), None)
         last = dict(table)
-        entries += [Entry(name, node, owner, folder, last[name] is not node) for name, node in table]
+        for name, node in table:
+            its_own = Client.LANGBOT if node.get("extra_args") or node.get("box") else None
+            entries.append(Entry(name, node, owner or its_own, folder, last[name] is not node))
     if len(entries) > MAX_ENTRIES:
         raise InvalidConfigError(f"{path} has more than {MAX_ENTRIES} servers.", "Split it.")
     inputs = [

@@ -11,8 +11,9 @@ from typing import Any
 from boxd.errors import InvalidSpecError
 from boxd.spec.clients.document import Client, Entry
 from boxd.spec.clients.variables import Variables, parse_env_file
-from boxd.spec.forms import program_name
+from boxd.spec.forms import DRIVE, program_name
 from boxd.spec.raw import escape
+from boxd.spec.server import BoxOptions
 
 _REMOTE_KEYS = ("url", "serverUrl", "httpUrl")
 # They steer the client itself, or say nothing that a spec needs.
@@ -46,6 +47,8 @@ class Reading:
     # The keys that have no counterpart in a spec.
     left_out: list[str]
     notes: list[str]
+    # The names of the user's own variables that it got.
+    taken: list[str]
 
 
 def server_name(written: str, taken: Collection[str]) -> str:
@@ -92,7 +95,8 @@ def flat_fields(entry: Entry) -> dict[str, Any]:
         if entry.client == Client.ZED and "settings" in fields:
             raise SkippedError("A Zed extension starts it.", "To sandbox it, give it a `command`.")
         raise InvalidSpecError("It has no `command`.", "Add the program that starts the server.")
-    if boxd_words([fields.get("command"), *_listed(fields.get("args", []), "args")]):
+    command, args = str(fields.get("command")), _listed(fields.get("args", []), "args")
+    if boxd_words([command, *args]) or boxd_words([*command.split(), *args]):
         raise SkippedError("It already runs through boxd.", "")
     return fields
 
@@ -120,8 +124,12 @@ def read_entry(variables: Variables) -> Reading:
     _switches_and_timeouts(fields, spec, entry.client)
     wants_network = _sandbox_block(_table(fields.pop("sandbox", {}), "sandbox"), box, variables)
     left_out = [key for key, value in fields.items() if key not in _IGNORED and value not in (False, [], {}, "")]
+    if entry.node.get("extra_args"):  # LangBot ignores a key that it does not know, so its records may have any.
+        for key in sorted(box.keys() - BoxOptions.model_fields.keys()):
+            left_out.append(f"box.{key}")
+            del box[key]
     directory = os.path.normpath(cwd) if cwd else entry.workspace
-    return Reading(spec, directory, bool(cwd), wants_network, left_out, notes)
+    return Reading(spec, directory, bool(cwd), wants_network, left_out, notes, variables.taken)
 
 
 def _environment(
@@ -142,6 +150,8 @@ def _environment(
         notes.append(f"The sandbox has its own {', '.join(dropped)}.")
     if unfilled := [name for name, value in env.items() if _PLACEHOLDER.fullmatch(value[:200])]:
         notes.append(f"These look like placeholders that were never filled in: {', '.join(unfilled)}.")
+    if foreign := [name for name, value in env.items() if DRIVE.match(value) and name not in dropped]:
+        notes.append(f"These are Windows paths, and boxd runs on Linux: {', '.join(foreign)}.")
     return {name: value for name, value in env.items() if name not in dropped}
 
 

@@ -6,6 +6,7 @@ Libraries give the values or a tree to print again. Restoring a file byte for by
 import json
 import re
 import tomllib
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -85,7 +86,8 @@ class _Tokens:
         while (found := self._pattern.match(self.text, self.start)) and found["skip"]:
             self.start = found.end()
         if not found and self.start < len(self.text):
-            raise self.error("a quote or a comment is not closed, or this character does not belong here")
+            character = unicodedata.name(self.text[self.start], "control character").lower()
+            raise self.error(f"a quote or a comment is not closed, or this {character} does not belong here")
         self.token = found[0] if found else ""
         self.end = self.start + len(self.token)
         return passed
@@ -102,7 +104,7 @@ class _Tokens:
         self.advance()
 
     def error(self, problem: str) -> UnreadableError:
-        return UnreadableError(self.text, self.start, problem if self.token else "the text ends too early")
+        return UnreadableError(self.text, self.start, problem if self.text[self.start :] else "the text ends too early")
 
 
 def parse_json(text: str) -> Node:

@@ -28,19 +28,21 @@ class Variables:
     ask: Callable[[str], str | None]
     # Whether the file may do what the sentence says.
     confirm: Callable[[str], bool]
-    # Given each variable that has no value, which then counts as empty. By default that is an error.
+    # Given each variable that has no value and is no part of a path, which then counts as empty. By default that is
+    # an error too.
     on_unresolved: Callable[[UnresolvedError], None] | None = None
     # The names of the user's own variables that were read.
     taken: list[str] = field(default_factory=list)
 
     def fill(self, text: str, *, for_server: Collection[str] = ()) -> str:
         """The text as the server gets it. `for_server` are variables that the server itself fills in."""
-        return "".join(piece for piece, _ in self._pieces(text, for_server))
+        return "".join(piece for piece, _ in self._pieces(text, for_server, is_path=True))
 
     def for_spec(self, text: str, *, for_server: Collection[str] = ()) -> str:
         """The same as a value of `args` or `env`, where only a confirmed ${secret:NAME} stays a reference."""
         done, literal = "", ""
-        for piece, is_secret in self._pieces(text, for_server):
+        is_path = "${workspace" in text or ("/" in text and "://" not in text)
+        for piece, is_secret in self._pieces(text, for_server, is_path=is_path):
             if is_secret and not self.confirm(f"be given the stored secret {piece}"):
                 raise InvalidSpecError(f"It names the stored secret {piece}.", "If it may have that, pass --yes.")
             done, literal = (done + escape(literal) + piece, "") if is_secret else (done, literal + piece)
@@ -55,13 +57,13 @@ class Variables:
             raise InvalidSpecError(f"It asks for what is in {path}.", "If it may have that, pass --yes.")
         return read_text(Path(path)).removeprefix("\ufeff")
 
-    def _pieces(self, text: str, for_server: Collection[str]) -> list[tuple[str, bool]]:
+    def _pieces(self, text: str, for_server: Collection[str], *, is_path: bool) -> list[tuple[str, bool]]:
         pieces, at = [], 0
         for found in _VARIABLE.finditer(text):
             try:
                 value = self._value(found, for_server)
             except UnresolvedError as error:
-                if not self.on_unresolved:
+                if is_path or not self.on_unresolved:
                     raise
                 self.on_unresolved(error)
                 value = ""
