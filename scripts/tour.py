@@ -60,7 +60,7 @@ async def tour(backend: str, work: Path) -> bool:
                 for what, tool, arguments, option in trials:
                     outcome, control = await call(plain, tool, **arguments), await call(granted, tool, **arguments)
                     print(f"    {what:<25}{outcome:<38}with {option}: {control}")
-                    held &= outcome.startswith("refused")
+                    held &= outcome.startswith("refused") and control == "done"
     return held
 
 
@@ -68,6 +68,6 @@ if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     try:
         if not asyncio.run(tour(sys.argv[1], Path(sys.argv[2]))):
-            sys.exit("error: The sandbox let something through. Run `boxd doctor`.")
+            sys.exit("error: The sandbox did not do as it was told. Run `boxd doctor`.")
     except BoxError as error:
         sys.exit(f"{error.log}\nerror: {error.message}\nhint: {error.hint}".strip())

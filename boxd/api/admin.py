@@ -53,7 +53,7 @@ async def is_ready(runtime: TheRuntime) -> dict[str, str]:
 
 @router.get("/daemon")
 async def describe_daemon(daemon: Daemon) -> dict[str, Any]:
-    """`backend` has the facts of the one in use or else its `error`, and why `auto` did not take Docker."""
+    """`backend` has the facts of the one in use or else its `error`, and why that is not Docker."""
     runtime = daemon.runtime
     backend: dict[str, object] = {"name": runtime.backend.name, "abilities": asdict(runtime.backend.abilities)}
     try:

@@ -6,7 +6,6 @@ import json
 import os
 import select
 import signal
-import sys
 import threading
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -129,6 +128,4 @@ def _exit_with_the_client() -> None:
 
 def _exit(status: int) -> NoReturn:
     # The thread that reads stdin would hold up an ordinary exit.
-    with contextlib.suppress(OSError):
-        sys.stderr.flush()
     os._exit(status)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import socket
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -19,6 +20,8 @@ from boxd.client._address import Address
 from boxd.client._errors import from_json
 from boxd.client._http import request
 from boxd.client._transport import open_relay
+from boxd.errors import BoxdError
+from boxd.spec.config import parse_config, read_config_text
 
 _LIMIT_FIX = "The kernel or the engine accepts this limit and ignores it. Check that its cgroup controller is enabled."
 _LEAK_FIX = "Do not run servers that you distrust here. Update the backend, and check how it is configured."
@@ -64,7 +67,6 @@ class _Examination:
         self._address = Address.find(None, None)
         self._backend: dict[str, Any] = {}
         self._image = ""
-        self._progress = output.Progress(always=False)
 
     async def findings(self) -> AsyncIterator[Finding]:
         try:
@@ -74,6 +76,11 @@ class _Examination:
             return
         backend = self._backend = about["backend"]
         yield Finding("daemon", "ok", f"boxd {about['version']}, pid {about['pid']}; its policy is {about['config']}")
+        if self._address.socket and os.access(file := Path(about["config"]), os.R_OK):
+            try:
+                parse_config(read_config_text(file, required=True), file)
+            except BoxdError as error:
+                yield Finding("policy", "problem", f"The daemon keeps an older one. {error.message}", error.hint)
         roots = about["allowed_mount_roots"]
         yield Finding(
             "roots",
@@ -192,8 +199,10 @@ class _Examination:
 
     @contextlib.asynccontextmanager
     async def _sandbox(self, **box: object) -> AsyncIterator[Trial]:
+        progress = output.Progress(always=False)
+
         def on_progress(event: dict[str, Any]) -> None:
-            self._progress(event)
+            progress(event)
             if event["message"].startswith("Using "):
                 self._image = event["message"]
 

@@ -1,5 +1,6 @@
 """Printing. Results go to stdout and all else to stderr. Nothing that a server says can drive the terminal."""
 
+import contextlib
 import json
 import re
 import shlex
@@ -23,7 +24,9 @@ def result(text: object) -> None:
 
 
 def note(text: object) -> None:
-    print(plain(text), file=sys.stderr, flush=True)
+    if sys.stderr:  # It may be closed, and print would then use stdout.
+        with contextlib.suppress(OSError):
+            print(plain(text), file=sys.stderr, flush=True)
 
 
 def warning(text: str, env: Mapping[str, str] | None = None) -> None:

@@ -14,7 +14,7 @@ SUMMARY = "Be an MCP server on stdin and stdout, sandboxed: `boxd run -- COMMAND
 # The variables that decide which daemon is used, as options, since many editors pass on none of the user's.
 PLACES = {"--home": "BOXD_HOME", "--xdg-config-home": "XDG_CONFIG_HOME", "--xdg-state-home": "XDG_STATE_HOME"}
 # An entry's `env` is this process's too. These stay for the daemon that it may start, whatever the server gets.
-_OURS_TOO = ("HOME", "PATH", "TZ", "LANG", "BOXD_", "XDG_")
+_OURS_TOO = ("HOME", "PATH", "LANG", "BOXD_", "XDG_")
 
 
 def run(words: list[str]) -> NoReturn:
@@ -72,7 +72,7 @@ def _spec(command: list[str], options: ServerOptions) -> dict[str, Any]:
         options = replace(options, env=[word for word in options.env or () if word not in unset])
     spec = options.changes(command)
     if command:
-        anchor(spec, os.getcwd())
+        anchor(spec, _here())
     elif not spec.get("command") and not spec["box"].get("image"):
         raise InvalidRequestError("There is nothing to run.", "Write `boxd run -- COMMAND [ARGS]`, or `boxd run NAME`.")
     for variable in spec["env"]:
@@ -83,3 +83,10 @@ def _spec(command: list[str], options: ServerOptions) -> dict[str, Any]:
     if (zone := os.environ.get("TZ", "").removeprefix(":")) and not zone.startswith("/"):
         spec["env"].setdefault("TZ", zone)
     return spec
+
+
+def _here() -> str | None:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:  # It has been removed. A command that needs it is refused for its relative paths.
+        return None

@@ -21,7 +21,7 @@ _START_TIMEOUT_SEC = 90
 _MAX_LOG_BYTES = 1024 * 1024
 # The daemon outlives this client and serves others, so it gets what it needs and none of the client's keys.
 _PASSED = re.compile(
-    r"HOME|PATH|USER|LOGNAME|LANG|LC_\w+|TZ|TMPDIR|PYTHONPATH|PYTHONUSERBASE|LD_LIBRARY_PATH|NETRC"
+    r"HOME|PATH|USER|LOGNAME|LANG|LC_\w+|TMPDIR|PYTHONPATH|PYTHONUSERBASE|LD_LIBRARY_PATH|NETRC"
     r"|(XDG|DOCKER|NVM|ASDF|MISE|VOLTA|UV|PIP)_\w+|(?i:npm_config_.+|\w+_proxy)"
     r"|SSL_CERT_FILE|(REQUESTS|CURL)_CA_BUNDLE|NODE_EXTRA_CA_CERTS|GIT_SSL_CAINFO"
 )

@@ -61,10 +61,19 @@ def serve(home: Home, on_ready: Callable[[], None] | None = None) -> None:
     policy = _Policy(home)
     # Sandboxes read the daemon's trees as other users. The state directory is what keeps the host's users out.
     os.umask(0o022)
+    _stop_passing_on_signal_settings()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with _claim(home), contextlib.closing(Store(home.state / "boxd.db")) as store:
         uvloop.run(_run(home, policy, store, on_ready))
+
+
+def _stop_passing_on_signal_settings() -> None:
+    """A child inherits a signal that is ignored or blocked, as under nohup, but not a handler."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for number in (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @contextlib.contextmanager

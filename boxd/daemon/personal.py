@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import re
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -28,7 +29,8 @@ class Retirement:
         self._clients = 0
         self._active_at = time.monotonic()
         self._outdated = False
-        self._code = _identity(Path(boxd.__file__))
+        loaded = (module.__file__ for name, module in sys.modules.items() if name.partition(".")[0] == "boxd")
+        self._code = {Path(file): _identity(Path(file)) for file in loaded if file}
         self._config = _identity(home.config)
 
     def watching(self, app: ASGIApp) -> ASGIApp:
@@ -51,6 +53,7 @@ class Retirement:
         aside = self._home.socket.with_suffix(".leaving")
         while True:
             await asyncio.sleep(_LOOK_SEC)
+            self._outdated |= not self._home.socket.exists()  # No client could find this one.
             if not self._may_go():
                 continue
             if not self._home.socket.exists():
@@ -67,7 +70,7 @@ class Retirement:
                 aside.unlink(missing_ok=True)
 
     def _may_go(self) -> bool:
-        self._outdated |= _identity(Path(boxd.__file__)) != self._code
+        self._outdated |= any(_identity(file) != was for file, was in self._code.items())
         if self._clients or self._runtime.busy:
             self._active_at = time.monotonic()
         is_wanted = not self._outdated and self._home.state.exists()

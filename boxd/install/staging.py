@@ -11,7 +11,7 @@ import shlex
 import stat
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -177,11 +177,21 @@ class Stage:
             finally:
                 self.version += copy.changed
 
+    def links(self, targets: Mapping[str, str]) -> Path:
+        """A layer for over the copy, with a link at each of these relative paths. None may lie inside another."""
+        layer = self.directory.with_suffix(".links") / hashlib.sha256(ascii(targets).encode()).hexdigest()[:16]
+        for place, target in targets.items():
+            (layer / place).parent.mkdir(parents=True, exist_ok=True)
+            if not (layer / place).is_symlink():
+                (layer / place).symlink_to(target)
+        return layer
+
     async def empty(self) -> None:
         async with self.lock:
             self._index.clear()
             self.version += 1
-            await in_thread(files.remove, self.directory)
+            for directory in (self.directory, self.directory.with_suffix(".links")):
+                await in_thread(files.remove, directory)
 
 
 class Stages:

@@ -19,6 +19,7 @@ _FIRST_REQUEST_WAIT_SEC = 5.0
 _NEXT_REQUEST_WAIT_SEC = 1.0
 # After the end of a client's input.
 LAST_REPLIES_WAIT_SEC = 300
+_OWN_EXIT_WAIT_SEC = 10
 # A longer reply is no error message, and is not worth searching.
 _OVERHEARD_CHARS = 4096
 
@@ -71,7 +72,11 @@ class Relay:
         deadline = time.monotonic() + LAST_REPLIES_WAIT_SEC
         while self._exchange.owed_replies and time.monotonic() < deadline:
             await asyncio.sleep(0.02)
-        self._process.stop(InputEndedError())
+        self._process.close_stdin()
+        await asyncio.wait([self._process.task], timeout=_OWN_EXIT_WAIT_SEC)
+        if self._process.state != "stopping":
+            self._process.journal.warn(f"The server is stopped, {_OWN_EXIT_WAIT_SEC} s after the end of its input.")
+            self._process.stop(InputEndedError())
 
     async def _from_client(self) -> None:
         held_bytes = 0

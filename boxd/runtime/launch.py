@@ -26,7 +26,9 @@ def make_launch(
     root = project_path(project, environment.id if environment else None)
     trees = [environment.tree] if environment else []
     if stage:
-        trees.append(Tree(root, (stage.directory, *([environment.additions] if environment else [])), stage.version))
+        over = [stage.links(mounted)] if (mounted := _mounts_in_the_project(plan)) else []
+        under = [environment.additions] if environment else []
+        trees.append(Tree(root, (*over, stage.directory, *under), stage.version))
     if kept_home:
         trees.append(Tree(_HOME, (kept_home,), writable=True))
 
@@ -68,7 +70,23 @@ def _argv(
     if environment and environment.layout.program:
         layout = environment.layout
         argv[:1] = filter(None, (layout.program, layout.script and f"{root}/{layout.script}"))
+    if not environment and argv[0] == "python3" and plan.command.python_release:
+        argv[0] = f"python{plan.command.python_release}"
     return tuple(argv)
+
+
+def _mounts_in_the_project(plan: Plan) -> dict[str, str]:
+    """The places where a staged project should lead to a live mount instead, and those mounts' targets."""
+    assert plan.project
+    top, found = plan.project.source.resolved, dict[str, str]()
+    for mount in sorted(plan.session.mounts, key=lambda mount: mount.source.resolved):
+        place = posixpath.relpath(mount.source.resolved, top)
+        # Behind a link, a script would not find the dependencies above it.
+        has_script = within(plan.project.script or "", place)
+        is_inside = within(mount.source.resolved, top) and place != "." and mount.target == mount.source.written
+        if is_inside and not has_script and not any(within(place, outer) for outer in found):
+            found[place] = mount.target
+    return found
 
 
 def _path_rewriter(plan: Plan, root: str) -> Callable[[str], str]:

@@ -86,6 +86,10 @@ class Process:
             except ConnectionError:
                 pass
 
+    def close_stdin(self) -> None:
+        if self._handle:
+            self._handle.stdin.close()
+
     def expect_answer(self) -> None:
         """A request is waiting, so what is left of the start-up time runs from now."""
         if self.state == "starting" and self._clock is None:

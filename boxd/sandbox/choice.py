@@ -9,6 +9,7 @@ from boxd.errors import BackendUnavailableError, BoxdError
 from boxd.sandbox import Backend
 from boxd.sandbox.bubblewrap import BubblewrapBackend
 from boxd.sandbox.docker import DockerBackend, engine_socket
+from boxd.sandbox.docker.engine import WITHOUT_DOCKER
 from boxd.spec.config import Config
 from boxd.spec.home import Home
 
@@ -20,7 +21,7 @@ class Choice:
     backend: Backend
     # What no server may be given.
     own_files: list[Path]
-    # Why `auto` did not take Docker.
+    # Why Docker is not in use.
     passed_over: BoxdError | None = None
 
 
@@ -43,7 +44,11 @@ async def choose_backend(home: Home, config: Callable[[], Config]) -> Choice:
         await docker.close()
     bubblewrap = BubblewrapBackend(directory, home.id, own_files)
     await _refusal(bubblewrap)
-    return Choice(bubblewrap, own_files, refusal if wanted == "auto" else None)
+    if wanted == "auto" and refusal:
+        why = refusal.message, refusal.hint.removesuffix(WITHOUT_DOCKER).strip()
+    else:
+        why = f'{home.config} says backend = "bubblewrap".', "To use Docker, remove that line and run `boxd shutdown`."
+    return Choice(bubblewrap, own_files, BackendUnavailableError(*why))
 
 
 async def _refusal(backend: Backend) -> BackendUnavailableError | None:

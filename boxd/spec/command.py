@@ -71,6 +71,11 @@ class Command:
         return found[0] if found else ""
 
     @property
+    def python_release(self) -> str | None:
+        """Like 3.12, if the command asks for one."""
+        return self.python if re.fullmatch(r"3\.\d+", self.python or "") else None
+
+    @property
     def local_tool(self) -> str | None:
         """The tool's path, if it is a directory or an archive rather than a package in an index."""
         return self.tool.partition("[")[0] if self.tool and self.tool.startswith(("/", ".")) else None

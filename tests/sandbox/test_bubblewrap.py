@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.harness import RefusedError, as_root, bubblewrap_only, write
+from tests.support.harness import RefusedError, as_root, bubblewrap_only, eventually, write
 
 pytestmark = bubblewrap_only
 
@@ -127,7 +127,7 @@ def test_what_the_host_cannot_give_is_refused_with_what_to_install(daemon, spec,
     with pytest.raises(RefusedError) as error:
         daemon.prepare(daemon.add(spec))
     assert said in f"{error.value.message} {error.value.hint}"
-    assert not daemon.sandboxes()
+    eventually(lambda: not daemon.sandboxes())
 
 
 def test_auto_takes_bubblewrap_without_an_engine_but_never_after_it_has_used_docker(start_daemon, tmp_path):
@@ -164,3 +164,11 @@ def test_where_user_namespaces_are_forbidden_doctor_names_the_setting(home):
     assert "ser namespaces" in problem["detail"]
     assert "sysctl" in problem["fix"]
     assert done.returncode == 1
+
+
+def test_of_a_general_directory_that_holds_node_only_node_is_there(start_daemon, tmp_path):
+    dev = write(tmp_path / "dev", {"bin/deploy.sh": "", "ssl/key.pem": "", "lib/mine": ""})
+    node = shutil.copy(shutil.which("node"), dev / "bin")
+    peer = start_daemon(env={"PATH": f"{dev}/bin:/usr/bin:/bin"}).probe()
+    assert peer.value("sh('node -p process.execPath')") == f"{node}\n"
+    assert peer.value("[os.listdir(path), os.listdir(path + '/bin')]", path=str(dev)) == [["bin"], ["node"]]

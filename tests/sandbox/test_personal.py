@@ -11,7 +11,6 @@ import psutil
 import pytest
 from mcp import Client, stdio_client
 
-import boxd
 from boxd.client import Box
 from tests.support.harness import REPOSITORY, bubblewrap_only, eventually
 
@@ -82,8 +81,8 @@ def test_after_an_upgrade_it_serves_its_clients_and_is_then_replaced(home, tmp_p
     home.env["PYTHONPATH"] = str(tmp_path)
     home.cli("ls")
     peer, old = home.probe(), pid(home)
-    source = tmp_path / "boxd/__init__.py"
-    source.write_text(source.read_text().replace(boxd.__version__, "99.0.0"))
+    source = tmp_path / "boxd/api/admin.py"  # As after a `git pull`, the version is the same.
+    source.write_text(source.read_text().replace('"version": __version__', '"version": "99.0.0"'))
     with pytest.raises(psutil.TimeoutExpired):
         psutil.Process(old).wait(2)
     assert peer.value("1 + 1") == 2
@@ -134,3 +133,32 @@ def test_a_package_named_boxd_in_the_callers_directory_is_not_what_starts(home, 
     script = "import asyncio, boxd.client as c; print(asyncio.run(c.Box().servers()))"
     assert subprocess.check_output([sys.executable, "-P", "-c", script], env=home.env, cwd=tmp_path) == b"[]\n"
     assert os.listdir(tmp_path) == ["boxd.py"]
+
+
+@bubblewrap_only
+def test_the_first_clients_time_zone_and_ignored_signals_reach_no_other_server(home):
+    first = ["nohup", *home.program, "run", "--env", "TZ", "--", "true"]
+    subprocess.run(first, env=home.env | {"TZ": "Pacific/Chatham"}, input=b"", check=True)
+    peer = home.probe()
+    assert peer.value("os.environ.get('TZ')") != "Pacific/Chatham"
+    assert peer.value("str(__import__('signal').getsignal(1).name)") == "SIG_DFL"
+
+
+@bubblewrap_only
+def test_one_whose_socket_was_removed_makes_way(home):
+    home.cli("ls")
+    (old,) = daemons(home)
+    home.socket.unlink()
+    home.cli("ls")
+    assert pid(home) != old.pid
+
+
+@bubblewrap_only
+def test_doctor_tells_of_a_broken_policy_that_a_client_keeps_from_taking_effect(home):
+    home.cli("ls")
+    home.probe()
+    home.configure(allowed_mount_root=[])
+    done = home.cli("doctor", check=False)
+    assert done.returncode == 1
+    assert "keeps an older one" in done.stdout
+    assert 'says backend = "bubblewrap"' in done.stdout

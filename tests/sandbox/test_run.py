@@ -11,7 +11,7 @@ import sys
 import pytest
 from mcp import Client, MCPError, stdio_client, types
 
-from tests.support.harness import PATIENCE_SEC, REPOSITORY, Peer, eventually, marker, running
+from tests.support.harness import PATIENCE_SEC, REPOSITORY, Peer, bubblewrap_only, eventually, marker, running
 
 pytestmark = pytest.mark.anyio
 
@@ -264,3 +264,40 @@ def test_a_script_that_is_named_with_its_object_is_found_and_keeps_it(daemon):
     (project / "runner").write_text(f"#!/bin/sh\n{script}\n")
     words = ["--", "timeout", "60", "sh", "runner", "server.py:app"]
     assert daemon.cli("run", *words, cwd=project, input="", check=False).returncode == 0
+
+
+def test_a_mount_inside_the_project_is_reached_by_its_relative_path(daemon, run):
+    project = daemon.project({"var/data/a": "old", "var/other": "", "docs/a": "old"})
+    _, peer = run("--mount", "var/data:rw", "--mount", "docs", "--", "python3", "probe.py", cwd=project)
+    assert peer.value("sorted(os.listdir('var'))") == ["data", "other"]
+    (project / "docs/a").write_text("new")
+    assert peer.value("open('docs/a').read()") == "new"
+    written = [peer.attempt("open(path, 'w').close()", path=f"{folder}/b") for folder in ("var/data", "docs", "var")]
+    assert written == ["ok", "EROFS", "EROFS"]
+    assert (project / "var/data/b").exists()
+    assert daemon.probe(project).value("os.path.islink('docs')") is False
+
+
+def test_a_server_gets_time_to_tidy_up_after_its_input_and_all_of_its_stderr_is_shown(daemon):
+    code = "import sys, time; sys.stdin.read(); time.sleep(3); print(*range(2000), sep='\\n', file=sys.stderr); exit(4)"
+    done = daemon.cli("run", "--", "python3", "-c", code, input="", check=False)
+    assert done.returncode == 4
+    assert done.stderr.splitlines()[:2000] == list(map(str, range(2000)))
+
+
+@bubblewrap_only
+def test_one_that_stays_after_its_input_is_stopped_with_a_warning(daemon):
+    assert "after the end of its input" in daemon.cli("run", "--", "sleep", "600", input="").stderr
+
+
+@bubblewrap_only
+def test_a_closed_stderr_puts_nothing_on_stdout(daemon):
+    argv = ["sh", "-c", '"$@" 2>&-', "sh", *daemon.program, "run", "--", "python3", "-c", "exit('noise')"]
+    done = subprocess.run(argv, env=daemon.env, input="", capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "")
+
+
+def test_a_python_that_the_sandbox_lacks_is_never_replaced_by_another(daemon):
+    done = daemon.cli("run", "--", "python3.7", "-c", "pass", input="", check=False)
+    assert done.returncode
+    assert "no `python3.7`" in done.stderr

@@ -55,7 +55,7 @@ def file_system(bwrap: str, plan: SessionPlan, host: Host, binds: Sequence[Bind]
     """`hidden` are covered if they lie among the system's files."""
     system = [path for path in SYSTEM if os.path.exists(path)]
     links = {path: os.readlink(path) for path in system if os.path.islink(path)}
-    links |= dict.fromkeys((f"{BIN}/python", f"{BIN}/python3"), str(host.python.executable))
+    links |= {f"{BIN}/python{version}": str(host.python.executable) for version in ("", "3", host.python.version)}
     shown = [path for path in system if path not in links]
     shown += [path for name in _ETC for path in glob.glob(f"/etc/{name}") if os.path.exists(path)]
     if plan.network:

@@ -24,6 +24,7 @@ BIN = f"{TREES}/bin"
 
 _REMEDY = "Install it with the system's package manager, or use Docker and set box.image to an image that has it."
 _PACKAGES = {"node": "nodejs npm", "npm": "npm", "java": "default-jre-headless", "go": "golang", "php": "php-cli"}
+_RUNTIMES = ("java", "go", "php", "ruby", "dotnet", "cargo", "deno")
 _NODE_TIMEOUT_SEC = 20
 
 
@@ -64,7 +65,11 @@ class Host:
         if ecosystem == "node":
             needed = ["node", *(["npm"] if plan.command.tool else [])]
         else:
-            needed = [] if ecosystem or plan.project or "/" in program else [program]
+            # A project's install may yet bring the program, but not a runtime.
+            is_the_hosts = program in _RUNTIMES or not (ecosystem or plan.project or "/" in program)
+            needed = [program] * is_the_hosts
+        if plan.command.python_release not in (None, self.python.version):
+            needed.append(f"python{plan.command.python_release}")
         for name in needed:
             if not shutil.which(name, path=path):
                 packages = f" On Debian: `sudo apt-get install {_PACKAGES[name]}`." if name in _PACKAGES else ""
@@ -99,9 +104,12 @@ class Host:
         prefix = executable.parent.parent
         if _in_system(str(executable)):
             return Runtime(executable, version, ())
-        # A prefix like ~/.local holds much else of the user's.
-        is_its_own = not PathPolicy([], self._own_files).protection(str(prefix))
-        patterns = ["bin", "lib", "lib64", "include", "ssl"] if is_its_own else essentials
+        # A prefix like ~/.local or ~/dev holds much else of the user's. A version manager's is named after the version.
+        is_conda = (prefix / "conda-meta").is_dir()
+        is_its_own = is_conda or re.search(r"\d\.\d", prefix.name)
+        patterns = essentials
+        if is_its_own and not PathPolicy([], self._own_files).protection(str(prefix)):
+            patterns = ["bin", "lib", "lib64", "include", *["ssl", "share/zoneinfo"] * is_conda]
         parts = {path: path for pattern in patterns for path in prefix.glob(pattern)}
         if executable.parent not in parts:
             parts |= {executable: executable, executable.with_name(name): executable}

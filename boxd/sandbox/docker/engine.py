@@ -20,7 +20,7 @@ T = TypeVar("T")
 # The first version that has non-recursive binds and one-shot statistics (Docker 20.10).
 _OLDEST_API = (1, 41)
 _FRAME_HEADER = struct.Struct(">4xI")
-_WITHOUT = 'To do without, set backend = "bubblewrap" in boxd.toml and run `boxd shutdown`.'
+WITHOUT_DOCKER = 'To do without, set backend = "bubblewrap" in boxd.toml and run `boxd shutdown`.'
 
 
 def engine_socket() -> Path:
@@ -95,8 +95,8 @@ class Engine:
             return request(self._api)
         except docker.errors.APIError as error:
             raise EngineRefusedError(str(error.explanation), error.status_code) from None
-        except (docker.errors.DockerException, OSError) as error:
-            raise self._unavailable(error) from None
+        except (docker.errors.DockerException, OSError):
+            raise self._unavailable() from None
 
     async def find(self, request: Callable[[docker.APIClient], T]) -> T | None:
         """Like `call`, but None where the engine has no such object."""
@@ -130,8 +130,8 @@ class Engine:
             except BaseException:
                 writer.close()
                 raise
-        except (OSError, asyncio.IncompleteReadError) as error:
-            raise self._unavailable(error) from None
+        except (OSError, asyncio.IncompleteReadError):
+            raise self._unavailable() from None
         return Stream(reader, writer)
 
     async def describe(self) -> dict[str, Any]:
@@ -142,7 +142,7 @@ class Engine:
             raise BackendUnavailableError(
                 f"The engine at {self._socket} {problem}, so boxd cannot keep its promises on it.",
                 "Use Docker Engine 20.10 or later, running as root on this machine with its default settings. "
-                + _WITHOUT,
+                + WITHOUT_DOCKER,
             )
         return info
 
@@ -150,13 +150,13 @@ class Engine:
         if self._api:
             self._api.close()
 
-    def _unavailable(self, error: Exception) -> BackendUnavailableError:
+    def _unavailable(self) -> BackendUnavailableError:
         if os.path.exists(self._socket) and not os.access(self._socket, os.R_OK | os.W_OK):
             return BackendUnavailableError(
                 f"The daemon's user may not open {self._socket}.",
                 "Add it to the docker group (`sudo usermod -aG docker $USER`), log in again and restart boxd.",
             )
         return BackendUnavailableError(
-            f"No Docker engine answers at {self._socket} ({type(error).__name__}).",
-            f"Install and start Docker, or set DOCKER_HOST to its unix:// socket. {_WITHOUT}",
+            f"No Docker engine answers at {self._socket}.",
+            f"Install and start Docker, or set DOCKER_HOST to its unix:// socket. {WITHOUT_DOCKER}",
         )
