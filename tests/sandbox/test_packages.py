@@ -94,4 +94,5 @@ def test_projects_with_equal_manifests_never_get_each_others_build(daemon):
 def test_a_python_that_the_image_lacks_is_named(daemon):
     with pytest.raises(RefusedError) as error:
         daemon.open(daemon.add({"command": "uvx", "args": ["--python=3.8", "six"]}))
-    assert "lacks the Python" in error.value.hint
+    said = {"docker": "lacks the Python", "bubblewrap": "no `python3.8`. Install it"}[daemon.backend]
+    assert said in f"{error.value.message} {error.value.hint}"
