@@ -10,6 +10,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# The long ones start first, so that no worker is left alone with one at the end.
+LONGEST = ("test_install", "test_wrap", "test_distributions", "test_relay", "test_run", "test_mounts", "test_client")
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
@@ -17,6 +20,7 @@ def pytest_collection_modifyitems(items):
         return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
 
     items[:] = [item for item in items if all(mark.args == (backend_of(item),) for mark in item.iter_markers("only"))]
+    items.sort(key=lambda item: (item.path.stem not in LONGEST, item.path.parent.name != "sandbox"))
     for item in items:  # A module's daemon is started once for each backend, on one worker.
         item.add_marker(pytest.mark.xdist_group(f"{item.module.__name__}-{backend_of(item)}"))
 
