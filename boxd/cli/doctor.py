@@ -21,7 +21,7 @@ from boxd.client._errors import from_json
 from boxd.client._http import request
 from boxd.client._transport import open_relay
 from boxd.errors import BoxdError
-from boxd.spec.config import parse_config, read_config_text
+from boxd.spec.config import read_config
 
 _LIMIT_FIX = "The kernel or the engine accepts this limit and ignores it. Check that its cgroup controller is enabled."
 _LEAK_FIX = "Do not run servers that you distrust here. Update the backend, and check how it is configured."
@@ -78,7 +78,7 @@ class _Examination:
         yield Finding("daemon", "ok", f"boxd {about['version']}, pid {about['pid']}; its policy is {about['config']}")
         if self._address.socket and os.access(file := Path(about["config"]), os.R_OK):
             try:
-                parse_config(read_config_text(file, required=True), file)
+                read_config(file, required=True)
             except BoxdError as error:
                 yield Finding("policy", "problem", f"The daemon keeps an older one. {error.message}", error.hint)
         roots = about["allowed_mount_roots"]

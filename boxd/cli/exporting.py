@@ -50,12 +50,8 @@ def run_words(variables: Iterable[str] = ()) -> list[str]:
     script = os.path.abspath(sys.argv[0]) if os.path.basename(sys.argv[0]) == "boxd" else script
     # A server's PYTHONPATH must not have boxd import the server's code, outside the sandbox.
     is_safe = os.path.isfile(script) and not any(name.startswith("PYTHON") for name in variables)
-    home = []
-    for option, variable in PLACES.items():
-        if place := os.environ.get(variable):
-            home += [option, os.path.abspath(place)]
-            if variable == "BOXD_HOME":
-                break
+    places = {option: os.path.abspath(place) for option, name in PLACES.items() if (place := os.environ.get(name))}
+    home = ["--home", places["--home"]] if "--home" in places else [word for pair in places.items() for word in pair]
     return [*([script] if is_safe else [sys.executable, "-EP", "-m", "boxd"]), "run", *home]
 
 

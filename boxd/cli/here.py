@@ -8,7 +8,7 @@ from typing import Any
 from boxd.spec.command import Command, parse_command
 from boxd.spec.docker_run import is_docker, read_docker_run
 from boxd.spec.forms import plain_line
-from boxd.spec.raw import escape
+from boxd.spec.raw import escape, split_mount
 
 _EXPLICIT = re.compile(r"\.\.?(/.*)?", re.DOTALL)
 _VOLUME_SOURCE = re.compile(r"(^|^-[it]*v=?|^--volume=|(?:^|[,=])(?:src|source)=)([.~][^:,]*)")
@@ -24,7 +24,7 @@ def anchor(spec: dict[str, Any], here: str | None) -> None:
         _anchor_docker_run(words, spec["env"], here)
     elif here and not spec.get("cwd") and not spec["box"].get("host_path"):
         _anchor_code(words, here, has_image=bool(spec["box"].get("image")))
-        command, mounts = parse_command(words), _mounted(spec)
+        command, mounts = parse_command(words), [path for path, _ in written_mounts(spec)]
         if _works_here(command, here, mounts):
             spec["cwd"] = here
         if not command.directory and command.argv[0] != "npm":
@@ -101,12 +101,10 @@ def _anchor_docker_run(words: list[str], env: dict[str, str], here: str | None) 
             words[at] = _VOLUME_SOURCE.sub(lambda found: found[1] + _join(here, _at_home(found[2])), words[at], count=1)
 
 
-def _mounted(spec: dict[str, Any]) -> list[str]:
-    """The paths that are mounted where the host has them."""
+def written_mounts(spec: dict[str, Any]) -> list[tuple[str, str]]:
+    """The path and the mode of each mount that is written as text, and so appears where the host has it."""
     listed = spec["box"].get("mounts")
-    return (
-        [re.sub(":r[ow]$", "", mount) for mount in listed if isinstance(mount, str)] if isinstance(listed, list) else []
-    )
+    return [split_mount(mount) for mount in listed if isinstance(mount, str)] if isinstance(listed, list) else []
 
 
 def _at_home(word: str) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, get_args
 
 from boxd.errors import InvalidSpecError
-from boxd.spec.raw import escape, merge_patch, read_json, unwrap
+from boxd.spec.raw import escape, merge_patch, read_json, split_mount, unwrap
 
 _SAME_IN_BOX = (
     *("network", "install_network", "image", "profile", "cpus", "memory_mb", "pids_limit", "read_only_rootfs"),
@@ -89,8 +89,8 @@ class ServerOptions:
 
 
 def _absolute(path: str) -> str:
-    path, mode = (path[:-3], path[-3:]) if path.endswith((":ro", ":rw")) else (path, "")
-    return os.path.abspath(os.path.expanduser(path)) + mode
+    path, mode = split_mount(path)
+    return os.path.abspath(os.path.expanduser(path)) + (mode and f":{mode}")
 
 
 def _variable(text: str) -> tuple[str, str]:

@@ -12,7 +12,7 @@ import platformdirs
 
 from boxd.cli.connection import ask
 from boxd.cli.daemon import config_file
-from boxd.cli.here import anchor, relative_word
+from boxd.cli.here import anchor, relative_word, written_mounts
 from boxd.errors import BoxdError, InvalidSpecError, OutsideRootsError
 from boxd.policy.needs import Needs, find_needs
 from boxd.policy.paths import PathPolicy, directory_of, resolve, within
@@ -20,7 +20,7 @@ from boxd.policy.plan import Abilities, Plan
 from boxd.policy.planner import make_plan
 from boxd.spec.clients.entry import Reading
 from boxd.spec.command import parse_command
-from boxd.spec.config import Config, parse_config, read_config_text
+from boxd.spec.config import Config, read_config
 from boxd.spec.docker_run import is_docker, read_docker_run
 from boxd.spec.home import Home
 from boxd.spec.raw import escape
@@ -75,12 +75,10 @@ def anchored(reading: Reading) -> dict[str, Any]:
 class Proposer:
     def __init__(self) -> None:
         self._abilities = Abilities(**ask("GET", "/v1/daemon")["backend"]["abilities"])
-        home = Home.find()
-        self._own_files = [home.config, home.socket, home.state]
+        self._own_files = Home.find().own_files
         self._config = Config()
         with contextlib.suppress(BoxdError):  # Another machine's policy, or another user's, is for the daemon to apply.
-            file = config_file()
-            self._config = parse_config(read_config_text(file, required=False), file)
+            self._config = read_config(config_file(), required=False)
 
     def propose(self, name: str, spec: dict[str, Any], *, wants_network: bool) -> Proposal:
         """Raises where the policy refuses the spec under any root. A mount that must be made first leaves the spec."""
@@ -126,14 +124,13 @@ class Proposer:
         return proposal
 
     def _take_out_new_directories(self, spec: dict[str, Any]) -> list[str]:
-        listed, paths = spec["box"].get("mounts"), PathPolicy([], self._own_files)
-        mounts = listed if isinstance(listed, list) else []
-        wanted = [each[:-3] for each in mounts if isinstance(each, str) and each.endswith(":rw") and each[0] == "/"]
+        paths = PathPolicy([], self._own_files)
+        wanted = [path for path, mode in written_mounts(spec) if mode == "rw" and path.startswith("/")]
         new = [
             path for path in wanted if not os.path.lexists(path) and not paths.protection(resolve(path), writable=True)
         ]
         for path in new:
-            mounts.remove(f"{path}:rw")
+            spec["box"]["mounts"].remove(f"{path}:rw")
         return new
 
     def _plan(self, name: str, spec: dict[str, Any], new_roots: list[str]) -> tuple[Plan, Needs]:

@@ -17,6 +17,7 @@ from boxd.cli.parameters import AsJson, Command, with_server_options
 from boxd.client import Box
 from boxd.client._address import route
 from boxd.errors import InvalidSpecError
+from boxd.spec.raw import split_mount
 from boxd.spec.server import BoxOptions, ServerSpec
 
 Name = Annotated[str, Argument(metavar="NAME", help="The server's name.")]
@@ -50,7 +51,7 @@ def edit(
     if options.disable_tool and "disabled_tools" not in removed:
         changes["disabled_tools"] = list(dict.fromkeys(stored.get("disabled_tools", []) + options.disable_tool))
     if options.mount and "mounts" not in removed:
-        again = {mount.removesuffix(":ro").removesuffix(":rw") for mount in box["mounts"]}
+        again = {split_mount(mount)[0] for mount in box["mounts"]}
         box["mounts"][:0] = [mount for mount in stored["box"].get("mounts", []) if mount["source"] not in again]
     for key in removed:
         if key.removeprefix("env.") in stored["env"] and key.startswith("env."):

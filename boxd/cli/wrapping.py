@@ -1,7 +1,6 @@
 """`boxd wrap` and `boxd unwrap`."""
 
 import difflib
-import functools
 import os
 import shlex
 from dataclasses import dataclass
@@ -60,10 +59,11 @@ def wrap(
     if not chosen:
         return output.note(f"{file} has no servers, so it is left as it is.")
     proposer, wrapped, failures = Proposer(), list[_Wrapping](), 0
+    answers = entries.answers(document, inputs)
     for entry in chosen:
         name = server_name(entry.name, [each.name for each in wrapped])
         try:
-            wrapping = _plan(document, entry, name, proposer, entries.answers(document, inputs))
+            wrapping = _plan(document, entry, name, proposer, answers)
         except SkippedError as error:
             entries.report(entry, f"skipped. {error.message}")
             continue
@@ -162,7 +162,9 @@ def _rewrite(file: Path, document: Document, edits: list[Edit], *, dry_run: bool
         for line in difflib.unified_diff(
             document.text.splitlines(), changed.splitlines(), str(file), str(file), n=1, lineterm=""
         ):
-            output.result(functools.reduce(lambda text, value: text.replace(value, f'"{HIDDEN}"'), private, line))
+            for value in private:
+                line = line.replace(value, f'"{HIDDEN}"')
+            output.result(line)
     elif edits:
         replace_text(file, changed, was=document.text)
 

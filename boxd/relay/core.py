@@ -59,10 +59,11 @@ class Exchange:
             return routed
         if self._allows_tool:
             # What was parsed is forwarded, so that the server cannot read the frame differently.
-            refused = [message for message in messages if not may_pass(message, self._allows_tool)]
+            judged = [(message, may_pass(message, self._allows_tool)) for message in messages]
+            refused = [message for message, passes in judged if not passes]
             unknown = {"code": INVALID_PARAMS, "message": "Unknown tool: it is not enabled for this server."}
             routed.to_client += [_reply(request, unknown) for request in _asked(refused)]
-            if not (messages := [message for message in messages if may_pass(message, self._allows_tool)]):
+            if not (messages := [message for message, passes in judged if passes]):
                 return routed
             frame = _dump(messages, like=frame)
         # In valid JSON a raw line break can only stand between tokens.

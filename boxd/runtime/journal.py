@@ -57,14 +57,16 @@ class Journal:
             self._logs.write(self.server, "boxd", [self._clean(message)])
 
     def record(self, source: str, lines: Sequence[str]) -> list[str]:
-        kept = [line for line in map(self._clean, lines[-_MAX_LINES_AT_ONCE:]) if line.strip()]
+        on_output = self.on_output if self.phase in ("start", "run") else None
+        cleaned = list(map(self._clean, lines if on_output else lines[-_MAX_LINES_AT_ONCE:]))
+        kept = [line for line in cleaned[-_MAX_LINES_AT_ONCE:] if line.strip()]
         if (left_out := len(lines) - _MAX_LINES_AT_ONCE) > 0:
             kept.insert(0, f"[{left_out} lines of a burst are left out]")
         self._tail.extend(kept)
         if self._logs and kept:
             self._logs.write(self.server, source, kept)
-        if self.on_output and lines and self.phase in ("start", "run"):
-            self.on_output({"event": "output", "lines": list(map(self._clean, lines))})
+        if on_output and cleaned:
+            on_output({"event": "output", "lines": cleaned})
         return kept
 
     def printed(self) -> str:

@@ -86,7 +86,7 @@ class Runtime:
             raise CapacityError(
                 f"All {limit} processes are in use.", "Close a client, or raise limits.max_processes in boxd.toml."
             )
-        journal = Journal(self.servers.label(name), self.logs, listener, map(unescape, spec.env.values()))
+        journal = self._journal(name, spec, listener)
         saved = self.servers.is_saved(name)
         process = Process(
             name, spec, journal, lambda: self._prepared(spec, journal, saved=saved, trial=trial), self._tasks
@@ -104,7 +104,7 @@ class Runtime:
 
     async def prepare(self, name: str, listener: Listener) -> None:
         spec = self.usable(name)
-        journal = Journal(self.servers.label(name), self.logs, listener, map(unescape, spec.env.values()))
+        journal = self._journal(name, spec, listener)
 
         async def work() -> None:
             async with self._prepared(spec, journal, saved=self.servers.is_saved(name)):
@@ -151,6 +151,9 @@ class Runtime:
         await self._tasks.close()
         await self.preparer.close()
         self.logs.dismiss_followers()
+
+    def _journal(self, name: str, spec: ServerSpec, listener: Listener) -> Journal:
+        return Journal(self.servers.label(name), self.logs, listener, map(unescape, spec.env.values()))
 
     @contextlib.asynccontextmanager
     async def _prepared(

@@ -29,7 +29,7 @@ async def choose_backend(home: Home, config: Callable[[], Config]) -> Choice:
     wanted, directory = config().backend, home.state / "sessions"
     # Once `auto` has used Docker, an engine that is down is an error, and never a quiet change to a weaker sandbox.
     mark = home.state / "used-docker"
-    own_files, refusal = [home.config, home.socket, home.state], None
+    own_files, refusal = home.own_files, None
     try:
         own_files.append(engine_socket())
     except BackendUnavailableError as error:

@@ -74,6 +74,10 @@ class Config(Model):
         return self
 
 
+def read_config(path: Path, *, required: bool) -> Config:
+    return parse_config(read_config_text(path, required=required), path)
+
+
 def read_config_text(path: Path, *, required: bool) -> str:
     """The file's text. Only a file that nobody asked for by name may be missing."""
     try:

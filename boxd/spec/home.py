@@ -7,7 +7,7 @@ from pathlib import Path
 
 import platformdirs
 
-from boxd.spec.config import Config, parse_config, read_config_text
+from boxd.spec.config import Config, read_config
 
 
 @dataclass(frozen=True)
@@ -31,5 +31,10 @@ class Home:
         """Labels this daemon's containers, so that it never touches another's."""
         return hashlib.sha256(os.fsencode(self.state)).hexdigest()[:16]
 
+    @property
+    def own_files(self) -> list[Path]:
+        """What no server may be given."""
+        return [self.config, self.socket, self.state]
+
     def load_config(self) -> Config:
-        return parse_config(read_config_text(self.config, required=self.config_required), self.config)
+        return read_config(self.config, required=self.config_required)

@@ -56,6 +56,11 @@ def unescape(value: str) -> str:
     return value.replace("$${", "${")
 
 
+def split_mount(text: str) -> tuple[str, str]:
+    """The path and the mode of "PATH:ro" or "PATH:rw". The mode of a bare path is empty."""
+    return (text[:-3], text[-2:]) if text.endswith((":ro", ":rw")) else (text, "")
+
+
 def merge_patch(target: object, patch: object) -> object:
     """Apply a JSON merge patch (RFC 7386): objects merge, null removes, anything else replaces."""
     if not isinstance(patch, dict):

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, fi
 
 from boxd.errors import InvalidSpecError
 from boxd.spec.model import AbsolutePath, Model, Text, describe
-from boxd.spec.raw import unwrap
+from boxd.spec.raw import split_mount, unwrap
 
 # Stands for each `env` value in replies. Written back, it keeps the stored value.
 HIDDEN = "<hidden>"
@@ -93,7 +93,8 @@ class MountSpec(Model):
     def _from_text(cls, data: Any) -> Any:
         if not isinstance(data, str):
             return data
-        return {"source": data[:-3], "mode": data[-2:]} if data.endswith((":ro", ":rw")) else {"source": data}
+        source, mode = split_mount(data)
+        return {"source": source, "mode": mode or "ro"}
 
 
 class BoxOptions(Model):

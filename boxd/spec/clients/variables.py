@@ -34,12 +34,15 @@ class Variables:
     # The names of the user's own variables that were read.
     taken: list[str] = field(default_factory=list)
 
-    def fill(self, text: str, *, for_server: Collection[str] = ()) -> str:
-        """The text as the server gets it. `for_server` are variables that the server itself fills in."""
-        return "".join(piece for piece, _ in self._pieces(text, for_server, is_path=True))
+    def fill(self, text: str) -> str:
+        """A path or a command, with its variables filled in."""
+        return "".join(piece for piece, _ in self._pieces(text, (), is_path=True))
 
     def for_spec(self, text: str, *, for_server: Collection[str] = ()) -> str:
-        """The same as a value of `args` or `env`, where only a confirmed ${secret:NAME} stays a reference."""
+        """The text as a value of `args` or `env`, where only a confirmed ${secret:NAME} stays a reference.
+
+        `for_server` are variables that the server itself fills in.
+        """
         done, literal = "", ""
         is_path = "${workspace" in text or ("/" in text and "://" not in text)
         for piece, is_secret in self._pieces(text, for_server, is_path=is_path):
