@@ -11,8 +11,9 @@ from pathlib import Path
 
 import psutil
 import pytest
+from uv import find_uv_bin
 
-from tests.support.harness import RefusedError, as_root, bubblewrap_only, eventually, write
+from tests.support.harness import REPOSITORY, RefusedError, as_root, bubblewrap_only, eventually, write
 
 pytestmark = bubblewrap_only
 
@@ -50,6 +51,26 @@ def test_the_python_in_use_is_there_read_only(daemon):
     assert peer.value("[sys.version, sys.base_prefix]") == [sys.version, os.path.realpath(sys.base_prefix)]
     assert peer.value("bool(os.statvfs(os.__file__).f_flag & os.ST_RDONLY)")
     assert peer.value("[bool(__import__(name)) for name in ('ssl', 'sqlite3', 'zlib')]") == [True] * 3
+
+
+def test_a_python_that_uv_manages_is_used_and_the_rest_of_uvs_directory_is_hidden(start_daemon, tmp_path):
+    # uv fetches its builds from the web, so the system's Python stands in one's place.
+    system = Path("/usr/bin/python3").resolve()
+    version = subprocess.check_output([system, "-V"], text=True).split()[1]
+    share = write(tmp_path / ".local/share/uv", {"credentials/credentials.toml": "", "tools/other/file": ""})
+    prefix = share / f"python/cpython-{version}-linux-{os.uname().machine}-gnu"
+    shutil.copytree(f"/usr/lib/{system.name}", prefix / "lib" / system.name, ignore_dangling_symlinks=True)
+    (prefix / "bin").mkdir()
+    (prefix / "bin/python3").symlink_to(Path(shutil.copy(system, prefix / "bin")).name)
+    env, venv = os.environ | {"UV_PYTHON_INSTALL_DIR": str(prefix.parent)}, share / "tools/boxd"
+    subprocess.run([find_uv_bin(), "venv", "--managed-python", "--no-python-downloads", venv], env=env, check=True)
+    subprocess.run([find_uv_bin(), "pip", "install", "--python", venv, REPOSITORY], env=env, check=True)
+
+    daemon = start_daemon(program=[venv / "bin/boxd"])
+    peer = daemon.probe(daemon.project({"requirements.txt": "six"}))
+    assert peer.value("[sys.base_prefix, __import__('six').__name__]") == [str(prefix), "six"]
+    assert peer.value("bool(os.statvfs(os.__file__).f_flag & os.ST_RDONLY)")
+    assert peer.value("os.listdir(path)", path=str(share)) == ["python"]
 
 
 def test_nvms_default_node_is_used_even_with_a_bare_path_and_the_rest_of_nvm_is_hidden(start_daemon, tmp_path):
