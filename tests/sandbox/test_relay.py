@@ -168,8 +168,11 @@ def test_each_client_has_a_process_of_its_own(daemon):
 
 def test_frames_sent_before_the_server_runs_arrive_in_order(daemon):
     peer = daemon.connect(daemon.add_probe(session="private"))
-    sent = [peer.send("echo", {"text": "x" * MIB}) for _ in range(8)]
-    assert [peer.receive()["id"] for _ in sent] == sent
+    # The replies are short, since this client reads nothing while it sends, and would block on long ones.
+    sent = [peer.send("run", {"code": "result = len(text)", "variables": {"text": "x" * MIB}}) for _ in range(8)]
+    replies = [peer.receive() for _ in sent]
+    assert [reply["id"] for reply in replies] == sent
+    assert {reply["result"] for reply in replies} == {MIB}
 
 
 def test_a_crash_at_start_gives_the_status_and_the_end_of_stderr(daemon):
