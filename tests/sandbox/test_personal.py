@@ -110,7 +110,9 @@ def test_it_follows_its_policy_file_and_a_broken_one_is_shown_to_the_user(home, 
     home.configure(allowed_mount_roots=[str(tmp_path)])
     home.cli(*add)
     home.configure(allowed_mount_root=[])
-    assert "allowed_mount_root'" in eventually(lambda: home.cli("ls", check=False).stderr)
+    home.cli("ls", check=False)  # It finds the mistake now, and leaves once no client keeps asking.
+    eventually(lambda: not daemons(home))
+    assert "allowed_mount_root'" in home.cli("ls", check=False).stderr
     eventually(lambda: not daemons(home))
 
 
