@@ -1,5 +1,6 @@
 """Every error that boxd reports. Each has a code, a phase and a next step."""
 
+import errno
 import shlex
 from typing import ClassVar, Literal
 
@@ -22,6 +23,11 @@ class BoxdError(Exception):
         self.log = log
         if phase:
             self.phase = phase
+
+    @property
+    def is_refusal(self) -> bool:
+        """Whether policy, rights or a limit stood in the way, rather than a mistake or a fault."""
+        return self.status in (401, 403, 413) or isinstance(self, CapacityError | DisabledError)
 
     def as_json(self) -> dict[str, str]:
         return {"code": self.code, "phase": self.phase, "message": self.message, "hint": self.hint, "log": self.log}
@@ -71,6 +77,10 @@ class OutsideRootsError(MountNotAllowedError):
 
 class ProfileViolationError(BoxdError):
     code, status = "profile_violation", 403
+
+
+class SecretUnavailableError(BoxdError):
+    code, status = "secret_unavailable", 409
 
 
 class MessageTooLargeError(BoxdError):
@@ -129,6 +139,17 @@ class InputEndedError(StoppedError):
         super().__init__("The client's input has ended.", "Connect again for a new process.")
 
 
+class DiskFullError(BoxdError):
+    code, status = "disk_full", 507
+
+    def __init__(self, phase: Phase | None = None) -> None:
+        super().__init__(
+            "The disk that holds boxd's state is full.",
+            "Free some space, as `boxd gc` does, and try again. Nothing that was saved is damaged.",
+            phase=phase,
+        )
+
+
 class InternalError(BoxdError):
     code, status, phase = "internal", 500, "run"
 
@@ -140,3 +161,14 @@ class InternalError(BoxdError):
             "The daemon's output has the details.",
             phase=phase,
         )
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def explained(error: BaseException, phase: Phase | None = None) -> BoxdError:
+    """Any exception, as one to show."""
+    if isinstance(error, BoxdError):
+        return error
+    return DiskFullError(phase) if is_disk_full(error) else InternalError(error, phase)

@@ -12,11 +12,11 @@ from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp
 
 from boxd import __version__
-from boxd.api import admin, relay, servers
-from boxd.api.auth import Guard
+from boxd.api import access, admin, relay, servers
+from boxd.api.auth import Guard, request_line
 from boxd.api.context import Services
 from boxd.api.replies import error_response
-from boxd.errors import BoxdError, InternalError, InvalidRequestError, NotFoundError, Phase
+from boxd.errors import BoxdError, InvalidRequestError, NotFoundError, Phase, explained
 from boxd.spec.server import ServerSpec
 
 
@@ -35,7 +35,7 @@ class ErrorReply(BaseModel):
 class _App(FastAPI):
     def openapi(self) -> dict[str, Any]:
         document = get_openapi(title="boxd", version=__version__, routes=self.routes)
-        models: list[type[BaseModel]] = [ServerSpec, admin.NewToken, admin.ImageBuild]
+        models: list[type[BaseModel]] = [ServerSpec, access.NewToken, access.NewSecret, admin.ImageBuild]
         _, schemas = models_json_schema(
             [(model, "validation") for model in models], ref_template="#/components/schemas/{model}"
         )
@@ -55,11 +55,11 @@ def make_app(services: Services) -> ASGIApp:
         responses={"default": {"model": ErrorReply}},
     )
     app.state.services = services
-    for router in (admin.health, admin.router, servers.router, relay.router):
+    for router in (admin.health, admin.router, access.router, servers.router, relay.router):
         app.include_router(router)
     for kind in (BoxdError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _answer)
-    return Guard(app, services.store, services.runtime.config)
+    return Guard(app, services)
 
 
 async def _answer(connection: HTTPConnection, error: Exception) -> Response:
@@ -70,4 +70,8 @@ async def _answer(connection: HTTPConnection, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         problems = "; ".join(f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors())
         return error_response(InvalidRequestError(problems, routes))
-    return error_response(error if isinstance(error, BoxdError) else InternalError(error))
+    if (shown := explained(error)).is_refusal:
+        connection.app.state.services.runtime.monitor.refused(
+            shown.code, shown.message, request=request_line(connection)
+        )
+    return error_response(shown)

@@ -1,15 +1,16 @@
 """Who is calling. Whoever can open the Unix socket is an admin; over TCP a caller needs a token."""
 
-from collections.abc import Callable
 from urllib.parse import urlsplit
 
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from boxd.api.context import Services
 from boxd.api.replies import error_response
-from boxd.errors import BoxdError, ForbiddenError, UnauthorizedError
-from boxd.spec.config import Config, split_address
-from boxd.store import Store
+from boxd.errors import BoxdError, CapacityError, ForbiddenError, UnauthorizedError
+from boxd.runtime.audit import caller
+from boxd.spec.config import split_address
+from boxd.store import Token
 
 _OPEN_PATHS = ("/healthz", "/readyz")
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
@@ -18,27 +19,47 @@ _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 class Guard:
     """Stands before every route, so that a new one cannot be left open by mistake."""
 
-    def __init__(self, app: ASGIApp, store: Store, config: Callable[[], Config]) -> None:
+    def __init__(self, app: ASGIApp, services: Services) -> None:
         self._app = app
-        self._store = store
-        self._config = config
+        self._store = services.store
+        self._callers = services.callers
+        self._config = services.runtime.config
+        self._monitor = services.runtime.monitor
+        self._monitor.metrics.connections.set_function(lambda: len(self._callers))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        connection, token, (peer, _) = HTTPConnection(scope), None, scope["client"] or ("unknown", 0)
+        is_local, is_open = scope["server"][1] is None, scope["type"] == "http" and scope["path"] in _OPEN_PATHS
+        caller.set(peer)
         try:
-            scope["state"]["admin"] = self._admit(HTTPConnection(scope))
+            if not is_local:
+                self._check_site(connection, scope["server"][0])
+            if not is_local and not is_open:
+                token = self._token(connection)
+                caller.set(f"token {token.name} at {peer}")
+            if token and token.scope == "metrics" and scope["path"] != "/metrics":
+                raise ForbiddenError(
+                    "This token can only read /metrics.", "Use one made with `boxd token create NAME`."
+                )
+            # The operator can always get in to see why.
+            if token or scope["type"] == "websocket":
+                self._check_room()
         except BoxdError as error:
+            self._monitor.refused(error.code, error.message, request=request_line(connection))
             await error_response(error)(scope, receive, send)
         else:
-            await self._app(scope, receive, send)
+            scope["state"]["scope"] = "admin" if is_local else token and token.scope
+            await self._callers.serve(token.name if token else None, self._app, scope, receive, send)
 
-    def _admit(self, connection: HTTPConnection) -> bool:
-        """Tells whether the caller is an admin."""
-        local_address, local_port = connection.scope["server"]
-        if local_port is None:
-            return True
-        self._check_site(connection, local_address)
-        if connection.scope["type"] == "http" and connection.scope["path"] in _OPEN_PATHS:
-            return False
+    def _check_room(self) -> None:
+        if len(self._callers) >= (limit := self._config().limits.max_connections):
+            raise CapacityError(
+                f"All {limit} connections are in use.",
+                "Close a client, or raise limits.max_connections in boxd.toml.",
+                phase="policy",
+            )
+
+    def _token(self, connection: HTTPConnection) -> Token:
         scheme, _, secret = connection.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer":
             secret = connection.query_params.get("token", "") if connection.scope["type"] == "websocket" else ""
@@ -48,7 +69,7 @@ class Guard:
                 "The token is not valid." if secret else "Over TCP a request needs a token.",
                 "Make one with `boxd token create NAME`. Send it as `Authorization: Bearer`, or set BOXD_TOKEN.",
             )
-        return token.admin
+        return token
 
     def _check_site(self, connection: HTTPConnection, local_address: str) -> None:
         """Keeps out web pages: one under another name that resolves here, or one on another site."""
@@ -64,6 +85,11 @@ class Guard:
         origin = connection.headers.get("origin")
         if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}"):
             raise ForbiddenError(f"A page from {origin!r} may not use this daemon.", "Call it from a program instead.")
+
+
+def request_line(connection: HTTPConnection) -> str:
+    """Without its query, which may hold a token."""
+    return f"{connection.scope.get('method', 'GET')} {connection.scope['path'][:200]}"
 
 
 def _host_name(host: str) -> str | None:

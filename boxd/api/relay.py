@@ -68,7 +68,7 @@ async def relay(socket: WebSocket, runtime: TheRuntime, name: UsableName, admin:
     """With `events`, the frames of the prepare route come first, and the client must wait for `done`."""
     progress, output, client, limits = Events(), Events(), _Client(socket), runtime.config().limits
     subprotocol = next((known for known in (_STDIO, "mcp") if known in socket.scope["subprotocols"]), None)
-    process = runtime.connect(name, progress.add if events else lambda event: None)
+    process = runtime.connect(name, progress.add if events else lambda event: None, admin=admin)
     try:
         if subprotocol == _STDIO and admin:  # Only an admin reads logs.
             process.journal.on_output = output.add

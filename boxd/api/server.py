@@ -1,21 +1,65 @@
 """The listening sockets, and the web server on them."""
 
+import asyncio
 import contextlib
 import grp
 import os
 import socket
+import ssl
+import struct
 from collections.abc import Iterator
 from pathlib import Path
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from boxd.errors import InvalidConfigError
+from boxd.sandbox.files import short_path
 from boxd.spec.config import MEGABYTE, DaemonLimits, split_address
+
+_HEADERS_TIMEOUT_SEC = 10
+
+
+def _peer(transport: asyncio.BaseTransport) -> tuple[str, int] | None:
+    """For a Unix socket, the user and the process at its other end."""
+    connection = transport.get_extra_info("socket")
+    if connection.family != socket.AF_UNIX:
+        return None
+    pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return f"uid {uid}", pid
+
+
+class _Http(H11Protocol):
+    """Hangs up on a client that is slow to ask. It has shown no token yet, and is counted against no limit."""
+
+    _patience: asyncio.TimerHandle
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.client = _peer(transport) or self.client
+        self._patience = self.loop.call_later(_HEADERS_TIMEOUT_SEC, self._hang_up_if_idle)
+
+    def on_response_complete(self) -> None:
+        self._patience.cancel()
+        self._patience = self.loop.call_later(_HEADERS_TIMEOUT_SEC, self._hang_up_if_idle)
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._patience.cancel()
+        super().connection_lost(exc)
+
+    def _hang_up_if_idle(self) -> None:
+        if self in self.connections and (self.cycle is None or self.cycle.response_complete):
+            self.transport.close()
 
 
 class _WebSockets(WebSocketsSansIOProtocol):
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self.client = _peer(transport) or self.client
+
     def keepalive_timeout(self) -> None:
         if self.read_paused and self.writable.is_set() and self.ping_timeout:
             # The answer may be among what the relay has left unread while it waits, for a bounded time, on the server.
@@ -27,10 +71,12 @@ class _WebSockets(WebSocketsSansIOProtocol):
 
 
 class WebServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, limits: DaemonLimits) -> None:
+    def __init__(self, app: ASGIApp, limits: DaemonLimits, tls: ssl.SSLContext | None = None) -> None:
         config = uvicorn.Config(
             app,
+            http=_Http,
             ws=_WebSockets,
+            ssl_context_factory=(lambda *_: tls) if tls else None,
             ws_max_size=2 * limits.max_message_mb * MEGABYTE,
             ws_per_message_deflate=False,
             ws_ping_interval=limits.client_timeout_sec / 3,
@@ -57,12 +103,8 @@ def unix_listener(path: Path, group: str | None) -> socket.socket:
     path.unlink(missing_ok=True)
     listener = socket.socket(socket.AF_UNIX)
     os.fchmod(listener.fileno(), 0o600)  # Linux gives the new file this mode.
-    # Through its directory's descriptor, because a socket's own path is limited to 107 bytes.
-    directory = os.open(path.parent, os.O_PATH)
-    try:
-        listener.bind(f"/proc/self/fd/{directory}/{path.name}")
-    finally:
-        os.close(directory)
+    with short_path(path) as address:
+        listener.bind(address)
     if group:
         try:
             os.chown(path, -1, grp.getgrnam(group).gr_gid)

@@ -18,7 +18,13 @@ def _shown(runtime: Runtime, name: str, *, admin: bool = True, plan: Plan | None
     spec = runtime.servers.get(name)
     status: dict[str, object] = {"processes": len(runtime.processes_of(name))}
     if plan:
-        status["warnings"] = plan.warnings
+        unset = (
+            f"There is no secret named {each} yet. Run `boxd secret set {each}`."
+            for each in runtime.secrets.missing(spec)
+        )
+        status["warnings"] = [*plan.warnings, *unset]
+    if admin and (refused := runtime.refusals.of(runtime.servers.label(name))):
+        status["refused"] = [{key: each[key] for key in ("message", "entry", "time")} for each in refused]
     return {"name": name, **(spec.shown() if admin else {"enabled": spec.enabled}), "status": status}
 
 
@@ -64,10 +70,10 @@ async def remove_server(runtime: TheRuntime, name: Name) -> None:
 
 
 @router.post("/{name}/prepare", responses=STREAMS_EVENTS, response_class=Response)
-async def prepare_server(runtime: TheRuntime, name: UsableName) -> Response:
+async def prepare_server(runtime: TheRuntime, name: UsableName, admin: IsAdmin) -> Response:
     """Get the image, stage, install and open a session, without starting the server."""
     runtime.usable(name)
-    return progress_of(lambda listener: runtime.prepare(name, listener))
+    return progress_of(lambda listener: runtime.prepare(name, listener, admin=admin))
 
 
 @router.post("/{name}/update", dependencies=ADMINS_ONLY, responses=STREAMS_EVENTS, response_class=Response)
@@ -81,8 +87,7 @@ async def update_server(runtime: TheRuntime, name: Name) -> Response:
 @router.post("/{name}/restart", dependencies=ADMINS_ONLY)
 async def restart_server(runtime: TheRuntime, name: Name) -> dict[str, int]:
     """Stop the server's processes. Each client gets a new one when it connects again."""
-    runtime.servers.get(name)
-    return {"stopped": await runtime.stop(name, "was restarted")}
+    return {"stopped": await runtime.restart(name)}
 
 
 @router.get("/{name}/logs", dependencies=ADMINS_ONLY, response_model=None)

@@ -5,7 +5,20 @@ from typing import Annotated
 import typer
 
 from boxd import __version__
-from boxd.cli import daemon, doctor, exporting, importing, run, servers, tokens, tools, wrapping
+from boxd.cli import (
+    audit,
+    daemon,
+    doctor,
+    exporting,
+    importing,
+    run,
+    secrets,
+    servers,
+    service,
+    tokens,
+    tools,
+    wrapping,
+)
 
 
 def make_app() -> typer.Typer:
@@ -23,10 +36,12 @@ def make_app() -> typer.Typer:
         *(wrapping.wrap, wrapping.unwrap, doctor.doctor, daemon.allow),
         *(servers.add, servers.edit, servers.rm, servers.ls, servers.ps, servers.logs),
         *(tools.test, tools.tools, tools.call, servers.update, servers.restart),
-        *(importing.import_, exporting.export, daemon.serve, daemon.gc, daemon.shutdown),
+        *(importing.import_, exporting.export, audit.audit, daemon.serve, daemon.reload, daemon.gc, daemon.shutdown),
     ):
         app.command(command.__name__.rstrip("_"))(command)
+    app.add_typer(secrets.app, name="secret")
     app.add_typer(tokens.app, name="token")
+    app.add_typer(service.app, name="service")
     app.add_typer(daemon.image, name="image")
     return app
 

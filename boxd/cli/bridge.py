@@ -16,7 +16,7 @@ from websockets.exceptions import ConnectionClosed
 from boxd.cli import output
 from boxd.client import BoxError
 from boxd.client._address import Address
-from boxd.client._errors import unavailable
+from boxd.client._errors import from_close
 from boxd.client._transport import open_relay
 from boxd.errors import BOXD_ERROR
 
@@ -65,7 +65,7 @@ async def _serve(server: str | Mapping[str, Any], label: str | None) -> NoReturn
             if closed.rcvd and closed.rcvd.code == 1009:
                 hint = "Send less at a time, or raise limits.max_message_mb in boxd.toml."
                 raise BoxError("message_too_large", "run", "A line on stdin was far too long.", hint) from None
-            raise unavailable("The connection to the daemon ended.") from None
+            raise from_close(closed.rcvd, "The connection to the daemon ended.") from None
 
 
 def _end(status: int | None, error: Mapping[str, str] | None, signalled: set[int]) -> NoReturn:

@@ -10,15 +10,15 @@ from typing import Annotated
 
 import typer
 
-from boxd.cli import output
+from boxd.cli import output, systemd
 from boxd.cli.connection import ask, ask_if_running
-from boxd.cli.files import replace_text
+from boxd.cli.files import edit_config
 from boxd.client import BoxError
 from boxd.client._address import Address
 from boxd.client._http import follow
 from boxd.errors import BoxdError, ForbiddenError, InvalidRequestError
 from boxd.policy.paths import PathPolicy
-from boxd.spec.config import parse_config, read_config_text
+from boxd.spec.config import read_config
 from boxd.spec.home import Home
 
 image = typer.Typer(help="Manage boxd's default image.", no_args_is_help=True)
@@ -28,6 +28,7 @@ _SHUTDOWN_WAIT_SEC = 60
 
 def serve(
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="The policy, instead of boxd.toml.")] = None,
+    system: Annotated[bool, typer.Option("--system", help="Use the files of the system's service.")] = False,
     personal: Annotated[bool, typer.Option("--personal", hidden=True)] = False,
 ) -> None:
     """Run the daemon in the foreground. Other commands start one in the background when they need it."""
@@ -36,7 +37,7 @@ def serve(
     from boxd import daemon
 
     if not personal:
-        return daemon.serve(Home.find(config))
+        return daemon.serve(Home.system(config) if system else Home.find(config))
     try:
         return daemon.serve(Home.find(config), lambda: _tell_the_starter(None))
     except BoxdError as error:
@@ -61,35 +62,37 @@ def allow(directory: Annotated[Path, typer.Argument(metavar="DIR", help="It cove
 
 def config_file() -> Path:
     """The policy of the daemon that runs here, or else of the one that would be started."""
-    if Address.find(None, None).socket is None:
+    if (socket := Address.find(None, None).socket) is None:
         raise ForbiddenError("No call can change a daemon's policy.", "Run this on the daemon's own machine.")
+    if socket == Home.system().socket:  # Root is to write this file, so the service is not asked which it is.
+        return Home.system().config
     return Path(about["config"]) if (about := ask_if_running("GET", "/v1/daemon")) else Home.find().config
 
 
 def add_root(root: str) -> None:
     file = config_file()
-    added = _add_root(file, root)
+    if added := root not in read_config(file, required=False).allowed_mount_roots:
+        edit_config(file, lambda document: document.setdefault("allowed_mount_roots", []).append(root))
     if reason := PathPolicy([], []).protection(root):
         output.note(f"warning: {root} itself is never given to a server: {reason}.")
-    ask_if_running("POST", "/v1/daemon/reload")
+    _reload()
     output.note(
         f"{'Added' if added else 'Already there:'} {root} {'to' if added else 'in'} allowed_mount_roots in {file}"
     )
 
 
-def _add_root(file: Path, root: str) -> bool:
-    """Keeps the file's comments and layout."""
-    import tomlkit
+def reload() -> None:
+    """Have the daemon read boxd.toml again. It stops the servers that are no longer allowed."""
+    output.note("The daemon has read its policy again." if _reload() else "No daemon is running.")
 
-    text = read_config_text(file, required=False)
-    if root in parse_config(text, file).allowed_mount_roots:
+
+def _reload() -> bool:
+    if (reply := ask_if_running("POST", "/v1/daemon/reload")) is None:
         return False
-    document = tomlkit.parse(text)
-    document.setdefault("allowed_mount_roots", [])
-    document["allowed_mount_roots"].append(root)
-    changed = tomlkit.dumps(document)
-    parse_config(changed, file)
-    replace_text(file, changed)
+    for key in reply.get("needs_restart", ()):
+        output.warning(f"{key} changes only when the daemon is restarted.")
+    if Address.find(None, None).socket == Home.system().socket and os.geteuid() == 0:
+        systemd.follow_roots()
     return True
 
 

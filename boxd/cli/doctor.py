@@ -25,6 +25,7 @@ from boxd.spec.config import read_config
 
 _LIMIT_FIX = "The kernel or the engine accepts this limit and ignores it. Check that its cgroup controller is enabled."
 _LEAK_FIX = "Do not run servers that you distrust here. Update the backend, and check how it is configured."
+_GATE_FIX = "Servers with a host list have no network here. The warning above has the reason."
 _WATCHDOG = (
     "A server can overshoot its limits for a moment. For hard limits the daemon needs a cgroup of its own: "
     "`boxd shutdown`, then `systemd-run --user -p Delegate=yes boxd serve`."
@@ -109,6 +110,7 @@ class _Examination:
             self._writing,
             self._host_files,
             self._network,
+            self._gate,
             self._memory,
             self._pids,
             self._cpu,
@@ -173,6 +175,16 @@ class _Examination:
                     "with it on",
                     await online("connect", *where),
                 )
+
+    async def _gate(self) -> tuple[bool, str]:
+        if self._address.socket is None:
+            raise BoxError(_INCONCLUSIVE, "policy", "It takes a listener on the daemon's own machine.")
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port = listener.getsockname()[1]
+            async with self._sandbox(network=[f"listed.test:{port}=127.0.0.1"]) as trial:
+                if "refused" in (listed := await trial("connect", "listed.test", port)):
+                    raise BoxError("session_failed", "session", "A listed host was not reached.", _GATE_FIX)
+                return _compared("A host that is not listed", await trial("connect", "localhost", port), "listed", listed)
 
     async def _memory(self) -> tuple[bool, str]:
         return await self._past_a_limit("Taking 200 MB", ("allocate", 200), "memory_mb", 64, 400)

@@ -3,9 +3,12 @@
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from boxd.errors import ConflictError, InvalidConfigError
+from boxd.spec.config import parse_config, read_config_text
 
 
 def replace_text(file: Path, text: str, *, was: str | None = None) -> None:
@@ -29,3 +32,15 @@ def replace_text(file: Path, text: str, *, was: str | None = None) -> None:
             draft.replace(real)
     except OSError as error:
         raise InvalidConfigError(f"Cannot write {file}: {error.strerror}.", "Run this as the file's owner.") from None
+
+
+def edit_config(file: Path, change: Callable[[Any], object]) -> None:
+    """Change boxd.toml as a tomlkit document, which keeps its comments and layout."""
+    import tomlkit
+
+    text = read_config_text(file, required=False)
+    parse_config(text, file)
+    change(document := tomlkit.parse(text))
+    if (changed := tomlkit.dumps(document)) != text:
+        parse_config(changed, file)
+        replace_text(file, changed)

@@ -51,8 +51,10 @@ def import_(
             reading = read_entry(Variables(entry, ask_for, confirm))
             name, spec = server_name(entry.name, taken), anchored(reading)
             taken.add(name)
-            proposal = proposer.propose(name, spec, wants_network=reading.wants_network)
-            ask("PUT", route("servers", name), spec, {} if replace else {"If-None-Match": "*"})
+            proposal = proposer.propose(name, spec, reading.hosts)
+            proposal.is_denied &= not reading.has_box
+            saved = spec | {"box": spec["box"] | {"network": "deny"}} if proposal.is_denied else spec
+            ask("PUT", route("servers", name), saved, {} if replace else {"If-None-Match": "*"})
         except SkippedError as error:
             entries.report(entry, f"skipped. {error.message} {error.hint}".strip())
         except (BoxdError, BoxError) as error:
@@ -80,7 +82,6 @@ def _access(name: str, spec: dict[str, Any], proposal: Proposal) -> list[str]:
     lines += [f"Denied: {line}" for line in proposal.lines]
     lines += [f"To grant: {proposal.command(name)}"] if proposal.options else []
     if proposal.is_offline:
-        lines.append(
-            f"Denied: the network, which it seems not to need. To grant: boxd edit {shlex.quote(name)} --network on"
-        )
+        how = f"`boxd logs {shlex.quote(name)}` will name those that it asks for."
+        lines.append(f"It reaches no host. {how * proposal.is_denied}".strip())
     return lines + proposal.notes

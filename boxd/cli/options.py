@@ -9,7 +9,7 @@ from boxd.errors import InvalidSpecError
 from boxd.spec.raw import escape, merge_patch, read_json, split_mount, unwrap
 
 _SAME_IN_BOX = (
-    *("network", "install_network", "image", "profile", "cpus", "memory_mb", "pids_limit", "read_only_rootfs"),
+    *("image", "profile", "cpus", "memory_mb", "pids_limit", "read_only_rootfs"),
     *("session", "session_group", "persist", "exclude_newer"),
 )
 
@@ -44,8 +44,12 @@ class ServerOptions:
     host_path: Annotated[str | None, Flag("--host-path DIR", "The project. Inferred from the command.")]
     rw: Annotated[bool | None, Flag("--rw/--ro", "Give the project itself, or a read-only copy.")]
     mount: Annotated[list[str] | None, Flag("--mount PATH[:rw]", "A data path. Repeat it for more.")]
-    network: Annotated[str | None, Flag("--network on|off", "The server's network.")]
-    install_network: Annotated[str | None, Flag("--install-network on|off", "The installer's network.")]
+    network: Annotated[
+        list[str] | None, Flag("--network on|off|deny|HOST", "What it may reach. Repeat it for more hosts.")
+    ]
+    install_network: Annotated[
+        list[str] | None, Flag("--install-network on|off|deny|HOST", "The same, for the installer.")
+    ]
     image: Annotated[str | None, Flag("--image IMAGE", "An image with sh and the command's runtime.")]
     profile: Annotated[str | None, Flag("--profile NAME", "Where the defaults and ceilings come from.")]
     startup_timeout: Annotated[float | None, Flag("--startup-timeout SECONDS", "For install and start together.")]
@@ -67,6 +71,8 @@ class ServerOptions:
             "host_path": self.host_path and _absolute(self.host_path),
             "host_path_mode": None if self.rw is None else "rw" if self.rw else "ro",
             "mounts": [_absolute(mount) for mount in self.mount] if self.mount else None,
+            "network": _network("--network", self.network),
+            "install_network": _network("--install-network", self.install_network),
             "startup_timeout_sec": self.startup_timeout,
             "constraints": self.constraint or None,
         }
@@ -91,6 +97,16 @@ class ServerOptions:
 def _absolute(path: str) -> str:
     path, mode = split_mount(path)
     return os.path.abspath(os.path.expanduser(path)) + (mode and f":{mode}")
+
+
+def _network(option: str, given: list[str] | None) -> str | list[str] | None:
+    """`deny` is the empty list, so a host can be added to a command line that has it."""
+    words = list(dict.fromkeys(word.strip() for value in given or () for word in value.split(",")))
+    words = [word for word in words if word != "deny"] or words
+    settings = [word for word in words if word in ("on", "off", "deny")]
+    if settings and len(words) > 1:
+        raise InvalidSpecError(f"{option}: {settings[0]} cannot stand beside another value.", "Keep one or the other.")
+    return settings[0] if settings else words or None
 
 
 def _variable(text: str) -> tuple[str, str]:

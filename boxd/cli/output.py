@@ -70,6 +70,7 @@ class Progress:
         self._env = env
         self._began = time.monotonic()
         self._showing = always
+        self._warned: set[str] = set()
 
     def __call__(self, event: dict[str, Any]) -> None:
         if event["event"] == "output":
@@ -78,7 +79,9 @@ class Progress:
             return
         self._showing |= event["message"].startswith(("Installing", "Pulling", "Building"))
         if event["event"] == "warning":
-            warning(event["message"], self._env)
+            if event["message"] not in self._warned:
+                warning(event["message"], self._env)
+            self._warned.add(event["message"])
         elif self._showing:
             _shown.append(event["message"])
             note(f"{time.monotonic() - self._began:5.1f}s  {event['phase']:<8} {event['message']}")

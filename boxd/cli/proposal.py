@@ -14,7 +14,7 @@ from boxd.cli.connection import ask
 from boxd.cli.daemon import config_file
 from boxd.cli.here import anchor, relative_word, written_mounts
 from boxd.errors import BoxdError, InvalidSpecError, OutsideRootsError
-from boxd.policy.needs import Needs, find_needs
+from boxd.policy.needs import Needs, find_needs, reaches
 from boxd.policy.paths import PathPolicy, directory_of, resolve, within
 from boxd.policy.plan import Abilities, Plan
 from boxd.policy.planner import make_plan
@@ -43,7 +43,9 @@ class Proposal:
     roots: list[str] = field(default_factory=list)
     # For `boxd run` and `boxd edit`.
     options: list[str] = field(default_factory=list)
-    # Whether it has no network even with the grants.
+    # Whether it should be given `deny`, so that what it asks for is logged. The grants may add hosts to that.
+    is_denied: bool = False
+    # Whether it reaches no host even with the grants.
     is_offline: bool = False
 
     def command(self, name: str) -> str:
@@ -80,7 +82,7 @@ class Proposer:
         with contextlib.suppress(BoxdError):  # Another machine's policy, or another user's, is for the daemon to apply.
             self._config = read_config(config_file(), required=False)
 
-    def propose(self, name: str, spec: dict[str, Any], *, wants_network: bool) -> Proposal:
+    def propose(self, name: str, spec: dict[str, Any], hosts: list[str]) -> Proposal:
         """Raises where the policy refuses the spec under any root. A mount that must be made first leaves the spec."""
         proposal, mounts = Proposal(), dict.fromkeys(self._take_out_new_directories(spec), True)
         plan, needs = self._plan(name, spec, proposal.roots)
@@ -93,6 +95,7 @@ class Proposer:
             )
             proposal.writable += [mount.source.resolved] * mount.writable
         proposal.given += ["use the network"] * plan.session.network
+        proposal.given += [f"reach {rule}" for rule in plan.session.hosts or ()]
 
         env: dict[str, str] = {}
         for each in needs.paths:
@@ -115,11 +118,11 @@ class Proposer:
             if not mounts and not plan.session.mounts:
                 proposal.notes.append("It sees no repository until you add --mount DIR:rw.")
         proposal.options += [word for key, value in env.items() for word in ("--env", f"{key}={escape(value)}")]
-        if not plan.session.network and (why := "its entry lists hosts" if wants_network else needs.network):
-            proposal.lines.append(f"use the network ({why})")
-            proposal.options += ["--network", "on"]
-        else:
-            proposal.is_offline = not plan.session.network
+        # An entry that lists its hosts has said all that it may reach.
+        listed = {entry: "its entry lists it" for entry in hosts if not reaches(plan, entry)}
+        self._add_hosts(proposal, listed if hosts else needs.hosts, spec, plan)
+        if proposal.is_offline and needs.credential:
+            proposal.notes.append(f"env.{needs.credential} seems to be the key to a service, whose host is not known.")
         proposal.notes += filter(None, [needs.hint.note])
         return proposal
 
@@ -145,6 +148,23 @@ class Proposer:
                 if error.directory in roots:
                     raise
                 new_roots.append(error.directory)
+
+    def _add_hosts(self, proposal: Proposal, wanted: dict[str, str], spec: dict[str, Any], plan: Plan) -> None:
+        had, words = list(map(str, plan.session.hosts or ())), [spec.get("command") or "", *spec["args"]]
+        chosen = spec["box"].get("network", is_docker(words) and read_docker_run(words).box.get("network"))
+        proposal.is_denied = not chosen and plan.session.network_setting in ("off", "deny")
+        granted: list[str] = []
+        for entry, why in wanted.items():
+            try:
+                asking = spec | {"box": spec["box"] | {"network": [*had, *granted, entry]}}
+                self._plan(plan.name, asking, list(proposal.roots))
+            except BoxdError as error:
+                proposal.notes.append(f"It seems to need {entry}, and cannot have that. {error.message}")
+            else:
+                granted.append(entry)
+                proposal.lines.append(f"reach {'any public host' if entry == '*' else entry} ({why})")
+        proposal.options += [word for entry in (had + granted if granted else ()) for word in ("--network", entry)]
+        proposal.is_offline = not (plan.session.network or had or granted)
 
     def _add_mounts(self, proposal: Proposal, mounts: dict[str, bool], plan: Plan) -> None:
         for source, writable in mounts.items():

@@ -17,6 +17,7 @@ from boxd.cli.parameters import AsJson, Command, with_server_options
 from boxd.client import Box
 from boxd.client._address import route
 from boxd.errors import InvalidSpecError
+from boxd.spec.profile import NETWORKS
 from boxd.spec.raw import split_mount
 from boxd.spec.server import BoxOptions, ServerSpec
 
@@ -40,7 +41,7 @@ def edit(
     *,
     options: ServerOptions,
 ) -> None:
-    """Change a saved server, and stop its processes. --mount, --constraint and --disable-tool add to what it has."""
+    """Change a saved server, and stop its processes. --mount, --network HOST and other lists add to what it has."""
     stored, changes = asyncio.run(Box().get(name)), options.changes(command)
     box = changes["box"]
     if command:
@@ -48,6 +49,9 @@ def edit(
     removed = [key.removeprefix("box.") for key in unset or ()]
     if options.constraint and "constraints" not in removed:
         box["constraints"] = list(dict.fromkeys(stored["box"].get("constraints", []) + box["constraints"]))
+    for key in NETWORKS:
+        if isinstance(box.get(key), list) and isinstance(stored["box"].get(key), list) and key not in removed:
+            box[key][:0] = stored["box"][key]
     if options.disable_tool and "disabled_tools" not in removed:
         changes["disabled_tools"] = list(dict.fromkeys(stored.get("disabled_tools", []) + options.disable_tool))
     if options.mount and "mounts" not in removed:
@@ -91,7 +95,7 @@ def ls(as_json: AsJson = False) -> None:
         box, count = server.get("box", {}), server["status"]["processes"]
         state = "disabled" if not server["enabled"] else f"{count} running" if count else "stopped"
         command = shlex.join(filter(None, (server.get("command") or box.get("image"), *server.get("args", ()))))
-        rows.append((server["name"], state, box.get("profile", "-"), box.get("network", "-"), command))
+        rows.append((server["name"], state, box.get("profile", "-"), _network(box.get("network", "-")), command))
     return output.table(("NAME", "STATE", "PROFILE", "NETWORK", "COMMAND"), rows)
 
 
@@ -105,12 +109,18 @@ def ps(as_json: AsJson = False) -> None:
     rows = []
     for session in sessions:
         kind = "private" if session["private"] else "shared"
-        about = f"({kind}, network {session['network']}, {session['limits']['memory_mb']} MB, {session['image']})"
+        about = (
+            f"({kind}, network {_network(session['network'])}, {session['limits']['memory_mb']} MB, {session['image']})"
+        )
         rows.append((session["id"], "-", "open" if session["processes"] else "idle", *_usage(session), about))
         rows += [
             (session["id"], each["id"], each["state"], *_usage(each), each["server"]) for each in session["processes"]
         ]
     return output.table(("SESSION", "PROCESS", "STATE", "CPU", "MEMORY", "SERVER"), rows)
+
+
+def _network(setting: str | list[str]) -> str:
+    return setting if isinstance(setting, str) else ",".join(setting) or "deny"
 
 
 def _usage(item: dict[str, Any]) -> tuple[str, str]:

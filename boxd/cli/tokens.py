@@ -17,10 +17,14 @@ Name = Annotated[str, typer.Argument(metavar="NAME", help="A label for the token
 
 @app.command()
 def create(
-    name: Name, admin: Annotated[bool, typer.Option("--admin", help="Let it define servers and read logs.")] = False
+    name: Name,
+    admin: Annotated[bool, typer.Option("--admin", help="Let it define servers and read logs.")] = False,
+    metrics: Annotated[bool, typer.Option("--metrics", help="Let it read /metrics, and do nothing else.")] = False,
 ) -> None:
-    """Print a new token. It cannot be shown again."""
-    output.result(ask("POST", "/v1/tokens", {"name": name, "admin": admin})["token"])
+    """Print a new token, which can use the saved servers. It cannot be shown again."""
+    output.result(
+        ask("POST", "/v1/tokens", {"name": name, "admin": admin, "scope": "metrics" if metrics else None})["token"]
+    )
 
 
 @app.command()
@@ -30,14 +34,13 @@ def ls(as_json: AsJson = False) -> None:
     if as_json:
         return output.as_json(tokens)
     rows = [
-        (token["name"], "admin" if token["admin"] else "use", time.strftime("%F", time.localtime(token["created_at"])))
-        for token in tokens
+        (token["name"], token["scope"], time.strftime("%F", time.localtime(token["created_at"]))) for token in tokens
     ]
-    return output.table(("NAME", "RIGHTS", "CREATED"), rows)
+    return output.table(("NAME", "SCOPE", "CREATED"), rows)
 
 
 @app.command()
 def rm(name: Name) -> None:
-    """Revoke a token."""
+    """Revoke a token, and close its connections."""
     ask("DELETE", route("tokens", name))
     output.note(f"Revoked {name}.")

@@ -39,7 +39,12 @@ def test(name: Name, as_json: AsJson = False) -> None:
         )
         return {kind: await list_all(client, kind) for kind in ("tools", "resources", "prompts")}
 
-    found = _with_server(name, progress, discover)
+    try:
+        found = _with_server(name, progress, discover)
+    except BoxError as error:
+        _warn_of_refusals(name, progress, error.hint)
+        raise
+    _warn_of_refusals(name, progress)
     if as_json:
         return output.as_json(found)
     for kind, items in found.items():
@@ -72,7 +77,7 @@ def call(
     async def run(client: Client) -> dict[str, Any]:
         return _plain(await client.call_tool(tool, given, read_timeout_seconds=seconds))
 
-    result = _with_server(name, output.Progress(always=False), run)
+    result = _with_server(name, progress := output.Progress(always=False), run)
     show = output.note if result.get("isError") else output.result
     if as_json:
         output.as_json(result)
@@ -81,12 +86,21 @@ def call(
     else:
         for block in result["content"]:
             show(block["text"] if block["type"] == "text" else f"[{block['type']}: --json shows it]")
+    _warn_of_refusals(name, progress, since=began)
     if result.get("isError"):
         with contextlib.suppress(BoxError):  # Only an admin reads logs.
             for entry in asyncio.run(Box().logs(name)):
                 if entry["time"] >= began and entry["source"] == "boxd" and "tried to write" in entry["text"]:
                     output.note(f"hint: {entry['text']}")
         raise typer.Exit(1)
+
+
+def _warn_of_refusals(name: str, progress: output.Progress, shown: str = "", since: float = 0) -> None:
+    """Of the hosts that the server was refused since it was last edited, by whichever client's process."""
+    with contextlib.suppress(BoxError):
+        for refusal in asyncio.run(Box().get(name))["status"].get("refused", ()):
+            if refusal["time"] >= since and refusal["message"] not in shown:
+                progress({"event": "warning", "message": refusal["message"]})
 
 
 def _summary(item: dict[str, Any]) -> tuple[str, str]:

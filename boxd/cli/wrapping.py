@@ -75,7 +75,9 @@ def wrap(
         needs = [f"It needs to {line}" for line in proposal.lines] + [
             f"That adds the mount root {root}" for root in proposal.roots
         ]
-        offline = ["It gets no network."] * proposal.is_offline
+        offline = [
+            f"It reaches no host. `boxd logs {shlex.quote(name)}` will name those that it asks for."
+        ] * proposal.is_offline
         if any(within(resolve(file), path) for path in proposal.writable):
             wrapping.notes.append("That lets it write this file, and so take itself out of the sandbox.")
         entries.report(entry, "to be wrapped", *needs, *offline, *wrapping.notes)
@@ -125,13 +127,14 @@ def _plan(document: Document, entry: Entry, name: str, proposer: Proposer, answe
             "Its HOME also decides which daemon it uses. Remove HOME from its `env` unless it is yours."
         )
     spec = anchored(reading)
-    proposal = proposer.propose(name, spec, wants_network=reading.wants_network)
+    proposal = proposer.propose(name, spec, reading.hosts)
     if proposal.obstacle:
         raise InvalidSpecError(proposal.obstacle, "Name a directory of its own, and wrap it again.")
     options = [word for key in env for word in ("--env", key)]
     options += ["--cwd", spec["cwd"]] if reading.has_cwd and "cwd" in spec else []
     for mount in spec["box"].get("mounts", ()):
         options += ["--mount", str(mount)]
+    options += ["--network", "deny"] * (proposal.is_denied and proposal.is_offline)
     words = [*run_words(env), "--name", name, *options, *proposal.options, "--"]
     why_untested = None if spec.get("enabled", True) else "It is disabled."
     if unresolved:

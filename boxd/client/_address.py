@@ -5,6 +5,7 @@ import contextlib
 import os
 import re
 import socket as sockets
+import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote, urlsplit
@@ -13,6 +14,8 @@ from ._errors import BoxError, unavailable
 from ._personal import can_start, own_version, start_daemon
 
 CONNECT_TIMEOUT_SEC = 10
+# Its directory is open to the service's admins alone, and stays while the service restarts.
+_SYSTEM_SOCKET = Path("/run/boxd/boxd.sock")
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Address:
         token = token.strip() if token else None
         if token and not re.fullmatch(r"[!-~]+", token):
             raise BoxError("unauthorized", "policy", "The token has characters that no token has.", "Copy it again.")
+        if not url and not os.environ.get("BOXD_HOME") and os.access(_SYSTEM_SOCKET.parent, os.X_OK):
+            return cls(_SYSTEM_SOCKET, None, token)
         if not url:
             return cls(_home() / "boxd.sock", None, token, on_demand=True)
         if url.startswith("unix://"):
@@ -90,7 +95,13 @@ class Address:
 
     def unreachable(self, error: OSError) -> BoxError:
         hint = "Start it with `boxd serve`, or set BOXD_URL or BOXD_HOME to the one that runs."
-        if isinstance(error, PermissionError):
+        if self.socket == _SYSTEM_SOCKET:
+            hint = "`systemctl status boxd` tells why."
+        if isinstance(error, ssl.SSLCertVerificationError):
+            hint = "Use a name that its certificate has. For a private CA, set SSL_CERT_FILE to that CA's certificate."
+        elif isinstance(error, ssl.SSLError):
+            hint = "If it has no [tls] in its boxd.toml, write http:// in its address."
+        elif isinstance(error, PermissionError):
             hint = "Its socket is open to the daemon's user and to the socket_group in its boxd.toml."
         return unavailable(
             f"No boxd daemon answers at {self.socket or self.url}: {error.strerror or 'timed out'}.", hint

@@ -10,8 +10,8 @@ Json = dict[str, Any]
 class Box:
     """Manages a daemon's servers. Every method raises BoxError.
 
-    Without `url` the daemon is the one at BOXD_URL, else that of BOXD_HOME, else the user's own.
-    The last two are started if they are not running.
+    Without `url` the daemon is the one at BOXD_URL, else that of BOXD_HOME, else the system's service if the user
+    may open its socket, else the user's own. That of a home, or the user's own, is started if it is not running.
     """
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:

@@ -2,6 +2,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from websockets.frames import Close
+
 
 class BoxError(Exception):
     """A refusal or a failure. `message` gives the cause, `hint` the fix, and `log` the end of what was printed."""
@@ -27,6 +29,12 @@ def from_reply(status: int, body: bytes) -> BoxError:
         return from_json(json.loads(body)["error"])
     except (ValueError, LookupError, TypeError, AttributeError):
         return unavailable(f"The reply (HTTP {status}) is not from boxd.", "Check BOXD_URL, and any proxy on the way.")
+
+
+def from_close(frame: Close | None, otherwise: str) -> BoxError:
+    if frame and frame.code == 1008:
+        return BoxError("unauthorized", "policy", "The token was revoked.", "Ask the daemon's operator for another.")
+    return unavailable(otherwise)
 
 
 def unavailable(message: str, hint: str = "Check that the daemon is running, then try again.") -> BoxError:

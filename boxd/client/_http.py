@@ -37,7 +37,9 @@ async def json_lines(address: Address, method: str, path: str, body: object = No
         async for chunk in chunks:
             *lines, partial = (partial + chunk).split(b"\n")
             for line in lines:
-                yield json.loads(line)
+                if (value := json.loads(line)).keys() == {"error"}:  # The stream was cut off, as for a revoked token.
+                    raise from_json(value["error"])
+                yield value
 
 
 async def follow(address: Address, path: str, on_progress: Progress | None, body: object = None) -> None:
@@ -80,6 +82,10 @@ async def _exchange(
             elif isinstance(event, h11.Data):
                 refusal += event.data
     except (OSError, h11.RemoteProtocolError):
+        if not status and base.scheme == "http" and not address.socket:
+            raise unavailable(
+                _CUT_OFF, "If the daemon has [tls] in its boxd.toml, write https:// in its address."
+            ) from None
         raise unavailable(_CUT_OFF) from None
     finally:
         writer.close()

@@ -18,7 +18,6 @@ from ._errors import from_json, unavailable
 T = TypeVar("T")
 
 _START_TIMEOUT_SEC = 90
-_MAX_LOG_BYTES = 1024 * 1024
 # The daemon outlives this client and serves others, so it gets what it needs and none of the client's keys.
 _PASSED = re.compile(
     r"HOME|PATH|USER|LOGNAME|LANG|LC_\w+|TMPDIR|PYTHONPATH|PYTHONUSERBASE|LD_LIBRARY_PATH|NETRC"
@@ -49,7 +48,8 @@ async def start_daemon(home: Path, connect: Callable[[], Awaitable[T]]) -> T:
                         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                         with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
                             return await connect()
-                        await _spawn(log)
+                        if not await _start_the_users_service(home):
+                            await _spawn(log)
                     await asyncio.sleep(0.02)
     except TimeoutError:
         raise unavailable(f"The daemon did not start in {_START_TIMEOUT_SEC} s.", f"Its output is in {log}.") from None
@@ -59,13 +59,22 @@ async def start_daemon(home: Path, connect: Callable[[], Awaitable[T]]) -> T:
         ) from None
 
 
+async def _start_the_users_service(home: Path) -> bool:
+    """Where systemd runs this home's daemon, a personal one would take its place, and keep it from starting."""
+    if not (home / "systemd").exists():
+        return False
+    env = {"XDG_RUNTIME_DIR": f"/run/user/{os.geteuid()}", **os.environ}
+    with contextlib.suppress(FileNotFoundError):
+        argv = ("systemctl", "--user", "start", "boxd")
+        return not (await asyncio.to_thread(subprocess.run, argv, env=env, input=b"", capture_output=True)).returncode
+    return False
+
+
 async def _spawn(log: Path) -> None:
     program = [sys.executable, "-P", "-m", "boxd"] if own_version() else [os.path.abspath(shutil.which("boxd") or "")]
     env = {name: value for name, value in os.environ.items() if _PASSED.fullmatch(name)}
     if named := os.environ.get("BOXD_HOME"):
         env["BOXD_HOME"] = os.path.abspath(named)
-    if log.exists() and log.stat().st_size > _MAX_LOG_BYTES:
-        log.replace(log.with_suffix(".log.1"))
     with log.open("ab") as errors:
         # It leaves this process's session and family, since an MCP client kills both when it stops a server.
         starter = subprocess.Popen(

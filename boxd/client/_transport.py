@@ -15,7 +15,7 @@ from websockets.typing import Subprotocol
 
 from . import _http
 from ._address import CONNECT_TIMEOUT_SEC, Address, route
-from ._errors import from_reply, unavailable
+from ._errors import from_close, from_reply, unavailable
 
 if TYPE_CHECKING:
     from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
@@ -95,8 +95,10 @@ async def open_relay(
         try:
             while not _http.is_done(json.loads(await relay.recv()), on_progress):
                 pass
-        except ConnectionClosed:
-            raise unavailable("The connection to the daemon ended while the server was being prepared.") from None
+        except ConnectionClosed as closed:
+            raise from_close(
+                closed.rcvd, "The connection to the daemon ended while the server was being prepared."
+            ) from None
         yield relay
     finally:
         try:

@@ -7,10 +7,10 @@ import logging
 import os
 import resource
 import signal
-import socket
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from operator import attrgetter
+from functools import partial
+from ipaddress import ip_address
 
 import uvloop
 
@@ -18,54 +18,41 @@ from boxd import __version__
 from boxd.api.app import make_app
 from boxd.api.context import Services
 from boxd.api.server import WebServer, tcp_listener, unix_listener
+from boxd.daemon.notify import Notifier
+from boxd.daemon.output import start_logging
 from boxd.daemon.personal import Retirement
-from boxd.errors import ConflictError, InvalidConfigError
+from boxd.daemon.policy import Policy
+from boxd.errors import BoxdError, ConflictError, DiskFullError, InvalidConfigError, is_disk_full
 from boxd.runtime.runtime import Runtime
 from boxd.sandbox.choice import choose_backend
-from boxd.spec.config import Config
 from boxd.spec.home import Home
 from boxd.store import Store
+from boxd.tasks import Tasks
 
 logger = logging.getLogger("boxd")
 
 # Nearly all of them wait on the engine or the disk.
 _THREADS = 64
-_FIXED_AT_START = ("backend", "listen", "socket_group", "limits.max_message_mb", "limits.client_timeout_sec")
-
-
-class _Policy:
-    """The config in force."""
-
-    def __init__(self, home: Home) -> None:
-        self._home = home
-        self._config = home.load_config()
-
-    def __call__(self) -> Config:
-        return self._config
-
-    def reload(self) -> None:
-        old, new = self._config, self._home.load_config()
-        for key in _FIXED_AT_START:
-            if attrgetter(key)(old) != attrgetter(key)(new):
-                logger.warning("%s changes only when the daemon is restarted", key)
-        fixed = {"max_message_mb": old.limits.max_message_mb, "client_timeout_sec": old.limits.client_timeout_sec}
-        self._config = new.model_copy(
-            update={"listen": old.listen, "backend": old.backend, "limits": new.limits.model_copy(update=fixed)}
-        )
-        logger.info("Read %s again", self._home.config)
+# For stopping the processes and the sessions, once the calls have had their time.
+_STOPPING_SEC = 60
 
 
 def serve(home: Home, on_ready: Callable[[], None] | None = None) -> None:
     """With `on_ready` this is a personal daemon: it tells who started it, and exits when it is no longer wanted."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    policy = _Policy(home)
+    policy = Policy(home)
+    start_logging(policy, home.socket.with_name("daemon.log") if on_ready else None)
     # Sandboxes read the daemon's trees as other users. The state directory is what keeps the host's users out.
     os.umask(0o022)
     _stop_passing_on_signal_settings()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    with _claim(home), contextlib.closing(Store(home.state / "boxd.db")) as store:
-        uvloop.run(_run(home, policy, store, on_ready))
+    try:
+        with _claim(home), contextlib.closing(Store(home.state / "boxd.db")) as store:
+            uvloop.run(_run(home, policy, store, on_ready))
+    except OSError as error:
+        if is_disk_full(error):
+            raise DiskFullError() from None
+        raise
 
 
 def _stop_passing_on_signal_settings() -> None:
@@ -100,32 +87,69 @@ def _claim(home: Home) -> Iterator[None]:
             home.socket.unlink(missing_ok=True)
 
 
-async def _run(home: Home, policy: _Policy, store: Store, on_ready: Callable[[], None] | None) -> None:
-    loop, stopping, config = asyncio.get_running_loop(), asyncio.Event(), policy()
+async def _run(home: Home, policy: Policy, store: Store, on_ready: Callable[[], None] | None) -> None:
+    loop, config, notifier, tasks = asyncio.get_running_loop(), policy(), Notifier(), Tasks()
     loop.set_default_executor(ThreadPoolExecutor(_THREADS))
-    for number in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, stopping.set)
+    draining, stopping = asyncio.Event(), asyncio.Event()
+    loop.add_signal_handler(signal.SIGINT, stopping.set)
+    loop.add_signal_handler(signal.SIGTERM, lambda: (stopping if draining.is_set() else draining).set())
 
-    runtime = Runtime(home.state, store, await choose_backend(home, policy), policy)
-    listeners: list[socket.socket] = [tcp_listener(config.listen)] if config.listen else []
-    listeners.append(unix_listener(home.socket, config.socket_group))
-    app = make_app(Services(runtime, store, home.config, policy.reload, stopping.set))
-    retirement = Retirement(home, runtime, policy.reload)
-    server = WebServer(retirement.watching(app) if on_ready else app, config.limits)
-    serving = asyncio.create_task(server.serve(listeners))
-    serving.add_done_callback(lambda _: stopping.set())
-    tcp = " and on {}:{}".format(*listeners[0].getsockname()[:2]) if config.listen else ""
-    logger.info("boxd %s is listening on %s%s; its policy is %s", __version__, home.socket, tcp, home.config)
-    waits: list[asyncio.Task[object]] = [asyncio.create_task(stopping.wait())]
+    runtime = Runtime(home, store, await choose_backend(home, policy), policy)
+    reload = partial(_reload, policy, runtime)
+    loop.add_signal_handler(signal.SIGHUP, lambda: tasks.spawn(reload()))
+    app = make_app(Services(runtime, store, home.config, reload, stopping.set))
+    retirement = Retirement(home, runtime, reload)
+    app = retirement.watching(app) if on_ready else app
+    servers, where = [], str(home.socket)
+    if config.listen:
+        tcp = tcp_listener(config.listen)
+        servers.append((WebServer(app, config.limits, policy.certificate.context if policy.certificate else None), tcp))
+        where += " and on {}:{}".format(*tcp.getsockname()[:2])
+        if not config.tls and not ip_address(tcp.getsockname()[0]).is_loopback:
+            logger.warning(
+                "Tokens and messages cross the network in the clear. Set [tls] in boxd.toml, or use a TLS proxy"
+            )
+    servers.append((WebServer(app, config.limits), unix_listener(home.socket, config.socket_group)))
+    serving = [asyncio.create_task(server.serve([listener])) for server, listener in servers]
+
+    logger.info("boxd %s is listening on %s; its policy is %s", __version__, where, home.config)
+    runtime.monitor.changed("daemon_started", version=__version__, backend=runtime.backend.name)
+    notifier.say(ready=1, status=f"Using {runtime.backend.name}")
+    tasks.spawn(notifier.feed_the_watchdog())
+    ends: list[asyncio.Task[object]] = [tasks.spawn(stopping.wait()), tasks.spawn(_drain(draining, runtime, notifier))]
     if on_ready:
-        waits.append(asyncio.create_task(retirement.due()))
+        ends.append(tasks.spawn(retirement.due()))
         on_ready()
     try:
-        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([*ends, *serving], return_when=asyncio.FIRST_COMPLETED)
     finally:
-        for wait in waits:
-            wait.cancel()
+        notifier.say(stopping=1, extend_timeout_usec=_STOPPING_SEC * 10**6)
+        await tasks.close()
         await runtime.close()
-        server.should_exit = True
-        await serving
+        for server, _ in servers:
+            server.should_exit = True
+        await asyncio.gather(*serving)
         await runtime.backend.close()
+        runtime.monitor.changed("daemon_stopped")
+        notifier.close()
+
+
+async def _reload(policy: Policy, runtime: Runtime) -> list[str]:
+    try:
+        waiting = policy.reload()
+    except BoxdError as error:
+        logger.warning("The policy stays as it was. %s %s", error.message, error.hint)
+        runtime.monitor.refused(error.code, error.message)
+        raise
+    runtime.monitor.changed("policy_reloaded")
+    await runtime.enforce_policy()
+    return waiting
+
+
+async def _drain(asked: asyncio.Event, runtime: Runtime, notifier: Notifier) -> None:
+    await asked.wait()
+    seconds = runtime.config().limits.shutdown_timeout_sec
+    logger.info("Stopping. The calls that are running have %g s to finish", seconds)
+    notifier.say(stopping=1, extend_timeout_usec=int((seconds + _STOPPING_SEC) * 10**6))
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(runtime.drain(), seconds)

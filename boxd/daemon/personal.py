@@ -6,7 +6,7 @@ import logging
 import re
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -22,7 +22,7 @@ _LOOK_SEC = 0.5
 
 
 class Retirement:
-    def __init__(self, home: Home, runtime: Runtime, reload: Callable[[], None]) -> None:
+    def __init__(self, home: Home, runtime: Runtime, reload: Callable[[], Awaitable[list[str]]]) -> None:
         self._home = home
         self._runtime = runtime
         self._reload = reload
@@ -38,9 +38,9 @@ class Retirement:
             # A newer boxd may have been installed somewhere else, leaving this one's files as they were.
             if scope["server"][1] is None and (client := dict(scope["headers"]).get(b"boxd-version")):
                 self._outdated |= _release(client.decode(errors="replace")) > _release(boxd.__version__)
-            self._follow_config()
             self._clients += 1
             try:
+                await self._follow_config()
                 await app(scope, receive, send)
             finally:
                 self._clients -= 1
@@ -77,15 +77,14 @@ class Retirement:
         patience = self._runtime.config().limits.daemon_idle_sec if is_wanted else 0
         return time.monotonic() - self._active_at > max(patience, _LOOK_SEC)
 
-    def _follow_config(self) -> None:
+    async def _follow_config(self) -> None:
         """Its user did not start this daemon, and should not have to think of restarting it."""
         if (config := _identity(self._home.config)) != self._config:
             self._config = config
             try:
-                self._reload()
-                self._outdated |= self._home.load_config().backend != self._runtime.config().backend
-            except BoxdError as error:
-                logger.warning("The policy stays as it was. %s", error.message)
+                if "backend" in await self._reload():
+                    self._outdated = True
+            except BoxdError:
                 self._outdated = True  # Starting the next one shows the user that error.
 
 

@@ -1,5 +1,6 @@
 """Builds environments in a throwaway sandbox, and keeps those that were completed."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -19,10 +20,15 @@ from boxd.install.staging import Copy
 from boxd.install.workshop import SCRATCH, TOOLS, Layout, Workshop
 from boxd.policy.plan import Limits, Plan, Project, SessionPlan
 from boxd.sandbox import TREES, Backend, Image, Report, Tree, files
-from boxd.spec.config import Config
+from boxd.sandbox.gate import Gate
+from boxd.spec.config import MEGABYTE, Config
 from boxd.tasks import in_thread, to_the_end
 
 _NOT_KEPT = ("build", "__pycache__", "uv.lock", "package-lock.json")
+# In an environment that may not be all on the disk yet. It holds the id of the boot that wrote it.
+_UNFLUSHED = "unflushed"
+# An installer deletes what it had half written before it reports.
+_NEARLY_FULL_BYTES = 256 * MEGABYTE
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,10 @@ class Environments:
         self._published.mkdir(exist_ok=True)
         files.remove(self._work)  # Whatever is there was interrupted.
         self._work.mkdir()
+        self._boot = Path("/proc/sys/kernel/random/boot_id").read_bytes()
+        for mark in self._published.glob(f"*/{_UNFLUSHED}"):
+            if mark.read_bytes() != self._boot:  # The machine went down, and its files may be empty.
+                files.remove(mark.parent.rename(self._work / mark.parent.name))
 
     def find(self, environment_id: str) -> Environment | None:
         directory = self._published / environment_id
@@ -75,13 +85,34 @@ class Environments:
     def ids(self) -> set[str]:
         return set(os.listdir(self._published))
 
+    def size(self, environment_id: str) -> int:
+        """This blocks."""
+        return sum(os.lstat(path).st_blocks * 512 for path in _listing(self._published / environment_id))
+
+    def flush(self) -> None:
+        """Get new environments onto the disk. This blocks, for too long to make a start wait for it."""
+        for mark in self._published.glob(f"*/{_UNFLUSHED}"):
+            with contextlib.suppress(FileNotFoundError):  # It was removed meanwhile.
+                for path in _listing(mark.parent):
+                    if not os.path.islink(path):
+                        files.sync(path)
+                mark.unlink()
+                files.sync(mark.parent)
+
     async def remove(self, environment_id: str) -> None:
         # Moved first, so that a half-deleted environment is never found.
         doomed = (self._published / environment_id).rename(self._work / environment_id)
         await in_thread(files.remove, doomed)
 
     async def build(
-        self, plan: Plan, recipe: Recipe, image: Image, config: Config, settings: Settings, report: Report
+        self,
+        plan: Plan,
+        recipe: Recipe,
+        image: Image,
+        config: Config,
+        settings: Settings,
+        gate: Gate | None,
+        report: Report,
     ) -> Environment:
         environment_id = f"{time.time_ns() // 1_000_000:012x}{secrets.token_hex(3)}"  # Sorts by age.
         work = self._work / environment_id
@@ -101,12 +132,14 @@ class Environments:
                 Tree(TOOLS, (self._work / "tools",)),
             ]
             limits = Limits(config.install.cpus, config.install.memory_mb, config.install.pids_limit)
-            session_plan = SessionPlan(plan.session.image, plan.install_network, limits, private=True)
-            session = await self._backend.open(session_plan, image, trees)
+            session_plan = SessionPlan(
+                plan.session.image, plan.install_network, limits, private=True, hosts=plan.install_hosts
+            )
+            session = await self._backend.open(session_plan, image, trees, gate)
             try:
                 await session.place(trees)
                 env = {"LANG": "C.UTF-8", "PATH": image.path, "TMPDIR": f"{SCRATCH}/tmp", **settings.env}
-                shop = Workshop(session, plan, image, environment, project, env, report)
+                shop = Workshop(session, plan, image, environment, project, env, report, self._is_disk_full)
                 for part in recipe.parts:
                     await part.install(shop)
             finally:
@@ -114,9 +147,13 @@ class Environments:
 
             built_python = recipe.sees_project and any(isinstance(part, PythonRecipe) for part in recipe.parts)
             await in_thread(_finish, work, given, shop.layout, keep_generated=built_python)
+            (work / "result" / _UNFLUSHED).write_bytes(self._boot)
             return Environment(environment_id, (work / "result").rename(self._published / environment_id), shop.layout)
         finally:
             await in_thread(files.remove, work)
+
+    def _is_disk_full(self) -> bool:
+        return shutil.disk_usage(self._work).free < _NEARLY_FULL_BYTES
 
     def _lay_out(self, work: Path, recipe: Recipe, settings: Settings) -> None:
         for folder in ("result/environment", "result/additions", "project", "scratch/tmp"):

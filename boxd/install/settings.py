@@ -51,6 +51,13 @@ class Settings:
     # To be masked in the installer's output.
     secrets: set[str] = field(default_factory=set)
 
+    def take_proxies(self) -> dict[str, str]:
+        """Behind a gate, it is the gate that goes through the proxy. Gives the variables that were taken out."""
+        is_for_a_proxy = re.compile(r"(?i)(npm_config_|pip_)?(https?|all|no)?[_-]?proxy").fullmatch
+        lines = self.files[".npmrc"].splitlines(keepends=True)
+        self.files[".npmrc"] = "".join(line for line in lines if not is_for_a_proxy(line.partition("=")[0]))
+        return {name: self.env.pop(name) for name in list(self.env) if is_for_a_proxy(name)}
+
 
 def install_settings(config: InstallConfig, host_env: Mapping[str, str]) -> Settings:
     # An empty variable must not cancel a private index in a file, which would send its packages' names to a public one.

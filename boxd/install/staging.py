@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from boxd.errors import StageFailedError
+from boxd.errors import DiskFullError, StageFailedError, is_disk_full
 from boxd.policy.paths import HostPath
 from boxd.sandbox import files
 from boxd.spec.config import MEGABYTE
@@ -42,7 +42,7 @@ class Copy:
         self._max_mb = max_mb
         self._for_installer = for_installer
         self._without = {(path.device, path.inode) for path in without}
-        self._bytes = self._entries = 0
+        self.bytes = self._entries = 0
         self._cancelled = threading.Event()
         self.changed = False
 
@@ -124,10 +124,10 @@ class Copy:
 
     def _count(self, found: os.stat_result) -> None:
         self._entries += 1
-        self._bytes += found.st_size if stat.S_ISREG(found.st_mode) else 0
+        self.bytes += found.st_size if stat.S_ISREG(found.st_mode) else 0
         if self._entries > MAX_ENTRIES:
             raise self._too_large(f"has more than {MAX_ENTRIES} files")
-        if self._bytes > self._max_mb * MEGABYTE:
+        if self.bytes > self._max_mb * MEGABYTE:
             raise self._too_large(f"is larger than limits.max_project_mb ({self._max_mb} MB)")
 
     def _too_large(self, what: str) -> StageFailedError:
@@ -139,6 +139,8 @@ class Copy:
     def _unreadable(self, error: OSError, shown: str) -> None:
         if error.errno in _CHANGED_MEANWHILE:
             return
+        if is_disk_full(error):
+            raise DiskFullError("stage") from None
         hint = "Check the disk that holds boxd's state, and the project's."
         if isinstance(error, PermissionError):
             command = f"setfacl -R -m u:{os.geteuid()}:rX {shlex.quote(self._project.resolved)}"
@@ -165,6 +167,8 @@ class Stage:
 
     directory: Path
     version: int = 0
+    size: int = 0
+    used_at: float = 0
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     _index: Index = field(default_factory=dict)
 
@@ -176,6 +180,7 @@ class Stage:
                 await copy.into(self.directory, self._index)
             finally:
                 self.version += copy.changed
+                self.size, self.used_at = copy.bytes, time.monotonic()
 
     def links(self, targets: Mapping[str, str]) -> Path:
         """A layer for over the copy, with a link at each of these relative paths. None may lie inside another."""
@@ -190,6 +195,7 @@ class Stage:
         async with self.lock:
             self._index.clear()
             self.version += 1
+            self.size = 0
             for directory in (self.directory, self.directory.with_suffix(".links")):
                 await in_thread(files.remove, directory)
 

@@ -1,10 +1,10 @@
 """The install sandbox, as a recipe's steps see it."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from boxd.errors import InstallFailedError
+from boxd.errors import DiskFullError, InstallFailedError
 from boxd.policy.plan import Plan
 from boxd.sandbox import TREES, Exit, Image, Launch, Report, Session
 
@@ -37,6 +37,7 @@ class Workshop:
     project: str
     env: Mapping[str, str]
     report: Report
+    is_disk_full: Callable[[], bool]
     layout: Layout = field(default_factory=Layout)
 
     async def can_run(self, *argv: str) -> bool:
@@ -58,6 +59,8 @@ class Workshop:
         if ending.status:
             for line in tail if quiet else ():
                 self.report(line)
+            if any("No space left on device" in line or "ENOSPC" in line for line in tail) and self.is_disk_full():
+                raise DiskFullError("install")
             program = argv[0].rpartition("/")[2]
             raise InstallFailedError(
                 f"Installing the dependencies failed: {program} exited with status {ending.status}.",
@@ -83,6 +86,8 @@ class Workshop:
             return "The project did not build. If it need not be a package, set `package = false` under [tool.uv]."
         if "--uploaded-prior-to" in output:
             return "In this image box.exclude_newer needs pip 26 or later. Use a newer image, or box.constraints."
+        if self.plan.install_hosts is not None:
+            return "The log has the installer's reason, and names each host that box.install_network refused it."
         if not self.plan.install_network:
             return 'The log has the installer\'s reason. box.install_network is "off", so no index could be reached.'
         return "The log has the installer's reason. Correct the manifest or the command, or the index under [install]."

@@ -7,17 +7,19 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from boxd.policy.addresses import hosts_in
+from boxd.policy.hosts import bounded
 from boxd.policy.paths import PathPolicy, directory_of, normal, resolve, within
 from boxd.policy.plan import Plan
 from boxd.policy.project import relative_to
 from boxd.spec.hints import DataFile, Hint, hint_for
+from boxd.spec.hosts import parse_rule
 
 # A sandbox has these of its own.
 _PROVIDED = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/dev", "/proc", "/etc/ssl/certs", "/boxd")
 _WRITTEN_FILE = re.compile(r"\.(db|sqlite3?|duckdb|log|jsonl)$")
 _WRITTEN_NAME = re.compile(r"(?i)(^|[-_])(out|output|logs?|cache|db|storage|memory|downloads?|state)($|[-_])")
 _READ_NAME = re.compile(r"(?i)config|credential|cert|key")
-_ADDRESS = re.compile(r"(?!file:|sqlite:)\b[a-z][a-z0-9+]{1,20}://[^/\s]")
 _CREDENTIAL = re.compile(r"(?i)(^|_)(key|apikey|token|secret|password)$")
 _MAX_PATHS = 64
 
@@ -45,8 +47,11 @@ class Unseen:
 @dataclass(frozen=True)
 class Needs:
     paths: list[Unseen]
-    # Why it seems to need the network that it lacks.
-    network: str | None
+    # The hosts that it seems to need and cannot reach, each with why it seems so.
+    hosts: dict[str, str]
+    # A variable that seems to be the key to some service.
+    credential: str | None
+    is_offline: bool
     hint: Hint
     # Where it will try to keep data beside its own code.
     unplaced: DataFile | None
@@ -72,7 +77,19 @@ def find_needs(plan: Plan, paths: PathPolicy) -> Needs:
             if len(unseen) < _MAX_PATHS and (found := _unseen(plan, paths, variable, path, writes)):
                 unseen.setdefault(found.mount, found)
     unplaced = None if hint.data and plan.env.get(hint.data.variable, "").startswith("/") else hint.data
-    return Needs(list(unseen.values()), None if plan.session.network else _why_network(hint, texts), hint, unplaced)
+    hosts = dict.fromkeys(hint.hosts, "it is known to need that")
+    for variable, _, text in texts:
+        hosts |= dict.fromkeys(hosts_in(text[:4096]), f"{f'env.{variable}' if variable else 'an argument'} names it")
+    hosts = {entry: why for entry, why in hosts.items() if not reaches(plan, entry)}
+    credential, is_offline = (
+        next(filter(_CREDENTIAL.search, plan.env), None),
+        not (plan.session.network or plan.session.hosts),
+    )
+    return Needs(list(unseen.values()), hosts, credential, is_offline, hint, unplaced)
+
+
+def reaches(plan: Plan, entry: str) -> bool:
+    return plan.session.network or bounded(parse_rule(entry), plan.session.hosts or ()) is not None
 
 
 def warnings(needs: Needs, paths: PathPolicy) -> Iterator[str]:
@@ -95,8 +112,9 @@ def warnings(needs: Needs, paths: PathPolicy) -> Iterator[str]:
         steps = f"Run `{' && '.join(first)}`, and add" if first else "Add"
         verb = "be able to write" if each.writable else "see"
         yield f"{subject} the server will not {verb}. {steps} --mount {source}{':rw' * each.writable}."
-    if needs.network and needs.hint.network:
-        yield "This server is known to need a network, and has none. Add --network on."
+    if needs.is_offline and needs.hint.hosts:
+        options = shlex.join(word for host in needs.hint.hosts for word in ("--network", host))
+        yield f"This server is known to need a network, and has none. Add {options}."
     if data := needs.unplaced:
         yield (
             "This server keeps its data beside its own code, which is read-only. "
@@ -134,14 +152,3 @@ def _unseen(plan: Plan, paths: PathPolicy, variable: str | None, path: str, writ
         return None
     is_missing = not exists and not (writable and os.path.isdir(posixpath.dirname(source)))
     return Unseen(variable, path, source, writable, paths.protection(resolve(source), writable=writable), is_missing)
-
-
-def _why_network(hint: Hint, texts: Sequence[tuple[str | None, str, str]]) -> str | None:
-    if hint.network:
-        return "it is known to need one"
-    for variable, _, text in texts:
-        if _ADDRESS.search(text[:4096]):
-            return f"{f'env.{variable}' if variable else 'an argument'} is an address"
-        if variable and _CREDENTIAL.search(variable):
-            return f"env.{variable} seems to be the key to a service"
-    return None

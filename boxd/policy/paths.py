@@ -106,7 +106,7 @@ class PathPolicy:
 
     def __init__(self, roots: Sequence[str], own_files: Iterable[Path]) -> None:
         reachable = [resolve(root) for root in roots]
-        self._roots = [found for root in roots if (found := _resolve_root(root, reachable))]
+        self.roots = [found for root in roots if (found := _resolve_root(root, reachable))]
         people = [user.pw_dir for user in pwd.getpwall() if user.pw_uid == 0 or 1000 <= user.pw_uid < 60000]
         homes = {os.path.expanduser("~"), *people}
         protected = [*_SYSTEM, *map(str, own_files), *(f"{home}/{name}" for home in homes for name in _IN_HOMES)]
@@ -114,7 +114,7 @@ class PathPolicy:
         self._own_code = [resolve(path) for path in (Path(__file__).parents[1], sys.prefix, sys.base_prefix)]
 
     def under_a_root(self, resolved: str) -> bool:
-        return any(within(resolved, root) for root in self._roots)
+        return any(within(resolved, root) for root in self.roots)
 
     def protection(self, resolved: str, *, writable: bool = False) -> str | None:
         """Why no root can admit this path, or None."""
@@ -133,6 +133,7 @@ class PathPolicy:
         except OSError as error:
             self._admit(path, resolve(path), field, writable)
             hint = "Create it, or correct the path. The daemon's user must be able to reach it."
+            hint += " The system's service is given a new mount root by `sudo systemctl reload boxd`."
             if ":/" in path:
                 hint = 'To mount a path somewhere else, write {"source": ..., "target": ...} in a spec (--spec).'
             raise InvalidSpecError(f"{field}: cannot open {path}: {error.strerror}.", hint) from None
@@ -157,7 +158,7 @@ class PathPolicy:
                 "Name a narrower directory, or copy what the server needs into one of its own.",
             )
         if not self.under_a_root(resolved):
-            roots = ", ".join(self._roots) or "none are set"
+            roots = ", ".join(self.roots) or "none are set"
             raise OutsideRootsError(
                 f"{field}: {shown} is outside allowed_mount_roots ({roots}).", directory_of(resolved)
             )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from boxd.policy.paths import HostPath
 from boxd.spec.command import Command
+from boxd.spec.hosts import Rule
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,14 @@ class SessionPlan:
 
     # None is boxd's own image.
     image: str | None
+    # Whether it has the whole network.
     network: bool
     limits: Limits
     private: bool
+    # What its gate allows. None if it has no gate.
+    hosts: tuple[Rule, ...] | None = None
+    # Set beside `hosts`, so that a refusal is always one server's.
+    only_for: str | None = None
     read_only_root: bool = True
     max_processes: int = 1
     group: str | None = None
@@ -54,6 +60,13 @@ class SessionPlan:
     user: User | None = None
     # Whether the server is the image's entry point. The image then needs no shell.
     entry_point: bool = False
+
+    @property
+    def network_setting(self) -> str | list[str]:
+        """As a spec writes it."""
+        if self.hosts is None:
+            return "on" if self.network else "off"
+        return list(map(str, self.hosts)) or "deny"
 
 
 @dataclass(frozen=True)
@@ -81,6 +94,7 @@ class Plan:
     session: SessionPlan
     persist: bool
     install_network: bool
+    install_hosts: tuple[Rule, ...] | None
     constraints: tuple[str, ...]
     exclude_newer: str | None
     startup_timeout_sec: float

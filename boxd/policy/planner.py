@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from boxd.errors import BackendUnavailableError, InvalidSpecError, MountNotAllowedError, ProfileViolationError
 from boxd.policy import acl, needs
+from boxd.policy.hosts import bounded
 from boxd.policy.paths import PathPolicy, check_target, resolve, within
 from boxd.policy.plan import Abilities, Limits, Mount, Plan, Project, SessionPlan, User
 from boxd.policy.project import find_project
@@ -19,15 +20,29 @@ from boxd.spec.command import Command, parse_command
 from boxd.spec.config import Config
 from boxd.spec.docker_run import DockerRun, is_docker, read_docker_run
 from boxd.spec.forms import plain_line
+from boxd.spec.hosts import Rule, parse_rule
 from boxd.spec.model import describe
-from boxd.spec.profile import Profile
-from boxd.spec.raw import unescape
+from boxd.spec.profile import NETWORKS, Profile
+from boxd.spec.raw import secret_references, unescape
 from boxd.spec.server import BoxOptions, ServerSpec
 
+_SECRET_IN_ARGS = "A secret in `args` shows in the host's process list. If the server can, have it read `env` instead."
 
-def make_plan(name: str, spec: ServerSpec, config: Config, own_files: Iterable[Path], abilities: Abilities) -> Plan:
-    """Check a spec against the policy as it stands now. This reads the file system."""
-    command, run = _read_command(spec)
+
+def make_plan(
+    name: str,
+    spec: ServerSpec,
+    config: Config,
+    own_files: Iterable[Path],
+    abilities: Abilities,
+    secrets: Mapping[str, str] | None = None,
+) -> Plan:
+    """Check a spec against the policy as it stands now. This reads the file system.
+
+    Only a plan that is to run needs `secrets`. Its errors and warnings must then be masked.
+    """
+    command, run = _read_command(spec, secrets)
+    shows_a_secret = any(map(secret_references, spec.args))
     profile, box = _apply_profile(_asked_of(spec.box, run), config)
     # The default profile sets these, and every profile inherits from it.
     assert box.cpus and box.memory_mb and box.pids_limit and box.startup_timeout_sec
@@ -40,7 +55,7 @@ def make_plan(name: str, spec: ServerSpec, config: Config, own_files: Iterable[P
             "`boxd shutdown`. `boxd doctor` tells why it is not in use.",
             phase="policy",
         )
-    paths = PathPolicy(config.allowed_mount_roots, own_files)
+    paths = PathPolicy(config.allowed_mount_roots, [*own_files, *([Path(config.tls.key_file)] if config.tls else [])])
 
     mounts = []
     for index, mount in enumerate(box.mounts or ()):
@@ -64,12 +79,15 @@ def make_plan(name: str, spec: ServerSpec, config: Config, own_files: Iterable[P
             f"Give them to that user, with `chown -R {shlex.quote(run.user)} DIR`.",
         )
     private = box.session == "private" or bool(mounts or box.persist) or not box.read_only_rootfs
-    private = private or not abilities.shared_sessions
+    private = private or shows_a_secret or not abilities.shared_sessions
+    hosts = _hosts("network", box, profile)
     session = SessionPlan(
         image=image,
         network=box.network == "on",
         limits=Limits(box.cpus, box.memory_mb, box.pids_limit),
         private=private,
+        hosts=hosts,
+        only_for=None if hosts is None else name,
         read_only_root=bool(box.read_only_rootfs),
         max_processes=1 if private else profile.processes_per_session,
         group=box.session_group,
@@ -88,18 +106,24 @@ def make_plan(name: str, spec: ServerSpec, config: Config, own_files: Iterable[P
         session=session,
         persist=bool(box.persist),
         install_network=box.install_network == "on",
+        install_hosts=_hosts("install_network", box, profile),
         constraints=tuple(box.constraints or ()),
         exclude_newer=box.exclude_newer,
         startup_timeout_sec=box.startup_timeout_sec,
         warnings=(),
     )
     lacking = needs.warnings(needs.find_needs(plan, paths), paths)
-    return replace(plan, warnings=(*run.warnings, *_warnings(user, project), *lacking))
+    return replace(
+        plan, warnings=(*run.warnings, *_warnings(user, project), *lacking, *[_SECRET_IN_ARGS] * shows_a_secret)
+    )
 
 
-def _read_command(spec: ServerSpec) -> tuple[Command | None, DockerRun]:
+def _read_command(spec: ServerSpec, secrets: Mapping[str, str] | None) -> tuple[Command | None, DockerRun]:
     """The command, unless the server is an image's entry point; and all else that the command line says."""
-    args, env = list(map(unescape, spec.args)), {key: unescape(value) for key, value in spec.env.items()}
+    if secret_references(spec.command or ""):
+        raise InvalidSpecError("command: a secret is filled in only in `env` and `args`.", "Move it there.")
+    args = [unescape(word, secrets) for word in spec.args]
+    env = {key: unescape(value, secrets) for key, value in spec.env.items()}
     if not spec.command:
         return None, DockerRun(args=args, env=env)
     line = plain_line([spec.command, *args])
@@ -146,19 +170,50 @@ def _apply_profile(asked: BoxOptions, config: Config) -> tuple[Profile, BoxOptio
     profile = config.profiles[name]
     given = {key: value for key, value in asked if value is not None}
     for key in profile.locked:
-        if key in given and given[key] != getattr(profile.defaults, key):
+        if key in given and _reach(key, given[key]) != _reach(key, getattr(profile.defaults, key)):
             locked_to = json.dumps(profile.defaults.model_dump(mode="json")[key])
             raise ProfileViolationError(
                 f"box.{key}: the profile {name!r} locks it to {locked_to}.",
                 f"Remove box.{key} from the spec, or choose another profile.",
             )
-    for key, ceiling in profile.ceilings:
+    for key, ceiling in profile.ceilings.numbers().items():
         if given.get(key, 0) > ceiling:
             raise ProfileViolationError(
                 f"box.{key}: {given[key]} is above the ceiling of {ceiling:g} in the profile {name!r}.",
                 f"Ask for at most {ceiling:g}, or raise {key} under [profiles.{name}.ceilings] in boxd.toml.",
             )
     return profile, profile.defaults.model_copy(update=given)
+
+
+def _reach(key: str, value: object) -> object:
+    """Two ways to write one network are the same to a lock."""
+    if key not in NETWORKS or value == "on":
+        return value
+    return set(value) if isinstance(value, list) else set()
+
+
+def _hosts(key: str, box: BoxOptions, profile: Profile) -> tuple[Rule, ...] | None:
+    """The rules of a network that is a list, within the profile's bounds."""
+    asked, ceiling = getattr(box, key), profile.ceilings.hosts().get(key)
+
+    def beyond(what: str) -> ProfileViolationError:
+        return ProfileViolationError(
+            f"box.{key}: {what} is beyond the hosts that its profile allows ({', '.join(ceiling or ()) or 'none'}).",
+            f"Ask for those alone, or add it to {key} under the profile's ceilings in boxd.toml.",
+        )
+
+    if asked == "on" and ceiling is not None:
+        raise beyond('"on"')
+    if asked in ("on", "off"):
+        return None
+    rules = []
+    for entry in asked if isinstance(asked, list) else ():
+        rule = parse_rule(entry)
+        allowed = rule if ceiling is None else bounded(rule, list(map(parse_rule, ceiling)))
+        if allowed is None:
+            raise beyond(entry)
+        rules.append(allowed)
+    return tuple(rules)
 
 
 def _check_nesting(mounts: Sequence[Mount]) -> None:

@@ -26,6 +26,8 @@ class Routed:
     to_client: list[str] = field(default_factory=list)
     to_server: list[bytes] = field(default_factory=list)
     to_log: list[str] = field(default_factory=list)
+    # The code and the message of each refusal.
+    refusals: list[tuple[str, str]] = field(default_factory=list)
 
 
 class Exchange:
@@ -40,6 +42,8 @@ class Exchange:
         self.server_spoke = False
         # Set when a line has passed twice the cap. Nothing more from the server can then be understood.
         self.overflowed = False
+        # Once set, it is the answer to each new request. Replies and notifications still pass.
+        self.closed_with: BoxdError | None = None
 
     @property
     def waiting(self) -> bool:
@@ -63,19 +67,24 @@ class Exchange:
             refused = [message for message, passes in judged if not passes]
             unknown = {"code": INVALID_PARAMS, "message": "Unknown tool: it is not enabled for this server."}
             routed.to_client += [_reply(request, unknown) for request in _asked(refused)]
+            routed.refusals += [("tool_disabled", "A call of a tool that is not enabled.")] * bool(refused)
             if not (messages := [message for message, passes in judged if passes]):
                 return routed
             frame = _dump(messages, like=frame)
         # In valid JSON a raw line break can only stand between tokens.
         line = frame.replace("\n", " ").replace("\r", " ").encode()
         requests = _asked(messages)
-        if len(line) > self._cap:
+        if self.closed_with and requests:
+            routed.to_client += [error_reply(request, self.closed_with) for request in requests]
+        elif len(line) > self._cap:
             error = self.too_large("client")
+            routed.refusals.append((error.code, error.message))
             routed.to_log.append(error.message)
             routed.to_client += [error_reply(request, error) for request in requests]
             routed.to_server += [_line(error_reply(answered, error)) for answered in _answered(messages)]
         elif len(self._open) + len(requests) > MAX_OPEN_REQUESTS:
             crowded = CapacityError(f"{MAX_OPEN_REQUESTS} requests are open.", "Wait for replies.", phase="run")
+            routed.refusals.append((crowded.code, crowded.message))
             routed.to_client += [error_reply(request, crowded) for request in requests]
         else:
             self._open |= {each["id"]: each["method"] for each in messages if "method" in each and _has_id(each)}
@@ -126,6 +135,7 @@ class Exchange:
             routed.to_client.append(text)
             return
         error = self.too_large("server")
+        routed.refusals.append((error.code, error.message))
         routed.to_log.append(error.message)
         routed.to_client += [error_reply(request, error) for request in answered]
         routed.to_server += [_line(error_reply(request, error)) for request in _asked(messages)]

@@ -7,7 +7,7 @@ import time
 from typing import Protocol
 
 from boxd import __version__
-from boxd.errors import BoxdError, InputEndedError, MessageTooLargeError, StoppedError
+from boxd.errors import BoxdError, InputEndedError, MessageTooLargeError, ShuttingDownError, StoppedError
 from boxd.relay.core import Exchange, Routed
 from boxd.runtime.process import GRACE_SEC, Process
 from boxd.spec.config import MEGABYTE, DaemonLimits
@@ -49,7 +49,7 @@ class Relay:
     async def run(self) -> BoxdError | None:
         """Relay until the client leaves, or until the process ends, which gives the reason."""
         pumps = asyncio.create_task(self._from_client()), asyncio.create_task(self._from_server())
-        finishing = asyncio.create_task(self._finish())
+        endings = asyncio.create_task(self._finish()), asyncio.create_task(self._drain())
         try:
             done, _ = await asyncio.wait(pumps, return_when=asyncio.FIRST_COMPLETED)
             for pump in done:
@@ -57,9 +57,9 @@ class Relay:
             return self._error
         finally:
             self._process.release()
-            for task in (*pumps, finishing):
+            for task in (*pumps, *endings):
                 task.cancel()
-            await asyncio.wait([*pumps, finishing])
+            await asyncio.wait([*pumps, *endings])
 
     def end_input(self) -> None:
         """The client will send nothing more, and still wants its replies."""
@@ -77,6 +77,13 @@ class Relay:
         if self._process.state != "stopping":
             self._process.journal.warn(f"The server is stopped, {_OWN_EXIT_WAIT_SEC} s after the end of its input.")
             self._process.stop(InputEndedError())
+
+    async def _drain(self) -> None:
+        await self._process.draining.wait()
+        self._exchange.closed_with = ShuttingDownError()
+        while self._exchange.owed_replies:
+            await asyncio.sleep(0.02)
+        self._process.stop(ShuttingDownError())
 
     async def _from_client(self) -> None:
         held_bytes = 0
@@ -98,6 +105,7 @@ class Relay:
 
     async def _from_server(self) -> None:
         if await self._process.started():
+            self._process.watch.metrics.to_server.inc(len(self._held or ()))
             early, self._held = b"".join(self._held or ()), None
             self._flowing.set()
             if self._exchange.waiting:
@@ -139,9 +147,14 @@ class Relay:
     async def _deliver(self, routed: Routed, source: str) -> None:
         if routed.to_log:
             self._process.journal.record(source, routed.to_log)
+        watch = self._process.watch
+        for code, message in routed.refusals:
+            watch.refused(code, message)
         for frame in routed.to_client:
+            watch.metrics.to_client.inc()
             await self._client.send(frame)
         for line in routed.to_server:
+            watch.metrics.to_server.inc()
             await self._process.write(line, self._patience_sec)
 
 

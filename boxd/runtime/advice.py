@@ -66,5 +66,5 @@ def explain_exit(ending: sandbox.Exit, plan: Plan, prepared: Prepared, journal: 
             hint += " Nothing was installed: no requirements.txt, pyproject.toml or package.json asks for it."
         else:
             hint += " It sees no host path but its project and box.mounts, which it must name in full"
-            hint += "." if plan.session.network else ', and has no network unless box.network is "on".'
+            hint += "." if plan.session.network else ", and reaches no host but those in box.network."
     return ProcessExitedError(message, hint, phase=phase)

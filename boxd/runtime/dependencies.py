@@ -5,7 +5,7 @@ import os
 import shlex
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, nullcontext
 
 from boxd.errors import BoxdError, InstallFailedError
 from boxd.install.environments import Environment, Environments
@@ -16,7 +16,9 @@ from boxd.policy.plan import Plan
 from boxd.runtime.jobs import Jobs
 from boxd.runtime.journal import Journal
 from boxd.runtime.logs import UNSAVED_PREFIX, Cleaner
+from boxd.runtime.monitor import Monitor
 from boxd.sandbox import Image, Report
+from boxd.sandbox.gate import Gate, Refusal, first_of_each
 from boxd.spec.config import Config
 from boxd.store import UNCLAIMED, UNSAVED, Binding, Store
 from boxd.tasks import Tasks, in_thread
@@ -28,7 +30,10 @@ _DUE = "An install is due. The server can write its project, so boxd does not st
 
 
 class Dependencies:
-    def __init__(self, environments: Environments, store: Store, config: Callable[[], Config], tasks: Tasks) -> None:
+    def __init__(
+        self, environments: Environments, store: Store, config: Callable[[], Config], tasks: Tasks, monitor: Monitor
+    ) -> None:
+        self._monitor = monitor
         self._environments = environments
         self._store = store
         self._config = config
@@ -48,7 +53,12 @@ class Dependencies:
         finally:
             self._holds -= 1
 
-    async def choose(self, plan: Plan, image: Image, journal: Journal, *, saved: bool) -> Environment | None:
+    async def until_not_held(self) -> None:
+        while self.held:
+            await asyncio.sleep(0.1)
+
+    async def choose(self, plan: Plan, image: Image, journal: Journal) -> Environment | None:
+        saved = journal.saved
         server, request = plan.name if saved else UNSAVED, request_digest(plan)
         last = self._store.binding(server, None if saved else request)
         had = self._environments.find(last.environment) if last and last.environment else None
@@ -78,18 +88,16 @@ class Dependencies:
         journal.enter("install", "The dependencies are installed" if environment else "There is nothing to install")
         return environment
 
-    async def renew(
-        self, plan: Plan, image: Image, journal: Journal, *, saved: bool
-    ) -> tuple[Environment | None, Callable[[], None]]:
+    async def renew(self, plan: Plan, image: Image, journal: Journal) -> tuple[Environment | None, Callable[[], None]]:
         """Resolve afresh. No server gets the result until the function given with it is called."""
         recipe = await in_thread(make_recipe, plan)
         environment = await self._install(plan, recipe, image, journal, on_trial=True)
 
         def adopt() -> None:
-            if saved:
+            if journal.saved:
                 self._store.bind(_binding(plan.name, plan, recipe, image, environment))
             # An unsaved server may have no name to update it by, so it follows a saved one with the same request.
-            if not saved or self._store.binding(UNSAVED, request_digest(plan)):
+            if not journal.saved or self._store.binding(UNSAVED, request_digest(plan)):
                 self._store.bind(_binding(UNSAVED, plan, recipe, image, environment))
 
         return environment, adopt
@@ -98,8 +106,7 @@ class Dependencies:
         """Remove the environments that no server uses."""
         removed = 0
         for environment_id in self._environments.ids():
-            while self.held:
-                await asyncio.sleep(0.1)
+            await self.until_not_held()
             in_use = self._store.environments_in_use(unsaved_since=time.time() - UNSAVED_KEPT_DAYS * _DAY_SEC)
             if environment_id in self._environments.ids() - in_use:
                 await self._environments.remove(environment_id)
@@ -116,15 +123,24 @@ class Dependencies:
             config = self._config()
             settings = await in_thread(install_settings, config.install, os.environ)
             clean = Cleaner(settings.secrets)
-            built = await self._environments.build(
-                plan, recipe, image, config, settings, lambda line: report(clean(line))
-            )
+
+            def hear(refusal: Refusal) -> None:
+                report(clean(refusal.explained("--install-network", plan.name if journal.saved else None)))
+                self._monitor.refused(refusal.code, journal.clean(clean(refusal.message)), server=plan.name)
+
+            gate = None
+            if plan.install_hosts is not None:
+                gate = Gate(plan.install_hosts, config.gate, settings.take_proxies(), first_of_each(hear))
+            with closing(gate) if gate else nullcontext():
+                built = await self._environments.build(
+                    plan, recipe, image, config, settings, gate, lambda line: report(clean(line))
+                )
             if not on_trial:
                 self._store.bind(_binding(UNCLAIMED, plan, recipe, image, built))
             return built
 
         journal.enter("install", "Installing the dependencies")
-        key = recipe.digest, image.id, plan.install_network, on_trial
+        key = recipe.digest, image.id, plan.install_network, plan.install_hosts, on_trial
         return await self._jobs.join(key, work, journal.progress, journal.deadline - time.monotonic())
 
 

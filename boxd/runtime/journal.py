@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+import shlex
 import time
+import traceback
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
 from contextlib import asynccontextmanager
 
-from boxd.errors import BoxdError, InternalError, Phase, StartupTimeoutError
+from boxd.errors import BoxdError, InternalError, Phase, ProcessExitedError, StartupTimeoutError, explained
 from boxd.runtime.logs import Cleaner, Logs
 
 logger = logging.getLogger("boxd")
@@ -24,8 +26,12 @@ _SLOW_PHASE_HINTS = {
 
 
 class Journal:
-    def __init__(self, server: str, logs: Logs | None, listener: Listener, secrets: Iterable[str] = ()) -> None:
+    def __init__(
+        self, server: str, logs: Logs | None, listener: Listener, *, saved: bool = False, reads_logs: bool = True
+    ) -> None:
+        """Unless `reads_logs`, the listener and the errors get nothing that was printed, and no warning."""
         self.server = server
+        self.saved = saved
         self.phase: Phase = "policy"
         self.timeout_sec = 0.0
         self.deadline = 0.0
@@ -33,32 +39,49 @@ class Journal:
         self.on_output: Listener | None = None
         self._logs = logs
         self._listener = listener
-        self._clean = Cleaner(secrets)
+        self._reads_logs = reads_logs
+        self.clean = self._clean_hint = Cleaner()
+        self._first_refusal: str | None = None
         self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
+
+    def mask(self, values: Iterable[str], secrets: Collection[str]) -> None:
+        # A hint is boxd's own text, and may rightly name a path that is also a value of `env`.
+        self.clean, self._clean_hint = Cleaner(values, secrets), Cleaner((), secrets)
 
     def enter(self, phase: Phase, message: str | None = None) -> None:
         self.phase = phase
         self._tail.clear()
         if message:
-            self._listener({"event": "progress", "phase": phase, "message": self._clean(message)})
+            self._listener({"event": "progress", "phase": phase, "message": self.clean(message)})
 
     def progress(self, line: str) -> None:
         """A line from a pull, a build or an install."""
         for kept in self.record(self.phase, [line]):
-            self._listener({"event": "progress", "phase": self.phase, "message": kept})
+            if self._reads_logs:
+                self._listener({"event": "progress", "phase": self.phase, "message": kept})
 
     def warn(self, message: str) -> None:
         self.note(message)
+        self._tell(message)
+
+    def tell_refusal(self, message: str) -> None:
+        """It may be why the server fails, so the error will have it too. Whoever calls this logs it."""
+        self._first_refusal = self._first_refusal or message
+        self._tell(message)
+
+    def _tell(self, message: str) -> None:
+        if not self._reads_logs:
+            return
         listener = self.on_output if self.on_output and self.phase in ("start", "run") else self._listener
-        listener({"event": "warning", "phase": self.phase, "message": self._clean(message)})
+        listener({"event": "warning", "phase": self.phase, "message": self.clean(message)})
 
     def note(self, message: str) -> None:
         if self._logs:
-            self._logs.write(self.server, "boxd", [self._clean(message)])
+            self._logs.write(self.server, "boxd", [self.clean(message)])
 
     def record(self, source: str, lines: Sequence[str]) -> list[str]:
         on_output = self.on_output if self.phase in ("start", "run") else None
-        cleaned = list(map(self._clean, lines if on_output else lines[-_MAX_LINES_AT_ONCE:]))
+        cleaned = list(map(self.clean, lines if on_output else lines[-_MAX_LINES_AT_ONCE:]))
         kept = [line for line in cleaned[-_MAX_LINES_AT_ONCE:] if line.strip()]
         if (left_out := len(lines) - _MAX_LINES_AT_ONCE) > 0:
             kept.insert(0, f"[{left_out} lines of a burst are left out]")
@@ -93,11 +116,17 @@ class Journal:
 
     def failure(self, error: Exception) -> BoxdError:
         """The error to show, with the end of the log. A job's error reaches many, so this is a copy."""
-        if not isinstance(error, BoxdError):
-            logger.error("Unexpected failure for %s", self.server, exc_info=error)
-            error = InternalError(error, self.phase)
+        cause, error = error, explained(error, self.phase)
+        if isinstance(error, InternalError):
+            trace = "\n".join(map(self.clean, "".join(traceback.format_exception(cause)).splitlines()))
+            logger.error("Unexpected failure for %s\n%s", self.server, trace)
         shown = type(error).__new__(type(error))
-        lines = [*self._tail, *map(self._clean, error.log.splitlines()[-_TAIL_LINES:])]
-        BoxdError.__init__(shown, self._clean(error.message), error.hint, phase=error.phase, log="\n".join(lines))
+        lines = [*self._tail, *map(self.clean, error.log.splitlines()[-_TAIL_LINES:])]
+        hint = self._clean_hint(error.hint)
+        if not self._reads_logs:
+            lines, hint = [], hint + f" An admin can run `boxd logs {shlex.quote(self.server)}`." * bool(lines)
+        elif self._first_refusal and isinstance(error, ProcessExitedError | StartupTimeoutError):
+            hint = f"{self._first_refusal} {hint}"
+        BoxdError.__init__(shown, self.clean(error.message), hint, phase=error.phase, log="\n".join(lines))
         self.note(shown.message)
         return shown

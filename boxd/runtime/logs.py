@@ -1,16 +1,19 @@
 """Each server's log: bounded on disk, free of `env` values, and safe to print on a terminal."""
 
 import asyncio
-import contextlib
+import base64
 import hashlib
 import json
 import logging
 import re
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from urllib.parse import quote, quote_plus
+
+from boxd.runtime.rolling import Entry, RollingFile
+from boxd.spec.config import MEGABYTE, Config
 
 logger = logging.getLogger("boxd")
 
@@ -24,31 +27,43 @@ _FOLLOWER_BACKLOG = 1000
 UNSAVED_PREFIX = "unsaved-"
 _UNPRINTABLE = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
-Entry = dict[str, Any]
-
 
 class Cleaner:
     """Makes a line of a program's output fit to keep."""
 
-    def __init__(self, secrets: Iterable[str] = ()) -> None:
-        forms = {
-            form
-            for secret in secrets
-            for form in (*secret.splitlines(), json.dumps(secret)[1:-1], repr(secret)[1:-1])
-            if len(form) >= MIN_MASKED_CHARS
-        }
-        self._secrets = sorted(forms, key=len, reverse=True)
+    def __init__(self, values: Iterable[str] = (), secrets: Iterable[str] = ()) -> None:
+        """`values` are masked if they are long enough, and `secrets` whatever their length."""
+        secrets = set(secrets)
+        forms = {form for value in {*values, *secrets} for form in _forms(value) if len(form) >= MIN_MASKED_CHARS}
+        self._masked = sorted(forms | secrets, key=len, reverse=True)
 
     def __call__(self, line: str) -> str:
-        for secret in self._secrets:
-            line = line.replace(secret, "***")
-        cut = line[:MAX_LINE_CHARS] + " [cut]" if len(line) > MAX_LINE_CHARS else line
-        return _UNPRINTABLE.sub("", cut)
+        # Both before and after, since a secret may hold a control character, or be printed with colours inside it.
+        line = self._mask(line)
+        printable, dropped = _UNPRINTABLE.subn("", line)
+        line = self._mask(printable) if dropped else printable
+        return line[:MAX_LINE_CHARS] + " [cut]" if len(line) > MAX_LINE_CHARS else line
+
+    def _mask(self, line: str) -> str:
+        for form in self._masked:
+            line = line.replace(form, "***")
+        return line
+
+
+def _forms(value: str) -> list[str]:
+    """How programs print a value: as it is, in JSON, in a traceback, in a URL, as a host name, and in base64."""
+    data = value.encode(errors="replace")
+    quoted = json.dumps(value)[1:-1], json.dumps(value, ensure_ascii=False)[1:-1], repr(value)[1:-1]
+    in_urls = quote(data), quote(data, safe=""), quote_plus(data)
+    encoded = base64.b64encode(data).decode().rstrip("=") if len(value) >= MIN_MASKED_CHARS else ""
+    return [*value.splitlines(), *quoted, *in_urls, value.lower(), encoded]
 
 
 class Logs:
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, config: Callable[[], Config]) -> None:
         self._directory = directory
+        self._config = config
+        self._failing = False
         self._followers: defaultdict[str, set[asyncio.Queue[Entry | None]]] = defaultdict(set)
         directory.mkdir(exist_ok=True)
         for file in directory.glob(f"{UNSAVED_PREFIX}*"):
@@ -57,26 +72,20 @@ class Logs:
     def write(self, server: str, source: str, lines: Sequence[str]) -> None:
         now = round(time.time(), 3)
         entries = [{"time": now, "source": source, "text": line} for line in lines]
-        older, newer = self._files(server)
         try:
-            with newer.open("a") as file:
-                file.writelines(json.dumps(entry) + "\n" for entry in entries)
-                full = file.tell() > MAX_FILE_BYTES
-            if full:
-                newer.replace(older)
+            if self._file(server).append(entries):
+                self._make_room()
+            self._failing = False
         except OSError as error:  # A server keeps running on a full disk.
-            logger.warning("Cannot write the log of %s: %s", server, error.strerror)
+            if not self._failing:
+                logger.warning("Cannot write the log of %s: %s", server, error.strerror)
+            self._failing = True
         for follower in self._followers.get(server, ()):
             for entry in entries[: _FOLLOWER_BACKLOG - follower.qsize()]:
                 follower.put_nowait(entry)
 
     def tail(self, server: str, count: int) -> list[Entry]:
-        lines = [line for file in self._files(server) if file.exists() for line in file.read_bytes().splitlines()]
-        entries = []
-        for line in lines[max(len(lines) - count, 0) :]:
-            with contextlib.suppress(ValueError):  # A line that a crash cut short.
-                entries.append(json.loads(line))
-        return entries
+        return self._file(server).tail(count)
 
     async def follow(self, server: str, count: int) -> AsyncGenerator[Entry]:
         follower: asyncio.Queue[Entry | None] = asyncio.Queue()
@@ -97,17 +106,25 @@ class Logs:
                 follower.put_nowait(None)
 
     def remove(self, server: str) -> None:
-        for file in self._files(server):
+        for file in self._file(server).files:
             file.unlink(missing_ok=True)
 
     def exists(self, server: str) -> bool:
-        return any(file.exists() for file in self._files(server))
+        return any(file.exists() for file in self._file(server).files)
 
-    def _files(self, server: str) -> tuple[Path, Path]:
+    def _make_room(self) -> None:
+        """Drop the files that were written to longest ago, until the rest are within the bound on all logs."""
+        found = sorted(((file.stat(), file) for file in self._directory.iterdir()), key=lambda each: -each[0].st_mtime)
+        room = self._config().limits.max_logs_mb * MEGABYTE
+        for facts, file in found:
+            if (room := room - facts.st_blocks * 512) < 0:
+                file.unlink()
+
+    def _file(self, server: str) -> RollingFile:
         stem = self._directory / (
             server if re.fullmatch(f"{UNSAVED_PREFIX}[0-9a-f]{{12}}", server) else file_name(server)
         )
-        return stem.with_suffix(".1"), stem.with_suffix(".log")
+        return RollingFile(stem, MAX_FILE_BYTES)
 
 
 def file_name(server: str) -> str:

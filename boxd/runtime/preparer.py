@@ -10,13 +10,16 @@ from boxd.errors import ImageUnavailableError
 from boxd.install.environments import Environments
 from boxd.install.staging import Stages
 from boxd.policy.plan import Plan
+from boxd.runtime.cache import Cache
 from boxd.runtime.dependencies import Dependencies
 from boxd.runtime.jobs import Jobs
 from boxd.runtime.journal import Journal
 from boxd.runtime.launch import make_launch
 from boxd.runtime.logs import file_name
+from boxd.runtime.monitor import Monitor
 from boxd.runtime.sessions import Sessions
 from boxd.sandbox import Backend, Image, Launch, Report, Session, files
+from boxd.sandbox.gate import Refusal
 from boxd.spec.config import Config
 from boxd.store import Store
 from boxd.tasks import Tasks, in_thread
@@ -34,7 +37,9 @@ class Prepared:
 
 
 class Preparer:
-    def __init__(self, state: Path, store: Store, backend: Backend, config: Callable[[], Config]) -> None:
+    def __init__(
+        self, state: Path, store: Store, backend: Backend, config: Callable[[], Config], monitor: Monitor
+    ) -> None:
         self._backend = backend
         self._config = config
         self._tasks = Tasks()
@@ -42,7 +47,9 @@ class Preparer:
         self._stages = Stages(state / "stages")
         self._homes = state / "homes"
         self._homes.mkdir(exist_ok=True)
-        self.dependencies = Dependencies(Environments(state, backend), store, config, self._tasks)
+        environments = Environments(state, backend)
+        self.dependencies = Dependencies(environments, store, config, self._tasks, monitor)
+        self._cache = Cache(environments, self._stages, self.dependencies, store, config)
         self.sessions = Sessions(backend, config)
 
     @property
@@ -51,7 +58,7 @@ class Preparer:
 
     @contextlib.asynccontextmanager
     async def prepared(
-        self, plan: Plan, journal: Journal, *, saved: bool, trial: bool = False
+        self, plan: Plan, journal: Journal, on_refusal: Callable[[Refusal], None], *, trial: bool = False
     ) -> AsyncIterator[Prepared]:
         """Room in a session that has the server's files, kept until the block ends."""
         for warning in plan.warnings:
@@ -59,7 +66,7 @@ class Preparer:
         image = await self._image(plan, journal)
         journal.start_clock(plan.startup_timeout_sec)
         async with contextlib.AsyncExitStack() as kept:
-            with self.dependencies.hold():
+            with self.dependencies.hold(), self._cache.in_use():
                 async with journal.in_time():
                     stage = None
                     if plan.project and not plan.project.live:
@@ -69,16 +76,16 @@ class Preparer:
 
                     journal.enter("install")
                     if trial:
-                        environment, adopt = await self.dependencies.renew(plan, image, journal, saved=saved)
+                        environment, adopt = await self.dependencies.renew(plan, image, journal)
                     else:
-                        environment, adopt = await self.dependencies.choose(plan, image, journal, saved=saved), None
+                        environment, adopt = await self.dependencies.choose(plan, image, journal), None
 
                     journal.enter("session")
-                    home = self._home(plan.name, saved=saved) if plan.persist else None
+                    home = self._home(plan.name, saved=journal.saved) if plan.persist else None
                     if home:
                         home.mkdir(mode=0o700, exist_ok=True)
                     launch = make_launch(plan, image, environment, stage, home)
-                    lease = self.sessions.lease(plan.session, image, launch.trees)
+                    lease = self.sessions.lease(plan.session, image, launch.trees, on_refusal)
                     session_id, session = await kept.enter_async_context(lease)
                     async with stage.lock if stage else contextlib.nullcontext():
                         await session.place(launch.trees)
@@ -112,6 +119,7 @@ class Preparer:
     async def close(self) -> None:
         await self._tasks.close()
         await self.sessions.close()
+        await self._cache.close()
 
     def _home(self, name: str, *, saved: bool) -> Path:
         # A label that happens to be a saved server's name must not open that server's data.

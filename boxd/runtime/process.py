@@ -6,13 +6,15 @@ import secrets
 import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import Literal
 
 from boxd import sandbox
-from boxd.errors import BoxdError, ShuttingDownError, StoppedError
+from boxd.errors import BoxdError, SessionFailedError, ShuttingDownError, StoppedError
 from boxd.policy.plan import Plan
 from boxd.runtime.advice import explain_exit, explain_refused_write
 from boxd.runtime.journal import Journal
+from boxd.runtime.monitor import ProcessWatch
 from boxd.runtime.preparer import Prepared
 from boxd.sandbox.lines import OutputLines
 from boxd.spec.server import ServerSpec
@@ -22,22 +24,28 @@ from boxd.tasks import Tasks, to_the_end
 GRACE_SEC = 2.0
 _READ_BYTES = 16 * 1024
 
-Preparation = Callable[[], AbstractAsyncContextManager[tuple[Plan, Prepared]]]
+# It tells the plan as soon as there is one.
+Preparation = Callable[[Callable[[Plan], None]], AbstractAsyncContextManager[Prepared]]
 
 
 class Process:
     """The runtime owns it. Whoever asked for it must call `release`."""
 
-    def __init__(self, server: str, spec: ServerSpec, journal: Journal, prepare: Preparation, tasks: Tasks) -> None:
+    def __init__(
+        self, server: str, spec: ServerSpec, journal: Journal, prepare: Preparation, watch: ProcessWatch, tasks: Tasks
+    ) -> None:
         self.id = secrets.token_hex(4)
         self.server = server
         self.spec = spec
         self.journal = journal
+        self.watch = watch
+        # Set when it should finish the calls that it has, and take no more.
+        self.draining = asyncio.Event()
         self.created_at = time.time()
         self.state: Literal["preparing", "starting", "running", "stopping"] = "preparing"
         self.prepared: Prepared | None = None
         self.exit_status: int | None = None
-        self._plan: Plan | None = None
+        self.plan: Plan | None = None
         self._warned = False
         self._handle: sandbox.Process | None = None
         self._reason: BoxdError | None = None
@@ -57,9 +65,11 @@ class Process:
     async def ended(self) -> BoxdError:
         """Wait until it is gone, and tell why."""
         await asyncio.wait([self.task])
-        if self.task.cancelled():
-            return self._reason or ShuttingDownError()
-        return self.task.result()
+        return self.outcome()
+
+    def outcome(self) -> BoxdError:
+        """Why it is gone, once it is."""
+        return self._reason or ShuttingDownError() if self.task.cancelled() else self.task.result()
 
     async def read(self) -> bytes:
         """Empty at the end of its stdout."""
@@ -102,7 +112,7 @@ class Process:
 
     def overhear(self, text: str) -> None:
         """Warn, once, if what the server said tells of a write that the sandbox refused."""
-        if self._plan and not self._warned and (advice := explain_refused_write(text, self._plan)):
+        if self.plan and not self._warned and (advice := explain_refused_write(text, self.plan)):
             self._warned = True
             self.journal.warn(advice)
 
@@ -132,17 +142,30 @@ class Process:
 
     async def _live(self, prepare: Preparation) -> BoxdError:
         try:
-            async with prepare() as (plan, self.prepared):
-                self._plan = plan
-                self.journal.enter("start", "Starting the server")
-                async with self.journal.in_time():
-                    self._handle = await self.prepared.session.start(self.prepared.launch)
-                ending = await self._supervise(self._handle)
-                self.exit_status = ending.status
-            error: Exception = self._reason or explain_exit(ending, plan, self.prepared, self.journal)
+            error: Exception = await self._run(prepare, may_retry=True)
         except Exception as failure:
             error = failure
         return self.journal.failure(error)
+
+    async def _run(self, prepare: Preparation, *, may_retry: bool) -> BoxdError:
+        reason = None
+        async with prepare(partial(setattr, self, "plan")) as self.prepared:
+            assert self.plan
+            session = self.prepared.session
+            self.journal.enter("start", "Starting the server")
+            try:
+                async with self.journal.in_time():
+                    self._handle = await session.start(self.prepared.launch)
+            except SessionFailedError:
+                # A shared session can go away just as it is chosen. The server has not run, so nothing is repeated.
+                if not may_retry or self.plan.session.private or session.accepting:
+                    raise
+            else:
+                self.watch.started(self.id, self.prepared.session_id)
+                ending = await self._supervise(self._handle)
+                self.exit_status = ending.status
+                reason = self._reason or explain_exit(ending, self.plan, self.prepared, self.journal)
+        return reason or await self._run(prepare, may_retry=False)
 
     async def _supervise(self, handle: sandbox.Process) -> sandbox.Exit:
         self.state = "starting"
@@ -169,6 +192,7 @@ class Process:
     def _over(self, _: object) -> None:
         self.state = "stopping"
         self._settled.set()
+        self.watch.ended(self.id, self.outcome())
         if self._clock:
             self._clock.cancel()
         if self._released and self._handle:

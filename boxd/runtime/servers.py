@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from boxd.errors import CapacityError, ConflictError, InvalidSpecError, NotFoundError
 from boxd.policy.plan import Plan
@@ -56,9 +56,13 @@ class Servers:
             )
         return spec
 
-    async def plan(self, name: str, spec: ServerSpec) -> Plan:
-        abilities = self._choice.backend.abilities
-        return await in_thread(make_plan, name, spec, self._config(), self._choice.own_files, abilities)
+    async def plan(self, name: str, spec: ServerSpec, secrets: Mapping[str, str] | None = None) -> Plan:
+        """Under the policy that is in force when this returns."""
+        while True:
+            config, abilities = self._config(), self._choice.backend.abilities
+            plan = await in_thread(make_plan, name, spec, config, self._choice.own_files, abilities, secrets)
+            if config is self._config():
+                return plan
 
     async def save(self, name: str, data: object, *, patch: bool, only_new: bool) -> tuple[ServerSpec | None, Plan]:
         """Check a spec, or a merge patch of one, and store it. Gives what was stored before, and the new plan."""

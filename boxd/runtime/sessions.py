@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -11,6 +12,7 @@ from dataclasses import dataclass, field
 from boxd.errors import BoxdError, CapacityError
 from boxd.policy.plan import SessionPlan
 from boxd.sandbox import Backend, Image, Session, Tree
+from boxd.sandbox.gate import Gate, Refusal
 from boxd.spec.config import Config
 from boxd.tasks import Tasks, to_the_end
 
@@ -24,10 +26,16 @@ class Slot:
     plan: SessionPlan
     image: Image
     opening: asyncio.Task[Session]
+    gate: Gate | None
+    # One for each lease. They hear of what the gate refuses.
+    listeners: list[Callable[[Refusal], None]]
     id: str = field(default_factory=lambda: secrets.token_hex(4))
     created_at: float = field(default_factory=time.time)
-    leases: int = 0
     idle_timer: asyncio.TimerHandle | None = None
+
+    @property
+    def leases(self) -> int:
+        return len(self.listeners)
 
     @property
     def session(self) -> Session | None:
@@ -47,21 +55,29 @@ class Sessions:
         self.slots: list[Slot] = []
 
     @asynccontextmanager
-    async def lease(self, plan: SessionPlan, image: Image, trees: Sequence[Tree]) -> AsyncIterator[tuple[str, Session]]:
+    async def lease(
+        self, plan: SessionPlan, image: Image, trees: Sequence[Tree], on_refusal: Callable[[Refusal], None]
+    ) -> AsyncIterator[tuple[str, Session]]:
         """Room for one process, and the id of the session that has it."""
+        self.close_lost()
         slot = self._find(plan, image) or self._open(plan, image, trees)
-        slot.leases += 1
+        slot.listeners.append(on_refusal)
         if slot.idle_timer:
             slot.idle_timer.cancel()
         try:
             yield slot.id, await asyncio.shield(slot.opening)
         finally:
-            slot.leases -= 1
+            slot.listeners.remove(on_refusal)
             if not slot.leases and slot.reusable:
                 idle_sec = self._config().limits.session_idle_sec
                 slot.idle_timer = asyncio.get_running_loop().call_later(idle_sec, self._retire, slot)
             elif not slot.leases:
                 await to_the_end(self._retire(slot))
+
+    def close_lost(self) -> None:
+        """Those that went away while they were idle, as when the engine was restarted."""
+        for slot in [slot for slot in self.slots if not slot.leases and not slot.reusable]:
+            self._retire(slot)
 
     async def close_idle(self) -> int:
         idle = [self._retire(slot) for slot in list(self.slots) if not slot.leases]
@@ -87,7 +103,15 @@ class Sessions:
                     f"All {limit} sessions are in use.", "Close a client, or raise limits.max_sessions in boxd.toml."
                 )
             self._retire(idle)
-        self.slots.append(Slot(plan, image, self._tasks.spawn(self._backend.open(plan, image, trees))))
+        listeners: list[Callable[[Refusal], None]] = []
+
+        def report(refusal: Refusal) -> None:
+            for listener in listeners:
+                listener(refusal)
+
+        gate = None if plan.hosts is None else Gate(plan.hosts, self._config().gate, os.environ, report)
+        opening = self._tasks.spawn(self._backend.open(plan, image, trees, gate))
+        self.slots.append(Slot(plan, image, opening, gate, listeners))
         return self.slots[-1]
 
     def _retire(self, slot: Slot) -> asyncio.Task[None]:
@@ -104,3 +128,6 @@ class Sessions:
                 await to_the_end(slot.session.close())
         except BoxdError as error:
             logger.warning("Closing session %s: %s", slot.id, error.message)
+        finally:
+            if slot.gate:
+                slot.gate.close()

@@ -15,6 +15,7 @@ _SAMPLE_SEC = 0.25
 
 
 async def list_sessions(runtime: Runtime) -> list[dict[str, Any]]:
+    runtime.preparer.sessions.close_lost()
     opened = [(slot, slot.session) for slot in runtime.preparer.sessions.slots if slot.session]
     return await asyncio.gather(*(_session(slot, session, runtime.processes) for slot, session in opened))
 
@@ -25,7 +26,7 @@ async def _session(slot: Slot, session: Session, processes: list[Process]) -> di
     return {
         "id": slot.id,
         "image": slot.image.name,
-        "network": "on" if slot.plan.network else "off",
+        "network": slot.plan.network_setting,
         "private": slot.plan.private,
         "session_group": slot.plan.group,
         "limits": asdict(slot.plan.limits),

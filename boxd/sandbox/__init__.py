@@ -4,9 +4,12 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from boxd.policy.plan import Abilities, Plan, SessionPlan
+
+if TYPE_CHECKING:
+    from boxd.sandbox.gate import Gate
 
 # Where trees appear in a sandbox, unless they must stand elsewhere.
 TREES = "/boxd"
@@ -123,8 +126,11 @@ class Backend(Protocol):
 
     async def build_image(self, base: str | None, report: Report, *, fresh: bool = False) -> Image: ...
 
-    async def open(self, plan: SessionPlan, image: Image, trees: Sequence[Tree]) -> Session:
-        """Open a session. Trees that are writable or outside TREES must be named here, and need a private plan."""
+    async def open(self, plan: SessionPlan, image: Image, trees: Sequence[Tree], gate: "Gate | None") -> Session:
+        """Open a session. Trees that are writable or outside TREES must be named here, and need a private plan.
+
+        A plan with hosts comes with its gate, which the caller closes after the session.
+        """
 
     async def collect(self) -> None:
         """Give up the files that are kept for later sessions."""

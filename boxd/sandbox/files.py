@@ -1,9 +1,10 @@
 """Operations on the daemon's own trees. These hold untrusted links, so nothing here follows one."""
 
+import contextlib
 import os
 import stat
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from boxd.errors import InstallFailedError
@@ -79,6 +80,24 @@ def hand_over(directory: Path, uid: int, gid: int) -> None:
         for name in folders + files:
             os.chown(name, uid, gid, dir_fd=parent, follow_symlinks=False)
     os.chown(directory, uid, gid)
+
+
+def sync(path: str | Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def short_path(path: Path) -> Iterator[str]:
+    """The same path by way of its directory's descriptor, because a socket's own is limited to 107 bytes."""
+    directory = os.open(path.parent, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{directory}/{path.name}"
+    finally:
+        os.close(directory)
 
 
 def _entries(directory: str | Path) -> list[os.DirEntry[str]]:

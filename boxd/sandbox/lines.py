@@ -35,3 +35,10 @@ async def report_lines(output: AsyncIterable[bytes], report: Report) -> None:
         await asyncio.sleep(0)  # A flood must not keep the servers' traffic waiting.
     for line in lines.finish():
         report(line)
+
+
+async def last_words(output: AsyncIterable[bytes]) -> str:
+    text = b""
+    async for chunk in output:
+        text = (text + chunk)[-2000:]
+    return text.decode(errors="replace").strip()

@@ -30,12 +30,19 @@ def _address(address: str) -> str:
 class DaemonLimits(Model):
     max_sessions: PositiveInt = 64
     max_processes: PositiveInt = 256
+    max_connections: PositiveInt = 1024
     max_message_mb: PositiveInt = 64
+    max_body_mb: PositiveInt = 1
     max_project_mb: PositiveInt = 512
+    max_cache_mb: PositiveInt = 10240
+    max_logs_mb: PositiveInt = 256
+    max_audit_mb: PositiveInt = 30
     session_idle_sec: Seconds = 300
     daemon_idle_sec: Seconds = 600
     client_timeout_sec: Seconds = 60
     image_timeout_sec: Seconds = 1800
+    shutdown_timeout_sec: Seconds = 30
+    healthy_after_sec: Seconds = 60
 
 
 class InstallConfig(Model):
@@ -46,9 +53,21 @@ class InstallConfig(Model):
     pids_limit: Pids = 1024
 
 
+class GateConfig(Model):
+    max_connections: PositiveInt = 256
+    proxy_resolves: bool = False
+
+
+class TlsConfig(Model):
+    cert_file: AbsolutePath
+    key_file: AbsolutePath
+
+
 class Config(Model):
     backend: Literal["auto", "docker", "bubblewrap"] = "auto"
     listen: Annotated[str, AfterValidator(_address)] | None = None
+    tls: TlsConfig | None = None
+    log_format: Literal["text", "json"] = "text"
     allowed_hosts: list[Text] = []
     socket_group: Text | None = None
     allowed_mount_roots: list[AbsolutePath] = []
@@ -58,6 +77,7 @@ class Config(Model):
     base_image: Image | None = None
     limits: DaemonLimits = DaemonLimits()
     install: InstallConfig = InstallConfig()
+    gate: GateConfig = GateConfig()
     profiles: dict[str, Profile] = Field(default={}, validate_default=True)
 
     @field_validator("profiles", mode="before")
@@ -71,6 +91,12 @@ class Config(Model):
             for name in names or ():
                 if name not in self.profiles:
                     raise ValueError(f"{key}: there is no profile {name!r}; choose from {', '.join(self.profiles)}")
+        return self
+
+    @model_validator(mode="after")
+    def _tls_has_an_address(self) -> "Config":
+        if self.tls and not self.listen:
+            raise ValueError("tls: it is for the TCP address, so set listen too")
         return self
 
 

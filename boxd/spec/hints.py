@@ -17,7 +17,7 @@ class DataFile(Model):
 class Hint(Model):
     names: list[str] = []
     writes: bool = False
-    network: bool = False
+    hosts: list[str] = []
     git_identity: bool = False
     data: DataFile | None = None
     note: str | None = None

@@ -2,12 +2,16 @@
 
 import hashlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import platformdirs
 
 from boxd.spec.config import Config, read_config
+
+
+def _credentials() -> Path | None:
+    return Path(named) if os.path.isdir(named := os.environ.get("CREDENTIALS_DIRECTORY", "")) else None
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,8 @@ class Home:
     socket: Path
     state: Path
     config_required: bool = False
+    # Where systemd has put the unit's credentials.
+    credentials: Path | None = field(default_factory=_credentials)
 
     @classmethod
     def find(cls, config: Path | None = None) -> "Home":
@@ -26,6 +32,12 @@ class Home:
         file = config.absolute() if config else config_folder / "boxd.toml"
         return cls(file, base / "boxd.sock", base.resolve() / "state", config_required=config is not None)
 
+    @classmethod
+    def system(cls, config: Path | None = None) -> "Home":
+        """That of the system's service."""
+        file = config.absolute() if config else Path("/etc/boxd/boxd.toml")
+        return cls(file, Path("/run/boxd/boxd.sock"), Path("/var/lib/boxd").resolve() / "state", config_required=True)
+
     @property
     def id(self) -> str:
         """Labels this daemon's containers, so that it never touches another's."""
@@ -34,7 +46,7 @@ class Home:
     @property
     def own_files(self) -> list[Path]:
         """What no server may be given."""
-        return [self.config, self.socket, self.state]
+        return [self.config, self.socket, self.state, *filter(None, [self.credentials])]
 
     def load_config(self) -> Config:
         return read_config(self.config, required=self.config_required)

@@ -9,7 +9,9 @@ from pydantic import Field, ValidationError, model_validator
 from boxd.shipped import shipped
 from boxd.spec.model import Model, describe
 from boxd.spec.raw import merge_patch
-from boxd.spec.server import BoxOptions, Cpus, Megabytes, Pids, Seconds
+from boxd.spec.server import BoxOptions, Cpus, Hosts, Megabytes, Pids, Seconds
+
+NETWORKS = ("network", "install_network")
 
 
 class Ceilings(Model):
@@ -17,6 +19,15 @@ class Ceilings(Model):
     memory_mb: Megabytes
     pids_limit: Pids
     startup_timeout_sec: Seconds
+    # The hosts that a spec may ask for. With these set, it cannot ask for "on".
+    network: Hosts | None = None
+    install_network: Hosts | None = None
+
+    def numbers(self) -> dict[str, float]:
+        return self.model_dump(exclude=set(NETWORKS))
+
+    def hosts(self) -> dict[str, list[str]]:
+        return self.model_dump(include=set(NETWORKS), exclude_none=True)
 
 
 class Profile(Model):
@@ -33,7 +44,12 @@ class Profile(Model):
                 raise ValueError(f"locked: {key!r} is not a box option that can be locked")
         if self.defaults.profile:
             raise ValueError("defaults.profile: a profile cannot name another; set default_profile")
-        for key, ceiling in self.ceilings:
+        for key in self.ceilings.hosts():
+            if getattr(self.defaults, key) == "on":
+                raise ValueError(
+                    f'defaults.{key} is "on", and ceilings.{key} bounds its hosts; make the default a list'
+                )
+        for key, ceiling in self.ceilings.numbers().items():
             if getattr(self.defaults, key) > ceiling:
                 raise ValueError(f"defaults.{key} is above ceilings.{key}; set a default of at most {ceiling:g}")
         return self
@@ -52,11 +68,12 @@ def complete_profiles(own: dict[str, Any]) -> dict[str, Profile]:
 
 def _no_looser(file: dict[str, Any], default: Profile) -> dict[str, Any]:
     """Any spec can name a shipped profile, so none may be a way around the locks and ceilings of `default`."""
-    locked, limits = file.get("locked", []), dict(default.ceilings)
+    locked, limits = file.get("locked", []), default.ceilings.numbers()
     # A shipped profile locks a field only to its most closed value.
     defaults = {
         key: value for key, value in file.get("defaults", {}).items() if key in locked or key not in default.locked
     }
+    defaults |= {key: hosts for key, hosts in default.ceilings.hosts().items() if defaults.get(key) == "on"}
 
     def capped(table: dict[str, Any]) -> dict[str, Any]:
         return {key: min(value, limits[key]) if key in limits else value for key, value in table.items()}

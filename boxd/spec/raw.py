@@ -1,10 +1,16 @@
 """A spec as plain JSON, before it is checked. `boxd run` uses this, so it must not import pydantic."""
 
 import json
+import re
 import unicodedata
+from collections.abc import Mapping
 from typing import Any
 
-from boxd.errors import InvalidSpecError
+from boxd.errors import InvalidRequestError, InvalidSpecError
+
+SECRET_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}"
+# An escape, or the start of a reference, with its name if it is well formed.
+_REFERENCE = re.compile(rf"(?P<escape>\$\$\{{)|\$\{{secret:(?:(?P<name>{SECRET_NAME})\}})?")
 
 
 def read_json(content: bytes) -> object:
@@ -51,9 +57,31 @@ def escape(value: str) -> str:
     return value.replace("${", "$${")
 
 
-def unescape(value: str) -> str:
-    """What the server gets for a value of `args` or `env`."""
-    return value.replace("$${", "${")
+def unescape(value: str, secrets: Mapping[str, str] | None = None) -> str:
+    """What the server gets for a value of `args` or `env`. Without `secrets`, references stay as they are written."""
+    return _REFERENCE.sub(
+        lambda found: "${" if found["escape"] else (secrets or {}).get(found["name"], found[0]), value
+    )
+
+
+def secret_references(value: str) -> list[str | None]:
+    """The name in each ${secret:NAME}, or None for one that is not well formed."""
+    return [found["name"] for found in _REFERENCE.finditer(value) if not found["escape"]]
+
+
+def secret_from_file(content: bytes, max_bytes: int) -> str:
+    """An editor or `echo` adds a last line break, which is no part of the secret."""
+    try:
+        value = re.sub(r"\r?\n\Z", "", content.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        value = "\0"
+    if len(content) > max_bytes + 5:
+        raise InvalidRequestError(f"The secret is longer than {max_bytes} bytes.", "Give the server a file instead.")
+    if "\0" in value:
+        raise InvalidRequestError("The secret is not UTF-8 text.", "Save it as UTF-8, or encode it, as with base64.")
+    if not value:
+        raise InvalidRequestError("The secret is empty.", "Give its value.")
+    return value
 
 
 def split_mount(text: str) -> tuple[str, str]:

@@ -10,8 +10,9 @@ from packaging.requirements import InvalidRequirement, Requirement
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator, model_validator
 
 from boxd.errors import InvalidSpecError
+from boxd.spec.hosts import MAX_HOSTS, parse_rule
 from boxd.spec.model import AbsolutePath, Model, Text, describe
-from boxd.spec.raw import split_mount, unwrap
+from boxd.spec.raw import secret_references, split_mount, unwrap
 
 # Stands for each `env` value in replies. Written back, it keeps the stored value.
 HIDDEN = "<hidden>"
@@ -23,9 +24,11 @@ def _scalar_as_text(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, bool | int | float) else value
 
 
-def _no_secret_reference(text: str) -> str:
-    if re.search(r"(?<!\$)\$\{secret:", text):
-        raise ValueError("this version has no stored secrets; put the value in `env`, or write $${ for a literal ${")
+def _whole_references(text: str) -> str:
+    if None in secret_references(text):
+        raise ValueError(
+            "write a secret as ${secret:NAME}, with ASCII letters, digits and '._-' in NAME; or $${ for a literal ${"
+        )
     return text
 
 
@@ -35,12 +38,21 @@ def _variable_name(name: str) -> str:
     return name
 
 
+def _hosts(value: Any) -> Any:
+    """Each entry once, in its usual spelling."""
+    if not isinstance(value, list) or not all(isinstance(entry, str) for entry in value):
+        raise ValueError("must be a list of hosts, like ['api.example.com']")
+    if len(value) > MAX_HOSTS:
+        raise ValueError(f"may list up to {MAX_HOSTS} hosts; a wildcard like '*.example.com' covers many")
+    return list(dict.fromkeys(str(parse_rule(entry)) for entry in value))
+
+
 def _network(value: Any) -> Any:
     if isinstance(value, bool):  # YAML reads a bare `on` or `off` as a boolean.
         return "on" if value else "off"
-    if isinstance(value, list) or value == "deny":
-        raise ValueError("this version has no host lists; use 'on' or 'off'")
-    return value
+    if not isinstance(value, list) and value not in ("on", "off", "deny"):
+        raise ValueError("must be 'on', 'off', 'deny' or a list of hosts, like ['api.example.com']")
+    return _hosts(value) if isinstance(value, list) else value
 
 
 def _image(name: str) -> str:
@@ -69,9 +81,10 @@ def _moment(text: str) -> str:
     raise ValueError(f"{text!r} is not a date like '2026-07-01' or a time like '2026-07-01T12:00:00Z'")
 
 
-Value = Annotated[Text, BeforeValidator(_scalar_as_text), AfterValidator(_no_secret_reference)]
+Value = Annotated[Text, BeforeValidator(_scalar_as_text), AfterValidator(_whole_references)]
 VariableName = Annotated[str, AfterValidator(_variable_name)]
-Network = Annotated[Literal["on", "off"], BeforeValidator(_network)]
+Hosts = Annotated[list[str], BeforeValidator(_hosts)]
+Network = Annotated[Literal["on", "off", "deny"] | list[str], BeforeValidator(_network)]
 Image = Annotated[str, AfterValidator(_image)]
 Mode = Literal["ro", "rw"]
 Seconds = Annotated[float, Field(gt=0, le=86400)]
@@ -159,6 +172,14 @@ class ServerSpec(Model):
             return None
         denied, only = set(self.disabled_tools or ()), None if self.enabled_tools is None else set(self.enabled_tools)
         return lambda name: name not in denied and (only is None or name in only)
+
+    def secret_names(self) -> set[str]:
+        return {name for value in (*self.args, *self.env.values()) for name in secret_references(value) if name}
+
+    def differences(self, other: "ServerSpec") -> list[str]:
+        """The keys whose values differ."""
+        ours, theirs = (dict(spec) | {f"box.{key}": value for key, value in spec.box} for spec in (self, other))
+        return [key for key in ours if key != "box" and ours[key] != theirs[key]]
 
     def stored(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_none=True)

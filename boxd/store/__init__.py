@@ -1,14 +1,18 @@
-"""What must outlive the daemon, in SQLite: servers, tokens, and which environment each server uses."""
+"""What must outlive the daemon, in SQLite: servers, tokens, secrets, and which environment each server uses."""
 
+import contextlib
 import hashlib
 import json
 import secrets
+import shutil
 import sqlite3
 import time
+from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 from pathlib import Path
+from typing import Literal
 
-from boxd.errors import ConflictError, InvalidConfigError, NotFoundError
+from boxd.errors import ConflictError, DiskFullError, InvalidConfigError, NotFoundError
 from boxd.spec.server import ServerSpec
 from boxd.store.schema import migrate
 
@@ -16,12 +20,15 @@ from boxd.store.schema import migrate
 UNSAVED = ""
 # Stands for it where an install has finished and whoever asked for it may have left.
 UNCLAIMED = "*"
+_LEAST_FREE_BYTES = 64 * 1024
+
+Scope = Literal["admin", "use", "metrics"]
 
 
 @dataclass(frozen=True)
 class Token:
     name: str
-    admin: bool
+    scope: Scope
     created_at: float
 
 
@@ -42,13 +49,17 @@ class Store:
     """Each method is one transaction, and is on disk when it returns."""
 
     def __init__(self, path: Path) -> None:
+        self._path = path
         path.touch(mode=0o600)
         self._db = sqlite3.connect(path)
         try:
             migrate(self._db, path)
             self._db.execute("PRAGMA journal_mode = WAL")
             self._db.execute("PRAGMA synchronous = FULL")
+            self._db.execute("PRAGMA secure_delete = ON")
+            self._db.execute("SELECT count(*) FROM servers")  # It takes the space that reading needs.
         except sqlite3.DatabaseError as error:
+            self._check_for_space(error)
             raise InvalidConfigError(
                 f"Cannot open {path}: {error}.", "Restore it from a backup, or move it away to start empty."
             ) from None
@@ -65,19 +76,19 @@ class Store:
         return ServerSpec.model_validate_json(row[0]) if row else None
 
     def put_server(self, name: str, spec: ServerSpec) -> None:
-        with self._db:
+        with self._transaction():
             self._db.execute("REPLACE INTO servers VALUES (?, ?)", (name, json.dumps(spec.stored())))
 
     def remove_server(self, name: str) -> None:
-        with self._db:
+        with self._transaction():
             self._db.execute("DELETE FROM servers WHERE name = ?", (name,))
             self._db.execute("DELETE FROM bindings WHERE server = ?", (name,))
 
-    def create_token(self, name: str, *, admin: bool) -> str:
+    def create_token(self, name: str, scope: Scope) -> str:
         secret = f"boxd_{secrets.token_urlsafe(32)}"
         try:
-            with self._db:
-                self._db.execute("INSERT INTO tokens VALUES (?, ?, ?, ?)", (name, _hash(secret), admin, time.time()))
+            with self._transaction():
+                self._db.execute("INSERT INTO tokens VALUES (?, ?, ?, ?)", (name, _hash(secret), scope, time.time()))
         except sqlite3.IntegrityError:
             raise ConflictError(
                 f"There is already a token named {name!r}.", f"Choose another name, or run `boxd token rm {name}`."
@@ -85,17 +96,35 @@ class Store:
         return secret
 
     def tokens(self) -> list[Token]:
-        rows = self._db.execute("SELECT name, admin, created_at FROM tokens ORDER BY name")
-        return [Token(name, bool(admin), created_at) for name, admin, created_at in rows]
+        rows = self._db.execute("SELECT name, scope, created_at FROM tokens ORDER BY name")
+        return [Token(*row) for row in rows]
 
     def token(self, secret: str) -> Token | None:
-        row = self._db.execute("SELECT name, admin, created_at FROM tokens WHERE hash = ?", (_hash(secret),)).fetchone()
-        return Token(row[0], bool(row[1]), row[2]) if row else None
+        row = self._db.execute("SELECT name, scope, created_at FROM tokens WHERE hash = ?", (_hash(secret),)).fetchone()
+        return Token(*row) if row else None
 
     def remove_token(self, name: str) -> None:
-        with self._db:
+        with self._transaction():
             if not self._db.execute("DELETE FROM tokens WHERE name = ?", (name,)).rowcount:
                 raise NotFoundError(f"There is no token named {name!r}.", "`boxd token ls` lists them.")
+
+    def secret(self, name: str) -> str | None:
+        row = self._db.execute("SELECT value FROM secrets WHERE name = ?", (name,)).fetchone()
+        return row[0] if row else None
+
+    def secret_times(self) -> dict[str, float]:
+        return dict(self._db.execute("SELECT name, updated_at FROM secrets"))
+
+    def put_secret(self, name: str, value: str) -> None:
+        with self._transaction():
+            self._db.execute("REPLACE INTO secrets VALUES (?, ?, ?)", (name, value, time.time()))
+        self._drop_old_pages()
+
+    def remove_secret(self, name: str) -> None:
+        with self._transaction():
+            if not self._db.execute("DELETE FROM secrets WHERE name = ?", (name,)).rowcount:
+                raise NotFoundError(f"There is no secret named {name!r}.", "`boxd secret ls` lists them.")
+        self._drop_old_pages()
 
     def binding(self, server: str, request: str | None) -> Binding | None:
         """A saved server has one at most, which is found without its request."""
@@ -111,7 +140,7 @@ class Store:
         return [environment for (environment,) in rows if environment]
 
     def bind(self, binding: Binding) -> None:
-        with self._db:
+        with self._transaction():
             if binding.server not in (UNSAVED, UNCLAIMED):
                 self._db.execute("DELETE FROM bindings WHERE server = ?", (binding.server,))
             self._db.execute("REPLACE INTO bindings VALUES (?, ?, ?, ?, ?, ?)", astuple(binding))
@@ -123,6 +152,34 @@ class Store:
             (unsaved_since, UNSAVED),
         )
         return {environment for (environment,) in rows if environment}
+
+    def environment_uses(self) -> dict[str, float | None]:
+        """When an unsaved server last used each environment, or None where a saved one has it."""
+        rows = self._db.execute(
+            "SELECT environment, CASE WHEN max(server != ?1) THEN NULL ELSE max(used_at) END FROM bindings"
+            " WHERE environment IS NOT NULL AND (server = ?1 OR server IN (SELECT name FROM servers)) GROUP BY 1",
+            (UNSAVED,),
+        )
+        return dict(rows)
+
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[None]:
+        try:
+            with self._db:
+                yield
+        except sqlite3.OperationalError as error:
+            self._check_for_space(error)
+            raise
+
+    def _check_for_space(self, error: sqlite3.DatabaseError) -> None:
+        """SQLite reports some failures to grow a file as errors of I/O."""
+        if error.sqlite_errorcode == sqlite3.SQLITE_FULL or shutil.disk_usage(self._path).free < _LEAST_FREE_BYTES:
+            raise DiskFullError() from None
+
+    def _drop_old_pages(self) -> None:
+        """Or a secret that was replaced would stay in the write-ahead log."""
+        with contextlib.suppress(sqlite3.OperationalError):  # The change itself is on the disk already.
+            self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
 
 def _hash(secret: str) -> str:

@@ -16,6 +16,15 @@ MIGRATIONS = (
         environment TEXT, used_at REAL NOT NULL, PRIMARY KEY (server, request)
     );
     """,
+    """
+    ALTER TABLE tokens RENAME TO old_tokens;
+    CREATE TABLE tokens (
+        name TEXT PRIMARY KEY, hash TEXT NOT NULL UNIQUE, scope TEXT NOT NULL, created_at REAL NOT NULL
+    );
+    INSERT INTO tokens SELECT name, hash, CASE WHEN admin THEN 'admin' ELSE 'use' END, created_at FROM old_tokens;
+    DROP TABLE old_tokens;
+    CREATE TABLE secrets (name TEXT PRIMARY KEY, value TEXT NOT NULL, updated_at REAL NOT NULL);
+    """,
 )
 
 

@@ -31,25 +31,31 @@ def test_each_entry_is_imported_or_refused_and_the_printed_command_grants_what_i
         tmp_path,
         broken={"command": "node", "args": ["C:\\x.js"]},
         remote={"url": "https://example.test"},
-        **{"my docs": {"command": "uvx", "args": ["docs", str(docs)], "env": {"API_KEY": "private-value"}}},
+        **{
+            "my docs": {
+                "command": "uvx",
+                "args": ["docs", str(docs)],
+                "env": {"API": "https://me:private-value@docs.test/v1"},
+            }
+        },
     )
     done = daemon.cli("import", file, check=False)
     assert done.returncode == 1
     for line in ("broken: refused", "remote: skipped", "my docs: imported as my-docs", f"Denied: read {docs}"):
         assert line in done.stdout
-    assert "Denied: use the network" in done.stdout
+    assert "Denied: reach docs.test (env.API names it)" in done.stdout
     assert "private-value" not in done.stdout + done.stderr
-    assert {name: server["box"] for name, server in saved(daemon).items()} == {"my-docs": {}}
+    assert {name: server["box"] for name, server in saved(daemon).items()} == {"my-docs": {"network": "deny"}}
 
     (grant,) = [line.split("To grant: ")[1] for line in done.stdout.splitlines() if "To grant: " in line]
     subprocess.run(["sh", "-ec", f'boxd() {{ {sys.executable} -m boxd "$@"; }}; {grant}'], env=daemon.env, check=True)
     box = saved(daemon)["my-docs"]["box"]
-    assert (box["network"], [str(docs) in str(mount) for mount in box["mounts"]]) == ("on", [True])
+    assert (box["network"], [str(docs) in str(mount) for mount in box["mounts"]]) == (["docs.test"], [True])
 
     assert "--replace" in daemon.cli("import", file, "--only", "my docs", check=False).stdout
     assert saved(daemon)["my-docs"]["box"] == box
     daemon.cli("import", file, "--only", "my docs", "--replace")
-    assert saved(daemon)["my-docs"]["box"] == {}
+    assert saved(daemon)["my-docs"]["box"] == {"network": "deny"}
 
 
 def test_an_imported_file_cannot_widen_the_policy_even_with_yes(start_daemon, tmp_path):
@@ -121,7 +127,7 @@ def test_wrap_keeps_the_file_as_it_was_but_for_the_command_and_unwrap_restores_i
 
     daemon.cli("wrap", link)
     wrapped = real.read_bytes()
-    assert b'"--env", "LEVEL", "--", "uvx"' in wrapped
+    assert b'"--env", "LEVEL", "--network", "deny", "--", "uvx"' in wrapped
     assert wrapped.count(b"private-value") == 1
     assert "already runs through boxd" in daemon.cli("wrap", link).stdout
     daemon.cli("unwrap", "--dry-run", link)

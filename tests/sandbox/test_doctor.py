@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.harness import bubblewrap_only, write
 
-TRIALS = ("privileges", "writing", "host files", "network", "memory", "pids", "cpu")
+TRIALS = ("privileges", "writing", "host files", "network", "gate", "memory", "pids", "cpu")
 
 
 def examine(daemon):
@@ -43,7 +43,7 @@ def test_it_reports_a_backend_that_does_not_do_as_it_is_told(start_daemon, tmp_p
     findings = examine(daemon)
     problems = {name for name, each in findings.items() if each["verdict"] == "problem"}
     # A busy machine holds a loop back just as a limit would.
-    assert problems - {"cpu"} == {"network", "memory", "pids"}
+    assert problems - {"cpu"} == {"network", "gate", "memory", "pids"}
     assert all(findings[name]["fix"] for name in problems)
 
 

@@ -57,7 +57,7 @@ async def test_the_official_servers_and_a_local_project_do_real_work_after_wrap(
 
     said = home.cli("wrap", "--yes", config).stdout
     assert all(f"{name}: works" in said for name in ("files", "git", "memory", "time", "notes")), said
-    assert "network (" not in said
+    assert "needs to reach" not in said
     assert config.read_text().count("private-value") == 1
 
     async def call(name, tool, **arguments):

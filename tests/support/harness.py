@@ -228,6 +228,13 @@ class Daemon:
     def log(self, name):
         return "\n".join(entry["text"] for entry in self.request("GET", f"/v1/servers/{name}/logs?tail=9999")["logs"])
 
+    def reload(self, **config):
+        self.configure(**config)
+        return self.request("POST", "/v1/daemon/reload")
+
+    def audit(self, kind=None):
+        return self.request("GET", "/v1/audit?tail=100000" + (f"&kind={kind}" if kind else ""))["audit"]
+
     def processes(self, name):
         return self.request("GET", f"/v1/servers/{name}")["status"]["processes"]
 

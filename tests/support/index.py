@@ -42,7 +42,7 @@ def tarball(files):
 
 
 class Index:
-    def __init__(self, address, folder):
+    def __init__(self, address, folder, name=None):
         self.requests = []
         # Cleared, it holds back every download.
         self.flowing = threading.Event()
@@ -51,13 +51,13 @@ class Index:
         self._pages = {}
         self._files = {}
         authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-        authority.issue_cert(address).configure_cert(context)
+        authority.issue_cert(name or address).configure_cert(context)
         self.ca_file = folder / "index-ca.pem"
         authority.cert_pem.write_to_path(self.ca_file)
         self._server = ThreadingHTTPServer((address, 0), self._handler())
         self._server.handle_error = lambda *_: None  # Installers get killed in mid-request.
         self._server.socket = context.wrap_socket(self._server.socket, server_side=True, do_handshake_on_connect=False)
-        self.host = f"{address}:{self._server.server_port}"
+        self.host = f"{name or address}:{self._server.server_port}"
         self.python_url = f"https://user:{TOKEN}@{self.host}/simple"
         self.npmrc = f"registry=https://{self.host}/npm/\n//{self.host}/npm/:_authToken={TOKEN}\n"
         threading.Thread(target=self._server.serve_forever, daemon=True).start()

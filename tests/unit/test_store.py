@@ -14,7 +14,7 @@ def test_a_database_of_schema_1_opens_whole(tmp_path):
     with contextlib.closing(Store(tmp_path / "db")) as store:
         spec = store.server("検索")
         assert (spec.command, spec.env, spec.box.mounts[0].mode) == ("python", {"KEY": "value"}, "rw")
-        assert store.token("boxd_example").admin
+        assert store.token("boxd_example").scope == "admin"
         assert store.binding("検索", "request") == Binding("検索", "request", "recipe", "image", "01", 1.0)
 
 

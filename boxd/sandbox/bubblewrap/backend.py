@@ -20,6 +20,7 @@ from boxd.sandbox.bubblewrap.host import SYSTEM_PATH, Host
 from boxd.sandbox.bubblewrap.limits import Enforcer
 from boxd.sandbox.bubblewrap.session import BubblewrapSession, Means
 from boxd.sandbox.bubblewrap.watchdog import Watchdog
+from boxd.sandbox.gate import Gate
 from boxd.sandbox.shelf import Shelf
 from boxd.tasks import in_thread, to_the_end
 
@@ -68,8 +69,10 @@ class BubblewrapBackend:
             "Nothing needs building. `boxd doctor` tells what it would take to use Docker.",
         )
 
-    async def open(self, plan: SessionPlan, image: Image, trees: Sequence[Tree]) -> BubblewrapSession:
-        return await self._open(await self._ready(), plan, trees)
+    async def open(
+        self, plan: SessionPlan, image: Image, trees: Sequence[Tree], gate: Gate | None
+    ) -> BubblewrapSession:
+        return await self._open(await self._ready(), plan, trees, gate)
 
     async def collect(self) -> None:
         await in_thread(self._shelf.drop_unused, 0)
@@ -78,8 +81,10 @@ class BubblewrapBackend:
         await in_thread(self._enforcer.close)
         await self.collect()
 
-    async def _open(self, means: Means, plan: SessionPlan, trees: Sequence[Tree]) -> BubblewrapSession:
-        session = BubblewrapSession(means, plan, trees, self._directory / secrets.token_hex(6))
+    async def _open(
+        self, means: Means, plan: SessionPlan, trees: Sequence[Tree], gate: Gate | None
+    ) -> BubblewrapSession:
+        session = BubblewrapSession(means, plan, trees, gate, self._directory / secrets.token_hex(6))
         try:
             await in_thread(session.lay_out)
         except BaseException:
@@ -113,7 +118,7 @@ class BubblewrapBackend:
         return self._means
 
     async def _try(self, means: Means) -> None:
-        session = await self._open(means, _TRIAL, ())
+        session = await self._open(means, _TRIAL, (), None)
         try:
             await session.run(Launch(("true",), {}, None), lambda line: None)
         except SessionFailedError as error:

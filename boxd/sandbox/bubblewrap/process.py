@@ -81,6 +81,12 @@ class Sandbox:
                     self._family.kill_head()  # Before `go` closes, which would let it run without limits.
                     raise
 
+    @property
+    def pid(self) -> int:
+        """That of its head, on the host."""
+        assert self._family
+        return self._family.pid
+
     async def wait(self) -> None:
         await self._exited.wait()
 

@@ -13,9 +13,11 @@ from boxd.policy.plan import SessionPlan
 from boxd.sandbox import Exit, Launch, Report, Tree, Usage, files, users
 from boxd.sandbox.bubblewrap import arguments
 from boxd.sandbox.bubblewrap.arguments import Bind
+from boxd.sandbox.bubblewrap.helper import run_helper
 from boxd.sandbox.bubblewrap.host import SYSTEM_PATH, Host
 from boxd.sandbox.bubblewrap.limits import Enforcer
 from boxd.sandbox.bubblewrap.process import Sandbox
+from boxd.sandbox.gate import Entrance, Gate, lay_out_names
 from boxd.sandbox.lines import report_lines
 from boxd.sandbox.shelf import Shelf
 from boxd.tasks import in_thread, to_the_end
@@ -59,10 +61,14 @@ class Means:
 class BubblewrapSession:
     accepting = False
 
-    def __init__(self, means: Means, plan: SessionPlan, trees: Sequence[Tree], directory: Path) -> None:
+    def __init__(
+        self, means: Means, plan: SessionPlan, trees: Sequence[Tree], gate: Gate | None, directory: Path
+    ) -> None:
         self._means = means
         self._plan = plan
         self._trees = trees
+        self._gate = gate
+        self._entrances: list[Entrance] = []
         self._directory = directory
         self._hostname = f"boxd-{directory.name}"
         self._sandboxes: list[Sandbox] = []
@@ -74,8 +80,11 @@ class BubblewrapSession:
         means, plan, trees, directory = self._means, self._plan, self._trees, self._directory
         directory.mkdir()
         self._accounts = users.Accounts(directory, runs_as_root=self._user.uid == 0)
-        hosts = Path("/etc/hosts").read_bytes() if plan.network and os.path.exists("/etc/hosts") else b""
-        (directory / "hosts").write_bytes(f"127.0.0.1 localhost {self._hostname}\n::1 localhost\n".encode() + hosts)
+        resolver, hosts = lay_out_names(directory, self._hostname)
+        if plan.network:
+            resolver.unlink()  # The host's own stands there.
+            if os.path.exists("/etc/hosts"):
+                hosts.write_bytes(hosts.read_bytes() + Path("/etc/hosts").read_bytes())
         (directory / "nsswitch.conf").write_text(_NAME_SERVICES)
         self._binds = [Bind(file, f"/etc/{file.name}") for file in directory.iterdir()]
         for tree in trees:
@@ -116,6 +125,8 @@ class BubblewrapSession:
     async def close(self) -> None:
         for sandbox in self._sandboxes:
             await sandbox.stop(0)
+        for entrance in self._entrances:
+            await entrance.close()
         await in_thread(self._means.shelf.release, id(self))
         await in_thread(files.remove, self._directory)
 
@@ -136,6 +147,10 @@ class BubblewrapSession:
         try:
             await to_the_end(sandbox.spawn(argv, carried, means.seccomp, confine, merge_output=merge_output))
             await self._await_launcher(sandbox)
+            if self._gate:
+                self._entrances.append(Entrance(self._gate))
+                helper = partial(run_helper, sandbox.pid, self._directory)
+                await self._entrances[-1].open(self._directory, helper)
         except BaseException:
             await to_the_end(sandbox.stop(0))
             sandbox.close()

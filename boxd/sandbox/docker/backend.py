@@ -16,7 +16,9 @@ from boxd.sandbox import Image, Report, Tree, files
 from boxd.sandbox.docker import images
 from boxd.sandbox.docker.container import HOME_LABEL, container_config
 from boxd.sandbox.docker.engine import Engine, EngineRefusedError
-from boxd.sandbox.docker.session import DockerSession, remove_container
+from boxd.sandbox.docker.helper import Helper
+from boxd.sandbox.docker.session import DockerSession
+from boxd.sandbox.gate import Gate
 from boxd.spec.config import Config
 from boxd.tasks import to_the_end
 
@@ -35,6 +37,7 @@ class DockerBackend:
     ) -> None:
         self._on_use = on_use
         self._engine = Engine(socket)
+        self._helper = Helper(self._engine, directory / "helper", home_id)
         self._directory = directory
         self._home_id = home_id
         self._config = config
@@ -50,7 +53,7 @@ class DockerBackend:
                 # A daemon that died between making a container and starting it leaves one that never ends.
                 mine = {"label": f"{HOME_LABEL}={self._home_id}"}
                 for found in await self._engine.call(lambda api: api.containers(all=True, filters=mine)):
-                    await remove_container(self._engine, found["Id"])
+                    await self._engine.remove(found["Id"])
             self._host_cpus = info["NCPU"]
         return {
             "version": str(info.get("ServerVersion")),
@@ -81,7 +84,8 @@ class DockerBackend:
             self._engine, images.own_image_name(config.base_image), arguments, report, fresh=fresh
         )
 
-    async def open(self, plan: SessionPlan, image: Image, trees: Sequence[Tree]) -> DockerSession:
+    async def open(self, plan: SessionPlan, image: Image, trees: Sequence[Tree], gate: Gate | None) -> DockerSession:
+        await self._engine.sweep()
         network = "none"
         if plan.network:
             async with self._lock:
@@ -95,6 +99,8 @@ class DockerBackend:
         session = DockerSession(self._engine, plan, image, self._directory / secrets.token_hex(6))
         try:
             await session.open(trees, configure)
+            if gate:
+                await session.connect_to(gate, self._helper)
         except BaseException as error:
             with contextlib.suppress(BoxdError):
                 await to_the_end(session.close())
@@ -108,6 +114,7 @@ class DockerBackend:
         """Each session has its own copies, which go with it."""
 
     async def close(self) -> None:
+        await self._engine.sweep()
         self._engine.close()
 
 

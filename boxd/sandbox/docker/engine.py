@@ -1,6 +1,7 @@
 """The connection to the engine: the blocking SDK kept off the event loop, and attached streams."""
 
 import asyncio
+import contextlib
 import json
 import os
 import re
@@ -12,7 +13,7 @@ from typing import Any, TypeVar
 import docker
 import docker.errors
 
-from boxd.errors import BackendUnavailableError, SessionFailedError
+from boxd.errors import BackendUnavailableError, BoxdError, SessionFailedError
 from boxd.tasks import in_thread
 
 T = TypeVar("T")
@@ -84,6 +85,7 @@ class Engine:
     def __init__(self, socket: Path) -> None:
         self._socket = socket
         self._api: docker.APIClient | None = None
+        self._left_behind: set[str] = set()
 
     async def call(self, request: Callable[[docker.APIClient], T]) -> T:
         return await in_thread(self.call_blocking, request)
@@ -106,6 +108,28 @@ class Engine:
             if error.http_status != 404:
                 raise
             return None
+
+    async def remove(self, container: str) -> None:
+        """One that cannot be removed now, as while the engine is down, is left to `sweep`."""
+        self._left_behind.add(container)
+        for _ in range(600):
+            try:
+                await self.find(lambda api: api.remove_container(container, force=True, v=True))
+                self._left_behind.discard(container)
+                return
+            except EngineRefusedError as error:
+                if error.http_status != 409:  # 409: it is removing itself already.
+                    raise
+            await asyncio.sleep(0.05)
+        raise SessionFailedError(f"Docker did not remove the container {container}.", "Look at the engine's own log.")
+
+    async def discard(self, container: str) -> None:
+        with contextlib.suppress(BoxdError):
+            await self.remove(container)
+
+    async def sweep(self) -> None:
+        for container in list(self._left_behind):
+            await self.discard(container)
 
     async def attach(self, path: str, body: object = None) -> Stream:
         """Make a request that turns into a stream.

@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from boxd.errors import SessionFailedError
@@ -33,20 +33,29 @@ def lay_out(trees: Path) -> None:
     """Copy the kit into the directory that a container has at TREES."""
     kit = trees / os.path.basename(_KIT)
     kit.mkdir()
-    for name, source in _host_files().items():
-        shutil.copyfile(source, kit / name)
-        (kit / name).chmod(0o755)
+    copy_into(kit, _host_files())
+
+
+def copy_into(directory: Path, programs: Mapping[str, str]) -> None:
+    for name, source in programs.items():
+        shutil.copyfile(source, directory / name)
+        (directory / name).chmod(0o755)
+
+
+def libraries(programs: Sequence[str]) -> dict[str, str]:
+    """The host's files that these need, by name, and its `loader`."""
+    listing = subprocess.run(["sh", "-c", 'for f; do ldd "$f"; done', "sh", *programs], capture_output=True)
+    listed = re.findall(r"^\s+(?:(\S+) => )?(/.+) \(0x", os.fsdecode(listing.stdout), re.MULTILINE)
+    found = {name if name and "/" not in name else "loader": path for name, path in listed}
+    if listing.returncode or "loader" not in found:
+        raise SessionFailedError(
+            f"`ldd` does not list the libraries of {programs[0]}, which boxd runs in the container.",
+            "Install ldd. An image's entry point needs it, and so does a host list.",
+        )
+    return found
 
 
 @functools.cache
 def _host_files() -> dict[str, str]:
     found = {name: shutil.which(name, path=os.defpath) or name for name in _PROGRAMS}
-    listing = subprocess.run(["sh", "-c", 'for f; do ldd "$f"; done', "sh", *found.values()], capture_output=True)
-    for name, path in re.findall(r"^\s+(?:(\S+) => )?(/\S+) \(0x", listing.stdout.decode(), re.MULTILINE):
-        found[name if name and "/" not in name else "loader"] = path
-    if listing.returncode or "loader" not in found:
-        raise SessionFailedError(
-            "`ldd` does not list the libraries of the host's shell, which an image's entry point is started with.",
-            "Install ldd, or give a command and use an image that has `sh`.",
-        )
-    return found
+    return found | libraries(list(found.values()))

@@ -59,6 +59,7 @@ class DockerProcess:
         pipes: Pipes,
         send_signal: Callable[[int, int], Awaitable[object]],
         reap: Callable[[], Awaitable[Exit]],
+        is_session_lost: Callable[[], bool],
     ) -> None:
         self.stdin, self.stdout, self.stderr = pipes.stdin, pipes.stdout, pipes.stderr
         self._command = command
@@ -66,6 +67,7 @@ class DockerProcess:
         self._pipes = pipes
         self._send_signal = send_signal
         self._reap = reap
+        self._is_session_lost = is_session_lost
         self._exited = False
 
     async def signal(self, number: int) -> None:
@@ -84,7 +86,8 @@ class DockerProcess:
         status = await self._command.status() if self._exited else None
         limits = await self._reap()
         self._command.output.close()
-        return replace(limits, status=status)
+        # The engine records a status for a process that it killed with its container, too.
+        return replace(limits, status=None if self._is_session_lost() else status)
 
     def close(self) -> None:
         self._command.output.close()

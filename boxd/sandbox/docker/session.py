@@ -17,8 +17,10 @@ from boxd.sandbox.docker.container import bind
 from boxd.sandbox.docker.engine import Engine, EngineRefusedError, Stream
 from boxd.sandbox.docker.execs import Exec
 from boxd.sandbox.docker.hatch import Hatch
+from boxd.sandbox.docker.helper import Helper
 from boxd.sandbox.docker.process import DockerProcess, Fifos
-from boxd.sandbox.lines import report_lines
+from boxd.sandbox.gate import Entrance, Gate, lay_out_names
+from boxd.sandbox.lines import last_words, report_lines
 from boxd.tasks import in_thread, to_the_end
 
 logger = logging.getLogger("boxd")
@@ -40,8 +42,9 @@ class DockerSession:
         self._shell = kit.shell(plan)
         self._lifeline: Stream | None = None
         self._main: asyncio.Task[str] | None = None
+        self._entrance: Entrance | None = None
         self._starts = 0
-        self._retired = False
+        self._retired = self._lost = False
         self._limit_hits = {"memory": 0, "pids": 0}
 
     @property
@@ -62,13 +65,23 @@ class DockerSession:
             bind(self._accounts.passwd, "/etc/passwd", writable=False),
             bind(self._accounts.group, "/etc/group", writable=False),
         ]
-        await self._engine.call(lambda api: api.create_container_from_config(configure(binds), self._name))
+        if self._plan.hosts is not None:
+            for file in lay_out_names(self._directory, self._name):
+                binds.append(bind(file, f"/etc/{file.name}", writable=False))
+        config = configure(binds) | {"Hostname": self._name}
+        await self._engine.call(lambda api: api.create_container_from_config(config, self._name))
         self._lifeline = await self._engine.attach(
             f"/containers/{self._name}/attach?stream=1&stdin=1&stdout=1&stderr=1"
         )
-        self._main = asyncio.create_task(_last_words(self._lifeline))
+        self._main = asyncio.create_task(last_words(self._lifeline))
         await self._engine.call(lambda api: api.start(self._name))
         await self._check_mounts()
+
+    async def connect_to(self, gate: Gate, helper: Helper) -> None:
+        directory, self._entrance = self._directory / "gate", Entrance(gate)
+        directory.mkdir()
+        if not await self._entrance.open(directory, partial(helper.run, self._name, directory)):
+            self._retired = True  # So that the next connection gets another try.
 
     async def _check_mounts(self) -> None:
         """The engine looked each path up again, and a link may have been swapped in since the policy did."""
@@ -121,7 +134,7 @@ class DockerSession:
             if not (pid := re.search(rb"(\d+) %s$" % scripts.STARTED, output)):
                 return output
             signal = partial(self._chore, user, scripts.SIGNAL)
-            return DockerProcess(command, int(pid[1]), await fifos.connect(), signal, reap)
+            return DockerProcess(command, int(pid[1]), await fifos.connect(), signal, reap, lambda: self._lost)
 
         with contextlib.ExitStack() as undo:
             launching = asyncio.create_task(launch_it(undo))
@@ -156,8 +169,10 @@ class DockerSession:
     async def close(self) -> None:
         self._retired = True
         try:
-            await remove_container(self._engine, self._name)
+            await self._engine.remove(self._name)
         finally:
+            if self._entrance:
+                await self._entrance.close()
             if self._lifeline:
                 self._lifeline.close()
             if self._main:
@@ -191,12 +206,13 @@ class DockerSession:
             if scripts.KILLED in await self._chore(user, script):
                 break
         else:
+            assert self._main
+            self._lost = bool((await asyncio.wait([self._main], timeout=1))[0])
             # The script runs as the process's own user, so a hostile one can kill it first. It must not outlive that.
             if self.accepting:
                 logger.warning("A process in %s could not be killed, so its whole session is closed", self._name)
             self._retired = True
-            with contextlib.suppress(BoxdError):
-                await remove_container(self._engine, self._name)
+            await self._engine.discard(self._name)
         await in_thread(self._hatch.dismiss, user)
         return self._exit(None, before)
 
@@ -222,22 +238,3 @@ class DockerSession:
             f"Check that the image {self._image.name} has `sh` and the usual utilities, and that `cwd` exists.",
             log="\n".join(filter(None, (self._main.result() if self._main.done() else "", output.strip()))),
         )
-
-
-async def _last_words(output: Stream) -> str:
-    text = b""
-    async for chunk in output:
-        text = (text + chunk)[-2000:]
-    return text.decode(errors="replace").strip()
-
-
-async def remove_container(engine: Engine, name: str) -> None:
-    for _ in range(600):
-        try:
-            await engine.find(lambda api: api.remove_container(name, force=True, v=True))
-            return
-        except EngineRefusedError as error:
-            if error.http_status != 409:  # 409: it is removing itself already.
-                raise
-        await asyncio.sleep(0.05)
-    raise SessionFailedError(f"Docker did not remove the container {name}.", "Look at the engine's own log.")

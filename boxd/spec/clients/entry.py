@@ -1,5 +1,6 @@
 """Turns one entry of a client's file, with that client's keys and units, into a spec."""
 
+import itertools
 import json
 import os
 import re
@@ -12,6 +13,7 @@ from boxd.errors import InvalidSpecError
 from boxd.spec.clients.document import Client, Entry
 from boxd.spec.clients.variables import Variables, parse_env_file
 from boxd.spec.forms import DRIVE, program_name
+from boxd.spec.hosts import parse_rule
 from boxd.spec.raw import escape
 from boxd.spec.server import BoxOptions
 
@@ -42,8 +44,10 @@ class Reading:
     spec: dict[str, Any]
     directory: str | None
     has_cwd: bool
-    # Whether the entry names hosts that it wants to reach.
-    wants_network: bool
+    # Whether the entry is a spec already, and so says all that is to be said of its sandbox.
+    has_box: bool
+    # Those that the entry says it wants to reach.
+    hosts: list[str]
     # The keys that have no counterpart in a spec.
     left_out: list[str]
     notes: list[str]
@@ -104,6 +108,7 @@ def flat_fields(entry: Entry) -> dict[str, Any]:
 def read_entry(variables: Variables) -> Reading:
     entry, notes = variables.entry, list[str]()
     fields = flat_fields(entry)
+    has_box = "box" in fields
     box = dict(_table(fields.pop("box", {}), "box"))
     cwd = fields.pop("cwd", None)
     cwd = cwd and os.path.join(entry.workspace or "", _path(variables.fill(_text(cwd, "cwd"))))
@@ -122,14 +127,14 @@ def read_entry(variables: Variables) -> Reading:
         notes.append("An argument looks like a placeholder that was never filled in.")
 
     _switches_and_timeouts(fields, spec, entry.client)
-    wants_network = _sandbox_block(_table(fields.pop("sandbox", {}), "sandbox"), box, variables)
+    hosts = _sandbox_block(_table(fields.pop("sandbox", {}), "sandbox"), box, variables)
     left_out = [key for key, value in fields.items() if key not in _IGNORED and value not in (False, [], {}, "")]
     if entry.node.get("extra_args"):  # LangBot ignores a key that it does not know, so its records may have any.
         for key in sorted(box.keys() - BoxOptions.model_fields.keys()):
             left_out.append(f"box.{key}")
             del box[key]
     directory = os.path.normpath(cwd) if cwd else entry.workspace
-    return Reading(spec, directory, bool(cwd), wants_network, left_out, notes, variables.taken)
+    return Reading(spec, directory, bool(cwd), has_box, hosts, left_out, notes, variables.taken)
 
 
 def _environment(
@@ -183,8 +188,8 @@ def _timeout_unit(number: float, client: Client | None) -> int:
     return 1 if number < 1000 else 1000
 
 
-def _sandbox_block(sandbox: dict[str, Any], box: dict[str, Any], variables: Variables) -> bool:
-    """Apply VS Code's own policy for the server. Tells whether that allows any host."""
+def _sandbox_block(sandbox: dict[str, Any], box: dict[str, Any], variables: Variables) -> list[str]:
+    """Apply VS Code's own policy for the server's files. Gives the hosts that it allows."""
     files = _table(sandbox.get("filesystem", {}), "sandbox.filesystem")
 
     def paths(key: str) -> list[str]:
@@ -201,7 +206,24 @@ def _sandbox_block(sandbox: dict[str, Any], box: dict[str, Any], variables: Vari
                 "Allow a narrower directory.",
             )
         box["mounts"] = [*_listed(box.get("mounts", []), "box.mounts"), f"{path}:rw"]
-    return bool(_table(sandbox.get("network", {}), "sandbox.network").get("allowedDomains"))
+    return _domains(_table(sandbox.get("network", {}), "sandbox.network"))
+
+
+def _domains(network: dict[str, Any]) -> list[str]:
+    try:
+        allowed, denied = (
+            [parse_rule(_text(entry, key)) for entry in _listed(network.get(key, []), key)]
+            for key in ("allowedDomains", "deniedDomains")
+        )
+    except ValueError as error:
+        raise InvalidSpecError(f"sandbox.network: {error}.", "Correct it.") from None
+    for rule, other in itertools.product(allowed, denied):
+        if rule.matches(other.host) or other.matches(rule.host):
+            raise InvalidSpecError(
+                f"sandbox: it allows {rule} but denies {other}, and a host list has no exceptions.",
+                "List only the hosts that it may reach.",
+            )
+    return list(map(str, allowed))
 
 
 def _unquoted(value: str) -> str:

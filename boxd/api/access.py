@@ -1,0 +1,78 @@
+"""The routes for tokens, secrets and the audit log."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query
+from pydantic import Field
+
+from boxd.api.context import ADMINS_ONLY, Body, Daemon, Name, TheRuntime, parse_body, takes
+from boxd.errors import InvalidRequestError
+from boxd.runtime.audit import Kind
+from boxd.spec.model import Model, Text
+from boxd.spec.raw import check_name
+from boxd.store import Scope
+
+router = APIRouter(prefix="/v1", tags=["access"], dependencies=ADMINS_ONLY)
+
+
+class NewToken(Model):
+    """`"admin": true` is short for `"scope": "admin"`. With neither, the scope is `use`."""
+
+    name: str
+    scope: Scope | None = None
+    admin: bool | None = None
+
+
+class NewSecret(Model):
+    name: str
+    value: Annotated[Text, Field(min_length=1)]
+
+
+@router.get("/tokens")
+async def list_tokens(daemon: Daemon) -> dict[str, Any]:
+    return {"tokens": [vars(token) | {"admin": token.scope == "admin"} for token in daemon.store.tokens()]}
+
+
+@router.post("/tokens", status_code=201, openapi_extra=takes("NewToken"))
+async def create_token(daemon: Daemon, body: Body) -> dict[str, Any]:
+    """The reply is the only time that the token is shown: the daemon keeps its hash."""
+    new = parse_body(NewToken, body)
+    name, scope = check_name(new.name), new.scope or ("admin" if new.admin else "use")
+    if new.admin not in (None, scope == "admin"):
+        raise InvalidRequestError(f"admin: it contradicts the scope {scope!r}.", "Give one of the two.")
+    token = daemon.store.create_token(name, scope)
+    daemon.runtime.monitor.changed("token_created", token=name, scope=scope)
+    return {"name": name, "scope": scope, "admin": scope == "admin", "token": token}
+
+
+@router.delete("/tokens/{name}", status_code=204)
+async def remove_token(daemon: Daemon, name: Name) -> None:
+    """Revoke a token, and close its connections."""
+    daemon.store.remove_token(name)
+    daemon.runtime.monitor.changed("token_revoked", token=name, connections=daemon.callers.dismiss(name))
+
+
+@router.get("/secrets")
+async def list_secrets(runtime: TheRuntime) -> dict[str, Any]:
+    """Their names, and the saved servers that use each. No route gives a value."""
+    return {"secrets": runtime.secrets.listed()}
+
+
+@router.post("/secrets", status_code=201, openapi_extra=takes("NewSecret"))
+async def set_secret(runtime: TheRuntime, body: Body) -> dict[str, Any]:
+    """Store a secret, or replace it. The processes that have the old value are stopped."""
+    new = parse_body(NewSecret, body)
+    return {"name": new.name, "stopped": await runtime.change_secret(new.name, new.value)}
+
+
+@router.delete("/secrets/{name}", status_code=204)
+async def remove_secret(runtime: TheRuntime, name: Name) -> None:
+    await runtime.change_secret(name, None)
+
+
+@router.get("/audit")
+async def read_audit_log(
+    runtime: TheRuntime, tail: Annotated[int, Query(ge=0, le=100_000)] = 200, kind: Kind | None = None
+) -> dict[str, Any]:
+    """The last entries, the oldest first."""
+    return {"audit": runtime.monitor.audit.tail(tail, kind)}

@@ -1,0 +1,72 @@
+"""The requests and relays that are being served: their number, and ending those of a token that is revoked."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from boxd.api.replies import error_response
+from boxd.errors import UnauthorizedError
+
+_CLOSE_WAIT_SEC = 5
+
+
+@dataclass(eq=False)
+class _Call:
+    token: str | None
+    task: asyncio.Task[object] | None
+    # It never runs out by itself.
+    deadline: asyncio.Timeout
+
+
+class Callers:
+    def __init__(self) -> None:
+        self._calls: set[_Call] = set()
+
+    def __len__(self) -> int:
+        return len(self._calls)
+
+    def dismiss(self, token: str) -> int:
+        """A token may revoke itself, and that one request is still answered."""
+        calls = [call for call in self._calls if call.token == token and call.task is not asyncio.current_task()]
+        for call in calls:
+            if not call.deadline.expired():
+                call.deadline.reschedule(0)
+        return len(calls)
+
+    async def serve(self, token: str | None, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        has_begun = False
+
+        async def noting(message: Message) -> None:
+            nonlocal has_begun
+            await send(message)
+            has_begun = True
+
+        try:
+            async with asyncio.timeout(None) as deadline:
+                with self._counted(_Call(token, asyncio.current_task(), deadline)):
+                    await app(scope, receive, noting if token else send)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            error = UnauthorizedError("The token was revoked.", "Ask the daemon's operator for another.")
+            with contextlib.suppress(OSError, RuntimeError):  # It has left, reads nothing, or had its whole reply.
+                async with asyncio.timeout(_CLOSE_WAIT_SEC):
+                    if not has_begun:
+                        await error_response(error)(scope, receive, send)
+                    elif scope["type"] == "websocket":
+                        await send(
+                            {"type": "websocket.close", "code": 1008, "reason": f"{error.code}: {error.message}"}
+                        )
+                    else:
+                        await send({"type": "http.response.body", "body": b"%s\n" % error_response(error).body})
+
+    @contextlib.contextmanager
+    def _counted(self, call: _Call) -> Iterator[None]:
+        self._calls.add(call)
+        try:
+            yield
+        finally:
+            self._calls.remove(call)

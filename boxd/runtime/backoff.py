@@ -1,0 +1,39 @@
+"""Slows the starts of a server that keeps failing, so that a client which retries at once cannot flood the engine."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+_FREE_FAILURES = 3
+_LONGEST_WAIT_SEC = 30
+
+
+@dataclass(frozen=True)
+class _Run:
+    failures: int
+    failed_at: float
+    not_before: float
+
+
+class Backoff:
+    """Free of I/O: the caller tells the time."""
+
+    def __init__(self) -> None:
+        self._runs: dict[Hashable, _Run] = {}
+
+    def failed(self, key: Hashable, began: float, now: float, healthy_sec: float) -> None:
+        """The count begins again once the server could have run for `healthy_sec`, and has not failed."""
+        self._runs = {each: run for each, run in self._runs.items() if now - run.not_before < healthy_sec}
+        run = self._runs.get(key)
+        if run and began < run.failed_at:
+            return  # Many clients' processes that fail together are no loop.
+        failures = run.failures + 1 if run else 1
+        wait = min(2 ** min(failures - _FREE_FAILURES - 1, 10), _LONGEST_WAIT_SEC) if failures > _FREE_FAILURES else 0
+        self._runs[key] = _Run(failures, now, now + wait)
+
+    def wait_for(self, key: Hashable, now: float) -> tuple[float, int]:
+        """How long the next start must wait, and after how many failures."""
+        run = self._runs.get(key, _Run(0, now, now))
+        return max(run.not_before - now, 0), run.failures
+
+    def forget(self, key: Hashable) -> None:
+        self._runs.pop(key, None)

@@ -1,0 +1,40 @@
+"""The figures that /metrics gives Prometheus."""
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    Info,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
+
+from boxd import __version__
+
+_START_BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 600)
+
+
+class Metrics:
+    def __init__(self, backend: str) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        Info("boxd", "The daemon.", registry=registry).info({"version": __version__, "backend": backend})
+        self.sessions = Gauge("boxd_sessions", "Open sessions, idle ones included.", registry=registry)
+        self.processes = Gauge("boxd_processes", "Processes, from their preparation until gone.", registry=registry)
+        self.connections = Gauge("boxd_connections", "Relays and requests being served.", registry=registry)
+        self.starts = Counter("boxd_process_starts", "Processes that were started.", ["server"], registry=registry)
+        self.ends = Counter(
+            "boxd_process_ends", "Processes that ended or failed to start.", ["server", "code"], registry=registry
+        )
+        self.start_seconds = Histogram(
+            "boxd_start_seconds", "From a connection until its process runs.", buckets=_START_BUCKETS, registry=registry
+        )
+        self.refusals = Counter("boxd_refusals", "Refused requests, messages and hosts.", ["code"], registry=registry)
+        messages = Counter("boxd_messages", "Frames that the relay delivered.", ["to"], registry=registry)
+        self.to_client, self.to_server = messages.labels("client"), messages.labels("server")
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)

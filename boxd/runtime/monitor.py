@@ -1,0 +1,53 @@
+"""Turns what happens into lines of the audit log, and into metrics."""
+
+import time
+
+from boxd.errors import BoxdError
+from boxd.runtime.audit import Audit
+from boxd.runtime.metrics import Metrics
+
+
+class Monitor:
+    def __init__(self, audit: Audit, metrics: Metrics) -> None:
+        self.audit = audit
+        self.metrics = metrics
+
+    def changed(self, event: str, **details: str | int | None) -> None:
+        self.audit.record("change", event, **details)
+
+    def refused(self, code: str, message: str, **details: str | None) -> None:
+        self.metrics.refusals.labels(code).inc()
+        self.audit.record("refusal", code, message=message, **details)
+
+    def watch(self, server: str, *, saved: bool) -> "ProcessWatch":
+        return ProcessWatch(self, server, saved=saved)
+
+
+class ProcessWatch:
+    def __init__(self, monitor: Monitor, server: str, *, saved: bool) -> None:
+        self.metrics = monitor.metrics
+        self._monitor = monitor
+        self._server = server
+        # Unsaved servers have names without end, and each would be a series for ever.
+        self._label = server if saved else "(unsaved)"
+        self._asked_at = time.monotonic()
+        self._started = False
+
+    def started(self, process: str, session: str) -> None:
+        self._started = True
+        self.metrics.starts.labels(self._label).inc()
+        self.metrics.start_seconds.observe(time.monotonic() - self._asked_at)
+        self._monitor.audit.record("process", "process_started", server=self._server, process=process, session=session)
+
+    def ended(self, process: str, error: BoxdError) -> None:
+        self.metrics.ends.labels(self._label, error.code).inc()
+        if error.is_refusal and not self._started:
+            self.refused(error.code, error.message)
+            return
+        event = "process_ended" if self._started else "process_not_started"
+        self._monitor.audit.record(
+            "process", event, server=self._server, process=process, code=error.code, message=error.message
+        )
+
+    def refused(self, code: str, message: str) -> None:
+        self._monitor.refused(code, message, server=self._server)

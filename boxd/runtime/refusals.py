@@ -1,0 +1,67 @@
+"""What each server's gate has refused. Each is logged once, however many processes ask and however often."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from boxd.policy.plan import Plan
+from boxd.runtime.journal import Journal
+from boxd.runtime.monitor import Monitor
+from boxd.runtime.rolling import Entry
+from boxd.sandbox.gate import MAX_REFUSALS, Refusal, first_of_each
+from boxd.spec.server import ServerSpec
+
+_MAX_SERVERS = 1000
+# A refusal that goes on is logged again after this, since the log may have lost the first.
+_REPEAT_SEC = 86400
+
+
+class Refusals:
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self._known: dict[str, dict[str, Entry]] = {}
+
+    def of(self, server: str) -> list[Entry]:
+        return list(self._known.get(server, {}).values())
+
+    def forget(self, server: str) -> None:
+        self._known.pop(server, None)
+
+    def listener(self, plan: Plan, spec: ServerSpec, journal: Journal) -> Callable[[Refusal], None]:
+        """For the gate of one process."""
+        # A list of the spec's own would replace the one that it has from its profile.
+        inherited = list(map(str, plan.session.hosts or ())) if spec.box.network is None else []
+
+        def hear(refusal: Refusal) -> None:
+            server = plan.name if journal.saved else None
+            text = journal.clean(_without_values(refusal, plan).explained("--network", server, inherited))
+            if self._is_news(plan.name, text, refusal.entry and journal.clean(refusal.entry)):
+                journal.note(text)
+                self._monitor.refused(refusal.code, journal.clean(refusal.message), server=plan.name)
+            journal.tell_refusal(text)
+
+        return first_of_each(hear)
+
+    def _is_news(self, server: str, text: str, entry: str | None) -> bool:
+        known, now = self._known.setdefault(server, {}), round(time.time(), 3)
+        record = known.pop(text, None)
+        is_news = record is None or now - record["logged_at"] > _REPEAT_SEC
+        logged_at = record["logged_at"] if record and not is_news else now
+        known[text] = {"message": text, "entry": entry, "logged_at": logged_at, "time": now}
+        for table, most in (known, MAX_REFUSALS + 1), (self._known, _MAX_SERVERS):
+            if len(table) > most:
+                del table[next(iter(table))]
+        return is_news
+
+
+def _without_values(refusal: Refusal, plan: Plan) -> Refusal:
+    """A value of `env` is in no message, so a host that is one is written "$NAME"."""
+    host = (refusal.entry or "").partition("=")[0].partition(":")[0]
+    for name, value in plan.env.items():
+        if refusal.entry and value.lower() == host and host != "localhost":
+            return replace(
+                refusal,
+                message=refusal.message.replace(host, f"${name}"),
+                entry=refusal.entry.replace(host, f"${name}"),
+            )
+    return refusal

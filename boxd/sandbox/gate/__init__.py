@@ -1,0 +1,11 @@
+"""The gate: the only way out of a session whose `network` is a list.
+
+The sandbox has nothing but loopback. The daemon holds a DNS socket and TCP listeners inside it, gives each allowed
+name an address of its own, and connects outward itself. So a program needs no proxy settings.
+"""
+
+from boxd.sandbox.gate.entrance import Entrance, GateFailedError, lay_out_names
+from boxd.sandbox.gate.gate import Gate
+from boxd.sandbox.gate.refusal import MAX_REFUSALS, Refusal, first_of_each
+
+__all__ = ["MAX_REFUSALS", "Entrance", "Gate", "GateFailedError", "Refusal", "first_of_each", "lay_out_names"]

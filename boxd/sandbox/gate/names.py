@@ -1,0 +1,78 @@
+"""The addresses that stand for allowed hosts inside a sandbox, and the DNS that hands them out. Free of I/O."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from ipaddress import IPv4Address
+
+import dns.exception
+import dns.flags
+import dns.message
+import dns.rcode
+import dns.rrset
+from dns.rdatatype import RdataType
+
+from boxd.spec.hosts import LOCALHOST, Rule, is_host_name, literal
+
+# glibc's AI_ADDRCONFIG finds no IPv4 address for anything while 127.0.0.1 is the machine's only one.
+_SECOND_ADDRESS = "127.64.0.0"
+_FIRST, _COUNT = int(IPv4Address(_SECOND_ADDRESS)) + 1, 2**22
+# A wildcard matches names without end, so the oldest are forgotten. Their addresses then lead nowhere.
+_MAX_NAMES = 10_000
+_TTL_SEC = 60
+
+
+class Names:
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self._rules = rules
+        self._unused = (str(IPv4Address(_FIRST + number % _COUNT)) for number in itertools.count())
+        self._listed = {"localhost": str(LOCALHOST)}
+        for rule in rules:
+            if not rule.is_wildcard and rule.host not in self._listed:
+                self._listed[rule.host] = rule.host if literal(rule.host) else next(self._unused)
+        self._matched: dict[str, str] = {}
+        self._hosts = {address: host for host, address in self._listed.items()}
+
+    def orders(self) -> list[str]:
+        """What the helper must set up. Only a wildcard's ports are open on every address."""
+        everywhere = {port for rule in self._rules if rule.is_wildcard for port in rule.ports}
+        listeners = {
+            "listen:{}:{}".format("0.0.0.0" if port in everywhere else self._listed[rule.host], port)
+            for rule in self._rules
+            for port in rule.ports
+        }
+        addresses = (_SECOND_ADDRESS, *filter(literal, self._listed))
+        return [*(f"address:{address}" for address in addresses), *sorted(listeners)]
+
+    def host_at(self, address: str) -> str | None:
+        return self._hosts.get(address)
+
+    def address_of(self, name: str) -> str | None:
+        """None for a name that no rule matches."""
+        if known := self._listed.get(name) or self._matched.get(name):
+            return known
+        if not any(rule.matches(name) for rule in self._rules):
+            return None
+        if len(self._matched) >= _MAX_NAMES:
+            del self._hosts[self._matched.pop(next(iter(self._matched)))]
+        address = self._matched[name] = next(each for each in self._unused if each not in self._hosts)
+        self._hosts[address] = name
+        return address
+
+    def answer(self, packet: bytes, on_refused: Callable[[str], None]) -> bytes | None:
+        """The reply to a DNS query. Nothing of a query ever leaves the machine."""
+        try:
+            query = dns.message.from_wire(packet, question_only=True)
+            (question,) = query.question
+            reply = dns.message.make_response(query, recursion_available=True)
+        except (dns.exception.DNSException, ValueError):
+            return None
+        name = question.name.to_text(omit_final_dot=True).lower()
+        is_a_host = is_host_name(name) and not name.endswith(".arpa")
+        if not (address := is_a_host and self.address_of(name)):
+            reply.set_rcode(dns.rcode.NXDOMAIN)
+            if is_a_host:
+                on_refused(name)
+        elif question.rdtype == RdataType.A:
+            reply.answer.append(dns.rrset.from_text(question.name, _TTL_SEC, "IN", "A", address))
+        reply.flags |= dns.flags.AA
+        return reply.to_wire()
