@@ -1,9 +1,11 @@
 import contextlib
 
+import docker.errors
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.harness import Daemon
+from tests.support import images
+from tests.support.harness import Daemon, engine, missing
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -11,7 +13,18 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # The long ones start first, so that no worker is left alone with one at the end.
-LONGEST = ("test_install", "test_wrap", "test_distributions", "test_relay", "test_run", "test_mounts", "test_client")
+LONGEST = (
+    "test_units",
+    "test_soak",
+    "test_recovery",
+    "test_install",
+    "test_wrap",
+    "test_distributions",
+    "test_relay",
+    "test_run",
+    "test_mounts",
+    "test_client",
+)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -23,6 +36,15 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: (item.path.stem not in LONGEST, item.path.parent.name != "sandbox"))
     for item in items:  # A module's daemon is started once for each backend, on one worker.
         item.add_marker(pytest.mark.xdist_group(f"{item.module.__name__}-{backend_of(item)}"))
+
+
+@pytest.fixture(scope="session")
+def engine_and_images():
+    try:
+        engine().close()
+    except docker.errors.DockerException as error:
+        missing(f"no Docker engine answers: {error}")
+    images.make_all()
 
 
 @pytest.fixture(scope="module")

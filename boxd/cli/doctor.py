@@ -184,7 +184,9 @@ class _Examination:
             async with self._sandbox(network=[f"listed.test:{port}=127.0.0.1"]) as trial:
                 if "refused" in (listed := await trial("connect", "listed.test", port)):
                     raise BoxError("session_failed", "session", "A listed host was not reached.", _GATE_FIX)
-                return _compared("A host that is not listed", await trial("connect", "localhost", port), "listed", listed)
+                return _compared(
+                    "A host that is not listed", await trial("connect", "localhost", port), "listed", listed
+                )
 
     async def _memory(self) -> tuple[bool, str]:
         return await self._past_a_limit("Taking 200 MB", ("allocate", 200), "memory_mb", 64, 400)

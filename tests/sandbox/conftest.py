@@ -1,28 +1,12 @@
 """The contract of a backend: every test here runs on each, unless it is marked `only`."""
 
 import contextlib
-import os
 import shutil
 
-import docker.errors
 import psutil
 import pytest
 
-from tests.support import images
-from tests.support.harness import engine
-
-
-def missing(reason):
-    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
-
-
-@pytest.fixture(scope="session")
-def engine_and_images():
-    try:
-        engine().close()
-    except docker.errors.DockerException as error:
-        missing(f"no Docker engine answers: {error}")
-    images.make_all()
+from tests.support.harness import engine, missing
 
 
 @pytest.fixture(scope="module", params=["bubblewrap", "docker"], autouse=True)

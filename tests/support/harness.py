@@ -20,7 +20,9 @@ import psutil
 import pytest
 import tomlkit
 from mcp import StdioServerParameters
-from websockets.sync.client import unix_connect
+from prometheus_client.parser import text_string_to_metric_families
+from websockets.exceptions import ConnectionClosed
+from websockets.sync.client import connect, unix_connect
 
 REPOSITORY = Path(__file__).parents[2]
 PROBE = Path(__file__).parent / "servers/probe.py"
@@ -31,6 +33,10 @@ KILL_ALL = f"kill_all({os.readlink('/proc/self/ns/pid')!r})"
 
 docker_only, bubblewrap_only = pytest.mark.only("docker"), pytest.mark.only("bubblewrap")
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="acting as other users takes root")
+
+
+def missing(reason):
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 
 def engine():
@@ -107,6 +113,12 @@ class Peer:
     def attempt(self, expression, **variables):
         return self.value(f"attempt(lambda: {expression})", **variables)
 
+    def closing(self):
+        """The code and the reason that the daemon closes the connection with, which must be what comes next."""
+        with pytest.raises(ConnectionClosed) as closed:
+            self.receive()
+        return closed.value.rcvd.code, closed.value.rcvd.reason
+
     def close(self):
         self.socket.close()
 
@@ -162,9 +174,14 @@ class Daemon:
     def tcp(self):
         return re.search(r"and on (\S+);", self.output.read_text())[1]
 
-    def cli(self, *args, cwd="/", check=True, **options):
+    def cli(self, *args, cwd="/", check=True, env=None, **options):
         done = subprocess.run(
-            [*self.program, *map(str, args)], env=self.env, cwd=cwd, capture_output=True, text=True, **options
+            [*self.program, *map(str, args)],
+            env=self.env | (env or {}),
+            cwd=cwd,
+            capture_output=True,
+            text=True,
+            **options,
         )
         assert not check or done.returncode == 0, done.stderr
         return done
@@ -206,11 +223,14 @@ class Daemon:
         peer.request("echo", {})
         return peer
 
-    def connect(self, name, **options):
-        address = f"ws://localhost/v1/servers/{quote(name)}/ws"
+    def connect(self, name, token=None, **options):
+        """With a token, over TCP."""
+        address = f"ws://{self.tcp if token else 'localhost'}/v1/servers/{quote(name)}/ws"
         options = {"subprotocols": ["mcp"], "max_size": None, "ping_interval": None, "close_timeout": 1, **options}
         stack = contextlib.ExitStack()
         self._peers.append(stack)
+        if token:
+            return Peer(stack.enter_context(connect(f"{address}?token={token}", proxy=None, **options)))
         return Peer(stack.enter_context(unix_connect(str(self.socket), address, **options)))
 
     def follow(self, path, body=None):
@@ -234,6 +254,15 @@ class Daemon:
 
     def audit(self, kind=None):
         return self.request("GET", "/v1/audit?tail=100000" + (f"&kind={kind}" if kind else ""))["audit"]
+
+    def metrics(self):
+        """By each sample's name and the values of its labels."""
+        samples = (
+            each for family in text_string_to_metric_families(self.http.get("/metrics").text) for each in family.samples
+        )
+        return {
+            " ".join([each.name, *(each.labels[key] for key in sorted(each.labels))]): each.value for each in samples
+        }
 
     def processes(self, name):
         return self.request("GET", f"/v1/servers/{name}")["status"]["processes"]

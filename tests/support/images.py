@@ -15,6 +15,7 @@ from tests.support.harness import BASE_IMAGE, REPOSITORY, Daemon, engine
 PYTHON_IMAGE = "boxd-test-python"
 # The same without a library that uv needs, which is how things stand on Alpine.
 PIP_ONLY_IMAGE = "boxd-test-pip-only"
+SYSTEMD_IMAGE = "boxd-test-systemd"
 
 
 def exists(tag):
@@ -47,13 +48,16 @@ def make_all():
         _from_debian(PYTHON_IMAGE, "bookworm", "python3,python3-venv,python3-pip")
         derive(PIP_ONLY_IMAGE, "RUN rm /usr/lib/*/libgcc_s.so.1")
 
+    def systemd():
+        _from_debian(SYSTEMD_IMAGE, "bookworm", "systemd,dbus,dbus-user-session,python3,bubblewrap,libseccomp2,procps")
+
     with (
         open(f"{tempfile.gettempdir()}/boxd-test-images-{os.getuid()}.lock", "w") as lock,
         tempfile.TemporaryDirectory() as folder,
         ThreadPoolExecutor() as pool,
     ):
         fcntl.flock(lock, fcntl.LOCK_EX)
-        for done in [pool.submit(default), pool.submit(python)]:
+        for done in [pool.submit(make) for make in (default, python, systemd)]:
             done.result()
 
 
