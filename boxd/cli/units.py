@@ -1,5 +1,6 @@
 """The text of the systemd units and of their drop-ins, for this installation."""
 
+import contextlib
 import os
 import re
 import sys
@@ -7,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import boxd
-from boxd.errors import InvalidRequestError
+from boxd.errors import BackendUnavailableError, InvalidRequestError
 from boxd.policy.paths import within
 from boxd.shipped import shipped
 
@@ -32,7 +33,7 @@ def system_drop_in(engine: Path | None, env: Mapping[str, str]) -> str:
     hidden = [path for path in code if any(within(path, place) and path != place for place in _HIDDEN)]
     lines = [*_environment(env), *(f"BindReadOnlyPaths={_quoted(path)}" for path in hidden)]
     if engine:
-        lines += [f"SupplementaryGroups={engine.stat().st_gid}", "", "[Unit]", "Wants=docker.service"]
+        lines += [f"SupplementaryGroups={_group_of(engine)}", "", "[Unit]", "Wants=docker.service"]
     return _drop_in(_HEADER, lines)
 
 
@@ -49,6 +50,16 @@ def roots_drop_in(roots: Sequence[str]) -> str:
 def bind_line(root: str) -> str:
     """A root that does not exist yet is no reason for the service to fail."""
     return f"{'' if os.path.exists(root) else '# Missing: '}BindPaths={_quoted('-' + root)}"
+
+
+def _group_of(engine: Path) -> str:
+    with contextlib.suppress(KeyError):
+        if engine.stat().st_gid:
+            return engine.group()
+    raise BackendUnavailableError(
+        f"{engine} has no group of its own, so a service that is not root cannot open it.",
+        "Run `groupadd --system docker`, and restart Docker. Or pass --backend bubblewrap.",
+    )
 
 
 def _environment(env: Mapping[str, str]) -> list[str]:

@@ -69,9 +69,10 @@ class Soak:
                 else:
                     assert reply["result"] == asked
                     self.outcomes["reply"] += 1
-        except ConnectionClosed as closed:
+        except ConnectionClosed:
+            await connection.wait_closed()
             # Calls that crossed the daemon's close on the way have their error in it.
-            assert connection in self.killed or closed.rcvd.reason.startswith(("process_exited", "session_failed"))
+            assert connection in self.killed or connection.close_reason.startswith(("process_exited", "session_failed"))
             self.outcomes["client killed" if connection in self.killed else "error"] += len(waiting)
             return False
         return is_good

@@ -12,6 +12,8 @@ import psutil
 
 from tests.support.harness import PATIENCE_SEC, engine, eventually
 
+# Of its socket.
+GROUP = 4242
 # With a /run of its own it finds no containerd of the host's, and with a /var/lib it may have a folder there.
 _START = """
 set -e
@@ -36,7 +38,7 @@ class OwnEngine:
             self.client.images.load(usual.api.get_image(image))
 
     def start(self):
-        options = f"--data-root={self._folder}/data", f"--config-file={self._folder}/daemon.json"
+        options = f"--data-root={self._folder}/data", f"--config-file={self._folder}/daemon.json", f"--group={GROUP}"
         with (self._folder / "log").open("a") as log:
             argv = ["unshare", "--net", "--mount", "sh", "-c", _START, "sh", *self._binds, "--", *options]
             self._process = subprocess.Popen(argv, stdout=log, stderr=log)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.engines import OwnEngine
+from tests.support.engines import GROUP, OwnEngine
 from tests.support.harness import PROBE, as_root, eventually, missing, write
 from tests.support.images import PYTHON_IMAGE
 from tests.support.machine import Machine, lay_out
@@ -31,7 +31,7 @@ def machine(engine_and_images, tmp_path_factory):
     with contextlib.closing(OwnEngine(PYTHON_IMAGE, shared)) as engine:
         machine = Machine(root, f"--bind={engine.socket}:/run/docker.sock")
         try:
-            machine.run("useradd --create-home ada; useradd --create-home bob")
+            machine.run(f"groupadd --gid {GROUP} docker; useradd --create-home ada; useradd --create-home bob")
             yield machine
         finally:
             machine.halt()
@@ -171,7 +171,7 @@ def test_after_a_power_cut_the_next_connection_works(machine, service):
 
 
 def test_a_users_own_service_takes_over_from_the_personal_daemon(machine):
-    machine.run("systemctl stop boxd || true; loginctl enable-linger ada; systemctl start user@$(id -u ada)")
+    machine.run("loginctl enable-linger ada; systemctl start user@$(id -u ada)")
     machine.run("mkdir mcp; cat >mcp/server.py", user="ada", input=SERVER)
     machine.run(f"boxd allow mcp; boxd add web --network {ENTRY} -- python3 mcp/server.py", user="ada")
     assert "with the bubblewrap backend" in machine.run("boxd service install --user", user="ada")

@@ -94,6 +94,8 @@ class Engine:
         try:
             if self._api is None:
                 self._api = docker.APIClient(f"unix://{self._socket}", version="auto", max_pool_size=32)
+                # The SDK keeps connections for each URL, and most have an id that is never used again.
+                self._api.headers["Connection"] = "close"
             return request(self._api)
         except docker.errors.APIError as error:
             raise EngineRefusedError(str(error.explanation), error.status_code) from None
