@@ -25,6 +25,7 @@ CASES = {
     "shared": {},
     "private": {"session": "private"},
     "private-network": {"session": "private", "network": "on"},
+    "private-hosts": {"session": "private", "network": ["example.com"]},
 }
 
 

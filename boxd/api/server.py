@@ -92,6 +92,10 @@ class WebServer(uvicorn.Server):
         )
         super().__init__(config)
 
+    @property
+    def has_unsent_data(self) -> bool:
+        return any(each.transport.get_write_buffer_size() for each in self.server_state.connections)
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         """The daemon handles signals, so that it can stop the processes while their clients still hear why."""

@@ -43,13 +43,15 @@ async def start_daemon(home: Path, connect: Callable[[], Awaitable[T]]) -> T:
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
         with (home / "start.lock").open("w") as lock:
             async with asyncio.timeout(_START_TIMEOUT_SEC):
+                may_use_systemd = True
                 while True:
                     with contextlib.suppress(BlockingIOError):
                         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                         with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
                             return await connect()
-                        if not await _start_the_users_service(home):
+                        if not (may_use_systemd and await _start_the_users_service(home)):
                             await _spawn(log)
+                        may_use_systemd = False
                     await asyncio.sleep(0.02)
     except TimeoutError:
         raise unavailable(f"The daemon did not start in {_START_TIMEOUT_SEC} s.", f"Its output is in {log}.") from None

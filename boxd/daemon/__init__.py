@@ -116,7 +116,10 @@ async def _run(home: Home, policy: Policy, store: Store, on_ready: Callable[[], 
     runtime.monitor.changed("daemon_started", version=__version__, backend=runtime.backend.name)
     notifier.say(ready=1, status=f"Using {runtime.backend.name}")
     tasks.spawn(notifier.feed_the_watchdog())
-    ends: list[asyncio.Task[object]] = [tasks.spawn(stopping.wait()), tasks.spawn(_drain(draining, runtime, notifier))]
+    ends: list[asyncio.Task[object]] = [
+        tasks.spawn(stopping.wait()),
+        tasks.spawn(_drain(draining, runtime, notifier, [server for server, _ in servers])),
+    ]
     if on_ready:
         ends.append(tasks.spawn(retirement.due()))
         on_ready()
@@ -146,10 +149,13 @@ async def _reload(policy: Policy, runtime: Runtime) -> list[str]:
     return waiting
 
 
-async def _drain(asked: asyncio.Event, runtime: Runtime, notifier: Notifier) -> None:
+async def _drain(asked: asyncio.Event, runtime: Runtime, notifier: Notifier, servers: list[WebServer]) -> None:
     await asked.wait()
     seconds = runtime.config().limits.shutdown_timeout_sec
     logger.info("Stopping. The calls that are running have %g s to finish", seconds)
     notifier.say(stopping=1, extend_timeout_usec=int((seconds + _STOPPING_SEC) * 10**6))
     with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(runtime.drain(), seconds)
+        async with asyncio.timeout(seconds):
+            await runtime.drain()
+            while any(server.has_unsent_data for server in servers):
+                await asyncio.sleep(0.05)

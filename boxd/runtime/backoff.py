@@ -3,6 +3,11 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+from boxd.errors import InstallFailedError, ProcessExitedError, StartupTimeoutError
+from boxd.runtime.logs import UNSAVED_PREFIX
+from boxd.runtime.process import Process
+from boxd.spec.server import ServerSpec
+
 _FREE_FAILURES = 3
 _LONGEST_WAIT_SEC = 30
 
@@ -37,3 +42,16 @@ class Backoff:
 
     def forget(self, key: Hashable) -> None:
         self._runs.pop(key, None)
+
+
+def failure_key(server: str, spec: ServerSpec) -> tuple[str, int]:
+    """What failures are counted by. An edit begins anew, and a generated name does not."""
+    return "" if server.startswith(UNSAVED_PREFIX) else server, hash(spec.model_dump_json())
+
+
+def is_its_own_failure(process: Process) -> bool:
+    """A session that went away, or an engine that is down, is no fault of the server's."""
+    error = process.outcome()
+    if isinstance(error, ProcessExitedError) and process.exit_status is not None:
+        return process.exit_status != 0 or process.journal.phase == "start"
+    return isinstance(error, StartupTimeoutError | InstallFailedError)

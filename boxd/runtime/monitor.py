@@ -3,8 +3,10 @@
 import time
 
 from boxd.errors import BoxdError
+from boxd.policy.plan import Plan
 from boxd.runtime.audit import Audit
 from boxd.runtime.metrics import Metrics
+from boxd.spec.server import ServerSpec
 
 
 class Monitor:
@@ -14,6 +16,14 @@ class Monitor:
 
     def changed(self, event: str, **details: str | int | None) -> None:
         self.audit.record("change", event, **details)
+
+    def saved(self, previous: ServerSpec | None, spec: ServerSpec, plan: Plan) -> None:
+        keys = ", ".join(spec.differences(previous)) if previous else None
+        self.changed("server_edited" if previous else "server_added", server=plan.name, keys=keys, **_reach(plan))
+
+    def defined_unsaved(self, plan: Plan) -> None:
+        # An editor does this at every start, so it is kept with the starts.
+        self.audit.record("process", "server_defined", server=plan.name, **_reach(plan))
 
     def refused(self, code: str, message: str, **details: str | None) -> None:
         self.metrics.refusals.labels(code).inc()
@@ -51,3 +61,14 @@ class ProcessWatch:
 
     def refused(self, code: str, message: str) -> None:
         self._monitor.refused(code, message, server=self._server)
+
+
+def _reach(plan: Plan) -> dict[str, str | None]:
+    """What an auditor wants to know of a spec. Its arguments are left out, since people put keys there."""
+    network = plan.session.network_setting
+    return {
+        "program": plan.command.argv[0] if plan.command else plan.session.image,
+        "network": network if isinstance(network, str) else ", ".join(network),
+        "project": plan.project.source.written if plan.project else None,
+        "mounts": ", ".join(mount.source.written + ":rw" * mount.writable for mount in plan.session.mounts) or None,
+    }

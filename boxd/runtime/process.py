@@ -53,7 +53,7 @@ class Process:
         self._time_left = 0.0
         self._clock: asyncio.TimerHandle | None = None
         self._settled = asyncio.Event()
-        self._released = False
+        self.released = asyncio.Event()
         self.task = tasks.spawn(self._live(prepare))
         self.task.add_done_callback(self._over)
 
@@ -127,7 +127,7 @@ class Process:
             self.task.cancel()
 
     def release(self) -> None:
-        self._released = True
+        self.released.set()
         self.stop(StoppedError("The client has left.", "Connect again for a new process."))
         if self.task.done() and self._handle:
             self._handle.close()
@@ -195,7 +195,7 @@ class Process:
         self.watch.ended(self.id, self.outcome())
         if self._clock:
             self._clock.cancel()
-        if self._released and self._handle:
+        if self.released.is_set() and self._handle:
             self._handle.close()
 
 

@@ -12,18 +12,15 @@ from boxd.errors import (
     BoxdError,
     CapacityError,
     DisabledError,
-    InstallFailedError,
-    ProcessExitedError,
     ShuttingDownError,
-    StartupTimeoutError,
     StoppedError,
 )
 from boxd.policy.narrowing import excess
 from boxd.policy.plan import Plan
 from boxd.runtime.audit import Audit
-from boxd.runtime.backoff import Backoff
+from boxd.runtime.backoff import Backoff, failure_key, is_its_own_failure
 from boxd.runtime.journal import Journal, Listener
-from boxd.runtime.logs import UNSAVED_PREFIX, Logs
+from boxd.runtime.logs import Logs
 from boxd.runtime.metrics import Metrics
 from boxd.runtime.monitor import Monitor
 from boxd.runtime.preparer import Prepared, Preparer
@@ -72,18 +69,15 @@ class Runtime:
         previous, plan = await self.servers.save(name, data, patch=patch, only_new=only_new)
         spec = self.servers.get(name)
         if previous != spec:
-            event, keys = (
-                ("server_edited", ", ".join(spec.differences(previous))) if previous else ("server_added", None)
-            )
-            self.monitor.changed(event, server=name, keys=keys, **_reach(plan))
-            self.refusals.forget(name)
+            self.monitor.saved(previous, spec, plan)
+            self._forget_gate(name)
         if previous and previous != spec:
             await self.stop(name, "was edited")
         return previous is None, plan
 
     async def add_unsaved(self, data: object, label: str | None) -> tuple[str, Plan]:
         name, plan = await self.servers.add_unsaved(data, label)
-        self.monitor.audit.record("process", "server_defined", server=label or name, **_reach(plan))
+        self.monitor.defined_unsaved(plan)
         asyncio.get_running_loop().call_later(UNSAVED_WAIT_SEC, self._forget_if_unused, name)
         return name, plan
 
@@ -100,7 +94,7 @@ class Runtime:
         self.preparer.set_home_aside(name, saved=saved)
         await _stop_all(running, StoppedError("The server was removed.", "Save it again, or use another."))
         self.logs.remove(name)
-        self.refusals.forget(name)
+        self._forget_gate(name)
 
     async def change_secret(self, name: str, value: str | None) -> int:
         """None removes it. Tells how many processes were stopped, since none may run on with the old value."""
@@ -116,6 +110,7 @@ class Runtime:
 
     async def enforce_policy(self) -> None:
         """Stop each process that the policy now refuses, or would give less. They may still be ending after this."""
+        outdated = [slot.plan for slot in self.preparer.sessions.slots if not slot.leases]
         for process in list(self.processes):
             if had := process.plan:  # One with no plan yet gets it under the new policy.
                 try:
@@ -125,9 +120,11 @@ class Runtime:
                     why, hint = error.message, error.hint
                 if why:
                     process.stop(StoppedError(f"The policy has changed. {why}", hint))
+                    outdated.append(had.session)
+        self.preparer.sessions.expire(lambda slot: slot.plan in outdated and slot.plan.network_setting != "off")
 
     async def restart(self, name: str) -> int:
-        self._backoff.forget(_identity(self.servers.label(name), self.servers.get(name)))
+        self._backoff.forget(failure_key(self.servers.label(name), self.servers.get(name)))
         self.monitor.changed("server_restarted", server=name)
         return await self.stop(name, "was restarted")
 
@@ -156,9 +153,9 @@ class Runtime:
 
         def gone(_: object) -> None:
             self.processes.remove(process)
-            if not trial and _is_its_own_failure(process):
+            if not trial and is_its_own_failure(process):
                 self._backoff.failed(
-                    _identity(journal.server, spec), began, time.monotonic(), self.config().limits.healthy_after_sec
+                    failure_key(journal.server, spec), began, time.monotonic(), self.config().limits.healthy_after_sec
                 )
             self._users[name] -= 1
             self._forget_if_unused(name)
@@ -220,8 +217,8 @@ class Runtime:
             process.draining.set()
             if process.state == "preparing":
                 process.stop(ShuttingDownError())
-        if self.processes:
-            await asyncio.wait([process.task for process in self.processes])
+        for process in list(self.processes):
+            await process.released.wait()  # Its client has been sent all that it said.
 
     async def close(self) -> None:
         self.closing = True
@@ -238,7 +235,7 @@ class Runtime:
     async def _prepared(
         self, spec: ServerSpec, journal: Journal, on_plan: Callable[[Plan], None], *, trial: bool = False
     ) -> AsyncIterator[Prepared]:
-        seconds, failures = self._backoff.wait_for(_identity(journal.server, spec), time.monotonic())
+        seconds, failures = self._backoff.wait_for(failure_key(journal.server, spec), time.monotonic())
         if seconds and not trial:
             journal.warn(f"The server has failed {failures} times in a row, so this start waits {seconds:.1f} s.")
             await asyncio.sleep(seconds)
@@ -249,36 +246,16 @@ class Runtime:
         async with self.preparer.prepared(plan, journal, on_refusal, trial=trial) as prepared:
             yield prepared
 
+    def _forget_gate(self, name: str) -> None:
+        self.refusals.forget(name)
+        self.preparer.sessions.expire(lambda slot: slot.plan.only_for == name)
+
     def _forget_if_unused(self, name: str) -> None:
         if not self._users[name]:
             self._users.pop(name, None)
             if self.servers.forget_unsaved(name):
                 self.logs.remove(name)
-                self.refusals.forget(name)
-
-
-def _identity(server: str, spec: ServerSpec) -> tuple[str, int]:
-    """What failures are counted by. An edit begins anew, and a generated name does not."""
-    return "" if server.startswith(UNSAVED_PREFIX) else server, hash(spec.model_dump_json())
-
-
-def _is_its_own_failure(process: Process) -> bool:
-    """A session that went away, or an engine that is down, is no fault of the server's."""
-    error = process.outcome()
-    if isinstance(error, ProcessExitedError) and process.exit_status is not None:
-        return process.exit_status != 0 or process.journal.phase == "start"
-    return isinstance(error, StartupTimeoutError | InstallFailedError)
-
-
-def _reach(plan: Plan) -> dict[str, str | None]:
-    """What an auditor wants to know of a spec. Its arguments are left out, since people put keys there."""
-    network = plan.session.network_setting
-    return {
-        "program": plan.command.argv[0] if plan.command else plan.session.image,
-        "network": network if isinstance(network, str) else ", ".join(network),
-        "project": plan.project.source.written if plan.project else None,
-        "mounts": ", ".join(mount.source.written + ":rw" * mount.writable for mount in plan.session.mounts) or None,
-    }
+                self._forget_gate(name)
 
 
 @contextlib.contextmanager

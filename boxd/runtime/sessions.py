@@ -32,6 +32,7 @@ class Slot:
     id: str = field(default_factory=lambda: secrets.token_hex(4))
     created_at: float = field(default_factory=time.time)
     idle_timer: asyncio.TimerHandle | None = None
+    expired: bool = False
 
     @property
     def leases(self) -> int:
@@ -44,7 +45,8 @@ class Slot:
 
     @property
     def reusable(self) -> bool:
-        return not self.plan.private and (not self.opening.done() or bool(self.session and self.session.accepting))
+        is_alive = not self.opening.done() or bool(self.session and self.session.accepting)
+        return is_alive and not self.plan.private and not self.expired
 
 
 class Sessions:
@@ -78,6 +80,12 @@ class Sessions:
         """Those that went away while they were idle, as when the engine was restarted."""
         for slot in [slot for slot in self.slots if not slot.leases and not slot.reusable]:
             self._retire(slot)
+
+    def expire(self, is_outdated: Callable[[Slot], bool]) -> None:
+        """These take no more processes, and close with their last. An image's code could use an idle one's network."""
+        for slot in filter(is_outdated, self.slots):
+            slot.expired = True
+        self.close_lost()
 
     async def close_idle(self) -> int:
         idle = [self._retire(slot) for slot in list(self.slots) if not slot.leases]

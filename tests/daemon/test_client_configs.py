@@ -242,3 +242,41 @@ def test_an_entry_finds_the_daemon_of_the_users_own_xdg_directories(start_daemon
     bare = {"HOME": str(tmp_path), "DOCKER_HOST": os.environ["DOCKER_HOST"]}
     done = subprocess.run([entry["command"], *entry["args"]], env=bare, input="", capture_output=True, text=True)
     assert "disabled" in done.stderr
+
+
+def test_hosts_are_proposed_from_urls_hints_and_the_entry_and_only_what_the_profile_allows(start_daemon, tmp_path):
+    daemon = start_daemon({"profiles": {"default": {"ceilings": {"network": ["*", "localhost:5432"]}}}})
+    own = {"network": {"allowedDomains": ["*.tides.test"]}}
+    entries = {
+        "url": {"command": "x", "args": ["postgresql://me:hunter2@127.0.0.1/db"], "env": {"A": "https://a.test/v1"}},
+        "hint": {"command": "npx", "args": ["-y", "@modelcontextprotocol/server-brave-search"]},
+        "listed": {"command": "x", "args": ["https://other.test"], "sandbox": own},
+        "beyond": {"command": "x", "args": ["http://localhost:22"]},
+        "unknown": {"command": "x", "env": {"API_KEY": "hunter2"}},
+        "none": {"command": "docker", "args": ["run", "--network=none", "image"]},
+    }
+    file = config(tmp_path, **{name: entry | {"disabled": True} for name, entry in entries.items()})
+    imported = daemon.cli("import", file).stdout
+    assert {name for name, server in saved(daemon).items() if server["box"] != {"network": "deny"}} == {"none"}
+    assert "boxd edit url --network a.test --network localhost:5432\n" in imported
+
+    said = daemon.cli("wrap", "--yes", file).stdout
+    wrapped = {name: entry["args"] for name, entry in json.loads(file.read_text())["mcpServers"].items()}
+    assert {
+        name: [args[at + 1] for at, word in enumerate(args) if word == "--network"] for name, args in wrapped.items()
+    } == {
+        "url": ["a.test", "localhost:5432"],
+        "hint": ["api.search.brave.com"],
+        "listed": ["*.tides.test"],
+        "beyond": ["deny"],
+        "unknown": ["deny"],
+        "none": [],
+    }
+    assert "It seems to need localhost:22, and cannot have that" in said
+    assert "hunter2" not in said + imported
+
+
+def test_a_denied_domain_inside_an_allowed_one_refuses_the_entry(daemon, tmp_path):
+    network = {"allowedDomains": ["*.a.test"], "deniedDomains": ["b.a.test"]}
+    file = config(tmp_path, holed={"command": "x", "sandbox": {"network": network}})
+    assert "a host list has no exceptions" in daemon.cli("import", file, check=False).stdout

@@ -1,6 +1,7 @@
 """Reloads, stopping, limits and metrics, with servers running."""
 
 import signal
+import time
 
 import pytest
 from websockets.exceptions import InvalidStatus
@@ -34,6 +35,19 @@ def test_sigterm_lets_a_running_call_finish_and_takes_no_new_one(start_daemon):
     assert peer.receive()["result"] == "finished"
     assert peer.closing()[0] == 1001
     assert (daemon.process.wait(60), daemon.sandboxes()) == (0, [])
+
+
+def test_sigterm_waits_for_a_client_that_is_slow_to_read_its_reply(start_daemon):
+    daemon = start_daemon()
+    name = daemon.add_probe()
+    peer = daemon.connect(name, max_queue=1)
+    for _ in range(8):
+        peer.send("run", {"code": "result = 'x' * (1 << 20)", "variables": {}})
+    eventually(lambda: daemon.metrics()["boxd_messages_total client"] > 1)
+    daemon.process.terminate()
+    time.sleep(4)
+    assert [len(peer.receive()["result"]) for _ in range(8)] == [1 << 20] * 8
+    assert daemon.process.wait(60) == 0
 
 
 @pytest.mark.parametrize(("seconds", "signals"), [(1, 1), (3600, 2)], ids=["the deadline", "a second signal"])
@@ -77,6 +91,13 @@ def test_a_narrowed_policy_stops_what_it_no_longer_allows_and_a_bad_or_wider_one
         error = peer.receive()["error"]["data"]
         assert (error["code"], reason in error["message"]) == ("stopped", True), error
     assert [peer.value("1") for peer in kept] == [1, 1]
+
+    def networks():
+        return [
+            each["network"] for each in daemon.request("GET", "/v1/sessions")["sessions"] if each["network"] != "off"
+        ]
+
+    eventually(lambda: networks() == [["b.test"]])
 
 
 def test_past_the_limit_on_connections_a_client_is_refused_and_the_operator_is_not(start_daemon):

@@ -55,7 +55,12 @@ class Machine:
         self._cgroups = [folder / f"boxd-test-{secrets.token_hex(4)}" for folder in _own_cgroups()]
         for folder in self._cgroups:
             folder.mkdir()
-        script = 'while [ "$1" != -- ]; do echo $$ >"$1/cgroup.procs"; shift; done; shift; mount -t tmpfs tmpfs /run; exec "$@"'
+        script = """
+            while [ "$1" != -- ]; do echo $$ >"$1/cgroup.procs"; shift; done
+            shift
+            mount -t tmpfs tmpfs /run
+            exec "$@"
+        """
         nspawn = [
             "systemd-nspawn",
             f"--directory={self.root}",

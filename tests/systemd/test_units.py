@@ -72,7 +72,7 @@ def service(machine, request):
     files = {
         CONFIG[1:]: f"# Mine.\n{image}",
         "etc/boxd/key": "a credential\n",
-        "etc/systemd/system/boxd.service.d/override.conf": "[Service]\nLoadCredential=key:/etc/boxd/key\nWatchdogSec=15\n",
+        "etc/systemd/system/boxd.service.d/mine.conf": "[Service]\nLoadCredential=key:/etc/boxd/key\nWatchdogSec=15\n",
         "srv/my mcp:100%/server.py": SERVER,
     }
     write(machine.root, files)

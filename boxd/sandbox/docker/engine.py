@@ -113,11 +113,17 @@ class Engine:
 
     async def remove(self, container: str) -> None:
         """One that cannot be removed now, as while the engine is down, is left to `sweep`."""
-        self._left_behind.add(container)
+        self._left_behind.discard(container)
+        try:
+            await self._remove(container)
+        except BaseException:
+            self._left_behind.add(container)
+            raise
+
+    async def _remove(self, container: str) -> None:
         for _ in range(600):
             try:
                 await self.find(lambda api: api.remove_container(container, force=True, v=True))
-                self._left_behind.discard(container)
                 return
             except EngineRefusedError as error:
                 if error.http_status != 409:  # 409: it is removing itself already.

@@ -14,7 +14,6 @@ from boxd.spec.config import GateConfig
 from boxd.spec.hosts import Rule, entry_for
 
 _CHUNK_BYTES = 64 * 1024
-_RESET_ON_CLOSE = (socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
 class Gate:
@@ -47,6 +46,8 @@ class Gate:
             outside = await self._connect(*inside[1].get_extra_info("sockname"))
             with contextlib.ExitStack() as stack:
                 stack.callback(outside[1].transport.abort)
+                # Or a far end that vanished would hold one of the session's connections for ever.
+                _set_option(outside[1], socket.SO_KEEPALIVE, 1)
                 async with asyncio.TaskGroup() as both:
                     both.create_task(_copy(inside[0], outside[1]))
                     both.create_task(_copy(outside[0], inside[1]))
@@ -91,6 +92,10 @@ async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
 
 
 def _reset(writer: asyncio.StreamWriter) -> None:
+    _set_option(writer, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+def _set_option(writer: asyncio.StreamWriter, option: int, value: int | bytes) -> None:
     with contextlib.suppress(OSError):
         if not writer.is_closing():
-            writer.get_extra_info("socket").setsockopt(*_RESET_ON_CLOSE)
+            writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, option, value)

@@ -67,7 +67,7 @@ class Names:
         except (dns.exception.DNSException, ValueError):
             return None
         name = question.name.to_text(omit_final_dot=True).lower()
-        is_a_host = is_host_name(name) and not name.endswith(".arpa")
+        is_a_host = is_host_name(name) and not name.endswith((".in-addr.arpa", ".ip6.arpa"))
         if not (address := is_a_host and self.address_of(name)):
             reply.set_rcode(dns.rcode.NXDOMAIN)
             if is_a_host:
