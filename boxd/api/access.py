@@ -6,7 +6,7 @@ from fastapi import APIRouter, Query
 from pydantic import Field
 
 from boxd.api.context import ADMINS_ONLY, Body, Daemon, Name, TheRuntime, parse_body, takes
-from boxd.errors import InvalidRequestError
+from boxd.errors import DiskFullError, InvalidRequestError
 from boxd.runtime.audit import Kind
 from boxd.spec.model import Model, Text
 from boxd.spec.raw import check_name
@@ -48,8 +48,14 @@ async def create_token(daemon: Daemon, body: Body) -> dict[str, Any]:
 @router.delete("/tokens/{name}", status_code=204)
 async def remove_token(daemon: Daemon, name: Name) -> None:
     """Revoke a token, and close its connections."""
-    daemon.store.remove_token(name)
-    daemon.runtime.monitor.changed("token_revoked", token=name, connections=daemon.callers.dismiss(name))
+    try:
+        daemon.store.remove_token(name)
+    except DiskFullError as error:
+        error.hint = f"The token is refused, but only until the daemon restarts. {error.hint}"
+        raise
+    finally:
+        closed = daemon.callers.dismiss(name)
+    daemon.runtime.monitor.changed("token_revoked", token=name, connections=closed)
 
 
 @router.get("/secrets")

@@ -41,8 +41,8 @@ class Guard:
                 raise ForbiddenError(
                     "This token can only read /metrics.", "Use one made with `boxd token create NAME`."
                 )
-            # The operator can always get in to see why.
-            if token or scope["type"] == "websocket":
+            # The operator and Prometheus can always get in to see why.
+            if (token and token.scope != "metrics") or scope["type"] == "websocket":
                 self._check_room()
         except BoxdError as error:
             self._monitor.refused(error.code, error.message, request=request_line(connection))

@@ -27,8 +27,8 @@ _LIMIT_FIX = "The kernel or the engine accepts this limit and ignores it. Check 
 _LEAK_FIX = "Do not run servers that you distrust here. Update the backend, and check how it is configured."
 _GATE_FIX = "Servers with a host list have no network here. The warning above has the reason."
 _WATCHDOG = (
-    "A server can overshoot its limits for a moment. For hard limits the daemon needs a cgroup of its own: "
-    "`boxd shutdown`, then `systemd-run --user -p Delegate=yes boxd serve`."
+    "A server can overshoot its limits for a moment. For hard limits the daemon needs a cgroup of its own, "
+    "which on cgroup v2 it has as a service: `boxd service install`, with --user for your own."
 )
 _INCONCLUSIVE = "inconclusive"
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from boxd.errors import ConflictError, InvalidConfigError
+from boxd.errors import ConflictError, InvalidConfigError, is_disk_full
 from boxd.spec.config import parse_config, read_config_text
 
 
@@ -31,7 +31,8 @@ def replace_text(file: Path, text: str, *, was: str | None = None) -> None:
                 raise ConflictError(f"{file} was changed meanwhile, so it is left as it is.", "Run this again.")
             draft.replace(real)
     except OSError as error:
-        raise InvalidConfigError(f"Cannot write {file}: {error.strerror}.", "Run this as the file's owner.") from None
+        hint = "Free some space. The file is as it was." if is_disk_full(error) else "Run this as the file's owner."
+        raise InvalidConfigError(f"Cannot write {file}: {error.strerror}.", hint) from None
 
 
 def edit_config(file: Path, change: Callable[[Any], object]) -> None:

@@ -69,6 +69,9 @@ def edit(
                 f"--unset: {key!r} is not a key that can be removed.", "Name one like network, cwd or env.NAME."
             )
     _saved(asyncio.run(Box().patch(name, changes)), changes["env"])
+    for key in NETWORKS:
+        if key in removed and box[key] is None:
+            output.note(f"Its {key} is now its profile's, which may be `on`. For none, set it to `deny`.")
 
 
 def _saved(server: dict[str, Any], env: dict[str, str]) -> None:

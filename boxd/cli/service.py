@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import shutil
 from enum import StrEnum
 from pathlib import Path
@@ -17,6 +18,7 @@ from boxd.cli.files import edit_config, replace_text
 from boxd.cli.run import PLACES
 from boxd.client import BoxError
 from boxd.client._errors import from_json
+from boxd.client._personal import daemons_variables
 from boxd.errors import BackendUnavailableError, ConflictError, ForbiddenError, InvalidRequestError
 from boxd.spec.config import read_config
 from boxd.spec.home import Home
@@ -53,7 +55,8 @@ def install(
     # From here on, and in the unit's own reloads, it is this daemon that is meant.
     url = os.environ["BOXD_URL"] = f"unix://{home.socket}"
     if user:
-        drop_in = units.user_drop_in(env | {"BOXD_URL": url})
+        drop_in = units.user_drop_in(env | {"BOXD_URL": url}, home.variables)
+        _keep_variables(home.variables)
         home.socket.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         replace_text(
             home.socket.with_name("systemd"), "While this file is here, clients have systemd start the daemon.\n"
@@ -96,6 +99,17 @@ def _choose(asked: Backend | None, home: Home) -> tuple[Backend, Path | None]:
             "bubblewrap is not installed.", "Install it, like `sudo apt-get install bubblewrap`."
         )
     return Backend.BUBBLEWRAP, None
+
+
+def _keep_variables(file: Path) -> None:
+    """Those that a personal daemon would get. Without them, installs would go past the user's index and proxy."""
+    if not file.exists():
+        own = re.compile(r"HOME|USER|LOGNAME|TMPDIR|XDG_\w+|DOCKER_HOST")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch(mode=0o600)
+        kept = {name: value for name, value in daemons_variables().items() if not own.fullmatch(name)}
+        replace_text(file, units.variables_file(kept))
+    output.note(f"Its PATH, proxy and index settings are in {file}.")
 
 
 def _set_up_the_system(home: Home) -> None:

@@ -25,26 +25,35 @@ def run(*argv: str, hint: str = "Correct that, and run this again.", check: bool
     return None if done.returncode else done.stdout
 
 
-def write_roots() -> list[str] | None:
-    """Gives the roots that the unit did not have, or None if its drop-in was right already."""
+def write_roots() -> list[str]:
     roots = PathPolicy(Home.system().load_config().allowed_mount_roots, []).roots
-    old, new = _ROOTS.read_text("utf-8") if _ROOTS.exists() else "", units.roots_drop_in(roots)
-    if old == new:
-        return None
-    replace_text(_ROOTS, new)
-    had = old.splitlines()
-    return [root for root in roots if os.path.exists(root) and units.bind_line(root) not in had]
+    if not _ROOTS.exists() or _ROOTS.read_text("utf-8") != units.roots_drop_in(roots):
+        replace_text(_ROOTS, units.roots_drop_in(roots))
+    return roots
 
 
 def follow_roots() -> None:
-    """Give the running service its new roots. One that was taken away stays mounted, and refused, until a restart."""
-    if not SYSTEM_UNIT.exists() or (added := write_roots()) is None:
+    """Give the running service its roots. One that was taken away stays mounted, and refused, until a restart."""
+    if not SYSTEM_UNIT.exists():
         return
-    run("systemctl", "daemon-reload")
-    if all(
-        root != "/" and run("systemctl", "bind", "--mkdir", "boxd", root, check=False) is not None for root in added
-    ):
-        return
-    output.note("The service is restarted, since it cannot be given that root while it runs.")
-    # Under ExecReload, the restart waits for this very command to end.
-    run("systemctl", "try-restart", *["--no-block"] * ("MAINPID" in os.environ), "boxd")
+    before, roots = _ROOTS.exists() and _ROOTS.read_bytes(), write_roots()
+    if _ROOTS.read_bytes() != before:
+        run("systemctl", "daemon-reload")
+    pid = (run("systemctl", "show", "--value", "--property=MainPID", "boxd") or "").strip()
+    for root in roots:
+        if root != "/" and _lacks(pid, root):
+            run("systemctl", "bind", "--mkdir", "boxd", root, check=False)
+    if any(_lacks(pid, place) for root in roots for place in (root, *units.hidden_under(root))):
+        output.note("The service is restarted, since it cannot be given that root while it runs.")
+        # Under ExecReload, the restart waits for this very command to end.
+        run("systemctl", "try-restart", *["--no-block"] * ("MAINPID" in os.environ), "boxd")
+
+
+def _lacks(pid: str, directory: str) -> bool:
+    """Whether the service cannot write there, or still has a directory that has been replaced since."""
+    inside = f"/proc/{pid}/root{directory}"
+    if not os.path.exists(directory):
+        return False
+    if not os.path.exists(inside) or not os.path.samefile(inside, directory):
+        return True
+    return directory != "/" and bool(os.statvfs(inside).f_flag & ~os.statvfs(directory).f_flag & os.ST_RDONLY)

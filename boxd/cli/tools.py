@@ -30,7 +30,7 @@ _REPLY_TIMEOUT_SEC = 120.0
 
 def test(name: Name, as_json: AsJson = False) -> None:
     """Start a server, showing each phase, then list its tools, resources and prompts."""
-    progress = output.Progress()
+    progress, began = output.Progress(), time.time()
 
     async def discover(client: Client) -> dict[str, list[dict[str, Any]]]:
         who = f"{client.server_info.name} {client.server_info.version}" if client.server_info else "The server"
@@ -42,9 +42,9 @@ def test(name: Name, as_json: AsJson = False) -> None:
     try:
         found = _with_server(name, progress, discover)
     except BoxError as error:
-        _warn_of_refusals(name, progress, error.hint)
+        _warn_of_refusals(name, progress, began, earlier=True, shown=error.hint)
         raise
-    _warn_of_refusals(name, progress)
+    _warn_of_refusals(name, progress, began, earlier=True)
     if as_json:
         return output.as_json(found)
     for kind, items in found.items():
@@ -86,7 +86,7 @@ def call(
     else:
         for block in result["content"]:
             show(block["text"] if block["type"] == "text" else f"[{block['type']}: --json shows it]")
-    _warn_of_refusals(name, progress, since=began)
+    _warn_of_refusals(name, progress, began)
     if result.get("isError"):
         with contextlib.suppress(BoxError):  # Only an admin reads logs.
             for entry in asyncio.run(Box().logs(name)):
@@ -95,11 +95,13 @@ def call(
         raise typer.Exit(1)
 
 
-def _warn_of_refusals(name: str, progress: output.Progress, shown: str = "", since: float = 0) -> None:
-    """Of the hosts that the server was refused since it was last edited, by whichever client's process."""
+def _warn_of_refusals(
+    name: str, progress: output.Progress, since: float, *, earlier: bool = False, shown: str = ""
+) -> None:
+    """With `earlier`, also of the hosts that any client's process was refused since the server was last edited."""
     with contextlib.suppress(BoxError):
         for refusal in asyncio.run(Box().get(name))["status"].get("refused", ()):
-            if refusal["time"] >= since and refusal["message"] not in shown:
+            if (refusal["time"] >= since or (earlier and refusal["entry"])) and refusal["message"] not in shown:
                 progress({"event": "warning", "message": refusal["message"]})
 
 

@@ -37,17 +37,28 @@ def system_drop_in(engine: Path | None, env: Mapping[str, str]) -> str:
     return _drop_in(_HEADER, lines)
 
 
-def user_drop_in(env: Mapping[str, str]) -> str:
-    return _drop_in(_HEADER, _environment(env))
+def user_drop_in(env: Mapping[str, str], variables: Path) -> str:
+    # This setting takes no quotes.
+    return _drop_in(_HEADER, [*_environment(env), f"EnvironmentFile=-{_quoted(str(variables))[1:-1]}"])
 
 
 def roots_drop_in(roots: Sequence[str]) -> str:
-    lines = [bind_line(root) for root in roots if root != "/"]
-    lines += ["ProtectSystem=full", "ProtectHome=no", "PrivateTmp=no"] * ("/" in roots)
+    lines = [_bind_line(root) for root in roots if root != "/"]
+    lines += ["ProtectSystem=full", "ProtectHome=no"] * ("/" in roots)
+    lines += ["PrivateTmp=no"] * any(map(hidden_under, roots))
     return _drop_in(f"{_HEADER} So do `boxd allow` and a reload: it follows allowed_mount_roots.", lines)
 
 
-def bind_line(root: str) -> str:
+def hidden_under(root: str) -> list[str]:
+    return [place for place in _HIDDEN if within(place, root) and place != root and root != "/run"]
+
+
+def variables_file(env: Mapping[str, str]) -> str:
+    escaped = {name: re.sub(r'["\\$`]', r"\\\g<0>", value) for name, value in env.items()}
+    return "".join(f'{name}="{value}"\n' for name, value in escaped.items() if name.isidentifier())
+
+
+def _bind_line(root: str) -> str:
     """A root that does not exist yet is no reason for the service to fail."""
     return f"{'' if os.path.exists(root) else '# Missing: '}BindPaths={_quoted('-' + root)}"
 

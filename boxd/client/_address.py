@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import grp
 import os
 import re
 import socket as sockets
@@ -14,8 +15,8 @@ from ._errors import BoxError, unavailable
 from ._personal import can_start, own_version, start_daemon
 
 CONNECT_TIMEOUT_SEC = 10
-# Its directory is open to the service's admins alone, and stays while the service restarts.
 _SYSTEM_SOCKET = Path("/run/boxd/boxd.sock")
+_SYSTEM_UNIT = Path("/etc/systemd/system/boxd.service")
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Address:
         token = token.strip() if token else None
         if token and not re.fullmatch(r"[!-~]+", token):
             raise BoxError("unauthorized", "policy", "The token has characters that no token has.", "Copy it again.")
-        if not url and not os.environ.get("BOXD_HOME") and os.access(_SYSTEM_SOCKET.parent, os.X_OK):
+        if not url and not os.environ.get("BOXD_HOME") and _is_the_services_admin():
             return cls(_SYSTEM_SOCKET, None, token)
         if not url:
             return cls(_home() / "boxd.sock", None, token, on_demand=True)
@@ -96,7 +97,7 @@ class Address:
     def unreachable(self, error: OSError) -> BoxError:
         hint = "Start it with `boxd serve`, or set BOXD_URL or BOXD_HOME to the one that runs."
         if self.socket == _SYSTEM_SOCKET:
-            hint = "`systemctl status boxd` tells why."
+            hint = "`systemctl status boxd` tells why, and `sudo systemctl start boxd` starts it."
         if isinstance(error, ssl.SSLCertVerificationError):
             hint = "Use a name that its certificate has. For a private CA, set SSL_CERT_FILE to that CA's certificate."
         elif isinstance(error, ssl.SSLError):
@@ -106,6 +107,14 @@ class Address:
         return unavailable(
             f"No boxd daemon answers at {self.socket or self.url}: {error.strerror or 'timed out'}.", hint
         )
+
+
+def _is_the_services_admin() -> bool:
+    """Also while it is stopped, or a change that was meant for it would go to a personal daemon."""
+    with contextlib.suppress(KeyError):
+        if _SYSTEM_UNIT.exists() and (not os.geteuid() or grp.getgrnam("boxd").gr_gid in os.getgroups()):
+            return True
+    return os.access(_SYSTEM_SOCKET.parent, os.X_OK)
 
 
 def _home() -> Path:

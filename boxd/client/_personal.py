@@ -31,6 +31,10 @@ def own_version() -> str | None:
     return getattr(sys.modules["boxd"], "__version__", None) if __package__ == "boxd.client" else None
 
 
+def daemons_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if _PASSED.fullmatch(name)}
+
+
 def can_start(home: Path) -> bool:
     """Another user's home is a service's, and a daemon of ours would leave files there that it cannot open."""
     return bool(own_version() or shutil.which("boxd")) and (not home.exists() or home.stat().st_uid == os.geteuid())
@@ -74,7 +78,7 @@ async def _start_the_users_service(home: Path) -> bool:
 
 async def _spawn(log: Path) -> None:
     program = [sys.executable, "-P", "-m", "boxd"] if own_version() else [os.path.abspath(shutil.which("boxd") or "")]
-    env = {name: value for name, value in os.environ.items() if _PASSED.fullmatch(name)}
+    env = daemons_variables()
     if named := os.environ.get("BOXD_HOME"):
         env["BOXD_HOME"] = os.path.abspath(named)
     with log.open("ab") as errors:

@@ -23,6 +23,7 @@ from boxd.daemon.output import start_logging
 from boxd.daemon.personal import Retirement
 from boxd.daemon.policy import Policy
 from boxd.errors import BoxdError, ConflictError, DiskFullError, InvalidConfigError, is_disk_full
+from boxd.policy.narrowing import may_narrow
 from boxd.runtime.runtime import Runtime
 from boxd.sandbox.choice import choose_backend
 from boxd.spec.home import Home
@@ -138,6 +139,7 @@ async def _run(home: Home, policy: Policy, store: Store, on_ready: Callable[[], 
 
 
 async def _reload(policy: Policy, runtime: Runtime) -> list[str]:
+    old = policy()
     try:
         waiting = policy.reload()
     except BoxdError as error:
@@ -145,7 +147,8 @@ async def _reload(policy: Policy, runtime: Runtime) -> list[str]:
         runtime.monitor.refused(error.code, error.message)
         raise
     runtime.monitor.changed("policy_reloaded")
-    await runtime.enforce_policy()
+    if may_narrow(old, policy()):  # Otherwise a server whose project has moved since would be stopped for nothing.
+        await runtime.enforce_policy()
     return waiting
 
 

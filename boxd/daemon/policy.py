@@ -1,6 +1,7 @@
 """The config in force, and reading it again."""
 
 import logging
+from dataclasses import replace
 from operator import attrgetter
 
 from boxd.api.tls import Certificate
@@ -16,7 +17,7 @@ _FIXED_LIMITS = ("max_message_mb", "client_timeout_sec")
 class Policy:
     def __init__(self, home: Home) -> None:
         self._home = home
-        self._config = home.load_config()
+        self._config = self._load()
         self.certificate = Certificate(self._config.tls) if self._config.tls else None
 
     def __call__(self) -> Config:
@@ -24,7 +25,7 @@ class Policy:
 
     def reload(self) -> list[str]:
         """Gives the keys whose change waits for a restart. If it raises, nothing has changed."""
-        old, new = self._config, self._home.load_config()
+        old, new = self._config, self._load()
         if self.certificate and new.tls:
             self.certificate.renew(new.tls)
         fixed = [*_FIXED, *["tls"] * (bool(old.tls) != bool(new.tls))]
@@ -35,3 +36,9 @@ class Policy:
         for key in waiting:
             logger.warning("%s changes only when the daemon is restarted", key)
         return waiting
+
+    def _load(self) -> Config:
+        """A file that has gone must not leave the defaults in force in its place."""
+        if self._home.config.exists():
+            self._home = replace(self._home, config_required=True)
+        return self._home.load_config()

@@ -52,11 +52,17 @@ class Settings:
     secrets: set[str] = field(default_factory=set)
 
     def take_proxies(self) -> dict[str, str]:
-        """Behind a gate, it is the gate that goes through the proxy. Gives the variables that were taken out."""
+        """Behind a gate, it is the gate that goes through the proxy. Gives the variables that it should follow."""
         is_for_a_proxy = re.compile(r"(?i)(npm_config_|pip_)?(https?|all|no)?[_-]?proxy").fullmatch
         lines = self.files[".npmrc"].splitlines(keepends=True)
         self.files[".npmrc"] = "".join(line for line in lines if not is_for_a_proxy(line.partition("=")[0]))
-        return {name: self.env.pop(name) for name in list(self.env) if is_for_a_proxy(name)}
+        npm = {key: value for key, _, value in (line.strip().partition("=") for line in lines)}
+        from_npm = {
+            "HTTP_PROXY": npm.get("proxy", ""),
+            "HTTPS_PROXY": npm.get("https-proxy") or npm.get("proxy", ""),
+            "NO_PROXY": npm.get("noproxy", ""),
+        }
+        return from_npm | {name: self.env.pop(name) for name in list(self.env) if is_for_a_proxy(name)}
 
 
 def install_settings(config: InstallConfig, host_env: Mapping[str, str]) -> Settings:

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from boxd.spec.hosts import LOCALHOST, entry_for, parse_rule
 
-_URL = re.compile(r"""\b([a-z][a-z0-9+]{1,20})://([^/\s?#"']+)""", re.IGNORECASE)
+_URL = re.compile(r"""\b([a-z][a-z0-9+]{1,20})://([^/\s?#"']+)(?=([^\s?"']*))""", re.IGNORECASE)
 _USUAL_PORTS = {
     **dict.fromkeys(("http", "https", "ws", "wss"), 443),
     **dict.fromkeys(("postgres", "postgresql"), 5432),
@@ -26,11 +26,13 @@ _USUAL_PORTS = {
 
 def hosts_in(text: str) -> Iterator[str]:
     """A URL that is not valid, or has no port that can be told, gives nothing."""
-    for scheme, authority in _URL.findall(text):
+    for scheme, authority, path in _URL.findall(text):
+        if re.search("[^/]@", path) and ":" in authority and "@" not in authority:
+            continue  # That may be a user's name and the start of a password with a slash in it.
         usual = 80 if scheme.lower() in ("http", "ws") else _USUAL_PORTS.get(scheme.lower().partition("+")[0])
         for member in authority.rpartition("@")[2].split(","):  # A database's URL may name several.
             with contextlib.suppress(ValueError):
                 parts = urlsplit(f"//{member}")
                 if (host := parts.hostname) and (port := parts.port or usual) and "*" not in host and "=" not in host:
-                    entry = entry_for("localhost" if host == "::1" else host, port)
+                    entry = entry_for(host, port)
                     yield str(parse_rule(entry + f"={LOCALHOST}" * (host == "host.docker.internal")))

@@ -4,6 +4,14 @@ from dataclasses import astuple
 
 from boxd.policy.hosts import bounded
 from boxd.policy.plan import Plan, SessionPlan
+from boxd.spec.config import Config
+
+
+def may_narrow(old: Config, new: Config) -> bool:
+    """Whether any spec could get less under `new`."""
+    keys = ("profiles", "default_profile", "allowed_profiles", "image", "tls")
+    is_same = all(getattr(old, key) == getattr(new, key) for key in keys)
+    return not (is_same and set(old.allowed_mount_roots) <= set(new.allowed_mount_roots))
 
 
 def excess(had: Plan, now: Plan) -> str | None:

@@ -80,6 +80,18 @@ class Project:
 
 
 @dataclass(frozen=True)
+class Leeway:
+    """How far the profile lets one of a spec's host lists grow."""
+
+    key: str
+    profile: str
+    # The hosts that it has from the profile. A list of the spec's own would replace them.
+    inherited: tuple[str, ...]
+    locked: bool
+    ceiling: tuple[Rule, ...] | None
+
+
+@dataclass(frozen=True)
 class Plan:
     name: str
     # None runs the image's entry point, with `args`.
@@ -95,6 +107,8 @@ class Plan:
     persist: bool
     install_network: bool
     install_hosts: tuple[Rule, ...] | None
+    # For `network` and for `install_network`.
+    leeway: Mapping[str, Leeway]
     constraints: tuple[str, ...]
     exclude_newer: str | None
     startup_timeout_sec: float

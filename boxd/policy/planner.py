@@ -3,7 +3,9 @@
 import itertools
 import json
 import os
+import re
 import shlex
+import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,12 +16,12 @@ from boxd.errors import BackendUnavailableError, InvalidSpecError, MountNotAllow
 from boxd.policy import acl, needs
 from boxd.policy.hosts import bounded
 from boxd.policy.paths import PathPolicy, check_target, resolve, within
-from boxd.policy.plan import Abilities, Limits, Mount, Plan, Project, SessionPlan, User
+from boxd.policy.plan import Abilities, Leeway, Limits, Mount, Plan, Project, SessionPlan, User
 from boxd.policy.project import find_project
 from boxd.spec.command import Command, parse_command
 from boxd.spec.config import Config
 from boxd.spec.docker_run import DockerRun, is_docker, read_docker_run
-from boxd.spec.forms import plain_line
+from boxd.spec.forms import Line, plain_line, shell_scripts
 from boxd.spec.hosts import Rule, parse_rule
 from boxd.spec.model import describe
 from boxd.spec.profile import NETWORKS, Profile
@@ -43,7 +45,8 @@ def make_plan(
     """
     command, run = _read_command(spec, secrets)
     shows_a_secret = any(map(secret_references, spec.args))
-    profile, box = _apply_profile(_asked_of(spec.box, run), config)
+    asked_for = _asked_of(spec.box, run)
+    profile, box = _apply_profile(asked_for, config)
     # The default profile sets these, and every profile inherits from it.
     assert box.cpus and box.memory_mb and box.pids_limit and box.startup_timeout_sec
     image = box.image or config.image
@@ -52,7 +55,8 @@ def make_plan(
         raise BackendUnavailableError(
             f"{asked} needs Docker, and this daemon uses bubblewrap, which runs the host's own programs.",
             "Install Docker Engine (on Debian, `sudo apt-get install docker.io`), join the docker group and run "
-            "`boxd shutdown`. `boxd doctor` tells why it is not in use.",
+            "`boxd shutdown`; for a service, `boxd service install --backend docker` instead. "
+            "`boxd doctor` tells why it is not in use.",
             phase="policy",
         )
     paths = PathPolicy(config.allowed_mount_roots, [*own_files, *([Path(config.tls.key_file)] if config.tls else [])])
@@ -107,6 +111,7 @@ def make_plan(
         persist=bool(box.persist),
         install_network=box.install_network == "on",
         install_hosts=_hosts("install_network", box, profile),
+        leeway={key: _leeway(key, asked_for, config) for key in NETWORKS},
         constraints=tuple(box.constraints or ()),
         exclude_newer=box.exclude_newer,
         startup_timeout_sec=box.startup_timeout_sec,
@@ -122,15 +127,29 @@ def _read_command(spec: ServerSpec, secrets: Mapping[str, str] | None) -> tuple[
     """The command, unless the server is an image's entry point; and all else that the command line says."""
     if secret_references(spec.command or ""):
         raise InvalidSpecError("command: a secret is filled in only in `env` and `args`.", "Move it there.")
-    args = [unescape(word, secrets) for word in spec.args]
+    # A word may be a whole line that is still to be split, so until then a mark stands for each secret.
+    marks = {name: f"secret{uuid.uuid4().hex}" for name in spec.secret_names()}
+    values = {mark: (secrets or {}).get(name, f"${{secret:{name}}}") for name, mark in marks.items()}
+
+    def filled(word: str) -> str:
+        return re.sub("secret[0-9a-f]{32}", lambda found: values.get(found[0], found[0]), word)
+
+    words = [unescape(word, marks) for word in spec.args]
+    line = plain_line([spec.command, *words]) if spec.command else Line(words, {})
+    if any(filled(script) != script for script in shell_scripts(line.argv)):
+        raise InvalidSpecError(
+            "args: a shell would read the secret in its script as code.",
+            'Put the secret in `env`, and write "$NAME" in the script.',
+        )
+    argv = list(map(filled, line.argv))
     env = {key: unescape(value, secrets) for key, value in spec.env.items()}
+    env |= {key: filled(value) for key, value in line.env.items()}
     if not spec.command:
-        return None, DockerRun(args=args, env=env)
-    line = plain_line([spec.command, *args])
-    if not is_docker(line.argv):
-        return parse_command(line.argv), DockerRun(env=env | line.env)
-    run = read_docker_run(line.argv)
-    return None, replace(run, env=env | line.env | run.env)
+        return None, DockerRun(args=argv, env=env)
+    if not is_docker(argv):
+        return parse_command(argv), DockerRun(env=env)
+    run = read_docker_run(argv)
+    return None, replace(run, env=env | run.env)
 
 
 def _asked_of(box: BoxOptions, run: DockerRun) -> BoxOptions:
@@ -216,6 +235,14 @@ def _hosts(key: str, box: BoxOptions, profile: Profile) -> tuple[Rule, ...] | No
     return tuple(rules)
 
 
+def _leeway(key: str, asked: BoxOptions, config: Config) -> Leeway:
+    profile = config.profiles[name := asked.profile or config.default_profile]
+    default, ceiling = getattr(profile.defaults, key), profile.ceilings.hosts().get(key)
+    inherited = default if getattr(asked, key) is None and isinstance(default, list) else ()
+    rules = None if ceiling is None else tuple(map(parse_rule, ceiling))
+    return Leeway(key, name, tuple(inherited), key in profile.locked, rules)
+
+
 def _check_nesting(mounts: Sequence[Mount]) -> None:
     """The engine follows links on the way to a target, so one inside a mount could put another mount anywhere."""
     for outer, inner in itertools.permutations(mounts, 2):
@@ -259,6 +286,11 @@ def _daemons_user(mounts: Sequence[Mount]) -> User | None:
     """Where a process can only be the daemon's user, that user must have the mounts' permissions."""
     for mount in mounts:
         source = mount.source
+        if mount.writable and os.statvfs(source.resolved).f_flag & os.ST_RDONLY:
+            raise MountNotAllowedError(
+                f"box.mounts: for the daemon, {source.written} is on a read-only file system.",
+                "Mount it read-only. Or, if that is the service's own hardening, run `sudo systemctl reload boxd`.",
+            )
         if not os.access(source.resolved, os.R_OK | os.W_OK * mount.writable | os.X_OK * source.is_directory):
             uid, path = os.geteuid(), shlex.quote(source.resolved)
             raise MountNotAllowedError(

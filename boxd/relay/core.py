@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from boxd.errors import BOXD_ERROR, BoxdError, CapacityError, MessageTooLargeError
+from boxd.relay.masking import mask_errors
 from boxd.relay.tools import hide_tools, may_pass
 from boxd.spec.config import MEGABYTE
 
@@ -33,7 +34,14 @@ class Routed:
 class Exchange:
     """The traffic between one client and its process."""
 
-    def __init__(self, max_message_bytes: int, allows_tool: Callable[[str], bool] | None = None) -> None:
+    def __init__(
+        self,
+        max_message_bytes: int,
+        allows_tool: Callable[[str], bool] | None = None,
+        mask: Callable[[str], str] | None = None,
+    ) -> None:
+        """`mask` is applied to the text of the server's errors."""
+        self._mask = mask
         self._allows_tool = allows_tool
         self._cap = max_message_bytes
         self._partial = bytearray()
@@ -127,6 +135,8 @@ class Exchange:
             return
         self.server_spoke = True
         if self._allows_tool and hide_tools(messages, self._allows_tool):
+            text = _dump(messages, like=text)
+        if self._mask and mask_errors(messages, self._mask):
             text = _dump(messages, like=text)
         answered = _answered(messages)
         for request in answered:

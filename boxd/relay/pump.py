@@ -40,7 +40,8 @@ class Relay:
         self._client = client
         self._process = process
         self._patience_sec = limits.client_timeout_sec
-        self._exchange = Exchange(limits.max_message_mb * MEGABYTE, process.spec.tool_filter())
+        mask = (lambda text: process.journal.clean_secrets.mask(text)) if process.spec.secret_names() else None
+        self._exchange = Exchange(limits.max_message_mb * MEGABYTE, process.spec.tool_filter(), mask)
         self._held: list[bytes] | None = []
         self._flowing = asyncio.Event()
         self._error: BoxdError | None = None

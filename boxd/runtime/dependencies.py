@@ -125,7 +125,7 @@ class Dependencies:
             clean = Cleaner(settings.secrets)
 
             def hear(refusal: Refusal) -> None:
-                report(clean(refusal.explained("--install-network", plan.name if journal.saved else None)))
+                report(clean(refusal.explained(plan.leeway["install_network"], plan.name if journal.saved else None)))
                 self._monitor.refused(refusal.code, journal.clean(clean(refusal.message)), server=plan.name)
 
             gate = None

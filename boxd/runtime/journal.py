@@ -40,13 +40,13 @@ class Journal:
         self._logs = logs
         self._listener = listener
         self._reads_logs = reads_logs
-        self.clean = self._clean_hint = Cleaner()
+        self.clean = self.clean_secrets = Cleaner()
         self._first_refusal: str | None = None
         self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
 
     def mask(self, values: Iterable[str], secrets: Collection[str]) -> None:
         # A hint is boxd's own text, and may rightly name a path that is also a value of `env`.
-        self.clean, self._clean_hint = Cleaner(values, secrets), Cleaner((), secrets)
+        self.clean, self.clean_secrets = Cleaner(values, secrets), Cleaner((), secrets)
 
     def enter(self, phase: Phase, message: str | None = None) -> None:
         self.phase = phase
@@ -62,7 +62,12 @@ class Journal:
 
     def warn(self, message: str) -> None:
         self.note(message)
-        self._tell(message)
+        self._tell(self.clean(message))
+
+    def note_refusal(self, message: str) -> None:
+        """It is clean already, and its command must stay whole."""
+        if self._logs:
+            self._logs.write(self.server, "boxd", [message])
 
     def tell_refusal(self, message: str) -> None:
         """It may be why the server fails, so the error will have it too. Whoever calls this logs it."""
@@ -73,7 +78,7 @@ class Journal:
         if not self._reads_logs:
             return
         listener = self.on_output if self.on_output and self.phase in ("start", "run") else self._listener
-        listener({"event": "warning", "phase": self.phase, "message": self.clean(message)})
+        listener({"event": "warning", "phase": self.phase, "message": message})
 
     def note(self, message: str) -> None:
         if self._logs:
@@ -122,7 +127,7 @@ class Journal:
             logger.error("Unexpected failure for %s\n%s", self.server, trace)
         shown = type(error).__new__(type(error))
         lines = [*self._tail, *map(self.clean, error.log.splitlines()[-_TAIL_LINES:])]
-        hint = self._clean_hint(error.hint)
+        hint = self.clean_secrets(error.hint)
         if not self._reads_logs:
             lines, hint = [], hint + f" An admin can run `boxd logs {shlex.quote(self.server)}`." * bool(lines)
         elif self._first_refusal and isinstance(error, ProcessExitedError | StartupTimeoutError):

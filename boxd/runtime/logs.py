@@ -39,12 +39,12 @@ class Cleaner:
 
     def __call__(self, line: str) -> str:
         # Both before and after, since a secret may hold a control character, or be printed with colours inside it.
-        line = self._mask(line)
+        line = self.mask(line)
         printable, dropped = _UNPRINTABLE.subn("", line)
-        line = self._mask(printable) if dropped else printable
+        line = self.mask(printable) if dropped else printable
         return line[:MAX_LINE_CHARS] + " [cut]" if len(line) > MAX_LINE_CHARS else line
 
-    def _mask(self, line: str) -> str:
+    def mask(self, line: str) -> str:
         for form in self._masked:
             line = line.replace(form, "***")
         return line
@@ -56,7 +56,15 @@ def _forms(value: str) -> list[str]:
     quoted = json.dumps(value)[1:-1], json.dumps(value, ensure_ascii=False)[1:-1], repr(value)[1:-1]
     in_urls = quote(data), quote(data, safe=""), quote_plus(data)
     encoded = base64.b64encode(data).decode().rstrip("=") if len(value) >= MIN_MASKED_CHARS else ""
-    return [*value.splitlines(), *quoted, *in_urls, value.lower(), encoded]
+    # Inside a longer text, as after a user's name, it starts at any of three places in a group of base64.
+    within = [_inside_base64(data, offset) for offset in range(3 if len(value) >= MIN_MASKED_CHARS else 0)]
+    lines = (form for line in value.splitlines() for form in (line, line.strip()))
+    return [*lines, *quoted, *in_urls, value.lower(), encoded, *within]
+
+
+def _inside_base64(data: bytes, offset: int) -> str:
+    """The characters that depend on `data` alone."""
+    return base64.b64encode(bytes(offset) + data).decode()[-(-offset * 4 // 3) : (offset + len(data)) * 4 // 3]
 
 
 class Logs:

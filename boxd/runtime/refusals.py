@@ -1,11 +1,12 @@
 """What each server's gate has refused. Each is logged once, however many processes ask and however often."""
 
+import re
 import time
 from collections.abc import Callable
-from dataclasses import replace
 
 from boxd.policy.plan import Plan
 from boxd.runtime.journal import Journal
+from boxd.runtime.logs import MIN_MASKED_CHARS
 from boxd.runtime.monitor import Monitor
 from boxd.runtime.rolling import Entry
 from boxd.sandbox.gate import MAX_REFUSALS, Refusal, first_of_each
@@ -29,15 +30,15 @@ class Refusals:
 
     def listener(self, plan: Plan, spec: ServerSpec, journal: Journal) -> Callable[[Refusal], None]:
         """For the gate of one process."""
-        # A list of the spec's own would replace the one that it has from its profile.
-        inherited = list(map(str, plan.session.hosts or ())) if spec.box.network is None else []
+        hide = _hider(spec, journal)
 
         def hear(refusal: Refusal) -> None:
             server = plan.name if journal.saved else None
-            text = journal.clean(_without_values(refusal, plan).explained("--network", server, inherited))
-            if self._is_news(plan.name, text, refusal.entry and journal.clean(refusal.entry)):
-                journal.note(text)
-                self._monitor.refused(refusal.code, journal.clean(refusal.message), server=plan.name)
+            text = refusal.explained(plan.leeway["network"], server, hide)
+            if self._is_news(plan.name, text, refusal.entry and hide(refusal.entry)):
+                journal.note_refusal(text)
+                # Any process in the session may have asked.
+                self._monitor.refused(refusal.code, hide(refusal.message), server=plan.name, by="sandbox")
             journal.tell_refusal(text)
 
         return first_of_each(hear)
@@ -54,14 +55,8 @@ class Refusals:
         return is_news
 
 
-def _without_values(refusal: Refusal, plan: Plan) -> Refusal:
-    """A value of `env` is in no message, so a host that is one is written "$NAME"."""
-    host = (refusal.entry or "").partition("=")[0].partition(":")[0]
-    for name, value in plan.env.items():
-        if refusal.entry and value.lower() == host and host != "localhost":
-            return replace(
-                refusal,
-                message=refusal.message.replace(host, f"${name}"),
-                entry=refusal.entry.replace(host, f"${name}"),
-            )
-    return refusal
+def _hider(spec: ServerSpec, journal: Journal) -> Callable[[str], str]:
+    """A value of `env` is in no message. In a host it is written {NAME}, which a host list takes too."""
+    names = {value.lower(): name for name, value in spec.env.items() if len(value) >= MIN_MASKED_CHARS}
+    values = re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")
+    return lambda text: journal.clean_secrets(values.sub(lambda found: f"{{{names[found[0]]}}}", text))

@@ -47,7 +47,10 @@ async def choose_backend(home: Home, config: Callable[[], Config]) -> Choice:
     if wanted == "auto" and refusal:
         why = refusal.message, refusal.hint.removesuffix(WITHOUT_DOCKER).strip()
     else:
-        why = f'{home.config} says backend = "bubblewrap".', "To use Docker, remove that line and run `boxd shutdown`."
+        why = (
+            f'{home.config} says backend = "bubblewrap".',
+            "To use Docker, remove that line and run `boxd shutdown`; for a service, `boxd service install` instead.",
+        )
     return Choice(bubblewrap, own_files, BackendUnavailableError(*why))
 
 

@@ -1,5 +1,6 @@
 """Takes off what people write around a command: `cmd /c`, `env`, Windows names, a whole line in one word."""
 
+import itertools
 import ntpath
 import os
 import re
@@ -64,6 +65,13 @@ def plain_line(words: Sequence[str]) -> Line:
         else:
             return Line(_for_linux(name, argv), env)
     raise InvalidSpecError("command: it is wrapped too many times.", "Give the server's own command.")
+
+
+def shell_scripts(argv: Sequence[str]) -> list[str]:
+    """The words that are given to a shell's -c, wherever on the line that shell stands."""
+    shells = (at for at, word in enumerate(argv) if re.fullmatch(r"(a|ba|da|k|z)?sh", program_name(word)))
+    after = argv[next(shells, len(argv)) :]
+    return [script for option, script in itertools.pairwise(after) if re.fullmatch(r"-[a-z]*c[a-z]*", option)]
 
 
 def _is_a_whole_line(command: str) -> bool:

@@ -44,9 +44,14 @@ class Home:
         return hashlib.sha256(os.fsencode(self.state)).hexdigest()[:16]
 
     @property
+    def variables(self) -> Path:
+        """The environment file of a systemd unit."""
+        return self.config.with_name("environment")
+
+    @property
     def own_files(self) -> list[Path]:
         """What no server may be given."""
-        return [self.config, self.socket, self.state, *filter(None, [self.credentials])]
+        return [self.config, self.variables, self.socket, self.state, *filter(None, [self.credentials])]
 
     def load_config(self) -> Config:
         return read_config(self.config, required=self.config_required)

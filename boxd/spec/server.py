@@ -1,5 +1,6 @@
 """The server spec: what to run, and its `box` options."""
 
+import contextlib
 import json
 import re
 from collections.abc import Callable
@@ -188,10 +189,28 @@ class ServerSpec(Model):
         return self.stored() | {"env": dict.fromkeys(self.env, HIDDEN)}
 
 
+def _with_hosts_filled_in(fields: dict[str, Any], previous: ServerSpec | None) -> dict[str, Any]:
+    """A refusal writes {NAME} for the part of a host that is a value of `env`."""
+    box, env = fields.get("box"), fields.get("env")
+    if not (isinstance(box, dict) and isinstance(box.get("network"), list) and isinstance(env, dict)):
+        return fields
+
+    def value_of(found: re.Match[str]) -> str:
+        value = env.get(found[1])
+        return str(previous.env.get(found[1]) if previous and value == HIDDEN else value or found[0])
+
+    def filled(entry: Any) -> Any:
+        with contextlib.suppress(ValueError, TypeError):  # The error must quote the entry as it was written.
+            return str(parse_rule(re.sub(r"\{(\w+)\}", value_of, entry)))
+        return entry
+
+    return fields | {"box": box | {"network": list(map(filled, box["network"][: MAX_HOSTS + 1]))}}
+
+
 def parse_spec(data: object, previous: ServerSpec | None = None) -> ServerSpec:
     """Read a spec in any accepted shape. Hidden `env` values are taken from `previous`."""
     try:
-        spec = ServerSpec.model_validate(unwrap(data))
+        spec = ServerSpec.model_validate(_with_hosts_filled_in(unwrap(data), previous))
     except ValidationError as error:
         raise InvalidSpecError(describe(error), SPEC_HINT) from None
     env = dict(spec.env)

@@ -50,6 +50,7 @@ class Store:
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._revoked: set[str] = set()
         path.touch(mode=0o600)
         self._db = sqlite3.connect(path)
         try:
@@ -101,12 +102,16 @@ class Store:
 
     def token(self, secret: str) -> Token | None:
         row = self._db.execute("SELECT name, scope, created_at FROM tokens WHERE hash = ?", (_hash(secret),)).fetchone()
-        return Token(*row) if row else None
+        return Token(*row) if row and row[0] not in self._revoked else None
 
     def remove_token(self, name: str) -> None:
+        """Even if the disk does not take the change, the token is refused while this daemon runs."""
+        if not self._db.execute("SELECT 1 FROM tokens WHERE name = ?", (name,)).fetchone():
+            raise NotFoundError(f"There is no token named {name!r}.", "`boxd token ls` lists them.")
+        self._revoked.add(name)
         with self._transaction():
-            if not self._db.execute("DELETE FROM tokens WHERE name = ?", (name,)).rowcount:
-                raise NotFoundError(f"There is no token named {name!r}.", "`boxd token ls` lists them.")
+            self._db.execute("DELETE FROM tokens WHERE name = ?", (name,))
+        self._revoked.remove(name)
 
     def secret(self, name: str) -> str | None:
         row = self._db.execute("SELECT value FROM secrets WHERE name = ?", (name,)).fetchone()

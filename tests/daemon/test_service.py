@@ -198,3 +198,11 @@ def test_every_write_that_was_acknowledged_survives_kill_9(start_daemon):
             for each in daemon.request("GET", f"/v1/{kind}")[kind]
         }
         assert acknowledged <= found
+
+
+def test_a_reload_without_the_file_keeps_the_policy(start_daemon):
+    daemon = start_daemon({"profiles": {"default": {"locked": ["network"]}}})
+    (daemon.home / "boxd.toml").unlink()
+    assert "No such file" in daemon.cli("reload", check=False).stderr
+    with pytest.raises(RefusedError, match="locks it"):
+        daemon.add({"command": "server", "box": {"network": "on"}})

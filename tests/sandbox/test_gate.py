@@ -166,10 +166,15 @@ def test_a_refusal_is_told_once_and_its_command_allows_it(daemon, web):
 
 
 def test_a_server_that_dies_of_a_refusal_has_the_command_in_its_error(daemon):
-    project = daemon.project({"probe.py": "import os, socket; socket.getaddrinfo(os.environ['HOST'], 443)"})
-    done = daemon.cli("test", daemon.add_probe(project, network="deny", env={"HOST": "private.test"}), check=False)
-    assert '--network "$HOST"`' in done.stderr.partition("hint: ")[2]
-    assert "private.test" not in done.stderr
+    project = daemon.project(
+        {"probe.py": "import os, socket; socket.getaddrinfo(f's3.{os.getenv(\"REGION\")}.test', 443)"}
+    )
+    name = daemon.add_probe(project, network="deny", env={"REGION": "EU-west"})
+    done = daemon.cli("test", name, check=False)
+    command = done.stderr.partition("hint: ")[2].split("`")[1]
+    assert (command, "eu-west" in done.stderr.lower()) == (f"boxd edit {name} --network 's3.{{REGION}}.test'", False)
+    daemon.cli(*shlex.split(command)[1:])
+    assert daemon.request("GET", f"/v1/servers/{name}")["box"]["network"] == ["s3.eu-west.test"]
     words = ("run", "--network", "deny", "--", "python3", "-c", "import socket; socket.getaddrinfo('wanted.test', 80)")
     assert "add `--network wanted.test` before the `--`" in daemon.cli(*words, input="", check=False).stderr
 
@@ -241,7 +246,28 @@ def test_the_daemons_proxy_gets_the_checked_address_and_the_server_never_sees_th
         daemon.reload(gate={"proxy_resolves": True})
         peer = gated(daemon, "*.example.test:81")
         assert get("unresolved.example.test") == "hello unresolved.example.test"
+        peer = gated(daemon, "*:81")
+        assert get("a.localhost") in ("ConnectionResetError", "ConnectionRefusedError")
+        assert get("0x7f000001") == "ConnectionResetError"
         assert proxy.seen[2:] == ["unresolved.example.test:81"]
+
+
+def test_a_connection_through_a_tls_proxy_ends_once_the_server_has_closed_it(resolving, tmp_path):
+    (authority := trustme.CA()).cert_pem.write_to_path(ca_file := tmp_path / "ca.pem")
+    with mocks.echo() as database, mocks.proxy(database.port, None, authority.issue_cert("127.0.0.1")) as proxy:
+        env = {"HTTPS_PROXY": f"https://127.0.0.1:{proxy.port}", "SSL_CERT_FILE": str(ca_file)}
+        peer = gated(resolving({}, {"gate": {"max_connections": 1}}, env), "db.test:81")
+        greeting = "attempt(lambda: socket.create_connection(('db.test', 81), 30).recv(9))"
+        assert peer.value(greeting) == "ok"
+        eventually(lambda: peer.value(greeting) == "ok")
+        assert proxy.seen == ["db.test:81"] * 2
+
+
+def test_the_command_for_another_port_keeps_the_hosts_address(daemon, web):
+    name = daemon.add_probe(network=[f"{API}:1=127.0.0.1"])
+    assert gated(daemon, name=name).value("get(url)", url=web.url) == "ConnectionRefusedError"
+    assert f"--network {web.entry}`" in eventually(lambda: refusals(daemon, name))[0]
+    assert [each["by"] for each in daemon.audit("refusal") if each.get("server") == name] == ["sandbox"]
 
 
 def test_a_host_that_is_allowed_and_down_is_told_apart_from_a_refusal(daemon):
@@ -251,6 +277,7 @@ def test_a_host_that_is_allowed_and_down_is_told_apart_from_a_refusal(daemon):
         name = daemon.add_probe(network=[f"down.test:{port}=127.0.0.1"])
         assert gated(daemon, name=name).value("get(url)", url=f"http://down.test:{port}/") == "ConnectionResetError"
     assert f"down.test:{port} is allowed, but could not be reached: Connection refused." in daemon.log(name)
+    assert "could not be reached" not in daemon.cli("test", name).stderr
 
 
 def test_an_installer_reaches_its_index_through_the_gate_and_only_if_that_is_listed(resolving, tmp_path):

@@ -3,6 +3,7 @@
 import signal
 import time
 
+import httpx2
 import pytest
 from websockets.exceptions import InvalidStatus
 
@@ -100,6 +101,14 @@ def test_a_narrowed_policy_stops_what_it_no_longer_allows_and_a_bad_or_wider_one
     eventually(lambda: networks() == [["b.test"]])
 
 
+def test_a_reload_that_narrows_nothing_spares_a_server_whose_project_has_moved(start_daemon, tmp_path):
+    daemon = start_daemon()
+    peer = daemon.probe(project := daemon.project())
+    project.rename(daemon.root / "moved")
+    daemon.reload(allowed_mount_roots=[str(daemon.root), str(tmp_path)])
+    assert peer.value("1") == 1
+
+
 def test_past_the_limit_on_connections_a_client_is_refused_and_the_operator_is_not(start_daemon):
     daemon = start_daemon({"listen": "127.0.0.1:0", "limits": {"max_connections": 2}})
     name, token = daemon.add_probe(), daemon.cli("token", "create", "use").stdout.strip()
@@ -109,6 +118,8 @@ def test_past_the_limit_on_connections_a_client_is_refused_and_the_operator_is_n
             daemon.connect(name, **options)
         assert b"limits.max_connections" in refusal.value.response.body
     assert [each["event"] for each in daemon.audit("refusal")] == ["capacity"] * 2
+    prometheus = {"Authorization": f"Bearer {daemon.cli('token', 'create', 'm', '--metrics').stdout.strip()}"}
+    assert httpx2.get(f"http://{daemon.tcp}/metrics", headers=prometheus, trust_env=False).status_code == 200
     first.close()
     eventually(lambda: daemon.processes(name) == 1)
     assert daemon.connect(name, token=token).value("1") == 1

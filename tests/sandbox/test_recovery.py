@@ -7,6 +7,7 @@ import subprocess
 import time
 
 import pytest
+from websockets.exceptions import InvalidStatus
 
 from tests.support.engines import OwnEngine
 from tests.support.harness import RefusedError, as_root, docker_only, engine, eventually
@@ -117,11 +118,13 @@ def test_a_full_disk_is_named_damages_nothing_and_spares_what_runs(start_daemon,
     (state := tmp_path / "home/state").mkdir(parents=True)
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=200m", "boxd-test", state], check=True)
     try:
-        daemon = start_daemon(folder=tmp_path)
+        daemon = start_daemon({"listen": "127.0.0.1:0"}, folder=tmp_path)
+        token = daemon.cli("token", "create", "leaked").stdout.strip()
         kept, unstaged = daemon.add_probe(), daemon.add_probe()
         uninstalled = daemon.add_probe(project_with_a_library(daemon, "large", 20), install_network="off")
         daemon.prepare(daemon.add_probe(project_with_a_library(daemon, "small"), install_network="off"))
         running, environments = daemon.open(kept), daemon.environments()
+        (doomed := daemon.connect(kept, token=token)).value("1")
 
         def fill(but):
             (state / "filler").unlink(missing_ok=True)
@@ -139,6 +142,10 @@ def test_a_full_disk_is_named_damages_nothing_and_spares_what_runs(start_daemon,
         assert refused(daemon.open, unstaged) == "disk_full"
         assert refused(daemon.add, {"command": "server", "args": ["x" * 100_000]}, kept) == "disk_full"
         assert refused(daemon.request, "POST", "/v1/secrets", {"name": "a", "value": "b"}) == "disk_full"
+        assert refused(daemon.request, "DELETE", "/v1/tokens/leaked") == "disk_full"
+        assert doomed.closing()[0] == 1008
+        with pytest.raises(InvalidStatus, match="401"):
+            daemon.connect(kept, token=token)
         assert running.value("print('x\\n' * 9000, file=sys.stderr) or 2") == 2
         assert daemon.environments() == environments
 

@@ -103,3 +103,15 @@ def test_revoking_a_token_closes_its_connections_and_no_others(daemon):
         ("process_started", "token a at 127.0.0.1"),
         ("process_started", "token b at 127.0.0.1"),
     ]
+
+
+def test_a_secret_is_masked_in_the_servers_errors_and_not_in_its_results(daemon):
+    daemon.cli("secret", "set", "quoted", input="tok_12345")
+    peer = daemon.probe(env={"KEY": "${secret:quoted}"})
+    error = {"code": 1, "message": "bad key tok_12345", "data": {"sent": ["tok_12345"]}}
+    say = "print(json.dumps({'jsonrpc': '2.0', 'id': 'x', 'error': error}), flush=True); stay_silent = True"
+    peer.send("run", {"code": say, "variables": {"error": error}})
+    assert peer.receive()["error"] == {"code": 1, "message": "bad key ***", "data": {"sent": ["***"]}}
+    for is_error, text in (True, "***"), (False, "tok_12345"):
+        result = {"isError": is_error, "content": [{"type": "text", "text": "tok_12345"}]}
+        assert peer.request("echo", result)["content"] == [{"type": "text", "text": text}]

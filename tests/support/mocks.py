@@ -17,9 +17,10 @@ class _Server(socketserver.ThreadingTCPServer):
 
 
 @contextlib.contextmanager
-def _serving(handler, address, context=None):
+def _serving(handler, address, certificate=None):
     with _Server((address, 0), handler) as server:
-        if context:
+        if certificate:
+            certificate.configure_cert(context := ssl.create_default_context(ssl.Purpose.CLIENT_AUTH))
             server.socket = context.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
         server.port, server.seen = server.server_address[1], []
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
@@ -44,10 +45,7 @@ class _Web(BaseHTTPRequestHandler):
 
 def web(certificate=None, address="127.0.0.1"):
     """It greets the name that it was asked by."""
-    context = certificate and ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    if certificate:
-        certificate.configure_cert(context)
-    return _serving(_Web, address, context)
+    return _serving(_Web, address, certificate)
 
 
 class _Echo(socketserver.StreamRequestHandler):
@@ -62,7 +60,7 @@ def echo():
     return _serving(_Echo, "127.0.0.1")
 
 
-def proxy(to_port, login=None):
+def proxy(to_port, login=None, certificate=None):
     """Whatever it is asked for, it connects to this port on loopback."""
 
     class Tunnel(BaseHTTPRequestHandler):
@@ -78,7 +76,7 @@ def proxy(to_port, login=None):
         def log_message(self, *_):
             pass
 
-    return _serving(Tunnel, "127.0.0.1")
+    return _serving(Tunnel, "127.0.0.1", certificate)
 
 
 def _copy(source, destination):

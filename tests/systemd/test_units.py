@@ -18,6 +18,11 @@ pytestmark = [as_root, pytest.mark.timeout(900)]
 SERVER = PROBE.with_name("fetching.py").read_text()
 ENTRY = "api.example.test:8000=127.0.0.1"
 CONFIG = "/etc/boxd/boxd.toml"
+DROP_IN = """[Service]
+LoadCredential=key:/etc/boxd/key
+LoadCredentialEncrypted=sealed:/etc/boxd/sealed
+WatchdogSec=15
+"""
 
 
 @pytest.fixture(scope="module")
@@ -72,15 +77,16 @@ def service(machine, request):
     files = {
         CONFIG[1:]: f"# Mine.\n{image}",
         "etc/boxd/key": "a credential\n",
-        "etc/systemd/system/boxd.service.d/mine.conf": "[Service]\nLoadCredential=key:/etc/boxd/key\nWatchdogSec=15\n",
+        "etc/systemd/system/boxd.service.d/mine.conf": DROP_IN,
         "srv/my mcp:100%/server.py": SERVER,
     }
     write(machine.root, files)
+    machine.run("systemd-creds encrypt --with-key=host - /etc/boxd/sealed", input="an encrypted one\n")
     assert f"with the {backend} backend" in machine.run(f"boxd service install --backend {backend}")
     machine.run(
         """
         install -d -o boxd '/srv/my mcp:100%/data'; cd '/srv/my mcp:100%'; boxd allow .
-        boxd add web --mount data:rw --env 'KEY=${secret:key}' --network """
+        boxd add web --mount data:rw --env 'KEY=${secret:key}' --env 'SEALED=${secret:sealed}' --network """
         + f"{ENTRY} -- python3 server.py"
     )
     yield backend
@@ -100,6 +106,7 @@ def test_the_service_is_not_root_and_its_server_reaches_its_host_and_nothing_els
     assert machine.run(f"cat {CONFIG}").startswith("# Mine.")
     reaches_the_mock_alone(machine)
     assert call(machine, "variable", name="KEY").strip() == "a credential"[::-1]
+    assert call(machine, "variable", name="SEALED").strip() == "an encrypted one"[::-1]
 
 
 def test_only_the_members_of_its_group_use_the_service(machine, service):
@@ -132,6 +139,22 @@ def test_the_units_file_access_follows_the_mount_roots(machine, service):
 
     machine.run(f"""sed -i 's|"{by_hand}", ||' {CONFIG}; systemctl reload boxd; systemctl restart boxd""")
     assert (can_write(by_hand), can_write(hidden)) == (False, True)
+
+
+@pytest.mark.parametrize("under", ["/srv", "/home"])
+def test_a_reload_gives_the_unit_a_root_that_was_replaced(machine, service, under):
+    root = f"{under}/deployed-{service}"
+    machine.run(f"install -d -o boxd {root}; boxd allow {root}; mv {root} {root}.old; install -d -o boxd {root}")
+    machine.run(f"boxd reload; boxd edit web --mount {root}:rw")
+    call(machine, "write", path=f"{root}/file")
+    assert machine.run(f"cat {root}/file") == "written"
+
+
+def test_while_the_service_is_stopped_its_admins_get_no_personal_daemon(machine, service):
+    machine.run("usermod -aG boxd bob; systemctl stop boxd")
+    said = [machine.run("boxd ls", user=user, check=False) for user in ("root", "bob")]
+    machine.run("systemctl start boxd")
+    assert ["systemctl start boxd" in each for each in said] == [True, True]
 
 
 def test_a_reload_with_a_bad_config_fails_and_keeps_the_old(machine, service):
@@ -174,7 +197,12 @@ def test_a_users_own_service_takes_over_from_the_personal_daemon(machine):
     machine.run("loginctl enable-linger ada; systemctl start user@$(id -u ada)")
     machine.run("mkdir mcp; cat >mcp/server.py", user="ada", input=SERVER)
     machine.run(f"boxd allow mcp; boxd add web --network {ENTRY} -- python3 mcp/server.py", user="ada")
-    assert "with the bubblewrap backend" in machine.run("boxd service install --user", user="ada")
+    index = 'https://me:"a$b"\\@index.example.test'
+    installed = machine.run(f"PIP_INDEX_URL={shlex.quote(index)} boxd service install --user", user="ada")
+    assert "with the bubblewrap backend" in installed
+    variables = machine.run(f"cat /proc/{show(machine, 'MainPID', '--user', user='ada')}/environ").split("\0")
+    assert f"PIP_INDEX_URL={index}" in variables
+    assert machine.run("stat -c %a .config/boxd/environment", user="ada").strip() == "600"
     assert machine.run("systemd-analyze --user verify --recursive-errors=no boxd.service", user="ada") == ""
     reaches_the_mock_alone(machine, "ada")
 

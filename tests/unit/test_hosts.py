@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from boxd.errors import InvalidSpecError, ProfileViolationError
 from boxd.policy.addresses import hosts_in
 from boxd.policy.hosts import may_reach, rule_for
+from boxd.sandbox.gate import Refusal
 from boxd.sandbox.gate.names import Names
+from boxd.sandbox.gate.outward import Upstream
 from boxd.spec.config import Config
 from boxd.spec.hosts import parse_rule
 
@@ -167,10 +169,36 @@ def test_no_packet_makes_the_dns_fail(noise, at):
         ("--url=HTTPS://Api.a.com/v1?next=x", ["api.a.com"]),
         ("postgresql+asyncpg://me:p@ss@db.a.com/x", ["db.a.com:5432"]),
         ("mongodb://a.com:1,b.com/x", ["a.com:1", "b.com:27017"]),
-        ("http://127.0.0.1 ws://[::1]:9", ["localhost:80", "localhost:9"]),
+        ("http://127.0.0.1 ws://[::1]:9", ["localhost:80"]),
+        ("postgres://me:4321/rest@db.a.com/x https://a.com:1/@me", ["a.com:1"]),
         ("http://host.docker.internal:11434", ["host.docker.internal:11434=127.0.0.1"]),
         ("file:///a sqlite:///b odd://c https://* https://a=1.2.3.4 redis://me:pa/ss@d https://${secret:X}", []),
     ],
 )
 def test_the_hosts_that_urls_name(text, hosts):
     assert list(hosts_in(text)) == hosts
+
+
+@pytest.mark.parametrize(
+    ("profile", "said"),
+    [
+        ({"defaults": {"network": ["a.test"]}}, "run `boxd edit name --network a.test --network b.test`."),
+        ({"ceilings": {"network": ["*.test"]}}, "To allow it, run `boxd edit name --network b.test`."),
+        ({"ceilings": {"network": ["a.test"]}}, "add it to the ceilings of the profile 'own' in boxd.toml, and run"),
+        ({"locked": ["network"]}, "The profile 'own' locks box.network. To allow it, choose another."),
+    ],
+)
+def test_a_refusal_names_a_step_that_the_profile_would_let_through(plan, profile, said):
+    leeway = plan(profile="own", config={"profiles": {"own": profile}}).leeway["network"]
+    assert said in Refusal("Refused.", "b.test").explained(leeway, "name")
+
+
+def test_allowing_an_installer_one_more_host_keeps_those_of_its_profile(plan):
+    config = {"profiles": {"default": {"defaults": {"install_network": ["a.test"]}}}}
+    said = Refusal("Refused.", "b.test").explained(plan(config=config).leeway["install_network"], "name")
+    assert "`boxd edit name --install-network a.test --install-network b.test`" in said
+
+
+def test_no_proxy_takes_a_range_of_addresses():
+    upstream = Upstream({"HTTPS_PROXY": "proxy", "NO_PROXY": "a.test, 10.0.0.0/8"})
+    assert [upstream.proxy_for(host, 5432) for host in ("10.0.0.5", "11.0.0.5", "a.test")] == [None, "proxy", None]

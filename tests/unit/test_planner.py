@@ -2,7 +2,11 @@ import pytest
 
 from boxd.errors import InvalidSpecError, MountNotAllowedError, ProfileViolationError
 from boxd.policy.plan import Limits
+from boxd.policy.planner import make_plan
+from boxd.spec.config import Config
+from boxd.spec.server import parse_spec
 from tests.support.harness import write
+from tests.unit.conftest import DOCKER
 
 
 def test_the_defaults_are_closed(plan):
@@ -140,3 +144,21 @@ def test_a_server_cannot_widen_its_project_by_deleting_its_manifest(plan, tmp_pa
     (tmp_path / "app/requirements.txt").unlink()
     with pytest.raises(InvalidSpecError, match="does not look for it above"):
         plan("python {}/app/server.py", **box)
+
+
+def with_secret(command, *args):
+    spec = parse_spec({"command": command, "args": args})
+    return make_plan("name", spec, Config(), [], DOCKER, {"k": "it's $$ two"})
+
+
+def test_a_secret_stays_one_word_where_a_line_is_split():
+    made = with_secret("cmd", "/c", "env A=${secret:k} server --key ${secret:k}")
+    assert (list(made.command.argv), made.env) == (["server", "--key", "it's $$ two"], {"A": "it's $$ two"})
+
+
+@pytest.mark.parametrize("line", [["sh", "-c"], ["/bin/bash", "-lc"], ["docker", "run", "-i", "image", "sh", "-c"]])
+def test_a_secret_is_never_given_to_a_shell_as_code(line):
+    with pytest.raises(InvalidSpecError, match="as code"):
+        with_secret(*line, "server ${secret:k}")
+    made = with_secret(*line, 'server "$0"', "${secret:k}")
+    assert (made.command.argv if made.command else made.args)[-1] == "it's $$ two"

@@ -1,3 +1,5 @@
+import base64
+
 import pytest
 
 from boxd.errors import InvalidConfigError
@@ -62,3 +64,20 @@ def test_a_log_line_is_masked_before_it_is_cut_and_cannot_drive_a_terminal():
     assert clean('1 second line {"k": "say \\"hunter2\\""}') == '1 *** {"k": "***"}'
     assert "first" not in clean("x" * (MAX_LINE_CHARS - 6) + "first line" + "x" * 50)
     assert clean("\x1b[31mred\x1b[0m\x1b]0;title\x07\r\tend") == "red]0;title\tend"
+
+
+def test_a_gate_follows_npms_proxy_unless_a_variable_names_another(settings):
+    files = {".npmrc": "proxy=http://npm:1\nnoproxy=a.test"}
+    from_npm = settings(files).take_proxies()
+    assert (from_npm["HTTPS_PROXY"], from_npm["NO_PROXY"]) == ("http://npm:1", "a.test")
+    assert settings(files, {"https_proxy": "http://own:2"}).take_proxies()["HTTPS_PROXY"] == "http://own:2"
+
+
+@pytest.mark.parametrize("user", ["", "a", "ab", "abc"])
+def test_a_secret_is_masked_wherever_it_starts_in_base64(user):
+    header = base64.b64encode(f"{user}:tok_ABCDEFGH12345 and more".encode()).decode()
+    assert len(Cleaner(secrets=["tok_ABCDEFGH12345"])(header)) <= len(header) - 18
+
+
+def test_a_line_of_a_secret_is_masked_without_its_indentation():
+    assert Cleaner(secrets=["key:\n    first-line\n"])("got first-line") == "got ***"

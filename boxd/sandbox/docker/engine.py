@@ -21,7 +21,10 @@ T = TypeVar("T")
 # The first version that has non-recursive binds and one-shot statistics (Docker 20.10).
 _OLDEST_API = (1, 41)
 _FRAME_HEADER = struct.Struct(">4xI")
-WITHOUT_DOCKER = 'To do without, set backend = "bubblewrap" in boxd.toml and run `boxd shutdown`.'
+WITHOUT_DOCKER = (
+    'To do without, set backend = "bubblewrap" in boxd.toml and run `boxd shutdown`; '
+    "for a service, `boxd service install` instead."
+)
 
 
 def engine_socket() -> Path:

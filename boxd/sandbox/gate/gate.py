@@ -5,6 +5,7 @@ import contextlib
 import socket
 import struct
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from boxd.policy.hosts import rule_for
 from boxd.sandbox.gate.names import Names
@@ -14,6 +15,7 @@ from boxd.spec.config import GateConfig
 from boxd.spec.hosts import Rule, entry_for
 
 _CHUNK_BYTES = 64 * 1024
+_HALF_CLOSED_SEC = 5
 
 
 class Gate:
@@ -37,7 +39,7 @@ class Gate:
 
     def note_closed_port(self, address: str, port: int) -> None:
         if (host := self.names.host_at(address)) and port and not rule_for(self._rules, host, port):
-            self.report(_not_listed(host, port))
+            self.report(self._closed_port(host, port))
 
     async def carry(self, inside: Streams) -> None:
         """The address that a connection was made to tells which name the program looked up."""
@@ -66,7 +68,7 @@ class Gate:
         if (host := self.names.host_at(address)) is None:
             raise RefusedError("Refused a connection to a loopback address that stands for no allowed name.")
         if (rule := rule_for(self._rules, host, port)) is None:
-            refusal = _not_listed(host, port)
+            refusal = self._closed_port(host, port)
             raise RefusedError(refusal.message, refusal.entry)
         if self._connections > self._max_connections:
             raise RefusedError(
@@ -74,6 +76,14 @@ class Gate:
                 "Raise max_connections under [gate] in boxd.toml."
             )
         return await self._outward.connect(rule, host, port)
+
+    def _closed_port(self, host: str, port: int) -> Refusal:
+        refusal = _not_listed(host, port)
+        if host == "localhost":
+            doubt = " A server that only looks for a free port needs nothing."
+            return replace(refusal, message=refusal.message + doubt)
+        address = next((rule.address for rule in self._rules if rule.host == host and rule.address), None)
+        return replace(refusal, entry=f"{refusal.entry}={address}") if address else refusal
 
 
 def _not_listed(host: str, port: int | None) -> Refusal:
@@ -87,7 +97,9 @@ async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
             raise ConnectionResetError
         writer.write(chunk)
         await writer.drain()
-    if writer.can_write_eof() and not writer.is_closing():
+    if not writer.can_write_eof():  # TLS to a proxy cannot pass the end on, and a database may never hang up.
+        await asyncio.wait_for(writer.wait_closed(), _HALF_CLOSED_SEC)
+    elif not writer.is_closing():
         writer.write_eof()
 
 

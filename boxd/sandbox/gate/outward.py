@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextlib
 import os
 import re
 import socket
@@ -10,14 +11,14 @@ from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from ipaddress import ip_address
+from ipaddress import ip_address, ip_network
 from urllib.parse import unquote, urlsplit
 
 import psutil
 
 from boxd.policy.hosts import kind_of, may_reach
 from boxd.sandbox.gate.refusal import RefusedError
-from boxd.spec.hosts import Address, Rule, entry_for
+from boxd.spec.hosts import LOCALHOST, Address, Rule, entry_for, literal
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
@@ -39,6 +40,10 @@ class Upstream:
 
         if urllib.request.proxy_bypass_environment(f"{host}:{port}", {"no": setting("no")}):  # type: ignore[attr-defined]
             return None
+        for exception in setting("no").split(",") if (address := literal(host)) else ():
+            with contextlib.suppress(ValueError):
+                if address in ip_network(exception.strip(), strict=False):
+                    return None
         return setting("http" if port == 80 else "https") or setting("all") or None
 
 
@@ -67,10 +72,11 @@ class Outward:
     async def _targets(self, rule: Rule, host: str, port: int, *, has_proxy: bool) -> list[str]:
         if rule.address:
             return [str(rule.address)]
-        if has_proxy and self._upstream.resolves:
+        spelt = _address_in(host)
+        if has_proxy and self._upstream.resolves and not spelt:
             return [host]
         try:
-            found, own = await asyncio.get_running_loop().run_in_executor(self._resolver, _resolve, host)
+            found, own = await asyncio.get_running_loop().run_in_executor(self._resolver, _resolve, spelt or host)
         except OSError as error:
             if has_proxy and not rule.public_only:  # Behind a proxy there is often no DNS, and the operator named it.
                 return [host]
@@ -85,6 +91,13 @@ class Outward:
             f"Refused {host}:{port}: it leads to {found[0]}, a {kind} address, which {rule} does not reach.",
             entry if kind == "private" and rule.is_wildcard else f"{entry}={found[0]}",
         )
+
+
+def _address_in(host: str) -> str | None:
+    """The address that a host means to any resolver, like 0x7f000001 or a.localhost."""
+    with contextlib.suppress(OSError):
+        return socket.inet_ntoa(socket.inet_aton(host))
+    return str(LOCALHOST) if host.endswith(".localhost") else None
 
 
 def _resolve(host: str) -> tuple[list[Address], set[Address]]:

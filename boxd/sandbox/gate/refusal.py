@@ -1,10 +1,16 @@
 """What the gate tells of a connection that it did not make."""
 
+import contextlib
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from boxd.policy.hosts import bounded
+from boxd.policy.plan import Leeway
+from boxd.spec.hosts import parse_rule
+
 MAX_REFUSALS = 100
+_FOR_UNSAVED = "add `{}` before the `--` of its `boxd run`"
 
 
 @dataclass(frozen=True)
@@ -17,15 +23,20 @@ class Refusal:
     def code(self) -> str:
         return "host_refused" if self.entry else "gate_error"
 
-    def explained(self, option: str, server: str | None, beside: Sequence[str] = ()) -> str:
-        """With the command that would allow it. `server` is None for one that is not saved."""
+    def explained(self, leeway: Leeway, server: str | None, hide: Callable[[str], str] = str) -> str:
+        """With what would allow it. `server` is None for one that is not saved, and `hide` rewrites the host."""
+        message = hide(self.message)
         if self.entry is None:
-            return self.message
-        quoted = (f'"{entry}"' if entry.startswith("$") else shlex.quote(entry) for entry in (*beside, self.entry))
-        words = " ".join(f"{option} {entry}" for entry in quoted)
-        if server is None:
-            return f"{self.message} To allow it, add `{words}` before the `--` of its `boxd run`."
-        return f"{self.message} To allow it, run `boxd edit {shlex.quote(server)} {words}`."
+            return message
+        if leeway.locked:
+            return f"{message} The profile {leeway.profile!r} locks box.{leeway.key}. To allow it, choose another."
+        option = "--" + leeway.key.replace("_", "-")
+        words = " ".join(f"{option} {shlex.quote(entry)}" for entry in (*leeway.inherited, hide(self.entry)))
+        step = f"run `boxd edit {shlex.quote(server)} {words}`" if server else _FOR_UNSAVED.format(words)
+        with contextlib.suppress(ValueError):
+            if leeway.ceiling is not None and not bounded(parse_rule(self.entry), leeway.ceiling):
+                step = f"add it to the ceilings of the profile {leeway.profile!r} in boxd.toml, and {step}"
+        return f"{message} To allow it, {step}."
 
 
 def first_of_each(report: Callable[[Refusal], None]) -> Callable[[Refusal], None]:
