@@ -109,6 +109,12 @@ def test_node_and_aiohttp_get_through_unmodified(daemon, web):
         assert peer.value("asyncio.run(fetch(url, family))", url=web.url, family=int(family)) == f"hello {API}"
 
 
+def test_a_real_server_with_a_guard_of_its_own_against_private_addresses_gets_through(daemon, web):
+    box = {"network": [web.entry], "startup_timeout_sec": 280}
+    name = daemon.add({"command": "uvx", "args": ["mcp-server-fetch==2026.10.24"], "box": box})
+    assert f"hello {API}" in daemon.cli("call", name, "fetch", json.dumps({"url": web.url, "raw": True})).stdout
+
+
 def test_tls_is_end_to_end_and_checked_by_name(daemon):
     authority = trustme.CA()
     with mocks.web(authority.issue_cert(API)) as secure:
@@ -121,7 +127,12 @@ def test_tls_is_end_to_end_and_checked_by_name(daemon):
 
 @pytest.mark.parametrize(
     ("entry", "host"),
-    [("db:{}=127.0.0.1", "DB."), ("localhost:{}", "localhost"), ("10.9.8.7:{}=127.0.0.1", "10.9.8.7")],
+    [
+        ("db:{}=127.0.0.1", "DB."),
+        ("localhost:{}", "localhost"),
+        ("10.9.8.7:{}=127.0.0.1", "10.9.8.7"),
+        ("30.64.0.2:{}=127.0.0.1", "30.64.0.2"),
+    ],
 )
 def test_a_raw_client_hears_a_server_that_speaks_first_and_both_ends_see_the_end(daemon, entry, host):
     with mocks.echo() as database:
@@ -206,7 +217,7 @@ def test_neither_a_wildcard_nor_a_name_reaches_loopback_and_an_address_does(reso
         assert peer.value("get(url)", url=web.url) == "ConnectionResetError"
         assert "a loopback address" in refusals(daemon, name)[0]
         assert f"--network {web.entry}`" in refusals(daemon, name)[0]
-        for host in ("mapped.example.test", "127.0.0.1", "127.64.9.9", "localhost"):
+        for host in ("mapped.example.test", "127.0.0.1", "127.9.9.9", "30.64.9.9", "localhost"):
             assert not peer.value("get(url)", url=f"http://{host}:{web.port}/").startswith("hello")
     assert web.seen == []
     assert gated(daemon, f"*:{web.port}", web.entry).value("get(url)", url=web.url) == f"hello {API}"

@@ -66,7 +66,7 @@ class Gate:
 
     async def _connect(self, address: str, port: int) -> Streams:
         if (host := self.names.host_at(address)) is None:
-            raise RefusedError("Refused a connection to a loopback address that stands for no allowed name.")
+            raise RefusedError("Refused a connection to an address that stands for no allowed name.")
         if (rule := rule_for(self._rules, host, port)) is None:
             refusal = self._closed_port(host, port)
             raise RefusedError(refusal.message, refusal.entry)

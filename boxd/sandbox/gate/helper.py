@@ -1,7 +1,7 @@
 """Runs for a moment in a sandbox's network namespace, makes the gate's sockets there, and passes them out.
 
 Its source is passed to `python -c`, and in a container it has no more of the standard library than `docker.helper`
-gives it. Arguments: `join:FD:...` (descriptors of namespaces), `address:IP` and `listen:IP:PORT`.
+gives it. Arguments: `join:FD:...` (descriptors of namespaces), `address:IP:NETMASK` and `listen:IP:PORT`.
 """
 
 import _socket
@@ -20,9 +20,9 @@ def join(*namespaces: str) -> None:
             raise OSError(ctypes.get_errno(), "cannot join the sandbox's network")
 
 
-def add_address(label: str, address: str) -> None:
+def add_address(label: str, address: str, netmask: str) -> None:
     control = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
-    for request, value in (_SET_ADDRESS, address), (_SET_NETMASK, "255.255.255.255"):
+    for request, value in (_SET_ADDRESS, address), (_SET_NETMASK, netmask):
         where = _socket.AF_INET.to_bytes(2, sys.byteorder) + bytes(2) + _socket.inet_aton(value)
         fcntl.ioctl(control.fileno(), request, (label.encode().ljust(16, b"\0") + where).ljust(40, b"\0"))
 
@@ -33,7 +33,7 @@ def main(orders: list[str]) -> None:
         if verb == "join":
             join(*values)
         elif verb == "address":
-            add_address(f"lo:{number}", values[0])
+            add_address(f"lo:{number}", *values)
         else:
             listeners.append(_socket.socket())
             listeners[-1].bind((values[0], int(values[1])))

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from ipaddress import IPv4Address
+from ipaddress import IPv4Network
 
 import dns.exception
 import dns.flags
@@ -13,9 +13,9 @@ from dns.rdatatype import RdataType
 
 from boxd.spec.hosts import LOCALHOST, Rule, is_host_name, literal
 
-# glibc's AI_ADDRCONFIG finds no IPv4 address for anything while 127.0.0.1 is the machine's only one.
-_SECOND_ADDRESS = "127.64.0.0"
-_FIRST, _COUNT = int(IPv4Address(_SECOND_ADDRESS)) + 1, 2**22
+# They are the sandbox's own, on its loopback device. They look public, since servers that fetch URLs refuse any other
+# kind, and they are from a block in which nothing public is served.
+_STAND_INS = IPv4Network("30.64.0.0/10")
 # A wildcard matches names without end, so the oldest are forgotten. Their addresses then lead nowhere.
 _MAX_NAMES = 10_000
 _TTL_SEC = 60
@@ -24,7 +24,9 @@ _TTL_SEC = 60
 class Names:
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._rules = rules
-        self._unused = (str(IPv4Address(_FIRST + number % _COUNT)) for number in itertools.count())
+        in_turn = (str(_STAND_INS[2 + number % (_STAND_INS.num_addresses - 3)]) for number in itertools.count())
+        named = {rule.host for rule in rules}
+        self._unused = (address for address in in_turn if address not in named)
         self._listed = {"localhost": str(LOCALHOST)}
         for rule in rules:
             if not rule.is_wildcard and rule.host not in self._listed:
@@ -40,8 +42,8 @@ class Names:
             for rule in self._rules
             for port in rule.ports
         }
-        addresses = (_SECOND_ADDRESS, *filter(literal, self._listed))
-        return [*(f"address:{address}" for address in addresses), *sorted(listeners)]
+        literals = (f"address:{host}:255.255.255.255" for host in self._listed if literal(host))
+        return [f"address:{_STAND_INS[1]}:{_STAND_INS.netmask}", *literals, *sorted(listeners)]
 
     def host_at(self, address: str) -> str | None:
         return self._hosts.get(address)
