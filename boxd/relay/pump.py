@@ -7,7 +7,14 @@ import time
 from typing import Protocol
 
 from boxd import __version__
-from boxd.errors import BoxdError, InputEndedError, MessageTooLargeError, ShuttingDownError, StoppedError
+from boxd.errors import (
+    BoxdError,
+    InputEndedError,
+    MessageTooLargeError,
+    ProcessExitedError,
+    ShuttingDownError,
+    StoppedError,
+)
 from boxd.relay.core import Exchange, Routed
 from boxd.runtime.process import GRACE_SEC, Process
 from boxd.spec.config import MEGABYTE, DaemonLimits
@@ -143,7 +150,8 @@ class Relay:
                 break
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._process.ended(), GRACE_SEC)
-        self._process.stop(StoppedError("The server closed its stdout.", "Look at its log, and connect again."))
+        # It may well have exited, since a busy engine can take longer than that to tell.
+        self._process.stop(ProcessExitedError("The server's stdout has ended.", "Look at its log, and connect again."))
 
     async def _deliver(self, routed: Routed, source: str) -> None:
         if routed.to_log:

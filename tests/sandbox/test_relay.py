@@ -11,7 +11,7 @@ from websockets.client import ClientProtocol
 from websockets.exceptions import ConnectionClosed
 from websockets.uri import parse_uri
 
-from tests.support.harness import PATIENCE_SEC, RefusedError, eventually
+from tests.support.harness import PATIENCE_SEC, RefusedError, docker_only, eventually
 
 MIB = 1 << 20
 FLOOD = "while True: send({'jsonrpc': '2.0', 'method': 'note', 'params': {'text': 'x' * 65536}})"
@@ -217,3 +217,11 @@ def test_a_program_that_the_image_lacks_is_named(daemon):
         daemon.open(daemon.add({"command": "jvm", "args": ["-jar", "x.jar"]}))
     assert "no `jvm`" in error.value.message + error.value.hint
     assert "box.image" in error.value.hint
+
+
+@docker_only  # bubblewrap keeps a copy of the descriptor.
+def test_a_server_whose_stdout_ends_counts_as_exited_and_is_stopped(daemon):
+    peer = daemon.open(name := daemon.add_probe())
+    with pytest.raises(RefusedError) as error:
+        peer.run("os.close(1); __import__('time').sleep(600)")
+    assert (error.value.code, daemon.processes(name)) == ("process_exited", 0)
