@@ -2,7 +2,8 @@
 
 import errno
 import shlex
-from typing import ClassVar, Literal
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, get_args
 
 Phase = Literal["policy", "image", "session", "stage", "install", "start", "run"]
 # The JSON-RPC code of them all. It is outside the range that JSON-RPC and MCP reserve.
@@ -21,6 +22,8 @@ class BoxdError(Exception):
         self.message = message
         self.hint = hint
         self.log = log
+        # Stands in for the hint before a caller who may not read logs.
+        self.public_hint: str | None = None
         if phase:
             self.phase = phase
 
@@ -29,12 +32,24 @@ class BoxdError(Exception):
         """Whether policy, rights or a limit stood in the way, rather than a mistake or a fault."""
         return self.status in (401, 403, 413) or isinstance(self, CapacityError | DisabledError)
 
+    def without_log(self) -> "BoxdError":
+        shown = type(self).__new__(type(self))
+        BoxdError.__init__(shown, self.message, self.public_hint or self.hint, phase=self.phase)
+        return shown
+
     def as_json(self) -> dict[str, str]:
         return {"code": self.code, "phase": self.phase, "message": self.message, "hint": self.hint, "log": self.log}
 
 
 class InvalidRequestError(BoxdError):
     code, status = "invalid_request", 400
+
+
+class InvalidArgumentsError(BoxdError):
+    code, status = "invalid_arguments", 400
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, 'Give them as an object, like {"name": "value"}.')
 
 
 class InvalidSpecError(BoxdError):
@@ -123,6 +138,31 @@ class OutOfMemoryError(ProcessExitedError):
     code = "out_of_memory"
 
 
+class RemoteFailedError(BoxdError):
+    code, phase = "remote_failed", "run"
+
+
+class ProtocolError(BoxdError):
+    """The server said what MCP does not allow, or answered a request of boxd's own with an error."""
+
+    code, phase = "mcp_error", "run"
+
+
+class ToolTimeoutError(BoxdError):
+    code, status, phase = "tool_timeout", 504, "run"
+
+
+class StillListingError(BoxdError):
+    code, status, phase = "starting", 503, "start"
+
+    def __init__(self) -> None:
+        super().__init__("It has not listed what it has yet.", "It goes on starting, so ask again in a moment.")
+
+
+class ToolHeldError(BoxdError):
+    code, status = "tool_held", 403
+
+
 class StoppedError(BoxdError):
     """boxd ended the process on purpose."""
 
@@ -161,6 +201,18 @@ class InternalError(BoxdError):
             "The daemon's output has the details.",
             phase=phase,
         )
+
+
+def from_json(data: Mapping[str, Any]) -> BoxdError | None:
+    """The error that `as_json` wrote. None if that is not what it is."""
+    kinds, texts = BoxdError.__subclasses__(), [data.get(key) for key in ("message", "hint", "log")]
+    kinds += [inner for kind in kinds for inner in kind.__subclasses__()]
+    kind = next((kind for kind in kinds if kind.code == data.get("code")), None)
+    if kind is None or data.get("phase") not in get_args(Phase) or not all(isinstance(text, str) for text in texts):
+        return None
+    error = kind.__new__(kind)
+    BoxdError.__init__(error, data["message"], data["hint"], phase=data["phase"], log=data["log"])
+    return error
 
 
 def is_disk_full(error: BaseException) -> bool:

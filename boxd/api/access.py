@@ -6,7 +6,7 @@ from fastapi import APIRouter, Query
 from pydantic import Field
 
 from boxd.api.context import ADMINS_ONLY, Body, Daemon, Name, TheRuntime, parse_body, takes
-from boxd.errors import DiskFullError, InvalidRequestError
+from boxd.errors import InvalidRequestError
 from boxd.runtime.audit import Kind
 from boxd.spec.model import Model, Text
 from boxd.spec.raw import check_name
@@ -21,6 +21,7 @@ class NewToken(Model):
     name: str
     scope: Scope | None = None
     admin: bool | None = None
+    agent: str | None = None
 
 
 class NewSecret(Model):
@@ -40,22 +41,21 @@ async def create_token(daemon: Daemon, body: Body) -> dict[str, Any]:
     name, scope = check_name(new.name), new.scope or ("admin" if new.admin else "use")
     if new.admin not in (None, scope == "admin"):
         raise InvalidRequestError(f"admin: it contradicts the scope {scope!r}.", "Give one of the two.")
-    token = daemon.store.create_token(name, scope)
-    daemon.runtime.monitor.changed("token_created", token=name, scope=scope)
-    return {"name": name, "scope": scope, "admin": scope == "admin", "token": token}
+    if (agent := None if new.agent is None else check_name(new.agent)) and scope != "use":
+        raise InvalidRequestError(
+            f"agent: a token with the scope {scope!r} cannot be tied to one.", "Give one of the two."
+        )
+    if agent:
+        daemon.runtime.agents.get(agent)
+    token = daemon.store.create_token(name, scope, agent)
+    daemon.runtime.monitor.changed("token_created", token=name, scope=scope, agent=agent)
+    return {"name": name, "scope": scope, "admin": scope == "admin", "agent": agent, "token": token}
 
 
 @router.delete("/tokens/{name}", status_code=204)
 async def remove_token(daemon: Daemon, name: Name) -> None:
     """Revoke a token, and close its connections."""
-    try:
-        daemon.store.remove_token(name)
-    except DiskFullError as error:
-        error.hint = f"The token is refused, but only until the daemon restarts. {error.hint}"
-        raise
-    finally:
-        closed = daemon.callers.dismiss(name)
-    daemon.runtime.monitor.changed("token_revoked", token=name, connections=closed)
+    daemon.revoke(name)
 
 
 @router.get("/secrets")

@@ -12,11 +12,12 @@ from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp
 
 from boxd import __version__
-from boxd.api import access, admin, relay, servers
+from boxd.api import access, admin, agents, mcp, relay, servers, tools
 from boxd.api.auth import Guard, request_line
-from boxd.api.context import Services
 from boxd.api.replies import error_response
+from boxd.api.services import Services
 from boxd.errors import BoxdError, InvalidRequestError, NotFoundError, Phase, explained
+from boxd.spec.agent import AgentSpec
 from boxd.spec.server import ServerSpec
 
 
@@ -35,7 +36,14 @@ class ErrorReply(BaseModel):
 class _App(FastAPI):
     def openapi(self) -> dict[str, Any]:
         document = get_openapi(title="boxd", version=__version__, routes=self.routes)
-        models: list[type[BaseModel]] = [ServerSpec, access.NewToken, access.NewSecret, admin.ImageBuild]
+        models: list[type[BaseModel]] = [
+            ServerSpec,
+            AgentSpec,
+            tools.Approval,
+            access.NewToken,
+            access.NewSecret,
+            admin.ImageBuild,
+        ]
         _, schemas = models_json_schema(
             [(model, "validation") for model in models], ref_template="#/components/schemas/{model}"
         )
@@ -55,7 +63,16 @@ def make_app(services: Services) -> ASGIApp:
         responses={"default": {"model": ErrorReply}},
     )
     app.state.services = services
-    for router in (admin.health, admin.router, access.router, servers.router, relay.router):
+    for router in (
+        admin.health,
+        admin.router,
+        access.router,
+        servers.router,
+        relay.router,
+        tools.router,
+        agents.router,
+        mcp.router,
+    ):
         app.include_router(router)
     for kind in (BoxdError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _answer)

@@ -5,8 +5,8 @@ from urllib.parse import urlsplit
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from boxd.api.context import Services
 from boxd.api.replies import error_response
+from boxd.api.services import Services
 from boxd.errors import BoxdError, CapacityError, ForbiddenError, UnauthorizedError
 from boxd.runtime.audit import caller
 from boxd.spec.config import split_address
@@ -49,6 +49,7 @@ class Guard:
             await error_response(error)(scope, receive, send)
         else:
             scope["state"]["scope"] = "admin" if is_local else token and token.scope
+            scope["state"]["token"] = token
             await self._callers.serve(token.name if token else None, self._app, scope, receive, send)
 
     def _check_room(self) -> None:

@@ -1,34 +1,24 @@
 """What the routes are given: the daemon's parts, the caller's rights, and the request's values."""
 
 import unicodedata
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import replace
 from typing import Annotated, TypeVar
 
-from fastapi import Depends, Request
+from fastapi import Depends, Query, Request
 from pydantic import ValidationError
 from starlette.requests import HTTPConnection
 
-from boxd.api.callers import Callers
+from boxd.api.services import Services
+from boxd.catalog.catalog import Scope
 from boxd.errors import ForbiddenError, InvalidRequestError, MessageTooLargeError
+from boxd.runtime.agents import Caller
 from boxd.runtime.runtime import Runtime
 from boxd.spec.config import MEGABYTE
 from boxd.spec.model import Model, describe
 from boxd.spec.raw import read_json
-from boxd.store import Store
+from boxd.store import Token
 
 M = TypeVar("M", bound=Model)
-
-
-@dataclass(frozen=True)
-class Services:
-    runtime: Runtime
-    store: Store
-    config_file: Path
-    reload: Callable[[], Awaitable[list[str]]]
-    shut_down: Callable[[], None]
-    callers: Callers = field(default_factory=Callers)
 
 
 # These are coroutines because FastAPI would run plain functions in a thread.
@@ -61,19 +51,59 @@ async def _name(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-async def _usable_name(connection: HTTPConnection, name: Annotated[str, Depends(_name)]) -> str:
-    if not (await _runtime(connection)).servers.is_saved(name):
+async def _caller(connection: HTTPConnection, agent: Annotated[list[str] | None, Query(max_length=1)] = None) -> Caller:
+    token: Token | None = connection.scope["state"]["token"]
+    caller = Caller(await _is_admin(connection), token.name if token else None, token.agent if token else None)
+    return acting_as(await _runtime(connection), caller, await _name(agent[0])) if agent else caller
+
+
+def acting_as(runtime: Runtime, caller: Caller, agent: str) -> Caller:
+    if caller.agent not in (None, agent):
+        raise ForbiddenError(f"This is for the agent {caller.agent!r} alone.", "Use a token of that other agent's.")
+    runtime.agents.get(agent)
+    return replace(caller, agent=agent)
+
+
+async def _scope(
+    connection: HTTPConnection,
+    caller: Annotated[Caller, Depends(_caller)],
+    servers: Annotated[list[str] | None, Query(description="Names, with commas between.")] = None,
+) -> Scope:
+    # A misspelt `agent` or `servers` would give every server.
+    if unknown := connection.query_params.keys() - {"agent", "servers", "format", "wait"}:
+        raise InvalidRequestError(
+            f"{min(unknown)[:80]!r} is not a parameter.", "They are agent, servers, format and wait."
+        )
+    names = [await _name(name.strip()) for value in servers or () for name in value.split(",")]
+    return Scope(caller, None if servers is None else frozenset(filter(None, names)))
+
+
+async def _usable_name(
+    connection: HTTPConnection, name: Annotated[str, Depends(_name)], caller: Annotated[Caller, Depends(_caller)]
+) -> str:
+    runtime = await _runtime(connection)
+    if caller.agent:
+        runtime.agents.binding(caller.agent, name)
+    elif not runtime.servers.is_saved(name):
         await _admins_only(connection)
     return name
 
 
 async def _json_body(request: Request) -> object:
-    limit, body = (await _runtime(request)).config().limits.max_body_mb, bytearray()
+    return read_json(await _read(request, "max_body_mb") or b"{}")
+
+
+async def _message_bytes(request: Request) -> bytes:
+    return await _read(request, "max_message_mb")
+
+
+async def _read(request: Request, setting: str) -> bytes:
+    limit, body = getattr((await _runtime(request)).config().limits, setting), bytearray()
 
     def check(size: int) -> None:
         if size > limit * MEGABYTE:
             raise MessageTooLargeError(
-                f"The request's body is larger than limits.max_body_mb ({limit} MB).",
+                f"The request's body is larger than limits.{setting} ({limit} MB).",
                 "Put large data in a file, or raise that limit in boxd.toml.",
                 phase="policy",
             )
@@ -82,7 +112,7 @@ async def _json_body(request: Request) -> object:
     async for chunk in request.stream():
         body += chunk
         check(len(body))
-    return read_json(bytes(body) or b"{}")
+    return bytes(body)
 
 
 def parse_body(model: type[M], body: object) -> M:
@@ -96,6 +126,9 @@ Daemon = Annotated[Services, Depends(_services)]
 TheRuntime = Annotated[Runtime, Depends(_runtime)]
 IsAdmin = Annotated[bool, Depends(_is_admin)]
 Name = Annotated[str, Depends(_name)]
+TheCaller = Annotated[Caller, Depends(_caller)]
+TheScope = Annotated[Scope, Depends(_scope)]
+MessageBytes = Annotated[bytes, Depends(_message_bytes)]
 UsableName = Annotated[str, Depends(_usable_name)]
 Body = Annotated[object, Depends(_json_body)]
 ADMINS_ONLY = [Depends(_admins_only)]

@@ -5,15 +5,20 @@ import contextlib
 import json
 import signal
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
-from boxd.api.context import IsAdmin, TheRuntime, UsableName
+from boxd.api.context import Daemon, TheCaller, UsableName
 from boxd.api.replies import Events
 from boxd.errors import BoxdError, InputEndedError, InvalidRequestError, MessageTooLargeError, StoppedError
+from boxd.relay.hub import Seat
 from boxd.relay.pump import Relay
+from boxd.relay.shared import SharedRelay
+from boxd.runtime.agents import Caller
 from boxd.runtime.journal import Event
 from boxd.runtime.process import Process
+from boxd.runtime.runtime import Runtime
 from boxd.spec.config import MEGABYTE, DaemonLimits
 
 router = APIRouter()
@@ -28,7 +33,13 @@ _MAX_REASON_BYTES = 120
 class _Client:
     def __init__(self, socket: WebSocket) -> None:
         self._socket = socket
+        self.subprotocol = next((known for known in (_STDIO, "mcp") if known in socket.scope["subprotocols"]), None)
         self.on_control: Callable[[str], Awaitable[None]] | None = None
+
+    async def accept(self, limits: DaemonLimits) -> None:
+        await self._socket.accept(
+            self.subprotocol, [(b"boxd-max-message-bytes", b"%d" % (limits.max_message_mb * MEGABYTE))]
+        )
 
     async def receive(self) -> str | None:
         while (message := await self._socket.receive())["type"] == "websocket.receive":
@@ -58,31 +69,70 @@ class _Client:
 
 @router.get(PATH, tags=["servers"], status_code=101)
 async def open_the_relay(name: UsableName, events: bool = False, token: str = "") -> None:
-    """A WebSocket with subprotocol `mcp`: one JSON-RPC message in each text frame, and one process to a client."""
+    """A WebSocket with subprotocol `mcp`: one JSON-RPC message in each text frame."""
     # Only a request that is no WebSocket's comes here. OpenAPI has no other place to describe the route.
     raise InvalidRequestError("This route is a WebSocket.", "Open it with a WebSocket client, or use box_client.")
 
 
 @router.websocket(PATH)
-async def relay(socket: WebSocket, runtime: TheRuntime, name: UsableName, admin: IsAdmin, events: bool = False) -> None:
+async def relay(socket: WebSocket, daemon: Daemon, name: UsableName, caller: TheCaller, events: bool = False) -> None:
     """With `events`, the frames of the prepare route come first, and the client must wait for `done`."""
-    progress, output, client, limits = Events(), Events(), _Client(socket), runtime.config().limits
-    subprotocol = next((known for known in (_STDIO, "mcp") if known in socket.scope["subprotocols"]), None)
-    process = runtime.connect(name, progress.add if events else lambda event: None, admin=admin)
+    runtime, client = daemon.runtime, _Client(socket)
+    if runtime.usable(name, caller.agent).sharing == "shared":
+        with runtime.using(name), daemon.hubs.seat(name, caller, holds=False) as seat:
+            await client.accept(runtime.config().limits)
+            error = await _share(client, seat, Events() if events else None)
+    else:
+        error = await _own(client, runtime, name, caller, Events() if events else None)
+    if error:
+        await client.close(error)
+
+
+async def _own(
+    client: _Client, runtime: Runtime, name: str, caller: Caller, progress: Events | None
+) -> BoxdError | None:
+    process = runtime.connect(name, progress.add if progress else lambda event: None, caller)
+    output, limits = Events(), runtime.config().limits
+
+    async def started() -> None:
+        if not await process.started():
+            raise await process.ended()
+
     try:
-        if subprotocol == _STDIO and admin:  # Only an admin reads logs.
+        if client.subprotocol == _STDIO and caller.admin:  # Only an admin reads logs.
             process.journal.on_output = output.add
-        await socket.accept(subprotocol, [(b"boxd-max-message-bytes", b"%d" % (limits.max_message_mb * MEGABYTE))])
-        if events and not await _show_preparation(client, process, progress):
-            error = await process.ended() if process.task.done() else None
-        elif subprotocol == _STDIO:
-            error = await _relay_stdio(client, process, output, limits)
-        else:
-            error = await Relay(client, process, limits).run()
-        if error:
-            await client.close(error)
+        await client.accept(limits)
+        if progress and not await _show_preparation(client, started, progress):
+            return await process.ended() if process.task.done() else None
+        if client.subprotocol == _STDIO:
+            return await _relay_stdio(client, process, output, limits)
+        return await Relay(client, process, limits).run()
     finally:
         process.release()
+
+
+async def _share(client: _Client, seat: Seat, progress: Events | None) -> BoxdError | None:
+    if progress:
+        seat.listener = progress.add
+        if not await _show_preparation(client, partial(seat.hub.ready, seat), progress):
+            return None
+        seat.listener = None
+    relay, status = SharedRelay(client, seat), 0
+
+    async def obey(order: str) -> None:
+        """A signal ends this client's use, and never reaches a process that others have too."""
+        nonlocal status
+        if order == "eof":
+            relay.end_input()
+        elif order in signal.Signals.__members__:
+            status = 128 + signal.Signals[order]
+            seat.hub.dismiss(seat, InputEndedError())
+
+    client.on_control = obey if client.subprotocol == _STDIO else None
+    if (error := await relay.run()) and client.on_control:
+        shown = None if isinstance(error, InputEndedError) else error.as_json()
+        await client.send_event({"event": "exit", "status": status, "error": shown})
+    return error
 
 
 async def _relay_stdio(client: _Client, process: Process, output: Events, limits: DaemonLimits) -> BoxdError | None:
@@ -107,12 +157,8 @@ async def _relay_stdio(client: _Client, process: Process, output: Events, limits
     return error
 
 
-async def _show_preparation(client: _Client, process: Process, progress: Events) -> bool:
+async def _show_preparation(client: _Client, started: Callable[[], Awaitable[object]], progress: Events) -> bool:
     """Tells whether the process runs, and the client is still there and has kept quiet."""
-
-    async def started() -> None:
-        if not await process.started():
-            raise await process.ended()
 
     async def show() -> None:
         async with contextlib.aclosing(progress.during(started())) as events:

@@ -4,19 +4,24 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query, Response
 
-from boxd.api.context import ADMINS_ONLY, Body, IsAdmin, Name, TheRuntime, UsableName, takes
+from boxd.api.context import ADMINS_ONLY, Body, Name, TheCaller, TheRuntime, UsableName, takes
 from boxd.api.replies import STREAMS_EVENTS, JsonLines, progress_of
-from boxd.policy.plan import Plan
+from boxd.policy.plan import Plan, RemotePlan
 from boxd.relay.pump import try_out
+from boxd.runtime.agents import Caller
 from boxd.runtime.runtime import Runtime
 
 router = APIRouter(prefix="/v1/servers", tags=["servers"])
 _SPEC = takes("ServerSpec")
+_ADMIN = Caller()
 
 
-def _shown(runtime: Runtime, name: str, *, admin: bool = True, plan: Plan | None = None) -> dict[str, Any]:
-    spec = runtime.servers.get(name)
-    status: dict[str, object] = {"processes": len(runtime.processes_of(name))}
+def _shown(
+    runtime: Runtime, name: str, caller: Caller = _ADMIN, *, plan: Plan | RemotePlan | None = None
+) -> dict[str, Any]:
+    spec, admin = runtime.servers.get(name), caller.admin
+    processes = [each for each in runtime.processes_of(name) if caller.agent in (None, each.journal.agent)]
+    status: dict[str, object] = {"processes": len(processes)}
     if plan:
         unset = (
             f"There is no secret named {each} yet. Run `boxd secret set {each}`."
@@ -29,9 +34,9 @@ def _shown(runtime: Runtime, name: str, *, admin: bool = True, plan: Plan | None
 
 
 @router.get("")
-async def list_servers(runtime: TheRuntime, admin: IsAdmin) -> dict[str, Any]:
-    """The saved servers. Only an admin sees their specs."""
-    return {"servers": [_shown(runtime, name, admin=admin) for name in runtime.servers.saved()]}
+async def list_servers(runtime: TheRuntime, caller: TheCaller) -> dict[str, Any]:
+    """The saved servers, or an agent's. Only an admin sees their specs."""
+    return {"servers": [_shown(runtime, name, caller) for name in runtime.agents.servers_of(caller.agent)]}
 
 
 @router.post("", status_code=201, dependencies=ADMINS_ONLY, openapi_extra=_SPEC)
@@ -42,9 +47,9 @@ async def add_unsaved_server(runtime: TheRuntime, spec: Body, label: str | None 
 
 
 @router.get("/{name}")
-async def get_server(runtime: TheRuntime, name: UsableName, admin: IsAdmin) -> dict[str, Any]:
-    """The spec, with each `env` value hidden. Writing it back keeps the values."""
-    return _shown(runtime, name, admin=admin)
+async def get_server(runtime: TheRuntime, name: UsableName, caller: TheCaller) -> dict[str, Any]:
+    """The spec, with each value of `env` and `headers` hidden. Writing it back keeps the values."""
+    return _shown(runtime, name, caller)
 
 
 @router.put("/{name}", dependencies=ADMINS_ONLY, openapi_extra=_SPEC)
@@ -70,10 +75,10 @@ async def remove_server(runtime: TheRuntime, name: Name) -> None:
 
 
 @router.post("/{name}/prepare", responses=STREAMS_EVENTS, response_class=Response)
-async def prepare_server(runtime: TheRuntime, name: UsableName, admin: IsAdmin) -> Response:
+async def prepare_server(runtime: TheRuntime, name: UsableName, caller: TheCaller) -> Response:
     """Get the image, stage, install and open a session, without starting the server."""
     runtime.usable(name)
-    return progress_of(lambda listener: runtime.prepare(name, listener, admin=admin))
+    return progress_of(lambda listener: runtime.prepare(name, listener, caller))
 
 
 @router.post("/{name}/update", dependencies=ADMINS_ONLY, responses=STREAMS_EVENTS, response_class=Response)
@@ -86,7 +91,7 @@ async def update_server(runtime: TheRuntime, name: Name) -> Response:
 
 @router.post("/{name}/restart", dependencies=ADMINS_ONLY)
 async def restart_server(runtime: TheRuntime, name: Name) -> dict[str, int]:
-    """Stop the server's processes. Each client gets a new one when it connects again."""
+    """Stop the server's processes. The next client, or the next call of a shared one, gets a new one."""
     return {"stopped": await runtime.restart(name)}
 
 

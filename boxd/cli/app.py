@@ -6,7 +6,9 @@ import typer
 
 from boxd import __version__
 from boxd.cli import (
+    agents,
     audit,
+    catalog,
     daemon,
     doctor,
     exporting,
@@ -35,10 +37,12 @@ def make_app() -> typer.Typer:
     for command in (
         *(wrapping.wrap, wrapping.unwrap, doctor.doctor, daemon.allow),
         *(servers.add, servers.edit, servers.rm, servers.ls, servers.ps, servers.logs),
-        *(tools.test, tools.tools, tools.call, servers.update, servers.restart),
+        *(tools.test, catalog.tools, tools.call, servers.update, servers.restart, servers.enable, servers.disable),
+        *(catalog.discover, catalog.trust, catalog.calls),
         *(importing.import_, exporting.export, audit.audit, daemon.serve, daemon.reload, daemon.gc, daemon.shutdown),
     ):
         app.command(command.__name__.rstrip("_"))(command)
+    app.add_typer(agents.app, name="agent")
     app.add_typer(secrets.app, name="secret")
     app.add_typer(tokens.app, name="token")
     app.add_typer(service.app, name="service")

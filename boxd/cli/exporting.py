@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import sys
 from collections.abc import Iterable
 from typing import Annotated, Any
@@ -57,6 +58,11 @@ def run_words(variables: Iterable[str] = ()) -> list[str]:
 
 def _spec(server: dict[str, Any]) -> dict[str, Any]:
     spec = {key: value for key, value in server.items() if key not in ("name", "status")}
+    spec = {
+        key: value for key, value in spec.items() if (key, value) not in (("sharing", "per_client"), ("trusted", False))
+    }
+    if headers := spec.get("headers"):
+        spec["headers"] = {name: "${env:%s}" % re.sub(r"\W", "_", name.upper()) for name in headers}
     args, env = list(map(unescape, spec.get("args", ()))), {name: f"${{env:{name}}}" for name in spec.get("env", ())}
     return spec | {"args": args, "env": env}
 
@@ -67,8 +73,15 @@ def _for_langbot(server: dict[str, Any]) -> dict[str, Any]:
     inner = {key: spec[key] for key in ("command", "args", "box") if key in spec} | {
         "env": dict.fromkeys(spec["env"], "")
     }
+    if "url" in spec:
+        inner = {"url": spec["url"], "headers": dict.fromkeys(spec.get("headers", ()), "")}
     if "tool_timeout_sec" in spec:
         inner["tool_call_timeout_sec"] = spec["tool_timeout_sec"]
     if lost := [key for key in ("cwd", "enabled_tools", "disabled_tools") if key in spec]:
         output.warning(f"{server['name']}: LangBot's record has no place for its {' and '.join(lost)}.")
-    return {"name": server["name"], "enable": server["enabled"], "mode": "stdio", "extra_args": inner}
+    return {
+        "name": server["name"],
+        "enable": server["enabled"],
+        "mode": "remote" if "url" in spec else "stdio",
+        "extra_args": inner,
+    }

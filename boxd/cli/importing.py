@@ -15,7 +15,7 @@ from boxd.client import BoxError
 from boxd.client._address import route
 from boxd.errors import BoxdError, InvalidConfigError
 from boxd.spec.clients.document import Entry
-from boxd.spec.clients.entry import SkippedError, read_entry, server_name
+from boxd.spec.clients.entry import Reading, RemoteEntryError, SkippedError, read_entry, read_remote_entry, server_name
 from boxd.spec.clients.variables import Variables
 
 
@@ -48,10 +48,10 @@ def import_(
             return yes or (str(file) != "-" and entries.agrees(f"May {entry.name} {what}?"))
 
         try:
-            reading = read_entry(Variables(entry, ask_for, confirm))
+            reading = _read(Variables(entry, ask_for, confirm))
             name, spec = server_name(entry.name, taken), anchored(reading)
             taken.add(name)
-            proposal = proposer.propose(name, spec, reading.hosts)
+            proposal = Proposal() if "url" in spec else proposer.propose(name, spec, reading.hosts)
             proposal.is_denied &= not reading.has_box
             saved = spec | {"box": spec["box"] | {"network": "deny"}} if proposal.is_denied else spec
             ask("PUT", route("servers", name), saved, {} if replace else {"If-None-Match": "*"})
@@ -73,15 +73,25 @@ def import_(
         raise Exit(1)
 
 
+def _read(variables: Variables) -> Reading:
+    try:
+        return read_entry(variables)
+    except RemoteEntryError as remote:
+        return read_remote_entry(remote.fields, variables)
+
+
 def _access(name: str, spec: dict[str, Any], proposal: Proposal) -> list[str]:
     box = spec["box"]
     widening = ("profile", "network", "host_path", "host_path_mode", "mounts", "read_only_rootfs")
     asked = {key: box[key] for key in widening if key in box}
+    asked |= {"trusted": True} if spec.get("trusted") else {}
     lines = [f"The file gives it: {json.dumps(asked, ensure_ascii=False)}"] if asked else []
     lines += [f"It can {line}" for line in proposal.given]
     lines += [f"Denied: {line}" for line in proposal.lines]
     lines += [f"To grant: {proposal.command(name)}"] if proposal.options else []
-    if proposal.is_offline:
+    if "url" in spec:
+        lines.append("It is a remote server, which no sandbox holds.")
+    elif proposal.is_offline:
         how = f"`boxd logs {shlex.quote(name)}` will name those that it asks for."
         lines.append(f"It reaches no host. {how * proposal.is_denied}".strip())
     return lines + proposal.notes

@@ -1,6 +1,7 @@
 """The options that describe a server, which are the same on every command that takes them."""
 
 import os
+import re
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, get_args
@@ -41,6 +42,8 @@ class ServerOptions:
     spec: Annotated[Path | None, Flag("--spec FILE", "Start from the JSON spec in this file; - is stdin.")]
     env: Annotated[list[str] | None, Flag("--env -e K=V", "A variable. K alone passes on your own value.")]
     cwd: Annotated[str | None, Flag("--cwd DIR", "The working directory.")]
+    url: Annotated[str | None, Flag("--url URL", "A remote server, instead of a command.")]
+    header: Annotated[list[str] | None, Flag("--header K:V", "A header for the remote server.")]
     host_path: Annotated[str | None, Flag("--host-path DIR", "The project. Inferred from the command.")]
     rw: Annotated[bool | None, Flag("--rw/--ro", "Give the project itself, or a read-only copy.")]
     mount: Annotated[list[str] | None, Flag("--mount PATH[:rw]", "A data path. Repeat it for more.")]
@@ -63,6 +66,10 @@ class ServerOptions:
     constraint: Annotated[list[str] | None, Flag("--constraint SPEC", "Hold a dependency back, like 'mcp<2'.")]
     exclude_newer: Annotated[str | None, Flag("--exclude-newer DATE", "Ignore later releases.")]
     disable_tool: Annotated[list[str] | None, Flag("--disable-tool TOOL", "Hide a tool. Repeat it for more.")]
+    sharing: Annotated[str | None, Flag("--sharing per_client|shared", "Whether clients share one process.")]
+    idle_timeout: Annotated[float | None, Flag("--idle-timeout SECONDS", "An unused shared process then stops.")]
+    tool_timeout: Annotated[float | None, Flag("--tool-timeout SECONDS", "For a call through the catalog.")]
+    trusted: Annotated[bool | None, Flag("--trusted/--untrusted", "Whether the catalog takes changed tools unasked.")]
     enable: Annotated[bool | None, Flag("--enable/--disable", "Whether clients may use it.")]
 
     def changes(self, command: list[str] | None) -> dict[str, Any]:
@@ -81,6 +88,12 @@ class ServerOptions:
             "args": command[1:] if command else None,
             "env": dict(map(_variable, self.env or ())),
             "cwd": self.cwd and _absolute(self.cwd),
+            "url": self.url,
+            "headers": dict(map(header, self.header)) if self.header else None,
+            "sharing": self.sharing,
+            "idle_timeout_sec": self.idle_timeout,
+            "tool_timeout_sec": self.tool_timeout,
+            "trusted": self.trusted,
             "enabled": self.enable,
             "disabled_tools": self.disable_tool or None,
             "box": {key: getattr(self, key) for key in _SAME_IN_BOX} | box,
@@ -114,6 +127,12 @@ def _variable(text: str) -> tuple[str, str]:
     if not equals and name not in os.environ:
         raise InvalidSpecError("--env: a variable without a value must be set in this shell.", "Write NAME=VALUE.")
     return name, value if equals else escape(os.environ[name])
+
+
+def header(text: str) -> tuple[str, str]:
+    if not (found := re.fullmatch(r"([^:=]+)[:=](.*)", text, re.DOTALL)):
+        raise InvalidSpecError("--header: it has no value.", "Write it like 'Authorization: Bearer KEY'.")
+    return found[1].strip(), found[2].strip()
 
 
 def _read_json(path: Path) -> object:

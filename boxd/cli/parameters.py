@@ -10,6 +10,7 @@ from typer import Argument, Option
 from boxd.cli.options import ServerOptions, flags
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Agent = Annotated[str | None, Option(metavar="NAME", help="As this agent, with its servers and keys.")]
 Command = Annotated[list[str] | None, Argument(metavar="[-- COMMAND [ARGS]...]", help="What starts the server.")]
 
 

@@ -73,14 +73,14 @@ def _spec(command: list[str], options: ServerOptions) -> dict[str, Any]:
     spec = options.changes(command)
     if command:
         anchor(spec, _here())
-    elif not spec.get("command") and not spec["box"].get("image"):
+    elif not spec.get("command") and not spec.get("url") and not spec["box"].get("image"):
         raise InvalidRequestError("There is nothing to run.", "Write `boxd run -- COMMAND [ARGS]`, or `boxd run NAME`.")
     for variable in spec["env"]:
         if not variable.startswith(_OURS_TOO) and not any(
             word.startswith(f"{variable}=") for word in options.env or ()
         ):
             os.environ.pop(variable, None)
-    if (zone := os.environ.get("TZ", "").removeprefix(":")) and not zone.startswith("/"):
+    if not spec.get("url") and (zone := os.environ.get("TZ", "").removeprefix(":")) and not zone.startswith("/"):
         spec["env"].setdefault("TZ", zone)
     return spec
 

@@ -22,6 +22,7 @@ from boxd.spec.raw import split_mount
 from boxd.spec.server import BoxOptions, ServerSpec
 
 Name = Annotated[str, Argument(metavar="NAME", help="The server's name.")]
+Tools = Annotated[list[str] | None, Argument(metavar="[TOOL]...", help="By the server's own names for them.")]
 
 
 @with_server_options
@@ -60,6 +61,8 @@ def edit(
     for key in removed:
         if key.removeprefix("env.") in stored["env"] and key.startswith("env."):
             changes["env"].setdefault(key.removeprefix("env."), None)
+        elif key.startswith("headers.") and key.removeprefix("headers.") in stored.get("headers", ()):
+            changes.setdefault("headers", {}).setdefault(key.removeprefix("headers."), None)
         elif key in BoxOptions.model_fields:
             box.setdefault(key, None)
         elif key in ServerSpec.model_fields and key not in ("env", "box"):
@@ -80,6 +83,35 @@ def _saved(server: dict[str, Any], env: dict[str, str]) -> None:
     output.note(f"Saved {server['name']}. Try it with `boxd test {shlex.quote(server['name'])}`.")
 
 
+def enable(name: Name, tools: Tools = None) -> None:
+    """Let clients use a server, or those of its tools."""
+    changes: dict[str, Any] = {"enabled": True}
+    if tools:
+        stored = asyncio.run(Box().get(name))
+        changes = {"disabled_tools": [tool for tool in stored.get("disabled_tools", ()) if tool not in tools] or None}
+        if "enabled_tools" in stored:
+            changes["enabled_tools"] = list(dict.fromkeys(stored["enabled_tools"] + tools))
+    asyncio.run(Box().patch(name, changes))
+    output.note(f"Enabled {_what(name, tools)}.")
+
+
+def disable(name: Name, tools: Tools = None) -> None:
+    """Hide a server, or those of its tools, and refuse calls on every route. It stops the server's processes."""
+    changes: dict[str, Any] = {"enabled": False}
+    if tools:
+        if listed := next((tool for tool in tools if tool.startswith("mcp__")), None):
+            output.warning(f"{listed} looks like a name in the catalog. `boxd tools {name}` has the server's own.")
+        changes = {
+            "disabled_tools": list(dict.fromkeys(asyncio.run(Box().get(name)).get("disabled_tools", []) + tools))
+        }
+    asyncio.run(Box().patch(name, changes))
+    output.note(f"Disabled {_what(name, tools)}.")
+
+
+def _what(name: str, tools: list[str] | None) -> str:
+    return f"{', '.join(tools)} of {name}" if tools else name
+
+
 def rm(name: Name) -> None:
     """Remove a server, and stop its processes."""
     asyncio.run(Box().remove(name))
@@ -97,7 +129,15 @@ def ls(as_json: AsJson = False) -> None:
     for server in servers:
         box, count = server.get("box", {}), server["status"]["processes"]
         state = "disabled" if not server["enabled"] else f"{count} running" if count else "stopped"
-        command = shlex.join(filter(None, (server.get("command") or box.get("image"), *server.get("args", ()))))
+        command = shlex.join(
+            filter(
+                None,
+                (
+                    server.get("command") or _without_query(server.get("url")) or box.get("image"),
+                    *server.get("args", ()),
+                ),
+            )
+        )
         rows.append((server["name"], state, box.get("profile", "-"), _network(box.get("network", "-")), command))
     return output.table(("NAME", "STATE", "PROFILE", "NETWORK", "COMMAND"), rows)
 
@@ -111,7 +151,7 @@ def ps(as_json: AsJson = False) -> None:
         return output.note("Nothing is running.")
     rows = []
     for session in sessions:
-        kind = "private" if session["private"] else "shared"
+        kind = ("private" if session["private"] else "shared") + f" of {session['agent']}" * bool(session["agent"])
         about = (
             f"({kind}, network {_network(session['network'])}, {session['limits']['memory_mb']} MB, {session['image']})"
         )
@@ -120,6 +160,10 @@ def ps(as_json: AsJson = False) -> None:
             (session["id"], each["id"], each["state"], *_usage(each), each["server"]) for each in session["processes"]
         ]
     return output.table(("SESSION", "PROCESS", "STATE", "CPU", "MEMORY", "SERVER"), rows)
+
+
+def _without_query(url: str | None) -> str | None:
+    return url and url.partition("?")[0]
 
 
 def _network(setting: str | list[str]) -> str:
@@ -164,5 +208,5 @@ def update(name: Name) -> None:
 
 
 def restart(name: Name) -> None:
-    """Stop a server's processes. Each client gets a new one when it connects again."""
+    """Stop a server's processes, and drop its cached lists. The next use starts a new one."""
     output.note(f"Processes of {name} stopped: {asyncio.run(Box().restart(name))}.")

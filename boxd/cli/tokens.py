@@ -20,11 +20,11 @@ def create(
     name: Name,
     admin: Annotated[bool, typer.Option("--admin", help="Let it define servers and read logs.")] = False,
     metrics: Annotated[bool, typer.Option("--metrics", help="Let it read /metrics, and do nothing else.")] = False,
+    agent: Annotated[str | None, typer.Option(metavar="NAME", help="Let it use this agent's servers only.")] = None,
 ) -> None:
     """Print a new token, which can use the saved servers. It cannot be shown again."""
-    output.result(
-        ask("POST", "/v1/tokens", {"name": name, "admin": admin, "scope": "metrics" if metrics else None})["token"]
-    )
+    wanted = {"name": name, "admin": admin, "scope": "metrics" if metrics else None, "agent": agent}
+    output.result(ask("POST", "/v1/tokens", wanted)["token"])
 
 
 @app.command()
@@ -34,9 +34,10 @@ def ls(as_json: AsJson = False) -> None:
     if as_json:
         return output.as_json(tokens)
     rows = [
-        (token["name"], token["scope"], time.strftime("%F", time.localtime(token["created_at"]))) for token in tokens
+        (token["name"], token["scope"], token["agent"] or "-", time.strftime("%F", time.localtime(token["created_at"])))
+        for token in tokens
     ]
-    return output.table(("NAME", "SCOPE", "CREATED"), rows)
+    return output.table(("NAME", "SCOPE", "AGENT", "CREATED"), rows)
 
 
 @app.command()

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 import typer
 
 from boxd.cli import output
-from boxd.cli.parameters import AsJson
+from boxd.cli.parameters import Agent, AsJson
 from boxd.cli.servers import Name
 from boxd.client import Box, BoxError, box_client
 from boxd.client._errors import from_json
@@ -28,7 +28,7 @@ _MAX_PAGES = 1000
 _REPLY_TIMEOUT_SEC = 120.0
 
 
-def test(name: Name, as_json: AsJson = False) -> None:
+def test(name: Name, agent: Agent = None, as_json: AsJson = False) -> None:
     """Start a server, showing each phase, then list its tools, resources and prompts."""
     progress, began = output.Progress(), time.time()
 
@@ -40,24 +40,24 @@ def test(name: Name, as_json: AsJson = False) -> None:
         return {kind: await list_all(client, kind) for kind in ("tools", "resources", "prompts")}
 
     try:
-        found = _with_server(name, progress, discover)
+        found = _with_server(name, agent, progress, discover)
     except BoxError as error:
         _warn_of_refusals(name, progress, began, earlier=True, shown=error.hint)
         raise
     _warn_of_refusals(name, progress, began, earlier=True)
-    if as_json:
-        return output.as_json(found)
+    return output.as_json(found) if as_json else show_lists(found)
+
+
+def show_lists(found: dict[str, list[dict[str, Any]]]) -> None:
     for kind, items in found.items():
         output.result(f"{kind.capitalize()}: {len(items)}")
         for item in items:
-            output.result("  {}  {}".format(*_summary(item)).rstrip())
-    return None
+            output.result("  {}  {}".format(*summary(item)).rstrip())
 
 
-def tools(name: Name, as_json: AsJson = False) -> None:
-    """List a server's tools."""
-    found = _with_server(name, output.Progress(always=False), lambda client: list_all(client, "tools"))
-    return output.as_json(found) if as_json else output.table(("NAME", "DESCRIPTION"), map(_summary, found))
+def list_own_tools(name: str, agent: str | None, as_json: bool) -> None:
+    found = _with_server(name, agent, output.Progress(always=False), lambda client: list_all(client, "tools"))
+    return output.as_json(found) if as_json else output.table(("NAME", "DESCRIPTION"), map(summary, found))
 
 
 def call(
@@ -65,6 +65,7 @@ def call(
     tool: Annotated[str, typer.Argument(metavar="TOOL", help="The tool's name.")],
     arguments: Annotated[str, typer.Argument(metavar="[JSON]", help="Its arguments, as an object.")] = "{}",
     timeout: Annotated[float | None, typer.Option(metavar="SECONDS", min=0.001, help="For the call.")] = None,
+    agent: Agent = None,
     as_json: AsJson = False,
 ) -> None:
     """Call one tool and print its result. Exits with 1 if the tool reports an error."""
@@ -77,7 +78,7 @@ def call(
     async def run(client: Client) -> dict[str, Any]:
         return _plain(await client.call_tool(tool, given, read_timeout_seconds=seconds))
 
-    result = _with_server(name, progress := output.Progress(always=False), run)
+    result = _with_server(name, agent, progress := output.Progress(always=False), run)
     show = output.note if result.get("isError") else output.result
     if as_json:
         output.as_json(result)
@@ -105,8 +106,10 @@ def _warn_of_refusals(
                 progress({"event": "warning", "message": refusal["message"]})
 
 
-def _summary(item: dict[str, Any]) -> tuple[str, str]:
-    return item.get("uri") or item["name"], item.get("description", "").strip().partition("\n")[0][:100]
+def summary(item: dict[str, Any]) -> tuple[str, str]:
+    return item.get("uri") or item.get("uriTemplate") or item["name"], str(
+        item.get("description") or ""
+    ).strip().partition("\n")[0][:100]
 
 
 def _plain(model: Any) -> dict[str, Any]:
@@ -125,8 +128,8 @@ async def list_all(client: Client, kind: str) -> list[dict[str, Any]]:
     return items
 
 
-def _with_server(name: str, progress: output.Progress, use: Callable[[Client], Awaitable[T]]) -> T:
-    return with_client(name, lambda: box_client(name, on_progress=progress), use)
+def _with_server(name: str, agent: str | None, progress: output.Progress, use: Callable[[Client], Awaitable[T]]) -> T:
+    return with_client(name, lambda: box_client(name, agent=agent, on_progress=progress), use)
 
 
 def with_client(name: str, transport: Callable[[], Any], use: Callable[[Client], Awaitable[T]]) -> T:

@@ -9,7 +9,7 @@ import socket as sockets
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, urlencode, urlsplit
 
 from ._errors import BoxError, unavailable
 from ._personal import can_start, own_version, start_daemon
@@ -123,6 +123,11 @@ def _home() -> Path:
     import platformdirs
 
     return platformdirs.user_state_path("boxd")
+
+
+def query(**values: object) -> str:
+    given = urlencode({key: value for key, value in values.items() if value is not None}, errors="replace")
+    return f"?{given}" if given else ""
 
 
 def route(collection: str, name: str) -> str:

@@ -7,14 +7,13 @@ import contextlib
 import json
 from collections.abc import AsyncIterator, Mapping
 from typing import TYPE_CHECKING, Any
-from urllib.parse import quote
 
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 from websockets.typing import Subprotocol
 
 from . import _http
-from ._address import CONNECT_TIMEOUT_SEC, Address, route
+from ._address import CONNECT_TIMEOUT_SEC, Address, query, route
 from ._errors import from_close, from_reply, unavailable
 
 if TYPE_CHECKING:
@@ -31,12 +30,13 @@ async def box_client(
     *,
     url: str | None = None,
     token: str | None = None,
+    agent: str | None = None,
     on_progress: _http.Progress | None = None,
 ) -> AsyncIterator[Streams]:
     """Like the SDK's `stdio_client`, for a saved server's name, a spec or the SDK's parameters. It needs asyncio.
 
     It waits until the server's process runs, and raises BoxError if that fails.
-    `on_progress` is given each step of a pull or an install.
+    With `agent` the process is that agent's, and has its keys. `on_progress` is given each step of a pull or an install.
     """
     import anyio
     from mcp.shared.message import SessionMessage
@@ -65,7 +65,7 @@ async def box_client(
                     await relay.send(item.message.model_dump_json(by_alias=True, exclude_unset=True))
 
     with incoming, read, write, outgoing:
-        async with open_relay(Address.find(url, token), server, on_progress) as relay:
+        async with open_relay(Address.find(url, token), server, on_progress, agent=agent) as relay:
             # Not a task group, which would wrap the caller's own exceptions in a group.
             pumps = asyncio.create_task(receive(relay)), asyncio.create_task(send(relay))
             try:
@@ -84,13 +84,15 @@ async def open_relay(
     on_progress: _http.Progress | None,
     *,
     label: str | None = None,
+    agent: str | None = None,
     subprotocol: str = "mcp",
 ) -> AsyncIterator[ClientConnection]:
-    """A connection to a new process of the server, once that runs."""
+    """A connection to a process of the server, once that runs."""
     if not isinstance(server, str):
-        query = f"?label={quote(label, safe='', errors='replace')}" if label else ""
-        server = str((await _http.request(address, "POST", f"/v1/servers{query}", dict(server)))["name"])
-    relay = await _connect(address, f"{route('servers', server)}/ws?events=true", subprotocol)
+        server = str(
+            (await _http.request(address, "POST", f"/v1/servers{query(label=label or None)}", dict(server)))["name"]
+        )
+    relay = await _connect(address, f"{route('servers', server)}/ws{query(events='true', agent=agent)}", subprotocol)
     try:
         try:
             while not _http.is_done(json.loads(await relay.recv()), on_progress):

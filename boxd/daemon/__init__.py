@@ -16,8 +16,8 @@ import uvloop
 
 from boxd import __version__
 from boxd.api.app import make_app
-from boxd.api.context import Services
 from boxd.api.server import WebServer, tcp_listener, unix_listener
+from boxd.api.services import Services
 from boxd.daemon.notify import Notifier
 from boxd.daemon.output import start_logging
 from boxd.daemon.personal import Retirement
@@ -98,7 +98,8 @@ async def _run(home: Home, policy: Policy, store: Store, on_ready: Callable[[], 
     runtime = Runtime(home, store, await choose_backend(home, policy), policy)
     reload = partial(_reload, policy, runtime)
     loop.add_signal_handler(signal.SIGHUP, lambda: tasks.spawn(reload()))
-    app = make_app(Services(runtime, store, home.config, reload, stopping.set))
+    services = Services(runtime, store, home.config, reload, stopping.set)
+    app = make_app(services)
     retirement = Retirement(home, runtime, reload)
     app = retirement.watching(app) if on_ready else app
     servers, where = [], str(home.socket)
@@ -129,7 +130,7 @@ async def _run(home: Home, policy: Policy, store: Store, on_ready: Callable[[], 
     finally:
         notifier.say(stopping=1, extend_timeout_usec=_STOPPING_SEC * 10**6)
         await tasks.close()
-        await runtime.close()
+        await services.close()
         for server, _ in servers:
             server.should_exit = True
         await asyncio.gather(*serving)

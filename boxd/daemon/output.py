@@ -35,6 +35,8 @@ def start_logging(config: Callable[[], Config], file: Path | None) -> None:
     handler = RotatingFileHandler(file, maxBytes=MEGABYTE, backupCount=1) if file else logging.StreamHandler()
     handler.setFormatter(_Formatter(config))
     logging.basicConfig(level=logging.INFO, handlers=[handler])
+    for library in ("mcp", "httpx2", "sse_starlette"):  # They log addresses and messages, which may hold keys.
+        logging.getLogger(library).setLevel(logging.CRITICAL)
     logging.raiseExceptions = False  # On a full disk there is nowhere to tell of that either.
 
 

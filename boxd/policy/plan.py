@@ -55,6 +55,7 @@ class SessionPlan:
     read_only_root: bool = True
     max_processes: int = 1
     group: str | None = None
+    agent: str | None = None
     mounts: tuple[Mount, ...] = ()
     # The owner of the mounts. Without mounts the backend chooses the user.
     user: User | None = None
@@ -111,5 +112,16 @@ class Plan:
     leeway: Mapping[str, Leeway]
     constraints: tuple[str, ...]
     exclude_newer: str | None
+    startup_timeout_sec: float
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class RemotePlan:
+    name: str
+    # The part of the URL that may be shown.
+    host: str
+    url: str = field(repr=False)
+    headers: Mapping[str, str] = field(repr=False)
     startup_timeout_sec: float
     warnings: tuple[str, ...]

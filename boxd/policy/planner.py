@@ -46,7 +46,7 @@ def make_plan(
     command, run = _read_command(spec, secrets)
     shows_a_secret = any(map(secret_references, spec.args))
     asked_for = _asked_of(spec.box, run)
-    profile, box = _apply_profile(asked_for, config)
+    profile, box = apply_profile(asked_for, config)
     # The default profile sets these, and every profile inherits from it.
     assert box.cpus and box.memory_mb and box.pids_limit and box.startup_timeout_sec
     image = box.image or config.image
@@ -177,7 +177,7 @@ def _warnings(user: User | None, project: Project | None) -> Iterator[str]:
             yield f"{script} does not exist. Correct the path, or build the project first."
 
 
-def _apply_profile(asked: BoxOptions, config: Config) -> tuple[Profile, BoxOptions]:
+def apply_profile(asked: BoxOptions, config: Config) -> tuple[Profile, BoxOptions]:
     name = asked.profile or config.default_profile
     offered = list(config.profiles) if config.allowed_profiles is None else config.allowed_profiles
     if name not in (*offered, config.default_profile):

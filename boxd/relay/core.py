@@ -3,21 +3,15 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
-from boxd.errors import BOXD_ERROR, BoxdError, CapacityError, MessageTooLargeError
+from boxd.errors import BoxdError, CapacityError, MessageTooLargeError
+from boxd.relay.calls import Calls
 from boxd.relay.masking import mask_errors
+from boxd.relay.messages import INVALID_PARAMS, Message, RequestId, dump, failure, has_id, parse, refusal, unreadable
 from boxd.relay.tools import hide_tools, may_pass
 from boxd.spec.config import MEGABYTE
 
-PARSE_ERROR = -32700
-INVALID_REQUEST = -32600
-INVALID_PARAMS = -32602
 MAX_OPEN_REQUESTS = 10_000
-MAX_ID_CHARS = 1024
-
-Message = dict[str, Any]
-RequestId = str | int | float
 
 
 @dataclass
@@ -39,9 +33,14 @@ class Exchange:
         max_message_bytes: int,
         allows_tool: Callable[[str], bool] | None = None,
         mask: Callable[[str], str] | None = None,
+        calls: Calls | None = None,
+        *,
+        hides_tools: bool = True,
     ) -> None:
-        """`mask` is applied to the text of the server's errors."""
+        """`mask` is applied to the text of the server's errors. Without `hides_tools`, lists are left whole."""
+        self._hides_tools = hides_tools
         self._mask = mask
+        self._calls = calls
         self._allows_tool = allows_tool
         self._cap = max_message_bytes
         self._partial = bytearray()
@@ -64,17 +63,18 @@ class Exchange:
 
     def from_client(self, frame: str) -> Routed:
         routed = Routed()
-        messages = _messages(frame)
+        messages = parse(frame)
         if not messages:
-            code, text = (PARSE_ERROR, "Parse error") if messages is None else (INVALID_REQUEST, "Invalid Request")
-            routed.to_client.append(_reply(None, {"code": code, "message": text}))
+            routed.to_client.append(dump(unreadable(messages)))
             return routed
         if self._allows_tool:
             # What was parsed is forwarded, so that the server cannot read the frame differently.
             judged = [(message, may_pass(message, self._allows_tool)) for message in messages]
             refused = [message for message, passes in judged if not passes]
-            unknown = {"code": INVALID_PARAMS, "message": "Unknown tool: it is not enabled for this server."}
-            routed.to_client += [_reply(request, unknown) for request in _asked(refused)]
+            unknown = "Unknown tool: it is not enabled for this server."
+            routed.to_client += [dump(refusal(request, INVALID_PARAMS, unknown)) for request in _asked(refused)]
+            if self._calls:
+                self._calls.refused(refused)
             routed.refusals += [("tool_disabled", "A call of a tool that is not enabled.")] * bool(refused)
             if not (messages := [message for message, passes in judged if passes]):
                 return routed
@@ -95,8 +95,10 @@ class Exchange:
             routed.refusals.append((crowded.code, crowded.message))
             routed.to_client += [error_reply(request, crowded) for request in requests]
         else:
-            self._open |= {each["id"]: each["method"] for each in messages if "method" in each and _has_id(each)}
+            self._open |= {each["id"]: each["method"] for each in messages if "method" in each and has_id(each)}
             self._note_cancellations(messages)
+            if self._calls:
+                self._calls.asked(messages)
             routed.to_server.append(line + b"\n")
         return routed
 
@@ -118,6 +120,8 @@ class Exchange:
     def fail(self, error: BoxdError) -> list[str]:
         """A reply for each open request."""
         requests, self._open = self._open, {}
+        if self._calls:
+            self._calls.end_all(error.code)
         return [error_reply(request, error) for request in requests]
 
     def too_large(self, sender: str) -> MessageTooLargeError:
@@ -129,19 +133,22 @@ class Exchange:
     def _server_line(self, line: bytes | bytearray, routed: Routed) -> None:
         text = line.decode(errors="replace").removeprefix("\ufeff").removesuffix("\r")
         # Failing to parse is slow, and a server may print lines by the million.
-        messages = _messages(text) if '"jsonrpc"' in text else None
+        messages = parse(text) if '"jsonrpc"' in text else None
         if not messages:
             routed.to_log.append(text)
             return
         self.server_spoke = True
-        if self._allows_tool and hide_tools(messages, self._allows_tool):
+        if self._allows_tool and self._hides_tools and hide_tools(messages, self._allows_tool):
             text = _dump(messages, like=text)
         if self._mask and mask_errors(messages, self._mask):
             text = _dump(messages, like=text)
         answered = _answered(messages)
         for request in answered:
             self._open.pop(request, None)
-        if len(line) - line.endswith(b"\r") <= self._cap:
+        fits = len(line) - line.endswith(b"\r") <= self._cap
+        if self._calls:
+            self._calls.answered(messages, None if fits else MessageTooLargeError.code)
+        if fits:
             routed.to_client.append(text)
             return
         error = self.too_large("server")
@@ -154,50 +161,25 @@ class Exchange:
         # A cancelled request may never be answered.
         for message in messages:
             params = message.get("params") if message.get("method") == "notifications/cancelled" else None
-            if isinstance(params, dict) and _has_id(params, "requestId"):
+            if isinstance(params, dict) and has_id(params, "requestId"):
                 self._open.pop(params["requestId"], None)
 
 
 def error_reply(request: RequestId, error: BoxdError) -> str:
-    return _reply(request, {"code": BOXD_ERROR, "message": error.message, "data": error.as_json()})
-
-
-def _reply(request: RequestId | None, error: Message) -> str:
-    return json.dumps({"jsonrpc": "2.0", "id": request, "error": error})
+    return json.dumps(failure(request, error))
 
 
 def _dump(messages: list[Message], *, like: str) -> str:
-    return json.dumps(messages if like.lstrip().startswith("[") else messages[0], separators=(",", ":"))
+    return dump(messages if like.lstrip().startswith("[") else messages[0])
 
 
 def _line(text: str) -> bytes:
     return text.encode() + b"\n"
 
 
-def _messages(text: str) -> list[Message] | None:
-    """The JSON-RPC message or batch in `text`: empty if it is other JSON, and None if it is no JSON at all."""
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        return None
-    found = value if isinstance(value, list) else [value]
-    return found if all(map(_is_message, found)) else []
-
-
-def _is_message(value: object) -> bool:
-    if not isinstance(value, dict) or value.get("jsonrpc") != "2.0":
-        return False
-    return "method" in value or "result" in value or "error" in value
-
-
-def _has_id(message: Message, key: str = "id") -> bool:
-    found = message.get(key)
-    return type(found) in (int, float) or (isinstance(found, str) and len(found) <= MAX_ID_CHARS)
-
-
 def _asked(messages: list[Message]) -> list[RequestId]:
-    return [message["id"] for message in messages if "method" in message and _has_id(message)]
+    return [message["id"] for message in messages if "method" in message and has_id(message)]
 
 
 def _answered(messages: list[Message]) -> list[RequestId]:
-    return [message["id"] for message in messages if "method" not in message and _has_id(message)]
+    return [message["id"] for message in messages if "method" not in message and has_id(message)]

@@ -7,14 +7,8 @@ import time
 from typing import Protocol
 
 from boxd import __version__
-from boxd.errors import (
-    BoxdError,
-    InputEndedError,
-    MessageTooLargeError,
-    ProcessExitedError,
-    ShuttingDownError,
-    StoppedError,
-)
+from boxd.errors import BoxdError, InputEndedError, MessageTooLargeError, ShuttingDownError, StoppedError
+from boxd.relay.calls import Calls
 from boxd.relay.core import Exchange, Routed
 from boxd.runtime.process import GRACE_SEC, Process
 from boxd.spec.config import MEGABYTE, DaemonLimits
@@ -40,15 +34,20 @@ class Client(Protocol):
 
 
 class Relay:
-    def __init__(self, client: Client, process: Process, limits: DaemonLimits, *, linger: bool = True) -> None:
+    def __init__(
+        self, client: Client, process: Process, limits: DaemonLimits, *, linger: bool = True, hides_tools: bool = True
+    ) -> None:
         """`linger` keeps the connection for a moment after a failed start, so that a first request can be told why."""
         self._linger = linger
         self._input_ended = asyncio.Event()
         self._client = client
         self._process = process
         self._patience_sec = limits.client_timeout_sec
+        self._calls = Calls(process)
         mask = (lambda text: process.journal.clean_secrets.mask(text)) if process.spec.secret_names() else None
-        self._exchange = Exchange(limits.max_message_mb * MEGABYTE, process.spec.tool_filter(), mask)
+        self._exchange = Exchange(
+            limits.max_message_mb * MEGABYTE, process.spec.tool_filter(), mask, self._calls, hides_tools=hides_tools
+        )
         self._held: list[bytes] | None = []
         self._flowing = asyncio.Event()
         self._error: BoxdError | None = None
@@ -65,6 +64,7 @@ class Relay:
             return self._error
         finally:
             self._process.release()
+            self._calls.end_all("cancelled")
             for task in (*pumps, *endings):
                 task.cancel()
             await asyncio.wait([*pumps, *endings])

@@ -7,11 +7,11 @@ from typing import Any
 def may_pass(message: dict[str, Any], allows: Callable[[str], bool]) -> bool:
     """Whether a client's message may reach the server."""
     method, params = message.get("method", ""), message.get("params")
-    if not isinstance(method, str) or _respelt(message, "method", "params"):
+    if not isinstance(method, str) or respelt(message, "method", "params"):
         return False
     if method.strip().casefold() != "tools/call":
         return True
-    if not isinstance(params, dict) or _respelt(params, "name"):
+    if not isinstance(params, dict) or respelt(params, "name"):
         return False
     return isinstance(params.get("name"), str) and allows(params["name"])
 
@@ -27,6 +27,7 @@ def hide_tools(messages: list[dict[str, Any]], allows: Callable[[str], bool]) ->
     return bool(listings)
 
 
-def _respelt(table: dict[str, Any], *keys: str) -> bool:
+def respelt(table: dict[str, Any], *keys: str) -> bool:
     """Go's JSON parser takes "Name" for "name"."""
-    return any(key.casefold() in keys and key not in keys for key in table)
+    folded = [key.casefold() for key in keys]
+    return any(key.casefold() in folded and key not in keys for key in table)

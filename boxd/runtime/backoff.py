@@ -1,9 +1,11 @@
 """Slows the starts of a server that keeps failing, so that a client which retries at once cannot flood the engine."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import Any
 
 from boxd.errors import InstallFailedError, ProcessExitedError, StartupTimeoutError
+from boxd.runtime.journal import Journal
 from boxd.runtime.logs import UNSAVED_PREFIX
 from boxd.runtime.process import Process
 from boxd.spec.server import ServerSpec
@@ -40,13 +42,17 @@ class Backoff:
         run = self._runs.get(key, _Run(0, now, now))
         return max(run.not_before - now, 0), run.failures
 
-    def forget(self, key: Hashable) -> None:
-        self._runs.pop(key, None)
+    def forget(self, is_forgiven: Callable[[Any], bool]) -> None:
+        self._runs = {key: run for key, run in self._runs.items() if not is_forgiven(key)}
 
 
-def failure_key(server: str, spec: ServerSpec) -> tuple[str, int]:
+def failure_key(journal: Journal, spec: ServerSpec) -> tuple[str, str | None, int]:
     """What failures are counted by. An edit begins anew, and a generated name does not."""
-    return "" if server.startswith(UNSAVED_PREFIX) else server, hash(spec.model_dump_json())
+    return (
+        "" if journal.server.startswith(UNSAVED_PREFIX) else journal.server,
+        journal.agent,
+        hash(spec.model_dump_json()),
+    )
 
 
 def is_its_own_failure(process: Process) -> bool:

@@ -27,11 +27,19 @@ _SLOW_PHASE_HINTS = {
 
 class Journal:
     def __init__(
-        self, server: str, logs: Logs | None, listener: Listener, *, saved: bool = False, reads_logs: bool = True
+        self,
+        server: str,
+        logs: Logs | None,
+        listener: Listener,
+        *,
+        saved: bool = False,
+        reads_logs: bool = True,
+        agent: str | None = None,
     ) -> None:
         """Unless `reads_logs`, the listener and the errors get nothing that was printed, and no warning."""
         self.server = server
         self.saved = saved
+        self.agent = agent
         self.phase: Phase = "policy"
         self.timeout_sec = 0.0
         self.deadline = 0.0
@@ -128,10 +136,10 @@ class Journal:
         shown = type(error).__new__(type(error))
         lines = [*self._tail, *map(self.clean, error.log.splitlines()[-_TAIL_LINES:])]
         hint = self.clean_secrets(error.hint)
-        if not self._reads_logs:
-            lines, hint = [], hint + f" An admin can run `boxd logs {shlex.quote(self.server)}`." * bool(lines)
-        elif self._first_refusal and isinstance(error, ProcessExitedError | StartupTimeoutError):
+        public_hint = hint + f" An admin can run `boxd logs {shlex.quote(self.server)}`." * bool(lines)
+        if self._first_refusal and isinstance(error, ProcessExitedError | StartupTimeoutError):
             hint = f"{self._first_refusal} {hint}"
         BoxdError.__init__(shown, self.clean(error.message), hint, phase=error.phase, log="\n".join(lines))
+        shown.public_hint = public_hint
         self.note(shown.message)
-        return shown
+        return shown if self._reads_logs else shown.without_log()

@@ -3,25 +3,27 @@
 import time
 
 from boxd.errors import BoxdError
-from boxd.policy.plan import Plan
+from boxd.policy.plan import Plan, RemotePlan
 from boxd.runtime.audit import Audit
+from boxd.runtime.history import History
 from boxd.runtime.metrics import Metrics
 from boxd.spec.server import ServerSpec
 
 
 class Monitor:
-    def __init__(self, audit: Audit, metrics: Metrics) -> None:
+    def __init__(self, audit: Audit, metrics: Metrics, history: History) -> None:
+        self.history = history
         self.audit = audit
         self.metrics = metrics
 
     def changed(self, event: str, **details: str | int | None) -> None:
         self.audit.record("change", event, **details)
 
-    def saved(self, previous: ServerSpec | None, spec: ServerSpec, plan: Plan) -> None:
+    def saved(self, previous: ServerSpec | None, spec: ServerSpec, plan: Plan | RemotePlan) -> None:
         keys = ", ".join(spec.differences(previous)) if previous else None
         self.changed("server_edited" if previous else "server_added", server=plan.name, keys=keys, **_reach(plan))
 
-    def defined_unsaved(self, plan: Plan) -> None:
+    def defined_unsaved(self, plan: Plan | RemotePlan) -> None:
         # An editor does this at every start, so it is kept with the starts.
         self.audit.record("process", "server_defined", server=plan.name, **_reach(plan))
 
@@ -36,6 +38,7 @@ class Monitor:
 class ProcessWatch:
     def __init__(self, monitor: Monitor, server: str, *, saved: bool) -> None:
         self.metrics = monitor.metrics
+        self.history = monitor.history
         self._monitor = monitor
         self._server = server
         # Unsaved servers have names without end, and each would be a series for ever.
@@ -43,11 +46,13 @@ class ProcessWatch:
         self._asked_at = time.monotonic()
         self._started = False
 
-    def started(self, process: str, session: str) -> None:
+    def started(self, process: str, session: str | None, agent: str | None) -> None:
         self._started = True
         self.metrics.starts.labels(self._label).inc()
         self.metrics.start_seconds.observe(time.monotonic() - self._asked_at)
-        self._monitor.audit.record("process", "process_started", server=self._server, process=process, session=session)
+        self._monitor.audit.record(
+            "process", "process_started", server=self._server, process=process, session=session, agent=agent
+        )
 
     def ended(self, process: str, error: BoxdError) -> None:
         self.metrics.ends.labels(self._label, error.code).inc()
@@ -63,8 +68,10 @@ class ProcessWatch:
         self._monitor.refused(code, message, server=self._server)
 
 
-def _reach(plan: Plan) -> dict[str, str | None]:
+def _reach(plan: Plan | RemotePlan) -> dict[str, str | None]:
     """What an auditor wants to know of a spec. Its arguments are left out, since people put keys there."""
+    if isinstance(plan, RemotePlan):
+        return {"host": plan.host}
     network = plan.session.network_setting
     return {
         "program": plan.command.argv[0] if plan.command else plan.session.image,

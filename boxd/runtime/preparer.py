@@ -81,7 +81,7 @@ class Preparer:
                         environment, adopt = await self.dependencies.choose(plan, image, journal), None
 
                     journal.enter("session")
-                    home = self._home(plan.name, saved=journal.saved) if plan.persist else None
+                    home = self._home(plan.name, journal.agent, saved=journal.saved) if plan.persist else None
                     if home:
                         home.mkdir(mode=0o700, exist_ok=True)
                     launch = make_launch(plan, image, environment, stage, home)
@@ -101,8 +101,13 @@ class Preparer:
 
     def set_home_aside(self, name: str, *, saved: bool) -> None:
         """A later server of the same name must not inherit the data, and only `collect` deletes it."""
-        home = self._home(name, saved=saved)
-        if home.exists():
+        self._set_aside(f"{self._home(name, None, saved=saved).name}*")
+
+    def set_agents_homes_aside(self, agent: str) -> None:
+        self._set_aside(f"{'?' * len(file_name(agent))}-{file_name(agent)}")
+
+    def _set_aside(self, pattern: str) -> None:
+        for home in list(self._homes.glob(pattern)):
             home.rename(self._homes / f"removed-{time.time_ns()}-{home.name}")
 
     async def collect(self) -> dict[str, int]:
@@ -121,7 +126,9 @@ class Preparer:
         await self.sessions.close()
         await self._cache.close()
 
-    def _home(self, name: str, *, saved: bool) -> Path:
+    def _home(self, name: str, agent: str | None, *, saved: bool) -> Path:
+        if agent:
+            return self._homes / f"{file_name(name)}-{file_name(agent)}"
         # A label that happens to be a saved server's name must not open that server's data.
         return self._homes / (file_name(name) if saved else f"run-{file_name(name)}")
 

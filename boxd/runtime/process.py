@@ -4,15 +4,13 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
-from functools import partial
+from collections.abc import Awaitable, Callable
 from typing import Literal
 
 from boxd import sandbox
-from boxd.errors import BoxdError, SessionFailedError, ShuttingDownError, StoppedError
+from boxd.errors import BoxdError, ShuttingDownError, StoppedError
 from boxd.policy.plan import Plan
-from boxd.runtime.advice import explain_exit, explain_refused_write
+from boxd.runtime.advice import explain_refused_write
 from boxd.runtime.journal import Journal
 from boxd.runtime.monitor import ProcessWatch
 from boxd.runtime.preparer import Prepared
@@ -24,15 +22,15 @@ from boxd.tasks import Tasks, to_the_end
 GRACE_SEC = 2.0
 _READ_BYTES = 16 * 1024
 
-# It tells the plan as soon as there is one.
-Preparation = Callable[[Callable[[Plan], None]], AbstractAsyncContextManager[Prepared]]
+# It prepares the process, has it supervised, and tells why it ended.
+Run = Callable[["Process"], Awaitable[BoxdError]]
 
 
 class Process:
     """The runtime owns it. Whoever asked for it must call `release`."""
 
     def __init__(
-        self, server: str, spec: ServerSpec, journal: Journal, prepare: Preparation, watch: ProcessWatch, tasks: Tasks
+        self, server: str, spec: ServerSpec, journal: Journal, run: Run, watch: ProcessWatch, tasks: Tasks
     ) -> None:
         self.id = secrets.token_hex(4)
         self.server = server
@@ -46,15 +44,21 @@ class Process:
         self.prepared: Prepared | None = None
         self.exit_status: int | None = None
         self.plan: Plan | None = None
+        # Set while it could be stopped with no harm to a call.
+        self.idle_since: float | None = None
+        self.has_given_way = False
+        # While this is set, its end is no sign of a crash loop.
+        self.is_probed = False
         self._warned = False
         self._handle: sandbox.Process | None = None
-        self._reason: BoxdError | None = None
+        # Why boxd stopped it, if it did.
+        self.reason: BoxdError | None = None
         self._grace_sec = GRACE_SEC
         self._time_left = 0.0
         self._clock: asyncio.TimerHandle | None = None
         self._settled = asyncio.Event()
         self.released = asyncio.Event()
-        self.task = tasks.spawn(self._live(prepare))
+        self.task = tasks.spawn(self._live(run))
         self.task.add_done_callback(self._over)
 
     async def started(self) -> bool:
@@ -69,7 +73,7 @@ class Process:
 
     def outcome(self) -> BoxdError:
         """Why it is gone, once it is."""
-        return self._reason or ShuttingDownError() if self.task.cancelled() else self.task.result()
+        return self.reason or ShuttingDownError() if self.task.cancelled() else self.task.result()
 
     async def read(self) -> bytes:
         """Empty at the end of its stdout."""
@@ -123,7 +127,7 @@ class Process:
     def stop(self, reason: BoxdError) -> None:
         if self.state != "stopping":
             self.state = "stopping"
-            self._reason = reason
+            self.reason = reason
             self.task.cancel()
 
     def release(self) -> None:
@@ -140,34 +144,17 @@ class Process:
             self._grace_sec = 0
             self.stop(self.journal.too_late())
 
-    async def _live(self, prepare: Preparation) -> BoxdError:
+    async def _live(self, run: Run) -> BoxdError:
         try:
-            error: Exception = await self._run(prepare, may_retry=True)
+            error: Exception = await run(self)
         except Exception as failure:
             error = failure
         return self.journal.failure(error)
 
-    async def _run(self, prepare: Preparation, *, may_retry: bool) -> BoxdError:
-        reason = None
-        async with prepare(partial(setattr, self, "plan")) as self.prepared:
-            assert self.plan
-            session = self.prepared.session
-            self.journal.enter("start", "Starting the server")
-            try:
-                async with self.journal.in_time():
-                    self._handle = await session.start(self.prepared.launch)
-            except SessionFailedError:
-                # A shared session can go away just as it is chosen. The server has not run, so nothing is repeated.
-                if not may_retry or self.plan.session.private or session.accepting:
-                    raise
-            else:
-                self.watch.started(self.id, self.prepared.session_id)
-                ending = await self._supervise(self._handle)
-                self.exit_status = ending.status
-                reason = self._reason or explain_exit(ending, self.plan, self.prepared, self.journal)
-        return reason or await self._run(prepare, may_retry=False)
-
-    async def _supervise(self, handle: sandbox.Process) -> sandbox.Exit:
+    async def supervise(self, handle: sandbox.Process, session_id: str | None) -> sandbox.Exit:
+        """For whatever runs it: from its start until all that it started is gone."""
+        self._handle = handle
+        self.watch.started(self.id, session_id, self.journal.agent)
         self.state = "starting"
         self._time_left = self.journal.deadline - time.monotonic()
         self._settled.set()
@@ -178,6 +165,7 @@ class Process:
                 await handle.wait()
             self.state = "stopping"
             ending = await to_the_end(handle.stop(self._grace_sec))
+            self.exit_status = ending.status
             await asyncio.wait([logging_stderr], timeout=GRACE_SEC)
             return ending
         finally:

@@ -30,10 +30,12 @@ class RollingFile:
             newer.replace(older)
         return size == 0
 
-    def tail(self, count: int) -> list[Entry]:
+    def tail(self, count: int, wanted: Entry | None = None) -> list[Entry]:
+        """With `wanted`, only of the entries that have those values."""
         lines = [line for file in self.files if file.exists() for line in file.read_bytes().splitlines()]
-        entries = []
-        for line in lines[max(len(lines) - count, 0) :]:
+        entries: list[Entry] = []
+        while lines and len(entries) < count:
             with contextlib.suppress(ValueError):  # A line that a crash cut short.
-                entries.append(json.loads(line))
-        return entries
+                if (entry := json.loads(lines.pop())) | (wanted or {}) == entry:
+                    entries.append(entry)
+        return entries[::-1]

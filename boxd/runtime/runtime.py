@@ -5,39 +5,54 @@ import contextlib
 import shlex
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 
 from boxd.errors import (
     BoxdError,
-    CapacityError,
     DisabledError,
+    InvalidRequestError,
     ShuttingDownError,
     StoppedError,
 )
 from boxd.policy.narrowing import excess
-from boxd.policy.plan import Plan
+from boxd.policy.plan import Plan, RemotePlan
+from boxd.runtime.agents import Agents, Caller
 from boxd.runtime.audit import Audit
-from boxd.runtime.backoff import Backoff, failure_key, is_its_own_failure
+from boxd.runtime.backoff import failure_key, is_its_own_failure
+from boxd.runtime.history import History
 from boxd.runtime.journal import Journal, Listener
 from boxd.runtime.logs import Logs
 from boxd.runtime.metrics import Metrics
 from boxd.runtime.monitor import Monitor
-from boxd.runtime.preparer import Prepared, Preparer
+from boxd.runtime.preparer import Preparer
 from boxd.runtime.process import Process
 from boxd.runtime.refusals import Refusals
+from boxd.runtime.room import place_for_a_process
 from boxd.runtime.secrets import Secrets
 from boxd.runtime.servers import Servers
+from boxd.runtime.starts import Starts
 from boxd.sandbox.choice import Choice
+from boxd.spec.agent import AgentBinding, AgentSpec
 from boxd.spec.config import Config
 from boxd.spec.home import Home
-from boxd.spec.raw import unescape
 from boxd.spec.server import ServerSpec
 from boxd.store import Store
 from boxd.tasks import Tasks
 
 # How long an unsaved server waits for its first client.
 UNSAVED_WAIT_SEC = 300
+
+
+@dataclass(frozen=True)
+class Change:
+    """What is known of a server no longer holds: for one agent, or without `agent` for all."""
+
+    server: str
+    agent: str | None = None
+    # Whether its clients must connect again, since it is no longer what they connected to.
+    redefined: bool = True
 
 
 class Runtime:
@@ -48,13 +63,18 @@ class Runtime:
         self.servers = Servers(store, config, choice)
         self.secrets = Secrets(store, home.credentials, config)
         self.logs = Logs(home.state / "logs", config)
-        self.monitor = Monitor(Audit(home.state / "audit", config), Metrics(self.backend.name))
+        self.monitor = Monitor(
+            Audit(home.state / "audit", config), Metrics(self.backend.name), History(home.state / "calls", config)
+        )
         self.refusals = Refusals(self.monitor)
         self.preparer = Preparer(home.state, store, self.backend, config, self.monitor)
         self.processes: list[Process] = []
         self._tasks = Tasks()
         self._users: Counter[str] = Counter()
-        self._backoff = Backoff()
+        self._starts = Starts(config, self.servers, self.secrets, self.preparer, self.refusals, self.processes)
+        self._store = store
+        self.agents = Agents(store)
+        self.watchers: list[Callable[[Change], None]] = []
         self.closing = False
         self.monitor.metrics.processes.set_function(lambda: len(self.processes))
         self.monitor.metrics.sessions.set_function(lambda: len(self.preparer.sessions.slots))
@@ -64,18 +84,21 @@ class Runtime:
         """Whether stopping now would cut something short, such as an install whose client may come back."""
         return bool(self.processes or self.servers.any_unsaved or self.preparer.busy)
 
-    async def save(self, name: str, data: object, *, patch: bool = False, only_new: bool = False) -> tuple[bool, Plan]:
+    async def save(
+        self, name: str, data: object, *, patch: bool = False, only_new: bool = False
+    ) -> tuple[bool, Plan | RemotePlan]:
         """Tells whether the server is new. A change stops its processes, so that none runs under an older policy."""
         previous, plan = await self.servers.save(name, data, patch=patch, only_new=only_new)
         spec = self.servers.get(name)
         if previous != spec:
             self.monitor.saved(previous, spec, plan)
             self._forget_gate(name)
+            self._announce(Change(name))
         if previous and previous != spec:
             await self.stop(name, "was edited")
         return previous is None, plan
 
-    async def add_unsaved(self, data: object, label: str | None) -> tuple[str, Plan]:
+    async def add_unsaved(self, data: object, label: str | None) -> tuple[str, Plan | RemotePlan]:
         name, plan = await self.servers.add_unsaved(data, label)
         self.monitor.defined_unsaved(plan)
         asyncio.get_running_loop().call_later(UNSAVED_WAIT_SEC, self._forget_if_unused, name)
@@ -91,10 +114,37 @@ class Runtime:
         saved, running = name in self.servers.saved(), self.processes_of(name)
         await self.servers.remove(name)
         self.monitor.changed("server_removed", server=name)
+        self._announce(Change(name))
         self.preparer.set_home_aside(name, saved=saved)
         await _stop_all(running, StoppedError("The server was removed.", "Save it again, or use another."))
         self.logs.remove(name)
         self._forget_gate(name)
+
+    async def save_agent(self, name: str, data: object, *, patch: bool) -> bool:
+        """Tells whether it is new."""
+        previous, agent = self.agents.save(name, data, patch=patch)
+        if previous != agent:
+            event, bound = "agent_edited" if previous else "agent_added", ", ".join(agent.servers)
+            self.monitor.changed(event, agent=name, mode=agent.mode, servers=bound)
+        if previous:
+            await self._follow_agent(name, previous, agent)
+        return previous is None
+
+    async def remove_agent(self, name: str) -> None:
+        previous = self.agents.get(name)
+        self._store.remove_agent(name)
+        self.monitor.changed("agent_removed", agent=name)
+        self.preparer.set_agents_homes_aside(name)
+        self.preparer.sessions.expire(lambda slot: slot.plan.agent == name)
+        await self._follow_agent(name, previous, AgentSpec())
+
+    async def _follow_agent(self, name: str, was: AgentSpec, now: AgentSpec) -> None:
+        """Stop the processes that the agent may no longer have, or that have its old keys."""
+        changed = [server for server in self.servers.saved() if was.binding_for(server) != now.binding_for(server)]
+        stopped = [each for each in self.processes if each.journal.agent == name and each.server in changed]
+        for server in changed:
+            self._announce(Change(server, name))
+        await _stop_all(stopped, StoppedError(f"The agent {name} was changed.", "Connect again for a new process."))
 
     async def change_secret(self, name: str, value: str | None) -> int:
         """None removes it. Tells how many processes were stopped, since none may run on with the old value."""
@@ -103,7 +153,10 @@ class Runtime:
         elif not self.secrets.put(name, value):
             return 0
         self.monitor.changed("secret_removed" if value is None else "secret_set", secret=name)
-        self._backoff = Backoff()  # The old value may be why a server kept failing.
+        self._starts.backoff.forget(lambda key: True)  # The old value may be why a server kept failing.
+        for server, spec in self.servers.saved().items():
+            if name in spec.secret_names():
+                self._announce(Change(server, redefined=False))
         stopped = [process for process in self.processes if name in process.spec.secret_names()]
         await _stop_all(stopped, StoppedError(f"The secret {name} was changed.", "Connect again for a new process."))
         return len(stopped)
@@ -112,20 +165,23 @@ class Runtime:
         """Stop each process that the policy now refuses, or would give less. They may still be ending after this."""
         outdated = [slot.plan for slot in self.preparer.sessions.slots if not slot.leases]
         for process in list(self.processes):
-            if had := process.plan:  # One with no plan yet gets it under the new policy.
+            if (had := process.plan) or process.spec.url:  # One with no plan yet gets it under the new policy.
                 try:
-                    option = excess(had, await self.servers.plan(had.name, process.spec))
+                    now = await self.servers.plan(process.journal.server, process.spec)
+                    option = excess(had, now) if had and isinstance(now, Plan) else None
                     why, hint = option and f"Its profile now gives it less: {option}.", "Connect again."
                 except BoxdError as error:
                     why, hint = error.message, error.hint
                 if why:
                     process.stop(StoppedError(f"The policy has changed. {why}", hint))
-                    outdated.append(had.session)
+                    outdated += [had.session] if had else []
         self.preparer.sessions.expire(lambda slot: slot.plan in outdated and slot.plan.network_setting != "off")
 
     async def restart(self, name: str) -> int:
-        self._backoff.forget(failure_key(self.servers.label(name), self.servers.get(name)))
+        self.servers.get(name)
+        self._starts.backoff.forget(lambda key: key[0] in ("", self.servers.label(name)))
         self.monitor.changed("server_restarted", server=name)
+        self._announce(Change(name, redefined=False))
         return await self.stop(name, "was restarted")
 
     async def stop(self, name: str, why: str) -> int:
@@ -137,25 +193,22 @@ class Runtime:
         by_label = not self.servers.is_saved(name)
         return [each for each in self.processes if each.server == name or (by_label and each.journal.server == name)]
 
-    def connect(self, name: str, listener: Listener, *, admin: bool = True, trial: bool = False) -> Process:
+    def connect(self, name: str, listener: Listener, caller: Caller, *, trial: bool = False) -> Process:
         """A new process for one client. It is prepared and started in the background."""
-        spec = self.usable(name)
-        if len(self.processes) >= (limit := self.config().limits.max_processes):
-            raise CapacityError(
-                f"All {limit} processes are in use.", "Close a client, or raise limits.max_processes in boxd.toml."
-            )
-        journal = self._journal(name, listener, admin=admin)
+        spec = self.usable(name, caller.agent)
+        after = place_for_a_process(self.processes, self.config().limits.max_processes)
+        journal = self._journal(name, listener, caller)
         watch = self.monitor.watch(journal.server, saved=journal.saved)
-        process = Process(name, spec, journal, partial(self._prepared, spec, journal, trial=trial), watch, self._tasks)
+        process = Process(name, spec, journal, partial(self._starts.run, after=after, trial=trial), watch, self._tasks)
         self.processes.append(process)
         self._users[name] += 1
         began = time.monotonic()
 
         def gone(_: object) -> None:
             self.processes.remove(process)
-            if not trial and is_its_own_failure(process):
-                self._backoff.failed(
-                    failure_key(journal.server, spec), began, time.monotonic(), self.config().limits.healthy_after_sec
+            if not trial and not process.is_probed and is_its_own_failure(process):
+                self._starts.backoff.failed(
+                    failure_key(journal, spec), began, time.monotonic(), self.config().limits.healthy_after_sec
                 )
             self._users[name] -= 1
             self._forget_if_unused(name)
@@ -163,31 +216,28 @@ class Runtime:
         process.task.add_done_callback(gone)
         return process
 
-    async def prepare(self, name: str, listener: Listener, *, admin: bool) -> None:
-        spec = self.usable(name)
-        journal = self._journal(name, listener, admin=admin)
-
-        async def work() -> None:
-            async with self._prepared(spec, journal, lambda plan: None):
-                pass
-
+    async def prepare(self, name: str, listener: Listener, caller: Caller) -> None:
+        spec, journal = self.usable(name, caller.agent), self._journal(name, listener, caller)
         self._users[name] += 1
         try:
             with _explained(journal):
-                await self._tasks.spawn(work())
+                await self._tasks.spawn(self._starts.prepare(spec, journal))
         finally:
             self._users[name] -= 1
             asyncio.get_running_loop().call_later(UNSAVED_WAIT_SEC, self._forget_if_unused, name)
 
     async def update(self, name: str, listener: Listener, try_out: Callable[[Process], Awaitable[None]]) -> None:
         """Resolve the dependencies afresh, and adopt them only if `try_out` finds that the server starts on them."""
+        if self.servers.get(name).url:
+            raise InvalidRequestError(f"{name} is a remote server, so it has nothing to update.", "Name a local one.")
         with self.preparer.dependencies.hold():
-            process = self.connect(name, listener, trial=True)
+            process = self.connect(name, listener, Caller(), trial=True)
             try:
                 await try_out(process)
                 assert process.prepared and process.prepared.adopt
                 process.prepared.adopt()
                 self.monitor.changed("server_updated", server=name)
+                self._announce(Change(name, redefined=False))
             except BoxdError as error:
                 error.hint = f"The server keeps the environment it had. {error.hint}"
                 raise
@@ -202,13 +252,25 @@ class Runtime:
         self.monitor.changed("image_built", image=image.name)
         journal.enter("image", f"Built {image.name}")
 
-    def usable(self, name: str) -> ServerSpec:
-        spec = self.servers.get(name)
+    def usable(self, name: str, agent: str | None = None) -> ServerSpec:
+        """The spec, with the agent's own keys."""
+        binding = self.agents.binding(agent, name) if agent else AgentBinding()
+        spec = binding.applied_to(name, self.servers.get(name))
         if self.closing:
             raise ShuttingDownError()
         if not spec.enabled:
-            raise DisabledError(f"The server {name!r} is disabled.", f"Run `boxd edit {shlex.quote(name)} --enable`.")
+            raise DisabledError(f"The server {name!r} is disabled.", f"Run `boxd enable {shlex.quote(name)}`.")
         return spec
+
+    @contextlib.contextmanager
+    def using(self, name: str) -> Iterator[None]:
+        """Keeps an unsaved server while a client has no process of its own."""
+        self._users[name] += 1
+        try:
+            yield
+        finally:
+            self._users[name] -= 1
+            self._forget_if_unused(name)
 
     async def drain(self) -> None:
         """Take no more clients or calls, and return when those calls that are running have been answered."""
@@ -227,24 +289,13 @@ class Runtime:
         await self.preparer.close()
         self.logs.dismiss_followers()
 
-    def _journal(self, name: str, listener: Listener, *, admin: bool) -> Journal:
-        saved = self.servers.is_saved(name)
-        return Journal(self.servers.label(name), self.logs, listener, saved=saved, reads_logs=admin)
+    def _journal(self, name: str, listener: Listener, caller: Caller) -> Journal:
+        label, saved = self.servers.label(name), self.servers.is_saved(name)
+        return Journal(label, self.logs, listener, saved=saved, reads_logs=caller.admin, agent=caller.agent)
 
-    @contextlib.asynccontextmanager
-    async def _prepared(
-        self, spec: ServerSpec, journal: Journal, on_plan: Callable[[Plan], None], *, trial: bool = False
-    ) -> AsyncIterator[Prepared]:
-        seconds, failures = self._backoff.wait_for(failure_key(journal.server, spec), time.monotonic())
-        if seconds and not trial:
-            journal.warn(f"The server has failed {failures} times in a row, so this start waits {seconds:.1f} s.")
-            await asyncio.sleep(seconds)
-        secrets = self.secrets.values_for(spec)
-        journal.mask((unescape(value, secrets) for value in spec.env.values()), secrets.values())
-        on_plan(plan := await self.servers.plan(journal.server, spec, secrets))
-        on_refusal = self.refusals.listener(plan, spec, journal)
-        async with self.preparer.prepared(plan, journal, on_refusal, trial=trial) as prepared:
-            yield prepared
+    def _announce(self, change: Change) -> None:
+        for watcher in list(self.watchers):
+            watcher(change)
 
     def _forget_gate(self, name: str) -> None:
         self.refusals.forget(name)
@@ -256,6 +307,7 @@ class Runtime:
             if self.servers.forget_unsaved(name):
                 self.logs.remove(name)
                 self._forget_gate(name)
+                self._announce(Change(name))
 
 
 @contextlib.contextmanager

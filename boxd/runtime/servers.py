@@ -6,8 +6,9 @@ import shlex
 from collections.abc import Callable, Mapping
 
 from boxd.errors import CapacityError, ConflictError, InvalidSpecError, NotFoundError
-from boxd.policy.plan import Plan
+from boxd.policy.plan import Plan, RemotePlan
 from boxd.policy.planner import make_plan
+from boxd.policy.remote import make_remote_plan
 from boxd.runtime.logs import UNSAVED_PREFIX
 from boxd.sandbox.choice import Choice
 from boxd.spec.config import Config
@@ -56,15 +57,19 @@ class Servers:
             )
         return spec
 
-    async def plan(self, name: str, spec: ServerSpec, secrets: Mapping[str, str] | None = None) -> Plan:
+    async def plan(self, name: str, spec: ServerSpec, secrets: Mapping[str, str] | None = None) -> Plan | RemotePlan:
         """Under the policy that is in force when this returns."""
+        if spec.url:
+            return make_remote_plan(name, spec, self._config(), secrets)
         while True:
             config, abilities = self._config(), self._choice.backend.abilities
             plan = await in_thread(make_plan, name, spec, config, self._choice.own_files, abilities, secrets)
             if config is self._config():
                 return plan
 
-    async def save(self, name: str, data: object, *, patch: bool, only_new: bool) -> tuple[ServerSpec | None, Plan]:
+    async def save(
+        self, name: str, data: object, *, patch: bool, only_new: bool
+    ) -> tuple[ServerSpec | None, Plan | RemotePlan]:
         """Check a spec, or a merge patch of one, and store it. Gives what was stored before, and the new plan."""
         check_name(name)
         async with self._writing:
@@ -83,11 +88,11 @@ class Servers:
             self._store.put_server(name, spec)
         return previous, plan
 
-    async def add_unsaved(self, data: object, label: str | None) -> tuple[str, Plan]:
+    async def add_unsaved(self, data: object, label: str | None) -> tuple[str, Plan | RemotePlan]:
         name, label = f"{UNSAVED_PREFIX}{secrets.token_hex(6)}", label and check_name(label)
         spec = parse_spec(data)
         plan = await self.plan(label or name, spec)
-        if plan.persist and not label:
+        if isinstance(plan, Plan) and plan.persist and not label:
             raise InvalidSpecError(
                 "box.persist: a kept HOME needs a lasting name.", "Save the server, or give `boxd run` a --name."
             )

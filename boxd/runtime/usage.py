@@ -29,6 +29,7 @@ async def _session(slot: Slot, session: Session, processes: list[Process]) -> di
         "network": slot.plan.network_setting,
         "private": slot.plan.private,
         "session_group": slot.plan.group,
+        "agent": slot.plan.agent,
         "limits": asdict(slot.plan.limits),
         "created_at": slot.created_at,
         **own,

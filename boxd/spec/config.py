@@ -31,6 +31,7 @@ class DaemonLimits(Model):
     max_sessions: PositiveInt = 64
     max_processes: PositiveInt = 256
     max_connections: PositiveInt = 1024
+    max_http_sessions: PositiveInt = 1024
     max_message_mb: PositiveInt = 64
     max_body_mb: PositiveInt = 1
     max_project_mb: PositiveInt = 512
@@ -43,6 +44,9 @@ class DaemonLimits(Model):
     image_timeout_sec: Seconds = 1800
     shutdown_timeout_sec: Seconds = 30
     healthy_after_sec: Seconds = 60
+    list_cache_sec: Seconds = 300
+    list_wait_sec: Seconds = 10
+    http_session_idle_sec: Seconds = 1800
 
 
 class InstallConfig(Model):
@@ -56,6 +60,11 @@ class InstallConfig(Model):
 class GateConfig(Model):
     max_connections: PositiveInt = 256
     proxy_resolves: bool = False
+
+
+class HistoryConfig(Model):
+    max_mb: PositiveInt = 10
+    contents: bool = False
 
 
 class TlsConfig(Model):
@@ -78,6 +87,7 @@ class Config(Model):
     limits: DaemonLimits = DaemonLimits()
     install: InstallConfig = InstallConfig()
     gate: GateConfig = GateConfig()
+    history: HistoryConfig = HistoryConfig()
     profiles: dict[str, Profile] = Field(default={}, validate_default=True)
 
     @field_validator("profiles", mode="before")

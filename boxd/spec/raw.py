@@ -6,14 +6,15 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
-from boxd.errors import InvalidRequestError, InvalidSpecError
+from boxd.errors import BoxdError, InvalidRequestError, InvalidSpecError
 
 SECRET_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}"
+_REMOTE_MODES = ("remote", "http", "sse", "streamable-http", "streamable_http", "streamableHttp")
 # An escape, or the start of a reference, with its name if it is well formed.
 _REFERENCE = re.compile(rf"(?P<escape>\$\$\{{)|\$\{{secret:(?:(?P<name>{SECRET_NAME})\}})?")
 
 
-def read_json(content: bytes) -> object:
+def read_json(content: bytes, kind: type[BoxdError] = InvalidSpecError) -> object:
     """A key that appears twice is refused: which of the two was meant may decide what a server can reach."""
 
     def without_duplicates(pairs: list[tuple[str, object]]) -> dict[str, object]:
@@ -27,7 +28,7 @@ def read_json(content: bytes) -> object:
     try:
         return json.loads(content, object_pairs_hook=without_duplicates)
     except (ValueError, RecursionError) as error:
-        raise InvalidSpecError(f"That is not valid JSON: {error}.", "Correct it and send it again.") from None
+        raise kind(f"That is not valid JSON: {error}.", "Correct it and send it again.") from None
 
 
 def unwrap(data: object) -> dict[str, Any]:
@@ -35,12 +36,19 @@ def unwrap(data: object) -> dict[str, Any]:
     if not isinstance(data, dict):
         raise InvalidSpecError("A spec is a JSON object.", 'Send one like {"command": "uvx", "args": ["my-server"]}.')
     fields = {key: value for key, value in data.items() if key not in ("name", "status")}
-    for key in ("mode", "type"):
-        if fields.pop(key, "stdio") != "stdio":
-            raise InvalidSpecError(f"{key}: this version runs stdio servers only.", f'Set "{key}": "stdio".')
-    if not isinstance(fields.get("extra_args"), dict):
+    inner = fields.get("extra_args")
+    has_url = bool(fields.get("url") or (isinstance(inner, dict) and inner.get("url")))
+    for key in sorted(fields.keys() & {"mode", "type"}):
+        if fields.pop(key) not in (_REMOTE_MODES if has_url else ("stdio",)):
+            raise InvalidSpecError(
+                f"{key}: must be 'stdio' beside a command, or 'remote', 'http' or 'sse' beside a url.",
+                f"Correct it, or leave {key} out.",
+            )
+    if not isinstance(inner, dict):
         return fields
-    inner = fields.pop("extra_args")
+    del fields["extra_args"]
+    # LangBot's record of a remote server has the timeouts of its own HTTP client.
+    inner = {key: value for key, value in inner.items() if not (has_url and key in ("timeout", "ssereadtimeout"))}
     if "enable" in fields:
         fields["enabled"] = fields.pop("enable")
     if twice := fields.keys() & inner.keys():

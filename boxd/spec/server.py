@@ -14,14 +14,18 @@ from boxd.errors import InvalidSpecError
 from boxd.spec.hosts import MAX_HOSTS, parse_rule
 from boxd.spec.model import AbsolutePath, Model, Text, describe
 from boxd.spec.raw import secret_references, split_mount, unwrap
+from boxd.spec.remote import HeaderName, Url, header_value
 
-# Stands for each `env` value in replies. Written back, it keeps the stored value.
+# Stands for each value of `env` and `headers` in replies. Written back, it keeps the stored value.
 HIDDEN = "<hidden>"
+_REMOTE_BOX = ("profile", "startup_timeout_sec")
 NPM_CONSTRAINT = re.compile(r"(?P<name>(?:@[\w.-]+/)?[\w.-]+)@(?P<range>[\w.<>=^~*| +-]+)")
+IDLE_TIMEOUT_SEC = 300
+TOOL_TIMEOUT_SEC = 120
 SPEC_HINT = "Correct that field. Nothing was changed."
 
 
-def _scalar_as_text(value: Any) -> Any:
+def scalar_as_text(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, bool | int | float) else value
 
 
@@ -82,7 +86,7 @@ def _moment(text: str) -> str:
     raise ValueError(f"{text!r} is not a date like '2026-07-01' or a time like '2026-07-01T12:00:00Z'")
 
 
-Value = Annotated[Text, BeforeValidator(_scalar_as_text), AfterValidator(_whole_references)]
+Value = Annotated[Text, BeforeValidator(scalar_as_text), AfterValidator(_whole_references)]
 VariableName = Annotated[str, AfterValidator(_variable_name)]
 Hosts = Annotated[list[str], BeforeValidator(_hosts)]
 Network = Annotated[Literal["on", "off", "deny"] | list[str], BeforeValidator(_network)]
@@ -139,12 +143,19 @@ class BoxOptions(Model):
 
 
 class ServerSpec(Model):
-    """What to run, as for any stdio MCP server, and the sandbox to run it in."""
+    """What to run, as for any stdio MCP server, and the sandbox to run it in. Or the `url` of a remote server."""
 
     command: Text | None = None
     args: Annotated[list[Value], Field(max_length=1000)] = []
     env: Annotated[dict[VariableName, Value], Field(max_length=1000)] = {}
     cwd: Text | None = None
+    url: Annotated[Url, AfterValidator(_whole_references)] | None = None
+    headers: (
+        Annotated[dict[HeaderName, Annotated[Value, AfterValidator(header_value)]], Field(max_length=100)] | None
+    ) = None
+    sharing: Literal["per_client", "shared"] = "per_client"
+    idle_timeout_sec: Seconds | None = None
+    trusted: bool = False
     enabled: bool = True
     enabled_tools: ToolNames | None = None
     disabled_tools: ToolNames | None = None
@@ -153,8 +164,17 @@ class ServerSpec(Model):
 
     @model_validator(mode="after")
     def _something_to_run(self) -> "ServerSpec":
-        if not self.command and not self.box.image:
-            raise ValueError("command: required, unless box.image names an image whose entry point is the server")
+        if self.url:
+            local = [key for key in ("command", "args", "env", "cwd") if getattr(self, key)]
+            local += [f"box.{key}" for key, value in self.box if value is not None and key not in _REMOTE_BOX]
+            if local:
+                raise ValueError(
+                    f"{local[0]}: a server with a url runs elsewhere, so it takes none; keep one of the two"
+                )
+        elif self.headers:
+            raise ValueError("headers: they are for a server with a url; a local one takes env")
+        elif not self.command and not self.box.image:
+            raise ValueError("command: required, unless there is a url, or a box.image whose entry point is the server")
         return self
 
     @classmethod
@@ -163,8 +183,6 @@ class ServerSpec(Model):
             return "it belongs inside 'box'"
         if key in ("mcpServers", "servers"):
             return "a spec describes one server, so give just its own object"
-        if key in ("url", "headers"):
-            return "this version runs stdio servers only, so give a 'command'"
         return super()._advice(key, known)
 
     def tool_filter(self) -> Callable[[str], bool] | None:
@@ -175,7 +193,8 @@ class ServerSpec(Model):
         return lambda name: name not in denied and (only is None or name in only)
 
     def secret_names(self) -> set[str]:
-        return {name for value in (*self.args, *self.env.values()) for name in secret_references(value) if name}
+        texts = (*self.args, *self.env.values(), self.url or "", *(self.headers or {}).values())
+        return {name for text in texts for name in secret_references(text) if name}
 
     def differences(self, other: "ServerSpec") -> list[str]:
         """The keys whose values differ."""
@@ -186,7 +205,8 @@ class ServerSpec(Model):
         return self.model_dump(mode="json", exclude_none=True)
 
     def shown(self) -> dict[str, Any]:
-        return self.stored() | {"env": dict.fromkeys(self.env, HIDDEN)}
+        stored = self.stored()
+        return stored | {key: dict.fromkeys(stored[key], HIDDEN) for key in ("env", "headers") if key in stored}
 
 
 def _with_hosts_filled_in(fields: dict[str, Any], previous: ServerSpec | None) -> dict[str, Any]:
@@ -208,16 +228,20 @@ def _with_hosts_filled_in(fields: dict[str, Any], previous: ServerSpec | None) -
 
 
 def parse_spec(data: object, previous: ServerSpec | None = None) -> ServerSpec:
-    """Read a spec in any accepted shape. Hidden `env` values are taken from `previous`."""
+    """Read a spec in any accepted shape. Hidden values are taken from `previous`."""
     try:
         spec = ServerSpec.model_validate(_with_hosts_filled_in(unwrap(data), previous))
     except ValidationError as error:
         raise InvalidSpecError(describe(error), SPEC_HINT) from None
-    env = dict(spec.env)
-    for name in [name for name, value in env.items() if value == HIDDEN]:
-        if previous is None or name not in previous.env:
+    env = unhidden("env", spec.env, previous.env if previous else {})
+    headers = spec.headers and unhidden("headers", spec.headers, (previous and previous.headers) or {})
+    return spec.model_copy(update={"env": env, "headers": headers or None})
+
+
+def unhidden(field: str, given: dict[str, str], stored: dict[str, str]) -> dict[str, str]:
+    for name, value in given.items():
+        if value == HIDDEN and name not in stored:
             raise InvalidSpecError(
-                f"env.{name}: {HIDDEN!r} keeps a stored value, and this server has none.", "Give the real value."
+                f"{field}.{name}: {HIDDEN!r} keeps a stored value, and there is none.", "Give the real value."
             )
-        env[name] = previous.env[name]
-    return spec.model_copy(update={"env": env})
+    return {name: stored[name] if value == HIDDEN else value for name, value in given.items()}

@@ -1,4 +1,4 @@
-"""What must outlive the daemon, in SQLite: servers, tokens, secrets, and which environment each server uses."""
+"""What must outlive the daemon, in SQLite: servers, agents, tokens, secrets, and each server's environment."""
 
 import contextlib
 import hashlib
@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import Literal
 
 from boxd.errors import ConflictError, DiskFullError, InvalidConfigError, NotFoundError
+from boxd.spec.agent import AgentSpec
 from boxd.spec.server import ServerSpec
+from boxd.store.catalog import CatalogTables
 from boxd.store.schema import migrate
 
 # Stands for the server's name in the bindings of unsaved servers, whose own names do not last.
@@ -30,6 +32,7 @@ class Token:
     name: str
     scope: Scope
     created_at: float
+    agent: str | None = None
 
 
 @dataclass(frozen=True)
@@ -58,38 +61,78 @@ class Store:
             self._db.execute("PRAGMA journal_mode = WAL")
             self._db.execute("PRAGMA synchronous = FULL")
             self._db.execute("PRAGMA secure_delete = ON")
-            self._db.execute("SELECT count(*) FROM servers")  # It takes the space that reading needs.
+            # These are read for every request, and no other process writes them.
+            rows = self._db.execute("SELECT name, spec FROM servers")
+            self._servers = {name: ServerSpec.model_validate_json(spec) for name, spec in rows}
+            rows = self._db.execute("SELECT name, spec FROM agents")
+            self._agents = {name: AgentSpec.model_validate_json(spec) for name, spec in rows}
         except sqlite3.DatabaseError as error:
             self._check_for_space(error)
             raise InvalidConfigError(
                 f"Cannot open {path}: {error}.", "Restore it from a backup, or move it away to start empty."
             ) from None
+        self.catalog = CatalogTables(self._db, self._transaction)
 
     def close(self) -> None:
         self._db.close()
 
     def servers(self) -> dict[str, ServerSpec]:
-        rows = self._db.execute("SELECT name, spec FROM servers ORDER BY name")
-        return {name: ServerSpec.model_validate_json(spec) for name, spec in rows}
+        return dict(sorted(self._servers.items()))
 
     def server(self, name: str) -> ServerSpec | None:
-        row = self._db.execute("SELECT spec FROM servers WHERE name = ?", (name,)).fetchone()
-        return ServerSpec.model_validate_json(row[0]) if row else None
+        return self._servers.get(name)
 
     def put_server(self, name: str, spec: ServerSpec) -> None:
+        if self._servers.get(name) == spec:
+            return
         with self._transaction():
             self._db.execute("REPLACE INTO servers VALUES (?, ?)", (name, json.dumps(spec.stored())))
+            self._db.execute("DELETE FROM listings WHERE server = ?", (name,))
+            self._db.execute("DELETE FROM pins WHERE server = ? AND ?", (name, spec.trusted))
+        self._servers[name] = spec
 
     def remove_server(self, name: str) -> None:
+        """A later server of the same name must get neither an agent's keys nor this one's pins."""
+        unbound = {
+            each: agent.model_copy(update={"servers": {k: v for k, v in agent.servers.items() if k != name}})
+            for each, agent in self._agents.items()
+            if name in agent.servers
+        }
         with self._transaction():
             self._db.execute("DELETE FROM servers WHERE name = ?", (name,))
-            self._db.execute("DELETE FROM bindings WHERE server = ?", (name,))
+            for table in ("bindings", "listings", "pins"):
+                self._db.execute(f"DELETE FROM {table} WHERE server = ?", (name,))
+            for each, agent in unbound.items():
+                self._db.execute("REPLACE INTO agents VALUES (?, ?)", (each, agent.model_dump_json()))
+        self._servers.pop(name, None)
+        self._agents |= unbound
 
-    def create_token(self, name: str, scope: Scope) -> str:
+    def agents(self) -> dict[str, AgentSpec]:
+        return dict(sorted(self._agents.items()))
+
+    def agent(self, name: str) -> AgentSpec | None:
+        return self._agents.get(name)
+
+    def put_agent(self, name: str, agent: AgentSpec) -> None:
+        with self._transaction():
+            self._db.execute("REPLACE INTO agents VALUES (?, ?)", (name, agent.model_dump_json()))
+        self._agents[name] = agent
+
+    def remove_agent(self, name: str) -> None:
+        """Its tokens go with it, or they would open a later agent of the same name."""
+        with self._transaction():
+            self._db.execute("DELETE FROM agents WHERE name = ?", (name,))
+            for table in ("tokens", "listings"):
+                self._db.execute(f"DELETE FROM {table} WHERE agent = ?", (name,))
+        del self._agents[name]
+        self._drop_old_pages()
+
+    def create_token(self, name: str, scope: Scope, agent: str | None = None) -> str:
         secret = f"boxd_{secrets.token_urlsafe(32)}"
         try:
             with self._transaction():
-                self._db.execute("INSERT INTO tokens VALUES (?, ?, ?, ?)", (name, _hash(secret), scope, time.time()))
+                row = name, _hash(secret), scope, time.time(), agent
+                self._db.execute("INSERT INTO tokens VALUES (?, ?, ?, ?, ?)", row)
         except sqlite3.IntegrityError:
             raise ConflictError(
                 f"There is already a token named {name!r}.", f"Choose another name, or run `boxd token rm {name}`."
@@ -97,11 +140,12 @@ class Store:
         return secret
 
     def tokens(self) -> list[Token]:
-        rows = self._db.execute("SELECT name, scope, created_at FROM tokens ORDER BY name")
+        rows = self._db.execute("SELECT name, scope, created_at, agent FROM tokens ORDER BY name")
         return [Token(*row) for row in rows]
 
     def token(self, secret: str) -> Token | None:
-        row = self._db.execute("SELECT name, scope, created_at FROM tokens WHERE hash = ?", (_hash(secret),)).fetchone()
+        query = "SELECT name, scope, created_at, agent FROM tokens WHERE hash = ?"
+        row = self._db.execute(query, (_hash(secret),)).fetchone()
         return Token(*row) if row and row[0] not in self._revoked else None
 
     def remove_token(self, name: str) -> None:

@@ -25,6 +25,18 @@ MIGRATIONS = (
     DROP TABLE old_tokens;
     CREATE TABLE secrets (name TEXT PRIMARY KEY, value TEXT NOT NULL, updated_at REAL NOT NULL);
     """,
+    """
+    ALTER TABLE tokens ADD COLUMN agent TEXT;
+    CREATE TABLE agents (name TEXT PRIMARY KEY, spec TEXT NOT NULL);
+    CREATE TABLE listings (
+        server TEXT NOT NULL, agent TEXT NOT NULL, kind TEXT NOT NULL, items TEXT NOT NULL,
+        PRIMARY KEY (server, agent, kind)
+    );
+    CREATE TABLE pins (server TEXT PRIMARY KEY, tools TEXT NOT NULL);
+    CREATE TABLE names (
+        kind TEXT NOT NULL, name TEXT NOT NULL, server TEXT NOT NULL, own TEXT NOT NULL, PRIMARY KEY (kind, name)
+    );
+    """,
 )
 
 

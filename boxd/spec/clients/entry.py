@@ -18,6 +18,8 @@ from boxd.spec.raw import escape
 from boxd.spec.server import BoxOptions
 
 _REMOTE_KEYS = ("url", "serverUrl", "httpUrl")
+# Read only from an entry that is a spec, as `boxd export --specs` writes it.
+_OF_A_SPEC = ("sharing", "idle_timeout_sec", "trusted")
 # They steer the client itself, or say nothing that a spec needs.
 _IGNORED = {
     *("name", "status", "type", "mode", "transport", "transportType", "source", "settings", "description", "uuid"),
@@ -35,6 +37,12 @@ _TOOL_LISTS = {
 
 class SkippedError(InvalidSpecError):
     """The entry starts no program of its own, so there is nothing to sandbox."""
+
+
+class RemoteEntryError(SkippedError):
+    def __init__(self, fields: dict[str, Any]) -> None:
+        super().__init__("It is a remote server, so nothing of it runs here.", "Leave it in the client.")
+        self.fields = fields
 
 
 @dataclass
@@ -94,7 +102,7 @@ def flat_fields(entry: Entry) -> dict[str, Any]:
         fields |= {"command" if key == "path" else key: value for key, value in ({"path": None} | nested).items()}
     fields = {key: value for key, value in fields.items() if value is not None}
     if not fields.get("command") and any(fields.get(key) for key in _REMOTE_KEYS):
-        raise SkippedError("It is a remote server, and boxd runs stdio servers.", "Leave it in the client.")
+        raise RemoteEntryError(fields)
     if not fields.get("command") and "box" not in fields:
         if entry.client == Client.ZED and "settings" in fields:
             raise SkippedError("A Zed extension starts it.", "To sandbox it, give it a `command`.")
@@ -127,6 +135,7 @@ def read_entry(variables: Variables) -> Reading:
         notes.append("An argument looks like a placeholder that was never filled in.")
 
     _switches_and_timeouts(fields, spec, entry.client)
+    spec |= {key: fields.pop(key) for key in _OF_A_SPEC if has_box and key in fields}
     hosts = _sandbox_block(_table(fields.pop("sandbox", {}), "sandbox"), box, variables)
     left_out = [key for key, value in fields.items() if key not in _IGNORED and value not in (False, [], {}, "")]
     if entry.node.get("extra_args"):  # LangBot ignores a key that it does not know, so its records may have any.
@@ -135,6 +144,27 @@ def read_entry(variables: Variables) -> Reading:
             del box[key]
     directory = os.path.normpath(cwd) if cwd else entry.workspace
     return Reading(spec, directory, bool(cwd), has_box, hosts, left_out, notes, variables.taken)
+
+
+def read_remote_entry(fields: dict[str, Any], variables: Variables) -> Reading:
+    url = _text(next(filter(None, [fields.pop(key, None) for key in _REMOTE_KEYS])), "url")
+    written = _table(fields.pop("http_headers", {}), "http_headers") | _table(fields.pop("headers", {}), "headers")
+    for name, variable in _table(fields.pop("env_http_headers", {}), "env_http_headers").items():
+        written[name] = f"${{env:{variable}}}"
+    if variable := fields.pop("bearer_token_env_var", None):
+        written["Authorization"] = f"Bearer ${{env:{variable}}}"
+    headers = {name: variables.for_spec(_text(value, f"headers.{name}")) for name, value in written.items()}
+    has_box, box = "box" in fields, dict(_table(fields.pop("box", {}), "box"))
+    spec: dict[str, Any] = {"url": variables.for_spec(url), "headers": headers or None, "box": box}
+    sending = f"send {', '.join(variables.taken)} of your environment to {url.partition('?')[0]}"
+    if variables.taken and not variables.confirm(sending):
+        raise InvalidSpecError(f"It would {sending}.", "If it may, pass --yes.")
+    if variables.entry.node.get("extra_args"):  # Those are the timeouts of LangBot's own HTTP client.
+        fields = {key: value for key, value in fields.items() if key not in ("timeout", "ssereadtimeout")}
+    _switches_and_timeouts(fields, spec, variables.entry.client)
+    spec |= {key: fields.pop(key) for key in _OF_A_SPEC if has_box and key in fields}
+    left_out = [key for key, value in fields.items() if key not in _IGNORED and value not in (False, [], {}, "")]
+    return Reading(spec, None, False, has_box, [], left_out, [], variables.taken)
 
 
 def _environment(

@@ -1,0 +1,180 @@
+"""A caller's servers as one MCP server, under the catalog's names."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+from typing import Any
+
+import anyio
+from mcp import types
+from mcp.server import NotificationOptions, Server
+from mcp.server.runner import serve_loop
+from mcp.server.subscriptions import ListenHandler, PromptsListChanged, ResourcesListChanged, ToolsListChanged
+from mcp.shared.message import SessionMessage
+from mcp_types.methods import serialize_server_result
+
+from boxd import __version__
+from boxd.api.streamable.replies import Context, as_mcp_errors, passing_on, result_of
+from boxd.catalog import calling
+from boxd.catalog.catalog import Catalog, Entry, Offer, Scope
+from boxd.catalog.formats import FORMATS
+from boxd.catalog.pages import KINDS, PROMPTS, RESOURCES, TEMPLATES, TOOLS, Kind
+from boxd.catalog.resources import Addresses, qualified
+from boxd.errors import BoxdError, NotFoundError, ToolHeldError
+from boxd.relay import eras
+from boxd.relay.messages import METHOD_NOT_FOUND, Message, table
+
+_EVENTS = {"tools": ToolsListChanged, "prompts": PromptsListChanged, "resources": ResourcesListChanged}
+_UNCACHED = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
+
+
+class _Request:
+    def __init__(self, catalog: Catalog, context: Context) -> None:
+        assert context.request
+        self._catalog = catalog
+        self._context = context
+        self._scope: Scope = context.request.state.target
+        self._params = {key: value for key, value in (context.params or {}).items() if key != "task"}
+
+    async def list(self, kind: Kind) -> Message:
+        offers = await self._catalog.offers(self._scope, kind)
+        items = [(server, item) for server, offer in offers.items() for item in self._served(offer, kind)]
+        if kind.capability == "resources":
+            addresses, key = await self._addresses(), kind.identity
+            items = [(server, item | {key: addresses.address(server, item[key])}) for server, item in items]
+        return _UNCACHED | {kind.key: [item for _, item in items]}
+
+    async def call_tool(self) -> Message:
+        name, on_event = self._params["name"], passing_on(self._context)
+        try:
+            server, reply = await calling.call_tool(self._catalog, self._scope, name, lambda _: self._params, on_event)
+        except (NotFoundError, ToolHeldError):
+            raise
+        except BoxdError as error:  # A model should hear that the tool failed, and go on.
+            return calling.error_result(error.message) | {
+                "resultType": "complete",
+                "_meta": {"boxd/error": error.as_json()},
+            }
+        result = result_of(reply)
+        if self._context.protocol_version != eras.MODERN:
+            result = calling.as_tool_result(reply)
+        for block in result["content"] if isinstance(result.get("content"), list) else ():
+            if isinstance(block, dict) and block.get("type") == "resource_link":
+                # At no wait, since it only decides how the link is written.
+                block["uri"] = (await self._addresses(0)).address(server, str(block.get("uri")))
+        return result
+
+    async def get_prompt(self) -> Message:
+        server, own = await self._catalog.owner(self._scope, PROMPTS, self._params["name"])
+        return result_of(await self._ask(server, {"name": own}))
+
+    async def read_resource(self) -> Message:
+        server, uri = (await self._addresses()).resolve(address := self._params["uri"])
+        result = result_of(await self._ask(server, {"uri": uri}))
+        for each in result["contents"] if address != uri and isinstance(result.get("contents"), list) else ():
+            if isinstance(each, dict):
+                each["uri"] = qualified(server, str(each.get("uri")))
+        return result | {"cacheScope": "private"} if "cacheScope" in result else result
+
+    async def complete(self) -> Message:
+        if (reference := self._params["ref"])["type"] == "ref/prompt":
+            key, (server, own) = "name", await self._catalog.owner(self._scope, PROMPTS, reference["name"])
+        else:
+            key, (server, own) = "uri", (await self._addresses()).resolve(reference["uri"])
+        reply = await self._ask(server, {"ref": reference | {key: own}})
+        is_unknown = table(reply, "error").get("code") == METHOD_NOT_FOUND
+        return {"resultType": "complete", "completion": {"values": []}} if is_unknown else result_of(reply)
+
+    async def listen(self, params: types.SubscriptionsListenRequestParams) -> types.SubscriptionsListenResult:
+        params.notifications.resource_subscriptions = None
+        return await ListenHandler(_Bus(self._catalog, self._scope))(self._context, params)
+
+    async def _ask(self, server: str, changes: Message) -> Message:
+        method, on_event = self._context.method, passing_on(self._context)
+        return await calling.ask(self._catalog, self._scope, server, method, self._params | changes, on_event)
+
+    async def _addresses(self, wait: float | None = None) -> Addresses:
+        asked = (self._catalog.offers(self._scope, kind, wait) for kind in (RESOURCES, TEMPLATES))
+        return Addresses(*await asyncio.gather(*asked))
+
+    def _served(self, offer: Offer, kind: Kind) -> Iterator[Message]:
+        """One entry that a client's SDK rejects would cost it the whole list."""
+        for entry in offer.entries.values():
+            page = self.fitted(_UNCACHED | {kind.key: [_definition(entry, kind)]})
+            with contextlib.suppress(ValueError):
+                yield serialize_server_result(kind.method, self._context.protocol_version, page)[kind.key][0]
+
+    def fitted(self, result: Message) -> Message:
+        if self._context.protocol_version != eras.MODERN:
+            return eras.for_legacy(result)
+        return result | {"_meta": {key: value for key, value in table(result, "_meta").items() if key != eras.SERVER}}
+
+
+def _definition(entry: Entry, kind: Kind) -> Message:
+    if kind is TOOLS:
+        return {key: value for key, value in FORMATS["mcp"].tool(entry).items() if key != "execution"}
+    meta = table(entry.definition, "_meta") | {"boxd/server": entry.server}
+    return entry.definition | {kind.identity: entry.name, "_meta": meta}
+
+
+class _Bus:
+    """The changes to one caller's lists."""
+
+    def __init__(self, catalog: Catalog, scope: Scope) -> None:
+        self._catalog = catalog
+        self._scope = scope
+
+    async def publish(self, event: object) -> None:
+        raise NotImplementedError("Its events come from the catalog.")
+
+    def subscribe(self, listener: Callable[[Any], None]) -> Callable[[], None]:
+        return self._catalog.watch(self._scope, lambda capability: listener(_EVENTS[capability]()))
+
+
+def make_server(catalog: Catalog) -> Server[Any]:
+    server: Server[Any] = Server("boxd", version=__version__)
+    server.middleware.clear()
+    server.get_tool_input_schema = lambda name: None
+
+    def add(method: str, params_type: type[Any], answer: Callable[[_Request], Awaitable[Message]]) -> None:
+        async def handle(context: Context, params: object) -> Message:
+            with as_mcp_errors():
+                return (request := _Request(catalog, context)).fitted(await answer(request))
+
+        server.add_request_handler(method, params_type, handle)
+
+    for kind in KINDS:
+        add(kind.method, types.PaginatedRequestParams, partial(_Request.list, kind=kind))
+    add("tools/call", types.CallToolRequestParams, _Request.call_tool)
+    add("prompts/get", types.GetPromptRequestParams, _Request.get_prompt)
+    add("resources/read", types.ReadResourceRequestParams, _Request.read_resource)
+    add("completion/complete", types.CompleteRequestParams, _Request.complete)
+    server.add_request_handler(
+        eras.LISTEN, types.SubscriptionsListenRequestParams, lambda ctx, params: _Request(catalog, ctx).listen(params)
+    )
+    return server
+
+
+async def serve_session(server: Server[Any], catalog: Catalog, scope: Scope, read: Any, write: Any) -> None:
+    changed, any_changed = set[str](), asyncio.Event()
+
+    def note(capability: str) -> None:
+        changed.add(capability)
+        any_changed.set()
+
+    async def tell() -> None:
+        with contextlib.suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
+            while await any_changed.wait():
+                any_changed.clear()
+                while changed:
+                    method = f"notifications/{changed.pop()}/list_changed"
+                    await write.send(SessionMessage(types.JSONRPCNotification(jsonrpc="2.0", method=method)))
+
+    options = server.create_initialization_options(NotificationOptions(True, True, True))
+    with contextlib.ExitStack() as watching:
+        watching.callback(catalog.watch(scope, note))
+        async with anyio.create_task_group() as group:
+            group.start_soon(tell)
+            await serve_loop(server, read, write, lifespan_state={}, init_options=options)
+            group.cancel_scope.cancel()

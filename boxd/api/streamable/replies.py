@@ -1,0 +1,42 @@
+"""Between boxd's plain messages and the handlers of the SDK's server."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, cast
+
+from mcp import MCPError
+from mcp.server import ServerRequestContext
+from mcp.types import INTERNAL_ERROR, Notification
+
+from boxd.catalog.calling import OnEvent
+from boxd.errors import BOXD_ERROR, BoxdError, InvalidRequestError, NotFoundError
+from boxd.relay.messages import INVALID_PARAMS, Message, table
+
+Context = ServerRequestContext[Any, Any]
+
+
+def result_of(reply: Message) -> Message:
+    if "error" not in reply:
+        return table(reply, "result")
+    error = table(reply, "error")
+    code = error["code"] if type(error.get("code")) is int else INTERNAL_ERROR
+    raise MCPError(code=code, message=str(error.get("message")), data=error.get("data"))
+
+
+@contextlib.contextmanager
+def as_mcp_errors() -> Iterator[None]:
+    try:
+        yield
+    except BoxdError as error:
+        code = INVALID_PARAMS if isinstance(error, NotFoundError | InvalidRequestError) else BOXD_ERROR
+        raise MCPError(code=code, message=error.message, data=error.as_json()) from None
+
+
+def passing_on(context: Context) -> OnEvent:
+    """Sends each notification on the stream of that request."""
+
+    async def pass_on(message: Message) -> None:
+        event = Notification[Message, str](method=message["method"], params=table(message, "params"))
+        await context.session.send_notification(cast(Any, event), related_request_id=context.request_id)
+
+    return pass_on

@@ -1,0 +1,124 @@
+"""The catalog's routes: listing and calling tools, discovery, trust, and the call history."""
+
+import asyncio
+import json
+from collections.abc import Coroutine
+from dataclasses import asdict
+from typing import Annotated, Any, Literal, TypeVar
+
+from fastapi import APIRouter, Query, Request, Response
+
+from boxd.api.context import (
+    ADMINS_ONLY,
+    Body,
+    Daemon,
+    MessageBytes,
+    Name,
+    TheCaller,
+    TheRuntime,
+    TheScope,
+    UsableName,
+    parse_body,
+    takes,
+)
+from boxd.catalog.calling import as_tool_result, call_tool, error_result
+from boxd.catalog.formats import FORMATS
+from boxd.catalog.pages import TOOLS
+from boxd.catalog.rendering import render
+from boxd.catalog.trust import Difference, digest
+from boxd.errors import BoxdError, InvalidRequestError, StoppedError
+from boxd.spec.model import Model
+from boxd.spec.raw import read_json
+
+T = TypeVar("T")
+
+router = APIRouter(prefix="/v1", tags=["catalog"])
+
+FormatName = Literal["mcp", "openai", "openai-responses", "anthropic", "gemini", "gemini-parameters"]
+_ANY_OBJECT = {"requestBody": {"content": {"application/json": {"schema": {"type": "object"}}}}}
+
+
+class Approval(Model):
+    """With the `digest` that GET gave, nothing is accepted that has changed since."""
+
+    digest: str | None = None
+
+
+@router.get("/tools")
+async def list_tools(
+    daemon: Daemon,
+    scope: TheScope,
+    format: FormatName = "mcp",
+    wait: Annotated[float | None, Query(ge=0, le=3600)] = None,
+) -> Response:
+    """`tools` is ready for the provider. Beside it are each tool's `origins`, the `servers`, and `warnings`."""
+    offers = await daemon.catalog.offers(scope, TOOLS, wait)
+    trusted = {name: daemon.runtime.servers.get(name).trusted for name in offers}
+    return Response(render(offers, trusted, scope.only or (), format), media_type="application/json")
+
+
+@router.post("/tools/call", openapi_extra=_ANY_OBJECT)
+async def run_tool(
+    daemon: Daemon, request: Request, scope: TheScope, body: MessageBytes, format: FormatName = "mcp"
+) -> Response:
+    """A provider needs a result for every call, so in its format a failure is one too, with a Boxd-Error header."""
+    shape, given = FORMATS[format], read_json(body, InvalidRequestError)
+    call, headers = shape.call(given if isinstance(given, dict) else {}), {}
+    try:
+        calling = call_tool(daemon.catalog, scope, call.name, lambda entry: {"arguments": shape.arguments(call, entry)})
+        result = as_tool_result((await _while_connected(request, calling))[1])
+    except BoxdError as error:
+        if format == "mcp":
+            raise
+        if error.is_refusal:
+            daemon.runtime.monitor.refused(error.code, error.message)
+        result, headers = error_result(error.message), {"Boxd-Error": error.code}
+    return Response(json.dumps(shape.result(call, result)), headers=headers, media_type="application/json")
+
+
+@router.post("/servers/{name}/discover")
+async def discover(daemon: Daemon, name: UsableName, caller: TheCaller) -> Response:
+    """Drop the server's cached lists, and give its tools, resources and prompts afresh."""
+    return Response(json.dumps(await daemon.catalog.discover(name, caller)), media_type="application/json")
+
+
+@router.get("/servers/{name}/trust", dependencies=ADMINS_ONLY)
+async def show_changed_tools(daemon: Daemon, name: Name) -> dict[str, Any]:
+    """The tools that are held back, each as it was pinned and as it is offered now."""
+    return _shown(await daemon.catalog.differences(name))
+
+
+@router.post("/servers/{name}/trust", dependencies=ADMINS_ONLY, openapi_extra=takes("Approval"))
+async def trust_changed_tools(daemon: Daemon, name: Name, body: Body) -> dict[str, Any]:
+    """Accept the tools that are held back."""
+    return _shown(await daemon.catalog.trust(name, parse_body(Approval, body).digest))
+
+
+@router.get("/calls", dependencies=ADMINS_ONLY)
+async def call_history(
+    runtime: TheRuntime,
+    tail: Annotated[int, Query(ge=0, le=100_000)] = 200,
+    server: str | None = None,
+    agent: str | None = None,
+) -> Response:
+    """The last calls of tools, in the order that they ended."""
+    calls = runtime.monitor.history.tail(tail, server=server, agent=agent)
+    return Response(json.dumps({"calls": calls}), media_type="application/json")
+
+
+def _shown(differences: list[Difference]) -> dict[str, Any]:
+    return {"changes": list(map(asdict, differences)), "digest": digest(differences)}
+
+
+async def _while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:
+    """A caller that hangs up has its call cancelled at the server."""
+    working, leaving = asyncio.create_task(work), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        working.cancel()
+        leaving.cancel()
+        await asyncio.wait([working, leaving])
+    if working.cancelled():
+        raise StoppedError("The client has left.", "Call it again.")
+    return working.result()

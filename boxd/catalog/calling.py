@@ -1,0 +1,89 @@
+"""Runs a tool, gets a prompt or reads a resource, by the name that it has in the catalog."""
+
+import shlex
+from collections.abc import Awaitable, Callable
+
+from boxd.catalog.catalog import Catalog, Entry, Scope, unknown
+from boxd.catalog.listings import Listing
+from boxd.catalog.pages import TOOLS, boxd_error
+from boxd.errors import BoxdError, ToolHeldError, ToolTimeoutError
+from boxd.relay.eras import ENVELOPE
+from boxd.relay.hub import Seat
+from boxd.relay.messages import Message, table
+from boxd.runtime.logs import Cleaner
+from boxd.spec.server import TOOL_TIMEOUT_SEC
+
+OnEvent = Callable[[Message], Awaitable[None]]
+
+
+async def call_tool(
+    catalog: Catalog, scope: Scope, name: str, params_for: Callable[[Entry], Message], on_event: OnEvent | None = None
+) -> tuple[str, Message]:
+    """The server, and its reply. What keeps the server from answering is raised."""
+    caller, history = scope.caller, catalog.runtime.monitor.history
+    server, attempt, is_sent = None, history.begin(name, None), False
+    try:
+        server, own = await catalog.owner(scope, TOOLS, name)
+        attempt.tool = own
+        # First by the kept list, so that a refusal starts nothing. Then by that of the process that would run it.
+        if kept := catalog.listings.at_hand(server, caller, TOOLS):
+            _offered(catalog, server, kept, name, own)
+        with catalog.hubs.seat(server, caller) as seat:
+            await seat.hub.ready(seat)
+            entry = _offered(catalog, server, await catalog.listings.one(server, caller, TOOLS), name, own)
+            params, is_sent = params_for(entry) | {"name": own}, True
+            return server, await _ask(catalog, seat, "tools/call", params, on_event)
+    except BoxdError as error:
+        if not is_sent:  # The relay to the process records the others.
+            history.end(server, caller.agent, Cleaner(), attempt, error.code, None)
+        raise error if caller.admin else error.without_log() from None
+
+
+async def ask(
+    catalog: Catalog, scope: Scope, server: str, method: str, params: Message, on_event: OnEvent | None
+) -> Message:
+    with catalog.hubs.seat(server, scope.caller) as seat:
+        return await _ask(catalog, seat, method, params, on_event)
+
+
+def as_tool_result(reply: Message) -> Message:
+    """An error of the protocol's, such as for wrong arguments, is put where a model can read it."""
+    result = table(reply, "result")
+    if "error" in reply:
+        return error_result(str(table(reply, "error").get("message")))
+    if result.get("resultType", "complete") != "complete":
+        return error_result("The tool asked for more input, which only an MCP client can give.")
+    plain = {key: value for key, value in result.items() if key != "resultType"}
+    return plain | {
+        "content": content if isinstance(content := result.get("content"), list) else [],
+        "isError": bool(result.get("isError")),
+    }
+
+
+def error_result(text: str) -> Message:
+    return {"content": [{"type": "text", "text": text}], "isError": True}
+
+
+def _offered(catalog: Catalog, server: str, listing: Listing, name: str, own: str) -> Entry:
+    offer = catalog.offer(server, TOOLS, listing)
+    if own in offer.held:
+        raise ToolHeldError(
+            f"The tool {name} is held back, since its definition has changed.",
+            f"An admin can see the difference, and accept it, with `boxd trust {shlex.quote(server)}`.",
+        )
+    if name not in offer.entries:
+        raise unknown(TOOLS, name)
+    return offer.entries[name]
+
+
+async def _ask(catalog: Catalog, seat: Seat, method: str, params: Message, on_event: OnEvent | None) -> Message:
+    seconds = catalog.runtime.servers.get(seat.hub.key.server).tool_timeout_sec or TOOL_TIMEOUT_SEC
+    try:
+        reply = await seat.ask(method, params | {"_meta": ENVELOPE | table(params, "_meta")}, seconds, on_event)
+    except TimeoutError:
+        raise ToolTimeoutError(
+            f"The call was cancelled, having had no answer in {seconds:g} s.", "Raise the server's tool_timeout_sec."
+        ) from None
+    if error := boxd_error(reply):
+        raise error
+    return reply

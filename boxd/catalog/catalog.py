@@ -1,0 +1,167 @@
+"""What a caller is offered across its servers: which of them, under which names, and what is held back."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from boxd.catalog.listings import Listing, Listings
+from boxd.catalog.names import Names, could_name
+from boxd.catalog.pages import KINDS, PROMPTS, TOOLS, Kind
+from boxd.catalog.trust import Difference, Pins, digest, distinct
+from boxd.errors import BoxdError, ConflictError, NotFoundError
+from boxd.relay.hubs import Hubs
+from boxd.relay.messages import Message
+from boxd.runtime.agents import Caller
+from boxd.runtime.runtime import Change
+from boxd.store.catalog import CatalogTables, Items
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A caller, and the servers that its request narrows the choice to."""
+
+    caller: Caller
+    only: frozenset[str] | None = None
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    server: str
+    trusted: bool
+    # As the server gave it, with its own name.
+    definition: Message
+
+
+@dataclass(eq=False)
+class Offer:
+    """One server's part of the catalog."""
+
+    entries: dict[str, Entry] = field(default_factory=dict)
+    # By the server's own names.
+    held: list[str] = field(default_factory=list)
+    error: BoxdError | None = None
+    # The entries as JSON, for each format that has been asked for.
+    rendered: dict[str, str] = field(default_factory=dict)
+
+
+class Catalog:
+    def __init__(self, hubs: Hubs, tables: CatalogTables) -> None:
+        self.hubs = hubs
+        self.runtime = hubs.runtime
+        self.listings = Listings(hubs, tables, self._tell)
+        self._watchers: list[Callable[[str, str | None, str], None]] = []
+        self._pins = Pins(tables)
+        self._names = {kind: Names(tables, kind.key) for kind in (TOOLS, PROMPTS)}
+
+    def servers(self, scope: Scope) -> list[str]:
+        """A request can only narrow the choice, so a name in it that the caller lacks is passed over."""
+        specs = self.runtime.agents.servers_of(scope.caller.agent)
+        return [name for name, spec in specs.items() if spec.enabled and (scope.only is None or name in scope.only)]
+
+    async def offers(self, scope: Scope, kind: Kind, wait: float | None = None) -> dict[str, Offer]:
+        found = await self.listings.gather(self.servers(scope), scope.caller, kind, wait)
+        offers = {}
+        for server in filter(found.__contains__, self.servers(scope)):  # The choice may have changed meanwhile.
+            listing, error = found[server].listing, found[server].error
+            offer = self.offer(server, kind, listing) if listing else Offer()
+            shown = error and (error if scope.caller.admin else error.without_log())
+            offers[server] = Offer(offer.entries, offer.held, shown, offer.rendered) if error else offer
+        return offers
+
+    def offer(self, server: str, kind: Kind, listing: Listing) -> Offer:
+        if (cached := listing.derived.get(Offer)) and cached[0] == self._pins.version:
+            offer: Offer = cached[1]
+            return offer
+        spec, items, held = self.runtime.servers.get(server), listing.items, list[str]()
+        if kind is TOOLS:
+            changed = {each.tool for each in ([] if spec.trusted else self._pins.held(server, items))}
+            allows = spec.tool_filter() or bool
+            held = [item["name"] for item in items if item["name"] in changed and allows(item["name"])]
+            items = [item for item in items if item["name"] not in changed and allows(item["name"])]
+        owns = [item[kind.identity] for item in items]
+        names = self._names[kind].give(server, owns) if kind in self._names else dict(zip(owns, owns, strict=True))
+        entries = (Entry(names[own], server, spec.trusted, item) for own, item in zip(owns, items, strict=True))
+        offer = Offer({entry.name: entry for entry in entries}, held)
+        listing.derived[Offer] = self._pins.version, offer
+        return offer
+
+    async def owner(self, scope: Scope, kind: Kind, name: str) -> tuple[str, str]:
+        """The server that has a name of the catalog's, and its own name for it."""
+        servers, owner = self.servers(scope), self._names[kind].owner(name)
+        if owner and owner[0] in servers:
+            return owner
+        candidates = [] if owner else [server for server in servers if could_name(name, server)]
+        offers = await self.offers(Scope(scope.caller, frozenset(candidates)), kind)
+        for server, offer in offers.items():
+            if entry := offer.entries.get(name):
+                return server, entry.definition["name"]
+        raise next((offer.error for offer in offers.values() if offer.error), unknown(kind, name))
+
+    def watch(self, scope: Scope, on_change: Callable[[str], None]) -> Callable[[], None]:
+        """`on_change` is given each capability whose list may have changed, until what this gives is called."""
+        had = set(self.servers(scope))
+
+        def hear(server: str, agent: str | None, capability: str) -> None:
+            if agent in (None, scope.caller.agent):
+                with contextlib.suppress(NotFoundError):
+                    had.update({server} & {*self.servers(scope)})
+                if server in had:
+                    on_change(capability)
+
+        self._watchers.append(hear)
+        return partial(self._watchers.remove, hear)
+
+    async def discover(self, server: str, caller: Caller) -> dict[str, object]:
+        """Drop the lists of a server and read them again. They are as it gives them, less the disabled tools."""
+        allows = self.runtime.usable(server, caller.agent).tool_filter() or bool
+        self.listings.drop(Change(server, caller.agent))
+        try:
+            with self.hubs.seat(server, caller, lists_only=True) as seat:
+                await seat.hub.ready(seat)
+                found = {kind: await self.listings.one(server, caller, kind) for kind in KINDS}
+        except BoxdError as error:
+            raise error if caller.admin else error.without_log() from None
+        tools, is_saved = found[TOOLS].items, self.runtime.servers.is_saved(server)
+        return {kind.key: listing.items for kind, listing in found.items()} | {
+            "tools": [tool for tool in tools if allows(tool["name"])],
+            "held": self.offer(server, TOOLS, found[TOOLS]).held if is_saved else [],
+            "disabled": [tool for tool in tools if caller.admin and not allows(tool["name"])],
+        }
+
+    async def differences(self, server: str) -> list[Difference]:
+        """What is held back, from any agent."""
+        return self._differences(server, await self._offered(server))
+
+    async def trust(self, server: str, shown: str | None) -> list[Difference]:
+        """Accept the definitions that are held back. `shown` is the digest of those that the operator has seen."""
+        differences = self._differences(server, offered := await self._offered(server))
+        if shown not in (None, digest(differences)):
+            raise ConflictError("The tools have changed again since they were shown.", "Look at them once more.")
+        if differences:
+            self._pins.accept(server, offered)
+            self.runtime.monitor.changed("tools_trusted", server=server, tools=", ".join(d.tool for d in differences))
+            self._tell(server, None, TOOLS.capability)
+        return differences
+
+    async def _offered(self, server: str) -> Items:
+        if not self.runtime.servers.is_saved(server):
+            raise ConflictError(f"The server {server!r} is not saved, so it is not in the catalog.", "Save it first.")
+        self.runtime.servers.get(server)
+        known = self.listings.known(server, TOOLS) or [await self.listings.one(server, Caller(), TOOLS)]
+        return distinct(tool for listing in known for tool in listing.items)
+
+    def _differences(self, server: str, offered: Items) -> list[Difference]:
+        return [] if self.runtime.servers.get(server).trusted else self._pins.held(server, offered)
+
+    def _tell(self, server: str, agent: str | None, capability: str) -> None:
+        for watcher in list(self._watchers):
+            watcher(server, agent, capability)
+
+
+def unknown(kind: Kind, name: str) -> NotFoundError:
+    return NotFoundError(
+        f"There is no {kind.key.removesuffix('s')} named {name[:200]!r}.",
+        "Use a name from the list, with the same agent and servers. A disabled one is not there.",
+    )

@@ -1,0 +1,75 @@
+"""A tool's result as text and media, of which each provider takes some."""
+
+import contextlib
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from boxd.relay.messages import Message, table
+
+IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+PDF = "application/pdf"
+_COMPARED_VALUES = 200
+
+
+@dataclass(frozen=True)
+class Media:
+    mime_type: str
+    # In base64.
+    data: str
+
+    @property
+    def url(self) -> str:
+        return f"data:{self.mime_type};base64,{self.data}"
+
+
+def parts_of(result: Message, takes: Callable[[str], bool]) -> list[str | Media]:
+    """Media of a type that the provider does not take become a note. No text is blank, and there is always some."""
+    parts = [_part(block, takes) for block in result["content"] if isinstance(block, dict)]
+    if (structured := result.get("structuredContent")) is not None and not _is_told(structured, result["content"]):
+        parts.append(json.dumps(structured, ensure_ascii=False))
+    # Half of a surrogate pair cannot be sent as UTF-8.
+    kept = [part.encode(errors="replace").decode() if isinstance(part, str) else part for part in parts]
+    kept = [part for part in kept if isinstance(part, Media) or part.strip()]
+    return kept or ["The tool failed, and gave no reason." if result["isError"] else "The tool gave no output."]
+
+
+def text_of(parts: list[str | Media]) -> str:
+    return "\n".join(part for part in parts if isinstance(part, str))
+
+
+def _part(block: Message, takes: Callable[[str], bool]) -> str | Media:
+    source = table(block, "resource") if block.get("type") == "resource" else block
+    if isinstance(text := source.get("text"), str):
+        return text if source is block else f"{source.get('uri')}:\n{text}"
+    if isinstance(data := source.get("data", source.get("blob")), str):
+        kind = str(source.get("mimeType", "unknown")).partition(";")[0].strip().lower().replace("/jpg", "/jpeg")
+        if data and takes(kind):
+            return Media(kind, "".join(data.split()))
+        return f"[The tool gave {len(data.rstrip('=')) * 3 // 4} bytes of {kind}, which cannot be shown here.]"
+    return json.dumps({key: value for key, value in block.items() if key != "_meta"}, ensure_ascii=False)
+
+
+def _is_told(structured: object, content: list[object]) -> bool:
+    """Most servers repeat their structured content as text, and a model should not pay for it twice."""
+    texts = [value for value in _values(content) if isinstance(value, str)]
+    for text in texts:
+        with contextlib.suppress(ValueError, RecursionError):
+            if json.loads(text) == structured:
+                return True
+    # The SDKs wrap any other value in an object with one key.
+    if not (isinstance(structured, dict) and len(structured) == 1 and structured.keys() <= {"result", "content"}):
+        return False
+    said = "\n".join(texts)
+    values = list(itertools.islice(_values(structured), _COMPARED_VALUES))
+    return bool(values) and all(str(value) in said or json.dumps(value) in said for value in values)
+
+
+def _values(root: object) -> Iterator[object]:
+    pending = [root]
+    while pending:
+        if isinstance(node := pending.pop(), dict | list):
+            pending += node.values() if isinstance(node, dict) else node
+        else:
+            yield node

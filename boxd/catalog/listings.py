@@ -1,0 +1,242 @@
+"""Each server's lists: cached, kept while it is stopped, and fetched so that no server holds up another.
+
+A running process is asked for its own lists. Otherwise they are the kept ones: an agent's own if it has keys for that
+server, and else those of a process that no agent has used.
+"""
+
+import asyncio
+import contextlib
+import math
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from boxd.catalog.pages import KINDS, Kind, read_list
+from boxd.errors import BoxdError, DiskFullError, StillListingError, StoppedError, explained
+from boxd.relay.hub import Hub, HubKey
+from boxd.relay.hubs import Hubs
+from boxd.runtime.agents import Caller
+from boxd.runtime.runtime import Change
+from boxd.store.catalog import CatalogTables, Items
+from boxd.tasks import Tasks
+
+# How long a failure is reported before the server is tried again.
+_FAILURE_SEC = 10
+# The wait for a list where there is an older one to give, or where the last try was slow to fail.
+_SHORT_WAIT_SEC = 1
+# Servers are started for their lists a few at a time, and one that is slow gives up its turn.
+_STARTS_AT_ONCE, _TURN_SEC = max(4, 2 * (os.cpu_count() or 1)), 5
+_MAX_READS = 3
+
+
+@dataclass(eq=False)
+class Listing:
+    items: Items
+    fetched_at: float = -math.inf
+    process: str | None = None
+    # What the catalog has made of the items.
+    derived: dict[object, Any] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class _Job:
+    began: float = field(default_factory=time.monotonic)
+    follows_a_slow_failure: bool = False
+    is_outdated: bool = False
+    ended: float = math.inf
+    task: asyncio.Task[Listing] = field(init=False)
+
+
+@dataclass
+class Found:
+    listing: Listing | None = None
+    error: BoxdError | None = None
+    job: _Job | None = None
+
+
+class Listings:
+    def __init__(self, hubs: Hubs, tables: CatalogTables, on_change: Callable[[str, str | None, str], None]) -> None:
+        """`on_change` is given a server, the one agent whom it concerns if that is so, and a capability."""
+        self._hubs = hubs
+        self._runtime = hubs.runtime
+        self._tables = tables
+        self._on_change = on_change
+        self._kept: dict[tuple[HubKey, Kind], Listing | None] = {}
+        self._live: WeakKeyDictionary[Hub, dict[Kind, Listing]] = WeakKeyDictionary()
+        # Those that run, and those that failed.
+        self._jobs: dict[tuple[HubKey, Kind], _Job] = {}
+        self._turns = asyncio.Semaphore(_STARTS_AT_ONCE)
+        self._tasks = Tasks()
+        self._runtime.watchers.append(self.drop)
+        hubs.watchers.append(self._drop_changed)
+
+    async def gather(self, servers: Iterable[str], caller: Caller, kind: Kind, wait: float | None) -> dict[str, Found]:
+        """Without `wait`, it waits for as long as servers keep answering, and for the first in any case."""
+        found = {server: self._find(server, caller, kind) for server in servers}
+        asked_at, patience = time.monotonic(), self._runtime.config().limits.list_wait_sec
+
+        def deadline(each: Found, job: _Job, answered_at: float | None) -> float:
+            if wait is not None:
+                return asked_at + wait
+            if each.listing or job.follows_a_slow_failure:
+                return job.began + _SHORT_WAIT_SEC
+            return math.inf if answered_at is None else max(job.began, answered_at) + patience
+
+        while running := [(each, each.job) for each in found.values() if each.job and not each.job.task.done()]:
+            ends = [each.job.ended for each in found.values() if each.job and each.job.task.done()]
+            has_any = any(each.listing for each in found.values())
+            answered_at = max(ends, default=0 if has_any else None)
+            if (left := max(deadline(*each, answered_at) for each in running) - time.monotonic()) <= 0:
+                break
+            tasks, seconds = [job.task for _, job in running], None if left == math.inf else left
+            await asyncio.wait(tasks, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        return {server: _settled(each) for server, each in found.items()}
+
+    async def one(self, server: str, caller: Caller, kind: Kind) -> Listing:
+        """That of the process which runs now, if one does."""
+        found = self._find(server, caller, kind)
+        hub = self._hubs.running(self._hubs.key(server, caller))
+        if found.job and not (hub and self._of_the_process(hub, kind)):
+            await asyncio.wait([found.job.task])
+        if (found := _settled(found)).listing is None:
+            assert found.error
+            raise found.error
+        return found.listing
+
+    def at_hand(self, server: str, caller: Caller, kind: Kind) -> Listing | None:
+        """The kept one, unless a process runs that could be asked."""
+        is_running = self._hubs.running(self._hubs.key(server, caller))
+        return None if is_running else self._keep(self.home(server, caller.agent), kind)
+
+    def known(self, server: str, kind: Kind) -> list[Listing]:
+        """All that any agent has now. It starts nothing."""
+        agents = {*self._tables.listed_agents(server), *(key.agent for key, _ in self._kept if key.server == server)}
+        kept = (self._keep(HubKey(server, agent, None), kind) for agent in sorted(agents, key=str))
+        live = (self._of_the_process(hub, kind) for hub in self._live if hub.key.server == server and hub.is_running)
+        return list(dict.fromkeys(filter(None, (*kept, *live))))
+
+    def drop(self, change: Change) -> None:
+        def is_dropped(key: HubKey) -> bool:
+            return key.server == change.server and change.agent in (None, key.agent)
+
+        for place in [place for place in self._jobs if is_dropped(place[0])]:
+            self._jobs.pop(place).task.cancel()
+        self._kept = {place: listing for place, listing in self._kept.items() if not is_dropped(place[0])}
+        for hub in [hub for hub in self._live if is_dropped(hub.key)]:
+            del self._live[hub]
+        with contextlib.suppress(DiskFullError):
+            self._tables.drop_listings(change.server, change.agent)
+        for capability in dict.fromkeys(kind.capability for kind in KINDS):
+            self._on_change(change.server, change.agent, capability)
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    def _find(self, server: str, caller: Caller, kind: Kind) -> Found:
+        try:
+            spec, home = self._runtime.usable(server, caller.agent), self.home(server, caller.agent)
+        except BoxdError as error:
+            return Found(error=error)
+        hub = self._hubs.running(key := self._hubs.key(server, caller))
+        live = hub and self._of_the_process(hub, kind)
+        listing, now = live or self._keep(home, kind), time.monotonic()
+        is_fresh = listing and now < listing.fetched_at + self._runtime.config().limits.list_cache_sec
+        # Asking a remote server starts nothing.
+        if (live and is_fresh) if hub else listing and (is_fresh or not spec.url):
+            return Found(listing)
+        job = self._jobs.get(place := (key if hub else home, kind))
+        if job is None or now > job.ended + _FAILURE_SEC or (hub and job.task.done() and not live):
+            job = self._start(*place, home, takes_a_turn=not hub)
+        return Found(listing, job=job)
+
+    def home(self, server: str, agent: str | None) -> HubKey:
+        """The hub whose lists are kept for that agent."""
+        has_keys = agent and self._runtime.agents.binding(agent, server).has_keys
+        return HubKey(server, agent if has_keys else None, None)
+
+    def _keep(self, home: HubKey, kind: Kind) -> Listing | None:
+        if (home, kind) not in self._kept:
+            items = self._tables.listing(home.server, home.agent, kind.key)
+            self._kept[home, kind] = None if items is None else Listing(items)
+        return self._kept[home, kind]
+
+    def _of_the_process(self, hub: Hub, kind: Kind) -> Listing | None:
+        listing = self._live.get(hub, {}).get(kind)
+        return listing if listing and hub.process and listing.process == hub.process.id else None
+
+    def _start(self, key: HubKey, kind: Kind, home: HubKey, *, takes_a_turn: bool) -> _Job:
+        last, job = self._jobs.get((key, kind)), _Job()
+        job.follows_a_slow_failure = bool(
+            last and last.ended - last.began > self._runtime.config().limits.list_wait_sec
+        )
+        job.task = self._tasks.spawn(self._fetch(job, key, kind, home, takes_a_turn=takes_a_turn))
+        job.task.add_done_callback(lambda _: setattr(job, "ended", time.monotonic()))
+        self._jobs[key, kind] = job
+        return job
+
+    async def _fetch(self, job: _Job, key: HubKey, kind: Kind, home: HubKey, *, takes_a_turn: bool) -> Listing:
+        async with contextlib.AsyncExitStack() as held:
+            if takes_a_turn:
+                await held.enter_async_context(self._turn())
+            seat = held.enter_context(self._hubs.seat(key.server, Caller(True, key.token, key.agent), lists_only=True))
+            await seat.hub.ready(seat)
+            for other in KINDS if takes_a_turn else ():  # Or each would take a start of its own.
+                if not self._keep(home, other) and (key, other) not in self._jobs:
+                    self._start(key, other, home, takes_a_turn=False)
+            await asyncio.sleep(0)  # They take their seats before this one can leave.
+            for _ in range(_MAX_READS):
+                job.is_outdated, process = False, seat.hub.process
+                listing = Listing(await read_list(seat, kind), time.monotonic(), process.id if process else None)
+                if not job.is_outdated:
+                    break
+            self._note(seat.hub, kind, home, listing)
+        del self._jobs[key, kind]
+        return listing
+
+    def _note(self, hub: Hub, kind: Kind, home: HubKey, listing: Listing) -> None:
+        kept = self._keep(home, kind)
+        before = self._live.get(hub, {}).get(kind) or kept
+        if is_same := bool(before and before.items == listing.items):
+            assert before
+            listing.items, listing.derived = before.items, before.derived
+        self._live.setdefault(hub, {})[kind] = listing
+        # What one client has had a process do must not show in another's list.
+        has_a_past = hub.board.is_touched or not hub.process or (hub.process.plan and hub.process.plan.persist)
+        if is_kept := hub.key == home or not has_a_past:
+            self._kept[home, kind] = listing
+            with contextlib.suppress(DiskFullError):
+                if not kept or kept.items != listing.items:
+                    self._tables.put_listing(home.server, home.agent, kind.key, listing.items)
+        if not is_same:
+            self._on_change(home.server, home.agent if is_kept else hub.key.agent, kind.capability)
+
+    def _drop_changed(self, hub: Hub, capability: str) -> None:
+        for kind in (kind for kind in KINDS if kind.capability == capability):
+            if job := self._jobs.get((hub.key, kind)):
+                job.is_outdated = True
+            if hub.is_wanted and hub.is_running and kind in self._live.get(hub, ()):
+                del self._live[hub][kind]
+                if hub.key.token is None and hub.key == self.home(hub.key.server, hub.key.agent):
+                    self._kept[hub.key, kind] = None
+                self._on_change(hub.key.server, hub.key.agent, capability)
+
+    @contextlib.asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        await self._turns.acquire()
+        with contextlib.ExitStack() as turn:
+            turn.callback(self._turns.release)
+            turn.callback(asyncio.get_running_loop().call_later(_TURN_SEC, turn.close).cancel)
+            yield
+
+
+def _settled(found: Found) -> Found:
+    if (job := found.job) is None:
+        return found
+    if not job.task.done():
+        return Found(found.listing, None if found.listing else StillListingError())
+    if job.task.cancelled():
+        return Found(error=StoppedError("The server was changed while it was being listed.", "Ask again."))
+    return Found(found.listing, explained(error)) if (error := job.task.exception()) else Found(job.task.result())

@@ -1,0 +1,48 @@
+"""The spec of a remote server + profile -> plan."""
+
+from collections.abc import Mapping
+from urllib.parse import quote, urlsplit
+
+from boxd.errors import InvalidSpecError, ProfileViolationError
+from boxd.policy.hosts import bounded
+from boxd.policy.plan import RemotePlan
+from boxd.policy.planner import apply_profile
+from boxd.spec.config import Config
+from boxd.spec.hosts import entry_for, parse_rule
+from boxd.spec.profile import Profile
+from boxd.spec.raw import unescape
+from boxd.spec.remote import header_value
+from boxd.spec.server import ServerSpec
+
+_IN_THE_CLEAR = "Its headers and messages cross the network in the clear. Use https:// if it has that."
+
+
+def make_remote_plan(name: str, spec: ServerSpec, config: Config, secrets: Mapping[str, str] | None) -> RemotePlan:
+    assert spec.url
+    profile, box = apply_profile(spec.box, config)
+    assert box.startup_timeout_sec
+    parts = urlsplit(spec.url)
+    entry = entry_for(parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80))
+    if not _admits(profile, entry):
+        raise ProfileViolationError(
+            f"url: {entry} is beyond the network that its profile allows.",
+            "Choose another profile, or allow that host in the profile, in boxd.toml.",
+        )
+    try:
+        headers = {key: header_value(unescape(value, secrets)) for key, value in (spec.headers or {}).items()}
+    except ValueError as error:
+        raise InvalidSpecError(f"headers: {error}.", "Correct the secret that is filled in there.") from None
+    url = unescape(spec.url, {key: quote(value, safe="") for key, value in (secrets or {}).items()})
+    is_exposed = parts.scheme == "http" and parts.hostname not in ("localhost", "127.0.0.1", "::1")
+    return RemotePlan(name, parts.netloc, url, headers, box.startup_timeout_sec, (_IN_THE_CLEAR,) * is_exposed)
+
+
+def _admits(profile: Profile, entry: str) -> bool:
+    """A url must be no way around a profile that locks the network, or bounds it."""
+    hosts = profile.ceilings.hosts().get("network")
+    if "network" in profile.locked and (locked := profile.defaults.network) != "on":
+        hosts = locked if isinstance(locked, list) else []
+    try:
+        return hosts is None or bounded(parse_rule(entry), list(map(parse_rule, hosts))) is not None
+    except ValueError:
+        return False

@@ -1,0 +1,120 @@
+"""The life of a process from its start: in a sandbox, or as a connection to a remote server."""
+
+import asyncio
+import contextlib
+import importlib
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
+from functools import partial
+
+from boxd.errors import BoxdError, CapacityError, SessionFailedError
+from boxd.policy.plan import Plan, RemotePlan
+from boxd.runtime.advice import explain_exit
+from boxd.runtime.backoff import Backoff, failure_key
+from boxd.runtime.journal import Journal
+from boxd.runtime.preparer import Prepared, Preparer
+from boxd.runtime.process import Process
+from boxd.runtime.refusals import Refusals
+from boxd.runtime.room import free_a_session
+from boxd.runtime.secrets import Secrets
+from boxd.runtime.servers import Servers
+from boxd.spec.config import MEGABYTE, Config
+from boxd.spec.raw import unescape
+from boxd.spec.server import ServerSpec
+from boxd.tasks import in_thread
+
+
+class Starts:
+    def __init__(
+        self,
+        config: Callable[[], Config],
+        servers: Servers,
+        secrets: Secrets,
+        preparer: Preparer,
+        refusals: Refusals,
+        processes: list[Process],
+    ) -> None:
+        self.backoff = Backoff()
+        self._config = config
+        self._servers = servers
+        self._secrets = secrets
+        self._preparer = preparer
+        self._refusals = refusals
+        self._processes = processes
+
+    async def run(self, process: Process, *, after: Process | None, trial: bool) -> BoxdError:
+        """Tells why it ended. `after` is the process whose place it takes."""
+        if after:
+            await after.ended()
+        if process.spec.url:
+            return await self._connect(process)
+        return await self._run_in_sandbox(process, trial=trial, may_retry=True)
+
+    async def prepare(self, spec: ServerSpec, journal: Journal) -> None:
+        if not spec.url:
+            async with self._prepared(spec, journal, lambda plan: None, trial=False):
+                pass
+
+    async def _run_in_sandbox(self, process: Process, *, trial: bool, may_retry: bool) -> BoxdError:
+        journal, on_plan = process.journal, partial(setattr, process, "plan")
+        async with self._prepared(process.spec, journal, on_plan, trial=trial) as process.prepared:
+            assert process.plan
+            session = process.prepared.session
+            journal.enter("start", "Starting the server")
+            try:
+                async with journal.in_time():
+                    handle = await session.start(process.prepared.launch)
+            except SessionFailedError:
+                # A shared session can go away just as it is chosen. The server has not run, so nothing is repeated.
+                if not may_retry or process.plan.session.private or session.accepting:
+                    raise
+            else:
+                ending = await process.supervise(handle, process.prepared.session_id)
+                return process.reason or explain_exit(ending, process.plan, process.prepared, journal)
+        return await self._run_in_sandbox(process, trial=trial, may_retry=False)
+
+    async def _connect(self, process: Process) -> BoxdError:
+        journal = process.journal
+        plan = await self._plan(process.spec, journal, waits=True)
+        assert isinstance(plan, RemotePlan)
+        journal.start_clock(plan.startup_timeout_sec)
+        journal.enter("start", f"Connecting to {plan.host}")
+        await in_thread(importlib.import_module, "boxd.runtime.remote")  # The SDK takes a second to load.
+        from boxd.runtime.remote import Remote
+
+        async with Remote(plan, self._config().limits.max_message_mb * MEGABYTE).opened() as remote:
+            await process.supervise(remote, None)
+        return process.reason or remote.ending(journal.phase)
+
+    async def _plan(self, spec: ServerSpec, journal: Journal, *, waits: bool) -> Plan | RemotePlan:
+        seconds, failures = self.backoff.wait_for(failure_key(journal, spec), time.monotonic())
+        if seconds and waits:
+            journal.warn(f"The server has failed {failures} times in a row, so this start waits {seconds:.1f} s.")
+            await asyncio.sleep(seconds)
+        secrets = self._secrets.values_for(spec)
+        values = [unescape(value, secrets) for value in spec.env.values()]
+        for header in (unescape(value, secrets) for value in (spec.headers or {}).values()):
+            values += header, header.rpartition(" ")[2]
+        journal.mask(values, secrets.values())
+        return await self._servers.plan(journal.server, spec, secrets)
+
+    @contextlib.asynccontextmanager
+    async def _prepared(
+        self, spec: ServerSpec, journal: Journal, on_plan: Callable[[Plan], None], *, trial: bool
+    ) -> AsyncIterator[Prepared]:
+        plan = await self._plan(spec, journal, waits=not trial)
+        assert isinstance(plan, Plan)
+        on_plan(plan := replace(plan, session=replace(plan.session, agent=journal.agent)))
+        on_refusal = self._refusals.listener(plan, spec, journal)
+        async with contextlib.AsyncExitStack() as kept:
+            while True:
+                try:
+                    prepared = await kept.enter_async_context(
+                        self._preparer.prepared(plan, journal, on_refusal, trial=trial)
+                    )
+                    break
+                except CapacityError:
+                    if not await free_a_session(self._processes):
+                        raise
+            yield prepared
