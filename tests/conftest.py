@@ -19,6 +19,7 @@ LONGEST = (
     "test_recovery",
     "test_install",
     "test_wrap",
+    "test_platform",
     "test_distributions",
     "test_relay",
     "test_run",

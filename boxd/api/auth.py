@@ -1,5 +1,6 @@
 """Who is calling. Whoever can open the Unix socket is an admin; over TCP a caller needs a token."""
 
+import re
 from urllib.parse import urlsplit
 
 from starlette.requests import HTTPConnection
@@ -13,6 +14,8 @@ from boxd.spec.config import split_address
 from boxd.store import Token
 
 _OPEN_PATHS = ("/healthz", "/readyz")
+# Many MCP clients take a URL and nothing else.
+_MCP_OVER_HTTP = re.compile(r"/v1(/(servers|agents)/[^/]+)?/mcp")
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 
 
@@ -63,7 +66,8 @@ class Guard:
     def _token(self, connection: HTTPConnection) -> Token:
         scheme, _, secret = connection.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer":
-            secret = connection.query_params.get("token", "") if connection.scope["type"] == "websocket" else ""
+            speaks_mcp = connection.scope["type"] == "websocket" or _MCP_OVER_HTTP.fullmatch(connection.scope["path"])
+            secret = connection.query_params.get("token", "") if speaks_mcp else ""
         token = self._store.token(secret.strip())
         if token is None:
             raise UnauthorizedError(

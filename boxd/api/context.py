@@ -70,7 +70,7 @@ async def _scope(
     servers: Annotated[list[str] | None, Query(description="Names, with commas between.")] = None,
 ) -> Scope:
     # A misspelt `agent` or `servers` would give every server.
-    if unknown := connection.query_params.keys() - {"agent", "servers", "format", "wait"}:
+    if unknown := connection.query_params.keys() - {"agent", "servers", "format", "wait", "token"}:
         raise InvalidRequestError(
             f"{min(unknown)[:80]!r} is not a parameter.", "They are agent, servers, format and wait."
         )

@@ -1,5 +1,6 @@
 """Runs a tool, gets a prompt or reads a resource, by the name that it has in the catalog."""
 
+import contextlib
 import shlex
 from collections.abc import Awaitable, Callable
 
@@ -23,12 +24,17 @@ async def call_tool(
     caller, history = scope.caller, catalog.runtime.monitor.history
     server, attempt, is_sent = None, history.begin(name, None), False
     try:
-        server, own = await catalog.owner(scope, TOOLS, name)
-        attempt.tool = own
-        # First by the kept list, so that a refusal starts nothing. Then by that of the process that would run it.
-        if kept := catalog.listings.at_hand(server, caller, TOOLS):
-            _offered(catalog, server, kept, name, own)
-        with catalog.hubs.seat(server, caller) as seat:
+        with contextlib.ExitStack() as seats:
+            likely = catalog.could_have(scope, TOOLS, name)
+            if len(likely) == 1 and not catalog.listings.at_hand(server := likely[0], caller, TOOLS):
+                seat = seats.enter_context(catalog.hubs.seat(server, caller))
+                await seat.hub.ready(seat)  # Or one process would list the tool, and another run it.
+            server, own = await catalog.owner(scope, TOOLS, name)
+            attempt.tool = own
+            # First by the kept list, so that a refusal starts nothing. Then by that of the process that would run it.
+            if kept := catalog.listings.at_hand(server, caller, TOOLS):
+                _offered(catalog, server, kept, name, own)
+            seat = seats.enter_context(catalog.hubs.seat(server, caller))
             await seat.hub.ready(seat)
             entry = _offered(catalog, server, await catalog.listings.one(server, caller, TOOLS), name, own)
             params, is_sent = params_for(entry) | {"name": own}, True

@@ -87,13 +87,15 @@ class Catalog:
         listing.derived[Offer] = self._pins.version, offer
         return offer
 
+    def could_have(self, scope: Scope, kind: Kind, name: str) -> list[str]:
+        """For a name that has not been given yet, the servers that it might be given to."""
+        return [] if self._names[kind].owner(name) else [each for each in self.servers(scope) if could_name(name, each)]
+
     async def owner(self, scope: Scope, kind: Kind, name: str) -> tuple[str, str]:
         """The server that has a name of the catalog's, and its own name for it."""
-        servers, owner = self.servers(scope), self._names[kind].owner(name)
-        if owner and owner[0] in servers:
+        if (owner := self._names[kind].owner(name)) and owner[0] in self.servers(scope):
             return owner
-        candidates = [] if owner else [server for server in servers if could_name(name, server)]
-        offers = await self.offers(Scope(scope.caller, frozenset(candidates)), kind)
+        offers = await self.offers(Scope(scope.caller, frozenset(self.could_have(scope, kind, name))), kind)
         for server, offer in offers.items():
             if entry := offer.entries.get(name):
                 return server, entry.definition["name"]

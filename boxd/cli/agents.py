@@ -43,7 +43,9 @@ def set_(
 ) -> None:
     """Save an agent, or change it. With --server, a server that is not named is switched off, and keeps its keys."""
     name = check_name(name)
-    agent = next((each for each in asyncio.run(Box().agents()) if each["name"] == name), {"servers": {}})
+    agent: dict[str, Any] = next(
+        (each for each in asyncio.run(Box().agents()) if each["name"] == name), {"servers": {}}
+    )
     bindings: dict[str, Any] = agent["servers"]
     if named := list(map(check_name, server or ())):
         bindings = {each: bindings.get(each, {}) | {"enabled": each in named} for each in (*bindings, *named)}

@@ -62,7 +62,7 @@ def _spec(server: dict[str, Any]) -> dict[str, Any]:
         key: value for key, value in spec.items() if (key, value) not in (("sharing", "per_client"), ("trusted", False))
     }
     if headers := spec.get("headers"):
-        spec["headers"] = {name: "${env:%s}" % re.sub(r"\W", "_", name.upper()) for name in headers}
+        spec["headers"] = {name: f"${{env:{re.sub('[^A-Z0-9]', '_', name.upper())}}}" for name in headers}
     args, env = list(map(unescape, spec.get("args", ()))), {name: f"${{env:{name}}}" for name in spec.get("env", ())}
     return spec | {"args": args, "env": env}
 

@@ -36,7 +36,8 @@ async def box_client(
     """Like the SDK's `stdio_client`, for a saved server's name, a spec or the SDK's parameters. It needs asyncio.
 
     It waits until the server's process runs, and raises BoxError if that fails.
-    With `agent` the process is that agent's, and has its keys. `on_progress` is given each step of a pull or an install.
+    With `agent` the process is that agent's, and has its keys.
+    `on_progress` is given each step of a pull or an install.
     """
     import anyio
     from mcp.shared.message import SessionMessage

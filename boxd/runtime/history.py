@@ -53,7 +53,7 @@ class History:
         if self._config().history.contents:
             entry |= {"arguments": _kept(call.arguments, clean), "result": _kept(result, clean)}
         self._unwritten.append(entry)
-        if len(self._unwritten) >= _FLUSH_ENTRIES:
+        if len(self._unwritten) >= _FLUSH_ENTRIES or "result" in entry:
             self.flush()
         elif not self._timer:
             self._timer = asyncio.get_running_loop().call_later(_FLUSH_SEC, self.flush)

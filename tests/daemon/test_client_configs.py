@@ -41,7 +41,7 @@ def test_each_entry_is_imported_or_refused_and_the_printed_command_grants_what_i
     )
     done = daemon.cli("import", file, check=False)
     assert done.returncode == 1
-    for line in ("broken: refused", "remote: skipped", "my docs: imported as my-docs", f"Denied: read {docs}"):
+    for line in ("broken: refused", "remote: imported", "my docs: imported as my-docs", f"Denied: read {docs}"):
         assert line in done.stdout
     assert "Denied: reach docs.test (env.API names it)" in done.stdout
     assert "private-value" not in done.stdout + done.stderr

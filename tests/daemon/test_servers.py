@@ -122,3 +122,41 @@ def test_importing_the_client_loads_nothing_heavy():
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "websockets" in loaded
     assert not loaded & {"docker", "fastapi", "starlette", "uvicorn", "mcp", "pydantic"}
+
+
+def test_an_agent_is_saved_changed_and_unbound_when_its_server_goes(daemon):
+    first, second = (daemon.add({"command": "server"}) for _ in range(2))
+
+    def bindings():
+        return daemon.request("GET", "/v1/agents/bot")["servers"]
+
+    daemon.cli("agent", "set", "bot", "--server", first, "--env", f"{first}:KEY", env={"KEY": "hunter2"})
+    daemon.cli("agent", "set", "bot", "--server", second)
+    assert bindings() == {first: {"enabled": False, "env": {"KEY": "<hidden>"}}, second: {"enabled": True, "env": {}}}
+    daemon.request("PATCH", "/v1/agents/bot", {"servers": {first: {"enabled": True}, second: None}})
+    daemon.stop()
+    daemon.start()
+    assert bindings() == {first: {"enabled": True, "env": {"KEY": "<hidden>"}}}
+    assert f"{first}:KEY" in daemon.cli("agent", "ls").stdout
+    daemon.cli("rm", first)
+    daemon.add({"command": "another"}, first)
+    assert bindings() == {}
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("agent set a --server nothing", "no saved server named 'nothing'"),
+        ("agent set a --env KEY=hunter2", "which server"),
+        ("agent set a --env bound:9=hunter2", "a variable's name"),
+        ("agent set a --header bound:Key:hunter2", "in `env`"),
+        ("agent set a/b", "not a valid name"),
+        ("agent rm nobody", "no agent named"),
+        ("token create t --agent nobody", "no agent named"),
+        ("token create t --agent nobody --admin", "cannot be tied"),
+    ],
+)
+def test_a_bad_agent_is_refused_with_the_reason(daemon, line, said):
+    daemon.add({"command": "server"}, "bound")
+    done = daemon.cli(*line.split(), check=False)
+    assert (done.returncode, said in done.stderr, "hunter2" in done.stderr) == (1, True, False)
