@@ -7,7 +7,14 @@ import time
 from typing import Protocol
 
 from boxd import __version__
-from boxd.errors import BoxdError, InputEndedError, MessageTooLargeError, ShuttingDownError, StoppedError
+from boxd.errors import (
+    BoxdError,
+    InputEndedError,
+    MessageTooLargeError,
+    ProcessExitedError,
+    ShuttingDownError,
+    StoppedError,
+)
 from boxd.relay.calls import Calls
 from boxd.relay.core import Exchange, Routed
 from boxd.runtime.process import GRACE_SEC, Process

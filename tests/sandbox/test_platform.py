@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support.harness import REPOSITORY, bubblewrap_only, docker_only, engine
+from tests.support.harness import REPOSITORY, bubblewrap_only, engine
 from tests.support.images import PYTHON_IMAGE
 from tests.support.providers import PROVIDERS, check_result, check_tools
 from tests.support.stage import catalog, names, serving
@@ -49,7 +49,9 @@ def test_the_tools_and_results_of_real_servers_keep_each_providers_rules(start_d
     for provider in PROVIDERS:
         schemas = check_tools(provider, catalog(daemon, format=provider)["tools"])
         for tool in found["tools"]:
-            assert len((schemas[tool["name"]] or {}).get("properties", ())) == len(tool["inputSchema"].get("properties", ()))
+            assert len((schemas[tool["name"]] or {}).get("properties", ())) == len(
+                tool["inputSchema"].get("properties", ())
+            )
         for name, given, said in (
             ("mcp__time__get_current_time", {"timezone": "Asia/Tokyo"}, "+09:00"),
             ("mcp__time__get_current_time", {"timezone": "Nowhere"}, "rror"),
@@ -64,7 +66,11 @@ def test_the_tools_and_results_of_real_servers_keep_each_providers_rules(start_d
 
 
 def test_the_chat_example_runs_tools_of_a_python_a_node_and_a_remote_server(start_daemon, host_address):
-    config = {"listen": f"{host_address}:0", "allowed_hosts": ["host.docker.internal"], "allowed_mount_roots": [str(EXAMPLES)]}
+    config = {
+        "listen": f"{host_address}:0",
+        "allowed_hosts": ["host.docker.internal"],
+        "allowed_mount_roots": [str(EXAMPLES)],
+    }
     daemon = start_daemon(config)
     with serving(EXAMPLES / "chat/units.py") as url:
         for line in (

@@ -56,7 +56,11 @@ def test_a_schema_that_a_provider_would_refuse_keeps_its_meaning_in_one_that_it_
 
 
 def test_a_schema_that_is_fine_is_left_as_it_is():
-    properties = {"required": TEXT, "id": {"type": ["string", "null"], "default": None}, "$schema": {"const": {"id": 1}}}
+    properties = {
+        "required": TEXT,
+        "id": {"type": ["string", "null"], "default": None},
+        "$schema": {"const": {"id": 1}},
+    }
     schema = {"type": "object", "properties": properties, "required": ["id"], "additionalProperties": False}
     assert schema_for("openai", schema) == schema_for("gemini", schema) == schema
 
@@ -65,7 +69,10 @@ def test_a_schema_that_is_fine_is_left_as_it_is():
     ("given_schema", "made"),
     [
         ({"type": ["string", "null"]}, {"type": "STRING", "nullable": True}),
-        ({"anyOf": [NUMBER, {"type": "null"}], "description": "N."}, {"type": "INTEGER", "nullable": True, "description": "N."}),
+        (
+            {"anyOf": [NUMBER, {"type": "null"}], "description": "N."},
+            {"type": "INTEGER", "nullable": True, "description": "N."},
+        ),
         ({"const": "a"}, {"type": "STRING", "enum": ["a"]}),
         ({"enum": [1, 2], "description": "N."}, {"type": "INTEGER", "description": "N. (enum: [1, 2])"}),
         ({"oneOf": [TEXT, NUMBER]}, {"anyOf": [{"type": "STRING"}, {"type": "INTEGER"}]}),
@@ -86,7 +93,17 @@ def test_references_that_multiply_give_a_schema_of_bounded_size():
 
 KEYS = st.sampled_from(["a", "a b", "a_b", "a-b", "検索", "天気", "", "1", "x" * 70, "$ref", "type"])
 SCALARS = st.sampled_from([None, True, -1, 1.5, "", "a", "string", "array", "object", "null", "#", "#/$defs/a", [], {}])
-SCALAR_KEYWORDS = ["type", "$ref", "const", "enum", "required", "minimum", "exclusiveMinimum", "maxLength", "description"]
+SCALAR_KEYWORDS = [
+    "type",
+    "$ref",
+    "const",
+    "enum",
+    "required",
+    "minimum",
+    "exclusiveMinimum",
+    "maxLength",
+    "description",
+]
 SCALAR_KEYWORDS += ["default", "uniqueItems", "multipleOf", "properties", "anyOf", "deprecated", "$comment", "pattern"]
 SCHEMAS = st.recursive(
     SCALARS | st.dictionaries(st.sampled_from(SCALAR_KEYWORDS), SCALARS | st.lists(SCALARS, max_size=3), max_size=4),
@@ -103,7 +120,9 @@ SCHEMAS = st.recursive(
 @given(SCHEMAS)
 def test_whatever_a_server_gives_as_a_schema_every_provider_takes_the_list(schema):
     for provider in PROVIDERS:
-        assert check_tools(provider, listed(provider, entry({"properties": {"a": schema}}), entry(schema, "b"))["tools"])
+        assert check_tools(
+            provider, listed(provider, entry({"properties": {"a": schema}}), entry(schema, "b"))["tools"]
+        )
 
 
 @given(st.lists(KEYS, unique=True, min_size=1), st.sampled_from(["anthropic", "gemini-parameters"]))
@@ -117,7 +136,10 @@ def test_an_argument_that_was_renamed_reaches_the_server_under_its_own_name(keys
 def test_more_tools_than_a_provider_takes_are_all_listed_with_a_warning():
     entries = [entry({}, f"t{number}") for number in range(129)]
     assert (listed("openai", *entries[:128])["warnings"], listed("gemini")["tools"]) == ([], [])
-    assert ("takes 128" in listed("openai", *entries)["warnings"][0], len(listed("openai", *entries)["tools"])) == (True, 129)
+    assert ("takes 128" in listed("openai", *entries)["warnings"][0], len(listed("openai", *entries)["tools"])) == (
+        True,
+        129,
+    )
 
 
 def test_each_provider_gets_the_media_that_it_takes_and_a_note_for_the_rest():
@@ -144,7 +166,9 @@ def test_each_provider_gets_the_media_that_it_takes_and_a_note_for_the_rest():
 
 def test_an_error_is_marked_in_each_providers_own_way():
     failed = {"content": [{"type": "text", "text": "No."}], "isError": True}
-    assert result_for("openai", **failed)["content"] == result_for("openai-responses", **failed)["output"] == "Error: No."
+    assert (
+        result_for("openai", **failed)["content"] == result_for("openai-responses", **failed)["output"] == "Error: No."
+    )
     assert result_for("anthropic", **failed)["is_error"] is True
     assert result_for("gemini", **failed)["functionResponse"]["response"] == {"error": "No."}
     assert as_tool_result({"error": {"code": -32602, "message": "No."}}) == failed

@@ -16,8 +16,13 @@ TOOLS = st.lists(st.sampled_from(["c", "b__c", "b.c", "_b__c", "é", "t" * 60, "
 def test_a_name_is_the_servers_and_the_tools_with_underscores(tmp_path):
     with contextlib.closing(Store(tmp_path / "db")) as store:
         names = Names(store.catalog, "tools")
-        assert names.give("brave-search", ["brave_web_search"]) == {"brave_web_search": "mcp__brave_search__brave_web_search"}
-        assert names.give("brave_search", ["brave_web_search"])["brave_web_search"] == "mcp__brave_search__brave_web_search_55a210f7"
+        assert names.give("brave-search", ["brave_web_search"]) == {
+            "brave_web_search": "mcp__brave_search__brave_web_search"
+        }
+        assert (
+            names.give("brave_search", ["brave_web_search"])["brave_web_search"]
+            == "mcp__brave_search__brave_web_search_55a210f7"
+        )
 
 
 @settings(max_examples=40)

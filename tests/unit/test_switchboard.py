@@ -113,7 +113,11 @@ def test_an_update_reaches_each_subscriber_once_and_the_server_has_no_subscripti
     for action, client, uri in steps:
         if action == "subscribe" and (client, uri) not in wanted:
             listen = LISTEN, {"notifications": {"resourceSubscriptions": [uri]}}
-            serve(board.from_client(client, asking(client, uri, *(listen if client % 2 else ("resources/subscribe", {"uri": uri})))))
+            serve(
+                board.from_client(
+                    client, asking(client, uri, *(listen if client % 2 else ("resources/subscribe", {"uri": uri})))
+                )
+            )
             wanted.add((client, uri))
         elif action == "unsubscribe":
             ending = request(0, "resources/unsubscribe", {"uri": uri})
@@ -128,8 +132,16 @@ def test_an_update_reaches_each_subscriber_once_and_the_server_has_no_subscripti
             at_server.clear()
             serve(board.connected(Greeting(version, CAPABILITIES)))
         elif action == "update":
-            stamps = [{"_meta": {SUBSCRIPTION: key}} if version == MODERN else {} for key in at_server if at_server[key] == uri]
-            heard = [each for stamp in stamps for each in board.from_server(notification(UPDATED, {"uri": uri} | stamp)).to_clients]
+            stamps = [
+                {"_meta": {SUBSCRIPTION: key}} if version == MODERN else {}
+                for key in at_server
+                if at_server[key] == uri
+            ]
+            heard = [
+                each
+                for stamp in stamps
+                for each in board.from_server(notification(UPDATED, {"uri": uri} | stamp)).to_clients
+            ]
             got = sorted((client, message["params"].get("_meta", {}).get(SUBSCRIPTION)) for client, message in heard)
             assert got == sorted((client, uri if client % 2 else None) for client, each in wanted if each == uri)
         assert set(at_server.values()) == {each for _, each in wanted}
@@ -160,7 +172,9 @@ def test_nothing_that_could_touch_another_clients_call_reaches_the_server(messag
 
 def test_a_servers_request_is_answered_here_and_its_log_goes_to_no_client():
     board = connected("2025-11-25")
-    greeting = board.from_client(0, request(1, "initialize", {"protocolVersion": "2024-11-05"})).to_clients[0][1]["result"]
+    greeting = board.from_client(0, request(1, "initialize", {"protocolVersion": "2024-11-05"})).to_clients[0][1][
+        "result"
+    ]
     assert (greeting["protocolVersion"], set(greeting["capabilities"])) == ("2024-11-05", {"tools", "resources"})
     ping, sampling = (board.from_server(request(5, method, {})) for method in ("ping", "sampling/createMessage"))
     assert (ping.to_server, sampling.to_server[0]["error"]["code"]) == ([success(5, {})], -32601)
@@ -170,13 +184,17 @@ def test_a_servers_request_is_answered_here_and_its_log_goes_to_no_client():
 
 def test_one_client_cannot_use_up_the_requests_of_the_others():
     board = connected(MODERN)
-    sent = [board.from_client(0, request(number, "tools/call", {})).to_server for number in range(MAX_OPEN_FOR_A_CLIENT + 1)]
+    sent = [
+        board.from_client(0, request(number, "tools/call", {})).to_server for number in range(MAX_OPEN_FOR_A_CLIENT + 1)
+    ]
     assert (sum(map(len, sent)), len(board.from_client(2, request(0, "tools/call", {})).to_server)) == (1000, 1)
 
 
 def test_a_subscription_that_the_server_ends_is_ended_under_the_clients_own_id():
     board = connected(MODERN)
-    first, second = (board.from_client(1, asking(1, own, LISTEN, {"notifications": {}})).to_server[0]["id"] for own in "ab")
+    first, second = (
+        board.from_client(1, asking(1, own, LISTEN, {"notifications": {}})).to_server[0]["id"] for own in "ab"
+    )
     by_result = board.from_server(success(first, {"_meta": {SUBSCRIPTION: first}})).to_clients
     assert by_result == [(1, success("a", {"_meta": {SUBSCRIPTION: "a"}}))]
     by_cancelling = board.from_server(notification(CANCELLED, {"requestId": second})).to_clients
