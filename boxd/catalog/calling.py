@@ -26,8 +26,8 @@ async def call_tool(
     try:
         with contextlib.ExitStack() as seats:
             likely = catalog.could_have(scope, TOOLS, name)
-            if len(likely) == 1 and not catalog.listings.at_hand(server := likely[0], caller, TOOLS):
-                seat = seats.enter_context(catalog.hubs.seat(server, caller))
+            if len(likely) == 1 and not catalog.listings.at_hand(likely[0], caller, TOOLS):
+                seat = seats.enter_context(catalog.hubs.seat(server := likely[0], caller))
                 await seat.hub.ready(seat)  # Or one process would list the tool, and another run it.
             server, own = await catalog.owner(scope, TOOLS, name)
             attempt.tool = own

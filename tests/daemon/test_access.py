@@ -51,6 +51,14 @@ def test_a_token_that_is_not_an_admins_can_only_list_and_use_saved_servers(daemo
     assert allowed == {
         *(("GET", path) for path in ("/healthz", "/readyz", "/v1/servers", "/v1/servers/saved")),
         ("POST", "/v1/servers/saved/prepare"),
+        ("POST", "/v1/servers/saved/discover"),
+        ("POST", "/v1/servers/saved/mcp"),
+        ("GET", "/v1/tools"),
+        ("POST", "/v1/tools/call"),
+        ("POST", "/v1/mcp"),
+        ("GET", "/v1/agents"),
+        ("GET", "/v1/agents/saved"),
+        ("POST", "/v1/agents/saved/mcp"),
         ("GET", "/v1/servers/saved/ws"),
     }
     assert "private-argument" not in over_tcp(daemon, "GET", "/v1/servers", tokens["use"]).text

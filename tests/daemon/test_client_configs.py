@@ -45,7 +45,10 @@ def test_each_entry_is_imported_or_refused_and_the_printed_command_grants_what_i
         assert line in done.stdout
     assert "Denied: reach docs.test (env.API names it)" in done.stdout
     assert "private-value" not in done.stdout + done.stderr
-    assert {name: server["box"] for name, server in saved(daemon).items()} == {"my-docs": {"network": "deny"}}
+    assert {name: server["box"] for name, server in saved(daemon).items()} == {
+        "my-docs": {"network": "deny"},
+        "remote": {},
+    }
 
     (grant,) = [line.split("To grant: ")[1] for line in done.stdout.splitlines() if "To grant: " in line]
     subprocess.run(["sh", "-ec", f'boxd() {{ {sys.executable} -m boxd "$@"; }}; {grant}'], env=daemon.env, check=True)

@@ -30,8 +30,8 @@ from boxd.spec.server import parse_spec
         ({"command": "x", "env": {"A=B": "c"}}, "env.A=B: a variable's name"),
         ({"command": "x", "env": {"A": "${secret:a b}"}}, "env.A: write a secret as"),
         ({"command": "x", "env": {"A": "<hidden>"}}, "env.A: '<hidden>' keeps a stored value"),
-        ({"url": "https://example.com/mcp"}, "stdio servers only"),
-        ({"mode": "sse", "extra_args": {}}, "mode: this version runs stdio servers only"),
+        ({"url": "example.com/mcp"}, "url: must be an address"),
+        ({"mode": "sse", "extra_args": {}}, "mode: must be 'stdio' beside a command"),
         ([], "A spec is a JSON object"),
     ],
 )

@@ -1,5 +1,6 @@
 """A tool's result as text and media, of which each provider takes some."""
 
+import base64
 import contextlib
 import itertools
 import json
@@ -45,8 +46,9 @@ def _part(block: Message, takes: Callable[[str], bool]) -> str | Media:
         return text if source is block else f"{source.get('uri')}:\n{text}"
     if isinstance(data := source.get("data", source.get("blob")), str):
         kind = str(source.get("mimeType", "unknown")).partition(";")[0].strip().lower().replace("/jpg", "/jpeg")
-        if data and takes(kind):
-            return Media(kind, "".join(data.split()))
+        with contextlib.suppress(ValueError):  # One bad part would fail each later request of the conversation.
+            if takes(kind) and base64.b64decode(data := "".join(data.split()), validate=True):
+                return Media(kind, data)
         return f"[The tool gave {len(data.rstrip('=')) * 3 // 4} bytes of {kind}, which cannot be shown here.]"
     return json.dumps({key: value for key, value in block.items() if key != "_meta"}, ensure_ascii=False)
 

@@ -14,7 +14,8 @@ _ONE_SCHEMA = ("items", "additionalProperties", "not", "if", "then", "else", "co
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 _NUMBERS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
-_TEXTS = ("title", "description", "pattern", "format")
+_TEXTS = ("title", "description", "pattern", "format", "$comment", "$anchor", "contentEncoding", "contentMediaType")
+_FLAGS = ("deprecated", "readOnly", "writeOnly", "uniqueItems")
 _MAX_MERGED = 100
 _MAX_KEY_CHARS = 64
 
@@ -117,8 +118,9 @@ def _sound(node: object, root: Message) -> Any:
         given = out["type"] if isinstance(out["type"], list) else [out["type"]]
         if not given or not all(kind in TYPES for kind in given):
             del out["type"]
-        elif "array" in given:
-            out.setdefault("items", {})
+        else:
+            out["type"] = list(dict.fromkeys(given)) if len(given) > 1 else out["type"]
+            out |= {"items": {}} if "array" in given and "items" not in out else {}
     out = {key: value for key, value in out.items() if _is_valid(key, value, root)}
     for key, value in out.items():
         if key in _ONE_SCHEMA and not (isinstance(value, bool) and key != "items"):
@@ -132,7 +134,9 @@ def _sound(node: object, root: Message) -> Any:
 
 def _is_valid(key: str, value: object, root: Message) -> bool:
     if key in _NUMBERS:
-        return type(value) in (int, float)
+        return isinstance(value, int | float) and not isinstance(value, bool) and (key != "multipleOf" or value > 0)
+    if key in _FLAGS:
+        return isinstance(value, bool)
     if key in _COUNTS:
         return type(value) is int and value >= 0
     if key in (*COMBINATORS, "prefixItems", "enum", "examples"):
