@@ -23,7 +23,7 @@ import json, sys
 field = {{"type": "string", "description": "One of the arguments, described in a sentence of usual length."}}
 schema = {{"type": "object", "properties": dict.fromkeys(("path", "query", "limit"), field), "required": ["path"]}}
 tools = [{{"name": f"tool_{{n}}", "description": "Does a thing. " * 12, "inputSchema": schema}} for n in range({TOOLS})]
-hello = {{"protocolVersion": "2025-11-25", "capabilities": {{"tools": {{}}}}, "serverInfo": {{"name": "b", "version": "1"}}}}
+hello = dict(protocolVersion="2025-11-25", capabilities={{"tools": {{}}}}, serverInfo=dict(name="b", version="1"))
 for request in map(json.loads, sys.stdin):
     if "id" in request:
         result = {{"initialize": hello, "tools/list": {{"tools": tools}}}}.get(request["method"], {{"content": []}})

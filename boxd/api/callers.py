@@ -37,10 +37,11 @@ class Callers:
         return len(calls)
 
     async def serve(self, token: str | None, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-        has_begun = False
+        has_begun = is_sse = False
 
         async def noting(message: Message) -> None:
-            nonlocal has_begun
+            nonlocal has_begun, is_sse
+            is_sse |= any(value.startswith(b"text/event-stream") for _, value in message.get("headers", ()))
             await send(message)
             has_begun = True
 
@@ -61,7 +62,12 @@ class Callers:
                             {"type": "websocket.close", "code": 1008, "reason": f"{error.code}: {error.message}"}
                         )
                     else:
-                        await send({"type": "http.response.body", "body": b"%s\n" % error_response(error).body})
+                        await send(
+                            {
+                                "type": "http.response.body",
+                                "body": (b": %s\n\n" if is_sse else b"%s\n") % error_response(error).body,
+                            }
+                        )
 
     @contextlib.contextmanager
     def _counted(self, call: _Call) -> Iterator[None]:

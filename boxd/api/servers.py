@@ -27,7 +27,12 @@ def _shown(
             f"There is no secret named {each} yet. Run `boxd secret set {each}`."
             for each in runtime.secrets.missing(spec)
         )
-        status["warnings"] = [*plan.warnings, *unset]
+        mistaken = (
+            f"{tool} looks like a name in the catalog, and then matches nothing. Use the server's own name for it."
+            for tool in (*(spec.disabled_tools or ()), *(spec.enabled_tools or ()))
+            if tool.startswith("mcp__")
+        )
+        status["warnings"] = [*plan.warnings, *unset, *mistaken]
     if admin and (refused := runtime.refusals.of(runtime.servers.label(name))):
         status["refused"] = [{key: each[key] for key in ("message", "entry", "time")} for each in refused]
     return {"name": name, **(spec.shown() if admin else {"enabled": spec.enabled}), "status": status}

@@ -1,8 +1,10 @@
 """Runs a tool, gets a prompt or reads a resource, by the name that it has in the catalog."""
 
+import asyncio
 import contextlib
 import shlex
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Awaitable, Callable, Iterator
 
 from boxd.catalog.catalog import Catalog, Entry, Scope, unknown
 from boxd.catalog.listings import Listing
@@ -36,9 +38,12 @@ async def call_tool(
                 _offered(catalog, server, kept, name, own)
             seat = seats.enter_context(catalog.hubs.seat(server, caller))
             await seat.hub.ready(seat)
-            entry = _offered(catalog, server, await catalog.listings.one(server, caller, TOOLS), name, own)
+            with _in_time(catalog, server) as seconds:
+                deadline = time.monotonic() + seconds
+                listing = await asyncio.wait_for(catalog.listings.one(server, caller, TOOLS), seconds)
+            entry = _offered(catalog, server, listing, name, own)
             params, is_sent = params_for(entry) | {"name": own}, True
-            return server, await _ask(catalog, seat, "tools/call", params, on_event)
+            return server, await _ask(catalog, seat, "tools/call", params, on_event, deadline - time.monotonic())
     except BoxdError as error:
         if not is_sent:  # The relay to the process records the others.
             history.end(server, caller.agent, Cleaner(), attempt, error.code, None)
@@ -82,14 +87,22 @@ def _offered(catalog: Catalog, server: str, listing: Listing, name: str, own: st
     return offer.entries[name]
 
 
-async def _ask(catalog: Catalog, seat: Seat, method: str, params: Message, on_event: OnEvent | None) -> Message:
-    seconds = catalog.runtime.servers.get(seat.hub.key.server).tool_timeout_sec or TOOL_TIMEOUT_SEC
+async def _ask(
+    catalog: Catalog, seat: Seat, method: str, params: Message, on_event: OnEvent | None, left: float | None = None
+) -> Message:
+    with _in_time(catalog, seat.hub.key.server) as seconds:
+        reply = await seat.ask(method, params | {"_meta": ENVELOPE | table(params, "_meta")}, left or seconds, on_event)
+    if error := boxd_error(reply):
+        raise error
+    return reply
+
+
+@contextlib.contextmanager
+def _in_time(catalog: Catalog, server: str) -> Iterator[float]:
+    seconds = catalog.runtime.servers.get(server).tool_timeout_sec or TOOL_TIMEOUT_SEC
     try:
-        reply = await seat.ask(method, params | {"_meta": ENVELOPE | table(params, "_meta")}, seconds, on_event)
+        yield seconds
     except TimeoutError:
         raise ToolTimeoutError(
             f"The call was cancelled, having had no answer in {seconds:g} s.", "Raise the server's tool_timeout_sec."
         ) from None
-    if error := boxd_error(reply):
-        raise error
-    return reply

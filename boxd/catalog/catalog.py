@@ -13,8 +13,7 @@ from boxd.errors import BoxdError, ConflictError, NotFoundError
 from boxd.relay.hubs import Hubs
 from boxd.relay.messages import Message
 from boxd.runtime.agents import Caller
-from boxd.runtime.runtime import Change
-from boxd.store.catalog import CatalogTables, Items
+from boxd.store.catalog import CatalogTables
 
 
 @dataclass(frozen=True)
@@ -70,13 +69,18 @@ class Catalog:
             offers[server] = Offer(offer.entries, offer.held, shown, offer.rendered) if error else offer
         return offers
 
+    def offers_at_hand(self, scope: Scope, kind: Kind) -> dict[str, Offer]:
+        """Like `offers`, but it starts nothing."""
+        kept = {server: self.listings.kept(server, scope.caller, kind) for server in self.servers(scope)}
+        return {server: self.offer(server, kind, listing) if listing else Offer() for server, listing in kept.items()}
+
     def offer(self, server: str, kind: Kind, listing: Listing) -> Offer:
         if (cached := listing.derived.get(Offer)) and cached[0] == self._pins.version:
             offer: Offer = cached[1]
             return offer
         spec, items, held = self.runtime.servers.get(server), listing.items, list[str]()
         if kind is TOOLS:
-            changed = {each.tool for each in ([] if spec.trusted else self._pins.held(server, items))}
+            changed = {each.tool for each in ([] if spec.trusted else self._pins.held(server, items, listing.agent))}
             allows = spec.tool_filter() or bool
             held = [item["name"] for item in items if item["name"] in changed and allows(item["name"])]
             items = [item for item in items if item["name"] not in changed and allows(item["name"])]
@@ -118,44 +122,39 @@ class Catalog:
     async def discover(self, server: str, caller: Caller) -> dict[str, object]:
         """Drop the lists of a server and read them again. They are as it gives them, less the disabled tools."""
         allows = self.runtime.usable(server, caller.agent).tool_filter() or bool
-        self.listings.drop(Change(server, caller.agent))
+        self.listings.outdate(server, caller.agent)
         try:
             with self.hubs.seat(server, caller, lists_only=True) as seat:
                 await seat.hub.ready(seat)
                 found = {kind: await self.listings.one(server, caller, kind) for kind in KINDS}
         except BoxdError as error:
             raise error if caller.admin else error.without_log() from None
-        tools, is_saved = found[TOOLS].items, self.runtime.servers.is_saved(server)
+        tools = found[TOOLS].items
+        held = self.offer(server, TOOLS, found[TOOLS]).held if self.runtime.servers.is_saved(server) else []
         return {kind.key: listing.items for kind, listing in found.items()} | {
-            "tools": [tool for tool in tools if allows(tool["name"])],
-            "held": self.offer(server, TOOLS, found[TOOLS]).held if is_saved else [],
+            "tools": [tool for tool in tools if allows(tool["name"]) and (caller.admin or tool["name"] not in held)],
+            "held": held,
             "disabled": [tool for tool in tools if caller.admin and not allows(tool["name"])],
         }
 
     async def differences(self, server: str) -> list[Difference]:
         """What is held back, from any agent."""
-        return self._differences(server, await self._offered(server))
+        if not self.runtime.servers.is_saved(server):
+            raise ConflictError(f"The server {server!r} is not saved, so it is not in the catalog.", "Save it first.")
+        if self.runtime.servers.get(server).trusted:
+            return []
+        known = self.listings.known(server, TOOLS) or [await self.listings.one(server, Caller(), TOOLS)]
+        return distinct(each for listing in known for each in self._pins.held(server, listing.items, listing.agent))
 
     async def trust(self, server: str, shown: str | None) -> list[Difference]:
         """Accept the definitions that are held back. `shown` is the digest of those that the operator has seen."""
-        differences = self._differences(server, offered := await self._offered(server))
-        if shown not in (None, digest(differences)):
+        if shown not in (None, digest(differences := await self.differences(server))):
             raise ConflictError("The tools have changed again since they were shown.", "Look at them once more.")
         if differences:
-            self._pins.accept(server, offered)
+            self._pins.accept(server, differences)
             self.runtime.monitor.changed("tools_trusted", server=server, tools=", ".join(d.tool for d in differences))
             self._tell(server, None, TOOLS.capability)
         return differences
-
-    async def _offered(self, server: str) -> Items:
-        if not self.runtime.servers.is_saved(server):
-            raise ConflictError(f"The server {server!r} is not saved, so it is not in the catalog.", "Save it first.")
-        self.runtime.servers.get(server)
-        known = self.listings.known(server, TOOLS) or [await self.listings.one(server, Caller(), TOOLS)]
-        return distinct(tool for listing in known for tool in listing.items)
-
-    def _differences(self, server: str, offered: Items) -> list[Difference]:
-        return [] if self.runtime.servers.get(server).trusted else self._pins.held(server, offered)
 
     def _tell(self, server: str, agent: str | None, capability: str) -> None:
         for watcher in list(self._watchers):

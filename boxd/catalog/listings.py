@@ -1,7 +1,7 @@
 """Each server's lists: cached, kept while it is stopped, and fetched so that no server holds up another.
 
-A running process is asked for its own lists. Otherwise they are the kept ones: an agent's own if it has keys for that
-server, and else those of a process that no agent has used.
+A running process is asked for its own lists. Otherwise they are the kept ones: an agent's own if it has keys or a
+kept HOME for that server, and else those of a process that no agent has used.
 """
 
 import asyncio
@@ -35,6 +35,8 @@ _MAX_READS = 3
 @dataclass(eq=False)
 class Listing:
     items: Items
+    # Set if it is that agent's own.
+    agent: str | None
     fetched_at: float = -math.inf
     process: str | None = None
     # What the catalog has made of the items.
@@ -109,7 +111,10 @@ class Listings:
     def at_hand(self, server: str, caller: Caller, kind: Kind) -> Listing | None:
         """The kept one, unless a process runs that could be asked."""
         is_running = self._hubs.running(self._hubs.key(server, caller))
-        return None if is_running else self._keep(self.home(server, caller.agent), kind)
+        return None if is_running else self.kept(server, caller, kind)
+
+    def kept(self, server: str, caller: Caller, kind: Kind) -> Listing | None:
+        return self._keep(self.home(server, caller.agent), kind)
 
     def known(self, server: str, kind: Kind) -> list[Listing]:
         """All that any agent has now. It starts nothing."""
@@ -119,18 +124,24 @@ class Listings:
         return list(dict.fromkeys(filter(None, (*kept, *live))))
 
     def drop(self, change: Change) -> None:
-        def is_dropped(key: HubKey) -> bool:
-            return key.server == change.server and change.agent in (None, key.agent)
-
-        for place in [place for place in self._jobs if is_dropped(place[0])]:
+        for place in [place for place in self._jobs if place[0].is_for(change.server, change.agent)]:
             self._jobs.pop(place).task.cancel()
-        self._kept = {place: listing for place, listing in self._kept.items() if not is_dropped(place[0])}
-        for hub in [hub for hub in self._live if is_dropped(hub.key)]:
+        self.outdate(change.server, change.agent)
+
+    def outdate(self, server: str, agent: str | None) -> None:
+        """Like `drop`, but whoever waits for a list gets a new one, and no error."""
+        for place, job in list(self._jobs.items()):
+            if place[0].is_for(server, agent):
+                job.is_outdated = True
+                if job.task.done():
+                    del self._jobs[place]
+        self._kept = {place: listing for place, listing in self._kept.items() if not place[0].is_for(server, agent)}
+        for hub in [hub for hub in self._live if hub.key.is_for(server, agent)]:
             del self._live[hub]
         with contextlib.suppress(DiskFullError):
-            self._tables.drop_listings(change.server, change.agent)
+            self._tables.drop_listings(server, agent)
         for capability in dict.fromkeys(kind.capability for kind in KINDS):
-            self._on_change(change.server, change.agent, capability)
+            self._on_change(server, agent, capability)
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -154,13 +165,16 @@ class Listings:
 
     def home(self, server: str, agent: str | None) -> HubKey:
         """The hub whose lists are kept for that agent."""
-        has_keys = agent and self._runtime.agents.binding(agent, server).has_keys
-        return HubKey(server, agent if has_keys else None, None)
+        spec, config = self._runtime.servers.get(server), self._runtime.config()
+        profile = config.profiles.get(spec.box.profile or config.default_profile)
+        persists = profile and profile.defaults.persist if spec.box.persist is None else spec.box.persist
+        is_own = agent and (persists or self._runtime.agents.binding(agent, server).has_keys)
+        return HubKey(server, agent if is_own else None, None)
 
     def _keep(self, home: HubKey, kind: Kind) -> Listing | None:
         if (home, kind) not in self._kept:
             items = self._tables.listing(home.server, home.agent, kind.key)
-            self._kept[home, kind] = None if items is None else Listing(items)
+            self._kept[home, kind] = None if items is None else Listing(items, home.agent)
         return self._kept[home, kind]
 
     def _of_the_process(self, hub: Hub, kind: Kind) -> Listing | None:
@@ -189,7 +203,9 @@ class Listings:
             await asyncio.sleep(0)  # They take their seats before this one can leave.
             for _ in range(_MAX_READS):
                 job.is_outdated, process = False, seat.hub.process
-                listing = Listing(await read_list(seat, kind), time.monotonic(), process.id if process else None)
+                listing = Listing(
+                    await read_list(seat, kind), home.agent, time.monotonic(), process.id if process else None
+                )
                 if not job.is_outdated:
                     break
             self._note(seat.hub, kind, home, listing)
@@ -204,8 +220,7 @@ class Listings:
             listing.items, listing.derived = before.items, before.derived
         self._live.setdefault(hub, {})[kind] = listing
         # What one client has had a process do must not show in another's list.
-        has_a_past = hub.board.is_touched or not hub.process or (hub.process.plan and hub.process.plan.persist)
-        if is_kept := hub.key == home or not has_a_past:
+        if is_kept := hub.key == home or not hub.board.is_touched:
             self._kept[home, kind] = listing
             with contextlib.suppress(DiskFullError):
                 if not kept or kept.items != listing.items:
@@ -221,6 +236,8 @@ class Listings:
                 del self._live[hub][kind]
                 if hub.key.token is None and hub.key == self.home(hub.key.server, hub.key.agent):
                     self._kept[hub.key, kind] = None
+                    with contextlib.suppress(DiskFullError):
+                        self._tables.drop_listing(hub.key.server, hub.key.agent, kind.key)
                 self._on_change(hub.key.server, hub.key.agent, capability)
 
     @contextlib.asynccontextmanager

@@ -60,7 +60,8 @@ def trust(
     if not held["changes"]:
         return output.note(f"No tool of {name} is held back. `boxd discover {shlex.quote(name)}` looks again.")
     for change in held["changes"]:
-        labels = f"{change['tool']} ({'pinned' if change['pinned'] else 'not there'})", f"{change['tool']} (now)"
+        whose = f", for {change['agent']}" if change["agent"] else ""
+        labels = f"{change['tool']} ({'pinned' if change['pinned'] else 'not there'})", f"{change['tool']} (now{whose})"
         lines = difflib.unified_diff(_lines(change["pinned"]), _lines(change["offered"]), *labels, lineterm="")
         output.result("\n".join(lines))
     if dry_run:

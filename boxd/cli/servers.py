@@ -99,12 +99,11 @@ def disable(name: Name, tools: Tools = None) -> None:
     """Hide a server, or those of its tools, and refuse calls on every route. It stops the server's processes."""
     changes: dict[str, Any] = {"enabled": False}
     if tools:
-        if listed := next((tool for tool in tools if tool.startswith("mcp__")), None):
-            output.warning(f"{listed} looks like a name in the catalog. `boxd tools {name}` has the server's own.")
         changes = {
             "disabled_tools": list(dict.fromkeys(asyncio.run(Box().get(name)).get("disabled_tools", []) + tools))
         }
-    asyncio.run(Box().patch(name, changes))
+    for warning in asyncio.run(Box().patch(name, changes))["status"]["warnings"]:
+        output.warning(warning)
     output.note(f"Disabled {_what(name, tools)}.")
 
 

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
-from boxd.errors import ProtocolError
+from boxd.errors import BOXD_ERROR, ProtocolError
 from boxd.relay.eras import ENVELOPE, HELLO, Greeting
 from boxd.relay.messages import Message, notification, request, table
 
@@ -12,12 +13,24 @@ _PROBE_SEC = 3
 _PROBE_OF_A_MODERN_SERVER_SEC = 30
 
 
+@dataclass
+class Known:
+    """What earlier processes of a server have shown."""
+
+    is_modern: bool | None = None
+    # How often one has died of the probe, and the next has lived without it. Once may be chance.
+    deaths: int = 0
+
+    @property
+    def is_worth_probing(self) -> bool:
+        return self.is_modern is not False and self.deaths < 2
+
+
 class Greeter:
     def __init__(self, send: Callable[[Message], None], numbers: Iterator[int]) -> None:
         self._send = send
         self._numbers = numbers
         self._replies: dict[int, asyncio.Future[Message]] = {}
-        self.knows_modern = True
 
     def takes(self, message: Message) -> bool:
         """Whether that was a reply to one of its requests."""
@@ -28,20 +41,24 @@ class Greeter:
             reply.set_result(message)
         return True
 
-    async def greet(self, was_modern: bool | None) -> Greeting:
+    async def greet(self, known: Known, *, probe: bool) -> Greeting:
         """The modern era is tried first, since only there can a client of a shared process be asked for input."""
-        discovery = self._ask("server/discover", {"_meta": ENVELOPE}) if was_modern is not False else None
+        discovery = self._ask("server/discover", {"_meta": ENVELOPE}) if probe else None
 
         def discovered() -> Greeting | None:
-            return Greeting.from_discovery(discovery.result()) if discovery and discovery.done() else None
+            found = Greeting.from_discovery(discovery.result()) if discovery and discovery.done() else None
+            known.is_modern = True if found else known.is_modern
+            return found
 
         if discovery:
-            await asyncio.wait([discovery], timeout=_PROBE_OF_A_MODERN_SERVER_SEC if was_modern else _PROBE_SEC)
+            await asyncio.wait([discovery], timeout=_PROBE_OF_A_MODERN_SERVER_SEC if known.is_modern else _PROBE_SEC)
         if greeting := discovered():
             return greeting
         reply = await self._ask("initialize", HELLO)
         if greeting := Greeting.from_handshake(reply):
-            self.knows_modern = bool(discovered())
+            if discovery and not discovered():
+                never_arrived = discovery.done() and table(discovery.result(), "error").get("code") == BOXD_ERROR
+                known.is_modern = None if never_arrived else False
             self._send(notification("notifications/initialized"))
             return greeting
         discovery = discovery or self._ask("server/discover", {"_meta": ENVELOPE})

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -11,7 +12,7 @@ from typing import Protocol
 from boxd.errors import BOXD_ERROR, BoxdError, ProcessExitedError, ShuttingDownError, StoppedError
 from boxd.relay.calls import TIMED_OUT
 from boxd.relay.eras import SUBSCRIPTION, Greeting
-from boxd.relay.greeter import Greeter
+from boxd.relay.greeter import Greeter, Known
 from boxd.relay.mailbox import Mailbox
 from boxd.relay.messages import (
     CANCELLED,
@@ -43,6 +44,7 @@ _QUEUED_BYTES = 4 * MEGABYTE
 _MESSAGE_BYTES = 1000
 # Requests that come this soon after a failed start share its error, and subscribers wait this long for a new process.
 _RETRY_SEC = 1.0
+_LONGEST_RENEWAL_SEC = 30
 
 
 @dataclass(frozen=True)
@@ -52,12 +54,15 @@ class HubKey:
     # Set for a server that is not shared, of which each token is one client.
     token: str | None
 
+    def is_for(self, server: str, agent: str | None) -> bool:
+        """Without `agent`, for any."""
+        return self.server == server and agent in (None, self.agent)
+
 
 class Owner(Protocol):
     runtime: Runtime
     tasks: Tasks
-    # For each server that has been greeted, whether it knows the modern era.
-    is_modern: dict[str, bool]
+    known: "defaultdict[str, Known]"
 
     def forget(self, hub: "Hub") -> None: ...
 
@@ -84,15 +89,15 @@ class Seat:
     def shown(self, error: BoxdError) -> BoxdError:
         return error if self.admin else error.without_log()
 
-    async def send(self, message: Message) -> None:
-        """It starts the process if need be. If that fails, the reason is the reply."""
+    async def send(self, message: Message, is_withdrawn: Callable[[], bool]) -> None:
+        """Send a request, starting the process if need be. If that fails, the reason is the reply."""
         try:
-            if needs_a_process(message):
-                await self.hub.ready(self)
+            await self.hub.ready(self)
         except BoxdError as error:
             self.hub.post(self, failure(message["id"], error), 0)
         else:
-            await self.hub.take(self, message)
+            if not is_withdrawn():
+                await self.hub.take(self, message)
 
     async def ask(
         self,
@@ -155,6 +160,8 @@ class Hub:
         self._serving: asyncio.Task[None] | None = None
         self._settled = asyncio.Event()
         self._waiting = 0
+        self._renewal: asyncio.TimerHandle | None = None
+        self._renew_sec = _RETRY_SEC
         self._allows_tool: Callable[[str], bool] | None = None
         self._failure: tuple[BoxdError, float] | None = None
         self._closed_with: BoxdError | None = None
@@ -245,29 +252,33 @@ class Hub:
             self.close(StoppedError("Nothing is using it.", "Use it again for a new process."))
 
     async def _serve(self) -> None:
+        """Subscribers would wait for ever, unaware, so while there are any a process that ends is replaced."""
         try:
-            self._failure = None
-            probes = self._owner.is_modern.get(self.key.server, True)
             while not self._closed_with:
-                had_greeted, error = await self._run_process(probes=probes)
-                if had_greeted and self.board.in_use and not isinstance(error, ShuttingDownError):
-                    await asyncio.sleep(_RETRY_SEC)  # Its subscribers would otherwise wait for ever, unaware.
-                    probes = self._owner.is_modern.get(self.key.server, True)
-                elif had_greeted:
-                    return
-                elif self.process and self.process.is_probed and isinstance(error, ProcessExitedError):
-                    self.process.journal.note("It is started again, since some old servers die of `server/discover`.")
-                    probes = False
-                else:
-                    raise error
-        except BoxdError as error:
-            self._failure = error, time.monotonic()
+                try:
+                    self._failure = None
+                    await self._start_and_run(self._owner.known[self.key.server])
+                except BoxdError as error:
+                    self._failure = error, time.monotonic()
+                    self._settle()
+                if not self.board.in_use or self._owner.runtime.closing:
+                    break
+                await asyncio.sleep(_RETRY_SEC)
         finally:
             self._serving = self.process = None
             self._settle()
             self._close_if_unneeded()
 
-    async def _run_process(self, *, probes: bool) -> tuple[bool, BoxdError]:
+    async def _start_and_run(self, known: Known) -> None:
+        """Raises unless a process came to take requests."""
+        had_greeted, error = await self._run_process(known, probes=known.is_worth_probing)
+        if self.process and self.process.is_probed and isinstance(error, ProcessExitedError) and not self._closed_with:
+            self.process.journal.note("It is started again, since some old servers die of `server/discover`.")
+            had_greeted, error = await self._run_process(known, probes=False)
+        if not had_greeted:
+            raise error
+
+    async def _run_process(self, known: Known, *, probes: bool) -> tuple[bool, BoxdError]:
         """Tells whether it came to take requests, and why it ended."""
         runtime = self._owner.runtime
         process = self.process = runtime.connect(self.key.server, self._tell_progress, Caller(agent=self.key.agent))
@@ -282,7 +293,7 @@ class Hub:
         line = self._line = _Line(on_frame)
         self._allows_tool = process.spec.tool_filter()
         greeter = Greeter(line.put, self.board.numbers)
-        attending = asyncio.create_task(self._attend(process, greeter, probes=probes))
+        attending = asyncio.create_task(self._attend(process, greeter, known, probes=probes))
         try:
             await Relay(line, process, runtime.config().limits, linger=False, hides_tools=False).run()
         finally:
@@ -293,21 +304,22 @@ class Hub:
         self._fail_open_requests(error)
         return had_greeted, error
 
-    async def _attend(self, process: Process, greeter: Greeter, *, probes: bool) -> None:
+    async def _attend(self, process: Process, greeter: Greeter, known: Known, *, probes: bool) -> None:
         """Greet the process, and stop it once it has been idle for long enough."""
         if not await process.started():
             return
-        process.is_probed = probes
+        process.is_probed = probes and not known.is_modern
         try:
             async with process.journal.in_time():
-                greeting = await greeter.greet(self._owner.is_modern.get(self.key.server) if probes else False)
+                greeting = await greeter.greet(known, probe=probes)
         except BoxdError as error:
             process.is_probed = False
             process.stop(error)
             return
         process.is_probed = False
-        self._owner.is_modern[self.key.server] = greeter.knows_modern
-        self._carry(self.board.connected(greeting), 0)
+        known.deaths = 0 if probes else known.deaths + known.is_worth_probing
+        self._renew_sec = _RETRY_SEC
+        self._carry(self.board.connected(greeting, fragile=bool(known.deaths)), 0)
         self._settle()
         patience = process.spec.idle_timeout_sec or IDLE_TIMEOUT_SEC
         while (left := patience - (time.monotonic() - (process.idle_since or time.monotonic()))) > 0:
@@ -329,7 +341,14 @@ class Hub:
             self.process.journal.record("stdout", out.to_log)
         for kind in out.changed:
             self._owner.tell_changed(self, kind)
+        if out.is_unwatched and not self._renewal:
+            self._renewal = asyncio.get_running_loop().call_later(self._renew_sec, self._renew)
+            self._renew_sec = min(2 * self._renew_sec, _LONGEST_RENEWAL_SEC)
         self._note_use()
+
+    def _renew(self) -> None:
+        self._renewal = None
+        self._carry(self.board.renew(), 0)
 
     def _note_use(self) -> None:
         if self.process:

@@ -1,9 +1,11 @@
 """The hubs: one for a shared server and an agent, or for any other server one for each token of that agent."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from boxd.errors import ShuttingDownError, StoppedError
+from boxd.relay.greeter import Known
 from boxd.relay.hub import Hub, HubKey, Seat
 from boxd.runtime.agents import Caller
 from boxd.runtime.runtime import Change, Runtime
@@ -14,7 +16,7 @@ class Hubs:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.tasks = Tasks()
-        self.is_modern: dict[str, bool] = {}
+        self.known: defaultdict[str, Known] = defaultdict(Known)
         # Each hears of a list that a process says has changed.
         self.watchers: list[Callable[[Hub, str], None]] = []
         self._hubs: dict[HubKey, Hub] = {}
@@ -57,9 +59,9 @@ class Hubs:
 
     def _follow(self, change: Change) -> None:
         if change.agent is None:
-            self.is_modern.pop(change.server, None)
+            self.known.pop(change.server, None)
         for key, hub in list(self._hubs.items()):
-            if key.server == change.server and change.agent in (None, key.agent):
+            if key.is_for(change.server, change.agent):
                 hub.forget_failure()
                 if change.redefined:
                     what = f"agent {change.agent}" if change.agent else "server"

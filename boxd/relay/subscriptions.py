@@ -51,13 +51,15 @@ class Subscriptions:
         """A copy of an event for each that wants it. `only` is the URI whose subscription it is known to be for."""
         meta = {key: value for key, value in table(params, "_meta").items() if key != SUBSCRIPTION}
         plain = {key: value for key, value in params.items() if key != "_meta"}
+        if only is None and method == UPDATED and (uri := str(params.get("uri"))) in self.uris():
+            only = uri
         for (client, number), interest in self._interests.items():
             if method != UPDATED:
                 is_wanted = changed_list(method) in interest.lists
             elif only is not None:
                 is_wanted = only in interest.uris
             else:  # A server may tell of a resource below the one that was asked for.
-                is_wanted = any(f"{params.get('uri')}/".startswith(f"{uri.rstrip('/')}/") for uri in interest.uris)
+                is_wanted = any(str(params.get("uri")).startswith(f"{each.rstrip('/')}/") for each in interest.uris)
             if is_wanted:
                 own = meta if number is None else meta | {SUBSCRIPTION: number}
                 yield client, notification(method, plain | ({"_meta": own} if own else {}))

@@ -34,6 +34,10 @@ MAX_OPEN_FOR_A_CLIENT = 1000
 _SUBSCRIBE, _UNSUBSCRIBE = "resources/subscribe", "resources/unsubscribe"
 _LEGACY_ONLY = ("ping", "logging/setLevel", _SUBSCRIBE, _UNSUBSCRIBE)
 _MODERN_ONLY = ("server/discover", LISTEN)
+_ALL_KNOWN = (
+    *(*_LEGACY_ONLY, *_MODERN_ONLY, "tools/list", "tools/call", "prompts/list", "prompts/get"),
+    *("resources/list", "resources/templates/list", "resources/read", "completion/complete"),
+)
 _NEEDS_INPUT = ProtocolError(
     "The server asked for input, which a client of a shared process can give only in MCP 2026-07-28.",
     'Use such a client, or give the server sharing = "per_client".',
@@ -49,6 +53,8 @@ class Switched:
     to_log: list[str] = field(default_factory=list)
     # The lists that the server says have changed.
     changed: list[str] = field(default_factory=list)
+    # Whether the server has ended a subscription that `renew` would ask for again.
+    is_unwatched: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,7 @@ class Switchboard:
         self.greeting: Greeting | None = None
         # Whether the process has been asked for anything but its lists.
         self.is_touched = False
+        self._is_fragile = False
         self.numbers = itertools.count(1)
         self._forwarded: dict[int, _Forwarded] = {}
         self._numbers_of: dict[int, dict[RequestId, int]] = {}
@@ -82,10 +89,16 @@ class Switchboard:
     def owes_replies(self, client: int) -> bool:
         return any(self._forwarded[number].method != LISTEN for number in self._numbers_of.get(client, {}).values())
 
-    def connected(self, greeting: Greeting) -> Switched:
-        out, self.greeting, self.is_touched = Switched(), greeting, False
-        lists = {f"{kind}ListChanged": True for kind in eras.LISTS if greeting.has(kind, "listChanged")}
-        if greeting.is_modern and lists:
+    def connected(self, greeting: Greeting, *, fragile: bool = False) -> Switched:
+        """A `fragile` server dies of a method that it does not know, and its kind of a cancellation too."""
+        self.greeting, self.is_touched, self._is_fragile = greeting, False, fragile
+        return self.renew()
+
+    def renew(self) -> Switched:
+        """Subscribe to all that is wanted, and that the process is not subscribed to."""
+        out, greeting = Switched(), self.greeting
+        lists = {f"{kind}ListChanged": True for kind in eras.LISTS if greeting and greeting.has(kind, "listChanged")}
+        if greeting and greeting.is_modern and lists and None not in self._watched:
             self._watch(None, LISTEN, {"notifications": lists}, out)
         self._follow_interests(out)
         return out
@@ -155,7 +168,8 @@ class Switchboard:
             return refusal(number, eras.UNSUPPORTED_VERSION, "Unsupported protocol version", supported)
         # A legacy process has one list of tasks for all.
         is_native = is_modern and self.greeting.is_modern
-        if method in (_LEGACY_ONLY if is_modern else _MODERN_ONLY) or (method.startswith("tasks/") and not is_native):
+        is_unsafe = (method.startswith("tasks/") and not is_native) or (self._is_fragile and method not in _ALL_KNOWN)
+        if method in (_LEGACY_ONLY if is_modern else _MODERN_ONLY) or is_unsafe:
             return refusal(number, METHOD_NOT_FOUND, "Method not found", method)
         if method == "logging/setLevel":
             return success(number, {})
@@ -218,7 +232,7 @@ class Switchboard:
         if (number := self._numbers_of.get(client, {}).pop(own_id, None)) is not None:
             del self._forwarded[number]
             why = {"reason": reason} if isinstance(reason, str) else {}
-            out.to_server.append(notification(CANCELLED, {"requestId": number, **why}))
+            out.to_server += [] if self._is_fragile else [notification(CANCELLED, {"requestId": number, **why})]
         elif (client, own_id) in self._subscriptions:
             self._subscriptions.end((client, own_id))
             self._follow_interests(out)
@@ -242,6 +256,13 @@ class Switchboard:
             request(self._watched[uri], method, params | ({"_meta": eras.ENVELOPE} if method == LISTEN else {}))
         )
 
+    def _unwatch(self, number: object, out: Switched) -> None:
+        for uri in [uri for uri, each in self._watched.items() if each == number]:
+            if self.greeting and self.greeting.is_modern:
+                del self._watched[uri]
+                out.is_unwatched = True
+                out.changed += eras.LISTS if uri is None else ()
+
     def _forget_interest(self, forwarded: _Forwarded) -> None:
         if forwarded.uri is not None:
             self._subscriptions.of((forwarded.client, None)).uris.discard(forwarded.uri)
@@ -256,6 +277,8 @@ class Switchboard:
         if not (forwarded := self._find(message.get("id"))) or not self.greeting:
             if message.get("id") is None:
                 out.to_log.append(dump(message))
+            elif table(message, "error").get("code") != METHOD_NOT_FOUND:
+                self._unwatch(message["id"], out)
             return
         self._close(forwarded)
         result = message.get("result")
@@ -287,6 +310,8 @@ class Switchboard:
                 self._close(listen)
                 own = _restamped(params, listen.id) | {"requestId": listen.id}
                 out.to_clients.append((listen.client, notification(method, own)))
+            else:
+                self._unwatch(params.get("requestId"), out)
         elif (listen := self._find(stamp)) and listen.method == LISTEN:
             out.to_clients.append((listen.client, notification(method, _restamped(params, listen.id))))
         elif kind or method == UPDATED:

@@ -15,6 +15,7 @@ import httpx2
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared import inbound
+from mcp.shared._per_request_error import PerRequestError
 from mcp.shared.message import ClientMessageMetadata, SessionMessage
 from mcp.types import (
     INVALID_REQUEST,
@@ -28,11 +29,14 @@ from mcp.types import (
 )
 
 from boxd import sandbox
-from boxd.errors import BoxdError, Phase, RemoteFailedError
+from boxd.errors import BOXD_ERROR, BoxdError, Phase, RemoteFailedError
 from boxd.policy.plan import RemotePlan
 
-_CONNECT_TIMEOUT_SEC = 30
-_CHECK = "Check its url, and that it is up. The next use connects again."
+# For a URL and a tool, the arguments that it wants in headers too.
+Mirrored = dict[tuple[str, str], dict[tuple[str, ...], str]]
+
+_CONNECT_TIMEOUT_SEC = 15
+_CHECK = "Check its url, and that it is up. Then try again."
 
 
 class _NoStreamableHttpError(Exception):
@@ -43,7 +47,8 @@ class Remote:
     stdin: asyncio.StreamWriter
     stdout: asyncio.StreamReader
 
-    def __init__(self, plan: RemotePlan, max_message_bytes: int) -> None:
+    def __init__(self, plan: RemotePlan, max_message_bytes: int, mirrored: Mirrored) -> None:
+        """`mirrored` outlasts this, since a client that has listed the tools need not do so for each connection."""
         self.stderr = asyncio.StreamReader()
         self._failure: BoxdError | None = None
         self._plan = plan
@@ -55,8 +60,7 @@ class Remote:
         self._handshake: JSONRPCRequest | None = None
         self._answered = asyncio.Event()
         self._version: str | None = None
-        # For each tool, the arguments that it wants in headers too.
-        self._mirrored: dict[str, dict[tuple[str, ...], str]] = {}
+        self._mirrored = mirrored
 
     @contextlib.asynccontextmanager
     async def opened(self) -> AsyncIterator[Self]:
@@ -116,7 +120,11 @@ class Remote:
         try:
             try:
                 async with self._client() as http:
-                    await self._carry(streamable_http_client(url, http_client=http, max_sse_event_size=size))
+                    await self._carry(
+                        streamable_http_client(
+                            url, http_client=http, max_sse_event_size=size, keep_open_on_network_error=True
+                        )
+                    )
             except* _NoStreamableHttpError:
                 pass
             if self._uses_sse:
@@ -126,8 +134,14 @@ class Remote:
             while isinstance(error, BaseExceptionGroup):
                 error = error.exceptions[0]
             if not isinstance(error, BoxdError):
-                why = str(error).removesuffix(".") or type(error).__name__
-                self._fail(f"The connection to {self._plan.host} failed: {why}.")
+                self._fail(self._explained(error))
+
+    def _explained(self, error: BaseException) -> str:
+        if isinstance(error, PerRequestError):
+            return str(error)
+        if isinstance(error, TimeoutError):
+            return f"{self._plan.host} opened an SSE stream, and named no endpoint at its own address."
+        return f"The connection to {self._plan.host} failed: {str(error).removesuffix('.') or type(error).__name__}."
 
     def _client(self, *_: object, **__: object) -> httpx2.AsyncClient:
         return httpx2.AsyncClient(
@@ -141,7 +155,12 @@ class Remote:
 
     async def _carry(self, transport: AbstractAsyncContextManager[Any]) -> None:
         is_sse = self._uses_sse
-        async with transport as (read, write), asyncio.TaskGroup() as pumps:
+        async with (
+            asyncio.timeout(_CONNECT_TIMEOUT_SEC) as opening,
+            transport as (read, write),
+            asyncio.TaskGroup() as pumps,
+        ):
+            opening.reschedule(None)
             sides = [pumps.create_task(each) for each in (self._send(write), self._receive(read), self.wait())]
             await asyncio.wait(sides, return_when=asyncio.FIRST_COMPLETED)
             for side in sides:
@@ -173,6 +192,13 @@ class Remote:
             if isinstance(item, Exception):
                 continue
             message = item.message
+            if cause := getattr(item.metadata, "cause", None):  # One request's failure must not be the others'.
+                if self._handshake and message.id == self._handshake.id:
+                    raise self._fail(self._explained(cause))
+                error = RemoteFailedError(self._explained(cause), _CHECK)
+                reply = {"code": BOXD_ERROR, "message": error.message, "data": error.as_json()}
+                await self._write(json.dumps({"jsonrpc": "2.0", "id": message.id, "error": reply}))
+                continue
             result = message.result if isinstance(message, JSONRPCResponse) else {}
             if self._handshake and isinstance(message, JSONRPCResponse | JSONRPCError):
                 if message.id == self._handshake.id:
@@ -189,8 +215,10 @@ class Remote:
     def _note_mirrored(self, tools: list[Any]) -> None:
         for tool in tools:
             schema = tool.get("inputSchema") if isinstance(tool, dict) else None
-            if not inbound.find_invalid_x_mcp_header(schema) and (found := inbound.x_mcp_header_map(schema)):
-                self._mirrored[str(tool.get("name"))] = found
+            if schema:
+                self._mirrored.pop(key := (self._plan.url, str(tool.get("name"))), None)
+                if not inbound.find_invalid_x_mcp_header(schema) and (found := inbound.x_mcp_header_map(schema)):
+                    self._mirrored[key] = found
 
     def _headers(self, message: JSONRPCMessage) -> dict[str, str]:
         """What a message says of itself, which HTTP wants beside it too."""
@@ -207,7 +235,7 @@ class Remote:
             }
         headers = {key: inbound.encode_header_value(value) for key, value in found.items() if isinstance(value, str)}
         if version and getattr(message, "method", None) == "tools/call":
-            mirrored = self._mirrored.get(str(params.get("name")), {})
+            mirrored = self._mirrored.get((self._plan.url, str(params.get("name"))), {})
             headers |= inbound.mcp_param_headers(mirrored, params.get("arguments") or {})
         return headers
 
@@ -225,8 +253,9 @@ class Remote:
             target = request.url.join(response.headers["location"])
             if status in (307, 308) and target.host == request.url.host:
                 return  # The SDK follows it if it stays within the origin.
-            hint = "Its headers go to no other address. If you trust that one, make it the url."
-            raise self._fail(f"{host} redirects to {target.copy_with(userinfo=b'', query=None, fragment=None)}.", hint)
+            hint = "Headers follow no such redirect. Correct the url's scheme, host or last slash, if you trust that."
+            # A path may hold a key.
+            raise self._fail(f"{host} redirects to an address at {target.scheme}://{target.netloc.decode()}.", hint)
         body = await response.aread()
         is_handshake = request.method == "POST" and json.loads(request.content).get("method") == "initialize"
         if is_handshake and not self._uses_sse and status in (400, 404, 405, 406, 415):
@@ -238,8 +267,10 @@ class Remote:
             raise self._fail(f"{host} refused the credentials (HTTP {status}).", hint)
         elif "mcp-session-id" in request.headers and (status == 404 or (status == 400 and b"session" in body.lower())):
             raise self._fail(f"{host} has ended the session.", "The next use opens another.")
-        elif self._uses_sse or is_handshake:
+        elif is_handshake or request.method == "GET":
             raise self._fail(f"{host} answered HTTP {status}{', to Streamable HTTP and SSE alike' * self._uses_sse}.")
+        elif self._uses_sse or b'"jsonrpc"' not in body:
+            raise PerRequestError(f"{host} answered HTTP {status}.")
 
     def _fail(self, message: str, hint: str = _CHECK) -> BoxdError:
         self._failure = self._failure or RemoteFailedError(message, hint)

@@ -42,6 +42,7 @@ class Starts:
         self._preparer = preparer
         self._refusals = refusals
         self._processes = processes
+        self._mirrored: dict[tuple[str, str], dict[tuple[str, ...], str]] = {}
 
     async def run(self, process: Process, *, after: Process | None, trial: bool) -> BoxdError:
         """Tells why it ended. `after` is the process whose place it takes."""
@@ -83,7 +84,7 @@ class Starts:
         await in_thread(importlib.import_module, "boxd.runtime.remote")  # The SDK takes a second to load.
         from boxd.runtime.remote import Remote
 
-        async with Remote(plan, self._config().limits.max_message_mb * MEGABYTE).opened() as remote:
+        async with Remote(plan, self._config().limits.max_message_mb * MEGABYTE, self._mirrored).opened() as remote:
             await process.supervise(remote, None)
         return process.reason or remote.ending(journal.phase)
 

@@ -36,10 +36,15 @@ class CatalogTables:
         with self._transaction():
             self._db.execute("DELETE FROM listings WHERE server = ? AND agent = coalesce(?, agent)", (server, agent))
 
-    def pins(self, server: str) -> Items | None:
-        """None until the server's tools have been seen."""
+    def drop_listing(self, server: str, agent: str | None, kind: str) -> None:
+        with self._transaction():
+            query = "DELETE FROM listings WHERE server = ? AND agent = ? AND kind = ?"
+            self._db.execute(query, (server, agent or "", kind))
+
+    def pins(self, server: str) -> Items:
+        """Each has a `tool`, and the `agent` for whose own keys it was accepted."""
         row = self._db.execute("SELECT tools FROM pins WHERE server = ?", (server,)).fetchone()
-        return json.loads(row[0]) if row else None
+        return list(json.loads(row[0])) if row else []
 
     def pin(self, server: str, tools: Items) -> None:
         with self._transaction():

@@ -30,8 +30,8 @@ def boxd(path: str, body: Json | None = None) -> Json:
 
 
 def tools(provider: str) -> list[Json]:
-    """For the `tools` of a request to the model. The first time, this waits for the servers to be installed."""
-    found = boxd(f"/v1/tools?format={provider}&wait=300")
+    """For the `tools` of a request to the model. A server that is slow or broken is left out, with a warning."""
+    found = boxd(f"/v1/tools?format={provider}")
     for warning in found["warnings"]:
         print(f"warning: {warning!a}", file=sys.stderr)
     return found["tools"]
@@ -53,6 +53,7 @@ def answer(provider: str, reply: Json) -> list[Json]:
 
 
 if __name__ == "__main__":
+    boxd("/v1/tools?wait=300")  # Once, so that the first conversation finds the servers installed.
     replies = json.loads(Path(__file__).with_name("replies.json").read_bytes())
     for name in sys.argv[1:] or replies:
         print(json.dumps({"provider": name, "tools": tools(name), "messages": answer(name, replies[name])}))

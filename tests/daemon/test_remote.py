@@ -2,6 +2,7 @@
 
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx2
@@ -12,7 +13,7 @@ from mcp.client.streamable_http import streamable_http_client
 from boxd.client import box_client
 from tests.support import mocks
 from tests.support.harness import PROBE, RefusedError, eventually, write
-from tests.support.stage import catalog, free_port, over_tcp, run, said, serving
+from tests.support.stage import Talker, catalog, free_port, over_tcp, run, said, serving
 
 FAR = PROBE.with_name("far.py")
 KEY = {"Authorization": "Bearer good-key"}
@@ -125,7 +126,7 @@ def test_headers_follow_a_redirect_within_the_origin_and_to_no_other(daemon, sta
         threading.Thread(target=server.serve_forever, daemon=True).start()
         error = error_of(daemon, {"url": f"http://127.0.0.1:{server.server_port}/first", "headers": {"X-Key": "k"}})
         server.shutdown()
-    assert (error["code"], "redirects to http://localhost" in error["message"]) == ("remote_failed", True)
+    assert (error["code"], "an address at http://localhost" in error["message"]) == ("remote_failed", True)
     assert (seen, elsewhere.seen) == ([("/first", "k"), ("/second", "k")], [])
 
 
@@ -152,6 +153,26 @@ def test_after_the_remote_server_restarts_a_new_session_is_opened(daemon, kind):
     for _ in range(2):
         with serving(FAR, kind, port=port):
             eventually(lambda: daemon.http.post("/v1/tools/call", json=body).status_code == 200)
+
+
+@pytest.mark.parametrize("kind", ["streamable", "sse"])
+def test_one_clients_refused_request_fails_no_other_call(daemon, kind):
+    with serving(FAR, kind) as address, ThreadPoolExecutor() as pool:
+        name = daemon.add({"url": address, "headers": KEY, "sharing": "shared"})
+        run(daemon, f"mcp__{name}__large", {"size": 1})
+        slow = pool.submit(run, daemon, f"mcp__{name}__large", {"size": 1, "seconds": 3})
+        refused = daemon.http.post(
+            "/v1/tools/call", json={"name": f"mcp__{name}__large", "arguments": {"x": "x" * (5 << 20)}}
+        )
+        assert refused.json()["error"]["code"] == "remote_failed"
+        assert (said_text(slow.result()), daemon.log(name).count("started")) == ("x", 1)
+
+
+def test_an_argument_is_still_mirrored_in_a_header_after_an_idle_stop(daemon, url):
+    name = daemon.add({"url": url, "headers": KEY, "sharing": "shared", "idle_timeout_sec": 0.2})
+    (talker := Talker(daemon.connect(name), "modern")).ask("tools/list", {})
+    eventually(lambda: daemon.processes(name) == 0)
+    assert talker.call("sent", region="eu")["mcp-param-region"] == "eu"
 
 
 def test_import_saves_a_remote_entry_and_asks_before_it_sends_a_variable(daemon, url, tmp_path):

@@ -4,6 +4,7 @@ import json
 import re
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -160,6 +161,29 @@ def test_a_changed_or_new_tool_is_held_back_until_it_is_trusted(daemon):
     assert catalog(daemon, servers=name)["tools"][0]["_meta"]["boxd/trusted"] is True
 
 
+def test_trusting_one_agents_definition_leaves_the_others_theirs(daemon):
+    name = add_stage(daemon)
+
+    def listed(agent, *tools):
+        daemon.request("PUT", f"/v1/agents/{agent}", {"servers": {name: {"env": lists(tools=tools)}}})
+        return len(names(daemon, agent=agent))
+
+    assert (listed("none"), listed("a", tool("q", description="for a"))) == (0, 1)
+    for agent in "bc":
+        daemon.cli("restart", name)
+        assert listed(agent, tool("q", description=f"for {agent}")) == 0
+        assert f"now, for {agent}" in daemon.cli("trust", name, "--yes").stdout
+    assert [listed(agent, tool("q", description=f"for {agent}")) for agent in "abc"] == [1, 1, 1]
+
+
+def test_discovers_and_listings_at_once_all_succeed(daemon):
+    name = add_stage(daemon)
+    with ThreadPoolExecutor(8) as pool:
+        listings = [pool.submit(names, daemon, servers=name) for _ in range(4)]
+        found = list(pool.map(lambda _: daemon.request("POST", f"/v1/servers/{name}/discover")["tools"], range(8)))
+    assert {*map(len, found), *(len(each.result()) for each in listings)} == {8}
+
+
 def test_a_tool_that_changed_while_its_server_was_stopped_is_not_run(daemon):
     project = daemon.project({"lists.json": json.dumps({"tools": [tool("add")]})})
     name = add_stage(daemon, project=project)
@@ -176,7 +200,7 @@ def test_what_is_disabled_is_hidden_and_refused_and_comes_back_without_approval(
     daemon.cli("enable", name, "who")
     assert (who in names(daemon, servers=name), bool(run(daemon, who))) == (True, True)
     assert refusal(run, daemon, who, servers="") == "not_found"
-    daemon.cli("disable", name, "who")
+    assert "matches nothing" in daemon.cli("disable", name, "who", who).stderr
     assert (who in names(daemon, servers=name), refusal(run, daemon, who)) == (False, "not_found")
     daemon.cli("disable", name)
     assert (names(daemon, servers=name), refusal(run, daemon, f"mcp__{name}__seen")) == ([], "not_found")
@@ -216,7 +240,7 @@ def test_in_a_providers_format_a_failed_call_is_a_result_and_a_malformed_one_is_
 
     assert post(f"mcp__{name}__who", "") == (None, False)
     assert post(f"mcp__{name}__who", '{"a": ') == ("invalid_arguments", True)
-    assert post(f"mcp__{name}__who", '{"a": NaN}') == (None, True)
+    assert post(f"mcp__{name}__who", '{"a": NaN}') == ("invalid_arguments", True)
     assert post("made_up", "{}") == ("not_found", True)
     assert post(f"mcp__{name}__exit", "{}") == ("process_exited", True)
     anthropic = {"type": "tool_use", "id": "1", "name": f"mcp__{name}__who", "input": {}}

@@ -141,6 +141,17 @@ def test_http_sessions_and_bodies_have_limits(start_daemon):
     eventually(lambda: daemon.http.post("/v1/mcp", json=OPENING).status_code == 200)
 
 
+def test_neither_failed_handshakes_nor_one_caller_can_use_up_the_http_sessions(start_daemon):
+    daemon = start_daemon({"limits": {"max_http_sessions": 2}})
+    broken = daemon.add({"command": "false", "sharing": "shared"})
+    for _ in range(3):
+        eventually(lambda: "process_exited" in daemon.http.post(f"/v1/servers/{broken}/mcp", json=OPENING).text)
+    for _ in range(2):
+        eventually(lambda: daemon.http.post("/v1/mcp", json=OPENING).status_code == 200)
+    daemon.cli("agent", "set", "late")
+    assert [daemon.http.post("/v1/agents/late/mcp", json=OPENING).status_code for _ in range(2)] == [200, 503]
+
+
 @pytest.mark.parametrize("mode", MODES)
 async def test_an_agents_servers_are_one_server_with_tools_resources_and_prompts(daemon, connect, mode):
     def add(era, own):

@@ -111,11 +111,49 @@ def test_an_idle_process_stops_and_one_with_an_open_call_does_not(daemon):
     ("mode", "era", "first_starts"), [("dies", "legacy", 2), ("ignores", "legacy", 1), ("dual", "modern", 1)]
 )
 def test_a_server_is_listed_and_callable_however_it_takes_the_probe(daemon, mode, era, first_starts):
-    name, before = add_stage(daemon, mode), starts(daemon)
+    name, before = add_stage(daemon, mode, idle_timeout_sec=0.2), starts(daemon)
     assert f"mcp__{name}__who" in names(daemon, servers=name)
     assert starts(daemon) == before + first_starts
-    assert said(run(daemon, f"mcp__{name}__who"))["era"] == era
-    assert starts(daemon) == before + first_starts + 1
+    for expected in (first_starts, 1):  # Twice is no chance.
+        eventually(lambda: daemon.processes(name) == 0)
+        before = starts(daemon)
+        assert (said(run(daemon, f"mcp__{name}__who"))["era"], starts(daemon)) == (era, before + expected)
+
+
+@bubblewrap_only
+def test_a_server_that_died_of_the_probe_is_spared_what_else_would_kill_it(daemon):
+    _, ada = talkers(daemon, "dies", "legacy")
+    ada.send(1, "tools/call", {"name": "hold", "arguments": {}})
+    ada.heard()
+    ada.tell("notifications/cancelled", {"requestId": 1})
+    with pytest.raises(RefusedError, match="Method not found"):
+        ada.ask("made/up", {})
+    assert {each["method"] for each in ada.call("seen")[2:]} == {"tools/call"}
+
+
+@bubblewrap_only
+def test_a_call_that_is_cancelled_while_the_server_starts_is_never_sent(daemon):
+    _, ada = talkers(daemon, "modern", "modern")
+    ada.send(1, "tools/call", {"name": "hold", "arguments": {}})
+    ada.tell("notifications/cancelled", {"requestId": 1})
+    assert "hold" not in json.dumps(ada.call("seen"))
+
+
+@bubblewrap_only
+def test_a_subscriber_gets_a_new_process_even_after_a_start_has_failed(daemon):
+    name, ada = talkers(daemon, "legacy", "legacy", project=(project := daemon.project()))
+    ada.ask("resources/subscribe", {"uri": "x://a"})
+    (project / "lists.json").write_text("not JSON")
+    with pytest.raises(RefusedError):
+        ada.call("exit")
+    eventually(lambda: "JSONDecodeError" in daemon.log(name))
+    (project / "lists.json").unlink()
+
+    def states():
+        sessions = daemon.request("GET", "/v1/sessions")["sessions"]
+        return [each["state"] for session in sessions for each in session["processes"] if each["server"] == name]
+
+    eventually(lambda: states() == ["running"], 120)
 
 
 @bubblewrap_only
@@ -152,11 +190,9 @@ def test_a_client_that_reads_nothing_is_let_go_and_holds_up_no_other(start_daemo
     daemon = start_daemon({"limits": {"max_message_mb": 1}})
     name, ada = talkers(daemon, "legacy", "legacy")
     deaf = Talker(daemon.connect(name, max_queue=1))
-    deaf.send("held", "tools/call", {"name": "hold", "arguments": {}})
     deaf.ask("resources/subscribe", {"uri": "x://a"})
     for _ in range(40):
         ada.call("emit", method=UPDATED, params={"uri": "x://a", "filler": "x" * 500_000})
-    assert [each["method"] for each in ada.call("seen")].count("notifications/cancelled") == 1
     with pytest.raises(ConnectionClosed, match="behind a shared process"):
         list(iter(deaf.peer.receive, None))
 

@@ -89,6 +89,11 @@ def test_geminis_older_form_says_in_words_what_it_cannot_express(given_schema, m
 def test_references_that_multiply_give_a_schema_of_bounded_size():
     levels = {str(at): {"properties": {key: {"$ref": f"#/$defs/{at + 1}"} for key in "abcdef"}} for at in range(40)}
     assert len(json.dumps(schema_for("gemini-parameters", {"$ref": "#/$defs/0", "$defs": levels}))) < 200_000
+    wide = {
+        "properties": {f"a{at}": {"$ref": "#/$defs/a"} for at in range(900)},
+        "$defs": {"a": TEXT | {"description": "x" * 50_000}},
+    }
+    assert len(json.dumps(schema_for("gemini-parameters", wide))) < 20 * len(json.dumps(wide))
 
 
 KEYS = st.sampled_from(["a", "a b", "a_b", "a-b", "検索", "天気", "", "1", "x" * 70, "$ref", "type"])
@@ -119,6 +124,8 @@ SCHEMAS = st.recursive(
 
 @given(SCHEMAS)
 def test_whatever_a_server_gives_as_a_schema_every_provider_takes_the_list(schema):
+    elsewhere = entry({"properties": {"a": {"$ref": "#/components/a"}}, "components": {"a": schema}})
+    assert check_tools("gemini-parameters", listed("gemini-parameters", elsewhere)["tools"])
     for provider in PROVIDERS:
         assert check_tools(
             provider, listed(provider, entry({"properties": {"a": schema}}), entry(schema, "b"))["tools"]
@@ -181,7 +188,7 @@ def test_an_error_is_marked_in_each_providers_own_way():
         (['{\n  "a": 1\n}'], {"a": 1}, '{\n  "a": 1\n}'),
         (["x", "y"], {"result": ["x", "y"]}, "x\ny"),
         (["Found 1."], {"a": 1}, 'Found 1.\n{"a": 1}'),
-        (["Found it."], {"result": [7]}, 'Found it.\n{"result": [7]}'),
+        (["2 rows in 135 ms"], {"result": [13, 5]}, '2 rows in 135 ms\n{"result": [13, 5]}'),
     ],
 )
 def test_structured_content_is_given_once(texts, structured, said):

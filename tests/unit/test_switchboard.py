@@ -199,3 +199,23 @@ def test_a_subscription_that_the_server_ends_is_ended_under_the_clients_own_id()
     assert by_result == [(1, success("a", {"_meta": {SUBSCRIPTION: "a"}}))]
     by_cancelling = board.from_server(notification(CANCELLED, {"requestId": second})).to_clients
     assert (by_cancelling, board.in_use) == ([(1, notification(CANCELLED, {"requestId": "b"}))], False)
+
+
+@pytest.mark.parametrize(
+    "ending", [success(1, {}), refusal(1, -32000, "lost"), notification(CANCELLED, {"requestId": 1})], ids=str
+)
+def test_a_subscription_of_the_hubs_own_that_the_server_ends_is_asked_for_again(ending):
+    board = connected(MODERN)
+    (first,) = board.from_client(0, request("s", "resources/subscribe", {"uri": "x://a"})).to_server
+    assert (first["id"], board.renew().to_server, board.from_server(ending).is_unwatched) == (1, [], True)
+    assert [each["params"] for each in board.renew().to_server] == [first["params"]]
+
+
+def test_a_wide_subscription_hears_what_lies_below_it_but_not_what_another_client_subscribed_to():
+    board = connected("2025-11-25")
+    for client, uri in (0, "x://ada/private"), (2, "x:"):
+        board.from_client(client, request(1, "resources/subscribe", {"uri": uri}))
+    heard = (
+        board.from_server(notification(UPDATED, {"uri": uri})).to_clients for uri in ("x://ada/private", "x://open")
+    )
+    assert [[client for client, _ in each] for each in heard] == [[0], [2]]

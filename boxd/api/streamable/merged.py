@@ -26,6 +26,8 @@ from boxd.relay import eras
 from boxd.relay.messages import METHOD_NOT_FOUND, Message, table
 
 _EVENTS = {"tools": ToolsListChanged, "prompts": PromptsListChanged, "resources": ResourcesListChanged}
+# A server could take another key, such as "Name", for the one that was checked.
+_PASSED_ON = ("name", "uri", "ref", "argument", "arguments", "context", "inputResponses", "requestState", "_meta")
 _UNCACHED = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
 
 
@@ -35,7 +37,7 @@ class _Request:
         self._catalog = catalog
         self._context = context
         self._scope: Scope = context.request.state.target
-        self._params = {key: value for key, value in (context.params or {}).items() if key != "task"}
+        self._params = {key: value for key, value in (context.params or {}).items() if key in _PASSED_ON}
 
     async def list(self, kind: Kind) -> Message:
         offers = await self._catalog.offers(self._scope, kind)
@@ -59,10 +61,12 @@ class _Request:
         result = result_of(reply)
         if self._context.protocol_version != eras.MODERN:
             result = calling.as_tool_result(reply)
+        addresses = None
         for block in result["content"] if isinstance(result.get("content"), list) else ():
             if isinstance(block, dict) and block.get("type") == "resource_link":
-                # At no wait, since it only decides how the link is written.
-                block["uri"] = (await self._addresses(0)).address(server, str(block.get("uri")))
+                known = (self._catalog.offers_at_hand(self._scope, kind) for kind in (RESOURCES, TEMPLATES))
+                addresses = addresses or Addresses(*known)
+                block["uri"] = addresses.address(server, str(block.get("uri")))
         return result
 
     async def get_prompt(self) -> Message:
@@ -94,8 +98,8 @@ class _Request:
         method, on_event = self._context.method, passing_on(self._context)
         return await calling.ask(self._catalog, self._scope, server, method, self._params | changes, on_event)
 
-    async def _addresses(self, wait: float | None = None) -> Addresses:
-        asked = (self._catalog.offers(self._scope, kind, wait) for kind in (RESOURCES, TEMPLATES))
+    async def _addresses(self) -> Addresses:
+        asked = (self._catalog.offers(self._scope, kind) for kind in (RESOURCES, TEMPLATES))
         return Addresses(*await asyncio.gather(*asked))
 
     def _served(self, offer: Offer, kind: Kind) -> Iterator[Message]:
@@ -113,7 +117,7 @@ class _Request:
 
 def _definition(entry: Entry, kind: Kind) -> Message:
     if kind is TOOLS:
-        return {key: value for key, value in FORMATS["mcp"].tool(entry).items() if key != "execution"}
+        return FORMATS["mcp"].tool(entry)
     meta = table(entry.definition, "_meta") | {"boxd/server": entry.server}
     return entry.definition | {kind.identity: entry.name, "_meta": meta}
 

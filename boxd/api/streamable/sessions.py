@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import secrets
+from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Any
 
@@ -72,15 +73,24 @@ class HttpSessions:
         if [message.get("method") for message in parse(body.decode(errors="replace")) or ()] != ["initialize"]:
             return _refusal(400, "Without an Mcp-Session-Id, send `initialize`, or name a version that needs none.")
         limits = self._config().limits
-        if len(self._sessions) >= limits.max_http_sessions:
+        if len(self._sessions) >= limits.max_http_sessions and not self._take_from_the_largest(caller):
             raise CapacityError(
                 f"All {limits.max_http_sessions} HTTP sessions are in use.",
                 "Have clients end theirs, or raise limits.max_http_sessions in boxd.toml.",
             )
         session = _Session((caller, target), serve, idle_sec or limits.http_session_idle_sec, self._tasks)
         self._sessions[session.id] = session
-        session.task.add_done_callback(lambda _: self._sessions.pop(session.id))
+        session.task.add_done_callback(lambda _: self._sessions.pop(session.id, None))
         return session
+
+    def _take_from_the_largest(self, caller: Caller) -> bool:
+        """End the oldest session of whoever has far more than this caller, so that none can shut out the rest."""
+        counts = Counter(session.owner[0] for session in self._sessions.values())
+        ((largest, most),) = counts.most_common(1)
+        if most <= counts[caller] + 1:
+            return False
+        self._sessions.pop(next(key for key, each in self._sessions.items() if each.owner[0] == largest)).task.cancel()
+        return True
 
     def find(self, session_id: str, caller: Caller, target: Hashable) -> ASGIApp:
         if (session := self._sessions.get(session_id)) and session.owner == (caller, target):

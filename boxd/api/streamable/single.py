@@ -1,6 +1,8 @@
 """One server over Streamable HTTP. A legacy session is a client of the relay, and a modern request a seat at a hub."""
 
+import asyncio
 import contextlib
+import json
 from typing import Any
 
 import anyio
@@ -56,6 +58,20 @@ async def serve_session(hubs: Hubs, name: str, caller: Caller, read: Any, write:
     client = _Client(read, write)
     if (opening := await client.peek()) is None:
         return
+    relaying = asyncio.create_task(_relay(hubs, name, caller, client, opening))
+    refused = asyncio.create_task(client.refused.wait())
+    try:
+        await asyncio.wait([relaying, refused], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        relaying.cancel()
+        refused.cancel()
+        with anyio.CancelScope(shield=True):
+            await asyncio.wait([relaying, refused])
+    if not relaying.cancelled():
+        relaying.result()
+
+
+async def _relay(hubs: Hubs, name: str, caller: Caller, client: "_Client", opening: Message) -> None:
     try:
         if hubs.runtime.usable(name, caller.agent).sharing == "shared":
             with hubs.runtime.using(name), hubs.seat(name, caller, holds=False) as seat:
@@ -74,6 +90,8 @@ class _Client:
         self._read = read
         self._write = write
         self._peeked: str | None = None
+        # Set once the handshake has failed, after which no client comes back to the session.
+        self.refused = asyncio.Event()
         self._open: dict[Any, SessionMessage] = {}
 
     async def peek(self) -> Message | None:
@@ -100,15 +118,18 @@ class _Client:
             is_reply = "method" not in message and has_id(message)
             metadata = ServerMessageMetadata(related_request_id=None if is_reply else self._related(message))
             try:
-                typed = jsonrpc_message_adapter.validate_json(dump(message))
+                typed = jsonrpc_message_adapter.validate_json(
+                    json.dumps(message, ensure_ascii=False).encode(errors="replace")
+                )
             except ValueError:
                 if not is_reply or type(message["id"]) is float:
                     continue
                 typed = jsonrpc_message_adapter.validate_python(failure(message["id"], _MALFORMED))
-            if is_reply:
-                self._open.pop(message["id"], None)
+            asked = self._open.pop(message["id"], None) if is_reply else None
             with contextlib.suppress(*_GONE):
                 await self._write.send(SessionMessage(typed, metadata))
+            if asked and getattr(asked.message, "method", None) == "initialize" and "error" in message:
+                self.refused.set()
 
     def _related(self, message: Message) -> Any:
         method, token = str(message.get("method")), table(message, "params").get("progressToken")

@@ -43,6 +43,7 @@ class Format:
         given = {} if call.arguments in (None, "") else call.arguments
         try:
             given = json.loads(given) if isinstance(given, str) else given
+            json.dumps(given, allow_nan=False)
         except (ValueError, RecursionError) as error:
             raise InvalidArgumentsError(f"The arguments are not valid JSON: {error}.") from None
         if not isinstance(given, dict):
@@ -74,7 +75,7 @@ class Mcp(Format):
     def tool(self, entry: Entry) -> Message:
         origin = {"boxd/server": entry.server, "boxd/tool": entry.definition["name"], "boxd/trusted": entry.trusted}
         schema = table(entry.definition, "inputSchema") | {"type": "object"}
-        return entry.definition | {
+        return {key: value for key, value in entry.definition.items() if key != "execution"} | {
             "name": entry.name,
             "inputSchema": schema,
             "_meta": table(entry.definition, "_meta") | origin,

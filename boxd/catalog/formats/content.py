@@ -2,16 +2,14 @@
 
 import base64
 import contextlib
-import itertools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from boxd.relay.messages import Message, table
 
 IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 PDF = "application/pdf"
-_COMPARED_VALUES = 200
 
 
 @dataclass(frozen=True)
@@ -55,23 +53,18 @@ def _part(block: Message, takes: Callable[[str], bool]) -> str | Media:
 
 def _is_told(structured: object, content: list[object]) -> bool:
     """Most servers repeat their structured content as text, and a model should not pay for it twice."""
-    texts = [value for value in _values(content) if isinstance(value, str)]
-    for text in texts:
-        with contextlib.suppress(ValueError, RecursionError):
-            if json.loads(text) == structured:
-                return True
-    # The SDKs wrap any other value in an object with one key.
-    if not (isinstance(structured, dict) and len(structured) == 1 and structured.keys() <= {"result", "content"}):
+    texts = [block["text"] for block in content if isinstance(block, dict) and isinstance(block.get("text"), str)]
+    if any(_says(text, structured) for text in texts):
+        return True
+    # The SDKs wrap any other value in an object with one key, and give each item of a list as a text of its own.
+    if not (isinstance(structured, dict) and list(structured) in (["result"], ["content"])):
         return False
-    said = "\n".join(texts)
-    values = list(itertools.islice(_values(structured), _COMPARED_VALUES))
-    return bool(values) and all(str(value) in said or json.dumps(value) in said for value in values)
+    (inner,) = structured.values()
+    is_each_told = isinstance(inner, list) and 0 < len(inner) == len(texts) and all(map(_says, texts, inner))
+    return is_each_told or any(_says(text, inner) for text in texts) or (bool(content) and inner == content)
 
 
-def _values(root: object) -> Iterator[object]:
-    pending = [root]
-    while pending:
-        if isinstance(node := pending.pop(), dict | list):
-            pending += node.values() if isinstance(node, dict) else node
-        else:
-            yield node
+def _says(text: str, value: object) -> bool:
+    with contextlib.suppress(ValueError, RecursionError):
+        return text == value or json.loads(text) == value
+    return False

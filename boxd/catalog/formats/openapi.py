@@ -2,11 +2,11 @@
 
 import json
 
-from boxd.catalog.formats.schemas import target
+from boxd.catalog.formats.schemas import sound, target
 from boxd.relay.messages import Message, table
 
 # A $ref is written out in place, so one that leads back to itself, or many that multiply, must end somewhere.
-_MAX_DEPTH, _MAX_NODES = 16, 2000
+_MAX_DEPTH, _MAX_GROWTH, _NODE_CHARS = 16, 16, 20
 _KEPT = {
     "string": ("minLength", "maxLength", "pattern"),
     "number": ("minimum", "maximum"),
@@ -26,11 +26,12 @@ def as_openapi(schema: Message) -> Message:
 class _Writer:
     def __init__(self, root: Message) -> None:
         self._root = root
-        self._nodes = 0
+        self._room = _MAX_GROWTH * len(json.dumps(root))
+        self._targets: dict[str, Message] = {}
 
     def convert(self, node: Message, depth: int, within: tuple[str, ...]) -> Message:
-        self._nodes += 1
-        if depth > _MAX_DEPTH or self._nodes > _MAX_NODES:
+        self._room -= _NODE_CHARS
+        if depth > _MAX_DEPTH or self._room < 0:
             return {"type": "OBJECT"}
         node, within = self._flat(node, within)
         branches = node.get("anyOf") or node.get("oneOf")
@@ -50,13 +51,15 @@ class _Writer:
     def _flat(self, node: Message, within: tuple[str, ...]) -> tuple[Message, tuple[str, ...]]:
         """With its $ref and its allOf taken in."""
         while "$ref" in node or "allOf" in node:
-            self._nodes += 1
+            self._room -= _NODE_CHARS
             parts, reference = list(node.get("allOf", ())), node.get("$ref")
             node = {key: value for key, value in node.items() if key not in ("$ref", "allOf")}
-            if self._nodes > _MAX_NODES or reference in within:
+            if self._room < 0 or reference in within:
                 return {"type": "object"} | node, within
             if reference:
-                parts, within = [*parts, target(self._root, reference) or {}], (*within, reference)
+                if reference not in self._targets:  # It may lie where no schema is expected.
+                    self._targets[reference] = sound(target(self._root, reference), self._root)
+                parts, within = [*parts, self._targets[reference]], (*within, reference)
             for part in parts:
                 node = _joined(part, node)
         return node, within
@@ -76,6 +79,9 @@ class _Writer:
                 out["required"] = required
         notes = ", ".join(f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in said.items())
         description = " ".join(filter(None, (node.get("description"), notes and f"({notes})")))
+        self._room -= len(description) + len(
+            json.dumps([out.get("enum"), out.get("pattern"), list(table(node, "properties"))])
+        )
         return out | ({"description": description} if description else {})
 
 

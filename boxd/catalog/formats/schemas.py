@@ -34,8 +34,7 @@ def portable(schema: object) -> Message:
     merged = _merged(root, root, [_MAX_MERGED])
     flat = {key: value for key, value in merged.items() if key not in ("enum", "const", "not")}
     flat |= {"type": "object", "properties": table(merged, "properties")}
-    sound: Message = _sound(flat, flat)
-    return sound
+    return sound(flat, flat)
 
 
 def target(root: Message, reference: object) -> Message | None:
@@ -72,8 +71,7 @@ def renamed(schema: Message, keys: Keys) -> Message:
         properties[names.get(name, name)] = inner | known_as if name in names else inner
     required = {"required": [names.get(name, name) for name in schema["required"]]} if "required" in schema else {}
     flat = schema | {"properties": properties} | required
-    sound: Message = _sound(flat, flat)
-    return sound
+    return sound(flat, flat)
 
 
 def _merged(node: Message, root: Message, budget: list[int]) -> Message:
@@ -104,7 +102,7 @@ def _required(node: Message) -> list[str]:
     return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
 
 
-def _sound(node: object, root: Message) -> Any:
+def sound(node: object, root: Message) -> Message:
     """Older drafts' forms become this one's, and what is not valid in any is left out."""
     if not isinstance(node, dict):
         return {}
@@ -124,11 +122,11 @@ def _sound(node: object, root: Message) -> Any:
     out = {key: value for key, value in out.items() if _is_valid(key, value, root)}
     for key, value in out.items():
         if key in _ONE_SCHEMA and not (isinstance(value, bool) and key != "items"):
-            out[key] = _sound(value, root)
+            out[key] = sound(value, root)
         elif key in _SCHEMAS_BY_NAME:
-            out[key] = {name: _sound(inner, root) for name, inner in value.items()}
+            out[key] = {name: sound(inner, root) for name, inner in value.items()}
         elif key in (*COMBINATORS, "prefixItems"):
-            out[key] = [_sound(inner, root) for inner in value]
+            out[key] = [sound(inner, root) for inner in value]
     return out | ({"required": list(dict.fromkeys(_required(node)))} if _required(node) else {})
 
 

@@ -1,5 +1,6 @@
 """A remote server on the SDK: `python far.py streamable|legacy|sse PORT`. It wants a key."""
 
+import asyncio
 import sys
 from typing import Annotated
 
@@ -21,7 +22,8 @@ async def sent(
 
 
 @server.tool()
-def large(size: int) -> str:
+async def large(size: int, seconds: float = 0) -> str:
+    await asyncio.sleep(seconds)
     return "x" * size
 
 
