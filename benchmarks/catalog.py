@@ -2,7 +2,7 @@
 
     python benchmarks/catalog.py [ROUNDS]
 
-It needs a running daemon. Each time is that of `Box.catalog`: the connection, the request, and parsing the reply.
+It needs a running daemon. Each listing has its own connection, and is timed to its last byte and until it is parsed.
 """
 
 import asyncio
@@ -14,6 +14,7 @@ import time
 
 from boxd.client import Box
 from boxd.client._address import Address
+from boxd.client._http import _exchange
 from boxd.client._transport import open_relay
 
 SERVERS, TOOLS, CONVERSATIONS = 100, 20, 200
@@ -32,12 +33,12 @@ for request in map(json.loads, sys.stdin):
 CALL = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "tool_0"}})
 
 
-async def listing(box: Box, format_name: str) -> float:
-    began = time.perf_counter()
-    found = await box.catalog(format=format_name, agent="benchmark", wait=600)
-    took = time.perf_counter() - began
+async def listing(format_name: str) -> tuple[float, float]:
+    path, began = f"/v1/tools?format={format_name}&agent=benchmark&wait=600", time.perf_counter()
+    reply = b"".join([chunk async for chunk in _exchange(Address.find(None, None), "GET", path, None, {})])
+    received, found, parsed = time.perf_counter(), json.loads(reply), time.perf_counter()
     assert len(found["origins"]) == SERVERS * TOOLS, found["warnings"]
-    return took * 1000
+    return (received - began) * 1000, (parsed - began) * 1000
 
 
 async def processes_for_conversations(box: Box, name: str) -> int:
@@ -55,13 +56,14 @@ async def main(rounds: int) -> None:
         await box.put(name, {"command": "python3", "args": ["-c", SERVER], "sharing": "shared"})
     await box.put_agent("benchmark", {"servers": {name: {} for name in names}})
     try:
-        print(f"First listing, which starts every server: {await listing(box, 'mcp') / 1000:.1f} s")
+        print(f"First listing, which starts every server: {(await listing('mcp'))[1] / 1000:.1f} s")
         while any(server["status"]["processes"] for server in await box.servers() if server["name"] in names):
             await asyncio.sleep(0.1)
-        first, *times = [[await listing(box, each) for each in FORMATS] for _ in range(rounds + 1)]
-        print(f"{'ms':18}{'median':>8}{'worst':>8}{'first':>8}")
+        first, *times = [[await listing(each) for each in FORMATS] for _ in range(rounds + 1)]
+        print(f"{'median ms':18}{'received':>10}{'parsed':>10}{'first use':>10}")
         for name, cold, column in zip(FORMATS, first, zip(*times, strict=True), strict=True):
-            print(f"{name:18}{statistics.median(column):8.1f}{max(column):8.1f}{cold:8.1f}")
+            received, parsed = map(statistics.median, zip(*column, strict=True))
+            print(f"{name:18}{received:10.1f}{parsed:10.1f}{cold[0]:10.1f}")
         print(f"Processes for {CONVERSATIONS} conversations: {await processes_for_conversations(box, names[0])}")
     finally:
         await box.remove_agent("benchmark")
