@@ -23,12 +23,15 @@ def tools(
     format_name: Annotated[
         str | None, Option("--format", metavar="FORMAT", help="Print them for openai, anthropic, gemini and so on.")
     ] = None,
+    wait: Annotated[float | None, Option(metavar="SECONDS", min=0, help="For servers that are slow to start.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """List the catalog's tools, or start one server and list its own."""
     if name and not format_name:
         return list_own_tools(name, agent, as_json)
-    found = asyncio.run(Box().catalog(format=format_name or "mcp", agent=agent, servers=[name] if name else None))
+    found = asyncio.run(
+        Box().catalog(format=format_name or "mcp", agent=agent, servers=[name] if name else None, wait=wait)
+    )
     if as_json or format_name:
         output.as_json(found["tools"])
     else:

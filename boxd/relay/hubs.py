@@ -39,6 +39,8 @@ class Hubs:
             yield seat
         finally:
             seat.leave()
+            if not holds and not seat.hub.has_seats and not self.runtime.servers.is_saved(server):
+                seat.hub.close(StoppedError("Its last client has left.", "Save the server to keep it."))
 
     def dismiss(self, token: str) -> None:
         """A later token of the same name must not find what this one left in a process."""

@@ -127,7 +127,7 @@ def test_a_slow_a_broken_and_a_malformed_server_are_reported_and_spoil_nothing(s
     assert errors == {"broken": "process_exited", "odd": None, "slow": "starting"}
     assert [warning.partition(":")[0] for warning in found["warnings"]] == ["broken", "slow"]
     assert "6 entries are left out" in daemon.log("odd")
-    assert "warning: slow" in daemon.cli("tools").stderr
+    assert "warning: slow" in daemon.cli("tools", "--wait", "0").stderr
 
 
 def test_a_changed_or_new_tool_is_held_back_until_it_is_trusted(daemon):

@@ -233,3 +233,15 @@ def test_sigterm_lets_a_call_on_a_shared_process_finish(start_daemon):
     daemon.process.terminate()
     assert peer.receive()["result"] == {}
     assert (peer.closing()[0], daemon.process.wait(60), daemon.sandboxes()) == (1001, 0, [])
+
+
+@bubblewrap_only
+def test_an_unsaved_shared_server_goes_with_its_last_client(daemon):
+    spec = daemon.request("GET", f"/v1/servers/{add_stage(daemon, sharing='shared')}")
+    name = daemon.request("POST", "/v1/servers", spec)["name"]
+    first, second = (Talker(daemon.connect(name)) for _ in range(2))
+    process = first.call("who")["process"]
+    first.peer.close()
+    assert second.call("who")["process"] == process
+    second.peer.close()
+    eventually(lambda: daemon.http.get(f"/v1/servers/{name}").status_code == 404)
