@@ -81,6 +81,8 @@ class WebServer(uvicorn.Server):
             ws_per_message_deflate=False,
             ws_ping_interval=limits.client_timeout_sec / 3,
             ws_ping_timeout=limits.client_timeout_sec * 2 / 3,
+            # At its default of 5 s it would hang up just as httpx, which keeps a connection as long, uses one again.
+            timeout_keep_alive=_HEADERS_TIMEOUT_SEC,
             lifespan="off",
             proxy_headers=False,
             server_header=False,

@@ -6,6 +6,7 @@ import os
 import socket
 import ssl
 import threading
+import time
 
 import httpx2
 import pytest
@@ -206,3 +207,12 @@ def test_a_reload_without_the_file_keeps_the_policy(start_daemon):
     assert "No such file" in daemon.cli("reload", check=False).stderr
     with pytest.raises(RefusedError, match="locks it"):
         daemon.add({"command": "server", "box": {"network": "on"}})
+
+
+def test_an_idle_connection_is_kept_for_longer_than_http_clients_keep_theirs(daemon):
+    began = time.monotonic()
+    with socket.socket(socket.AF_UNIX) as link, link.makefile("rb") as replies:
+        link.connect(str(daemon.socket))
+        link.sendall(b"GET /healthz HTTP/1.1\r\nHost: a\r\n\r\n")
+        assert replies.read().startswith(b"HTTP/1.1 200")
+    assert time.monotonic() - began > 9
