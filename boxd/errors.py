@@ -3,7 +3,7 @@
 import errno
 import shlex
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal, Self, get_args
 
 Phase = Literal["policy", "image", "session", "stage", "install", "start", "run"]
 # The JSON-RPC code of them all. It is outside the range that JSON-RPC and MCP reserve.
@@ -32,10 +32,16 @@ class BoxdError(Exception):
         """Whether policy, rights or a limit stood in the way, rather than a mistake or a fault."""
         return self.status in (401, 403, 413) or isinstance(self, CapacityError | DisabledError)
 
-    def without_log(self) -> "BoxdError":
-        shown = type(self).__new__(type(self))
-        BoxdError.__init__(shown, self.message, self.public_hint or self.hint, phase=self.phase)
-        return shown
+    @classmethod
+    def worded(cls, message: str, hint: str, *, phase: Phase, log: str = "") -> Self:
+        """An error of this kind in these words, whatever the kind's own constructor takes."""
+        error = cls.__new__(cls)
+        BoxdError.__init__(error, message, hint, phase=phase, log=log)
+        return error
+
+    def shown(self, *, with_log: bool) -> Self:
+        """The error for a caller who may read logs, or for one who may not."""
+        return self if with_log else self.worded(self.message, self.public_hint or self.hint, phase=self.phase)
 
     def as_json(self) -> dict[str, str]:
         return {"code": self.code, "phase": self.phase, "message": self.message, "hint": self.hint, "log": self.log}
@@ -210,9 +216,7 @@ def from_json(data: Mapping[str, Any]) -> BoxdError | None:
     kind = next((kind for kind in kinds if kind.code == data.get("code")), None)
     if kind is None or data.get("phase") not in get_args(Phase) or not all(isinstance(text, str) for text in texts):
         return None
-    error = kind.__new__(kind)
-    BoxdError.__init__(error, data["message"], data["hint"], phase=data["phase"], log=data["log"])
-    return error
+    return kind.worded(data["message"], data["hint"], phase=data["phase"], log=data["log"])
 
 
 def is_disk_full(error: BaseException) -> bool:

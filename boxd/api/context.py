@@ -124,7 +124,6 @@ def parse_body(model: type[M], body: object) -> M:
 
 Daemon = Annotated[Services, Depends(_services)]
 TheRuntime = Annotated[Runtime, Depends(_runtime)]
-IsAdmin = Annotated[bool, Depends(_is_admin)]
 Name = Annotated[str, Depends(_name)]
 TheCaller = Annotated[Caller, Depends(_caller)]
 TheScope = Annotated[Scope, Depends(_scope)]

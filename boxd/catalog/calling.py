@@ -47,7 +47,7 @@ async def call_tool(
     except BoxdError as error:
         if not is_sent:  # The relay to the process records the others.
             history.end(server, caller.agent, Cleaner(), attempt, error.code, None)
-        raise error if caller.admin else error.without_log() from None
+        raise error.shown(with_log=caller.admin) from None
 
 
 async def ask(

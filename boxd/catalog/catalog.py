@@ -65,7 +65,7 @@ class Catalog:
         for server in filter(found.__contains__, self.servers(scope)):  # The choice may have changed meanwhile.
             listing, error = found[server].listing, found[server].error
             offer = self.offer(server, kind, listing) if listing else Offer()
-            shown = error and (error if scope.caller.admin else error.without_log())
+            shown = error and error.shown(with_log=scope.caller.admin)
             offers[server] = Offer(offer.entries, offer.held, shown, offer.rendered) if error else offer
         return offers
 
@@ -128,7 +128,7 @@ class Catalog:
                 await seat.hub.ready(seat)
                 found = {kind: await self.listings.one(server, caller, kind) for kind in KINDS}
         except BoxdError as error:
-            raise error if caller.admin else error.without_log() from None
+            raise error.shown(with_log=caller.admin) from None
         tools = found[TOOLS].items
         held = self.offer(server, TOOLS, found[TOOLS]).held if self.runtime.servers.is_saved(server) else []
         return {kind.key: listing.items for kind, listing in found.items()} | {

@@ -107,9 +107,8 @@ def _warn_of_refusals(
 
 
 def summary(item: dict[str, Any]) -> tuple[str, str]:
-    return item.get("uri") or item.get("uriTemplate") or item["name"], str(
-        item.get("description") or ""
-    ).strip().partition("\n")[0][:100]
+    first_line = str(item.get("description") or "").strip().partition("\n")[0]
+    return item.get("uri") or item.get("uriTemplate") or item["name"], first_line[:100]
 
 
 def _plain(model: Any) -> dict[str, Any]:

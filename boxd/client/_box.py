@@ -33,15 +33,15 @@ class Box:
 
     async def get(self, name: str) -> Json:
         """The spec, with its `name` and `status`. `env` values are hidden, and `put` keeps the hidden ones."""
-        return dict(await _http.request(self._address, "GET", route("servers", name)))
+        return await self._ask("GET", route("servers", name))
 
     async def put(self, name: str, spec: Mapping[str, Any]) -> Json:
         """Save a server, or replace it."""
-        return dict(await _http.request(self._address, "PUT", route("servers", name), dict(spec)))
+        return await self._ask("PUT", route("servers", name), dict(spec))
 
     async def patch(self, name: str, changes: Mapping[str, Any]) -> Json:
         """Change part of a spec. Objects merge, None removes a key, and anything else replaces."""
-        return dict(await _http.request(self._address, "PATCH", route("servers", name), dict(changes)))
+        return await self._ask("PATCH", route("servers", name), dict(changes))
 
     async def remove(self, name: str) -> None:
         await _http.request(self._address, "DELETE", route("servers", name))

@@ -7,7 +7,18 @@ from dataclasses import dataclass, field
 from boxd.errors import BoxdError, CapacityError, MessageTooLargeError
 from boxd.relay.calls import Calls
 from boxd.relay.masking import mask_errors
-from boxd.relay.messages import INVALID_PARAMS, Message, RequestId, dump, failure, has_id, parse, refusal, unreadable
+from boxd.relay.messages import (
+    CANCELLED,
+    INVALID_PARAMS,
+    Message,
+    RequestId,
+    dump,
+    failure,
+    has_id,
+    parse,
+    refusal,
+    unreadable,
+)
 from boxd.relay.tools import hide_tools, may_pass
 from boxd.spec.config import MEGABYTE
 
@@ -160,7 +171,7 @@ class Exchange:
     def _note_cancellations(self, messages: list[Message]) -> None:
         # A cancelled request may never be answered.
         for message in messages:
-            params = message.get("params") if message.get("method") == "notifications/cancelled" else None
+            params = message.get("params") if message.get("method") == CANCELLED else None
             if isinstance(params, dict) and has_id(params, "requestId"):
                 self._open.pop(params["requestId"], None)
 

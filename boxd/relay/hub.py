@@ -87,7 +87,7 @@ class Seat:
     _ids: "itertools.count[int]" = field(default_factory=itertools.count)
 
     def shown(self, error: BoxdError) -> BoxdError:
-        return error if self.admin else error.without_log()
+        return error.shown(with_log=self.admin)
 
     async def send(self, message: Message, is_withdrawn: Callable[[], bool]) -> None:
         """Send a request, starting the process if need be. If that fails, the reason is the reply."""

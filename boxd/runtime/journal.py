@@ -133,13 +133,12 @@ class Journal:
         if isinstance(error, InternalError):
             trace = "\n".join(map(self.clean, "".join(traceback.format_exception(cause)).splitlines()))
             logger.error("Unexpected failure for %s\n%s", self.server, trace)
-        shown = type(error).__new__(type(error))
         lines = [*self._tail, *map(self.clean, error.log.splitlines()[-_TAIL_LINES:])]
         hint = self.clean_secrets(error.hint)
         public_hint = hint + f" An admin can run `boxd logs {shlex.quote(self.server)}`." * bool(lines)
         if self._first_refusal and isinstance(error, ProcessExitedError | StartupTimeoutError):
             hint = f"{self._first_refusal} {hint}"
-        BoxdError.__init__(shown, self.clean(error.message), hint, phase=error.phase, log="\n".join(lines))
-        shown.public_hint = public_hint
-        self.note(shown.message)
-        return shown if self._reads_logs else shown.without_log()
+        copy = error.worded(self.clean(error.message), hint, phase=error.phase, log="\n".join(lines))
+        copy.public_hint = public_hint
+        self.note(copy.message)
+        return copy.shown(with_log=self._reads_logs)
