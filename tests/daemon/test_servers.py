@@ -27,6 +27,22 @@ async def test_servers_are_saved_changed_listed_and_removed(daemon):
     assert (error.value.code, error.value.phase) == ("not_found", "policy")
 
 
+async def test_an_agent_is_patched_and_its_token_is_made_and_revoked(daemon):
+    box = Box(daemon.url)
+    for name in ("mine", "other"):
+        await box.put(name, SPEC)
+    await box.put_agent("acme", {"servers": {"mine": {"env": {"KEY": "own-key"}}, "other": {}}})
+    await box.patch_agent("acme", {"servers": {"other": None}})
+    assert (await box.get_agent("acme"))["servers"].keys() == {"mine"}
+    assert (await box.get_agent("acme"))["servers"]["mine"]["env"] == {"KEY": "<hidden>"}
+    tenant = Box(f"http://{daemon.tcp}", token=await box.create_token("tenant", agent="acme"))
+    assert [server["name"] for server in await tenant.servers()] == ["mine"]
+    await box.remove_token("tenant")
+    with pytest.raises(BoxError) as error:
+        await tenant.servers()
+    assert error.value.code == "unauthorized"
+
+
 async def test_a_saved_server_outlives_kill_9(start_daemon):
     daemon = start_daemon()
     await Box(daemon.url).put("kept", SPEC)
