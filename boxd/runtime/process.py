@@ -16,6 +16,7 @@ from boxd.runtime.monitor import ProcessWatch
 from boxd.runtime.preparer import Prepared
 from boxd.sandbox.lines import OutputLines
 from boxd.spec.server import ServerSpec
+from boxd.streams import send
 from boxd.tasks import Tasks, to_the_end
 
 # After the end of stdin, and again after SIGTERM.
@@ -87,10 +88,7 @@ class Process:
         """
         assert self._handle
         stdin = self._handle.stdin
-        if stdin.is_closing():
-            return
-        stdin.write(data)
-        if patience_sec and stdin.transport.get_write_buffer_size():
+        if send(stdin, data) and patience_sec and stdin.transport.get_write_buffer_size():
             try:
                 await asyncio.wait_for(stdin.drain(), max(patience_sec, self.journal.timeout_sec))
             except TimeoutError:

@@ -31,6 +31,7 @@ from mcp.types import (
 from boxd import sandbox
 from boxd.errors import BOXD_ERROR, BoxdError, Phase, RemoteFailedError
 from boxd.policy.plan import RemotePlan
+from boxd.streams import send
 
 # For a URL and a tool, the arguments that it wants in headers too.
 Mirrored = dict[tuple[str, str], dict[tuple[str, ...], str]]
@@ -209,8 +210,8 @@ class Remote:
             await self._write(message.model_dump_json(by_alias=True, exclude_unset=True))
 
     async def _write(self, line: str) -> None:
-        self._output.write(line.encode() + b"\n")
-        await self._output.drain()
+        if send(self._output, line.encode() + b"\n"):
+            await self._output.drain()
 
     def _note_mirrored(self, tools: list[Any]) -> None:
         for tool in tools:

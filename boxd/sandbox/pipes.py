@@ -7,6 +7,8 @@ import io
 import os
 from functools import partial
 
+from boxd.streams import limit_unsent
+
 _PIPE_BYTES = 1024 * 1024
 _PENDING_INPUT_BYTES = 4 * 1024 * 1024
 
@@ -30,7 +32,7 @@ class Pipes:
         self._writing, flow = await loop.connect_write_pipe(
             partial(asyncio.StreamReaderProtocol, asyncio.StreamReader()), _for_the_loop(stdin, "wb")
         )
-        self._writing.set_write_buffer_limits(_PENDING_INPUT_BYTES)
+        limit_unsent(self._writing, _PENDING_INPUT_BYTES)
         self.stdin = asyncio.StreamWriter(self._writing, flow, None, loop)
 
     async def read(self, descriptor: int, reader: asyncio.StreamReader) -> None:

@@ -20,6 +20,7 @@ from boxd.sandbox.bubblewrap.process import Sandbox
 from boxd.sandbox.gate import Entrance, Gate, lay_out_names
 from boxd.sandbox.lines import report_lines
 from boxd.sandbox.shelf import Shelf
+from boxd.streams import send, send_end
 from boxd.tasks import in_thread, to_the_end
 
 _READY = b"boxd-ready\n"
@@ -100,7 +101,7 @@ class BubblewrapSession:
 
     async def run(self, launch: Launch, report: Report) -> Exit:
         sandbox = await self._launch(launch, "022", merge_output=True)
-        sandbox.stdin.write_eof()
+        send_end(sandbox.stdin)
 
         async def output() -> AsyncIterator[bytes]:
             while chunk := await sandbox.stdout.read(_READ_BYTES):
@@ -155,7 +156,7 @@ class BubblewrapSession:
             await to_the_end(sandbox.stop(0))
             sandbox.close()
             raise
-        sandbox.stdin.write(b"\n")
+        send(sandbox.stdin, b"\n")
         return sandbox
 
     async def _await_launcher(self, sandbox: Sandbox) -> None:

@@ -14,6 +14,7 @@ import docker
 import docker.errors
 
 from boxd.errors import BackendUnavailableError, BoxdError, SessionFailedError
+from boxd.streams import send
 from boxd.tasks import in_thread
 
 T = TypeVar("T")
@@ -156,7 +157,7 @@ class Engine:
         try:
             reader, writer = await asyncio.open_unix_connection(os.fspath(self._socket))
             try:
-                writer.write(request.encode() + payload)
+                send(writer, request.encode() + payload)
                 head = await reader.readuntil(b"\r\n\r\n")
                 if (status := int(head.split()[1])) not in (101, 200):
                     length = re.search(rb"(?i)\ncontent-length: *(\d+)", head)

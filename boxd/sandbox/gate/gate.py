@@ -13,6 +13,7 @@ from boxd.sandbox.gate.outward import Outward, Streams, Upstream
 from boxd.sandbox.gate.refusal import Refusal, RefusedError
 from boxd.spec.config import GateConfig
 from boxd.spec.hosts import Rule, entry_for
+from boxd.streams import limit_unsent, send, send_end
 
 _CHUNK_BYTES = 64 * 1024
 _HALF_CLOSED_SEC = 5
@@ -91,16 +92,15 @@ def _not_listed(host: str, port: int | None) -> Refusal:
 
 
 async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    writer.transport.set_write_buffer_limits(0)  # So that nothing is left unsent when this ends.
+    limit_unsent(writer.transport, 0)  # So that nothing is left unsent when this ends.
     while chunk := await reader.read(_CHUNK_BYTES):
-        if writer.is_closing():
+        if not send(writer, chunk):
             raise ConnectionResetError
-        writer.write(chunk)
         await writer.drain()
     if not writer.can_write_eof():  # TLS to a proxy cannot pass the end on, and a database may never hang up.
         await asyncio.wait_for(writer.wait_closed(), _HALF_CLOSED_SEC)
-    elif not writer.is_closing():
-        writer.write_eof()
+    else:
+        send_end(writer)
 
 
 def _reset(writer: asyncio.StreamWriter) -> None:

@@ -19,6 +19,7 @@ import psutil
 from boxd.policy.hosts import kind_of, may_reach
 from boxd.sandbox.gate.refusal import RefusedError
 from boxd.spec.hosts import LOCALHOST, Address, Rule, entry_for, literal
+from boxd.streams import send
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
@@ -127,7 +128,7 @@ async def _tunnel(proxy: str, target: str, port: int) -> Streams:
         request += f"Proxy-Authorization: Basic {login}\r\n"
     reader, writer = await asyncio.open_connection(*where, ssl=parts.scheme == "https")
     try:
-        writer.write(f"{request}\r\n".encode())
+        send(writer, f"{request}\r\n".encode())
         try:
             status = re.match(rb"HTTP/1\.\d (\d{3})", await reader.readuntil(b"\r\n\r\n"))
         except (asyncio.IncompleteReadError, asyncio.LimitOverrunError):
