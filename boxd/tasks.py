@@ -39,6 +39,7 @@ class Tasks:
 
     def __init__(self) -> None:
         self._running: set[asyncio.Task[Any]] = set()
+        self._spared: set[asyncio.Task[Any]] = set()
 
     def __bool__(self) -> bool:
         return bool(self._running)
@@ -49,7 +50,13 @@ class Tasks:
         task.add_done_callback(self._finished)
         return task
 
+    def finish(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Like `spawn`, for cleaning up: `close` waits for it, and does not cancel it."""
+        self._spared.add(task := self.spawn(work))
+        return task
+
     def _finished(self, task: asyncio.Task[Any]) -> None:
+        self._spared.discard(task)
         self._running.discard(task)
         error = None if task.cancelled() else task.exception()
         if error and not isinstance(error, BoxdError | TimeoutError):
@@ -57,6 +64,6 @@ class Tasks:
 
     async def close(self) -> None:
         while running := list(self._running):
-            for task in running:
+            for task in self._running - self._spared:
                 task.cancel()
             await to_the_end(asyncio.wait(running))

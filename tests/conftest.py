@@ -4,7 +4,7 @@ import docker.errors
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import images
+from tests.support import images, langbot
 from tests.support.harness import Daemon, engine, missing
 
 settings.register_profile(
@@ -15,6 +15,7 @@ settings.load_profile("seeded")
 # The long ones start first, so that no worker is left alone with one at the end.
 LONGEST = (
     "test_units",
+    "test_application",
     "test_soak",
     "test_recovery",
     "test_install",
@@ -95,3 +96,17 @@ def daemon(module_daemon):
     """One daemon for a module's tests, which each leave it no clients."""
     yield module_daemon
     module_daemon.close_peers()
+
+
+@pytest.fixture(scope="module")
+def langbot_daemon(tmp_path_factory, backend):
+    daemon = Daemon(tmp_path_factory.mktemp("d"), langbot.CONFIG, backend=backend).start()
+    yield daemon
+    daemon.stop()
+
+
+@pytest.fixture
+def box(langbot_daemon):
+    """LangBot's control socket, with a token and a workspace of its own."""
+    with contextlib.closing(langbot.Box(langbot_daemon)) as box:
+        yield box

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fastapi import FastAPI, Response
+from fastapi import APIRouter, FastAPI, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
@@ -53,7 +53,7 @@ class _App(FastAPI):
         return document
 
 
-def make_app(services: Services) -> ASGIApp:
+def make_app(services: Services, *more: APIRouter) -> ASGIApp:
     app = _App(
         # Traces would carry a WebSocket's ?token= to whatever collector the host is set up for.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
@@ -72,6 +72,7 @@ def make_app(services: Services) -> ASGIApp:
         tools.router,
         agents.router,
         mcp.router,
+        *more,
     ):
         app.include_router(router)
     for kind in (BoxdError, HTTPException, RequestValidationError, Exception):

@@ -16,7 +16,9 @@ from boxd.store import Token
 _OPEN_PATHS = ("/healthz", "/readyz")
 # Many MCP clients take a URL and nothing else.
 _MCP_OVER_HTTP = re.compile(r"/v1(/(servers|agents)/[^/]+)?/mcp")
+_LANGBOT = re.compile(r"/rpc/ws|/v1/sessions/[^/]+/managed-process(/[^/]+)?/ws")
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
+_USE_ANOTHER = "Use one made with `boxd token create NAME`."
 
 
 class Guard:
@@ -37,13 +39,14 @@ class Guard:
         try:
             if not is_local:
                 self._check_site(connection, scope["server"][0])
-            if not is_local and not is_open:
-                token = self._token(connection)
+            is_langbots = bool(_LANGBOT.fullmatch(scope["path"]))
+            if is_langbots or not (is_local or is_open):
+                token = self._control_token(connection) if is_langbots else self._token(connection)
                 caller.set(f"token {token.name} at {peer}")
+            if token and token.scope == "langbot" and not is_langbots:
+                raise ForbiddenError("This token is for LangBot's routes only.", _USE_ANOTHER)
             if token and token.scope == "metrics" and scope["path"] != "/metrics":
-                raise ForbiddenError(
-                    "This token can only read /metrics.", "Use one made with `boxd token create NAME`."
-                )
+                raise ForbiddenError("This token can only read /metrics.", _USE_ANOTHER)
             # The operator and Prometheus can always get in to see why.
             if (token and token.scope != "metrics") or scope["type"] == "websocket":
                 self._check_room()
@@ -51,7 +54,7 @@ class Guard:
             self._monitor.refused(error.code, error.message, request=request_line(connection))
             await error_response(error)(scope, receive, send)
         else:
-            scope["state"]["scope"] = "admin" if is_local else token and token.scope
+            scope["state"]["scope"] = token.scope if token else "admin" if is_local else None
             scope["state"]["token"] = token
             await self._callers.serve(token.name if token else None, self._app, scope, receive, send)
 
@@ -73,6 +76,15 @@ class Guard:
             raise UnauthorizedError(
                 "The token is not valid." if secret else "Over TCP a request needs a token.",
                 "Make one with `boxd token create NAME`. Send it as `Authorization: Bearer`, or set BOXD_TOKEN.",
+            )
+        return token
+
+    def _control_token(self, connection: HTTPConnection) -> Token:
+        token = self._store.token(connection.headers.get("x-langbot-box-control-token", ""))
+        if token is None or token.scope != "langbot":
+            raise UnauthorizedError(
+                "LangBot's control token is missing, not valid, or not one made with --langbot.",
+                "Run `boxd token create NAME --langbot`, and give LangBot that as LANGBOT_BOX_CONTROL_TOKEN.",
             )
         return token
 

@@ -30,7 +30,7 @@ _STDIO = "boxd-stdio"
 _MAX_REASON_BYTES = 120
 
 
-class _Client:
+class SocketClient:
     def __init__(self, socket: WebSocket) -> None:
         self._socket = socket
         self.subprotocol = next((known for known in (_STDIO, "mcp") if known in socket.scope["subprotocols"]), None)
@@ -77,7 +77,7 @@ async def open_the_relay(name: UsableName, events: bool = False, token: str = ""
 @router.websocket(PATH)
 async def relay(socket: WebSocket, daemon: Daemon, name: UsableName, caller: TheCaller, events: bool = False) -> None:
     """With `events`, the frames of the prepare route come first, and the client must wait for `done`."""
-    runtime, client = daemon.runtime, _Client(socket)
+    runtime, client = daemon.runtime, SocketClient(socket)
     if runtime.usable(name, caller.agent).sharing == "shared":
         with runtime.using(name), daemon.hubs.seat(name, caller, holds=False) as seat:
             await client.accept(runtime.config().limits)
@@ -89,7 +89,7 @@ async def relay(socket: WebSocket, daemon: Daemon, name: UsableName, caller: The
 
 
 async def _own(
-    client: _Client, runtime: Runtime, name: str, caller: Caller, progress: Events | None
+    client: SocketClient, runtime: Runtime, name: str, caller: Caller, progress: Events | None
 ) -> BoxdError | None:
     process = runtime.connect(name, progress.add if progress else lambda event: None, caller)
     output, limits = Events(), runtime.config().limits
@@ -111,7 +111,7 @@ async def _own(
         process.release()
 
 
-async def _share(client: _Client, seat: Seat, progress: Events | None) -> BoxdError | None:
+async def _share(client: SocketClient, seat: Seat, progress: Events | None) -> BoxdError | None:
     if progress:
         seat.listener = progress.add
         if not await _show_preparation(client, partial(seat.hub.ready, seat), progress):
@@ -135,7 +135,9 @@ async def _share(client: _Client, seat: Seat, progress: Events | None) -> BoxdEr
     return error
 
 
-async def _relay_stdio(client: _Client, process: Process, output: Events, limits: DaemonLimits) -> BoxdError | None:
+async def _relay_stdio(
+    client: SocketClient, process: Process, output: Events, limits: DaemonLimits
+) -> BoxdError | None:
     relay = Relay(client, process, limits, linger=False)
 
     async def obey(order: str) -> None:
@@ -157,7 +159,7 @@ async def _relay_stdio(client: _Client, process: Process, output: Events, limits
     return error
 
 
-async def _show_preparation(client: _Client, started: Callable[[], Awaitable[object]], progress: Events) -> bool:
+async def _show_preparation(client: SocketClient, started: Callable[[], Awaitable[object]], progress: Events) -> bool:
     """Tells whether the process runs, and the client is still there and has kept quiet."""
 
     async def show() -> None:

@@ -31,8 +31,10 @@ class Services:
         self.config_file = config_file
         self.reload = reload
         self.shut_down = shut_down
-        self.callers = Callers()
         self.hubs = Hubs(runtime)
+        self.callers = Callers()
+        # Each hears the name of a token that is revoked.
+        self.revocations: list[Callable[[str], None]] = [self.hubs.dismiss]
         self.catalog = Catalog(self.hubs, store.catalog)
         self._streamable: Streamable | None = None
 
@@ -50,7 +52,8 @@ class Services:
             raise
         finally:
             closed = self.callers.dismiss(token)
-            self.hubs.dismiss(token)
+            for dismiss in self.revocations:
+                dismiss(token)
             if self._streamable:
                 self._streamable.sessions.dismiss(token)
         self.runtime.monitor.changed("token_revoked", token=token, connections=closed)

@@ -20,10 +20,16 @@ def create(
     name: Name,
     admin: Annotated[bool, typer.Option("--admin", help="Let it define servers and read logs.")] = False,
     metrics: Annotated[bool, typer.Option("--metrics", help="Let it read /metrics, and do nothing else.")] = False,
+    langbot: Annotated[
+        bool, typer.Option("--langbot", help="Let it be LangBot's control token, and nothing else.")
+    ] = False,
     agent: Annotated[str | None, typer.Option(metavar="NAME", help="Let it use this agent's servers only.")] = None,
 ) -> None:
     """Print a new token, which can use the saved servers. It cannot be shown again."""
-    wanted = {"name": name, "admin": admin, "scope": "metrics" if metrics else None, "agent": agent}
+    if metrics and langbot:
+        raise typer.BadParameter("A token has one scope. Give --metrics or --langbot.")
+    scope = "metrics" if metrics else "langbot" if langbot else None
+    wanted = {"name": name, "admin": admin, "scope": scope, "agent": agent}
     output.result(ask("POST", "/v1/tokens", wanted)["token"])
 
 

@@ -23,8 +23,10 @@ from boxd.daemon.output import start_logging
 from boxd.daemon.personal import Retirement
 from boxd.daemon.policy import Policy
 from boxd.errors import BoxdError, ConflictError, DiskFullError, InvalidConfigError, is_disk_full
+from boxd.langbot import LangBot
 from boxd.policy.narrowing import may_narrow
 from boxd.runtime.runtime import Runtime
+from boxd.runtime.shells import Shells
 from boxd.sandbox.choice import choose_backend
 from boxd.spec.home import Home
 from boxd.store import Store
@@ -96,10 +98,12 @@ async def _run(home: Home, policy: Policy, store: Store, on_ready: Callable[[], 
     loop.add_signal_handler(signal.SIGTERM, lambda: (stopping if draining.is_set() else draining).set())
 
     runtime = Runtime(home, store, await choose_backend(home, policy), policy)
-    reload = partial(_reload, policy, runtime)
+    langbot = LangBot(runtime, Shells(runtime, home.state / "shells"))
+    reload = partial(_reload, policy, runtime, langbot)
     loop.add_signal_handler(signal.SIGHUP, lambda: tasks.spawn(reload()))
     services = Services(runtime, store, home.config, reload, stopping.set)
-    app = make_app(services)
+    services.revocations.append(langbot.dismiss)
+    app = make_app(services, langbot.router)
     retirement = Retirement(home, runtime, reload)
     app = retirement.watching(app) if on_ready else app
     servers, where = [], str(home.socket)
@@ -131,6 +135,7 @@ async def _run(home: Home, policy: Policy, store: Store, on_ready: Callable[[], 
         notifier.say(stopping=1, extend_timeout_usec=_STOPPING_SEC * 10**6)
         await tasks.close()
         await services.close()
+        await langbot.close()
         for server, _ in servers:
             server.should_exit = True
         await asyncio.gather(*serving)
@@ -139,7 +144,7 @@ async def _run(home: Home, policy: Policy, store: Store, on_ready: Callable[[], 
         notifier.close()
 
 
-async def _reload(policy: Policy, runtime: Runtime) -> list[str]:
+async def _reload(policy: Policy, runtime: Runtime, langbot: LangBot) -> list[str]:
     old = policy()
     try:
         waiting = policy.reload()
@@ -148,6 +153,8 @@ async def _reload(policy: Policy, runtime: Runtime) -> list[str]:
         runtime.monitor.refused(error.code, error.message)
         raise
     runtime.monitor.changed("policy_reloaded")
+    if old.langbot != policy().langbot:
+        langbot.dismiss_all()
     if may_narrow(old, policy()):  # Otherwise a server whose project has moved since would be stopped for nothing.
         await runtime.enforce_policy()
     return waiting

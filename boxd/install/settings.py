@@ -25,6 +25,10 @@ _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_
 _SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
 _UV_PASSED = re.compile(r"UV_(INDEX_[A-Z0-9_]+_(USERNAME|PASSWORD)|INDEX_STRATEGY|HTTP_TIMEOUT)")
 _SECRET_NAME = re.compile(r"(?i)token|password|secret|auth|key")
+_SHAREABLE = (
+    *(*_CA_VARIABLES, "PIP_CERT", "npm_config_cafile", *_PROXIES, *map(str.lower, _PROXIES)),
+    *("UV_DEFAULT_INDEX", "UV_INDEX", "UV_INSECURE_HOST", "PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_TRUSTED_HOST"),
+)
 _QUIET = {
     "NO_COLOR": "1",
     "GIT_TERMINAL_PROMPT": "0",
@@ -50,6 +54,13 @@ class Settings:
     files: dict[str, str] = field(default_factory=dict)
     # To be masked in the installer's output.
     secrets: set[str] = field(default_factory=set)
+
+    def without_logins(self) -> dict[str, str]:
+        """The variables for code that gets no credential. A private index stays, so that no public one is asked."""
+        env = {name: value for name, value in self.env.items() if name in _SHAREABLE}
+        if registry := re.search(r"^registry=(.+)", self.files[".npmrc"], re.MULTILINE):
+            env["npm_config_registry"] = registry[1]
+        return {name: re.sub(r"(^|://)[^/\s]+@", r"\1", value) for name, value in env.items()}
 
     def take_proxies(self) -> dict[str, str]:
         """Behind a gate, it is the gate that goes through the proxy. Gives the variables that it should follow."""

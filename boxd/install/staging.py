@@ -36,11 +36,18 @@ class Copy:
     """One pass over a project, bringing `destination` up to date with it."""
 
     def __init__(
-        self, project: HostPath, max_mb: int, *, for_installer: bool = False, without: Sequence[HostPath] = ()
+        self,
+        project: HostPath,
+        max_mb: int,
+        *,
+        for_installer: bool = False,
+        whole: bool = False,
+        without: Sequence[HostPath] = (),
     ) -> None:
         self._project = project
         self._max_mb = max_mb
         self._for_installer = for_installer
+        self._whole = whole
         self._without = {(path.device, path.inode) for path in without}
         self.bytes = self._entries = 0
         self._cancelled = threading.Event()
@@ -69,8 +76,8 @@ class Copy:
             self._unreadable(error, shown)
             return
         try:
-            names = {name for name in os.listdir(directory) if not self._left_out(name)}
-            if shown and "pyvenv.cfg" in names:  # A virtual environment, under any name.
+            names = {name for name in os.listdir(directory) if self._whole or not self._left_out(name)}
+            if shown and "pyvenv.cfg" in names and not self._whole:  # A virtual environment, under any name.
                 names.clear()
             for gone in index.keys() - names:
                 self._forget(destination, index, gone)

@@ -131,7 +131,7 @@ class PathPolicy:
         try:
             descriptor = os.open(path, os.O_PATH)
         except OSError as error:
-            self._admit(path, resolve(path), field, writable)
+            self.admit(path, resolve(path), field, writable)
             hint = "Create it, or correct the path. The daemon's user must be able to reach it."
             hint += " The system's service is given a new mount root by `sudo systemctl reload boxd`."
             if ":/" in path:
@@ -142,7 +142,7 @@ class PathPolicy:
             resolved, found = opened_path(descriptor), os.fstat(descriptor)
         finally:
             os.close(descriptor)
-        self._admit(path, resolved, field, writable)
+        self.admit(path, resolved, field, writable)
         is_directory = stat.S_ISDIR(found.st_mode)
         if not is_directory and not stat.S_ISREG(found.st_mode):
             raise MountNotAllowedError(
@@ -150,7 +150,8 @@ class PathPolicy:
             )
         return HostPath(normal(path), resolved, found.st_dev, found.st_ino, found.st_uid, found.st_gid, is_directory)
 
-    def _admit(self, path: str, resolved: str, field: str, writable: bool) -> None:
+    def admit(self, path: str, resolved: str, field: str, writable: bool) -> None:
+        """Like `check`, by name alone."""
         shown = path if path == resolved else f"{path} (really {resolved})"
         if reason := self.protection(resolved, writable=writable):
             raise MountNotAllowedError(

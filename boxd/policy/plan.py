@@ -61,6 +61,12 @@ class SessionPlan:
     user: User | None = None
     # Whether the server is the image's entry point. The image then needs no shell.
     entry_point: bool = False
+    # Set for a shell's session. It is private to that shell's commands, which share its user and its files.
+    kept_for: str | None = None
+
+    @property
+    def takes_many(self) -> bool:
+        return not self.private or self.kept_for is not None
 
     @property
     def network_setting(self) -> str | list[str]:

@@ -59,7 +59,7 @@ def make_plan(
             "`boxd doctor` tells why it is not in use.",
             phase="policy",
         )
-    paths = PathPolicy(config.allowed_mount_roots, [*own_files, *([Path(config.tls.key_file)] if config.tls else [])])
+    paths = path_policy(config, own_files)
 
     mounts = []
     for index, mount in enumerate(box.mounts or ()):
@@ -123,6 +123,10 @@ def make_plan(
     )
 
 
+def path_policy(config: Config, own_files: Iterable[Path]) -> PathPolicy:
+    return PathPolicy(config.allowed_mount_roots, [*own_files, *([Path(config.tls.key_file)] if config.tls else [])])
+
+
 def _read_command(spec: ServerSpec, secrets: Mapping[str, str] | None) -> tuple[Command | None, DockerRun]:
     """The command, unless the server is an image's entry point; and all else that the command line says."""
     if secret_references(spec.command or ""):
@@ -179,12 +183,11 @@ def _warnings(user: User | None, project: Project | None) -> Iterator[str]:
 
 def apply_profile(asked: BoxOptions, config: Config) -> tuple[Profile, BoxOptions]:
     name = asked.profile or config.default_profile
-    offered = list(config.profiles) if config.allowed_profiles is None else config.allowed_profiles
-    if name not in (*offered, config.default_profile):
+    if name not in config.offered_profiles:
         error = ProfileViolationError if name in config.profiles else InvalidSpecError
         raise error(
             f"box.profile: this daemon offers no profile {name!r}.",
-            f"Choose from {', '.join(sorted({*offered, config.default_profile}))}.",
+            f"Choose from {', '.join(sorted(config.offered_profiles))}.",
         )
     profile = config.profiles[name]
     given = {key: value for key, value in asked if value is not None}

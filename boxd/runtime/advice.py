@@ -36,18 +36,18 @@ def explain_refused_write(text: str, plan: Plan) -> str | None:
     return f"The server tried to write {path or 'a file'}, outside its writable mounts. Add --mount {mount}:rw."
 
 
-def explain_exit(ending: sandbox.Exit, plan: Plan, prepared: Prepared, journal: Journal) -> BoxdError:
+def explain_exit(who: str, ending: sandbox.Exit, plan: Plan, prepared: Prepared, journal: Journal) -> BoxdError:
     limits, phase, program = plan.session.limits, journal.phase, prepared.launch.argv[0]
     shared = "" if plan.session.private else ' Its neighbours count too: box.session = "private" sets it apart.'
     if ending.status is None:
-        return ProcessExitedError("The server's session went away.", "Connect again for a new one.", phase=phase)
+        return ProcessExitedError(f"The {who}'s session went away.", "Connect again for a new one.", phase=phase)
     if ending.hit_memory_limit and ending.status == 128 + signal.SIGKILL:
         return OutOfMemoryError(
-            f"The server was killed at the session's memory_mb limit ({limits.memory_mb} MB).",
+            f"The {who} was killed at the session's memory_mb limit ({limits.memory_mb} MB).",
             f"Raise box.memory_mb.{shared}",
             phase=phase,
         )
-    message, hint = f"The server exited with status {ending.status}.", "Its log has what it printed last."
+    message, hint = f"The {who} exited with status {ending.status}.", "Its log has what it printed last."
     if ending.hit_pids_limit:
         message += f" Its session had reached pids_limit ({limits.pids_limit})."
         hint = f"Raise box.pids_limit.{shared}"
@@ -55,7 +55,8 @@ def explain_exit(ending: sandbox.Exit, plan: Plan, prepared: Prepared, journal: 
         message += f" A process of its session was killed at memory_mb ({limits.memory_mb} MB)."
         hint = f"Raise box.memory_mb.{shared}"
     elif ending.status == 127 and phase == "start":
-        hint = f"The sandbox seems to have no `{program}`. Check the command. {prepared.image.remedy}"
+        lacking = "program that the shell was to run" if program == "sh" else f"`{program}`"
+        hint = f"The sandbox seems to have no {lacking}. Check the command. {prepared.image.remedy}"
     elif refused := explain_refused_write(journal.printed(), plan):
         hint = refused
     elif phase == "start":

@@ -2,8 +2,8 @@
 
 import contextlib
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from boxd.errors import ImageUnavailableError
@@ -18,7 +18,7 @@ from boxd.runtime.launch import make_launch
 from boxd.runtime.logs import file_name
 from boxd.runtime.monitor import Monitor
 from boxd.runtime.sessions import Sessions
-from boxd.sandbox import Backend, Image, Launch, Report, Session, files
+from boxd.sandbox import Backend, Image, Launch, Report, Session, Tree, files
 from boxd.sandbox.gate import Refusal
 from boxd.spec.config import Config
 from boxd.store import Store
@@ -58,12 +58,12 @@ class Preparer:
 
     @contextlib.asynccontextmanager
     async def prepared(
-        self, plan: Plan, journal: Journal, on_refusal: Callable[[Refusal], None], *, trial: bool = False
+        self, plan: Plan, journal: Journal, on_refusal: Callable[[Refusal], None], trees: Sequence[Tree], *, trial: bool
     ) -> AsyncIterator[Prepared]:
         """Room in a session that has the server's files, kept until the block ends."""
         for warning in plan.warnings:
             journal.warn(warning)
-        image = await self._image(plan, journal)
+        image = await self.image(plan, journal)
         journal.start_clock(plan.startup_timeout_sec)
         async with contextlib.AsyncExitStack() as kept:
             with self.dependencies.hold(), self._cache.in_use():
@@ -85,6 +85,7 @@ class Preparer:
                     if home:
                         home.mkdir(mode=0o700, exist_ok=True)
                     launch = make_launch(plan, image, environment, stage, home)
+                    launch = replace(launch, trees=(*launch.trees, *trees))
                     lease = self.sessions.lease(plan.session, image, launch.trees, on_refusal)
                     session_id, session = await kept.enter_async_context(lease)
                     async with stage.lock if stage else contextlib.nullcontext():
@@ -132,7 +133,7 @@ class Preparer:
         # A label that happens to be a saved server's name must not open that server's data.
         return self._homes / (file_name(name) if saved else f"run-{file_name(name)}")
 
-    async def _image(self, plan: Plan, journal: Journal) -> Image:
+    async def image(self, plan: Plan, journal: Journal) -> Image:
         journal.enter("image")
         name, image = plan.session.image, await self._backend.find_image(plan)
         image = image or await self._fetch(name, lambda report: self._backend.fetch_image(name, report), journal)

@@ -5,6 +5,7 @@ import contextlib
 import secrets
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Literal
 
 from boxd import sandbox
@@ -27,17 +28,36 @@ _READ_BYTES = 16 * 1024
 Run = Callable[["Process"], Awaitable[BoxdError]]
 
 
+@dataclass(frozen=True)
+class Errand:
+    """What makes a process a shell's command, which is expected to end, rather than a server."""
+
+    # The shell whose session it runs in. None gives it a session of its own.
+    kept_for: str | None
+    trees: tuple[sandbox.Tree, ...]
+    # It is given stderr, in place of the log.
+    on_stderr: Callable[[bytes], None]
+
+
 class Process:
     """The runtime owns it. Whoever asked for it must call `release`."""
 
     def __init__(
-        self, server: str, spec: ServerSpec, journal: Journal, run: Run, watch: ProcessWatch, tasks: Tasks
+        self,
+        server: str,
+        spec: ServerSpec,
+        journal: Journal,
+        run: Run,
+        watch: ProcessWatch,
+        tasks: Tasks,
+        errand: Errand | None,
     ) -> None:
         self.id = secrets.token_hex(4)
         self.server = server
         self.spec = spec
         self.journal = journal
         self.watch = watch
+        self.errand = errand
         # Set when it should finish the calls that it has, and take no more.
         self.draining = asyncio.Event()
         self.created_at = time.time()
@@ -54,7 +74,7 @@ class Process:
         self._handle: sandbox.Process | None = None
         # Why boxd stopped it, if it did.
         self.reason: BoxdError | None = None
-        self._grace_sec = GRACE_SEC
+        self._grace_sec = 0 if errand else GRACE_SEC
         self._time_left = 0.0
         self._clock: asyncio.TimerHandle | None = None
         self._settled = asyncio.Event()
@@ -172,7 +192,10 @@ class Process:
     async def _log_stderr(self, stderr: asyncio.StreamReader) -> None:
         lines = OutputLines()
         while chunk := await _read_fairly(stderr):
-            self.overhear("\n".join(self.journal.record("stderr", lines.feed(chunk))))
+            if self.errand:
+                self.errand.on_stderr(chunk)
+            else:
+                self.overhear("\n".join(self.journal.record("stderr", lines.feed(chunk))))
         self.journal.record("stderr", lines.finish())
 
     def _over(self, _: object) -> None:

@@ -27,7 +27,7 @@ from boxd.runtime.logs import Logs
 from boxd.runtime.metrics import Metrics
 from boxd.runtime.monitor import Monitor
 from boxd.runtime.preparer import Preparer
-from boxd.runtime.process import Process
+from boxd.runtime.process import Errand, Process
 from boxd.runtime.refusals import Refusals
 from boxd.runtime.room import place_for_a_process
 from boxd.runtime.secrets import Secrets
@@ -175,7 +175,8 @@ class Runtime:
                 if why:
                     process.stop(StoppedError(f"The policy has changed. {why}", hint))
                     outdated += [had.session] if had else []
-        self.preparer.sessions.expire(lambda slot: slot.plan in outdated and slot.plan.network_setting != "off")
+        at_risk = [plan for plan in outdated if plan.network_setting != "off" or plan.kept_for]
+        self.preparer.sessions.expire(lambda slot: slot.plan in at_risk)
 
     async def restart(self, name: str) -> int:
         self.servers.get(name)
@@ -193,20 +194,23 @@ class Runtime:
         by_label = not self.servers.is_saved(name)
         return [each for each in self.processes if each.server == name or (by_label and each.journal.server == name)]
 
-    def connect(self, name: str, listener: Listener, caller: Caller, *, trial: bool = False) -> Process:
+    def connect(
+        self, name: str, listener: Listener, caller: Caller, *, trial: bool = False, errand: Errand | None = None
+    ) -> Process:
         """A new process for one client. It is prepared and started in the background."""
         spec = self.usable(name, caller.agent)
         after = place_for_a_process(self.processes, self.config().limits.max_processes)
         journal = self._journal(name, listener, caller)
         watch = self.monitor.watch(journal.server, saved=journal.saved)
-        process = Process(name, spec, journal, partial(self._starts.run, after=after, trial=trial), watch, self._tasks)
+        run = partial(self._starts.run, after=after, trial=trial)
+        process = Process(name, spec, journal, run, watch, self._tasks, errand)
         self.processes.append(process)
         self._users[name] += 1
         began = time.monotonic()
 
         def gone(_: object) -> None:
             self.processes.remove(process)
-            if not trial and not process.is_probed and is_its_own_failure(process):
+            if not (trial or errand or process.is_probed) and is_its_own_failure(process):
                 self._starts.backoff.failed(
                     failure_key(journal, spec), began, time.monotonic(), self.config().limits.healthy_after_sec
                 )
@@ -225,6 +229,13 @@ class Runtime:
         finally:
             self._users[name] -= 1
             asyncio.get_running_loop().call_later(UNSAVED_WAIT_SEC, self._forget_if_unused, name)
+
+    async def fetch_image(self, name: str, spec: ServerSpec) -> None:
+        """Check a spec that is not run yet, and get its image."""
+        plan, journal = await self.servers.plan(name, spec), Journal(name, self.logs, lambda event: None)
+        assert isinstance(plan, Plan)
+        with _explained(journal):
+            await self.preparer.image(plan, journal)
 
     async def update(self, name: str, listener: Listener, try_out: Callable[[Process], Awaitable[None]]) -> None:
         """Resolve the dependencies afresh, and adopt them only if `try_out` finds that the server starts on them."""

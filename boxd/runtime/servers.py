@@ -6,8 +6,9 @@ import shlex
 from collections.abc import Callable, Mapping
 
 from boxd.errors import CapacityError, ConflictError, InvalidSpecError, NotFoundError
+from boxd.policy.paths import PathPolicy
 from boxd.policy.plan import Plan, RemotePlan
-from boxd.policy.planner import make_plan
+from boxd.policy.planner import make_plan, path_policy
 from boxd.policy.remote import make_remote_plan
 from boxd.runtime.logs import UNSAVED_PREFIX
 from boxd.sandbox.choice import Choice
@@ -66,6 +67,10 @@ class Servers:
             plan = await in_thread(make_plan, name, spec, config, self._choice.own_files, abilities, secrets)
             if config is self._config():
                 return plan
+
+    def paths(self) -> PathPolicy:
+        """This reads the file system."""
+        return path_policy(self._config(), self._choice.own_files)
 
     async def save(
         self, name: str, data: object, *, patch: bool, only_new: bool

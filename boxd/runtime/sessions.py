@@ -46,7 +46,7 @@ class Slot:
     @property
     def reusable(self) -> bool:
         is_alive = not self.opening.done() or bool(self.session and self.session.accepting)
-        return is_alive and not self.plan.private and not self.expired
+        return is_alive and self.plan.takes_many and not self.expired
 
 
 class Sessions:
@@ -70,11 +70,11 @@ class Sessions:
             yield slot.id, await asyncio.shield(slot.opening)
         finally:
             slot.listeners.remove(on_refusal)
-            if not slot.leases and slot.reusable:
+            if not slot.leases and not slot.reusable:
+                await to_the_end(self._retire(slot))
+            elif not slot.leases and not plan.kept_for:
                 idle_sec = self._config().limits.session_idle_sec
                 slot.idle_timer = asyncio.get_running_loop().call_later(idle_sec, self._retire, slot)
-            elif not slot.leases:
-                await to_the_end(self._retire(slot))
 
     def close_lost(self) -> None:
         """Those that went away while they were idle, as when the engine was restarted."""
@@ -87,8 +87,8 @@ class Sessions:
             slot.expired = True
         self.close_lost()
 
-    async def close_idle(self) -> int:
-        idle = [self._retire(slot) for slot in list(self.slots) if not slot.leases]
+    async def close_idle(self, is_chosen: Callable[[Slot], bool] = lambda slot: True) -> int:
+        idle = [self._retire(slot) for slot in list(self.slots) if not slot.leases and is_chosen(slot)]
         await to_the_end(asyncio.gather(*idle))
         return len(idle)
 
@@ -105,7 +105,8 @@ class Sessions:
     def _open(self, plan: SessionPlan, image: Image, trees: Sequence[Tree]) -> Slot:
         limit = self._config().limits.max_sessions
         if len(self.slots) >= limit:
-            idle = next((slot for slot in self.slots if not slot.leases), None)
+            unused = (slot for slot in self.slots if not slot.leases)
+            idle = min(unused, key=lambda slot: bool(slot.plan.kept_for), default=None)  # A shell's has files to lose.
             if idle is None:
                 raise CapacityError(
                     f"All {limit} sessions are in use.", "Close a client, or raise limits.max_sessions in boxd.toml."

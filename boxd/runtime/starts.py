@@ -14,7 +14,7 @@ from boxd.runtime.advice import explain_exit
 from boxd.runtime.backoff import Backoff, failure_key
 from boxd.runtime.journal import Journal
 from boxd.runtime.preparer import Prepared, Preparer
-from boxd.runtime.process import Process
+from boxd.runtime.process import Errand, Process
 from boxd.runtime.refusals import Refusals
 from boxd.runtime.room import free_a_session
 from boxd.runtime.secrets import Secrets
@@ -54,12 +54,12 @@ class Starts:
 
     async def prepare(self, spec: ServerSpec, journal: Journal) -> None:
         if not spec.url:
-            async with self._prepared(spec, journal, lambda plan: None, trial=False):
+            async with self._prepared(spec, journal, lambda plan: None, None, trial=False):
                 pass
 
     async def _run_in_sandbox(self, process: Process, *, trial: bool, may_retry: bool) -> BoxdError:
         journal, on_plan = process.journal, partial(setattr, process, "plan")
-        async with self._prepared(process.spec, journal, on_plan, trial=trial) as process.prepared:
+        async with self._prepared(process.spec, journal, on_plan, process.errand, trial=trial) as process.prepared:
             assert process.plan
             session = process.prepared.session
             journal.enter("start", "Starting the server")
@@ -68,11 +68,12 @@ class Starts:
                     handle = await session.start(process.prepared.launch)
             except SessionFailedError:
                 # A shared session can go away just as it is chosen. The server has not run, so nothing is repeated.
-                if not may_retry or process.plan.session.private or session.accepting:
+                if not may_retry or not process.plan.session.takes_many or session.accepting:
                     raise
             else:
                 ending = await process.supervise(handle, process.prepared.session_id)
-                return process.reason or explain_exit(ending, process.plan, process.prepared, journal)
+                who = "command" if process.errand else "server"
+                return process.reason or explain_exit(who, ending, process.plan, process.prepared, journal)
         return await self._run_in_sandbox(process, trial=trial, may_retry=False)
 
     async def _connect(self, process: Process) -> BoxdError:
@@ -102,17 +103,20 @@ class Starts:
 
     @contextlib.asynccontextmanager
     async def _prepared(
-        self, spec: ServerSpec, journal: Journal, on_plan: Callable[[Plan], None], *, trial: bool
+        self, spec: ServerSpec, journal: Journal, on_plan: Callable[[Plan], None], errand: Errand | None, *, trial: bool
     ) -> AsyncIterator[Prepared]:
         plan = await self._plan(spec, journal, waits=not trial)
         assert isinstance(plan, Plan)
-        on_plan(plan := replace(plan, session=replace(plan.session, agent=journal.agent)))
+        session = replace(plan.session, agent=journal.agent)
+        if errand and errand.kept_for:
+            session = replace(session, kept_for=errand.kept_for, max_processes=self._config().limits.max_processes)
+        on_plan(plan := replace(plan, session=session, warnings=() if errand else plan.warnings))
         on_refusal = self._refusals.listener(plan, spec, journal)
         async with contextlib.AsyncExitStack() as kept:
             while True:
                 try:
                     prepared = await kept.enter_async_context(
-                        self._preparer.prepared(plan, journal, on_refusal, trial=trial)
+                        self._preparer.prepared(plan, journal, on_refusal, errand.trees if errand else (), trial=trial)
                     )
                     break
                 except CapacityError:

@@ -100,7 +100,8 @@ class Session(Protocol):
     async def run(self, launch: Launch, report: Report) -> Exit:
         """Run a command to completion, reporting each line of its output. Cancelled, it lasts until `close`."""
 
-    async def start(self, launch: Launch) -> Process: ...
+    async def start(self, launch: Launch) -> Process:
+        """In a session that is kept for a shell, what a process leaves when it exits lasts until `close`."""
 
     async def usage(self) -> Usage | None: ...
 

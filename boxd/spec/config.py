@@ -67,6 +67,11 @@ class HistoryConfig(Model):
     contents: bool = False
 
 
+class LangBotConfig(Model):
+    enabled: bool = False
+    profile: str = "langbot"
+
+
 class TlsConfig(Model):
     cert_file: AbsolutePath
     key_file: AbsolutePath
@@ -88,6 +93,7 @@ class Config(Model):
     install: InstallConfig = InstallConfig()
     gate: GateConfig = GateConfig()
     history: HistoryConfig = HistoryConfig()
+    langbot: LangBotConfig = LangBotConfig()
     profiles: dict[str, Profile] = Field(default={}, validate_default=True)
 
     @field_validator("profiles", mode="before")
@@ -97,7 +103,12 @@ class Config(Model):
 
     @model_validator(mode="after")
     def _profiles_exist(self) -> "Config":
-        for key, names in ("default_profile", [self.default_profile]), ("allowed_profiles", self.allowed_profiles):
+        named = {
+            "default_profile": [self.default_profile],
+            "allowed_profiles": self.allowed_profiles,
+            "langbot.profile": [self.langbot.profile],
+        }
+        for key, names in named.items():
             for name in names or ():
                 if name not in self.profiles:
                     raise ValueError(f"{key}: there is no profile {name!r}; choose from {', '.join(self.profiles)}")
@@ -108,6 +119,18 @@ class Config(Model):
         if self.tls and not self.listen:
             raise ValueError("tls: it is for the TCP address, so set listen too")
         return self
+
+    @model_validator(mode="after")
+    def _langbot_can_be_served(self) -> "Config":
+        if self.langbot.enabled and not self.listen:
+            raise ValueError("langbot.enabled: LangBot connects over TCP, so set listen too, like '127.0.0.1:5410'")
+        if self.langbot.enabled and self.langbot.profile not in self.offered_profiles:
+            raise ValueError(f"allowed_profiles: it must have {self.langbot.profile!r}, which LangBot's requests get")
+        return self
+
+    @property
+    def offered_profiles(self) -> set[str]:
+        return {*(self.profiles if self.allowed_profiles is None else self.allowed_profiles), self.default_profile}
 
 
 def read_config(path: Path, *, required: bool) -> Config:

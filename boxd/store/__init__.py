@@ -24,7 +24,7 @@ UNSAVED = ""
 UNCLAIMED = "*"
 _LEAST_FREE_BYTES = 64 * 1024
 
-Scope = Literal["admin", "use", "metrics"]
+Scope = Literal["admin", "use", "metrics", "langbot"]
 
 
 @dataclass(frozen=True)

@@ -43,9 +43,9 @@ class Hatch:
                 binds.append(bind(source, tree.target, writable=tree.writable))
         return binds
 
-    def admit(self, user: User, trees: Sequence[Tree]) -> tuple[Path, str]:
+    def admit(self, user: User, start: int, trees: Sequence[Tree]) -> tuple[Path, str]:
         """Let `user` read the trees, and make FIFOs for its stdio. Gives their directory, outside and inside."""
-        inside = f"{TREES}/io-{user.uid}"
+        inside = f"{TREES}/io-{start}"
         fifos = self._path(inside)
         fifos.mkdir(mode=0o755 if self._private else 0o700)
         for name in ("stdin", "stdout", "stderr"):
@@ -55,8 +55,8 @@ class Hatch:
         self.shelf.hold(user.uid, trees)
         return fifos, inside
 
-    def dismiss(self, user: User) -> None:
-        files.remove(self._path(f"{TREES}/io-{user.uid}"))
+    def dismiss(self, user: User, start: int) -> None:
+        files.remove(self._path(f"{TREES}/io-{start}"))
         self.shelf.release(user.uid)
 
     def _path(self, target: str) -> Path:

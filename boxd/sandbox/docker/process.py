@@ -56,11 +56,14 @@ class DockerProcess:
         self,
         command: Exec,
         pid: int,
+        everyone: int,
         pipes: Pipes,
         send_signal: Callable[[int, int], Awaitable[object]],
         reap: Callable[[], Awaitable[Exit]],
         is_session_lost: Callable[[], bool],
     ) -> None:
+        """`everyone` is how `kill` names the process and all that it started."""
+        self._everyone = everyone
         self.stdin, self.stdout, self.stderr = pipes.stdin, pipes.stdout, pipes.stderr
         self._command = command
         self._pid = pid
@@ -81,7 +84,7 @@ class DockerProcess:
     async def stop(self, grace_sec: float) -> Exit:
         self.stdin.close()
         if grace_sec and not await self._exits_within(grace_sec):
-            await self._send_signal(int(signal.SIGTERM), -1)
+            await self._send_signal(int(signal.SIGTERM), self._everyone)
             await self._exits_within(grace_sec)
         status = await self._command.status() if self._exited else None
         limits = await self._reap()

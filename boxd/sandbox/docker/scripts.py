@@ -9,9 +9,9 @@ STARTED = b"boxd-started\n"
 
 # Arguments: the FIFOs' directory, the process's own directory, its working directory, its umask, then its argv.
 # It sets no variable, since that would overwrite one of the same name in the server's environment.
-LAUNCH = f"""
+_LAUNCH = f"""
 umask 077
-tool mkdir "$2" "$2/home" "$2/tmp" || exit 125
+tool %s "$2" "$2/home" "$2/tmp" || exit 125
 umask "$4"
 cd "$3" || exit 125
 exec 3>&1 <"$1/stdin" >"$1/stdout" 2>"$1/stderr"
@@ -19,6 +19,9 @@ shift 4
 echo $$ {STARTED.decode().strip()} >&3
 exec "$@" 3>&-
 """
+LAUNCH = _LAUNCH % "mkdir"
+# For a shell's commands, which share their own directory.
+LAUNCH_BESIDE = _LAUNCH % "mkdir -p"
 
 # Arguments: the working directory, then the argv.
 RUN = 'cd "$1" && shift && exec "$@"'
@@ -44,6 +47,26 @@ done
 
 KILLED = "boxd-killed"
 KILL = f"kill -KILL -1 2>/dev/null; echo {KILLED}; {COUNTERS}"
+
+# Argument: the pid of a shell's command. If that still runs, this kills it, its descendants and its orphans, which it
+# knows by their session id. Each is stopped first, so that none forks meanwhile.
+KILL_ONE = f"""
+doomed=" $1 " found=
+kill -STOP "$1" 2>/dev/null && found=1
+while [ "$found" ]; do
+    found=
+    for file in /proc/[0-9]*/stat; do
+        read -r line <"$file" || continue
+        set -- "${{line%% *}}" ${{line##*) }}
+        case "$doomed" in
+            *" $1 "*) ;;
+            *" $3 "* | *" $5 "*) kill -STOP "$1"; doomed="$doomed$1 " found=1 ;;
+        esac
+    done
+    [ "$found" ] || kill -KILL $doomed
+done 2>/dev/null
+echo {KILLED}; {COUNTERS}
+"""
 
 # Never for a session with live mounts, which may lie under /tmp and belong to the caller.
 KILL_AND_CLEAN = f"""

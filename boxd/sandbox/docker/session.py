@@ -44,12 +44,15 @@ class DockerSession:
         self._main: asyncio.Task[str] | None = None
         self._entrance: Entrance | None = None
         self._starts = 0
+        # The own directory and the variables that a shell's commands share.
+        self._login: tuple[str, dict[str, str]] | None = None
         self._retired = self._lost = False
         self._limit_hits = {"memory": 0, "pids": 0}
 
     @property
     def accepting(self) -> bool:
-        return bool(self._main and not self._main.done() and not self._retired and self._starts < _MAX_STARTS)
+        is_worn = self._starts >= _MAX_STARTS and not self._login
+        return bool(self._main and not self._main.done() and not self._retired and not is_worn)
 
     async def open(self, trees: Sequence[Tree], configure: Callable[[list[dict[str, Any]]], dict[str, Any]]) -> None:
         """Start the container. The caller closes the session even if this fails."""
@@ -57,6 +60,9 @@ class DockerSession:
             self._user = users.writer()
         self._directory.mkdir()
         self._accounts = users.Accounts(self._directory, runs_as_root=bool(self._user and self._user.uid == 0))
+        if self._plan.kept_for:
+            self._user = self._user or users.new_user()
+            self._login = self._log_in(self._user, None)
         self._hatch = Hatch(self._directory / "trees", private=self._plan.private)
         binds = await in_thread(self._hatch.binds, trees, self._user)
         if self._plan.entry_point:
@@ -118,23 +124,24 @@ class DockerSession:
 
     async def start(self, launch: Launch) -> DockerProcess:
         self._starts += 1
-        user = self._user or users.new_user()
-        own = users.own_directory()
-        home = launch.home or f"{own}/home"
-        env = {**self._accounts.log_in(user, home, own), **launch.env}
-        reap = partial(self._reap, user, dict(self._limit_hits))
+        user, start = self._user or users.new_user(), self._starts
+        own, login = self._login or self._log_in(user, launch.home)
+        reap = partial(self._reap, user, start, dict(self._limit_hits))
 
         async def launch_it(undo: contextlib.ExitStack) -> DockerProcess | bytes:
-            outside, inside = await in_thread(self._hatch.admit, user, launch.trees)
+            outside, inside = await in_thread(self._hatch.admit, user, start, launch.trees)
             fifos = undo.enter_context(contextlib.closing(Fifos(outside)))
-            args = [inside, own, launch.cwd or home, users.umask(self._plan), *launch.argv]
-            command = await self._exec(user, scripts.LAUNCH, args, env)
+            args = [inside, own, launch.cwd or login["HOME"], users.umask(self._plan), *launch.argv]
+            command = await self._exec(
+                user, scripts.LAUNCH_BESIDE if self._login else scripts.LAUNCH, args, {**login, **launch.env}
+            )
             undo.callback(command.output.close)
             output = await command.read(until=scripts.STARTED)
-            if not (pid := re.search(rb"(\d+) %s$" % scripts.STARTED, output)):
+            if not (said := re.search(rb"(\d+) %s$" % scripts.STARTED, output)):
                 return output
-            signal = partial(self._chore, user, scripts.SIGNAL)
-            return DockerProcess(command, int(pid[1]), await fifos.connect(), signal, reap, lambda: self._lost)
+            pid, signal = int(said[1]), partial(self._chore, user, scripts.SIGNAL)
+            everyone, reap_it = (-pid, partial(reap, pid)) if self._login else (-1, reap)
+            return DockerProcess(command, pid, everyone, await fifos.connect(), signal, reap_it, lambda: self._lost)
 
         with contextlib.ExitStack() as undo:
             launching = asyncio.create_task(launch_it(undo))
@@ -148,6 +155,10 @@ class DockerSession:
                 return result
         ending = await to_the_end(reap())
         raise await self._launch_failure(ending, result.decode(errors="replace"))
+
+    def _log_in(self, user: User, home: str | None) -> tuple[str, dict[str, str]]:
+        own = users.own_directory()
+        return own, self._accounts.log_in(user, home or f"{own}/home", own)
 
     async def _abandon(self, launching: asyncio.Task[Any], reap: Callable[[], Awaitable[object]]) -> None:
         """A command that the engine is still starting would escape the kill, so let the launch finish first."""
@@ -199,11 +210,11 @@ class DockerSession:
             self._limit_hits[limit] = max(self._limit_hits[limit], int(count))
         return text
 
-    async def _reap(self, user: User, before: dict[str, int]) -> Exit:
-        """Kill all that `user` runs, and tell which limits were hit since `before`."""
+    async def _reap(self, user: User, start: int, before: dict[str, int], *only: int) -> Exit:
+        """Kill all that `user` runs, or only one command, and tell which limits were hit since `before`."""
         script = scripts.KILL if self._plan.private or self._plan.mounts else scripts.KILL_AND_CLEAN
         for _ in range(_KILL_ATTEMPTS):
-            if scripts.KILLED in await self._chore(user, script):
+            if scripts.KILLED in await self._chore(user, scripts.KILL_ONE if only else script, *only):
                 break
         else:
             assert self._main
@@ -213,7 +224,7 @@ class DockerSession:
                 logger.warning("A process in %s could not be killed, so its whole session is closed", self._name)
             self._retired = True
             await self._engine.discard(self._name)
-        await in_thread(self._hatch.dismiss, user)
+        await in_thread(self._hatch.dismiss, user, start)
         return self._exit(None, before)
 
     def _exit(self, status: int | None, before: dict[str, int]) -> Exit:

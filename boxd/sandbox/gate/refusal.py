@@ -33,6 +33,8 @@ class Refusal:
         option = "--" + leeway.key.replace("_", "-")
         words = " ".join(f"{option} {shlex.quote(entry)}" for entry in (*leeway.inherited, hide(self.entry)))
         step = f"run `boxd edit {shlex.quote(server)} {words}`" if server else _FOR_UNSAVED.format(words)
+        if leeway.inherited and not server:
+            step += f", or add it to {leeway.key} under [profiles.{leeway.profile}.defaults] in boxd.toml"
         with contextlib.suppress(ValueError):
             if leeway.ceiling is not None and not bounded(parse_rule(self.entry), leeway.ceiling):
                 step = f"add it to the ceilings of the profile {leeway.profile!r} in boxd.toml, and {step}"

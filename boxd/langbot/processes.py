@@ -1,0 +1,67 @@
+"""A managed process: one of boxd's processes, as LangBot knows it."""
+
+import time
+from datetime import UTC, datetime
+from typing import Any
+
+from boxd.errors import MessageTooLargeError, OutOfMemoryError, ProcessExitedError, StoppedError
+from boxd.langbot.wire import ProcessSpec
+from boxd.relay.lasting import Lasting
+from boxd.relay.turns import Turns
+from boxd.runtime.agents import Caller
+from boxd.runtime.journal import Event
+from boxd.runtime.runtime import Runtime
+from boxd.spec.config import MEGABYTE
+
+# LangBot drops its connection at a longer message, and then restarts the server.
+_MAX_MESSAGE_BYTES = MEGABYTE
+_TOO_LARGE = MessageTooLargeError(
+    "The server's message is larger than the 1 MiB that LangBot accepts.", "Ask the tool for less at a time."
+)
+_PREVIEW_CHARS = 4000
+
+
+def moment(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat()
+
+
+class Managed:
+    """Its owner runs `relay`."""
+
+    def __init__(self, runtime: Runtime, server: str, session_id: str, spec: ProcessSpec) -> None:
+        self.exited_at: float | None = None
+        self._asked = {"session_id": session_id, "env_keys": sorted(spec.env)}
+        self._asked |= spec.model_dump(include={"process_id", "command", "args", "cwd"})
+        self._preview = ""
+        # LangBot shows its servers' logs.
+        self.process = runtime.connect(server, self._hear, Caller(admin=True))
+        self.process.journal.on_output = self._hear
+        self.process.task.add_done_callback(self._over)
+        self.relay = Lasting(self.process, Turns(_MAX_MESSAGE_BYTES, _TOO_LARGE))
+
+    def info(self) -> dict[str, Any]:
+        return self._asked | {
+            "status": "exited" if self.exited_at else "running",
+            "attached": self.relay.is_attached,
+            "started_at": moment(self.process.created_at),
+            "exited_at": self.exited_at and moment(self.exited_at),
+            "exit_code": self.process.exit_status if self.exited_at else None,
+            "stderr_preview": self._preview,
+        }
+
+    async def stop(self, why: str) -> None:
+        self.process.stop(StoppedError(why, "Start the server again in LangBot."))
+        await self.process.ended()
+
+    def _hear(self, event: Event) -> None:
+        lines = event.get("lines")
+        self._show(*(lines if isinstance(lines, list) else [f"boxd: {event['message']}"]))
+
+    def _show(self, *lines: str) -> None:
+        self._preview = "\n".join(filter(None, (self._preview, *lines)))[-_PREVIEW_CHARS:]
+
+    def _over(self, _: object) -> None:
+        self.exited_at, error = time.time(), self.process.outcome()
+        # The advice on an exit is about options that LangBot does not have.
+        is_plain = isinstance(error, ProcessExitedError) and not isinstance(error, OutOfMemoryError)
+        self._show(f"boxd: {error.message}" + f" {error.hint}" * (not is_plain))

@@ -1,0 +1,185 @@
+"""Shells: series of commands that run to their end, and find the files that the earlier ones left."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from boxd.errors import BoxdError, CapacityError, InvalidSpecError, StoppedError
+from boxd.install.settings import install_settings
+from boxd.install.staging import Copy
+from boxd.install.workshop import SCRATCH
+from boxd.runtime.agents import Caller
+from boxd.runtime.process import Errand, Process
+from boxd.runtime.runtime import Runtime
+from boxd.sandbox import Tree, files
+from boxd.spec.config import MEGABYTE
+from boxd.spec.raw import escape
+from boxd.tasks import in_thread, to_the_end
+
+MAX_OUTPUT_BYTES = MEGABYTE
+# What a command leaves running may keep its stdout open.
+_LAST_OUTPUT_SEC = 1
+_CLOSED = "Its session was closed.", "Run the command again."
+
+
+@dataclass(frozen=True)
+class Outcome:
+    # None if its time ran out.
+    status: int | None
+    stdout: str
+    stderr: str
+    seconds: float
+    ending: BoxdError
+
+
+class _Output:
+    def __init__(self) -> None:
+        self._kept = bytearray()
+        self._left_out = 0
+
+    def add(self, chunk: bytes) -> None:
+        room = MAX_OUTPUT_BYTES - len(self._kept)
+        self._kept += chunk[:room]
+        self._left_out += max(len(chunk) - room, 0)
+
+    def text(self) -> str:
+        return self._kept.decode(errors="replace") + f"\n[{self._left_out} more bytes are left out]" * bool(
+            self._left_out
+        )
+
+
+class Shells:
+    def __init__(self, runtime: Runtime, directory: Path) -> None:
+        self._runtime = runtime
+        self._directory = directory
+        files.remove(directory)
+
+    def open(self, copies_at: str) -> "Shell":
+        """`copies_at` is where its commands see what `copy_in` is given. The caller closes it."""
+        return Shell(self._runtime, self._directory / secrets.token_hex(6), copies_at)
+
+
+class Shell:
+    """Where the backend has no shared sessions, its commands have only their mounts and the copies in common."""
+
+    def __init__(self, runtime: Runtime, directory: Path, copies_at: str) -> None:
+        self.running: set[Process] = set()
+        self._runtime = runtime
+        self._directory = directory
+        self._copies_at = copies_at
+        self._copied: dict[str, int] = {}
+        self._is_closed = False
+        self._writing = asyncio.Lock()
+
+    async def copy_in(self, name: str, path: str, field: str) -> None:
+        """Show the commands a host directory that never changes. Unlike a mount, it can join a session that runs."""
+        source = await in_thread(lambda: self._runtime.servers.paths().check(path, field))
+        if not source.is_directory:
+            raise InvalidSpecError(f"{field}: {path} is a file.", "Name the directory that holds it.")
+        async with self._writing:
+            self._check_open()
+            if name in self._copied:
+                return
+            limit, unfinished = self._runtime.config().limits.max_project_mb, self._directory / "unfinished"
+            copy = Copy(source, limit, whole=True)
+            await in_thread(self._lay_out)
+            await in_thread(files.remove, unfinished)
+            unfinished.mkdir()
+            await copy.into(unfinished, {})
+            if copy.bytes + sum(self._copied.values()) > limit * MEGABYTE:
+                raise CapacityError(
+                    f"{field}: with {path}, the session's copies pass limits.max_project_mb ({limit} MB).",
+                    "Use a new session, or raise that limit in boxd.toml.",
+                )
+            unfinished.rename(self._directory / "copies" / name)
+            self._copied[name] = copy.bytes
+
+    async def run(self, label: str, spec: dict[str, Any], stdin: bytes, seconds: float, *, apart: bool) -> Outcome:
+        """With `apart` it gets a session of its own, and its output is logged. `seconds` count from its start.
+
+        It is given the host's CA bundle, indexes and proxies, without their logins.
+        """
+        runtime, stdout, stderr = self._runtime, _Output(), _Output()
+        async with self._writing:
+            self._check_open()
+            env = await in_thread(self._lay_out, is_direct=spec["box"].get("network") == "on")
+        name, _ = await runtime.add_unsaved(spec | {"env": env | spec.get("env", {})}, label)
+        trees = (
+            Tree(self._copies_at, (self._directory / "copies",), len(self._copied)),
+            Tree(SCRATCH, (self._directory / "settings",)),
+        )
+        kept_for = self._directory.name if runtime.backend.abilities.shared_sessions and not apart else None
+        with runtime.using(name):
+            self._check_open()
+            errand = Errand(kept_for, trees, stderr.add)
+            process = runtime.connect(name, lambda event: None, Caller(admin=True), errand=errand)
+        self.running.add(process)
+        try:
+            took, is_late = await _see_through(process, stdin, stdout, seconds)
+            if apart:
+                process.journal.record("stdout", stdout.text().splitlines())
+                process.journal.record("stderr", stderr.text().splitlines())
+            if not is_late and (process.exit_status is None or process.reason):
+                raise process.outcome()
+            return Outcome(
+                None if is_late else process.exit_status, stdout.text(), stderr.text(), took, process.outcome()
+            )
+        finally:
+            process.release()
+            await to_the_end(process.ended())
+            self.running.remove(process)
+
+    async def close(self) -> None:
+        self._is_closed = True
+        for process in (running := list(self.running)):
+            process.stop(StoppedError(*_CLOSED))
+        for process in running:
+            await process.ended()
+        await self._runtime.preparer.sessions.close_idle(lambda slot: slot.plan.kept_for == self._directory.name)
+        async with self._writing:
+            await in_thread(files.remove, self._directory)
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise StoppedError(*_CLOSED)
+
+    def _lay_out(self, *, is_direct: bool = False) -> dict[str, str]:
+        """Gives the commands' variables. Unless they connect directly, those name no proxy."""
+        settings = install_settings(self._runtime.config().install, os.environ)
+        (self._directory / "copies").mkdir(parents=True, exist_ok=True)
+        (self._directory / "settings").mkdir(exist_ok=True)
+        with contextlib.suppress(FileExistsError), (self._directory / "settings/ca.pem").open("x") as bundle:
+            bundle.write(settings.files.get("ca.pem", ""))
+        if not is_direct:
+            settings.take_proxies()
+        return {name: escape(value) for name, value in settings.without_logins().items()}
+
+
+async def _see_through(process: Process, stdin: bytes, stdout: _Output, seconds: float) -> tuple[float, bool]:
+    """Gives how long it ran, and whether its time ran out."""
+
+    async def read() -> None:
+        while chunk := await process.read():
+            stdout.add(chunk)
+
+    if not await process.started():
+        raise await process.ended()
+    began, reading = time.monotonic(), asyncio.create_task(read())
+    late = StoppedError(f"The command had not ended after {seconds:g} s.", "Give it more time.")
+    clock = asyncio.get_running_loop().call_later(seconds, process.stop, late)
+    try:
+        process.answered()
+        await process.write(stdin, None)
+        process.close_stdin()
+        await process.ended()
+        took = time.monotonic() - began
+        await asyncio.wait([reading], timeout=_LAST_OUTPUT_SEC)
+        return took, process.reason is late
+    finally:
+        clock.cancel()
+        reading.cancel()
