@@ -1,5 +1,6 @@
 """boxd as users get it: installed outside the checkout, and run by a user who is not root."""
 
+import contextlib
 import grp
 import json
 import os
@@ -13,6 +14,7 @@ import pytest
 from uv import find_uv_bin
 
 from boxd.sandbox.docker import engine_socket
+from tests.support import langbot
 from tests.support.harness import REPOSITORY, Daemon, RefusedError, docker_only, eventually, write
 from tests.support.images import PYTHON_IMAGE
 
@@ -64,7 +66,7 @@ def from_wheel(public, clone):
 @pytest.fixture(scope="module")
 def module_daemon(public, from_wheel, backend):
     """The wheel's daemon, as a plain member of the docker group."""
-    daemon = Daemon(Path(tempfile.mkdtemp(dir=public)), program=[from_wheel / "boxd"], **plain_user())
+    daemon = Daemon(Path(tempfile.mkdtemp(dir=public)), langbot.CONFIG, program=[from_wheel / "boxd"], **plain_user())
     daemon.env["HOME"] = str(daemon.home.parent / "user")
     shutil.copytree(REPOSITORY / "examples", daemon.root / "examples")
     give(daemon.home.parent)
@@ -151,6 +153,16 @@ def test_a_daemon_that_is_not_root_acts_as_another_owner_and_says_what_it_cannot
     with pytest.raises(RefusedError) as error:
         daemon.probe(theirs)
     assert f"setfacl -R -m u:{USER}:rX" in error.value.hint
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="giving files to another user takes root")
+def test_a_daemon_that_is_not_root_makes_the_workspace_of_a_langbot_that_is_another_user(daemon):
+    with contextlib.closing(langbot.Box(daemon)) as box:
+        (host_root := daemon.root / box.name).mkdir()
+        give(host_root, USER + 1)
+        assert box.run("touch made; id -u")["stdout"] == str(USER + 1)
+    assert (box.workspace / "made").exists()
+    assert {path.stat().st_uid for path in host_root.rglob("*")} == {USER + 1}
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="acting as other users takes root")
