@@ -1,6 +1,8 @@
-"""Writing to a stream whose far end may go at any moment. uvloop raises RuntimeError once one has closed."""
+"""Streams whose far end may go at any moment. uvloop raises RuntimeError at a write to one that has closed."""
 
 import asyncio
+import contextlib
+import socket
 
 
 def send(writer: asyncio.StreamWriter, data: bytes) -> bool:
@@ -19,3 +21,16 @@ def send_end(writer: asyncio.StreamWriter) -> None:
 def limit_unsent(transport: asyncio.WriteTransport, most_bytes: int) -> None:
     if not transport.is_closing():
         transport.set_write_buffer_limits(most_bytes)
+
+
+async def one_way(limit: int, ends: list[asyncio.StreamWriter]) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    """A pipe within this process. What must be closed is added to `ends`, even if this fails."""
+    near, far = socket.socketpair()
+    with contextlib.ExitStack() as unconnected:
+        unconnected.callback(far.close)
+        reader, unused = await asyncio.open_connection(sock=near, limit=limit)
+        ends.append(unused)
+        unconnected.pop_all()
+    _, writer = await asyncio.open_connection(sock=far)
+    ends.append(writer)
+    return reader, writer

@@ -91,7 +91,7 @@ async def relay(socket: WebSocket, daemon: Daemon, name: UsableName, caller: The
 async def _own(
     client: SocketClient, runtime: Runtime, name: str, caller: Caller, progress: Events | None
 ) -> BoxdError | None:
-    process = runtime.connect(name, progress.add if progress else lambda event: None, caller)
+    process = await runtime.acquire(name, progress.add if progress else lambda event: None, caller)
     output, limits = Events(), runtime.config().limits
 
     async def started() -> None:
@@ -100,7 +100,7 @@ async def _own(
 
     try:
         if client.subprotocol == _STDIO and caller.admin:  # Only an admin reads logs.
-            process.journal.on_output = output.add
+            process.journal.follow_output(output.add)
         await client.accept(limits)
         if progress and not await _show_preparation(client, started, progress):
             return await process.ended() if process.task.done() else None

@@ -21,7 +21,9 @@ def _shown(
 ) -> dict[str, Any]:
     spec, admin = runtime.servers.get(name), caller.admin
     processes = [each for each in runtime.processes_of(name) if caller.agent in (None, each.journal.agent)]
-    status: dict[str, object] = {"processes": len(processes)}
+    status: dict[str, object] = {"processes": sum(not each.is_warm for each in processes)}
+    if spec.warm and not caller.agent:
+        status["warm"] = sum(each.is_warm and each.state == "starting" for each in processes)
     if plan:
         unset = (
             f"There is no secret named {each} yet. Run `boxd secret set {each}`."

@@ -67,6 +67,7 @@ class ServerOptions:
     exclude_newer: Annotated[str | None, Flag("--exclude-newer DATE", "Ignore later releases.")]
     disable_tool: Annotated[list[str] | None, Flag("--disable-tool TOOL", "Hide a tool. Repeat it for more.")]
     sharing: Annotated[str | None, Flag("--sharing per_client|shared", "Whether clients share one process.")]
+    warm: Annotated[int | None, Flag("--warm N", "Keep this many processes started ahead of clients.")]
     idle_timeout: Annotated[float | None, Flag("--idle-timeout SECONDS", "An unused shared process then stops.")]
     tool_timeout: Annotated[float | None, Flag("--tool-timeout SECONDS", "For a call through the catalog.")]
     trusted: Annotated[bool | None, Flag("--trusted/--untrusted", "Whether the catalog takes changed tools unasked.")]
@@ -91,6 +92,7 @@ class ServerOptions:
             "url": self.url,
             "headers": dict(map(header, self.header)) if self.header else None,
             "sharing": self.sharing,
+            "warm": self.warm,
             "idle_timeout_sec": self.idle_timeout,
             "tool_timeout_sec": self.tool_timeout,
             "trusted": self.trusted,

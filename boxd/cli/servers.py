@@ -128,6 +128,8 @@ def ls(as_json: AsJson = False) -> None:
     for server in servers:
         box, count = server.get("box", {}), server["status"]["processes"]
         state = "disabled" if not server["enabled"] else f"{count} running" if count else "stopped"
+        if warm := server["status"].get("warm"):
+            state = f"{state}, {warm} warm" if count else f"{warm} warm"
         command = shlex.join(
             filter(
                 None,

@@ -157,6 +157,7 @@ async def _reload(policy: Policy, runtime: Runtime, langbot: LangBot) -> list[st
         langbot.dismiss_all()
     if may_narrow(old, policy()):  # Otherwise a server whose project has moved since would be stopped for nothing.
         await runtime.enforce_policy()
+    runtime.warm.wake(all_of_them=True)
     return waiting
 
 

@@ -71,9 +71,9 @@ class Retirement:
 
     def _may_go(self) -> bool:
         self._outdated |= any(_identity(file) != was for file, was in self._code.items())
-        if self._clients or self._runtime.busy:
-            self._active_at = time.monotonic()
         is_wanted = not self._outdated and self._home.state.exists()
+        if self._clients or self._runtime.busy or (is_wanted and self._runtime.warm):
+            self._active_at = time.monotonic()
         patience = self._runtime.config().limits.daemon_idle_sec if is_wanted else 0
         return time.monotonic() - self._active_at > max(patience, _LOOK_SEC)
 

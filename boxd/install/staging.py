@@ -26,7 +26,7 @@ LEFT_OUT = frozenset((".git", ".hg", ".svn", ".venv", "node_modules", *_CACHES))
 MAX_ENTRIES = 200_000
 _CHANGED_MEANWHILE = (errno.ENOENT, errno.ELOOP, errno.ENOTDIR, errno.EINVAL)
 # A file changed this recently could change again without its timestamps moving.
-_SETTLED_NS = 100_000_000
+SETTLED_NS = 100_000_000
 
 # What a copied file was, by name; for a directory, the index of what is in it.
 Index = dict[str, "tuple[int, ...] | Index"]
@@ -112,7 +112,7 @@ class Copy:
             # Always a new file: sessions hold hard links to the old one.
             self._forget(destination, index, name)
             index[name] = ()
-            settled = time.time_ns() - found.st_ctime_ns > _SETTLED_NS
+            settled = time.time_ns() - found.st_ctime_ns > SETTLED_NS
             self.changed = True
             if stat.S_ISLNK(found.st_mode):
                 os.symlink(os.readlink(name, dir_fd=parent), path)

@@ -35,7 +35,7 @@ class Managed:
         self._preview = ""
         # LangBot shows its servers' logs.
         self.process = runtime.connect(server, self._hear, Caller(admin=True))
-        self.process.journal.on_output = self._hear
+        self.process.journal.follow_output(self._hear)
         self.process.task.add_done_callback(self._over)
         self.relay = Lasting(self.process, Turns(_MAX_MESSAGE_BYTES, _TOO_LARGE))
 

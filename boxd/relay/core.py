@@ -116,7 +116,7 @@ class Exchange:
     def from_server(self, data: bytes) -> Routed:
         """Take in the next piece of stdout. An empty one is its end."""
         routed = Routed()
-        *ends, rest = data.split(b"\n") if data else (b"", b"")
+        *ends, rest = (data or b"\n" * bool(self._partial)).split(b"\n")
         for end in ends:
             line = self._partial + end if self._partial else end
             self._partial = bytearray()

@@ -281,7 +281,10 @@ class Hub:
     async def _run_process(self, known: Known, *, probes: bool) -> tuple[bool, BoxdError]:
         """Tells whether it came to take requests, and why it ended."""
         runtime = self._owner.runtime
-        process = self.process = runtime.connect(self.key.server, self._tell_progress, Caller(agent=self.key.agent))
+        process = await runtime.acquire(self.key.server, self._tell_progress, Caller(agent=self.key.agent))
+        self.process = process
+        if self._closed_with:
+            process.stop(self._closed_with)
 
         def on_frame(frame: str) -> None:
             for message in parse(frame) or ():

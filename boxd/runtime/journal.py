@@ -43,8 +43,8 @@ class Journal:
         self.phase: Phase = "policy"
         self.timeout_sec = 0.0
         self.deadline = 0.0
-        # Also given the server's own output, and the warnings that come once it runs.
-        self.on_output: Listener | None = None
+        self._on_output: Listener | None = None
+        self._warnings: deque[str] = deque(maxlen=_TAIL_LINES)
         self._logs = logs
         self._listener = listener
         self._reads_logs = reads_logs
@@ -60,7 +60,22 @@ class Journal:
         self.phase = phase
         self._tail.clear()
         if message:
-            self._listener({"event": "progress", "phase": phase, "message": self.clean(message)})
+            self.tell_progress(message)
+
+    def tell_progress(self, message: str) -> None:
+        self._listener({"event": "progress", "phase": self.phase, "message": self.clean(message)})
+
+    def hand_to(self, listener: Listener, *, reads_logs: bool) -> None:
+        """For a client that comes late. It hears the warnings that it has missed."""
+        self._listener, self._reads_logs = listener, reads_logs
+        for message in self._warnings if reads_logs else ():
+            listener({"event": "warning", "phase": self.phase, "message": message})
+
+    def follow_output(self, listener: Listener) -> None:
+        """Give it the server's own output, from the end of what there is, and the warnings that come once it runs."""
+        self._on_output = listener
+        if self._tail and self.phase in ("start", "run"):
+            listener({"event": "output", "lines": list(self._tail)})
 
     def progress(self, line: str) -> None:
         """A line from a pull, a build or an install."""
@@ -83,9 +98,10 @@ class Journal:
         self._tell(message)
 
     def _tell(self, message: str) -> None:
+        self._warnings.append(message)
         if not self._reads_logs:
             return
-        listener = self.on_output if self.on_output and self.phase in ("start", "run") else self._listener
+        listener = self._on_output if self._on_output and self.phase in ("start", "run") else self._listener
         listener({"event": "warning", "phase": self.phase, "message": message})
 
     def note(self, message: str) -> None:
@@ -93,7 +109,7 @@ class Journal:
             self._logs.write(self.server, "boxd", [self.clean(message)])
 
     def record(self, source: str, lines: Sequence[str]) -> list[str]:
-        on_output = self.on_output if self.phase in ("start", "run") else None
+        on_output = self._on_output if self.phase in ("start", "run") else None
         cleaned = list(map(self.clean, lines if on_output else lines[-_MAX_LINES_AT_ONCE:]))
         kept = [line for line in cleaned[-_MAX_LINES_AT_ONCE:] if line.strip()]
         if (left_out := len(lines) - _MAX_LINES_AT_ONCE) > 0:

@@ -26,6 +26,9 @@ class Metrics:
         self.processes = Gauge("boxd_processes", "Processes, from their preparation until gone.", registry=registry)
         self.connections = Gauge("boxd_connections", "Relays and requests being served.", registry=registry)
         self.starts = Counter("boxd_process_starts", "Processes that were started.", ["server"], registry=registry)
+        self.warm_starts = Counter(
+            "boxd_warm_starts", "Clients that got a warm process.", ["server"], registry=registry
+        )
         self.ends = Counter(
             "boxd_process_ends", "Processes that ended or failed to start.", ["server", "code"], registry=registry
         )

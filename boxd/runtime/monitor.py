@@ -54,6 +54,10 @@ class ProcessWatch:
             "process", "process_started", server=self._server, process=process, session=session, agent=agent
         )
 
+    def taken(self, process: str) -> None:
+        self.metrics.warm_starts.labels(self._label).inc()
+        self._monitor.audit.record("process", "process_taken", server=self._server, process=process)
+
     def ended(self, process: str, error: BoxdError) -> None:
         self.metrics.ends.labels(self._label, error.code).inc()
         if error.is_refusal and not self._started:

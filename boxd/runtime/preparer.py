@@ -40,7 +40,7 @@ class Preparer:
     def __init__(
         self, state: Path, store: Store, backend: Backend, config: Callable[[], Config], monitor: Monitor
     ) -> None:
-        self._backend = backend
+        self.backend = backend
         self._config = config
         self._tasks = Tasks()
         self._images: Jobs[Image] = Jobs(self._tasks)
@@ -98,7 +98,7 @@ class Preparer:
     async def build_image(self, base: str | None, journal: Journal, *, fresh: bool) -> Image:
         journal.enter("image")
         key = ("build", base, fresh) if base or fresh else None
-        return await self._fetch(key, lambda report: self._backend.build_image(base, report, fresh=fresh), journal)
+        return await self._fetch(key, lambda report: self.backend.build_image(base, report, fresh=fresh), journal)
 
     def set_home_aside(self, name: str, *, saved: bool) -> None:
         """A later server of the same name must not inherit the data, and only `collect` deletes it."""
@@ -119,7 +119,7 @@ class Preparer:
         for stage in self._stages.all():
             if not self.dependencies.held:
                 await stage.empty()
-        await self._backend.collect()
+        await self.backend.collect()
         return {"sessions": await self.sessions.close_idle(), "environments": environments, "homes": len(homes)}
 
     async def close(self) -> None:
@@ -135,8 +135,8 @@ class Preparer:
 
     async def image(self, plan: Plan, journal: Journal) -> Image:
         journal.enter("image")
-        name, image = plan.session.image, await self._backend.find_image(plan)
-        image = image or await self._fetch(name, lambda report: self._backend.fetch_image(name, report), journal)
+        name, image = plan.session.image, await self.backend.find_image(plan)
+        image = image or await self._fetch(name, lambda report: self.backend.fetch_image(name, report), journal)
         journal.enter("image", f"Using {image.name}")
         return image
 

@@ -12,7 +12,7 @@ from boxd import sandbox
 from boxd.errors import BoxdError, ShuttingDownError, StoppedError
 from boxd.policy.plan import Plan
 from boxd.runtime.advice import explain_refused_write
-from boxd.runtime.journal import Journal
+from boxd.runtime.journal import Journal, Listener
 from boxd.runtime.monitor import ProcessWatch
 from boxd.runtime.preparer import Prepared
 from boxd.sandbox.lines import OutputLines
@@ -68,6 +68,9 @@ class Process:
         # Set while it could be stopped with no harm to a call.
         self.idle_since: float | None = None
         self.has_given_way = False
+        # Set while it waits for its first client.
+        self.is_warm = False
+        self.started_at: float | None = None
         # While this is set, its end is no sign of a crash loop.
         self.is_probed = False
         self._warned = False
@@ -81,6 +84,22 @@ class Process:
         self.released = asyncio.Event()
         self.task = tasks.spawn(self._live(run))
         self.task.add_done_callback(self._over)
+
+    @property
+    def is_alive(self) -> bool:
+        """The end of its pipes is known sooner than its exit."""
+        has_hung_up = self._handle and (self._handle.stdin.is_closing() or self._handle.stdout.at_eof())
+        return self.state != "stopping" and not has_hung_up
+
+    def hand_to(self, listener: Listener, *, reads_logs: bool) -> None:
+        """A warm process has got its client."""
+        self.is_warm = False
+        self.watch.taken(self.id)
+        self.journal.hand_to(listener, reads_logs=reads_logs)
+        if self._handle:
+            self.journal.start_clock(self.journal.timeout_sec)
+            self._time_left = self.journal.timeout_sec
+            self.journal.tell_progress(f"Process {self.id} was warm")
 
     async def started(self) -> bool:
         """Wait until it runs, or never will."""
@@ -171,7 +190,7 @@ class Process:
 
     async def supervise(self, handle: sandbox.Process, session_id: str | None) -> sandbox.Exit:
         """For whatever runs it: from its start until all that it started is gone."""
-        self._handle = handle
+        self._handle, self.started_at = handle, time.monotonic()
         self.watch.started(self.id, session_id, self.journal.agent)
         self.state = "starting"
         self._time_left = self.journal.deadline - time.monotonic()

@@ -6,7 +6,6 @@ So the relay, sharing and the catalog treat it as they do any other server.
 import asyncio
 import contextlib
 import json
-import socket
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Self
@@ -31,7 +30,7 @@ from mcp.types import (
 from boxd import sandbox
 from boxd.errors import BOXD_ERROR, BoxdError, Phase, RemoteFailedError
 from boxd.policy.plan import RemotePlan
-from boxd.streams import send
+from boxd.streams import one_way, send
 
 # For a URL and a tool, the arguments that it wants in headers too.
 Mirrored = dict[tuple[str, str], dict[tuple[str, ...], str]]
@@ -66,8 +65,8 @@ class Remote:
     @contextlib.asynccontextmanager
     async def opened(self) -> AsyncIterator[Self]:
         try:
-            self._input, self.stdin = await self._pipe(2 * self._cap)
-            self.stdout, self._output = await self._pipe(2**16)
+            self._input, self.stdin = await one_way(2 * self._cap, self._ends)
+            self.stdout, self._output = await one_way(2**16, self._ends)
         except BaseException:
             self.close()
             raise
@@ -104,17 +103,6 @@ class Remote:
 
     async def usage(self) -> None:
         return None
-
-    async def _pipe(self, limit: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        near, far = socket.socketpair()
-        with contextlib.ExitStack() as unconnected:
-            unconnected.callback(far.close)
-            reader, unused = await asyncio.open_connection(sock=near, limit=limit)
-            self._ends.append(unused)
-            unconnected.pop_all()
-        _, writer = await asyncio.open_connection(sock=far)
-        self._ends.append(writer)
-        return reader, writer
 
     async def _run(self) -> None:
         url, size = self._plan.url, 2 * self._cap

@@ -30,6 +30,8 @@ async def free_a_session(processes: Sequence[Process]) -> bool:
             sessions[process.prepared.session_id].append(process)
     candidates = (inside for inside in sessions.values() if all(map(_is_unused, inside)))
     unused = min(candidates, key=lambda inside: max(map(_last_use, inside)), default=[])
+    # One that is opening its session is in none yet.
+    unused = unused or [each for each in processes if each.is_warm and not each.prepared and not each.task.done()]
     for process in unused:
         _stop(process)
     for process in unused:
@@ -38,11 +40,12 @@ async def free_a_session(processes: Sequence[Process]) -> bool:
 
 
 def _is_unused(process: Process) -> bool:
-    return process.state == "stopping" or process.idle_since is not None
+    return process.state == "stopping" or process.is_warm or process.idle_since is not None
 
 
 def _last_use(process: Process) -> float:
-    return 0 if process.state == "stopping" else process.idle_since or 0
+    """A warm process has no state to lose, so it goes before one that has been used."""
+    return -1 if process.state == "stopping" else process.idle_since or 0
 
 
 def _stop(process: Process) -> None:

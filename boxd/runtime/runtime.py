@@ -33,6 +33,7 @@ from boxd.runtime.room import place_for_a_process
 from boxd.runtime.secrets import Secrets
 from boxd.runtime.servers import Servers
 from boxd.runtime.starts import Starts
+from boxd.runtime.warm import Warm
 from boxd.sandbox.choice import Choice
 from boxd.spec.agent import AgentBinding, AgentSpec
 from boxd.spec.config import Config
@@ -76,13 +77,17 @@ class Runtime:
         self.agents = Agents(store)
         self.watchers: list[Callable[[Change], None]] = []
         self.closing = False
+        self.warm = Warm(config, self.servers, self._starts, self._start_warm)
+        for name in self.servers.saved():
+            self.warm.follow(name)
         self.monitor.metrics.processes.set_function(lambda: len(self.processes))
         self.monitor.metrics.sessions.set_function(lambda: len(self.preparer.sessions.slots))
 
     @property
     def busy(self) -> bool:
         """Whether stopping now would cut something short, such as an install whose client may come back."""
-        return bool(self.processes or self.servers.any_unsaved or self.preparer.busy)
+        has_clients = any(not process.is_warm for process in self.processes)
+        return bool(has_clients or self.servers.any_unsaved or self.preparer.busy)
 
     async def save(
         self, name: str, data: object, *, patch: bool = False, only_new: bool = False
@@ -194,6 +199,14 @@ class Runtime:
         by_label = not self.servers.is_saved(name)
         return [each for each in self.processes if each.server == name or (by_label and each.journal.server == name)]
 
+    async def acquire(self, name: str, listener: Listener, caller: Caller) -> Process:
+        """A process for one client: a warm one, or else a new one. An agent's is always new, since it is a tenant."""
+        self.usable(name, caller.agent)
+        if caller.agent or not (process := await self.warm.take(name)):
+            return self.connect(name, listener, caller)
+        process.hand_to(listener, reads_logs=caller.admin)
+        return process
+
     def connect(
         self, name: str, listener: Listener, caller: Caller, *, trial: bool = False, errand: Errand | None = None
     ) -> Process:
@@ -210,12 +223,13 @@ class Runtime:
 
         def gone(_: object) -> None:
             self.processes.remove(process)
-            if not (trial or errand or process.is_probed) and is_its_own_failure(process):
+            if not (trial or errand or process.is_probed or process.is_warm) and is_its_own_failure(process):
                 self._starts.backoff.failed(
                     failure_key(journal, spec), began, time.monotonic(), self.config().limits.healthy_after_sec
                 )
             self._users[name] -= 1
             self._forget_if_unused(name)
+            self.warm.wake()
 
         process.task.add_done_callback(gone)
         return process
@@ -286,6 +300,7 @@ class Runtime:
     async def drain(self) -> None:
         """Take no more clients or calls, and return when those calls that are running have been answered."""
         self.closing = True
+        await self.warm.close(ShuttingDownError())
         for process in self.processes:
             process.draining.set()
             if process.state == "preparing":
@@ -295,16 +310,24 @@ class Runtime:
 
     async def close(self) -> None:
         self.closing = True
+        await self.warm.close(ShuttingDownError())
         await _stop_all(list(self.processes), ShuttingDownError())
         await self._tasks.close()
         await self.preparer.close()
         self.logs.dismiss_followers()
+
+    def _start_warm(self, name: str) -> Process:
+        process = self.connect(name, lambda event: None, Caller())
+        process.is_warm = True
+        return process
 
     def _journal(self, name: str, listener: Listener, caller: Caller) -> Journal:
         label, saved = self.servers.label(name), self.servers.is_saved(name)
         return Journal(label, self.logs, listener, saved=saved, reads_logs=caller.admin, agent=caller.agent)
 
     def _announce(self, change: Change) -> None:
+        if change.agent is None:
+            self.warm.follow(change.server)
         for watcher in list(self.watchers):
             watcher(change)
 

@@ -42,6 +42,9 @@ class Servers:
     def saved(self) -> dict[str, ServerSpec]:
         return self._store.servers()
 
+    def saved_spec(self, name: str) -> ServerSpec | None:
+        return self._store.server(name)
+
     def is_saved(self, name: str) -> bool:
         return name not in self._unsaved and (name not in self._labelled or self._store.server(name) is not None)
 
@@ -96,6 +99,11 @@ class Servers:
     async def add_unsaved(self, data: object, label: str | None) -> tuple[str, Plan | RemotePlan]:
         name, label = f"{UNSAVED_PREFIX}{secrets.token_hex(6)}", label and check_name(label)
         spec = parse_spec(data)
+        if spec.warm:
+            raise InvalidSpecError(
+                "warm: a server that is not saved is gone after its client, so nothing can wait for the next.",
+                "Save it with `boxd add NAME --warm N`, and use it by that name.",
+            )
         plan = await self.plan(label or name, spec)
         if isinstance(plan, Plan) and plan.persist and not label:
             raise InvalidSpecError(

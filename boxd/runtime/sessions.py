@@ -76,6 +76,10 @@ class Sessions:
                 idle_sec = self._config().limits.session_idle_sec
                 slot.idle_timer = asyncio.get_running_loop().call_later(idle_sec, self._retire, slot)
 
+    def has_room(self, plan: SessionPlan | None = None, image: Image | None = None) -> bool:
+        """Whether a lease would close no other session."""
+        return len(self.slots) < self._config().limits.max_sessions or bool(plan and image and self._find(plan, image))
+
     def close_lost(self) -> None:
         """Those that went away while they were idle, as when the engine was restarted."""
         for slot in [slot for slot in self.slots if not slot.leases and not slot.reusable]:

@@ -5,24 +5,34 @@ import contextlib
 import importlib
 import time
 from collections.abc import AsyncIterator, Callable
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 
 from boxd.errors import BoxdError, CapacityError, SessionFailedError
+from boxd.install.fingerprint import fingerprint
 from boxd.policy.plan import Plan, RemotePlan
 from boxd.runtime.advice import explain_exit
 from boxd.runtime.backoff import Backoff, failure_key
 from boxd.runtime.journal import Journal
 from boxd.runtime.preparer import Prepared, Preparer
-from boxd.runtime.process import Errand, Process
+from boxd.runtime.process import Process
 from boxd.runtime.refusals import Refusals
 from boxd.runtime.room import free_a_session
 from boxd.runtime.secrets import Secrets
 from boxd.runtime.servers import Servers
+from boxd.sandbox import Image
 from boxd.spec.config import MEGABYTE, Config
 from boxd.spec.raw import unescape
 from boxd.spec.server import ServerSpec
 from boxd.tasks import in_thread
+
+
+@dataclass(frozen=True)
+class Basis:
+    """All that a process is started from. The plan has the spec, the secrets, the policy and the mounts' inodes."""
+
+    plan: Plan
+    image: Image | None
+    source: int
 
 
 class Starts:
@@ -54,12 +64,29 @@ class Starts:
 
     async def prepare(self, spec: ServerSpec, journal: Journal) -> None:
         if not spec.url:
-            async with self._prepared(spec, journal, lambda plan: None, None, trial=False):
+            async with self._prepared(spec, journal, None, trial=False):
                 pass
 
+    async def basis(self, name: str) -> Basis | None:
+        """For a saved server, as things stand. None if it would be refused, or its source is being written."""
+        with contextlib.suppress(BoxdError):
+            spec = self._servers.get(name)
+            if isinstance(plan := await self._servers.plan(name, spec, self._secrets.values_for(spec)), Plan):
+                image, source = (
+                    await self._preparer.backend.find_image(plan),
+                    await in_thread(fingerprint, plan.project),
+                )
+                return None if source is None else Basis(plan, image, source)
+        return None
+
+    def has_room(self, basis: Basis | None) -> bool:
+        """Whether a start would displace nothing."""
+        has_a_place = len(self._processes) < self._config().limits.max_processes
+        return has_a_place and self._preparer.sessions.has_room(*((basis.plan.session, basis.image) if basis else ()))
+
     async def _run_in_sandbox(self, process: Process, *, trial: bool, may_retry: bool) -> BoxdError:
-        journal, on_plan = process.journal, partial(setattr, process, "plan")
-        async with self._prepared(process.spec, journal, on_plan, process.errand, trial=trial) as process.prepared:
+        journal = process.journal
+        async with self._prepared(process.spec, journal, process, trial=trial) as process.prepared:
             assert process.plan
             session = process.prepared.session
             journal.enter("start", "Starting the server")
@@ -103,14 +130,16 @@ class Starts:
 
     @contextlib.asynccontextmanager
     async def _prepared(
-        self, spec: ServerSpec, journal: Journal, on_plan: Callable[[Plan], None], errand: Errand | None, *, trial: bool
+        self, spec: ServerSpec, journal: Journal, process: Process | None, *, trial: bool
     ) -> AsyncIterator[Prepared]:
         plan = await self._plan(spec, journal, waits=not trial)
         assert isinstance(plan, Plan)
-        session = replace(plan.session, agent=journal.agent)
+        session, errand = replace(plan.session, agent=journal.agent), process.errand if process else None
         if errand and errand.kept_for:
             session = replace(session, kept_for=errand.kept_for, max_processes=self._config().limits.max_processes)
-        on_plan(plan := replace(plan, session=session, warnings=() if errand else plan.warnings))
+        plan = replace(plan, session=session, warnings=() if errand else plan.warnings)
+        if process:
+            process.plan = plan
         on_refusal = self._refusals.listener(plan, spec, journal)
         async with contextlib.AsyncExitStack() as kept:
             while True:
@@ -120,6 +149,6 @@ class Starts:
                     )
                     break
                 except CapacityError:
-                    if not await free_a_session(self._processes):
+                    if (process and process.is_warm) or not await free_a_session(self._processes):
                         raise
             yield prepared

@@ -37,7 +37,7 @@ async def _session(slot: Slot, session: Session, processes: list[Process]) -> di
             {
                 "id": process.id,
                 "server": process.journal.server,
-                "state": process.state,
+                "state": "warm" if process.is_warm and process.state == "starting" else process.state,
                 "created_at": process.created_at,
             }
             | usage

@@ -79,6 +79,7 @@ class TlsConfig(Model):
 
 class Config(Model):
     backend: Literal["auto", "docker", "bubblewrap"] = "auto"
+    docker_stdio: Literal["fifo", "exec"] = "fifo"
     listen: Annotated[str, AfterValidator(_address)] | None = None
     tls: TlsConfig | None = None
     log_format: Literal["text", "json"] = "text"

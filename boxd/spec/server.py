@@ -154,6 +154,7 @@ class ServerSpec(Model):
         Annotated[dict[HeaderName, Annotated[Value, AfterValidator(header_value)]], Field(max_length=100)] | None
     ) = None
     sharing: Literal["per_client", "shared"] = "per_client"
+    warm: Annotated[int, Field(ge=0, le=64)] = 0
     idle_timeout_sec: Seconds | None = None
     trusted: bool = False
     enabled: bool = True
@@ -165,7 +166,7 @@ class ServerSpec(Model):
     @model_validator(mode="after")
     def _something_to_run(self) -> "ServerSpec":
         if self.url:
-            local = [key for key in ("command", "args", "env", "cwd") if getattr(self, key)]
+            local = [key for key in ("command", "args", "env", "cwd", "warm") if getattr(self, key)]
             local += [f"box.{key}" for key, value in self.box if value is not None and key not in _REMOTE_BOX]
             if local:
                 raise ValueError(

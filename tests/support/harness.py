@@ -149,6 +149,7 @@ class Daemon:
 
     def configure(self, **config):
         usual = {"backend": self.backend, "allowed_mount_roots": [str(self.root)], "base_image": BASE_IMAGE}
+        usual |= {"docker_stdio": stdio} if (stdio := os.environ.get("TEST_DOCKER_STDIO")) else {}
         (self.home / "boxd.toml").write_text(tomlkit.dumps(usual | config))
 
     def start(self):

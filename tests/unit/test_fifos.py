@@ -4,7 +4,7 @@ import os
 
 import uvloop
 
-from boxd.sandbox.docker.process import Fifos
+from boxd.sandbox.docker.stdio import Fifos
 
 
 def test_each_descriptor_is_closed_exactly_once(tmp_path, monkeypatch):
@@ -25,7 +25,7 @@ def test_each_descriptor_is_closed_exactly_once(tmp_path, monkeypatch):
     async def use():
         fifos = Fifos(tmp_path)
         with open(tmp_path / "stdin"), open(tmp_path / "stdout", "w"), open(tmp_path / "stderr", "w"):
-            await fifos.connect()
+            await fifos.connect(None)
             assert len(held()) == 2 * 3
         fifos.close()
         await asyncio.sleep(0.05)

@@ -77,7 +77,7 @@ async def _relay(hubs: Hubs, name: str, caller: Caller, client: "_Client", openi
             with hubs.runtime.using(name), hubs.seat(name, caller, holds=False) as seat:
                 await SharedRelay(client, seat).run()
         else:
-            process = hubs.runtime.connect(name, lambda event: None, caller)
+            process = await hubs.runtime.acquire(name, lambda event: None, caller)
             await Relay(client, process, hubs.runtime.config().limits, linger=False).run()
     except BoxdError as error:
         await client.send(dump(failure(opening.get("id", 0), error)))

@@ -96,7 +96,9 @@ class DockerBackend:
                 plan, image, binds, home_id=self._home_id, network=network, host_cpus=self._host_cpus
             )
 
-        session = DockerSession(self._engine, plan, image, self._directory / secrets.token_hex(6))
+        session = DockerSession(
+            self._engine, plan, image, self._directory / secrets.token_hex(6), self._config().docker_stdio == "fifo"
+        )
         try:
             await session.open(trees, configure)
             if gate:

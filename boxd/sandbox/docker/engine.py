@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 # The first version that has non-recursive binds and one-shot statistics (Docker 20.10).
 _OLDEST_API = (1, 41)
-_FRAME_HEADER = struct.Struct(">4xI")
+_FRAME_HEADER = struct.Struct(">B3xI")
 WITHOUT_DOCKER = (
     'To do without, set backend = "bubblewrap" in boxd.toml and run `boxd shutdown`; '
     "for a service, `boxd service install` instead."
@@ -71,18 +71,22 @@ class Stream:
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
-        self._writer = writer
+        self.writer = writer
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
+        while frame := await self.read_frame():
+            yield frame[1]
+
+    async def read_frame(self) -> tuple[bool, bytes] | None:
+        """Whether it is of stderr, and its bytes. None at the end."""
         try:
-            while True:
-                (size,) = _FRAME_HEADER.unpack(await self._reader.readexactly(_FRAME_HEADER.size))
-                yield await self._reader.readexactly(size)
+            source, size = _FRAME_HEADER.unpack(await self._reader.readexactly(_FRAME_HEADER.size))
+            return source == 2, await self._reader.readexactly(size)
         except (asyncio.IncompleteReadError, ConnectionError):
-            return
+            return None
 
     def close(self) -> None:
-        self._writer.close()
+        self.writer.transport.abort()
 
 
 class Engine:

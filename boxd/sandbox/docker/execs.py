@@ -21,13 +21,21 @@ class Exec:
 
     @classmethod
     async def start(
-        cls, engine: Engine, container: str, user: User, argv: Sequence[str], env: Mapping[str, str] | None = None
+        cls,
+        engine: Engine,
+        container: str,
+        user: User,
+        argv: Sequence[str],
+        env: Mapping[str, str] | None = None,
+        *,
+        stdin: bool = False,
     ) -> "Exec":
         # Unlike a container's environment, an exec's shows in no inspect call.
         created = await engine.call(
             lambda api: api.exec_create(
                 container,
                 list(argv),
+                stdin=stdin,
                 user=f"{user.uid}:{user.gid}",
                 environment=dict(env or {}),
             )

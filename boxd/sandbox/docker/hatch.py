@@ -43,8 +43,11 @@ class Hatch:
                 binds.append(bind(source, tree.target, writable=tree.writable))
         return binds
 
-    def admit(self, user: User, start: int, trees: Sequence[Tree]) -> tuple[Path, str]:
-        """Let `user` read the trees, and make FIFOs for its stdio. Gives their directory, outside and inside."""
+    def admit(self, user: User, trees: Sequence[Tree]) -> None:
+        self.shelf.hold(user.uid, trees)
+
+    def make_fifos(self, user: User, start: int) -> tuple[Path, str]:
+        """For a process's stdio. Gives their directory, outside and inside."""
         inside = f"{TREES}/io-{start}"
         fifos = self._path(inside)
         fifos.mkdir(mode=0o755 if self._private else 0o700)
@@ -52,7 +55,6 @@ class Hatch:
             os.mkfifo(fifos / name)
             os.chmod(fifos / name, 0o666)
         self._restrict(fifos, {user.uid})
-        self.shelf.hold(user.uid, trees)
         return fifos, inside
 
     def dismiss(self, user: User, start: int) -> None:

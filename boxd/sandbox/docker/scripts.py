@@ -7,14 +7,15 @@ KEEP_ALIVE = "read -r _"
 
 STARTED = b"boxd-started\n"
 
-# Arguments: the FIFOs' directory, the process's own directory, its working directory, its umask, then its argv.
-# It sets no variable, since that would overwrite one of the same name in the server's environment.
+# Arguments: the FIFOs' directory if it has one, the process's own directory, its working directory, its umask, then
+# its argv. It sets no variable, since that would overwrite one of the same name in the server's environment.
 _LAUNCH = f"""
 umask 077
 tool %s "$2" "$2/home" "$2/tmp" || exit 125
 umask "$4"
 cd "$3" || exit 125
-exec 3>&1 <"$1/stdin" >"$1/stdout" 2>"$1/stderr"
+exec 3>&1
+[ -z "$1" ] || exec <"$1/stdin" >"$1/stdout" 2>"$1/stderr"
 shift 4
 echo $$ {STARTED.decode().strip()} >&3
 exec "$@" 3>&-

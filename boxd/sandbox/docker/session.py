@@ -18,7 +18,8 @@ from boxd.sandbox.docker.engine import Engine, EngineRefusedError, Stream
 from boxd.sandbox.docker.execs import Exec
 from boxd.sandbox.docker.hatch import Hatch
 from boxd.sandbox.docker.helper import Helper
-from boxd.sandbox.docker.process import DockerProcess, Fifos
+from boxd.sandbox.docker.process import DockerProcess
+from boxd.sandbox.docker.stdio import ExecSocket, Fifos, Stdio
 from boxd.sandbox.gate import Entrance, Gate, lay_out_names
 from boxd.sandbox.lines import last_words, report_lines
 from boxd.tasks import in_thread, to_the_end
@@ -32,7 +33,8 @@ _KILL_ATTEMPTS = 3
 
 
 class DockerSession:
-    def __init__(self, engine: Engine, plan: SessionPlan, image: Image, directory: Path) -> None:
+    def __init__(self, engine: Engine, plan: SessionPlan, image: Image, directory: Path, has_fifos: bool) -> None:
+        self._has_fifos = has_fifos
         self._engine = engine
         self._plan = plan
         self._image = image
@@ -129,19 +131,19 @@ class DockerSession:
         reap = partial(self._reap, user, start, dict(self._limit_hits))
 
         async def launch_it(undo: contextlib.ExitStack) -> DockerProcess | bytes:
-            outside, inside = await in_thread(self._hatch.admit, user, start, launch.trees)
-            fifos = undo.enter_context(contextlib.closing(Fifos(outside)))
-            args = [inside, own, launch.cwd or login["HOME"], users.umask(self._plan), *launch.argv]
-            command = await self._exec(
-                user, scripts.LAUNCH_BESIDE if self._login else scripts.LAUNCH, args, {**login, **launch.env}
-            )
+            place = await in_thread(self._admit, user, start, launch.trees)
+            stdio: Stdio = undo.enter_context(contextlib.closing(Fifos(place[0]) if place else ExecSocket()))
+            args = [place[1] if place else "", own, launch.cwd or login["HOME"], users.umask(self._plan), *launch.argv]
+            script = scripts.LAUNCH_BESIDE if self._login else scripts.LAUNCH
+            command = await self._exec(user, script, args, {**login, **launch.env}, stdin=not place)
             undo.callback(command.output.close)
-            output = await command.read(until=scripts.STARTED)
+            output = await stdio.launched(command)
             if not (said := re.search(rb"(\d+) %s$" % scripts.STARTED, output)):
                 return output
+            await stdio.connect(command)
             pid, signal = int(said[1]), partial(self._chore, user, scripts.SIGNAL)
             everyone, reap_it = (-pid, partial(reap, pid)) if self._login else (-1, reap)
-            return DockerProcess(command, pid, everyone, await fifos.connect(), signal, reap_it, lambda: self._lost)
+            return DockerProcess(command, pid, everyone, stdio, signal, reap_it, lambda: self._lost)
 
         with contextlib.ExitStack() as undo:
             launching = asyncio.create_task(launch_it(undo))
@@ -155,6 +157,10 @@ class DockerSession:
                 return result
         ending = await to_the_end(reap())
         raise await self._launch_failure(ending, result.decode(errors="replace"))
+
+    def _admit(self, user: User, start: int, trees: Sequence[Tree]) -> tuple[Path, str] | None:
+        self._hatch.admit(user, trees)
+        return self._hatch.make_fifos(user, start) if self._has_fifos else None
 
     def _log_in(self, user: User, home: str | None) -> tuple[str, dict[str, str]]:
         own = users.own_directory()
@@ -190,9 +196,17 @@ class DockerSession:
                 await asyncio.wait([self._main])
             await in_thread(files.remove, self._directory)
 
-    async def _exec(self, user: User, script: str, args: Sequence[str] = (), env: dict[str, str] | None = None) -> Exec:
+    async def _exec(
+        self,
+        user: User,
+        script: str,
+        args: Sequence[str] = (),
+        env: dict[str, str] | None = None,
+        *,
+        stdin: bool = False,
+    ) -> Exec:
         try:
-            return await Exec.start(self._engine, self._name, user, [*self._shell(script), *args], env)
+            return await Exec.start(self._engine, self._name, user, [*self._shell(script), *args], env, stdin=stdin)
         except EngineRefusedError as error:
             raise await self._failure("The container has stopped.", error.explanation) from None
 

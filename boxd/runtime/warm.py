@@ -1,0 +1,163 @@
+"""Processes that are started ahead of clients. Each is handed out once, and only if it is what a start would give."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from boxd.errors import BoxdError, StoppedError
+from boxd.install.fingerprint import fingerprint
+from boxd.runtime.audit import caller
+from boxd.runtime.process import Process
+from boxd.runtime.servers import Servers
+from boxd.runtime.starts import Basis, Starts
+from boxd.spec.config import Config
+from boxd.tasks import Tasks, in_thread
+
+# The client that has just been served has the CPU first, and a file that was just written settles.
+_PAUSE_SEC = 0.2
+# An idle session that closes makes room, and tells nobody.
+_ROOM_SEC = 5
+_FREE_LOSSES = 2
+_LONGEST_WAIT_SEC = 300
+# Between two looks at the sources: this long, or this many times as long as a look takes.
+_WATCH_SEC, _WATCH_FACTOR = 2, 300
+_OUTDATED = StoppedError("It was warm, and something that it was started from has changed.", "It is replaced.")
+
+
+@dataclass
+class _Pool:
+    # With what each was started from. None is unknown, and never holds.
+    waiting: dict[Process, Basis | None] = field(default_factory=dict)
+    wake: asyncio.Event = field(default_factory=asyncio.Event)
+    # How many in a row have come to nothing, and when the next may start.
+    losses: int = 0
+    not_before: float = 0
+
+
+class Warm:
+    def __init__(
+        self, config: Callable[[], Config], servers: Servers, starts: Starts, launch: Callable[[str], Process]
+    ) -> None:
+        self._config = config
+        self._servers = servers
+        self._starts = starts
+        self._launch = launch
+        self._pools: dict[str, _Pool] = {}
+        self._tasks = Tasks()
+        self._watching: asyncio.Task[None] | None = None
+        self._is_closed = False
+
+    def __bool__(self) -> bool:
+        """Whether any server wants some."""
+        return bool(self._pools)
+
+    async def take(self, name: str) -> Process | None:
+        if (pool := self._pools.get(name)) is None:
+            return None
+        if pool.waiting:
+            await self._drop_outdated(name, pool)
+        pool.losses = pool.not_before = 0
+        pool.wake.set()
+        if process := next((each for each in pool.waiting if each.is_alive), None):
+            del pool.waiting[process]
+        return process
+
+    def follow(self, name: str) -> None:
+        """The server is new, or is no longer what its processes were started from."""
+        if pool := self._pools.get(name):
+            self._empty(pool, _OUTDATED)
+            pool.losses = pool.not_before = 0
+            pool.wake.set()
+        elif self._wanted(name):
+            self._pools[name] = _Pool()
+            self._tasks.spawn(self._keep(name, self._pools[name]))
+            if not self._watching or self._watching.done():
+                self._watching = self._tasks.spawn(self._watch_sources())
+
+    def wake(self, *, all_of_them: bool = False) -> None:
+        """There may be room for those that are missing. With `all_of_them`, those that wait are checked too."""
+        for name, pool in self._pools.items():
+            if all_of_them or len(pool.waiting) < self._wanted(name):
+                pool.wake.set()
+
+    async def close(self, reason: BoxdError) -> None:
+        self._is_closed = True
+        for pool in self._pools.values():
+            self._empty(pool, reason)
+        await self._tasks.close()
+
+    def _wanted(self, name: str) -> int:
+        spec = self._servers.saved_spec(name)
+        return spec.warm if spec and spec.enabled and not self._is_closed else 0
+
+    async def _keep(self, name: str, pool: _Pool) -> None:
+        caller.set("daemon")
+        try:
+            while self._wanted(name):
+                pool.wake.clear()
+                if (wait := pool.not_before - time.monotonic()) <= 0:
+                    await self._add_one(name, pool)
+                is_short = len(pool.waiting) < self._wanted(name)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(wait if wait > 0 else _ROOM_SEC if is_short else None):
+                        await pool.wake.wait()
+                await asyncio.sleep(_PAUSE_SEC)
+        finally:
+            del self._pools[name]
+
+    async def _add_one(self, name: str, pool: _Pool) -> None:
+        """One whose start will be refused is started all the same, so that the server's log has the reason."""
+        basis = await self._drop_outdated(name, pool)
+        if len(pool.waiting) >= self._wanted(name) or pool.wake.is_set() or not self._starts.has_room(basis):
+            return
+        process = self._launch(name)
+        pool.waiting[process] = basis
+        process.task.add_done_callback(lambda _: self._lost(pool, process))
+        await process.started()
+        pool.wake.set()
+
+    async def _drop_outdated(self, name: str, pool: _Pool) -> Basis | None:
+        """Gives what a start would have now."""
+        earlier = dict(pool.waiting)
+        basis = await self._starts.basis(name)
+        for process, had in earlier.items():
+            if process in pool.waiting and (had is None or had != basis):
+                process.stop(_OUTDATED)
+        return basis
+
+    def _lost(self, pool: _Pool, process: Process) -> None:
+        """A server that keeps dying, or whose source keeps changing, is started ever less often until it is used."""
+        if process in pool.waiting:
+            del pool.waiting[process]
+            process.release()
+            lived_sec = time.monotonic() - (process.started_at or time.monotonic())
+            was_healthy = lived_sec > self._config().limits.healthy_after_sec
+            pool.losses = 0 if was_healthy else pool.losses + 1
+            wait = min(2 ** min(pool.losses - _FREE_LOSSES, 16), _LONGEST_WAIT_SEC) * (pool.losses > _FREE_LOSSES)
+            pool.not_before = time.monotonic() + wait
+            pool.wake.set()
+
+    def _empty(self, pool: _Pool, reason: BoxdError) -> None:
+        while pool.waiting:
+            process, _ = pool.waiting.popitem()
+            process.stop(reason)
+            process.release()
+
+    async def _watch_sources(self) -> None:
+        """`take` looks again, so this only spares the first client after an edit its wait."""
+        took = 0.0
+        while self._pools:
+            await asyncio.sleep(max(_WATCH_SEC, _WATCH_FACTOR * took))
+            pools = ((pool, next(iter(pool.waiting.values()), None)) for pool in self._pools.values())
+            watched = [(pool, basis) for pool, basis in pools if basis and basis.plan.project]
+            edited, took = await in_thread(_edited, watched)
+            for pool in edited:
+                pool.wake.set()
+
+
+def _edited(watched: list[tuple[_Pool, Basis]]) -> tuple[list[_Pool], float]:
+    began = time.thread_time()
+    edited = [pool for pool, basis in watched if fingerprint(basis.plan.project) != basis.source]
+    return edited, time.thread_time() - began
