@@ -153,6 +153,7 @@ def ps(as_json: AsJson = False) -> None:
     rows = []
     for session in sessions:
         kind = ("private" if session["private"] else "shared") + f" of {session['agent']}" * bool(session["agent"])
+        kind = f"kept for {session['shell']}" if session.get("shell") else kind
         about = (
             f"({kind}, network {_network(session['network'])}, {session['limits']['memory_mb']} MB, {session['image']})"
         )

@@ -122,7 +122,8 @@ class Control:
         return {"name": self._runtime.backend.name, "available": True}
 
     async def _status(self) -> Data:
-        backend, limits, used = await self._backend(), self._runtime.config().limits, len(self._sessions)
+        backend, limits = await self._backend(), self._runtime.config().limits
+        used = max(len(self._sessions), sum(bool(slot.leases) for slot in self._runtime.preparer.sessions.slots))
         return _counts(list(self._sessions.values())) | {
             "backend": backend,
             "session_ttl_sec": limits.session_idle_sec,
@@ -142,7 +143,15 @@ class Control:
 
     def _find_or_add(self, context: Context, spec: SessionSpec) -> Session:
         if (key := context.prefix + spec.session_id) not in self._sessions:
-            if len(self._sessions) >= (limit := self._runtime.config().limits.max_sessions):
+            limit, idle = (
+                self._runtime.config().limits.max_sessions,
+                [each for each in self._sessions.values() if each.idle_since],
+            )
+            if (
+                len(self._sessions) >= limit and idle and spec.persistent
+            ):  # Conversations must not shut out the servers.
+                self._drop(min(idle, key=lambda each: each.idle_since or 0))
+            if len(self._sessions) >= limit:
                 raise CapacityError(
                     f"LangBot has {limit} sessions.", "Wait for one to end, or raise limits.max_sessions in boxd.toml."
                 )

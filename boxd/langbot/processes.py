@@ -11,6 +11,7 @@ from boxd.relay.turns import Turns
 from boxd.runtime.agents import Caller
 from boxd.runtime.journal import Event
 from boxd.runtime.runtime import Runtime
+from boxd.sandbox import Tree
 from boxd.spec.config import MEGABYTE
 
 # LangBot drops its connection at a longer message, and then restarts the server.
@@ -28,16 +29,16 @@ def moment(seconds: float) -> str:
 class Managed:
     """Its owner runs `relay`."""
 
-    def __init__(self, runtime: Runtime, server: str, session_id: str, spec: ProcessSpec) -> None:
+    def __init__(self, runtime: Runtime, server: str, session_id: str, spec: ProcessSpec, settings: Tree) -> None:
         self.exited_at: float | None = None
         self._asked = {"session_id": session_id, "env_keys": sorted(spec.env)}
         self._asked |= spec.model_dump(include={"process_id", "command", "args", "cwd"})
         self._preview = ""
         # LangBot shows its servers' logs.
-        self.process = runtime.connect(server, self._hear, Caller(admin=True))
+        self.process = runtime.connect(server, self._hear, Caller(admin=True), trees=[settings])
         self.process.journal.follow_output(self._hear)
         self.process.task.add_done_callback(self._over)
-        self.relay = Lasting(self.process, Turns(_MAX_MESSAGE_BYTES, _TOO_LARGE))
+        self.relay = Lasting(self.process, Turns(_MAX_MESSAGE_BYTES, _TOO_LARGE), runtime.config().limits)
 
     def info(self) -> dict[str, Any]:
         return self._asked | {

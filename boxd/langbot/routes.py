@@ -15,6 +15,7 @@ from boxd.errors import (
     ForbiddenError,
     InternalError,
     InvalidRequestError,
+    ShuttingDownError,
     StoppedError,
     UnauthorizedError,
     explained,
@@ -76,7 +77,9 @@ class LangBot:
         try:
             await asyncio.wait([listening, closed], return_when=asyncio.FIRST_COMPLETED)
             error = (
-                listening.result() if listening.done() else StoppedError("The policy has changed.", "Connect again.")
+                listening.result()
+                if listening.done()
+                else StoppedError("boxd has ended what this token had.", "Connect again.")
             )
         finally:
             listening.cancel()
@@ -110,6 +113,8 @@ class LangBot:
             error = explained(failure)
             if error is not failure and isinstance(error, InternalError):
                 logger.exception("Unexpected failure of an action of LangBot's")
+            if isinstance(error, ShuttingDownError):
+                return  # LangBot would spend its few attempts. Once its socket closes, it waits for the next daemon.
             if error.is_refusal:
                 self._runtime.monitor.refused(error.code, error.message, request=str(request.get("action"))[:80])
             await client.send(_reply(request, {}, error))

@@ -40,7 +40,7 @@ class Session:
         # Whether a request for it has ever passed the policy.
         self.is_admitted = False
         self._runtime = runtime
-        self._shell = shells.open(SKILLS)
+        self._shell = shells.open(label_for(self.id), SKILLS)
         self._on_idle = on_idle
         self._processes: dict[str, Managed] = {}
         self._tasks = Tasks()
@@ -52,6 +52,11 @@ class Session:
     @property
     def running(self) -> int:
         return sum(not managed.exited_at for managed in self._processes.values())
+
+    @property
+    def idle_since(self) -> float | None:
+        """None if it is not one to end for being idle."""
+        return None if self._uses or self.spec.persistent else self._used_at
 
     def info(self) -> dict[str, Any]:
         return self.spec.settings | {
@@ -92,8 +97,8 @@ class Session:
             await (self._take(spec) if self.is_admitted else self.create(spec))
             # An install gets the variables of one server, and is logged with it.
             server = specs.installed_server(spec)
-            command, label = specs.command_spec(self._runtime, spec), label_for(server or self.id)
-            outcome = await self._shell.run(label, command, spec.cmd.encode(), spec.timeout_sec, apart=bool(server))
+            command, apart = specs.command_spec(self._runtime, spec), server and label_for(server)
+            outcome = await self._shell.run(command, spec.cmd.encode(), spec.timeout_sec, apart=apart)
         has_cause = outcome.status is None or isinstance(outcome.ending, OutOfMemoryError)
         return {
             "session_id": self.id,
@@ -108,12 +113,13 @@ class Session:
     async def start(self, spec: ProcessSpec) -> Managed:
         runtime, name = self._runtime, spec.process_id
         with self._in_use():
-            server, _ = await runtime.add_unsaved(specs.server_spec(runtime, self.spec, spec), label_for(name))
+            equipped, settings = await self._shell.equip(specs.server_spec(runtime, self.spec, spec))
+            server, _ = await runtime.add_unsaved(equipped, label_for(name))
             with runtime.using(server):
                 while (old := self.processes().get(name)) and not old.exited_at:
                     await old.stop("LangBot has replaced it.")
                 self._check_open()
-                managed = self._processes[name] = Managed(runtime, server, self.id, spec)
+                managed = self._processes[name] = Managed(runtime, server, self.id, spec, settings)
             self._tasks.spawn(self._keep(managed))
             with contextlib.suppress(TimeoutError):
                 if not await asyncio.wait_for(managed.process.started(), _START_WAIT_SEC):
@@ -139,12 +145,12 @@ class Session:
 
     async def _keep(self, managed: Managed) -> None:
         with self._in_use():
-            await managed.relay.run(self._runtime.config().limits)
+            await managed.relay.run()
 
     async def _take(self, spec: SessionSpec) -> None:
         """Check that a request is for this session as it is, and provide the files that it names."""
-        for key, value in spec.settings.items():
-            if value != (had := getattr(self.spec, key)):
+        for key in (*spec.settings, "other_mounts"):
+            if (value := getattr(spec, key)) != (had := getattr(self.spec, key)):
                 raise SessionConflictError(
                     f"The session {self.id} has {key} = {had!r}, and this request has {value!r}.",
                     "Delete the session, or use another.",
@@ -163,7 +169,7 @@ class Session:
         maker = self.spec.model_copy(update=settings | {"env": {}, "extra_mounts": []})
         script = f"mkdir -p -- {shlex.quote('.' + path.removeprefix(nearest))}".encode()
         command = specs.command_spec(self._runtime, maker)
-        if (outcome := await self._shell.run(label_for(self.id), command, script, 30, apart=True)).status != 0:
+        if (outcome := await self._shell.run(command, script, 30, apart=label_for(self.id))).status != 0:
             raise MountNotAllowedError(
                 f"host_path: cannot make {path}.", "Make it as LangBot's user.", log=outcome.stderr
             )

@@ -40,7 +40,7 @@ def server_spec(runtime: Runtime, session: SessionSpec, process: ProcessSpec) ->
 def installed_server(session: SessionSpec) -> str | None:
     """The id of the process that a command installs for. LangBot runs that where it has put the server's files."""
     found = re.fullmatch(re.escape(session.mount_path) + r"/\.mcp/([^/]+)/workspace", session.workdir or "")
-    return found[1] if found else None
+    return found[1] if found and session.session_id.startswith("mcp-shared") else None
 
 
 def _spec(argv: Sequence[str], env: Mapping[str, str], box: dict[str, Any]) -> dict[str, Any]:
@@ -52,14 +52,16 @@ def _spec(argv: Sequence[str], env: Mapping[str, str], box: dict[str, Any]) -> d
 def _box(runtime: Runtime, session: SessionSpec) -> dict[str, Any]:
     config = runtime.config()
     mounts = [(session.workspace, session.mount_path, session.host_path_mode)] if session.workspace else []
-    mounts += [(each.host_path, each.mount_path, each.mode) for each in session.extra_mounts if not each.skill]
+    mounts += session.other_mounts
     # LangBot cannot name hosts, so its "on" means those of the profile, if that has a list.
-    has_hosts = config.profiles[config.langbot.profile].defaults.network not in ("on", "off")
+    usual = config.profiles[config.langbot.profile].defaults
+    has_hosts = usual.network not in ("on", "off")
     return {
         "profile": config.langbot.profile,
         "session": "private",
         "image": None if session.image == USUAL_IMAGE else session.image,
         "network": None if has_hosts and session.network == "on" else session.network,
+        "install_network": usual.network if has_hosts and usual.install_network == "on" else None,
         "mounts": [{"source": path, "target": at, "mode": mode} for path, at, mode in mounts if mode != "none"],
         "cpus": session.cpus,
         "memory_mb": session.memory_mb,

@@ -123,6 +123,11 @@ class SessionSpec(Model):
         return None if self.host_path_mode == "none" else self.host_path
 
     @property
+    def other_mounts(self) -> list[tuple[str, str, Mode]]:
+        """Those beside the workspace and the skills."""
+        return sorted((each.host_path, each.mount_path, each.mode) for each in self.extra_mounts if not each.skill)
+
+    @property
     def settings(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in _SETTINGS}
 
@@ -149,4 +154,6 @@ def read(model: type[M], data: object) -> M:
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        raise InvalidRequestError(describe(error), "Correct that setting in LangBot.") from None
+        raise InvalidRequestError(
+            describe(error), "Correct that setting in LangBot, whose version 4.11 boxd serves."
+        ) from None

@@ -61,7 +61,7 @@ class SessionPlan:
     user: User | None = None
     # Whether the server is the image's entry point. The image then needs no shell.
     entry_point: bool = False
-    # Set for a shell's session. It is private to that shell's commands, which share its user and its files.
+    # A shell's label, `/` and its id. The session is private to its commands, which share a user and files.
     kept_for: str | None = None
 
     @property

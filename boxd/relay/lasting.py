@@ -15,7 +15,8 @@ _REPLACED = StoppedError("Another client has attached.", "Attach again to take t
 
 
 class Lasting:
-    def __init__(self, process: Process, turns: Turns) -> None:
+    def __init__(self, process: Process, turns: Turns, limits: DaemonLimits) -> None:
+        self._relay = Relay(self, process, limits, linger=False, stays=True)
         self._process = process
         self._turns = turns
         self._inbox = Mailbox[str]()
@@ -25,10 +26,10 @@ class Lasting:
     def is_attached(self) -> bool:
         return self._outbox is not None
 
-    async def run(self, limits: DaemonLimits) -> None:
+    async def run(self) -> None:
         """Until the process has ended."""
         try:
-            await Relay(self, self._process, limits, linger=False).run()
+            await self._relay.run()
         finally:
             self._inbox.close(discard=True)
             if self._outbox:
@@ -79,6 +80,7 @@ class Lasting:
     def _hand_over(self, outbox: Mailbox[str] | None) -> None:
         if self._outbox:
             self._outbox.close(discard=True)
+            self._relay.abandon_requests()
         self._outbox = outbox
         self._post(self._turns.hand_over(is_taken=outbox is not None))
 

@@ -42,9 +42,20 @@ class Client(Protocol):
 
 class Relay:
     def __init__(
-        self, client: Client, process: Process, limits: DaemonLimits, *, linger: bool = True, hides_tools: bool = True
+        self,
+        client: Client,
+        process: Process,
+        limits: DaemonLimits,
+        *,
+        linger: bool = True,
+        hides_tools: bool = True,
+        stays: bool = False,
     ) -> None:
-        """`linger` keeps the connection for a moment after a failed start, so that a first request can be told why."""
+        """`linger` keeps the connection for a moment after a failed start, so that a first request can be told why.
+
+        With `stays` the process outlasts a drain, until the daemon itself stops.
+        """
+        self._stays = stays
         self._linger = linger
         self._input_ended = asyncio.Event()
         self._client = client
@@ -80,6 +91,11 @@ class Relay:
         """The client will send nothing more, and still wants its replies."""
         self._input_ended.set()
 
+    def abandon_requests(self) -> None:
+        """Nobody waits for their replies any more."""
+        self._calls.end_all("cancelled")
+        self._exchange.fail(InputEndedError())
+
     async def _finish(self) -> None:
         # A server on the official SDKs drops the calls it is working on when its stdin ends, so that must wait.
         await self._input_ended.wait()
@@ -98,7 +114,10 @@ class Relay:
         self._exchange.closed_with = ShuttingDownError()
         while self._exchange.owed_replies:
             await asyncio.sleep(0.02)
-        self._process.stop(ShuttingDownError())
+        if self._stays:
+            self._process.drained.set()
+        else:
+            self._process.stop(ShuttingDownError())
 
     async def _from_client(self) -> None:
         held_bytes = 0

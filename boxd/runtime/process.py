@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -30,13 +30,10 @@ Run = Callable[["Process"], Awaitable[BoxdError]]
 
 @dataclass(frozen=True)
 class Errand:
-    """What makes a process a shell's command, which is expected to end, rather than a server."""
+    """What makes a process a shell's command, which is expected to end, and whose stderr is not logged."""
 
     # The shell whose session it runs in. None gives it a session of its own.
     kept_for: str | None
-    trees: tuple[sandbox.Tree, ...]
-    # It is given stderr, in place of the log.
-    on_stderr: Callable[[bytes], None]
 
 
 class Process:
@@ -51,6 +48,7 @@ class Process:
         watch: ProcessWatch,
         tasks: Tasks,
         errand: Errand | None,
+        trees: Sequence[sandbox.Tree],
     ) -> None:
         self.id = secrets.token_hex(4)
         self.server = server
@@ -58,6 +56,8 @@ class Process:
         self.journal = journal
         self.watch = watch
         self.errand = errand
+        # What it sees beside the files of its plan.
+        self.trees = trees
         # Set when it should finish the calls that it has, and take no more.
         self.draining = asyncio.Event()
         self.created_at = time.time()
@@ -81,7 +81,9 @@ class Process:
         self._time_left = 0.0
         self._clock: asyncio.TimerHandle | None = None
         self._settled = asyncio.Event()
-        self.released = asyncio.Event()
+        self._is_released = False
+        # Set once its client has been sent all that it is owed.
+        self.drained = asyncio.Event()
         self.task = tasks.spawn(self._live(run))
         self.task.add_done_callback(self._over)
 
@@ -115,10 +117,10 @@ class Process:
         """Why it is gone, once it is."""
         return self.reason or ShuttingDownError() if self.task.cancelled() else self.task.result()
 
-    async def read(self) -> bytes:
-        """Empty at the end of its stdout."""
+    async def read(self, *, stderr: bool = False) -> bytes:
+        """Empty at the end of the stream."""
         assert self._handle
-        return await _read_fairly(self._handle.stdout)
+        return await _read_fairly(self._handle.stderr if stderr else self._handle.stdout)
 
     async def write(self, data: bytes, patience_sec: float | None) -> None:
         """Queue input, and unless `patience_sec` is None wait for room for more.
@@ -168,7 +170,8 @@ class Process:
             self.task.cancel()
 
     def release(self) -> None:
-        self.released.set()
+        self._is_released = True
+        self.drained.set()
         self.stop(StoppedError("The client has left.", "Connect again for a new process."))
         if self.task.done() and self._handle:
             self._handle.close()
@@ -210,11 +213,8 @@ class Process:
 
     async def _log_stderr(self, stderr: asyncio.StreamReader) -> None:
         lines = OutputLines()
-        while chunk := await _read_fairly(stderr):
-            if self.errand:
-                self.errand.on_stderr(chunk)
-            else:
-                self.overhear("\n".join(self.journal.record("stderr", lines.feed(chunk))))
+        while not self.errand and (chunk := await _read_fairly(stderr)):
+            self.overhear("\n".join(self.journal.record("stderr", lines.feed(chunk))))
         self.journal.record("stderr", lines.finish())
 
     def _over(self, _: object) -> None:
@@ -223,7 +223,7 @@ class Process:
         self.watch.ended(self.id, self.outcome())
         if self._clock:
             self._clock.cancel()
-        if self.released.is_set() and self._handle:
+        if self._is_released and self._handle:
             self._handle.close()
 
 

@@ -5,7 +5,7 @@ import contextlib
 import shlex
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -34,6 +34,7 @@ from boxd.runtime.secrets import Secrets
 from boxd.runtime.servers import Servers
 from boxd.runtime.starts import Starts
 from boxd.runtime.warm import Warm
+from boxd.sandbox import Tree
 from boxd.sandbox.choice import Choice
 from boxd.spec.agent import AgentBinding, AgentSpec
 from boxd.spec.config import Config
@@ -208,7 +209,14 @@ class Runtime:
         return process
 
     def connect(
-        self, name: str, listener: Listener, caller: Caller, *, trial: bool = False, errand: Errand | None = None
+        self,
+        name: str,
+        listener: Listener,
+        caller: Caller,
+        *,
+        trial: bool = False,
+        errand: Errand | None = None,
+        trees: Sequence[Tree] = (),
     ) -> Process:
         """A new process for one client. It is prepared and started in the background."""
         spec = self.usable(name, caller.agent)
@@ -216,7 +224,7 @@ class Runtime:
         journal = self._journal(name, listener, caller)
         watch = self.monitor.watch(journal.server, saved=journal.saved)
         run = partial(self._starts.run, after=after, trial=trial)
-        process = Process(name, spec, journal, run, watch, self._tasks, errand)
+        process = Process(name, spec, journal, run, watch, self._tasks, errand, trees)
         self.processes.append(process)
         self._users[name] += 1
         began = time.monotonic()
@@ -306,7 +314,7 @@ class Runtime:
             if process.state == "preparing":
                 process.stop(ShuttingDownError())
         for process in list(self.processes):
-            await process.released.wait()  # Its client has been sent all that it said.
+            await process.drained.wait()
 
     async def close(self) -> None:
         self.closing = True

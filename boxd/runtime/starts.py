@@ -145,7 +145,9 @@ class Starts:
             while True:
                 try:
                     prepared = await kept.enter_async_context(
-                        self._preparer.prepared(plan, journal, on_refusal, errand.trees if errand else (), trial=trial)
+                        self._preparer.prepared(
+                            plan, journal, on_refusal, process.trees if process else (), trial=trial
+                        )
                     )
                     break
                 except CapacityError:

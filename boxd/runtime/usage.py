@@ -30,6 +30,7 @@ async def _session(slot: Slot, session: Session, processes: list[Process]) -> di
         "private": slot.plan.private,
         "session_group": slot.plan.group,
         "agent": slot.plan.agent,
+        "shell": slot.plan.kept_for and slot.plan.kept_for.partition("/")[0],
         "limits": asdict(slot.plan.limits),
         "created_at": slot.created_at,
         **own,

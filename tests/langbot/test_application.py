@@ -1,15 +1,18 @@
 """The released LangBot, unmodified, with boxd as its Box Runtime. It is told only the endpoint and the token."""
 
+import contextlib
 import json
 import os
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from uv import find_uv_bin
 
-from tests.support.harness import REPOSITORY, Daemon, eventually, write
+from tests.support.harness import PROBE, REPOSITORY, Daemon, eventually, marker, running, write
 
 HERE = Path(__file__).parent
 QUIET = {
@@ -76,7 +79,9 @@ def langbot(engine_and_images, python, tmp_path_factory):
     folder = tmp_path_factory.mktemp("langbot")
     daemon = Daemon(folder)
     roots = [str(daemon.root / "data/box")]
-    daemon.configure(listen="127.0.0.1:0", langbot={"enabled": True}, allowed_mount_roots=roots)
+    with socket.create_server(("127.0.0.1", 0)) as free:  # It must be the same after a restart.
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    daemon.configure(listen=address, langbot={"enabled": True}, allowed_mount_roots=roots)
     daemon.start()
     settings = {
         "BOX__RUNTIME__ENDPOINT": f"ws://{daemon.tcp}",
@@ -161,3 +166,23 @@ def test_the_agents_sandbox_keeps_its_files_when_a_skill_is_added(langbot):
     command = f"cat /tmp/kept; tail -n 1 /opt/langbot-artifacts/{revision}/SKILL.md"
     assert langbot("use_tool", "exec", {"command": command})["stdout"] == "メモSay hello."
     assert langbot("storage")["size_bytes"] >= len("メモ".encode())
+
+
+def test_its_servers_come_back_after_a_restart_that_waited_for_a_command(langbot):
+    project = langbot.project("probe", {"probe.py": PROBE.read_bytes()})
+    langbot("add_server", "probe", {"command": "python3", "args": ["probe.py"], "box": {"host_path": project}})
+    daemon, name = langbot.daemon, marker()
+    langbot("bind_a_sandbox", "a conversation")
+    with ThreadPoolExecutor() as pool:
+        # Longer than its four attempts at a server take.
+        command = pool.submit(langbot, "use_tool", "exec", {"command": f"sleep {name} & sleep 22; echo done"})
+        eventually(lambda: running(name))
+        daemon.stop()
+        assert command.result()["stdout"] == "done"
+    daemon.start()
+
+    def answers():
+        with contextlib.suppress(LangBotError):
+            return langbot("call", "probe", "say", {"text": "back"}) == "back"
+
+    eventually(answers, 180)

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from tests.support.harness import docker_only, engine, eventually, marker, running, write
+from tests.support.harness import HAS_FIFOS, docker_only, engine, eventually, marker, running, write
 from tests.support.langbot import CONFIG, Box, BoxError
 
 AGENT = {"session_id": "runner-" + "a" * 64, "persistent": False, "memory_mb": 512, "read_only_rootfs": True}
@@ -74,6 +74,26 @@ def test_a_session_keeps_its_files_and_background_processes_through_a_timeout(bo
 
 
 @docker_only
+@pytest.mark.skipif(not HAS_FIFOS, reason="the engine closes an exec's streams when it exits")
+def test_what_a_command_leaves_running_can_go_on_writing_and_its_session_has_a_name(box):
+    assert (
+        box.run("(while echo x && echo y >&2; do echo >>/workspace/lines; sleep 0.05; done) &", **AGENT)["exit_code"]
+        == 0
+    )
+    written = (box.workspace / "lines").stat().st_size
+    eventually(lambda: (box.workspace / "lines").stat().st_size > written + 20)
+    assert "langbot-runner-aaaa" in box.daemon.cli("ps", env={"COLUMNS": "200"}).stdout
+
+
+def test_idle_conversations_give_way_to_the_servers_session(start_daemon):
+    box = Box(start_daemon(CONFIG | {"limits": {"max_sessions": 2}}))
+    for name in ("older", "newer"):
+        box.create(name, persistent=False)
+    box.create()
+    assert [each["session_id"] for each in box("box_get_sessions")["sessions"]] == ["newer", "mcp-shared"]
+
+
+@docker_only
 def test_a_session_comes_back_from_a_fork_bomb_and_from_the_loss_of_its_container(box):
     bomb = "python3 -c 'import os, time\nwhile True:\n  try: os.fork()\n  except OSError: time.sleep(1)'"
     assert box.run(bomb, timeout_sec=3, **AGENT)["status"] == "timed_out"
@@ -98,8 +118,8 @@ def test_an_install_leaves_nothing_running_and_is_logged_with_its_server(box):
     result = box.run(f"mkdir .venv && echo installed; setsid sleep {name} >/dev/null 2>&1 &", workdir=workdir)
     assert (result["stdout"], running(name), (project / ".venv").is_dir()) == ("installed", [], True)
     assert "installed" in box.daemon.log("langbot-srv")
-    box.run("echo what a person said")
-    assert "what a person said" not in box.daemon.log("langbot-mcp-shared")
+    box.run("echo what a person said", workdir=workdir, **AGENT)
+    assert "what a person said" not in box.daemon.log("langbot-srv") + box.daemon.log("langbot-runner-" + "a" * 29)
 
 
 def test_skills_appear_read_only_in_a_session_that_runs(box):
@@ -170,6 +190,8 @@ def test_creating_is_idempotent_and_other_settings_conflict(box):
     assert box.run("true", "my-session", **copied)["exit_code"] == 0
     with pytest.raises(BoxError, match=r"^BoxSessionConflictError: .* has network = 'on', and this request has 'off'"):
         box.create("my-session", network="off")
+    with pytest.raises(BoxError, match=r"^BoxSessionConflictError: .* has other_mounts = \[\]"):
+        box.run("true", "my-session", extra_mounts=[{"host_path": str(box.workspace), "mount_path": "/data"}])
     assert [each["session_id"] for each in box("box_get_sessions")["sessions"]] == ["my-session"]
 
 
@@ -199,16 +221,20 @@ def test_an_idle_session_ends_unless_it_is_persistent_or_has_a_server(start_daem
     box.start("server", "cat", session_id="serving")
     box.run("true", **AGENT)
     with pytest.raises(BoxError, match=r"^BoxCapacityExceededError: .*limits.max_sessions"):
-        box.create("one too many")
+        box.create("one too many", persistent=False)
     eventually(lambda: box("box_status")["capacity"] == {"limit": 3, "used": 2, "remaining": 1})
     assert [each["session_id"] for each in box("box_get_sessions")["sessions"]] == ["persistent", "serving"]
     eventually(lambda: len(box.daemon.sandboxes()) == 1)
 
 
-def test_commands_get_the_hosts_index_without_its_login(start_daemon):
+def test_commands_and_servers_get_the_hosts_index_without_its_login(start_daemon):
     settings = {"PIP_INDEX_URL": "https://me:hunter22@index.example.test/simple", "UV_INDEX_X_PASSWORD": "hunter22"}
     box = Box(start_daemon(CONFIG | {"install": {"env": settings | {"OTHER": "hunter22"}}}))
     shown = box.run('env; cat /boxd/*/.??*; head -n 1 "$PIP_CERT"')["stdout"]
     assert "PIP_INDEX_URL=https://index.example.test/simple" in shown.splitlines()
     assert ("hunter22" in shown, shown.endswith("-----BEGIN CERTIFICATE-----")) == (False, True)
-    assert box.probe().value("os.environ.get('PIP_INDEX_URL')") is None
+    indexes = (
+        "[value for name, value in os.environ.items() if 'INDEX' in name], os.path.getsize(os.environ['PIP_CERT']) > 0"
+    )
+    assert box.probe().value(indexes) == [["https://index.example.test/simple"] * 2, True]
+    assert box.probe(env={"UV_INDEX_URL": "its own"}).value(indexes) == [["its own"], True]

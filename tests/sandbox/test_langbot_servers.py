@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from websockets.exceptions import InvalidStatus
+from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from tests.support.harness import RefusedError, as_root, docker_only, eventually, marker, running
 from tests.support.langbot import CONFIG, Box, BoxError
@@ -262,10 +262,12 @@ def test_nothing_is_left_after_kill_9(start_daemon):
 
 
 def test_sigterm_lets_a_running_call_finish(start_daemon):
-    daemon = start_daemon(CONFIG)
+    daemon = start_daemon(CONFIG | {"limits": {"shutdown_timeout_sec": 600}})
     box = Box(daemon)
-    peer = box.probe()
-    box.start("unattached", "cat")
+    peer, abandoned = box.probe(), box.probe("abandoned")
+    abandoned.send("run", {"code": "stay_silent = True", "variables": {}})
+    abandoned.request("echo", {})
+    abandoned.close()
     script = "touch asked{0}; while [ ! -e go ]; do sleep 0.02; done; echo done"
     command = box.send("box_exec", **box.spec(cmd=script.format(1)))
     with ThreadPoolExecutor() as pool:
@@ -273,8 +275,13 @@ def test_sigterm_lets_a_running_call_finish(start_daemon):
         eventually(lambda: len(list(box.workspace.glob("asked*"))) == 2)
         daemon.process.terminate()
         eventually(lambda: "Stopping" in daemon.output.read_text())
+        # LangBot would start a server that had exited, and would give up after four refusals.
+        unanswered = box.send("box_start_managed_process", session_id="mcp-shared", spec={"command": "cat"})
+        assert box.process("abandoned")["status"] == "running"
         (box.workspace / "go").touch()
         assert (call.result(), box.reply_to(command)["stdout"]) == ("done\n", "done")
+    with pytest.raises(ConnectionClosed):
+        box.reply_to(unanswered)
     assert daemon.process.wait(60) == 0
     assert daemon.sandboxes() == []
 

@@ -11,7 +11,7 @@ from websockets.client import ClientProtocol
 from websockets.exceptions import ConnectionClosed
 from websockets.uri import parse_uri
 
-from tests.support.harness import PATIENCE_SEC, RefusedError, docker_only, eventually
+from tests.support.harness import HAS_FIFOS, PATIENCE_SEC, RefusedError, docker_only, eventually
 
 MIB = 1 << 20
 FLOOD = "while True: send({'jsonrpc': '2.0', 'method': 'note', 'params': {'text': 'x' * 65536}})"
@@ -220,6 +220,7 @@ def test_a_program_that_the_image_lacks_is_named(daemon):
 
 
 @docker_only  # bubblewrap keeps a copy of the descriptor.
+@pytest.mark.skipif(not HAS_FIFOS, reason="the engine tells of the end of stdout only at the exit")
 def test_a_server_whose_stdout_ends_counts_as_exited_and_is_stopped(daemon):
     peer = daemon.open(name := daemon.add_probe())
     with pytest.raises(RefusedError) as error:

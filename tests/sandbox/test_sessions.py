@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from websockets.exceptions import InvalidStatus
 
-from tests.support.harness import KILL_ALL, RefusedError, docker_only, engine, eventually
+from tests.support.harness import HAS_FIFOS, KILL_ALL, RefusedError, docker_only, engine, eventually
 from tests.support.images import PYTHON_IMAGE
 
 CONTAINER = "os.uname().nodename"
@@ -68,12 +68,15 @@ def test_neighbours_cannot_read_or_signal_each_other(daemon):
     victim = daemon.probe(daemon.project({"private.txt": "mine"}), env={"KEY": "secret-value"})
     neighbour = daemon.probe()
     assert victim.value(CONTAINER) == neighbour.value(CONTAINER)
-    known = victim.run("""
+    known = victim.run(
+        """
         for folder in (os.environ["HOME"], os.environ["TMPDIR"], "/tmp", "/dev/shm"):
             open(folder + "/note", "w").close()
         result = dict(pid=os.getpid(), cwd=os.getcwd(), home=os.environ["HOME"], tmp=os.environ["TMPDIR"],
-                      stdin=os.readlink("/proc/self/fd/0"))
-    """)
+                      stdin=os.readlink("/proc/self/fd/0") if has_fifos else f"/proc/{os.getpid()}/fd/0")
+    """,
+        has_fifos=HAS_FIFOS,
+    )
     for action in (
         "open(f'/proc/{pid}/environ').read()",
         "open(f'/proc/{pid}/mem', 'rb').close()",

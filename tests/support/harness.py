@@ -29,6 +29,7 @@ PROBE = Path(__file__).parent / "servers/probe.py"
 BASE_IMAGE = "boxd-test-base"
 # Generous: it only bounds how long a broken test takes to fail.
 PATIENCE_SEC = 120
+HAS_FIFOS = os.environ.get("TEST_DOCKER_STDIO") != "exec"
 KILL_ALL = f"kill_all({os.readlink('/proc/self/ns/pid')!r})"
 
 docker_only, bubblewrap_only = pytest.mark.only("docker"), pytest.mark.only("bubblewrap")
@@ -149,7 +150,7 @@ class Daemon:
 
     def configure(self, **config):
         usual = {"backend": self.backend, "allowed_mount_roots": [str(self.root)], "base_image": BASE_IMAGE}
-        usual |= {"docker_stdio": stdio} if (stdio := os.environ.get("TEST_DOCKER_STDIO")) else {}
+        usual |= {} if HAS_FIFOS else {"docker_stdio": "exec"}
         (self.home / "boxd.toml").write_text(tomlkit.dumps(usual | config))
 
     def start(self):

@@ -43,7 +43,7 @@ class DockerProcess:
         self._exited = True
 
     async def stop(self, grace_sec: float) -> Exit:
-        self.stdin.close()
+        self._stdio.begin_to_stop()
         if grace_sec and not await self._exits_within(grace_sec):
             await self._send_signal(int(signal.SIGTERM), self._everyone)
             await self._exits_within(grace_sec)

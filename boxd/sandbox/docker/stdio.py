@@ -9,10 +9,10 @@ from typing import Protocol
 from boxd.sandbox.docker import scripts
 from boxd.sandbox.docker.execs import Exec
 from boxd.sandbox.pipes import Pipes
-from boxd.streams import one_way, send, send_end
+from boxd.streams import limit_unsent, one_way, send, send_end
 
 _CHUNK_BYTES = 256 * 1024
-_PENDING_INPUT_BYTES = 4 * 1024 * 1024
+_PENDING_BYTES = 4 * 1024 * 1024
 _MAX_LAUNCH_BYTES = 64 * 1024
 _LAST_OUTPUT_SEC = 3
 
@@ -30,6 +30,8 @@ class Stdio(Protocol):
 
     async def wait(self, command: Exec) -> None:
         """Return once the process has exited."""
+
+    def begin_to_stop(self) -> None: ...
 
     async def finish(self, command: Exec) -> None:
         """Call once all that the process started is dead. Its output ends after this."""
@@ -70,6 +72,9 @@ class Fifos:
         # The launcher gave up the exec's own streams, so they carry nothing more, and end when the process does.
         await command.read()
 
+    def begin_to_stop(self) -> None:
+        self.stdin.close()
+
     async def finish(self, command: Exec) -> None:
         command.output.close()
 
@@ -87,6 +92,7 @@ class ExecSocket:
 
     def __init__(self) -> None:
         self._ends: list[asyncio.StreamWriter] = []
+        self._is_stopping = False
         self._pumps: list[asyncio.Task[None]] = []
         # What the process itself said before the launcher's last word had been read. stderr can overtake that.
         self._early: list[tuple[bool, bytes]] = []
@@ -105,7 +111,7 @@ class ExecSocket:
 
     async def connect(self, command: Exec) -> None:
         typed, self.stdin = await one_way(_CHUNK_BYTES, self._ends)
-        self.stdin.transport.set_write_buffer_limits(_PENDING_INPUT_BYTES)
+        limit_unsent(self.stdin.transport, _PENDING_BYTES)
         self.stdout, stdout = await one_way(_CHUNK_BYTES, self._ends)
         self.stderr, stderr = await one_way(_CHUNK_BYTES, self._ends)
         self._outputs = stdout, stderr
@@ -113,6 +119,11 @@ class ExecSocket:
 
     async def wait(self, command: Exec) -> None:
         await asyncio.wait(self._pumps[:1])
+
+    def begin_to_stop(self) -> None:
+        """The engine does little else for a container while an exec's output waits, so from now on none does."""
+        self._is_stopping = True
+        self.stdin.close()
 
     async def finish(self, command: Exec) -> None:
         await asyncio.wait(self._pumps[:1], timeout=_LAST_OUTPUT_SEC)
@@ -130,9 +141,11 @@ class ExecSocket:
     async def _from_engine(self, command: Exec) -> None:
         try:
             while frame := self._early.pop() if self._early else await command.output.read_frame():
-                if send(output := self._outputs[frame[0]], frame[1]):
-                    with contextlib.suppress(ConnectionError):
-                        await output.drain()
+                unread = (output := self._outputs[frame[0]]).transport.get_write_buffer_size
+                if unread() < _PENDING_BYTES and send(output, frame[1]):
+                    while unread() > _CHUNK_BYTES and not (self._is_stopping or output.is_closing()):
+                        with contextlib.suppress(ConnectionError, TimeoutError):
+                            await asyncio.wait_for(output.drain(), 0.2)
         finally:
             self.stdin.transport.abort()
             for output in self._outputs:
