@@ -64,6 +64,7 @@ def make_app(services: Services, *more: APIRouter) -> ASGIApp:
     )
     app.state.services = services
     for router in (
+        mcp.router,  # First, since routes are tried in turn and these are on a call's path.
         admin.health,
         admin.router,
         access.router,
@@ -71,7 +72,6 @@ def make_app(services: Services, *more: APIRouter) -> ASGIApp:
         relay.router,
         tools.router,
         agents.router,
-        mcp.router,
         *more,
     ):
         app.include_router(router)

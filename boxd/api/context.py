@@ -19,6 +19,7 @@ from boxd.spec.raw import read_json
 from boxd.store import Token
 
 M = TypeVar("M", bound=Model)
+AgentQuery = Annotated[list[str] | None, Query(max_length=1)]
 
 
 # These are coroutines because FastAPI would run plain functions in a thread.
@@ -51,7 +52,7 @@ async def _name(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-async def _caller(connection: HTTPConnection, agent: Annotated[list[str] | None, Query(max_length=1)] = None) -> Caller:
+async def _caller(connection: HTTPConnection, agent: AgentQuery = None) -> Caller:
     token: Token | None = connection.scope["state"]["token"]
     caller = Caller(await _is_admin(connection), token.name if token else None, token.agent if token else None)
     return acting_as(await _runtime(connection), caller, await _name(agent[0])) if agent else caller
@@ -87,6 +88,13 @@ async def _usable_name(
     elif not runtime.servers.is_saved(name):
         await _admins_only(connection)
     return name
+
+
+async def server_call(request: Request, name: str, agent: list[str] | None) -> tuple[Services, str, Caller, bytes]:
+    """`Daemon`, `UsableName`, `TheCaller` and `MessageBytes`. FastAPI would take long to resolve them one by one."""
+    caller = await _caller(request, agent)
+    name = await _usable_name(request, await _name(name), caller)
+    return await _services(request), name, caller, await _message_bytes(request)
 
 
 async def _json_body(request: Request) -> object:

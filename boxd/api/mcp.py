@@ -5,7 +5,7 @@ from dataclasses import replace
 from fastapi import APIRouter, Request, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from boxd.api.context import Daemon, MessageBytes, Name, TheCaller, TheScope, UsableName, acting_as
+from boxd.api.context import AgentQuery, Daemon, MessageBytes, Name, TheScope, acting_as, server_call
 
 router = APIRouter(prefix="/v1", tags=["mcp"])
 
@@ -25,10 +25,9 @@ class _Handover(Response):
         await self._app(scope, again, send)
 
 
-async def server_over_http(
-    daemon: Daemon, request: Request, name: UsableName, caller: TheCaller, body: MessageBytes
-) -> Response:
+async def server_over_http(request: Request, name: str, agent: AgentQuery = None) -> Response:
     """The server over Streamable HTTP, in both of MCP's eras."""
+    daemon, name, caller, body = await server_call(request, name, agent)
     return _Handover(await (await daemon.streamable()).for_server(request, body, name, caller), body)
 
 

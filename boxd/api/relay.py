@@ -9,11 +9,12 @@ from functools import partial
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
+from boxd.api import server
 from boxd.api.context import Daemon, TheCaller, UsableName
 from boxd.api.replies import Events
 from boxd.errors import BoxdError, InputEndedError, InvalidRequestError, MessageTooLargeError, StoppedError
 from boxd.relay.hub import Seat
-from boxd.relay.pump import Relay
+from boxd.relay.pump import Client, Relay
 from boxd.relay.shared import SharedRelay
 from boxd.runtime.agents import Caller
 from boxd.runtime.journal import Event
@@ -30,9 +31,10 @@ _STDIO = "boxd-stdio"
 _MAX_REASON_BYTES = 120
 
 
-class SocketClient:
+class SocketClient(Client):
     def __init__(self, socket: WebSocket) -> None:
         self._socket = socket
+        self._connection: server.WebSockets = socket.scope["extensions"][server.__name__]["connection"]
         self.subprotocol = next((known for known in (_STDIO, "mcp") if known in socket.scope["subprotocols"]), None)
         self.on_control: Callable[[str], Awaitable[None]] | None = None
 
@@ -42,23 +44,27 @@ class SocketClient:
         )
 
     async def receive(self) -> str | None:
-        while (message := await self._socket.receive())["type"] == "websocket.receive":
-            text: str | None = message.get("text")
-            if text is not None:
+        while (message := await self._connection.receive())["type"] == "websocket.receive":
+            if (text := message.get("text")) is not None:
                 return text
-            binary: str = message["bytes"].decode(errors="replace")
+            binary = (message.get("bytes") or b"").decode(errors="replace")
             if not self.on_control:
                 return binary
             await self.on_control(binary)
         return None
 
     async def send_event(self, event: Event) -> None:
-        with contextlib.suppress(WebSocketDisconnect, RuntimeError):
+        with contextlib.suppress(WebSocketDisconnect, RuntimeError):  # RuntimeError: it has closed already.
             await self._socket.send_bytes(json.dumps(event).encode())
 
     async def send(self, frame: str) -> None:
-        with contextlib.suppress(WebSocketDisconnect, RuntimeError):  # RuntimeError: it has closed already.
-            await self._socket.send({"type": "websocket.send", "text": frame})
+        await self._connection.send_texts([frame])
+
+    def at_hand(self) -> list[str]:
+        return self._connection.take_texts()
+
+    async def send_all(self, frames: list[str]) -> None:
+        await self._connection.send_texts(frames)
 
     async def close(self, error: BoxdError) -> None:
         code = 1009 if isinstance(error, MessageTooLargeError) else 1001 if isinstance(error, StoppedError) else 1011

@@ -7,14 +7,19 @@ import os
 import socket
 import ssl
 import struct
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
+from websockets.http11 import Request
+from websockets.protocol import State
 
+from boxd.api.frames import Splitter, text_frames
 from boxd.errors import InvalidConfigError
 from boxd.sandbox.files import short_path
 from boxd.spec.config import MEGABYTE, DaemonLimits, split_address
@@ -55,10 +60,62 @@ class _Http(H11Protocol):
             self.transport.close()
 
 
-class _WebSockets(WebSocketsSansIOProtocol):
+class _Inbox(asyncio.Queue[Any]):
+    _queue: deque[Any]
+
+    def take_texts(self) -> list[str]:
+        texts = []
+        while self._queue and "text" in self._queue[0]:
+            texts.append(self._queue.popleft()["text"])
+        return texts
+
+
+class WebSockets(WebSocketsSansIOProtocol):
+    """A route finds it in its scope's extensions, and can move many frames for the price of one system call."""
+
+    queue: _Inbox
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self.client = _peer(transport) or self.client
+        self.queue = _Inbox()
+        self._splitter = Splitter()
+
+    def handle_connect(self, event: Request) -> None:
+        super().handle_connect(event)
+        if hasattr(self, "scope"):
+            self.scope["extensions"][__name__] = {"connection": self}
+
+    def data_received(self, data: bytes) -> None:
+        if not self.handshake_initiated:
+            super().data_received(data)
+            return
+        is_behind = not self.queue.empty()
+        for piece in self._splitter.feed(data):
+            if self.transport.is_closing():
+                return
+            if isinstance(piece, bytes):
+                super().data_received(piece)
+            elif not self.close_sent:
+                self.queue.put_nowait({"type": "websocket.receive", "text": piece})
+        # uvicorn stops reading at each message until that is taken, which costs two system calls.
+        if is_behind and not (self.read_paused or self.close_sent or self.transport.is_closing()):
+            self.read_paused = True
+            self.transport.pause_reading()
+
+    def take_texts(self) -> list[str]:
+        """The text frames that are next, and have arrived already."""
+        texts = self.queue.take_texts()
+        if self.read_paused and self.queue.empty() and not self.transport.is_closing():
+            self.read_paused = False
+            self.transport.resume_reading()
+        return texts
+
+    async def send_texts(self, texts: list[str]) -> None:
+        """Does nothing once the connection has closed."""
+        await self.writable.wait()
+        if self.conn.state is State.OPEN and not self.transport.is_closing():
+            self.transport.write(text_frames(texts))
 
     def keepalive_timeout(self) -> None:
         if self.read_paused and self.writable.is_set() and self.ping_timeout:
@@ -75,7 +132,7 @@ class WebServer(uvicorn.Server):
         config = uvicorn.Config(
             app,
             http=_Http,
-            ws=_WebSockets,
+            ws=WebSockets,
             ssl_context_factory=(lambda *_: tls) if tls else None,
             ws_max_size=2 * limits.max_message_mb * MEGABYTE,
             ws_per_message_deflate=False,

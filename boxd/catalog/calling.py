@@ -32,7 +32,7 @@ async def call_tool(
                 seat = seats.enter_context(catalog.hubs.seat(server := likely[0], caller))
                 await seat.hub.ready(seat)  # Or one process would list the tool, and another run it.
             server, own = await catalog.owner(scope, TOOLS, name)
-            attempt.tool = own
+            attempt = own, *attempt[1:]
             # First by the kept list, so that a refusal starts nothing. Then by that of the process that would run it.
             if kept := catalog.listings.at_hand(server, caller, TOOLS):
                 _offered(catalog, server, kept, name, own)

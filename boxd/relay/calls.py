@@ -1,6 +1,6 @@
 """Follows the tool calls in one process's traffic, for the call history."""
 
-from boxd.relay.messages import CANCELLED, Message, RequestId, has_id, table
+from boxd.relay.messages import Message, RequestId, table
 from boxd.runtime.history import Call
 from boxd.runtime.process import Process
 
@@ -14,28 +14,26 @@ class Calls:
         self._journal = process.journal
         self._open: dict[RequestId, Call] = {}
 
-    def asked(self, messages: list[Message]) -> None:
-        for message in messages:
-            method, params = message.get("method"), table(message, "params")
-            if method == "tools/call" and has_id(message):
-                self._open[message["id"]] = self._history.begin(params.get("name"), params.get("arguments"))
-            elif method == CANCELLED and has_id(params, "requestId"):
-                self.end(params["requestId"], TIMED_OUT if params.get("reason") == TIMED_OUT else "cancelled")
+    def asked(self, request: Message) -> None:
+        if request["method"] == "tools/call":
+            params = table(request, "params")
+            self._open[request["id"]] = self._history.begin(params.get("name"), params.get("arguments"))
+
+    def cancelled(self, params: Message) -> None:
+        self.end(params["requestId"], TIMED_OUT if params.get("reason") == TIMED_OUT else "cancelled")
 
     def refused(self, messages: list[Message]) -> None:
         for params in (table(message, "params") for message in messages):
             self._record(self._history.begin(params.get("name"), params.get("arguments")), "disabled", None)
 
-    def answered(self, messages: list[Message], failure: str | None) -> None:
-        """`failure` is the code of the error that the client gets in their place."""
-        for message in messages if self._open else ():
-            if "method" not in message and has_id(message):
-                result = None if failure else message.get("result", message.get("error"))
-                self.end(message["id"], failure or _outcome(message), result)
+    def answered(self, reply: Message, failure: str | None) -> None:
+        """`failure` is the code of the error that the client gets in its place."""
+        if call := self._open.pop(reply["id"], None):
+            self._record(call, failure or _outcome(reply), None if failure else reply.get("result", reply.get("error")))
 
-    def end(self, number: RequestId, outcome: str, result: object = None) -> None:
+    def end(self, number: RequestId, outcome: str) -> None:
         if call := self._open.pop(number, None):
-            self._record(call, outcome, result)
+            self._record(call, outcome, None)
 
     def end_all(self, outcome: str) -> None:
         for number in list(self._open):

@@ -17,6 +17,7 @@ from boxd.relay.messages import (
     has_id,
     parse,
     refusal,
+    table,
     unreadable,
 )
 from boxd.relay.tools import hide_tools, may_pass
@@ -25,7 +26,7 @@ from boxd.spec.config import MEGABYTE
 MAX_OPEN_REQUESTS = 10_000
 
 
-@dataclass
+@dataclass(slots=True)
 class Routed:
     """Where the input that was just taken in has to go."""
 
@@ -72,45 +73,10 @@ class Exchange:
         """Like `waiting`, but for subscriptions, which stay open as long as the client does."""
         return any(method != "subscriptions/listen" for method in self._open.values())
 
-    def from_client(self, frame: str) -> Routed:
+    def from_client(self, *frames: str) -> Routed:
         routed = Routed()
-        messages = parse(frame)
-        if not messages:
-            routed.to_client.append(dump(unreadable(messages)))
-            return routed
-        if self._allows_tool:
-            # What was parsed is forwarded, so that the server cannot read the frame differently.
-            judged = [(message, may_pass(message, self._allows_tool)) for message in messages]
-            refused = [message for message, passes in judged if not passes]
-            unknown = "Unknown tool: it is not enabled for this server."
-            routed.to_client += [dump(refusal(request, INVALID_PARAMS, unknown)) for request in _asked(refused)]
-            if self._calls:
-                self._calls.refused(refused)
-            routed.refusals += [("tool_disabled", "A call of a tool that is not enabled.")] * bool(refused)
-            if not (messages := [message for message, passes in judged if passes]):
-                return routed
-            frame = _dump(messages, like=frame)
-        # In valid JSON a raw line break can only stand between tokens.
-        line = frame.replace("\n", " ").replace("\r", " ").encode()
-        requests = _asked(messages)
-        if self.closed_with and requests:
-            routed.to_client += [error_reply(request, self.closed_with) for request in requests]
-        elif len(line) > self._cap:
-            error = self.too_large("client")
-            routed.refusals.append((error.code, error.message))
-            routed.to_log.append(error.message)
-            routed.to_client += [error_reply(request, error) for request in requests]
-            routed.to_server += [_line(error_reply(answered, error)) for answered in _answered(messages)]
-        elif len(self._open) + len(requests) > MAX_OPEN_REQUESTS:
-            crowded = CapacityError(f"{MAX_OPEN_REQUESTS} requests are open.", "Wait for replies.", phase="run")
-            routed.refusals.append((crowded.code, crowded.message))
-            routed.to_client += [error_reply(request, crowded) for request in requests]
-        else:
-            self._open |= {each["id"]: each["method"] for each in messages if "method" in each and has_id(each)}
-            self._note_cancellations(messages)
-            if self._calls:
-                self._calls.asked(messages)
-            routed.to_server.append(line + b"\n")
+        for frame in frames:
+            self._client_frame(frame, routed)
         return routed
 
     def from_server(self, data: bytes) -> Routed:
@@ -118,8 +84,10 @@ class Exchange:
         routed = Routed()
         *ends, rest = (data or b"\n" * bool(self._partial)).split(b"\n")
         for end in ends:
-            line = self._partial + end if self._partial else end
-            self._partial = bytearray()
+            line: bytes | bytearray = end
+            if self._partial:
+                self._partial += end
+                line, self._partial = self._partial, bytearray()
             self.overflowed |= len(line) > 2 * self._cap
             if not self.overflowed:
                 self._server_line(line, routed)
@@ -141,6 +109,42 @@ class Exchange:
             "Ask for less at a time, or raise that limit in boxd.toml.",
         )
 
+    def _client_frame(self, frame: str, routed: Routed) -> None:
+        messages = parse(frame)
+        if not messages:
+            routed.to_client.append(dump(unreadable(messages)))
+            return
+        if self._allows_tool:
+            # What was parsed is forwarded, so that the server cannot read the frame differently.
+            judged = [(message, may_pass(message, self._allows_tool)) for message in messages]
+            refused = [message for message, passes in judged if not passes]
+            unknown = "Unknown tool: it is not enabled for this server."
+            routed.to_client += [dump(refusal(request, INVALID_PARAMS, unknown)) for request in _asked(refused)]
+            if self._calls:
+                self._calls.refused(refused)
+            routed.refusals += [("tool_disabled", "A call of a tool that is not enabled.")] * bool(refused)
+            if not (messages := [message for message, passes in judged if passes]):
+                return
+            frame = _dump(messages, like=frame)
+        # In valid JSON a raw line break can only stand between tokens.
+        line = frame.replace("\n", " ").replace("\r", " ").encode()
+        if self.closed_with and _asked(messages):
+            routed.to_client += [error_reply(request, self.closed_with) for request in _asked(messages)]
+        elif len(line) > self._cap:
+            error = self.too_large("client")
+            routed.refusals.append((error.code, error.message))
+            routed.to_log.append(error.message)
+            routed.to_client += [error_reply(request, error) for request in _asked(messages)]
+            routed.to_server += [_line(error_reply(answered, error)) for answered in _answered(messages)]
+        elif len(messages) > (room := MAX_OPEN_REQUESTS - len(self._open)) and len(_asked(messages)) > room:
+            crowded = CapacityError(f"{MAX_OPEN_REQUESTS} requests are open.", "Wait for replies.", phase="run")
+            routed.refusals.append((crowded.code, crowded.message))
+            routed.to_client += [error_reply(request, crowded) for request in _asked(messages)]
+        else:
+            for message in messages:
+                self._note(message)
+            routed.to_server.append(line + b"\n")
+
     def _server_line(self, line: bytes | bytearray, routed: Routed) -> None:
         text = line.decode(errors="replace").removeprefix("\ufeff").removesuffix("\r")
         # Failing to parse is slow, and a server may print lines by the million.
@@ -153,27 +157,30 @@ class Exchange:
             text = _dump(messages, like=text)
         if self._mask and mask_errors(messages, self._mask):
             text = _dump(messages, like=text)
-        answered = _answered(messages)
-        for request in answered:
-            self._open.pop(request, None)
         fits = len(line) - line.endswith(b"\r") <= self._cap
-        if self._calls:
-            self._calls.answered(messages, None if fits else MessageTooLargeError.code)
+        for message in messages:
+            if "method" not in message and has_id(message):
+                self._open.pop(message["id"], None)
+                if self._calls:
+                    self._calls.answered(message, None if fits else MessageTooLargeError.code)
         if fits:
             routed.to_client.append(text)
             return
         error = self.too_large("server")
         routed.refusals.append((error.code, error.message))
         routed.to_log.append(error.message)
-        routed.to_client += [error_reply(request, error) for request in answered]
+        routed.to_client += [error_reply(request, error) for request in _answered(messages)]
         routed.to_server += [_line(error_reply(request, error)) for request in _asked(messages)]
 
-    def _note_cancellations(self, messages: list[Message]) -> None:
-        # A cancelled request may never be answered.
-        for message in messages:
-            params = message.get("params") if message.get("method") == CANCELLED else None
-            if isinstance(params, dict) and has_id(params, "requestId"):
-                self._open.pop(params["requestId"], None)
+    def _note(self, message: Message) -> None:
+        if "method" in message and has_id(message):
+            self._open[message["id"]] = message["method"]
+            if self._calls:
+                self._calls.asked(message)
+        if message.get("method") == CANCELLED and has_id(params := table(message, "params"), "requestId"):
+            self._open.pop(params["requestId"], None)  # It may never be answered.
+            if self._calls:
+                self._calls.cancelled(params)
 
 
 def error_reply(request: RequestId, error: BoxdError) -> str:

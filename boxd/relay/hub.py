@@ -28,7 +28,7 @@ from boxd.relay.messages import (
     success,
     table,
 )
-from boxd.relay.pump import Relay
+from boxd.relay.pump import Client, Relay
 from boxd.relay.switchboard import Switchboard, Switched, needs_a_process
 from boxd.relay.tools import hide_tools
 from boxd.runtime.agents import Caller
@@ -129,7 +129,7 @@ class Seat:
         self.hub.dismiss(self, None)
 
 
-class _Line:
+class _Line(Client):
     """The hub's end of the relay to its process."""
 
     def __init__(self, on_frame: Callable[[str], None]) -> None:

@@ -14,7 +14,7 @@ _HELD_BYTES, _MESSAGE_BYTES = 4 * MEGABYTE, 200
 _REPLACED = StoppedError("Another client has attached.", "Attach again to take the process back.")
 
 
-class Lasting:
+class Lasting(Client):
     def __init__(self, process: Process, turns: Turns, limits: DaemonLimits) -> None:
         self._relay = Relay(self, process, limits, linger=False, stays=True)
         self._process = process

@@ -3,6 +3,8 @@
 import json
 from typing import Any
 
+from pydantic_core import from_json
+
 from boxd.errors import BOXD_ERROR, BoxdError
 
 PARSE_ERROR = -32700
@@ -19,11 +21,15 @@ RequestId = str | int | float
 def parse(text: str) -> list[Message] | None:
     """The message or batch in `text`: empty if it is other JSON, and None if it is no JSON at all."""
     try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        return None
-    found = value if isinstance(value, list) else [value]
-    return found if all(map(_is_message, found)) else []
+        value = from_json(text, cache_strings="keys")
+    except (ValueError, TypeError):
+        try:  # It is five times slower, and takes deep nesting and half a surrogate pair, as servers' parsers do.
+            value = json.loads(text)
+        except (ValueError, RecursionError):
+            return None
+    if isinstance(value, list):
+        return value if all(map(_is_message, value)) else []
+    return [value] if _is_message(value) else []
 
 
 def dump(value: object) -> str:
@@ -32,7 +38,7 @@ def dump(value: object) -> str:
 
 def has_id(message: Message, key: str = "id") -> bool:
     found = message.get(key)
-    return type(found) in (int, float) or (isinstance(found, str) and len(found) <= MAX_ID_CHARS)
+    return type(found) is int or type(found) is float or (isinstance(found, str) and len(found) <= MAX_ID_CHARS)
 
 
 def table(parent: Message, key: str) -> Message:

@@ -39,6 +39,14 @@ class Client(Protocol):
     async def send(self, frame: str) -> None:
         """Does nothing once the client has gone."""
 
+    def at_hand(self) -> list[str]:
+        """The frames after the one that was just received, if they can be had without waiting."""
+        return []
+
+    async def send_all(self, frames: list[str]) -> None:
+        for frame in frames:
+            await self.send(frame)
+
 
 class Relay:
     def __init__(
@@ -122,7 +130,7 @@ class Relay:
     async def _from_client(self) -> None:
         held_bytes = 0
         while (frame := await self._client.receive()) is not None:
-            routed = self._exchange.from_client(frame)
+            routed = self._exchange.from_client(frame, *self._client.at_hand())
             if self._error:
                 routed.to_server.clear()
                 routed.to_client += self._exchange.fail(self._error)
@@ -185,12 +193,12 @@ class Relay:
         watch = self._process.watch
         for code, message in routed.refusals:
             watch.refused(code, message)
-        for frame in routed.to_client:
-            watch.metrics.to_client.inc()
-            await self._client.send(frame)
-        for line in routed.to_server:
-            watch.metrics.to_server.inc()
-            await self._process.write(line, self._patience_sec)
+        if routed.to_client:
+            await self._client.send_all(routed.to_client)
+            watch.metrics.to_client.inc(len(routed.to_client))
+        if routed.to_server:
+            await self._process.write(b"".join(routed.to_server), self._patience_sec)
+            watch.metrics.to_server.inc(len(routed.to_server))
 
 
 async def try_out(process: Process, limits: DaemonLimits) -> None:

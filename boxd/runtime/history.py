@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from boxd.runtime.logs import Cleaner
@@ -21,39 +21,30 @@ _MAX_TOOL_CHARS = 200
 _FLUSH_SEC, _FLUSH_ENTRIES = 0.5, 200
 
 
-@dataclass(slots=True)
-class Call:
-    tool: str
-    arguments: object
-    began: float = field(default_factory=time.monotonic)
+# The tool's name, its arguments if those are kept, and when it began.
+Call = tuple[str, object, float]
+# The server, the agent, the call, when it ended, its outcome, and its contents as more members of a JSON object.
+_Ended = tuple[str | None, str | None, Call, float, str, str]
 
 
 class History:
     def __init__(self, stem: Path, config: Callable[[], Config]) -> None:
         self._stem = stem
         self._config = config
-        self._unwritten: list[Entry] = []
+        self._unwritten: list[_Ended] = []
         self._timer: asyncio.TimerHandle | None = None
 
     def begin(self, tool: object, arguments: object) -> Call:
-        return Call(str(tool)[:_MAX_TOOL_CHARS], arguments if self._config().history.contents else None)
+        return str(tool)[:_MAX_TOOL_CHARS], arguments if self._config().history.contents else None, time.monotonic()
 
     def end(
         self, server: str | None, agent: str | None, clean: Cleaner, call: Call, outcome: str, result: object
     ) -> None:
-        seconds = time.monotonic() - call.began
-        entry: Entry = {
-            "time": round(time.time() - seconds, 3),
-            "server": server,
-            "tool": call.tool,
-            "agent": agent,
-            "duration_ms": round(seconds * 1000, 1),
-            "outcome": outcome,
-        }
+        contents = ""
         if self._config().history.contents:
-            entry |= {"arguments": _kept(call.arguments, clean), "result": _kept(result, clean)}
-        self._unwritten.append(entry)
-        if len(self._unwritten) >= _FLUSH_ENTRIES or "result" in entry:
+            contents = f', "arguments": {_kept(call[1], clean)}, "result": {_kept(result, clean)}'
+        self._unwritten.append((server, agent, call, time.monotonic(), outcome, contents))
+        if len(self._unwritten) >= _FLUSH_ENTRIES or contents:
             self.flush()
         elif not self._timer:
             self._timer = asyncio.get_running_loop().call_later(_FLUSH_SEC, self.flush)
@@ -61,10 +52,17 @@ class History:
     def flush(self) -> None:
         if self._timer:
             self._timer.cancel()
-        entries, self._unwritten, self._timer = self._unwritten, [], None
+        ended, self._unwritten, self._timer = self._unwritten, [], None
+        epoch = time.time() - time.monotonic()
+        # json.dumps of each entry would be a fifth of the relay's work.
+        lines = [
+            f'{{"time": {epoch + began:.3f}, {_names(server, tool, agent)}, '
+            f'"duration_ms": {(over - began) * 1000:.1f}, "outcome": "{outcome}"{contents}}}\n'
+            for server, agent, (tool, _, began), over, outcome, contents in ended
+        ]
         try:
-            if entries:
-                self._file().append(entries)
+            if lines:
+                self._file().append_lines("".join(lines).encode())
         except OSError as error:
             logger.warning("Cannot write the call history: %s", error.strerror)
 
@@ -76,10 +74,15 @@ class History:
         return RollingFile(self._stem, self._config().history.max_mb * MEGABYTE // 2)
 
 
-def _kept(value: object, clean: Cleaner) -> object:
-    """A value that is too long, or that masking breaks, is kept as the start of its JSON."""
+@functools.lru_cache(256)
+def _names(server: str | None, tool: str, agent: str | None) -> str:
+    return json.dumps({"server": server, "tool": tool, "agent": agent})[1:-1]
+
+
+def _kept(value: object, clean: Cleaner) -> str:
+    """As JSON. A value that is too long, or that masking breaks, is kept as the start of its JSON."""
     text = clean.mask(json.dumps(value))
     with contextlib.suppress(ValueError):
         if len(text) <= _MAX_CONTENT_CHARS:
-            return json.loads(text, parse_constant=str)
-    return text[:_MAX_CONTENT_CHARS] + " [cut]" * (len(text) > _MAX_CONTENT_CHARS)
+            return json.dumps(json.loads(text, parse_constant=str))
+    return json.dumps(text[:_MAX_CONTENT_CHARS] + " [cut]" * (len(text) > _MAX_CONTENT_CHARS))

@@ -16,8 +16,10 @@ class RollingFile:
 
     def append(self, entries: Sequence[Entry]) -> bool:
         """Tells whether a file was begun. Raises OSError, and then leaves no half line for the next to join."""
+        return self.append_lines("".join(json.dumps(entry) + "\n" for entry in entries).encode())
+
+    def append_lines(self, text: bytes) -> bool:
         older, newer = self.files
-        text = "".join(json.dumps(entry) + "\n" for entry in entries).encode()
         with newer.open("ab", buffering=0) as file:
             size, rest = file.tell(), memoryview(text)
             try:

@@ -36,7 +36,7 @@ from boxd.runtime.starts import Starts
 from boxd.runtime.warm import Warm
 from boxd.sandbox import Tree
 from boxd.sandbox.choice import Choice
-from boxd.spec.agent import AgentBinding, AgentSpec
+from boxd.spec.agent import AgentSpec
 from boxd.spec.config import Config
 from boxd.spec.home import Home
 from boxd.spec.server import ServerSpec
@@ -287,8 +287,8 @@ class Runtime:
 
     def usable(self, name: str, agent: str | None = None) -> ServerSpec:
         """The spec, with the agent's own keys."""
-        binding = self.agents.binding(agent, name) if agent else AgentBinding()
-        spec = binding.applied_to(name, self.servers.get(name))
+        binding, spec = agent and self.agents.binding(agent, name), self.servers.get(name)
+        spec = binding.applied_to(name, spec) if binding else spec
         if self.closing:
             raise ShuttingDownError()
         if not spec.enabled:

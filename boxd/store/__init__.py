@@ -54,6 +54,8 @@ class Store:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._revoked: set[str] = set()
+        # Those that have been shown, by their hash.
+        self._tokens: dict[str, Token] = {}
         path.touch(mode=0o600)
         self._db = sqlite3.connect(path)
         try:
@@ -125,6 +127,7 @@ class Store:
             for table in ("tokens", "listings"):
                 self._db.execute(f"DELETE FROM {table} WHERE agent = ?", (name,))
         del self._agents[name]
+        self._tokens.clear()
         self._drop_old_pages()
 
     def create_token(self, name: str, scope: Scope, agent: str | None = None) -> str:
@@ -144,15 +147,19 @@ class Store:
         return [Token(*row) for row in rows]
 
     def token(self, secret: str) -> Token | None:
-        query = "SELECT name, scope, created_at, agent FROM tokens WHERE hash = ?"
-        row = self._db.execute(query, (_hash(secret),)).fetchone()
-        return Token(*row) if row and row[0] not in self._revoked else None
+        if (digest := _hash(secret)) not in self._tokens:
+            query = "SELECT name, scope, created_at, agent FROM tokens WHERE hash = ?"
+            if (row := self._db.execute(query, (digest,)).fetchone()) is None or row[0] in self._revoked:
+                return None
+            self._tokens[digest] = Token(*row)
+        return self._tokens[digest]
 
     def remove_token(self, name: str) -> None:
         """Even if the disk does not take the change, the token is refused while this daemon runs."""
         if not self._db.execute("SELECT 1 FROM tokens WHERE name = ?", (name,)).fetchone():
             raise NotFoundError(f"There is no token named {name!r}.", "`boxd token ls` lists them.")
         self._revoked.add(name)
+        self._tokens.clear()
         with self._transaction():
             self._db.execute("DELETE FROM tokens WHERE name = ?", (name,))
         self._revoked.remove(name)

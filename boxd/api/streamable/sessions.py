@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Any
 
-from mcp.server.streamable_http import StreamableHTTPServerTransport
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from boxd.api.streamable.transport import Transport
 from boxd.errors import CapacityError
 from boxd.relay.messages import INVALID_REQUEST, parse, refusal
 from boxd.runtime.agents import Caller
@@ -27,7 +27,7 @@ class _Session:
     def __init__(self, owner: tuple[Caller, Hashable], serve: Serve, idle_sec: float, tasks: Tasks) -> None:
         self.id = secrets.token_hex(16)
         self.owner = owner
-        self._transport = StreamableHTTPServerTransport(self.id, idle_timeout=idle_sec)
+        self._transport = Transport(self.id, idle_timeout=idle_sec)
         self._connected = asyncio.Event()
         self._posts = 0
         self._is_established = False

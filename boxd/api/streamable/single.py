@@ -19,7 +19,7 @@ from boxd.catalog.pages import TOOLS
 from boxd.errors import BoxdError, ProtocolError
 from boxd.relay.hubs import Hubs
 from boxd.relay.messages import CANCELLED, METHOD_NOT_FOUND, Message, dump, failure, has_id, parse, table
-from boxd.relay.pump import Relay
+from boxd.relay.pump import Client, Relay
 from boxd.relay.shared import SharedRelay
 from boxd.runtime.agents import Caller
 
@@ -83,7 +83,7 @@ async def _relay(hubs: Hubs, name: str, caller: Caller, client: "_Client", openi
         await client.send(dump(failure(opening.get("id", 0), error)))
 
 
-class _Client:
+class _Client(Client):
     """On stdio a server's message does not say which request it is part of. It goes with the latest that is open."""
 
     def __init__(self, read: Any, write: Any) -> None:

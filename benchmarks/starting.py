@@ -1,0 +1,83 @@
+"""From asking for a server to its first tool result."""
+
+import contextlib
+import itertools
+import os
+from functools import partial
+
+from benchmarks.clients import Pipes
+from benchmarks.contenders import SDK, SERVERS, SYSTEM_PYTHON, Boxd, environment, scratch
+from benchmarks.results import Result, in_turns, to_first_result, until_quiet
+from boxd.install.settings import install_settings
+from boxd.install.workshop import SCRATCH
+from boxd.spec.config import InstallConfig
+from tests.support.harness import eventually, write
+from tests.support.images import PYTHON_IMAGE
+
+NEEDS = {"requirements.txt": SDK}
+
+
+def start(stack):
+    docker, bubblewrap = Boxd(stack), Boxd(stack, "bubblewrap")
+    (warm, _), (cold, _) = (docker.add_server("sdk.py", NEEDS, warm=count) for count in (1, 0))
+    wrapped, _ = bubblewrap.add_server("sdk.py", NEEDS)
+    docker.prepare(cold)
+    bubblewrap.prepare(wrapped)
+
+    def when_warm(connect):
+        eventually(lambda: docker.status(warm)["warm"])
+        until_quiet()
+        return to_first_result(connect)
+
+    def bare(python):
+        return partial(to_first_result, partial(Pipes, python, SERVERS / "sdk.py"))
+
+    contenders = {
+        "bare": bare(environment(SDK, SYSTEM_PYTHON) / "python"),
+        "warm": partial(when_warm, partial(docker.relay, warm)),
+        "cold": partial(to_first_result, partial(docker.relay, cold)),
+        "run": partial(when_warm, partial(Pipes, *docker.program, "run", warm, env=docker.env)),
+        # bubblewrap runs the daemon's own Python.
+        "bare beside bubblewrap": bare(environment(SDK) / "python"),
+        "bubblewrap": partial(to_first_result, partial(bubblewrap.relay, wrapped)),
+    }
+    took = in_turns(15, contenders, is_quiet=True)
+    yield Result("First result, `warm = 1`", "ms", took["warm"], 0.1, "bare", took["bare"])
+    yield Result("First result, not warm", "ms", took["cold"], 1.15, "bare", took["bare"])
+    yield Result("The same on bubblewrap", "ms", took["bubblewrap"], 1.05, "bare", took["bare beside bubblewrap"])
+    yield Result("`boxd run NAME`, `warm = 1`", "ms", took["run"], 0.3, "bare", took["bare"])
+
+
+def install(stack):
+    def with_boxd():
+        with contextlib.ExitStack() as own:
+            boxd = Boxd(own)
+            return to_first_result(partial(boxd.relay, boxd.add_server("sdk.py", NEEDS)[0]))
+
+    settings = install_settings(InstallConfig(), os.environ)
+    home = write(scratch(stack), {**settings.files, **NEEDS, "server.py": (SERVERS / "sdk.py").read_bytes()})
+    steps = (
+        "python3 -m venv /tmp/v && /tmp/v/bin/pip install -r requirements.txt >&2 && exec /tmp/v/bin/python server.py"
+    )
+    options = ["--rm", "--interactive", f"--volume={home}:{SCRATCH}:ro", f"--workdir={SCRATCH}"]
+    options += [f"--env={name}" for name in (*settings.env, "NETRC")]
+    env = os.environ | settings.env | {"NETRC": f"{SCRATCH}/.netrc"}
+    by_hand = partial(Pipes, "docker", "run", *options, PYTHON_IMAGE, "sh", "-c", steps, env=env)
+    took = in_turns(3, {"boxd": with_boxd, "pip": partial(to_first_result, by_hand)}, is_quiet=True)
+    yield Result("First result with nothing installed", "ms", took["boxd"], 0.5, "venv and pip", took["pip"])
+
+
+def edit(stack):
+    boxd, edits = Boxd(stack), itertools.count()
+    modules = {f"package{number // 100}/module{number}.py": "value = 0\n" * 100 for number in range(10_000)}
+    name, project = boxd.add_server("echo.py", modules)
+
+    def restart(*, edited):
+        if edited:
+            write(project, {"package50/module5000.py": f"value = {next(edits)}\n" + "value = 0\n" * 99})
+            until_quiet()
+        return to_first_result(partial(boxd.relay, name))
+
+    took = in_turns(9, {edited: partial(restart, edited=edited) for edited in (False, True)}, is_quiet=True)
+    measure = f"What an edit adds to a restart of {took[False]:.0f} ms, with 10,000 files"
+    yield Result(measure, "ms", took[True] - took[False], 500)
