@@ -6,11 +6,11 @@ import contextlib
 from benchmarks import report
 from benchmarks.catalog import catalog
 from benchmarks.relaying import http, memory, relay, scale
-from benchmarks.starting import edit, install, start
+from benchmarks.starting import edit, install, sessions, start
 from tests.support import images
 from tests.support.harness import REPOSITORY
 
-GROUPS = {group.__name__: group for group in (start, install, edit, relay, http, memory, scale, catalog)}
+GROUPS = {group.__name__: group for group in (start, install, edit, relay, http, memory, scale, catalog, sessions)}
 
 parser = argparse.ArgumentParser("benchmarks/run")
 parser.add_argument("groups", nargs="*", metavar="GROUP", help=", ".join(GROUPS))

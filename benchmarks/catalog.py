@@ -1,4 +1,4 @@
-"""The listing of a catalog that is cached."""
+"""The listing of a catalog that is cached, and the processes that many conversations need."""
 
 import http.client
 import json
@@ -10,7 +10,7 @@ from benchmarks.contenders import Boxd
 from benchmarks.results import Result, in_turns, until_quiet
 from tests.support.harness import eventually
 
-SERVERS, TOOLS = 100, 2000
+SERVERS, TOOLS, CONVERSATIONS = 100, 2000, 200
 FORMATS = ("mcp", "openai", "anthropic", "gemini", "gemini-parameters")
 
 
@@ -31,5 +31,13 @@ def catalog(stack):
     listing("mcp")
     eventually(lambda: not boxd.metrics()["boxd_processes"], 120)
     until_quiet()
+    first = max(map(listing, FORMATS))
     took = in_turns(30, {name: partial(listing, name) for name in FORMATS})
     yield Result("Cached catalog of 100 servers and 2,000 tools, slowest format", "ms", max(took.values()), 50)
+    yield Result("Its first listing in a provider's format", "ms", first)
+    name, _ = boxd.add_server("echo.py", sharing="shared")
+    for _ in range(CONVERSATIONS):
+        stack.enter_context(closing(boxd.relay(name))).first_result()
+    yield Result(
+        f"Processes for {CONVERSATIONS} conversations with a shared server", "", boxd.status(name)["processes"]
+    )

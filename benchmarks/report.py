@@ -21,6 +21,8 @@ def _number(value):
 
 def row(result):
     ours, limit = f"{_number(result.ours)} {result.unit}", "at least" if result.is_a_floor else "at most"
+    if result.bound is None:
+        return f"| {result.measure} | {ours} | | | | |"
     if result.rival:
         theirs = f"{result.rival}: {_number(result.theirs)} {result.unit}"
         cells = theirs, f"{result.figure:.2f}", f"{limit} {result.bound:g}"
@@ -67,4 +69,4 @@ def write_docs(results, docs):
     page, section = docs / "performance.md", "\n".join([HEAD, *map(row, results), "", machine()])
     text = re.sub(r"(?s)(?<=<!-- results -->\n).*(?=\n<!-- end -->)", lambda _: section, page.read_text())
     page.write_text(text)
-    (docs / "performance.svg").write_text(chart(results))
+    (docs / "performance.svg").write_text(chart([result for result in results if result.bound]))

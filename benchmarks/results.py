@@ -12,7 +12,8 @@ class Result:
     measure: str
     unit: str
     ours: float
-    bound: float
+    # None for a figure that has no target.
+    bound: float | None = None
     # Without a rival, the bound is on our own figure.
     rival: str | None = None
     theirs: float | None = None

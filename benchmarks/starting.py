@@ -32,20 +32,19 @@ def start(stack):
     def bare(python):
         return partial(to_first_result, partial(Pipes, python, SERVERS / "sdk.py"))
 
-    contenders = {
-        "bare": bare(environment(SDK, SYSTEM_PYTHON) / "python"),
-        "warm": partial(when_warm, partial(docker.relay, warm)),
-        "cold": partial(to_first_result, partial(docker.relay, cold)),
-        "run": partial(when_warm, partial(Pipes, *docker.program, "run", warm, env=docker.env)),
-        # bubblewrap runs the daemon's own Python.
-        "bare beside bubblewrap": bare(environment(SDK) / "python"),
-        "bubblewrap": partial(to_first_result, partial(bubblewrap.relay, wrapped)),
-    }
-    took = in_turns(15, contenders, is_quiet=True)
-    yield Result("First result, `warm = 1`", "ms", took["warm"], 0.1, "bare", took["bare"])
-    yield Result("First result, not warm", "ms", took["cold"], 1.15, "bare", took["bare"])
-    yield Result("The same on bubblewrap", "ms", took["bubblewrap"], 1.05, "bare", took["bare beside bubblewrap"])
+    # Each set has its own turns, so that the machine changes little between a contender and its rival.
+    as_in_the_image = bare(environment(SDK, SYSTEM_PYTHON) / "python")
+    by_relay, by_run = partial(docker.relay, warm), partial(Pipes, *docker.program, "run", warm, env=docker.env)
+    contenders = {"bare": as_in_the_image, "relay": partial(when_warm, by_relay), "run": partial(when_warm, by_run)}
+    took = in_turns(9, contenders, is_quiet=True)
+    yield Result("First result, `warm = 1`", "ms", took["relay"], 0.1, "bare", took["bare"])
     yield Result("`boxd run NAME`, `warm = 1`", "ms", took["run"], 0.3, "bare", took["bare"])
+    for measure, connect, rival, bound in (
+        ("First result, not warm", partial(docker.relay, cold), as_in_the_image, 1.15),
+        ("The same on bubblewrap", partial(bubblewrap.relay, wrapped), bare(environment(SDK) / "python"), 1.05),
+    ):
+        took = in_turns(30, {"boxd": partial(to_first_result, connect), "bare": rival}, is_quiet=True)
+        yield Result(measure, "ms", took["boxd"], bound, "bare", took["bare"])
 
 
 def install(stack):
@@ -81,3 +80,17 @@ def edit(stack):
     took = in_turns(9, {edited: partial(restart, edited=edited) for edited in (False, True)}, is_quiet=True)
     measure = f"What an edit adds to a restart of {took[False]:.0f} ms, with 10,000 files"
     yield Result(measure, "ms", took[True] - took[False], 500)
+
+
+def sessions(stack):
+    boxd, private = Boxd(stack), {"session": "private"}
+    kinds = {
+        "an open session": {},
+        "a private session": private,
+        "one with the network": private | {"network": "on"},
+        "one with a host list": private | {"network": ["example.test"]},
+    }
+    names = {kind: boxd.add_server("echo.py", box=box)[0] for kind, box in kinds.items()}
+    contenders = {kind: partial(to_first_result, partial(boxd.relay, name)) for kind, name in names.items()}
+    for kind, took in in_turns(7, contenders, is_quiet=True).items():
+        yield Result(f"First result of the echo server in {kind}", "ms", took)
