@@ -3,7 +3,8 @@
 import http.client
 import json
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from functools import partial
 
 from benchmarks.contenders import Boxd
@@ -14,12 +15,12 @@ SERVERS, TOOLS, CONVERSATIONS = 100, 2000, 200
 FORMATS = ("mcp", "openai", "anthropic", "gemini", "gemini-parameters")
 
 
-def catalog(stack):
+def catalog(stack: ExitStack) -> Iterator[Result]:
     boxd = Boxd(stack)
     for _ in range(SERVERS):
         boxd.add_server("echo.py")
 
-    def listing(format_name):
+    def listing(format_name: str) -> float:
         began = time.perf_counter()
         with closing(http.client.HTTPConnection(boxd.address)) as connection:
             connection.request("GET", f"/v1/tools?format={format_name}&wait=600", headers=boxd.headers)

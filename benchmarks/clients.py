@@ -9,6 +9,9 @@ import socket
 import struct
 import subprocess
 from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol, Self
 from urllib.parse import urlsplit
 
 from websockets.frames import apply_mask
@@ -19,24 +22,30 @@ INITIALIZED = b'{"jsonrpc": "2.0", "method": "notifications/initialized"}'
 _TEXT, _CLOSE, _PING, _PONG = 1, 8, 9, 10
 
 
-def call(number, text):
+def call(number: int, text: str) -> bytes:
     params = {"name": "echo", "arguments": {"text": text}}
     return json.dumps({"jsonrpc": "2.0", "id": number, "method": "tools/call", "params": params}).encode()
 
 
-def check(reply, number, text):
+def check(reply: bytes, number: int, text: str) -> None:
     found = json.loads(reply)
     assert found["id"] == number, str(found)[:500]
     assert found.get("result", {}).get("content") == [{"type": "text", "text": text}], str(found)[:500]
 
 
-class Client:
-    def ask(self, message):
+class Client(Protocol):
+    def send(self, messages: Sequence[bytes]) -> None: ...
+
+    def receive(self) -> list[bytes]: ...
+
+    def close(self) -> None: ...
+
+    def ask(self, message: bytes) -> bytes:
         self.send([message])
         (reply,) = self.receive()
         return reply
 
-    def first_result(self):
+    def first_result(self) -> Self:
         reply = self.ask(INITIALIZE)
         assert "result" in json.loads(reply), reply
         self.send([INITIALIZED])
@@ -45,25 +54,25 @@ class Client:
 
 
 class Pipes(Client):
-    def __init__(self, *argv, **options):
+    def __init__(self, *argv: str | Path, **options: Any) -> None:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         self._process = subprocess.Popen(argv, bufsize=2**20, **pipes, **options)
 
-    def send(self, messages):
+    def send(self, messages: Sequence[bytes]) -> None:
         self._process.stdin.writelines(piece for message in messages for piece in (message, b"\n"))
         self._process.stdin.flush()
 
-    def receive(self):
+    def receive(self) -> list[bytes]:
         line = self._process.stdout.readline()
         assert line, f"{self._process.args} has ended"
         return [line]
 
-    def close(self):
+    def close(self) -> None:
         self._process.communicate(timeout=60)
 
 
 class WebSocket(Client):
-    def __init__(self, url, headers, *, is_a_stream=False):
+    def __init__(self, url: str, headers: dict[str, str], *, is_a_stream: bool = False) -> None:
         """With `is_a_stream`, frames are pieces of stdout rather than messages."""
         parts, self._is_a_stream, self._partial = urlsplit(url), is_a_stream, b""
         self._socket = socket.create_connection((parts.hostname, parts.port))
@@ -85,7 +94,7 @@ class WebSocket(Client):
         http.client.parse_headers(self._file)
         self._mask = os.urandom(4)
 
-    def send(self, messages, kind=_TEXT):
+    def send(self, messages: Sequence[bytes], kind: int = _TEXT) -> None:
         pieces = []
         for message in messages:
             if (size := len(message)) < 126:
@@ -96,7 +105,7 @@ class WebSocket(Client):
         for piece in pieces if size >= 2**16 else [b"".join(pieces)]:
             self._socket.sendall(piece)
 
-    def receive(self):
+    def receive(self) -> list[bytes]:
         """All the messages that have arrived whole, and at least one."""
         found = []
         while not found:
@@ -112,18 +121,18 @@ class WebSocket(Client):
                     found.append(data)
         return found
 
-    def answer_pings(self):
+    def answer_pings(self) -> None:
         waiting = select.poll()
         waiting.register(self._socket, select.POLLIN)
         while waiting.poll(0):
             data, _ = self._read_frame()
             assert not data, data
 
-    def close(self):
+    def close(self) -> None:
         self._file.close()
         self._socket.close()
 
-    def _read_frame(self):
+    def _read_frame(self) -> tuple[bytes, int]:
         """Its data, unless it is a ping, and how many bytes it took."""
         kind, size = self._file.read(2)
         more = {126: 2, 127: 8}.get(size, 0)
@@ -135,12 +144,12 @@ class WebSocket(Client):
 
 
 class Http(Client):
-    def __init__(self, url, headers):
+    def __init__(self, url: str, headers: dict[str, str]) -> None:
         parts, self._replies = urlsplit(url), deque()
         self._connection, self._path = http.client.HTTPConnection(parts.netloc, timeout=600), parts.path
         self._headers = headers | {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
 
-    def send(self, messages):
+    def send(self, messages: Sequence[bytes]) -> None:
         for message in messages:
             self._connection.request("POST", self._path, message, self._headers)
             response = self._connection.getresponse()
@@ -151,10 +160,10 @@ class Http(Client):
             if body:
                 self._replies.append(body.rpartition(b"data: ")[2])
 
-    def receive(self):
+    def receive(self) -> list[bytes]:
         return [self._replies.popleft()]
 
-    def close(self):
+    def close(self) -> None:
         self._connection.request("DELETE", self._path, headers=self._headers)
         self._connection.getresponse().read()
         self._connection.close()

@@ -1,12 +1,13 @@
 """Calls of a server that does nothing else, and what it costs to keep many."""
 
 import time
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
 from functools import partial
 
 import psutil
 
-from benchmarks.clients import Pipes, call, check
+from benchmarks.clients import Client, Pipes, call, check
 from benchmarks.contenders import SERVERS, SYSTEM_PYTHON, Boxd, LangBotBox, mcp_proxy, resident_mb
 from benchmarks.results import Result, in_turns, until_quiet
 
@@ -15,7 +16,7 @@ IN_FLIGHT = 32
 IDLE_SEC = 40
 
 
-def round_trips(clients, count, text=TEXT):
+def round_trips(clients: Sequence[Client], count: int, text: str = TEXT) -> list[float]:
     """In microseconds, from the request's first byte to the reply's last. The clients take turns."""
     times = []
     for number in range(count):
@@ -27,7 +28,7 @@ def round_trips(clients, count, text=TEXT):
     return times
 
 
-def calls_a_second(client, count=10_000):
+def calls_a_second(client: Client, count: int = 10_000) -> float:
     requests, replies = [call(number, TEXT) for number in range(count)], []
     began, sent = time.perf_counter(), 0
     while len(replies) < count:
@@ -41,16 +42,16 @@ def calls_a_second(client, count=10_000):
     return count / took
 
 
-def opened(stack, client):
+def opened(stack: ExitStack, client: Client) -> Client:
     return stack.enter_context(closing(client)).first_result()
 
 
-def echo_on_boxd(stack):
+def echo_on_boxd(stack: ExitStack) -> tuple[Boxd, str]:
     boxd = Boxd(stack)
     return boxd, boxd.add_server("echo.py")[0]
 
 
-def relay(stack):
+def relay(stack: ExitStack) -> Iterator[Result]:
     boxd, name = echo_on_boxd(stack)
     clients = {"boxd": opened(stack, boxd.relay(name)), "langbot": opened(stack, LangBotBox(stack).relay())}
     until_quiet()
@@ -64,7 +65,7 @@ def relay(stack):
     yield Result("16 MiB message, round trip", "ms", p50["boxd"] / 1000, 2, "direct pipes", p50["pipes"] / 1000)
 
 
-def http(stack):
+def http(stack: ExitStack) -> Iterator[Result]:
     boxd, name = echo_on_boxd(stack)
     proxy = mcp_proxy(stack)
     clients = {"boxd": opened(stack, boxd.streamable(name)), "proxy": opened(stack, proxy)}
@@ -72,7 +73,7 @@ def http(stack):
     yield Result("Streamable HTTP round trip, p50", "µs", p50["boxd"], 1.1, "mcp-proxy", p50["proxy"])
 
 
-def memory(stack):
+def memory(stack: ExitStack) -> Iterator[Result]:
     (boxd, name), langbot = echo_on_boxd(stack), LangBotBox(stack)
     for _ in range(10):
         round_trips([opened(stack, boxd.relay(name)), opened(stack, langbot.relay())], 200)
@@ -80,7 +81,7 @@ def memory(stack):
     yield Result("Resident memory, 10 processes", "MB", ours, 0.35, "LangBot Box", theirs)
 
 
-def scale(stack):
+def scale(stack: ExitStack) -> Iterator[Result]:
     """Two daemons, so that they can take turns. On each, the calls go round 20 of the processes."""
     daemons, clients, everyone, resident = {count: echo_on_boxd(stack) for count in (20, 200)}, {}, [], {}
     for count, (boxd, name) in daemons.items():

@@ -4,22 +4,24 @@ import html
 import os
 import platform
 import re
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
 import psutil
 
+from benchmarks.results import Result
 from tests.support.harness import engine
 
 HEAD = "| Measure | boxd | Compared with | Ratio | Target | Holds |\n|---|---|---|---|---|---|"
 _ROW, _LEFT, _SCALE = 26, 450, 260
 
 
-def _number(value):
+def _number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 10 else f"{value:.2g}"
 
 
-def row(result):
+def row(result: Result) -> str:
     ours, limit = f"{_number(result.ours)} {result.unit}", "at least" if result.is_a_floor else "at most"
     if result.bound is None:
         return f"| {result.measure} | {ours} | | | | |"
@@ -31,7 +33,7 @@ def row(result):
     return "| " + " | ".join((result.measure, ours, *cells, "yes" if result.share <= 1 else "**no**")) + " |"
 
 
-def machine():
+def machine() -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     with closing(engine()) as client:
         info = client.info()
@@ -43,7 +45,7 @@ def machine():
     )
 
 
-def chart(results):
+def chart(results: Sequence[Result]) -> str:
     """One bar for each measure, as long as the share of its target that it uses."""
     bottom, line = _ROW * (len(results) + 1) + 14, _LEFT + _SCALE
     parts = [
@@ -65,7 +67,7 @@ def chart(results):
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {frame}>', *parts, "</svg>\n"])
 
 
-def write_docs(results, docs):
+def write_docs(results: Sequence[Result], docs: Path) -> None:
     page, section = docs / "performance.md", "\n".join([HEAD, *map(row, results), "", machine()])
     text = re.sub(r"(?s)(?<=<!-- results -->\n).*(?=\n<!-- end -->)", lambda _: section, page.read_text())
     page.write_text(text)

@@ -1,11 +1,13 @@
 """From asking for a server to its first tool result."""
 
-import contextlib
 import itertools
 import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
-from benchmarks.clients import Pipes
+from benchmarks.clients import Client, Pipes
 from benchmarks.contenders import SDK, SERVERS, SYSTEM_PYTHON, Boxd, environment, scratch
 from benchmarks.results import Result, in_turns, to_first_result, until_quiet
 from boxd.install.settings import install_settings
@@ -17,19 +19,19 @@ from tests.support.images import PYTHON_IMAGE
 NEEDS = {"requirements.txt": SDK}
 
 
-def start(stack):
+def start(stack: ExitStack) -> Iterator[Result]:
     docker, bubblewrap = Boxd(stack), Boxd(stack, "bubblewrap")
     (warm, _), (cold, _) = (docker.add_server("sdk.py", NEEDS, warm=count) for count in (1, 0))
     wrapped, _ = bubblewrap.add_server("sdk.py", NEEDS)
     docker.prepare(cold)
     bubblewrap.prepare(wrapped)
 
-    def when_warm(connect):
+    def when_warm(connect: Callable[[], Client]) -> float:
         eventually(lambda: docker.status(warm)["warm"])
         until_quiet()
         return to_first_result(connect)
 
-    def bare(python):
+    def bare(python: str | Path) -> Callable[[], float]:
         return partial(to_first_result, partial(Pipes, python, SERVERS / "sdk.py"))
 
     # Each set has its own turns, so that the machine changes little between a contender and its rival.
@@ -47,9 +49,9 @@ def start(stack):
         yield Result(measure, "ms", took["boxd"], bound, "bare", took["bare"])
 
 
-def install(stack):
-    def with_boxd():
-        with contextlib.ExitStack() as own:
+def install(stack: ExitStack) -> Iterator[Result]:
+    def with_boxd() -> float:
+        with ExitStack() as own:
             boxd = Boxd(own)
             return to_first_result(partial(boxd.relay, boxd.add_server("sdk.py", NEEDS)[0]))
 
@@ -66,12 +68,12 @@ def install(stack):
     yield Result("First result with nothing installed", "ms", took["boxd"], 0.5, "venv and pip", took["pip"])
 
 
-def edit(stack):
+def edit(stack: ExitStack) -> Iterator[Result]:
     boxd, edits = Boxd(stack), itertools.count()
     modules = {f"package{number // 100}/module{number}.py": "value = 0\n" * 100 for number in range(10_000)}
     name, project = boxd.add_server("echo.py", modules)
 
-    def restart(*, edited):
+    def restart(*, edited: bool) -> float:
         if edited:
             write(project, {"package50/module5000.py": f"value = {next(edits)}\n" + "value = 0\n" * 99})
             until_quiet()
@@ -82,7 +84,7 @@ def edit(stack):
     yield Result(measure, "ms", took[True] - took[False], 500)
 
 
-def sessions(stack):
+def sessions(stack: ExitStack) -> Iterator[Result]:
     boxd, private = Boxd(stack), {"session": "private"}
     kinds = {
         "an open session": {},
