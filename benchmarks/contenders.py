@@ -39,10 +39,10 @@ def environment(requirement: str, python: str | Path = sys.executable) -> Path:
     return folder / "bin"
 
 
-def resident_mb(process: subprocess.Popen[bytes]) -> float:
+def resident_mb(process: subprocess.Popen[bytes], kind: str = "rss") -> float:
     """With all of its descendants. Sandboxes descend from the engine."""
     head = psutil.Process(process.pid)
-    return sum(each.memory_info().rss for each in (head, *head.children(recursive=True))) / 2**20
+    return sum(getattr(each.memory_full_info(), kind) for each in (head, *head.children(recursive=True))) / 2**20
 
 
 def scratch(stack: ExitStack) -> Path:

@@ -28,12 +28,13 @@ def round_trips(clients: Sequence[Client], count: int, text: str = TEXT) -> list
     return times
 
 
-def calls_a_second(client: Client, count: int = 10_000) -> float:
+def calls_a_second(client: Client, *, together: bool, count: int = 10_000) -> float:
     requests, replies = [call(number, TEXT) for number in range(count)], []
     began, sent = time.perf_counter(), 0
     while len(replies) < count:
         if more := requests[sent : len(replies) + IN_FLIGHT]:
-            client.send(more)
+            for batch in [more] if together else [[each] for each in more]:
+                client.send(batch)
             sent += len(more)
         replies += client.receive()
     took = time.perf_counter() - began
@@ -57,8 +58,12 @@ def relay(stack: ExitStack) -> Iterator[Result]:
     until_quiet()
     p50 = in_turns(20, {key: partial(round_trips, [client], 500) for key, client in clients.items()})
     yield Result("Relay round trip, p50", "µs", p50["boxd"], 0.5, "LangBot Box", p50["langbot"])
-    rate = in_turns(10, {key: partial(calls_a_second, client) for key, client in clients.items()})
-    yield Result(f"Relay, {IN_FLIGHT} in flight", "calls/s", rate["boxd"], 1.5, "LangBot Box", rate["langbot"], True)
+    for measure, together, bound in (
+        (f"Relay, {IN_FLIGHT} in flight", True, 1.5),
+        ("The same, one write a call", False, None),
+    ):
+        rate = in_turns(10, {key: partial(calls_a_second, each, together=together) for key, each in clients.items()})
+        yield Result(measure, "calls/s", rate["boxd"], bound, "LangBot Box", rate["langbot"], is_a_floor=True)
     clients = {"boxd": clients["boxd"], "pipes": opened(stack, Pipes(SYSTEM_PYTHON, SERVERS / "echo.py"))}
     text = (TEXT * (2**24 // len(TEXT) + 1))[: 2**24]
     p50 = in_turns(15, {key: partial(round_trips, [client], 1, text) for key, client in clients.items()})
@@ -77,8 +82,9 @@ def memory(stack: ExitStack) -> Iterator[Result]:
     (boxd, name), langbot = echo_on_boxd(stack), LangBotBox(stack)
     for _ in range(10):
         round_trips([opened(stack, boxd.relay(name)), opened(stack, langbot.relay())], 200)
-    ours, theirs = resident_mb(boxd.process), resident_mb(langbot.process)
-    yield Result("Resident memory, 10 processes", "MB", ours, 0.35, "LangBot Box", theirs)
+    for measure, kind, bound in ("Resident memory (RSS), 10 processes", "rss", 0.35), ("The same as PSS", "pss", None):
+        ours, theirs = resident_mb(boxd.process, kind), resident_mb(langbot.process, kind)
+        yield Result(measure, "MB", ours, bound, "LangBot Box", theirs)
 
 
 def scale(stack: ExitStack) -> Iterator[Result]:

@@ -23,14 +23,13 @@ def _number(value: float) -> str:
 
 def row(result: Result) -> str:
     ours, limit = f"{_number(result.ours)} {result.unit}", "at least" if result.is_a_floor else "at most"
-    if result.bound is None:
-        return f"| {result.measure} | {ours} | | | | |"
+    rival = target = "", ""
     if result.rival:
-        theirs = f"{result.rival}: {_number(result.theirs)} {result.unit}"
-        cells = theirs, f"{result.figure:.2f}", f"{limit} {result.bound:g}"
-    else:
-        cells = "", "", f"{limit} {result.bound:g} {result.unit}"
-    return "| " + " | ".join((result.measure, ours, *cells, "yes" if result.share <= 1 else "**no**")) + " |"
+        rival = f"{result.rival}: {_number(result.theirs)} {result.unit}", f"{result.figure:.2f}"
+    if result.bound:
+        unit = "" if result.rival else f" {result.unit}"
+        target = f"{limit} {result.bound:g}{unit}", "yes" if result.share <= 1 else "**no**"
+    return "| " + " | ".join((result.measure, ours, *rival, *target)) + " |"
 
 
 def machine() -> str:

@@ -19,6 +19,12 @@ from tests.support.images import PYTHON_IMAGE
 NEEDS = {"requirements.txt": SDK}
 
 
+def _when_warm(boxd: Boxd, name: str, connect: Callable[[], Client]) -> float:
+    eventually(lambda: boxd.status(name)["warm"])
+    until_quiet()
+    return to_first_result(connect)
+
+
 def start(stack: ExitStack) -> Iterator[Result]:
     docker, bubblewrap = Boxd(stack), Boxd(stack, "bubblewrap")
     (warm, _), (cold, _) = (docker.add_server("sdk.py", NEEDS, warm=count) for count in (1, 0))
@@ -26,10 +32,7 @@ def start(stack: ExitStack) -> Iterator[Result]:
     docker.prepare(cold)
     bubblewrap.prepare(wrapped)
 
-    def when_warm(connect: Callable[[], Client]) -> float:
-        eventually(lambda: docker.status(warm)["warm"])
-        until_quiet()
-        return to_first_result(connect)
+    when_warm = partial(_when_warm, docker, warm)
 
     def bare(python: str | Path) -> Callable[[], float]:
         return partial(to_first_result, partial(Pipes, python, SERVERS / "sdk.py"))
@@ -82,6 +85,9 @@ def edit(stack: ExitStack) -> Iterator[Result]:
     took = in_turns(9, {edited: partial(restart, edited=edited) for edited in (False, True)}, is_quiet=True)
     measure = f"What an edit adds to a restart of {took[False]:.0f} ms, with 10,000 files"
     yield Result(measure, "ms", took[True] - took[False], 500)
+    boxd.request("PATCH", f"/v1/servers/{name}", {"warm": 1})
+    took = in_turns(9, {"warm": partial(_when_warm, boxd, name, partial(boxd.relay, name))})
+    yield Result("First result in that project, `warm = 1`", "ms", took["warm"])
 
 
 def sessions(stack: ExitStack) -> Iterator[Result]:

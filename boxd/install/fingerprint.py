@@ -1,37 +1,65 @@
-"""Tells whether a project has changed, without reading or copying its files."""
+"""Tells whether the files that a process starts from have changed, without reading or copying them."""
 
+import contextlib
 import os
 import stat
 import time
+from pathlib import Path
 
 from boxd.errors import BoxdError
-from boxd.install.staging import LEFT_OUT, MAX_ENTRIES, SETTLED_NS
-from boxd.policy.plan import Project
+from boxd.install.staging import CACHES, LEFT_OUT, MAX_ENTRIES, SETTLED_NS
+from boxd.policy.plan import Plan
 from boxd.sandbox.files import MAX_DEPTH
 
 
-def fingerprint(project: Project | None) -> int | None:
-    """It covers what staging would copy, and holds for this daemon's life. None if it cannot be told. This blocks."""
-    if project is None:
-        return 0
-    digest, entries, unsettled = 0, 0, time.time_ns() - SETTLED_NS
+class _UnknownError(Exception):
+    pass
+
+
+def fingerprint(plan: Plan, kept_home: Path | None) -> int | None:
+    """Of its source, and of all that the server's other processes can write. None if it cannot be told. This blocks.
+
+    It holds for this daemon's life.
+    """
+    digest = 0
     try:
-        with project.source.open_directory() as root:
-            for path, folders, names, parent in os.fwalk(dir_fd=root):
-                if path != "." and "pyvenv.cfg" in names:
-                    folders.clear()
-                    continue
-                folders[:] = [name for name in folders if name not in LEFT_OUT]
-                if (entries := entries + len(folders) + len(names)) > MAX_ENTRIES or path.count("/") > MAX_DEPTH:
-                    return None
-                for name in {*folders, *names} - LEFT_OUT:
-                    found = os.lstat(name, dir_fd=parent)
-                    if stat.S_ISDIR(found.st_mode):  # Its own times move with the caches in it.
-                        digest += hash((path, name))
-                    elif unsettled < found.st_ctime_ns <= time.time_ns():
-                        return None
-                    else:
-                        digest += hash((path, name, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns))
-    except (OSError, BoxdError):
+        if plan.project and not plan.project.live:
+            with plan.project.source.open_directory() as root:
+                digest += _tree(root, is_staged=True)
+        for source in (mount.source for mount in plan.session.mounts if mount.writable):
+            if source.is_directory:
+                with source.open_directory() as root:
+                    digest += _tree(root, is_staged=False)
+            else:
+                digest += _entry(source.resolved, os.lstat(source.resolved))
+        if kept_home and kept_home.exists():
+            with contextlib.ExitStack() as opened:
+                opened.callback(os.close, root := os.open(kept_home, os.O_PATH))
+                digest += _tree(root, is_staged=False)
+    except (OSError, BoxdError, _UnknownError):
         return None
     return digest
+
+
+def _tree(root: int, *, is_staged: bool) -> int:
+    def give_up(error: OSError) -> None:
+        raise error
+
+    digest, entries, left_out = 0, 0, LEFT_OUT if is_staged else CACHES
+    for path, folders, names, parent in os.fwalk(onerror=give_up, dir_fd=root):
+        if is_staged and path != "." and "pyvenv.cfg" in names:
+            folders.clear()
+            continue
+        folders[:] = [name for name in folders if name not in left_out]
+        if (entries := entries + len(folders) + len(names)) > MAX_ENTRIES or path.count("/") > MAX_DEPTH:
+            raise _UnknownError
+        digest += sum(_entry(f"{path}/{name}", os.lstat(name, dir_fd=parent)) for name in {*folders, *names} - left_out)
+    return digest
+
+
+def _entry(path: str, found: os.stat_result) -> int:
+    if stat.S_ISDIR(found.st_mode):  # Its own times move with the caches in it.
+        return hash(path)
+    if 0 <= time.time_ns() - found.st_ctime_ns < SETTLED_NS:
+        raise _UnknownError
+    return hash((path, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns))

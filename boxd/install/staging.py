@@ -21,8 +21,8 @@ from boxd.sandbox import files
 from boxd.spec.config import MEGABYTE
 from boxd.tasks import in_thread
 
-_CACHES = ("__pycache__", ".cache", ".tox", ".nox", ".mypy_cache", ".pytest_cache", ".ruff_cache")
-LEFT_OUT = frozenset((".git", ".hg", ".svn", ".venv", "node_modules", *_CACHES))
+CACHES = frozenset(("__pycache__", ".cache", ".tox", ".nox", ".mypy_cache", ".pytest_cache", ".ruff_cache"))
+LEFT_OUT = frozenset((".git", ".hg", ".svn", ".venv", "node_modules", *CACHES))
 MAX_ENTRIES = 200_000
 _CHANGED_MEANWHILE = (errno.ENOENT, errno.ELOOP, errno.ENOTDIR, errno.EINVAL)
 # A file changed this recently could change again without its timestamps moving.

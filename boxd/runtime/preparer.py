@@ -81,7 +81,7 @@ class Preparer:
                         environment, adopt = await self.dependencies.choose(plan, image, journal), None
 
                     journal.enter("session")
-                    home = self._home(plan.name, journal.agent, saved=journal.saved) if plan.persist else None
+                    home = self.kept_home(plan, journal.agent, saved=journal.saved)
                     if home:
                         home.mkdir(mode=0o700, exist_ok=True)
                     launch = make_launch(plan, image, environment, stage, home)
@@ -99,6 +99,9 @@ class Preparer:
         journal.enter("image")
         key = ("build", base, fresh) if base or fresh else None
         return await self._fetch(key, lambda report: self.backend.build_image(base, report, fresh=fresh), journal)
+
+    def kept_home(self, plan: Plan, agent: str | None, *, saved: bool) -> Path | None:
+        return self._home(plan.name, agent, saved=saved) if plan.persist else None
 
     def set_home_aside(self, name: str, *, saved: bool) -> None:
         """A later server of the same name must not inherit the data, and only `collect` deletes it."""

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from boxd.errors import CapacityError, StoppedError
+from boxd.policy.plan import SessionPlan
 from boxd.runtime.process import Process
 
 
@@ -22,16 +23,18 @@ def place_for_a_process(processes: Sequence[Process], limit: int) -> Process | N
     return unused
 
 
-async def free_a_session(processes: Sequence[Process]) -> bool:
-    """Tells whether there was one that nothing was using."""
+async def make_room_for(plan: SessionPlan, processes: Sequence[Process]) -> bool:
+    """Free a place in a session of this plan, or else a whole session. Tells whether there was one to free."""
+    warm = [each for each in processes if each.is_warm and not each.task.done()]
+    in_its_place = [each for each in warm if plan.takes_many and each.plan and each.plan.session == plan]
     sessions = defaultdict[str, list[Process]](list)
     for process in processes:
         if process.prepared and not process.task.done():
             sessions[process.prepared.session_id].append(process)
     candidates = (inside for inside in sessions.values() if all(map(_is_unused, inside)))
-    unused = min(candidates, key=lambda inside: max(map(_last_use, inside)), default=[])
+    unused = in_its_place[:1] or min(candidates, key=lambda inside: max(map(_last_use, inside)), default=[])
     # One that is opening its session is in none yet.
-    unused = unused or [each for each in processes if each.is_warm and not each.prepared and not each.task.done()]
+    unused = unused or [each for each in warm if not each.prepared]
     for process in unused:
         _stop(process)
     for process in unused:

@@ -6,6 +6,7 @@ import importlib
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from boxd.errors import BoxdError, CapacityError, SessionFailedError
 from boxd.install.fingerprint import fingerprint
@@ -16,7 +17,7 @@ from boxd.runtime.journal import Journal
 from boxd.runtime.preparer import Prepared, Preparer
 from boxd.runtime.process import Process
 from boxd.runtime.refusals import Refusals
-from boxd.runtime.room import free_a_session
+from boxd.runtime.room import make_room_for
 from boxd.runtime.secrets import Secrets
 from boxd.runtime.servers import Servers
 from boxd.sandbox import Image
@@ -32,7 +33,8 @@ class Basis:
 
     plan: Plan
     image: Image | None
-    source: int
+    kept_home: Path | None
+    files: int
 
 
 class Starts:
@@ -68,15 +70,14 @@ class Starts:
                 pass
 
     async def basis(self, name: str) -> Basis | None:
-        """For a saved server, as things stand. None if it would be refused, or its source is being written."""
+        """For a saved server, as things stand. None if it would be refused, or its files are being written."""
         with contextlib.suppress(BoxdError):
             spec = self._servers.get(name)
             if isinstance(plan := await self._servers.plan(name, spec, self._secrets.values_for(spec)), Plan):
-                image, source = (
-                    await self._preparer.backend.find_image(plan),
-                    await in_thread(fingerprint, plan.project),
-                )
-                return None if source is None else Basis(plan, image, source)
+                image = await self._preparer.backend.find_image(plan)
+                home = self._preparer.kept_home(plan, None, saved=True)
+                files = await in_thread(fingerprint, plan, home)
+                return None if files is None else Basis(plan, image, home, files)
         return None
 
     def has_room(self, basis: Basis | None) -> bool:
@@ -151,6 +152,6 @@ class Starts:
                     )
                     break
                 except CapacityError:
-                    if (process and process.is_warm) or not await free_a_session(self._processes):
+                    if (process and process.is_warm) or not await make_room_for(plan.session, self._processes):
                         raise
             yield prepared

@@ -95,6 +95,7 @@ class Warm:
     async def _keep(self, name: str, pool: _Pool) -> None:
         caller.set("daemon")
         try:
+            await asyncio.sleep(_PAUSE_SEC)
             while self._wanted(name):
                 pool.wake.clear()
                 if (wait := pool.not_before - time.monotonic()) <= 0:
@@ -151,7 +152,7 @@ class Warm:
         while self._pools:
             await asyncio.sleep(max(_WATCH_SEC, _WATCH_FACTOR * took))
             pools = ((pool, next(iter(pool.waiting.values()), None)) for pool in self._pools.values())
-            watched = [(pool, basis) for pool, basis in pools if basis and basis.plan.project]
+            watched = [(pool, basis) for pool, basis in pools if basis]
             edited, took = await in_thread(_edited, watched)
             for pool in edited:
                 pool.wake.set()
@@ -159,5 +160,5 @@ class Warm:
 
 def _edited(watched: list[tuple[_Pool, Basis]]) -> tuple[list[_Pool], float]:
     began = time.thread_time()
-    edited = [pool for pool, basis in watched if fingerprint(basis.plan.project) != basis.source]
+    edited = [pool for pool, basis in watched if fingerprint(basis.plan, basis.kept_home) != basis.files]
     return edited, time.thread_time() - began

@@ -109,6 +109,26 @@ def test_an_edit_of_the_source_is_followed_with_no_client_and_one_of_a_cache_is_
     assert (daemon.open(name).value("WORD"), taken(daemon, name)) == ("new", [process])
 
 
+@pytest.mark.parametrize("place", ["HOME", "directory", "file", "node_modules"])
+def test_none_is_handed_out_that_read_its_data_before_another_wrote_it(daemon, place):
+    data = daemon.project({"count": ""})
+    script = "import builtins, os, pathlib\nbuiltins.FILE = pathlib.Path(os.path.expanduser(os.environ['FILE']))\n"
+    script += "builtins.READ = FILE.read_text() if FILE.exists() else ''\nimport probe"
+    project = daemon.project({"main.py": script, "node_modules/count": ""})
+    file, box = {
+        "HOME": ("~/count", {"persist": True}),
+        "directory": (f"{data}/count", {"mounts": [f"{data}:rw"]}),
+        "file": (f"{data}/count", {"mounts": [f"{data}/count:rw"]}),
+        "node_modules": ("node_modules/count", {"host_path_mode": "rw"}),
+    }[place]
+    name = add(daemon, project=project, env={"FILE": file}, box=box)
+    waiting(daemon, name)
+    first = daemon.open(name)
+    waiting(daemon, name)
+    first.value("FILE.write_text('written')")
+    assert (len(taken(daemon, name)), daemon.open(name).value("READ")) == (1, "written")
+
+
 def test_they_follow_the_spec_and_its_secrets(daemon):
     daemon.request("POST", "/v1/secrets", {"name": "WARM", "value": "first secret"})
     name = add(daemon, env={"A": "${secret:WARM}", "B": "first"})
@@ -156,6 +176,11 @@ def test_one_that_has_died_is_never_handed_out(daemon):
     assert "in a row" not in daemon.log(name)
 
 
+def test_the_death_of_one_whose_output_has_backed_up_is_noticed(daemon):
+    name = daemon.add({"command": "sh", "args": ["-c", "yes & sleep 2; kill $!; exit 7"], "warm": 1})
+    eventually(lambda: "exited with status 7" in daemon.log(name), 60)
+
+
 def test_a_server_that_keeps_dying_is_started_ever_less_often(daemon):
     name = daemon.add({"command": "false", "warm": 1})
 
@@ -178,6 +203,15 @@ def test_they_count_against_the_limits_and_give_way_to_clients(start_daemon, lim
     peers.pop().close()
     waiting(daemon, name)
     assert peers[0].request("echo", {}) == {}
+
+
+@docker_only
+def test_they_give_way_inside_a_session_that_a_client_is_in(start_daemon):
+    daemon = start_daemon({"limits": {"max_sessions": 1}, "profiles": {"default": {"processes_per_session": 3}}})
+    first, name = daemon.open(other := daemon.add_probe()), add(daemon, 2)
+    waiting(daemon, name, 2)
+    assert daemon.open(other).request("echo", {}) == first.request("echo", {}) == {}
+    assert daemon.request("GET", f"/v1/servers/{name}")["status"]["warm"] == 1
 
 
 def test_an_agent_gets_none_and_a_token_gets_none_of_the_log(daemon):
@@ -211,3 +245,13 @@ def test_only_a_saved_local_server_can_have_them(daemon):
     assert "boxd add NAME --warm N" in daemon.cli("run", "--warm", "1", "--", "cat", check=False, input="").stderr
     with pytest.raises(RefusedError, match="warm: a server with a url runs elsewhere"):
         daemon.add({"url": "http://127.0.0.1:1/mcp", "warm": 1})
+
+
+def test_a_personal_daemon_stays_for_them_and_exits_once_none_is_wanted(home):
+    home.configure(limits={"daemon_idle_sec": 1})
+    home.cli("add", "kept", "--warm", "1", "--", "sleep", argument := marker())
+    eventually(lambda: running(argument), 120)
+    time.sleep(3)
+    assert home.socket.exists()
+    home.cli("edit", "kept", "--warm", "0")
+    eventually(lambda: not home.socket.exists())

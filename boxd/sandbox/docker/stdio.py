@@ -15,6 +15,7 @@ _CHUNK_BYTES = 256 * 1024
 _PENDING_BYTES = 4 * 1024 * 1024
 _MAX_LAUNCH_BYTES = 64 * 1024
 _LAST_OUTPUT_SEC = 3
+_LOOK_SEC = 0.5
 
 
 class Stdio(Protocol):
@@ -88,7 +89,7 @@ class Fifos:
 
 
 class ExecSocket:
-    """One socket carries both outputs and the news of the exit, so a reader that is behind holds up all three."""
+    """One socket carries both outputs, so a reader that is behind on one holds up the other."""
 
     def __init__(self) -> None:
         self._ends: list[asyncio.StreamWriter] = []
@@ -144,12 +145,20 @@ class ExecSocket:
                 unread = (output := self._outputs[frame[0]]).transport.get_write_buffer_size
                 if unread() < _PENDING_BYTES and send(output, frame[1]):
                     while unread() > _CHUNK_BYTES and not (self._is_stopping or output.is_closing()):
-                        with contextlib.suppress(ConnectionError, TimeoutError):
-                            await asyncio.wait_for(output.drain(), 0.2)
+                        await self._wait_for_the_reader(output, command)
         finally:
             self.stdin.transport.abort()
             for output in self._outputs:
                 output.close()
+
+    async def _wait_for_the_reader(self, output: asyncio.StreamWriter, command: Exec) -> None:
+        """For a while. The process may exit meanwhile, and the socket would tell of that last."""
+        try:
+            with contextlib.suppress(ConnectionError):
+                await asyncio.wait_for(output.drain(), _LOOK_SEC)
+        except TimeoutError:
+            if not (await command.inspect()).get("Running"):
+                self._is_stopping = True
 
 
 async def _copy(typed: asyncio.StreamReader, command: Exec) -> None:
