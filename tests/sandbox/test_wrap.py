@@ -50,7 +50,8 @@ async def test_the_official_servers_and_a_local_project_do_real_work_after_wrap(
     shutil.copytree(REPOSITORY / "examples/notes", user / "code/notes")
     original = CONFIG.replace("USER", str(user))
     config = write(user, {".cursor/mcp.json": original}) / ".cursor/mcp.json"
-    home.configure(allowed_mount_roots=[])
+    # Beside other tests, npm can take most of the usual time.
+    home.configure(allowed_mount_roots=[], profiles={"default": {"defaults": {"startup_timeout_sec": 400}}})
     home.env |= {"GIT_CONFIG_GLOBAL": str(user / ".gitconfig")}
     git = ["git", "-C", user / "code/site"]
     subprocess.run([*git, "init", "--quiet"], check=True)
