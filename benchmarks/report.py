@@ -49,7 +49,7 @@ def chart(results: Sequence[Result]) -> str:
     bottom, line = _ROW * (len(results) + 1) + 14, _LEFT + _SCALE
     parts = [
         '<rect width="100%" height="100%" fill="#fff"/>',
-        f'<text x="{_LEFT - 10}" y="22" text-anchor="end" font-weight="bold">Share of the target: shorter is better</text>',
+        f'<text x="{_LEFT - 10}" y="22" text-anchor="end">Share of the target: shorter is better</text>',
     ]
     for index, result in enumerate(results, 1):
         top, width = _ROW * index + 12, _SCALE * min(max(result.share, 0.005), 1.3)
