@@ -96,7 +96,11 @@ def langbot(engine_and_images, python, tmp_path_factory):
                 [python, HERE / "application.py"], cwd=daemon.root, env=env, stderr=log, **pipes
             ) as process,
         ):
-            yield LangBot(process, daemon, folder / "langbot.log")
+            langbot = LangBot(process, daemon, folder / "langbot.log")
+            langbot("status")
+            # Its first boot can block it for longer than a keep-alive lasts, and it then connects again.
+            eventually(lambda: langbot("status")["available"], 180)
+            yield langbot
             process.stdin.close()
         assert daemon.sandboxes() == [], "LangBot's exit ends all that it had"
     finally:
