@@ -48,7 +48,7 @@ def start(stack: ExitStack) -> Iterator[Result]:
         ("First result, not warm", partial(docker.relay, cold), as_in_the_image, 1.15),
         ("The same on bubblewrap", partial(bubblewrap.relay, wrapped), bare(environment(SDK) / "python"), 1.05),
     ):
-        took = in_turns(30, {"boxd": partial(to_first_result, connect), "bare": rival}, is_quiet=True)
+        took = in_turns(60, {"boxd": partial(to_first_result, connect), "bare": rival}, is_quiet=True)
         yield Result(measure, "ms", took["boxd"], bound, "bare", took["bare"])
 
 
