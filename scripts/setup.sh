@@ -89,6 +89,10 @@ set_up_engine() {
     say "Missing test images (boxd-test-*) are made from Debian packages, which takes a few minutes"
 }
 
+set_up_browser() {
+    have chromium || have chromium-browser || [ -n "${CHROMIUM:-}" ] || install_packages chromium
+}
+
 set_up_bubblewrap() {
     set --
     have bwrap || set -- "$@" bubblewrap

@@ -34,7 +34,7 @@ async def list_tokens(daemon: Daemon) -> dict[str, Any]:
     return {"tokens": [vars(token) | {"admin": token.scope == "admin"} for token in daemon.store.tokens()]}
 
 
-@router.post("/tokens", status_code=201, openapi_extra=takes("NewToken"))
+@router.post("/tokens", status_code=201, openapi_extra=takes(NewToken))
 async def create_token(daemon: Daemon, body: Body) -> dict[str, Any]:
     """The reply is the only time that the token is shown: the daemon keeps its hash."""
     new = parse_body(NewToken, body)
@@ -64,7 +64,7 @@ async def list_secrets(runtime: TheRuntime) -> dict[str, Any]:
     return {"secrets": runtime.secrets.listed()}
 
 
-@router.post("/secrets", status_code=201, openapi_extra=takes("NewSecret"))
+@router.post("/secrets", status_code=201, openapi_extra=takes(NewSecret))
 async def set_secret(runtime: TheRuntime, body: Body) -> dict[str, Any]:
     """Store a secret, or replace it. The processes that have the old value are stopped."""
     new = parse_body(NewSecret, body)

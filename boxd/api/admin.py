@@ -59,6 +59,8 @@ async def describe_daemon(daemon: Daemon) -> dict[str, Any]:
         "version": __version__,
         "pid": os.getpid(),
         "config": str(daemon.config_file),
+        "url": daemon.url,
+        "profiles": sorted(runtime.config().offered_profiles),
         "allowed_mount_roots": runtime.config().allowed_mount_roots,
         "backend": backend,
     }
@@ -84,7 +86,7 @@ async def collect_garbage(runtime: TheRuntime) -> dict[str, int]:
     return removed
 
 
-@router.post("/image/build", responses=STREAMS_EVENTS, response_class=Response, openapi_extra=takes("ImageBuild"))
+@router.post("/image/build", responses=STREAMS_EVENTS, response_class=Response, openapi_extra=takes(ImageBuild))
 async def build_image(runtime: TheRuntime, body: Body) -> Response:
     build = parse_body(ImageBuild, body)
     return progress_of(lambda listener: runtime.build_image(build.base, listener, fresh=build.no_cache))

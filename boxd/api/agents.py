@@ -1,13 +1,15 @@
 """The routes under /v1/agents, but for MCP."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Header, Response
 
 from boxd.api.context import ADMINS_ONLY, Body, Daemon, Name, TheCaller, TheRuntime, acting_as, takes
+from boxd.errors import ConflictError
+from boxd.spec.agent import AgentSpec
 
 router = APIRouter(prefix="/v1/agents", tags=["agents"])
-_SPEC = takes("AgentSpec")
+_SPEC = takes(AgentSpec)
 
 
 @router.get("")
@@ -25,8 +27,12 @@ async def get_agent(runtime: TheRuntime, name: Name, caller: TheCaller) -> dict[
 
 
 @router.put("/{name}", dependencies=ADMINS_ONLY, openapi_extra=_SPEC)
-async def put_agent(runtime: TheRuntime, name: Name, spec: Body, response: Response) -> dict[str, Any]:
-    """Save an agent. Its processes of the servers whose bindings change are stopped."""
+async def put_agent(
+    runtime: TheRuntime, name: Name, spec: Body, response: Response, if_none_match: Annotated[str, Header()] = ""
+) -> dict[str, Any]:
+    """Save an agent, and stop its processes whose bindings change. With `If-None-Match: *`, none is replaced."""
+    if if_none_match == "*" and name in runtime.agents.all():
+        raise ConflictError(f"There is already an agent named {name!r}.", "Choose another name, or change that one.")
     response.status_code = 201 if await runtime.save_agent(name, spec, patch=False) else 200
     return {"name": name, **runtime.agents.get(name).shown()}
 

@@ -12,13 +12,12 @@ from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp
 
 from boxd import __version__
-from boxd.api import access, admin, agents, mcp, relay, servers, tools
+from boxd.api import access, admin, agents, drafts, mcp, relay, servers, tools
 from boxd.api.auth import Guard, request_line
+from boxd.api.context import BODIES
 from boxd.api.replies import error_response
 from boxd.api.services import Services
 from boxd.errors import BoxdError, InvalidRequestError, NotFoundError, Phase, explained
-from boxd.spec.agent import AgentSpec
-from boxd.spec.server import ServerSpec
 
 
 class Error(BaseModel):
@@ -36,16 +35,8 @@ class ErrorReply(BaseModel):
 class _App(FastAPI):
     def openapi(self) -> dict[str, Any]:
         document = get_openapi(title="boxd", version=__version__, routes=self.routes)
-        models: list[type[BaseModel]] = [
-            ServerSpec,
-            AgentSpec,
-            tools.Approval,
-            access.NewToken,
-            access.NewSecret,
-            admin.ImageBuild,
-        ]
         _, schemas = models_json_schema(
-            [(model, "validation") for model in models], ref_template="#/components/schemas/{model}"
+            [(model, "validation") for model in BODIES.values()], ref_template="#/components/schemas/{model}"
         )
         document["components"]["schemas"] |= schemas["$defs"]
         document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
@@ -69,6 +60,7 @@ def make_app(services: Services, *more: APIRouter) -> ASGIApp:
         admin.router,
         access.router,
         servers.router,
+        drafts.router,
         relay.router,
         tools.router,
         agents.router,

@@ -13,7 +13,8 @@ from boxd.runtime.audit import caller
 from boxd.spec.config import split_address
 from boxd.store import Token
 
-_OPEN_PATHS = ("/healthz", "/readyz")
+# The console's files are the same for everyone, and signing in takes a link's code.
+_OPEN_PATHS = re.compile(r"/healthz|/readyz|/console(/.*)?|/v1/console/sign-in")
 # Many MCP clients take a URL and nothing else.
 _MCP_OVER_HTTP = re.compile(r"/v1(/(servers|agents)/[^/]+)?/mcp")
 _LANGBOT = re.compile(r"/rpc/ws|/v1/sessions/[^/]+/managed-process(/[^/]+)?/ws")
@@ -28,13 +29,14 @@ class Guard:
         self._app = app
         self._store = services.store
         self._callers = services.callers
+        self._sign_ins = services.sign_ins
         self._config = services.runtime.config
         self._monitor = services.runtime.monitor
         self._monitor.metrics.connections.set_function(lambda: len(self._callers))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection, token, (peer, _) = HTTPConnection(scope), None, scope["client"] or ("unknown", 0)
-        is_local, is_open = scope["server"][1] is None, scope["type"] == "http" and scope["path"] in _OPEN_PATHS
+        is_local, is_open = scope["server"][1] is None, scope["type"] == "http" and _OPEN_PATHS.fullmatch(scope["path"])
         caller.set(peer)
         try:
             if not is_local:
@@ -66,12 +68,16 @@ class Guard:
                 phase="policy",
             )
 
+    def _find(self, connection: HTTPConnection, secret: str) -> Token | None:
+        is_for_the_console = connection.scope["server"] == self._sign_ins.own_address
+        return (None if is_for_the_console else self._store.token(secret)) or self._sign_ins.token(secret)
+
     def _token(self, connection: HTTPConnection) -> Token:
         scheme, _, secret = connection.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer":
             speaks_mcp = connection.scope["type"] == "websocket" or _MCP_OVER_HTTP.fullmatch(connection.scope["path"])
             secret = connection.query_params.get("token", "") if speaks_mcp else ""
-        token = self._store.token(secret.strip())
+        token = self._find(connection, secret.strip())
         if token is None:
             raise UnauthorizedError(
                 "The token is not valid." if secret else "Over TCP a request needs a token.",
@@ -80,7 +86,7 @@ class Guard:
         return token
 
     def _control_token(self, connection: HTTPConnection) -> Token:
-        token = self._store.token(connection.headers.get("x-langbot-box-control-token", ""))
+        token = self._find(connection, connection.headers.get("x-langbot-box-control-token", ""))
         if token is None or token.scope != "langbot":
             raise UnauthorizedError(
                 "LangBot's control token is missing, not valid, or not one made with --langbot.",

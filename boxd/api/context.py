@@ -19,6 +19,8 @@ from boxd.spec.raw import read_json
 from boxd.store import Token
 
 M = TypeVar("M", bound=Model)
+# Every model that a route takes.
+BODIES: dict[str, type[Model]] = {}
 AgentQuery = Annotated[list[str] | None, Query(max_length=1)]
 
 
@@ -142,6 +144,8 @@ ADMINS_ONLY = [Depends(_admins_only)]
 READS_METRICS = [Depends(_reads_metrics)]
 
 
-def takes(model: str) -> dict[str, object]:
+def takes(model: type[Model]) -> dict[str, object]:
     """Describes a `Body` in OpenAPI. Bodies are read by hand so that they are bounded and never echoed in errors."""
-    return {"requestBody": {"content": {"application/json": {"schema": {"$ref": f"#/components/schemas/{model}"}}}}}
+    BODIES[model.__name__] = model
+    schema = {"$ref": f"#/components/schemas/{model.__name__}"}
+    return {"requestBody": {"content": {"application/json": {"schema": schema}}}}

@@ -26,6 +26,11 @@ def error_response(error: BoxdError, status: int | None = None) -> Response:
     return Response(json.dumps({"error": error.as_json()}), status or error.status, headers, "application/json")
 
 
+def as_json(value: object) -> Response:
+    """For what has a server's words, which may not be valid Unicode."""
+    return Response(json.dumps(value), media_type="application/json")
+
+
 class JsonLines(StreamingResponse):
     """Its generator is closed as soon as the client leaves, even while it has nothing to say."""
 

@@ -4,15 +4,18 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query, Response
 
-from boxd.api.context import ADMINS_ONLY, Body, Name, TheCaller, TheRuntime, UsableName, takes
-from boxd.api.replies import STREAMS_EVENTS, JsonLines, progress_of
+from boxd.api.context import ADMINS_ONLY, Body, Daemon, Name, TheCaller, TheRuntime, UsableName, takes
+from boxd.api.replies import STREAMS_EVENTS, JsonLines, as_json, progress_of
+from boxd.catalog.overview import overview
+from boxd.errors import NotFoundError
 from boxd.policy.plan import Plan, RemotePlan
 from boxd.relay.pump import try_out
 from boxd.runtime.agents import Caller
 from boxd.runtime.runtime import Runtime
+from boxd.spec.server import ServerSpec
 
 router = APIRouter(prefix="/v1/servers", tags=["servers"])
-_SPEC = takes("ServerSpec")
+_SPEC = takes(ServerSpec)
 _ADMIN = Caller()
 
 
@@ -25,25 +28,22 @@ def _shown(
     if spec.warm and not caller.agent:
         status["warm"] = sum(each.is_warm and each.state == "starting" for each in processes)
     if plan:
-        unset = (
-            f"There is no secret named {each} yet. Run `boxd secret set {each}`."
-            for each in runtime.secrets.missing(spec)
-        )
-        mistaken = (
-            f"{tool} looks like a name in the catalog, and then matches nothing. Use the server's own name for it."
-            for tool in (*(spec.disabled_tools or ()), *(spec.enabled_tools or ()))
-            if tool.startswith("mcp__")
-        )
-        status["warnings"] = [*plan.warnings, *unset, *mistaken]
-    if admin and (refused := runtime.refusals.of(runtime.servers.label(name))):
-        status["refused"] = [{key: each[key] for key in ("message", "entry", "time")} for each in refused]
+        status["warnings"] = runtime.warnings(spec, plan)
+    if admin and (refused := runtime.refusals.shown(runtime.servers.label(name))):
+        status["refused"] = refused
     return {"name": name, **(spec.shown() if admin else {"enabled": spec.enabled}), "status": status}
 
 
 @router.get("")
-async def list_servers(runtime: TheRuntime, caller: TheCaller) -> dict[str, Any]:
-    """The saved servers, or an agent's. Only an admin sees their specs."""
-    return {"servers": [_shown(runtime, name, caller) for name in runtime.agents.servers_of(caller.agent)]}
+async def list_servers(daemon: Daemon, caller: TheCaller, details: bool = False) -> Response:
+    """The saved servers, or an agent's. Only an admin sees their specs, and with `details` how each stands."""
+    servers = [_shown(daemon.runtime, name, caller) for name in daemon.runtime.agents.servers_of(caller.agent)]
+    for server in list(servers) if details and caller.admin else ():
+        try:
+            server["status"] |= await overview(daemon.catalog, server["name"])
+        except NotFoundError:  # It was removed meanwhile.
+            servers.remove(server)
+    return as_json({"servers": servers})
 
 
 @router.post("", status_code=201, dependencies=ADMINS_ONLY, openapi_extra=_SPEC)

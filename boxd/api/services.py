@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from boxd.api.callers import Callers
+from boxd.api.sign_ins import SignIns
 from boxd.catalog.catalog import Catalog
 from boxd.errors import DiskFullError
 from boxd.relay.hubs import Hubs
@@ -33,8 +34,11 @@ class Services:
         self.shut_down = shut_down
         self.hubs = Hubs(runtime)
         self.callers = Callers()
+        self.sign_ins = SignIns(self.dismiss)
+        # Of the `listen` address, once that is open.
+        self.url: str | None = None
         # Each hears the name of a token that is revoked.
-        self.revocations: list[Callable[[str], None]] = [self.hubs.dismiss]
+        self.revocations: list[Callable[[str], None]] = [self.hubs.dismiss, self.sign_ins.end]
         self.catalog = Catalog(self.hubs, store.catalog)
         self._streamable: Streamable | None = None
 
@@ -51,12 +55,17 @@ class Services:
             error.hint = f"The token is refused, but only until the daemon restarts. {error.hint}"
             raise
         finally:
-            closed = self.callers.dismiss(token)
-            for dismiss in self.revocations:
-                dismiss(token)
-            if self._streamable:
-                self._streamable.sessions.dismiss(token)
+            closed = self.dismiss(token)
         self.runtime.monitor.changed("token_revoked", token=token, connections=closed)
+
+    def dismiss(self, token: str) -> int:
+        """End all that a token has open. Tells how many connections that was."""
+        closed = self.callers.dismiss(token)
+        for dismiss in self.revocations:
+            dismiss(token)
+        if self._streamable:
+            self._streamable.sessions.dismiss(token)
+        return closed
 
     async def close(self) -> None:
         """The processes go first, so that their clients still hear why."""

@@ -21,6 +21,7 @@ from boxd.api.context import (
     parse_body,
     takes,
 )
+from boxd.api.replies import as_json
 from boxd.catalog.calling import as_tool_result, call_tool, error_result
 from boxd.catalog.formats import FORMATS
 from boxd.catalog.pages import TOOLS
@@ -77,9 +78,9 @@ async def run_tool(
 
 
 @router.post("/servers/{name}/discover")
-async def discover(daemon: Daemon, name: UsableName, caller: TheCaller) -> Response:
-    """Drop the server's cached lists, and give its tools, resources and prompts afresh."""
-    return Response(json.dumps(await daemon.catalog.discover(name, caller)), media_type="application/json")
+async def discover(daemon: Daemon, name: UsableName, caller: TheCaller, cached: bool = False) -> Response:
+    """The server's tools, resources and prompts. Unless `cached`, its cached lists are dropped first."""
+    return as_json(await daemon.catalog.discover(name, caller, cached=cached))
 
 
 @router.get("/servers/{name}/trust", dependencies=ADMINS_ONLY)
@@ -88,7 +89,7 @@ async def show_changed_tools(daemon: Daemon, name: Name) -> dict[str, Any]:
     return _shown(await daemon.catalog.differences(name))
 
 
-@router.post("/servers/{name}/trust", dependencies=ADMINS_ONLY, openapi_extra=takes("Approval"))
+@router.post("/servers/{name}/trust", dependencies=ADMINS_ONLY, openapi_extra=takes(Approval))
 async def trust_changed_tools(daemon: Daemon, name: Name, body: Body) -> dict[str, Any]:
     """Accept the tools that are held back."""
     return _shown(await daemon.catalog.trust(name, parse_body(Approval, body).digest))
@@ -103,7 +104,7 @@ async def call_history(
 ) -> Response:
     """The last calls of tools, in the order that they ended."""
     calls = runtime.monitor.history.tail(tail, server=server, agent=agent)
-    return Response(json.dumps({"calls": calls}), media_type="application/json")
+    return as_json({"calls": calls})
 
 
 def _shown(differences: list[Difference]) -> dict[str, Any]:

@@ -119,13 +119,14 @@ class Catalog:
         self._watchers.append(hear)
         return partial(self._watchers.remove, hear)
 
-    async def discover(self, server: str, caller: Caller) -> dict[str, object]:
-        """Drop the lists of a server and read them again. They are as it gives them, less the disabled tools."""
+    async def discover(self, server: str, caller: Caller, *, cached: bool = False) -> dict[str, object]:
+        """A server's lists as it gives them, less the disabled tools. Unless `cached`, they are read again."""
         allows = self.runtime.usable(server, caller.agent).tool_filter() or bool
-        self.listings.outdate(server, caller.agent)
         try:
             with self.hubs.seat(server, caller, lists_only=True) as seat:
-                await seat.hub.ready(seat)
+                if not cached:
+                    self.listings.outdate(server, caller.agent)
+                    await seat.hub.ready(seat)
                 found = {kind: await self.listings.one(server, caller, kind) for kind in KINDS}
         except BoxdError as error:
             raise error.shown(with_log=caller.admin) from None
@@ -141,9 +142,13 @@ class Catalog:
         """What is held back, from any agent."""
         if not self.runtime.servers.is_saved(server):
             raise ConflictError(f"The server {server!r} is not saved, so it is not in the catalog.", "Save it first.")
-        if self.runtime.servers.get(server).trusted:
-            return []
-        known = self.listings.known(server, TOOLS) or [await self.listings.one(server, Caller(), TOOLS)]
+        if not (self.runtime.servers.get(server).trusted or self.listings.known(server, TOOLS)):
+            await self.listings.one(server, Caller(), TOOLS)
+        return self.known_differences(server)
+
+    def known_differences(self, server: str) -> list[Difference]:
+        """Like `differences`, but it starts nothing."""
+        known = [] if self.runtime.servers.get(server).trusted else self.listings.known(server, TOOLS)
         return distinct(each for listing in known for each in self._pins.held(server, listing.items, listing.agent))
 
     async def trust(self, server: str, shown: str | None) -> list[Difference]:

@@ -9,6 +9,7 @@ from boxd.cli import (
     agents,
     audit,
     catalog,
+    console,
     daemon,
     doctor,
     exporting,
@@ -35,7 +36,7 @@ def make_app() -> typer.Typer:
     )
     app.command("run", help=run.SUMMARY)(_run)
     for command in (
-        *(wrapping.wrap, wrapping.unwrap, doctor.doctor, daemon.allow),
+        *(wrapping.wrap, wrapping.unwrap, doctor.doctor, daemon.allow, console.console),
         *(servers.add, servers.edit, servers.rm, servers.ls, servers.ps, servers.logs),
         *(tools.test, catalog.tools, tools.call, servers.update, servers.restart, servers.enable, servers.disable),
         *(catalog.discover, catalog.trust, catalog.calls),

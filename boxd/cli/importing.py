@@ -10,12 +10,13 @@ from typer import Exit, Option
 
 from boxd.cli import entries, output
 from boxd.cli.connection import ask
-from boxd.cli.proposal import Proposal, Proposer, anchored
+from boxd.cli.proposal import Proposal, Proposer
 from boxd.client import BoxError
 from boxd.client._address import route
 from boxd.errors import BoxdError, InvalidConfigError
+from boxd.spec.clients.anchoring import anchored
 from boxd.spec.clients.document import Entry
-from boxd.spec.clients.entry import Reading, RemoteEntryError, SkippedError, read_entry, read_remote_entry, server_name
+from boxd.spec.clients.entry import SkippedError, read_any_entry, server_name
 from boxd.spec.clients.variables import Variables
 
 
@@ -48,7 +49,7 @@ def import_(
             return yes or (str(file) != "-" and entries.agrees(f"May {entry.name} {what}?"))
 
         try:
-            reading = _read(Variables(entry, ask_for, confirm))
+            reading = read_any_entry(Variables(entry, ask_for, confirm))
             name, spec = server_name(entry.name, taken), anchored(reading)
             taken.add(name)
             proposal = Proposal() if "url" in spec else proposer.propose(name, spec, reading.hosts)
@@ -71,13 +72,6 @@ def import_(
             entries.report(entry, f"imported{state}", *_access(name, spec, proposal), *notes)
     if refused:
         raise Exit(1)
-
-
-def _read(variables: Variables) -> Reading:
-    try:
-        return read_entry(variables)
-    except RemoteEntryError as remote:
-        return read_remote_entry(remote.fields, variables)
 
 
 def _access(name: str, spec: dict[str, Any], proposal: Proposal) -> list[str]:

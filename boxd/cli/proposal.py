@@ -12,16 +12,14 @@ import platformdirs
 
 from boxd.cli.connection import ask
 from boxd.cli.daemon import config_file
-from boxd.cli.here import anchor, relative_word, written_mounts
-from boxd.errors import BoxdError, InvalidSpecError, OutsideRootsError
+from boxd.errors import BoxdError, OutsideRootsError
 from boxd.policy.needs import Needs, find_needs, reaches
 from boxd.policy.paths import PathPolicy, directory_of, resolve, within
 from boxd.policy.plan import Abilities, Plan
 from boxd.policy.planner import make_plan
-from boxd.spec.clients.entry import Reading
-from boxd.spec.command import parse_command
 from boxd.spec.config import Config, read_config
 from boxd.spec.docker_run import is_docker, read_docker_run
+from boxd.spec.here import written_mounts
 from boxd.spec.home import Home
 from boxd.spec.raw import escape
 from boxd.spec.server import parse_spec
@@ -51,27 +49,6 @@ class Proposal:
     def command(self, name: str) -> str:
         steps = [["mkdir", "-p", path] for path in self.directories] + [["boxd", "allow", root] for root in self.roots]
         return " && ".join(map(shlex.join, [*steps, ["boxd", "edit", name, *self.options]]))
-
-
-def anchored(reading: Reading) -> dict[str, Any]:
-    """The spec that `boxd run` would make of the entry's command, in the directory where its client would start it."""
-    spec = reading.spec
-    if not spec.get("command"):
-        return spec
-    written = set(spec["env"])
-    anchor(spec, reading.directory)
-    if reading.directory is None and (word := relative_word(spec)):
-        raise InvalidSpecError(
-            f"{word} is relative to the folder that is open.", "Pass --workspace DIR, or write the whole path."
-        )
-    words = [spec["command"], *spec["args"]]
-    if is_docker(words):
-        reading.taken += [name for name in read_docker_run(words).passed if name in spec["env"].keys() - written]
-    elif reading.has_cwd and not parse_command(words).tool:
-        spec["cwd"] = reading.directory
-    elif reading.has_cwd:  # A package from an index has no use for it as a project, and it may be a whole HOME.
-        reading.notes.append(f"It is not given its cwd. If it works there, add --mount {reading.directory}.")
-    return spec
 
 
 class Proposer:

@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any, NoReturn, get_args, get_origin
 
 from boxd.cli import bridge, output
-from boxd.cli.here import anchor
 from boxd.cli.options import ServerOptions, flags
 from boxd.errors import BoxdError, InvalidRequestError
+from boxd.spec.here import anchor
 
 SUMMARY = "Be an MCP server on stdin and stdout, sandboxed: `boxd run -- COMMAND [ARGS]`, or `boxd run NAME`."
 # The variables that decide which daemon is used, as options, since many editors pass on none of the user's.

@@ -11,12 +11,12 @@ from typer import Argument, Option
 
 from boxd.cli import output
 from boxd.cli.connection import ask
-from boxd.cli.here import anchor
 from boxd.cli.options import ServerOptions
 from boxd.cli.parameters import AsJson, Command, with_server_options
 from boxd.client import Box
 from boxd.client._address import route
 from boxd.errors import InvalidSpecError
+from boxd.spec.here import anchor
 from boxd.spec.profile import NETWORKS
 from boxd.spec.raw import split_mount
 from boxd.spec.server import BoxOptions, ServerSpec

@@ -13,10 +13,11 @@ from boxd.cli import entries, output, tools
 from boxd.cli.daemon import add_root
 from boxd.cli.exporting import run_words
 from boxd.cli.files import replace_text
-from boxd.cli.proposal import Proposal, Proposer, anchored
+from boxd.cli.proposal import Proposal, Proposer
 from boxd.client import BoxError
 from boxd.errors import BoxdError, InvalidRequestError, InvalidSpecError
 from boxd.policy.paths import resolve, within
+from boxd.spec.clients.anchoring import anchored
 from boxd.spec.clients.document import Document, Entry
 from boxd.spec.clients.entry import SkippedError, flat_fields, read_entry, server_name
 from boxd.spec.clients.rewrite import Edit, apply_edits, unwrap_entry, wrap_entry

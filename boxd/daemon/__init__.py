@@ -10,14 +10,14 @@ import signal
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from ipaddress import ip_address
 
 import uvloop
 
 from boxd import __version__
 from boxd.api.app import make_app
-from boxd.api.server import WebServer, tcp_listener, unix_listener
 from boxd.api.services import Services
+from boxd.console import console_routes
+from boxd.daemon.listeners import Listeners
 from boxd.daemon.notify import Notifier
 from boxd.daemon.output import start_logging
 from boxd.daemon.personal import Retirement
@@ -91,7 +91,7 @@ def _claim(home: Home) -> Iterator[None]:
 
 
 async def _run(home: Home, policy: Policy, store: Store, on_ready: Callable[[], None] | None) -> None:
-    loop, config, notifier, tasks = asyncio.get_running_loop(), policy(), Notifier(), Tasks()
+    loop, notifier, tasks = asyncio.get_running_loop(), Notifier(), Tasks()
     loop.set_default_executor(ThreadPoolExecutor(_THREADS))
     draining, stopping = asyncio.Event(), asyncio.Event()
     loop.add_signal_handler(signal.SIGINT, stopping.set)
@@ -103,20 +103,10 @@ async def _run(home: Home, policy: Policy, store: Store, on_ready: Callable[[], 
     loop.add_signal_handler(signal.SIGHUP, lambda: tasks.spawn(reload()))
     services = Services(runtime, store, home.config, reload, stopping.set)
     services.revocations.append(langbot.dismiss)
-    app = make_app(services, langbot.router)
+    listeners = Listeners(services, policy)
+    app = make_app(services, langbot.router, *console_routes(listeners.local_url))
     retirement = Retirement(home, runtime, reload)
-    app = retirement.watching(app) if on_ready else app
-    servers, where = [], str(home.socket)
-    if config.listen:
-        tcp = tcp_listener(config.listen)
-        servers.append((WebServer(app, config.limits, policy.certificate.context if policy.certificate else None), tcp))
-        where += " and on {}:{}".format(*tcp.getsockname()[:2])
-        if not config.tls and not ip_address(tcp.getsockname()[0]).is_loopback:
-            logger.warning(
-                "Tokens and messages cross the network in the clear. Set [tls] in boxd.toml, or use a TLS proxy"
-            )
-    servers.append((WebServer(app, config.limits), unix_listener(home.socket, config.socket_group)))
-    serving = [asyncio.create_task(server.serve([listener])) for server, listener in servers]
+    where = listeners.open(retirement.watching(app) if on_ready else app, home)
 
     logger.info("boxd %s is listening on %s; its policy is %s", __version__, where, home.config)
     runtime.monitor.changed("daemon_started", version=__version__, backend=runtime.backend.name)
@@ -124,21 +114,19 @@ async def _run(home: Home, policy: Policy, store: Store, on_ready: Callable[[], 
     tasks.spawn(notifier.feed_the_watchdog())
     ends: list[asyncio.Task[object]] = [
         tasks.spawn(stopping.wait()),
-        tasks.spawn(_drain(draining, runtime, notifier, [server for server, _ in servers])),
+        tasks.spawn(_drain(draining, runtime, notifier, listeners)),
     ]
     if on_ready:
         ends.append(tasks.spawn(retirement.due()))
         on_ready()
     try:
-        await asyncio.wait([*ends, *serving], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([*ends, *listeners.serving.values()], return_when=asyncio.FIRST_COMPLETED)
     finally:
         notifier.say(stopping=1, extend_timeout_usec=_STOPPING_SEC * 10**6)
         await tasks.close()
         await services.close()
         await langbot.close()
-        for server, _ in servers:
-            server.should_exit = True
-        await asyncio.gather(*serving)
+        await listeners.close()
         await runtime.backend.close()
         runtime.monitor.changed("daemon_stopped")
         notifier.close()
@@ -161,7 +149,7 @@ async def _reload(policy: Policy, runtime: Runtime, langbot: LangBot) -> list[st
     return waiting
 
 
-async def _drain(asked: asyncio.Event, runtime: Runtime, notifier: Notifier, servers: list[WebServer]) -> None:
+async def _drain(asked: asyncio.Event, runtime: Runtime, notifier: Notifier, listeners: Listeners) -> None:
     await asked.wait()
     seconds = runtime.config().limits.shutdown_timeout_sec
     logger.info("Stopping. The calls that are running have %g s to finish", seconds)
@@ -169,5 +157,5 @@ async def _drain(asked: asyncio.Event, runtime: Runtime, notifier: Notifier, ser
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await runtime.drain()
-            while any(server.has_unsent_data for server in servers):
+            while any(server.has_unsent_data for server in listeners.serving):
                 await asyncio.sleep(0.05)

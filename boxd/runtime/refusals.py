@@ -22,8 +22,10 @@ class Refusals:
         self._monitor = monitor
         self._known: dict[str, dict[str, Entry]] = {}
 
-    def of(self, server: str) -> list[Entry]:
-        return list(self._known.get(server, {}).values())
+    def shown(self, server: str) -> list[Entry]:
+        return [
+            {key: each[key] for key in ("message", "entry", "time")} for each in self._known.get(server, {}).values()
+        ]
 
     def forget(self, server: str) -> None:
         self._known.pop(server, None)

@@ -71,6 +71,8 @@ class Runtime:
         self.refusals = Refusals(self.monitor)
         self.preparer = Preparer(home.state, store, self.backend, config, self.monitor)
         self.processes: list[Process] = []
+        # Why a saved server's last process ended, where that was a failure.
+        self.failures: dict[str, BoxdError] = {}
         self._tasks = Tasks()
         self._users: Counter[str] = Counter()
         self._starts = Starts(config, self.servers, self.secrets, self.preparer, self.refusals, self.processes)
@@ -109,6 +111,17 @@ class Runtime:
         self.monitor.defined_unsaved(plan)
         asyncio.get_running_loop().call_later(UNSAVED_WAIT_SEC, self._forget_if_unused, name)
         return name, plan
+
+    def warnings(self, spec: ServerSpec, plan: Plan | RemotePlan) -> list[str]:
+        unset = (
+            f"There is no secret named {each} yet. Run `boxd secret set {each}`." for each in self.secrets.missing(spec)
+        )
+        mistaken = (
+            f"{tool} looks like a name in the catalog, and then matches nothing. Use the server's own name for it."
+            for tool in (*(spec.disabled_tools or ()), *(spec.enabled_tools or ()))
+            if tool.startswith("mcp__")
+        )
+        return [*plan.warnings, *unset, *mistaken]
 
     def check_known(self, name: str) -> None:
         """A label's log and kept HOME outlast the daemon that knew its spec."""
@@ -235,6 +248,8 @@ class Runtime:
                 self._starts.backoff.failed(
                     failure_key(journal, spec), began, time.monotonic(), self.config().limits.healthy_after_sec
                 )
+            if journal.saved and not trial:
+                self._note_end(process)
             self._users[name] -= 1
             self._forget_if_unused(name)
             self.warm.wake()
@@ -324,6 +339,13 @@ class Runtime:
         await self.preparer.close()
         self.logs.dismiss_followers()
 
+    def _note_end(self, process: Process) -> None:
+        error, has_answered = process.outcome(), process.journal.phase == "run"
+        if not (isinstance(error, StoppedError) or process.is_probed or (has_answered and process.exit_status == 0)):
+            self.failures[process.server] = error
+        elif has_answered:
+            self.failures.pop(process.server, None)
+
     def _start_warm(self, name: str) -> Process:
         process = self.connect(name, lambda event: None, Caller())
         process.is_warm = True
@@ -335,6 +357,7 @@ class Runtime:
 
     def _announce(self, change: Change) -> None:
         if change.agent is None:
+            self.failures.pop(change.server, None)
             self.warm.follow(change.server)
         for watcher in list(self.watchers):
             watcher(change)

@@ -53,6 +53,7 @@ def test_a_token_that_is_not_an_admins_can_only_list_and_use_saved_servers(daemo
         ("POST", "/v1/servers/saved/prepare"),
         ("POST", "/v1/servers/saved/discover"),
         ("POST", "/v1/servers/saved/mcp"),
+        ("POST", "/v1/console/sign-in"),
         ("GET", "/v1/tools"),
         ("POST", "/v1/tools/call"),
         ("POST", "/v1/mcp"),

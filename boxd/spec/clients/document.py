@@ -85,20 +85,26 @@ def read_text(path: Path) -> str:
     raise InvalidConfigError(f"{path} is not UTF-8 text.", "Save it as UTF-8.")
 
 
-def parse_document(text: str, path: Path, client: Client | None = None, workspace: str | None = None) -> Document:
-    is_toml = path.suffix == ".toml" or bool(re.search(r"^[ \t\ufeff]*\[[ \t]*mcp_servers\b", text, re.MULTILINE))
+def parse_document(
+    text: str, path: Path | None, client: Client | None = None, workspace: str | None = None
+) -> Document:
+    """Without `path` it is pasted text, which has no folder."""
+    called, suffix = (path, path.suffix) if path else ("The text", "")
+    is_toml = suffix == ".toml" or bool(re.search(r"^[ \t\ufeff]*\[[ \t]*mcp_servers\b", text, re.MULTILINE))
     try:
         root = parse_toml(text) if is_toml else parse_json(text)
     except (ValueError, RecursionError) as error:
         problem = "it is nested too deeply" if isinstance(error, RecursionError) else error
-        hint = "YAML is not read: convert it to JSON." if path.suffix in (".yaml", ".yml") else "Correct that line."
+        hint = "YAML is not read: convert it to JSON." if suffix in (".yaml", ".yml") else "Correct that line."
         if re.search(r"^[ \t\ufeff]*```", text, re.MULTILINE):
             hint = "It has a Markdown code fence: remove the lines with ```, and any text outside them."
-        raise InvalidConfigError(f"{path} is not valid {'TOML' if is_toml else 'JSON'}: {problem}.", hint) from None
-    place = os.path.abspath(path)
-    client = client or next((each for end, each in _BY_PATH.items() if re.fullmatch(f".*/(?:{end})", place)), None)
+        raise InvalidConfigError(f"{called} is not valid {'TOML' if is_toml else 'JSON'}: {problem}.", hint) from None
+    if path:
+        place = os.path.abspath(path)
+        client = client or next((each for end, each in _BY_PATH.items() if re.fullmatch(f".*/(?:{end})", place)), None)
+        workspace = workspace or _workspace(Path(place))
     entries = []
-    for table, by_table, folder in _tables(root, path, workspace or _workspace(Path(place))):
+    for table, by_table, folder in _tables(root, path.stem if path and str(path) != "-" else "server", workspace):
         keys = (member.key for _, node in table for member in node.members)
         owner = client or by_table or next(filter(None, map(_BY_KEY.get, keys)), None)
         last = dict(table)
@@ -106,7 +112,7 @@ def parse_document(text: str, path: Path, client: Client | None = None, workspac
             its_own = Client.LANGBOT if node.get("extra_args") or node.get("box") else None
             entries.append(Entry(name, node, owner or its_own, folder, last[name] is not node))
     if len(entries) > MAX_ENTRIES:
-        raise InvalidConfigError(f"{path} has more than {MAX_ENTRIES} servers.", "Split it.")
+        raise InvalidConfigError(f"{called} has more than {MAX_ENTRIES} servers.", "Split it.")
     inputs = [
         item for parent in (root, root.get("mcp")) if parent and (found := parent.get("inputs")) for item in found.items
     ]
@@ -117,7 +123,7 @@ def parse_document(text: str, path: Path, client: Client | None = None, workspac
 Table = list[tuple[str, Node]]
 
 
-def _tables(root: Node, path: Path, workspace: str | None) -> Iterator[tuple[Table, Client | None, str | None]]:
+def _tables(root: Node, lone_name: str, workspace: str | None) -> Iterator[tuple[Table, Client | None, str | None]]:
     def is_server(node: Node) -> bool:
         # A server can itself be called "url" or "command".
         found = [(key, value) for key in _SERVER_KEYS if (value := node.get(key))]
@@ -139,7 +145,7 @@ def _tables(root: Node, path: Path, workspace: str | None) -> Iterator[tuple[Tab
     if tables:
         yield from tables
     elif is_server(root):
-        yield [(_text(root, "name") or (path.stem if str(path) != "-" else "server"), root)], None, workspace
+        yield [(_text(root, "name") or lone_name, root)], None, workspace
     else:
         yield [(name, node) for name, node in named(root) if is_server(node)], None, workspace
 

@@ -126,7 +126,9 @@ def read_entry(variables: Variables) -> Reading:
     env = _environment(fields, _table(box.pop("env", None) or {}, "box.env"), variables, notes)
     written = [_text(word, "args") for word in _listed(fields.pop("args", []), "args")]
     # mcp-remote fills ${NAME} in its --header from its own environment.
-    its_own = [name for name in env if name not in os.environ or any("mcp-remote" in word for word in written)]
+    its_own = [
+        name for name in env if name not in variables.environment or any("mcp-remote" in word for word in written)
+    ]
     args = [_unquoted(variables.for_spec(word, for_server=its_own)) for word in written]
     spec: dict[str, Any] = {"args": args, "env": env, "box": box}
     if command := fields.pop("command", None):
@@ -146,7 +148,14 @@ def read_entry(variables: Variables) -> Reading:
     return Reading(spec, directory, bool(cwd), has_box, hosts, left_out, notes, variables.taken)
 
 
-def read_remote_entry(fields: dict[str, Any], variables: Variables) -> Reading:
+def read_any_entry(variables: Variables) -> Reading:
+    try:
+        return read_entry(variables)
+    except RemoteEntryError as remote:
+        return _read_remote_entry(remote.fields, variables)
+
+
+def _read_remote_entry(fields: dict[str, Any], variables: Variables) -> Reading:
     url = _text(next(filter(None, [fields.pop(key, None) for key in _REMOTE_KEYS])), "url")
     written = _table(fields.pop("http_headers", {}), "http_headers") | _table(fields.pop("headers", {}), "headers")
     for name, variable in _table(fields.pop("env_http_headers", {}), "env_http_headers").items():

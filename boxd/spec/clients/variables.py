@@ -20,6 +20,11 @@ _PLAIN = re.compile(r"(?P<name>[A-Za-z_]\w*)(?::-(?P<fallback>.*))?", re.ASCII |
 class UnresolvedError(InvalidSpecError):
     """Only the client could tell this variable's value."""
 
+    def __init__(self, message: str, hint: str, name: str | None = None) -> None:
+        super().__init__(message, hint)
+        # Set if a value for this name is all that is missing.
+        self.name = name
+
 
 @dataclass
 class Variables:
@@ -33,6 +38,7 @@ class Variables:
     on_unresolved: Callable[[UnresolvedError], None] | None = None
     # The names of the user's own variables that were read.
     taken: list[str] = field(default_factory=list)
+    environment: Mapping[str, str] = field(default_factory=lambda: os.environ)
 
     def fill(self, text: str) -> str:
         """A path or a command, with its variables filled in."""
@@ -99,23 +105,23 @@ class Variables:
                 return self.read_file(path).strip()
             case ["input", name]:
                 if (value := self.ask(name)) is None:
-                    raise UnresolvedError(f"The editor asks for {found[0]}.", f"Pass --input {name}=VALUE.")
+                    raise UnresolvedError(f"The editor asks for {found[0]}.", f"Pass --input {name}=VALUE.", name)
                 return value
             case ["config" | "command" | "workspaceFolder", _]:
                 raise UnresolvedError(f"Only the editor knows {found[0]}.", "Write the value in its place.")
         plain = _PLAIN.fullmatch(found["braced"])
         if not plain or plain["name"] in for_server or client not in (None, Client.CLAUDE_CODE, Client.GEMINI):
             return None
-        if plain["fallback"] is not None and not os.environ.get(plain["name"]):
+        if plain["fallback"] is not None and not self.environment.get(plain["name"]):
             return plain["fallback"]
         return self._from_environment(plain["name"])
 
     def _from_environment(self, name: str) -> str:
-        if name not in os.environ:
-            raise UnresolvedError(f"It needs the variable {name}, which is not set.", "Set it in this shell.")
+        if name not in self.environment:
+            raise UnresolvedError(f"It needs the variable {name}, which is not set.", "Set it in this shell.", name)
         if name not in self.taken:
             self.taken.append(name)
-        return os.environ[name]
+        return self.environment[name]
 
 
 def parse_env_file(text: str) -> Mapping[str, str]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,14 @@ _EXPLICIT = re.compile(r"\.\.?(/.*)?", re.DOTALL)
 _VOLUME_SOURCE = re.compile(r"(^|^-[it]*v=?|^--volume=|(?:^|[,=])(?:src|source)=)([.~][^:,]*)")
 
 
-def anchor(spec: dict[str, Any], here: str | None) -> None:
+def anchor(spec: dict[str, Any], here: str | None, environment: Mapping[str, str] = os.environ) -> None:
     """Without `here`, relative paths stay as they are."""
     program = _at_home(spec["command"])
     is_a_file_here = here and "/" in program and os.path.isfile(os.path.join(here, program))
     line = plain_line([_join(here, program) if is_a_file_here else program, *spec["args"]])
     words, spec["env"] = line.argv, spec["env"] | line.env
     if is_docker(words):
-        _anchor_docker_run(words, spec["env"], here)
+        _anchor_docker_run(words, spec["env"], here, environment)
     elif here and not spec.get("cwd") and not spec["box"].get("host_path"):
         _anchor_code(words, here, has_image=bool(spec["box"].get("image")))
         command, mounts = parse_command(words), [path for path, _ in written_mounts(spec)]
@@ -89,11 +90,11 @@ def _anchor_data(word: str, here: str, mounts: list[str] | None) -> str:
     return option + path if mounts is not None and re.search("[./]", value) and will_exist else word
 
 
-def _anchor_docker_run(words: list[str], env: dict[str, str], here: str | None) -> None:
+def _anchor_docker_run(words: list[str], env: dict[str, str], here: str | None, environment: Mapping[str, str]) -> None:
     run = read_docker_run(words)
     for name in run.passed:
-        if name not in env and name in os.environ:
-            env[name] = escape(os.environ[name])
+        if name not in env and name in environment:
+            env[name] = escape(environment[name])
     for at in range(1, len(words) - len(run.args) - 1):
         if re.fullmatch("-[it]*v|--volume|--mount", words[at - 1]) or re.match(
             "-[it]*v.|--volume=|--mount=", words[at]

@@ -1,0 +1,53 @@
+"""The routes for specs that are not saved yet: trying one, and reading a client's config."""
+
+import contextlib
+from collections.abc import AsyncGenerator
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Response
+from pydantic import Field
+
+from boxd.api.context import ADMINS_ONLY, Body, Daemon, TheRuntime, parse_body, takes
+from boxd.api.replies import STREAMS_EVENTS, Events, JsonLines, as_json
+from boxd.catalog.trials import try_spec
+from boxd.runtime.journal import Event
+from boxd.runtime.previews import preview
+from boxd.spec.clients.document import Client
+from boxd.spec.clients.pasted import read_pasted
+from boxd.spec.model import AbsolutePath, Model, Text
+from boxd.spec.server import ServerSpec
+from boxd.tasks import in_thread
+
+router = APIRouter(prefix="/v1/drafts", tags=["servers"], dependencies=ADMINS_ONLY)
+
+
+class ClientConfig(Model):
+    """`values` are for the variables and inputs that the text names. The daemon's own are never used."""
+
+    text: Text
+    client: Annotated[Client, Field(strict=False)] | None = None
+    workspace: AbsolutePath | None = None
+    values: dict[str, Text] = Field(default_factory=dict)
+
+
+@router.post("/test", responses=STREAMS_EVENTS, response_class=Response, openapi_extra=takes(ServerSpec))
+async def test_spec(daemon: Daemon, spec: Body, like: str | None = None) -> Response:
+    """Start a spec without saving it. The last event has what `discover` gives, and the hosts that were `refused`."""
+    progress, found = Events(), dict[str, Any]()
+
+    async def events() -> AsyncGenerator[Event]:
+        async with contextlib.aclosing(
+            progress.during(try_spec(daemon.catalog, spec, like, progress.add, found))
+        ) as told:
+            async for event in told:
+                yield event | found if event["event"] in ("done", "error") else event
+
+    return JsonLines(events())
+
+
+@router.post("/read", openapi_extra=takes(ClientConfig))
+async def read_client_config(runtime: TheRuntime, body: Body) -> Response:
+    """The servers of another client's config, each as a `spec` to save or as an `error`."""
+    config = parse_body(ClientConfig, body)
+    entries = await in_thread(lambda: list(read_pasted(config.text, config.client, config.workspace, config.values)))
+    return as_json({"servers": [await preview(runtime.servers, each) for each in entries]})

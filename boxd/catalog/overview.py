@@ -1,0 +1,38 @@
+"""How a saved server stands, for its operator. Nothing is started to find out."""
+
+from typing import Any
+
+from boxd.catalog.catalog import Catalog
+from boxd.catalog.pages import TOOLS
+from boxd.errors import BoxdError
+from boxd.policy.summary import summary
+from boxd.runtime.agents import Caller
+
+
+async def overview(catalog: Catalog, name: str) -> dict[str, Any]:
+    runtime, sandbox, warnings = catalog.runtime, None, list[str]()
+    spec, error = runtime.servers.get(name), runtime.failures.get(name)
+    listing = catalog.listings.kept(name, Caller(), TOOLS)
+    tools = listing and len(catalog.offer(name, TOOLS, listing).entries)
+    held = sorted({each.tool for each in catalog.known_differences(name)})
+    states = {"warm" if each.is_warm else each.state for each in runtime.processes_of(name)}
+    try:
+        plan = await runtime.servers.plan(name, spec)
+        sandbox, warnings = summary(plan), runtime.warnings(spec, plan)
+    except BoxdError as refusal:
+        error = refusal
+    candidates = {
+        "disabled": not spec.enabled,
+        "running": "running" in states,
+        "starting": states & {"preparing", "starting"},
+        "failed": error,
+        "warm": "warm" in states,
+    }
+    return {
+        "state": next((state for state, holds in candidates.items() if holds), "stopped"),
+        "error": error and error.as_json(),
+        "sandbox": sandbox,
+        "warnings": warnings,
+        "tools": tools,
+        "held": held,
+    }

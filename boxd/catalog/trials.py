@@ -1,0 +1,25 @@
+"""Starts a spec that is not saved, and lists what it offers."""
+
+from typing import Any
+
+from boxd.catalog.catalog import Catalog
+from boxd.runtime.agents import Caller
+from boxd.runtime.journal import Listener
+from boxd.spec.server import parse_spec
+
+
+async def try_spec(catalog: Catalog, data: object, like: str | None, listener: Listener, found: dict[str, Any]) -> None:
+    """Fills `found`, with the refused hosts even if this fails. Hidden values are those of the server `like`."""
+    runtime = catalog.runtime
+    spec = parse_spec(data, runtime.servers.saved_spec(like) if like else None)
+    # It leaves nothing behind, and must not open a saved server's HOME.
+    box = spec.box.model_copy(update={"persist": False} if spec.box.persist else {})
+    name, _ = await runtime.add_unsaved(spec.model_copy(update={"warm": 0, "enabled": True, "box": box}).stored(), None)
+    with runtime.using(name), catalog.hubs.seat(name, Caller(), lists_only=True) as seat:
+        seat.listener = listener
+        try:
+            await seat.hub.ready(seat)
+            listener({"event": "progress", "phase": "run", "message": "The server has answered"})
+            found |= await catalog.discover(name, Caller())
+        finally:
+            found["refused"] = runtime.refusals.shown(name)

@@ -1,0 +1,66 @@
+"""Where the daemon is reached: its socket, its `listen` address, and a port for the console where that will not do."""
+
+import asyncio
+import logging
+import socket
+import ssl
+from ipaddress import ip_address
+
+from starlette.types import ASGIApp
+
+from boxd.api.server import WebServer, tcp_listener, unix_listener
+from boxd.api.services import Services
+from boxd.daemon.policy import Policy
+from boxd.spec.home import Home
+
+logger = logging.getLogger("boxd")
+
+
+class Listeners:
+    def __init__(self, services: Services, policy: Policy) -> None:
+        self.serving: dict[WebServer, asyncio.Task[None]] = {}
+        self._services = services
+        self._policy = policy
+        self._limits = policy().limits
+        self._local_url: str | None = None
+
+    def open(self, app: ASGIApp, home: Home) -> str:
+        """Tells where, for the log."""
+        self._app, config, where = app, self._policy(), str(home.socket)
+        tcp = tcp_listener(config.listen) if config.listen else None
+        self._serve(unix_listener(home.socket, config.socket_group))
+        if tcp:
+            host, port = tcp.getsockname()[:2]
+            self._serve(tcp, self._policy.certificate.context if self._policy.certificate else None)
+            self._services.url = _url("https" if config.tls else "http", host, port)
+            where += f" and on {host}:{port}"
+            local = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+            if not config.tls and ip_address(local).is_loopback:
+                self._local_url = _url("http", local, port)
+            if not config.tls and not ip_address(host).is_loopback:
+                logger.warning(
+                    "Tokens and messages cross the network in the clear. Set [tls] in boxd.toml, or use a TLS proxy"
+                )
+        return where
+
+    def local_url(self) -> str:
+        """For a browser on this machine, which a certificate would not name."""
+        if self._local_url is None:
+            self._serve(listener := tcp_listener("127.0.0.1:0"))
+            self._services.sign_ins.own_address = listener.getsockname()
+            self._local_url = _url("http", *listener.getsockname())
+            logger.info("The console is at %s/console/", self._local_url)
+        return self._local_url
+
+    async def close(self) -> None:
+        for server in self.serving:
+            server.should_exit = True
+        await asyncio.gather(*self.serving.values())
+
+    def _serve(self, listener: socket.socket, tls: ssl.SSLContext | None = None) -> None:
+        server = WebServer(self._app, self._limits, tls)
+        self.serving[server] = asyncio.create_task(server.serve([listener]))
+
+
+def _url(scheme: str, host: str, port: int) -> str:
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

@@ -1,0 +1,79 @@
+"""Reads a config that was sent to the daemon. Unlike `boxd import`, it takes nothing of this machine's user."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from boxd.errors import BoxdError, InvalidConfigError, InvalidSpecError
+from boxd.spec.clients.anchoring import anchored
+from boxd.spec.clients.document import Client, Entry, parse_document
+from boxd.spec.clients.entry import read_any_entry, server_name
+from boxd.spec.clients.variables import UnresolvedError, Variables
+
+# These hints name an option of `boxd import`.
+_HINTS = {
+    "--client": "Choose the client that it is from.",
+    "--workspace": "Give the folder that the client has open, or write the whole path.",
+}
+
+
+@dataclass
+class Pasted:
+    name: str
+    spec: dict[str, Any] | None = None
+    error: BoxdError | None = None
+    # The variables and inputs that it names.
+    variables: list[str] = field(default_factory=list)
+    # What it would be given, or would send, that its reader should agree to first.
+    asks: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    hosts: list[str] = field(default_factory=list)
+    has_box: bool = False
+
+
+class _WithoutFiles(Variables):
+    def read_file(self, written: str) -> str:
+        raise InvalidSpecError(
+            f"It asks for what is in {written}, and a pasted config reads no file.",
+            "Write the values in its place, or use `boxd import`.",
+        )
+
+
+def read_pasted(text: str, client: Client | None, workspace: str | None, values: Mapping[str, str]) -> Iterator[Pasted]:
+    document, taken = parse_document(text, None, client, workspace), set[str]()
+    if not document.entries:
+        raise InvalidConfigError(
+            "The text has no servers.", "They stand under mcpServers, servers, context_servers or mcp_servers."
+        )
+    for entry in document.entries:
+        pasted = _read(entry, server_name(entry.name, taken), values, document.input_defaults)
+        taken |= {pasted.name} if not entry.is_shadowed else set()
+        yield pasted
+
+
+def _read(entry: Entry, name: str, values: Mapping[str, str], defaults: Mapping[str, str]) -> Pasted:
+    pasted, unset = Pasted(name), list[UnresolvedError]()
+
+    def ask(name: str) -> str | None:
+        pasted.variables.append(name)
+        return values.get(name, defaults.get(name))
+
+    def confirm(what: str) -> bool:
+        pasted.asks.append(f"It would {what.replace(' of your environment', '')}.")
+        return True
+
+    variables = _WithoutFiles(entry, ask, confirm, unset.append, environment=values)
+    try:
+        reading = read_any_entry(variables)
+        if unset:
+            raise unset[0]
+        pasted.spec, pasted.hosts, pasted.has_box = anchored(reading, values), reading.hosts, reading.has_box
+        pasted.notes = reading.notes + [f"Left out: {', '.join(reading.left_out)}"] * bool(reading.left_out)
+    except BoxdError as error:
+        pasted.error = error
+        error.hint = next((hint for option, hint in _HINTS.items() if option in error.hint), error.hint)
+        if isinstance(error, UnresolvedError) and error.name:
+            error.hint = "Give its value, or write ${secret:NAME} in its place."
+            unset.append(error)
+    pasted.variables = list(dict.fromkeys([*pasted.variables, *variables.taken, *(e.name for e in unset if e.name)]))
+    return pasted
