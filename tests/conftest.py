@@ -21,6 +21,7 @@ LONGEST = (
     "test_install",
     "test_wrap",
     "test_platform",
+    "test_managing",
     "test_distributions",
     "test_relay",
     "test_run",

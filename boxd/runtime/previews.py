@@ -27,7 +27,9 @@ async def preview(servers: Servers, pasted: Pasted) -> dict[str, Any]:
                 pasted.spec["box"]["network"] = "deny"
             needs = await in_thread(lambda: find_needs(plan, servers.paths()))
             shown["hosts"] = [] if plan.session.network else pasted.hosts or list(needs.hosts)
-        return shown | {"sandbox": summary(plan), "notes": [*pasted.notes, *plan.warnings]}
+        # `hosts` stands in for the warning that it needs some.
+        warnings = [text for text in plan.warnings if not (shown["hosts"] and "--network" in text)]
+        return shown | {"sandbox": summary(plan), "notes": [*pasted.notes, *warnings]}
     except BoxdError as error:
         return shown | {"error": error.as_json()}
 

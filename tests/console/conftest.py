@@ -3,7 +3,7 @@ from importlib.metadata import version
 import pytest
 
 from tests.support import browser as browsers
-from tests.support.harness import PROBE
+from tests.support.harness import PROBE, write
 
 
 @pytest.fixture(scope="module")
@@ -25,4 +25,5 @@ def page(browser, daemon):
 def studio(daemon, **box):
     files = {"studio.py": PROBE.with_name("studio.py").read_bytes(), "requirements.txt": f"mcp=={version('mcp')}"}
     box = {"startup_timeout_sec": 280, **box}
-    return {"command": "python3", "args": [f"{daemon.project(files)}/studio.py"], "box": box}
+    box["host_path"] = str(write(daemon.root / "studio", files))
+    return {"command": "python3", "args": ["studio.py"], "box": box}

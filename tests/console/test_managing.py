@@ -149,7 +149,13 @@ def test_a_remote_server_is_added_and_an_edit_keeps_what_the_form_does_not_show(
 
 def test_saving_an_untouched_form_changes_nothing_and_a_taken_name_replaces_nothing(page, daemon):
     box = {"mounts": [{"source": str(daemon.root), "target": "/data"}], "cpus": 0.5, "network": "off", "persist": False}
-    spec = {"command": "x", "args": ["a\nb", "", " c "], "env": {"KEY": "two\nlines"}, "tool_timeout_sec": 5, "box": box}
+    spec = {
+        "command": "x",
+        "args": ["a\nb", "", " c "],
+        "env": {"KEY": "two\nlines"},
+        "tool_timeout_sec": 5,
+        "box": box,
+    }
     before, changes = spec_of(daemon, daemon.add(spec, "odd")), len(daemon.audit("change"))
     go(page, "servers/odd/edit")
     press(page, "Save")

@@ -105,6 +105,14 @@ def use_the_four_servers(daemon, python, module):
     return used["mcp"]
 
 
+def test_the_wheel_has_the_whole_console(daemon):
+    page = REPOSITORY / "boxd/console/page"
+    files = [file for file in page.rglob("*") if file.suffix in (".html", ".css", ".js", ".json", ".svg")]
+    assert len(files) > 20
+    for file in files:
+        assert daemon.http.get(f"/console/{file.relative_to(page)}").content == file.read_bytes()
+
+
 def test_the_wheel_runs_real_servers(daemon, from_wheel):
     assert use_the_four_servers(daemon, from_wheel / "python", "boxd.client").startswith("2.")
 

@@ -17,13 +17,16 @@ export function useLoaded(load, keys, { poll = false } = {}) {
       clearTimeout(timer);
       running?.abort();
       const { signal } = (running = new AbortController());
+      const began = performance.now();
       const found = await load(signal).then(
         (data) => ({ data }),
         (error) => ({ error }),
       );
       if (signal.aborted) return;
       setState((was) => ({ data: was.data, ...found }));
-      if (poll) timer = setTimeout(run, document.hidden ? HIDDEN_POLL_MS : POLL_MS);
+      // A daemon with hundreds of processes takes long to measure them, and is asked less often.
+      const pause = Math.max(POLL_MS, 5 * (performance.now() - began));
+      if (poll) timer = setTimeout(run, document.hidden ? HIDDEN_POLL_MS : Math.min(pause, HIDDEN_POLL_MS));
     }
     const events = poll ? ["changed", "visibilitychange"] : [];
     for (const name of events) document.addEventListener(name, run);

@@ -9,6 +9,7 @@ from boxd.spec.clients.anchoring import anchored
 from boxd.spec.clients.document import Client, Entry, parse_document
 from boxd.spec.clients.entry import read_any_entry, server_name
 from boxd.spec.clients.variables import UnresolvedError, Variables
+from boxd.spec.docker_run import is_docker, read_docker_run
 
 # These hints name an option of `boxd import`.
 _HINTS = {
@@ -68,6 +69,7 @@ def _read(entry: Entry, name: str, values: Mapping[str, str], defaults: Mapping[
         if unset:
             raise unset[0]
         pasted.spec, pasted.hosts, pasted.has_box = anchored(reading, values), reading.hosts, reading.has_box
+        pasted.variables += _passed_to_docker(pasted.spec)
         pasted.notes = reading.notes + [f"Left out: {', '.join(reading.left_out)}"] * bool(reading.left_out)
     except BoxdError as error:
         pasted.error = error
@@ -77,3 +79,9 @@ def _read(entry: Entry, name: str, values: Mapping[str, str], defaults: Mapping[
             unset.append(error)
     pasted.variables = list(dict.fromkeys([*pasted.variables, *variables.taken, *(e.name for e in unset if e.name)]))
     return pasted
+
+
+def _passed_to_docker(spec: dict[str, Any]) -> list[str]:
+    """The variables that `docker run -e NAME` would take from its user."""
+    words = [spec.get("command") or "", *spec.get("args", ())]
+    return [name for name in read_docker_run(words).passed if name not in spec["env"]] if is_docker(words) else []

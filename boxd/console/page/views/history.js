@@ -27,7 +27,7 @@ export function History({ server, most = 50 }) {
           : html`<span class="code">${whollyVisible(call.tool)}</span>`}
       </td>
       <td><${Badge} tone=${call.outcome === "ok" ? "good" : "bad"}>${call.outcome}<//></td>
-      <td>${call.agent ?? "–"}</td>
+      <td class=${call.agent ? "" : "none"}>${call.agent ?? "–"}</td>
       <td class="number">${duration(call.duration_ms)}</td>
     </tr>`;
   const headings = [t("Time"), !server && t("Server"), t("Tool"), t("Outcome"), t("Agent")].filter(Boolean);

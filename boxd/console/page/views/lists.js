@@ -68,7 +68,7 @@ export function Tools({ server, found }) {
   return html`<${List} items=${tools} label=${t("Tools")} empty=${t("This server has no tools")} title=${(tool) => tool.name} extra=${controls} />`;
 }
 
-const badges = (values) => values.filter(Boolean).slice(0, 20).map((value) => html`<${Badge}>${visible(value).slice(0, 80)}<//>`);
+const badges = (values) => values.filter(Boolean).slice(0, 20).map((value) => html`<${Badge}>${visible(value).slice(0, 200)}<//>`);
 
 export const Resources = ({ found }) =>
   html`<${List}

@@ -67,7 +67,7 @@ function Sessions({ sessions, servers }) {
     return html`<tr key=${session.id}>
       <td><span class="code">${session.id}</span> <span class="muted">${session.private ? t("private") : t("shared")}</span></td>
       <td><div class="badges">${inside.length ? inside : html`<span class="muted">${t("Idle")}</span>`}</div></td>
-      <td>${session.agent ?? "–"}</td>
+      <td class=${session.agent ? "" : "none"}>${session.agent ?? "–"}</td>
       <td>${networkInWords(session.network)}</td>
       <td class="number">${cpu}</td>
       <td class="number">${memory}</td>

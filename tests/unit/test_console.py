@@ -1,0 +1,42 @@
+import json
+import re
+import time
+
+import pytest
+
+from boxd.api.sign_ins import LINK_SEC, SIGN_IN_SEC, SignIns
+from boxd.errors import UnauthorizedError
+from tests.support.harness import REPOSITORY
+
+PAGE = REPOSITORY / "boxd/console/page"
+
+
+@pytest.mark.parametrize("language", ["ja", "zh"])
+def test_each_of_the_pages_texts_is_translated_with_its_values_and_commands(language):
+    scripts = [*PAGE.glob("*.js"), *PAGE.glob("views/*.js")]
+    used = {text for file in scripts for text in re.findall(r'\bt\("([^"]*)"', file.read_text("utf-8"))}
+    words = json.loads((PAGE / f"words/{language}.json").read_text("utf-8"))
+    assert words.keys() == used
+    for english, translated in words.items():
+        assert sorted(re.findall(r"`.*?`|\{\w+\}", english)) == sorted(re.findall(r"`.*?`|\{\w+\}", translated))
+
+
+@pytest.mark.anyio
+async def test_links_and_sign_ins_expire_by_the_wall_clock(monkeypatch):
+    sign_ins, began = SignIns(lambda name: sign_ins.end(name)), time.time()
+    early, late = sign_ins.make_link(None, None), sign_ins.make_link(None, None)
+    monkeypatch.setattr(time, "time", lambda: began + LINK_SEC - 1)
+    token, secret = sign_ins.redeem(early, lambda: None)
+    monkeypatch.setattr(time, "time", lambda: began + SIGN_IN_SEC)
+    with pytest.raises(UnauthorizedError, match="expired"):
+        sign_ins.redeem(late, lambda: None)
+    assert sign_ins.token(secret) == token
+    monkeypatch.setattr(time, "time", lambda: began + SIGN_IN_SEC + LINK_SEC)
+    assert sign_ins.token(secret) is None
+
+
+@pytest.mark.anyio
+async def test_the_oldest_sign_in_gives_way():
+    sign_ins = SignIns(lambda name: sign_ins.end(name))
+    secrets = [sign_ins.redeem(sign_ins.make_link(None, None), lambda: None)[1] for _ in range(101)]
+    assert [bool(sign_ins.token(secret)) for secret in secrets] == [False] + [True] * 100
