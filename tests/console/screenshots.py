@@ -1,4 +1,7 @@
-"""Takes a screenshot of each view, with real servers: `python -m tests.console.screenshots FOLDER`."""
+"""Takes a screenshot of each view, with real servers: `python -m tests.console.screenshots FOLDER [ROOT]`.
+
+ROOT is a new directory for the servers' files, for pictures without a temporary path in them.
+"""
 
 import json
 import os
@@ -86,11 +89,15 @@ def photograph(page, folder):
             shoot(name, ready)
 
 
-def main(folder):
+def main(folder, root=None):
     images.make_all()
     with tempfile.TemporaryDirectory(prefix="mcp") as scratch, chromium() as browser:
         daemon = Daemon(Path(scratch), {"listen": "127.0.0.1:0"}).start()
         try:
+            if root:
+                root.mkdir()
+                daemon.root = root
+                daemon.reload(listen="127.0.0.1:0")
             with console(browser, link(daemon)) as page:
                 page.screenshot(path=folder / "empty.png")
             furnish(daemon)
@@ -106,4 +113,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(*map(Path, sys.argv[1:]))
