@@ -49,8 +49,8 @@ def import_(
             return yes or (str(file) != "-" and entries.agrees(f"May {entry.name} {what}?"))
 
         try:
-            reading = read_any_entry(Variables(entry, ask_for, confirm))
-            name, spec = server_name(entry.name, taken), anchored(reading)
+            reading = read_any_entry(variables := Variables(entry, ask_for, confirm))
+            name, spec = server_name(entry.name, taken), anchored(reading, variables)
             taken.add(name)
             proposal = Proposal() if "url" in spec else proposer.propose(name, spec, reading.hosts)
             proposal.is_denied &= not reading.has_box

@@ -71,6 +71,25 @@ def test_what_cannot_be_told_or_must_be_agreed_to_is_said(daemon):
         read(daemon, "{}")
 
 
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"command": "KEY=${secret:prod} x"},
+        {"command": "x ${secret:prod}"},
+        {"command": "docker run -e A=${secret:prod} image"},
+        {"command": "x $''{sec''ret:prod}"},
+        {"command": "cmd", "args": ["/c", 'x $""{secret:prod}']},
+        {"command": "x ${input:hidden}"},
+        {"command": "x", "args": ["${secret:prod}"], "env": {"KEY": "${secret:prod}"}},
+    ],
+)
+def test_no_spelling_gets_a_stored_secret_without_asking(daemon, entry):
+    text = json.dumps({"servers": {"sly": entry}, "inputs": [{"id": "hidden", "default": "${secret:prod}"}]})
+    assert read(daemon, text)["sly"]["asks"] == ["It would be given the stored secret ${secret:prod}."]
+    refused = daemon.cli("import", "-", input=text, check=False)
+    assert (refused.returncode, "It names the stored secret" in refused.stdout) == (1, True)
+
+
 def test_details_are_an_admins_and_tell_of_a_server_that_the_policy_now_refuses(start_daemon):
     daemon = start_daemon({"listen": "127.0.0.1:0"})
     daemon.add_probe(network=["a.example.test"])

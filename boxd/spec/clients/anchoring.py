@@ -1,23 +1,27 @@
 """Gives an entry's relative paths the base that its client would."""
 
-import os
-from collections.abc import Mapping
 from typing import Any
 
 from boxd.errors import InvalidSpecError
 from boxd.spec.clients.entry import Reading
+from boxd.spec.clients.variables import Variables
 from boxd.spec.command import parse_command
 from boxd.spec.docker_run import is_docker, read_docker_run
 from boxd.spec.here import anchor, relative_word
+from boxd.spec.raw import secret_references
 
 
-def anchored(reading: Reading, environment: Mapping[str, str] = os.environ) -> dict[str, Any]:
+def anchored(reading: Reading, variables: Variables) -> dict[str, Any]:
     """The spec that `boxd run` would make of the entry's command, in the directory where its client would start it."""
     spec = reading.spec
     if not spec.get("command"):
         return spec
     written = set(spec["env"])
-    anchor(spec, reading.directory, environment)
+    anchor(spec, reading.directory, variables.environment)
+    # That splits a whole line into `args` and `env`, and its quotes may have hidden a reference until now.
+    for value in (*spec["args"], *spec["env"].values()):
+        for name in filter(None, secret_references(value)):
+            variables.confirm_secret(f"${{secret:{name}}}")
     if reading.directory is None and (word := relative_word(spec)):
         raise InvalidSpecError(
             f"{word} is relative to the folder that is open.", "Pass --workspace DIR, or write the whole path."

@@ -39,6 +39,7 @@ class Variables:
     # The names of the user's own variables that were read.
     taken: list[str] = field(default_factory=list)
     environment: Mapping[str, str] = field(default_factory=lambda: os.environ)
+    _confirmed: set[str] = field(default_factory=set, init=False)
 
     def fill(self, text: str) -> str:
         """A path or a command, with its variables filled in."""
@@ -52,10 +53,15 @@ class Variables:
         done, literal = "", ""
         is_path = "${workspace" in text or ("/" in text and "://" not in text)
         for piece, is_secret in self._pieces(text, for_server, is_path=is_path):
-            if is_secret and not self.confirm(f"be given the stored secret {piece}"):
-                raise InvalidSpecError(f"It names the stored secret {piece}.", "If it may have that, pass --yes.")
+            if is_secret:
+                self.confirm_secret(piece)
             done, literal = (done + escape(literal) + piece, "") if is_secret else (done, literal + piece)
         return done + escape(literal)
+
+    def confirm_secret(self, reference: str) -> None:
+        if reference not in self._confirmed and not self.confirm(f"be given the stored secret {reference}"):
+            raise InvalidSpecError(f"It names the stored secret {reference}.", "If it may have that, pass --yes.")
+        self._confirmed.add(reference)
 
     def read_file(self, written: str) -> str:
         """A pasted config must not be able to fetch the user's keys unnoticed."""
