@@ -99,7 +99,7 @@ def call(
 def _warn_of_refusals(
     name: str, progress: output.Progress, since: float, *, earlier: bool = False, shown: str = ""
 ) -> None:
-    """With `earlier`, also of the hosts that any client's process was refused since the server was last edited."""
+    """With `earlier`, also of the hosts that any client's process was refused, and that are still not allowed."""
     with contextlib.suppress(BoxError):
         for refusal in asyncio.run(Box().get(name))["status"].get("refused", ()):
             if (refusal["time"] >= since or (earlier and refusal["entry"])) and refusal["message"] not in shown:

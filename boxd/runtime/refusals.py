@@ -1,9 +1,11 @@
 """What each server's gate has refused. Each is logged once, however many processes ask and however often."""
 
+import contextlib
 import re
 import time
 from collections.abc import Callable
 
+from boxd.policy.needs import reaches
 from boxd.policy.plan import Plan
 from boxd.runtime.journal import Journal
 from boxd.runtime.logs import MIN_MASKED_CHARS
@@ -29,6 +31,19 @@ class Refusals:
 
     def forget(self, server: str) -> None:
         self._known.pop(server, None)
+
+    def keep_those_beyond(self, plan: Plan) -> None:
+        """Those that a server's new host list would refuse too. Each is logged again if it is."""
+
+        def holds(entry: str | None) -> bool:
+            with contextlib.suppress(ValueError):
+                return bool(entry and plan.session.hosts is not None and not reaches(plan, entry))
+            return False
+
+        if known := self._known.get(plan.name):
+            self._known[plan.name] = {
+                text: each | {"logged_at": 0} for text, each in known.items() if holds(each["entry"])
+            }
 
     def listener(self, plan: Plan, spec: ServerSpec, journal: Journal) -> Callable[[Refusal], None]:
         """For the gate of one process."""

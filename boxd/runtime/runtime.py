@@ -45,6 +45,8 @@ from boxd.tasks import Tasks
 
 # How long an unsaved server waits for its first client.
 UNSAVED_WAIT_SEC = 300
+# After an edit of only these, a server still wants the hosts that it was refused.
+_SWITCHES = {"box.network", "enabled", "enabled_tools", "disabled_tools", "trusted"}
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,8 @@ class Runtime:
         spec = self.servers.get(name)
         if previous != spec:
             self.monitor.saved(previous, spec, plan)
-            self._forget_gate(name)
+            is_the_same_program = previous and _SWITCHES.issuperset(spec.differences(previous))
+            self._forget_gate(name, plan if is_the_same_program and isinstance(plan, Plan) else None)
             self._announce(Change(name))
         if previous and previous != spec:
             await self.stop(name, "was edited")
@@ -362,8 +365,11 @@ class Runtime:
         for watcher in list(self.watchers):
             watcher(change)
 
-    def _forget_gate(self, name: str) -> None:
-        self.refusals.forget(name)
+    def _forget_gate(self, name: str, new_plan: Plan | None = None) -> None:
+        if new_plan:
+            self.refusals.keep_those_beyond(new_plan)
+        else:
+            self.refusals.forget(name)
         self.preparer.sessions.expire(lambda slot: slot.plan.only_for == name)
 
     def _forget_if_unused(self, name: str) -> None:

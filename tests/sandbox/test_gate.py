@@ -173,6 +173,9 @@ def test_a_refusal_is_told_once_and_its_command_allows_it(daemon, web):
     daemon.cli(*shlex.split(command)[1:])
     assert daemon.request("GET", f"/v1/servers/{name}")["box"]["network"] == ["first.test", f"localhost:{web.port}"]
     assert gated(daemon, name=name).value("get(url)", url=f"http://localhost:{web.port}/") == "hello localhost"
+    said = daemon.cli("test", name).stderr
+    assert (said.count("Refused"), said.count("Refused unlisted.test")) == (1, 1)
+    daemon.cli("edit", name, "--env", "MODE=other")
     assert "Refused" not in daemon.cli("test", name).stderr
 
 
