@@ -38,7 +38,7 @@ def test_each_view_fits_a_narrow_screen_in_the_browsers_language(browser, start_
             f"servers/{name}": "text=搜索内部文档。",
             f"servers/{name}/try/{long}": "form",
             f"servers/{name}/edit": ".choice",
-            "add/paste": "textarea",
+            "add/paste": "textarea.tall",
             "agents": ".copyable",
             "calls": "tbody tr",
         }.items():

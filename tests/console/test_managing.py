@@ -8,7 +8,7 @@ from tests.console.conftest import studio
 from tests.support import mocks
 from tests.support.browser import console, fill, go, press
 from tests.support.harness import PROBE, eventually, write
-from tests.support.stage import add_stage, catalog, over_tcp, serving, tool
+from tests.support.stage import add_stage, catalog, over_tcp, run, serving, tool
 
 
 def names(daemon, **query):
@@ -142,6 +142,7 @@ def test_a_remote_server_is_added_and_an_edit_keeps_what_the_form_does_not_show(
         expect(page.get_by_text("It works")).to_be_visible()
         page.get_by_text("More options").click()
         page.get_by_label("Trusted").check()
+        expect(page.get_by_text("It works")).to_be_hidden()
         press(page, "Save")
         eventually(lambda: spec_of(daemon, "遠隔")["trusted"])
         assert [each["tool"] for each in catalog(daemon, wait=120)["origins"].values()] == ["sent"]
@@ -168,10 +169,30 @@ def test_saving_an_untouched_form_changes_nothing_and_a_taken_name_replaces_noth
     assert (spec_of(daemon, "odd") | {"status": 0}, len(daemon.audit("change"))) == (before | {"status": 0}, changes)
 
 
+def test_saving_a_form_undoes_nothing_that_was_changed_while_it_was_open(page, daemon):
+    daemon.add({"command": "x", "env": {"OLD": "1"}, "box": {"memory_mb": 64}}, "busy")
+    go(page, "servers/busy/edit")
+    fill(page, "Arguments", "new")
+    press(page, "Remove")
+    daemon.request(
+        "PATCH", "/v1/servers/busy", {"disabled_tools": ["a"], "env": {"NEW": "2"}, "box": {"memory_mb": 99}}
+    )
+    press(page, "Save")
+    expect(page.get_by_role("link", name="Edit")).to_be_visible()
+    saved = spec_of(daemon, "busy")
+    assert [saved[key] for key in ("args", "disabled_tools", "env", "box")] == [
+        ["new"],
+        ["a"],
+        {"NEW": "<hidden>"},
+        {"memory_mb": 99},
+    ]
+
+
 def test_a_pasted_config_is_previewed_and_the_chosen_servers_are_imported(page, daemon):
     daemon.add({"command": "old"}, "taken")
     servers = {
-        "My Weather": {"command": "weather", "args": ["https://api.example.test"], "env": {"KEY": "${input:key}"}},
+        "My Weather": {"command": "weather", "args": ["https://api.example.test", "${input:key}"]},
+        "sly": {"command": "x", "env": {"KEY": "${secret:prod}"}},
         "far": {"url": "https://far.example.test/mcp", "disabled": True},
         "taken": {"command": "new"},
         "empty": {"args": []},
@@ -185,19 +206,20 @@ def test_a_pasted_config_is_previewed_and_the_chosen_servers_are_imported(page, 
     expect(page.get_by_role("article", name="empty")).to_contain_text("It has no command")
     expect(page.get_by_role("article", name="taken")).to_contain_text("Replaces a saved server")
     fill(page, "key", "the-value")
-    press(page, "Read")
     weather = page.get_by_role("article", name="My-Weather")
     expect(weather).to_contain_text("No network")
     weather.get_by_label("Let it reach api.example.test").check()
     expect(weather).to_contain_text("Can reach only api.example.test")
+    expect(page.get_by_role("article", name="sly").get_by_role("button", name="Test")).to_be_disabled()
+    fill(page, "key", "the-last-value")
     press(page, "Import 2")
     expect(page.get_by_text("Imported", exact=True)).to_have_count(2)
     saved = {each["name"]: each for each in daemon.request("GET", "/v1/servers")["servers"]}
     assert saved.keys() == {"My-Weather", "far", "taken"}
     assert (saved["taken"]["command"], saved["far"]["enabled"]) == ("old", False)
-    assert (saved["My-Weather"]["box"], saved["My-Weather"]["env"]) == (
+    assert (saved["My-Weather"]["box"], saved["My-Weather"]["args"][1]) == (
         {"network": ["api.example.test"]},
-        {"KEY": "<hidden>"},
+        "the-last-value",
     )
 
 
@@ -244,11 +266,13 @@ def test_a_refused_host_is_allowed_by_its_button_and_the_log_is_live(page, daemo
         address = {"name": "mcp__studio__connect", "arguments": {"host": "localhost", "port": port}}
         go(page, "servers/studio/logs")
         expect(page.get_by_role("link", name="Tools 3")).to_be_visible()
+        run(daemon, address["name"], {"host": "other.example.test", "port": 443})
         assert daemon.request("POST", "/v1/tools/call", address)["isError"]
         expect(page.get_by_role("log")).to_contain_text("connecting to localhost")
         press(page, f"Allow localhost:{port}")
         press(page.get_by_role("dialog"), "Allow")
-        expect(page.get_by_role("region", name="Refused hosts")).to_be_hidden()
+        expect(page.get_by_role("region", name="Refused hosts").locator(".code")).to_have_text(["other.example.test"])
+        expect(page.locator("h1")).to_be_focused()
         assert spec_of(daemon, "studio")["box"]["network"] == ["kept.example.test", f"localhost:{port}"]
         assert not daemon.request("POST", "/v1/tools/call", address)["isError"]
 
@@ -271,8 +295,13 @@ def test_changed_tools_are_shown_as_a_difference_and_only_what_was_shown_is_appr
     expect(changes).to_contain_text("send New")
     expect(page.get_by_role("link", name="Try find")).to_be_hidden()
 
-    offer("Something else.", tool("send"))
-    daemon.request("POST", "/v1/servers/files/discover")
+    def change_just_before_approval(route):
+        if route.request.method == "POST":
+            offer("Something else.", tool("send"))
+            daemon.request("POST", "/v1/servers/files/discover")
+        route.continue_()
+
+    page.route("**/trust", change_just_before_approval)
     press(page, "Approve these changes")
     expect(changes.get_by_role("alert")).to_contain_text("changed again")
     assert names(daemon) == []
@@ -319,8 +348,9 @@ def test_an_agents_mode_and_switches_decide_its_tools_and_its_endpoint_serves_th
 
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     press(page, "Copy")
-    expect(page.get_by_role("button", name="Copied")).to_be_visible()
-    assert page.evaluate("navigator.clipboard.readText()") == f"http://{daemon.tcp}/v1/agents/%E5%96%B6%E6%A5%AD/mcp"
-    press(page, "Create a token for this agent")
+    copied = eventually(lambda: page.evaluate("navigator.clipboard.readText()"))
+    assert copied == f"http://{daemon.tcp}/v1/agents/%E5%96%B6%E6%A5%AD/mcp"
+    page.get_by_role("button", name="Create a token").evaluate("(button) => { button.click(); button.click() }")
     with over_tcp(daemon, page.get_by_label("Token", exact=True).input_value()) as client:
         assert [each["name"] for each in client.get("/v1/tools").json()["tools"]] == ["mcp__a__who"]
+    assert len(daemon.request("GET", "/v1/tokens")["tokens"]) == 1

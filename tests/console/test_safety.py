@@ -32,10 +32,12 @@ def test_markup_stays_text_wherever_a_server_can_put_it(browser, start_daemon):
     }
     project = daemon.project({"lists.json": json.dumps(lists)})
     add_stage(daemon, name="hostile", project=project)
-    daemon.add({"command": "python3", "args": ["-c", f"raise SystemExit({markup('log')!r})"]}, "dying")
+    write(project, {"dying.py": f"raise SystemExit({markup('log')!r})"})
+    daemon.add({"command": "python3", "args": [f"{project}/dying.py", markup("word")]}, "dying")
+    uninstallable = daemon.project({"requirements.txt": f"broken {markup('install')}"})
     with console(browser, link(daemon)) as page:
         expect(page.get_by_role("article", name="dying")).to_contain_text("Failed")
-        shows_as_text(page, "log")
+        shows_as_text(page, "word")
         for address, places in {
             "dying": ["log"],
             "dying/logs": ["log"],
@@ -85,9 +87,14 @@ def test_markup_stays_text_wherever_a_server_can_put_it(browser, start_daemon):
         shows_as_text(page, "key", "change")
 
         go(page, "add/local")
-        fill(page, "Command", f"python3 {project}/stage.py legacy")
-        press(page, "Test")
-        shows_as_text(page, "tool")
+        for place, line in {
+            "tool": f"{project}/stage.py legacy",
+            "log": f"{project}/dying.py",
+            "install": f"{uninstallable}/probe.py",
+        }.items():
+            fill(page, "Command", f"python3 {line}")
+            press(page, "Test")
+            shows_as_text(page, place)
         go(page, "add/paste")
         fill(page, "Config", json.dumps({"mcpServers": {"x": {"command": "x", markup("pasted"): 1}}}))
         press(page, "Read")

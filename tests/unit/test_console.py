@@ -14,7 +14,7 @@ PAGE = REPOSITORY / "boxd/console/page"
 @pytest.mark.parametrize("language", ["ja", "zh"])
 def test_each_of_the_pages_texts_is_translated_with_its_values_and_commands(language):
     scripts = [*PAGE.glob("*.js"), *PAGE.glob("views/*.js")]
-    used = {text for file in scripts for text in re.findall(r'\bt\("([^"]*)"', file.read_text("utf-8"))}
+    used = {text for file in scripts for text in re.findall(r'\bt\(\s*"([^"]*)"', file.read_text("utf-8"))}
     words = json.loads((PAGE / f"words/{language}.json").read_text("utf-8"))
     assert words.keys() == used
     for english, translated in words.items():

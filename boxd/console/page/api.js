@@ -43,7 +43,7 @@ export async function api(method, route, body, { parse = JSON.parse, ...options 
 /** Gives `onItems` the objects of a stream as they arrive, several at a time. */
 export async function follow(method, route, body, signal, onItems) {
   const reader = (await send(method, route, body, { signal })).body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", read; !(read = await reader.read().catch(unreachable)).done; ) {
+  for (let rest = "", read; !(read = await reader.read().catch(unreachable)).done;) {
     const lines = (rest + read.value).split("\n");
     rest = lines.pop();
     onItems(lines.map((line) => JSON.parse(line)));

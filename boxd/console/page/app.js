@@ -38,22 +38,51 @@ function App({ firstError }) {
     ["#/agents", t("Agents")],
     ["#/calls", t("Calls")],
   ];
-  return html`<button class="skip" onClick=${focusTitle}>${t("Skip to the content")}</button>
+  return html`
+    <button class="skip" onClick=${focusTitle}>${t("Skip to the content")}</button>
     <header class="bar">
-      <a class="brand" href="#/servers"><img src="icon.svg" alt="" />boxd</a>
-      ${isSignedIn() && html`<${Tabs} label=${t("Sections")} tabs=${sections} current=${`#/${section === "add" ? "servers" : section}`} />`}
+      <a class="brand" href="#/servers">
+        <img src="icon.svg" alt="" />
+        <span>boxd</span>
+      </a>
+      ${
+        isSignedIn() &&
+        html`
+          <${Tabs} label=${t("Sections")} tabs=${sections} current=${`#/${section === "add" ? "servers" : section}`} />
+        `
+      }
       <${Preferences} />
     </header>
-    <main>${isSignedIn() ? html`<${Views} section=${section} rest=${rest} />` : html`<${SignedOut} error=${state.linkError} />`}</main>
-    <${Notice} />`;
+    <main>
+      ${
+        isSignedIn()
+          ? html`
+              <${Views} section=${section} rest=${rest} />
+            `
+          : html`
+              <${SignedOut} error=${state.linkError} />
+            `
+      }
+    </main>
+    <${Notice} />
+  `;
 }
 
 const focusTitle = () => document.querySelector("main h1")?.focus({ preventScroll: true });
 
+/** When a control removes itself, the keyboard carries on from the page's title and not from nowhere. */
+function keepFocus() {
+  let focused;
+  document.addEventListener("focusin", ({ target }) => (focused = target));
+  const isLost = () => focused && !focused.isConnected && document.activeElement === document.body;
+  new MutationObserver(() => isLost() && focusTitle()).observe(document.body, { childList: true, subtree: true });
+}
+
 function Views({ section, rest }) {
   const servers = useLoaded((signal) => api("GET", "servers?details=true", undefined, { signal }), [], { poll: true });
   const daemon = useLoaded(() => api("GET", "daemon"), [section, Boolean(servers.error)]);
-  const place = section === "servers" ? [rest[0], ["edit", "try"].includes(rest[1]) && rest[1], rest[2]].join("/") : section;
+  const place =
+    section === "servers" ? [rest[0], ["edit", "try"].includes(rest[1]) && rest[1], rest[2]].join("/") : section;
   const first = useRef(place);
   useEffect(() => {
     if (first.current !== place) {
@@ -62,40 +91,84 @@ function Views({ section, rest }) {
     }
     first.current = null;
   }, [place]);
-  const failures = html`<${Failure} error=${servers.error ?? daemon.error ?? daemon.data?.backend.error} />`;
-  if (!servers.data || !daemon.data) return servers.error || daemon.error ? failures : html`<${Loading} />`;
-  return html`${failures}
-    <${View} key=${place} section=${section} rest=${rest} servers=${servers.data.servers} daemon=${daemon.data} />`;
+  const failures = html`
+    <${Failure} error=${servers.error ?? daemon.error ?? daemon.data?.backend.error} />
+  `;
+  if (!servers.data || !daemon.data)
+    return servers.error || daemon.error
+      ? failures
+      : html`
+          <${Loading} />
+        `;
+  return html`
+    ${failures}
+    <${View} key=${place} section=${section} rest=${rest} servers=${servers.data.servers} daemon=${daemon.data} />
+  `;
 }
 
 function View({ section, rest: [name, page, tool], ...shared }) {
   const [crash] = useErrorBoundary();
-  if (crash) return html`<${Failure} error=${{ message: t("This page could not be shown."), log: String(crash) }} />`;
-  if (section === "agents") return html`<${AgentsView} name=${name} ...${shared} />`;
-  if (section === "calls") return html`<${CallsView} />`;
-  if (section === "add") return html`<${AddView} kind=${name} ...${shared} />`;
-  if (!name) return html`<${ServersView} ...${shared} />`;
+  if (crash)
+    return html`
+      <${Failure} error=${{ message: t("This page could not be shown."), log: String(crash) }} />
+    `;
+  if (section === "agents")
+    return html`
+      <${AgentsView} name=${name} ...${shared} />
+    `;
+  if (section === "calls")
+    return html`
+      <${CallsView} />
+    `;
+  if (section === "add")
+    return html`
+      <${AddView} kind=${name} ...${shared} />
+    `;
+  if (!name)
+    return html`
+      <${ServersView} ...${shared} />
+    `;
   const server = shared.servers.find((each) => each.name === name);
-  if (!server) return html`<${Missing} name=${name} />`;
-  if (page === "edit") return html`<${EditView} server=${server} ...${shared} />`;
-  if (page === "try") return html`<${TryView} server=${server} name=${tool} />`;
-  return html`<${ServerView} server=${server} tab=${page} />`;
+  if (!server)
+    return html`
+      <${Missing} name=${name} />
+    `;
+  if (page === "edit")
+    return html`
+      <${EditView} server=${server} ...${shared} />
+    `;
+  if (page === "try")
+    return html`
+      <${TryView} server=${server} name=${tool} />
+    `;
+  return html`
+    <${ServerView} server=${server} tab=${page} />
+  `;
 }
 
 /** One that was just saved is not in the list until its next reply. */
 function Missing({ name }) {
   const { error } = useLoaded(() => api("GET", `servers/${encodeURIComponent(name)}`), [name], { poll: true });
-  if (!error) return html`<${Loading} />`;
-  return html`<${Empty} title=${t("There is no server named {name}", { name })}>
-    <a class="button" href="#/servers">${t("All servers")}</a>
-  <//>`;
+  if (!error)
+    return html`
+      <${Loading} />
+    `;
+  return html`
+    <${Empty} title=${t("There is no server named {name}", { name })}>
+      <a class="button" href="#/servers">${t("All servers")}</a>
+    <//>
+  `;
 }
 
-const SignedOut = ({ error }) =>
-  html`<div class="signed-out">
+const SignedOut = ({ error }) => html`
+  <div class="signed-out">
     <${Failure} error=${error} />
-    <${Empty} title=${t("You are not signed in")} text=${t("Run `boxd console` in a terminal. It opens a link that works once.")} />
-  </div>`;
+    <${Empty}
+      title=${t("You are not signed in")}
+      text=${t("Run `boxd console` in a terminal. It opens a link that works once.")}
+    />
+  </div>
+`;
 
 function Preferences() {
   const [theme, setTheme] = useState(localStorage.getItem("boxd.theme") ?? "auto");
@@ -104,16 +177,28 @@ function Preferences() {
     localStorage.setItem("boxd.theme", target.value);
     setTheme(target.value);
   }
-  const options = (names) => Object.entries(names).map(([value, name]) => html`<option value=${value}>${name}</option>`);
-  return html`<div class="preferences">
-    <select aria-label=${t("Theme")} value=${theme} onChange=${chooseTheme}>
-      ${options({ auto: t("System"), light: t("Light"), dark: t("Dark") })}
-    </select>
-    <select aria-label=${t("Language")} value=${language} onChange=${({ target }) => chooseLanguage(target.value)}>
-      ${options(LANGUAGES)}
-    </select>
-    ${isSignedIn() && html`<button class="quiet" onClick=${() => change(signOut)}>${t("Sign out")}</button>`}
-  </div>`;
+  const options = (names) =>
+    Object.entries(names).map(
+      ([value, name]) => html`
+        <option value=${value}>${name}</option>
+      `,
+    );
+  return html`
+    <div class="preferences">
+      <select aria-label=${t("Theme")} value=${theme} onChange=${chooseTheme}>
+        ${options({ auto: t("System"), light: t("Light"), dark: t("Dark") })}
+      </select>
+      <select aria-label=${t("Language")} value=${language} onChange=${({ target }) => chooseLanguage(target.value)}>
+        ${options(LANGUAGES)}
+      </select>
+      ${
+        isSignedIn() &&
+        html`
+          <button class="quiet" onClick=${() => change(signOut)}>${t("Sign out")}</button>
+        `
+      }
+    </div>
+  `;
 }
 
 /** The failure of a switch or a button, which has no room of its own for one. */
@@ -123,10 +208,18 @@ function Notice() {
   useEvent(document, "keydown", (event) => event.key === "Escape" && setError(null));
   useEvent(window, "hashchange", () => setError(null));
   if (!error) return null;
-  return html`<div class="toast">
-    <${Failure} error=${error} />
-    <button class="quiet" aria-label=${t("Close")} onClick=${() => setError(null)}><${Icon} name="cross" /></button>
-  </div>`;
+  return html`
+    <div class="toast">
+      <${Failure} error=${error} />
+      <button class="quiet" aria-label=${t("Close")} onClick=${() => setError(null)}><${Icon} name="cross" /></button>
+    </div>
+  `;
 }
 
-render(html`<${App} firstError=${await redeemLink()} />`, document.getElementById("app"));
+keepFocus();
+render(
+  html`
+    <${App} firstError=${await redeemLink()} />
+  `,
+  document.getElementById("app"),
+);

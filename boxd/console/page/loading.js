@@ -1,6 +1,6 @@
 // Hooks that keep what the daemon says, and that run what the user asks for.
 
-import { useEffect, useState } from "preact/hooks";
+import { useEffect, useRef, useState } from "preact/hooks";
 
 const POLL_MS = 2500;
 const HIDDEN_POLL_MS = 60_000; // That still keeps a personal daemon from exiting.
@@ -43,19 +43,21 @@ export function useLoaded(load, keys, { poll = false } = {}) {
 
 export const announceChange = () => document.dispatchEvent(new Event("changed"));
 
-/** `run(work)` tells whether it succeeded, and keeps its `error` for showing. */
+/** `run(work)` keeps the `error` for showing. A second click while it runs does nothing. */
 export function useAction() {
   const [state, setState] = useState({});
+  const isBusy = useRef(false);
   async function run(work) {
+    if (isBusy.current) return;
+    isBusy.current = true;
     setState({ isBusy: true });
     try {
       await work();
       setState({});
-      return true;
     } catch (error) {
       setState({ error });
-      return false;
     } finally {
+      isBusy.current = false;
       announceChange();
     }
   }
@@ -72,6 +74,8 @@ export function change(work) {
     .then(() => true, tell)
     .finally(announceChange));
 }
+
+export const afterChanges = () => queue;
 
 export function useEvent(target, name, listener) {
   useEffect(() => {

@@ -2,7 +2,7 @@
 
 import { ApiError } from "../api.js";
 import { t } from "../language.js";
-import { lines } from "../text.js";
+import { isObject, lines } from "../text.js";
 
 export function draftOf({ name = "", status, ...spec }) {
   const { box = {} } = spec;
@@ -34,7 +34,8 @@ export function draftOf({ name = "", status, ...spec }) {
 function table(pairs) {
   const given = pairs.filter(({ key, value }) => key.trim() || value).map(({ key, value }) => [key.trim(), value]);
   const twice = given.find(([key], index) => given.findIndex(([other]) => other === key) !== index);
-  if (twice) throw new ApiError({ message: t("{name} is given twice.", { name: twice[0] }), hint: t("Remove one of the two.") });
+  if (twice)
+    throw new ApiError({ message: t("{name} is given twice.", { name: twice[0] }), hint: t("Remove one of the two.") });
   return Object.fromEntries(given);
 }
 
@@ -57,11 +58,23 @@ export function specOf(draft, isRemote) {
       ...box,
       ...ifChanged("isLive", { host_path_mode: draft.isLive ? "rw" : "ro" }),
       ...ifChanged("persists", { persist: draft.persists }),
-      ...ifChanged("mounts", { mounts: draft.mounts.flatMap((each) => (text(each.source) ? { ...each, source: text(each.source) } : [])) }),
+      ...ifChanged("mounts", {
+        mounts: draft.mounts.flatMap((each) => (text(each.source) ? { ...each, source: text(each.source) } : [])),
+      }),
       network: draft.network === "hosts" ? draft.hosts.split(/[\s,、，]+/).filter(Boolean) : text(draft.network),
       host_path: text(draft.project),
       image: text(draft.image),
       memory_mb: number(draft.memory),
     },
   };
+}
+
+/** A merge patch of only what the user changed, so that saving undoes nothing that others did meanwhile. */
+export function patchOf(draft, isRemote) {
+  function between(old, now) {
+    if (!isObject(old) || !isObject(now)) return now ?? null;
+    const keys = Object.keys({ ...old, ...now }).filter((key) => JSON.stringify(old[key]) !== JSON.stringify(now[key]));
+    return Object.fromEntries(keys.map((key) => [key, between(old[key], now[key])]));
+  }
+  return between(specOf(draftOf(draft.spec), isRemote), specOf(draft, isRemote));
 }

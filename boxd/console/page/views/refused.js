@@ -11,19 +11,43 @@ const NEARBY = /^localhost\b|=|^[\d.]+(:|$)|^\[|^[^.]*$|\.(local|localhost|inter
 export function Refused({ refused = [], allow }) {
   if (!refused.length) return null;
   function row({ entry, message, time }) {
-    if (!entry) return html`<li><${Prose} text=${message} /></li>`;
+    if (!entry)
+      return html`
+        <li><${Prose} text=${message} /></li>
+      `;
     const [host, act] = [visible(entry), () => allow(entry)];
     const look = { class: "small", "aria-label": t("Allow {host}", { host }) };
-    return html`<li key=${entry}>
-      <span class="grow code">${host}</span><time class="muted">${moment(time)}</time>
-      ${NEARBY.test(entry)
-        ? html`<${Confirmed} ...${look} question=${t("Allow {host}?", { host })} text=${t("That may be this machine, or another in your own network.")} verb=${t("Allow")} act=${act}>${t("Allow")}<//>`
-        : html`<button type="button" ...${look} onClick=${() => change(act)}>${t("Allow")}</button>`}
-    </li>`;
+    return html`
+      <li key=${entry}>
+        <span class="grow code">${host}</span>
+        <time class="muted">${moment(time)}</time>
+        ${
+          NEARBY.test(entry)
+            ? html`
+                <${Confirmed}
+                  ...${look}
+                  question=${t("Allow {host}?", { host })}
+                  text=${t("That may be this machine, or another in your own network.")}
+                  verb=${t("Allow")}
+                  act=${act}
+                >
+                  ${t("Allow")}
+                <//>
+              `
+            : html`
+                <button type="button" ...${look} onClick=${() => change(act)}>${t("Allow")}</button>
+              `
+        }
+      </li>
+    `;
   }
-  return html`<section class="notice warn" aria-label=${t("Refused hosts")}>
-    <h2>${t("Refused hosts")}</h2>
-    <p>${t("The server tried to reach these. It can send whatever it knows to one that you allow.")}</p>
-    <ul class="plain">${refused.map(row)}</ul>
-  </section>`;
+  return html`
+    <section class="notice warn" aria-label=${t("Refused hosts")}>
+      <h2>${t("Refused hosts")}</h2>
+      <p>${t("The server tried to reach these. It can send whatever it knows to one that you allow.")}</p>
+      <ul class="plain">
+        ${refused.map(row)}
+      </ul>
+    </section>
+  `;
 }

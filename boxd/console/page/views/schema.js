@@ -27,12 +27,18 @@ export function fieldsOf(root) {
     room -= entries.length;
     return entries.map(([name, written]) => {
       const [own, here] = [plain(written, root), [...place, name]];
-      const field = { name, key: JSON.stringify(here), schema: own, isRequired: asList(schema.required).includes(name) };
+      const field = {
+        name,
+        key: JSON.stringify(here),
+        schema: own,
+        isRequired: asList(schema.required).includes(name),
+      };
       const options = own.type === "boolean" ? [true, false] : asList(own.enum);
       const inside = own.type === "object" && here.length < MAX_DEPTH ? members(own, here) : [];
       if (options.length) return { ...field, kind: "choice", options };
       if (inside.length) return { ...field, kind: "group", inside };
-      if (own.type === "array" && plain(own.items, root).type === "string") return { ...field, kind: "lines" };
+      if (own.type === "array" && plain(own.items, root).type === "string")
+        return { ...field, kind: "lines", options: asList(plain(own.items, root).enum) };
       return { ...field, kind: ["string", "number", "integer"].includes(own.type) ? own.type : "json" };
     });
   }
@@ -47,7 +53,8 @@ export function readJson(text, name) {
   }
 }
 
-const isBlank = (field, typed) => (field.inside ? field.inside.every((each) => isBlank(each, typed)) : !typed[field.key]);
+const isBlank = (field, typed) =>
+  field.inside ? field.inside.every((each) => isBlank(each, typed)) : !typed[field.key];
 
 /** A field that is left blank is left out, unless it is required and can be empty. */
 export function argumentsOf(fields, typed) {
@@ -60,7 +67,8 @@ export function argumentsOf(fields, typed) {
     if (kind === "json") return readJson(text, name);
     return /^-?[1-9]\d*$/.test(text) ? parseExactly(text) : Number(text);
   }
-  const isGiven = (field) => !isBlank(field, typed) || (field.isRequired && ["string", "lines", "group"].includes(field.kind));
+  const isGiven = (field) =>
+    !isBlank(field, typed) || (field.isRequired && ["string", "lines", "group"].includes(field.kind));
   return Object.fromEntries(fields.filter(isGiven).map((field) => [field.name, valueOf(field)]));
 }
 
@@ -69,25 +77,61 @@ export function Fields({ fields, typed, set, isWanted = true }) {
     const { kind, schema, isRequired, key } = field;
     const kindName = { lines: t("one on each line"), json: "JSON" }[kind] ?? visible(schema.type);
     const notes = [kindName, isRequired && t("required")].filter(Boolean).join(", ");
-    const label = html`<span class="code">${whollyVisible(field.name)}</span> <small>${notes}</small>`;
-    const preset = schema.default == null ? "" : visible(typeof schema.default === "string" ? schema.default : JSON.stringify(schema.default));
-    const hint = asText(schema.description);
-    const common = { key, label, hint, value: typed[key] ?? "", set: (text) => set(key, text), required: isRequired && isWanted };
+    const label = html`
+      <span class="code">${whollyVisible(field.name)}</span>
+      ${" "}
+      <small>${notes}</small>
+    `;
+    const preset =
+      schema.default == null
+        ? ""
+        : visible(typeof schema.default === "string" ? schema.default : JSON.stringify(schema.default));
+    const listed = kind === "lines" && field.options.map((value) => `\`${asText(value)}\``).join(", ");
+    const hint = [asText(schema.description), listed].filter(Boolean).join("\n");
+    const common = {
+      key,
+      label,
+      hint,
+      value: typed[key] ?? "",
+      set: (text) => set(key, text),
+      required: isRequired && isWanted,
+    };
     if (kind === "group") {
-      return html`<fieldset class="group" key=${key}>
-        <legend>${label}</legend>
-        ${hint && html`<p class="hint">${visible(hint)}</p>`}
-        <${Fields} fields=${field.inside} typed=${typed} set=${set} isWanted=${common.required || !isBlank(field, typed)} />
-      </fieldset>`;
+      return html`
+        <fieldset class="group" key=${key}>
+          <legend>${label}</legend>
+          ${
+            hint &&
+            html`
+              <p class="hint">${visible(hint)}</p>
+            `
+          }
+          <${Fields}
+            fields=${field.inside}
+            typed=${typed}
+            set=${set}
+            isWanted=${common.required || !isBlank(field, typed)}
+          />
+        </fieldset>
+      `;
     }
     if (kind === "choice") {
       const options = field.options.map((value, index) => [String(index), visible(value ?? "null")]);
-      return html`<${Select} ...${common} options=${[["", preset ? t("Default ({value})", { value: preset }) : "–"], ...options]} />`;
+      return html`
+        <${Select}
+          ...${common}
+          options=${[["", preset ? t("Default ({value})", { value: preset }) : "–"], ...options]}
+        />
+      `;
     }
     if (kind === "number" || kind === "integer") {
-      return html`<${Input} ...${common} type="number" step=${kind === "integer" ? 1 : "any"} placeholder=${preset} />`;
+      return html`
+        <${Input} ...${common} type="number" step=${kind === "integer" ? 1 : "any"} placeholder=${preset} />
+      `;
     }
     const look = kind === "string" ? { rows: 1 } : { rows: 3, class: "code" };
-    return html`<${Input} ...${common} ...${look} required=${common.required && kind === "json"} placeholder=${preset} />`;
+    return html`
+      <${Input} ...${common} ...${look} required=${common.required && kind === "json"} placeholder=${preset} />
+    `;
   });
 }

@@ -1,7 +1,7 @@
 // One server's page.
 
 import { useRef, useState } from "preact/hooks";
-import { api, path } from "../api.js";
+import { api, parseExactly, path } from "../api.js";
 import { t } from "../language.js";
 import { announceChange, change, useLoaded } from "../loading.js";
 import { Confirmed, Empty, Failure, Heading, html, Loading, Tabs, Warnings } from "../parts.js";
@@ -20,9 +20,15 @@ export function useLists(server) {
     const cached = doneRound.current === round;
     doneRound.current = round;
     if (!server.enabled) return undefined;
-    return api("POST", path`servers/${server.name}/discover?cached=${cached}`, undefined, { signal }).finally(announceChange);
+    return api("POST", path`servers/${server.name}/discover?cached=${cached}`, undefined, {
+      signal,
+      parse: parseExactly,
+    }).finally(announceChange);
   }
-  return { ...useLoaded(load, [round, specKey(server), server.status.held.join()]), discover: () => setRound(round + 1) };
+  return {
+    ...useLoaded(load, [round, specKey(server), server.status.held.join()]),
+    discover: () => setRound((had) => had + 1),
+  };
 }
 
 export function ServerView({ server, tab = "tools" }) {
@@ -49,10 +55,24 @@ export function ServerView({ server, tab = "tools" }) {
   }
   // A switch of the user's own can cut a listing short, and the next is then on its way.
   const listError = lists.error?.code === "stopped" ? undefined : lists.error;
-  return html`<${Heading} title=${name} back=${["#/servers", t("Servers")]} text=${html`<span class="code">${commandLine(server)}</span>`}>
+  return html`
+    <${Heading}
+      title=${name}
+      back=${["#/servers", t("Servers")]}
+      text=${html`
+        <span class="code">${commandLine(server)}</span>
+      `}
+    >
       <${OnOff} server=${server} />
-      <button disabled=${!server.enabled} aria-busy=${lists.isLoading} onClick=${lists.discover}>${t("Discover")}</button>
-      <button disabled=${!server.enabled} onClick=${() => change(() => api("POST", path`servers/${name}/restart`))}>${t("Restart")}</button>
+      <button disabled=${!server.enabled} aria-busy=${lists.isLoading} onClick=${lists.discover}>
+        ${t("Discover")}
+      </button>
+      <button
+        disabled=${!server.enabled}
+        onClick=${() => change(() => api("POST", path`servers/${name}/restart`).then(lists.discover))}
+      >
+        ${t("Restart")}
+      </button>
       <a class="button" href=${at("edit")}>${t("Edit")}</a>
       <${Confirmed}
         class="danger"
@@ -60,15 +80,21 @@ export function ServerView({ server, tab = "tools" }) {
         text=${t("Its processes stop. Its settings, its log and its agents' keys for it are deleted.")}
         verb=${t("Remove")}
         act=${remove}
-        >${t("Remove")}<//
       >
+        ${t("Remove")}
+      <//>
     <//>
     <div class="columns">
       <div class="stack">
         <${Failure} error=${status.state === "failed" ? status.error : listError} showsPhase />
         <${Warnings} texts=${status.warnings} />
         <${Refused} refused=${status.refused} allow=${allow} />
-        ${status.held.length > 0 && html`<${Changes} server=${server} round=${found} />`}
+        ${
+          status.held.length > 0 &&
+          html`
+            <${Changes} server=${server} round=${found} />
+          `
+        }
         <${Tabs} label=${name} tabs=${tabs} current=${at(tab)} />
         <${Tab} tab=${tab} server=${server} lists=${lists} />
       </div>
@@ -78,15 +104,33 @@ export function ServerView({ server, tab = "tools" }) {
         <h2>${t("What it is allowed")}</h2>
         <${Abilities} sandbox=${status.sandbox} />
       </aside>
-    </div>`;
+    </div>
+  `;
 }
 
 function Tab({ tab, server, lists }) {
-  if (tab === "logs") return html`<${Logs} name=${server.name} />`;
-  if (tab === "calls") return html`<${History} server=${server.name} />`;
-  if (!server.enabled) return html`<${Empty} title=${t("This server is off")} text=${t("Switch it on to see what it offers.")} />`;
-  if (lists.isLoading && !lists.data) return html`<${Loading}>${t("Asking the server. A first start installs it, which can take minutes.")}<//>`;
-  if (!lists.data) return html`<${Empty} title=${t("It has not said what it offers")} text=${t("Its log may tell why. Discover tries again.")} />`;
+  if (tab === "logs")
+    return html`
+      <${Logs} name=${server.name} />
+    `;
+  if (tab === "calls")
+    return html`
+      <${History} server=${server.name} />
+    `;
+  if (!server.enabled)
+    return html`
+      <${Empty} title=${t("This server is off")} text=${t("Switch it on to see what it offers.")} />
+    `;
+  if (lists.isLoading && !lists.data)
+    return html`
+      <${Loading}>${t("Asking the server. A first start installs it, which can take minutes.")}<//>
+    `;
+  if (!lists.data)
+    return html`
+      <${Empty} title=${t("It has not said what it offers")} text=${t("Its log may tell why. Discover tries again.")} />
+    `;
   const List = tab === "resources" ? Resources : tab === "prompts" ? Prompts : Tools;
-  return html`<${List} server=${server} found=${lists.data} />`;
+  return html`
+    <${List} server=${server} found=${lists.data} />
+  `;
 }

@@ -14,10 +14,18 @@ export const specKey = ({ status, ...spec }) => JSON.stringify(spec);
 export const useSessions = () =>
   useLoaded((signal) => api("GET", "sessions", undefined, { signal }), [], { poll: true }).data?.sessions;
 
-export const commandLine = (spec) => visible(spec.url ?? [spec.command ?? spec.box?.image, ...(spec.args ?? [])].join(" "));
+const quoted = (word) => (/^[^\s"']+$/.test(word) ? word : JSON.stringify(word));
 
-export const OnOff = ({ server: { name, enabled } }) =>
-  html`<${Switch} isOn=${enabled} label=${t("Use {name}", { name })} save=${(isOn) => patchServer(name, { enabled: isOn })} />`;
+export const commandLine = ({ url, command, box, args = [] }) =>
+  visible(url ?? [command ?? box?.image, ...args.map(quoted)].join(" "));
+
+export const OnOff = ({ server: { name, enabled } }) => html`
+  <${Switch}
+    isOn=${enabled}
+    label=${t("Use {name}", { name })}
+    save=${(isOn) => patchServer(name, { enabled: isOn })}
+  />
+`;
 
 export function State({ server }) {
   const [tone, name, title] = {
@@ -28,19 +36,38 @@ export function State({ server }) {
     failed: ["bad", t("Failed")],
     disabled: ["", t("Off")],
   }[server.status.state];
-  return html`<${Badge} tone="dot ${tone}" title=${title}>${name}<//>`;
+  return html`
+    <${Badge} tone="dot ${tone}" title=${title}>${name}<//>
+  `;
 }
 
 export function Badges({ server }) {
   const { held, refused = [] } = server.status;
   const trust = server.trusted
-    ? html`<${Badge} tone="info" title=${t("Changed tool definitions are accepted without asking")}>${t("Trusted")}<//>`
-    : html`<${Badge} title=${t("A changed tool definition is held back until you approve it")}>${t("Untrusted")}<//>`;
-  return html`<div class="badges">
-    <${State} server=${server} />${trust}
-    ${held.length > 0 && html`<${Badge} tone="warn">${t("To approve: {count}", { count: held.length })}<//>`}
-    ${refused.length > 0 && html`<${Badge} tone="warn">${t("Refused hosts: {count}", { count: refused.length })}<//>`}
-  </div>`;
+    ? html`
+        <${Badge} tone="info" title=${t("Changed tool definitions are accepted without asking")}>${t("Trusted")}<//>
+      `
+    : html`
+        <${Badge} title=${t("A changed tool definition is held back until you approve it")}>${t("Untrusted")}<//>
+      `;
+  return html`
+    <div class="badges">
+      <${State} server=${server} />
+      ${trust}
+      ${
+        held.length > 0 &&
+        html`
+          <${Badge} tone="warn">${t("To approve: {count}", { count: held.length })}<//>
+        `
+      }
+      ${
+        refused.length > 0 &&
+        html`
+          <${Badge} tone="warn">${t("Refused hosts: {count}", { count: refused.length })}<//>
+        `
+      }
+    </div>
+  `;
 }
 
 /** The sums over processes or sessions, or dashes where there are none. */
@@ -57,7 +84,18 @@ export function Figures({ server, sessions = [] }) {
     [t("CPU"), cpu],
     [t("Memory"), memory],
   ];
-  return html`<dl class="figures">${figures.map(([name, value]) => html`<div><dt>${name}</dt><dd>${value}</dd></div>`)}</dl>`;
+  return html`
+    <dl class="figures">
+      ${figures.map(
+        ([name, value]) => html`
+          <div>
+            <dt>${name}</dt>
+            <dd>${value}</dd>
+          </div>
+        `,
+      )}
+    </dl>
+  `;
 }
 
 export function networkInWords(network) {
@@ -87,7 +125,16 @@ function abilities({ remote, network, project, mounts, limits, ...more }) {
 
 export function Abilities({ sandbox }) {
   const listed = sandbox ? abilities(sandbox) : [["alert", t("The policy does not let it start"), true]];
-  return html`<ul class="abilities">
-    ${listed.map(([icon, text, isWide]) => html`<li class=${isWide ? "wide" : ""}><${Icon} name=${icon} /><span>${visible(text)}</span></li>`)}
-  </ul>`;
+  return html`
+    <ul class="abilities">
+      ${listed.map(
+        ([icon, text, isWide]) => html`
+          <li class=${isWide ? "wide" : ""}>
+            <${Icon} name=${icon} />
+            <span>${visible(text)}</span>
+          </li>
+        `,
+      )}
+    </ul>
+  `;
 }

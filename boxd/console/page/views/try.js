@@ -40,29 +40,54 @@ export function TryView({ server, name = "" }) {
     announceChange();
   }
 
-  return html`<${Heading} title=${whollyVisible(name)} back=${[path`#/servers/${server.name}`, server.name]} />
+  return html`
+    <${Heading} title=${whollyVisible(name)} back=${[path`#/servers/${server.name}`, server.name]} />
     <${Failure} error=${lists.error} showsPhase />
-    ${tool
-      ? html`<div class="halves">
-          <${Form} tool=${tool} call=${call} />
-          <div class="stack" aria-live="polite">
-            ${calls.map((each) => html`<${CallCard} key=${each.began} ...${each} />`)}
-            ${!calls.length && html`<${Empty} title=${t("The result shows here")} text=${t("This is a real call, so the tool does what it would for a model.")} />`}
-          </div>
-        </div>`
-      : lists.isLoading
-        ? html`<${Loading} />`
-        : !lists.error && html`<${Empty} title=${t("This tool is switched off, held back or gone")} />`}
+    ${
+      tool
+        ? html`
+            <div class="halves">
+              <${Form} tool=${tool} call=${call} />
+              <div class="stack" aria-live="polite">
+                ${calls.map(
+                  (each) => html`
+                    <${CallCard} key=${each.began} ...${each} />
+                  `,
+                )}
+                ${
+                  !calls.length &&
+                  html`
+                    <${Empty}
+                      title=${t("The result shows here")}
+                      text=${t("This is a real call, so the tool does what it would for a model.")}
+                    />
+                  `
+                }
+              </div>
+            </div>
+          `
+        : lists.isLoading
+          ? html`
+              <${Loading} />
+            `
+          : !lists.error &&
+            html`
+              <${Empty} title=${t("This tool is switched off, held back or gone")} />
+            `
+    }
     <section>
       <h2>${t("Recent calls")}</h2>
       <${History} server=${server.name} most=${20} />
-    </section>`;
+    </section>
+  `;
 }
 
 function Form({ tool, call }) {
   const fields = useMemo(() => fieldsOf(tool.inputSchema), [tool]);
   const [typed, setTyped] = useState({});
+  // It is kept while the form is shown again, until a field changes.
   const [json, setJson] = useState(null);
+  const [isJson, setIsJson] = useState(false);
   const [error, setError] = useState(null);
   function attempt(work) {
     try {
@@ -72,43 +97,98 @@ function Form({ tool, call }) {
       setError(cause);
     }
   }
-  const submit = () => attempt(() => call(json === null ? argumentsOf(fields, typed) : readJson(json, t("Arguments"))));
-  const onKeyDown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && event.currentTarget.requestSubmit();
-  return html`<form class="card stack" onSubmit=${submitting(submit)} onKeyDown=${onKeyDown}>
-    <${Description} value=${tool.description} />
-    ${json !== null
-      ? html`<${Input} label=${t("Arguments")} class="code" rows="8" value=${json} set=${setJson} />`
-      : fields.length
-        ? html`<${Fields} fields=${fields} typed=${typed} set=${(key, text) => setTyped((had) => ({ ...had, [key]: text }))} />`
-        : html`<p class="muted">${t("This tool lists no arguments.")}</p>`}
-    <${Failure} error=${error} />
-    <div class="actions">
-      <button class="primary" title="Ctrl+Enter">${t("Call")}</button>
-      <${Check} label=${t("Edit as JSON")} value=${json !== null} set=${(isOn) => attempt(() => setJson(isOn ? pretty(argumentsOf(fields, typed)) : null))} />
-    </div>
-  </form>`;
+  function type(key, text) {
+    setTyped((had) => ({ ...had, [key]: text }));
+    setJson(null);
+  }
+  function showJson(isOn) {
+    setJson(json ?? pretty(argumentsOf(fields, typed)));
+    setIsJson(isOn);
+  }
+  const submit = () => attempt(() => call(isJson ? readJson(json, t("Arguments")) : argumentsOf(fields, typed)));
+  const onKeyDown = (event) =>
+    event.key === "Enter" && (event.ctrlKey || event.metaKey) && event.currentTarget.requestSubmit();
+  return html`
+    <form class="card stack" onSubmit=${submitting(submit)} onKeyDown=${onKeyDown}>
+      <${Description} value=${tool.description} />
+      ${
+        isJson
+          ? html`
+              <${Input} label=${t("Arguments")} class="code" rows="8" value=${json} set=${setJson} />
+            `
+          : fields.length
+            ? html`
+                <${Fields} fields=${fields} typed=${typed} set=${type} />
+              `
+            : html`
+                <p class="muted">${t("This tool lists no arguments.")}</p>
+              `
+      }
+      <${Failure} error=${error} />
+      <div class="actions">
+        <button class="primary" title="Ctrl+Enter">${t("Call")}</button>
+        <${Check} label=${t("Edit as JSON")} value=${isJson} set=${(isOn) => attempt(() => showJson(isOn))} />
+      </div>
+    </form>
+  `;
 }
 
 function CallCard({ given, began, stopper, result, error, ms }) {
   const hasFailed = error || result?.isError;
   const content = asList(result?.content);
   const hasStructure = result?.structuredContent != null;
-  return html`<article class="card stack tight call" aria-label=${t("Call")}>
-    <header>
-      ${ms === undefined
-        ? html`<${Loading}>${t("Calling…")}<//><button class="small" onClick=${() => stopper.abort()}>${t("Cancel")}</button>`
-        : html`<${Badge} tone="dot ${hasFailed ? "bad" : "good"}">${hasFailed ? t("Failed") : t("Done")}<//>
-            <span class="muted">${moment(began / 1000)} · ${duration(ms)}</span>`}
-    </header>
-    <h3>${t("Arguments")}</h3>
-    <${Block} value=${pretty(given)} label=${t("Arguments")} />
-    ${ms !== undefined && html`<h3>${hasFailed ? t("Error") : t("Result")}</h3>`}
-    <${Failure} error=${error} />
-    ${content.slice(0, 200).map((block) => html`<${Content} block=${block} />`)}
-    ${content.length > 200 && html`<${Block} value=${content.slice(200)} label=${t("Result")} />`}
-    ${result && !content.length && !hasStructure && html`<p class="muted">${t("The result is empty.")}</p>`}
-    ${hasStructure && html`<h3>${t("Structured content")}</h3><${Block} value=${pretty(result.structuredContent)} label=${t("Structured content")} />`}
-  </article>`;
+  return html`
+    <article class="card stack tight call" aria-label=${t("Call")}>
+      <header>
+        ${
+          ms === undefined
+            ? html`
+                <${Loading}>${t("Calling…")}<//>
+                <button class="small" onClick=${() => stopper.abort()}>${t("Cancel")}</button>
+              `
+            : html`
+                <${Badge} tone="dot ${hasFailed ? "bad" : "good"}">${hasFailed ? t("Failed") : t("Done")}<//>
+                <span class="muted">${`${moment(began / 1000)} · ${duration(ms)}`}</span>
+              `
+        }
+      </header>
+      <h3>${t("Arguments")}</h3>
+      <${Block} value=${pretty(given)} label=${t("Arguments")} />
+      ${
+        ms !== undefined &&
+        html`
+          <h3>${hasFailed ? t("Error") : t("Result")}</h3>
+        `
+      }
+      <${Failure} error=${error} />
+      ${content.slice(0, 200).map(
+        (block) => html`
+          <${Content} block=${block} />
+        `,
+      )}
+      ${
+        content.length > 200 &&
+        html`
+          <${Block} value=${content.slice(200)} label=${t("Result")} />
+        `
+      }
+      ${
+        result &&
+        !content.length &&
+        !hasStructure &&
+        html`
+          <p class="muted">${t("The result is empty.")}</p>
+        `
+      }
+      ${
+        hasStructure &&
+        html`
+          <h3>${t("Structured content")}</h3>
+          <${Block} value=${pretty(result.structuredContent)} label=${t("Structured content")} />
+        `
+      }
+    </article>
+  `;
 }
 
 /** An address from a server is shown, and never loaded or linked. An image or a sound comes only from its own bytes. */
@@ -117,16 +197,36 @@ function Content({ block }) {
   const item = (block?.type === "resource" ? block.resource : block) ?? {};
   const [, type, kind] = asText(item.mimeType).match(/^((image|audio)\/[\w.+-]+)(;|$)/i) ?? [];
   const bytes = item.data ?? item.blob;
-  const caption = item.uri && html`<p class="code muted">${visible(item.uri)}</p>`;
+  const caption =
+    item.uri &&
+    html`
+      <p class="code muted">${visible(item.uri)}</p>
+    `;
   if (typeof bytes === "string" && kind && !isBroken) {
     const media = { src: `data:${type};base64,${bytes}`, onError: () => setBroken(true) };
-    return html`${caption}${kind.toLowerCase() === "image"
-      ? html`<img ...${media} alt=${t("An image from the tool")} />`
-      : html`<audio ...${media} controls aria-label=${t("Audio from the tool")} />`}`;
+    return html`
+      ${caption}${
+        kind.toLowerCase() === "image"
+          ? html`
+              <img ...${media} alt=${t("An image from the tool")} />
+            `
+          : html`
+              <audio ...${media} controls aria-label=${t("Audio from the tool")} />
+            `
+      }
+    `;
   }
   if (typeof bytes === "string") {
-    return html`${caption}<p class="muted">${t("Data of the type {type}, which cannot be shown", { type: visible(item.mimeType ?? "?") })}</p>`;
+    return html`
+      ${caption}
+      <p class="muted">
+        ${t("Data of the type {type}, which cannot be shown", { type: visible(item.mimeType ?? "?") })}
+      </p>
+    `;
   }
   const isText = typeof item.text === "string";
-  return html`${isText && caption}<${Block} value=${isText ? item.text : pretty(block)} label=${t("Result")} />`;
+  return html`
+    ${isText && caption}
+    <${Block} value=${isText ? item.text : pretty(block)} label=${t("Result")} />
+  `;
 }
