@@ -2,6 +2,7 @@
 
 import json
 
+import trustme
 from playwright.sync_api import expect
 
 from tests.support import mocks
@@ -170,3 +171,21 @@ def test_the_link_works_once_and_signing_out_ends_every_tab(browser, daemon):
             expect(each.get_by_text("You are not signed in")).to_be_visible()
         page.goto(link(daemon))
         expect(page.get_by_role("heading", name="Servers", exact=True)).to_be_visible()
+
+
+def test_a_daemon_with_tls_is_managed_through_the_link_that_an_admins_token_gets(browser, start_daemon, tmp_path):
+    authority, pem, ca = trustme.CA(), tmp_path / "both.pem", tmp_path / "ca.pem"
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    authority.cert_pem.write_to_path(ca)
+    daemon = start_daemon({"listen": "127.0.0.1:0", "tls": {"cert_file": str(pem), "key_file": str(pem)}})
+    token = daemon.cli("token", "create", "operator", "--admin").stdout.strip()
+    env = {"BOXD_URL": f"https://{daemon.tcp}", "BOXD_TOKEN": token, "SSL_CERT_FILE": str(ca)}
+    url = daemon.cli("console", "--no-browser", env=env).stdout.strip()
+    assert url.startswith(f"https://{daemon.tcp}/console/")
+    with console(browser, url, ignore_https_errors=True) as page:
+        go(page, "agents")
+        page.get_by_placeholder("New agent's name").fill("far")
+        press(page, "Create")
+        expect(page.locator(".copyable input")).to_have_value(f"https://{daemon.tcp}/v1/agents/far/mcp")
+        daemon.cli("token", "rm", "operator")
+        expect(page.locator(".signed-out")).to_be_visible()
