@@ -42,11 +42,12 @@ def _files() -> dict[str, Path]:
 
 @functools.cache
 def _headers() -> dict[str, str]:
-    # Browsers take an import map only inline.
-    (import_map,) = re.findall(rb'(?s)<script type="importmap">(.*?)</script>', (_PAGE / "index.html").read_bytes())
+    # An import map can only be inline, and so can the script that acts when a file does not load.
+    inline = re.findall(rb'(?s)<script(?: type="importmap")?>(.*?)</script>', (_PAGE / "index.html").read_bytes())
+    hashes = (f"'sha256-{base64.b64encode(hashlib.sha256(script).digest()).decode()}'" for script in inline)
     policy = (
         "default-src 'none'",
-        f"script-src 'self' 'sha256-{base64.b64encode(hashlib.sha256(import_map).digest()).decode()}'",
+        f"script-src 'self' {' '.join(hashes)}",
         "style-src 'self'",
         "connect-src 'self'",
         "img-src 'self' data:",

@@ -2,7 +2,11 @@
 
 import contextlib
 import os
+import shlex
 import shutil
+import sys
+import tempfile
+from pathlib import Path
 
 from playwright.sync_api import expect, sync_playwright
 
@@ -16,7 +20,11 @@ def chromium():
     program = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
     if not program:
         missing("Chromium is not installed. Install it, or set CHROMIUM to its path")
-    with sync_playwright() as playwright:
+    with sync_playwright() as playwright, tempfile.TemporaryDirectory() as directory:
+        if os.getuid() == 0:
+            words = shlex.join([sys.executable, "-P", str(Path(__file__).with_name("steady.py")), program])
+            (program := Path(directory, "chromium")).write_text(f'#!/bin/sh\nexec {words} "$@"\n')
+            program.chmod(0o700)
         browser = playwright.chromium.launch(executable_path=program, args=["--disable-quic", "--no-proxy-server"])
         with contextlib.closing(browser):
             yield browser

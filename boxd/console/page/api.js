@@ -1,8 +1,11 @@
 // Calls the daemon's API with the token of this browser's sign-in.
 
+import { fetchWithRetries } from "./fetching.js";
 import { t } from "./language.js";
 
 const KEY = "boxd.token";
+// Any other POST, such as a tool's call, must never be sent twice.
+const REPEATABLE_POSTS = /^(console|drafts)\/|^servers\/[^/]+\/(discover|restart|trust)\b/;
 
 export class ApiError extends Error {
   constructor(error) {
@@ -52,7 +55,8 @@ export async function follow(method, route, body, signal, onItems) {
 
 async function send(method, route, body, { signal, headers }) {
   const token = localStorage.getItem(KEY);
-  const reply = await fetch(`../v1/${route}`, {
+  const request = method !== "POST" || REPEATABLE_POSTS.test(route) ? fetchWithRetries : fetch;
+  const reply = await request(`../v1/${route}`, {
     method,
     signal,
     cache: "no-store",

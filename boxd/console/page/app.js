@@ -216,6 +216,7 @@ function Notice() {
   `;
 }
 
+sessionStorage.removeItem("boxd.failures");
 keepFocus();
 render(
   html`
