@@ -49,8 +49,8 @@ def import_(
             return yes or (str(file) != "-" and entries.agrees(f"May {entry.name} {what}?"))
 
         try:
-            reading = read_any_entry(variables := Variables(entry, ask_for, confirm))
-            name, spec = server_name(entry.name, taken), anchored(reading, variables)
+            reading = read_any_entry(Variables(entry, ask_for, confirm))
+            name, spec = server_name(entry.name, taken), anchored(reading)
             taken.add(name)
             proposal = Proposal() if "url" in spec else proposer.propose(name, spec, reading.hosts)
             proposal.is_denied &= not reading.has_box
@@ -67,7 +67,7 @@ def import_(
             entries.report(entry, f"refused. {error.message}", hint + again)
         else:
             state = ("" if name == entry.name else f" as {name}") + ("" if spec.get("enabled", True) else ", disabled")
-            facts = ("From your environment it got", reading.taken), ("Left out", reading.left_out)
+            facts = ("From your environment it got", reading.variables.taken), ("Left out", reading.left_out)
             notes = [*reading.notes, *(f"{what}: {', '.join(names)}" for what, names in facts if names)]
             entries.report(entry, f"imported{state}", *_access(name, spec, proposal), *notes)
     if refused:

@@ -115,7 +115,7 @@ def _check_is_a_file(file: Path) -> None:
 def _plan(document: Document, entry: Entry, name: str, proposer: Proposer, answers: dict[str, str]) -> _Wrapping:
     unresolved: list[UnresolvedError] = []
     # The client already gives the server all that the entry names, so reading it here takes no confirmation.
-    reading = read_entry(variables := Variables(entry, answers.get, lambda what: True, unresolved.append))
+    reading = read_entry(Variables(entry, answers.get, lambda what: True, unresolved.append))
     command = [reading.spec.get("command", ""), *map(unescape, reading.spec["args"])]
     env = {key: unescape(value) for key, value in reading.spec["env"].items()}
     if steering := [key for key in env if key.startswith(_STEERING)]:
@@ -127,7 +127,7 @@ def _plan(document: Document, entry: Entry, name: str, proposer: Proposer, answe
         reading.notes.append(
             "Its HOME also decides which daemon it uses. Remove HOME from its `env` unless it is yours."
         )
-    spec = anchored(reading, variables)
+    spec = anchored(reading)
     proposal = proposer.propose(name, spec, reading.hosts)
     if proposal.obstacle:
         raise InvalidSpecError(proposal.obstacle, "Name a directory of its own, and wrap it again.")

@@ -4,16 +4,15 @@ from typing import Any
 
 from boxd.errors import InvalidSpecError
 from boxd.spec.clients.entry import Reading
-from boxd.spec.clients.variables import Variables
 from boxd.spec.command import parse_command
 from boxd.spec.docker_run import is_docker, read_docker_run
 from boxd.spec.here import anchor, relative_word
 from boxd.spec.raw import secret_references
 
 
-def anchored(reading: Reading, variables: Variables) -> dict[str, Any]:
+def anchored(reading: Reading) -> dict[str, Any]:
     """The spec that `boxd run` would make of the entry's command, in the directory where its client would start it."""
-    spec = reading.spec
+    spec, variables = reading.spec, reading.variables
     if not spec.get("command"):
         return spec
     written = set(spec["env"])
@@ -28,7 +27,7 @@ def anchored(reading: Reading, variables: Variables) -> dict[str, Any]:
         )
     words = [spec["command"], *spec["args"]]
     if is_docker(words):
-        reading.taken += [name for name in read_docker_run(words).passed if name in spec["env"].keys() - written]
+        variables.taken += [name for name in read_docker_run(words).passed if name in spec["env"].keys() - written]
     elif reading.has_cwd and not parse_command(words).tool:
         spec["cwd"] = reading.directory
     elif reading.has_cwd:  # A package from an index has no use for it as a project, and it may be a whole HOME.

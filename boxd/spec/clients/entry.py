@@ -59,8 +59,7 @@ class Reading:
     # The keys that have no counterpart in a spec.
     left_out: list[str]
     notes: list[str]
-    # The names of the user's own variables that it got.
-    taken: list[str]
+    variables: Variables
 
 
 def server_name(written: str, taken: Collection[str]) -> str:
@@ -145,7 +144,7 @@ def read_entry(variables: Variables) -> Reading:
             left_out.append(f"box.{key}")
             del box[key]
     directory = os.path.normpath(cwd) if cwd else entry.workspace
-    return Reading(spec, directory, bool(cwd), has_box, hosts, left_out, notes, variables.taken)
+    return Reading(spec, directory, bool(cwd), has_box, hosts, left_out, notes, variables)
 
 
 def read_any_entry(variables: Variables) -> Reading:
@@ -173,7 +172,7 @@ def _read_remote_entry(fields: dict[str, Any], variables: Variables) -> Reading:
     _switches_and_timeouts(fields, spec, variables.entry.client)
     spec |= {key: fields.pop(key) for key in _OF_A_SPEC if has_box and key in fields}
     left_out = [key for key, value in fields.items() if key not in _IGNORED and value not in (False, [], {}, "")]
-    return Reading(spec, None, False, has_box, [], left_out, [], variables.taken)
+    return Reading(spec, None, False, has_box, [], left_out, [], variables)
 
 
 def _environment(

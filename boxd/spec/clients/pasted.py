@@ -68,7 +68,7 @@ def _read(entry: Entry, name: str, values: Mapping[str, str], defaults: Mapping[
         reading = read_any_entry(variables)
         if unset:
             raise unset[0]
-        pasted.spec, pasted.hosts, pasted.has_box = anchored(reading, variables), reading.hosts, reading.has_box
+        pasted.spec, pasted.hosts, pasted.has_box = anchored(reading), reading.hosts, reading.has_box
         pasted.variables += _passed_to_docker(pasted.spec)
         pasted.notes = reading.notes + [f"Left out: {', '.join(reading.left_out)}"] * bool(reading.left_out)
     except BoxdError as error:
