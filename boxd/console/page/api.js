@@ -53,7 +53,7 @@ export async function follow(method, route, body, signal, onItems) {
   }
 }
 
-async function send(method, route, body, { signal, headers }) {
+async function send(method, route, body, { signal, onlyNew }) {
   const token = localStorage.getItem(KEY);
   const request = method !== "POST" || REPEATABLE_POSTS.test(route) ? fetchWithRetries : fetch;
   const reply = await request(`../v1/${route}`, {
@@ -61,7 +61,11 @@ async function send(method, route, body, { signal, headers }) {
     signal,
     cache: "no-store",
     body: JSON.stringify(body),
-    headers: { "Content-Type": "application/json", Authorization: `Bearer ${token ?? ""}`, ...headers },
+    headers: {
+      "Content-Type": "application/json",
+      Authorization: `Bearer ${token ?? ""}`,
+      ...(onlyNew && { "If-None-Match": "*" }),
+    },
   }).catch(unreachable);
   if (reply.ok) return reply;
   // A link that was used already must not end the sign-in that it gave.

@@ -2,10 +2,10 @@
 
 import { render } from "preact";
 import { useEffect, useErrorBoundary, useRef, useState } from "preact/hooks";
-import { api, isSignedIn, signIn, signOut } from "./api.js";
+import { api, isSignedIn, path, signIn, signOut } from "./api.js";
 import { chooseLanguage, language, LANGUAGES, t } from "./language.js";
 import { change, useEvent, useLoaded } from "./loading.js";
-import { Empty, Failure, html, Icon, Loading, Tabs } from "./parts.js";
+import { Empty, Failure, html, Icon, Loading, Pending, Tabs } from "./parts.js";
 import { AgentsView } from "./views/agents.js";
 import { AddView, EditView } from "./views/editor.js";
 import { CallsView } from "./views/history.js";
@@ -91,17 +91,13 @@ function Views({ section, rest }) {
     }
     first.current = null;
   }, [place]);
-  const failures = html`
-    <${Failure} error=${servers.error ?? daemon.error ?? daemon.data?.backend.error} />
-  `;
+  const error = servers.error ?? daemon.error;
   if (!servers.data || !daemon.data)
-    return servers.error || daemon.error
-      ? failures
-      : html`
-          <${Loading} />
-        `;
+    return html`
+      <${Pending} error=${error} />
+    `;
   return html`
-    ${failures}
+    <${Failure} error=${error ?? daemon.data.backend.error} />
     <${View} key=${place} section=${section} rest=${rest} servers=${servers.data.servers} daemon=${daemon.data} />
   `;
 }
@@ -148,7 +144,7 @@ function View({ section, rest: [name, page, tool], ...shared }) {
 
 /** One that was just saved is not in the list until its next reply. */
 function Missing({ name }) {
-  const { error } = useLoaded(() => api("GET", `servers/${encodeURIComponent(name)}`), [name], { poll: true });
+  const { error } = useLoaded(() => api("GET", path`servers/${name}`), [name], { poll: true });
   if (!error)
     return html`
       <${Loading} />

@@ -155,6 +155,16 @@ export function Failure({ error, showsPhase = false }) {
   `;
 }
 
+/** Stands in for data that has not come. */
+export const Pending = ({ error }) =>
+  error
+    ? html`
+        <${Failure} error=${error} />
+      `
+    : html`
+        <${Loading} />
+      `;
+
 export const Warnings = ({ texts }) =>
   texts?.length > 0 &&
   html`
@@ -329,7 +339,7 @@ export function Copyable({ text, label }) {
 }
 
 /** A button that asks first. */
-export function Confirmed({ question, text, verb, act, children, ...rest }) {
+export function Confirmed({ question, text, verb, act, ...rest }) {
   const [isAsking, setAsking] = useState(false);
   const dialog = useRef(null);
   useLayoutEffect(() => void (isAsking && dialog.current.showModal()), [isAsking]);
@@ -338,7 +348,7 @@ export function Confirmed({ question, text, verb, act, children, ...rest }) {
     change(act);
   }
   return html`
-    <button type="button" ...${rest} onClick=${() => setAsking(true)}>${children}</button>
+    <button type="button" ...${rest} onClick=${() => setAsking(true)}>${verb}</button>
     ${
       isAsking &&
       html`

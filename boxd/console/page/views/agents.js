@@ -13,8 +13,8 @@ import {
   Failure,
   Heading,
   html,
-  Loading,
   NoMatch,
+  Pending,
   Prose,
   Search,
   submitting,
@@ -41,15 +41,8 @@ export function AgentsView({ name, servers, daemon }) {
   `;
   if (!data)
     return html`
-      ${heading}${
-        error
-          ? html`
-              <${Failure} error=${error} />
-            `
-          : html`
-              <${Loading} />
-            `
-      }
+      ${heading}
+      <${Pending} error=${error} />
     `;
   if (!data.agents.length) {
     return html`
@@ -103,7 +96,7 @@ export function AgentsView({ name, servers, daemon }) {
 function NewAgent() {
   const [name, setName] = useState("");
   async function create() {
-    const agent = await api("PUT", path`agents/${name.trim()}`, {}, { headers: { "If-None-Match": "*" } });
+    const agent = await api("PUT", path`agents/${name.trim()}`, {}, { onlyNew: true });
     setName("");
     location.hash = path`#/agents/${agent.name}`;
   }
@@ -145,9 +138,7 @@ function Agent({ agent, servers, daemon }) {
           text=${t("Its tokens are revoked, and its keys are deleted.")}
           verb=${t("Remove")}
           act=${remove}
-        >
-          ${t("Remove")}
-        <//>
+        />
       </header>
       <${Choice} label=${t("Mode")} options=${modes()} value=${mode} set=${chooseMode} />
       <${Bindings} agent=${agent} servers=${servers} patch=${patch} />
@@ -188,9 +179,7 @@ function Bindings({ agent, servers, patch }) {
                     text=${t("The agent's own keys for it are deleted.")}
                     verb=${t("Unbind")}
                     act=${() => bind(null)}
-                  >
-                    ${t("Unbind")}
-                  <//>
+                  />
                 `
               : html`
                   <button ...${look} onClick=${() => change(() => bind(binding ? null : { enabled: true }))}>

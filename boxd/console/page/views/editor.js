@@ -1,6 +1,6 @@
 // Adding a server, and editing one.
 
-import { useEffect, useState } from "preact/hooks";
+import { useState } from "preact/hooks";
 import { api, path } from "../api.js";
 import { t } from "../language.js";
 import { afterChanges, useAction, useLoaded } from "../loading.js";
@@ -32,10 +32,8 @@ export function AddView({ kind = "local", daemon }) {
 }
 
 export function EditView({ server, daemon }) {
-  const [draft, setDraft] = useState(null);
   const load = () => afterChanges().then(() => api("GET", path`servers/${server.name}`));
   const { data, error } = useLoaded(load, []);
-  useEffect(() => void (data && setDraft(draftOf(data))), [data]);
   return html`
     <${Heading}
       title=${t("Edit {name}", server)}
@@ -44,17 +42,24 @@ export function EditView({ server, daemon }) {
     />
     <${Failure} error=${error} />
     ${
-      draft &&
+      data &&
       html`
-        <${Editor}
-          draft=${draft}
-          setDraft=${setDraft}
-          isRemote=${Boolean(data.url)}
-          daemon=${daemon}
-          saved=${server.name}
-        />
+        <${SavedEditor} server=${data} daemon=${daemon} />
       `
     }
+  `;
+}
+
+function SavedEditor({ server, daemon }) {
+  const [draft, setDraft] = useState(() => draftOf(server));
+  return html`
+    <${Editor}
+      draft=${draft}
+      setDraft=${setDraft}
+      isRemote=${Boolean(server.url)}
+      daemon=${daemon}
+      saved=${server.name}
+    />
   `;
 }
 
@@ -64,7 +69,7 @@ function Editor({ draft, setDraft, isRemote, daemon, saved }) {
   async function save() {
     const { name } = await (saved
       ? patchServer(saved, patchOf(draft, isRemote))
-      : api("PUT", path`servers/${draft.name.trim()}`, specOf(draft, isRemote), { headers: { "If-None-Match": "*" } }));
+      : api("PUT", path`servers/${draft.name.trim()}`, specOf(draft, isRemote), { onlyNew: true }));
     location.hash = path`#/servers/${name}`;
   }
   function allow(entry) {

@@ -3,7 +3,7 @@
 import { api, path } from "../api.js";
 import { t } from "../language.js";
 import { useLoaded } from "../loading.js";
-import { Badge, Block, Empty, Failure, Heading, html, Loading } from "../parts.js";
+import { Badge, Block, Empty, Heading, html, Pending } from "../parts.js";
 import { duration, moment, whollyVisible } from "../text.js";
 
 export const CallsView = () => html`
@@ -15,13 +15,9 @@ export function History({ server, most = 50 }) {
   const route = path`calls?tail=${most}` + (server ? path`&server=${server}` : "");
   const { data, error } = useLoaded((signal) => api("GET", route, undefined, { signal }), [route], { poll: true });
   if (!data)
-    return error
-      ? html`
-          <${Failure} error=${error} />
-        `
-      : html`
-          <${Loading} />
-        `;
+    return html`
+      <${Pending} error=${error} />
+    `;
   if (!data.calls.length)
     return html`
       <${Empty} title=${t("No calls yet")} text=${t("They are listed here once a client, or you, has used a tool.")} />

@@ -68,8 +68,8 @@ export function Paste() {
   async function save() {
     let areAllSaved = entries.every((entry) => entry.isChosen || entry.isSaved);
     for (const entry of entries.filter((each) => each.isChosen)) {
-      const headers = entry.exists || entry.isSaved ? {} : { "If-None-Match": "*" };
-      const failure = await api("PUT", path`servers/${entry.name}`, granted(entry).spec, { headers }).then(
+      const onlyNew = !entry.exists && !entry.isSaved;
+      const failure = await api("PUT", path`servers/${entry.name}`, granted(entry).spec, { onlyNew }).then(
         () => null,
         (cause) => cause,
       );

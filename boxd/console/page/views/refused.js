@@ -30,9 +30,7 @@ export function Refused({ refused = [], allow }) {
                   text=${t("That may be this machine, or another in your own network.")}
                   verb=${t("Allow")}
                   act=${act}
-                >
-                  ${t("Allow")}
-                <//>
+                />
               `
             : html`
                 <button type="button" ...${look} onClick=${() => change(act)}>${t("Allow")}</button>

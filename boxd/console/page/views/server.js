@@ -80,9 +80,7 @@ export function ServerView({ server, tab = "tools" }) {
         text=${t("Its processes stop. Its settings, its log and its agents' keys for it are deleted.")}
         verb=${t("Remove")}
         act=${remove}
-      >
-        ${t("Remove")}
-      <//>
+      />
     <//>
     <div class="columns">
       <div class="stack">
