@@ -1,11 +1,12 @@
 """Every error that boxd reports. Each has a code, a phase and a next step."""
 
 import errno
-import shlex
-from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, Self, get_args
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, Self, get_args
 
-Phase = Literal["policy", "image", "session", "stage", "install", "start", "run"]
+from boxd.diagnostics import AllowRoot, Fix, fixes_from_json, with_fixes
+from boxd.diagnostics import Phase as Phase
+
 # The JSON-RPC code of them all. It is outside the range that JSON-RPC and MCP reserve.
 BOXD_ERROR = -31000
 # The key in a list's `_meta` under which a client is told which tools are held back.
@@ -13,16 +14,22 @@ HELD_TOOLS = "boxd/held"
 
 
 class BoxdError(Exception):
-    """A failure to tell a user about: `message` gives the cause, `hint` the fix."""
+    """A failure to tell a user about: `message` gives the cause, and `hint` what to do.
+
+    The hint is `advice`, which is free text, and then a sentence for each of the typed `fixes`.
+    """
 
     code: ClassVar[str]
     status: ClassVar[int] = 502
     phase: Phase = "policy"
 
-    def __init__(self, message: str, hint: str, *, phase: Phase | None = None, log: str = "") -> None:
+    def __init__(
+        self, message: str, advice: str = "", *, fixes: Iterable[Fix] = (), phase: Phase | None = None, log: str = ""
+    ) -> None:
         super().__init__(message)
         self.message = message
-        self.hint = hint
+        self.advice = advice
+        self.fixes = tuple(fixes)
         self.log = log
         # Stands in for the hint before a caller who may not read logs.
         self.public_hint: str | None = None
@@ -30,23 +37,40 @@ class BoxdError(Exception):
             self.phase = phase
 
     @property
+    def hint(self) -> str:
+        return with_fixes(self.advice, self.fixes)
+
+    @property
     def is_refusal(self) -> bool:
         """Whether policy, rights or a limit stood in the way, rather than a mistake or a fault."""
         return self.status in (401, 403, 413) or isinstance(self, CapacityError | DisabledError)
 
     @classmethod
-    def worded(cls, message: str, hint: str, *, phase: Phase, log: str = "") -> Self:
+    def worded(cls, message: str, advice: str, *, fixes: Iterable[Fix] = (), phase: Phase, log: str = "") -> Self:
         """An error of this kind in these words, whatever the kind's own constructor takes."""
         error = cls.__new__(cls)
-        BoxdError.__init__(error, message, hint, phase=phase, log=log)
+        BoxdError.__init__(error, message, advice, fixes=fixes, phase=phase, log=log)
         return error
 
     def shown(self, *, with_log: bool) -> Self:
-        """The error for a caller who may read logs, or for one who may not."""
+        """The error for a caller who may read logs, or for one who may not.
+
+        A fix holds more of the spec and the profile than its sentence does, so the latter gets only the sentence.
+        """
         return self if with_log else self.worded(self.message, self.public_hint or self.hint, phase=self.phase)
 
-    def as_json(self) -> dict[str, str]:
-        return {"code": self.code, "phase": self.phase, "message": self.message, "hint": self.hint, "log": self.log}
+    def as_json(self) -> dict[str, Any]:
+        data: dict[str, Any] = {
+            "code": self.code,
+            "phase": self.phase,
+            "message": self.message,
+            "hint": self.hint,
+            "log": self.log,
+        }
+        if self.fixes:
+            data["advice"] = self.advice
+            data["fixes"] = [fix.as_json() for fix in self.fixes]
+        return data
 
 
 class InvalidRequestError(BoxdError):
@@ -94,7 +118,7 @@ class MountNotAllowedError(BoxdError):
 
 class OutsideRootsError(MountNotAllowedError):
     def __init__(self, message: str, directory: str) -> None:
-        super().__init__(message, f"If servers may be given it, run `boxd allow {shlex.quote(directory)}`.")
+        super().__init__(message, fixes=[AllowRoot(directory, purpose="If servers may be given it")])
         self.directory = directory
 
 
@@ -218,6 +242,9 @@ def from_json(data: Mapping[str, Any]) -> BoxdError | None:
     kind = next((kind for kind in kinds if kind.code == data.get("code")), None)
     if kind is None or data.get("phase") not in get_args(Phase) or not all(isinstance(text, str) for text in texts):
         return None
+    fixes = fixes_from_json(data.get("fixes"))
+    if fixes and isinstance(data.get("advice"), str):
+        return kind.worded(data["message"], data["advice"], fixes=fixes, phase=data["phase"], log=data["log"])
     return kind.worded(data["message"], data["hint"], phase=data["phase"], log=data["log"])
 
 

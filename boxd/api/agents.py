@@ -56,5 +56,5 @@ async def remove_agent(daemon: Daemon, name: Name) -> None:
     try:
         await daemon.runtime.remove_agent(name)
     except DiskFullError as error:
-        error.hint = f"The agent stays. Its tokens are refused, but only until the daemon restarts. {error.hint}"
+        error.advice = f"The agent stays. Its tokens are refused, but only until the daemon restarts. {error.advice}"
         raise

@@ -10,7 +10,6 @@ from pydantic import Field
 from boxd.api.context import ADMINS_ONLY, Body, Daemon, Name, TheRuntime, parse_body, takes
 from boxd.api.replies import STREAMS_EVENTS, Events, JsonLines, as_json
 from boxd.catalog.trials import try_spec
-from boxd.runtime.journal import Event
 from boxd.runtime.previews import preview
 from boxd.spec.clients.document import Client
 from boxd.spec.clients.exported import outline
@@ -36,7 +35,7 @@ async def test_spec(daemon: Daemon, spec: Body, like: str | None = None) -> Resp
     """Start a spec without saving it. The last event has what `discover` gives, and the hosts that were `refused`."""
     progress, found = Events(), dict[str, Any]()
 
-    async def events() -> AsyncGenerator[Event]:
+    async def events() -> AsyncGenerator[dict[str, Any]]:
         async with contextlib.aclosing(
             progress.during(try_spec(daemon.catalog, spec, like, progress.add, found))
         ) as told:

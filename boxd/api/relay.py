@@ -17,7 +17,6 @@ from boxd.relay.hub import Seat
 from boxd.relay.pump import Client, Relay
 from boxd.relay.shared import SharedRelay
 from boxd.runtime.agents import Caller
-from boxd.runtime.journal import Event
 from boxd.runtime.process import Process
 from boxd.runtime.runtime import Runtime
 from boxd.spec.config import MEGABYTE, DaemonLimits
@@ -53,7 +52,7 @@ class SocketClient(Client):
             await self.on_control(binary)
         return None
 
-    async def send_event(self, event: Event) -> None:
+    async def send_event(self, event: dict[str, object]) -> None:
         with contextlib.suppress(WebSocketDisconnect, RuntimeError):  # RuntimeError: it has closed already.
             await self._socket.send_bytes(json.dumps(event).encode())
 

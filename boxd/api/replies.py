@@ -9,9 +9,10 @@ from typing import Any
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from boxd.diagnostics import Event
 from boxd.errors import BoxdError, ShuttingDownError
 from boxd.relay.messages import dump
-from boxd.runtime.journal import Event, Listener
+from boxd.runtime.journal import Listener
 
 _MAX_WAITING_EVENTS = 1000
 STREAMS_EVENTS: dict[int | str, dict[str, Any]] = {
@@ -65,13 +66,13 @@ class Events:
         if self._queue.qsize() < _MAX_WAITING_EVENTS:
             self._queue.put_nowait(event)
 
-    async def during(self, work: Awaitable[object]) -> AsyncGenerator[Event]:
-        """The events until `work` ends, and then how it ended. Closing this cancels the work."""
+    async def during(self, work: Awaitable[object]) -> AsyncGenerator[dict[str, Any]]:
+        """The events as JSON until `work` ends, and then how it ended. Closing this cancels the work."""
         task = asyncio.ensure_future(work)
         task.add_done_callback(lambda _: self._queue.put_nowait(None))
         try:
             while event := await self._queue.get():
-                yield event
+                yield event.as_json()
         finally:
             task.cancel()
             await asyncio.wait([task])

@@ -31,7 +31,9 @@ def _shown(
     if spec.warm and not caller.agent:
         status["warm"] = sum(each.is_warm and each.state == "starting" for each in processes)
     if plan:
-        status["warnings"] = runtime.warnings(spec, plan)
+        notices = runtime.warnings(name, spec, plan)
+        status["warnings"] = [notice.text for notice in notices]
+        status["notices"] = [notice.as_json() for notice in notices]
     if admin and (refused := runtime.refusals.shown(runtime.servers.label(name))):
         status["refused"] = refused
     return {"name": name, **(spec.shown() if admin else {"enabled": spec.enabled}), "status": status}

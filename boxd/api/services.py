@@ -52,7 +52,7 @@ class Services:
         try:
             self.store.remove_token(token)
         except DiskFullError as error:
-            error.hint = f"The token is refused, but only until the daemon restarts. {error.hint}"
+            error.advice = f"The token is refused, but only until the daemon restarts. {error.advice}"
             raise
         finally:
             closed = self.dismiss(token)

@@ -4,13 +4,14 @@ from typing import Any
 
 from boxd.catalog.catalog import Catalog
 from boxd.catalog.pages import TOOLS
+from boxd.diagnostics import Notice
 from boxd.errors import BoxdError
 from boxd.policy.summary import summary
 from boxd.runtime.agents import Caller
 
 
 async def overview(catalog: Catalog, name: str) -> dict[str, Any]:
-    runtime, sandbox, warnings = catalog.runtime, None, list[str]()
+    runtime, sandbox, warnings = catalog.runtime, None, list[Notice]()
     spec, error = runtime.servers.get(name), runtime.failures.get(name)
     listing = catalog.listings.kept(name, Caller(), TOOLS)
     tools = listing and len(catalog.offer(name, TOOLS, listing).entries)
@@ -18,7 +19,7 @@ async def overview(catalog: Catalog, name: str) -> dict[str, Any]:
     states = {"warm" if each.is_warm else each.state for each in runtime.processes_of(name)}
     try:
         plan = await runtime.servers.plan(name, spec)
-        sandbox, warnings = summary(plan), runtime.warnings(spec, plan)
+        sandbox, warnings = summary(plan), runtime.warnings(name, spec, plan)
     except BoxdError as refusal:
         error = refusal
     candidates = {
@@ -32,7 +33,8 @@ async def overview(catalog: Catalog, name: str) -> dict[str, Any]:
         "state": next((state for state, holds in candidates.items() if holds), "stopped"),
         "error": error and error.as_json(),
         "sandbox": sandbox,
-        "warnings": warnings,
+        "warnings": [notice.text for notice in warnings],
+        "notices": [notice.as_json() for notice in warnings],
         "tools": tools,
         "held": held,
     }

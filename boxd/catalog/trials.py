@@ -3,6 +3,7 @@
 from typing import Any
 
 from boxd.catalog.catalog import Catalog
+from boxd.diagnostics import ProgressEvent, Step
 from boxd.runtime.agents import Caller
 from boxd.runtime.journal import Listener
 from boxd.spec.server import parse_spec
@@ -17,7 +18,7 @@ async def try_spec(catalog: Catalog, data: object, like: str | None, listener: L
         seat.listener = listener
         try:
             await seat.hub.ready(seat)
-            listener({"event": "progress", "phase": "run", "message": "The server has answered"})
+            listener(ProgressEvent("run", Step.ANSWERED, "The server has answered"))
             found |= await catalog.discover(name, Caller())
         finally:
             found["refused"] = runtime.refusals.shown(name)

@@ -94,7 +94,7 @@ class NodeRecipe:
         except InstallFailedError as error:
             # A package may depend on one of a scope whose login is missing.
             for unset in settings.npm.unset[:1]:
-                error.hint += f" {unset.message} {unset.hint}"
+                error.advice += f" {unset.message} {unset.hint}"
             raise
         if self.directory is not None:
             shop.layout.project_bins.append(posixpath.normpath(f"{self.directory}/node_modules/.bin"))

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 
+from boxd.diagnostics import BoxKey, Fix, SetOption
 from boxd.errors import DiskFullError, InstallFailedError
 from boxd.policy.plan import Plan
 from boxd.sandbox import TREES, Exit, Image, Launch, Report, Session
@@ -89,37 +90,53 @@ class Workshop:
             if any("No space left on device" in line or "ENOSPC" in line for line in tail) and self.is_disk_full():
                 raise DiskFullError("install")
             program = argv[0].rpartition("/")[2]
-            raise InstallFailedError(
-                f"Installing the dependencies failed: {program} exited with status {ending.status}.",
-                self._hint(program, ending, "\n".join(tail)),
-            )
+            raise self._failure(program, ending, "\n".join(tail))
         return tail[-1] if tail else ""
 
-    def _hint(self, program: str, ending: Exit, output: str) -> str:
+    def _failure(self, program: str, ending: Exit, output: str) -> InstallFailedError:
+        def failed(advice: str, *fixes: Fix) -> InstallFailedError:
+            message = f"Installing the dependencies failed: {program} exited with status {ending.status}."
+            return InstallFailedError(message, advice, fixes=fixes)
+
         if ending.hit_memory_limit or ending.hit_pids_limit:
             setting = "memory_mb" if ending.hit_memory_limit else "pids_limit"
-            return f"The install ran into its own limit. Raise {setting} under [install] in boxd.toml."
+            return failed(f"The install ran into its own limit. Raise {setting} under [install] in boxd.toml.")
         if ending.status == 127:
-            return f"The sandbox ({self.image.name}) has no `{program}`. {self.image.remedy}"
+            return failed(f"The sandbox ({self.image.name}) has no `{program}`.", *self.image.remedies)
         if (
             "No interpreter found" in output
             or "Python requirement" in output
             or "requires a different Python" in output
         ):
-            return f"The sandbox ({self.image.name}) lacks the Python that is needed. {self.image.remedy}"
+            return failed(f"The sandbox ({self.image.name}) lacks the Python that is needed.", *self.image.remedies)
         if "not a workspace member" in output:
-            return "Set box.host_path to the root of the workspace, which must be under a mount root."
+            return failed(
+                "The project must be the root of the workspace, and that must be under a mount root.",
+                SetOption(BoxKey.HOST_PATH, purpose="To name that root"),
+            )
         if "Failed to build" in output and f"file://{self.project}" in output:
-            return "The project did not build. If it need not be a package, set `package = false` under [tool.uv]."
+            return failed(
+                "The project did not build. If it need not be a package, set `package = false` under [tool.uv]."
+            )
         if "--uploaded-prior-to" in output:
-            return "In this image a cutoff like box.exclude_newer needs pip 26 or later. Use a newer image."
+            return failed(
+                "In this image a cutoff date needs pip 26 or later.",
+                SetOption(BoxKey.IMAGE, purpose="To use a newer image"),
+            )
         if self.plan.install_indexes:
-            return (
-                "The log has the installer's reason, and names any host that box.install_network refused it. "
+            return failed(
+                "The log has the installer's reason, and names any host that its install_network refused it. "
                 "Correct the manifest or the command, or the index under [install]."
             )
         if self.plan.install_hosts is not None:
-            return "The log has the installer's reason, and names each host that box.install_network refused it."
+            return failed(
+                "The log has the installer's reason, and names each host that its install_network refused it."
+            )
         if not self.plan.install_network:
-            return 'The log has the installer\'s reason. box.install_network is "off", so no index could be reached.'
-        return "The log has the installer's reason. Correct the manifest or the command, or the index under [install]."
+            return failed(
+                "The log has the installer's reason. The install had no network, so no index could be reached.",
+                SetOption(BoxKey.INSTALL_NETWORK, "indexes", purpose="To let it reach the indexes"),
+            )
+        return failed(
+            "The log has the installer's reason. Correct the manifest or the command, or the index under [install]."
+        )

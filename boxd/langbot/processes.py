@@ -4,12 +4,12 @@ import time
 from datetime import UTC, datetime
 from typing import Any
 
+from boxd.diagnostics import Event, OutputEvent, ProgressEvent, WarningEvent
 from boxd.errors import MessageTooLargeError, OutOfMemoryError, ProcessExitedError, StoppedError
 from boxd.langbot.wire import ProcessSpec
 from boxd.relay.lasting import Lasting
 from boxd.relay.turns import Turns
 from boxd.runtime.agents import Caller
-from boxd.runtime.journal import Event
 from boxd.runtime.runtime import Runtime
 from boxd.sandbox import Tree
 from boxd.spec.config import MEGABYTE
@@ -55,8 +55,13 @@ class Managed:
         await self.process.ended()
 
     def _hear(self, event: Event) -> None:
-        lines = event.get("lines")
-        self._show(*(lines if isinstance(lines, list) else [f"boxd: {event['message']}"]))
+        match event:
+            case OutputEvent():
+                self._show(*event.lines)
+            case WarningEvent():
+                self._show(f"boxd: {event.notice.text}")
+            case ProgressEvent():
+                self._show(f"boxd: {event.message}")
 
     def _show(self, *lines: str) -> None:
         self._preview = "\n".join(filter(None, (self._preview, *lines)))[-_PREVIEW_CHARS:]

@@ -3,10 +3,10 @@
 import os
 import posixpath
 import re
-import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from boxd.diagnostics import AddMount, GiveNetwork, Notice, NoticeCode
 from boxd.policy.addresses import hosts_in
 from boxd.policy.hosts import bounded
 from boxd.policy.paths import PathPolicy, directory_of, normal, resolve, within
@@ -94,34 +94,41 @@ def reaches(plan: Plan, entry: str) -> bool:
     return plan.session.network or bounded(parse_rule(entry), plan.session.hosts or ()) is not None
 
 
-def warnings(needs: Needs, paths: PathPolicy) -> Iterator[str]:
-    """A value of `env` is in no message, so one that is itself the path to mount is written "$NAME"."""
+def warnings(needs: Needs, paths: PathPolicy) -> Iterator[Notice]:
     for each in needs.paths:
-        subject = f"env.{each.variable} names a host path that" if each.variable else f"{each.path} is a host path that"
-        is_hidden = each.variable and each.source == each.path
-        source = f'"${each.variable}"' if is_hidden else shlex.quote(each.source)
-        if each.protection:
-            reason = "" if each.variable else f" ({each.protection})"
-            yield f"{subject} no server is given{reason}. Keep what it needs in a directory of its own, and mount that."
-            continue
-        if each.is_missing:
-            yield f"{subject} does not exist. Correct it, or if the server makes it, add --mount {source}:rw."
-            continue
-        first = [] if os.path.exists(each.source) else [f"mkdir -p {source}"]
-        if not paths.under_a_root(resolve(each.source)):
-            root = directory_of(each.source)
-            first.append(f"boxd allow {source if is_hidden and not os.path.isfile(each.source) else shlex.quote(root)}")
-        steps = f"Run `{' && '.join(first)}`, and add" if first else "Add"
-        verb = "be able to write" if each.writable else "see"
-        yield f"{subject} the server will not {verb}. {steps} --mount {source}{':rw' * each.writable}."
+        yield _warning_of_a_path(each, paths)
     if needs.is_offline and needs.hint.hosts:
-        options = shlex.join(word for host in needs.hint.hosts for word in ("--network", host))
-        yield f"This server is known to need a network, and has none. Add {options}."
+        message = "This server is known to need a network, and has none."
+        yield Notice(NoticeCode.NEEDS_NETWORK, message, (GiveNetwork(tuple(needs.hint.hosts)),))
     if data := needs.unplaced:
-        yield (
-            "This server keeps its data beside its own code, which is read-only. "
-            f"Add --mount DIR:rw --env {data.variable}=DIR/{data.file}, with a directory of your choice."
-        )
+        message = "This server keeps its data beside its own code, which is read-only."
+        mount = AddMount(None, writable=True, variable=f"{data.variable}=DIR/{data.file}")
+        yield Notice(NoticeCode.DATA_BESIDE_CODE, message, (mount,))
+
+
+def _warning_of_a_path(unseen: Unseen, paths: PathPolicy) -> Notice:
+    """A value of `env` is in no message, so one that is itself the path to mount is written $NAME."""
+    if unseen.variable:
+        subject = f"env.{unseen.variable} names a host path that"
+    else:
+        subject = f"{unseen.path} is a host path that"
+    if unseen.protection:
+        reason = "" if unseen.variable else f" ({unseen.protection})"
+        advice = "Keep what it needs in a directory of its own, and mount that."
+        return Notice(NoticeCode.PATH_PROTECTED, f"{subject} no server is given{reason}. {advice}")
+
+    is_hidden = unseen.variable and unseen.source == unseen.path
+    source = f"${unseen.variable}" if is_hidden else unseen.source
+    if unseen.is_missing:
+        mount = AddMount(source, writable=True, purpose="If the server makes it")
+        return Notice(NoticeCode.PATH_MISSING, f"{subject} does not exist. Check that it is correct.", (mount,))
+
+    new_root = None
+    if not paths.under_a_root(resolve(unseen.source)):
+        new_root = source if is_hidden and not os.path.isfile(unseen.source) else directory_of(unseen.source)
+    mount = AddMount(source, unseen.writable, must_be_created=not os.path.exists(unseen.source), new_root=new_root)
+    verb = "be able to write" if unseen.writable else "see"
+    return Notice(NoticeCode.PATH_NOT_MOUNTED, f"{subject} the server will not {verb}.", (mount,))
 
 
 def _paths_in(text: str) -> Sequence[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from boxd.diagnostics import Notice
 from boxd.policy.paths import HostPath
 from boxd.spec.command import Command, Ecosystem
 from boxd.spec.hints import DataFile
@@ -140,9 +141,11 @@ class Plan:
     constraints: tuple[str, ...]
     exclude_newer: str | None
     startup_timeout_sec: float
-    warnings: tuple[str, ...]
+    warnings: tuple[Notice, ...]
     # A file that the server would keep beside its own code, where it cannot write. It is pointed at its kept HOME.
     data_in_home: DataFile | None = None
+    # The most that the profile allows of each limit. It is only for advice, so it does not make two plans differ.
+    ceilings: Mapping[str, float] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
@@ -153,4 +156,4 @@ class RemotePlan:
     url: str = field(repr=False)
     headers: Mapping[str, str] = field(repr=False)
     startup_timeout_sec: float
-    warnings: tuple[str, ...]
+    warnings: tuple[Notice, ...]

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from boxd.diagnostics import Notice, NoticeCode
 from boxd.errors import BackendUnavailableError, InvalidSpecError, MountNotAllowedError, ProfileViolationError
 from boxd.policy import acl, needs
 from boxd.policy.hosts import bounded
@@ -128,15 +129,18 @@ def make_plan(
         exclude_newer=box.exclude_newer,
         startup_timeout_sec=box.startup_timeout_sec,
         warnings=(),
+        ceilings=_ceilings(profile),
     )
     needed = needs.find_needs(plan, paths)
     if plan.persist:
         plan = replace(plan, data_in_home=needed.unplaced)
         needed = replace(needed, unplaced=None)
-    lacking = needs.warnings(needed, paths)
-    return replace(
-        plan, warnings=(*run.warnings, *_warnings(user, project), *lacking, *[_SECRET_IN_ARGS] * shows_a_secret)
-    )
+    warnings = [Notice(NoticeCode.OPTION_IGNORED, message) for message in run.warnings]
+    warnings += _warnings(user, project)
+    warnings += needs.warnings(needed, paths)
+    if shows_a_secret:
+        warnings.append(Notice(NoticeCode.SECRET_IN_ARGS, _SECRET_IN_ARGS))
+    return replace(plan, warnings=tuple(warnings))
 
 
 def path_policy(config: Config, own_files: Iterable[Path]) -> PathPolicy:
@@ -185,16 +189,18 @@ def _asked_of(box: BoxOptions, run: DockerRun) -> BoxOptions:
         raise InvalidSpecError(f"args: in the `docker run` line, {describe(error)}", "Correct that option.") from None
 
 
-def _warnings(user: User | None, project: Project | None) -> Iterator[str]:
+def _warnings(user: User | None, project: Project | None) -> Iterator[Notice]:
     if user and user.uid == 0:
-        yield (
+        yield Notice(
+            NoticeCode.RUNS_AS_ROOT,
             "This server runs as root (without capabilities), because root owns its mounts. "
-            "To avoid that, give them to another user with chown."
+            "To avoid that, give them to another user with chown.",
         )
     if project and project.script and "node_modules" not in project.script:
         script = f"{project.source.written}/{project.script}"
         if not any(os.path.exists(script + ending) for ending in ("", ".js")):
-            yield f"{script} does not exist. Correct the path, or build the project first."
+            message = f"{script} does not exist. Correct the path, or build the project first."
+            yield Notice(NoticeCode.PATH_MISSING, message)
 
 
 def apply_profile(asked: BoxOptions, config: Config) -> tuple[Profile, BoxOptions]:
@@ -259,6 +265,12 @@ def _hosts(key: str, box: BoxOptions, profile: Profile) -> tuple[Rule, ...] | No
             raise beyond(entry)
         rules.append(allowed)
     return tuple(rules)
+
+
+def _ceilings(profile: Profile) -> dict[str, float]:
+    """The most that a spec may ask of each limit. A limit that the profile locks stays at its default."""
+    ceilings = profile.ceilings.numbers()
+    return ceilings | {key: getattr(profile.defaults, key) for key in ceilings if key in profile.locked}
 
 
 def _leeway(key: str, asked: BoxOptions, config: Config) -> Leeway:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from urllib.parse import quote, urlsplit
 
+from boxd.diagnostics import Notice, NoticeCode
 from boxd.errors import InvalidSpecError, ProfileViolationError
 from boxd.policy.hosts import bounded
 from boxd.policy.plan import RemotePlan
@@ -34,7 +35,8 @@ def make_remote_plan(name: str, spec: ServerSpec, config: Config, secrets: Mappi
         raise InvalidSpecError(f"headers: {error}.", "Correct the secret that is filled in there.") from None
     url = unescape(spec.url, {key: quote(value, safe="") for key, value in (secrets or {}).items()})
     is_exposed = parts.scheme == "http" and parts.hostname not in ("localhost", "127.0.0.1", "::1")
-    return RemotePlan(name, parts.netloc, url, headers, box.startup_timeout_sec, (_IN_THE_CLEAR,) * is_exposed)
+    warnings = (Notice(NoticeCode.UNENCRYPTED, _IN_THE_CLEAR),) if is_exposed else ()
+    return RemotePlan(name, parts.netloc, url, headers, box.startup_timeout_sec, warnings)
 
 
 def _admits(profile: Profile, entry: str) -> bool:

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Callable, Iterable
 
+from boxd.diagnostics import TrustTools
 from boxd.errors import HELD_TOOLS, ToolHeldError
 from boxd.relay import eras
 from boxd.relay.messages import Message, table
@@ -181,7 +182,7 @@ def held_error(server: str, tool: str) -> ToolHeldError:
     command = f"`boxd trust {shlex.quote(server)}`"
     return ToolHeldError(
         f"The tool {tool[:_MAX_NAME_CHARS]} is new or has changed, and is held back until an admin runs {command}.",
-        "That is for the operator to run: it shows the difference and accepts it.",
+        fixes=[TrustTools(server)],
     )
 
 

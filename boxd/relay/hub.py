@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from boxd.diagnostics import Event
 from boxd.errors import BOXD_ERROR, BoxdError, ProcessExitedError, ShuttingDownError, StoppedError
 from boxd.relay.calls import TIMED_OUT, Attempt
 from boxd.relay.eras import SUBSCRIPTION, Greeting
@@ -34,7 +35,7 @@ from boxd.relay.pump import Client, Relay
 from boxd.relay.switchboard import Switchboard, Switched, needs_a_process
 from boxd.relay.tools import hide_tools, is_a_listing, requires_tasks
 from boxd.runtime.agents import Caller
-from boxd.runtime.journal import Event, Listener
+from boxd.runtime.journal import Listener
 from boxd.runtime.process import Process
 from boxd.runtime.runtime import Runtime
 from boxd.spec.config import MEGABYTE

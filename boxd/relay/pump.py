@@ -7,6 +7,7 @@ import time
 from typing import Protocol
 
 from boxd import __version__
+from boxd.diagnostics import Notice, NoticeCode
 from boxd.errors import (
     BoxdError,
     InputEndedError,
@@ -133,7 +134,8 @@ class Relay:
         self._process.close_stdin()
         await asyncio.wait([self._process.task], timeout=_OWN_EXIT_WAIT_SEC)
         if self._process.state != "stopping":
-            self._process.journal.warn(f"The server is stopped, {_OWN_EXIT_WAIT_SEC} s after the end of its input.")
+            message = f"The server is stopped, {_OWN_EXIT_WAIT_SEC} s after the end of its input."
+            self._process.journal.warn(Notice(NoticeCode.STOPPED_AFTER_INPUT, message))
             self._process.stop(InputEndedError())
 
     async def _drain(self) -> None:

@@ -3,11 +3,11 @@
 import asyncio
 import os
 import re
-import shlex
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 
+from boxd.diagnostics import BoxKey, Notice, NoticeCode, SetOption, Step, UpdateServer
 from boxd.errors import BoxdError, InstallFailedError
 from boxd.install.environments import Environment, Environments
 from boxd.install.reach import install_reach
@@ -84,13 +84,13 @@ class Dependencies:
         except BoxdError:
             if not (usable and _server_can_write(plan, [])):
                 raise
-            journal.warn(f"{_DUE} {_how_to_update(plan)}")
+            journal.warn(Notice(NoticeCode.INSTALL_DUE, _DUE, (_update(plan),)))
             return had
 
         is_current = bool(last and usable and last.recipe == recipe.digest)
         if is_current and had and await self._lacks_a_new_index(had, plan, recipe):
             if journal.saved:  # It keeps its versions until it is told otherwise.
-                journal.warn(f"{_NEW_INDEX} Run `boxd update {shlex.quote(plan.name)}` to use it.")
+                journal.warn(Notice(NoticeCode.NEW_INDEX, _NEW_INDEX, (UpdateServer(plan.name, purpose="To use it"),)))
             else:  # It may have no name to be updated by.
                 is_current = False
 
@@ -99,15 +99,16 @@ class Dependencies:
         elif last and _may_be_tampered_with(plan, recipe, last):
             # Otherwise a server with no network could have code of its choice run where there is one.
             if not usable:
-                raise InstallFailedError(_DUE, _how_to_update(plan))
-            journal.warn(f"{_DUE} {_how_to_update(plan)}")
+                raise InstallFailedError(_DUE, fixes=[_update(plan)])
+            journal.warn(Notice(NoticeCode.INSTALL_DUE, _DUE, (_update(plan),)))
             return had
         else:
             environment = await self._cached(plan, recipe, image) or await self._install(plan, recipe, image, journal)
             last = None
         if (environment or plan.project) and (last is None or time.time() - last.used_at > _DAY_SEC):
             self._store.bind(_binding(server, plan, recipe, image, environment))
-        journal.enter("install", "The dependencies are installed" if environment else "There is nothing to install")
+        outcome = "The dependencies are installed" if environment else "There is nothing to install"
+        journal.enter("install", Step.DEPENDENCIES_READY, outcome)
         return environment
 
     async def renew(self, plan: Plan, image: Image, journal: Journal) -> tuple[Environment | None, Callable[[], None]]:
@@ -176,7 +177,8 @@ class Dependencies:
                     gate_failures.append(refusal.message)
                 if refusal.entry:
                     refused_hosts.add(re.split("[:=]", refusal.entry)[0])
-                report(clean(refusal.explained(plan.leeway["install_network"], plan.name if journal.saved else None)))
+                notice = refusal.explained(plan.leeway["install_network"], plan.name if journal.saved else None)
+                report(clean(notice.text))
                 self._monitor.refused(refusal.code, journal.clean(clean(refusal.message)), server=plan.name)
 
             gate = None
@@ -192,16 +194,17 @@ class Dependencies:
                     )
             except InstallFailedError as error:
                 for name in unset_in_the_project(recipe, settings):
-                    error.hint += f" The project's .npmrc needs {name}: set it in `env` under [install] in boxd.toml."
+                    error.advice += f" The project's .npmrc needs {name}: set it in `env` under [install] in boxd.toml."
                 if gate_failures:
-                    error.hint = f'{gate_failures[0]} To install without the gate, set box.install_network to "on".'
+                    error.advice = gate_failures[0]
+                    error.fixes = (SetOption(BoxKey.INSTALL_NETWORK, "on", purpose="To install without the gate"),)
                 raise
             check_that_no_index_was_skipped(recipe, refused_hosts)
             if not on_trial:
                 self._store.bind(_binding(UNCLAIMED, plan, recipe, image, built))
             return built
 
-        journal.enter("install", "Installing the dependencies")
+        journal.enter("install", Step.INSTALLING, "Installing the dependencies")
         network = plan.install_network, plan.install_hosts, plan.install_indexes
         key = recipe.digest, image.id, plan.python_release, network, on_trial
         return await self._jobs.join(key, work, journal.progress, journal.deadline - time.monotonic())
@@ -221,10 +224,9 @@ def _binding(server: str, plan: Plan, recipe: Recipe, image: Image, environment:
     return Binding(server, request_digest(plan), recipe.digest, image.id, environment_id, time.time())
 
 
-def _how_to_update(plan: Plan) -> str:
-    if plan.name.startswith(UNSAVED_PREFIX):
-        return "Review the project's changes, run it once with `boxd run --name NAME`, then run `boxd update NAME`."
-    return f"Review the project's changes, then run `boxd update {shlex.quote(plan.name)}`."
+def _update(plan: Plan) -> UpdateServer:
+    name = None if plan.name.startswith(UNSAVED_PREFIX) else plan.name
+    return UpdateServer(name, purpose="Once you have reviewed the project's changes")
 
 
 def _may_be_tampered_with(plan: Plan, recipe: Recipe, last: Binding) -> bool:

@@ -12,6 +12,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from pathlib import Path
 from urllib.parse import quote, quote_plus
 
+from boxd.diagnostics import Notice
 from boxd.runtime.rolling import Entry, RollingFile
 from boxd.sandbox.lines import GAP
 from boxd.spec.config import MEGABYTE, Config
@@ -112,7 +113,13 @@ class Logs:
 
     def write(self, server: str, source: str, lines: Sequence[str]) -> None:
         now = round(time.time(), 3)
-        entries = [{"time": now, "source": source, "text": line} for line in lines]
+        self._append(server, [{"time": now, "source": source, "text": line} for line in lines])
+
+    def write_warning(self, server: str, notice: Notice) -> None:
+        entry = {"time": round(time.time(), 3), "source": "boxd", "text": notice.text, "notice": notice.as_json()}
+        self._append(server, [entry])
+
+    def _append(self, server: str, entries: list[Entry]) -> None:
         try:
             if self._file(server).append(entries):
                 self._make_room()

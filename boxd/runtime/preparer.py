@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from boxd.diagnostics import Step
 from boxd.errors import ImageUnavailableError
 from boxd.install.environments import Environments
 from boxd.install.staging import Stages
@@ -71,6 +72,7 @@ class Preparer:
         self, plan: Plan, journal: Journal, on_refusal: Callable[[Refusal], None], trees: Sequence[Tree], *, trial: bool
     ) -> AsyncIterator[Prepared]:
         """Room in a session that has the server's files, kept until the block ends."""
+        journal.ceilings = plan.ceilings
         for warning in plan.warnings:
             journal.warn(warning)
         image = await self.image(plan, journal)
@@ -80,7 +82,7 @@ class Preparer:
                 async with journal.in_time():
                     stage = None
                     if plan.project and not plan.project.live:
-                        journal.enter("stage", f"Staging {plan.project.source.written}")
+                        journal.enter("stage", Step.STAGING, f"Staging {plan.project.source.written}")
                         stage = self._stages.of(plan.project.source)
                         await stage.refresh(plan.project.source, self._config().limits.max_project_mb)
 
@@ -105,9 +107,8 @@ class Preparer:
                     session_id, session = await kept.enter_async_context(lease)
                     async with stage.lock if stage else contextlib.nullcontext():
                         await session.place(launch.trees)
-                    journal.enter(
-                        "session", f"Session {session_id} ({'private' if session_plan.private else 'shared'})"
-                    )
+                    kind = "private" if session_plan.private else "shared"
+                    journal.enter("session", Step.SESSION_READY, f"Session {session_id} ({kind})")
             yield Prepared(session_id, session, launch, image, environment is not None, adopt)
 
     async def build_image(self, base: str | None, journal: Journal, *, fresh: bool) -> Image:
@@ -135,7 +136,7 @@ class Preparer:
         journal.enter("image")
         name, image = plan.session.image, await self.backend.find_image(plan)
         image = image or await self._fetch(name, lambda report: self.backend.fetch_image(name, report), journal)
-        journal.enter("image", f"Using {image.name}")
+        journal.enter("image", Step.IMAGE_READY, f"Using {image.name}")
         return image
 
     async def _fetch(self, key: object, work: Callable[[Report], Awaitable[Image]], journal: Journal) -> Image:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from boxd.diagnostics import Notice, NoticeCode
 from boxd.errors import BoxdError
 from boxd.policy.editor_rules import check_plan, reaches_too_much
 from boxd.policy.needs import Needs, find_needs, warnings
@@ -30,7 +31,7 @@ async def preview(servers: Servers, pasted: Pasted) -> dict[str, Any]:
         if isinstance(plan, Plan) and "network" not in pasted.spec["box"] and reaches_too_much(plan, rules):
             pasted.spec["box"]["network"] = "deny"
             plan = await servers.plan(pasted.name, parse_spec(pasted.spec))
-        ruled_out: list[str] = []
+        ruled_out: list[Notice] = []
         if isinstance(plan, Plan):
             await in_thread(check_plan, plan, rules)
             # With `deny`, what it asks for is logged.
@@ -40,9 +41,10 @@ async def preview(servers: Servers, pasted: Pasted) -> dict[str, Any]:
             guessed = [host for host in needs.hosts if rules.may_reach(parse_rule(host))]
             shown["hosts"] = [] if plan.session.network else list(map(str, rules.granted_hosts)) or guessed
             ruled_out = await in_thread(lambda: _advice_against(rules, needs, servers.paths()))
-        notes = [text for text in plan.warnings if text not in ruled_out]
-        # `hosts` stands in for the warning that it needs some.
-        notes = [text for text in notes if not (shown["hosts"] and "--network" in text)]
+        notices = [notice for notice in plan.warnings if notice not in ruled_out]
+        if shown["hosts"]:  # They stand in for the warning that it needs some.
+            notices = [notice for notice in notices if notice.code != NoticeCode.NEEDS_NETWORK]
+        notes = [notice.text for notice in notices]
         if ruled_out:
             notes.append(
                 "It seems to need a path or a host that its `sandbox` rules do not allow, and is not given that."
@@ -54,7 +56,7 @@ async def preview(servers: Servers, pasted: Pasted) -> dict[str, Any]:
         return shown | {"error": error.as_json()}
 
 
-def _advice_against(rules: SandboxRules, needs: Needs, paths: PathPolicy) -> list[str]:
+def _advice_against(rules: SandboxRules, needs: Needs, paths: PathPolicy) -> list[Notice]:
     """Those of a plan's warnings that tell the user to grant what the rules withhold."""
     denied = [
         each

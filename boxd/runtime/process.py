@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from boxd import sandbox
+from boxd.diagnostics import Step
 from boxd.errors import BoxdError, ShuttingDownError, StoppedError
 from boxd.policy.plan import Plan
 from boxd.runtime.advice import explain_refused_write
@@ -112,7 +113,7 @@ class Process:
         if self._handle:
             self.journal.start_clock(self.journal.timeout_sec)
             self._time_left = self.journal.timeout_sec
-            self.journal.tell_progress(f"Process {self.id} was warm")
+            self.journal.tell_progress(Step.WAS_WARM, f"Process {self.id} was warm")
 
     async def started(self) -> bool:
         """Wait until it runs, or never will."""
@@ -166,9 +167,9 @@ class Process:
 
     def overhear(self, text: str) -> None:
         """Warn, once, if what the server said tells of a write that the sandbox refused."""
-        if self.plan and not self._warned and (advice := explain_refused_write(text, self.plan)):
+        if self.plan and not self._warned and (notice := explain_refused_write(text, self.plan)):
             self._warned = True
-            self.journal.warn(advice)
+            self.journal.warn(notice)
 
     async def signal(self, number: int) -> None:
         if self._handle and not self.task.done():

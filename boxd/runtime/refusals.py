@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Callable
 
+from boxd.diagnostics import Notice
 from boxd.policy.needs import reaches
 from boxd.policy.plan import Plan
 from boxd.runtime.journal import Journal
@@ -25,9 +26,8 @@ class Refusals:
         self._known: dict[str, dict[str, Entry]] = {}
 
     def shown(self, server: str) -> list[Entry]:
-        return [
-            {key: each[key] for key in ("message", "entry", "time")} for each in self._known.get(server, {}).values()
-        ]
+        records = self._known.get(server, {}).values()
+        return [each["notice"].as_json() | {"entry": each["entry"], "time": each["time"]} for each in records]
 
     def forget(self, server: str) -> None:
         self._known.pop(server, None)
@@ -51,21 +51,21 @@ class Refusals:
 
         def hear(refusal: Refusal) -> None:
             server = plan.name if journal.saved else None
-            text = refusal.explained(plan.leeway["network"], server, hide)
-            if self._is_news(plan.name, text, refusal.entry and hide(refusal.entry)):
-                journal.note_refusal(text)
+            notice = refusal.explained(plan.leeway["network"], server, hide)
+            if self._is_news(plan.name, notice, refusal.entry and hide(refusal.entry)):
+                journal.log_warning(notice)
                 # Any process in the session may have asked.
                 self._monitor.refused(refusal.code, hide(refusal.message), server=plan.name, by="sandbox")
-            journal.tell_refusal(text)
+            journal.tell_refusal(notice)
 
         return first_of_each(hear)
 
-    def _is_news(self, server: str, text: str, entry: str | None) -> bool:
+    def _is_news(self, server: str, notice: Notice, entry: str | None) -> bool:
         known, now = self._known.setdefault(server, {}), round(time.time(), 3)
-        record = known.pop(text, None)
+        record = known.pop(notice.text, None)
         is_news = record is None or now - record["logged_at"] > _REPEAT_SEC
         logged_at = record["logged_at"] if record and not is_news else now
-        known[text] = {"message": text, "entry": entry, "logged_at": logged_at, "time": now}
+        known[notice.text] = {"notice": notice, "entry": entry, "logged_at": logged_at, "time": now}
         for table, most in (known, MAX_REFUSALS + 1), (self._known, _MAX_SERVERS):
             if len(table) > most:
                 del table[next(iter(table))]

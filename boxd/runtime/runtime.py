@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-import shlex
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from boxd.diagnostics import EnableServer, Notice, NoticeCode, SetSecret, Step
 from boxd.errors import (
     BoxdError,
     DisabledError,
@@ -125,16 +125,18 @@ class Runtime:
         asyncio.get_running_loop().call_later(UNSAVED_WAIT_SEC, self._forget_if_unused, name)
         return name, plan
 
-    def warnings(self, spec: ServerSpec, plan: Plan | RemotePlan) -> list[str]:
-        unset = (
-            f"There is no secret named {each} yet. Run `boxd secret set {each}`." for each in self.secrets.missing(spec)
-        )
-        mistaken = (
-            f"{tool} looks like a name in the catalog, and then matches nothing. Use the server's own name for it."
-            for tool in spec.enabled_tools or ()
-            if tool.startswith("mcp__")
-        )
-        return [*plan.warnings, *unset, *mistaken]
+    def warnings(self, name: str, spec: ServerSpec, plan: Plan | RemotePlan) -> list[Notice]:
+        notices = list(plan.warnings)
+        for secret in self.secrets.missing(spec):
+            message = f"There is no secret named {secret} yet."
+            notices.append(Notice(NoticeCode.SECRET_MISSING, message, (SetSecret(secret),)))
+        for tool in spec.enabled_tools or ():
+            if tool.startswith("mcp__"):
+                message = f"{tool} looks like a name in the catalog, and then matches nothing."
+                notices.append(Notice(NoticeCode.TOOL_NAME_MISTAKEN, f"{message} Use the server's own name for it."))
+        if self.servers.saved_spec(name) is None:
+            return notices
+        return [notice.for_saved_server(name) for notice in notices]
 
     def check_known(self, name: str) -> None:
         """A label's log and kept HOME outlast the daemon that knew its spec."""
@@ -312,7 +314,7 @@ class Runtime:
                 self.monitor.changed("server_updated", server=name)
                 self._announce(Change(name, redefined=False))
             except BoxdError as error:
-                error.hint = f"The server keeps the environment it had. {error.hint}"
+                error.advice = f"The server keeps the environment it had. {error.advice}".strip()
                 raise
             finally:
                 process.release()
@@ -323,7 +325,7 @@ class Runtime:
         with _explained(journal):
             image = await self.preparer.build_image(base, journal, fresh=fresh)
         self.monitor.changed("image_built", image=image.name)
-        journal.enter("image", f"Built {image.name}")
+        journal.enter("image", Step.IMAGE_READY, f"Built {image.name}")
 
     def usable(self, name: str, agent: str | None = None) -> ServerSpec:
         """The spec, with the agent's own keys."""
@@ -332,7 +334,7 @@ class Runtime:
         if self.closing:
             raise ShuttingDownError()
         if not spec.enabled:
-            raise DisabledError(f"The server {name!r} is disabled.", f"Run `boxd enable {shlex.quote(name)}`.")
+            raise DisabledError(f"The server {name!r} is disabled.", fixes=[EnableServer(name)])
         return spec
 
     @contextlib.contextmanager

@@ -1,11 +1,11 @@
 """The secrets that a spec can name: the stored ones, and the credentials that systemd gives the daemon."""
 
 import re
-import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from boxd.diagnostics import SetSecret
 from boxd.errors import ConflictError, InvalidRequestError, SecretUnavailableError
 from boxd.spec.config import Config
 from boxd.spec.model import MAX_TEXT_BYTES
@@ -65,9 +65,7 @@ class Secrets:
             except InvalidRequestError as error:
                 raise SecretUnavailableError(f"The credential {name}: {error.message}", error.hint) from None
         if (value := self._store.secret(name)) is None:
-            raise SecretUnavailableError(
-                f"There is no secret named {name}.", f"Run `boxd secret set {shlex.quote(name)}`."
-            )
+            raise SecretUnavailableError(f"There is no secret named {name}.", fixes=[SetSecret(name)])
         return value
 
     def _credentials(self) -> dict[str, Path]:

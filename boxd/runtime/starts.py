@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from boxd.diagnostics import Notice, NoticeCode, Step
 from boxd.errors import BoxdError, CapacityError, SessionFailedError
 from boxd.install.fingerprint import fingerprint, home_fingerprint
 from boxd.policy.plan import Plan, RemotePlan
@@ -106,7 +107,7 @@ class Starts:
         async with self._prepared(process.spec, journal, process, trial=trial) as process.prepared:
             assert process.plan
             session = process.prepared.session
-            journal.enter("start", "Starting the server")
+            journal.enter("start", Step.STARTING, "Starting the server")
             try:
                 async with journal.in_time():
                     handle = await session.start(process.prepared.launch)
@@ -125,7 +126,7 @@ class Starts:
         plan = await self._plan(process.spec, journal, waits=True)
         assert isinstance(plan, RemotePlan)
         journal.start_clock(plan.startup_timeout_sec)
-        journal.enter("start", f"Connecting to {plan.host}")
+        journal.enter("start", Step.CONNECTING, f"Connecting to {plan.host}")
         await in_thread(importlib.import_module, "boxd.runtime.remote")  # The SDK takes a second to load.
         from boxd.runtime.remote import Remote
 
@@ -136,7 +137,8 @@ class Starts:
     async def _plan(self, spec: ServerSpec, journal: Journal, *, waits: bool) -> Plan | RemotePlan:
         seconds, failures = self.backoff.wait_for(failure_key(journal, spec), time.monotonic())
         if seconds and waits:
-            journal.warn(f"The server has failed {failures} times in a row, so this start waits {seconds:.1f} s.")
+            message = f"The server has failed {failures} times in a row, so this start waits {seconds:.1f} s."
+            journal.warn(Notice(NoticeCode.CRASH_LOOP, message))
             await asyncio.sleep(seconds)
         secrets = self._secrets.values_for(spec)
         values = [unescape(value, secrets) for value in (*spec.env.values(), *spec.written_keys())]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
+from boxd.diagnostics import Fix
 from boxd.policy.plan import Abilities, Plan, SessionPlan, User
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ class Image:
     name: str
     path: str
     # What to do about a program that it lacks.
-    remedy: str
+    remedies: tuple[Fix, ...]
     entrypoint: tuple[str, ...] = ()
     default_args: tuple[str, ...] = ()
     workdir: str | None = None

@@ -1,3 +1,4 @@
+from boxd.diagnostics import AddMount
 from boxd.policy.needs import find_needs
 from boxd.policy.plan import Abilities
 from boxd.policy.planner import make_plan, path_policy
@@ -9,7 +10,8 @@ from boxd.spec.server import parse_spec
 def test_the_mount_that_is_named_is_the_files_own_directory_and_not_the_first_that_could_not_be_made():
     spec = parse_spec({"command": "uvx", "args": ["notes", "--db-path", "/srv/me/work/notes.db"]})
     plan = make_plan("notes", spec, Config(), [], Abilities(True, True, True))
-    assert explain_refused_write("Read-only file system: '/srv/me'", plan).endswith("Add --mount /srv/me/work:rw.")
+    notice = explain_refused_write("Read-only file system: '/srv/me'", plan)
+    assert notice.fixes == (AddMount("/srv/me/work", writable=True),)
 
 
 def test_no_mount_and_no_host_is_urged_for_what_only_the_installer_uses(plan, tmp_path):

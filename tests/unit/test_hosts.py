@@ -190,12 +190,12 @@ def test_the_hosts_that_urls_name(text, hosts):
 )
 def test_a_refusal_names_a_step_that_the_profile_would_let_through(plan, profile, said):
     leeway = plan(profile="own", config={"profiles": {"own": profile}}).leeway["network"]
-    assert said in Refusal("Refused.", "b.test").explained(leeway, "name")
+    assert said in Refusal("Refused.", "b.test").explained(leeway, "name").text
 
 
 def test_allowing_an_installer_one_more_host_keeps_those_of_its_profile(plan):
     config = {"profiles": {"default": {"defaults": {"install_network": ["a.test"]}}}}
-    said = Refusal("Refused.", "b.test").explained(plan(config=config).leeway["install_network"], "name")
+    said = Refusal("Refused.", "b.test").explained(plan(config=config).leeway["install_network"], "name").text
     assert "`boxd edit name --install-network a.test --install-network b.test`" in said
 
 

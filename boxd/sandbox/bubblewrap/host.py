@@ -13,6 +13,7 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
+from boxd.diagnostics import BoxKey, InstallOnHost, SetOption
 from boxd.errors import ImageUnavailableError
 from boxd.policy.paths import PathPolicy, within
 from boxd.policy.plan import Plan
@@ -22,7 +23,7 @@ SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/home/linuxbrew/
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin:/usr/local/sbin:/usr/sbin:/sbin"
 BIN = f"{TREES}/bin"
 
-_REMEDY = "Install it with the system's package manager, or use Docker and set box.image to an image that has it."
+_USE_AN_IMAGE = SetOption(BoxKey.IMAGE, purpose="To use Docker and an image that has it instead")
 _PACKAGES = {"node": "nodejs npm", "npm": "npm", "java": "default-jre-headless", "go": "golang", "php": "php-cli"}
 _RUNTIMES = ("java", "go", "php", "ruby", "dotnet", "cargo", "deno")
 _NODE_TIMEOUT_SEC = 20
@@ -72,9 +73,10 @@ class Host:
             needed.append(f"python{plan.python_release}")
         for name in needed:
             if not shutil.which(name, path=path):
-                packages = f" On Debian: `sudo apt-get install {_PACKAGES[name]}`." if name in _PACKAGES else ""
+                fixes = (InstallOnHost(_PACKAGES.get(name)), _USE_AN_IMAGE)
                 raise ImageUnavailableError(
-                    f"command: bubblewrap runs the host's programs, and the system has no `{name}`.", _REMEDY + packages
+                    f"command: bubblewrap runs the host's programs, and the system has no `{name}`.",
+                    fixes=fixes,
                 )
         used = {
             "Python": self.python if ecosystem != "node" else None,
@@ -83,7 +85,8 @@ class Host:
         name = " and ".join(f"{kind} {runtime.version}" for kind, runtime in used.items() if runtime)
         # A Python environment links to its interpreter. Node's depends on the version alone.
         identity = ascii((name, used["Python"] and self.python.executable))
-        return Image(f"host:{hashlib.sha256(identity.encode()).hexdigest()[:32]}", f"the host's {name}", path, _REMEDY)
+        remedies = (InstallOnHost(), _USE_AN_IMAGE)
+        return Image(f"host:{hashlib.sha256(identity.encode()).hexdigest()[:32]}", f"the host's {name}", path, remedies)
 
     def _find_node(self) -> Runtime | None:
         on_path = shutil.which("node")

@@ -113,7 +113,7 @@ class DockerBackend:
             if has_openat2 or not _RUNTIME_NEEDS_OPENAT2.search(error.explanation):
                 raise
             if not may_have_openat2:
-                error.hint = "Update runc. With this version, boxd cannot keep setuid files out of a writable mount."
+                error.advice = "Update runc. With this version, boxd cannot keep setuid files out of a writable mount."
                 raise
         self._runtime_needs_openat2 = True
         return await self.open(plan, image, trees, gate)
@@ -155,7 +155,7 @@ class DockerBackend:
             with contextlib.suppress(BoxdError):
                 await to_the_end(session.close())
             if isinstance(error, EngineRefusedError) and str(self._directory) in error.explanation:
-                error.hint = "The engine must see boxd's state at the same path as the daemon does. Move BOXD_HOME."
+                error.advice = "The engine must see boxd's state at the same path as the daemon does. Move BOXD_HOME."
             raise
         self._on_use()
         return session

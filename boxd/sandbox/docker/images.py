@@ -14,6 +14,7 @@ from typing import Any
 import docker
 from uv import find_uv_bin
 
+from boxd.diagnostics import BoxKey, SetOption
 from boxd.errors import ImageUnavailableError
 from boxd.sandbox import Image, Report
 from boxd.sandbox.docker.engine import Engine, EngineRefusedError
@@ -49,7 +50,7 @@ async def find(engine: Engine, name: str) -> Image | None:
         id=found["Id"],
         name=name,
         path=env.get("PATH", _USUAL_PATH),
-        remedy="Set box.image to an image that has it.",
+        remedies=(SetOption(BoxKey.IMAGE, purpose="To use an image that has it"),),
         entrypoint=tuple(config.get("Entrypoint") or ()),
         default_args=tuple(config.get("Cmd") or ()),
         workdir=config.get("WorkingDir") or None,

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from boxd.diagnostics import BoxKey, RaiseLimit, SetOption
 from boxd.errors import BoxdError, ProcessExitedError, SessionFailedError
 from boxd.policy.plan import SessionPlan, User
 from boxd.sandbox import Exit, Image, Launch, Report, Tree, Usage, files, users
@@ -276,7 +277,11 @@ class DockerSession:
             self._retired = True
             return ProcessExitedError(
                 f"The process could not start: its session is at pids_limit ({self._plan.limits.pids_limit}).",
-                'Connect again for a new session. Raise box.pids_limit, or set box.session = "private".',
+                "Connect again for a new session.",
+                fixes=[
+                    RaiseLimit(BoxKey.PIDS_LIMIT, self._plan.limits.pids_limit),
+                    SetOption(BoxKey.SESSION, "private", purpose="To give it a session of its own instead"),
+                ],
                 phase="start",
                 log=output,
             )

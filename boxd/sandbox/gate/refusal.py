@@ -1,16 +1,15 @@
 """What the gate tells of a connection that it did not make."""
 
 import contextlib
-import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from boxd.diagnostics import AddHost, BoxKey, Notice, NoticeCode
 from boxd.policy.hosts import bounded
 from boxd.policy.plan import Leeway
 from boxd.spec.hosts import parse_rule
 
 MAX_REFUSALS = 100
-_FOR_UNSAVED = "add `{}` before the `--` of its `boxd run`"
 
 
 @dataclass(frozen=True)
@@ -22,25 +21,30 @@ class Refusal:
     is_total: bool = False
 
     @property
-    def code(self) -> str:
-        return "host_refused" if self.entry else "gate_error"
+    def code(self) -> NoticeCode:
+        return NoticeCode.HOST_REFUSED if self.entry else NoticeCode.GATE_ERROR
 
-    def explained(self, leeway: Leeway, server: str | None, hide: Callable[[str], str] = str) -> str:
+    def explained(self, leeway: Leeway, server: str | None, hide: Callable[[str], str] = str) -> Notice:
         """With what would allow it. `server` is None for one that is not saved, and `hide` rewrites the host."""
         message = hide(self.message)
         if self.entry is None:
-            return message
+            return Notice(self.code, message)
         if leeway.locked:
-            return f"{message} The profile {leeway.profile!r} locks box.{leeway.key}. To allow it, choose another."
-        option = "--" + leeway.key.replace("_", "-")
-        words = " ".join(f"{option} {shlex.quote(entry)}" for entry in (*leeway.inherited, hide(self.entry)))
-        step = f"run `boxd edit {shlex.quote(server)} {words}`" if server else _FOR_UNSAVED.format(words)
-        if leeway.inherited and not server:
-            step += f", or add it to {leeway.key} under [profiles.{leeway.profile}.defaults] in boxd.toml"
+            lock = f"The profile {leeway.profile!r} locks box.{leeway.key}. To allow it, choose another."
+            return Notice(self.code, f"{message} {lock}")
+        is_beyond_ceiling = False
         with contextlib.suppress(ValueError):
-            if leeway.ceiling is not None and not bounded(parse_rule(self.entry), leeway.ceiling):
-                step = f"add it to the ceilings of the profile {leeway.profile!r} in boxd.toml, and {step}"
-        return f"{message} To allow it, {step}."
+            is_beyond_ceiling = leeway.ceiling is not None and not bounded(parse_rule(self.entry), leeway.ceiling)
+        fix = AddHost(
+            hide(self.entry),
+            BoxKey(leeway.key),
+            leeway.profile,
+            leeway.inherited,
+            is_beyond_ceiling,
+            server=server,
+            purpose="To allow it",
+        )
+        return Notice(self.code, message, (fix,))
 
 
 def first_of_each(report: Callable[[Refusal], None]) -> Callable[[Refusal], None]:

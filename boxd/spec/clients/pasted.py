@@ -76,9 +76,9 @@ def _read(entry: Entry, name: str, values: Mapping[str, str], defaults: Mapping[
         pasted.notes = reading.notes + [f"Left out: {', '.join(reading.left_out)}"] * bool(reading.left_out)
     except BoxdError as error:
         pasted.error = error
-        error.hint = next((hint for option, hint in _HINTS.items() if option in error.hint), error.hint)
+        error.advice = next((hint for option, hint in _HINTS.items() if option in error.hint), error.hint)
         if isinstance(error, UnresolvedError) and error.name:
-            error.hint = "Give its value, or write ${secret:NAME} in its place."
+            error.advice = "Give its value, or write ${secret:NAME} in its place."
             unset.append(error)
     pasted.variables = list(dict.fromkeys([*pasted.variables, *variables.taken, *(e.name for e in unset if e.name)]))
     return pasted

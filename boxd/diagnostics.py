@@ -1,0 +1,428 @@
+"""Fixes, warnings and progress as typed data, so that no program has to read a sentence to act on them.
+
+Each fix can say itself in a sentence, which is what logs and plain clients get. The CLI words a fix as a command
+(`cli/fixes.py`), and the console as a button.
+"""
+
+import json
+import shlex
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import KW_ONLY, asdict, dataclass, fields, replace
+from enum import StrEnum
+from typing import Any, ClassVar, Literal, Self
+
+Phase = Literal["policy", "image", "session", "stage", "install", "start", "run"]
+# Takes the secrets out of a text.
+Mask = Callable[[str], str]
+
+
+class BoxKey(StrEnum):
+    """The keys under a spec's `box` that a fix can change."""
+
+    CONSTRAINTS = "constraints"
+    EXCLUDE_NEWER = "exclude_newer"
+    HOST_PATH = "host_path"
+    HOST_PATH_MODE = "host_path_mode"
+    IMAGE = "image"
+    INSTALL_NETWORK = "install_network"
+    MEMORY_MB = "memory_mb"
+    NETWORK = "network"
+    PIDS_LIMIT = "pids_limit"
+    SESSION = "session"
+    STARTUP_TIMEOUT_SEC = "startup_timeout_sec"
+
+
+@dataclass(frozen=True)
+class Fix(ABC):
+    """One thing that a user can do about an error or a warning."""
+
+    # Names the class in JSON. Clients depend on it, so it never changes.
+    kind: ClassVar[str]
+
+    _: KW_ONLY
+    # The clause that opens its sentence, such as "If it is only slow". It may be empty.
+    purpose: str = ""
+
+    @abstractmethod
+    def action(self) -> str:
+        """What to do, as a clause that starts in lower case."""
+
+    def sentence(self, action: str | None = None) -> str:
+        """The purpose and the action as one sentence. A client may give its own words for the action."""
+        action = action or self.action()
+        if self.purpose:
+            return f"{self.purpose}, {action}."
+        return f"{action[0].upper()}{action[1:]}."
+
+    def masked(self, mask: Mask) -> Self:
+        """A copy in which `mask` has rewritten every free text."""
+        changes: dict[str, Any] = {}
+        for name, value in asdict(self).items():
+            if isinstance(value, tuple):
+                changes[name] = tuple(map(mask, value))
+            elif isinstance(value, str) and not isinstance(value, BoxKey):
+                changes[name] = mask(value)
+        return replace(self, **changes)
+
+    def as_json(self) -> dict[str, Any]:
+        values = {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
+        return {"kind": self.kind, **values}
+
+
+@dataclass(frozen=True)
+class SpecChange(Fix):
+    """A fix that changes the spec of the server that the error or the warning is about."""
+
+    _: KW_ONLY
+    # The saved server to edit. None if the spec is not saved.
+    server: str | None = None
+
+
+@dataclass(frozen=True)
+class AddHost(SpecChange):
+    """Add a host that the gate refused to one of the spec's host lists."""
+
+    kind = "add_host"
+
+    entry: str
+    key: BoxKey = BoxKey.NETWORK
+    profile: str = "default"
+    # The entries that the server has from its profile. A list of its own replaces them, so it must repeat them.
+    inherited: tuple[str, ...] = ()
+    # Whether the profile's ceilings must admit the host first.
+    is_beyond_ceiling: bool = False
+
+    def action(self) -> str:
+        option = "--" + self.key.replace("_", "-")
+        options = shlex.join(word for entry in (*self.inherited, self.entry) for word in (option, entry))
+        if self.server:
+            action = f"run `boxd edit {shlex.quote(self.server)} {options}`"
+        else:
+            action = f"add `{options}` before the `--` of its `boxd run`"
+            if self.inherited:
+                action += f", or add it to {self.key} under [profiles.{self.profile}.defaults] in boxd.toml"
+        if self.is_beyond_ceiling:
+            return f"add it to the ceilings of the profile {self.profile!r} in boxd.toml, and {action}"
+        return action
+
+
+@dataclass(frozen=True)
+class GiveNetwork(SpecChange):
+    """Give a server that has no network the hosts that it is known to need."""
+
+    kind = "give_network"
+
+    entries: tuple[str, ...]
+
+    def options(self) -> str:
+        return shlex.join(word for entry in self.entries for word in ("--network", entry))
+
+    def action(self) -> str:
+        return f"add {self.options()}"
+
+
+@dataclass(frozen=True)
+class AddMount(SpecChange):
+    """Give the server a host path.
+
+    No reply may show a value of the spec's `env`. A path that is such a value is therefore written `$NAME`.
+    """
+
+    kind = "add_mount"
+
+    # None leaves the choice of a directory to the user. It is then called DIR.
+    source: str | None
+    writable: bool = False
+    must_be_created: bool = False
+    # The mount root to allow first, if the source is under none.
+    new_root: str | None = None
+    # A variable that points the server at the mount, as NAME=VALUE.
+    variable: str | None = None
+
+    def preparations(self) -> list[str]:
+        """The shell commands that must run before the mount can be added."""
+        commands = []
+        if self.source and self.must_be_created:
+            commands.append(f"mkdir -p {_path_for_a_shell(self.source)}")
+        if self.new_root:
+            commands.append(f"boxd allow {_path_for_a_shell(self.new_root)}")
+        return commands
+
+    def options(self) -> str:
+        options = f"--mount {_path_for_a_shell(self.source or 'DIR')}"
+        if self.writable:
+            options += ":rw"
+        if self.variable:
+            options += f" --env {shlex.quote(self.variable)}"
+        return options
+
+    def action(self) -> str:
+        action = f"add {self.options()}"
+        if self.source is None:
+            action += ", with a directory of your choice"
+        if self.preparations():
+            return f"run `{' && '.join(self.preparations())}`, and {action}"
+        return action
+
+
+def _path_for_a_shell(path: str) -> str:
+    is_a_variable = path.startswith("$") and path[1:].isidentifier()
+    return f'"{path}"' if is_a_variable else shlex.quote(path)
+
+
+@dataclass(frozen=True)
+class RaiseLimit(SpecChange):
+    """Raise a limit that the server ran into."""
+
+    kind = "raise_limit"
+
+    key: BoxKey
+    current: int | float
+    # The most that its profile allows, if that is known.
+    ceiling: int | float | None = None
+
+    def action(self) -> str:
+        return f"raise box.{self.key}"
+
+
+@dataclass(frozen=True)
+class SetOption(SpecChange):
+    """Set one of the spec's `box` options."""
+
+    kind = "set_option"
+
+    key: BoxKey
+    # None leaves the choice to the user.
+    value: str | None = None
+
+    def action(self) -> str:
+        if self.value is None:
+            return f"set box.{self.key}"
+        return f"set box.{self.key} to {json.dumps(self.value, ensure_ascii=False)}"
+
+
+@dataclass(frozen=True)
+class AllowRoot(Fix):
+    """Add a directory to the daemon's mount roots."""
+
+    kind = "allow_root"
+
+    path: str
+
+    def action(self) -> str:
+        return f"run `boxd allow {shlex.quote(self.path)}`"
+
+
+@dataclass(frozen=True)
+class SetSecret(Fix):
+    """Store a secret that a spec names."""
+
+    kind = "set_secret"
+
+    name: str
+
+    def action(self) -> str:
+        return f"run `boxd secret set {shlex.quote(self.name)}`"
+
+
+@dataclass(frozen=True)
+class UpdateServer(Fix):
+    """Install a server's dependencies afresh."""
+
+    kind = "update_server"
+
+    # None for a server that has no name to be updated by.
+    server: str | None
+
+    def action(self) -> str:
+        if self.server is None:
+            return "run it once with `boxd run --name NAME`, then run `boxd update NAME`"
+        return f"run `boxd update {shlex.quote(self.server)}`"
+
+
+@dataclass(frozen=True)
+class EnableServer(Fix):
+    """Let clients use a server that is disabled."""
+
+    kind = "enable_server"
+
+    server: str
+
+    def action(self) -> str:
+        return f"run `boxd enable {shlex.quote(self.server)}`"
+
+
+@dataclass(frozen=True)
+class TrustTools(Fix):
+    """Review and accept a server's new or changed tools."""
+
+    kind = "trust_tools"
+
+    server: str
+
+    def action(self) -> str:
+        # A model may read this, and it must not take the approval for its own job.
+        return f"ask the operator to run `boxd trust {shlex.quote(self.server)}`, which shows the difference"
+
+
+@dataclass(frozen=True)
+class InstallOnHost(Fix):
+    """Install a missing program on the daemon's machine, whose programs a bubblewrap sandbox runs."""
+
+    kind = "install_on_host"
+
+    # The Debian packages that have it, with spaces between them, if they are known.
+    packages: str | None = None
+
+    def action(self) -> str:
+        action = "install it with the system's package manager"
+        if self.packages:
+            action += f" (on Debian, `sudo apt-get install {shlex.join(self.packages.split())}`)"
+        return action
+
+
+FIX_CLASSES: dict[str, type[Fix]] = {
+    each.kind: each
+    for each in (
+        *(AddHost, GiveNetwork, AddMount, RaiseLimit, SetOption),
+        *(AllowRoot, SetSecret, UpdateServer, EnableServer, TrustTools, InstallOnHost),
+    )
+}
+
+
+def fixes_from_json(data: object) -> tuple[Fix, ...] | None:
+    """The fixes that `as_json` wrote. None if one is malformed, or is of a kind that only a newer boxd knows."""
+    if not isinstance(data, list):
+        return None
+    try:
+        return tuple(map(_fix_from_json, data))
+    except (KeyError, TypeError, ValueError):
+        return None
+
+
+def _fix_from_json(data: Any) -> Fix:
+    fix_class = FIX_CLASSES[data["kind"]]
+    values = {field.name: _checked(data[field.name], field.type) for field in fields(fix_class) if field.name in data}
+    return fix_class(**values)
+
+
+def _checked(value: Any, expected: Any) -> Any:
+    """A value from JSON, as a field of the type `expected` holds it."""
+    if expected is BoxKey:
+        return BoxKey(value)
+    if expected == tuple[str, ...]:
+        return tuple(_checked(item, str) for item in _checked(value, list))
+    if not isinstance(value, expected):
+        raise TypeError(f"expected {expected}")
+    return value
+
+
+def with_fixes(text: str, fixes: Iterable[Fix], word: Callable[[Fix], str] = Fix.sentence) -> str:
+    """The text, and after it a sentence for each fix."""
+    return " ".join(filter(None, [text, *map(word, fixes)]))
+
+
+def for_saved_server(fixes: Iterable[Fix], server: str) -> tuple[Fix, ...]:
+    """The same fixes, with the name of the saved server in those that change its spec."""
+    return tuple(replace(fix, server=server) if isinstance(fix, SpecChange) else fix for fix in fixes)
+
+
+class NoticeCode(StrEnum):
+    """What a warning is about."""
+
+    CRASH_LOOP = "crash_loop"
+    DATA_BESIDE_CODE = "data_beside_code"
+    GATE_ERROR = "gate_error"
+    HOST_REFUSED = "host_refused"
+    INSTALL_DUE = "install_due"
+    NEEDS_NETWORK = "needs_network"
+    NEW_INDEX = "new_index"
+    OPTION_IGNORED = "option_ignored"
+    PATH_MISSING = "path_missing"
+    PATH_NOT_MOUNTED = "path_not_mounted"
+    PATH_PROTECTED = "path_protected"
+    RUNS_AS_ROOT = "runs_as_root"
+    SECRET_IN_ARGS = "secret_in_args"
+    SECRET_MISSING = "secret_missing"
+    STOPPED_AFTER_INPUT = "stopped_after_input"
+    TOOL_NAME_MISTAKEN = "tool_name_mistaken"
+    UNENCRYPTED = "unencrypted"
+    WRITE_REFUSED = "write_refused"
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A warning. `message` says what is wrong, and leaves what to do about it to `fixes`."""
+
+    code: NoticeCode
+    message: str
+    fixes: tuple[Fix, ...] = ()
+
+    @property
+    def text(self) -> str:
+        """All of it in words."""
+        return with_fixes(self.message, self.fixes)
+
+    def masked(self, mask: Mask) -> "Notice":
+        return Notice(self.code, mask(self.message), tuple(fix.masked(mask) for fix in self.fixes))
+
+    def for_saved_server(self, server: str) -> "Notice":
+        return replace(self, fixes=for_saved_server(self.fixes, server))
+
+    def as_json(self) -> dict[str, Any]:
+        """In JSON, `message` is the whole text. A client that words the fixes itself starts from `cause`."""
+        fixes = [fix.as_json() for fix in self.fixes]
+        return {"code": self.code, "message": self.text, "cause": self.message, "fixes": fixes}
+
+
+class Step(StrEnum):
+    """What a progress event tells of."""
+
+    IMAGE_READY = "image_ready"
+    STAGING = "staging"
+    INSTALLING = "installing"
+    # A line from a pull, a build or an install.
+    LOG_LINE = "log_line"
+    DEPENDENCIES_READY = "dependencies_ready"
+    SESSION_READY = "session_ready"
+    STARTING = "starting"
+    CONNECTING = "connecting"
+    WAS_WARM = "was_warm"
+    ANSWERED = "answered"
+
+
+@dataclass(frozen=True)
+class ProgressEvent:
+    """A start has come to a step."""
+
+    phase: Phase
+    step: Step
+    message: str
+
+    def as_json(self) -> dict[str, Any]:
+        return {"event": "progress", "phase": self.phase, "step": self.step, "message": self.message}
+
+
+@dataclass(frozen=True)
+class WarningEvent:
+    """A warning about a server that is starting or running."""
+
+    phase: Phase
+    notice: Notice
+
+    def as_json(self) -> dict[str, Any]:
+        return {"event": "warning", "phase": self.phase, **self.notice.as_json()}
+
+
+@dataclass(frozen=True)
+class OutputEvent:
+    """Lines that a server wrote to its stderr."""
+
+    lines: tuple[str, ...]
+
+    def as_json(self) -> dict[str, Any]:
+        return {"event": "output", "lines": list(self.lines)}
+
+
+Event = ProgressEvent | WarningEvent | OutputEvent
