@@ -18,18 +18,24 @@ Mask = Callable[[str], str]
 
 
 class BoxKey(StrEnum):
-    """The keys under a spec's `box` that a fix can change."""
+    """The keys under a spec's `box`."""
 
     CONSTRAINTS = "constraints"
+    CPUS = "cpus"
     EXCLUDE_NEWER = "exclude_newer"
     HOST_PATH = "host_path"
     HOST_PATH_MODE = "host_path_mode"
     IMAGE = "image"
     INSTALL_NETWORK = "install_network"
     MEMORY_MB = "memory_mb"
+    MOUNTS = "mounts"
     NETWORK = "network"
+    PERSIST = "persist"
     PIDS_LIMIT = "pids_limit"
+    PROFILE = "profile"
+    READ_ONLY_ROOTFS = "read_only_rootfs"
     SESSION = "session"
+    SESSION_GROUP = "session_group"
     STARTUP_TIMEOUT_SEC = "startup_timeout_sec"
 
 
@@ -67,7 +73,7 @@ class Fix(ABC):
 
     def as_json(self) -> dict[str, Any]:
         values = {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
-        return {"kind": self.kind, **values}
+        return {"kind": self.kind, "text": self.sentence(), **values}
 
 
 @dataclass(frozen=True)
@@ -168,7 +174,8 @@ class AddMount(SpecChange):
 
 def _path_for_a_shell(path: str) -> str:
     is_a_variable = path.startswith("$") and path[1:].isidentifier()
-    return f'"{path}"' if is_a_variable else shlex.quote(path)
+    # With `:?` the shell stops if the variable is not set. An empty path would mean the current directory.
+    return f'"${{{path[1:]}:?}}"' if is_a_variable else shlex.quote(path)
 
 
 @dataclass(frozen=True)
@@ -200,6 +207,18 @@ class SetOption(SpecChange):
         if self.value is None:
             return f"set box.{self.key}"
         return f"set box.{self.key} to {json.dumps(self.value, ensure_ascii=False)}"
+
+
+@dataclass(frozen=True)
+class UnsetOption(SpecChange):
+    """Remove one of the spec's `box` options, so that the profile decides it."""
+
+    kind = "unset_option"
+
+    key: BoxKey
+
+    def action(self) -> str:
+        return f"remove box.{self.key} from the spec"
 
 
 @dataclass(frozen=True)
@@ -282,11 +301,49 @@ class InstallOnHost(Fix):
         return action
 
 
+@dataclass(frozen=True)
+class UseBubblewrap(Fix):
+    """Have the daemon use bubblewrap, where Docker does not work."""
+
+    kind = "use_bubblewrap"
+
+    def action(self) -> str:
+        return (
+            'set backend = "bubblewrap" in boxd.toml and run `boxd shutdown`; '
+            "for a service, `boxd service install` instead"
+        )
+
+
+@dataclass(frozen=True)
+class NameClient(Fix):
+    """Say which client a config file belongs to, since clients read it differently."""
+
+    kind = "name_client"
+
+    # The clients that it may be, if only a few.
+    candidates: tuple[str, ...] = ()
+
+    def action(self) -> str:
+        options = [f"--client {client}" for client in self.candidates] or ["--client"]
+        return f"pass {' or '.join(options)}"
+
+
+@dataclass(frozen=True)
+class NameWorkspace(Fix):
+    """Say which folder the client has open, since a path in its config file starts there."""
+
+    kind = "name_workspace"
+
+    def action(self) -> str:
+        return "pass --workspace DIR, or write the whole path"
+
+
 FIX_CLASSES: dict[str, type[Fix]] = {
     each.kind: each
     for each in (
-        *(AddHost, GiveNetwork, AddMount, RaiseLimit, SetOption),
-        *(AllowRoot, SetSecret, UpdateServer, EnableServer, TrustTools, InstallOnHost),
+        *(AddHost, GiveNetwork, AddMount, RaiseLimit, SetOption, UnsetOption),
+        *(AllowRoot, SetSecret, UpdateServer, EnableServer, TrustTools),
+        *(InstallOnHost, UseBubblewrap, NameClient, NameWorkspace),
     )
 }
 
@@ -337,6 +394,7 @@ class NoticeCode(StrEnum):
     HOST_REFUSED = "host_refused"
     INSTALL_DUE = "install_due"
     NEEDS_NETWORK = "needs_network"
+    NEEDS_TASKS = "needs_tasks"
     NEW_INDEX = "new_index"
     OPTION_IGNORED = "option_ignored"
     PATH_MISSING = "path_missing"
@@ -345,8 +403,12 @@ class NoticeCode(StrEnum):
     RUNS_AS_ROOT = "runs_as_root"
     SECRET_IN_ARGS = "secret_in_args"
     SECRET_MISSING = "secret_missing"
+    SERVER_FAILED = "server_failed"
+    SERVER_NOT_OFFERED = "server_not_offered"
     STOPPED_AFTER_INPUT = "stopped_after_input"
     TOOL_NAME_MISTAKEN = "tool_name_mistaken"
+    TOOLS_HELD = "tools_held"
+    TOO_MANY_TOOLS = "too_many_tools"
     UNENCRYPTED = "unencrypted"
     WRITE_REFUSED = "write_refused"
 

@@ -1,9 +1,10 @@
 """The catalog's tools as the JSON that a platform gets. Each server's part is written once, and kept."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from boxd.catalog.catalog import Offer
 from boxd.catalog.formats import FORMATS
+from boxd.diagnostics import Notice, NoticeCode
 from boxd.relay.messages import dump
 
 _ORIGINS = "origins"
@@ -31,23 +32,31 @@ def render(
         | {"error": offer.error and offer.error.as_json()}
         for name, offer in offers.items()
     ]
-    warnings = [f"{name}: {offer.error.message} {offer.error.hint}" for name, offer in offers.items() if offer.error]
-    warnings += [
-        f"{name}: {len(offer.held)} of its tools are new or changed, and wait for `boxd trust {name}`."
-        for name, offer in offers.items()
-        if offer.held
-    ]
-    warnings += [
-        f"{name}: {len(offer.need_tasks)} of its tools can only be run as tasks, which the catalog does not do."
-        for name, offer in offers.items()
-        if offer.need_tasks
-    ]
-    warnings += [f"{name}: it is not among these enabled servers." for name in sorted({*asked_for} - offers.keys())]
-    if shape.most_tools and (count := sum(len(offer.entries) for offer in offers.values())) > shape.most_tools:
-        warnings.append(
-            f"These are {count} tools, and that provider takes {shape.most_tools}. Use an agent, or `servers`."
-        )
+    notices = list(_notices(offers, asked_for, shape.most_tools))
+    warnings = [notice.text for notice in notices]
     return (
         f'{{"tools":{shape.tools(joined(format_name))},"origins":{{{joined(_ORIGINS)}}},'
-        f'"servers":{dump(servers)},"warnings":{dump(warnings)}}}'
+        f'"servers":{dump(servers)},"warnings":{dump(warnings)},'
+        f'"notices":{dump([notice.as_json() for notice in notices])}}}'
     )
+
+
+def _notices(offers: Mapping[str, Offer], asked_for: Collection[str], most_tools: int | None) -> Iterator[Notice]:
+    for name, offer in offers.items():
+        if offer.error:
+            message = f"{name}: {offer.error.message} {offer.error.advice}".strip()
+            yield Notice(NoticeCode.SERVER_FAILED, message, offer.error.fixes)
+    for name, offer in offers.items():
+        if offer.held:
+            message = f"{len(offer.held)} of its tools are new or changed, and wait for `boxd trust {name}`."
+            yield Notice(NoticeCode.TOOLS_HELD, f"{name}: {message}")
+    for name, offer in offers.items():
+        if offer.need_tasks:
+            message = f"{len(offer.need_tasks)} of its tools can only be run as tasks, which the catalog does not do."
+            yield Notice(NoticeCode.NEEDS_TASKS, f"{name}: {message}")
+    for name in sorted({*asked_for} - offers.keys()):
+        yield Notice(NoticeCode.SERVER_NOT_OFFERED, f"{name}: it is not among these enabled servers.")
+    count = sum(len(offer.entries) for offer in offers.values())
+    if most_tools and count > most_tools:
+        message = f"These are {count} tools, and that provider takes {most_tools}. Use an agent, or `servers`."
+        yield Notice(NoticeCode.TOO_MANY_TOOLS, message)

@@ -9,7 +9,7 @@ def main() -> None:
 
         run(sys.argv[2:])
 
-    from boxd.cli import output
+    from boxd.cli import fixes, output
     from boxd.cli.app import make_app
     from boxd.client import BoxError
     from boxd.errors import BoxdError
@@ -18,5 +18,6 @@ def main() -> None:
     try:
         make_app()(prog_name="boxd")
     except (BoxError, BoxdError) as error:
-        output.failure(error.message, error.hint, error.log)
+        data = error.as_json() if isinstance(error, BoxdError) else vars(error)
+        output.failure(error.message, fixes.hint_of(data), error.log)
         sys.exit(1)

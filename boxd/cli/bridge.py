@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from websockets.asyncio.client import ClientConnection
 from websockets.exceptions import ConnectionClosed
 
-from boxd.cli import output
+from boxd.cli import fixes, output
 from boxd.client import BoxError
 from boxd.client._address import Address
 from boxd.client._errors import from_close
@@ -33,16 +33,17 @@ def serve(server: str | Mapping[str, Any], label: str | None, headers: Mapping[s
         fail(vars(error))
 
 
-def fail(error: Mapping[str, str], status: int = 1) -> NoReturn:
+def fail(error: Mapping[str, Any], status: int = 1) -> NoReturn:
     """An editor shows the answer to its first request, and hides stderr in a log. So the error goes to both."""
-    output.failure(error["message"], error["hint"], error["log"])
+    hint = fixes.hint_of(error)
+    output.failure(error["message"], hint, error["log"])
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         # A client that probes for the server's era asks twice.
         for _ in range(0 if os.isatty(0) else 2):
             if not select.select([0], [], [], _FIRST_REQUEST_WAIT_SEC)[0]:
                 break
             request = json.loads(os.read(0, 65536).splitlines()[0])
-            reply = {"code": BOXD_ERROR, "message": f"{error['message']} {error['hint']}", "data": dict(error)}
+            reply = {"code": BOXD_ERROR, "message": f"{error['message']} {hint}", "data": {**error, "hint": hint}}
             _write(json.dumps({"jsonrpc": "2.0", "id": request["id"], "error": reply}))
     _exit(status)
 
@@ -78,11 +79,11 @@ def _held_notices(frame: str) -> list[str]:
     return []
 
 
-def _end(status: int | None, error: Mapping[str, str] | None, signalled: set[int]) -> NoReturn:
+def _end(status: int | None, error: Mapping[str, Any] | None, signalled: set[int]) -> NoReturn:
     was_stopped = error is not None and error["code"] not in ("process_exited", "out_of_memory")
     was_asked = status is not None and status - 128 in signalled
     if error and (was_stopped or (status != 0 and not was_asked)):
-        output.failure(error["message"], error["hint"], error["log"])
+        output.failure(error["message"], fixes.hint_of(error), error["log"])
     _exit(1 if was_stopped or status is None else status)
 
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from boxd.cli import entries, output
+from boxd.cli import entries, fixes, output
 from boxd.cli.parameters import Agent, AsJson
 from boxd.cli.servers import Name
 from boxd.cli.tools import list_own_tools, show_lists, summary
@@ -36,8 +36,8 @@ def tools(
         output.as_json(found["tools"])
     else:
         output.table(("NAME", "DESCRIPTION"), map(summary, found["tools"]))
-    for warning in found["warnings"]:
-        output.warning(warning)
+    for notice in found["notices"]:
+        output.warning(fixes.text_of(notice))
     return None
 
 

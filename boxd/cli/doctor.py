@@ -14,13 +14,14 @@ from typing import Any, Literal
 
 from typer import Exit
 
-from boxd.cli import output
+from boxd.cli import fixes, output
 from boxd.cli.parameters import AsJson
 from boxd.client import BoxError
 from boxd.client._address import Address
 from boxd.client._errors import from_json
 from boxd.client._http import request
 from boxd.client._transport import open_relay
+from boxd.diagnostics import Step
 from boxd.errors import BoxdError
 from boxd.spec.config import read_config
 
@@ -126,7 +127,7 @@ class _Examination:
                     subject,
                     "note" if is_harmless else "problem",
                     f"Not tried. {error.message}",
-                    "" if is_harmless else error.hint,
+                    "" if is_harmless else fixes.hint_without_spec_changes(vars(error)),
                 )
                 if check == self._start:
                     return
@@ -227,7 +228,7 @@ class _Examination:
 
         def on_progress(event: dict[str, Any]) -> None:
             progress(event)
-            if event["message"].startswith("Using "):
+            if event.get("step") == Step.IMAGE_READY:
                 self._image = event["message"]
 
         source = Path(__file__).with_name("trial.py").read_text("utf-8")

@@ -14,6 +14,7 @@ from boxd.cli.exporting import outline_of
 from boxd.cli.proposal import Proposal, Proposer
 from boxd.client import BoxError
 from boxd.client._address import route
+from boxd.diagnostics import AllowRoot, fixes_from_json
 from boxd.errors import BoxdError, InvalidConfigError
 from boxd.spec.clients.anchoring import anchored
 from boxd.spec.clients.document import Entry
@@ -66,7 +67,7 @@ def import_(
                 raise
             refused += 1
             hint = "Pass --replace to replace it." if error.code == "conflict" else error.hint
-            again = " Then import it again." if "boxd allow" in hint else ""
+            again = " Then import it again." if _needs_a_root(error) else ""
             entries.report(entry, f"refused. {error.message}", hint + again)
         else:
             state = ("" if name == entry.name else f" as {name}") + ("" if spec.get("enabled", True) else ", disabled")
@@ -77,6 +78,11 @@ def import_(
             entries.report(entry, f"imported{state}", *_access(name, spec, proposal), *notes)
     if refused:
         raise Exit(1)
+
+
+def _needs_a_root(error: BoxdError | BoxError) -> bool:
+    fixes = error.fixes if isinstance(error, BoxdError) else fixes_from_json(error.fixes)
+    return any(isinstance(fix, AllowRoot) for fix in fixes or ())
 
 
 def _saved(name: str) -> Saved | None:

@@ -3,12 +3,14 @@
 import contextlib
 import json
 import re
-import shlex
 import sys
 import time
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+from boxd.cli import fixes
+from boxd.diagnostics import Step
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 # The last lines of progress, which an error's log need not repeat.
@@ -29,13 +31,8 @@ def note(text: object) -> None:
             print(plain(text), file=sys.stderr, flush=True)
 
 
-def warning(text: str, env: Mapping[str, str] | None = None) -> None:
-    """The daemon writes "$NAME" for a path that is a value of `env`. Whoever gave the value may see it."""
-    note("warning: " + re.sub(r'"\$(\w+)"', lambda name: _path_in((env or {}).get(name[1])) or name[0], text))
-
-
-def _path_in(value: object) -> str | None:
-    return shlex.quote(value) if isinstance(value, str) and re.fullmatch("/[^,:;]*", value) else None
+def warning(text: str) -> None:
+    note(f"warning: {text}")
 
 
 def as_json(value: object) -> None:
@@ -77,10 +74,10 @@ class Progress:
             _shown.extend(event["lines"])
             note("\n".join(event["lines"]))
             return
-        self._showing |= event["message"].startswith(("Installing", "Pulling", "Building"))
+        self._showing |= event.get("step") in (Step.INSTALLING, Step.LOG_LINE)
         if event["event"] == "warning":
             if event["message"] not in self._warned:
-                warning(event["message"], self._env)
+                warning(fixes.text_of(event, self._env))
             self._warned.add(event["message"])
         elif self._showing:
             _shown.append(event["message"])

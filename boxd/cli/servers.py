@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from boxd.cli import output
+from boxd.cli import fixes, output
 from boxd.cli.connection import ask
 from boxd.cli.options import ServerOptions
 from boxd.cli.parameters import AsJson, Command, with_server_options
@@ -78,8 +78,8 @@ def edit(
 
 
 def _saved(server: dict[str, Any], env: dict[str, str]) -> None:
-    for warning in server["status"]["warnings"]:
-        output.warning(warning, env)
+    for notice in server["status"]["notices"]:
+        output.warning(fixes.text_of(notice, env))
     output.note(f"Saved {server['name']}. Try it with `boxd test {shlex.quote(server['name'])}`.")
 
 
@@ -102,8 +102,8 @@ def disable(name: Name, tools: Tools = None) -> None:
         changes = {
             "disabled_tools": list(dict.fromkeys(asyncio.run(Box().get(name)).get("disabled_tools", []) + tools))
         }
-    for warning in asyncio.run(Box().patch(name, changes))["status"]["warnings"]:
-        output.warning(warning)
+    for notice in asyncio.run(Box().patch(name, changes))["status"]["notices"]:
+        output.warning(fixes.text_of(notice))
     output.note(f"Disabled {_what(name, tools)}.")
 
 
@@ -188,7 +188,8 @@ def logs(
 
     def show(entry: dict[str, Any]) -> None:
         when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry["time"]))
-        output.result(json.dumps(entry) if as_json else f"{when} {entry['source']:<7} {entry['text']}")
+        text = fixes.text_of(entry["notice"]) if "notice" in entry else entry["text"]
+        output.result(json.dumps(entry) if as_json else f"{when} {entry['source']:<7} {text}")
 
     async def keep_showing() -> None:
         async for entry in Box().follow_logs(name, tail=tail):

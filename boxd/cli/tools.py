@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import typer
 
-from boxd.cli import output
+from boxd.cli import fixes, output
 from boxd.cli.parameters import Agent, AsJson
 from boxd.cli.servers import Name
 from boxd.client import Box, BoxError, box_client
 from boxd.client._errors import from_json
+from boxd.diagnostics import NoticeCode, ProgressEvent, Step
 from boxd.errors import BOXD_ERROR, HELD_TOOLS, InvalidRequestError
 from boxd.relay.paging import MAX_PAGES, Paging
 from boxd.spec.raw import read_json
@@ -34,9 +35,7 @@ def test(name: Name, agent: Agent = None, as_json: AsJson = False) -> None:
 
     async def discover(client: Client) -> dict[str, list[dict[str, Any]]]:
         who = f"{client.server_info.name} {client.server_info.version}" if client.server_info else "The server"
-        progress(
-            {"event": "progress", "phase": "run", "message": f"{who.strip()} speaks MCP {client.protocol_version}"}
-        )
+        progress(ProgressEvent("run", Step.ANSWERED, f"{who.strip()} speaks MCP {client.protocol_version}").as_json())
         return {kind: await list_all(client, kind) for kind in ("tools", "resources", "prompts")}
 
     try:
@@ -91,8 +90,9 @@ def call(
     if result.get("isError"):
         with contextlib.suppress(BoxError):  # Only an admin reads logs.
             for entry in asyncio.run(Box().logs(name)):
-                if entry["time"] >= began and entry["source"] == "boxd" and "tried to write" in entry["text"]:
-                    output.note(f"hint: {entry['text']}")
+                notice = entry.get("notice")
+                if entry["time"] >= began and notice and notice["code"] == NoticeCode.WRITE_REFUSED:
+                    output.note(f"hint: {fixes.text_of(notice)}")
         raise typer.Exit(1)
 
 
@@ -102,8 +102,8 @@ def _warn_of_refusals(
     """With `earlier`, also of the hosts that any client's process was refused, and that are still not allowed."""
     with contextlib.suppress(BoxError):
         for refusal in asyncio.run(Box().get(name))["status"].get("refused", ()):
-            if (refusal["time"] >= since or (earlier and refusal["entry"])) and refusal["message"] not in shown:
-                progress({"event": "warning", "message": refusal["message"]})
+            if (refusal["time"] >= since or (earlier and refusal["entry"])) and refusal["cause"] not in shown:
+                progress({"event": "warning", **refusal})
 
 
 def summary(item: dict[str, Any]) -> tuple[str, str]:

@@ -6,7 +6,10 @@ from websockets.frames import Close
 
 
 class BoxError(Exception):
-    """A refusal or a failure. `message` gives the cause, `hint` the fix, and `log` the end of what was printed."""
+    """A refusal or a failure. `message` gives the cause, `hint` the fix, and `log` the end of what was printed.
+
+    `fixes` has what the hint proposes as data, each with its `kind`. `advice` is the rest of the hint.
+    """
 
     def __init__(self, code: str, phase: str, message: str, hint: str = "", log: str = "") -> None:
         super().__init__(code, phase, message, hint, log)
@@ -15,13 +18,20 @@ class BoxError(Exception):
         self.message = message
         self.hint = hint
         self.log = log
+        self.advice = hint
+        self.fixes: list[dict[str, Any]] = []
 
     def __str__(self) -> str:
         return "\n".join(filter(None, (f"{self.message} {self.hint}".strip(), self.log)))
 
 
 def from_json(error: Mapping[str, Any]) -> BoxError:
-    return BoxError(*(str(error.get(key, "")) for key in ("code", "phase", "message", "hint", "log")))
+    made = BoxError(*(str(error.get(key, "")) for key in ("code", "phase", "message", "hint", "log")))
+    fixes = error.get("fixes")
+    if fixes and isinstance(fixes, list) and all(isinstance(fix, dict) for fix in fixes):
+        made.advice = str(error.get("advice", ""))
+        made.fixes = fixes
+    return made
 
 
 def from_reply(status: int, body: bytes) -> BoxError:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any
 
+from boxd.diagnostics import BoxKey, SetOption
 from boxd.errors import InstallFailedError
 from boxd.install.staging import LEFT_OUT
 from boxd.policy.paths import HostPath, opened_path, within
@@ -60,7 +61,8 @@ class Manifests:
         if self._project is None or path is None or path.split("/")[0] == ".." or "\0" in path:
             raise InstallFailedError(
                 f"{where} needs {written}, which is outside the project.",
-                "Set box.host_path to a directory that holds both, or take that dependency from an index.",
+                "Take that dependency from an index.",
+                fixes=[SetOption(BoxKey.HOST_PATH, purpose="To make the project a directory that holds both instead")],
             )
         return path
 

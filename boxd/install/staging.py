@@ -15,6 +15,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from boxd.diagnostics import AddMount, BoxKey, SetOption
 from boxd.errors import DiskFullError, StageFailedError, is_disk_full
 from boxd.policy.paths import HostPath
 from boxd.sandbox import files
@@ -140,7 +141,10 @@ class Copy:
     def _too_large(self, what: str) -> StageFailedError:
         return StageFailedError(
             f"The project {self._project.written} {what}.",
-            "Point box.host_path at the code alone, and give the server its data with box.mounts.",
+            fixes=[
+                SetOption(BoxKey.HOST_PATH, purpose="To make the project the code alone"),
+                AddMount(None, purpose="To give the server its data"),
+            ],
         )
 
     def _unreadable(self, error: OSError, shown: str) -> None:

@@ -87,7 +87,8 @@ def _read(field: str, path: str, mounts: Sequence[Mount], paths: PathPolicy) -> 
     try:
         checked = paths.check(path, field)
     except MountNotAllowedError as error:
-        error.advice += " If these are the usual settings of the daemon's user, remove the variable: boxd reads those."
+        usual = "If these are the usual settings of the daemon's user, remove the variable: boxd reads those."
+        error.advice = f"{error.advice} {usual}".strip()
         raise
     if any(mount.writable and within(checked.resolved, mount.source.resolved) for mount in mounts):
         raise MountNotAllowedError(

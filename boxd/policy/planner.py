@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from boxd.diagnostics import Notice, NoticeCode
+from boxd.diagnostics import BoxKey, Notice, NoticeCode, UnsetOption
 from boxd.errors import BackendUnavailableError, InvalidSpecError, MountNotAllowedError, ProfileViolationError
 from boxd.policy import acl, needs
 from boxd.policy.hosts import bounded
@@ -218,7 +218,8 @@ def apply_profile(asked: BoxOptions, config: Config) -> tuple[Profile, BoxOption
             locked_to = json.dumps(profile.defaults.model_dump(mode="json")[key])
             raise ProfileViolationError(
                 f"box.{key}: the profile {name!r} locks it to {locked_to}.",
-                f"Remove box.{key} from the spec, or choose another profile.",
+                "Choose another profile.",
+                fixes=[UnsetOption(BoxKey(key), purpose="To keep this one")],
             )
     for key, ceiling in profile.ceilings.numbers().items():
         if given.get(key, 0) > ceiling:

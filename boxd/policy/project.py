@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatch
 from pathlib import PurePosixPath
 
+from boxd.diagnostics import AddMount, BoxKey, SetOption
 from boxd.errors import InvalidSpecError
 from boxd.policy.paths import HostPath, PathPolicy, normal, resolve, within
 from boxd.policy.plan import Mount, Project
@@ -61,7 +62,7 @@ def find_project(
         if not starts:
             if live:
                 raise InvalidSpecError(
-                    "box.host_path_mode: there is no project to make writable.", "Set box.host_path."
+                    "box.host_path_mode: there is no project to make writable.", fixes=[SetOption(BoxKey.HOST_PATH)]
                 )
             return None, base
         source = _infer(starts[0], command.ecosystem, mounts, paths, live=live)
@@ -75,7 +76,10 @@ def find_project(
         if path and relative_to(source, path) is None and not seen(path):
             raise InvalidSpecError(
                 f"{what}: {path} is outside the project {source.written}, so the server would not see it.",
-                "Set box.host_path to a directory that holds both, or add it to box.mounts.",
+                fixes=[
+                    SetOption(BoxKey.HOST_PATH, purpose="To make the project a directory that holds both"),
+                    AddMount(path, purpose="To give it that path alone instead"),
+                ],
             )
     inside = [relative_to(source, path) if path else None for path in (named_project, script, base)]
     anchor = inside[0] or (inside[1] and posixpath.dirname(inside[1])) or inside[2] or "."
@@ -99,7 +103,8 @@ def _join(*parts: str | None) -> str | None:
 def _no_base(path: str) -> InvalidSpecError:
     return InvalidSpecError(
         f"box.host_path: {path!r} is a relative path, and nothing says where it starts.",
-        "Set box.host_path to the project directory, or write the path in full.",
+        "Write the path in full.",
+        fixes=[SetOption(BoxKey.HOST_PATH, purpose="To name the project's directory instead")],
     )
 
 
@@ -114,7 +119,8 @@ def _infer(
         # By deleting its manifest, the server could otherwise be given the next project up.
         raise InvalidSpecError(
             f"box.host_path: the server can write its project, so boxd does not look for it above {first}.",
-            f"Set box.host_path (--host-path). The project seems to be {root}.",
+            f"The project seems to be {root}.",
+            fixes=[SetOption(BoxKey.HOST_PATH, root, purpose="If so")],
         )
     return source
 

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from boxd.diagnostics import UseBubblewrap
 from boxd.errors import BackendUnavailableError, BoxdError
 from boxd.sandbox import Backend
 from boxd.sandbox.bubblewrap import BubblewrapBackend
 from boxd.sandbox.docker import DockerBackend, engine_socket
-from boxd.sandbox.docker.engine import WITHOUT_DOCKER
 from boxd.spec.config import Config
 from boxd.spec.home import Home
 
@@ -45,13 +45,14 @@ async def choose_backend(home: Home, config: Callable[[], Config]) -> Choice:
     bubblewrap = BubblewrapBackend(directory, home.id, own_files)
     await _refusal(bubblewrap)
     if wanted == "auto" and refusal:
-        why = refusal.message, refusal.hint.removesuffix(WITHOUT_DOCKER).strip()
+        fixes = [fix for fix in refusal.fixes if not isinstance(fix, UseBubblewrap)]
+        passed_over = BackendUnavailableError(refusal.message, refusal.advice, fixes=fixes)
     else:
-        why = (
+        passed_over = BackendUnavailableError(
             f'{home.config} says backend = "bubblewrap".',
             "To use Docker, remove that line and run `boxd shutdown`; for a service, `boxd service install` instead.",
         )
-    return Choice(bubblewrap, own_files, BackendUnavailableError(*why))
+    return Choice(bubblewrap, own_files, passed_over)
 
 
 async def _refusal(backend: Backend) -> BackendUnavailableError | None:
@@ -59,6 +60,6 @@ async def _refusal(backend: Backend) -> BackendUnavailableError | None:
         facts = await backend.check()
     except BoxdError as error:  # It may work later. Until then /readyz and every start say so.
         logger.warning("Cannot use %s. %s %s", backend.name, error.message, error.hint)
-        return BackendUnavailableError(error.message, error.hint)
+        return BackendUnavailableError(error.message, error.advice, fixes=error.fixes)
     logger.info("Using %s %s, with limits enforced by %s", backend.name, facts["version"], facts["limits"])
     return None

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import docker
 import docker.errors
 
+from boxd.diagnostics import UseBubblewrap
 from boxd.errors import BackendUnavailableError, BoxdError, SessionFailedError
 from boxd.streams import send
 from boxd.tasks import in_thread
@@ -22,10 +23,7 @@ T = TypeVar("T")
 # The first version that has non-recursive binds and one-shot statistics (Docker 20.10).
 _OLDEST_API = (1, 41)
 _FRAME_HEADER = struct.Struct(">B3xI")
-WITHOUT_DOCKER = (
-    'To do without, set backend = "bubblewrap" in boxd.toml and run `boxd shutdown`; '
-    "for a service, `boxd service install` instead."
-)
+_WITHOUT_DOCKER = UseBubblewrap(purpose="To do without")
 
 
 def engine_socket() -> Path:
@@ -181,8 +179,8 @@ class Engine:
         if problem := shortcoming(info, self._api.api_version):
             raise BackendUnavailableError(
                 f"The engine at {self._socket} {problem}, so boxd cannot keep its promises on it.",
-                "Use Docker Engine 20.10 or later, running as root on this machine with its default settings. "
-                + WITHOUT_DOCKER,
+                "Use Docker Engine 20.10 or later, running as root on this machine with its default settings.",
+                fixes=[_WITHOUT_DOCKER],
             )
         return info
 
@@ -198,5 +196,6 @@ class Engine:
             )
         return BackendUnavailableError(
             f"No Docker engine answers at {self._socket}.",
-            f"Install and start Docker, or set DOCKER_HOST to its unix:// socket. {WITHOUT_DOCKER}",
+            "Install and start Docker, or set DOCKER_HOST to its unix:// socket.",
+            fixes=[_WITHOUT_DOCKER],
         )

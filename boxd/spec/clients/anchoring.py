@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from boxd.diagnostics import NameWorkspace
 from boxd.errors import InvalidSpecError
 from boxd.spec.clients.entry import Reading
 from boxd.spec.command import parse_command
@@ -23,9 +24,7 @@ def anchored(reading: Reading) -> dict[str, Any]:
         for name in filter(None, secret_references(value)):
             variables.confirm_secret(f"${{secret:{name}}}")
     if reading.directory is None and (word := relative_word(spec)):
-        raise InvalidSpecError(
-            f"{word} is relative to the folder that is open.", "Pass --workspace DIR, or write the whole path."
-        )
+        raise InvalidSpecError(f"{word} is relative to the folder that is open.", fixes=[NameWorkspace()])
     words = [spec["command"], *spec["args"]]
     if is_docker(words):
         variables.taken += [name for name in read_docker_run(words).passed if name in spec["env"].keys() - written]

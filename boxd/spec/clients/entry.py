@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from boxd.diagnostics import NameClient, NameWorkspace
 from boxd.errors import InvalidSpecError
 from boxd.spec.clients.document import Client, Entry
 from boxd.spec.clients.exported import Saved, with_stored_keys
@@ -194,7 +195,7 @@ def _cwd(written: object, box: dict[str, Any], variables: Variables) -> str | No
     base = box.get("host_path") or variables.entry.workspace or ""
     cwd = os.path.join(as_text(base, "box.host_path"), as_path(variables.fill(as_text(written, "cwd"))))
     if not os.path.isabs(cwd):
-        raise InvalidSpecError(f"cwd: {cwd!r} depends on the folder that is open.", "Pass --workspace DIR.")
+        raise InvalidSpecError(f"cwd: {cwd!r} depends on the folder that is open.", fixes=[NameWorkspace()])
     return cwd
 
 
@@ -228,7 +229,7 @@ def _read_remote_entry(fields: dict[str, Any], variables: Variables) -> Reading:
     headers = {name: variables.for_spec(as_text(value, f"headers.{name}")) for name, value in written.items()}
     has_box, box = "box" in fields, dict(as_table(fields.pop("box", {}), "box"))
     spec: dict[str, Any] = {"url": variables.for_spec(url), "headers": headers or None, "box": box}
-    sending = f"send {', '.join(variables.taken)} of your environment to {shown_url(url).partition('?')[0]}"
+    sending = f"send {variables.describe_taken()} to {shown_url(url).partition('?')[0]}"
     if variables.taken and not variables.confirm(sending):
         raise InvalidSpecError(f"It would {sending}.", "If it may, pass --yes.")
     if variables.entry.node.get("extra_args"):  # Those are the timeouts of LangBot's own HTTP client.
@@ -312,6 +313,6 @@ def _timeout_unit(number: float, client: Client | None) -> int:
     if 1000 <= number <= 3600:
         raise InvalidSpecError(
             f"timeout: {number:g} is seconds to Cline, and milliseconds to Gemini CLI.",
-            "Pass --client cline or --client gemini.",
+            fixes=[NameClient((Client.CLINE, Client.GEMINI))],
         )
     return 1 if number < 1000 else 1000

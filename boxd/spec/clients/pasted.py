@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from boxd.diagnostics import Fix, NameClient, NameWorkspace
 from boxd.errors import BoxdError, InvalidConfigError, InvalidSpecError
 from boxd.spec.clients.anchoring import anchored
 from boxd.spec.clients.document import Client, Entry, parse_document
@@ -12,10 +13,10 @@ from boxd.spec.clients.sandbox_rules import SandboxRules
 from boxd.spec.clients.variables import UnresolvedError, Variables
 from boxd.spec.docker_run import is_docker, read_docker_run
 
-# These hints name an option of `boxd import`.
-_HINTS = {
-    "--client": "Choose the client that it is from.",
-    "--workspace": "Give the folder that the client has open, or write the whole path.",
+# These fixes name an option of `boxd import`, and whoever pastes a config has a form instead.
+_ADVICE_FOR_A_FORM: dict[type[Fix], str] = {
+    NameClient: "Choose the client that it is from.",
+    NameWorkspace: "Give the folder that the client has open, or write the whole path.",
 }
 
 
@@ -36,6 +37,10 @@ class Pasted:
 
 
 class _WithoutFiles(Variables):
+    def describe_taken(self) -> str:
+        """Their values came with the text, and not from anyone's environment."""
+        return ", ".join(self.taken)
+
     def read_file(self, written: str, *, for_the_installer: bool = False) -> str:
         raise InvalidSpecError(
             f"It asks for what is in {written}, and a pasted config reads no file.",
@@ -61,7 +66,7 @@ def _read(entry: Entry, name: str, values: Mapping[str, str], defaults: Mapping[
         return values.get(name, defaults.get(name))
 
     def confirm(what: str) -> bool:
-        pasted.asks.append(f"It would {what.replace(' of your environment', '')}.")
+        pasted.asks.append(f"It would {what}.")
         return True
 
     variables = _WithoutFiles(entry, ask, confirm, unset.append, environment=values)
@@ -76,7 +81,10 @@ def _read(entry: Entry, name: str, values: Mapping[str, str], defaults: Mapping[
         pasted.notes = reading.notes + [f"Left out: {', '.join(reading.left_out)}"] * bool(reading.left_out)
     except BoxdError as error:
         pasted.error = error
-        error.advice = next((hint for option, hint in _HINTS.items() if option in error.hint), error.hint)
+        for fix in error.fixes:
+            if type(fix) in _ADVICE_FOR_A_FORM:
+                error.advice = _ADVICE_FOR_A_FORM[type(fix)]
+                error.fixes = ()
         if isinstance(error, UnresolvedError) and error.name:
             error.advice = "Give its value, or write ${secret:NAME} in its place."
             unset.append(error)

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 from typing import Any
 
+from boxd.diagnostics import NameWorkspace
 from boxd.errors import InvalidSpecError
 from boxd.spec.clients.document import Entry
 from boxd.spec.clients.fields import as_list, as_path, as_table, as_text
@@ -144,7 +145,7 @@ def _paths(blocks: list[Any], key: str, variables: Variables, bases: list[str]) 
         if "${" in path:
             raise InvalidSpecError(f"{key}: only the editor knows {path}.", "Write the whole path.")
         if not bases and not os.path.isabs(path):
-            raise InvalidSpecError(f"{key}: {path!r} depends on the folder that is open.", "Pass --workspace DIR.")
+            raise InvalidSpecError(f"{key}: {path!r} depends on the folder that is open.", fixes=[NameWorkspace()])
         found += [os.path.normpath(os.path.join(base, path)) for base in bases or ["/"]]
     return list(dict.fromkeys(found))
 

@@ -3,12 +3,13 @@
 import io
 import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from dotenv import dotenv_values
 
+from boxd.diagnostics import Fix, NameClient, NameWorkspace
 from boxd.errors import InvalidSpecError
 from boxd.spec.clients.document import Client, Entry, read_text
 from boxd.spec.raw import escape
@@ -20,8 +21,8 @@ _PLAIN = re.compile(r"(?P<name>[A-Za-z_]\w*)(?::-(?P<fallback>.*))?", re.ASCII |
 class UnresolvedError(InvalidSpecError):
     """Only the client could tell this variable's value."""
 
-    def __init__(self, message: str, hint: str, name: str | None = None) -> None:
-        super().__init__(message, hint)
+    def __init__(self, message: str, advice: str = "", name: str | None = None, *, fixes: Iterable[Fix] = ()) -> None:
+        super().__init__(message, advice, fixes=fixes)
         # Set if a value for this name is all that is missing.
         self.name = name
 
@@ -60,6 +61,10 @@ class Variables:
             done, literal = (done + escape(literal) + piece, "") if is_secret else (done, literal + piece)
         return done + escape(literal)
 
+    def describe_taken(self) -> str:
+        """The variables whose values it has used, in words for the user who is asked to agree."""
+        return f"{', '.join(self.taken)} of your environment"
+
     def confirm_secret(self, reference: str) -> None:
         if reference not in self._confirmed and not self.confirm(f"be given the stored secret {reference}"):
             raise InvalidSpecError(f"It names the stored secret {reference}.", "If it may have that, pass --yes.")
@@ -96,7 +101,7 @@ class Variables:
         if name := found["bare"]:
             if client is None and found[0] == found.string and name.isupper():
                 raise UnresolvedError(
-                    f"{found[0]} is a variable to Gemini CLI, and plain text to other clients.", "Pass --client."
+                    f"{found[0]} is a variable to Gemini CLI, and plain text to other clients.", fixes=[NameClient()]
                 )
             return self._from_environment(name) if client == Client.GEMINI and name not in for_server else None
         match found["braced"].split(":", 1):
@@ -106,7 +111,7 @@ class Variables:
                 return "/"
             case ["workspaceFolder" | "workspaceRoot" | "workspaceFolderBasename" as which]:
                 if workspace is None:
-                    raise UnresolvedError(f"{found[0]} depends on the folder that is open.", "Pass --workspace DIR.")
+                    raise UnresolvedError(f"{found[0]} depends on the folder that is open.", fixes=[NameWorkspace()])
                 return os.path.basename(workspace) if which.endswith("name") else workspace
             case ["env", name]:
                 return self._from_environment(name)

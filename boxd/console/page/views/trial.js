@@ -11,11 +11,19 @@ const LOCAL_PHASES = ["policy", "image", "stage", "install", "session", "start",
 const REMOTE_PHASES = ["policy", "start", "run"];
 const KEPT_LINES = 500;
 const SHOWN_TOOLS = 50;
-// A refusal ends with the command that would allow it, and here a button does that.
-const COMMAND = / To allow it, .*?`boxd run`(, or add it to .*? in boxd\.toml)?\./g;
+
+/** A hint or a warning without the command that would allow a host, since here a button does that. */
+function withoutHostCommands(whole, start, fixes = []) {
+  if (!fixes.length) return whole;
+  const others = fixes.filter((fix) => fix.kind !== "add_host");
+  return [start, ...others.map((fix) => fix.text)].join(" ").trim();
+}
 
 function advanced(state, event) {
-  if (event.event === "warning") return { ...state, warnings: [...new Set([...state.warnings, event.message])] };
+  if (event.event === "warning") {
+    const isKnown = state.warnings.some((each) => each.message === event.message);
+    return isKnown ? state : { ...state, warnings: [...state.warnings, event] };
+  }
   // Being stopped is no phase's own failure.
   const failedIn = event.error?.code !== "stopped" && event.error?.phase;
   if (event.event !== "progress") return { ...state, phase: failedIn || state.phase, end: event };
@@ -98,12 +106,12 @@ export function Trial({ trial: { state, isOutdated, stop }, isRemote, allow }) {
       </li>
     `;
   }
-  const warnings = state.warnings.filter((text) => !end?.refused?.some((each) => each.message === text));
+  const warnings = state.warnings.filter(({ message }) => !end?.refused?.some((each) => each.message === message));
   // Where the phase's own log is shown above, the error need not repeat it.
   const error = end?.error && {
     ...end.error,
     phase,
-    hint: end.error.hint?.replace(COMMAND, ""),
+    hint: withoutHostCommands(end.error.hint, end.error.advice, end.error.fixes),
     log: said[phase]?.length > 2 && phase !== "start" ? "" : end.error.log,
   };
   return html`
@@ -120,7 +128,7 @@ export function Trial({ trial: { state, isOutdated, stop }, isRemote, allow }) {
       <ol class="phases">
         ${phases.map(step)}
       </ol>
-      <${Warnings} texts=${warnings.map((text) => text.replace(COMMAND, ""))} />
+      <${Warnings} texts=${warnings.map(({ message, cause, fixes }) => withoutHostCommands(message, cause, fixes))} />
       <${Failure} error=${error} showsPhase />
       <${Refused} refused=${end?.refused?.filter((each) => !allowed.includes(each.entry))} allow=${allow} />
       ${

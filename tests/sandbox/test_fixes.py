@@ -1,0 +1,67 @@
+"""The command that the CLI prints for a problem is pasted into a shell, and the problem goes away."""
+
+import json
+import re
+import shlex
+import subprocess
+
+# A server that needs the memory and the files that its arguments name before it can answer.
+SERVER = """
+import json, os, sys, time
+block = bytearray(b"x") * (int(sys.argv[1]) << 20)
+time.sleep(1)  # A watchdog needs a moment.
+for directory in sys.argv[2:]:
+    os.listdir(directory)
+for line in sys.stdin:
+    request = json.loads(line)
+    if request["method"] == "initialize":
+        about = {"name": "needy", "version": "1"}
+        result = {"protocolVersion": request["params"]["protocolVersion"], "capabilities": {}, "serverInfo": about}
+        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result}), flush=True)
+"""
+
+
+def needy(daemon, *args):
+    return ["python3", daemon.project({"needy.py": SERVER}) / "needy.py", *args]
+
+
+def first_command(said, label):
+    """What stands between the first backticks on a line that starts with the label."""
+    return re.search(rf"^{label}: [^`\n]*`([^`]+)`", said, re.MULTILINE)[1]
+
+
+def paste(daemon, command):
+    script = f'boxd() {{ {shlex.join(daemon.program)} "$@"; }}\n{command}'
+    subprocess.run(["sh", "-c", script], env=daemon.env, cwd="/", check=True, timeout=120)
+
+
+def test_a_saved_server_that_runs_out_of_memory_gets_the_command_that_raises_its_limit(daemon):
+    daemon.cli("add", "hungry", "--memory-mb", 150, "--", *needy(daemon, 200))
+    failed = daemon.cli("test", "hungry", check=False)
+    assert failed.returncode == 1
+    assert "box.memory_mb" not in failed.stderr
+    command = first_command(failed.stderr, "hint")
+    assert command == "boxd edit hungry --memory-mb 300"
+    paste(daemon, command)
+    assert "Tools: 0" in daemon.cli("test", "hungry").stdout
+
+
+def test_a_server_that_is_not_saved_gets_the_option_that_raises_its_limit(daemon):
+    hello = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": {"protocolVersion": "2025-06-18"}})
+    command = needy(daemon, 200)
+    failed = daemon.cli("run", "--memory-mb", 150, "--", *command, input=hello, check=False)
+    assert "error" in json.loads(failed.stdout)
+    options = shlex.split(first_command(failed.stderr, "hint"))
+    assert "result" in json.loads(daemon.cli("run", "--memory-mb", 150, *options, "--", *command, input=hello).stdout)
+
+
+def test_the_command_for_an_unseen_path_allows_it_and_keeps_the_other_mounts(daemon):
+    mounted = daemon.project()
+    unseen = daemon.root.parent / "Ada's notes; $HOME"
+    unseen.mkdir()
+    saved = daemon.cli("add", "reader", "--mount", mounted, "--", *needy(daemon, 1, mounted, unseen))
+    assert daemon.cli("test", "reader", check=False).returncode == 1
+    paste(daemon, first_command(saved.stderr, "warning"))
+    tested = daemon.cli("test", "reader")
+    assert "Tools: 0" in tested.stdout
+    assert "will not see" not in tested.stderr
