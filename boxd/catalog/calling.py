@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import shlex
-import time
 from collections.abc import Awaitable, Callable, Iterator
 
+from boxd import clock
 from boxd.catalog.catalog import Catalog, Entry, Offer, Scope, unknown
 from boxd.catalog.pages import TOOLS, boxd_error
 from boxd.errors import BoxdError, NotFoundError, ToolTimeoutError
@@ -52,11 +52,11 @@ async def call_tool(
             seat = seats.enter_context(catalog.hubs.seat(server, caller))
             await seat.hub.ready(seat)
             with _in_time(catalog, server) as seconds:
-                deadline = time.monotonic() + seconds
+                deadline = clock.now() + seconds
                 listing = await asyncio.wait_for(catalog.listings.one(server, caller, TOOLS), seconds)
             entry = _offered(catalog.offer(server, TOOLS, listing), server, name, own, hosts_apps=hosts_apps)
             params = params_for(entry) | {"name": own}
-            left = deadline - time.monotonic()
+            left = deadline - clock.now()
             return server, await _ask(catalog, seat, "tools/call", params, on_event, left, attempt)
     except BoxdError as error:
         raise error.shown(with_log=caller.admin) from None

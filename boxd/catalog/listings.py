@@ -8,12 +8,12 @@ import asyncio
 import contextlib
 import math
 import os
-import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from boxd import clock
 from boxd.catalog.pages import KINDS, TOOLS, Kind, read_list
 from boxd.errors import BoxdError, DiskFullError, NotFoundError, StillListingError, StoppedError, explained
 from boxd.relay.hub import Hub, HubKey, Seat
@@ -49,7 +49,7 @@ class Listing:
 
 @dataclass(eq=False)
 class _Job:
-    began: float = field(default_factory=time.monotonic)
+    began: float = field(default_factory=clock.now)
     follows_a_slow_failure: bool = False
     is_outdated: bool = False
     ended: float = math.inf
@@ -86,7 +86,7 @@ class Listings:
         """Without `wait`, it waits for as long as servers keep answering, and for the first in any case."""
         await self.follow_sources(servers, caller)
         found = {server: self._find(server, caller, kind) for server in servers}
-        asked_at, patience = time.monotonic(), self._runtime.config().limits.list_wait_sec
+        asked_at, patience = clock.now(), self._runtime.config().limits.list_wait_sec
 
         def deadline(each: Found, job: _Job, answered_at: float | None) -> float:
             if wait is not None:
@@ -99,7 +99,7 @@ class Listings:
             ends = [each.job.ended for each in found.values() if each.job and each.job.task.done()]
             has_any = any(each.listing for each in found.values())
             answered_at = max(ends, default=0 if has_any else None)
-            if (left := max(deadline(*each, answered_at) for each in running) - time.monotonic()) <= 0:
+            if (left := max(deadline(*each, answered_at) for each in running) - clock.now()) <= 0:
                 break
             tasks, seconds = [job.task for _, job in running], None if left == math.inf else left
             await asyncio.wait(tasks, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
@@ -160,7 +160,7 @@ class Listings:
             return Found(error=error)
         hub = self._hubs.running(key := self._hubs.key(server, caller))
         live = hub and self._of_the_process(hub, kind)
-        listing, now = live or self._keep(home, kind), time.monotonic()
+        listing, now = live or self._keep(home, kind), clock.now()
         is_fresh = listing and now < listing.fetched_at + self._runtime.config().limits.list_cache_sec
         # Asking a remote server starts nothing.
         if (live and is_fresh) if hub else listing and (is_fresh or not spec.url):
@@ -228,7 +228,7 @@ class Listings:
             last and last.ended - last.began > self._runtime.config().limits.list_wait_sec
         )
         job.task = self._tasks.spawn(self._fetch(job, key, kind, home, takes_a_turn=takes_a_turn))
-        job.task.add_done_callback(lambda _: setattr(job, "ended", time.monotonic()))
+        job.task.add_done_callback(lambda _: setattr(job, "ended", clock.now()))
         self._jobs[key, kind] = job
         return job
 
@@ -297,8 +297,8 @@ async def _read(seat: Seat, kind: Kind) -> Listing:
         guard.end_list()  # Its last page may have named a next one that was not followed.
         allowed = frozenset(tool["name"] for tool in items if guard.allows(tool))
     if process is None:
-        return Listing(items, None, time.monotonic())
-    return Listing(items, process.basis.source, time.monotonic(), process.id, allowed)
+        return Listing(items, None, clock.now())
+    return Listing(items, process.basis.source, clock.now(), process.id, allowed)
 
 
 def _settled(found: Found) -> Found:

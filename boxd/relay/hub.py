@@ -3,12 +3,12 @@
 import asyncio
 import itertools
 import json
-import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from boxd import clock
 from boxd.diagnostics import Event
 from boxd.errors import BOXD_ERROR, BoxdError, ProcessExitedError, ShuttingDownError, StoppedError
 from boxd.relay.calls import TIMED_OUT, Attempt
@@ -210,7 +210,7 @@ class Hub:
             while not seat.error:
                 if self.is_running and self.board.greeting:
                     return self.board.greeting
-                if self._failure and time.monotonic() < self._failure[1] + _RETRY_SEC:
+                if self._failure and clock.now() < self._failure[1] + _RETRY_SEC:
                     raise seat.shown(self._failure[0])
                 if not self._serving:
                     self._serving = self._owner.tasks.spawn(self._serve())
@@ -284,7 +284,7 @@ class Hub:
                     self._failure = None
                     await self._start_and_run(self._owner.known[self.key.server])
                 except BoxdError as error:
-                    self._failure = error, time.monotonic()
+                    self._failure = error, clock.now()
                     self._settle()
                 if not self.board.in_use or self._owner.runtime.closing:
                     break
@@ -353,7 +353,7 @@ class Hub:
         self._carry(self.board.connected(greeting, fragile=bool(known.deaths)), 0)
         self._settle()
         patience = process.spec.idle_timeout_sec or IDLE_TIMEOUT_SEC
-        while (left := patience - (time.monotonic() - (process.idle_since or time.monotonic()))) > 0:
+        while (left := patience - (clock.now() - (process.idle_since or clock.now()))) > 0:
             await asyncio.sleep(left)
         process.stop(StoppedError(f"It was idle for {patience:g} s.", "Use it again for a new process."))
 
@@ -404,7 +404,7 @@ class Hub:
         if self.process:
             is_busy = not self.board.greeting or self._waiting or self.board.in_use
             is_busy = is_busy or any(seat.holds for seat in self._seats.values())
-            self.process.idle_since = None if is_busy else self.process.idle_since or time.monotonic()
+            self.process.idle_since = None if is_busy else self.process.idle_since or clock.now()
 
     def _settle(self) -> None:
         self._settled.set()

@@ -3,10 +3,9 @@
 import asyncio
 import contextlib
 import json
-import time
 from typing import Protocol
 
-from boxd import __version__
+from boxd import __version__, clock
 from boxd.diagnostics import Notice, NoticeCode
 from boxd.errors import (
     BoxdError,
@@ -128,8 +127,8 @@ class Relay:
         # A server on the official SDKs drops the calls it is working on when its stdin ends, so that must wait.
         await self._input_ended.wait()
         await self._flowing.wait()
-        deadline = time.monotonic() + LAST_REPLIES_WAIT_SEC
-        while self._exchange.owed_replies and time.monotonic() < deadline:
+        deadline = clock.now() + LAST_REPLIES_WAIT_SEC
+        while self._exchange.owed_replies and clock.now() < deadline:
             await asyncio.sleep(0.02)
         self._process.close_stdin()
         await asyncio.wait([self._process.task], timeout=_OWN_EXIT_WAIT_SEC)

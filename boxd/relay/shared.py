@@ -1,9 +1,9 @@
 """Drives the traffic between a client that stays connected and its seat at a hub."""
 
 import asyncio
-import time
 from dataclasses import dataclass
 
+from boxd import clock
 from boxd.errors import BoxdError, InputEndedError
 from boxd.relay.calls import Attempt
 from boxd.relay.hub import Seat
@@ -65,8 +65,8 @@ class SharedRelay:
 
     async def _finish(self) -> None:
         await self._input_ended.wait()
-        hub, deadline = self._seat.hub, time.monotonic() + LAST_REPLIES_WAIT_SEC
-        while (self._unsent or hub.board.owes_replies(self._seat.number)) and time.monotonic() < deadline:
+        hub, deadline = self._seat.hub, clock.now() + LAST_REPLIES_WAIT_SEC
+        while (self._unsent or hub.board.owes_replies(self._seat.number)) and clock.now() < deadline:
             await asyncio.sleep(0.02)
         hub.dismiss(self._seat, InputEndedError())
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 
+from boxd import clock
 from boxd.diagnostics import BoxKey, Notice, NoticeCode, SetOption, Step, UpdateServer
 from boxd.errors import BoxdError, InstallFailedError
 from boxd.install.environments import Environment, Environments
@@ -207,7 +208,7 @@ class Dependencies:
         journal.enter("install", Step.INSTALLING, "Installing the dependencies")
         network = plan.install_network, plan.install_hosts, plan.install_indexes
         key = recipe.digest, image.id, plan.python_release, network, on_trial
-        return await self._jobs.join(key, work, journal.progress, journal.deadline - time.monotonic())
+        return await self._jobs.join(key, work, journal.progress, journal.deadline - clock.now())
 
 
 def _host_env(plan: Plan) -> dict[str, str]:

@@ -3,13 +3,13 @@
 import asyncio
 import logging
 import shlex
-import time
 import traceback
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
+from boxd import clock
 from boxd.diagnostics import (
     BoxKey,
     Event,
@@ -143,12 +143,12 @@ class Journal:
 
     def start_clock(self, seconds: float) -> None:
         self.timeout_sec = seconds
-        self.deadline = time.monotonic() + seconds
+        self.deadline = clock.now() + seconds
 
     @asynccontextmanager
     async def in_time(self) -> AsyncIterator[None]:
         try:
-            async with asyncio.timeout(self.deadline - time.monotonic()):
+            async with asyncio.timeout(self.deadline - clock.now()):
                 yield
         except TimeoutError:
             raise self.too_late() from None

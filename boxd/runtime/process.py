@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from boxd import sandbox
+from boxd import clock, sandbox
 from boxd.diagnostics import Step
 from boxd.errors import BoxdError, ShuttingDownError, StoppedError
 from boxd.policy.plan import Plan
@@ -205,10 +205,10 @@ class Process:
 
     async def supervise(self, handle: sandbox.Process, session_id: str | None) -> sandbox.Exit:
         """For whatever runs it: from its start until all that it started is gone."""
-        self._handle, self.started_at = handle, time.monotonic()
+        self._handle, self.started_at = handle, clock.now()
         self.watch.started(self.id, session_id, self.journal.agent)
         self.state = "starting"
-        self._time_left = self.journal.deadline - time.monotonic()
+        self._time_left = self.journal.deadline - clock.now()
         self._settled.set()
         self.journal.note(f"Process {self.id} started.")
         logging_stderr = asyncio.create_task(self._log_stderr(handle.stderr))

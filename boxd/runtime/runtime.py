@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
-import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from boxd import clock
 from boxd.diagnostics import EnableServer, Notice, NoticeCode, SetSecret, Step
 from boxd.errors import (
     BoxdError,
@@ -265,13 +265,13 @@ class Runtime:
             process.keyed_agent = caller.agent
         self.processes.append(process)
         self._users[name] += 1
-        began = time.monotonic()
+        began = clock.now()
 
         def gone(_: object) -> None:
             self.processes.remove(process)
             if not (trial or errand or process.is_probed or process.is_warm) and is_its_own_failure(process):
                 self._starts.backoff.failed(
-                    failure_key(journal, spec), began, time.monotonic(), self.config().limits.healthy_after_sec
+                    failure_key(journal, spec), began, clock.now(), self.config().limits.healthy_after_sec
                 )
             if journal.saved and not trial:
                 self._note_end(process)

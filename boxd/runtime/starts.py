@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import importlib
 import math
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from boxd import clock
 from boxd.diagnostics import Notice, NoticeCode, Step
 from boxd.errors import BoxdError, CapacityError, SessionFailedError
 from boxd.install.fingerprint import fingerprint, home_fingerprint
@@ -73,7 +73,7 @@ class Starts:
             return await self._run_in_sandbox(process, trial=trial, may_retry=True)
         finally:
             if _serves_with_the_usual_home(process):
-                self._last_client_left_at[process.server] = time.monotonic()
+                self._last_client_left_at[process.server] = clock.now()
 
     async def prepare(self, spec: ServerSpec, journal: Journal) -> None:
         if not spec.url:
@@ -135,7 +135,7 @@ class Starts:
         return process.reason or remote.ending(journal.phase)
 
     async def _plan(self, spec: ServerSpec, journal: Journal, *, waits: bool) -> Plan | RemotePlan:
-        seconds, failures = self.backoff.wait_for(failure_key(journal, spec), time.monotonic())
+        seconds, failures = self.backoff.wait_for(failure_key(journal, spec), clock.now())
         if seconds and waits:
             message = f"The server has failed {failures} times in a row, so this start waits {seconds:.1f} s."
             journal.warn(Notice(NoticeCode.CRASH_LOOP, message))

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from boxd import clock
 from boxd.errors import BoxdError, StoppedError
 from boxd.install.fingerprint import fingerprint, home_fingerprint
 from boxd.runtime.audit import caller
@@ -100,7 +101,7 @@ class Warm:
             await asyncio.sleep(_PAUSE_SEC)
             while self._wanted(name):
                 pool.wake.clear()
-                if (wait := pool.not_before - time.monotonic()) <= 0:
+                if (wait := pool.not_before - clock.now()) <= 0:
                     await self._add_one(name, pool)
                 is_short = len(pool.waiting) < self._wanted(name)
                 with contextlib.suppress(TimeoutError):
@@ -125,7 +126,7 @@ class Warm:
         """Gives what a start would have now."""
         earlier = dict(pool.waiting)
         last_checked_at = pool.checked_at
-        began = time.monotonic()
+        began = clock.now()
         basis = await self._starts.basis(name)
         pool.checked_at = began
         # With no client, only the warm processes' own starts can have written their HOME.
@@ -144,11 +145,11 @@ class Warm:
         if process in pool.waiting:
             del pool.waiting[process]
             process.release()
-            lived_sec = time.monotonic() - (process.started_at or time.monotonic())
+            lived_sec = clock.now() - (process.started_at or clock.now())
             was_healthy = lived_sec > self._config().limits.healthy_after_sec
             pool.losses = 0 if was_healthy else pool.losses + 1
             wait = min(2 ** min(pool.losses - _FREE_LOSSES, 16), _LONGEST_WAIT_SEC) * (pool.losses > _FREE_LOSSES)
-            pool.not_before = time.monotonic() + wait
+            pool.not_before = clock.now() + wait
             pool.wake.set()
 
     def _empty(self, pool: _Pool, reason: BoxdError) -> None:
