@@ -1,0 +1,133 @@
+"""A daemon's parts in this process, on the fake backend, with clients that need no socket."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+
+from boxd.api.services import Services
+from boxd.errors import BoxdError
+from boxd.relay.pump import Client, Relay
+from boxd.relay.shared import SharedRelay
+from boxd.runtime.agents import Caller
+from boxd.runtime.runtime import Runtime
+from boxd.sandbox.choice import Choice
+from boxd.spec.config import Config
+from boxd.spec.home import Home
+from boxd.store import Store
+from tests.support.fake_backend import FakeBackend
+from tests.support.harness import RefusedError
+
+
+class MemoryClient(Client):
+    """Both ends of one connection: the relay uses `receive` and `send`, and a test the rest."""
+
+    def __init__(self):
+        # It gives the error with which the daemon ended the connection.
+        self.relaying = None
+        self._requests = asyncio.Queue()
+        self._replies = {}
+        self._ids = itertools.count(1)
+
+    async def receive(self):
+        return await self._requests.get()
+
+    async def send(self, frame):
+        message = json.loads(frame)
+        if "id" in message:
+            self._replies.pop(message["id"]).set_result(message)
+
+    async def request(self, method, params=None):
+        number = next(self._ids)
+        answered = self._replies[number] = asyncio.get_running_loop().create_future()
+        self._requests.put_nowait(json.dumps({"jsonrpc": "2.0", "id": number, "method": method, "params": params}))
+        await asyncio.wait([answered, self.relaying], return_when=asyncio.FIRST_COMPLETED)
+        if not answered.done():
+            raise RefusedError(self.relaying.result().as_json())
+        reply = answered.result()
+        if "error" in reply:
+            raise RefusedError(reply["error"].get("data") or reply["error"])
+        return reply["result"]
+
+    async def call(self, tool="echo", **arguments):
+        return await self.request("tools/call", {"name": tool, "arguments": arguments})
+
+    async def ending(self):
+        return await self.relaying
+
+    async def leave(self):
+        self._requests.put_nowait(None)
+        await self.relaying
+
+
+class Rig:
+    def __init__(self, folder, config):
+        self.backend = FakeBackend()
+        self.config = Config.model_validate(config)
+        home = Home(folder / "boxd.toml", folder / "boxd.sock", folder / "state")
+        home.state.mkdir()
+        self._store = Store(home.state / "boxd.db")
+        self._runtime = Runtime(home, self._store, Choice(self.backend, []), lambda: self.config)
+        self._services = Services(self._runtime, self._store, home.config, None, None)
+        self._clients = []
+
+    async def save(self, name, *args, box=None, **spec):
+        await self._runtime.save(name, {"command": "fake", "args": list(args), "box": box or {}, **spec})
+
+    async def remove(self, name):
+        await self._runtime.remove(name)
+
+    async def restart(self, name):
+        return await self._runtime.restart(name)
+
+    async def save_agent(self, name, **servers):
+        await self._runtime.save_agent(name, {"servers": servers}, patch=False)
+
+    async def set_secret(self, name, value):
+        return await self._runtime.change_secret(name, value)
+
+    async def reload(self, **config):
+        self.config = Config.model_validate(config)
+        await self._runtime.enforce_policy()
+
+    async def drain(self):
+        await self._runtime.drain()
+
+    def connect(self, name, agent=None):
+        client = MemoryClient()
+        client.relaying = asyncio.create_task(self._relay(client, name, Caller(agent=agent)))
+        self._clients.append(client)
+        return client
+
+    async def open(self, name, agent=None):
+        """A client whose server has answered."""
+        client = self.connect(name, agent)
+        await client.request("initialize", {"protocolVersion": "2025-11-25"})
+        return client
+
+    async def close(self):
+        await self._services.close()
+        for client in self._clients:
+            await client.leave()
+        self._store.close()
+
+    async def _relay(self, client, name, caller):
+        try:
+            if self._runtime.usable(name, caller.agent).sharing == "shared":
+                with self._services.hubs.seat(name, caller, holds=False) as seat:
+                    return await SharedRelay(client, seat).run()
+            process = await self._runtime.acquire(name, lambda event: None, caller)
+            return await Relay(client, process, self.config.limits, linger=False).run()
+        except BoxdError as error:
+            return error
+
+
+@contextlib.asynccontextmanager
+async def open_rig(folder, config):
+    rig = Rig(folder, config)
+    try:
+        yield rig
+    finally:
+        await rig.close()
+    assert not rig.backend.running
+    assert not rig.backend.open_sessions
