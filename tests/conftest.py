@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import images, langbot
-from tests.support.harness import Daemon, engine, missing
+from tests.support.harness import NEW_INTERPRETER, Daemon, engine, missing
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -76,7 +76,7 @@ def start_daemon(tmp_path_factory, backend):
 @pytest.fixture
 def home(tmp_path_factory, backend):
     """A home with no daemon yet. One that the test's commands start is stopped afterwards."""
-    daemon = Daemon(tmp_path_factory.mktemp("h"), backend=backend)
+    daemon = Daemon(tmp_path_factory.mktemp("h"), program=NEW_INTERPRETER, backend=backend)
     yield daemon
     daemon.close_peers()
     daemon.cli("shutdown")

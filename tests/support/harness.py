@@ -24,9 +24,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect, unix_connect
 
+from tests.support import forking
+
 REPOSITORY = Path(__file__).parents[2]
 PROBE = Path(__file__).parent / "servers/probe.py"
 BASE_IMAGE = "boxd-test-base"
+NEW_INTERPRETER = (sys.executable, "-m", "boxd")
 # Generous: it only bounds how long a broken test takes to fail.
 PATIENCE_SEC = 120
 HAS_FIFOS = os.environ.get("TEST_DOCKER_STDIO") != "exec"
@@ -125,9 +128,13 @@ class Peer:
 
 
 class Daemon:
-    def __init__(
-        self, folder, config=None, env=None, program=(sys.executable, "-m", "boxd"), backend="docker", **as_user
-    ):
+    """A daemon with a home of its own, and the `boxd` command for that home.
+
+    Both are forked from a process that has imported boxd. A test whose subject is how boxd starts or what it imports
+    names a `program`, such as `NEW_INTERPRETER`, and that is run instead.
+    """
+
+    def __init__(self, folder, config=None, env=None, program=None, backend="docker", **as_user):
         self.backend = backend
         self.home = folder / "home"
         self.root = folder / "root"
@@ -139,7 +146,8 @@ class Daemon:
         self.configure(**(config or {}))
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("BOXD_")}
         self.env = inherited | {"BOXD_HOME": str(self.home)} | (env or {})
-        self.program = [str(word) for word in program]
+        self.program = [str(word) for word in program or NEW_INTERPRETER]
+        self._may_fork = program is None and not as_user
         self.process = None
         self._as_user = as_user
         self._peers = []
@@ -154,10 +162,12 @@ class Daemon:
         (self.home / "boxd.toml").write_text(tomlkit.dumps(usual | config))
 
     def start(self):
-        with self.output.open("w") as output:
-            self.process = subprocess.Popen(
-                [*self.program, "serve"], env=self.env, cwd="/", stdout=output, stderr=output, **self._as_user
-            )
+        with self.output.open("w") as output, open(os.devnull) as nothing:
+            options = {"env": self.env, "cwd": "/", "stdin": nothing, "stdout": output, "stderr": output}
+            if self._may_fork and forking.can_fork(self.env):
+                self.process = forking.ForkedProcess(["serve"], **options)
+            else:
+                self.process = subprocess.Popen([*self.program, "serve"], **options, **self._as_user)
         eventually(lambda: "is listening" in self.output.read_text() or self.process.poll() is not None, PATIENCE_SEC)
         assert self.process.poll() is None, self.output.read_text()
         return self
@@ -177,14 +187,12 @@ class Daemon:
         return re.search(r"and on (\S+);", self.output.read_text())[1]
 
     def cli(self, *args, cwd="/", check=True, env=None, **options):
-        done = subprocess.run(
-            [*self.program, *map(str, args)],
-            env=self.env | (env or {}),
-            cwd=cwd,
-            capture_output=True,
-            text=True,
-            **options,
-        )
+        args = [str(word) for word in args]
+        env = self.env | (env or {})
+        if self._may_fork and forking.can_fork(env) and options.keys() <= {"input", "timeout"}:
+            done = forking.run(args, env=env, cwd=cwd, **options)
+        else:
+            done = subprocess.run([*self.program, *args], env=env, cwd=cwd, capture_output=True, text=True, **options)
         assert not check or done.returncode == 0, done.stderr
         return done
 
