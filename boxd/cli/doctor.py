@@ -33,6 +33,10 @@ _WATCHDOG = (
     "which on cgroup v2 it has as a service: `boxd service install`, with --user for your own."
 )
 _INCONCLUSIVE = "inconclusive"
+_LOW_CPUS = 0.1
+_SPIN_SEC = 3
+# The most of a core that a loop may get under _LOW_CPUS. A watchdog lets it overshoot between two measurements.
+_MOST_LIMITED_SHARE = 0.25
 
 Trial = Callable[..., Awaitable[dict[str, Any]]]
 
@@ -206,9 +210,13 @@ class _Examination:
         return await self._past_a_limit("Starting 40 processes", ("spawn", 40), "pids_limit", 20, 100)
 
     async def _cpu(self) -> tuple[bool, str]:
-        async with self._sandbox(cpus=0.25) as trial:
-            share = (await trial("spin", 2))["done"]
-        return share < 0.5, f"A busy loop got {share:.0%} of a core, with cpus = 0.25"
+        async with self._sandbox(cpus=_LOW_CPUS) as limited, self._sandbox(cpus=1) as control:
+            # A sandbox with little CPU starts slowly. Once both have answered, the loops run together, and so
+            # whatever else the machine does slows them alike.
+            await limited("privileges")
+            await control("privileges")
+            loops = await asyncio.gather(limited("spin", _SPIN_SEC), control("spin", _SPIN_SEC))
+        return judge_cpu_limit(limited_share=loops[0]["done"], control_share=loops[1]["done"])
 
     async def _past_a_limit(self, what: str, call: tuple[str, int], key: str, low: int, high: int) -> tuple[bool, str]:
         async def under(limit: int) -> dict[str, Any]:
@@ -243,6 +251,20 @@ class _Examination:
                 return dict(reply["result"])
 
             yield trial
+
+
+def judge_cpu_limit(*, limited_share: float, control_share: float) -> tuple[bool, str]:
+    """Whether the limit holds, from the share of a core that a busy loop got with a low limit and with a high one.
+
+    A busy machine holds a loop back just as a limit does. So a small share shows something only if the control got
+    clearly more, and otherwise this raises an error which says that the trial was inconclusive.
+    """
+    detail = f"A busy loop got {limited_share:.0%} of a core with cpus = {_LOW_CPUS}, and {control_share:.0%} with 1"
+    if limited_share > _MOST_LIMITED_SHARE:
+        return False, detail
+    if control_share <= _MOST_LIMITED_SHARE or control_share < 2 * limited_share:
+        raise BoxError(_INCONCLUSIVE, "run", f"The machine is too busy to tell. {detail}. Try again when it is idle.")
+    return True, detail
 
 
 def _compared(what: str, attempt: dict[str, Any], control: str, allowed: dict[str, Any]) -> tuple[bool, str]:

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.harness import bubblewrap_only, write
 
-TRIALS = ("privileges", "writing", "setuid", "host files", "network", "gate", "memory", "pids", "cpu")
+TRIALS = ("privileges", "writing", "setuid", "host files", "network", "gate", "memory", "pids")
 # `scripts/test --pythons` names the oldest and the newest, one to a line.
 PYTHONS = os.environ.get("TEST_DAEMON_PYTHONS", sys.executable).splitlines()
 
@@ -22,15 +22,30 @@ def examine(daemon):
     return findings
 
 
+def is_too_busy(findings):
+    return findings["cpu"]["verdict"] == "note" and "too busy to tell" in findings["cpu"]["detail"]
+
+
+def examine_until_the_cpu_trial_tells(daemon):
+    for _ in range(3):
+        findings = examine(daemon)
+        if not is_too_busy(findings):
+            break
+    return findings
+
+
 @pytest.mark.parametrize("python", PYTHONS, ids=lambda python: Path(python).parents[1].name)
 def test_it_names_the_backend_and_the_image_and_every_trial_holds(start_daemon, python):
     daemon = start_daemon(program=[python, "-m", "boxd"])
-    findings = examine(daemon)
+    findings = examine_until_the_cpu_trial_tells(daemon)
     assert {name: findings[name]["verdict"] for name in TRIALS} == dict.fromkeys(TRIALS, "ok"), findings
     assert [each for each in findings.values() if each["verdict"] == "problem"] == []
     assert findings["backend"]["detail"].startswith(daemon.backend)
     assert {"docker": "boxd-default", "bubblewrap": "the host's Python"}[daemon.backend] in findings["image"]["detail"]
     assert ("loopback included" in findings["network on"]["detail"]) == (daemon.backend == "bubblewrap")
+    if is_too_busy(findings):
+        pytest.skip(f"all holds but the CPU limit, of which doctor says: {findings['cpu']['detail']}")
+    assert findings["cpu"]["verdict"] == "ok"
 
 
 @bubblewrap_only
@@ -49,7 +64,7 @@ def test_it_reports_a_backend_that_does_not_do_as_it_is_told(start_daemon, tmp_p
     daemon = start_daemon(program=[sys.executable, write(tmp_path, {"lax.py": sabotage}) / "lax.py"])
     findings = examine(daemon)
     problems = {name for name, each in findings.items() if each["verdict"] == "problem"}
-    # A busy machine holds a loop back just as a limit would.
+    assert "cpu" in problems or is_too_busy(findings)
     assert problems - {"cpu"} == {"setuid", "network", "gate", "memory", "pids"}
     assert all(findings[name]["fix"] for name in problems)
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -184,13 +185,23 @@ def test_a_start_in_a_session_that_is_full_of_pids_names_the_limit_and_the_next_
 def test_the_cpu_limit_holds_a_busy_process_back(daemon):
     spin = """
         import time
-        began, used = time.monotonic(), time.process_time()
-        while time.process_time() - used < 1:
+        began = time.monotonic()
+        used = time.process_time()
+        while time.monotonic() - began < 4:
             pass
-        result = time.monotonic() - began
+        result = (time.process_time() - used) / (time.monotonic() - began)
     """
-    # A lower bound, which a slow machine only helps: a second of work takes five at this share, less one burst.
-    assert daemon.probe(cpus=0.2).run(spin) > 3.5
+    limited = daemon.probe(cpus=0.1)
+    control = daemon.probe(cpus=1)
+    # A busy machine holds a loop back just as a limit does. So the two loops run together, and a small share of a
+    # core counts only when the control gets clearly more.
+    for _ in range(10):
+        with ThreadPoolExecutor() as pool:
+            limited_share, control_share = pool.map(lambda peer: peer.run(spin), [limited, control])
+        assert limited_share < 0.25  # A watchdog lets it overshoot between two measurements.
+        if control_share > max(0.25, 2 * limited_share):
+            return
+    pytest.skip(f"the machine is too busy to tell: with cpus = 1 the loop got only {control_share:.0%} of a core")
 
 
 @as_root
