@@ -1,4 +1,4 @@
-# What scripts/demo, scripts/test and benchmarks/run set up. They source this in the checkout.
+# What scripts/demo, scripts/test, .ci/run and benchmarks/run set up. They source this in the checkout.
 
 python=${PYTHON:-python3}
 bin=$PWD/.venv/bin

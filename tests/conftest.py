@@ -1,4 +1,5 @@
 import contextlib
+import gc
 
 import docker.errors
 import pytest
@@ -12,33 +13,65 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# The long ones start first, so that no worker is left alone with one at the end.
-LONGEST = (
-    "test_units",
-    "test_application",
-    "test_soak",
-    "test_recovery",
-    "test_install",
-    "test_wrap",
-    "test_platform",
-    "test_managing",
-    "test_distributions",
-    "test_relay",
-    "test_run",
-    "test_mounts",
-    "test_client",
-)
+BACKENDS = ("bubblewrap", "docker")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Each worker imports every test module, and the garbage collector would go over those objects again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    def backend_of(item):
-        return item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+    items[:] = [item for item in items if is_for_its_backend(item)]
+    items.sort(key=place_in_the_run)
+    for item in items:
+        add_derived_markers(item)
 
-    items[:] = [item for item in items if all(mark.args == (backend_of(item),) for mark in item.iter_markers("only"))]
-    items.sort(key=lambda item: (item.path.stem not in LONGEST, "sandbox" not in item.path.parts[-3:]))
-    for item in items:  # A module's daemon is started once for each backend, on one worker.
-        item.add_marker(pytest.mark.xdist_group(f"{item.module.__name__}-{backend_of(item)}"))
+
+def backend_of(item):
+    """The value of the test's `backend` parameter, if it has one that names a real backend."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return parameters["backend"] if parameters.get("backend") in BACKENDS else None
+
+
+def is_for_its_backend(item):
+    return all(mark.args == (backend_of(item),) for mark in item.iter_markers("only"))
+
+
+def needs_a_sandbox(item):
+    return backend_of(item) is not None or "engine_and_images" in item.fixturenames
+
+
+def place_in_the_run(item):
+    """The long tests start first, so that no worker is left alone with one at the end.
+
+    Bubblewrap's come before Docker's, since on a new machine the images are still being made.
+    """
+    if item.get_closest_marker("integration"):
+        return 0
+    if backend_of(item) == "bubblewrap":
+        return 1
+    return 2 if needs_a_sandbox(item) else 3
+
+
+def add_derived_markers(item):
+    """Adds the markers that follow from a test's fixtures. pyproject.toml says what each means."""
+    backend = backend_of(item)
+    if needs_a_sandbox(item):
+        item.add_marker("sandbox")
+    if backend:
+        item.add_marker(pytest.mark.on(backend=backend))
+    if backend == "docker" and item.get_closest_marker("backend_independent") and not item.get_closest_marker("only"):
+        item.add_marker("integration")
+    # A module's daemon is started once for each backend, on one worker.
+    item.add_marker(pytest.mark.xdist_group(f"{item.module.__name__}-{backend}"))
 
 
 @pytest.fixture(scope="session")

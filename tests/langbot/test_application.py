@@ -42,7 +42,7 @@ SERVER = """
     server.run()
 """
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.timeout(900), pytest.mark.integration]
 
 
 class LangBotError(Exception):

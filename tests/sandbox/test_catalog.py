@@ -12,7 +12,7 @@ from boxd.client import Box, BoxError
 from tests.support.harness import RefusedError, bubblewrap_only, eventually
 from tests.support.stage import Talker, add_changing, add_stage, catalog, names, run, said, starts, tool
 
-pytestmark = bubblewrap_only
+pytestmark = [bubblewrap_only, pytest.mark.backend_independent]
 
 
 def lists(**kinds):

@@ -12,7 +12,7 @@ from mcp import Client, ClientSession, MCPError, StdioServerParameters, types
 from boxd.client import Box, BoxError, box_client
 from tests.support.harness import PROBE, REPOSITORY, eventually
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.backend_independent]
 
 
 @pytest.fixture(scope="module")

@@ -22,7 +22,7 @@ USER = os.geteuid() or 4343
 # Root's own Python may be where no other user can run it.
 PYTHON = "/usr/bin/python3" if os.geteuid() == 0 else sys.executable
 
-pytestmark = [docker_only, pytest.mark.timeout(600)]
+pytestmark = [docker_only, pytest.mark.timeout(600), pytest.mark.integration]
 
 
 def run(*command, **options):

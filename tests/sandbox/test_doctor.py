@@ -34,6 +34,7 @@ def examine_until_the_cpu_trial_tells(daemon):
     return findings
 
 
+@pytest.mark.each_python
 @pytest.mark.parametrize("python", PYTHONS, ids=lambda python: Path(python).parents[1].name)
 def test_it_names_the_backend_and_the_image_and_every_trial_holds(start_daemon, python):
     daemon = start_daemon(program=[python, "-m", "boxd"])

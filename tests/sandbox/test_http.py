@@ -13,7 +13,7 @@ from boxd.relay.eras import ENVELOPE, MODERN
 from tests.support.harness import PATIENCE_SEC, PROBE, bubblewrap_only, eventually
 from tests.support.stage import HELLO, add_stage, over_tcp, run, said, tool
 
-pytestmark = [bubblewrap_only, pytest.mark.anyio]
+pytestmark = [bubblewrap_only, pytest.mark.anyio, pytest.mark.backend_independent]
 
 MODES = ["legacy", MODERN]
 OPENING = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": HELLO}

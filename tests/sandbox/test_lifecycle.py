@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.harness import KILL_ALL, RefusedError, eventually, marker, running
 
+pytestmark = pytest.mark.stdio
+
 HANGING_HOOK = {
     "package.json": json.dumps(
         {"dependencies": {"x": "file:x"}, "scripts": {"postinstall": "echo building for ever; sleep 600"}}

@@ -7,7 +7,7 @@ import pytest
 from tests.support.harness import PROBE, bubblewrap_only
 from tests.support.stage import catalog
 
-pytestmark = bubblewrap_only
+pytestmark = [bubblewrap_only, pytest.mark.backend_independent]
 
 
 def add_paged(daemon, kind):

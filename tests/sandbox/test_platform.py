@@ -12,7 +12,7 @@ from tests.support.images import PYTHON_IMAGE
 from tests.support.providers import PROVIDERS, check_result, check_tools
 from tests.support.stage import catalog, names, serving
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.timeout(900), pytest.mark.backend_independent, pytest.mark.integration]
 
 EXAMPLES = REPOSITORY / "examples"
 PATIENT = {"startup_timeout_sec": 800}

@@ -25,15 +25,16 @@ def project_with_a_library(daemon, name, megabytes=0):
 @docker_only
 @as_root
 @pytest.mark.timeout(900)
-def test_the_engine_drops_out_twenty_times_and_the_server_comes_back_each_time(start_daemon):
+@pytest.mark.parametrize("outages", [2, pytest.param(20, marks=pytest.mark.integration)])
+def test_the_engine_drops_out_and_the_server_comes_back_each_time(start_daemon, outages):
     with contextlib.closing(OwnEngine(PYTHON_IMAGE)) as own:
         daemon = start_daemon({"image": PYTHON_IMAGE}, {"DOCKER_HOST": own.url})
         name = daemon.add_probe(network="deny")
-        for outage in range(20):
+        for outage in range(outages):
             peer = daemon.connect(name)
             peer.send("run", SILENT)
             assert peer.value("1 + 1") == 2
-            own.stop(signal.SIGKILL if outage in (3, 19) else signal.SIGTERM)
+            own.stop(signal.SIGKILL if outage in (3, outages - 1) else signal.SIGTERM)
             assert peer.receive()["error"]["data"]["message"] == "The server's session went away."
             with pytest.raises(RefusedError) as error:
                 daemon.open(name)

@@ -13,6 +13,8 @@ from websockets.uri import parse_uri
 
 from tests.support.harness import HAS_FIFOS, PATIENCE_SEC, RefusedError, docker_only, eventually
 
+pytestmark = pytest.mark.stdio
+
 MIB = 1 << 20
 FLOOD = "while True: send({'jsonrpc': '2.0', 'method': 'note', 'params': {'text': 'x' * 65536}})"
 

@@ -13,6 +13,8 @@ from tests.support.harness import RefusedError, eventually
 from tests.support.routes import Http, Socket, every_route, merged, strictly
 from tests.support.stage import STAGE, add_stage, catalog, names, run, said, serving, tool
 
+pytestmark = pytest.mark.backend_independent
+
 APPS = {"extensions": {"io.modelcontextprotocol/ui": {"mimeTypes": ["text/html;profile=mcp-app"]}}}
 # Each is written into a result as it stands, beside what a client should get for it.
 ODD = {

@@ -1,11 +1,13 @@
 """A server's files reach a provider's format through the daemon. None of it depends on the backend."""
 
+import pytest
+
 from tests.support.harness import bubblewrap_only
 from tests.support.media import block, image, pdf
 from tests.support.providers import check_result
 from tests.support.stage import add_stage
 
-pytestmark = bubblewrap_only
+pytestmark = [bubblewrap_only, pytest.mark.backend_independent]
 
 
 def test_anthropic_gets_the_files_that_it_takes_and_notes_for_the_others(daemon):

@@ -13,7 +13,7 @@ from mcp import Client, MCPError, stdio_client, types
 
 from tests.support.harness import PATIENCE_SEC, REPOSITORY, Peer, bubblewrap_only, eventually, marker, running
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.backend_independent]
 
 FILESYSTEM = ("npx", "-y", "@modelcontextprotocol/server-filesystem")
 MEMORY = ("npx", "-y", "@modelcontextprotocol/server-memory")

@@ -9,6 +9,8 @@ from websockets.exceptions import InvalidStatus
 from tests.support.harness import HAS_FIFOS, KILL_ALL, RefusedError, docker_only, engine, eventually
 from tests.support.images import PYTHON_IMAGE
 
+pytestmark = pytest.mark.stdio
+
 CONTAINER = "os.uname().nodename"
 
 

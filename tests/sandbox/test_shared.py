@@ -10,6 +10,8 @@ from boxd.relay.eras import SUBSCRIPTION
 from tests.support.harness import RefusedError, bubblewrap_only, eventually
 from tests.support.stage import HELLO, Talker, add_stage, names, run, said, starts, tool
 
+pytestmark = pytest.mark.backend_independent
+
 ERAS = ["legacy", "modern"]
 UPDATED = "notifications/resources/updated"
 

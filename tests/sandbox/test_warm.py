@@ -10,6 +10,8 @@ from websockets.exceptions import InvalidStatus
 from tests.support import images
 from tests.support.harness import RefusedError, docker_only, eventually, marker, running, write
 
+pytestmark = pytest.mark.backend_independent
+
 SAYS = {
     "main.py": "import probe_with\n",
     "probe_with.py": "import builtins, word\nbuiltins.WORD = word.WORD\nimport probe",

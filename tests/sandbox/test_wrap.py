@@ -11,7 +11,7 @@ from mcp import Client, StdioServerParameters, stdio_client
 
 from tests.support.harness import REPOSITORY, engine_setting, write
 
-pytestmark = [pytest.mark.anyio, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.anyio, pytest.mark.timeout(600), pytest.mark.backend_independent]
 
 CONFIG = """{
   // The usual four, and one of my own.
@@ -38,6 +38,7 @@ async def server(config, name, user):
         yield client
 
 
+@pytest.mark.integration
 async def test_the_official_servers_and_a_local_project_do_real_work_after_wrap(home):
     user = write(
         home.root / "ada",

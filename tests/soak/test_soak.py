@@ -15,6 +15,8 @@ from websockets.exceptions import ConnectionClosed
 from tests.support import mocks
 from tests.support.harness import PATIENCE_SEC, engine, eventually, marker, running
 
+pytestmark = pytest.mark.integration
+
 CLIENTS, CALLS, IN_FLIGHT, CALLS_TO_A_KILL = 50, 100_000, 10, 1000
 # What the allocator may keep of the memory that it was given back. A leak of 100 bytes a call is above it.
 MEMORY_SLACK = 8 << 20

@@ -35,7 +35,22 @@ def _from_debian(tag, *args):
         subprocess.run([REPOSITORY / "images/debian-base", tag, *args], check=True)
 
 
+@contextlib.contextmanager
+def _lock(name):
+    """Keeps two workers from making the same images."""
+    with open(f"{tempfile.gettempdir()}/boxd-test-{name}-{os.getuid()}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def make_systemd_image():
+    with _lock("systemd-image"):
+        _from_debian(SYSTEMD_IMAGE, "bookworm", "systemd,dbus,dbus-user-session,python3,bubblewrap,libseccomp2,procps")
+
+
 def make_all():
+    """Makes the images that sandboxes run on."""
+
     def default():
         _from_debian(BASE_IMAGE)
         daemon = Daemon(Path(folder)).start()
@@ -48,16 +63,8 @@ def make_all():
         _from_debian(PYTHON_IMAGE, "bookworm", "python3,python3-venv,python3-pip")
         derive(PIP_ONLY_IMAGE, "RUN rm /usr/lib/*/libgcc_s.so.1")
 
-    def systemd():
-        _from_debian(SYSTEMD_IMAGE, "bookworm", "systemd,dbus,dbus-user-session,python3,bubblewrap,libseccomp2,procps")
-
-    with (
-        open(f"{tempfile.gettempdir()}/boxd-test-images-{os.getuid()}.lock", "w") as lock,
-        tempfile.TemporaryDirectory() as folder,
-        ThreadPoolExecutor() as pool,
-    ):
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        for done in [pool.submit(make) for make in (default, python, systemd)]:
+    with _lock("images"), tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+        for done in [pool.submit(make) for make in (default, python)]:
             done.result()
 
 

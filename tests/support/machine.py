@@ -12,12 +12,13 @@ import psutil
 from uv import find_uv_bin
 
 from tests.support.harness import PATIENCE_SEC, REPOSITORY, engine, eventually, write
-from tests.support.images import SYSTEMD_IMAGE
+from tests.support.images import SYSTEMD_IMAGE, make_systemd_image
 
 SITE = "opt/boxd/lib/python3.11/site-packages"
 
 
 def lay_out(root):
+    make_systemd_image()
     root.mkdir(mode=0o755)
     with contextlib.closing(engine()) as client:
         container = client.containers.create(SYSTEMD_IMAGE, "true")

@@ -1,16 +1,14 @@
 """Each provider's rules for tools and results: those that its SDK checks, and those that only its API does."""
 
 import base64
+import functools
 import io
 import json
 import re
 import wave
 from unittest import mock
 
-import anthropic.types
 import jsonschema
-import openai.types.chat
-import openai.types.responses
 from google.genai import types as gemini
 from PIL import Image, ImageFile
 from pydantic import TypeAdapter
@@ -23,16 +21,33 @@ _OPENAPI_KEYS = {"type", "description", "nullable", "enum", "items", "properties
 _OPENAPI_KEYS |= {"minimum", "maximum", "minItems", "maxItems", "minLength", "maxLength"}
 _OPENAPI_KEYS |= {"minProperties", "maxProperties", "format"}
 _OPENAPI_FORMATS = {"STRING": ["date-time"], "NUMBER": ["float", "double"], "INTEGER": ["int32", "int64"]}
-_TOOLS = {
-    "openai": TypeAdapter(openai.types.chat.ChatCompletionFunctionToolParam),
-    "openai-responses": TypeAdapter(openai.types.responses.FunctionToolParam),
-    "anthropic": TypeAdapter(anthropic.types.ToolParam),
-}
-_RESULTS = {
-    "openai": TypeAdapter(openai.types.chat.ChatCompletionToolMessageParam),
-    "openai-responses": TypeAdapter(openai.types.responses.response_input_param.FunctionCallOutput),
-    "anthropic": TypeAdapter(anthropic.types.ToolResultBlockParam),
-}
+
+
+# The SDKs take seconds to import, so only a worker that runs one of their checks imports them.
+@functools.cache
+def _tool_types():
+    import anthropic.types
+    import openai.types.chat
+    import openai.types.responses
+
+    return {
+        "openai": TypeAdapter(openai.types.chat.ChatCompletionFunctionToolParam),
+        "openai-responses": TypeAdapter(openai.types.responses.FunctionToolParam),
+        "anthropic": TypeAdapter(anthropic.types.ToolParam),
+    }
+
+
+@functools.cache
+def _result_types():
+    import anthropic.types
+    import openai.types.chat
+    import openai.types.responses
+
+    return {
+        "openai": TypeAdapter(openai.types.chat.ChatCompletionToolMessageParam),
+        "openai-responses": TypeAdapter(openai.types.responses.response_input_param.FunctionCallOutput),
+        "anthropic": TypeAdapter(anthropic.types.ToolResultBlockParam),
+    }
 
 
 def _as_validated(adapter, value):
@@ -51,7 +66,7 @@ def check_tools(provider, tools):
     if provider.startswith("gemini"):
         tools = [each for tool in tools for each in gemini.Tool.model_validate(tool) and tool["functionDeclarations"]]
     else:
-        assert [_as_validated(_TOOLS[provider], tool) for tool in tools] == tools
+        assert [_as_validated(_tool_types()[provider], tool) for tool in tools] == tools
     schemas = {}
     for tool in (each.get("function", each) for each in tools):
         assert re.fullmatch("[A-Za-z_][A-Za-z0-9_]{0,63}", tool["name"])
@@ -104,7 +119,7 @@ def check_result(provider, result):
         assert gemini.Part.model_validate_json(json.dumps(result)).function_response.response
         _check_gemini_result(result["functionResponse"])
         return
-    assert _as_validated(_RESULTS[provider], result) == result
+    assert _as_validated(_result_types()[provider], result) == result
     if provider == "anthropic":
         _check_anthropic_result(result)
     elif provider == "openai":

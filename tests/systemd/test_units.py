@@ -13,7 +13,7 @@ from tests.support.harness import PROBE, as_root, eventually, missing, write
 from tests.support.images import PYTHON_IMAGE
 from tests.support.machine import Machine, lay_out
 
-pytestmark = [as_root, pytest.mark.timeout(900)]
+pytestmark = [as_root, pytest.mark.timeout(900), pytest.mark.integration]
 
 SERVER = PROBE.with_name("fetching.py").read_text()
 ENTRY = "api.example.test:8000=127.0.0.1"

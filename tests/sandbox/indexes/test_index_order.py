@@ -10,6 +10,8 @@ from tests.sandbox.test_install import NODE_PROBE, VERSION, js
 from tests.support.harness import RefusedError, write
 from tests.support.index import TOKEN, Index, sdist
 
+pytestmark = pytest.mark.backend_independent
+
 JS_VERSION = {"js": "exports.version"}
 
 
