@@ -34,6 +34,27 @@ async def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs)
     return await to_the_end(asyncio.to_thread(function, *args, **kwargs))
 
 
+async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:
+    """Run the coroutines until one of them ends, and give its result or raise its error.
+
+    The others are cancelled, and are over when this returns.
+    """
+    ended: asyncio.Queue[asyncio.Task[T]] = asyncio.Queue()
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(coroutine) for coroutine in coroutines]
+            for task in tasks:
+                task.add_done_callback(ended.put_nowait)
+            first = await ended.get()
+            for task in tasks:
+                task.cancel()
+    except BaseExceptionGroup as errors:
+        error = errors.exceptions[0]
+    else:
+        return first.result()
+    raise error
+
+
 class Tasks:
     """Background tasks that end when their owner closes. Unlike in a TaskGroup, one's failure spares the rest."""
 
