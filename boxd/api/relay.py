@@ -7,69 +7,23 @@ import signal
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from fastapi import APIRouter, WebSocket, WebSocketDisconnect
+from fastapi import APIRouter, WebSocket
 
-from boxd.api import server
 from boxd.api.context import Daemon, TheCaller, UsableName
 from boxd.api.replies import Events
-from boxd.errors import BoxdError, InputEndedError, InvalidRequestError, MessageTooLargeError, StoppedError
+from boxd.api.socket_client import STDIO_SUBPROTOCOL, SocketClient
+from boxd.errors import BoxdError, InputEndedError, InvalidRequestError
 from boxd.relay.hub import Seat
-from boxd.relay.pump import Client, Relay
+from boxd.relay.pump import Relay
 from boxd.relay.shared import SharedRelay
 from boxd.runtime.agents import Caller
 from boxd.runtime.process import Process
 from boxd.runtime.runtime import Runtime
-from boxd.spec.config import MEGABYTE, DaemonLimits
+from boxd.spec.config import DaemonLimits
 
 router = APIRouter()
 
 PATH = "/v1/servers/{name}/ws"
-# The subprotocol of `boxd run`, and not public. Beside the messages, its binary frames carry the rest of a process's
-# interface: `eof` and the names of signals one way, and its stderr and exit status, as JSON, the other.
-_STDIO = "boxd-stdio"
-_MAX_REASON_BYTES = 120
-
-
-class SocketClient(Client):
-    def __init__(self, socket: WebSocket) -> None:
-        self._socket = socket
-        self._connection: server.WebSockets = socket.scope["extensions"][server.__name__]["connection"]
-        self.subprotocol = next((known for known in (_STDIO, "mcp") if known in socket.scope["subprotocols"]), None)
-        self.on_control: Callable[[str], Awaitable[None]] | None = None
-
-    async def accept(self, limits: DaemonLimits) -> None:
-        await self._socket.accept(
-            self.subprotocol, [(b"boxd-max-message-bytes", b"%d" % (limits.max_message_mb * MEGABYTE))]
-        )
-
-    async def receive(self) -> str | None:
-        while (message := await self._connection.receive())["type"] == "websocket.receive":
-            if (text := message.get("text")) is not None:
-                return text
-            binary = (message.get("bytes") or b"").decode(errors="replace")
-            if not self.on_control:
-                return binary
-            await self.on_control(binary)
-        return None
-
-    async def send_event(self, event: dict[str, object]) -> None:
-        with contextlib.suppress(WebSocketDisconnect, RuntimeError):  # RuntimeError: it has closed already.
-            await self._socket.send_bytes(json.dumps(event).encode())
-
-    async def send(self, frame: str) -> None:
-        await self._connection.send_texts([frame])
-
-    def at_hand(self) -> list[str]:
-        return self._connection.take_texts()
-
-    async def send_all(self, frames: list[str]) -> None:
-        await self._connection.send_texts(frames)
-
-    async def close(self, error: BoxdError) -> None:
-        code = 1009 if isinstance(error, MessageTooLargeError) else 1001 if isinstance(error, StoppedError) else 1011
-        reason = f"{error.code}: {error.message}".encode()[:_MAX_REASON_BYTES].decode(errors="ignore")
-        with contextlib.suppress(WebSocketDisconnect, RuntimeError):
-            await self._socket.close(code, reason)
 
 
 @router.get(PATH, tags=["servers"], status_code=101)
@@ -104,12 +58,12 @@ async def _own(
             raise await process.ended()
 
     try:
-        if client.subprotocol == _STDIO and caller.admin:  # Only an admin reads logs.
+        if client.subprotocol == STDIO_SUBPROTOCOL and caller.admin:  # Only an admin reads logs.
             process.journal.follow_output(output.add)
         await client.accept(limits)
         if progress and not await _show_preparation(client, started, progress):
             return await process.ended() if process.task.done() else None
-        if client.subprotocol == _STDIO:
+        if client.subprotocol == STDIO_SUBPROTOCOL:
             return await _relay_stdio(client, process, output, limits)
         return await Relay(client, process, limits).run()
     finally:
@@ -133,7 +87,7 @@ async def _share(client: SocketClient, seat: Seat, progress: Events | None) -> B
             status = 128 + signal.Signals[order]
             seat.hub.dismiss(seat, InputEndedError())
 
-    client.on_control = obey if client.subprotocol == _STDIO else None
+    client.on_control = obey if client.subprotocol == STDIO_SUBPROTOCOL else None
     if (error := await relay.run()) and client.on_control:
         shown = None if isinstance(error, InputEndedError) else error.as_json()
         await client.send_event({"event": "exit", "status": status, "error": shown})

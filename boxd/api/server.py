@@ -3,162 +3,132 @@
 import asyncio
 import contextlib
 import grp
+import math
 import os
 import socket
 import ssl
-import struct
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import uvicorn
-from starlette.types import ASGIApp
-from uvicorn.protocols.http.h11_impl import H11Protocol
-from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
-from websockets.http11 import Request
-from websockets.protocol import State
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from boxd.api.frames import Splitter, text_frames
+from boxd.api.http_connection import HttpConnection
+from boxd.api.websocket_asgi import AsgiWebSocket
+from boxd.api.websocket_connection import WebSocketConnection
 from boxd.errors import InvalidConfigError
 from boxd.sandbox.files import short_path
 from boxd.spec.config import MEGABYTE, DaemonLimits, split_address
+from boxd.tasks import Tasks
 
-_HEADERS_TIMEOUT_SEC = 10
-
-
-def _peer(transport: asyncio.BaseTransport) -> tuple[str, int] | None:
-    """For a Unix socket, the user and the process at its other end."""
-    connection = transport.get_extra_info("socket")
-    if connection.family != socket.AF_UNIX:
-        return None
-    pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return f"uid {uid}", pid
+HEADERS_TIMEOUT_SEC = 10
+# How long the requests that are still open have to end, once the server closes.
+_CLOSING_SEC = 1
+# The key of a request's HttpConnection in the state of its ASGI scope.
+_CONNECTION = "http_connection"
 
 
-class _Http(H11Protocol):
-    """Hangs up on a client that is slow to ask. It has shown no token yet, and is counted against no limit."""
+class WebServer:
+    """Serves an ASGI app on one listening socket.
 
-    _patience: asyncio.TimerHandle
+    uvicorn speaks HTTP. It makes each connection's protocol by calling its `http` option, and calls its `ws` option
+    when a request asks for a WebSocket. Those two options are where boxd's own protocols come in.
+    """
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self.client = _peer(transport) or self.client
-        self._patience = self.loop.call_later(_HEADERS_TIMEOUT_SEC, self._hang_up_if_idle)
-
-    def on_response_complete(self) -> None:
-        self._patience.cancel()
-        self._patience = self.loop.call_later(_HEADERS_TIMEOUT_SEC, self._hang_up_if_idle)
-        super().on_response_complete()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._patience.cancel()
-        super().connection_lost(exc)
-
-    def _hang_up_if_idle(self) -> None:
-        if self in self.connections and (self.cycle is None or self.cycle.response_complete):
-            self.transport.close()
-
-
-class _Inbox(asyncio.Queue[Any]):
-    _queue: deque[Any]
-
-    def take_texts(self) -> list[str]:
-        texts = []
-        while self._queue and "text" in self._queue[0]:
-            texts.append(self._queue.popleft()["text"])
-        return texts
-
-
-class WebSockets(WebSocketsSansIOProtocol):
-    """A route finds it in its scope's extensions, and can move many frames for the price of one system call."""
-
-    queue: _Inbox
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        super().connection_made(transport)
-        self.client = _peer(transport) or self.client
-        self.queue = _Inbox()
-        self._splitter = Splitter()
-
-    def handle_connect(self, event: Request) -> None:
-        super().handle_connect(event)
-        if hasattr(self, "scope"):
-            self.scope["extensions"][__name__] = {"connection": self}
-
-    def data_received(self, data: bytes) -> None:
-        if not self.handshake_initiated:
-            super().data_received(data)
-            return
-        is_behind = not self.queue.empty()
-        for piece in self._splitter.feed(data):
-            if self.transport.is_closing():
-                return
-            if isinstance(piece, bytes):
-                super().data_received(piece)
-            elif not self.close_sent:
-                self.queue.put_nowait({"type": "websocket.receive", "text": piece})
-        # uvicorn stops reading at each message until that is taken, which costs two system calls.
-        if is_behind and not (self.read_paused or self.close_sent or self.transport.is_closing()):
-            self.read_paused = True
-            self.transport.pause_reading()
-
-    def take_texts(self) -> list[str]:
-        """The text frames that are next, and have arrived already."""
-        texts = self.queue.take_texts()
-        if self.read_paused and self.queue.empty() and not self.transport.is_closing():
-            self.read_paused = False
-            self.transport.resume_reading()
-        return texts
-
-    async def send_texts(self, texts: list[str]) -> None:
-        """Does nothing once the connection has closed."""
-        await self.writable.wait()
-        if self.conn.state is State.OPEN and not self.transport.is_closing():
-            self.transport.write(text_frames(texts))
-
-    def keepalive_timeout(self) -> None:
-        if self.read_paused and self.writable.is_set() and self.ping_timeout:
-            # The answer may be among what the relay has left unread while it waits, for a bounded time, on the server.
-            self.pong_timer = self.loop.call_later(self.ping_timeout, self.keepalive_timeout)
-            return
-        super().keepalive_timeout()
-        # uvicorn's close waits for unsent data to leave, which it never does once a client has vanished.
-        self.transport.abort()
-
-
-class WebServer(uvicorn.Server):
-    def __init__(self, app: ASGIApp, limits: DaemonLimits, tls: ssl.SSLContext | None = None) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        limits: DaemonLimits,
+        tls: ssl.SSLContext | None = None,
+        headers_timeout_sec: float = HEADERS_TIMEOUT_SEC,
+    ) -> None:
+        self._app = app
+        self._limits = limits
+        self._headers_timeout_sec = headers_timeout_sec
+        self._http_connections: set[HttpConnection] = set()
+        self._websockets: dict[WebSocketConnection, asyncio.Task[None]] = {}
+        self._tasks = Tasks()
+        self._make_uvicorn_protocol = _uvicorn_http_protocol(app)
         config = uvicorn.Config(
-            app,
-            http=_Http,
-            ws=WebSockets,
+            self._serve_request,
+            interface="asgi3",
+            # These are typed as classes, and are only ever called.
+            http=cast(type[asyncio.Protocol], self._make_http_connection),
+            ws=cast(type[asyncio.Protocol], self._make_websocket),
             ssl_context_factory=(lambda *_: tls) if tls else None,
-            ws_max_size=2 * limits.max_message_mb * MEGABYTE,
-            ws_per_message_deflate=False,
-            ws_ping_interval=limits.client_timeout_sec / 3,
-            ws_ping_timeout=limits.client_timeout_sec * 2 / 3,
             # At its default of 5 s it would hang up just as httpx, which keeps a connection as long, uses one again.
-            timeout_keep_alive=_HEADERS_TIMEOUT_SEC,
+            timeout_keep_alive=math.ceil(headers_timeout_sec),
             lifespan="off",
             proxy_headers=False,
             server_header=False,
-            # At the level below, uvicorn logs each WebSocket's address, and so its ?token=.
             log_level="warning",
             log_config=None,
             access_log=False,
-            timeout_graceful_shutdown=1,
+            timeout_graceful_shutdown=_CLOSING_SEC,
         )
-        super().__init__(config)
+        self._uvicorn = _UvicornWithoutSignals(config)
+
+    async def serve(self, listener: socket.socket) -> None:
+        """Serve until `close` is called."""
+        try:
+            await self._uvicorn.serve([listener])
+        finally:
+            await self._tasks.close()
+
+    async def close(self) -> None:
+        """Close every connection, and make `serve` return."""
+        # The routes get a moment to close their WebSockets themselves, since only they can tell a client why.
+        if self._websockets:
+            await asyncio.wait(self._websockets.values(), timeout=_CLOSING_SEC)
+        for websocket in self._websockets:
+            websocket.shut_down()
+        self._uvicorn.should_exit = True
 
     @property
     def has_unsent_data(self) -> bool:
-        return any(each.transport.get_write_buffer_size() for each in self.server_state.connections)
+        """Whether some client has yet to be sent what a route wrote for it."""
+        return any(each.has_unsent_data for each in self._http_connections) or any(
+            each.has_unsent_data for each in self._websockets
+        )
+
+    def _make_http_connection(self, *, app_state: dict[str, Any], **arguments: Any) -> HttpConnection:
+        # uvicorn copies this state into the scope of each request, which is how a request finds its connection.
+        state = dict(app_state)
+        inner = self._make_uvicorn_protocol(app_state=state, **arguments)
+        connection = HttpConnection(inner, self._headers_timeout_sec, self._http_connections)
+        state[_CONNECTION] = connection
+        return connection
+
+    async def _serve_request(self, scope: Scope, receive: Receive, send: Send) -> None:
+        connection: HttpConnection = scope["state"].pop(_CONNECTION)
+        scope["client"] = connection.peer
+        with connection.serving_request():
+            await self._app(scope, receive, send)
+
+    def _make_websocket(self, *, app_state: dict[str, Any], **_: Any) -> WebSocketConnection:
+        connection: HttpConnection = app_state[_CONNECTION]
+        connection.release()
+        websocket = WebSocketConnection(2 * self._limits.max_message_mb * MEGABYTE, self._limits.client_timeout_sec)
+        task = self._tasks.spawn(AsgiWebSocket(websocket, connection.peer).serve(self._app))
+        self._websockets[websocket] = task
+        task.add_done_callback(lambda _: self._websockets.pop(websocket))
+        return websocket
+
+
+class _UvicornWithoutSignals(uvicorn.Server):
+    """The daemon handles signals, so that it can stop the processes while their clients still hear why."""
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """The daemon handles signals, so that it can stop the processes while their clients still hear why."""
         yield
+
+
+def _uvicorn_http_protocol(app: ASGIApp) -> Callable[..., asyncio.Protocol]:
+    """The protocol class that uvicorn itself uses with the option `http="h11"`."""
+    config = uvicorn.Config(app, http="h11", ws="none", lifespan="off", log_config=None)
+    config.load()
+    return config.http_protocol_class
 
 
 def unix_listener(path: Path, group: str | None) -> socket.socket:

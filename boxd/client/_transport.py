@@ -6,10 +6,11 @@ import asyncio
 import contextlib
 import json
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from websockets.asyncio.client import ClientConnection, connect
+from websockets.asyncio.client import ClientConnection, connect, unix_connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 from websockets.typing import Subprotocol
 
@@ -121,9 +122,11 @@ def working_directory() -> str | None:
 
 async def _connect(address: Address, path: str, subprotocol: str) -> ClientConnection:
     try:
-        where: dict[str, Any] = {"unix": True, "sock": await address.unix_connection()} if address.socket else {}
-        return await connect(
-            f"ws{address.base.removeprefix('http')}{path}",
+        open_websocket: Callable[..., Awaitable[ClientConnection]] = connect
+        if address.socket:
+            open_websocket = partial(unix_connect, sock=await address.unix_connection())
+        return await open_websocket(
+            uri=f"ws{address.base.removeprefix('http')}{path}",
             subprotocols=[Subprotocol(subprotocol)],
             additional_headers=address.headers,
             compression=None,
@@ -133,7 +136,6 @@ async def _connect(address: Address, path: str, subprotocol: str) -> ClientConne
             ping_timeout=None,
             open_timeout=CONNECT_TIMEOUT_SEC,
             close_timeout=1,
-            **where,
         )
     except InvalidStatus as refusal:
         raise from_reply(refusal.response.status_code, bytes(refusal.response.body)) from None

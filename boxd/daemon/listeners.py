@@ -17,6 +17,8 @@ logger = logging.getLogger("boxd")
 
 
 class Listeners:
+    """The daemon's web servers, one for each socket that it listens on."""
+
     def __init__(self, services: Services, policy: Policy) -> None:
         self.serving: dict[WebServer, asyncio.Task[None]] = {}
         self._services = services
@@ -25,8 +27,10 @@ class Listeners:
         self._local_url: str | None = None
 
     def open(self, app: ASGIApp, home: Home) -> str:
-        """Tells where, for the log."""
-        self._app, config, where = app, self._policy(), str(home.socket)
+        """Start serving `app`. Gives the addresses, in words for the log."""
+        self._app = app
+        config = self._policy()
+        where = str(home.socket)
         tcp = tcp_listener(config.listen) if config.listen else None
         self._serve(unix_listener(home.socket, config.socket_group))
         if tcp:
@@ -44,22 +48,22 @@ class Listeners:
         return where
 
     def local_url(self) -> str:
-        """For a browser on this machine, which a certificate would not name."""
+        """A plain HTTP address for a browser on this machine, which a certificate would not name."""
         if self._local_url is None:
-            self._serve(listener := tcp_listener("127.0.0.1:0"))
+            listener = tcp_listener("127.0.0.1:0")
+            self._serve(listener)
             self._services.sign_ins.own_address = listener.getsockname()
             self._local_url = _url("http", *listener.getsockname())
             logger.info("The console is at %s/console/", self._local_url)
         return self._local_url
 
     async def close(self) -> None:
-        for server in self.serving:
-            server.should_exit = True
+        await asyncio.gather(*(server.close() for server in self.serving))
         await asyncio.gather(*self.serving.values())
 
     def _serve(self, listener: socket.socket, tls: ssl.SSLContext | None = None) -> None:
         server = WebServer(self._app, self._limits, tls)
-        self.serving[server] = asyncio.create_task(server.serve([listener]))
+        self.serving[server] = asyncio.create_task(server.serve(listener))
 
 
 def _url(scheme: str, host: str, port: int) -> str:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from fastapi import APIRouter, WebSocket
 from fastapi.responses import JSONResponse
 
-from boxd.api.relay import SocketClient
+from boxd.api.socket_client import SocketClient
 from boxd.errors import (
     BoxdError,
     CapacityError,

@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 from websockets.frames import Frame, Opcode
 from websockets.protocol import Protocol, Side
 
-from boxd.api.frames import Splitter, text_frames
+from boxd.api.frames import ShortTextReader, text_frames
 from tests.unit.test_framing import pieces
 
-texts = st.text() | st.sampled_from([125, 126, 65535, 65536]).map("x".__mul__)
+texts = st.text() | st.sampled_from([125, 126, 1024, 1025, 65535, 65536]).map("x".__mul__)
 payloads = texts.map(str.encode) | st.binary()
 kinds = st.sampled_from([Opcode.TEXT, Opcode.TEXT, Opcode.TEXT, Opcode.BINARY, Opcode.CONT])
 data_frames = st.builds(Frame, kinds, payloads, st.sampled_from([True, True, False]))
@@ -33,12 +33,12 @@ def taken(arrivals, feed):
 @example([Frame(Opcode.TEXT, b"a", fin).serialize(mask=True) for fin in (False, True)], [])
 def test_any_frames_cut_anywhere_mean_what_they_do_to_the_library(sent, cuts):
     arrivals = pieces(b"".join(sent), cuts)
-    assert taken(arrivals, Splitter().feed) == taken(arrivals, lambda data: [data])
+    assert taken(arrivals, ShortTextReader().feed) == taken(arrivals, lambda data: [data])
 
 
 def test_whole_texts_take_the_short_way():
     data = b"".join(Frame(Opcode.TEXT, text.encode()).serialize(mask=True) for text in ("天気", "x" * 200))
-    assert list(Splitter().feed(data)) == ["天気", "x" * 200]
+    assert list(ShortTextReader().feed(data)) == ["天気", "x" * 200]
 
 
 @given(st.lists(texts))

@@ -1,0 +1,74 @@
+"""A WebSocket as a client of the relay."""
+
+import json
+from collections.abc import Awaitable, Callable
+
+from fastapi import WebSocket
+from websockets.frames import CloseCode
+
+from boxd.api.websocket_asgi import connection_of
+from boxd.errors import BoxdError, MessageTooLargeError, StoppedError
+from boxd.relay.pump import Client
+from boxd.spec.config import MEGABYTE, DaemonLimits
+
+# The subprotocol of `boxd run`, and not public. Beside the messages, its binary frames carry the rest of a process's
+# interface: `eof` and the names of signals one way, and its stderr and exit status, as JSON, the other.
+STDIO_SUBPROTOCOL = "boxd-stdio"
+# A close frame holds at most 125 bytes.
+_MAX_REASON_BYTES = 120
+
+
+class SocketClient(Client):
+    """The client at the other end of a WebSocket, which sends one JSON-RPC message in each frame.
+
+    Messages go straight to the connection and not through ASGI, which would take them one at a time.
+    """
+
+    def __init__(self, socket: WebSocket) -> None:
+        self._socket = socket
+        self._connection = connection_of(socket.scope)
+        offered = socket.scope["subprotocols"]
+        self.subprotocol = next((known for known in (STDIO_SUBPROTOCOL, "mcp") if known in offered), None)
+        # If this is set, it is given each binary frame. Otherwise a binary frame is a message like any other.
+        self.on_control: Callable[[str], Awaitable[None]] | None = None
+
+    async def accept(self, limits: DaemonLimits) -> None:
+        """Open the WebSocket, and tell the client how large a message may be."""
+        max_bytes = limits.max_message_mb * MEGABYTE
+        await self._socket.accept(self.subprotocol, [(b"boxd-max-message-bytes", b"%d" % max_bytes)])
+
+    async def receive(self) -> str | None:
+        while True:
+            message = await self._connection.receive()
+            if not isinstance(message, bytes):
+                return message
+            text = message.decode(errors="replace")
+            if not self.on_control:
+                return text
+            await self.on_control(text)
+
+    def at_hand(self) -> list[str]:
+        return self._connection.take_texts()
+
+    async def send(self, frame: str) -> None:
+        await self._connection.send_texts([frame])
+
+    async def send_all(self, frames: list[str]) -> None:
+        await self._connection.send_texts(frames)
+
+    async def send_event(self, event: dict[str, object]) -> None:
+        """Send `boxd run` something that is no message, such as a line of stderr."""
+        await self._connection.send_binary(json.dumps(event).encode())
+
+    async def close(self, error: BoxdError) -> None:
+        """Close the WebSocket, with the error as the reason."""
+        reason = f"{error.code}: {error.message}".encode()[:_MAX_REASON_BYTES].decode(errors="ignore")
+        self._connection.close(_close_code(error), reason)
+
+
+def _close_code(error: BoxdError) -> CloseCode:
+    if isinstance(error, MessageTooLargeError):
+        return CloseCode.MESSAGE_TOO_BIG
+    if isinstance(error, StoppedError):
+        return CloseCode.GOING_AWAY
+    return CloseCode.INTERNAL_ERROR
