@@ -11,7 +11,7 @@ router = APIRouter(prefix="/v1", tags=["mcp"])
 
 
 class _Handover(Response):
-    """Lets the SDK answer a request whose body has been read already."""
+    """Lets an ASGI app answer a request whose body has been read already."""
 
     def __init__(self, app: ASGIApp, body: bytes) -> None:
         super().__init__()

@@ -1,18 +1,27 @@
-"""Streamable HTTP, on the SDK. That takes a second to import, so this is loaded by the first request for it."""
+"""MCP over Streamable HTTP. It uses the SDK, which takes a second to import, so the first request for it loads this.
+
+| The client speaks | One server       | A caller's servers, merged into one     |
+|-------------------|------------------|-----------------------------------------|
+| MCP 2026-07-28    | `single_request` | `merged`, behind the SDK's HTTP handler |
+| An older version  | `single_session` | `merged`, behind `merged_session`       |
+
+The older versions have sessions, which are kept by `sessions` and carried by `transport`.
+"""
 
 import asyncio
 from collections.abc import Hashable
 from functools import partial
-from typing import Any
 
-from mcp.server import Server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from mcp.shared.inbound import MCP_PROTOCOL_VERSION_HEADER
+from starlette import types as asgi
 from starlette.requests import Request
-from starlette.types import ASGIApp
 
-from boxd.api.streamable import merged, single
+from boxd.api.streamable import merged, merged_session, single_session
+from boxd.api.streamable.posts import HttpRefusalError
 from boxd.api.streamable.sessions import HttpSessions, Serve
+from boxd.api.streamable.single_request import SingleRequest
+from boxd.api.streamable.transport import SESSION_ID_HEADER
 from boxd.catalog.catalog import Catalog, Scope
 from boxd.relay.eras import LEGACY
 from boxd.runtime.agents import Caller
@@ -22,56 +31,70 @@ from boxd.tasks import Tasks
 
 
 class Streamable:
-    """boxd's guard has checked the Host and the Origin, so the SDK is not asked to."""
+    """Chooses the ASGI app that answers each request. The guard has checked its token, Host and Origin already."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._runtime = catalog.runtime
         self._tasks = Tasks()
         self._merged = merged.make_server(catalog)
-        self._modern_single = self._manage(single.make_server(catalog))
-        self._modern_merged = self._manage(self._merged)
+        max_bytes = self._runtime.config().limits.max_message_mb * MEGABYTE
+        self._sdk_handler = StreamableHTTPSessionManager(self._merged, max_request_body_size=max_bytes)
+        self._sdk_handler_task: asyncio.Task[None] | None = None
+        self._sdk_handler_runs = asyncio.Event()
         self.sessions = HttpSessions(self._runtime.config, self._tasks)
 
-    async def for_server(self, request: Request, body: bytes, name: str, caller: Caller) -> ASGIApp:
+    async def for_server(self, request: Request, body: bytes, name: str, caller: Caller) -> asgi.ASGIApp:
+        """The app for a request to one server."""
         spec = self._runtime.usable(name, caller.agent)
-        request.state.target = name, caller
         if _is_modern(request):
-            return await self._modern_single
+            return _answering_refusals(SingleRequest(self._catalog, name, caller, request, body))
         idle_sec = None if spec.sharing == "shared" else spec.idle_timeout_sec or IDLE_TIMEOUT_SEC
-        serve = partial(single.serve_session, self._catalog.hubs, name, caller)
-        return self._legacy(request, body, caller, name, serve, idle_sec)
+        serve = partial(single_session.serve_session, self._catalog.hubs, name, caller)
+        return self._in_session(request, body, caller, name, serve, idle_sec)
 
-    async def for_catalog(self, request: Request, body: bytes, scope: Scope) -> ASGIApp:
-        request.state.target = scope
+    async def for_catalog(self, request: Request, body: bytes, scope: Scope) -> asgi.ASGIApp:
+        """The app for a request to the servers in `scope`, merged into one."""
+        request.state.catalog_scope = scope
         if _is_modern(request):
-            return await self._modern_merged
-        serve = partial(merged.serve_session, self._merged, self._catalog, scope)
-        return self._legacy(request, body, scope.caller, scope, serve, None)
+            if self._sdk_handler_task is None:
+                self._sdk_handler_task = self._tasks.spawn(self._run_sdk_handler())
+            await self._sdk_handler_runs.wait()
+            return self._sdk_handler.handle_request
+        serve = partial(merged_session.serve_session, self._merged, self._catalog, scope, request)
+        return self._in_session(request, body, scope.caller, scope, serve, None)
 
     async def close(self) -> None:
+        """End every session."""
         await self._tasks.close()
 
-    def _legacy(
+    def _in_session(
         self, request: Request, body: bytes, caller: Caller, target: Hashable, serve: Serve, idle_sec: float | None
-    ) -> ASGIApp:
-        if "mcp-session-id" in request.headers:
-            return self.sessions.find(request.headers["mcp-session-id"], caller, target)
-        return self.sessions.open(body, caller, target, serve, idle_sec)
+    ) -> asgi.ASGIApp:
+        try:
+            if SESSION_ID_HEADER in request.headers:
+                session = self.sessions.find(request.headers[SESSION_ID_HEADER], caller, target)
+            else:
+                session = self.sessions.open(request, body, caller, target, serve, idle_sec)
+        except HttpRefusalError as refusal:
+            return refusal.response
+        return _answering_refusals(partial(session.handle, request, body))
 
-    def _manage(self, server: Server[Any]) -> asyncio.Future[ASGIApp]:
-        size = self._runtime.config().limits.max_message_mb * MEGABYTE
-        manager = StreamableHTTPSessionManager(server, max_request_body_size=size)
-        running: asyncio.Future[ASGIApp] = asyncio.get_running_loop().create_future()
-
-        async def run() -> None:
-            async with manager.run():
-                running.set_result(manager.handle_request)
-                await asyncio.Event().wait()
-
-        self._tasks.spawn(run())
-        return running
+    async def _run_sdk_handler(self) -> None:
+        async with self._sdk_handler.run():
+            self._sdk_handler_runs.set()
+            await asyncio.Event().wait()
 
 
 def _is_modern(request: Request) -> bool:
     return request.headers.get(MCP_PROTOCOL_VERSION_HEADER, LEGACY[0]) not in LEGACY
+
+
+def _answering_refusals(app: asgi.ASGIApp) -> asgi.ASGIApp:
+    async def answer(scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
+        try:
+            await app(scope, receive, send)
+        except HttpRefusalError as refusal:
+            await refusal.response(scope, receive, send)
+
+    return answer

@@ -6,12 +6,9 @@ from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import Any
 
-import anyio
 from mcp import types
-from mcp.server import NotificationOptions, Server
-from mcp.server.runner import serve_loop
+from mcp.server import Server
 from mcp.server.subscriptions import ListenHandler, PromptsListChanged, ResourcesListChanged, ToolsListChanged
-from mcp.shared.message import SessionMessage
 from mcp_types.methods import serialize_server_result
 
 from boxd import __version__
@@ -33,18 +30,21 @@ _UNCACHED = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
 
 
 class _Request:
+    """One request to the merged server. Its methods give the result for each kind of request."""
+
     def __init__(self, catalog: Catalog, context: Context) -> None:
         assert context.request
         self._catalog = catalog
         self._context = context
-        self._scope: Scope = context.request.state.target
+        self._scope: Scope = context.request.state.catalog_scope
         self._params = {key: value for key, value in (context.params or {}).items() if key in _PASSED_ON}
 
     async def list(self, kind: Kind) -> Message:
         offers = await self._catalog.offers(self._scope, kind)
         items = [(server, item) for server, offer in offers.items() for item in self._served(offer, kind)]
         if kind.capability == "resources":
-            addresses, key = await self._addresses(), kind.identity
+            addresses = await self._addresses()
+            key = kind.identity
             items = [(server, item | {key: addresses.address(server, item[key])}) for server, item in items]
         elif any(offer.pages for offer in offers.values()):
             addresses = await self._addresses()
@@ -71,8 +71,8 @@ class _Request:
         if self._context.protocol_version != eras.MODERN:
             result = calling.as_tool_result(reply)
         addresses = None
-        for block in result["content"] if isinstance(result.get("content"), list) else ():
-            if isinstance(block, dict) and block.get("type") == "resource_link":
+        for block in _objects_in(result, "content"):
+            if block.get("type") == "resource_link":
                 known = (self._catalog.offers_at_hand(self._scope, kind) for kind in (RESOURCES, TEMPLATES, TOOLS))
                 addresses = addresses or Addresses(*known)
                 block["uri"] = addresses.address(server, str(block.get("uri")))
@@ -83,18 +83,22 @@ class _Request:
         return result_of(await self._ask(server, {"name": own}))
 
     async def read_resource(self) -> Message:
-        server, uri = (await self._addresses()).resolve(address := self._params["uri"])
+        address = self._params["uri"]
+        server, uri = (await self._addresses()).resolve(address)
         result = result_of(await self._ask(server, {"uri": uri}))
-        for each in result["contents"] if address != uri and isinstance(result.get("contents"), list) else ():
-            if isinstance(each, dict):
+        if address != uri:
+            for each in _objects_in(result, "contents"):
                 each["uri"] = qualified(server, str(each.get("uri")))
         return result | {"cacheScope": "private"} if "cacheScope" in result else result
 
     async def complete(self) -> Message:
-        if (reference := self._params["ref"])["type"] == "ref/prompt":
-            key, (server, own) = "name", await self._catalog.owner(self._scope, PROMPTS, reference["name"])
+        reference = self._params["ref"]
+        if reference["type"] == "ref/prompt":
+            key = "name"
+            server, own = await self._catalog.owner(self._scope, PROMPTS, reference["name"])
         else:
-            key, (server, own) = "uri", (await self._addresses()).resolve(reference["uri"])
+            key = "uri"
+            server, own = (await self._addresses()).resolve(reference["uri"])
         reply = await self._ask(server, {"ref": reference | {key: own}})
         is_unknown = table(reply, "error").get("code") == METHOD_NOT_FOUND
         return {"resultType": "complete", "completion": {"values": []}} if is_unknown else result_of(reply)
@@ -104,7 +108,8 @@ class _Request:
         return await ListenHandler(_Bus(self._catalog, self._scope))(self._context, params)
 
     async def _ask(self, server: str, changes: Message) -> Message:
-        method, on_event = self._context.method, passing_on(self._context)
+        method = self._context.method
+        on_event = passing_on(self._context)
         return await calling.ask(self._catalog, self._scope, server, method, self._params | changes, on_event)
 
     async def _addresses(self) -> Addresses:
@@ -134,9 +139,16 @@ class _Request:
                 yield serialize_server_result(kind.method, self._context.protocol_version, page)[kind.key][0]
 
     def fitted(self, result: Message) -> Message:
+        """The result as the client's protocol version wants it, and without the name of the server behind it."""
         if self._context.protocol_version != eras.MODERN:
             return eras.for_legacy(result)
         return result | {"_meta": {key: value for key, value in table(result, "_meta").items() if key != eras.SERVER}}
+
+
+def _objects_in(result: Message, key: str) -> list[Message]:
+    """The objects in the list under `key`. A server may have put anything there."""
+    items = result.get(key)
+    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
 
 
 def _definition(entry: Entry, kind: Kind) -> Message:
@@ -166,14 +178,15 @@ class _Bus:
 
 
 def make_server(catalog: Catalog) -> Server[Any]:
-    server: Server[Any] = Server("boxd", version=__version__)
-    server.middleware.clear()
-    server.get_tool_input_schema = lambda name: None
+    """An MCP server that answers from the catalog. The HTTP request's `state.catalog_scope` says from which part."""
+    # With no way to look up a tool's schema, the SDK would list every tool before each call to check its headers.
+    server: Server[Any] = Server("boxd", version=__version__, get_tool_input_schema=lambda name: None)
 
     def add(method: str, params_type: type[Any], answer: Callable[[_Request], Awaitable[Message]]) -> None:
         async def handle(context: Context, params: object) -> Message:
             with as_mcp_errors():
-                return (request := _Request(catalog, context)).fitted(await answer(request))
+                request = _Request(catalog, context)
+                return request.fitted(await answer(request))
 
         server.add_request_handler(method, params_type, handle)
 
@@ -187,27 +200,3 @@ def make_server(catalog: Catalog) -> Server[Any]:
         eras.LISTEN, types.SubscriptionsListenRequestParams, lambda ctx, params: _Request(catalog, ctx).listen(params)
     )
     return server
-
-
-async def serve_session(server: Server[Any], catalog: Catalog, scope: Scope, read: Any, write: Any) -> None:
-    changed, any_changed = set[str](), asyncio.Event()
-
-    def note(capability: str) -> None:
-        changed.add(capability)
-        any_changed.set()
-
-    async def tell() -> None:
-        with contextlib.suppress(anyio.ClosedResourceError, anyio.BrokenResourceError):
-            while await any_changed.wait():
-                any_changed.clear()
-                while changed:
-                    method = f"notifications/{changed.pop()}/list_changed"
-                    await write.send(SessionMessage(types.JSONRPCNotification(jsonrpc="2.0", method=method)))
-
-    options = server.create_initialization_options(NotificationOptions(True, True, True))
-    with contextlib.ExitStack() as watching:
-        watching.callback(catalog.watch(scope, note))
-        async with anyio.create_task_group() as group:
-            group.start_soon(tell)
-            await serve_loop(server, read, write, lifespan_state={}, init_options=options)
-            group.cancel_scope.cancel()

@@ -16,6 +16,7 @@ Context = ServerRequestContext[Any, Any]
 
 
 def result_of(reply: Message) -> Message:
+    """The result in a server's reply. Raises MCPError if the reply is an error."""
     if "error" not in reply:
         return table(reply, "result")
     error = table(reply, "error")
@@ -25,6 +26,7 @@ def result_of(reply: Message) -> Message:
 
 @contextlib.contextmanager
 def as_mcp_errors() -> Iterator[None]:
+    """Raise each of boxd's errors as the MCPError that a client should get for it."""
     try:
         yield
     except BoxdError as error:

@@ -1,107 +1,140 @@
-"""The sessions of legacy clients. Each belongs to the caller that opened it, and to one route."""
+"""The sessions of clients before MCP 2026-07-28. Each belongs to the caller that opened it, and to one route."""
 
 import asyncio
 import contextlib
 import secrets
 from collections import Counter
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Callable, Coroutine, Hashable, Iterator
+from http import HTTPStatus
 from typing import Any
 
-from starlette.responses import JSONResponse
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from mcp.types import JSONRPCRequest
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
-from boxd.api.streamable.transport import Transport
+from boxd.api.streamable.posts import HttpRefusalError, read_post, require_event_stream
+from boxd.api.streamable.transport import SessionTransport
 from boxd.errors import CapacityError
-from boxd.relay.messages import INVALID_REQUEST, parse, refusal
 from boxd.runtime.agents import Caller
 from boxd.spec.config import Config
-from boxd.tasks import Tasks
+from boxd.tasks import Tasks, first_of
 
-# It is given the SDK's two streams, and the session ends when it returns.
-Serve = Callable[[Any, Any], Awaitable[None]]
+# Answers the messages of a session, which ends when this returns.
+Serve = Callable[[SessionTransport], Coroutine[Any, Any, None]]
 
-_LAST_REPLIES_SEC = 5
+_NO_SESSION = "Without an Mcp-Session-Id, send `initialize`, or name a version that needs none."
+_ENDED = "The session has ended. Send `initialize` for a new one."
 
 
-class _Session:
-    def __init__(self, owner: tuple[Caller, Hashable], serve: Serve, idle_sec: float, tasks: Tasks) -> None:
+class HttpSession:
+    """One session. It ends at a DELETE, or once it has had no HTTP request open for `idle_sec`.
+
+    `target` is what its route serves: a server's name, or a part of the catalog.
+    """
+
+    def __init__(self, caller: Caller, target: Hashable, idle_sec: float) -> None:
         self.id = secrets.token_hex(16)
-        self.owner = owner
-        self._transport = Transport(self.id, idle_timeout=idle_sec)
-        self._connected = asyncio.Event()
-        self._posts = 0
-        self._is_established = False
-        self.task = tasks.spawn(self._run(serve))
-        self.task.add_done_callback(lambda _: self._connected.set())
+        self.caller = caller
+        self.target = target
+        self.transport = SessionTransport(self.id)
+        self._idle_sec = idle_sec
+        self._http_requests = 0
+        self._idle_timer: asyncio.TimerHandle | None = None
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def noting(message: Message) -> None:
-            self._is_established |= message.get("status") == 200
-            await send(message)
-
-        self._posts += scope["method"] == "POST"
+    async def run(self, serve: Serve) -> None:
+        """Serve the session until it ends."""
+        self._restart_idle_timer()
         try:
-            await self._connected.wait()
-            await self._transport.handle_request(scope, receive, noting)
+            await first_of(serve(self.transport), self._until_closed())
         finally:
-            self._posts -= scope["method"] == "POST"
-            if self._transport.is_terminated or not self._is_established:
-                self.task.cancel()
+            self.transport.close()
+            self._restart_idle_timer()
 
-    async def _run(self, serve: Serve) -> None:
+    async def handle(self, request: Request, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+        """Answer one of the session's HTTP requests. Raises HttpRefusalError for one that is not allowed."""
+        if self.transport.closed.is_set():
+            raise HttpRefusalError(HTTPStatus.NOT_FOUND, _ENDED)
+        with self._in_use():
+            if request.method == "POST":
+                await self.transport.post(read_post(request, body), scope, receive, send)
+            elif request.method == "GET":
+                require_event_stream(request)
+                await self.transport.listen(receive, send)
+            else:
+                self.transport.close()
+                await Response()(scope, receive, send)
+
+    async def _until_closed(self) -> None:
+        await self.transport.closed.wait()
+
+    @contextlib.contextmanager
+    def _in_use(self) -> Iterator[None]:
+        self._http_requests += 1
+        self._restart_idle_timer()
         try:
-            async with self._transport.connect() as streams:
-                self._connected.set()
-                assert self._transport.idle_scope
-                with self._transport.idle_scope:
-                    await serve(*streams)
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_LAST_REPLIES_SEC):
-                        while self._posts:
-                            await asyncio.sleep(0.02)
+            yield
         finally:
-            await self._transport.terminate()
+            self._http_requests -= 1
+            self._restart_idle_timer()
+
+    def _restart_idle_timer(self) -> None:
+        """Stop the timer, and start it again if the session is idle."""
+        if self._idle_timer:
+            self._idle_timer.cancel()
+            self._idle_timer = None
+        if not self._http_requests and not self.transport.closed.is_set():
+            self._idle_timer = asyncio.get_running_loop().call_later(self._idle_sec, self.transport.close)
 
 
 class HttpSessions:
+    """All the open sessions, of which there are at most `limits.max_http_sessions`."""
+
     def __init__(self, config: Callable[[], Config], tasks: Tasks) -> None:
         self._config = config
         self._tasks = tasks
-        self._sessions: dict[str, _Session] = {}
+        # By their ids, the oldest first.
+        self._sessions: dict[str, HttpSession] = {}
 
-    def open(self, body: bytes, caller: Caller, target: Hashable, serve: Serve, idle_sec: float | None) -> ASGIApp:
-        if [message.get("method") for message in parse(body.decode(errors="replace")) or ()] != ["initialize"]:
-            return _refusal(400, "Without an Mcp-Session-Id, send `initialize`, or name a version that needs none.")
+    def open(
+        self, request: Request, body: bytes, caller: Caller, target: Hashable, serve: Serve, idle_sec: float | None
+    ) -> HttpSession:
+        """Open a session for a request that names none, which must be an `initialize`."""
+        message = read_post(request, body).message if request.method == "POST" else None
+        if not (isinstance(message, JSONRPCRequest) and message.method == "initialize"):
+            raise HttpRefusalError(HTTPStatus.BAD_REQUEST, _NO_SESSION)
         limits = self._config().limits
-        if len(self._sessions) >= limits.max_http_sessions and not self._take_from_the_largest(caller):
+        if len(self._sessions) >= limits.max_http_sessions and not self._make_room_for(caller):
             raise CapacityError(
                 f"All {limits.max_http_sessions} HTTP sessions are in use.",
                 "Have clients end theirs, or raise limits.max_http_sessions in boxd.toml.",
             )
-        session = _Session((caller, target), serve, idle_sec or limits.http_session_idle_sec, self._tasks)
+        session = HttpSession(caller, target, idle_sec or limits.http_session_idle_sec)
         self._sessions[session.id] = session
-        session.task.add_done_callback(lambda _: self._sessions.pop(session.id, None))
+        task = self._tasks.spawn(session.run(serve))
+        task.add_done_callback(lambda _: self._sessions.pop(session.id, None))
         return session
 
-    def _take_from_the_largest(self, caller: Caller) -> bool:
-        """End the oldest session of whoever has far more than this caller, so that none can shut out the rest."""
-        counts = Counter(session.owner[0] for session in self._sessions.values())
-        ((largest, most),) = counts.most_common(1)
-        if most <= counts[caller] + 1:
-            return False
-        self._sessions.pop(next(key for key, each in self._sessions.items() if each.owner[0] == largest)).task.cancel()
-        return True
-
-    def find(self, session_id: str, caller: Caller, target: Hashable) -> ASGIApp:
-        if (session := self._sessions.get(session_id)) and session.owner == (caller, target):
-            return session
-        return _refusal(404, "The session has ended. Send `initialize` for a new one.")
+    def find(self, session_id: str, caller: Caller, target: Hashable) -> HttpSession:
+        """Another caller's session, or another route's, is refused just as one that does not exist."""
+        session = self._sessions.get(session_id)
+        if session is None or session.caller != caller or session.target != target:
+            raise HttpRefusalError(HTTPStatus.NOT_FOUND, _ENDED)
+        return session
 
     def dismiss(self, token: str) -> None:
+        """End the sessions that were opened with this token."""
         for session in self._sessions.values():
-            if session.owner[0].token == token:
-                session.task.cancel()
+            if session.caller.token == token:
+                session.transport.close()
 
-
-def _refusal(status: int, text: str) -> ASGIApp:
-    return JSONResponse(refusal(None, INVALID_REQUEST, text), status)
+    def _make_room_for(self, caller: Caller) -> bool:
+        """End the oldest session of whoever has far more than this caller, so that none can shut out the rest."""
+        counts = Counter(session.caller for session in self._sessions.values())
+        largest = max(counts, key=lambda each: counts[each])
+        if counts[largest] <= counts[caller] + 1:
+            return False
+        oldest = next(session for session in self._sessions.values() if session.caller == largest)
+        del self._sessions[oldest.id]
+        oldest.transport.close()
+        return True

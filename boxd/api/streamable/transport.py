@@ -1,77 +1,147 @@
-"""The SDK's transport, but a call whose reply comes at once gets it as plain JSON.
+"""The HTTP side of a session, for clients before MCP 2026-07-28.
 
-Opening an event stream is a third of the cost of such a call. The SDK's own JSON mode would lose progress, logs and
-the server's questions, so here any of those, or a slow reply, still makes the response a stream.
+The client posts each of its messages. The reply to a request, and what the server says about that request, come in the
+response to its POST. Everything else from the server comes in the response to a GET, if the client keeps one open.
 """
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
-from typing import Any
+from dataclasses import dataclass
+from http import HTTPStatus
 
 import anyio
-from anyio.streams.memory import MemoryObjectReceiveStream
-from mcp.server import streamable_http
-from mcp.server.streamable_http import EventMessage, StreamableHTTPServerTransport
-from mcp.types import DEFAULT_NEGOTIATED_VERSION, JSONRPCError, JSONRPCRequest, JSONRPCResponse
-from pydantic import ValidationError
-from sse_starlette import EventSourceResponse
-from starlette.requests import Request
+from mcp.types import JSONRPCNotification, JSONRPCRequest
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-_PROMPT_SEC = 1
-_ENDED = (anyio.EndOfStream, anyio.ClosedResourceError, anyio.BrokenResourceError)
+from boxd.api.streamable.posts import HttpRefusalError, Post
+from boxd.api.streamable.responses import ResponseStream, until_client_leaves
+from boxd.relay.messages import CANCELLED, RequestId, dump, refusal
+from boxd.tasks import first_of
+
+SESSION_ID_HEADER = "mcp-session-id"
+# A tool's result that comes within this is sent as plain JSON.
+_PROMPT_RESULT_SEC = 1
+# The codes that the official SDKs use for these two cases.
+_REQUEST_CANCELLED = -32800
+_CONNECTION_CLOSED = -32000
 
 
-class Transport(StreamableHTTPServerTransport):
-    async def _handle_post_request(self, scope: Scope, request: Request, receive: Receive, send: Send) -> None:
-        if not (call := await self._plain_call(request)) or not self._read_stream_writer:
-            await super()._handle_post_request(scope, request, receive, send)
+@dataclass
+class _OpenRequest:
+    message: JSONRPCRequest
+    response: ResponseStream
+    # Its response is not written until then, so a message that was added to it could hold up the server for good.
+    is_received: bool = False
+
+
+class SessionTransport:
+    """Turns the HTTP requests of one session into a series of messages, and sends each answer on the right response."""
+
+    def __init__(self, session_id: str) -> None:
+        self._headers = {SESSION_ID_HEADER: session_id}
+        self._post_sender, self._post_receiver = anyio.create_memory_object_stream[Post]()
+        # By their ids as text, the oldest first.
+        self._open: dict[str, _OpenRequest] = {}
+        self._listener: ResponseStream | None = None
+        self.closed = asyncio.Event()
+
+    # For whatever serves the session
+
+    async def receive(self) -> Post | None:
+        """The client's next message. None once the session has ended."""
+        try:
+            post = await self._post_receiver.receive()
+        except (anyio.EndOfStream, anyio.ClosedResourceError):
+            return None
+        if isinstance(post.message, JSONRPCRequest) and str(post.message.id) in self._open:
+            self._open[str(post.message.id)].is_received = True
+        return post
+
+    def open_requests(self) -> list[JSONRPCRequest]:
+        """The requests that have been received and whose clients wait for a reply, the oldest first."""
+        return [each.message for each in self._open.values() if each.is_received]
+
+    def send_reply(self, request_id: RequestId, reply: str, *, is_error: bool) -> None:
+        """Answer a request. The reply is dropped if nobody waits for it."""
+        request = self._open.pop(str(request_id), None)
+        if request is None:
             return
-        key, first = str(call.id), None
-        ends = anyio.create_memory_object_stream[EventMessage](streamable_http.REQUEST_STREAM_BUFFER_SIZE)
-        self._request_streams[key] = ends
-        with ends[0], ends[1]:
-            try:
-                with contextlib.suppress(TimeoutError, *_ENDED):
-                    await self._read_stream_writer.send(
-                        self._create_session_message(call, request, key, DEFAULT_NEGOTIATED_VERSION)
-                    )
-                    async with asyncio.timeout(_PROMPT_SEC):
-                        first = await ends[1].receive()
-                await self._response(first, ends[1])(scope, receive, send)
-            finally:
-                if self._request_streams.get(key) is ends:
-                    del self._request_streams[key]
+        request.response.end(reply)
+        if is_error and request.message.method == "initialize":
+            self.close()  # No client comes back to a session whose handshake has failed.
 
-    async def _plain_call(self, request: Request) -> JSONRPCRequest | None:
-        """None for any other request, and for one that the SDK would refuse."""
-        is_ours = request.headers.get(streamable_http.MCP_SESSION_ID_HEADER) == self.mcp_session_id
-        if is_ours and all(streamable_http.check_accept_headers(request)) and self._check_content_type(request):
-            with contextlib.suppress(ValidationError):
-                call = JSONRPCRequest.model_validate_json(await request.body(), by_name=False)
-                return call if call.method == "tools/call" else None
-        return None
+    async def send(self, message: str, related_request_id: RequestId | None) -> None:
+        """Send a notification or a question once there is room. It is dropped if no response is open for it."""
+        if related_request_id is None:
+            response = self._listener
+        else:
+            request = self._open.get(str(related_request_id))
+            response = request.response if request else None
+        if response:
+            await response.add(message)
 
-    def _response(self, first: EventMessage | None, rest: MemoryObjectReceiveStream[EventMessage]) -> Response:
-        if first and _is_a_reply(first):
-            return self._create_json_response(first.message)
+    def close(self) -> None:
+        """End the session. Each request that is still open gets an error."""
+        self.closed.set()
+        self._post_sender.close()
+        self._post_receiver.close()
+        for request_id in list(self._open):
+            self._give_up(request_id, _CONNECTION_CLOSED, "The session has ended.")
+        if self._listener:
+            self._listener.end()
 
-        async def events(event: EventMessage | None) -> AsyncIterator[dict[str, Any]]:
-            with contextlib.suppress(*_ENDED):
-                while event := event or await rest.receive():
-                    yield self._create_event_data(event)
-                    if _is_a_reply(event):
-                        return
-                    event = None
+    # For the HTTP routes
 
-        headers = {
-            "Cache-Control": "no-cache, no-transform",
-            streamable_http.MCP_SESSION_ID_HEADER: self.mcp_session_id or "",
-        }
-        return EventSourceResponse(events(first), headers=headers)
+    async def post(self, post: Post, scope: Scope, receive: Receive, send: Send) -> None:
+        """Serve a POST."""
+        message = post.message
+        if isinstance(message, JSONRPCRequest):
+            await self._serve_request(post, message, receive, send)
+            return
+        await self._hand_over(post)
+        if isinstance(message, JSONRPCNotification) and message.method == CANCELLED:
+            # A server sends no reply to a cancelled request, but the response to its POST has to end.
+            cancelled = (message.params or {}).get("requestId")
+            self._give_up(str(cancelled), _REQUEST_CANCELLED, "Request cancelled")
+        await Response(None, HTTPStatus.ACCEPTED, self._headers)(scope, receive, send)
 
+    async def listen(self, receive: Receive, send: Send) -> None:
+        """Serve a GET."""
+        if self._listener:
+            raise HttpRefusalError(HTTPStatus.CONFLICT, "The session has a GET open already. Close that first.")
+        response = ResponseStream()
+        self._listener = response
+        try:
+            await first_of(response.write(send, self._headers, json_within_sec=0), until_client_leaves(receive))
+        finally:
+            self._listener = None
+            response.close()
 
-def _is_a_reply(event: EventMessage) -> bool:
-    return isinstance(event.message, JSONRPCResponse | JSONRPCError)
+    async def _serve_request(self, post: Post, message: JSONRPCRequest, receive: Receive, send: Send) -> None:
+        """A client that hangs up has not cancelled its request, which still runs."""
+        key = str(message.id)
+        self._give_up(key, _REQUEST_CANCELLED, "A later request has the same id.")
+        request = _OpenRequest(message, ResponseStream())
+        self._open[key] = request
+        json_within_sec = _PROMPT_RESULT_SEC if message.method == "tools/call" else 0
+        try:
+            await self._hand_over(post)
+            await first_of(
+                request.response.write(send, self._headers, json_within_sec=json_within_sec),
+                until_client_leaves(receive),
+            )
+        finally:
+            if self._open.get(key) is request:
+                del self._open[key]
+            request.response.close()
+
+    async def _hand_over(self, post: Post) -> None:
+        """Wait until the message is taken, or the session has ended."""
+        with contextlib.suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+            await self._post_sender.send(post)
+
+    def _give_up(self, key: str, code: int, reason: str) -> None:
+        request = self._open.pop(key, None)
+        if request:
+            request.response.end(dump(refusal(request.message.id, code, reason)))

@@ -1,0 +1,72 @@
+"""A session with the merged server, for a client before MCP 2026-07-28. The SDK's server answers its messages."""
+
+import asyncio
+from typing import Any
+
+import anyio
+from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
+from mcp.server import NotificationOptions, Server
+from mcp.server.runner import serve_loop
+from mcp.shared.message import ServerMessageMetadata, SessionMessage
+from mcp.types import JSONRPCError, JSONRPCResponse
+from starlette.requests import Request
+
+from boxd.api.streamable.transport import SessionTransport
+from boxd.catalog.catalog import Catalog, Scope
+from boxd.relay.messages import dump, notification
+from boxd.tasks import first_of
+
+
+async def serve_session(
+    server: Server[Any], catalog: Catalog, scope: Scope, opening: Request, transport: SessionTransport
+) -> None:
+    """Serve the session until it ends. The server's handlers find the scope in `opening`, its first HTTP request."""
+    to_server, server_input = anyio.create_memory_object_stream[SessionMessage | Exception]()
+    server_output, from_server = anyio.create_memory_object_stream[SessionMessage]()
+    changes = NotificationOptions(prompts_changed=True, resources_changed=True, tools_changed=True)
+    options = server.create_initialization_options(changes)
+    with to_server, server_input, server_output, from_server:
+        await first_of(
+            serve_loop(server, server_input, server_output, lifespan_state={}, init_options=options),
+            _pass_to_server(transport, to_server, opening),
+            _pass_to_client(from_server, transport),
+            _announce_changes(catalog, scope, transport),
+        )
+
+
+async def _pass_to_server(
+    transport: SessionTransport, to_server: MemoryObjectSendStream[SessionMessage | Exception], opening: Request
+) -> None:
+    while post := await transport.receive():
+        await to_server.send(SessionMessage(post.message, ServerMessageMetadata(request_context=opening)))
+
+
+async def _pass_to_client(from_server: MemoryObjectReceiveStream[SessionMessage], transport: SessionTransport) -> None:
+    async for item in from_server:
+        message = item.message
+        text = message.model_dump_json(by_alias=True, exclude_unset=True)
+        if not isinstance(message, JSONRPCResponse | JSONRPCError):
+            related = item.metadata.related_request_id if isinstance(item.metadata, ServerMessageMetadata) else None
+            await transport.send(text, related)
+        elif message.id is not None:
+            transport.send_reply(message.id, text, is_error=isinstance(message, JSONRPCError))
+
+
+async def _announce_changes(catalog: Catalog, scope: Scope, transport: SessionTransport) -> None:
+    """Tell the client of each list that changes. Changes that come while it is slow to read are told once."""
+    changed: set[str] = set()
+    any_changed = asyncio.Event()
+
+    def note(capability: str) -> None:
+        changed.add(capability)
+        any_changed.set()
+
+    stop_watching = catalog.watch(scope, note)
+    try:
+        while True:
+            await any_changed.wait()
+            any_changed.clear()
+            while changed:
+                await transport.send(dump(notification(f"notifications/{changed.pop()}/list_changed")), None)
+    finally:
+        stop_watching()

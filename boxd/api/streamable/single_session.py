@@ -1,0 +1,88 @@
+"""One server over Streamable HTTP, for a client before MCP 2026-07-28. Its session is a client of the relay."""
+
+from mcp.types import jsonrpc_message_adapter
+
+from boxd.api.streamable.transport import SessionTransport
+from boxd.errors import BoxdError, ProtocolError
+from boxd.relay.hubs import Hubs
+from boxd.relay.messages import Message, RequestId, dump, failure, has_id, parse_mended, table
+from boxd.relay.pump import Client, Relay
+from boxd.relay.shared import SharedRelay
+from boxd.runtime.agents import Caller
+
+_MALFORMED = ProtocolError("The server's reply is not valid JSON-RPC.", "Look at its log.")
+
+
+async def serve_session(hubs: Hubs, name: str, caller: Caller, transport: SessionTransport) -> None:
+    """Relay between the session and the server, until either ends."""
+    opening = await transport.receive()
+    if opening is None:
+        return
+    try:
+        await _relay(hubs, name, caller, _SessionClient(transport, opening.text))
+    except BoxdError as error:
+        for request in transport.open_requests():
+            transport.send_reply(request.id, dump(failure(request.id, error)), is_error=True)
+
+
+async def _relay(hubs: Hubs, name: str, caller: Caller, client: Client) -> None:
+    if hubs.runtime.usable(name, caller.agent).sharing == "shared":
+        with hubs.runtime.using(name), hubs.seat(name, caller, holds=False) as seat:
+            await SharedRelay(client, seat).run()
+    else:
+        process = await hubs.runtime.acquire(name, lambda event: None, caller)
+        await Relay(client, process, hubs.runtime.config().limits, linger=False).run()
+
+
+class _SessionClient(Client):
+    """A session as a client of the relay. `opening` is its first message, which has been received already."""
+
+    def __init__(self, transport: SessionTransport, opening: str) -> None:
+        self._transport = transport
+        self._unread = [opening]
+
+    async def receive(self) -> str | None:
+        if self._unread:
+            return self._unread.pop()
+        post = await self._transport.receive()
+        return post.text if post else None
+
+    async def send(self, frame: str) -> None:
+        messages, text = parse_mended(frame)
+        is_batch = text.lstrip().startswith("[")
+        for message in messages or ():
+            await self._send_message(message, dump(message) if is_batch else text)
+
+    async def _send_message(self, message: Message, text: str) -> None:
+        if "method" in message:
+            if _is_valid(message):
+                await self._transport.send(text, self._related_request(message))
+        elif has_id(message) and _is_valid(message):
+            self._transport.send_reply(message["id"], text, is_error="error" in message)
+        elif has_id(message):
+            # A client's SDK would drop it, and go on waiting.
+            self._transport.send_reply(message["id"], dump(failure(message["id"], _MALFORMED)), is_error=True)
+
+    def _related_request(self, message: Message) -> RequestId | None:
+        """The request on whose response a server's notification or question is sent.
+
+        On stdio a message does not say which request it is part of. Progress can be told by its token, and a change
+        to a list or a resource is part of none. Anything else goes with the latest request that is open.
+        """
+        if message["method"].endswith(("/list_changed", "/resources/updated")):
+            return None
+        requests = self._transport.open_requests()
+        token = table(message, "params").get("progressToken")
+        if token is not None:
+            for request in requests:
+                if table(request.params or {}, "_meta").get("progressToken") == token:
+                    return request.id
+        return requests[-1].id if requests else None
+
+
+def _is_valid(message: Message) -> bool:
+    try:
+        jsonrpc_message_adapter.validate_python(message)
+    except ValueError:
+        return False
+    return True
