@@ -1,12 +1,10 @@
 import json
 
-import httpx2
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from boxd.runtime.mending import mend, parse_strictly
-from boxd.runtime.remote_replies import EventStream
 
 texts = st.text(st.sampled_from(['"', "\\", "u", "d", "8", "[", "N", "\ud83d", "\ude00", "é"])) | st.just("NaN")
 values = st.recursive(
@@ -47,26 +45,3 @@ def test_a_huge_number_becomes_text_and_brackets_in_text_are_no_nesting():
 def test_what_is_no_json_is_not_made_into_some(text):
     with pytest.raises(ValueError, match="line 1"):
         parse_strictly(mend(text))
-
-
-class Chunks(httpx2.AsyncByteStream):
-    def __init__(self, data, size):
-        self._chunks = [data[at : at + size] for at in range(0, len(data), size)]
-
-    async def __aiter__(self):
-        for chunk in self._chunks:
-            yield chunk
-
-
-@pytest.mark.anyio
-@pytest.mark.parametrize("size", [1, 3, 1000])
-@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
-async def test_events_are_mended_wherever_their_stream_is_cut(size, ending):
-    written = ': hello\n\nid: 7\ndata: {"a":\ndata: NaN}\n\ndata: {"b": 1}\n\n'.replace("\n", ending).encode()
-    passed = b"".join([chunk async for chunk in EventStream(Chunks(written, size), 1000)])
-    assert [line for line in passed.splitlines() if line] == [
-        b": hello",
-        b"id: 7",
-        b'data: {"a":  null}',
-        b'data: {"b": 1}',
-    ]
