@@ -10,9 +10,9 @@ from pathlib import Path
 from benchmarks.clients import Client, Pipes
 from benchmarks.contenders import SDK, SERVERS, SYSTEM_PYTHON, Boxd, environment, scratch
 from benchmarks.results import Result, in_turns, to_first_result, until_quiet
-from boxd.install.settings import install_settings
-from boxd.install.workshop import SCRATCH
-from boxd.spec.config import InstallConfig
+from boxd.model.config import InstallConfig
+from boxd.provision.install.context import SCRATCH
+from boxd.provision.install.settings import install_settings
 from tests.support.harness import eventually, write
 from tests.support.images import PYTHON_IMAGE
 

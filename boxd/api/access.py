@@ -7,10 +7,10 @@ from pydantic import Field
 
 from boxd.api.context import ADMINS_ONLY, Body, Daemon, Name, TheRuntime, parse_body, takes
 from boxd.errors import InvalidRequestError
-from boxd.runtime.audit import Kind
-from boxd.spec.model import Model, Text
-from boxd.spec.raw import check_name
+from boxd.model.base import Model, Text
+from boxd.model.raw import check_name
 from boxd.store import Scope
+from boxd.telemetry.audit import Kind
 
 router = APIRouter(prefix="/v1", tags=["access"], dependencies=ADMINS_ONLY)
 

@@ -11,10 +11,10 @@ from boxd import __version__
 from boxd.api.context import ADMINS_ONLY, READS_METRICS, Body, Daemon, TheRuntime, parse_body, takes
 from boxd.api.replies import STREAMS_EVENTS, progress_of
 from boxd.errors import BoxdError, ShuttingDownError
-from boxd.runtime.preparer import Collected
-from boxd.runtime.usage import list_sessions
-from boxd.spec.model import Model
-from boxd.spec.server import Image
+from boxd.model.base import Model
+from boxd.model.server import Image
+from boxd.supervisor.preparer import Collected
+from boxd.supervisor.usage import list_sessions
 
 health = APIRouter(tags=["health"])
 router = APIRouter(prefix="/v1", tags=["daemon"], dependencies=ADMINS_ONLY)

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Header, Response
 
 from boxd.api.context import ADMINS_ONLY, Body, Daemon, Name, TheCaller, TheRuntime, acting_as, takes
 from boxd.errors import ConflictError, DiskFullError
-from boxd.spec.agent import AgentSpec
+from boxd.model.agent import AgentSpec
 
 router = APIRouter(prefix="/v1/agents", tags=["agents"])
 _SPEC = takes(AgentSpec)

@@ -9,9 +9,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from boxd.api.replies import error_response
 from boxd.api.services import Services
 from boxd.errors import BoxdError, CapacityError, ForbiddenError, UnauthorizedError
-from boxd.runtime.audit import caller
-from boxd.spec.config import split_address
+from boxd.model.config import split_address
 from boxd.store import Token
+from boxd.telemetry.audit import caller
 
 # The console's files are the same for everyone, and signing in takes a link's code.
 _OPEN_PATHS = re.compile(r"/healthz|/readyz|/console(/.*)?|/v1/console/sign-in")

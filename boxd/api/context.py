@@ -11,12 +11,12 @@ from starlette.requests import HTTPConnection
 from boxd.api.services import Services
 from boxd.catalog.catalog import Scope
 from boxd.errors import ForbiddenError, InvalidRequestError, MessageTooLargeError
-from boxd.runtime.agents import Caller
-from boxd.runtime.runtime import Runtime
-from boxd.spec.config import MEGABYTE
-from boxd.spec.model import Model, describe
-from boxd.spec.raw import read_json
+from boxd.model.base import Model, describe
+from boxd.model.config import MEGABYTE
+from boxd.model.raw import read_json
+from boxd.registry.agents import Caller
 from boxd.store import Token
+from boxd.supervisor.runtime import Runtime
 
 M = TypeVar("M", bound=Model)
 # Every model that a route takes.

@@ -10,12 +10,12 @@ from pydantic import Field
 from boxd.api.context import ADMINS_ONLY, Body, Daemon, Name, TheRuntime, parse_body, takes
 from boxd.api.replies import STREAMS_EVENTS, Events, JsonLines, as_json
 from boxd.catalog.trials import try_spec
-from boxd.runtime.previews import preview
-from boxd.spec.clients.document import Client
-from boxd.spec.clients.exported import outline
-from boxd.spec.clients.pasted import read_pasted
-from boxd.spec.model import AbsolutePath, Model, Text
-from boxd.spec.server import ServerSpec
+from boxd.editors.document import Client
+from boxd.editors.exported import outline
+from boxd.editors.pasted import read_pasted
+from boxd.model.base import AbsolutePath, Model, Text
+from boxd.model.server import ServerSpec
+from boxd.registry.previews import preview
 from boxd.tasks import in_thread
 
 router = APIRouter(prefix="/v1/drafts", tags=["servers"], dependencies=ADMINS_ONLY)

@@ -13,13 +13,13 @@ from boxd.api.context import Daemon, TheCaller, UsableName
 from boxd.api.replies import Events
 from boxd.api.socket_client import STDIO_SUBPROTOCOL, SocketClient
 from boxd.errors import BoxdError, InputEndedError, InvalidRequestError
-from boxd.relay.hub import Seat
-from boxd.relay.pump import Relay
-from boxd.relay.shared import SharedRelay
-from boxd.runtime.agents import Caller
-from boxd.runtime.process import Process
-from boxd.runtime.runtime import Runtime
-from boxd.spec.config import DaemonLimits
+from boxd.model.config import DaemonLimits
+from boxd.registry.agents import Caller
+from boxd.relay.process_relay import Relay
+from boxd.relay.shared_process import Seat
+from boxd.relay.shared_relay import SharedRelay
+from boxd.supervisor.process import Process
+from boxd.supervisor.runtime import Runtime
 
 router = APIRouter()
 

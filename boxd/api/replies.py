@@ -11,8 +11,8 @@ from starlette.types import Receive, Scope, Send
 
 from boxd.diagnostics import Event
 from boxd.errors import BoxdError, ShuttingDownError
-from boxd.relay.messages import dump
-from boxd.runtime.journal import Listener
+from boxd.protocol.messages import dump
+from boxd.provision.journal import Listener
 
 _MAX_WAITING_EVENTS = 1000
 STREAMS_EVENTS: dict[int | str, dict[str, Any]] = {

@@ -9,13 +9,13 @@ from boxd.api.context import ADMINS_ONLY, Body, Daemon, Name, TheCaller, TheRunt
 from boxd.api.replies import STREAMS_EVENTS, JsonLines, as_json, progress_of
 from boxd.catalog.overview import overview
 from boxd.errors import NotFoundError
+from boxd.model.installer_variables import CallersEnv, from_header
+from boxd.model.server import ServerSpec
 from boxd.policy.plan import Plan, RemotePlan
-from boxd.relay.pump import try_out
-from boxd.runtime.agents import Caller
-from boxd.runtime.home_names import Origin
-from boxd.runtime.runtime import Runtime
-from boxd.spec.installer_variables import CallersEnv, from_header
-from boxd.spec.server import ServerSpec
+from boxd.provision.home_names import Origin
+from boxd.registry.agents import Caller
+from boxd.relay.process_relay import try_out
+from boxd.supervisor.runtime import Runtime
 
 router = APIRouter(prefix="/v1/servers", tags=["servers"])
 _SPEC = takes(ServerSpec)

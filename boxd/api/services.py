@@ -9,9 +9,9 @@ from boxd.api.callers import Callers
 from boxd.api.sign_ins import SignIns
 from boxd.catalog.catalog import Catalog
 from boxd.errors import DiskFullError
-from boxd.relay.hubs import Hubs
-from boxd.runtime.runtime import Runtime
+from boxd.relay.shared_processes import Hubs
 from boxd.store import Store
+from boxd.supervisor.runtime import Runtime
 from boxd.tasks import in_thread
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from websockets.frames import CloseCode
 
 from boxd.api.websocket_asgi import connection_of
 from boxd.errors import BoxdError, MessageTooLargeError, StoppedError
-from boxd.relay.pump import Client
-from boxd.spec.config import MEGABYTE, DaemonLimits
+from boxd.model.config import MEGABYTE, DaemonLimits
+from boxd.relay.process_relay import Client
 
 # The subprotocol of `boxd run`, and not public. Beside the messages, its binary frames carry the rest of a process's
 # interface: `eof` and the names of signals one way, and its stderr and exit status, as JSON, the other.

@@ -3,7 +3,7 @@
 import ssl
 
 from boxd.errors import InvalidConfigError
-from boxd.spec.config import TlsConfig
+from boxd.model.config import TlsConfig
 
 
 class Certificate:

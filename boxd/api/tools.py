@@ -27,10 +27,10 @@ from boxd.catalog.formats.content import has_files
 from boxd.catalog.pages import TOOLS
 from boxd.catalog.rendering import render
 from boxd.errors import BoxdError, InvalidRequestError, StoppedError
-from boxd.relay.messages import dump
-from boxd.runtime.pins import Difference, digest
-from boxd.spec.model import Model
-from boxd.spec.raw import read_json
+from boxd.model.base import Model
+from boxd.model.raw import read_json
+from boxd.protocol.messages import dump
+from boxd.registry.pins import Difference, digest
 
 T = TypeVar("T")
 

@@ -1,6 +1,6 @@
 """What the MCP Apps extension says in a tool's `_meta`: who may call the tool, and which page shows its results."""
 
-from boxd.relay.messages import Message, table
+from boxd.protocol.messages import Message, table
 
 UI_SCHEME = "ui://"
 # The extension still accepts this older spelling of `ui.resourceUri`.

@@ -9,12 +9,12 @@ from boxd import clock
 from boxd.catalog.catalog import Catalog, Entry, Offer, Scope, unknown
 from boxd.catalog.pages import TOOLS, boxd_error
 from boxd.errors import BoxdError, NotFoundError, ToolTimeoutError
+from boxd.model.server import TOOL_TIMEOUT_SEC
+from boxd.protocol.messages import Message, table
+from boxd.protocol.versions import ENVELOPE
 from boxd.relay.calls import Attempt
-from boxd.relay.eras import ENVELOPE
-from boxd.relay.guard import held_error
-from boxd.relay.hub import Seat
-from boxd.relay.messages import Message, table
-from boxd.spec.server import TOOL_TIMEOUT_SEC
+from boxd.relay.shared_process import Seat
+from boxd.relay.tool_guard import held_error
 
 OnEvent = Callable[[Message], Awaitable[None]]
 

@@ -11,11 +11,11 @@ from boxd.catalog.listings import Listing, Listings
 from boxd.catalog.names import Names, could_name, plain_name
 from boxd.catalog.pages import KINDS, PROMPTS, TOOLS, Kind
 from boxd.errors import BoxdError, ConflictError, NotFoundError
-from boxd.relay.hubs import Hubs
-from boxd.relay.messages import Message
-from boxd.relay.tools import requires_tasks
-from boxd.runtime.agents import Caller
-from boxd.runtime.pins import Difference, digest
+from boxd.protocol.messages import Message
+from boxd.protocol.tool_filters import requires_tasks
+from boxd.registry.agents import Caller
+from boxd.registry.pins import Difference, digest
+from boxd.relay.shared_processes import Hubs
 from boxd.store.catalog import CatalogTables
 
 

@@ -16,12 +16,12 @@ from weakref import WeakKeyDictionary
 from boxd import clock
 from boxd.catalog.pages import KINDS, TOOLS, Kind, read_list
 from boxd.errors import BoxdError, DiskFullError, NotFoundError, StillListingError, StoppedError, explained
-from boxd.relay.hub import Hub, HubKey, Seat
-from boxd.relay.hubs import Hubs
-from boxd.runtime.agents import Caller
-from boxd.runtime.pins import Definition, canonical
-from boxd.runtime.runtime import Change
+from boxd.registry.agents import Caller
+from boxd.registry.pins import Definition, canonical
+from boxd.relay.shared_process import Hub, HubKey, Seat
+from boxd.relay.shared_processes import Hubs
 from boxd.store.catalog import CatalogTables, Items, KeptList
+from boxd.supervisor.runtime import Change
 from boxd.tasks import Tasks
 
 # How long a failure is reported before the server is tried again.

@@ -7,7 +7,7 @@ from boxd.catalog.pages import TOOLS
 from boxd.diagnostics import Notice
 from boxd.errors import BoxdError
 from boxd.policy.summary import summary
-from boxd.runtime.agents import Caller
+from boxd.registry.agents import Caller
 
 
 async def overview(catalog: Catalog, name: str) -> dict[str, Any]:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from boxd.errors import BOXD_ERROR, BoxdError, MessageTooLargeError, ProtocolError, from_json
-from boxd.relay.eras import ENVELOPE
-from boxd.relay.hub import Seat
-from boxd.relay.messages import METHOD_NOT_FOUND, Message, table
-from boxd.relay.paging import MAX_PAGES, Paging
-from boxd.spec.config import MEGABYTE
+from boxd.model.config import MEGABYTE
+from boxd.protocol.messages import METHOD_NOT_FOUND, Message, table
+from boxd.protocol.paging import MAX_PAGES, Paging
+from boxd.protocol.versions import ENVELOPE
+from boxd.relay.shared_process import Seat
 from boxd.store.catalog import Items
 
 MAX_ITEMS = 10_000

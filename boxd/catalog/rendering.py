@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from boxd.catalog.catalog import Offer
 from boxd.catalog.formats import FORMATS
 from boxd.diagnostics import Notice, NoticeCode
-from boxd.relay.messages import dump
+from boxd.protocol.messages import dump
 
 _ORIGINS = "origins"
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from boxd.catalog.catalog import Catalog
 from boxd.diagnostics import ProgressEvent, Step
-from boxd.runtime.agents import Caller
-from boxd.runtime.journal import Listener
-from boxd.spec.server import parse_spec
+from boxd.model.server import parse_spec
+from boxd.provision.journal import Listener
+from boxd.registry.agents import Caller
 
 
 async def try_spec(catalog: Catalog, data: object, like: str | None, listener: Listener, found: dict[str, Any]) -> None:

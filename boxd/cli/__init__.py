@@ -5,7 +5,7 @@ import sys
 
 def main() -> None:
     if sys.argv[1:2] == ["run"]:
-        from boxd.cli.run import run
+        from boxd.cli.commands.run import run
 
         run(sys.argv[2:])
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from boxd import __version__
-from boxd.cli import (
+from boxd.cli.commands import (
     agents,
     audit,
     catalog,

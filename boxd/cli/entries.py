@@ -9,10 +9,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from boxd.cli import output
+from boxd.editors.document import Client, Document, Entry, parse_document, read_text, unrecognised_servers
+from boxd.editors.entry import server_names
+from boxd.editors.masking import without_keys
 from boxd.errors import NotFoundError
-from boxd.spec.clients.document import Client, Document, Entry, parse_document, read_text, unrecognised_servers
-from boxd.spec.clients.entry import server_names
-from boxd.spec.clients.masking import without_keys
 
 File = Annotated[Path, Argument(metavar="FILE", help="A client's config file.", allow_dash=True, readable=False)]
 Only = Annotated[list[str] | None, Option(metavar="NAME", help="Just this entry. Repeat it for more.")]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from boxd.errors import ConflictError, InvalidConfigError, is_disk_full
-from boxd.spec.config import parse_config, read_config_text
+from boxd.model.config import parse_config, read_config_text
 
 
 def replace_text(file: Path, text: str, *, was: str | None = None) -> None:

@@ -6,10 +6,10 @@ import os
 from pathlib import Path
 
 from boxd.cli.proposal import data_directory
+from boxd.editors.document import Entry
+from boxd.editors.entry import server_name
+from boxd.editors.rewrite import wrapper_words
 from boxd.errors import InvalidRequestError
-from boxd.spec.clients.document import Entry
-from boxd.spec.clients.entry import server_name
-from boxd.spec.clients.rewrite import wrapper_words
 
 
 class Labels:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, get_args
 
 from boxd.errors import InvalidSpecError
-from boxd.spec.raw import escape, merge_patch, read_json, split_mount, unwrap
+from boxd.model.raw import escape, merge_patch, read_json, split_mount, unwrap
 
 _SAME_IN_BOX = (
     *("image", "profile", "cpus", "memory_mb", "pids_limit", "read_only_rootfs"),

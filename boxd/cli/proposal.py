@@ -10,22 +10,22 @@ from typing import Any
 
 import platformdirs
 
+from boxd.cli.commands.daemon import config_file
 from boxd.cli.connection import ask
-from boxd.cli.daemon import config_file
+from boxd.commandline.absolute_paths import written_mounts
+from boxd.commandline.docker_run import is_docker, read_docker_run
+from boxd.editors.sandbox_rules import SandboxRules
 from boxd.errors import BoxdError, OutsideRootsError
+from boxd.model.config import Config, read_config
+from boxd.model.home import Home
+from boxd.model.hosts import parse_rule
+from boxd.model.raw import escape
+from boxd.model.server import parse_spec
 from boxd.policy.editor_rules import check_plan, reaches_too_much
 from boxd.policy.needs import Needs, Unseen, find_needs, reaches
 from boxd.policy.paths import PathPolicy, directory_of, resolve, within
 from boxd.policy.plan import Abilities, Plan
 from boxd.policy.planner import make_plan
-from boxd.spec.clients.sandbox_rules import SandboxRules
-from boxd.spec.config import Config, read_config
-from boxd.spec.docker_run import is_docker, read_docker_run
-from boxd.spec.here import written_mounts
-from boxd.spec.home import Home
-from boxd.spec.hosts import parse_rule
-from boxd.spec.raw import escape
-from boxd.spec.server import parse_spec
 
 
 @dataclass

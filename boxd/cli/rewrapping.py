@@ -10,16 +10,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from boxd.cli.proposal import Proposer
+from boxd.editors.anchoring import anchored
+from boxd.editors.entry import read_local_fields
+from boxd.editors.fields import as_path
+from boxd.editors.rewrite import Edit, park_sandbox_switch, wrapper_words
+from boxd.editors.sandbox_rules import SWITCH, SandboxRules, is_sandbox_on, read_rules
+from boxd.editors.syntax import Node
+from boxd.editors.variables import Variables
 from boxd.errors import InvalidSpecError
-from boxd.spec.clients.anchoring import anchored
-from boxd.spec.clients.entry import read_local_fields
-from boxd.spec.clients.fields import as_path
-from boxd.spec.clients.rewrite import Edit, park_sandbox_switch, wrapper_words
-from boxd.spec.clients.sandbox_rules import SWITCH, SandboxRules, is_sandbox_on, read_rules
-from boxd.spec.clients.syntax import Node
-from boxd.spec.clients.variables import Variables
-from boxd.spec.hosts import parse_rule
-from boxd.spec.raw import split_mount
+from boxd.model.hosts import parse_rule
+from boxd.model.raw import split_mount
 
 # The options of `boxd run` that have a say in which files and hosts a server gets.
 _OPTIONS = ("--mount", "--network", "--host-path", "--cwd", "--profile", "--image")

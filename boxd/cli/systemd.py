@@ -7,8 +7,8 @@ from pathlib import Path
 from boxd.cli import output, units
 from boxd.cli.files import replace_text
 from boxd.errors import InvalidRequestError
+from boxd.model.home import Home
 from boxd.policy.paths import PathPolicy
-from boxd.spec.home import Home
 
 SYSTEM_UNIT = Path("/etc/systemd/system/boxd.service")
 _ROOTS = Path(f"{SYSTEM_UNIT}.d/20-mount-roots.conf")

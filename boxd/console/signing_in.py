@@ -12,7 +12,7 @@ from fastapi import APIRouter, Request
 from boxd.api.context import ADMINS_ONLY, Body, Daemon, TheCaller, parse_body, takes
 from boxd.api.sign_ins import LINK_SEC, SIGN_IN_SEC
 from boxd.errors import InvalidRequestError
-from boxd.spec.model import Model
+from boxd.model.base import Model
 
 
 class NewLink(Model):

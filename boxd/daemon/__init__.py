@@ -16,20 +16,20 @@ import uvloop
 from boxd import __version__
 from boxd.api.app import make_app
 from boxd.api.services import Services
+from boxd.backends.choice import choose_backend
 from boxd.console import console_routes
+from boxd.daemon.idle_exit import Retirement
 from boxd.daemon.listeners import Listeners
 from boxd.daemon.notify import Notifier
 from boxd.daemon.output import start_logging
-from boxd.daemon.personal import Retirement
 from boxd.daemon.policy import Policy
 from boxd.errors import BoxdError, ConflictError, DiskFullError, InvalidConfigError, is_disk_full
 from boxd.langbot import LangBot
+from boxd.langbot.shells import Shells
+from boxd.model.home import Home
 from boxd.policy.narrowing import may_narrow
-from boxd.runtime.runtime import Runtime
-from boxd.runtime.shells import Shells
-from boxd.sandbox.choice import choose_backend
-from boxd.spec.home import Home
 from boxd.store import Store
+from boxd.supervisor.runtime import Runtime
 from boxd.tasks import Tasks
 
 logger = logging.getLogger("boxd")

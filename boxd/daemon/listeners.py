@@ -11,7 +11,7 @@ from starlette.types import ASGIApp
 from boxd.api.server import WebServer, tcp_listener, unix_listener
 from boxd.api.services import Services
 from boxd.daemon.policy import Policy
-from boxd.spec.home import Home
+from boxd.model.home import Home
 
 logger = logging.getLogger("boxd")
 

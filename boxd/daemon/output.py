@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
-from boxd.spec.config import MEGABYTE, Config
+from boxd.model.config import MEGABYTE, Config
 
 
 class _Formatter(logging.Formatter):

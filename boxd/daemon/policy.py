@@ -5,8 +5,8 @@ from dataclasses import replace
 from operator import attrgetter
 
 from boxd.api.tls import Certificate
-from boxd.spec.config import Config
-from boxd.spec.home import Home
+from boxd.model.config import Config
+from boxd.model.home import Home
 
 logger = logging.getLogger("boxd")
 

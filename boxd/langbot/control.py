@@ -8,10 +8,10 @@ from boxd.errors import BoxdError, CapacityError, InvalidRequestError
 from boxd.langbot import workspace
 from boxd.langbot.failures import CloudOnlyError, NoSessionError
 from boxd.langbot.sessions import MAX_EXITED, Session
+from boxd.langbot.shells import Shells
 from boxd.langbot.wire import Context, Naming, SessionSpec, Start, read
-from boxd.relay.messages import table
-from boxd.runtime.runtime import Runtime
-from boxd.runtime.shells import Shells
+from boxd.protocol.messages import table
+from boxd.supervisor.runtime import Runtime
 from boxd.tasks import Tasks, in_thread
 
 Data = dict[str, Any]

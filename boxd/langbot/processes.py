@@ -4,15 +4,15 @@ import time
 from datetime import UTC, datetime
 from typing import Any
 
+from boxd.backends import Tree
 from boxd.diagnostics import Event, OutputEvent, ProgressEvent, WarningEvent
 from boxd.errors import MessageTooLargeError, OutOfMemoryError, ProcessExitedError, StoppedError
+from boxd.langbot.reattach_router import Turns
+from boxd.langbot.reattachable_relay import Lasting
 from boxd.langbot.wire import ProcessSpec
-from boxd.relay.lasting import Lasting
-from boxd.relay.turns import Turns
-from boxd.runtime.agents import Caller
-from boxd.runtime.runtime import Runtime
-from boxd.sandbox import Tree
-from boxd.spec.config import MEGABYTE
+from boxd.model.config import MEGABYTE
+from boxd.registry.agents import Caller
+from boxd.supervisor.runtime import Runtime
 
 # LangBot drops its connection at a longer message, and then restarts the server.
 _MAX_MESSAGE_BYTES = MEGABYTE

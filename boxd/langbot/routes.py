@@ -22,11 +22,11 @@ from boxd.errors import (
 )
 from boxd.langbot.control import Control
 from boxd.langbot.failures import ProcessGoneError, name_of, worded
+from boxd.langbot.shells import Shells
 from boxd.langbot.wire import Context, Instance, read
-from boxd.relay.messages import table
-from boxd.runtime.runtime import Runtime
-from boxd.runtime.shells import Shells
-from boxd.spec.config import MEGABYTE
+from boxd.model.config import MEGABYTE
+from boxd.protocol.messages import table
+from boxd.supervisor.runtime import Runtime
 from boxd.tasks import Tasks
 
 logger = logging.getLogger("boxd")

@@ -11,11 +11,11 @@ from boxd.errors import MountNotAllowedError, OutOfMemoryError
 from boxd.langbot import specs, workspace
 from boxd.langbot.failures import NoProcessError, NoSessionError, SessionConflictError
 from boxd.langbot.processes import Managed, moment
+from boxd.langbot.shells import Shells
 from boxd.langbot.wire import SKILLS, Context, ProcessSpec, SessionSpec, label_for
+from boxd.model.server import parse_spec
 from boxd.policy.paths import resolve
-from boxd.runtime.runtime import Runtime
-from boxd.runtime.shells import Shells
-from boxd.spec.server import parse_spec
+from boxd.supervisor.runtime import Runtime
 from boxd.tasks import Tasks, in_thread
 
 MAX_EXITED = 256

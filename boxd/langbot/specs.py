@@ -4,13 +4,13 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from boxd.commandline.command import parse_command
 from boxd.errors import InvalidSpecError
 from boxd.langbot.wire import USUAL_IMAGE, ProcessSpec, SessionSpec
+from boxd.model.hosts import INDEXES
+from boxd.model.raw import escape
 from boxd.policy.paths import within
-from boxd.runtime.runtime import Runtime
-from boxd.spec.command import parse_command
-from boxd.spec.hosts import INDEXES
-from boxd.spec.raw import escape
+from boxd.supervisor.runtime import Runtime
 
 # The directory is made in the sandbox, where a link that a server has planted leads nowhere else.
 _ENTER = 'mkdir -p -- "$1" && cd -- "$1" || exit 125; shift; '

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
 from boxd.errors import InvalidRequestError
+from boxd.model.base import AbsolutePath, Model, Text, describe
+from boxd.model.server import scalar_as_text
 from boxd.policy.paths import normal, within
-from boxd.spec.model import AbsolutePath, Model, Text, describe
-from boxd.spec.server import scalar_as_text
 
 M = TypeVar("M", bound=BaseModel)
 

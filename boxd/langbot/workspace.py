@@ -9,9 +9,9 @@ from collections import Counter, defaultdict
 from pathlib import PurePosixPath
 from typing import Any
 
+from boxd.backends.local.files import MAX_DEPTH
 from boxd.errors import MountNotAllowedError, OutsideRootsError
 from boxd.policy.paths import PathPolicy, opened_path, resolve
-from boxd.sandbox.files import MAX_DEPTH
 
 _FIELD = "host_path"
 _PARTS = {".mcp": "mcp", "inbox": "inbox", "outbox": "outbox"}

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
-from boxd.spec.hosts import LOCALHOST, entry_for, parse_rule
+from boxd.model.hosts import LOCALHOST, entry_for, parse_rule
 
 _URL = re.compile(r"""\b([a-z][a-z0-9+]{1,20})://([^/\s?#"']+)(?=([^\s?"']*))""", re.IGNORECASE)
 _USUAL_PORTS = {

@@ -1,7 +1,7 @@
 """Holds the plan of an editor's entry to the `sandbox` rules of its file."""
 
+from boxd.editors.sandbox_rules import RuleViolationError, SandboxRules
 from boxd.policy.plan import Plan
-from boxd.spec.clients.sandbox_rules import RuleViolationError, SandboxRules
 
 
 def reaches_too_much(plan: Plan, rules: SandboxRules) -> bool:

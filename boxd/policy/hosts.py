@@ -5,7 +5,7 @@ from dataclasses import replace
 from ipaddress import IPv4Address, IPv6Address, ip_network
 from typing import Literal
 
-from boxd.spec.hosts import Address, Rule
+from boxd.model.hosts import Address, Rule
 
 Kind = Literal["public", "private", "loopback", "link-local", "reserved"]
 

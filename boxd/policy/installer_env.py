@@ -5,13 +5,13 @@ import posixpath
 import re
 from collections.abc import Mapping, Sequence
 
+from boxd.commandline.command import Command, Ecosystem
 from boxd.errors import InvalidSpecError, MountNotAllowedError
+from boxd.model.config import MEGABYTE
+from boxd.model.installer_variables import NAMES_A_FILE, NAMES_FILES, CallersEnv, for_npm, for_python
+from boxd.model.raw import secret_references
 from boxd.policy.paths import PathPolicy, opened_path, within
 from boxd.policy.plan import InstallerEnv, Mount, Project
-from boxd.spec.command import Command, Ecosystem
-from boxd.spec.config import MEGABYTE
-from boxd.spec.installer_variables import NAMES_A_FILE, NAMES_FILES, CallersEnv, for_npm, for_python
-from boxd.spec.raw import secret_references
 
 
 def installer_env(

@@ -6,7 +6,7 @@ import re
 import stat
 from collections.abc import Mapping
 
-from boxd.spec.command import Command
+from boxd.commandline.command import Command
 
 # A plain `python3` in one of these means the system's Python, whichever release that is.
 _SYSTEM_DIRECTORIES = ("/bin", "/usr/bin", "/usr/local/bin")

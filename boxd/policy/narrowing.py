@@ -2,9 +2,9 @@
 
 from dataclasses import astuple
 
+from boxd.model.config import Config
 from boxd.policy.hosts import bounded
 from boxd.policy.plan import Plan, SessionPlan
-from boxd.spec.config import Config
 
 
 def may_narrow(old: Config, new: Config) -> bool:

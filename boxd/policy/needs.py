@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from boxd.diagnostics import AddMount, GiveNetwork, Notice, NoticeCode
+from boxd.model.hints import DataFile, Hint, hint_for
+from boxd.model.hosts import parse_rule
+from boxd.model.installer_variables import for_npm, for_python
 from boxd.policy.addresses import hosts_in
 from boxd.policy.hosts import bounded
 from boxd.policy.paths import PathPolicy, directory_of, normal, resolve, within
 from boxd.policy.plan import Plan
 from boxd.policy.project import relative_to
-from boxd.spec.hints import DataFile, Hint, hint_for
-from boxd.spec.hosts import parse_rule
-from boxd.spec.installer_variables import for_npm, for_python
 
 # A sandbox has these of its own.
 _PROVIDED = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/dev", "/proc", "/etc/ssl/certs", "/boxd")

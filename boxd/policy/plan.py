@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from boxd.commandline.command import Command, Ecosystem
 from boxd.diagnostics import Notice
+from boxd.model.hints import DataFile
+from boxd.model.hosts import Rule
 from boxd.policy.paths import HostPath
-from boxd.spec.command import Command, Ecosystem
-from boxd.spec.hints import DataFile
-from boxd.spec.hosts import Rule
 
 
 @dataclass(frozen=True)

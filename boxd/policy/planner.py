@@ -12,8 +12,19 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from boxd.commandline.command import Command, parse_command
+from boxd.commandline.docker_run import DockerRun, is_docker, read_docker_run
+from boxd.commandline.forms import Line, plain_line, shell_scripts
+from boxd.commandline.project_settings import VARIABLE_OF
 from boxd.diagnostics import BoxKey, Notice, NoticeCode, UnsetOption
 from boxd.errors import BackendUnavailableError, InvalidSpecError, MountNotAllowedError, ProfileViolationError
+from boxd.model.base import describe
+from boxd.model.config import Config
+from boxd.model.hosts import INDEXES, Rule, parse_rule
+from boxd.model.keys import may_hold_a_key
+from boxd.model.profile import NETWORKS, Profile, has_indexes
+from boxd.model.raw import secret_references, unescape
+from boxd.model.server import BoxOptions, ServerSpec
 from boxd.policy import acl, needs
 from boxd.policy.hosts import bounded
 from boxd.policy.installer_env import installer_env, users_variables
@@ -21,17 +32,6 @@ from boxd.policy.interpreter import wanted_release
 from boxd.policy.paths import PathPolicy, check_target, resolve, within
 from boxd.policy.plan import Abilities, Leeway, Limits, Mount, Plan, Project, SessionPlan, User
 from boxd.policy.project import find_project
-from boxd.spec.command import Command, parse_command
-from boxd.spec.config import Config
-from boxd.spec.docker_run import DockerRun, is_docker, read_docker_run
-from boxd.spec.forms import Line, plain_line, shell_scripts
-from boxd.spec.hosts import INDEXES, Rule, parse_rule
-from boxd.spec.keys import may_hold_a_key
-from boxd.spec.model import describe
-from boxd.spec.profile import NETWORKS, Profile, has_indexes
-from boxd.spec.project_settings import VARIABLE_OF
-from boxd.spec.raw import secret_references, unescape
-from boxd.spec.server import BoxOptions, ServerSpec
 
 _SECRET_IN_ARGS = "A secret in `args` shows in the host's process list. If the server can, have it read `env` instead."
 

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from fnmatch import fnmatch
 from pathlib import PurePosixPath
 
+from boxd.commandline.command import Command, Ecosystem
 from boxd.diagnostics import AddMount, BoxKey, SetOption
 from boxd.errors import InvalidSpecError
+from boxd.model.config import MEGABYTE
+from boxd.model.server import BoxOptions
 from boxd.policy.paths import HostPath, PathPolicy, normal, resolve, within
 from boxd.policy.plan import Mount, Project
-from boxd.spec.command import Command, Ecosystem
-from boxd.spec.config import MEGABYTE
-from boxd.spec.server import BoxOptions
 
 _PYTHON_MARKS = ("pyproject.toml", "requirements.txt", "setup.py", "setup.cfg")
 MANIFESTS: dict[Ecosystem | None, tuple[str, ...]] = {

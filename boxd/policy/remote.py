@@ -5,15 +5,15 @@ from urllib.parse import quote, urlsplit
 
 from boxd.diagnostics import Notice, NoticeCode
 from boxd.errors import InvalidSpecError, ProfileViolationError
+from boxd.model.config import Config
+from boxd.model.hosts import entry_for, parse_rule
+from boxd.model.profile import Profile
+from boxd.model.raw import unescape
+from boxd.model.remote import header_value
+from boxd.model.server import ServerSpec
 from boxd.policy.hosts import bounded
 from boxd.policy.plan import RemotePlan
 from boxd.policy.planner import apply_profile
-from boxd.spec.config import Config
-from boxd.spec.hosts import entry_for, parse_rule
-from boxd.spec.profile import Profile
-from boxd.spec.raw import unescape
-from boxd.spec.remote import header_value
-from boxd.spec.server import ServerSpec
 
 _IN_THE_CLEAR = "Its headers and messages cross the network in the clear. Use https:// if it has that."
 

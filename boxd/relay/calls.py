@@ -6,10 +6,10 @@ import time
 from collections.abc import Iterator
 
 from boxd.errors import BoxdError
-from boxd.relay.messages import Message, RequestId, has_id, table
-from boxd.runtime.history import Call, History
-from boxd.runtime.logs import Cleaner
-from boxd.runtime.process import Process
+from boxd.protocol.messages import Message, RequestId, has_id, table
+from boxd.supervisor.process import Process
+from boxd.telemetry.history import Call, History
+from boxd.telemetry.logs import Cleaner
 
 # The reason that the catalog gives a server for ending a call.
 TIMED_OUT = "tool_timeout"

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Literal
 
 from boxd.errors import ConflictError, DiskFullError, InvalidConfigError, NotFoundError
-from boxd.spec.agent import AgentSpec
-from boxd.spec.server import ServerSpec
+from boxd.model.agent import AgentSpec
+from boxd.model.server import ServerSpec
 from boxd.store.catalog import CatalogTables
 from boxd.store.removals import Removals
 from boxd.store.schema import migrate

@@ -3,9 +3,9 @@
 import asyncio
 import signal
 
+from boxd.backends import Exit, Image
 from boxd.errors import SessionFailedError
 from boxd.policy.plan import Abilities
-from boxd.sandbox import Exit, Image
 from tests.support import fake_server
 
 IMAGE = Image("fake-image", "the fake image", "/bin", "")

@@ -6,15 +6,15 @@ import itertools
 import json
 
 from boxd.api.services import Services
+from boxd.backends.choice import Choice
 from boxd.errors import BoxdError
-from boxd.relay.pump import Client, Relay
-from boxd.relay.shared import SharedRelay
-from boxd.runtime.agents import Caller
-from boxd.runtime.runtime import Runtime
-from boxd.sandbox.choice import Choice
-from boxd.spec.config import Config
-from boxd.spec.home import Home
+from boxd.model.config import Config
+from boxd.model.home import Home
+from boxd.registry.agents import Caller
+from boxd.relay.process_relay import Client, Relay
+from boxd.relay.shared_relay import SharedRelay
 from boxd.store import Store
+from boxd.supervisor.runtime import Runtime
 from tests.support.fake_backend import FakeBackend
 from tests.support.harness import RefusedError
 

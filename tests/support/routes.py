@@ -9,7 +9,7 @@ import tempfile
 
 from pydantic_core import from_json
 
-from boxd.relay.eras import ENVELOPE, MODERN
+from boxd.protocol.versions import ENVELOPE, MODERN
 from tests.support.harness import PATIENCE_SEC
 from tests.support.stage import HELLO
 

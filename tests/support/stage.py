@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 
 import httpx2
 
-from boxd.relay.eras import ENVELOPE
+from boxd.protocol.versions import ENVELOPE
 from tests.support.harness import PATIENCE_SEC, PROBE, RefusedError, eventually
 
 STAGE = PROBE.with_name("stage.py")

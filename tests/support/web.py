@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 from boxd.api.server import WebServer, tcp_listener
-from boxd.spec.config import DaemonLimits
+from boxd.model.config import DaemonLimits
 
 
 @contextlib.asynccontextmanager

@@ -1,9 +1,9 @@
 import pytest
 
+from boxd.backends.docker import DockerBackend
+from boxd.model.config import Config
+from boxd.model.server import parse_spec
 from boxd.policy.planner import make_plan
-from boxd.sandbox.docker import DockerBackend
-from boxd.spec.config import Config
-from boxd.spec.server import parse_spec
 
 DOCKER = DockerBackend.abilities
 

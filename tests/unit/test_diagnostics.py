@@ -38,8 +38,8 @@ from boxd.diagnostics import (
     UseBubblewrap,
     fixes_from_json,
 )
-from boxd.runtime.journal import Journal
-from boxd.spec.server import BoxOptions
+from boxd.model.server import BoxOptions
+from boxd.provision.journal import Journal
 
 # Each fix, and what a terminal shows for it.
 WORDED = [

@@ -23,10 +23,10 @@ from boxd.api.streamable.sessions import HttpSessions, Serve
 from boxd.api.streamable.single_request import SingleRequest
 from boxd.api.streamable.transport import SESSION_ID_HEADER
 from boxd.catalog.catalog import Catalog, Scope
-from boxd.relay.eras import LEGACY
-from boxd.runtime.agents import Caller
-from boxd.spec.config import MEGABYTE
-from boxd.spec.server import IDLE_TIMEOUT_SEC
+from boxd.model.config import MEGABYTE
+from boxd.model.server import IDLE_TIMEOUT_SEC
+from boxd.protocol.versions import LEGACY
+from boxd.registry.agents import Caller
 from boxd.tasks import Tasks
 
 

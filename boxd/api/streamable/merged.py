@@ -19,9 +19,9 @@ from boxd.catalog.formats import FORMATS
 from boxd.catalog.pages import KINDS, PROMPTS, RESOURCES, TEMPLATES, TOOLS, Kind
 from boxd.catalog.resources import Addresses, qualified
 from boxd.errors import HELD_TOOLS, BoxdError, NotFoundError, ToolHeldError
-from boxd.relay import eras
-from boxd.relay.guard import APPS, held_notice
-from boxd.relay.messages import METHOD_NOT_FOUND, Message, table
+from boxd.protocol import versions
+from boxd.protocol.messages import METHOD_NOT_FOUND, Message, table
+from boxd.relay.tool_guard import APPS, held_notice
 
 _EVENTS = {"tools": ToolsListChanged, "prompts": PromptsListChanged, "resources": ResourcesListChanged}
 # A server could take another key, such as "Name", for the one that was checked.
@@ -68,7 +68,7 @@ class _Request:
                 "_meta": {"boxd/error": error.as_json()},
             }
         result = result_of(reply)
-        if self._context.protocol_version != eras.MODERN:
+        if self._context.protocol_version != versions.MODERN:
             result = calling.as_tool_result(reply)
         addresses = None
         for block in _objects_in(result, "content"):
@@ -140,9 +140,11 @@ class _Request:
 
     def fitted(self, result: Message) -> Message:
         """The result as the client's protocol version wants it, and without the name of the server behind it."""
-        if self._context.protocol_version != eras.MODERN:
-            return eras.for_legacy(result)
-        return result | {"_meta": {key: value for key, value in table(result, "_meta").items() if key != eras.SERVER}}
+        if self._context.protocol_version != versions.MODERN:
+            return versions.for_legacy(result)
+        return result | {
+            "_meta": {key: value for key, value in table(result, "_meta").items() if key != versions.SERVER}
+        }
 
 
 def _objects_in(result: Message, key: str) -> list[Message]:
@@ -197,6 +199,8 @@ def make_server(catalog: Catalog) -> Server[Any]:
     add("resources/read", types.ReadResourceRequestParams, _Request.read_resource)
     add("completion/complete", types.CompleteRequestParams, _Request.complete)
     server.add_request_handler(
-        eras.LISTEN, types.SubscriptionsListenRequestParams, lambda ctx, params: _Request(catalog, ctx).listen(params)
+        versions.LISTEN,
+        types.SubscriptionsListenRequestParams,
+        lambda ctx, params: _Request(catalog, ctx).listen(params),
     )
     return server

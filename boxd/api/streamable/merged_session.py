@@ -13,7 +13,7 @@ from starlette.requests import Request
 
 from boxd.api.streamable.transport import SessionTransport
 from boxd.catalog.catalog import Catalog, Scope
-from boxd.relay.messages import dump, notification
+from boxd.protocol.messages import dump, notification
 from boxd.tasks import first_of
 
 

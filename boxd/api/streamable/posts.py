@@ -9,7 +9,7 @@ from pydantic_core import from_json
 from starlette.requests import Request
 from starlette.responses import Response
 
-from boxd.relay.messages import INVALID_REQUEST, PARSE_ERROR, RequestId, dump, has_id, refusal
+from boxd.protocol.messages import INVALID_REQUEST, PARSE_ERROR, RequestId, dump, has_id, refusal
 
 
 @dataclass(frozen=True)

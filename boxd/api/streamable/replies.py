@@ -10,7 +10,7 @@ from mcp.types import INTERNAL_ERROR, Notification
 
 from boxd.catalog.calling import OnEvent
 from boxd.errors import BOXD_ERROR, BoxdError, InvalidRequestError, NotFoundError
-from boxd.relay.messages import INVALID_PARAMS, Message, table
+from boxd.protocol.messages import INVALID_PARAMS, Message, table
 
 Context = ServerRequestContext[Any, Any]
 

@@ -16,8 +16,8 @@ from starlette.types import Receive, Scope, Send
 from boxd.api.streamable.posts import HttpRefusalError, read_post, require_event_stream
 from boxd.api.streamable.transport import SessionTransport
 from boxd.errors import CapacityError
-from boxd.runtime.agents import Caller
-from boxd.spec.config import Config
+from boxd.model.config import Config
+from boxd.registry.agents import Caller
 from boxd.tasks import Tasks, first_of
 
 # Answers the messages of a session, which ends when this returns.

@@ -18,8 +18,8 @@ from boxd.api.streamable.responses import PING_INTERVAL_SEC, ResponseStream, unt
 from boxd.catalog.catalog import Catalog
 from boxd.catalog.pages import TOOLS
 from boxd.errors import BoxdError
-from boxd.relay import eras
-from boxd.relay.messages import (
+from boxd.protocol import versions
+from boxd.protocol.messages import (
     INVALID_PARAMS,
     INVALID_REQUEST,
     METHOD_NOT_FOUND,
@@ -32,7 +32,7 @@ from boxd.relay.messages import (
     success,
     table,
 )
-from boxd.runtime.agents import Caller
+from boxd.registry.agents import Caller
 from boxd.tasks import first_of
 
 
@@ -120,7 +120,7 @@ def _check_envelope(message: JSONRPCRequest, request: Request) -> None:
     verdict = inbound.classify_inbound_request(
         {"method": message.method, "params": message.params},
         headers=request.headers,
-        supported_modern_versions=[eras.MODERN],
+        supported_modern_versions=[versions.MODERN],
     )
     _raise_if_rejected(verdict, message.id)
 
@@ -143,7 +143,7 @@ def _status_for(code: int, request: JSONRPCRequest) -> int:
 def _has_valid_meta(request: JSONRPCRequest) -> bool:
     try:
         # That method has no parameters but `_meta`, so nothing else is checked.
-        validate_client_request("server/discover", eras.MODERN, request.params)
+        validate_client_request("server/discover", versions.MODERN, request.params)
     except ValueError:
         return False
     return True

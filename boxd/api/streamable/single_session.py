@@ -4,11 +4,11 @@ from mcp.types import jsonrpc_message_adapter
 
 from boxd.api.streamable.transport import SessionTransport
 from boxd.errors import BoxdError, ProtocolError
-from boxd.relay.hubs import Hubs
-from boxd.relay.messages import Message, RequestId, dump, failure, has_id, parse_mended, table
-from boxd.relay.pump import Client, Relay
-from boxd.relay.shared import SharedRelay
-from boxd.runtime.agents import Caller
+from boxd.protocol.messages import Message, RequestId, dump, failure, has_id, parse_mended, table
+from boxd.registry.agents import Caller
+from boxd.relay.process_relay import Client, Relay
+from boxd.relay.shared_processes import Hubs
+from boxd.relay.shared_relay import SharedRelay
 
 _MALFORMED = ProtocolError("The server's reply is not valid JSON-RPC.", "Look at its log.")
 

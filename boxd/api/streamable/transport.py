@@ -16,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from boxd.api.streamable.posts import HttpRefusalError, Post
 from boxd.api.streamable.responses import ResponseStream, until_client_leaves
-from boxd.relay.messages import CANCELLED, RequestId, dump, refusal
+from boxd.protocol.messages import CANCELLED, RequestId, dump, refusal
 from boxd.tasks import first_of
 
 SESSION_ID_HEADER = "mcp-session-id"

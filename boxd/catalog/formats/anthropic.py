@@ -7,7 +7,7 @@ from boxd.catalog.formats.base import Format, ToolCall
 from boxd.catalog.formats.content import parts_of
 from boxd.catalog.formats.media import GIF, JPEG, PDF, PNG, WEBP, Limits, Media
 from boxd.catalog.formats.schemas import Keys
-from boxd.relay.messages import Message
+from boxd.protocol.messages import Message
 
 # Where the platforms that serve Claude differ, these are the lowest: Amazon Bedrock takes 20 MB in a request.
 _LIMITS = Limits(

@@ -8,7 +8,7 @@ from boxd.catalog.catalog import Entry
 from boxd.catalog.formats.content import TOO_DEEP
 from boxd.catalog.formats.schemas import Keys, portable, substitutes
 from boxd.errors import InvalidArgumentsError, InvalidRequestError
-from boxd.relay.messages import Message, table
+from boxd.protocol.messages import Message, table
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 
 from boxd.catalog.formats.media import Allowance, Limits, Media, UnfitError
-from boxd.relay.messages import Message, table
+from boxd.protocol.messages import Message, table
 
 TOO_DEEP = "[The tool gave data that is nested too deeply to be shown here.]"
 # The JSON that a provider's format puts around one part is shorter than this.

@@ -1,6 +1,6 @@
 """Rewrites the keywords of one schema from any draft of JSON Schema to 2020-12, and drops those that are not valid."""
 
-from boxd.relay.messages import Message, table
+from boxd.protocol.messages import Message, table
 
 TYPES = ("string", "number", "integer", "boolean", "array", "object", "null")
 COMBINATORS = ("allOf", "anyOf", "oneOf")

@@ -10,7 +10,7 @@ from boxd.catalog.formats.content import parts_of, text_of, whole_characters
 from boxd.catalog.formats.media import JPEG, PDF, PNG, WEBP, Limits, Media
 from boxd.catalog.formats.openapi import allowed_properties, as_openapi
 from boxd.catalog.formats.schemas import Keys
-from boxd.relay.messages import Message, table
+from boxd.protocol.messages import Message, table
 
 # A function's response takes no audio, though a prompt does. A request with inline data has at most 20 MB.
 _LIMITS = Limits(types=(PNG, JPEG, WEBP, PDF), result_bytes=18_000_000, files=3000, pages=1000)

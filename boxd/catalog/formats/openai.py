@@ -4,7 +4,7 @@ from boxd.catalog.catalog import Entry
 from boxd.catalog.formats.base import Format, ToolCall
 from boxd.catalog.formats.content import parts_of, text_of
 from boxd.catalog.formats.media import GIF, JPEG, PDF, PNG, WEBP, Limits, Media
-from boxd.relay.messages import Message, table
+from boxd.protocol.messages import Message, table
 
 _AUDIO = ("audio/wav", "audio/mpeg", "audio/mp4", "audio/ogg")
 _CHAT_LIMITS = Limits(types=(), result_bytes=45_000_000, text_chars=1_048_576)

@@ -4,7 +4,7 @@ import json
 import math
 
 from boxd.catalog.formats.references import target
-from boxd.relay.messages import Message, table
+from boxd.protocol.messages import Message, table
 
 # A $ref is written out in place, so one that leads back to itself, or many that multiply, must end somewhere.
 _MAX_DEPTH, _MAX_GROWTH, _NODE_CHARS = 16, 16, 20

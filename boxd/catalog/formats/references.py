@@ -5,7 +5,7 @@ from typing import Any
 from urllib.parse import quote, unquote, urljoin
 
 from boxd.catalog.formats.drafts import DEFINITIONS, ONE_SCHEMA, SCHEMA_LISTS, SCHEMAS_BY_NAME, modernised
-from boxd.relay.messages import Message, table
+from boxd.protocol.messages import Message, table
 
 # The keys that lead from the root of a schema to a part of it.
 Place = tuple[str, ...]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from boxd.catalog.formats.drafts import COMBINATORS, DEFINITIONS
 from boxd.catalog.formats.references import Document, Place
-from boxd.relay.messages import Message, table
+from boxd.protocol.messages import Message, table
 
 _REFUSED_AT_THE_ROOT = (*COMBINATORS, "$ref", "not", "enum", "const")
 _CONDITIONAL = ("if", "then", "else")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from boxd.catalog.formats.references import Document
 from boxd.catalog.formats.roots import flattened, with_branches
-from boxd.relay.messages import Message
+from boxd.protocol.messages import Message
 
 _MAX_KEY_CHARS = 64
 

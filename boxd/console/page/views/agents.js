@@ -21,7 +21,7 @@ import {
   Switch,
 } from "../parts.js";
 import { matches } from "../text.js";
-import { State } from "./standing.js";
+import { State } from "./status.js";
 
 const SHOWN_AGENTS = 200;
 

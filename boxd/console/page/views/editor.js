@@ -21,7 +21,7 @@ import {
 import { draftOf, patchOf, specOf } from "./draft.js";
 import { ExactText, piecesOf, Word } from "./keys.js";
 import { Paste } from "./paste.js";
-import { patchServer } from "./standing.js";
+import { patchServer } from "./status.js";
 import { Trial, useTrial } from "./trial.js";
 
 export function AddView({ kind = "local", daemon }) {

@@ -5,7 +5,7 @@ import { api, path } from "../api.js";
 import { t } from "../language.js";
 import { Badge, Empty, html, NoMatch, Search, Switch } from "../parts.js";
 import { asList, matches, visible, whollyVisible } from "../text.js";
-import { patchServer } from "./standing.js";
+import { patchServer } from "./status.js";
 
 const PAGE = 100;
 const SEARCH_FROM = 8;

@@ -6,7 +6,7 @@ import { t } from "../language.js";
 import { useAction, useLoaded } from "../loading.js";
 import { Badge, Check, Empty, Failure, html, Input, Select, submitting, Warnings } from "../parts.js";
 import { KeyInput } from "./keys.js";
-import { Abilities, commandLine } from "./standing.js";
+import { Abilities, commandLine } from "./status.js";
 import { Trial, useTrial } from "./trial.js";
 
 const CLIENTS = [

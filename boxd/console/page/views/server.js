@@ -10,7 +10,7 @@ import { History } from "./history.js";
 import { Prompts, Resources, Tools } from "./lists.js";
 import { Logs } from "./logs.js";
 import { Refused } from "./refused.js";
-import { Abilities, Badges, commandLine, Figures, OnOff, patchServer, specKey, useSessions } from "./standing.js";
+import { Abilities, Badges, commandLine, Figures, OnOff, patchServer, specKey, useSessions } from "./status.js";
 
 /** The server's lists. Only `discover` has them read afresh. */
 export function useLists(server) {

@@ -16,7 +16,7 @@ import {
   specKey,
   usage,
   useSessions,
-} from "./standing.js";
+} from "./status.js";
 
 const NAMES_AT_ONCE = 20;
 const counted = new Map();

@@ -1,0 +1,1 @@
+"""The parts that backends on the daemon's own machine share."""

@@ -1,0 +1,1 @@
+"""Reads uvx, npx, uv run, docker run and other command lines into a spec."""

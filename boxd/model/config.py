@@ -1,0 +1,161 @@
+"""boxd.toml: the operator's policy."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, PositiveInt, ValidationError, field_validator, model_validator
+
+from boxd.errors import InvalidConfigError
+from boxd.model.base import AbsolutePath, Model, Text, describe
+from boxd.model.profile import Profile, complete_profiles
+from boxd.model.server import Cpus, Image, Megabytes, Pids, Seconds, VariableName
+
+MEGABYTE = 1024 * 1024
+
+
+def split_address(address: str) -> tuple[str, int]:
+    parts = urlsplit(f"//{address}")
+    if not parts.hostname or parts.port is None or parts.netloc != address:
+        raise ValueError(f"{address!r} must be HOST:PORT, like '127.0.0.1:5410'")
+    return parts.hostname, parts.port
+
+
+def _address(address: str) -> str:
+    split_address(address)
+    return address
+
+
+class DaemonLimits(Model):
+    max_sessions: PositiveInt = 64
+    max_processes: PositiveInt = 256
+    max_connections: PositiveInt = 1024
+    max_http_sessions: PositiveInt = 1024
+    max_message_mb: PositiveInt = 64
+    max_body_mb: PositiveInt = 1
+    max_project_mb: PositiveInt = 512
+    max_cache_mb: PositiveInt = 10240
+    max_logs_mb: PositiveInt = 256
+    max_audit_mb: PositiveInt = 30
+    session_idle_sec: Seconds = 300
+    daemon_idle_sec: Seconds = 600
+    client_timeout_sec: Seconds = 60
+    image_timeout_sec: Seconds = 1800
+    shutdown_timeout_sec: Seconds = 30
+    healthy_after_sec: Seconds = 60
+    list_cache_sec: Seconds = 300
+    list_wait_sec: Seconds = 10
+    http_session_idle_sec: Seconds = 1800
+
+
+class InstallConfig(Model):
+    ca_file: AbsolutePath | None = None
+    env: dict[VariableName, Text] = {}
+    cpus: Cpus = 4
+    memory_mb: Megabytes = 2048
+    pids_limit: Pids = 1024
+
+
+class GateConfig(Model):
+    max_connections: PositiveInt = 256
+    proxy_resolves: bool = False
+
+
+class HistoryConfig(Model):
+    max_mb: PositiveInt = 10
+    contents: bool = False
+
+
+class LangBotConfig(Model):
+    enabled: bool = False
+    profile: str = "langbot"
+
+
+class TlsConfig(Model):
+    cert_file: AbsolutePath
+    key_file: AbsolutePath
+
+
+class Config(Model):
+    backend: Literal["auto", "docker", "bubblewrap"] = "auto"
+    docker_stdio: Literal["fifo", "exec"] = "fifo"
+    listen: Annotated[str, AfterValidator(_address)] | None = None
+    tls: TlsConfig | None = None
+    log_format: Literal["text", "json"] = "text"
+    allowed_hosts: list[Text] = []
+    socket_group: Text | None = None
+    allowed_mount_roots: list[AbsolutePath] = []
+    default_profile: str = "default"
+    allowed_profiles: list[str] | None = None
+    image: Image | None = None
+    base_image: Image | None = None
+    limits: DaemonLimits = DaemonLimits()
+    install: InstallConfig = InstallConfig()
+    gate: GateConfig = GateConfig()
+    history: HistoryConfig = HistoryConfig()
+    langbot: LangBotConfig = LangBotConfig()
+    profiles: dict[str, Profile] = Field(default={}, validate_default=True)
+
+    @field_validator("profiles", mode="before")
+    @classmethod
+    def _with_shipped_profiles(cls, own: Any) -> Any:
+        return complete_profiles(own) if isinstance(own, dict) else own
+
+    @model_validator(mode="after")
+    def _profiles_exist(self) -> "Config":
+        named = {
+            "default_profile": [self.default_profile],
+            "allowed_profiles": self.allowed_profiles,
+            "langbot.profile": [self.langbot.profile],
+        }
+        for key, names in named.items():
+            for name in names or ():
+                if name not in self.profiles:
+                    raise ValueError(f"{key}: there is no profile {name!r}; choose from {', '.join(self.profiles)}")
+        return self
+
+    @model_validator(mode="after")
+    def _tls_has_an_address(self) -> "Config":
+        if self.tls and not self.listen:
+            raise ValueError("tls: it is for the TCP address, so set listen too")
+        return self
+
+    @model_validator(mode="after")
+    def _langbot_can_be_served(self) -> "Config":
+        if self.langbot.enabled and not self.listen:
+            raise ValueError("langbot.enabled: LangBot connects over TCP, so set listen too, like '127.0.0.1:5410'")
+        if self.langbot.enabled and self.langbot.profile not in self.offered_profiles:
+            raise ValueError(f"allowed_profiles: it must have {self.langbot.profile!r}, which LangBot's requests get")
+        return self
+
+    @property
+    def offered_profiles(self) -> set[str]:
+        return {*(self.profiles if self.allowed_profiles is None else self.allowed_profiles), self.default_profile}
+
+
+def read_config(path: Path, *, required: bool) -> Config:
+    return parse_config(read_config_text(path, required=required), path)
+
+
+def read_config_text(path: Path, *, required: bool) -> str:
+    """The file's text. Only a file that nobody asked for by name may be missing."""
+    try:
+        return path.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InvalidConfigError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) and not required and not path.is_symlink():
+            return ""
+        raise InvalidConfigError(
+            f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions."
+        ) from None
+
+
+def parse_config(text: str, path: Path) -> Config:
+    try:
+        return Config.model_validate(tomllib.loads(text))
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidConfigError(f"{path} is not valid TOML: {error}.", "Correct that line.") from None
+    except ValidationError as error:
+        raise InvalidConfigError(f"{path}: {describe(error)}", "Correct that key in the file.") from None

@@ -1,0 +1,1 @@
+"""MCP with no I/O: JSON-RPC messages, protocol versions, request ids and tool filters."""

@@ -1,0 +1,142 @@
+"""The install's sandboxes, as a recipe's steps see them."""
+
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass, field
+
+from boxd.backends import TREES, Exit, Image, Launch, Report, Session
+from boxd.diagnostics import BoxKey, Fix, SetOption
+from boxd.errors import DiskFullError, InstallFailedError
+from boxd.policy.plan import Plan
+
+SCRATCH = f"{TREES}/scratch"
+TOOLS = f"{TREES}/tools"
+
+
+@dataclass
+class Layout:
+    """What the steps made, and so how to start the server. It is saved with the environment."""
+
+    # Directories for PATH, relative to the environment and to the project.
+    environment_bins: list[str] = field(default_factory=list)
+    project_bins: list[str] = field(default_factory=list)
+    # Stands in for argv[0], where only the installed package could tell the executable's name.
+    program: str | None = None
+    # A script of the project's that `program` is to run.
+    script: str | None = None
+    # The project's node_modules directories.
+    node_modules: list[str] = field(default_factory=list)
+    # The release of Python that the command asked for, if it asked for one.
+    python_release: str | None = None
+    # A digest of each index that the user's settings named at the install. None if that is not known.
+    users_indexes: list[str] | None = None
+
+
+@dataclass(frozen=True)
+class Access:
+    """The variables of one sandbox, and the files in its HOME. They hold whatever logins it may use."""
+
+    env: Mapping[str, str] = field(repr=False)
+    files: Mapping[str, str] = field(repr=False)
+
+
+@dataclass
+class Workshop:
+    """Where one part of a recipe is installed. Its steps run inside `sandbox`."""
+
+    # Opens a sandbox whose HOME is new and holds the given files.
+    open_session: Callable[[Mapping[str, str]], AbstractAsyncContextManager[Session]]
+    plan: Plan
+    # The recipe's files, by their paths in the project.
+    manifests: Mapping[str, bytes]
+    image: Image
+    # Where the environment and the project are, here and when the server runs.
+    environment: str
+    project: str
+    report: Report
+    is_disk_full: Callable[[], bool]
+    layout: Layout
+    _session: Session = field(init=False)
+    _env: Mapping[str, str] = field(init=False, repr=False)
+
+    @asynccontextmanager
+    async def sandbox(self, access: Access, files: Mapping[str, str]) -> AsyncIterator[None]:
+        """No process of an earlier sandbox is left in this one, and no file but the project and the environment."""
+        async with self.open_session({**access.files, **files}) as session:
+            self._session = session
+            self._env = {"LANG": "C.UTF-8", "PATH": self.image.path, "TMPDIR": f"{SCRATCH}/tmp", **access.env}
+            yield
+
+    async def can_run(self, *argv: str, cwd: str = SCRATCH) -> bool:
+        ending = await self._session.run(Launch(argv, self._env, cwd, home=SCRATCH), lambda line: None)
+        return ending.status == 0
+
+    async def run(
+        self, *argv: str, cwd: str = SCRATCH, env: Mapping[str, str] | None = None, quiet: bool = False
+    ) -> str:
+        """Run one step, and give the last line of its output."""
+        tail: deque[str] = deque(maxlen=20)
+
+        def report(line: str) -> None:
+            tail.append(line)
+            if not quiet:
+                self.report(line)
+
+        ending = await self._session.run(Launch(argv, {**self._env, **(env or {})}, cwd, home=SCRATCH), report)
+        if ending.status:
+            for line in tail if quiet else ():
+                self.report(line)
+            if any("No space left on device" in line or "ENOSPC" in line for line in tail) and self.is_disk_full():
+                raise DiskFullError("install")
+            program = argv[0].rpartition("/")[2]
+            raise self._failure(program, ending, "\n".join(tail))
+        return tail[-1] if tail else ""
+
+    def _failure(self, program: str, ending: Exit, output: str) -> InstallFailedError:
+        def failed(advice: str, *fixes: Fix) -> InstallFailedError:
+            message = f"Installing the dependencies failed: {program} exited with status {ending.status}."
+            return InstallFailedError(message, advice, fixes=fixes)
+
+        if ending.hit_memory_limit or ending.hit_pids_limit:
+            setting = "memory_mb" if ending.hit_memory_limit else "pids_limit"
+            return failed(f"The install ran into its own limit. Raise {setting} under [install] in boxd.toml.")
+        if ending.status == 127:
+            return failed(f"The sandbox ({self.image.name}) has no `{program}`.", *self.image.remedies)
+        if (
+            "No interpreter found" in output
+            or "Python requirement" in output
+            or "requires a different Python" in output
+        ):
+            return failed(f"The sandbox ({self.image.name}) lacks the Python that is needed.", *self.image.remedies)
+        if "not a workspace member" in output:
+            return failed(
+                "The project must be the root of the workspace, and that must be under a mount root.",
+                SetOption(BoxKey.HOST_PATH, purpose="To name that root"),
+            )
+        if "Failed to build" in output and f"file://{self.project}" in output:
+            return failed(
+                "The project did not build. If it need not be a package, set `package = false` under [tool.uv]."
+            )
+        if "--uploaded-prior-to" in output:
+            return failed(
+                "In this image a cutoff date needs pip 26 or later.",
+                SetOption(BoxKey.IMAGE, purpose="To use a newer image"),
+            )
+        if self.plan.install_indexes:
+            return failed(
+                "The log has the installer's reason, and names any host that its install_network refused it. "
+                "Correct the manifest or the command, or the index under [install]."
+            )
+        if self.plan.install_hosts is not None:
+            return failed(
+                "The log has the installer's reason, and names each host that its install_network refused it."
+            )
+        if not self.plan.install_network:
+            return failed(
+                "The log has the installer's reason. The install had no network, so no index could be reached.",
+                SetOption(BoxKey.INSTALL_NETWORK, "indexes", purpose="To let it reach the indexes"),
+            )
+        return failed(
+            "The log has the installer's reason. Correct the manifest or the command, or the index under [install]."
+        )

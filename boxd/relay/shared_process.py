@@ -1,0 +1,416 @@
+"""Keeps one process for many clients: started on first use, stopped when idle, and replaced after a crash."""
+
+import asyncio
+import itertools
+import json
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from boxd import clock
+from boxd.diagnostics import Event
+from boxd.errors import BOXD_ERROR, BoxdError, ProcessExitedError, ShuttingDownError, StoppedError
+from boxd.model.config import MEGABYTE
+from boxd.model.server import IDLE_TIMEOUT_SEC
+from boxd.protocol.messages import (
+    CANCELLED,
+    INVALID_REQUEST,
+    Message,
+    RequestId,
+    dump,
+    failure,
+    notification,
+    parse,
+    parse_mended,
+    refusal,
+    request,
+    success,
+    table,
+)
+from boxd.protocol.tool_filters import hide_tools, is_a_listing, requires_tasks
+from boxd.protocol.versions import SUBSCRIPTION, Greeting
+from boxd.provision.journal import Listener
+from boxd.registry.agents import Caller
+from boxd.relay.calls import TIMED_OUT, Attempt
+from boxd.relay.handshake import Greeter, Known
+from boxd.relay.mailbox import Mailbox
+from boxd.relay.process_relay import Client, Relay
+from boxd.relay.shared_router import Switchboard, Switched, needs_a_process
+from boxd.relay.tool_guard import Guard
+from boxd.supervisor.process import Process
+from boxd.supervisor.runtime import Runtime
+from boxd.tasks import Tasks
+
+_QUEUED_BYTES = 4 * MEGABYTE
+# What a message costs beside its text.
+_MESSAGE_BYTES = 1000
+# Requests that come this soon after a failed start share its error, and subscribers wait this long for a new process.
+_RETRY_SEC = 1.0
+_LONGEST_RENEWAL_SEC = 30
+
+
+@dataclass(frozen=True)
+class HubKey:
+    server: str
+    agent: str | None
+    # Set for a server that is not shared, of which each token is one client.
+    token: str | None
+
+    def is_for(self, server: str, agent: str | None) -> bool:
+        """Without `agent`, for any."""
+        return self.server == server and agent in (None, self.agent)
+
+
+class Owner(Protocol):
+    runtime: Runtime
+    tasks: Tasks
+    known: "defaultdict[str, Known]"
+
+    def forget(self, hub: "Hub") -> None: ...
+
+    def tell_changed(self, hub: "Hub", kind: str) -> None: ...
+
+
+@dataclass(eq=False)
+class Seat:
+    """One client's place at a hub. Whoever took it must call `leave`."""
+
+    hub: "Hub"
+    number: int
+    admin: bool
+    # Whether it keeps the process from being idle, as a client that comes for one request does.
+    holds: bool
+    # Whether it is the catalog's, which sees the disabled tools too.
+    lists_only: bool
+    mail: Mailbox[Message] = field(default_factory=Mailbox)
+    # Why the hub let it go.
+    error: BoxdError | None = None
+    listener: Listener | None = None
+    _ids: "itertools.count[int]" = field(default_factory=itertools.count)
+
+    def shown(self, error: BoxdError) -> BoxdError:
+        return error.shown(with_log=self.admin)
+
+    async def send(self, message: Message, is_withdrawn: Callable[[], bool], attempt: Attempt | None) -> None:
+        """Send a request, starting the process if need be. If that fails, the reason is the reply."""
+        try:
+            await self.hub.ready(self)
+        except BoxdError as error:
+            self.hub.post(self, failure(message["id"], error), 0)
+            if attempt:
+                attempt.end(error.code)
+        else:
+            if not is_withdrawn():
+                await self.hub.take(self, message, attempt)
+
+    async def ask(
+        self,
+        method: str,
+        params: Message | None,
+        seconds: float | None = None,
+        on_event: Callable[[Message], Awaitable[None]] | None = None,
+        number: RequestId | None = None,
+        attempt: Attempt | None = None,
+    ) -> Message:
+        """The reply. After `seconds` the request is cancelled at the server, and this raises TimeoutError."""
+        await self.hub.ready(self)
+        number = next(self._ids) if number is None else number
+        try:
+            async with asyncio.timeout(seconds):
+                await self.hub.take(self, request(number, method, params), attempt)
+                while message := await self.mail.get():
+                    if "method" not in message:
+                        return message
+                    if message["method"] == CANCELLED:  # That is how a server on stdio may end a subscription.
+                        return success(number, {"resultType": "complete", "_meta": {SUBSCRIPTION: number}})
+                    if on_event:
+                        await on_event(message)
+        except TimeoutError:
+            self.hub.switch(self, notification(CANCELLED, {"requestId": number, "reason": TIMED_OUT}))
+            raise
+        raise self.shown(self.error or ShuttingDownError())
+
+    def leave(self) -> None:
+        self.hub.dismiss(self, None)
+
+
+class _Line(Client):
+    """The hub's end of the relay to its process."""
+
+    def __init__(self, on_frame: Callable[[str], None]) -> None:
+        self.frames = Mailbox[str]()
+        self._on_frame = on_frame
+
+    def put(self, message: Message) -> None:
+        self.frames.put(text := dump(message), len(text))
+
+    async def receive(self) -> str | None:
+        return await self.frames.get()
+
+    async def send(self, frame: str) -> None:
+        self._on_frame(frame)
+
+
+class Hub:
+    def __init__(self, key: HubKey, owner: Owner) -> None:
+        self.key = key
+        self.board = Switchboard()
+        self.process: Process | None = None
+        # Whether a client has come for more than its lists. If none has, the process goes with the last seat.
+        self.is_wanted = False
+        self._owner = owner
+        self._seats: dict[int, Seat] = {}
+        self._numbers = itertools.count()
+        self._line = _Line(lambda frame: None)
+        self._relay: Relay | None = None
+        self._serving: asyncio.Task[None] | None = None
+        self._settled = asyncio.Event()
+        self._waiting = 0
+        self._renewal: asyncio.TimerHandle | None = None
+        self._renew_sec = _RETRY_SEC
+        self._allows_tool: Callable[[str], bool] | None = None
+        self._failure: tuple[BoxdError, float] | None = None
+        self._closed_with: BoxdError | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self.board.greeting and self.process and self.process.state != "stopping")
+
+    @property
+    def has_seats(self) -> bool:
+        return bool(self._seats)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether stopping its process now could cut a request short."""
+        seats = self._seats.values()
+        return bool(self._waiting) or any(seat.holds or self.board.owes_replies(seat.number) for seat in seats)
+
+    @property
+    def guard(self) -> Guard | None:
+        return self._relay.guard if self._relay else None
+
+    def attempt(self, tool: object) -> Attempt:
+        """A call of that tool, whose caller starts to wait now."""
+        runtime = self._owner.runtime
+        return Attempt(runtime.monitor.history, runtime.servers.label(self.key.server), self.key.agent, tool)
+
+    def seat(self, caller: Caller, *, holds: bool, lists_only: bool) -> Seat:
+        seat = Seat(self, next(self._numbers), caller.admin, holds, lists_only)
+        self._seats[seat.number] = seat
+        self.is_wanted |= not lists_only
+        self._note_use()
+        return seat
+
+    async def ready(self, seat: Seat) -> Greeting:
+        """Wait until the process takes requests, starting it if need be."""
+        self._waiting += 1
+        try:
+            while not seat.error:
+                if self.is_running and self.board.greeting:
+                    return self.board.greeting
+                if self._failure and clock.now() < self._failure[1] + _RETRY_SEC:
+                    raise seat.shown(self._failure[0])
+                if not self._serving:
+                    self._serving = self._owner.tasks.spawn(self._serve())
+                await self._settled.wait()
+            raise seat.error
+        finally:
+            self._waiting -= 1
+            self._note_use()
+
+    async def take(self, seat: Seat, message: Message, attempt: Attempt | None = None) -> None:
+        self.switch(seat, message, attempt)
+        await self._line.frames.until_below(_QUEUED_BYTES)
+
+    def switch(self, seat: Seat, message: Message, attempt: Attempt | None = None) -> None:
+        if seat.number not in self._seats:
+            return
+        try:
+            json.dumps(message, allow_nan=False)
+        except (ValueError, RecursionError):  # The server's parser might not survive it.
+            self.post(
+                seat,
+                refusal(message.get("id") if needs_a_process(message) else None, INVALID_REQUEST, "Invalid Request"),
+                0,
+            )
+        else:
+            out = self.board.from_client(seat.number, message)
+            if attempt and out.to_server and self._relay:
+                self._relay.calls.expect(out.to_server[0]["id"], attempt)
+            self._carry(out, 0)
+
+    def post(self, seat: Seat, message: Message, size: int) -> None:
+        limit = self._owner.runtime.config().limits.max_message_mb
+        if seat.mail.size <= limit * MEGABYTE:
+            seat.mail.put(message, size + _MESSAGE_BYTES)
+            return
+        seat.mail.close(discard=True)
+        behind = f"The client fell more than limits.max_message_mb ({limit} MB) behind a shared process."
+        self.dismiss(seat, StoppedError(behind, "Read replies as they come, and connect again."))
+
+    def dismiss(self, seat: Seat, error: BoxdError | None) -> None:
+        if self._seats.pop(seat.number, None):
+            seat.error = error or StoppedError("The client has left.", "Connect again.")
+            seat.mail.close()
+            self._carry(self.board.leave(seat.number), 0)
+            self._close_if_unneeded()
+
+    def close(self, error: BoxdError) -> None:
+        if self._closed_with:
+            return
+        self._closed_with = error
+        self._owner.forget(self)
+        if self.process:
+            self.process.stop(error)
+        self._fail_open_requests(error)
+        for seat in list(self._seats.values()):
+            self.dismiss(seat, error)
+        self._settle()
+
+    def forget_failure(self) -> None:
+        self._failure = None
+
+    def _close_if_unneeded(self) -> None:
+        if not self._seats and not (self.is_wanted and self._serving):
+            self.close(StoppedError("Nothing is using it.", "Use it again for a new process."))
+
+    async def _serve(self) -> None:
+        """Subscribers would wait for ever, unaware, so while there are any a process that ends is replaced."""
+        try:
+            while not self._closed_with:
+                try:
+                    self._failure = None
+                    await self._start_and_run(self._owner.known[self.key.server])
+                except BoxdError as error:
+                    self._failure = error, clock.now()
+                    self._settle()
+                if not self.board.in_use or self._owner.runtime.closing:
+                    break
+                await asyncio.sleep(_RETRY_SEC)
+        finally:
+            self._serving = self.process = None
+            self._settle()
+            self._close_if_unneeded()
+
+    async def _start_and_run(self, known: Known) -> None:
+        """Raises unless a process came to take requests."""
+        had_greeted, error = await self._run_process(known, probes=known.is_worth_probing)
+        if self.process and self.process.is_probed and isinstance(error, ProcessExitedError) and not self._closed_with:
+            self.process.journal.note("It is started again, since some old servers die of `server/discover`.")
+            had_greeted, error = await self._run_process(known, probes=False)
+        if not had_greeted:
+            raise error
+
+    async def _run_process(self, known: Known, *, probes: bool) -> tuple[bool, BoxdError]:
+        """Tells whether it came to take requests, and why it ended."""
+        runtime = self._owner.runtime
+        process = await runtime.acquire(self.key.server, self._tell_progress, Caller(agent=self.key.agent))
+        self.process = process
+        if self._closed_with:
+            process.stop(self._closed_with)
+
+        def on_frame(frame: str) -> None:
+            messages, mended = parse_mended(frame)
+            for message in messages or ():
+                # The relay's own errors for an ended process have its log, which not every client may see.
+                is_last_word = process.task.done() and table(message, "error").get("code") == BOXD_ERROR
+                if not is_last_word and not greeter.takes(message):
+                    fitted = self._fitted(message, None if mended is frame else frame)
+                    self._carry(self.board.from_server(fitted), len(frame))
+
+        line = self._line = _Line(on_frame)
+        self._allows_tool = process.spec.tool_filter()
+        greeter = Greeter(line.put, self.board.numbers)
+        attending = asyncio.create_task(self._attend(process, greeter, known, probes=probes))
+        self._relay = Relay(line, process, runtime.config().limits, linger=False, for_a_hub=True)
+        try:
+            await self._relay.run()
+        finally:
+            attending.cancel()
+            await asyncio.wait([attending])
+            line.frames.close(discard=True)
+        had_greeted, error = self.board.greeting is not None, await process.ended()
+        self._fail_open_requests(error)
+        return had_greeted, error
+
+    async def _attend(self, process: Process, greeter: Greeter, known: Known, *, probes: bool) -> None:
+        """Greet the process, and stop it once it has been idle for long enough."""
+        if not await process.started():
+            return
+        process.is_probed = probes and not known.is_modern
+        try:
+            async with process.journal.in_time():
+                greeting = await greeter.greet(known, probe=probes)
+        except BoxdError as error:
+            process.is_probed = False
+            process.stop(error)
+            return
+        process.is_probed = False
+        known.deaths = 0 if probes else known.deaths + known.is_worth_probing
+        self._renew_sec = _RETRY_SEC
+        self._carry(self.board.connected(greeting, fragile=bool(known.deaths)), 0)
+        self._settle()
+        patience = process.spec.idle_timeout_sec or IDLE_TIMEOUT_SEC
+        while (left := patience - (clock.now() - (process.idle_since or clock.now()))) > 0:
+            await asyncio.sleep(left)
+        process.stop(StoppedError(f"It was idle for {patience:g} s.", "Use it again for a new process."))
+
+    def _fitted(self, message: Message, unmended: str | None) -> Message:
+        """A message of the server's, as the client that it answers may have it."""
+        if unmended is None and not is_a_listing(message.get("result")):
+            return message
+        asked = self.board.answered_by(message)
+        if asked is None:
+            return message
+        if self._seats[asked.client].lists_only:
+            # The catalog leaves out an entry that is not plain JSON, since mending could change its name or schema.
+            as_written = parse(unmended or "") or []
+            return as_written[0] if len(as_written) == 1 else message
+        if asked.method == "tools/list" and is_a_listing(message.get("result")):
+            result = message["result"]
+            if self.guard:
+                self.guard.hide(result, self._allows_tool)
+            if self.board.greeting and not self.board.greeting.is_modern:  # Its tasks cannot be shared.
+                result["tools"] = [tool for tool in result["tools"] if not requires_tasks(tool)]
+        if self._allows_tool:
+            hide_tools([message], self._allows_tool)
+        return message
+
+    def _fail_open_requests(self, error: BoxdError) -> None:
+        self._carry(self.board.disconnected(lambda seat, number: failure(number, self._seats[seat].shown(error))), 0)
+
+    def _carry(self, out: Switched, size: int) -> None:
+        for message in out.to_server:
+            self._line.put(message)
+        for number, message in out.to_clients:
+            if seat := self._seats.get(number):
+                self.post(seat, message, size)
+        if out.to_log and self.process:
+            self.process.journal.record("stdout", out.to_log)
+        for kind in out.changed:
+            self._owner.tell_changed(self, kind)
+        if out.is_unwatched and not self._renewal:
+            self._renewal = asyncio.get_running_loop().call_later(self._renew_sec, self._renew)
+            self._renew_sec = min(2 * self._renew_sec, _LONGEST_RENEWAL_SEC)
+        self._note_use()
+
+    def _renew(self) -> None:
+        self._renewal = None
+        self._carry(self.board.renew(), 0)
+
+    def _note_use(self) -> None:
+        if self.process:
+            is_busy = not self.board.greeting or self._waiting or self.board.in_use
+            is_busy = is_busy or any(seat.holds for seat in self._seats.values())
+            self.process.idle_since = None if is_busy else self.process.idle_since or clock.now()
+
+    def _settle(self) -> None:
+        self._settled.set()
+        self._settled = asyncio.Event()
+
+    def _tell_progress(self, event: Event) -> None:
+        for seat in self._seats.values():
+            if seat.admin and seat.listener:
+                seat.listener(event)

@@ -1,5 +1,0 @@
-"""The bubblewrap backend. It needs no engine: each process gets a sandbox of its own, made of the host's programs."""
-
-from boxd.sandbox.bubblewrap.backend import BubblewrapBackend
-
-__all__ = ["BubblewrapBackend"]

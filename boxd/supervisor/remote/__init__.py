@@ -1,0 +1,114 @@
+"""A remote server as a process: lines on its stdin go out over HTTP, and the answers come back as lines.
+
+So the relay, sharing and the catalog treat it as they do any other server. `streamable` and `sse` are MCP's two HTTP
+transports. Both make their requests through `http`, and exchange messages with the daemon through `stdio`.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Self
+
+from boxd import backends
+from boxd.errors import BoxdError, Phase, RemoteFailedError
+from boxd.policy.plan import RemotePlan
+from boxd.streams import one_way
+from boxd.supervisor.remote.headers import MirroredArguments
+from boxd.supervisor.remote.http import CHECK_THE_SERVER, RemoteHttp, connection_failure
+from boxd.supervisor.remote.sse import SseTransport
+from boxd.supervisor.remote.stdio import RemoteStdio
+from boxd.supervisor.remote.streamable import NoStreamableHttpError, StreamableTransport
+from boxd.tasks import first_of
+
+
+class Remote:
+    """A connection to a remote server, with the streams and methods of a sandbox's process.
+
+    `mirrored` outlasts it, since a client that has listed the tools need not do so for each connection.
+    """
+
+    stdin: asyncio.StreamWriter
+    stdout: asyncio.StreamReader
+
+    def __init__(self, plan: RemotePlan, max_message_bytes: int, mirrored: MirroredArguments) -> None:
+        self.stderr = asyncio.StreamReader()
+        self._plan = plan
+        # The relay fails a message that is above the limit by itself, and gives up only at twice that.
+        self._max_bytes = 2 * max_message_bytes
+        self._mirrored = mirrored
+        self._failure: BoxdError | None = None
+        self._over = asyncio.Event()
+        self._pipe_ends: list[asyncio.StreamWriter] = []
+
+    @contextlib.asynccontextmanager
+    async def opened(self) -> AsyncIterator[Self]:
+        """Carry messages for as long as the block runs."""
+        try:
+            self._input, self.stdin = await one_way(self._max_bytes, self._pipe_ends)
+            self.stdout, self._output = await one_way(2**16, self._pipe_ends)
+        except BaseException:
+            self.close()
+            raise
+        self._task = asyncio.create_task(self._run())
+        try:
+            yield self
+        finally:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    def ending(self, phase: Phase) -> BoxdError:
+        """Why the connection has ended."""
+        error = self._failure or RemoteFailedError(f"The connection to {self._plan.host} has ended.", CHECK_THE_SERVER)
+        error.phase = phase
+        return error
+
+    async def wait(self) -> None:
+        await self._over.wait()
+
+    async def signal(self, number: int) -> None:
+        """Any signal ends the connection."""
+        self._over.set()
+
+    async def stop(self, grace_sec: float) -> backends.Exit:
+        """End the connection. The server has `grace_sec` to hear that its session is over."""
+        self._over.set()
+        await asyncio.wait([self._task], timeout=grace_sec)
+        self._task.cancel()
+        await asyncio.wait([self._task])
+        self._output.close()
+        self.stderr.feed_eof()
+        return backends.Exit(0 if self._input.at_eof() else None)
+
+    def close(self) -> None:
+        while self._pipe_ends:
+            self._pipe_ends.pop().transport.abort()
+
+    async def usage(self) -> None:
+        return None
+
+    async def _run(self) -> None:
+        stdio = RemoteStdio(self._input, self._output)
+        try:
+            async with contextlib.aclosing(RemoteHttp(self._plan, self._max_bytes)) as http:
+                streamable = StreamableTransport(http, stdio, self._mirrored)
+                await first_of(self._carry(streamable, SseTransport(http, stdio)), self.wait())
+                # This may be slow, so it comes after `wait` has returned.
+                await streamable.end_session()
+        except Exception as error:  # Such as a CA file in the daemon's environment that cannot be read.
+            self._fail(error)
+
+    async def _carry(self, streamable: StreamableTransport, sse: SseTransport) -> None:
+        """Carry messages until stdin ends, or the connection fails."""
+        try:
+            try:
+                await streamable.run()
+            except NoStreamableHttpError as refusal:
+                await sse.run(refusal.handshake)
+        except Exception as error:
+            self._fail(error)
+        self._over.set()
+
+    def _fail(self, error: Exception) -> None:
+        if self._failure is None:
+            self._failure = error if isinstance(error, BoxdError) else connection_failure(self._plan.host, error)
+        self._over.set()

@@ -1,0 +1,146 @@
+"""The HTTP requests to one remote server: its headers, the redirects that may be followed, and bounds on replies."""
+
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from http import HTTPStatus
+
+import httpx2
+from mcp.types import JSONRPCMessage
+
+from boxd.errors import RemoteFailedError
+from boxd.policy.plan import RemotePlan
+from boxd.supervisor.remote.stdio import as_json
+
+CONNECT_TIMEOUT_SEC = 15
+CHECK_THE_SERVER = "Check its url, and that it is up. Then try again."
+EVENT_STREAM = "text/event-stream"
+JSON = "application/json"
+
+_MAX_REDIRECTS = 20
+_TOO_LARGE = "a reply was far larger than limits.max_message_mb"
+
+
+class MessageFailedError(Exception):
+    """One HTTP request has failed. Others may still work, so the connection stays.
+
+    What ends the whole connection is raised as RemoteFailedError instead.
+    """
+
+    def __init__(self, error: RemoteFailedError) -> None:
+        super().__init__(error.message)
+        self.error = error
+
+
+class BrokenConnectionError(MessageFailedError):
+    """An HTTP request has failed because of the network, so another try may work."""
+
+
+class RemoteHttp:
+    """An HTTP client for one remote server. Its errors name only the host, since the URL may hold a key."""
+
+    def __init__(self, plan: RemotePlan, max_reply_bytes: int) -> None:
+        self.url = plan.url
+        self.host = plan.host
+        self._max_reply_bytes = max_reply_bytes
+        self._client = httpx2.AsyncClient(
+            # A compressed body could grow past any bound.
+            headers={**plan.headers, "Accept-Encoding": "identity"},
+            timeout=httpx2.Timeout(CONNECT_TIMEOUT_SEC, read=None),
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
+            # These two are reached without the daemon's proxy.
+            mounts={"all://localhost": None, "all://127.0.0.1": None},
+        )
+
+    async def aclose(self) -> None:
+        await self._client.aclose()
+
+    @contextlib.asynccontextmanager
+    async def request(
+        self, method: str, url: str, headers: Mapping[str, str], message: JSONRPCMessage | None = None
+    ) -> AsyncIterator[httpx2.Response]:
+        """Send a request, and give the response with its body unread.
+
+        A failure of the network, here or while the block reads the body, is raised as BrokenConnectionError.
+        """
+        content = None
+        if message is not None:
+            content = as_json(message)
+            headers = {**headers, "Content-Type": JSON}
+        target = httpx2.URL(url)
+        try:
+            for _ in range(_MAX_REDIRECTS):
+                async with self._client.stream(method, target, headers=headers, content=content) as response:
+                    if response.headers.get("content-encoding", "identity") != "identity":
+                        raise self.failure("compressed its reply, though it was asked not to")
+                    if not response.has_redirect_location:
+                        yield response
+                        return
+                    target = self._redirect_target(response)
+        except httpx2.RequestError as error:
+            raise BrokenConnectionError(connection_failure(self.host, error)) from None
+        raise self.failure("redirects in a loop")
+
+    async def read_text(self, response: httpx2.Response) -> str:
+        """The whole body."""
+        body = bytearray()
+        async for chunk in response.aiter_bytes():
+            body += chunk
+            if len(body) > self._max_reply_bytes:
+                raise MessageFailedError(connection_failure(self.host, _TOO_LARGE))
+        return body.decode(errors="replace")
+
+    async def events(self, response: httpx2.Response) -> AsyncGenerator[httpx2.ServerSentEvent]:
+        """The events of a response that is an event stream."""
+        if media_type(response) != EVENT_STREAM:
+            raise MessageFailedError(self.failure("answered with something other than an event stream"))
+        try:
+            async for event in httpx2.EventSource(response, max_event_size=self._max_reply_bytes):
+                yield event
+        except httpx2.SSEError:
+            raise MessageFailedError(connection_failure(self.host, _TOO_LARGE)) from None
+
+    def check_credentials(self, response: httpx2.Response, *, is_handshake: bool) -> None:
+        """Raise if the server will take no request with these headers. After the handshake, 403 refuses just one."""
+        status = response.status_code
+        if status == HTTPStatus.UNAUTHORIZED or (status == HTTPStatus.FORBIDDEN and is_handshake):
+            hint = "Give it its key in `headers`, as with --header 'Authorization: Bearer ${secret:NAME}'."
+            raise self.failure(f"refused the credentials (HTTP {status})", hint)
+
+    def failure(self, what_it_did: str, hint: str = CHECK_THE_SERVER) -> RemoteFailedError:
+        """An error whose message is a sentence about the server."""
+        return RemoteFailedError(f"{self.host} {what_it_did}.", hint)
+
+    def _redirect_target(self, response: httpx2.Response) -> httpx2.URL:
+        """Raises unless the same request, headers and all, may be sent there."""
+        source = response.request.url
+        target = source.join(response.headers["location"])
+        is_repeatable = response.request.method == "GET" or response.status_code in (
+            HTTPStatus.TEMPORARY_REDIRECT,
+            HTTPStatus.PERMANENT_REDIRECT,
+        )
+        if is_repeatable and (is_same_origin(source, target) or _is_upgrade_to_https(source, target)):
+            return target
+        raise self.failure(
+            f"redirects to an address at {target.scheme}://{target.netloc.decode()}",
+            "Headers follow no such redirect. Correct the url's scheme, host or last slash, if you trust that.",
+        )
+
+
+def connection_failure(host: str, cause: object) -> RemoteFailedError:
+    """The error for a failure of the network, or another that boxd has no words of its own for."""
+    reason = str(cause).removesuffix(".") or type(cause).__name__
+    return RemoteFailedError(f"The connection to {host} failed: {reason}.", CHECK_THE_SERVER)
+
+
+def media_type(response: httpx2.Response) -> str:
+    content_type: str = response.headers.get("content-type", "")
+    return content_type.partition(";")[0].strip().lower()
+
+
+def is_same_origin(source: httpx2.URL, target: httpx2.URL) -> bool:
+    """A login in the target counts as another origin, since it would replace the Authorization header."""
+    return target.scheme == source.scheme and target.netloc == source.netloc and not target.userinfo
+
+
+def _is_upgrade_to_https(source: httpx2.URL, target: httpx2.URL) -> bool:
+    return source.port is None and is_same_origin(source.copy_with(scheme="https"), target)

@@ -1,0 +1,1 @@
+from tests.e2e.sandbox.conftest import backend  # noqa: F401

@@ -1,1 +1,0 @@
-from tests.sandbox.conftest import backend  # noqa: F401
