@@ -13,7 +13,7 @@ P = ParamSpec("P")
 logger = logging.getLogger("boxd")
 
 
-async def to_the_end(work: Awaitable[T]) -> T:
+async def run_uncancelled(work: Awaitable[T]) -> T:
     """Await `work`. A cancellation waits until it is over, and is raised then."""
     future = asyncio.ensure_future(work)
     cancelled = None
@@ -31,7 +31,7 @@ async def to_the_end(work: Awaitable[T]) -> T:
 
 async def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Run a blocking call off the event loop. It is over when this returns or raises."""
-    return await to_the_end(asyncio.to_thread(function, *args, **kwargs))
+    return await run_uncancelled(asyncio.to_thread(function, *args, **kwargs))
 
 
 async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:
@@ -87,4 +87,4 @@ class Tasks:
         while running := list(self._running):
             for task in self._running - self._spared:
                 task.cancel()
-            await to_the_end(asyncio.wait(running))
+            await run_uncancelled(asyncio.wait(running))

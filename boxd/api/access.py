@@ -9,8 +9,8 @@ from boxd.api.context import ADMINS_ONLY, Body, Daemon, Name, TheRuntime, parse_
 from boxd.errors import InvalidRequestError
 from boxd.model.base import Model, Text
 from boxd.model.raw import check_name
-from boxd.store import Scope
-from boxd.telemetry.audit import Kind
+from boxd.store import TokenScope
+from boxd.telemetry.audit import AuditKind
 
 router = APIRouter(prefix="/v1", tags=["access"], dependencies=ADMINS_ONLY)
 
@@ -19,7 +19,7 @@ class NewToken(Model):
     """`"admin": true` is short for `"scope": "admin"`. With neither, the scope is `use`."""
 
     name: str
-    scope: Scope | None = None
+    scope: TokenScope | None = None
     admin: bool | None = None
     agent: str | None = None
 
@@ -78,7 +78,7 @@ async def remove_secret(runtime: TheRuntime, name: Name) -> None:
 
 @router.get("/audit")
 async def read_audit_log(
-    runtime: TheRuntime, tail: Annotated[int, Query(ge=0, le=100_000)] = 200, kind: Kind | None = None
+    runtime: TheRuntime, tail: Annotated[int, Query(ge=0, le=100_000)] = 200, kind: AuditKind | None = None
 ) -> dict[str, Any]:
     """The last entries, the oldest first."""
     return {"audit": runtime.monitor.audit.tail(tail, kind)}

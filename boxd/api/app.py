@@ -13,7 +13,7 @@ from starlette.types import ASGIApp
 
 from boxd import __version__
 from boxd.api import access, admin, agents, drafts, mcp, relay, servers, tools
-from boxd.api.auth import Guard, request_line
+from boxd.api.auth import Authenticator, request_line
 from boxd.api.context import BODIES
 from boxd.api.replies import error_response
 from boxd.api.services import Services
@@ -69,7 +69,7 @@ def make_app(services: Services, *more: APIRouter) -> ASGIApp:
         app.include_router(router)
     for kind in (BoxdError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _answer)
-    return Guard(app, services)
+    return Authenticator(app, services)
 
 
 async def _answer(connection: HTTPConnection, error: Exception) -> Response:

@@ -22,7 +22,7 @@ _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 _USE_ANOTHER = "Use one made with `boxd token create NAME`."
 
 
-class Guard:
+class Authenticator:
     """Stands before every route, so that a new one cannot be left open by mistake."""
 
     def __init__(self, app: ASGIApp, services: Services) -> None:

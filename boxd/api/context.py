@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from starlette.requests import HTTPConnection
 
 from boxd.api.services import Services
-from boxd.catalog.catalog import Scope
+from boxd.catalog.catalog import Selection
 from boxd.errors import ForbiddenError, InvalidRequestError, MessageTooLargeError
 from boxd.model.base import Model, describe
 from boxd.model.config import MEGABYTE
@@ -71,14 +71,14 @@ async def _scope(
     connection: HTTPConnection,
     caller: Annotated[Caller, Depends(_caller)],
     servers: Annotated[list[str] | None, Query(description="Names, with commas between.")] = None,
-) -> Scope:
+) -> Selection:
     # A misspelt `agent` or `servers` would give every server.
     if unknown := connection.query_params.keys() - {"agent", "servers", "format", "wait", "token"}:
         raise InvalidRequestError(
             f"{min(unknown)[:80]!r} is not a parameter.", "They are agent, servers, format and wait."
         )
     names = [await _name(name.strip()) for value in servers or () for name in value.split(",")]
-    return Scope(caller, None if servers is None else frozenset(filter(None, names)))
+    return Selection(caller, None if servers is None else frozenset(filter(None, names)))
 
 
 async def _usable_name(
@@ -136,7 +136,7 @@ Daemon = Annotated[Services, Depends(_services)]
 TheRuntime = Annotated[Runtime, Depends(_runtime)]
 Name = Annotated[str, Depends(_name)]
 TheCaller = Annotated[Caller, Depends(_caller)]
-TheScope = Annotated[Scope, Depends(_scope)]
+TheScope = Annotated[Selection, Depends(_scope)]
 MessageBytes = Annotated[bytes, Depends(_message_bytes)]
 UsableName = Annotated[str, Depends(_usable_name)]
 Body = Annotated[object, Depends(_json_body)]

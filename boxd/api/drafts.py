@@ -10,7 +10,7 @@ from pydantic import Field
 from boxd.api.context import ADMINS_ONLY, Body, Daemon, Name, TheRuntime, parse_body, takes
 from boxd.api.replies import STREAMS_EVENTS, Events, JsonLines, as_json
 from boxd.catalog.trials import try_spec
-from boxd.editors.document import Client
+from boxd.editors.document import Editor
 from boxd.editors.exported import outline
 from boxd.editors.pasted import read_pasted
 from boxd.model.base import AbsolutePath, Model, Text
@@ -25,7 +25,7 @@ class ClientConfig(Model):
     """`values` are for the variables and inputs that the text names. The daemon's own are never used."""
 
     text: Text
-    client: Annotated[Client, Field(strict=False)] | None = None
+    client: Annotated[Editor, Field(strict=False)] | None = None
     workspace: AbsolutePath | None = None
     values: dict[str, Text] = Field(default_factory=dict)
 

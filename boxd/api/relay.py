@@ -16,9 +16,9 @@ from boxd.errors import BoxdError, InputEndedError, InvalidRequestError
 from boxd.model.config import DaemonLimits
 from boxd.registry.agents import Caller
 from boxd.relay.process_relay import Relay
-from boxd.relay.shared_process import Seat
+from boxd.relay.shared_process import SharedClient
 from boxd.relay.shared_relay import SharedRelay
-from boxd.supervisor.process import Process
+from boxd.supervisor.process import ServerProcess
 from boxd.supervisor.runtime import Runtime
 
 router = APIRouter()
@@ -70,7 +70,7 @@ async def _own(
         process.release()
 
 
-async def _share(client: SocketClient, seat: Seat, progress: Events | None) -> BoxdError | None:
+async def _share(client: SocketClient, seat: SharedClient, progress: Events | None) -> BoxdError | None:
     if progress:
         seat.listener = progress.add
         if not await _show_preparation(client, partial(seat.hub.ready, seat), progress):
@@ -95,7 +95,7 @@ async def _share(client: SocketClient, seat: Seat, progress: Events | None) -> B
 
 
 async def _relay_stdio(
-    client: SocketClient, process: Process, output: Events, limits: DaemonLimits
+    client: SocketClient, process: ServerProcess, output: Events, limits: DaemonLimits
 ) -> BoxdError | None:
     relay = Relay(client, process, limits, linger=False)
 

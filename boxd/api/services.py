@@ -9,7 +9,7 @@ from boxd.api.callers import Callers
 from boxd.api.sign_ins import SignIns
 from boxd.catalog.catalog import Catalog
 from boxd.errors import DiskFullError
-from boxd.relay.shared_processes import Hubs
+from boxd.relay.shared_processes import SharedProcesses
 from boxd.store import Store
 from boxd.supervisor.runtime import Runtime
 from boxd.tasks import in_thread
@@ -32,7 +32,7 @@ class Services:
         self.config_file = config_file
         self.reload = reload
         self.shut_down = shut_down
-        self.hubs = Hubs(runtime)
+        self.hubs = SharedProcesses(runtime)
         self.callers = Callers()
         self.sign_ins = SignIns(self.dismiss)
         # Of the `listen` address, once that is open.

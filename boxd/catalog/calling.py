@@ -6,14 +6,14 @@ import shlex
 from collections.abc import Awaitable, Callable, Iterator
 
 from boxd import clock
-from boxd.catalog.catalog import Catalog, Entry, Offer, Scope, unknown
+from boxd.catalog.catalog import Catalog, CatalogEntry, Offer, Selection, unknown
 from boxd.catalog.pages import TOOLS, boxd_error
 from boxd.errors import BoxdError, NotFoundError, ToolTimeoutError
 from boxd.model.server import TOOL_TIMEOUT_SEC
-from boxd.protocol.messages import Message, table
+from boxd.protocol.messages import Message, get_object
 from boxd.protocol.versions import ENVELOPE
 from boxd.relay.calls import Attempt
-from boxd.relay.shared_process import Seat
+from boxd.relay.shared_process import SharedClient
 from boxd.relay.tool_guard import held_error
 
 OnEvent = Callable[[Message], Awaitable[None]]
@@ -21,9 +21,9 @@ OnEvent = Callable[[Message], Awaitable[None]]
 
 async def call_tool(
     catalog: Catalog,
-    scope: Scope,
+    scope: Selection,
     name: str,
-    params_for: Callable[[Entry], Message],
+    params_for: Callable[[CatalogEntry], Message],
     on_event: OnEvent | None = None,
     *,
     hosts_apps: bool = False,
@@ -63,7 +63,7 @@ async def call_tool(
 
 
 async def ask(
-    catalog: Catalog, scope: Scope, server: str, method: str, params: Message, on_event: OnEvent | None
+    catalog: Catalog, scope: Selection, server: str, method: str, params: Message, on_event: OnEvent | None
 ) -> Message:
     with catalog.hubs.seat(server, scope.caller) as seat:
         return await _ask(catalog, seat, method, params, on_event)
@@ -71,9 +71,9 @@ async def ask(
 
 def as_tool_result(reply: Message) -> Message:
     """An error of the protocol's, such as for wrong arguments, is put where a model can read it."""
-    result = table(reply, "result")
+    result = get_object(reply, "result")
     if "error" in reply:
-        return error_result(str(table(reply, "error").get("message")))
+        return error_result(str(get_object(reply, "error").get("message")))
     if result.get("resultType", "complete") != "complete":
         return error_result("The tool asked for more input, which only an MCP client can give.")
     plain = {key: value for key, value in result.items() if key != "resultType"}
@@ -87,7 +87,7 @@ def error_result(text: str) -> Message:
     return {"content": [{"type": "text", "text": text}], "isError": True}
 
 
-def _offered(offer: Offer, server: str, name: str, own: str, *, hosts_apps: bool) -> Entry:
+def _offered(offer: Offer, server: str, name: str, own: str, *, hosts_apps: bool) -> CatalogEntry:
     if own in offer.held:
         raise held_error(server, name)
     if own in offer.need_tasks:
@@ -104,14 +104,14 @@ def _offered(offer: Offer, server: str, name: str, own: str, *, hosts_apps: bool
 
 async def _ask(
     catalog: Catalog,
-    seat: Seat,
+    seat: SharedClient,
     method: str,
     params: Message,
     on_event: OnEvent | None,
     left: float | None = None,
     attempt: Attempt | None = None,
 ) -> Message:
-    params = params | {"_meta": ENVELOPE | table(params, "_meta")}
+    params = params | {"_meta": ENVELOPE | get_object(params, "_meta")}
     with _in_time(catalog, seat.hub.key.server) as seconds:
         reply = await seat.ask(method, params, left or seconds, on_event, attempt=attempt)
     if error := boxd_error(reply):

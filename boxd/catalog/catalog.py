@@ -8,19 +8,19 @@ from functools import partial
 
 from boxd.catalog.apps import is_visible_to, page_of
 from boxd.catalog.listings import Listing, Listings
-from boxd.catalog.names import Names, could_name, plain_name
-from boxd.catalog.pages import KINDS, PROMPTS, TOOLS, Kind
+from boxd.catalog.names import CatalogNames, could_name, plain_name
+from boxd.catalog.pages import KINDS, PROMPTS, TOOLS, ListKind
 from boxd.errors import BoxdError, ConflictError, NotFoundError
 from boxd.protocol.messages import Message
 from boxd.protocol.tool_filters import requires_tasks
 from boxd.registry.agents import Caller
 from boxd.registry.pins import Difference, digest
-from boxd.relay.shared_processes import Hubs
+from boxd.relay.shared_processes import SharedProcesses
 from boxd.store.catalog import CatalogTables
 
 
 @dataclass(frozen=True)
-class Scope:
+class Selection:
     """A caller, and the servers that its request narrows the choice to."""
 
     caller: Caller
@@ -28,7 +28,7 @@ class Scope:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CatalogEntry:
     name: str
     server: str
     trusted: bool
@@ -40,9 +40,9 @@ class Entry:
 class Offer:
     """One server's part of the catalog."""
 
-    entries: dict[str, Entry] = field(default_factory=dict)
+    entries: dict[str, CatalogEntry] = field(default_factory=dict)
     # The tools that only the pages of MCP Apps may call, and that a model must not be offered.
-    for_apps: dict[str, Entry] = field(default_factory=dict)
+    for_apps: dict[str, CatalogEntry] = field(default_factory=dict)
     # The URIs of the pages that its tools name.
     pages: set[str] = field(default_factory=set)
     # These two are by the server's own names.
@@ -54,19 +54,19 @@ class Offer:
 
 
 class Catalog:
-    def __init__(self, hubs: Hubs, tables: CatalogTables) -> None:
+    def __init__(self, hubs: SharedProcesses, tables: CatalogTables) -> None:
         self.hubs = hubs
         self.runtime = hubs.runtime
         self.listings = Listings(hubs, tables, self._tell)
         self._watchers: list[Callable[[str, str | None, str], None]] = []
-        self._names = {kind: Names(tables, kind.key) for kind in (TOOLS, PROMPTS)}
+        self._names = {kind: CatalogNames(tables, kind.key) for kind in (TOOLS, PROMPTS)}
 
-    def servers(self, scope: Scope) -> list[str]:
+    def servers(self, scope: Selection) -> list[str]:
         """A request can only narrow the choice, so a name in it that the caller lacks is passed over."""
         specs = self.runtime.agents.servers_of(scope.caller.agent)
         return [name for name, spec in specs.items() if spec.enabled and (scope.only is None or name in scope.only)]
 
-    async def offers(self, scope: Scope, kind: Kind, wait: float | None = None) -> dict[str, Offer]:
+    async def offers(self, scope: Selection, kind: ListKind, wait: float | None = None) -> dict[str, Offer]:
         found = await self.listings.gather(self.servers(scope), scope.caller, kind, wait)
         offers = {}
         for server in filter(found.__contains__, self.servers(scope)):  # The choice may have changed meanwhile.
@@ -76,12 +76,12 @@ class Catalog:
             offers[server] = replace(offer, error=shown) if error else offer
         return offers
 
-    def offers_at_hand(self, scope: Scope, kind: Kind) -> dict[str, Offer]:
+    def offers_at_hand(self, scope: Selection, kind: ListKind) -> dict[str, Offer]:
         """Like `offers`, but it starts nothing."""
         kept = {server: self.listings.kept(server, scope.caller, kind) for server in self.servers(scope)}
         return {server: self.offer(server, kind, listing) if listing else Offer() for server, listing in kept.items()}
 
-    def offer(self, server: str, kind: Kind, listing: Listing) -> Offer:
+    def offer(self, server: str, kind: ListKind, listing: Listing) -> Offer:
         pins = self.runtime.pins.of(server)
         version = None if pins is None else pins.version
         if (cached := listing.derived.get(Offer)) and cached[0] == version:
@@ -114,22 +114,22 @@ class Catalog:
                 offer.pages.add(page)
         return offer
 
-    def _named(self, server: str, kind: Kind, items: list[Message]) -> dict[str, Entry]:
+    def _named(self, server: str, kind: ListKind, items: list[Message]) -> dict[str, CatalogEntry]:
         trusted = self.runtime.servers.get(server).trusted
         owns = [item[kind.identity] for item in items]
         names = self._names[kind].give(server, owns) if kind in self._names else dict(zip(owns, owns, strict=True))
-        entries = (Entry(names[own], server, trusted, item) for own, item in zip(owns, items, strict=True))
+        entries = (CatalogEntry(names[own], server, trusted, item) for own, item in zip(owns, items, strict=True))
         return {entry.name: entry for entry in entries}
 
-    def could_have(self, scope: Scope, kind: Kind, name: str) -> list[str]:
+    def could_have(self, scope: Selection, kind: ListKind, name: str) -> list[str]:
         """For a name that has not been given yet, the servers that it might be given to."""
         return [] if self._names[kind].owner(name) else [each for each in self.servers(scope) if could_name(name, each)]
 
-    async def owner(self, scope: Scope, kind: Kind, name: str) -> tuple[str, str]:
+    async def owner(self, scope: Selection, kind: ListKind, name: str) -> tuple[str, str]:
         """The server that has a name of the catalog's, and its own name for it."""
         if (owner := self._names[kind].owner(name)) and owner[0] in self.servers(scope):
             return owner
-        offers = await self.offers(Scope(scope.caller, frozenset(self.could_have(scope, kind, name))), kind)
+        offers = await self.offers(Selection(scope.caller, frozenset(self.could_have(scope, kind, name))), kind)
         for server, offer in offers.items():
             if entry := offer.entries.get(name) or offer.for_apps.get(name):
                 return server, entry.definition["name"]
@@ -139,7 +139,7 @@ class Catalog:
                     return server, own
         raise next((offer.error for offer in offers.values() if offer.error), unknown(kind, name))
 
-    def watch(self, scope: Scope, on_change: Callable[[str], None]) -> Callable[[], None]:
+    def watch(self, scope: Selection, on_change: Callable[[str], None]) -> Callable[[], None]:
         """`on_change` is given each capability whose list may have changed, until what this gives is called."""
         had = set(self.servers(scope))
 
@@ -216,7 +216,7 @@ class Catalog:
             watcher(server, agent, capability)
 
 
-def unknown(kind: Kind, name: str) -> NotFoundError:
+def unknown(kind: ListKind, name: str) -> NotFoundError:
     return NotFoundError(
         f"There is no {kind.key.removesuffix('s')} named {name[:200]!r}.",
         "Use a name from the list, with the same agent and servers. A disabled one is not there.",

@@ -14,12 +14,12 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from boxd import clock
-from boxd.catalog.pages import KINDS, TOOLS, Kind, read_list
+from boxd.catalog.pages import KINDS, TOOLS, ListKind, read_list
 from boxd.errors import BoxdError, DiskFullError, NotFoundError, StillListingError, StoppedError, explained
 from boxd.registry.agents import Caller
 from boxd.registry.pins import Definition, canonical
-from boxd.relay.shared_process import Hub, HubKey, Seat
-from boxd.relay.shared_processes import Hubs
+from boxd.relay.shared_process import SharedClient, SharedKey, SharedProcess
+from boxd.relay.shared_processes import SharedProcesses
 from boxd.store.catalog import CatalogTables, Items, KeptList
 from boxd.supervisor.runtime import Change
 from boxd.tasks import Tasks
@@ -64,16 +64,18 @@ class Found:
 
 
 class Listings:
-    def __init__(self, hubs: Hubs, tables: CatalogTables, on_change: Callable[[str, str | None, str], None]) -> None:
+    def __init__(
+        self, hubs: SharedProcesses, tables: CatalogTables, on_change: Callable[[str, str | None, str], None]
+    ) -> None:
         """`on_change` is given a server, the one agent whom it concerns if that is so, and a capability."""
         self._hubs = hubs
         self._runtime = hubs.runtime
         self._tables = tables
         self._on_change = on_change
-        self._kept: dict[tuple[HubKey, Kind], Listing | None] = {}
-        self._live: WeakKeyDictionary[Hub, dict[Kind, Listing]] = WeakKeyDictionary()
+        self._kept: dict[tuple[SharedKey, ListKind], Listing | None] = {}
+        self._live: WeakKeyDictionary[SharedProcess, dict[ListKind, Listing]] = WeakKeyDictionary()
         # Those that run, and those that failed.
-        self._jobs: dict[tuple[HubKey, Kind], _Job] = {}
+        self._jobs: dict[tuple[SharedKey, ListKind], _Job] = {}
         self._turns = asyncio.Semaphore(_STARTS_AT_ONCE)
         self._tasks = Tasks()
         # The digest of each server's source when it was last looked at.
@@ -82,7 +84,7 @@ class Listings:
         self._runtime.watchers.append(self.drop)
         hubs.watchers.append(self._drop_changed)
 
-    async def gather(self, servers: list[str], caller: Caller, kind: Kind, wait: float | None) -> dict[str, Found]:
+    async def gather(self, servers: list[str], caller: Caller, kind: ListKind, wait: float | None) -> dict[str, Found]:
         """Without `wait`, it waits for as long as servers keep answering, and for the first in any case."""
         await self.follow_sources(servers, caller)
         found = {server: self._find(server, caller, kind) for server in servers}
@@ -105,7 +107,7 @@ class Listings:
             await asyncio.wait(tasks, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         return {server: _settled(each) for server, each in found.items()}
 
-    async def one(self, server: str, caller: Caller, kind: Kind) -> Listing:
+    async def one(self, server: str, caller: Caller, kind: ListKind) -> Listing:
         """That of the process which runs now, if one does."""
         found = self._find(server, caller, kind)
         hub = self._hubs.running(self._hubs.key(server, caller))
@@ -116,12 +118,12 @@ class Listings:
             raise found.error
         return found.listing
 
-    def at_hand(self, server: str, caller: Caller, kind: Kind) -> Listing | None:
+    def at_hand(self, server: str, caller: Caller, kind: ListKind) -> Listing | None:
         """The kept one, unless a process runs that could be asked."""
         is_running = self._hubs.running(self._hubs.key(server, caller))
         return None if is_running else self.kept(server, caller, kind)
 
-    def kept(self, server: str, caller: Caller, kind: Kind) -> Listing | None:
+    def kept(self, server: str, caller: Caller, kind: ListKind) -> Listing | None:
         return self._keep(self.home(server, caller.agent), kind)
 
     async def follow_sources(self, servers: list[str], caller: Caller) -> None:
@@ -153,7 +155,7 @@ class Listings:
     async def close(self) -> None:
         await self._tasks.close()
 
-    def _find(self, server: str, caller: Caller, kind: Kind) -> Found:
+    def _find(self, server: str, caller: Caller, kind: ListKind) -> Found:
         try:
             spec, home = self._runtime.usable(server, caller.agent), self.home(server, caller.agent)
         except BoxdError as error:
@@ -170,22 +172,22 @@ class Listings:
             job = self._start(*place, home, takes_a_turn=not hub)
         return Found(listing, job=job)
 
-    def home(self, server: str, agent: str | None) -> HubKey:
+    def home(self, server: str, agent: str | None) -> SharedKey:
         """The hub whose lists are kept for that agent.
 
         Until an agent has run a server, its HOME holds nothing that could change a list, so it shares the others'.
         """
         has_keys = agent and self._runtime.agents.binding(agent, server).has_keys
         is_own = agent and (has_keys or self._tables.has_home(server, agent))
-        return HubKey(server, agent if is_own else None, None)
+        return SharedKey(server, agent if is_own else None, None)
 
-    def _keep(self, home: HubKey, kind: Kind) -> Listing | None:
+    def _keep(self, home: SharedKey, kind: ListKind) -> Listing | None:
         if (home, kind) not in self._kept:
             kept = self._tables.listing(home.server, home.agent, kind.key)
             self._kept[home, kind] = None if kept is None else Listing(kept.items, kept.source)
         return self._kept[home, kind]
 
-    def _drop_kept(self, home: HubKey, kind: Kind) -> None:
+    def _drop_kept(self, home: SharedKey, kind: ListKind) -> None:
         self._kept[home, kind] = None
         with contextlib.suppress(DiskFullError):
             self._tables.drop_listing(home.server, home.agent, kind.key)
@@ -211,18 +213,18 @@ class Listings:
         current = set() if pins is None else pins.accepted | {each.text for each in pins.held()}
         agents = {*self._tables.listed_agents(server), *(key.agent for key, _ in self._kept if key.server == server)}
         for agent in agents:
-            home = HubKey(server, agent, None)
+            home = SharedKey(server, agent, None)
             if kept := self._keep(home, TOOLS):
                 listed = set(map(canonical, kept.items))
                 expected = {each.text for each in definitions if each.agent in (None, agent)}
                 if not expected <= listed <= current:
                     self._drop_kept(home, TOOLS)
 
-    def _of_the_process(self, hub: Hub, kind: Kind) -> Listing | None:
+    def _of_the_process(self, hub: SharedProcess, kind: ListKind) -> Listing | None:
         listing = self._live.get(hub, {}).get(kind)
         return listing if listing and hub.process and listing.process == hub.process.id else None
 
-    def _start(self, key: HubKey, kind: Kind, home: HubKey, *, takes_a_turn: bool) -> _Job:
+    def _start(self, key: SharedKey, kind: ListKind, home: SharedKey, *, takes_a_turn: bool) -> _Job:
         last, job = self._jobs.get((key, kind)), _Job()
         job.follows_a_slow_failure = bool(
             last and last.ended - last.began > self._runtime.config().limits.list_wait_sec
@@ -232,7 +234,9 @@ class Listings:
         self._jobs[key, kind] = job
         return job
 
-    async def _fetch(self, job: _Job, key: HubKey, kind: Kind, home: HubKey, *, takes_a_turn: bool) -> Listing:
+    async def _fetch(
+        self, job: _Job, key: SharedKey, kind: ListKind, home: SharedKey, *, takes_a_turn: bool
+    ) -> Listing:
         async with contextlib.AsyncExitStack() as held:
             if takes_a_turn:
                 await held.enter_async_context(self._turn())
@@ -251,7 +255,7 @@ class Listings:
         del self._jobs[key, kind]
         return listing
 
-    def _note(self, hub: Hub, kind: Kind, home: HubKey, listing: Listing) -> None:
+    def _note(self, hub: SharedProcess, kind: ListKind, home: SharedKey, listing: Listing) -> None:
         kept = self._keep(home, kind)
         before = self._live.get(hub, {}).get(kind) or kept
         if is_same := bool(before and before.items == listing.items):
@@ -269,7 +273,7 @@ class Listings:
         if not is_same:
             self._on_change(home.server, home.agent if is_kept else hub.key.agent, kind.capability)
 
-    def _drop_changed(self, hub: Hub, capability: str) -> None:
+    def _drop_changed(self, hub: SharedProcess, capability: str) -> None:
         for kind in (kind for kind in KINDS if kind.capability == capability):
             if job := self._jobs.get((hub.key, kind)):
                 job.is_outdated = True
@@ -288,7 +292,7 @@ class Listings:
             yield
 
 
-async def _read(seat: Seat, kind: Kind) -> Listing:
+async def _read(seat: SharedClient, kind: ListKind) -> Listing:
     process = seat.hub.process
     guard = seat.hub.guard
     items = await read_list(seat, kind)

@@ -15,7 +15,7 @@ _SHORT_SERVER_CHARS = 20
 _MAX_FOR_A_SERVER = 10_000
 
 
-class Names:
+class CatalogNames:
     def __init__(self, tables: CatalogTables, kind: str) -> None:
         self._tables = tables
         self._kind = kind

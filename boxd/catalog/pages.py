@@ -6,10 +6,10 @@ from typing import Any
 
 from boxd.errors import BOXD_ERROR, BoxdError, MessageTooLargeError, ProtocolError, from_json
 from boxd.model.config import MEGABYTE
-from boxd.protocol.messages import METHOD_NOT_FOUND, Message, table
+from boxd.protocol.messages import METHOD_NOT_FOUND, Message, get_object
 from boxd.protocol.paging import MAX_PAGES, Paging
 from boxd.protocol.versions import ENVELOPE
-from boxd.relay.shared_process import Seat
+from boxd.relay.shared_process import SharedClient
 from boxd.store.catalog import Items
 
 MAX_ITEMS = 10_000
@@ -19,7 +19,7 @@ _PAGE_TIMEOUT_SEC = 60
 
 
 @dataclass(frozen=True)
-class Kind:
+class ListKind:
     # Its key in a result.
     key: str
     method: str
@@ -28,14 +28,14 @@ class Kind:
     identity: str
 
 
-TOOLS = Kind("tools", "tools/list", "tools", "name")
-PROMPTS = Kind("prompts", "prompts/list", "prompts", "name")
-RESOURCES = Kind("resources", "resources/list", "resources", "uri")
-TEMPLATES = Kind("resourceTemplates", "resources/templates/list", "resources", "uriTemplate")
+TOOLS = ListKind("tools", "tools/list", "tools", "name")
+PROMPTS = ListKind("prompts", "prompts/list", "prompts", "name")
+RESOURCES = ListKind("resources", "resources/list", "resources", "uri")
+TEMPLATES = ListKind("resourceTemplates", "resources/templates/list", "resources", "uriTemplate")
 KINDS = (TOOLS, RESOURCES, TEMPLATES, PROMPTS)
 
 
-async def read_list(seat: Seat, kind: Kind) -> Items:
+async def read_list(seat: SharedClient, kind: ListKind) -> Items:
     if not (await seat.hub.ready(seat)).has(kind.capability):
         return []
     found: dict[str, Message] = {}
@@ -67,21 +67,21 @@ async def read_list(seat: Seat, kind: Kind) -> Items:
 
 def boxd_error(reply: Message) -> BoxdError | None:
     """The failure of boxd's own that a reply stands for."""
-    error = table(reply, "error")
-    found = from_json(table(error, "data")) if error.get("code") == BOXD_ERROR else None
+    error = get_object(reply, "error")
+    found = from_json(get_object(error, "data")) if error.get("code") == BOXD_ERROR else None
     # A server can write one too, and must not pass for a refusal of the caller.
     return found if found and (found.status >= 500 or isinstance(found, MessageTooLargeError)) else None
 
 
-async def _page(seat: Seat, kind: Kind, paging: Paging) -> Message:
+async def _page(seat: SharedClient, kind: ListKind, paging: Paging) -> Message:
     params = {} if paging.cursor is None else {"cursor": paging.cursor}
     try:
         reply = await seat.ask(kind.method, {**params, "_meta": ENVELOPE}, _PAGE_TIMEOUT_SEC)
     except TimeoutError:
         raise ProtocolError(f"It did not answer {kind.method} in {_PAGE_TIMEOUT_SEC} s.", "Look at its log.") from None
-    error = table(reply, "error")
+    error = get_object(reply, "error")
     if not error:
-        return table(reply, "result")
+        return get_object(reply, "result")
     failure = boxd_error(reply)
     if failure:
         raise failure
@@ -94,12 +94,12 @@ async def _page(seat: Seat, kind: Kind, paging: Paging) -> Message:
     raise ProtocolError(f"It answered {kind.method} with an error: {said[:500]}", "Look at its log.")
 
 
-def _note(seat: Seat, message: str) -> None:
+def _note(seat: SharedClient, message: str) -> None:
     if seat.hub.process:
         seat.hub.process.journal.note(message)
 
 
-def _size(item: object, kind: Kind) -> int | None:
+def _size(item: object, kind: ListKind) -> int | None:
     """None for one that would spoil a reply which has other servers' entries too."""
     if not isinstance(item, dict) or not isinstance(item.get(kind.identity), str) or not item[kind.identity]:
         return None

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from boxd.cli.proposal import data_directory
-from boxd.editors.document import Entry
+from boxd.editors.document import ConfigEntry
 from boxd.editors.entry import server_name
 from boxd.editors.rewrite import wrapper_words
 from boxd.errors import InvalidRequestError
@@ -26,7 +26,7 @@ class Labels:
         self._claims = data_directory() / ".names"
         self._chosen: dict[str, str] = {}
 
-    def choose(self, name: str, entry: Entry) -> str:
+    def choose(self, name: str, entry: ConfigEntry) -> str:
         owner = self._as_an_owner(entry)
         taken: set[str] = set()
         label = name
@@ -36,7 +36,7 @@ class Labels:
         self._chosen[label] = owner
         return label
 
-    def take_along(self, entry: Entry) -> None:
+    def take_along(self, entry: ConfigEntry) -> None:
         """If this wrapped entry's file was moved here, have its claim follow it."""
         words = [word.scalar for word in wrapper_words(entry)]
         label = dict(itertools.pairwise(words)).get("--name")
@@ -57,7 +57,7 @@ class Labels:
                 f"Cannot write in {self._claims}: {error.strerror}.", "Make it writable, and run this again."
             ) from None
 
-    def _as_an_owner(self, entry: Entry) -> str:
+    def _as_an_owner(self, entry: ConfigEntry) -> str:
         return json.dumps([self._file, entry.project, entry.name])
 
     def _owner(self, label: str) -> str | None:

@@ -18,7 +18,7 @@ from boxd.api.app import make_app
 from boxd.api.services import Services
 from boxd.backends.choice import choose_backend
 from boxd.console import console_routes
-from boxd.daemon.idle_exit import Retirement
+from boxd.daemon.idle_exit import IdleExit
 from boxd.daemon.listeners import Listeners
 from boxd.daemon.notify import Notifier
 from boxd.daemon.output import start_logging
@@ -105,7 +105,7 @@ async def _run(home: Home, policy: Policy, store: Store, on_ready: Callable[[], 
     services.revocations.append(langbot.dismiss)
     listeners = Listeners(services, policy)
     app = make_app(services, langbot.router, *console_routes(listeners.local_url))
-    retirement = Retirement(home, runtime, reload)
+    retirement = IdleExit(home, runtime, reload)
     where = listeners.open(retirement.watching(app) if on_ready else app, home)
 
     logger.info("boxd %s is listening on %s; its policy is %s", __version__, where, home.config)

@@ -21,7 +21,7 @@ logger = logging.getLogger("boxd")
 _LOOK_SEC = 0.5
 
 
-class Retirement:
+class IdleExit:
     def __init__(self, home: Home, runtime: Runtime, reload: Callable[[], Awaitable[list[str]]]) -> None:
         self._home = home
         self._runtime = runtime

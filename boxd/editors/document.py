@@ -15,7 +15,7 @@ MAX_FILE_MB = 16
 MAX_ENTRIES = 1000
 
 
-class Client(StrEnum):
+class Editor(StrEnum):
     CLAUDE_DESKTOP = "claude-desktop"
     CLAUDE_CODE = "claude-code"
     CURSOR = "cursor"
@@ -29,17 +29,17 @@ class Client(StrEnum):
 
 
 _BY_PATH = {
-    r"claude_desktop_config.*": Client.CLAUDE_DESKTOP,
-    r"\.mcp\.json|\.claude\.json": Client.CLAUDE_CODE,
-    r"\.cursor/[^/]+": Client.CURSOR,
-    r"\.codeium/.+": Client.WINDSURF,
-    r"(cline_)?mcp_settings\.json|\.roo/[^/]+": Client.CLINE,
-    r"\.gemini/[^/]+": Client.GEMINI,
+    r"claude_desktop_config.*": Editor.CLAUDE_DESKTOP,
+    r"\.mcp\.json|\.claude\.json": Editor.CLAUDE_CODE,
+    r"\.cursor/[^/]+": Editor.CURSOR,
+    r"\.codeium/.+": Editor.WINDSURF,
+    r"(cline_)?mcp_settings\.json|\.roo/[^/]+": Editor.CLINE,
+    r"\.gemini/[^/]+": Editor.GEMINI,
 }
-_BY_TABLE = {"servers": Client.VSCODE, "context_servers": Client.ZED, "mcp_servers": Client.CODEX, "mcpServers": None}
+_BY_TABLE = {"servers": Editor.VSCODE, "context_servers": Editor.ZED, "mcp_servers": Editor.CODEX, "mcpServers": None}
 _BY_KEY = {
-    **dict.fromkeys(("autoApprove", "alwaysAllow", "transportType"), Client.CLINE),
-    **dict.fromkeys(("trust", "includeTools", "excludeTools", "httpUrl"), Client.GEMINI),
+    **dict.fromkeys(("autoApprove", "alwaysAllow", "transportType"), Editor.CLINE),
+    **dict.fromkeys(("trust", "includeTools", "excludeTools", "httpUrl"), Editor.GEMINI),
 }
 _SERVER_KEYS = ("command", "url", "serverUrl", "httpUrl", "extra_args", "box")
 _LIKE_A_TABLE = re.compile(r"(?i)(.*\.)?mcp([._-]?servers?)?")
@@ -73,12 +73,12 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Entry:
+class ConfigEntry:
     """One server of a client's file, as it is written there."""
 
     name: str
     node: Node
-    client: Client | None
+    client: Editor | None
     # The folder that the client has open when it runs this server, where the file tells that.
     workspace: str | None
     # Whether a later entry of the same table has the same name, and so wins in the client.
@@ -116,7 +116,7 @@ class Document:
     text: str
     is_toml: bool
     root: Node
-    entries: list[Entry]
+    entries: list[ConfigEntry]
     # VS Code's defaults for ${input:ID}.
     input_defaults: dict[str, str]
 
@@ -140,7 +140,7 @@ def read_text(path: Path) -> str:
 
 
 def parse_document(
-    text: str, path: Path | None, client: Client | None = None, workspace: str | None = None
+    text: str, path: Path | None, client: Editor | None = None, workspace: str | None = None
 ) -> Document:
     """Without `path` it is pasted text, which has no folder."""
     called, suffix = (path, path.suffix) if path else ("The text", "")
@@ -164,8 +164,8 @@ def parse_document(
         owner = client or by_table or next(filter(None, map(_BY_KEY.get, keys)), None)
         last = dict(table)
         for name, node in table:
-            its_own = Client.LANGBOT if node.get("extra_args") or node.get("box") else None
-            entries.append(Entry(name, node, owner or its_own, folder, last[name] is not node, source))
+            its_own = Editor.LANGBOT if node.get("extra_args") or node.get("box") else None
+            entries.append(ConfigEntry(name, node, owner or its_own, folder, last[name] is not node, source))
     if len(entries) > MAX_ENTRIES:
         raise InvalidConfigError(f"{called} has more than {MAX_ENTRIES} servers.", "Split it.")
     inputs = [item for parent in _parents(root) if (found := parent.get("inputs")) for item in found.items]
@@ -197,7 +197,7 @@ def _parents(root: Node) -> list[Node]:
 Table = list[tuple[str, Node]]
 
 
-def _tables(root: Node, lone_name: str, workspace: str | None) -> Iterator[tuple[Table, Client | None, str | None]]:
+def _tables(root: Node, lone_name: str, workspace: str | None) -> Iterator[tuple[Table, Editor | None, str | None]]:
     def is_server(node: Node) -> bool:
         # A server can itself be called "url" or "command".
         found = [(key, value) for key in _SERVER_KEYS if (value := node.get(key))]
@@ -215,7 +215,7 @@ def _tables(root: Node, lone_name: str, workspace: str | None) -> Iterator[tuple
     ]
     for project in projects.members if (projects := root.get("projects")) else ():
         if servers := project.node.get("mcpServers"):
-            tables.append((named(servers), Client.CLAUDE_CODE, project.key))
+            tables.append((named(servers), Editor.CLAUDE_CODE, project.key))
     if tables:
         yield from tables
     elif is_server(root):

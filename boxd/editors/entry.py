@@ -9,7 +9,7 @@ from typing import Any
 
 from boxd.commandline.forms import DRIVE, program_name
 from boxd.diagnostics import NameClient, NameWorkspace
-from boxd.editors.document import Client, Entry
+from boxd.editors.document import ConfigEntry, Editor
 from boxd.editors.exported import Saved, with_stored_keys
 from boxd.editors.fields import as_list, as_number, as_path, as_table, as_text, unquoted
 from boxd.editors.sandbox_rules import SandboxRules, read_rules
@@ -77,7 +77,7 @@ class Reading:
     keeps_stored_keys: bool = False
 
 
-def server_names(entries: Sequence[Entry]) -> list[str]:
+def server_names(entries: Sequence[ConfigEntry]) -> list[str]:
     """A name for each entry of a file. One whose own name is valid keeps it, whatever the others' become."""
     names = [""] * len(entries)
     taken: set[str] = set()
@@ -110,7 +110,7 @@ def boxd_words(argv: list[Any]) -> int:
     return next((at + 3 for at in range(1, 4) if argv[at : at + 3] == ["-m", "boxd", "run"]), 0)
 
 
-def flat_fields(entry: Entry) -> dict[str, Any]:
+def flat_fields(entry: ConfigEntry) -> dict[str, Any]:
     """The entry's keys, with LangBot's and Zed's nesting taken off. Raises unless it is a local server."""
     if entry.is_shadowed:
         raise InvalidSpecError(
@@ -130,7 +130,7 @@ def flat_fields(entry: Entry) -> dict[str, Any]:
     if not fields.get("command") and any(fields.get(key) for key in _REMOTE_KEYS):
         raise RemoteEntryError(fields)
     if not fields.get("command") and "box" not in fields:
-        if entry.client == Client.ZED and "settings" in fields:
+        if entry.client == Editor.ZED and "settings" in fields:
             raise InvalidSpecError("A Zed extension starts it.", "To sandbox it, give it a `command`.")
         raise InvalidSpecError("It has no `command`.", "Add the program that starts the server.")
     command, args = str(fields.get("command")), as_list(fields.get("args", []), "args")
@@ -280,7 +280,7 @@ def _environment(
     return {name: value for name, value in env.items() if name not in dropped}
 
 
-def _switches_and_timeouts(fields: dict[str, Any], spec: dict[str, Any], client: Client | None) -> None:
+def _switches_and_timeouts(fields: dict[str, Any], spec: dict[str, Any], client: Editor | None) -> None:
     for key in _SWITCHES.keys() & fields.keys():
         said = str(fields.pop(key)).lower()
         if said not in ("true", "false", "1", "0"):
@@ -306,13 +306,13 @@ def _tool_lists(fields: dict[str, Any], spec: dict[str, Any]) -> None:
             spec["enabled_tools"] = [name for name in names if name in spec.get("enabled_tools", names)]
 
 
-def _timeout_unit(number: float, client: Client | None) -> int:
-    if client in (Client.CLINE, Client.GEMINI):
-        return 1 if client == Client.CLINE else 1000
+def _timeout_unit(number: float, client: Editor | None) -> int:
+    if client in (Editor.CLINE, Editor.GEMINI):
+        return 1 if client == Editor.CLINE else 1000
     # Cline allows an hour at most, and nobody gives a call less than a second.
     if 1000 <= number <= 3600:
         raise InvalidSpecError(
             f"timeout: {number:g} is seconds to Cline, and milliseconds to Gemini CLI.",
-            fixes=[NameClient((Client.CLINE, Client.GEMINI))],
+            fixes=[NameClient((Editor.CLINE, Editor.GEMINI))],
         )
     return 1 if number < 1000 else 1000

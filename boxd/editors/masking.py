@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from boxd.editors.document import Document, Entry
+from boxd.editors.document import ConfigEntry, Document
 from boxd.editors.rewrite import Edit, apply_edits
 from boxd.editors.syntax import Node, comments
 from boxd.model.keys import HIDDEN, keys_in, shown_args
@@ -14,7 +14,7 @@ _WORDS = ("command", "path", "args", "cwd", "type", "url", "serverUrl", "httpUrl
 _LEAST_KEY_CHARS = 4
 
 
-def without_keys(message: str, entry: Entry) -> str:
+def without_keys(message: str, entry: ConfigEntry) -> str:
     keys = [key for nodes in _word_lists(entry.node) for key in keys_in([str(node.scalar) for node in nodes])]
     for key in sorted(keys, key=len, reverse=True):
         if len(key) >= _LEAST_KEY_CHARS:

@@ -7,7 +7,7 @@ from typing import Any
 from boxd.commandline.docker_run import is_docker, read_docker_run
 from boxd.diagnostics import Fix, NameClient, NameWorkspace
 from boxd.editors.anchoring import anchored
-from boxd.editors.document import Client, Entry, parse_document
+from boxd.editors.document import ConfigEntry, Editor, parse_document
 from boxd.editors.entry import read_any_entry, server_names
 from boxd.editors.sandbox_rules import SandboxRules
 from boxd.editors.variables import UnresolvedError, Variables
@@ -48,7 +48,7 @@ class _WithoutFiles(Variables):
         )
 
 
-def read_pasted(text: str, client: Client | None, workspace: str | None, values: Mapping[str, str]) -> Iterator[Pasted]:
+def read_pasted(text: str, client: Editor | None, workspace: str | None, values: Mapping[str, str]) -> Iterator[Pasted]:
     document = parse_document(text, None, client, workspace)
     if not document.entries:
         raise InvalidConfigError(
@@ -58,7 +58,7 @@ def read_pasted(text: str, client: Client | None, workspace: str | None, values:
         yield _read(entry, name, values, document.input_defaults)
 
 
-def _read(entry: Entry, name: str, values: Mapping[str, str], defaults: Mapping[str, str]) -> Pasted:
+def _read(entry: ConfigEntry, name: str, values: Mapping[str, str], defaults: Mapping[str, str]) -> Pasted:
     pasted, unset = Pasted(name), list[UnresolvedError]()
 
     def ask(name: str) -> str | None:

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 
-from boxd.editors.document import Client, Entry
+from boxd.editors.document import ConfigEntry, Editor
 from boxd.editors.entry import boxd_words
 from boxd.editors.sandbox_rules import PARKED, SWITCH, is_sandbox_on
 from boxd.editors.syntax import Member, Node
@@ -26,7 +26,7 @@ def apply_edits(text: str, edits: Iterable[Edit]) -> str:
     return "".join(pieces) + text[position:]
 
 
-def wrap_entry(text: str, entry: Entry, words: Sequence[str]) -> list[Edit]:
+def wrap_entry(text: str, entry: ConfigEntry, words: Sequence[str]) -> list[Edit]:
     """`words` are the new command, and its arguments up to `--`."""
     holder, command = _command(entry)
     args = holder.get("args")
@@ -49,13 +49,13 @@ def wrap_entry(text: str, entry: Entry, words: Sequence[str]) -> list[Edit]:
     return [*edits, (args.start + 1, args.start + 1, f"{added} ")]
 
 
-def park_sandbox_switch(text: str, entry: Entry) -> list[Edit]:
+def park_sandbox_switch(text: str, entry: ConfigEntry) -> list[Edit]:
     """Turns VS Code's own sandbox off, since `boxd run` could not reach the daemon's socket from inside it.
 
     The switch is renamed. A comment would not do to remember it by, because VS Code drops those when it edits the file.
     """
     switch = entry.node.member(SWITCH)
-    if switch is None or not is_sandbox_on(entry) or entry.client == Client.CODEX:
+    if switch is None or not is_sandbox_on(entry) or entry.client == Editor.CODEX:
         return []
     if entry.node.get(PARKED + SWITCH):
         raise InvalidSpecError(f"It has both {SWITCH} and {PARKED}{SWITCH}.", f"Remove {SWITCH}.")
@@ -63,7 +63,7 @@ def park_sandbox_switch(text: str, entry: Entry) -> list[Edit]:
     return [(name_start, name_start, PARKED)]
 
 
-def _restore_sandbox_switch(text: str, entry: Entry) -> list[Edit]:
+def _restore_sandbox_switch(text: str, entry: ConfigEntry) -> list[Edit]:
     parked = entry.node.member(PARKED + SWITCH)
     if parked is None or entry.node.get(SWITCH):
         return []
@@ -71,7 +71,7 @@ def _restore_sandbox_switch(text: str, entry: Entry) -> list[Edit]:
     return [(parked.start, parked.node.start, name.replace(PARKED, "", 1))]
 
 
-def wrapper_words(entry: Entry) -> list[Node]:
+def wrapper_words(entry: ConfigEntry) -> list[Node]:
     """The arguments of `boxd run ... -- COMMAND` up to and with `--`. Any other entry has none."""
     holder, command = _command(entry)
     args = holder.get("args")
@@ -83,7 +83,7 @@ def wrapper_words(entry: Entry) -> list[Node]:
     return args.items[: words.index("--") + 1]
 
 
-def unwrap_entry(text: str, entry: Entry) -> list[Edit]:
+def unwrap_entry(text: str, entry: ConfigEntry) -> list[Edit]:
     """Nothing for an entry that is not `boxd run ... -- COMMAND`."""
     holder, command = _command(entry)
     args = holder.member("args")
@@ -105,7 +105,7 @@ def unwrap_entry(text: str, entry: Entry) -> list[Edit]:
     return [*edits, (items[0].start, after.end() if after else old.end, "")]
 
 
-def _command(entry: Entry) -> tuple[Node, Member | None]:
+def _command(entry: ConfigEntry) -> tuple[Node, Member | None]:
     """The object that has the command and its `args`, and the command. Zed's older form nests them."""
     nested = entry.node.get("command")
     if nested and nested.kind == "object":

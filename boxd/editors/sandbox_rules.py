@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from boxd.diagnostics import NameWorkspace
-from boxd.editors.document import Entry
+from boxd.editors.document import ConfigEntry
 from boxd.editors.fields import as_list, as_path, as_table, as_text
 from boxd.editors.variables import Variables
 from boxd.errors import InvalidSpecError
@@ -97,7 +97,7 @@ class SandboxRules:
             )
 
 
-def is_sandbox_on(entry: Entry) -> bool:
+def is_sandbox_on(entry: ConfigEntry) -> bool:
     switch = entry.node.get(SWITCH)
     return switch is not None and bool(switch.scalar)
 

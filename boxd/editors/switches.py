@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from boxd.editors.document import Client, Entry
+from boxd.editors.document import ConfigEntry, Editor
 from boxd.editors.syntax import Node
 from boxd.errors import InvalidSpecError
 
@@ -66,7 +66,7 @@ class _Settings:
         return values
 
 
-def read_switches(entry: Entry, fields: dict[str, Any]) -> Switches:
+def read_switches(entry: ConfigEntry, fields: dict[str, Any]) -> Switches:
     """`fields` are the entry's own. No two clients use the same key, so the entry's file is searched for all."""
     switches = Switches()
     own = _Settings(entry.source.root, "the file")
@@ -74,20 +74,20 @@ def read_switches(entry: Entry, fields: dict[str, Any]) -> Switches:
         _apply_claude(switches, entry, fields, settings)
     _apply_claude_allow_list(switches, entry, fields, _claude_settings(entry, own))
     gemini_files = ["/etc/gemini-cli/settings.json", "~/.gemini/settings.json", ".gemini/settings.json"]
-    for settings in [own, *_others(entry, Client.GEMINI, gemini_files)]:
+    for settings in [own, *_others(entry, Editor.GEMINI, gemini_files)]:
         _apply_gemini(switches, entry.name, settings)
-    for settings in _others(entry, Client.GEMINI, ["~/.gemini/mcp-server-enablement.json"]):
+    for settings in _others(entry, Editor.GEMINI, ["~/.gemini/mcp-server-enablement.json"]):
         state = settings.at(entry.name.strip().lower(), "enabled")
         if state and state.scalar is False:
             switches.switch_off("enabled", settings)
-    for settings in _others(entry, Client.CURSOR, ["~/.cursor/cli-config.json", ".cursor/cli.json"]):
+    for settings in _others(entry, Editor.CURSOR, ["~/.cursor/cli-config.json", ".cursor/cli.json"]):
         _apply_cursor(switches, entry.name, settings)
-    for settings in [own, *_others(entry, Client.ZED, ["~/.config/zed/settings.json"])]:
+    for settings in [own, *_others(entry, Editor.ZED, ["~/.config/zed/settings.json"])]:
         _apply_zed(switches, entry.name, settings)
     return switches
 
 
-def _others(entry: Entry, client: Client, files: list[str]) -> list[_Settings]:
+def _others(entry: ConfigEntry, client: Editor, files: list[str]) -> list[_Settings]:
     """Those of the files that exist, if the entry is that client's. A relative one is in the workspace."""
     found = []
     for file in files if entry.client == client else ():
@@ -98,21 +98,21 @@ def _others(entry: Entry, client: Client, files: list[str]) -> list[_Settings]:
     return found
 
 
-def _claude_settings(entry: Entry, own: _Settings) -> list[_Settings]:
+def _claude_settings(entry: ConfigEntry, own: _Settings) -> list[_Settings]:
     files = [
         "/etc/claude-code/managed-settings.json",
         os.path.join(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude", "settings.json"),
         ".claude/settings.json",
         ".claude/settings.local.json",
     ]
-    return [own, *_others(entry, Client.CLAUDE_CODE, files)]
+    return [own, *_others(entry, Editor.CLAUDE_CODE, files)]
 
 
-def _claude_projects(entry: Entry, own: _Settings) -> list[_Settings]:
+def _claude_projects(entry: ConfigEntry, own: _Settings) -> list[_Settings]:
     """Claude Code switches a server off for one project. Where that is not known, every project has its say."""
     users_file = os.path.join(os.environ.get("CLAUDE_CONFIG_DIR") or "~", ".claude.json")
     found = []
-    for settings in [own, *_others(entry, Client.CLAUDE_CODE, [users_file])]:
+    for settings in [own, *_others(entry, Editor.CLAUDE_CODE, [users_file])]:
         projects = settings.at("projects")
         for project in projects.members if projects else ():
             # A project is known by the top of its repository, which the entry's folder may lie below.
@@ -127,7 +127,7 @@ def _is_in_project(folder: str, project: str) -> bool:
     return path == Path(project) or (path.is_relative_to(project) and os.path.exists(f"{project}/.git"))
 
 
-def _apply_claude(switches: Switches, entry: Entry, fields: dict[str, Any], settings: _Settings) -> None:
+def _apply_claude(switches: Switches, entry: ConfigEntry, fields: dict[str, Any], settings: _Settings) -> None:
     keys = ["disabledMcpServers"]
     if not entry.source.root.get("projects"):  # The other list is about .mcp.json alone, and not ~/.claude.json.
         keys.append("disabledMcpjsonServers")
@@ -148,7 +148,9 @@ def _apply_claude(switches: Switches, entry: Entry, fields: dict[str, Any], sett
                 switches.deny_tool(tools or "*", "permissions.deny", settings)
 
 
-def _apply_claude_allow_list(switches: Switches, entry: Entry, fields: dict[str, Any], files: list[_Settings]) -> None:
+def _apply_claude_allow_list(
+    switches: Switches, entry: ConfigEntry, fields: dict[str, Any], files: list[_Settings]
+) -> None:
     """The lists of all files add up. Once they have a command or a URL, a name does not admit a server of that kind."""
     with_a_list = [settings for settings in files if settings.listed("allowedMcpServers", dict) is not None]
     rules = [rule for settings in with_a_list for rule in settings.listed("allowedMcpServers", dict) or ()]

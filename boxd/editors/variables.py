@@ -10,7 +10,7 @@ from pathlib import Path
 from dotenv import dotenv_values
 
 from boxd.diagnostics import Fix, NameClient, NameWorkspace
-from boxd.editors.document import Client, Entry, read_text
+from boxd.editors.document import ConfigEntry, Editor, read_text
 from boxd.errors import InvalidSpecError
 from boxd.model.raw import escape
 
@@ -29,7 +29,7 @@ class UnresolvedError(InvalidSpecError):
 
 @dataclass
 class Variables:
-    entry: Entry
+    entry: ConfigEntry
     # The value of ${input:ID}, or None.
     ask: Callable[[str], str | None]
     # Whether the file may do what the sentence says.
@@ -103,7 +103,7 @@ class Variables:
                 raise UnresolvedError(
                     f"{found[0]} is a variable to Gemini CLI, and plain text to other clients.", fixes=[NameClient()]
                 )
-            return self._from_environment(name) if client == Client.GEMINI and name not in for_server else None
+            return self._from_environment(name) if client == Editor.GEMINI and name not in for_server else None
         match found["braced"].split(":", 1):
             case ["userHome"]:
                 return os.path.expanduser("~")
@@ -124,7 +124,7 @@ class Variables:
             case ["config" | "command" | "workspaceFolder", _]:
                 raise UnresolvedError(f"Only the editor knows {found[0]}.", "Write the value in its place.")
         plain = _PLAIN.fullmatch(found["braced"])
-        if not plain or plain["name"] in for_server or client not in (None, Client.CLAUDE_CODE, Client.GEMINI):
+        if not plain or plain["name"] in for_server or client not in (None, Editor.CLAUDE_CODE, Editor.GEMINI):
             return None
         if plain["fallback"] is not None and not self.environment.get(plain["name"]):
             return plain["fallback"]

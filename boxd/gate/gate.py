@@ -7,9 +7,9 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from boxd.gate.names import Names
+from boxd.gate.names import StandInNames
 from boxd.gate.refusal import Refusal, RefusedError
-from boxd.gate.upstream import Outward, Streams, Upstream
+from boxd.gate.upstream import Streams, Upstream, UpstreamConnector
 from boxd.model.config import GateConfig
 from boxd.model.hosts import Rule, entry_for
 from boxd.policy.hosts import rule_for
@@ -25,10 +25,10 @@ class Gate:
     def __init__(
         self, rules: Sequence[Rule], config: GateConfig, proxies: Mapping[str, str], report: Callable[[Refusal], None]
     ) -> None:
-        self.names = Names(rules)
+        self.names = StandInNames(rules)
         self.report = report
         self._rules = rules
-        self._outward = Outward(Upstream(proxies, config.proxy_resolves))
+        self._outward = UpstreamConnector(Upstream(proxies, config.proxy_resolves))
         self._max_connections = config.max_connections
         self._connections = 0
 

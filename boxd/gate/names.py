@@ -23,7 +23,7 @@ _MAX_NAMES = 10_000
 _TTL_SEC = 60
 
 
-class Names:
+class StandInNames:
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._rules = rules
         self._takes_addresses = any(rule.matches_addresses for rule in rules)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from boxd.diagnostics import AddHost, BoxKey, Notice, NoticeCode
 from boxd.model.hosts import parse_rule
 from boxd.policy.hosts import bounded
-from boxd.policy.plan import Leeway
+from boxd.policy.plan import NetworkCeiling
 
 MAX_REFUSALS = 100
 
@@ -24,7 +24,7 @@ class Refusal:
     def code(self) -> NoticeCode:
         return NoticeCode.HOST_REFUSED if self.entry else NoticeCode.GATE_ERROR
 
-    def explained(self, leeway: Leeway, server: str | None, hide: Callable[[str], str] = str) -> Notice:
+    def explained(self, leeway: NetworkCeiling, server: str | None, hide: Callable[[str], str] = str) -> Notice:
         """With what would allow it. `server` is None for one that is not saved, and `hide` rewrites the host."""
         message = hide(self.message)
         if self.entry is None:

@@ -49,7 +49,7 @@ class Upstream:
         return setting("http" if port == 80 else "https") or setting("all") or None
 
 
-class Outward:
+class UpstreamConnector:
     def __init__(self, upstream: Upstream) -> None:
         self._upstream = upstream
         # Its own threads, so that a server whose names resolve slowly holds up no other.

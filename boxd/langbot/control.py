@@ -7,10 +7,10 @@ from typing import Any
 from boxd.errors import BoxdError, CapacityError, InvalidRequestError
 from boxd.langbot import workspace
 from boxd.langbot.failures import CloudOnlyError, NoSessionError
-from boxd.langbot.sessions import MAX_EXITED, Session
+from boxd.langbot.sessions import MAX_EXITED, LangBotSession
 from boxd.langbot.shells import Shells
 from boxd.langbot.wire import Context, Naming, SessionSpec, Start, read
-from boxd.protocol.messages import table
+from boxd.protocol.messages import get_object
 from boxd.supervisor.runtime import Runtime
 from boxd.tasks import Tasks, in_thread
 
@@ -34,7 +34,7 @@ class Control:
         self._runtime = runtime
         self._shells = shells
         self._closing = Tasks()
-        self._sessions: dict[str, Session] = {}
+        self._sessions: dict[str, LangBotSession] = {}
         self._generations: dict[str, int] = {}
 
     async def act(self, instance: str, action: object, data: Data, context: object) -> Data:
@@ -42,7 +42,7 @@ class Control:
             case "__ping":
                 return {}
             case "box_init":  # The rest is LangBot's wishes for a policy, and boxd has its own.
-                if table(data, "admission").get("required"):
+                if get_object(data, "admission").get("required"):
                     raise CloudOnlyError("Sandbox admission")
                 return {"initialized": True}
             case "box_health" | "box_get_backend_info":
@@ -61,7 +61,7 @@ class Control:
         await self._follow_generation(where := read(Context, context))
         return await _IN_A_WORKSPACE[action](self, where, data)
 
-    def session(self, physical_id: str, shown: str) -> Session:
+    def session(self, physical_id: str, shown: str) -> LangBotSession:
         if (session := self._sessions.get(physical_id)) is None or not session.is_admitted:
             raise NoSessionError(f"There is no session {shown[:300]}.", "Create it first.")
         return session
@@ -135,13 +135,13 @@ class Control:
             "capacity": {"limit": limits.max_sessions, "used": used, "remaining": max(limits.max_sessions - used, 0)},
         }
 
-    def _of(self, context: Context) -> list[Session]:
+    def _of(self, context: Context) -> list[LangBotSession]:
         return [session for session in self._sessions.values() if session.context == context and session.is_admitted]
 
-    def _named(self, context: Context, naming: Naming) -> Session:
+    def _named(self, context: Context, naming: Naming) -> LangBotSession:
         return self.session(context.prefix + naming.session_id, naming.session_id)
 
-    def _find_or_add(self, context: Context, spec: SessionSpec) -> Session:
+    def _find_or_add(self, context: Context, spec: SessionSpec) -> LangBotSession:
         if (key := context.prefix + spec.session_id) not in self._sessions:
             limit, idle = (
                 self._runtime.config().limits.max_sessions,
@@ -155,7 +155,7 @@ class Control:
                 raise CapacityError(
                     f"LangBot has {limit} sessions.", "Wait for one to end, or raise limits.max_sessions in boxd.toml."
                 )
-            self._sessions[key] = Session(self._runtime, self._shells, context, spec, self._drop)
+            self._sessions[key] = LangBotSession(self._runtime, self._shells, context, spec, self._drop)
         return self._sessions[key]
 
     async def _follow_generation(self, context: Context) -> None:
@@ -171,15 +171,15 @@ class Control:
         if generation > known:
             await self._delete(lambda each: each.context.namespace == namespace)
 
-    def _drop(self, session: Session) -> asyncio.Task[None]:
+    def _drop(self, session: LangBotSession) -> asyncio.Task[None]:
         del self._sessions[session.context.prefix + session.id]
         return session.close(self._closing)
 
-    async def _delete(self, is_chosen: Callable[[Session], bool]) -> None:
+    async def _delete(self, is_chosen: Callable[[LangBotSession], bool]) -> None:
         await asyncio.shield(asyncio.gather(*map(self._drop, list(filter(is_chosen, self._sessions.values())))))
 
 
-def _counts(sessions: list[Session]) -> Data:
+def _counts(sessions: list[LangBotSession]) -> Data:
     return {"active_sessions": len(sessions), "managed_processes": sum(session.running for session in sessions)}
 
 

@@ -7,8 +7,8 @@ from typing import Any
 from boxd.backends import Tree
 from boxd.diagnostics import Event, OutputEvent, ProgressEvent, WarningEvent
 from boxd.errors import MessageTooLargeError, OutOfMemoryError, ProcessExitedError, StoppedError
-from boxd.langbot.reattach_router import Turns
-from boxd.langbot.reattachable_relay import Lasting
+from boxd.langbot.reattach_router import ReattachRouter
+from boxd.langbot.reattachable_relay import ReattachableRelay
 from boxd.langbot.wire import ProcessSpec
 from boxd.model.config import MEGABYTE
 from boxd.registry.agents import Caller
@@ -38,7 +38,9 @@ class Managed:
         self.process = runtime.connect(server, self._hear, Caller(admin=True), trees=[settings])
         self.process.journal.follow_output(self._hear)
         self.process.task.add_done_callback(self._over)
-        self.relay = Lasting(self.process, Turns(_MAX_MESSAGE_BYTES, _TOO_LARGE), runtime.config().limits)
+        self.relay = ReattachableRelay(
+            self.process, ReattachRouter(_MAX_MESSAGE_BYTES, _TOO_LARGE), runtime.config().limits
+        )
 
     def info(self) -> dict[str, Any]:
         return self._asked | {

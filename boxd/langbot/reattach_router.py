@@ -8,7 +8,7 @@ import json
 from dataclasses import dataclass
 
 from boxd.errors import CapacityError, MessageTooLargeError, StoppedError
-from boxd.protocol.messages import CANCELLED, Message, RequestId, dump, failure, has_id, parse, table, unreadable
+from boxd.protocol.messages import CANCELLED, Message, RequestId, dump, failure, get_object, has_id, parse, unreadable
 from boxd.relay.exchange import MAX_OPEN_REQUESTS, Routed
 
 _NO_CLIENT = StoppedError("No client is attached.", "Ask again later.")
@@ -21,7 +21,7 @@ class _Asked:
     progress_token: RequestId | None
 
 
-class Turns:
+class ReattachRouter:
     def __init__(self, max_bytes: int, too_large: MessageTooLargeError) -> None:
         """A client takes no message above `max_bytes`, and gets `too_large` for such a reply."""
         self._max_bytes = max_bytes
@@ -53,14 +53,14 @@ class Turns:
         return routed
 
     def _for_server(self, message: Message) -> Message | None:
-        params = table(message, "params")
+        params = get_object(message, "params")
         if "method" not in message:
             if not (has_id(message) and message["id"] in self._by_server):
                 return None
             self._by_server.remove(message["id"])
             return message
         if has_id(message):
-            number, meta = next(self._numbers), table(params, "_meta")
+            number, meta = next(self._numbers), get_object(params, "_meta")
             token = meta["progressToken"] if has_id(meta, "progressToken") else None
             self._by_client[number] = _Asked(message["id"], token)
             renamed = {} if token is None else {"params": params | {"_meta": meta | {"progressToken": number}}}
@@ -74,7 +74,7 @@ class Turns:
         return None
 
     def _for_client(self, message: Message) -> Message | None:
-        params = table(message, "params")
+        params = get_object(message, "params")
         if "method" not in message:
             asked = self._by_client.pop(message["id"], None)
             return message | {"id": asked.id} if asked else None

@@ -3,19 +3,19 @@
 import asyncio
 
 from boxd.errors import BoxdError, StoppedError
-from boxd.langbot.reattach_router import Turns
+from boxd.langbot.reattach_router import ReattachRouter
 from boxd.model.config import MEGABYTE, DaemonLimits
 from boxd.relay.exchange import Routed
 from boxd.relay.mailbox import Mailbox
 from boxd.relay.process_relay import Client, Relay
-from boxd.supervisor.process import Process
+from boxd.supervisor.process import ServerProcess
 
 _HELD_BYTES, _MESSAGE_BYTES = 4 * MEGABYTE, 200
 _REPLACED = StoppedError("Another client has attached.", "Attach again to take the process back.")
 
 
-class Lasting(Client):
-    def __init__(self, process: Process, turns: Turns, limits: DaemonLimits) -> None:
+class ReattachableRelay(Client):
+    def __init__(self, process: ServerProcess, turns: ReattachRouter, limits: DaemonLimits) -> None:
         self._relay = Relay(self, process, limits, linger=False, stays=True)
         self._process = process
         self._turns = turns

@@ -25,7 +25,7 @@ from boxd.langbot.failures import ProcessGoneError, name_of, worded
 from boxd.langbot.shells import Shells
 from boxd.langbot.wire import Context, Instance, read
 from boxd.model.config import MEGABYTE
-from boxd.protocol.messages import table
+from boxd.protocol.messages import get_object
 from boxd.supervisor.runtime import Runtime
 from boxd.tasks import Tasks
 
@@ -108,7 +108,9 @@ class LangBot:
 
     async def _answer(self, client: SocketClient, control: Control, instance: str, request: dict[str, Any]) -> None:
         try:
-            data = await control.act(instance, request.get("action"), table(request, "data"), request.get("context"))
+            data = await control.act(
+                instance, request.get("action"), get_object(request, "data"), request.get("context")
+            )
         except Exception as failure:
             error = explained(failure)
             if error is not failure and isinstance(error, InternalError):

@@ -25,14 +25,14 @@ _IMAGE_WAIT_SEC = 45
 _START_WAIT_SEC = 20
 
 
-class Session:
+class LangBotSession:
     def __init__(
         self,
         runtime: Runtime,
         shells: Shells,
         context: Context,
         spec: SessionSpec,
-        on_idle: Callable[["Session"], object],
+        on_idle: Callable[["LangBotSession"], object],
     ) -> None:
         self.context = context
         self.spec = spec

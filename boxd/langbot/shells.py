@@ -19,9 +19,9 @@ from boxd.provision.install.context import SCRATCH
 from boxd.provision.install.settings import install_settings
 from boxd.provision.staging import Copy
 from boxd.registry.agents import Caller
-from boxd.supervisor.process import Errand, Process
+from boxd.supervisor.process import Errand, ServerProcess
 from boxd.supervisor.runtime import Runtime
-from boxd.tasks import Tasks, in_thread, to_the_end
+from boxd.tasks import Tasks, in_thread, run_uncancelled
 
 MAX_OUTPUT_BYTES = MEGABYTE
 # What a command leaves running may keep its stdout open.
@@ -72,7 +72,7 @@ class Shell:
     """Where the backend has no shared sessions, its commands have only their mounts and the copies in common."""
 
     def __init__(self, runtime: Runtime, directory: Path, label: str, copies_at: str) -> None:
-        self.running: set[Process] = set()
+        self.running: set[ServerProcess] = set()
         self._runtime = runtime
         self._directory = directory
         self._label = label
@@ -140,7 +140,7 @@ class Shell:
         finally:
             process.stop(StoppedError(*_CLOSED))
             try:
-                await to_the_end(process.ended())
+                await run_uncancelled(process.ended())
             finally:
                 self.running.remove(process)
                 process.drained.set()
@@ -172,7 +172,7 @@ class Shell:
         return {name: escape(value) for name, value in settings.without_logins().items()}
 
 
-async def _read(process: Process, stdout: _Output, stderr: _Output) -> None:
+async def _read(process: ServerProcess, stdout: _Output, stderr: _Output) -> None:
     """What a command leaves running may go on writing, and would die of a pipe that nobody holds."""
 
     async def read(output: _Output) -> None:
@@ -185,7 +185,7 @@ async def _read(process: Process, stdout: _Output, stderr: _Output) -> None:
         await asyncio.gather(read(stdout), read(stderr))
 
 
-async def _see_through(process: Process, stdin: bytes, seconds: float) -> tuple[float, bool]:
+async def _see_through(process: ServerProcess, stdin: bytes, seconds: float) -> tuple[float, bool]:
     """Gives how long it ran, and whether its time ran out."""
     if not await process.started():
         raise await process.ended()

@@ -7,7 +7,7 @@ from typing import Literal
 
 from boxd.model.hosts import Address, Rule
 
-Kind = Literal["public", "private", "loopback", "link-local", "reserved"]
+AddressKind = Literal["public", "private", "loopback", "link-local", "reserved"]
 
 # The last of IPv4 is for benchmarks, and is what VPNs that stand in for DNS hand out.
 _PRIVATE = ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "198.18.0.0/15", "fc00::/7")
@@ -17,7 +17,7 @@ _NAT64 = ip_network("64:ff9b::/96")
 _ROUTED_IPV6 = ip_network("2000::/3")
 
 
-def kind_of(address: Address, own: Collection[Address] = ()) -> Kind:
+def kind_of(address: Address, own: Collection[Address] = ()) -> AddressKind:
     """`own` are this machine's addresses. One of them is never public, since it is behind any firewall."""
     if isinstance(address, IPv6Address):
         translated = IPv4Address(address.packed[-4:]) if address in _NAT64 else None

@@ -91,7 +91,7 @@ class Project:
 
 
 @dataclass(frozen=True)
-class Leeway:
+class NetworkCeiling:
     """How far the profile lets one of a spec's host lists grow."""
 
     key: str
@@ -137,7 +137,7 @@ class Plan:
     # Like "3.12", if the command asks for one.
     python_release: str | None
     # For `network` and for `install_network`.
-    leeway: Mapping[str, Leeway]
+    leeway: Mapping[str, NetworkCeiling]
     constraints: tuple[str, ...]
     exclude_newer: str | None
     startup_timeout_sec: float

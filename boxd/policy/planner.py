@@ -30,7 +30,7 @@ from boxd.policy.hosts import bounded
 from boxd.policy.installer_env import installer_env, users_variables
 from boxd.policy.interpreter import wanted_release
 from boxd.policy.paths import PathPolicy, check_target, resolve, within
-from boxd.policy.plan import Abilities, Leeway, Limits, Mount, Plan, Project, SessionPlan, User
+from boxd.policy.plan import Abilities, Limits, Mount, NetworkCeiling, Plan, Project, SessionPlan, User
 from boxd.policy.project import find_project
 
 _SECRET_IN_ARGS = "A secret in `args` shows in the host's process list. If the server can, have it read `env` instead."
@@ -274,14 +274,14 @@ def _ceilings(profile: Profile) -> dict[str, float]:
     return ceilings | {key: getattr(profile.defaults, key) for key in ceilings if key in profile.locked}
 
 
-def _leeway(key: str, asked: BoxOptions, config: Config) -> Leeway:
+def _leeway(key: str, asked: BoxOptions, config: Config) -> NetworkCeiling:
     profile = config.profiles[name := asked.profile or config.default_profile]
     default, ceiling = getattr(profile.defaults, key), profile.ceilings.hosts().get(key)
     inherited = default if getattr(asked, key) is None and isinstance(default, list) else ()
     if (default if getattr(asked, key) is None else getattr(asked, key)) == INDEXES:
         inherited = [INDEXES]
     rules = None if ceiling is None else tuple(map(parse_rule, ceiling))
-    return Leeway(key, name, tuple(inherited), key in profile.locked, rules)
+    return NetworkCeiling(key, name, tuple(inherited), key in profile.locked, rules)
 
 
 def _check_nesting(mounts: Sequence[Mount]) -> None:

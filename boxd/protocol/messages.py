@@ -56,7 +56,7 @@ def has_id(message: Message, key: str = "id") -> bool:
     return type(found) is int or type(found) is float or (isinstance(found, str) and len(found) <= MAX_ID_CHARS)
 
 
-def table(parent: Message, key: str) -> Message:
+def get_object(parent: Message, key: str) -> Message:
     """The object under `key`, or an empty one where there is something else."""
     return found if isinstance(found := parent.get(key), dict) else {}
 

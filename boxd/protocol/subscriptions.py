@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from boxd.protocol.messages import Message, RequestId, notification, table
+from boxd.protocol.messages import Message, RequestId, get_object, notification
 from boxd.protocol.versions import SUBSCRIPTION
 
 UPDATED = "notifications/resources/updated"
@@ -49,7 +49,7 @@ class Subscriptions:
 
     def spread(self, method: str, params: Message, only: str | None = None) -> Iterator[tuple[int, Message]]:
         """A copy of an event for each that wants it. `only` is the URI whose subscription it is known to be for."""
-        meta = {key: value for key, value in table(params, "_meta").items() if key != SUBSCRIPTION}
+        meta = {key: value for key, value in get_object(params, "_meta").items() if key != SUBSCRIPTION}
         plain = {key: value for key, value in params.items() if key != "_meta"}
         if only is None and method == UPDATED and (uri := str(params.get("uri"))) in self.uris():
             only = uri

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from boxd import __version__
-from boxd.protocol.messages import Message, table
+from boxd.protocol.messages import Message, get_object
 
 MODERN = "2026-07-28"
 LEGACY = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
@@ -36,14 +36,14 @@ class Greeting:
 
     @classmethod
     def from_discovery(cls, reply: Message) -> Self | None:
-        versions = (result := table(reply, "result")).get("supportedVersions")
+        versions = (result := get_object(reply, "result")).get("supportedVersions")
         return cls(MODERN, result) if isinstance(versions, list) and MODERN in versions else None
 
     @classmethod
     def from_handshake(cls, reply: Message) -> Self | None:
         if "result" not in reply:
             return None
-        version = (result := table(reply, "result")).get("protocolVersion")
+        version = (result := get_object(reply, "result")).get("protocolVersion")
         return cls(version if version in LEGACY else LEGACY[-1], result)
 
     @property
@@ -51,8 +51,8 @@ class Greeting:
         return self.version == MODERN
 
     def has(self, kind: str, feature: str | None = None) -> bool:
-        capabilities = table(self.result, "capabilities")
-        return bool(table(capabilities, kind).get(feature)) if feature else capabilities.get(kind) is not None
+        capabilities = get_object(self.result, "capabilities")
+        return bool(get_object(capabilities, kind).get(feature)) if feature else capabilities.get(kind) is not None
 
     def as_handshake(self, asked: object) -> Message:
         """A client leaves if it is offered a newer version than it knows."""
@@ -65,18 +65,20 @@ class Greeting:
 
     def for_modern(self, method: str, result: Message) -> Message:
         hints = {"ttlMs": 0, "cacheScope": "private"} if method in _CACHEABLE else {}
-        meta = {SERVER: self._server()} | table(result, "_meta")
+        meta = {SERVER: self._server()} | get_object(result, "_meta")
         return {"resultType": "complete", **hints, **result, "_meta": meta}
 
     def _about(self) -> Message:
         # These need a process that knows its clients apart.
         left_out = ("logging", "tasks", "extensions", "experimental")
-        capabilities = {key: value for key, value in table(self.result, "capabilities").items() if key not in left_out}
+        capabilities = {
+            key: value for key, value in get_object(self.result, "capabilities").items() if key not in left_out
+        }
         instructions = self.result.get("instructions")
         return {"capabilities": capabilities} | ({"instructions": instructions} if instructions else {})
 
     def _server(self) -> Message:
-        return table(self.result, "serverInfo") or table(table(self.result, "_meta"), SERVER) or _BOXD
+        return get_object(self.result, "serverInfo") or get_object(get_object(self.result, "_meta"), SERVER) or _BOXD
 
 
 def without_envelope(meta: Message) -> Message:
@@ -94,6 +96,6 @@ def for_legacy(result: Message) -> Message:
 
 
 def _with_an_object_as_output(tool: object) -> object:
-    if isinstance(tool, dict) and table(tool, "outputSchema").get("type") != "object":
+    if isinstance(tool, dict) and get_object(tool, "outputSchema").get("type") != "object":
         return {key: value for key, value in tool.items() if key != "outputSchema"}
     return tool

@@ -22,13 +22,13 @@ from boxd.gate import Gate
 from boxd.model.config import MEGABYTE, Config
 from boxd.policy.interpreter import release_of_venv
 from boxd.policy.plan import Limits, Plan, Project, SessionPlan
-from boxd.provision.install.context import SCRATCH, TOOLS, Layout, Workshop
+from boxd.provision.install.context import SCRATCH, TOOLS, InstallContext, Layout
 from boxd.provision.install.node import NodeRecipe
 from boxd.provision.install.python import PythonRecipe
 from boxd.provision.install.recipe import Recipe
 from boxd.provision.install.settings import Settings
 from boxd.provision.staging import Copy
-from boxd.tasks import in_thread, to_the_end
+from boxd.tasks import in_thread, run_uncancelled
 
 _NOT_KEPT = ("build", "__pycache__", "uv.lock", "package-lock.json")
 # A project's own files that may hold a login, and that one ecosystem's installer has no use for.
@@ -157,7 +157,7 @@ class Environments:
                 await session.place(trees)
                 yield session
             finally:
-                await to_the_end(session.close())
+                await run_uncancelled(session.close())
 
         try:
             await in_thread(self._lay_out, work)
@@ -173,7 +173,7 @@ class Environments:
                 await in_thread(_remove_named, given, _NOT_FOR[part.ECOSYSTEM])
 
                 opener = partial(open_session, bench)
-                shop = Workshop(
+                shop = InstallContext(
                     opener, plan, recipe.files, image, environment, project, report, self._is_disk_full, layout
                 )
                 await part.install(shop, settings)

@@ -16,7 +16,7 @@ from boxd.policy.plan import SessionPlan, User
 from boxd.provision import home_files, home_names
 from boxd.provision.home_files import Record
 from boxd.provision.home_names import HomeName
-from boxd.tasks import in_thread, to_the_end
+from boxd.tasks import in_thread, run_uncancelled
 
 _DAY_SEC = 86400
 # Long enough for the processes that an edit has stopped to end.
@@ -84,7 +84,7 @@ class KeptHomes:
         user = session.user or self._user_for(record)
         async with self._using(directory, user) as use:
             async with use.handing_over:
-                await to_the_end(self._backend.hand_over(home_files.files_of(directory), user))
+                await run_uncancelled(self._backend.hand_over(home_files.files_of(directory), user))
             if session.private:
                 session = replace(session, user=user)
             else:

@@ -77,7 +77,7 @@ class Difference:
 
 
 @dataclass
-class Basis:
+class ServerVersion:
     """What the operator had made of a server when a process was started."""
 
     # A digest of the spec and of the number of updates.
@@ -123,7 +123,7 @@ class ServerPins:
         self._set_pins([Definition(**pin) for pin in tables.pins(server)])
         state = tables.pin_state(server) or {}
         self.updates: int = state.get("updates", 0)
-        self._basis = Basis(state.get("spec") or spec_digest(spec, self.updates), state.get("source"))
+        self._basis = ServerVersion(state.get("spec") or spec_digest(spec, self.updates), state.get("source"))
         # By the agent whose list it is for. None stands for everyone who has no keys or pins of their own.
         self._openings = {agent: _Opening(set(names)) for agent, names in state.get("openings", ())}
         self._held = {each.place: each for each in (Definition(**held) for held in state.get("held", ()))}
@@ -163,7 +163,7 @@ class ServerPins:
             for each in distinct.values()
         ]
 
-    def see(self, page: list[Definition], basis: Basis, owner: str | None, *, is_first_page: bool) -> None:
+    def see(self, page: list[Definition], basis: ServerVersion, owner: str | None, *, is_first_page: bool) -> None:
         """Pin a page of a list if it is the first since the operator's last change, and note what is held back.
 
         `owner` is the agent whose own keys the process has.
@@ -176,18 +176,18 @@ class ServerPins:
             self._adopt(page, opening, owner)
         self._note_held(page, basis)
 
-    def end_list(self, basis: Basis, owner: str | None) -> None:
+    def end_list(self, basis: ServerVersion, owner: str | None) -> None:
         """A process has given all of its list, or all that it is going to give."""
         if self.is_open(basis, owner):
             del self._openings[self._opener(owner)]
             self._is_saved = False
         self.save()
 
-    def is_behind(self, basis: Basis) -> bool:
+    def is_behind(self, basis: ServerVersion) -> bool:
         """Whether the operator has made a change that no list has shown yet."""
         return not self._is_current(basis)
 
-    def is_open(self, basis: Basis, owner: str | None) -> bool:
+    def is_open(self, basis: ServerVersion, owner: str | None) -> bool:
         """Whether a list is being pinned, and its last page has not come yet."""
         opening = self._openings.get(self._opener(owner))
         return bool(opening and opening.names) and self._is_current(basis)
@@ -207,7 +207,9 @@ class ServerPins:
         self._held = {}
         self._replace_pins(pins, approved)
 
-    def withdraw_all_but(self, names: Collection[str], basis: Basis, agent: str | None, client: str | None) -> None:
+    def withdraw_all_but(
+        self, names: Collection[str], basis: ServerVersion, agent: str | None, client: str | None
+    ) -> None:
         """A new process has given its whole list, so what earlier new ones had beside these names is gone."""
         gone = {
             each.place
@@ -235,21 +237,21 @@ class ServerPins:
             self._tables.put_pins(self._server, list(map(Definition.stored, self._pins)), self._state())
             self._is_saved = True
 
-    def _follow(self, basis: Basis, owner: str | None) -> None:
+    def _follow(self, basis: ServerVersion, owner: str | None) -> None:
         """Let a list be pinned if this process is the first to show an edit."""
         if self._pins and basis.order < self._basis.order:
             return
         if not self._pins or not self._is_current(basis):
             agents = {None, owner, *(pin.agent for pin in self._pins)} if self._pins else {None}
             self._openings = {agent: _Opening() for agent in agents}
-            self._basis = Basis(basis.spec, basis.source)
+            self._basis = ServerVersion(basis.spec, basis.source)
             self._is_saved = False
         elif basis.source and not self._basis.source:
             self._basis.source = basis.source
             self._is_saved = False
         self._basis.order = basis.order
 
-    def _is_current(self, basis: Basis) -> bool:
+    def _is_current(self, basis: ServerVersion) -> bool:
         """A source that could not be read is no sign of an edit."""
         is_edited = basis.source and self._basis.source and basis.source != self._basis.source
         return basis.spec == self._basis.spec and not is_edited
@@ -272,12 +274,12 @@ class ServerPins:
         kept = [pin for pin in self._pins if pin.agent != agent or pin.name not in names]
         self._replace_pins(kept + [Definition(each.tool, agent, each.client) for each in new], new)
 
-    def _held_without(self, places: Collection[Place], basis: Basis) -> dict[Place, Definition]:
+    def _held_without(self, places: Collection[Place], basis: ServerVersion) -> dict[Place, Definition]:
         """What stays held back once a process with this basis has shown that it does not offer these."""
         gone = {place for place in places if self._offered_since.get(place, 0) <= basis.order}
         return {place: each for place, each in self._held.items() if place not in gone}
 
-    def _note_held(self, page: list[Definition], basis: Basis) -> None:
+    def _note_held(self, page: list[Definition], basis: ServerVersion) -> None:
         held = self._held_without({each.place for each in page}, basis)
         room = MAX_HELD_CHARS - _size(held.values())
         for each in page:
@@ -349,12 +351,12 @@ class Pins:
             self._servers[server] = ServerPins(server, spec, self._store.catalog, self._tell)
         return self._servers[server]
 
-    def basis(self, server: str) -> Basis:
+    def basis(self, server: str) -> ServerVersion:
         """For a process of a saved server that starts now."""
         spec = self._store.server(server)
         pins = self.of(server)
         digest = "" if spec is None or pins is None else spec_digest(spec, pins.updates)
-        return Basis(digest, order=next(self._starts))
+        return ServerVersion(digest, order=next(self._starts))
 
     def follow(self, server: str) -> None:
         """The store has deleted the pins of a server that was removed or became trusted."""

@@ -20,7 +20,7 @@ _REST_FACTOR = 20
 
 
 @dataclass(frozen=True)
-class Source:
+class ProjectSource:
     """The files of a project that its server cannot write."""
 
     directory: str
@@ -28,7 +28,7 @@ class Source:
     writable: frozenset[str]
 
     @classmethod
-    def of(cls, plan: Plan) -> "Source | None":
+    def of(cls, plan: Plan) -> "ProjectSource | None":
         """None if there is no project, or the server can write all of it."""
         if plan.project is None or plan.project.live:
             return None
@@ -73,7 +73,7 @@ class Source:
 
 @dataclass
 class _Watched:
-    source: Source | None
+    source: ProjectSource | None
     digest: str | None = None
     next_look: float = 0
 
@@ -85,7 +85,7 @@ class _Watched:
         self.next_look = time.monotonic() + _REST_FACTOR * took if took > _SLOW_LOOK_SEC else 0
 
 
-class Sources:
+class SourceDigests:
     """The digests of the saved servers' sources, for whoever must ask often."""
 
     def __init__(self, servers: Servers) -> None:
@@ -98,7 +98,7 @@ class Sources:
 
     async def for_a_start(self, server: str, plan: Plan) -> str | None:
         """The digest of what a process with that plan is about to be started from."""
-        watched = _Watched(Source.of(plan))
+        watched = _Watched(ProjectSource.of(plan))
         self._watched[server] = watched
         if watched.source:
             await in_thread(watched.look)
@@ -120,7 +120,7 @@ class Sources:
             plan = await self._servers.plan(server, spec)
             if spec is not self._servers.get(server):
                 return watched
-            watched.source = Source.of(plan) if isinstance(plan, Plan) else None
+            watched.source = ProjectSource.of(plan) if isinstance(plan, Plan) else None
         return self._watched.setdefault(server, watched)
 
 

@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator
 
 from boxd.errors import BoxdError
-from boxd.protocol.messages import Message, RequestId, has_id, table
-from boxd.supervisor.process import Process
+from boxd.protocol.messages import Message, RequestId, get_object, has_id
+from boxd.supervisor.process import ServerProcess
 from boxd.telemetry.history import Call, History
 from boxd.telemetry.logs import Cleaner
 
@@ -52,7 +52,7 @@ class Attempt:
 class Calls:
     """The calls that one process has been sent and has not answered."""
 
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: ServerProcess) -> None:
         self._history = process.watch.history
         self._journal = process.journal
         self._open: dict[RequestId, Call] = {}
@@ -93,7 +93,7 @@ class Calls:
             self.end(number, outcome)
 
     def _begin(self, request: Message) -> Call:
-        params = table(request, "params")
+        params = get_object(request, "params")
         began = self._began.pop(request["id"], None) if self._began and has_id(request) else None
         return self._history.begin(params.get("name"), params.get("arguments"), began)
 
@@ -102,7 +102,7 @@ class Calls:
 
 
 def _outcome(reply: Message) -> str:
-    result = table(reply, "result")
+    result = get_object(reply, "result")
     if "error" in reply or result.get("isError"):
         return "error"
     return "input_required" if result.get("resultType") == "input_required" else "ok"

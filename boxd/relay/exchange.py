@@ -14,17 +14,17 @@ from boxd.protocol.messages import (
     RequestId,
     dump,
     failure,
+    get_object,
     has_id,
     parse,
     parse_mended,
     refusal,
-    table,
     unreadable,
 )
 from boxd.protocol.tool_filters import called_tool, drop_respelt, hide_tools, is_a_listing, may_pass
 from boxd.relay.calls import Calls
 from boxd.relay.tool_guard import held_error
-from boxd.relay.tool_screen import TOOLS_CHANGED, Frame, Screen, Screened
+from boxd.relay.tool_screen import TOOLS_CHANGED, Frame, Screened, ToolScreen
 
 MAX_OPEN_REQUESTS = 10_000
 _MENDED = (
@@ -54,7 +54,7 @@ class Exchange:
         allows_tool: Callable[[str], bool] | None = None,
         mask: Callable[[str], str] | None = None,
         calls: Calls | None = None,
-        screen: Screen | None = None,
+        screen: ToolScreen | None = None,
         *,
         for_a_hub: bool = False,
     ) -> None:
@@ -240,7 +240,7 @@ class Exchange:
             # A client may take the id "1" for 1, so a list under an id that is not open is filtered too.
             may_be_a_listing = asked in (None, "tools/list")
             if may_be_a_listing:
-                is_changed |= drop_respelt(message, "result") | drop_respelt(table(message, "result"), "tools")
+                is_changed |= drop_respelt(message, "result") | drop_respelt(get_object(message, "result"), "tools")
             if may_be_a_listing and is_a_listing(message.get("result")):
                 screen.see(message)
                 is_changed |= not self._for_a_hub and screen.guard.hide(message["result"], self._allows_tool)
@@ -254,7 +254,7 @@ class Exchange:
             self._open[message["id"]] = message["method"]
             if self._calls:
                 self._calls.asked(message)
-        if message.get("method") == CANCELLED and has_id(params := table(message, "params"), "requestId"):
+        if message.get("method") == CANCELLED and has_id(params := get_object(message, "params"), "requestId"):
             self._open.pop(params["requestId"], None)  # It may never be answered.
             if self._screen:
                 self._screen.end_request(params["requestId"])

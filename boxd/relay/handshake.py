@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from boxd.errors import BOXD_ERROR, ProtocolError
-from boxd.protocol.messages import Message, notification, request, table
+from boxd.protocol.messages import Message, get_object, notification, request
 from boxd.protocol.versions import ENVELOPE, HELLO, Greeting
 
 # Some servers ignore a method that they do not know. One that is only slow still answers, and refuses what follows.
@@ -26,7 +26,7 @@ class Known:
         return self.is_modern is not False and self.deaths < 2
 
 
-class Greeter:
+class Handshake:
     def __init__(self, send: Callable[[Message], None], numbers: Iterator[int]) -> None:
         self._send = send
         self._numbers = numbers
@@ -57,7 +57,7 @@ class Greeter:
         reply = await self._ask("initialize", HELLO)
         if greeting := Greeting.from_handshake(reply):
             if discovery and not discovered():
-                never_arrived = discovery.done() and table(discovery.result(), "error").get("code") == BOXD_ERROR
+                never_arrived = discovery.done() and get_object(discovery.result(), "error").get("code") == BOXD_ERROR
                 known.is_modern = None if never_arrived else False
             self._send(notification("notifications/initialized"))
             return greeting
@@ -66,7 +66,7 @@ class Greeter:
         if greeting := discovered():
             return greeting
         raise ProtocolError(
-            f"The server refused the handshake: {str(table(reply, 'error').get('message'))[:500]}",
+            f"The server refused the handshake: {str(get_object(reply, 'error').get('message'))[:500]}",
             "Check its settings, and look at its log.",
             phase="start",
         )

@@ -18,9 +18,9 @@ from boxd.errors import (
 from boxd.model.config import MEGABYTE, DaemonLimits
 from boxd.relay.calls import Calls
 from boxd.relay.exchange import Exchange, Routed
-from boxd.relay.tool_guard import Guard
-from boxd.relay.tool_screen import Screen
-from boxd.supervisor.process import GRACE_SEC, Process
+from boxd.relay.tool_guard import ToolGuard
+from boxd.relay.tool_screen import ToolScreen
+from boxd.supervisor.process import GRACE_SEC, ServerProcess
 
 # Early frames past this are left unread until the process runs.
 _HELD_BYTES = 4 * MEGABYTE
@@ -56,7 +56,7 @@ class Relay:
     def __init__(
         self,
         client: Client,
-        process: Process,
+        process: ServerProcess,
         limits: DaemonLimits,
         *,
         linger: bool = True,
@@ -77,8 +77,8 @@ class Relay:
         self._for_a_hub = for_a_hub
         self._approved = asyncio.Event()
         self._asked_for_the_list = asyncio.Event()
-        self.guard = None if process.pins is None else Guard(process, process.pins, self._approved.set)
-        self._screen = Screen(self.guard) if self.guard else None
+        self.guard = None if process.pins is None else ToolGuard(process, process.pins, self._approved.set)
+        self._screen = ToolScreen(self.guard) if self.guard else None
         mask = (lambda text: process.journal.clean_secrets.mask(text)) if process.spec.secret_names() else None
         self._exchange = Exchange(
             limits.max_message_mb * MEGABYTE,
@@ -147,12 +147,12 @@ class Relay:
         else:
             self._process.stop(ShuttingDownError())
 
-    async def _announce_approvals(self, screen: Screen) -> None:
+    async def _announce_approvals(self, screen: ToolScreen) -> None:
         while await self._approved.wait():
             self._approved.clear()
             await self._deliver(Routed(to_client=screen.announcements(to_a_hub=self._for_a_hub)), "boxd")
 
-    async def _bound_waits_for_the_list(self, screen: Screen) -> None:
+    async def _bound_waits_for_the_list(self, screen: ToolScreen) -> None:
         await self._flowing.wait()
         while await self._asked_for_the_list.wait():
             self._asked_for_the_list.clear()
@@ -242,7 +242,7 @@ class Relay:
             watch.metrics.to_server.inc(len(routed.to_server))
 
 
-async def try_out(process: Process, limits: DaemonLimits) -> None:
+async def try_out(process: ServerProcess, limits: DaemonLimits) -> None:
     """Raise unless the process speaks MCP. Any reply will do, since a server of the other era answers with an error."""
     hello = {
         "protocolVersion": "2025-06-18",

@@ -20,25 +20,25 @@ from boxd.protocol.messages import (
     RequestId,
     dump,
     failure,
+    get_object,
     notification,
     parse,
     parse_mended,
     refusal,
     request,
     success,
-    table,
 )
 from boxd.protocol.tool_filters import hide_tools, is_a_listing, requires_tasks
 from boxd.protocol.versions import SUBSCRIPTION, Greeting
 from boxd.provision.journal import Listener
 from boxd.registry.agents import Caller
 from boxd.relay.calls import TIMED_OUT, Attempt
-from boxd.relay.handshake import Greeter, Known
+from boxd.relay.handshake import Handshake, Known
 from boxd.relay.mailbox import Mailbox
 from boxd.relay.process_relay import Client, Relay
-from boxd.relay.shared_router import Switchboard, Switched, needs_a_process
-from boxd.relay.tool_guard import Guard
-from boxd.supervisor.process import Process
+from boxd.relay.shared_router import SharedRouter, Switched, needs_a_process
+from boxd.relay.tool_guard import ToolGuard
+from boxd.supervisor.process import ServerProcess
 from boxd.supervisor.runtime import Runtime
 from boxd.tasks import Tasks
 
@@ -51,7 +51,7 @@ _LONGEST_RENEWAL_SEC = 30
 
 
 @dataclass(frozen=True)
-class HubKey:
+class SharedKey:
     server: str
     agent: str | None
     # Set for a server that is not shared, of which each token is one client.
@@ -67,16 +67,16 @@ class Owner(Protocol):
     tasks: Tasks
     known: "defaultdict[str, Known]"
 
-    def forget(self, hub: "Hub") -> None: ...
+    def forget(self, hub: "SharedProcess") -> None: ...
 
-    def tell_changed(self, hub: "Hub", kind: str) -> None: ...
+    def tell_changed(self, hub: "SharedProcess", kind: str) -> None: ...
 
 
 @dataclass(eq=False)
-class Seat:
+class SharedClient:
     """One client's place at a hub. Whoever took it must call `leave`."""
 
-    hub: "Hub"
+    hub: "SharedProcess"
     number: int
     admin: bool
     # Whether it keeps the process from being idle, as a client that comes for one request does.
@@ -152,15 +152,15 @@ class _Line(Client):
         self._on_frame(frame)
 
 
-class Hub:
-    def __init__(self, key: HubKey, owner: Owner) -> None:
+class SharedProcess:
+    def __init__(self, key: SharedKey, owner: Owner) -> None:
         self.key = key
-        self.board = Switchboard()
-        self.process: Process | None = None
+        self.board = SharedRouter()
+        self.process: ServerProcess | None = None
         # Whether a client has come for more than its lists. If none has, the process goes with the last seat.
         self.is_wanted = False
         self._owner = owner
-        self._seats: dict[int, Seat] = {}
+        self._seats: dict[int, SharedClient] = {}
         self._numbers = itertools.count()
         self._line = _Line(lambda frame: None)
         self._relay: Relay | None = None
@@ -188,7 +188,7 @@ class Hub:
         return bool(self._waiting) or any(seat.holds or self.board.owes_replies(seat.number) for seat in seats)
 
     @property
-    def guard(self) -> Guard | None:
+    def guard(self) -> ToolGuard | None:
         return self._relay.guard if self._relay else None
 
     def attempt(self, tool: object) -> Attempt:
@@ -196,14 +196,14 @@ class Hub:
         runtime = self._owner.runtime
         return Attempt(runtime.monitor.history, runtime.servers.label(self.key.server), self.key.agent, tool)
 
-    def seat(self, caller: Caller, *, holds: bool, lists_only: bool) -> Seat:
-        seat = Seat(self, next(self._numbers), caller.admin, holds, lists_only)
+    def seat(self, caller: Caller, *, holds: bool, lists_only: bool) -> SharedClient:
+        seat = SharedClient(self, next(self._numbers), caller.admin, holds, lists_only)
         self._seats[seat.number] = seat
         self.is_wanted |= not lists_only
         self._note_use()
         return seat
 
-    async def ready(self, seat: Seat) -> Greeting:
+    async def ready(self, seat: SharedClient) -> Greeting:
         """Wait until the process takes requests, starting it if need be."""
         self._waiting += 1
         try:
@@ -220,11 +220,11 @@ class Hub:
             self._waiting -= 1
             self._note_use()
 
-    async def take(self, seat: Seat, message: Message, attempt: Attempt | None = None) -> None:
+    async def take(self, seat: SharedClient, message: Message, attempt: Attempt | None = None) -> None:
         self.switch(seat, message, attempt)
         await self._line.frames.until_below(_QUEUED_BYTES)
 
-    def switch(self, seat: Seat, message: Message, attempt: Attempt | None = None) -> None:
+    def switch(self, seat: SharedClient, message: Message, attempt: Attempt | None = None) -> None:
         if seat.number not in self._seats:
             return
         try:
@@ -241,7 +241,7 @@ class Hub:
                 self._relay.calls.expect(out.to_server[0]["id"], attempt)
             self._carry(out, 0)
 
-    def post(self, seat: Seat, message: Message, size: int) -> None:
+    def post(self, seat: SharedClient, message: Message, size: int) -> None:
         limit = self._owner.runtime.config().limits.max_message_mb
         if seat.mail.size <= limit * MEGABYTE:
             seat.mail.put(message, size + _MESSAGE_BYTES)
@@ -250,7 +250,7 @@ class Hub:
         behind = f"The client fell more than limits.max_message_mb ({limit} MB) behind a shared process."
         self.dismiss(seat, StoppedError(behind, "Read replies as they come, and connect again."))
 
-    def dismiss(self, seat: Seat, error: BoxdError | None) -> None:
+    def dismiss(self, seat: SharedClient, error: BoxdError | None) -> None:
         if self._seats.pop(seat.number, None):
             seat.error = error or StoppedError("The client has left.", "Connect again.")
             seat.mail.close()
@@ -315,14 +315,14 @@ class Hub:
             messages, mended = parse_mended(frame)
             for message in messages or ():
                 # The relay's own errors for an ended process have its log, which not every client may see.
-                is_last_word = process.task.done() and table(message, "error").get("code") == BOXD_ERROR
+                is_last_word = process.task.done() and get_object(message, "error").get("code") == BOXD_ERROR
                 if not is_last_word and not greeter.takes(message):
                     fitted = self._fitted(message, None if mended is frame else frame)
                     self._carry(self.board.from_server(fitted), len(frame))
 
         line = self._line = _Line(on_frame)
         self._allows_tool = process.spec.tool_filter()
-        greeter = Greeter(line.put, self.board.numbers)
+        greeter = Handshake(line.put, self.board.numbers)
         attending = asyncio.create_task(self._attend(process, greeter, known, probes=probes))
         self._relay = Relay(line, process, runtime.config().limits, linger=False, for_a_hub=True)
         try:
@@ -335,7 +335,7 @@ class Hub:
         self._fail_open_requests(error)
         return had_greeted, error
 
-    async def _attend(self, process: Process, greeter: Greeter, known: Known, *, probes: bool) -> None:
+    async def _attend(self, process: ServerProcess, greeter: Handshake, known: Known, *, probes: bool) -> None:
         """Greet the process, and stop it once it has been idle for long enough."""
         if not await process.started():
             return

@@ -7,36 +7,38 @@ from collections.abc import Callable, Iterator
 from boxd.errors import ShuttingDownError, StoppedError
 from boxd.registry.agents import Caller
 from boxd.relay.handshake import Known
-from boxd.relay.shared_process import Hub, HubKey, Seat
+from boxd.relay.shared_process import SharedClient, SharedKey, SharedProcess
 from boxd.supervisor.runtime import Change, Runtime
 from boxd.tasks import Tasks
 
 
-class Hubs:
+class SharedProcesses:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.tasks = Tasks()
         self.known: defaultdict[str, Known] = defaultdict(Known)
         # Each hears of a list that a process says has changed.
-        self.watchers: list[Callable[[Hub, str], None]] = []
-        self._hubs: dict[HubKey, Hub] = {}
+        self.watchers: list[Callable[[SharedProcess, str], None]] = []
+        self._hubs: dict[SharedKey, SharedProcess] = {}
         runtime.watchers.append(self._follow)
 
-    def key(self, server: str, caller: Caller) -> HubKey:
+    def key(self, server: str, caller: Caller) -> SharedKey:
         is_shared = self.runtime.servers.get(server).sharing == "shared"
-        return HubKey(server, caller.agent, None if is_shared else caller.token)
+        return SharedKey(server, caller.agent, None if is_shared else caller.token)
 
-    def running(self, key: HubKey) -> Hub | None:
+    def running(self, key: SharedKey) -> SharedProcess | None:
         return hub if (hub := self._hubs.get(key)) and hub.is_running else None
 
-    def running_for(self, server: str) -> list[Hub]:
+    def running_for(self, server: str) -> list[SharedProcess]:
         return [hub for key, hub in self._hubs.items() if key.server == server and hub.is_running]
 
     @contextlib.contextmanager
-    def seat(self, server: str, caller: Caller, *, holds: bool = True, lists_only: bool = False) -> Iterator[Seat]:
+    def seat(
+        self, server: str, caller: Caller, *, holds: bool = True, lists_only: bool = False
+    ) -> Iterator[SharedClient]:
         self.runtime.usable(server, caller.agent)
         if (key := self.key(server, caller)) not in self._hubs:
-            self._hubs[key] = Hub(key, self)
+            self._hubs[key] = SharedProcess(key, self)
         seat = self._hubs[key].seat(caller, holds=holds, lists_only=lists_only)
         try:
             yield seat
@@ -50,10 +52,10 @@ class Hubs:
         for hub in [hub for key, hub in self._hubs.items() if key.token == token]:
             hub.close(StoppedError("The token was revoked.", "Ask the daemon's operator for another."))
 
-    def forget(self, hub: Hub) -> None:
+    def forget(self, hub: SharedProcess) -> None:
         del self._hubs[hub.key]
 
-    def tell_changed(self, hub: Hub, kind: str) -> None:
+    def tell_changed(self, hub: SharedProcess, kind: str) -> None:
         for watcher in self.watchers:
             watcher(hub, kind)
 

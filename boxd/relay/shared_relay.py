@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from boxd import clock
 from boxd.errors import BoxdError, InputEndedError
 from boxd.model.config import MEGABYTE
-from boxd.protocol.messages import CANCELLED, Message, dump, parse, table, unreadable
+from boxd.protocol.messages import CANCELLED, Message, dump, get_object, parse, unreadable
 from boxd.relay.calls import Attempt
 from boxd.relay.mailbox import Mailbox
 from boxd.relay.process_relay import LAST_REPLIES_WAIT_SEC, Client
-from boxd.relay.shared_process import Seat
+from boxd.relay.shared_process import SharedClient
 from boxd.relay.shared_router import needs_a_process
 
 _HELD_BYTES, _MESSAGE_BYTES = 4 * MEGABYTE, 4000
@@ -36,7 +36,7 @@ class _Pending:
 class SharedRelay:
     """Like `Relay`, but the connection outlasts a process."""
 
-    def __init__(self, client: Client, seat: Seat) -> None:
+    def __init__(self, client: Client, seat: SharedClient) -> None:
         self._client = client
         self._seat = seat
         self._input_ended = asyncio.Event()
@@ -76,7 +76,7 @@ class SharedRelay:
                 self._seat.hub.post(self._seat, unreadable(messages), 0)
             for message in messages or ():
                 pending = _Pending(message)
-                params = table(message, "params")
+                params = get_object(message, "params")
                 if needs_a_process(message):
                     self._unsent.append(pending)
                     if message["method"] == "tools/call":

@@ -19,12 +19,12 @@ from boxd.protocol.messages import (
     RequestId,
     dump,
     failure,
+    get_object,
     has_id,
     notification,
     refusal,
     request,
     success,
-    table,
 )
 from boxd.protocol.subscriptions import UPDATED, Subscriptions, changed_list
 from boxd.protocol.tool_filters import respelt
@@ -70,7 +70,7 @@ class Forwarded:
     uri: str | None = None
 
 
-class Switchboard:
+class SharedRouter:
     def __init__(self) -> None:
         # None while there is no process to ask.
         self.greeting: Greeting | None = None
@@ -130,7 +130,7 @@ class Switchboard:
 
     def from_client(self, client: int, message: Message) -> Switched:
         """A message that `needs_a_process` must wait until this is connected."""
-        out, method, params = Switched(), message.get("method"), table(message, "params")
+        out, method, params = Switched(), message.get("method"), get_object(message, "params")
         if "id" not in message and method == CANCELLED and has_id(params, "requestId"):
             self._cancel(client, params["requestId"], params.get("reason"), out)
         elif "id" in message and method is not None and (reply := self._request(client, message, out)):
@@ -145,15 +145,15 @@ class Switchboard:
             refused = refusal(message["id"], METHOD_NOT_FOUND, "A shared process cannot ask anything of its clients.")
             out.to_server.append(success(message["id"], {}) if message["method"] == "ping" else refused)
         else:
-            self._event(str(message["method"]), table(message, "params"), out)
+            self._event(str(message["method"]), get_object(message, "params"), out)
         return out
 
     def _request(self, client: int, message: Message, out: Switched) -> Message | None:
         """Gives the reply, unless that is the server's to give."""
         if not has_id(message):
             return refusal(None, INVALID_REQUEST, "Invalid Request")
-        number, method, params = message["id"], message["method"], table(message, "params")
-        meta, own = table(params, "_meta"), self._numbers_of.get(client, {})
+        number, method, params = message["id"], message["method"], get_object(message, "params")
+        meta, own = get_object(params, "_meta"), self._numbers_of.get(client, {})
         # Some servers go by the method alone, or take "_Meta" for "_meta".
         is_sound = isinstance(method, str) and not method.strip().casefold().startswith("notifications/")
         if not is_sound or respelt(params, "_meta") or respelt(meta, "progressToken"):
@@ -186,7 +186,7 @@ class Switchboard:
         if method == "server/discover" and not is_native:
             return success(number, self.greeting.as_discovery())
         if method == LISTEN and not is_native:
-            return self._listen(client, number, table(params, "notifications"), out)
+            return self._listen(client, number, get_object(params, "notifications"), out)
         if not is_native:
             params = {key: value for key, value in params.items() if key != "task"}
             meta = versions.without_envelope(meta) | (versions.ENVELOPE if self.greeting.is_modern else {})
@@ -285,7 +285,7 @@ class Switchboard:
         if not (forwarded := self._find(message.get("id"))) or not self.greeting:
             if message.get("id") is None:
                 out.to_log.append(dump(message))
-            elif table(message, "error").get("code") != METHOD_NOT_FOUND:
+            elif get_object(message, "error").get("code") != METHOD_NOT_FOUND:
                 self._unwatch(message["id"], out)
             return
         self._close(forwarded)
@@ -308,7 +308,7 @@ class Switchboard:
         out.to_clients.append((forwarded.client, reply))
 
     def _event(self, method: str, params: Message, out: Switched) -> None:
-        stamp, kind = table(params, "_meta").get(SUBSCRIPTION), changed_list(method)
+        stamp, kind = get_object(params, "_meta").get(SUBSCRIPTION), changed_list(method)
         if method == "notifications/progress":
             if (call := self._find(params.get("progressToken"))) and call.progress_token is not None:
                 own = params | {"progressToken": call.progress_token}
@@ -332,10 +332,10 @@ class Switchboard:
 
 
 def needs_a_process(message: Message) -> bool:
-    is_legacy = versions.VERSION not in table(table(message, "params"), "_meta")
+    is_legacy = versions.VERSION not in get_object(get_object(message, "params"), "_meta")
     return "method" in message and has_id(message) and not (message["method"] == "ping" and is_legacy)
 
 
 def _restamped(body: Message, number: RequestId) -> Message:
-    meta = table(body, "_meta")
+    meta = get_object(body, "_meta")
     return body | {"_meta": meta | {SUBSCRIPTION: number}} if SUBSCRIPTION in meta else body

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable
 from boxd.diagnostics import TrustTools
 from boxd.errors import HELD_TOOLS, ToolHeldError
 from boxd.protocol import versions
-from boxd.protocol.messages import Message, table
+from boxd.protocol.messages import Message, get_object
 from boxd.protocol.tool_filters import has_a_name
 from boxd.registry.pins import MAX_HELD_CHARS, Definition, ServerPins, canonical
-from boxd.supervisor.process import Process
+from boxd.supervisor.process import ServerProcess
 
 APPS = "io.modelcontextprotocol/ui"
 
@@ -19,10 +19,10 @@ _NAMES_TOLD = 20
 _MAX_NAME_CHARS = 200
 
 
-class Guard:
+class ToolGuard:
     """What one process has offered, and which of that its client may have."""
 
-    def __init__(self, process: Process, pins: ServerPins, on_approval: Callable[[], None]) -> None:
+    def __init__(self, process: ServerProcess, pins: ServerPins, on_approval: Callable[[], None]) -> None:
         """`on_approval` is called when a tool that was kept from the client is accepted."""
         self.server = process.server
         self.is_modern = False
@@ -55,14 +55,14 @@ class Guard:
 
     def note_request(self, request: Message) -> None:
         """Learn what kind of client asks, from `initialize` or from a request that has an envelope."""
-        params = table(request, "params")
-        meta = table(params, "_meta")
+        params = get_object(request, "params")
+        meta = get_object(params, "_meta")
         if request["method"] == "initialize":
             self.is_modern = False
-            self._client = _kind_of_client(params.get("protocolVersion"), table(params, "capabilities"))
+            self._client = _kind_of_client(params.get("protocolVersion"), get_object(params, "capabilities"))
         elif versions.VERSION in meta:
             self.is_modern = True
-            self._client = _kind_of_client(meta[versions.VERSION], table(meta, versions.CAPABILITIES))
+            self._client = _kind_of_client(meta[versions.VERSION], get_object(meta, versions.CAPABILITIES))
 
     def note_call(self) -> None:
         self._is_used = True
@@ -136,7 +136,7 @@ class Guard:
         result["tools"] = shown
         if names:
             notice = held_notice(self.server, names)
-            result["_meta"] = table(result, "_meta") | {HELD_TOOLS: [notice]}
+            result["_meta"] = get_object(result, "_meta") | {HELD_TOOLS: [notice]}
             self._process.journal.note(notice)
         return is_changed
 
@@ -198,5 +198,5 @@ def _kind_of_client(version: object, capabilities: Message) -> str:
     """Only known words count, so that clients cannot make up kinds without end."""
     words = [str(version) if version in (*versions.LEGACY, versions.MODERN) else "unknown"]
     words += [name for name in _CAPABILITIES if name in capabilities]
-    words += [name for name in _EXTENSIONS if name in table(capabilities, "extensions")]
+    words += [name for name in _EXTENSIONS if name in get_object(capabilities, "extensions")]
     return " ".join(words)

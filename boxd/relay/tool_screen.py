@@ -9,10 +9,10 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from boxd.protocol import versions
-from boxd.protocol.messages import Message, RequestId, dump, has_id, notification, request, table
+from boxd.protocol.messages import Message, RequestId, dump, get_object, has_id, notification, request
 from boxd.protocol.paging import MAX_PAGES, Paging
 from boxd.protocol.tool_filters import called_tool, has_a_name, is_a_listing
-from boxd.relay.tool_guard import Guard
+from boxd.relay.tool_guard import ToolGuard
 
 TOOLS_CHANGED = "notifications/tools/list_changed"
 
@@ -33,10 +33,10 @@ class Screened:
     refused: list[Message] = field(default_factory=list)
 
 
-class Screen:
+class ToolScreen:
     """The frames of one client on their way past a guard."""
 
-    def __init__(self, guard: Guard) -> None:
+    def __init__(self, guard: ToolGuard) -> None:
         self.guard = guard
         # The id of boxd's own request for a page of the list, while that is open.
         self.asking: str | None = None
@@ -87,7 +87,7 @@ class Screen:
 
     def take_reply(self, reply: Message) -> Screened:
         """Take the server's answer to a request of boxd's own."""
-        result = table(reply, "result")
+        result = get_object(reply, "result")
         if is_a_listing(result):
             self.see(reply)
         self.end_request(reply["id"])
@@ -130,9 +130,9 @@ class Screen:
             self.guard.note_request(message)
         elif message["method"] == "tools/list" and has_id(message):
             self.guard.note_request(message)
-            self._pages[_loosely(message["id"])] = table(message, "params").get("cursor")
+            self._pages[_loosely(message["id"])] = get_object(message, "params").get("cursor")
         elif message["method"] == versions.LISTEN and has_id(message):
-            wanted = table(table(message, "params"), "notifications")
+            wanted = get_object(get_object(message, "params"), "notifications")
             if wanted.get("toolsListChanged"):
                 self._subscriptions.add(message["id"])
 
@@ -178,7 +178,7 @@ class Screen:
     def _ask_on_behalf_of(self, call: Message) -> bytes:
         """With the call's envelope, so that the server gives the list that it would give this client."""
         self.guard.note_request(call)
-        meta = table(table(call, "params"), "_meta")
+        meta = get_object(get_object(call, "params"), "_meta")
         self._envelope = {key: meta[key] for key in versions.ENVELOPE if key in meta}
         self._paging = Paging()
         self._names_read = set()

@@ -25,13 +25,13 @@ UNSAVED = ""
 UNCLAIMED = "*"
 _LEAST_FREE_BYTES = 64 * 1024
 
-Scope = Literal["admin", "use", "metrics", "langbot"]
+TokenScope = Literal["admin", "use", "metrics", "langbot"]
 
 
 @dataclass(frozen=True)
 class Token:
     name: str
-    scope: Scope
+    scope: TokenScope
     created_at: float
     agent: str | None = None
 
@@ -131,7 +131,7 @@ class Store:
         del self._agents[name]
         self._tokens.clear()
 
-    def create_token(self, name: str, scope: Scope, agent: str | None = None) -> str:
+    def create_token(self, name: str, scope: TokenScope, agent: str | None = None) -> str:
         secret = f"boxd_{secrets.token_urlsafe(32)}"
         self._removals.prepare_for("token", name)
         try:

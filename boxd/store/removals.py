@@ -16,10 +16,10 @@ from typing import Literal
 
 from boxd.errors import DiskFullError
 
-Kind = Literal["token", "agent"]
+Removable = Literal["token", "agent"]
 
-_NAMES: dict[Kind, str] = {"token": "SELECT name FROM tokens", "agent": "SELECT name FROM agents"}
-_DELETIONS: dict[Kind, tuple[str, ...]] = {
+_NAMES: dict[Removable, str] = {"token": "SELECT name FROM tokens", "agent": "SELECT name FROM agents"}
+_DELETIONS: dict[Removable, tuple[str, ...]] = {
     "token": ("DELETE FROM tokens WHERE name = ?",),
     "agent": (
         "DELETE FROM agents WHERE name = ?",
@@ -45,7 +45,7 @@ class Removals:
         self._db = db
         self._transaction = transaction
         self._drop_old_pages = drop_old_pages
-        self._pending: dict[Kind, set[str]] = {"token": set(), "agent": set()}
+        self._pending: dict[Removable, set[str]] = {"token": set(), "agent": set()}
 
         markers = set()
         for kind, query in _NAMES.items():
@@ -67,13 +67,13 @@ class Removals:
         """Tells whether a token that the database still has is removed, by itself or with its agent."""
         return name in self._pending["token"] or self.has_agent(agent)
 
-    def prepare_for(self, kind: Kind, name: str) -> None:
+    def prepare_for(self, kind: Removable, name: str) -> None:
         """Call this before saving a token or an agent, so that an earlier removal of its name cannot take it along."""
         self._finish()
         self._directory.mkdir(exist_ok=True)
         self._set_length(self._marker(kind, name), 0)
 
-    def remove(self, kind: Kind, name: str) -> None:
+    def remove(self, kind: Removable, name: str) -> None:
         """If this returns, the removal outlasts the daemon. If it raises, nothing was recorded."""
         try:
             self._delete(kind, name)
@@ -95,7 +95,7 @@ class Removals:
                 self._delete(kind, name)
                 names.remove(name)
 
-    def _delete(self, kind: Kind, name: str) -> None:
+    def _delete(self, kind: Removable, name: str) -> None:
         with self._transaction():
             for statement in _DELETIONS[kind]:
                 self._db.execute(statement, (name,))
@@ -114,7 +114,7 @@ class Removals:
         for marker in markers - found:
             marker.touch()
 
-    def _marker(self, kind: Kind, name: str) -> Path:
+    def _marker(self, kind: Removable, name: str) -> Path:
         # A name can be longer in bytes than a file's name may be.
         return self._directory / f"{kind}-{hashlib.sha256(name.encode()).hexdigest()}"
 

@@ -7,7 +7,7 @@ from typing import Any
 from boxd.errors import InstallFailedError, ProcessExitedError, StartupTimeoutError
 from boxd.model.server import ServerSpec
 from boxd.provision.journal import Journal
-from boxd.supervisor.process import Process
+from boxd.supervisor.process import ServerProcess
 from boxd.telemetry.logs import UNSAVED_PREFIX
 
 _FREE_FAILURES = 3
@@ -55,7 +55,7 @@ def failure_key(journal: Journal, spec: ServerSpec) -> tuple[str, str | None, in
     )
 
 
-def is_its_own_failure(process: Process) -> bool:
+def is_its_own_failure(process: ServerProcess) -> bool:
     """A session that went away, or an engine that is down, is no fault of the server's."""
     error = process.outcome()
     if isinstance(error, ProcessExitedError) and process.exit_status is not None:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from boxd.errors import CapacityError, StoppedError
 from boxd.policy.plan import SessionPlan
-from boxd.supervisor.process import Process
+from boxd.supervisor.process import ServerProcess
 
 
-def place_for_a_process(processes: Sequence[Process], limit: int) -> Process | None:
+def place_for_a_process(processes: Sequence[ServerProcess], limit: int) -> ServerProcess | None:
     """If there is no free place, the process whose end must be waited for."""
     holders = [process for process in processes if not process.has_given_way]
     if len(holders) < limit:
@@ -23,11 +23,11 @@ def place_for_a_process(processes: Sequence[Process], limit: int) -> Process | N
     return unused
 
 
-async def make_room_for(plan: SessionPlan, processes: Sequence[Process]) -> bool:
+async def make_room_for(plan: SessionPlan, processes: Sequence[ServerProcess]) -> bool:
     """Free a place in a session of this plan, or else a whole session. Tells whether there was one to free."""
     warm = [each for each in processes if each.is_warm and not each.task.done()]
     in_its_place = [each for each in warm if plan.takes_many and each.plan and each.plan.session == plan]
-    sessions = defaultdict[str, list[Process]](list)
+    sessions = defaultdict[str, list[ServerProcess]](list)
     for process in processes:
         if process.prepared and not process.task.done():
             sessions[process.prepared.session_id].append(process)
@@ -42,14 +42,14 @@ async def make_room_for(plan: SessionPlan, processes: Sequence[Process]) -> bool
     return bool(unused)
 
 
-def _is_unused(process: Process) -> bool:
+def _is_unused(process: ServerProcess) -> bool:
     return process.state == "stopping" or process.is_warm or process.idle_since is not None
 
 
-def _last_use(process: Process) -> float:
+def _last_use(process: ServerProcess) -> float:
     """A warm process has no state to lose, so it goes before one that has been used."""
     return -1 if process.state == "stopping" else process.idle_since or 0
 
 
-def _stop(process: Process) -> None:
+def _stop(process: ServerProcess) -> None:
     process.stop(StoppedError("It was idle, and gave way to another process.", "Use it again for a new one."))

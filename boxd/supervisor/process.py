@@ -14,11 +14,11 @@ from boxd.errors import BoxdError, ShuttingDownError, StoppedError
 from boxd.model.server import ServerSpec
 from boxd.policy.plan import Plan
 from boxd.provision.journal import Journal, Listener
-from boxd.registry.pins import Basis, ServerPins
+from boxd.registry.pins import ServerPins, ServerVersion
 from boxd.streams import send
 from boxd.supervisor.advice import explain_refused_write
 from boxd.supervisor.preparer import Prepared
-from boxd.tasks import Tasks, to_the_end
+from boxd.tasks import Tasks, run_uncancelled
 from boxd.telemetry.lines import OutputLines
 from boxd.telemetry.monitor import ProcessWatch
 
@@ -27,7 +27,7 @@ GRACE_SEC = 2.0
 _READ_BYTES = 16 * 1024
 
 # It prepares the process, has it supervised, and tells why it ended.
-Run = Callable[["Process"], Awaitable[BoxdError]]
+Run = Callable[["ServerProcess"], Awaitable[BoxdError]]
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Errand:
     kept_for: str | None
 
 
-class Process:
+class ServerProcess:
     """The runtime owns it. Whoever asked for it must call `release`."""
 
     def __init__(
@@ -69,7 +69,7 @@ class Process:
         self.plan: Plan | None = None
         # None for a server that is trusted or not saved.
         self.pins: ServerPins | None = None
-        self.basis = Basis("")
+        self.basis = ServerVersion("")
         # Its agent, if that has given it keys of its own.
         self.keyed_agent: str | None = None
         # Set while it could be stopped with no harm to a call.
@@ -216,7 +216,7 @@ class Process:
             with contextlib.suppress(asyncio.CancelledError):  # That is `stop`, which is carried out below.
                 await handle.wait()
             self.state = "stopping"
-            ending = await to_the_end(handle.stop(self._grace_sec))
+            ending = await run_uncancelled(handle.stop(self._grace_sec))
             self.exit_status = ending.status
             await asyncio.wait([logging_stderr], timeout=GRACE_SEC)
             return ending

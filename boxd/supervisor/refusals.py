@@ -13,7 +13,7 @@ from boxd.policy.plan import Plan
 from boxd.provision.journal import Journal
 from boxd.telemetry.logs import MIN_MASKED_CHARS
 from boxd.telemetry.monitor import Monitor
-from boxd.telemetry.rolling import Entry
+from boxd.telemetry.rolling import LogEntry
 
 _MAX_SERVERS = 1000
 # A refusal that goes on is logged again after this, since the log may have lost the first.
@@ -23,9 +23,9 @@ _REPEAT_SEC = 86400
 class Refusals:
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
-        self._known: dict[str, dict[str, Entry]] = {}
+        self._known: dict[str, dict[str, LogEntry]] = {}
 
-    def shown(self, server: str) -> list[Entry]:
+    def shown(self, server: str) -> list[LogEntry]:
         records = self._known.get(server, {}).values()
         return [each["notice"].as_json() | {"entry": each["entry"], "time": each["time"]} for each in records]
 

@@ -30,12 +30,12 @@ from boxd.registry.agents import Agents, Caller
 from boxd.registry.pins import Pins
 from boxd.registry.secrets import Secrets
 from boxd.registry.servers import Servers
-from boxd.registry.source_digests import Sources
+from boxd.registry.source_digests import SourceDigests
 from boxd.store import Store
 from boxd.supervisor.backoff import failure_key, is_its_own_failure
 from boxd.supervisor.eviction import place_for_a_process
 from boxd.supervisor.preparer import Preparer
-from boxd.supervisor.process import Errand, Process
+from boxd.supervisor.process import Errand, ServerProcess
 from boxd.supervisor.refusals import Refusals
 from boxd.supervisor.starts import Starts
 from boxd.supervisor.warm import Warm
@@ -75,9 +75,9 @@ class Runtime:
         )
         self.refusals = Refusals(self.monitor)
         self.pins = Pins(store)
-        self.sources = Sources(self.servers)
+        self.sources = SourceDigests(self.servers)
         self.preparer = Preparer(home.state, store, self.backend, config, self.monitor)
-        self.processes: list[Process] = []
+        self.processes: list[ServerProcess] = []
         # Why a saved server's last process ended, where that was a failure.
         self.failures: dict[str, BoxdError] = {}
         self._tasks = Tasks()
@@ -229,11 +229,11 @@ class Runtime:
         await _stop_all(stopped, StoppedError(f"The server {why}.", "Connect again for a new process."))
         return len(stopped)
 
-    def processes_of(self, name: str) -> list[Process]:
+    def processes_of(self, name: str) -> list[ServerProcess]:
         by_label = not self.servers.is_saved(name)
         return [each for each in self.processes if each.server == name or (by_label and each.journal.server == name)]
 
-    async def acquire(self, name: str, listener: Listener, caller: Caller) -> Process:
+    async def acquire(self, name: str, listener: Listener, caller: Caller) -> ServerProcess:
         """A process for one client: a warm one, or else a new one. An agent's is always new, since it is a tenant."""
         self.usable(name, caller.agent)
         if caller.agent or not (process := await self.warm.take(name)):
@@ -250,14 +250,14 @@ class Runtime:
         trial: bool = False,
         errand: Errand | None = None,
         trees: Sequence[Tree] = (),
-    ) -> Process:
+    ) -> ServerProcess:
         """A new process for one client. It is prepared and started in the background."""
         spec = self.usable(name, caller.agent)
         after = place_for_a_process(self.processes, self.config().limits.max_processes)
         journal = self._journal(name, listener, caller)
         watch = self.monitor.watch(journal.server, saved=journal.saved)
         run = partial(self._starts.run, after=after, trial=trial)
-        process = Process(name, spec, journal, run, watch, self._tasks, errand, trees)
+        process = ServerProcess(name, spec, journal, run, watch, self._tasks, errand, trees)
         if journal.saved:
             process.pins = self.pins.of(name)
             process.basis = self.pins.basis(name)
@@ -299,7 +299,7 @@ class Runtime:
         with _explained(journal):
             await self.preparer.image(plan, journal)
 
-    async def update(self, name: str, listener: Listener, try_out: Callable[[Process], Awaitable[None]]) -> None:
+    async def update(self, name: str, listener: Listener, try_out: Callable[[ServerProcess], Awaitable[None]]) -> None:
         """Resolve the dependencies afresh, and adopt them only if `try_out` finds that the server starts on them."""
         if self.servers.get(name).url:
             raise InvalidRequestError(f"{name} is a remote server, so it has nothing to update.", "Name a local one.")
@@ -366,7 +366,7 @@ class Runtime:
         await self.preparer.close()
         self.logs.dismiss_followers()
 
-    async def _note_start(self, process: Process, plan: Plan) -> None:
+    async def _note_start(self, process: ServerProcess, plan: Plan) -> None:
         """Record what a process is started from, before its project is staged."""
         if not process.journal.saved:
             return
@@ -374,14 +374,14 @@ class Runtime:
             self._store.catalog.add_home(process.server, process.journal.agent)
         process.basis.source = await self.sources.for_a_start(process.server, plan)
 
-    def _note_end(self, process: Process) -> None:
+    def _note_end(self, process: ServerProcess) -> None:
         error, has_answered = process.outcome(), process.journal.phase == "run"
         if not (isinstance(error, StoppedError) or process.is_probed or (has_answered and process.exit_status == 0)):
             self.failures[process.server] = error
         elif has_answered:
             self.failures.pop(process.server, None)
 
-    def _start_warm(self, name: str) -> Process:
+    def _start_warm(self, name: str) -> ServerProcess:
         process = self.connect(name, lambda event: None, Caller())
         process.is_warm = True
         return process
@@ -424,7 +424,7 @@ def _explained(journal: Journal) -> Iterator[None]:
         raise journal.failure(error) from None
 
 
-async def _stop_all(processes: list[Process], reason: BoxdError) -> None:
+async def _stop_all(processes: list[ServerProcess], reason: BoxdError) -> None:
     for process in processes:
         process.stop(reason)
     for process in processes:

@@ -14,7 +14,7 @@ from boxd.errors import BoxdError, CapacityError
 from boxd.gate import Gate, Refusal
 from boxd.model.config import Config
 from boxd.policy.plan import SessionPlan
-from boxd.tasks import Tasks, to_the_end
+from boxd.tasks import Tasks, run_uncancelled
 
 logger = logging.getLogger("boxd")
 
@@ -71,7 +71,7 @@ class Sessions:
         finally:
             slot.listeners.remove(on_refusal)
             if not slot.leases and not slot.reusable:
-                await to_the_end(self._retire(slot))
+                await run_uncancelled(self._retire(slot))
             elif not slot.leases and not plan.kept_for:
                 idle_sec = self._config().limits.session_idle_sec
                 slot.idle_timer = asyncio.get_running_loop().call_later(idle_sec, self._retire, slot)
@@ -93,7 +93,7 @@ class Sessions:
 
     async def close_idle(self, is_chosen: Callable[[Slot], bool] = lambda slot: True) -> int:
         idle = [self._retire(slot) for slot in list(self.slots) if not slot.leases and is_chosen(slot)]
-        await to_the_end(asyncio.gather(*idle))
+        await run_uncancelled(asyncio.gather(*idle))
         return len(idle)
 
     async def close(self) -> None:
@@ -138,7 +138,7 @@ class Sessions:
         await asyncio.wait([slot.opening])
         try:
             if slot.session:
-                await to_the_end(slot.session.close())
+                await run_uncancelled(slot.session.close())
         except BoxdError as error:
             logger.warning("Closing session %s: %s", slot.id, error.message)
         finally:

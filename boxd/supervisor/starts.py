@@ -24,13 +24,13 @@ from boxd.supervisor.advice import explain_exit
 from boxd.supervisor.backoff import Backoff, failure_key
 from boxd.supervisor.eviction import make_room_for
 from boxd.supervisor.preparer import Prepared, Preparer
-from boxd.supervisor.process import Process
+from boxd.supervisor.process import ServerProcess
 from boxd.supervisor.refusals import Refusals
 from boxd.tasks import in_thread
 
 
 @dataclass(frozen=True)
-class Basis:
+class StartInputs:
     """All that a process is started from. The plan has the spec, the secrets, the policy and the mounts' inodes."""
 
     plan: Plan
@@ -49,8 +49,8 @@ class Starts:
         secrets: Secrets,
         preparer: Preparer,
         refusals: Refusals,
-        processes: list[Process],
-        on_planned: Callable[[Process, Plan], Awaitable[None]],
+        processes: list[ServerProcess],
+        on_planned: Callable[[ServerProcess, Plan], Awaitable[None]],
     ) -> None:
         self.backoff = Backoff()
         self._config = config
@@ -63,7 +63,7 @@ class Starts:
         self._on_planned = on_planned
         self._mirrored: dict[tuple[str, str], dict[tuple[str, ...], str]] = {}
 
-    async def run(self, process: Process, *, after: Process | None, trial: bool) -> BoxdError:
+    async def run(self, process: ServerProcess, *, after: ServerProcess | None, trial: bool) -> BoxdError:
         """Tells why it ended. `after` is the process whose place it takes."""
         if after:
             await after.ended()
@@ -80,7 +80,7 @@ class Starts:
             async with self._prepared(spec, journal, None, trial=False):
                 pass
 
-    async def basis(self, name: str) -> Basis | None:
+    async def basis(self, name: str) -> StartInputs | None:
         """For a saved server, as things stand. None if it would be refused, or its files are being written."""
         with contextlib.suppress(BoxdError):
             spec = self._servers.get(name)
@@ -89,7 +89,7 @@ class Starts:
                 home = self._preparer.homes.files_of_saved(name) if plan.persist else None
                 files = await in_thread(fingerprint, plan)
                 home_files = await in_thread(home_fingerprint, home)
-                return None if files is None else Basis(plan, image, files, home, home_files)
+                return None if files is None else StartInputs(plan, image, files, home, home_files)
         return None
 
     def has_had_a_client_since(self, name: str, moment: float) -> bool:
@@ -97,12 +97,12 @@ class Starts:
         serving = (each for each in self._processes if each.server == name and _serves_with_the_usual_home(each))
         return any(serving) or self._last_client_left_at.get(name, -math.inf) >= moment
 
-    def has_room(self, basis: Basis | None) -> bool:
+    def has_room(self, basis: StartInputs | None) -> bool:
         """Whether a start would displace nothing."""
         has_a_place = len(self._processes) < self._config().limits.max_processes
         return has_a_place and self._preparer.sessions.has_room(*((basis.plan.session, basis.image) if basis else ()))
 
-    async def _run_in_sandbox(self, process: Process, *, trial: bool, may_retry: bool) -> BoxdError:
+    async def _run_in_sandbox(self, process: ServerProcess, *, trial: bool, may_retry: bool) -> BoxdError:
         journal = process.journal
         async with self._prepared(process.spec, journal, process, trial=trial) as process.prepared:
             assert process.plan
@@ -121,7 +121,7 @@ class Starts:
                 return process.reason or explain_exit(who, ending, process.plan, process.prepared, journal)
         return await self._run_in_sandbox(process, trial=trial, may_retry=False)
 
-    async def _connect(self, process: Process) -> BoxdError:
+    async def _connect(self, process: ServerProcess) -> BoxdError:
         journal = process.journal
         plan = await self._plan(process.spec, journal, waits=True)
         assert isinstance(plan, RemotePlan)
@@ -149,7 +149,7 @@ class Starts:
 
     @contextlib.asynccontextmanager
     async def _prepared(
-        self, spec: ServerSpec, journal: Journal, process: Process | None, *, trial: bool
+        self, spec: ServerSpec, journal: Journal, process: ServerProcess | None, *, trial: bool
     ) -> AsyncIterator[Prepared]:
         plan = await self._plan(spec, journal, waits=not trial)
         assert isinstance(plan, Plan)
@@ -176,5 +176,5 @@ class Starts:
             yield prepared
 
 
-def _serves_with_the_usual_home(process: Process) -> bool:
+def _serves_with_the_usual_home(process: ServerProcess) -> bool:
     return process.journal.saved and not process.journal.agent and not process.is_warm

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from boxd.backends import Session, Usage
-from boxd.supervisor.process import Process
+from boxd.supervisor.process import ServerProcess
 from boxd.supervisor.runtime import Runtime
 from boxd.supervisor.sessions import Slot
 
@@ -20,7 +20,7 @@ async def list_sessions(runtime: Runtime) -> list[dict[str, Any]]:
     return await asyncio.gather(*(_session(slot, session, runtime.processes) for slot, session in opened))
 
 
-async def _session(slot: Slot, session: Session, processes: list[Process]) -> dict[str, Any]:
+async def _session(slot: Slot, session: Session, processes: list[ServerProcess]) -> dict[str, Any]:
     inside = [process for process in processes if process.prepared and process.prepared.session_id == slot.id]
     own, *theirs = await asyncio.gather(_measure(session.usage), *(_measure(process.usage) for process in inside))
     return {

@@ -11,8 +11,8 @@ from boxd.errors import BoxdError, StoppedError
 from boxd.model.config import Config
 from boxd.provision.fingerprint import fingerprint, home_fingerprint
 from boxd.registry.servers import Servers
-from boxd.supervisor.process import Process
-from boxd.supervisor.starts import Basis, Starts
+from boxd.supervisor.process import ServerProcess
+from boxd.supervisor.starts import StartInputs, Starts
 from boxd.tasks import Tasks, in_thread
 from boxd.telemetry.audit import caller
 
@@ -30,7 +30,7 @@ _OUTDATED = StoppedError("It was warm, and something that it was started from ha
 @dataclass
 class _Pool:
     # With what each was started from. None is unknown, and never holds.
-    waiting: dict[Process, Basis | None] = field(default_factory=dict)
+    waiting: dict[ServerProcess, StartInputs | None] = field(default_factory=dict)
     # When the HOME of all that wait was last known to be as they had read it.
     checked_at: float = 0
     wake: asyncio.Event = field(default_factory=asyncio.Event)
@@ -41,7 +41,7 @@ class _Pool:
 
 class Warm:
     def __init__(
-        self, config: Callable[[], Config], servers: Servers, starts: Starts, launch: Callable[[str], Process]
+        self, config: Callable[[], Config], servers: Servers, starts: Starts, launch: Callable[[str], ServerProcess]
     ) -> None:
         self._config = config
         self._servers = servers
@@ -56,7 +56,7 @@ class Warm:
         """Whether any server wants some."""
         return bool(self._pools)
 
-    async def take(self, name: str) -> Process | None:
+    async def take(self, name: str) -> ServerProcess | None:
         if (pool := self._pools.get(name)) is None:
             return None
         if pool.waiting:
@@ -122,7 +122,7 @@ class Warm:
         await process.started()
         pool.wake.set()
 
-    async def _drop_outdated(self, name: str, pool: _Pool) -> Basis | None:
+    async def _drop_outdated(self, name: str, pool: _Pool) -> StartInputs | None:
         """Gives what a start would have now."""
         earlier = dict(pool.waiting)
         last_checked_at = pool.checked_at
@@ -140,7 +140,7 @@ class Warm:
                 pool.waiting[process] = basis
         return basis
 
-    def _lost(self, pool: _Pool, process: Process) -> None:
+    def _lost(self, pool: _Pool, process: ServerProcess) -> None:
         """A server that keeps dying, or whose source keeps changing, is started ever less often until it is used."""
         if process in pool.waiting:
             del pool.waiting[process]
@@ -170,11 +170,11 @@ class Warm:
                 pool.wake.set()
 
 
-def _home_differs(had: Basis, now: Basis) -> bool:
+def _home_differs(had: StartInputs, now: StartInputs) -> bool:
     return had.home_files is None or had.home_files != now.home_files
 
 
-def _edited(watched: list[tuple[_Pool, Basis]]) -> tuple[list[_Pool], float]:
+def _edited(watched: list[tuple[_Pool, StartInputs]]) -> tuple[list[_Pool], float]:
     began = time.thread_time()
     edited = [
         pool

@@ -9,12 +9,12 @@ from typing import Literal, get_args
 
 from boxd.model.config import MEGABYTE, Config
 from boxd.telemetry.logs import Cleaner
-from boxd.telemetry.rolling import Entry, RollingFile
+from boxd.telemetry.rolling import LogEntry, RollingFile
 
 logger = logging.getLogger("boxd")
 
-Kind = Literal["change", "process", "refusal"]
-KINDS: tuple[Kind, ...] = get_args(Kind)
+AuditKind = Literal["change", "process", "refusal"]
+KINDS: tuple[AuditKind, ...] = get_args(AuditKind)
 
 # Whose request is being served. A task inherits it, so a process is put down to whoever asked for it.
 caller: ContextVar[str] = ContextVar("caller", default="daemon")
@@ -29,7 +29,7 @@ class Audit:
         self._clean = Cleaner()
         directory.mkdir(exist_ok=True)
 
-    def record(self, kind: Kind, event: str, **details: str | int | None) -> None:
+    def record(self, kind: AuditKind, event: str, **details: str | int | None) -> None:
         entry = {"kind": kind, "event": event, "by": caller.get()} | {
             key: self._clean(value) if isinstance(value, str) else value
             for key, value in details.items()
@@ -41,9 +41,9 @@ class Audit:
         except OSError as error:  # The daemon's own output has it still.
             logger.warning("Cannot write the audit log: %s", error.strerror)
 
-    def tail(self, count: int, kind: Kind | None) -> list[Entry]:
+    def tail(self, count: int, kind: AuditKind | None) -> list[LogEntry]:
         entries = [entry for each in ([kind] if kind else KINDS) for entry in self._file(each).tail(count)]
         return sorted(entries, key=lambda entry: entry["time"])[max(len(entries) - count, 0) :]
 
-    def _file(self, kind: Kind) -> RollingFile:
+    def _file(self, kind: AuditKind) -> RollingFile:
         return RollingFile(self._directory / kind, self._config().limits.max_audit_mb * MEGABYTE // (2 * len(KINDS)))

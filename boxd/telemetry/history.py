@@ -12,7 +12,7 @@ from pathlib import Path
 from boxd.model.config import MEGABYTE, Config
 from boxd.protocol.mending import TOO_DEEP, mend
 from boxd.telemetry.logs import Cleaner
-from boxd.telemetry.rolling import Entry, RollingFile
+from boxd.telemetry.rolling import LogEntry, RollingFile
 
 logger = logging.getLogger("boxd")
 
@@ -69,7 +69,7 @@ class History:
         except OSError as error:
             logger.warning("Cannot write the call history: %s", error.strerror)
 
-    def tail(self, count: int, **wanted: str | None) -> list[Entry]:
+    def tail(self, count: int, **wanted: str | None) -> list[LogEntry]:
         self.flush()
         return self._file().tail(count, {key: value for key, value in wanted.items() if value is not None})
 

@@ -15,7 +15,7 @@ from urllib.parse import quote, quote_plus
 from boxd.diagnostics import Notice
 from boxd.model.config import MEGABYTE, Config
 from boxd.telemetry.lines import GAP
-from boxd.telemetry.rolling import Entry, RollingFile
+from boxd.telemetry.rolling import LogEntry, RollingFile
 
 logger = logging.getLogger("boxd")
 
@@ -106,7 +106,7 @@ class Logs:
         self._directory = directory
         self._config = config
         self._failing = False
-        self._followers: defaultdict[str, set[asyncio.Queue[Entry | None]]] = defaultdict(set)
+        self._followers: defaultdict[str, set[asyncio.Queue[LogEntry | None]]] = defaultdict(set)
         directory.mkdir(exist_ok=True)
         for file in directory.glob(f"{UNSAVED_PREFIX}*"):
             file.unlink()
@@ -119,7 +119,7 @@ class Logs:
         entry = {"time": round(time.time(), 3), "source": "boxd", "text": notice.text, "notice": notice.as_json()}
         self._append(server, [entry])
 
-    def _append(self, server: str, entries: list[Entry]) -> None:
+    def _append(self, server: str, entries: list[LogEntry]) -> None:
         try:
             if self._file(server).append(entries):
                 self._make_room()
@@ -132,11 +132,11 @@ class Logs:
             for entry in entries[: _FOLLOWER_BACKLOG - follower.qsize()]:
                 follower.put_nowait(entry)
 
-    def tail(self, server: str, count: int) -> list[Entry]:
+    def tail(self, server: str, count: int) -> list[LogEntry]:
         return self._file(server).tail(count)
 
-    async def follow(self, server: str, count: int) -> AsyncGenerator[Entry]:
-        follower: asyncio.Queue[Entry | None] = asyncio.Queue()
+    async def follow(self, server: str, count: int) -> AsyncGenerator[LogEntry]:
+        follower: asyncio.Queue[LogEntry | None] = asyncio.Queue()
         self._followers[server].add(follower)
         try:
             for entry in self.tail(server, count):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-Entry = dict[str, Any]
+LogEntry = dict[str, Any]
 
 
 class RollingFile:
@@ -14,7 +14,7 @@ class RollingFile:
         self.files = stem.with_suffix(".1"), stem.with_suffix(".log")
         self._max_file_bytes = max_file_bytes
 
-    def append(self, entries: Sequence[Entry]) -> bool:
+    def append(self, entries: Sequence[LogEntry]) -> bool:
         """Tells whether a file was begun. Raises OSError, and then leaves no half line for the next to join."""
         return self.append_lines("".join(json.dumps(entry) + "\n" for entry in entries).encode())
 
@@ -32,10 +32,10 @@ class RollingFile:
             newer.replace(older)
         return size == 0
 
-    def tail(self, count: int, wanted: Entry | None = None) -> list[Entry]:
+    def tail(self, count: int, wanted: LogEntry | None = None) -> list[LogEntry]:
         """With `wanted`, only of the entries that have those values."""
         lines = [line for file in self.files if file.exists() for line in file.read_bytes().splitlines()]
-        entries: list[Entry] = []
+        entries: list[LogEntry] = []
         while lines and len(entries) < count:
             with contextlib.suppress(ValueError):  # A line that a crash cut short.
                 if (entry := json.loads(lines.pop())) | (wanted or {}) == entry:

@@ -22,7 +22,7 @@ from boxd.api.streamable.posts import HttpRefusalError
 from boxd.api.streamable.sessions import HttpSessions, Serve
 from boxd.api.streamable.single_request import SingleRequest
 from boxd.api.streamable.transport import SESSION_ID_HEADER
-from boxd.catalog.catalog import Catalog, Scope
+from boxd.catalog.catalog import Catalog, Selection
 from boxd.model.config import MEGABYTE
 from boxd.model.server import IDLE_TIMEOUT_SEC
 from boxd.protocol.versions import LEGACY
@@ -53,7 +53,7 @@ class Streamable:
         serve = partial(single_session.serve_session, self._catalog.hubs, name, caller)
         return self._in_session(request, body, caller, name, serve, idle_sec)
 
-    async def for_catalog(self, request: Request, body: bytes, scope: Scope) -> asgi.ASGIApp:
+    async def for_catalog(self, request: Request, body: bytes, scope: Selection) -> asgi.ASGIApp:
         """The app for a request to the servers in `scope`, merged into one."""
         request.state.catalog_scope = scope
         if _is_modern(request):

@@ -14,13 +14,13 @@ from mcp_types.methods import serialize_server_result
 from boxd import __version__
 from boxd.api.streamable.replies import Context, as_mcp_errors, passing_on, result_of
 from boxd.catalog import apps, calling
-from boxd.catalog.catalog import Catalog, Entry, Offer, Scope
+from boxd.catalog.catalog import Catalog, CatalogEntry, Offer, Selection
 from boxd.catalog.formats import FORMATS
-from boxd.catalog.pages import KINDS, PROMPTS, RESOURCES, TEMPLATES, TOOLS, Kind
+from boxd.catalog.pages import KINDS, PROMPTS, RESOURCES, TEMPLATES, TOOLS, ListKind
 from boxd.catalog.resources import Addresses, qualified
 from boxd.errors import HELD_TOOLS, BoxdError, NotFoundError, ToolHeldError
 from boxd.protocol import versions
-from boxd.protocol.messages import METHOD_NOT_FOUND, Message, table
+from boxd.protocol.messages import METHOD_NOT_FOUND, Message, get_object
 from boxd.relay.tool_guard import APPS, held_notice
 
 _EVENTS = {"tools": ToolsListChanged, "prompts": PromptsListChanged, "resources": ResourcesListChanged}
@@ -36,10 +36,10 @@ class _Request:
         assert context.request
         self._catalog = catalog
         self._context = context
-        self._scope: Scope = context.request.state.catalog_scope
+        self._scope: Selection = context.request.state.catalog_scope
         self._params = {key: value for key, value in (context.params or {}).items() if key in _PASSED_ON}
 
-    async def list(self, kind: Kind) -> Message:
+    async def list(self, kind: ListKind) -> Message:
         offers = await self._catalog.offers(self._scope, kind)
         items = [(server, item) for server, offer in offers.items() for item in self._served(offer, kind)]
         if kind.capability == "resources":
@@ -100,7 +100,7 @@ class _Request:
             key = "uri"
             server, own = (await self._addresses()).resolve(reference["uri"])
         reply = await self._ask(server, {"ref": reference | {key: own}})
-        is_unknown = table(reply, "error").get("code") == METHOD_NOT_FOUND
+        is_unknown = get_object(reply, "error").get("code") == METHOD_NOT_FOUND
         return {"resultType": "complete", "completion": {"values": []}} if is_unknown else result_of(reply)
 
     async def listen(self, params: types.SubscriptionsListenRequestParams) -> types.SubscriptionsListenResult:
@@ -130,7 +130,7 @@ class _Request:
         matches = [each for each in entries if each.definition["name"] == name]
         return matches[0].name if len(matches) == 1 and apps.is_visible_to("app", matches[0].definition) else name
 
-    def _served(self, offer: Offer, kind: Kind) -> Iterator[Message]:
+    def _served(self, offer: Offer, kind: ListKind) -> Iterator[Message]:
         """One entry that a client's SDK rejects would cost it the whole list."""
         entries = offer.entries | offer.for_apps if self._hosts_apps() else offer.entries
         for entry in entries.values():
@@ -143,7 +143,7 @@ class _Request:
         if self._context.protocol_version != versions.MODERN:
             return versions.for_legacy(result)
         return result | {
-            "_meta": {key: value for key, value in table(result, "_meta").items() if key != versions.SERVER}
+            "_meta": {key: value for key, value in get_object(result, "_meta").items() if key != versions.SERVER}
         }
 
 
@@ -153,10 +153,10 @@ def _objects_in(result: Message, key: str) -> list[Message]:
     return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
 
 
-def _definition(entry: Entry, kind: Kind) -> Message:
+def _definition(entry: CatalogEntry, kind: ListKind) -> Message:
     if kind is TOOLS:
         return FORMATS["mcp"].tool(entry)
-    meta = table(entry.definition, "_meta") | {"boxd/server": entry.server}
+    meta = get_object(entry.definition, "_meta") | {"boxd/server": entry.server}
     return entry.definition | {kind.identity: entry.name, "_meta": meta}
 
 
@@ -168,7 +168,7 @@ def _with_page_address(tool: Message, server: str, addresses: Addresses) -> Mess
 class _Bus:
     """The changes to one caller's lists."""
 
-    def __init__(self, catalog: Catalog, scope: Scope) -> None:
+    def __init__(self, catalog: Catalog, scope: Selection) -> None:
         self._catalog = catalog
         self._scope = scope
 

@@ -12,13 +12,13 @@ from mcp.types import JSONRPCError, JSONRPCResponse
 from starlette.requests import Request
 
 from boxd.api.streamable.transport import SessionTransport
-from boxd.catalog.catalog import Catalog, Scope
+from boxd.catalog.catalog import Catalog, Selection
 from boxd.protocol.messages import dump, notification
 from boxd.tasks import first_of
 
 
 async def serve_session(
-    server: Server[Any], catalog: Catalog, scope: Scope, opening: Request, transport: SessionTransport
+    server: Server[Any], catalog: Catalog, scope: Selection, opening: Request, transport: SessionTransport
 ) -> None:
     """Serve the session until it ends. The server's handlers find the scope in `opening`, its first HTTP request."""
     to_server, server_input = anyio.create_memory_object_stream[SessionMessage | Exception]()
@@ -52,7 +52,7 @@ async def _pass_to_client(from_server: MemoryObjectReceiveStream[SessionMessage]
             transport.send_reply(message.id, text, is_error=isinstance(message, JSONRPCError))
 
 
-async def _announce_changes(catalog: Catalog, scope: Scope, transport: SessionTransport) -> None:
+async def _announce_changes(catalog: Catalog, scope: Selection, transport: SessionTransport) -> None:
     """Tell the client of each list that changes. Changes that come while it is slow to read are told once."""
     changed: set[str] = set()
     any_changed = asyncio.Event()

@@ -10,7 +10,7 @@ from mcp.types import INTERNAL_ERROR, Notification
 
 from boxd.catalog.calling import OnEvent
 from boxd.errors import BOXD_ERROR, BoxdError, InvalidRequestError, NotFoundError
-from boxd.protocol.messages import INVALID_PARAMS, Message, table
+from boxd.protocol.messages import INVALID_PARAMS, Message, get_object
 
 Context = ServerRequestContext[Any, Any]
 
@@ -18,8 +18,8 @@ Context = ServerRequestContext[Any, Any]
 def result_of(reply: Message) -> Message:
     """The result in a server's reply. Raises MCPError if the reply is an error."""
     if "error" not in reply:
-        return table(reply, "result")
-    error = table(reply, "error")
+        return get_object(reply, "result")
+    error = get_object(reply, "error")
     code = error["code"] if type(error.get("code")) is int else INTERNAL_ERROR
     raise MCPError(code=code, message=str(error.get("message")), data=error.get("data"))
 
@@ -38,7 +38,7 @@ def passing_on(context: Context) -> OnEvent:
     """Sends each notification on the stream of that request."""
 
     async def pass_on(message: Message) -> None:
-        event = Notification[Message, str](method=message["method"], params=table(message, "params"))
+        event = Notification[Message, str](method=message["method"], params=get_object(message, "params"))
         await context.session.send_notification(cast(Any, event), related_request_id=context.request_id)
 
     return pass_on

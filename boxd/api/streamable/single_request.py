@@ -27,10 +27,10 @@ from boxd.protocol.messages import (
     Message,
     RequestId,
     dump,
+    get_object,
     notification,
     refusal,
     success,
-    table,
 )
 from boxd.registry.agents import Caller
 from boxd.tasks import first_of
@@ -85,7 +85,7 @@ class SingleRequest:
         """The server's reply. Its notifications about the request are added to `response` meanwhile."""
 
         async def pass_on(event: Message) -> None:
-            await response.add(dump(notification(event["method"], table(event, "params"))))
+            await response.add(dump(notification(event["method"], get_object(event, "params"))))
 
         params = message.params or {}
         if message.method == "initialize":
@@ -106,7 +106,7 @@ class SingleRequest:
         except BoxdError:
             return
         schema = next((tool.get("inputSchema") for tool in listing.items if tool["name"] == params.get("name")), None)
-        rejection = inbound.validate_mcp_param_headers(schema, table(params, "arguments"), self._request.headers)
+        rejection = inbound.validate_mcp_param_headers(schema, get_object(params, "arguments"), self._request.headers)
         if rejection:
             raise MCPError(code=rejection.code, message=rejection.message)
 

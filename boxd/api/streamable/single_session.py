@@ -4,16 +4,16 @@ from mcp.types import jsonrpc_message_adapter
 
 from boxd.api.streamable.transport import SessionTransport
 from boxd.errors import BoxdError, ProtocolError
-from boxd.protocol.messages import Message, RequestId, dump, failure, has_id, parse_mended, table
+from boxd.protocol.messages import Message, RequestId, dump, failure, get_object, has_id, parse_mended
 from boxd.registry.agents import Caller
 from boxd.relay.process_relay import Client, Relay
-from boxd.relay.shared_processes import Hubs
+from boxd.relay.shared_processes import SharedProcesses
 from boxd.relay.shared_relay import SharedRelay
 
 _MALFORMED = ProtocolError("The server's reply is not valid JSON-RPC.", "Look at its log.")
 
 
-async def serve_session(hubs: Hubs, name: str, caller: Caller, transport: SessionTransport) -> None:
+async def serve_session(hubs: SharedProcesses, name: str, caller: Caller, transport: SessionTransport) -> None:
     """Relay between the session and the server, until either ends."""
     opening = await transport.receive()
     if opening is None:
@@ -25,7 +25,7 @@ async def serve_session(hubs: Hubs, name: str, caller: Caller, transport: Sessio
             transport.send_reply(request.id, dump(failure(request.id, error)), is_error=True)
 
 
-async def _relay(hubs: Hubs, name: str, caller: Caller, client: Client) -> None:
+async def _relay(hubs: SharedProcesses, name: str, caller: Caller, client: Client) -> None:
     if hubs.runtime.usable(name, caller.agent).sharing == "shared":
         with hubs.runtime.using(name), hubs.seat(name, caller, holds=False) as seat:
             await SharedRelay(client, seat).run()
@@ -72,10 +72,10 @@ class _SessionClient(Client):
         if message["method"].endswith(("/list_changed", "/resources/updated")):
             return None
         requests = self._transport.open_requests()
-        token = table(message, "params").get("progressToken")
+        token = get_object(message, "params").get("progressToken")
         if token is not None:
             for request in requests:
-                if table(request.params or {}, "_meta").get("progressToken") == token:
+                if get_object(request.params or {}, "_meta").get("progressToken") == token:
                     return request.id
         return requests[-1].id if requests else None
 

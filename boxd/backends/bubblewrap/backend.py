@@ -21,12 +21,12 @@ from boxd.backends.bubblewrap.limits import Enforcer
 from boxd.backends.bubblewrap.session import BubblewrapSession, Means
 from boxd.backends.bubblewrap.watchdog import Watchdog
 from boxd.backends.local import files, setuid, submounts
-from boxd.backends.local.tree_cache import Shelf
+from boxd.backends.local.tree_cache import TreeCache
 from boxd.errors import BackendUnavailableError, ImageUnavailableError, SessionFailedError
 from boxd.gate import Gate
 from boxd.policy.paths import PathPolicy
 from boxd.policy.plan import Abilities, Limits, Plan, SessionPlan, User
-from boxd.tasks import in_thread, to_the_end
+from boxd.tasks import in_thread, run_uncancelled
 
 _TRIAL = SessionPlan(None, network=False, limits=Limits(1, 64, 16), private=True)
 # The setting, the value that forbids user namespaces, and the one that allows them.
@@ -45,7 +45,7 @@ class BubblewrapBackend:
         self.abilities = Abilities(images=False, shared_sessions=False, any_user=os.geteuid() == 0)
         self._directory = directory
         self._own_files = own_files
-        self._shelf = Shelf(self._locate)
+        self._shelf = TreeCache(self._locate)
         self._means: Means | None = None
         self._install_seccomp = b""
         self._facts: dict[str, str] = {}
@@ -101,7 +101,7 @@ class BubblewrapBackend:
         try:
             await in_thread(session.lay_out)
         except BaseException:
-            await to_the_end(session.close())
+            await run_uncancelled(session.close())
             raise
         return session
 

@@ -7,7 +7,7 @@ import secrets
 import time
 from pathlib import Path
 
-from boxd.backends.local.process_tree import Family
+from boxd.backends.local.process_tree import ProcessTree
 from boxd.model.config import MEGABYTE
 from boxd.policy.plan import Limits
 
@@ -36,7 +36,7 @@ class Cgroups:
                     left_by_a_crash.rmdir()
         self._make(Limits(1, 16, 16)).end()
 
-    def confine(self, sandbox: Family, limits: Limits, *, own_user: bool) -> "_Group":
+    def confine(self, sandbox: ProcessTree, limits: Limits, *, own_user: bool) -> "_Group":
         group = self._make(limits)
         try:
             for directory in set(group.directories.values()):

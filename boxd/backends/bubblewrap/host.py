@@ -30,7 +30,7 @@ _NODE_TIMEOUT_SEC = 20
 
 
 @dataclass(frozen=True)
-class Runtime:
+class HostRuntime:
     """An installation of Python or Node."""
 
     executable: Path
@@ -52,7 +52,7 @@ class Host:
         self.uv = Path(find_uv_bin())
 
     @property
-    def runtimes(self) -> list[Runtime]:
+    def runtimes(self) -> list[HostRuntime]:
         return [self.python, *filter(None, [self.node])]
 
     def image(self, plan: Plan) -> Image:
@@ -88,7 +88,7 @@ class Host:
         remedies = (InstallOnHost(), _USE_AN_IMAGE)
         return Image(f"host:{hashlib.sha256(identity.encode()).hexdigest()[:32]}", f"the host's {name}", path, remedies)
 
-    def _find_node(self) -> Runtime | None:
+    def _find_node(self) -> HostRuntime | None:
         on_path = shutil.which("node")
         # An editor's PATH has the system's Node at most, and a shell's has nvm's. Both should give the same.
         chosen = on_path if on_path and not _in_system(os.path.realpath(on_path)) else None
@@ -103,10 +103,10 @@ class Host:
                 )
         return None
 
-    def _runtime(self, executable: Path, version: str, name: str, essentials: list[str]) -> Runtime:
+    def _runtime(self, executable: Path, version: str, name: str, essentials: list[str]) -> HostRuntime:
         prefix = executable.parent.parent
         if _in_system(str(executable)):
-            return Runtime(executable, version, ())
+            return HostRuntime(executable, version, ())
         # A prefix like ~/.local or ~/dev holds much else of the user's. A version manager's is named after the version.
         is_conda = (prefix / "conda-meta").is_dir()
         is_its_own = is_conda or re.search(r"\d\.\d", prefix.name)
@@ -116,7 +116,7 @@ class Host:
         parts = {path: path for pattern in patterns for path in prefix.glob(pattern)}
         if executable.parent not in parts:
             parts |= {executable: executable, executable.with_name(name): executable}
-        return Runtime(executable, version, tuple((source, target) for target, source in parts.items()))
+        return HostRuntime(executable, version, tuple((source, target) for target, source in parts.items()))
 
 
 def _in_system(path: str) -> bool:

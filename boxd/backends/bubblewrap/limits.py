@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from boxd.backends.local.process_tree import Family
+from boxd.backends.local.process_tree import ProcessTree
 from boxd.policy.plan import Limits
 
 
@@ -16,7 +16,7 @@ class Enforcer(Protocol):
 
     name: str
 
-    def confine(self, sandbox: Family, limits: Limits, *, own_user: bool) -> Confinement:
+    def confine(self, sandbox: ProcessTree, limits: Limits, *, own_user: bool) -> Confinement:
         """Call before the sandbox's first process has started any other. `own_user`: no other process has its uid."""
 
     def close(self) -> None: ...

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from boxd.backends import Exit, Usage
 from boxd.backends.bubblewrap.limits import Confinement
 from boxd.backends.local.pipes import Pipes
-from boxd.backends.local.process_tree import Family, send_signal
+from boxd.backends.local.process_tree import ProcessTree, send_signal
 from boxd.tasks import in_thread
 
 
@@ -23,7 +23,7 @@ class Sandbox:
         self.stdout, self.stderr = self._pipes.stdout, self._pipes.stderr
         self._status = asyncio.StreamReader()
         self._bwrap: subprocess.Popen[bytes] | None = None
-        self._family: Family | None = None
+        self._family: ProcessTree | None = None
         self._confinement: Confinement | None = None
         self._ending: asyncio.Task[Exit] | None = None
         self._exited = asyncio.Event()
@@ -34,7 +34,7 @@ class Sandbox:
         argv: Sequence[str],
         env: Mapping[str, str],
         seccomp: bytes,
-        confine: Callable[[Family], Confinement],
+        confine: Callable[[ProcessTree], Confinement],
         *,
         merge_output: bool,
     ) -> None:
@@ -72,7 +72,7 @@ class Sandbox:
             first = await self._status.readline()
             self._watching = asyncio.create_task(self._watch())
             if pid := first and json.loads(first).get("child-pid"):
-                self._family = Family(pid)
+                self._family = ProcessTree(pid)
                 try:
                     self._confinement = await in_thread(confine, self._family)
                 except ProcessLookupError:

@@ -16,13 +16,13 @@ from boxd.backends.bubblewrap.host import SYSTEM_PATH, Host
 from boxd.backends.bubblewrap.limits import Enforcer
 from boxd.backends.bubblewrap.process import Sandbox
 from boxd.backends.local import files, users
-from boxd.backends.local.gate_sockets import Entrance, lay_out_names
-from boxd.backends.local.tree_cache import Shelf
+from boxd.backends.local.gate_sockets import GateSockets, lay_out_names
+from boxd.backends.local.tree_cache import TreeCache
 from boxd.errors import SessionFailedError
 from boxd.gate import Gate
 from boxd.policy.plan import SessionPlan
 from boxd.streams import send, send_end
-from boxd.tasks import in_thread, to_the_end
+from boxd.tasks import in_thread, run_uncancelled
 from boxd.telemetry.lines import report_lines
 
 _READY = b"boxd-ready\n"
@@ -57,7 +57,7 @@ class Means:
     seccomp: bytes
     host: Host
     enforcer: Enforcer
-    shelf: Shelf
+    shelf: TreeCache
     own_files: Sequence[Path]
 
 
@@ -71,7 +71,7 @@ class BubblewrapSession:
         self._plan = plan
         self._trees = trees
         self._gate = gate
-        self._entrances: list[Entrance] = []
+        self._entrances: list[GateSockets] = []
         self._directory = directory
         self._hostname = f"boxd-{directory.name}"
         self._sandboxes: list[Sandbox] = []
@@ -116,7 +116,7 @@ class BubblewrapSession:
                 await report_lines(output(), report)
                 await sandbox.wait()
             finally:
-                ending = await to_the_end(sandbox.stop(0))
+                ending = await run_uncancelled(sandbox.stop(0))
         if ending.status is None:
             raise SessionFailedError("The sandbox was killed while a command ran.", "Connect again.")
         return ending
@@ -150,16 +150,16 @@ class BubblewrapSession:
         sandbox = Sandbox()
         self._sandboxes.append(sandbox)
         try:
-            await to_the_end(sandbox.spawn(argv, carried, means.seccomp, confine, merge_output=merge_output))
+            await run_uncancelled(sandbox.spawn(argv, carried, means.seccomp, confine, merge_output=merge_output))
             await self._await_launcher(sandbox)
             if any(not mount.writable for mount in plan.mounts):
                 await in_thread(propagation.stop, sandbox.pid)
             if self._gate:
-                self._entrances.append(Entrance(self._gate))
+                self._entrances.append(GateSockets(self._gate))
                 helper = partial(run_helper, sandbox.pid, self._directory)
                 await self._entrances[-1].open(self._directory, helper)
         except BaseException:
-            await to_the_end(sandbox.stop(0))
+            await run_uncancelled(sandbox.stop(0))
             sandbox.close()
             raise
         send(sandbox.stdin, b"\n")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from boxd.backends.local.process_tree import Family, measure, send_signal
+from boxd.backends.local.process_tree import ProcessTree, measure, send_signal
 from boxd.model.config import MEGABYTE
 from boxd.policy.plan import Limits
 
@@ -35,7 +35,7 @@ class Watchdog:
         self._thread = threading.Thread(target=self._patrol, daemon=True)
         self._thread.start()
 
-    def confine(self, sandbox: Family, limits: Limits, *, own_user: bool) -> "_Watch":
+    def confine(self, sandbox: ProcessTree, limits: Limits, *, own_user: bool) -> "_Watch":
         # A fork bomb is quicker than any watchdog. Above the limit, so that it is the watchdog that tells why.
         is_counted_alone = own_user or (os.geteuid() and _COUNTS_BY_NAMESPACE)
         most = limits.pids_limit + (256 if is_counted_alone else _THREADS_OF_THE_SAME_USER)
@@ -60,7 +60,7 @@ class Watchdog:
 
 
 class _Watch:
-    def __init__(self, sandbox: Family, limits: Limits, watches: "set[_Watch]") -> None:
+    def __init__(self, sandbox: ProcessTree, limits: Limits, watches: "set[_Watch]") -> None:
         self.sandbox = sandbox
         self._limits = limits
         self._watches = watches

@@ -24,7 +24,7 @@ from boxd.gate import Gate
 from boxd.model.config import Config
 from boxd.policy.plan import Abilities, Plan, SessionPlan, User
 from boxd.policy.planner import path_policy
-from boxd.tasks import in_thread, to_the_end
+from boxd.tasks import in_thread, run_uncancelled
 
 # Every daemon on the engine uses this one network, on which no container can reach another.
 _NETWORK = "boxd-isolated"
@@ -154,7 +154,7 @@ class DockerBackend:
                 await session.connect_to(gate, self._helper)
         except BaseException as error:
             with contextlib.suppress(BoxdError):
-                await to_the_end(session.close())
+                await run_uncancelled(session.close())
             if isinstance(error, EngineRefusedError) and str(self._directory) in error.explanation:
                 error.advice = "The engine must see boxd's state at the same path as the daemon does. Move BOXD_HOME."
             raise

@@ -12,7 +12,7 @@ import docker
 
 from boxd.backends.docker.container import HOME_LABEL
 from boxd.backends.docker.engine import Engine, Stream
-from boxd.tasks import to_the_end
+from boxd.tasks import run_uncancelled
 from boxd.telemetry.lines import last_words
 
 _EMPTY_IMAGE = "boxd-empty"
@@ -48,7 +48,7 @@ class OneShot:
                 await engine.call(lambda api: api.start(self.name))
                 yield output
         except BaseException:
-            await to_the_end(engine.discard(self.name))
+            await run_uncancelled(engine.discard(self.name))
             raise
 
     def _config(self, home_id: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from boxd.backends import Exit, Usage
 from boxd.backends.docker.execs import Exec
 from boxd.backends.docker.stdio import Stdio
-from boxd.backends.local.process_tree import Family
+from boxd.backends.local.process_tree import ProcessTree
 from boxd.tasks import in_thread
 
 
@@ -57,7 +57,7 @@ class DockerProcess:
 
     async def usage(self) -> Usage | None:
         pid = (await self._command.inspect()).get("Pid")
-        return await in_thread(Family(pid).usage) if pid and not self._exited else None
+        return await in_thread(ProcessTree(pid).usage) if pid and not self._exited else None
 
     async def _exits_within(self, seconds: float) -> bool:
         with contextlib.suppress(TimeoutError):

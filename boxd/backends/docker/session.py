@@ -17,16 +17,16 @@ from boxd.backends.docker.engine import Engine, EngineRefusedError, Stream
 from boxd.backends.docker.execs import Exec
 from boxd.backends.docker.helper import Helper
 from boxd.backends.docker.process import DockerProcess
-from boxd.backends.docker.shared_mount_dir import Hatch
+from boxd.backends.docker.shared_mount_dir import SharedMountDir
 from boxd.backends.docker.siblings import Siblings
 from boxd.backends.docker.stdio import ExecSocket, Fifos, Stdio
 from boxd.backends.local import files, users
-from boxd.backends.local.gate_sockets import Entrance, lay_out_names
+from boxd.backends.local.gate_sockets import GateSockets, lay_out_names
 from boxd.diagnostics import BoxKey, RaiseLimit, SetOption
 from boxd.errors import BoxdError, ProcessExitedError, SessionFailedError
 from boxd.gate import Gate
 from boxd.policy.plan import SessionPlan, User
-from boxd.tasks import in_thread, to_the_end
+from boxd.tasks import in_thread, run_uncancelled
 from boxd.telemetry.lines import last_words, report_lines
 
 logger = logging.getLogger("boxd")
@@ -49,7 +49,7 @@ class DockerSession:
         self._shell = host_tools.shell(plan)
         self._lifeline: Stream | None = None
         self._main: asyncio.Task[str] | None = None
-        self._entrance: Entrance | None = None
+        self._entrance: GateSockets | None = None
         self._starts = 0
         # The own directory and the variables that a shell's commands share.
         self._login: tuple[str, dict[str, str]] | None = None
@@ -76,7 +76,7 @@ class DockerSession:
         if self._plan.kept_for:
             self._user = self._user or users.new_user()
             self._login = self._log_in(self._user, None)
-        self._hatch = Hatch(self._directory / "trees", private=self._plan.private)
+        self._hatch = SharedMountDir(self._directory / "trees", private=self._plan.private)
         binds = await in_thread(self._hatch.binds, trees, self._user)
         if self._plan.entry_point:
             await in_thread(host_tools.lay_out, self._directory / "trees")
@@ -97,7 +97,7 @@ class DockerSession:
         await self._check_mounts()
 
     async def connect_to(self, gate: Gate, helper: Helper) -> None:
-        directory, self._entrance = self._directory / "gate", Entrance(gate)
+        directory, self._entrance = self._directory / "gate", GateSockets(gate)
         directory.mkdir()
         if not await self._entrance.open(directory, partial(helper.run, self._name, directory)):
             self._retired = True  # So that the next connection gets another try.
@@ -170,12 +170,12 @@ class DockerSession:
             try:
                 result = await asyncio.shield(launching)
             except BaseException:
-                await to_the_end(self._abandon(launching, reap))
+                await run_uncancelled(self._abandon(launching, reap))
                 raise
             if isinstance(result, DockerProcess):
                 undo.pop_all()
                 return result
-        ending = await to_the_end(reap())
+        ending = await run_uncancelled(reap())
         raise await self._launch_failure(ending, result.decode(errors="replace"))
 
     def _admit(self, user: User, start: int, trees: Sequence[Tree]) -> tuple[Path, str] | None:

@@ -14,18 +14,18 @@ from typing import Any
 from boxd.backends import TREES, Tree
 from boxd.backends.docker.container import bind
 from boxd.backends.local import files
-from boxd.backends.local.tree_cache import Shelf
+from boxd.backends.local.tree_cache import TreeCache
 from boxd.policy.paths import within
 from boxd.policy.plan import User
 
 
-class Hatch:
+class SharedMountDir:
     """Its methods block, and may be called from any thread."""
 
     def __init__(self, directory: Path, *, private: bool) -> None:
         self._directory = directory
         self._private = private
-        self.shelf = Shelf(lambda tree: self._path(tree.target), 0o755 if private else 0o700, self._restrict)
+        self.shelf = TreeCache(lambda tree: self._path(tree.target), 0o755 if private else 0o700, self._restrict)
         directory.mkdir(mode=0o711)
 
     def binds(self, trees: Sequence[Tree], user: User | None) -> list[dict[str, Any]]:

@@ -46,7 +46,7 @@ def lay_out_names(directory: Path, hostname: str) -> list[Path]:
     return [directory / "resolv.conf", directory / "hosts"]
 
 
-class Entrance:
+class GateSockets:
     """Its sockets keep the namespace alive, so it must be closed with the sandbox."""
 
     def __init__(self, gate: Gate) -> None:

@@ -7,7 +7,7 @@ import psutil
 from boxd.backends import Usage
 
 
-class Family:
+class ProcessTree:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self._head: psutil.Process | None = None

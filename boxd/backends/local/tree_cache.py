@@ -19,7 +19,7 @@ class _Copy:
     readers: set[int] = field(default_factory=set)
 
 
-class Shelf:
+class TreeCache:
     """Its methods block, and may be called from any thread. Writable trees are never copied."""
 
     def __init__(

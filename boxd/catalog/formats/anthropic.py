@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from boxd.catalog.catalog import Entry
+from boxd.catalog.catalog import CatalogEntry
 from boxd.catalog.formats.base import Format, ToolCall
 from boxd.catalog.formats.content import parts_of
 from boxd.catalog.formats.media import GIF, JPEG, PDF, PNG, WEBP, Limits, Media
@@ -27,7 +27,7 @@ class Anthropic(Format):
     example = '{"type": "tool_use", "id": "toolu_1", "name": "mcp__time__now", "input": {}}'
     keys = Keys("A-Za-z0-9_.-", "A-Za-z0-9_.-")
 
-    def tool(self, entry: Entry) -> Message:
+    def tool(self, entry: CatalogEntry) -> Message:
         return self._about(entry) | {"input_schema": self._schema(entry)}
 
     def call(self, body: Message) -> ToolCall:

@@ -4,11 +4,11 @@ import json
 from dataclasses import dataclass
 from typing import ClassVar
 
-from boxd.catalog.catalog import Entry
+from boxd.catalog.catalog import CatalogEntry
 from boxd.catalog.formats.content import TOO_DEEP
 from boxd.catalog.formats.schemas import Keys, portable, substitutes
 from boxd.errors import InvalidArgumentsError, InvalidRequestError
-from boxd.protocol.messages import Message, table
+from boxd.protocol.messages import Message, get_object
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Format:
     # Its rule for the names of arguments.
     keys: ClassVar[Keys | None] = None
 
-    def tool(self, entry: Entry) -> Message:
+    def tool(self, entry: CatalogEntry) -> Message:
         raise NotImplementedError
 
     def tools(self, joined: str) -> str:
@@ -40,7 +40,7 @@ class Format:
         """It blocks while it examines the result's files, so call it in a thread if there are any."""
         raise NotImplementedError
 
-    def arguments(self, call: ToolCall, entry: Entry) -> Message:
+    def arguments(self, call: ToolCall, entry: CatalogEntry) -> Message:
         """Under the names that the server knows."""
         given = {} if call.arguments in (None, "") else call.arguments
         try:
@@ -54,10 +54,10 @@ class Format:
         originals = {new: old for old, new in names.items()}
         return {originals.get(key, str(key)): value for key, value in given.items()}
 
-    def _schema(self, entry: Entry) -> Message:
+    def _schema(self, entry: CatalogEntry) -> Message:
         return portable(entry.definition.get("inputSchema"), self.keys)
 
-    def _about(self, entry: Entry) -> Message:
+    def _about(self, entry: CatalogEntry) -> Message:
         texts = (entry.definition.get(key) for key in ("description", "title", "name"))
         return {
             "name": entry.name,
@@ -73,13 +73,13 @@ class Format:
 class Mcp(Format):
     example = '{"name": "mcp__time__now", "arguments": {}}, or name its format with ?format='
 
-    def tool(self, entry: Entry) -> Message:
+    def tool(self, entry: CatalogEntry) -> Message:
         origin = {"boxd/server": entry.server, "boxd/tool": entry.definition["name"], "boxd/trusted": entry.trusted}
-        schema = table(entry.definition, "inputSchema") | {"type": "object"}
+        schema = get_object(entry.definition, "inputSchema") | {"type": "object"}
         return {key: value for key, value in entry.definition.items() if key != "execution"} | {
             "name": entry.name,
             "inputSchema": schema,
-            "_meta": table(entry.definition, "_meta") | origin,
+            "_meta": get_object(entry.definition, "_meta") | origin,
         }
 
     def call(self, body: Message) -> ToolCall:

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 
 from boxd.catalog.formats.media import Allowance, Limits, Media, UnfitError
-from boxd.protocol.messages import Message, table
+from boxd.protocol.messages import Message, get_object
 
 TOO_DEEP = "[The tool gave data that is nested too deeply to be shown here.]"
 # The JSON that a provider's format puts around one part is shorter than this.
@@ -52,7 +52,7 @@ def whole_characters(text: str) -> str:
 
 
 def _source_of(block: Message) -> Message:
-    return table(block, "resource") if block.get("type") == "resource" else block
+    return get_object(block, "resource") if block.get("type") == "resource" else block
 
 
 def _part(block: Message) -> str | _Attachment:

@@ -1,6 +1,6 @@
 """Rewrites the keywords of one schema from any draft of JSON Schema to 2020-12, and drops those that are not valid."""
 
-from boxd.protocol.messages import Message, table
+from boxd.protocol.messages import Message, get_object
 
 TYPES = ("string", "number", "integer", "boolean", "array", "object", "null")
 COMBINATORS = ("allOf", "anyOf", "oneOf")
@@ -62,15 +62,15 @@ def _modernise_items(node: Message) -> None:
 
 def _modernise_required(node: Message) -> None:
     names = _names(node.get("required"))
-    for name, inner in table(node, "properties").items():
+    for name, inner in get_object(node, "properties").items():
         if isinstance(inner, dict) and inner.get("required") is True:  # This is how draft 3 says it.
             names.append(name)
     node["required"] = _names(names)
 
 
 def _modernise_dependencies(node: Message) -> None:
-    old = table(node, "dependencies")
-    required = old | table(node, "dependentRequired")
+    old = get_object(node, "dependencies")
+    required = old | get_object(node, "dependentRequired")
     required = {name: _names(needs) for name, needs in required.items() if isinstance(needs, list)}
     schemas = {name: needs for name, needs in old.items() if isinstance(needs, dict | bool)}
     node.pop("dependencies", None)
@@ -78,7 +78,7 @@ def _modernise_dependencies(node: Message) -> None:
     if required:
         node["dependentRequired"] = required
     if schemas:
-        node["dependentSchemas"] = schemas | table(node, "dependentSchemas")
+        node["dependentSchemas"] = schemas | get_object(node, "dependentSchemas")
 
 
 def _names(given: object) -> list[str]:

@@ -4,13 +4,13 @@ import contextlib
 import json
 import math
 
-from boxd.catalog.catalog import Entry
+from boxd.catalog.catalog import CatalogEntry
 from boxd.catalog.formats.base import Format, ToolCall
 from boxd.catalog.formats.content import parts_of, text_of, whole_characters
 from boxd.catalog.formats.media import JPEG, PDF, PNG, WEBP, Limits, Media
 from boxd.catalog.formats.openapi import allowed_properties, as_openapi
 from boxd.catalog.formats.schemas import Keys
-from boxd.protocol.messages import Message, table
+from boxd.protocol.messages import Message, get_object
 
 # A function's response takes no audio, though a prompt does. A request with inline data has at most 20 MB.
 _LIMITS = Limits(types=(PNG, JPEG, WEBP, PDF), result_bytes=18_000_000, files=3000, pages=1000)
@@ -23,14 +23,14 @@ class Gemini(Format):
     example = '{"functionCall": {"name": "mcp__time__now", "args": {}}}'
     most_tools = 512
 
-    def tool(self, entry: Entry) -> Message:
+    def tool(self, entry: CatalogEntry) -> Message:
         return self._about(entry) | {"parametersJsonSchema": self._schema(entry)}
 
     def tools(self, joined: str) -> str:
         return f'[{{"functionDeclarations":[{joined}]}}]' if joined else "[]"
 
     def call(self, body: Message) -> ToolCall:
-        call = table(body, "functionCall") or table(body, "function_call") or body
+        call = get_object(body, "functionCall") or get_object(body, "function_call") or body
         name = None if call.keys() & {"arguments", "input"} else call.get("name")
         return self._checked(name, call.get("args"), call.get("id"), needs_id=False)
 
@@ -49,7 +49,7 @@ class GeminiParameters(Gemini):
 
     keys = Keys("A-Za-z_", "A-Za-z0-9_")
 
-    def tool(self, entry: Entry) -> Message:
+    def tool(self, entry: CatalogEntry) -> Message:
         schema = self._schema(entry)
         return self._about(entry) | ({"parameters": as_openapi(schema)} if allowed_properties(schema) else {})
 

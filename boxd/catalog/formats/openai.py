@@ -1,10 +1,10 @@
 """OpenAI's Chat Completions and Responses. Neither has a flag for an error, so the text says it."""
 
-from boxd.catalog.catalog import Entry
+from boxd.catalog.catalog import CatalogEntry
 from boxd.catalog.formats.base import Format, ToolCall
 from boxd.catalog.formats.content import parts_of, text_of
 from boxd.catalog.formats.media import GIF, JPEG, PDF, PNG, WEBP, Limits, Media
-from boxd.protocol.messages import Message, table
+from boxd.protocol.messages import Message, get_object
 
 _AUDIO = ("audio/wav", "audio/mpeg", "audio/mp4", "audio/ogg")
 _CHAT_LIMITS = Limits(types=(), result_bytes=45_000_000, text_chars=1_048_576)
@@ -25,11 +25,11 @@ class ChatCompletions(Format):
     example = '{"id": "call_1", "type": "function", "function": {"name": "mcp__time__now", "arguments": "{}"}}'
     most_tools = 128
 
-    def tool(self, entry: Entry) -> Message:
+    def tool(self, entry: CatalogEntry) -> Message:
         return {"type": "function", "function": self._about(entry) | {"parameters": self._schema(entry)}}
 
     def call(self, body: Message) -> ToolCall:
-        function = table(body, "function")
+        function = get_object(body, "function")
         return self._checked(function.get("name"), function.get("arguments"), body.get("id"))
 
     def result(self, call: ToolCall, result: Message) -> Message:
@@ -40,7 +40,7 @@ class ChatCompletions(Format):
 class Responses(Format):
     example = '{"type": "function_call", "call_id": "call_1", "name": "mcp__time__now", "arguments": "{}"}'
 
-    def tool(self, entry: Entry) -> Message:
+    def tool(self, entry: CatalogEntry) -> Message:
         # Strict mode would make every argument required.
         return {"type": "function", **self._about(entry), "parameters": self._schema(entry), "strict": False}
 

@@ -4,7 +4,7 @@ import json
 import math
 
 from boxd.catalog.formats.references import target
-from boxd.protocol.messages import Message, table
+from boxd.protocol.messages import Message, get_object
 
 # A $ref is written out in place, so one that leads back to itself, or many that multiply, must end somewhere.
 _MAX_DEPTH, _MAX_GROWTH, _NODE_CHARS = 16, 16, 20
@@ -98,15 +98,15 @@ class _Writer:
             out["items"] = self.convert(_any_item(node), depth + 1, within)
         if kind == "object":
             out |= self._properties(node, depth, within)
-            if table(node, "additionalProperties"):
+            if get_object(node, "additionalProperties"):
                 said["additionalProperties"] = self.convert(node["additionalProperties"], depth + 1, within)
-            unlisted = [name for name in node.get("required", ()) if name not in table(out, "properties")]
+            unlisted = [name for name in node.get("required", ()) if name not in get_object(out, "properties")]
             if unlisted:
                 said["required"] = unlisted
         notes = ", ".join(f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in said.items())
         description = " ".join(filter(None, (node.get("description"), notes and f"({notes})")))
         self._room -= len(description) + len(
-            json.dumps([out.get("enum"), out.get("pattern"), list(table(node, "properties"))])
+            json.dumps([out.get("enum"), out.get("pattern"), list(get_object(node, "properties"))])
         )
         return out | ({"description": description} if description else {})
 
@@ -118,13 +118,13 @@ class _Writer:
 
 def allowed_properties(node: Message) -> Message:
     """Without those that the schema names only to forbid them."""
-    return {name: inner for name, inner in table(node, "properties").items() if inner.get("not") != {}}
+    return {name: inner for name, inner in get_object(node, "properties").items() if inner.get("not") != {}}
 
 
 def _any_item(node: Message) -> Message:
     """One schema that fits every item of an array, whatever its position."""
     prefix = node.get("prefixItems", [])
-    others = table(node, "items")
+    others = get_object(node, "items")
     if not prefix:
         return others
     has_others = bool(others) and node.get("maxItems", math.inf) > len(prefix)

@@ -5,7 +5,7 @@ from typing import Any
 from urllib.parse import quote, unquote, urljoin
 
 from boxd.catalog.formats.drafts import DEFINITIONS, ONE_SCHEMA, SCHEMA_LISTS, SCHEMAS_BY_NAME, modernised
-from boxd.protocol.messages import Message, table
+from boxd.protocol.messages import Message, get_object
 
 # The keys that lead from the root of a schema to a part of it.
 Place = tuple[str, ...]
@@ -137,7 +137,7 @@ class _Writer:
 
     def _copy(self, place: Place) -> Place:
         name = f"part{len(self._pointers) + 1}"
-        while name in table(self._root, "$defs"):
+        while name in get_object(self._root, "$defs"):
             name += "_"
         self._to_copy.append((name, place))
         return ("$defs", name)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from boxd.catalog.formats.drafts import COMBINATORS, DEFINITIONS
 from boxd.catalog.formats.references import Document, Place
-from boxd.protocol.messages import Message, table
+from boxd.protocol.messages import Message, get_object
 
 _REFUSED_AT_THE_ROOT = (*COMBINATORS, "$ref", "not", "enum", "const")
 _CONDITIONAL = ("if", "then", "else")
@@ -21,7 +21,7 @@ def flattened(document: Document) -> Message:
     if not root.keys().isdisjoint((*_REFUSED_AT_THE_ROOT, *_CONDITIONAL, "dependentSchemas")):
         root = _Inliner(document).inlined(root, 0, ((),))
     if root.keys().isdisjoint(_REFUSED_AT_THE_ROOT):
-        return root | {"type": "object", "properties": table(root, "properties")}
+        return root | {"type": "object", "properties": get_object(root, "properties")}
     arguments = _arguments_of(root)
     flat = {key: value for key, value in root.items() if key not in _REFUSED_AT_THE_ROOT}
     flat |= {"type": "object", "properties": arguments.properties()}
@@ -89,7 +89,7 @@ class _Arguments:
 
 def _arguments_of(node: Message) -> _Arguments:
     found = _Arguments({}, dict.fromkeys(node.get("required", ())))
-    found.add(table(node, "properties"))
+    found.add(get_object(node, "properties"))
     for branch in map(_arguments_of, node.get("allOf", ())):
         found.required |= branch.required
         for name, schemas in branch.schemas.items():
@@ -130,7 +130,7 @@ def _beyond(arguments: _Arguments, node: Message) -> Message:
 def _demands_nothing(node: Message) -> bool:
     return (
         node.keys() <= {"properties", "allOf", "anyOf", *_ANNOTATIONS}
-        and not any(table(node, "properties").values())
+        and not any(get_object(node, "properties").values())
         and all(map(_demands_nothing, node.get("allOf", ())))
         and ("anyOf" not in node or any(map(_demands_nothing, node["anyOf"])))
     )

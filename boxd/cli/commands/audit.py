@@ -11,7 +11,7 @@ from boxd.cli.connection import ask
 from boxd.cli.parameters import AsJson
 
 
-class Kind(StrEnum):
+class AuditKindOption(StrEnum):
     CHANGE = "change"
     PROCESS = "process"
     REFUSAL = "refusal"
@@ -19,7 +19,7 @@ class Kind(StrEnum):
 
 def audit(
     tail: Annotated[int, Option("--tail", "-n", min=0, max=100_000, help="How many entries.")] = 200,
-    kind: Annotated[Kind | None, Option(help="Only entries of this kind.")] = None,
+    kind: Annotated[AuditKindOption | None, Option(help="Only entries of this kind.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show who changed what, which processes started and stopped, and what was refused."""

@@ -14,18 +14,18 @@ from boxd.cli.commands.run import PLACES
 from boxd.cli.connection import ask
 from boxd.client import Box
 from boxd.client._address import route
-from boxd.editors.document import Client
+from boxd.editors.document import Editor
 from boxd.editors.exported import as_langbot_fields, as_spec
 
 
 def export(
     names: Annotated[list[str] | None, Argument(metavar="[NAME]...", help="By default, every enabled server.")] = None,
-    client: Annotated[Client | None, Option(help="Write this client's form, instead of mcpServers JSON.")] = None,
+    client: Annotated[Editor | None, Option(help="Write this client's form, instead of mcpServers JSON.")] = None,
     specs: Annotated[bool, Option("--specs", help="Write the specs themselves, for `boxd import` elsewhere.")] = False,
 ) -> None:
     """Print the config that lets a client use saved servers. No key is in it."""
     servers = [asyncio.run(Box().get(name)) for name in names] if names else asyncio.run(Box().servers())
-    if client == Client.LANGBOT:
+    if client == Editor.LANGBOT:
         return output.as_json([_for_langbot(outline_of(server["name"])) for server in servers])
     if specs:
         return output.as_json(
@@ -37,11 +37,11 @@ def export(
         if server["enabled"] or names:
             table[server["name"]] = {"command": program, "args": [*words, server["name"]]}
     match client:
-        case Client.CODEX:
+        case Editor.CODEX:
             return output.result(tomlkit.dumps({"mcp_servers": table}).rstrip())
-        case Client.VSCODE:
+        case Editor.VSCODE:
             return output.as_json({"servers": {name: {"type": "stdio", **entry} for name, entry in table.items()}})
-        case Client.ZED:
+        case Editor.ZED:
             return output.as_json(
                 {"context_servers": {name: {"source": "custom", **entry} for name, entry in table.items()}}
             )

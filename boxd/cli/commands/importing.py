@@ -16,7 +16,7 @@ from boxd.client import BoxError
 from boxd.client._address import route
 from boxd.diagnostics import AllowRoot, fixes_from_json
 from boxd.editors.anchoring import anchored
-from boxd.editors.document import Entry
+from boxd.editors.document import ConfigEntry
 from boxd.editors.entry import Reading, SkippedError, read_any_entry
 from boxd.editors.exported import Saved
 from boxd.editors.variables import Variables
@@ -50,7 +50,7 @@ def import_(
     refused = 0 if only else entries.report_unrecognised(document, "it is not imported")
     for entry, name in entries.named(document, chosen):
 
-        def confirm(what: str, entry: Entry = entry) -> bool:
+        def confirm(what: str, entry: ConfigEntry = entry) -> bool:
             return yes or (str(file) != "-" and entries.agrees(f"May {entry.name} {what}?"))
 
         try:

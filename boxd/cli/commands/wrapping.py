@@ -19,7 +19,7 @@ from boxd.cli.proposal import Proposal, Proposer
 from boxd.cli.rewrapping import mend
 from boxd.client import BoxError
 from boxd.editors.anchoring import anchored
-from boxd.editors.document import Document, Entry, parse_document
+from boxd.editors.document import ConfigEntry, Document, parse_document
 from boxd.editors.entry import AlreadyWrappedError, SkippedError, flat_fields, read_entry
 from boxd.editors.masking import masked_text
 from boxd.editors.rewrite import Edit, apply_edits, unwrap_entry, wrap_entry, wrapper_words
@@ -37,7 +37,7 @@ _STEERING = ("LD_", "BOXD_", "XDG_CONFIG_HOME", "XDG_STATE_HOME", "GCONV_PATH", 
 
 @dataclass
 class _Wrapping:
-    entry: Entry
+    entry: ConfigEntry
     name: str
     proposal: Proposal
     notes: list[str]
@@ -108,7 +108,7 @@ def wrap(
         raise Exit(1)
 
 
-def _what_remains(entry: Entry) -> str:
+def _what_remains(entry: ConfigEntry) -> str:
     return "it stays as it was" if is_sandbox_on(entry) or wrapper_words(entry) else "it still runs unsandboxed"
 
 
@@ -132,7 +132,7 @@ def _is_granted(wrapping: _Wrapping, file: Path, *, unasked: bool) -> bool:
 
 
 def _mend(
-    document: Document, entry: Entry, fields: dict[str, Any], proposer: Proposer, answers: dict[str, str]
+    document: Document, entry: ConfigEntry, fields: dict[str, Any], proposer: Proposer, answers: dict[str, str]
 ) -> list[Edit]:
     mending = mend(document.text, _variables(entry, answers, []), fields, proposer)
     if mending.edits:
@@ -142,7 +142,7 @@ def _mend(
     return mending.edits
 
 
-def _variables(entry: Entry, answers: dict[str, str], unresolved: list[UnresolvedError]) -> Variables:
+def _variables(entry: ConfigEntry, answers: dict[str, str], unresolved: list[UnresolvedError]) -> Variables:
     # The client already gives the server all that the entry names, so reading it here takes no confirmation.
     return Variables(entry, answers.get, lambda what: True, unresolved.append)
 
@@ -166,7 +166,7 @@ def _check_is_a_file(file: Path) -> None:
 
 
 def _plan(
-    document: Document, entry: Entry, name: str, labels: Labels, proposer: Proposer, answers: dict[str, str]
+    document: Document, entry: ConfigEntry, name: str, labels: Labels, proposer: Proposer, answers: dict[str, str]
 ) -> _Wrapping:
     unresolved: list[UnresolvedError] = []
     reading = read_entry(_variables(entry, answers, unresolved))

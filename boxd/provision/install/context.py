@@ -42,7 +42,7 @@ class Access:
 
 
 @dataclass
-class Workshop:
+class InstallContext:
     """Where one part of a recipe is installed. Its steps run inside `sandbox`."""
 
     # Opens a sandbox whose HOME is new and holds the given files.

@@ -13,7 +13,7 @@ from boxd.errors import InstallFailedError
 from boxd.provision.install import default_indexes
 from boxd.provision.install.project_indexes import ProjectIndex, place_of
 from boxd.provision.install.python_settings import Index, PythonSettings, index_table, login_prefix
-from boxd.provision.install.sources import Source
+from boxd.provision.install.sources import SettingsSource
 
 # The options of a command that name an index.
 INDEX_OPTIONS = ("--index", "--extra-index-url", "--default-index", "--index-url")
@@ -59,7 +59,7 @@ def _with_the_commands(settings: PythonSettings, options: Sequence[str]) -> Pyth
         option, _, value = word.partition("=")
         for entry in map(index_table, value.split() if option in named else ()):
             is_pips = option == "--extra-index-url"
-            named[option].append(Index(entry["url"], entry.get("name"), "the command", Source({}, {}), is_pips))
+            named[option].append(Index(entry["url"], entry.get("name"), "the command", SettingsSource({}, {}), is_pips))
     defaults = named["--default-index"] or named["--index-url"]
     extras = [*named["--index"], *named["--extra-index-url"], *settings.extras]
     return replace(settings, default=defaults[-1] if defaults else settings.default, extras=extras)
@@ -114,7 +114,7 @@ def _as_an_index(index: ProjectIndex, env: Mapping[str, str]) -> Index:
     # An installer fills in the variables in a requirements file, but not those in its own variables.
     url = Template(index.url).safe_substitute(env) if "${" in index.url else index.url
     options = {"format": "flat"} if index.is_flat else {}
-    return Index(url, index.name, index.path, Source({}), is_pips=index.form != "table", options=options)
+    return Index(url, index.name, index.path, SettingsSource({}), is_pips=index.form != "table", options=options)
 
 
 def _origin_of(url: str) -> str:

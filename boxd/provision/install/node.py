@@ -10,7 +10,7 @@ from boxd.commandline.command import Command, Ecosystem, npm_name
 from boxd.errors import InstallFailedError
 from boxd.model.server import NPM_CONSTRAINT
 from boxd.policy.plan import Plan
-from boxd.provision.install.context import SCRATCH, Workshop
+from boxd.provision.install.context import SCRATCH, InstallContext
 from boxd.provision.install.cutoffs import as_date, earliest
 from boxd.provision.install.manifests import Manifests, field, strings, upwards
 from boxd.provision.install.npm_settings import NpmSettings
@@ -86,7 +86,7 @@ class NodeRecipe:
     # The project's .npmrc, if it names a registry and so applies to the tools too.
     npmrc: str | None = None
 
-    async def install(self, shop: Workshop, settings: Settings) -> None:
+    async def install(self, shop: InstallContext, settings: Settings) -> None:
         for note in settings.npm.notes:
             shop.report(note)
         try:
@@ -104,7 +104,7 @@ class NodeRecipe:
             shop.layout.program = "node"
             shop.layout.script = self.script
 
-    async def _install(self, shop: Workshop, settings: Settings) -> None:
+    async def _install(self, shop: InstallContext, settings: Settings) -> None:
         """With a login, packages are fetched without their scripts, which then run in a sandbox that has none."""
         options = self._options(settings.npm)
         defers_scripts = settings.has_npm_login and "ignore-scripts" not in settings.npm.restrictions
@@ -132,7 +132,7 @@ class NodeRecipe:
                 for directory, scripts in left.items():
                     await _run_scripts(shop, directory, scripts, options)
 
-    async def _install_tools(self, shop: Workshop, fetch: tuple[str, ...], tools: str) -> None:
+    async def _install_tools(self, shop: InstallContext, fetch: tuple[str, ...], tools: str) -> None:
         await shop.run("mkdir", tools)
         await shop.run("cp", f"{SCRATCH}/tools.json", f"{tools}/package.json")
         if self.npmrc:
@@ -162,7 +162,7 @@ def _without_unset_logins(npmrc: bytes, settings: Settings) -> str:
     return "\n".join(kept)
 
 
-async def _check_that_npm_knows(shop: Workshop, settings: NpmSettings) -> None:
+async def _check_that_npm_knows(shop: InstallContext, settings: NpmSettings) -> None:
     for key in settings.restrictions:
         if key not in _LONG_KNOWN and await shop.run("npm", "config", "get", key, quiet=True) == "undefined":
             variable = "npm_config_" + key.replace("-", "_")
@@ -173,11 +173,11 @@ async def _check_that_npm_knows(shop: Workshop, settings: NpmSettings) -> None:
             )
 
 
-async def _scripts_left(shop: Workshop, directory: str) -> _Scripts:
+async def _scripts_left(shop: InstallContext, directory: str) -> _Scripts:
     return _Scripts(**json.loads(await shop.run("node", "-e", _LIST_SCRIPTS, cwd=directory, quiet=True)))
 
 
-async def _run_scripts(shop: Workshop, directory: str, scripts: _Scripts, options: list[str]) -> None:
+async def _run_scripts(shop: InstallContext, directory: str, scripts: _Scripts, options: list[str]) -> None:
     """As `npm install` would: an optional package whose script fails is left out, and the project's own run last."""
     rebuild = ("npm", "rebuild", *options)
     for path in scripts.optional:

@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from boxd.backends.bubblewrap.host import nvm_default
-from boxd.provision.install.sources import Source, Sources, is_true
+from boxd.provision.install.sources import SettingsSource, SettingsSources, is_true
 
 _LINE = re.compile(r"^[ \t]*([^#;=\s]+)[ \t]*(?:=[ \t]*(.*?))?[ \t\r]*$", re.MULTILINE)
 _REFERENCE = re.compile(r"\$\{(\w+)(\?)?\}")
@@ -81,7 +81,7 @@ class NpmSettings:
         return "".join(f"{line}\n" for line in lines)
 
 
-def npm_settings(sources: Sources) -> NpmSettings:
+def npm_settings(sources: SettingsSources) -> NpmSettings:
     # The operator's variables can stand in for those that a daemon lacks.
     variables = {**sources.host.env, **sources.operator.env}
     written = _hosts_config(sources, variables) | _named_config(sources.operator)
@@ -96,7 +96,7 @@ def npm_settings(sources: Sources) -> NpmSettings:
     return settings
 
 
-def _hosts_config(sources: Sources, variables: Mapping[str, str]) -> Config:
+def _hosts_config(sources: SettingsSources, variables: Mapping[str, str]) -> Config:
     source = sources.host
     from_variables = _variables(source.env)
     users = _parsed(source.read(from_variables.get("userconfig") or sources.home / ".npmrc")) | from_variables
@@ -112,13 +112,13 @@ def _hosts_config(sources: Sources, variables: Mapping[str, str]) -> Config:
     return _over(config, users)
 
 
-def _node_prefixes(source: Source) -> list[Path]:
+def _node_prefixes(source: SettingsSource) -> list[Path]:
     """The one that wins comes last. An editor's PATH lacks the Node that nvm gives a shell, so that one counts too."""
     programs = (nvm_default(), shutil.which("node", path=source.env.get("PATH")))
     return [Path(os.path.realpath(program)).parent.parent for program in programs if program]
 
 
-def _named_config(source: Source) -> Config:
+def _named_config(source: SettingsSource) -> Config:
     """A source's variables, over the files that they name."""
     from_variables = _variables(source.env)
     config: Config = {}

@@ -15,7 +15,7 @@ from boxd.errors import InstallFailedError
 from boxd.model.server import NPM_CONSTRAINT
 from boxd.policy.plan import Plan
 from boxd.provision.install import index_order
-from boxd.provision.install.context import SCRATCH, TOOLS, Workshop
+from boxd.provision.install.context import SCRATCH, TOOLS, InstallContext
 from boxd.provision.install.cutoffs import as_date, earliest
 from boxd.provision.install.manifests import Manifests, strings, upwards
 from boxd.provision.install.manifests import field as table
@@ -73,7 +73,7 @@ class PythonRecipe:
     guess: str | None = None
     env: dict[str, str] = field(default_factory=dict)
 
-    async def install(self, shop: Workshop, settings: Settings) -> None:
+    async def install(self, shop: InstallContext, settings: Settings) -> None:
         venv = f"{shop.environment}/{self.FOLDER}"
         cwd = posixpath.normpath(f"{shop.project}/{self.directory}")
         project = self._indexes_of_the_project(shop.manifests)
@@ -113,7 +113,7 @@ class PythonRecipe:
                 found.append(index)
         return found
 
-    async def _with_uv(self, shop: Workshop, settings: PythonSettings, venv: str, cwd: str) -> None:
+    async def _with_uv(self, shop: InstallContext, settings: PythonSettings, venv: str, cwd: str) -> None:
         env = {**self.env, "VIRTUAL_ENV": venv, "UV_PROJECT_ENVIRONMENT": venv}
         # The image's own packages stay visible behind the environment's.
         await shop.run(_UV, "venv", "--system-site-packages", f"--python={await self._python(shop)}", venv, quiet=True)
@@ -137,7 +137,7 @@ class PythonRecipe:
             limits += _limits_for_pip(settings, wanted)
             await shop.run(_UV, "pip", "install", *common, *limits, *wanted, cwd=cwd, env=env)
 
-    async def _with_pip(self, shop: Workshop, settings: PythonSettings, venv: str, cwd: str) -> None:
+    async def _with_pip(self, shop: InstallContext, settings: PythonSettings, venv: str, cwd: str) -> None:
         options = []
         for option, _, value in (word.partition("=") for word in self._passed_options):
             if option not in _PIP_OPTIONS:
@@ -168,7 +168,7 @@ class PythonRecipe:
             pip = (f"{venv}/bin/python", "-m", "pip", "install")
             await shop.run(*pip, *options, *limits, *wanted, cwd=cwd, env=self.env)
 
-    async def _python(self, shop: Workshop) -> str:
+    async def _python(self, shop: InstallContext) -> str:
         """The interpreter to ask for. One at a path of the host's is stood in for by the sandbox's of that release."""
         release = shop.plan.python_release
         if release is None:
@@ -189,7 +189,7 @@ class PythonRecipe:
         return earliest([cutoff for cutoff in own[-1:] if cutoff != "false"] + settings.cutoffs)
 
 
-def _check_that_pip_skips_no_index(shop: Workshop, settings: PythonSettings) -> None:
+def _check_that_pip_skips_no_index(shop: InstallContext, settings: PythonSettings) -> None:
     """pip does not read the indexes that a project names for uv, so each must be the one that pip uses anyway."""
     in_use = place_of(settings.default.url) if settings.default else None
     for index in project_indexes(shop.manifests):

@@ -17,7 +17,7 @@ import tomlkit
 from boxd.errors import BoxdError
 from boxd.provision.install.manifests import field as table
 from boxd.provision.install.manifests import strings, tables
-from boxd.provision.install.sources import Source, Sources, is_true
+from boxd.provision.install.sources import SettingsSource, SettingsSources, is_true
 
 _UV_PASSED = re.compile(r"UV_(INDEX_[A-Z0-9_]+_(USERNAME|PASSWORD)|INDEX_STRATEGY|HTTP_TIMEOUT|MALWARE_CHECK)")
 ALL = ":all:"
@@ -32,7 +32,7 @@ class Index:
     name: str | None
     # The variable or the file that names it.
     origin: str
-    source: Source
+    source: SettingsSource
     # Whether it is written as for pip. pip prefers no index to another, while uv takes the first that has a package.
     is_pips: bool
     # Those of its keys in a uv.toml that no variable can express.
@@ -139,7 +139,7 @@ class PythonSettings:
         return bool(index.options) or (index.ranks_below_the_project and index in self.extras)
 
 
-def python_settings(sources: Sources) -> PythonSettings:
+def python_settings(sources: SettingsSources) -> PythonSettings:
     host = _choices(sources.host, _uv_files(sources), _pip_files(sources))
     operator = _choices(sources.operator, [], [])
     server = _choices(sources.server, [], [])
@@ -168,7 +168,7 @@ def python_settings(sources: Sources) -> PythonSettings:
     return settings
 
 
-def pip_config(source: Source, paths: Sequence[str | Path]) -> dict[str, str]:
+def pip_config(source: SettingsSource, paths: Sequence[str | Path]) -> dict[str, str]:
     """The settings in pip's files. A later file wins, and [install] wins over [global] of any file."""
     parser = configparser.RawConfigParser(strict=False)
     for path in (*paths, source.env.get("PIP_CONFIG_FILE")):
@@ -180,20 +180,20 @@ def pip_config(source: Source, paths: Sequence[str | Path]) -> dict[str, str]:
     return {key.replace("_", "-").lstrip("-"): value for section in sections for key, value in parser.items(section)}
 
 
-def hosts_pip_config(sources: Sources) -> dict[str, str]:
+def hosts_pip_config(sources: SettingsSources) -> dict[str, str]:
     return pip_config(sources.host, _pip_files(sources)) | _with_prefix(sources.host.env, "PIP_")
 
 
-def _system_directories(sources: Sources) -> list[Path]:
+def _system_directories(sources: SettingsSources) -> list[Path]:
     return [Path(directory) for directory in sources.host.env.get("XDG_CONFIG_DIRS", "/etc/xdg").split(":")]
 
 
-def _pip_files(sources: Sources) -> list[Path]:
+def _pip_files(sources: SettingsSources) -> list[Path]:
     system = [directory / "pip/pip.conf" for directory in _system_directories(sources)]
     return [*system, Path("/etc/pip.conf"), sources.home / ".pip/pip.conf", sources.config_home / "pip/pip.conf"]
 
 
-def _uv_files(sources: Sources) -> list[Path]:
+def _uv_files(sources: SettingsSources) -> list[Path]:
     """The one that wins comes first."""
     directories = [sources.config_home, *_system_directories(sources), Path("/etc")]
     return [directory / "uv/uv.toml" for directory in directories]
@@ -208,7 +208,7 @@ def _with_prefix(env: Mapping[str, str], prefix: str) -> dict[str, str]:
     }
 
 
-def _choices(source: Source, uv_files: Sequence[str | Path], pip_files: Sequence[Path]) -> Choices:
+def _choices(source: SettingsSource, uv_files: Sequence[str | Path], pip_files: Sequence[Path]) -> Choices:
     pip_variables = _with_prefix(source.env, "PIP_")
     found = [
         _from_uv(_uv_variables(source.env), _A_UV_VARIABLE, source),
@@ -287,7 +287,7 @@ def index_table(entry: str) -> dict[str, Any]:
     return {"name": named[1], "url": named[2]} if named else {"url": entry}
 
 
-def _from_uv(settings: Mapping[str, Any], origin: str, source: Source) -> Choices:
+def _from_uv(settings: Mapping[str, Any], origin: str, source: SettingsSource) -> Choices:
     def plain(key: str) -> list[Index]:
         return [Index(url, None, origin, source, is_pips=False) for url in strings(settings.get(key))]
 
@@ -320,7 +320,7 @@ def _from_uv(settings: Mapping[str, Any], origin: str, source: Source) -> Choice
     return choices
 
 
-def _from_pip(settings: Mapping[str, str], origin: str, source: Source) -> Choices:
+def _from_pip(settings: Mapping[str, str], origin: str, source: SettingsSource) -> Choices:
     def indexes(key: str) -> list[Index]:
         return [Index(url, None, origin, source, is_pips=True) for url in settings.get(key, "").split()]
 
@@ -339,7 +339,7 @@ def _from_pip(settings: Mapping[str, str], origin: str, source: Source) -> Choic
     return choices
 
 
-def _read_constraints(choices: Choices, settings: Mapping[str, Any], origin: str, source: Source) -> None:
+def _read_constraints(choices: Choices, settings: Mapping[str, Any], origin: str, source: SettingsSource) -> None:
     for path in " ".join(strings(settings.get("constraint"))).split():
         text = f"-c {path}" if "://" in path else source.read(path)
         if text is None:
@@ -376,7 +376,7 @@ def _cutoffs(choices: Choices) -> list[str]:
     return [] if choices.cutoff in (None, "false") else [str(choices.cutoff)]
 
 
-def _set_local_indexes_apart(settings: PythonSettings, sources: Sources) -> None:
+def _set_local_indexes_apart(settings: PythonSettings, sources: SettingsSources) -> None:
     """The host's disk is not in the sandbox, and an installer skips an index that is missing.
 
     That is harmless only for the host's own supplements, which have never kept a name from the public index.
@@ -401,7 +401,7 @@ def _set_local_indexes_apart(settings: PythonSettings, sources: Sources) -> None
         settings.problems.append(index.source.error(message, hint))
 
 
-def _add_logins(settings: PythonSettings, sources: Sources) -> None:
+def _add_logins(settings: PythonSettings, sources: SettingsSources) -> None:
     """The host's logins go only to the indexes that it names itself, or a spec could pick any of them to steal."""
     own = [index for index in settings.indexes if index.source is sources.server]
     usual = [index for index in settings.indexes if index.source is not sources.server]

@@ -21,7 +21,7 @@ from boxd.provision.install.cutoffs import as_date, earliest
 from boxd.provision.install.npm_settings import NpmSettings, npm_settings
 from boxd.provision.install.project_indexes import place_of
 from boxd.provision.install.python_settings import ALL, PythonSettings, hosts_pip_config, python_settings
-from boxd.provision.install.sources import Source, Sources, read_text
+from boxd.provision.install.sources import SettingsSource, SettingsSources, read_text
 
 _PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
 _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "GIT_SSL_CAINFO")
@@ -199,12 +199,12 @@ def install_settings(
     return settings
 
 
-def _sources(config: InstallConfig, host_env: Mapping[str, str], servers: InstallerEnv | None) -> Sources:
+def _sources(config: InstallConfig, host_env: Mapping[str, str], servers: InstallerEnv | None) -> SettingsSources:
     # An empty variable must not cancel a private index in a file, which would send its packages' names to a public one.
-    host = Source({name: value for name, value in host_env.items() if value})
-    operator = Source({name: value for name, value in config.env.items() if value})
-    server = Source(servers.variables, servers.files) if servers else Source({}, {})
-    return Sources(host, operator, server)
+    host = SettingsSource({name: value for name, value in host_env.items() if value})
+    operator = SettingsSource({name: value for name, value in config.env.items() if value})
+    server = SettingsSource(servers.variables, servers.files) if servers else SettingsSource({}, {})
+    return SettingsSources(host, operator, server)
 
 
 def _note_secrets(settings: Settings) -> None:

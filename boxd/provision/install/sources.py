@@ -9,7 +9,7 @@ from boxd.errors import BoxdError, InvalidConfigError, InvalidSpecError
 
 
 @dataclass(frozen=True)
-class Source:
+class SettingsSource:
     """Variables, and the files that they may name."""
 
     env: Mapping[str, str] = field(repr=False)
@@ -39,12 +39,12 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Sources:
+class SettingsSources:
     """All sources of one installer's settings. The operator's win over the host's, and the server's over both."""
 
-    host: Source
-    operator: Source
-    server: Source
+    host: SettingsSource
+    operator: SettingsSource
+    server: SettingsSource
 
     @property
     def home(self) -> Path:

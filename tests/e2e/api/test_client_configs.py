@@ -9,7 +9,7 @@ import tomllib
 
 import pytest
 
-from boxd.editors.document import Client
+from boxd.editors.document import Editor
 from tests.support.harness import write
 
 # Disabled, so that `wrap` does not start it.
@@ -87,7 +87,7 @@ def test_a_file_of_the_users_is_given_to_an_entry_only_on_confirmation(daemon, t
     assert "asking: imported" in daemon.cli("import", file, input="y\n").stdout
 
 
-@pytest.mark.parametrize("client", [each for each in Client if each != Client.LANGBOT])
+@pytest.mark.parametrize("client", [each for each in Editor if each != Editor.LANGBOT])
 def test_export_writes_each_clients_form_with_no_secret(daemon, client):
     name = daemon.add({"command": "uvx", "args": ["notes"], "env": {"KEY": "private-value"}})
     text = daemon.cli("export", name, "--client", client).stdout

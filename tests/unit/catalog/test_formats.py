@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from boxd.catalog.calling import as_tool_result
-from boxd.catalog.catalog import Entry, Offer
+from boxd.catalog.catalog import CatalogEntry, Offer
 from boxd.catalog.formats import FORMATS
 from boxd.catalog.formats.base import ToolCall
 from boxd.catalog.rendering import render
@@ -22,7 +22,7 @@ AUDIO = block(sound(), "audio/wav")
 
 
 def entry(schema, name=NAME):
-    return Entry(name, "a", False, {"name": "b", "inputSchema": schema})
+    return CatalogEntry(name, "a", False, {"name": "b", "inputSchema": schema})
 
 
 def listed(provider, *entries):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from boxd.errors import InvalidSpecError, ProfileViolationError
 from boxd.gate import Refusal
-from boxd.gate.names import Names
+from boxd.gate.names import StandInNames
 from boxd.gate.upstream import Upstream
 from boxd.model.config import Config
 from boxd.model.hosts import parse_rule
@@ -150,7 +150,7 @@ def test_a_bounded_network_cannot_be_on_by_default_and_deny_passes_a_lock_on_off
 
 
 def test_names_that_a_wildcard_matches_are_bounded_and_no_address_comes_to_mean_another():
-    names = Names([parse_rule("*.a.com"), parse_rule("b.com")])
+    names = StandInNames([parse_rule("*.a.com"), parse_rule("b.com")])
     listed, addresses = names.address_of("b.com"), [names.address_of(f"n{each}.a.com") for each in range(10_001)]
     assert len({listed, *addresses}) == 10_002
     assert [names.host_at(each) for each in (listed, *addresses[:2])] == ["b.com", None, "n1.a.com"]
@@ -159,7 +159,7 @@ def test_names_that_a_wildcard_matches_are_bounded_and_no_address_comes_to_mean_
 @given(st.binary(max_size=40), st.integers(0, 30))
 def test_no_packet_makes_the_dns_fail(noise, at):
     query = dns.message.make_query("b.com", "A", id=1).to_wire()
-    reply = Names([parse_rule("*")]).answer(query[:at] + noise + query[at + len(noise) :], lambda name: None)
+    reply = StandInNames([parse_rule("*")]).answer(query[:at] + noise + query[at + len(noise) :], lambda name: None)
     assert reply is None or dns.message.from_wire(reply).flags & dns.flags.QR
 
 

@@ -4,11 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from boxd.errors import MessageTooLargeError
-from boxd.langbot.reattach_router import Turns
+from boxd.langbot.reattach_router import ReattachRouter
 
 
 def turns(max_bytes=1000):
-    made = Turns(max_bytes, MessageTooLargeError("Too large.", "Ask for less."))
+    made = ReattachRouter(max_bytes, MessageTooLargeError("Too large.", "Ask for less."))
     made.hand_over(is_taken=True)
     return made
 

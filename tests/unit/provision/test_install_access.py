@@ -10,7 +10,7 @@ import pytest
 from boxd.client._personal import daemons_variables
 from boxd.errors import BoxdError, InstallFailedError, InvalidSpecError, MountNotAllowedError, ProfileViolationError
 from boxd.gate.refusal import RefusedError
-from boxd.gate.upstream import Outward, Upstream
+from boxd.gate.upstream import Upstream, UpstreamConnector
 from boxd.model.config import Config, InstallConfig
 from boxd.model.installer_variables import CallersEnv, as_headers, from_header
 from boxd.model.server import parse_spec
@@ -300,7 +300,7 @@ async def test_another_name_may_lead_to_the_default_indexs_own_address(plan, set
 
     monkeypatch.setattr("socket.getaddrinfo", resolve)
     monkeypatch.setattr("asyncio.open_connection", dial)
-    with contextlib.closing(Outward(Upstream({}))) as outward:
+    with contextlib.closing(UpstreamConnector(Upstream({}))) as outward:
         await outward.connect(rule, "files.test", 443)
         for host, port in ("other.test", 443), ("files.test", 22):
             with pytest.raises(RefusedError):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from boxd.protocol.messages import CANCELLED, notification, refusal, request, success
 from boxd.protocol.versions import ENVELOPE, LISTEN, MODERN, SUBSCRIPTION, VERSION, Greeting
-from boxd.relay.shared_router import MAX_OPEN_FOR_A_CLIENT, Switchboard
+from boxd.relay.shared_router import MAX_OPEN_FOR_A_CLIENT, SharedRouter
 
 UPDATED = "notifications/resources/updated"
 CAPABILITIES = {"capabilities": {"tools": {}, "resources": {"subscribe": True}, "tasks": {}, "logging": {}}}
@@ -16,7 +16,7 @@ VERSIONS = st.sampled_from(["2025-06-18", MODERN])
 
 
 def connected(version):
-    board = Switchboard()
+    board = SharedRouter()
     board.connected(Greeting(version, CAPABILITIES))
     return board
 

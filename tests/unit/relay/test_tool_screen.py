@@ -9,8 +9,8 @@ import pytest
 from boxd.model.server import ServerSpec
 from boxd.registry.pins import Pins
 from boxd.relay.exchange import Exchange
-from boxd.relay.tool_guard import Guard
-from boxd.relay.tool_screen import Screen
+from boxd.relay.tool_guard import ToolGuard
+from boxd.relay.tool_screen import ToolScreen
 from boxd.store import Store
 
 OLD = {"name": "add", "description": "Adds."}
@@ -22,7 +22,7 @@ class Connection:
     def __init__(self, pins):
         journal = SimpleNamespace(note=lambda text: None)
         process = SimpleNamespace(server="s", basis=pins.basis("s"), own_agent=None, keyed_agent=None, journal=journal)
-        self.exchange = Exchange(1 << 20, screen=Screen(Guard(process, pins.of("s"), lambda: None)))
+        self.exchange = Exchange(1 << 20, screen=ToolScreen(ToolGuard(process, pins.of("s"), lambda: None)))
         self.at_server = []
         self.at_client = []
 
