@@ -1,8 +1,10 @@
 """Ownership of tasks and threads, so that cancelling never abandons half-made work."""
 
 import asyncio
+import contextlib
+import functools
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar
 
 from boxd.errors import BoxdError
@@ -27,6 +29,16 @@ async def run_uncancelled(work: Awaitable[T]) -> T:
             future.exception()  # Retrieved, or asyncio would report it as lost.
         raise cancelled
     return future.result()
+
+
+def uncancellable(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """Decorate a coroutine function that must never be left half done. See `run_uncancelled`."""
+
+    @functools.wraps(function)
+    async def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        return await run_uncancelled(function(*args, **kwargs))
+
+    return run
 
 
 async def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -55,6 +67,59 @@ async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:
     raise error
 
 
+@contextlib.asynccontextmanager
+async def in_background(*coroutines: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
+    """Run the coroutines while the block runs. They are cancelled, and over, when it has ended."""
+    tasks = Tasks()
+    for coroutine in coroutines:
+        tasks.spawn(coroutine)
+    try:
+        yield
+    finally:
+        await tasks.close()
+
+
+async def is_done_within(seconds: float | None, work: Awaitable[object]) -> bool:
+    """Await `work` for at most that long, and tell whether it ended. If it did not, it is cancelled.
+
+    None sets no limit.
+    """
+    timeout = asyncio.timeout(seconds)
+    try:
+        async with timeout:
+            await work
+    except TimeoutError:
+        if not timeout.expired():
+            raise
+    return not timeout.expired()
+
+
+class Wakeup:
+    """Lets tasks wait for a condition without polling. Whoever may have made the condition true calls `notify`.
+
+    Unlike asyncio.Condition it has no lock, so plain functions can notify, and that is cheap while nobody waits.
+    """
+
+    def __init__(self) -> None:
+        self._event: asyncio.Event | None = None
+
+    def notify(self) -> None:
+        if self._event:
+            self._event.set()
+            self._event = None
+
+    async def wait(self) -> None:
+        """Return at the next `notify`."""
+        if self._event is None:
+            self._event = asyncio.Event()
+        await self._event.wait()
+
+    async def wait_until(self, holds: Callable[[], object]) -> None:
+        """Return once `holds()` is true, which may be at once."""
+        while not holds():
+            await self.wait()
+
+
 class Tasks:
     """Background tasks that end when their owner closes. Unlike in a TaskGroup, one's failure spares the rest."""
 
@@ -63,17 +128,20 @@ class Tasks:
         self._spared: set[asyncio.Task[Any]] = set()
 
     def __bool__(self) -> bool:
+        """Whether any is running."""
         return bool(self._running)
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Run `work` in the background. A failure that nobody expects is logged."""
         task = asyncio.create_task(work)
         self._running.add(task)
         task.add_done_callback(self._finished)
         return task
 
-    def finish(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """Like `spawn`, for cleaning up: `close` waits for it, and does not cancel it."""
-        self._spared.add(task := self.spawn(work))
+    def spawn_cleanup(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Like `spawn`, but `close` waits for the task and does not cancel it."""
+        task = self.spawn(work)
+        self._spared.add(task)
         return task
 
     def _finished(self, task: asyncio.Task[Any]) -> None:
@@ -84,7 +152,8 @@ class Tasks:
             logger.error("A background task failed", exc_info=error)
 
     async def close(self) -> None:
-        while running := list(self._running):
+        """Cancel the tasks, and wait until all are over."""
+        while self._running:
             for task in self._running - self._spared:
                 task.cancel()
-            await run_uncancelled(asyncio.wait(running))
+            await run_uncancelled(asyncio.wait(list(self._running)))

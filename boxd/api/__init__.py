@@ -1,1 +1,1 @@
-"""The HTTP and WebSocket routes, and who may use them. The logic is in the runtime."""
+"""The HTTP and WebSocket routes, and who may use them. The logic is in the daemon."""

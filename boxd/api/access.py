@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query
 from pydantic import Field
 
-from boxd.api.context import ADMINS_ONLY, Body, Daemon, Name, TheRuntime, parse_body, takes
+from boxd.api.context import ADMINS_ONLY, Body, Daemon, Name, parse_body, takes
 from boxd.errors import InvalidRequestError
 from boxd.model.base import Model, Text
 from boxd.model.raw import check_name
@@ -31,7 +31,7 @@ class NewSecret(Model):
 
 @router.get("/tokens")
 async def list_tokens(daemon: Daemon) -> dict[str, Any]:
-    return {"tokens": [vars(token) | {"admin": token.scope == "admin"} for token in daemon.store.tokens()]}
+    return {"tokens": [vars(token) | {"admin": token.scope == "admin"} for token in daemon.tokens.all()]}
 
 
 @router.post("/tokens", status_code=201, openapi_extra=takes(NewToken))
@@ -45,40 +45,37 @@ async def create_token(daemon: Daemon, body: Body) -> dict[str, Any]:
         raise InvalidRequestError(
             f"agent: a token with the scope {scope!r} cannot be tied to one.", "Give one of the two."
         )
-    if agent:
-        daemon.runtime.agents.get(agent)
-    token = daemon.store.create_token(name, scope, agent)
-    daemon.runtime.monitor.changed("token_created", token=name, scope=scope, agent=agent)
+    token = await daemon.tokens.create(name, scope, agent)
     return {"name": name, "scope": scope, "admin": scope == "admin", "agent": agent, "token": token}
 
 
 @router.delete("/tokens/{name}", status_code=204)
 async def remove_token(daemon: Daemon, name: Name) -> None:
     """Revoke a token, and close its connections."""
-    daemon.revoke(name)
+    await daemon.tokens.revoke(name)
 
 
 @router.get("/secrets")
-async def list_secrets(runtime: TheRuntime) -> dict[str, Any]:
+async def list_secrets(daemon: Daemon) -> dict[str, Any]:
     """Their names, and the saved servers that use each. No route gives a value."""
-    return {"secrets": runtime.secrets.listed()}
+    return {"secrets": daemon.secrets.summaries()}
 
 
 @router.post("/secrets", status_code=201, openapi_extra=takes(NewSecret))
-async def set_secret(runtime: TheRuntime, body: Body) -> dict[str, Any]:
+async def set_secret(daemon: Daemon, body: Body) -> dict[str, Any]:
     """Store a secret, or replace it. The processes that have the old value are stopped."""
     new = parse_body(NewSecret, body)
-    return {"name": new.name, "stopped": await runtime.change_secret(new.name, new.value)}
+    return {"name": new.name, "stopped": await daemon.secrets.put(new.name, new.value)}
 
 
 @router.delete("/secrets/{name}", status_code=204)
-async def remove_secret(runtime: TheRuntime, name: Name) -> None:
-    await runtime.change_secret(name, None)
+async def remove_secret(daemon: Daemon, name: Name) -> None:
+    await daemon.secrets.remove(name)
 
 
 @router.get("/audit")
 async def read_audit_log(
-    runtime: TheRuntime, tail: Annotated[int, Query(ge=0, le=100_000)] = 200, kind: AuditKind | None = None
+    daemon: Daemon, tail: Annotated[int, Query(ge=0, le=100_000)] = 200, kind: AuditKind | None = None
 ) -> dict[str, Any]:
     """The last entries, the oldest first."""
-    return {"audit": runtime.monitor.audit.tail(tail, kind)}
+    return {"audit": daemon.monitor.audit.tail(tail, kind)}

@@ -8,9 +8,9 @@ from fastapi import APIRouter, Query, Response
 from fastapi.responses import PlainTextResponse
 
 from boxd import __version__
-from boxd.api.context import ADMINS_ONLY, READS_METRICS, Body, Daemon, TheRuntime, parse_body, takes
+from boxd.api.context import ADMINS_ONLY, READS_METRICS, Body, Controls, Daemon, parse_body, takes
 from boxd.api.replies import STREAMS_EVENTS, progress_of
-from boxd.errors import BoxdError, ShuttingDownError
+from boxd.errors import BoxdError
 from boxd.model.base import Model
 from boxd.model.server import Image
 from boxd.supervisor.preparer import Collected
@@ -31,38 +31,39 @@ async def is_alive() -> dict[str, str]:
 
 
 @health.get("/readyz")
-async def is_ready(runtime: TheRuntime) -> dict[str, str]:
+async def is_ready(daemon: Daemon) -> dict[str, str]:
     """200 if the backend can open sessions, and otherwise 503."""
-    if runtime.closing:
-        raise ShuttingDownError()
-    await runtime.backend.check()
-    return {"status": "ok", "backend": runtime.backend.name}
+    daemon.supervisor.require_open()
+    await daemon.choice.backend.check()
+    return {"status": "ok", "backend": daemon.choice.backend.name}
 
 
 @health.get("/metrics", dependencies=READS_METRICS, response_class=PlainTextResponse)
-async def metrics(runtime: TheRuntime) -> Response:
+async def metrics(daemon: Daemon) -> Response:
     """In Prometheus's text format."""
-    return Response(runtime.monitor.metrics.render(), media_type="text/plain; version=0.0.4; charset=utf-8")
+    return Response(daemon.monitor.metrics.render(), media_type="text/plain; version=0.0.4; charset=utf-8")
 
 
 @router.get("/daemon")
-async def describe_daemon(daemon: Daemon) -> dict[str, Any]:
+async def describe_daemon(daemon: Daemon, controls: Controls) -> dict[str, Any]:
     """`backend` has the facts of the one in use or else its `error`, and why that is not Docker."""
-    runtime = daemon.runtime
-    backend: dict[str, object] = {"name": runtime.backend.name, "abilities": asdict(runtime.backend.abilities)}
+    backend: dict[str, object] = {
+        "name": daemon.choice.backend.name,
+        "abilities": asdict(daemon.choice.backend.abilities),
+    }
     try:
-        backend |= await runtime.backend.check()
+        backend |= await daemon.choice.backend.check()
     except BoxdError as error:
         backend["error"] = error.as_json()
-    if runtime.passed_over:
-        backend["why_not_docker"] = runtime.passed_over.as_json()
-    config = runtime.config()
+    if daemon.choice.passed_over:
+        backend["why_not_docker"] = daemon.choice.passed_over.as_json()
+    config = daemon.config()
     profiles = sorted(config.offered_profiles)
     return {
         "version": __version__,
         "pid": os.getpid(),
-        "config": str(daemon.config_file),
-        "url": daemon.url,
+        "config": str(controls.config_file),
+        "url": controls.url,
         "profiles": profiles,
         "default_profile": config.default_profile,
         "profile_defaults": {name: config.profiles[name].defaults.model_dump(exclude_none=True) for name in profiles},
@@ -72,37 +73,33 @@ async def describe_daemon(daemon: Daemon) -> dict[str, Any]:
 
 
 @router.post("/daemon/reload")
-async def reload_config(daemon: Daemon) -> dict[str, Any]:
+async def reload_config(controls: Controls) -> dict[str, Any]:
     """Read boxd.toml again, and stop what it no longer allows. If it is not valid, the policy stays as it was."""
-    return {"needs_restart": await daemon.reload()}
+    return {"needs_restart": await controls.reload()}
 
 
 @router.post("/daemon/shutdown", status_code=204)
-async def shut_down(daemon: Daemon) -> None:
-    daemon.runtime.monitor.changed("shutdown_asked")
-    daemon.shut_down()
+async def shut_down(daemon: Daemon, controls: Controls) -> None:
+    daemon.monitor.changed("shutdown_asked")
+    controls.shut_down()
 
 
 @router.post("/daemon/gc")
-async def collect_garbage(runtime: TheRuntime, unsaved_days: Annotated[int | None, Query(ge=0)] = None) -> Collected:
+async def collect_garbage(daemon: Daemon, unsaved_days: Annotated[int | None, Query(ge=0)] = None) -> Collected:
     """Remove idle sessions, staged copies, unused environments and the HOMEs of removed servers.
 
     With `unsaved_days`, also the HOMEs of servers that are not saved and have not run for that long.
     """
-    removed = await runtime.preparer.collect(unsaved_days)
-    runtime.monitor.changed(
-        "garbage_collected", sessions=removed.sessions, environments=removed.environments, homes=removed.homes
-    )
-    return removed
+    return await daemon.upkeep.collect_garbage(unsaved_days)
 
 
 @router.post("/image/build", responses=STREAMS_EVENTS, response_class=Response, openapi_extra=takes(ImageBuild))
-async def build_image(runtime: TheRuntime, body: Body) -> Response:
+async def build_image(daemon: Daemon, body: Body) -> Response:
     build = parse_body(ImageBuild, body)
-    return progress_of(lambda listener: runtime.build_image(build.base, listener, fresh=build.no_cache))
+    return progress_of(lambda listener: daemon.upkeep.build_image(build.base, listener, fresh=build.no_cache))
 
 
 @router.get("/sessions")
-async def sessions(runtime: TheRuntime) -> dict[str, Any]:
+async def sessions(daemon: Daemon) -> dict[str, Any]:
     """The sessions and their processes, with CPU and memory."""
-    return {"sessions": await list_sessions(runtime)}
+    return {"sessions": await list_sessions(daemon.sessions, daemon.processes)}

@@ -16,7 +16,7 @@ from boxd.api import access, admin, agents, drafts, mcp, relay, servers, tools
 from boxd.api.auth import Authenticator, request_line
 from boxd.api.context import BODIES
 from boxd.api.replies import error_response
-from boxd.api.services import Services
+from boxd.api.services import DaemonControls, Services
 from boxd.errors import BoxdError, InvalidRequestError, NotFoundError, Phase, explained
 
 
@@ -44,7 +44,7 @@ class _App(FastAPI):
         return document
 
 
-def make_app(services: Services, *more: APIRouter) -> ASGIApp:
+def make_app(services: Services, controls: DaemonControls, *more: APIRouter) -> ASGIApp:
     app = _App(
         # Traces would carry a WebSocket's ?token= to whatever collector the host is set up for.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
@@ -54,6 +54,7 @@ def make_app(services: Services, *more: APIRouter) -> ASGIApp:
         responses={"default": {"model": ErrorReply}},
     )
     app.state.services = services
+    app.state.controls = controls
     for router in (
         mcp.router,  # First, since routes are tried in turn and these are on a call's path.
         admin.health,
@@ -81,7 +82,5 @@ async def _answer(connection: HTTPConnection, error: Exception) -> Response:
         problems = "; ".join(f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors())
         return error_response(InvalidRequestError(problems, routes))
     if (shown := explained(error)).is_refusal:
-        connection.app.state.services.runtime.monitor.refused(
-            shown.code, shown.message, request=request_line(connection)
-        )
+        connection.app.state.services.monitor.refused(shown.code, shown.message, request=request_line(connection))
     return error_response(shown)

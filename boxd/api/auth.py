@@ -27,12 +27,11 @@ class Authenticator:
 
     def __init__(self, app: ASGIApp, services: Services) -> None:
         self._app = app
-        self._store = services.store
+        self._tokens = services.tokens
         self._callers = services.callers
         self._sign_ins = services.sign_ins
-        self._config = services.runtime.config
-        self._monitor = services.runtime.monitor
-        self._monitor.metrics.connections.set_function(lambda: len(self._callers))
+        self._config = services.config
+        self._monitor = services.monitor
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection, token, (peer, _) = HTTPConnection(scope), None, scope["client"] or ("unknown", 0)
@@ -70,7 +69,7 @@ class Authenticator:
 
     def _find(self, connection: HTTPConnection, secret: str) -> Token | None:
         is_for_the_console = connection.scope["server"] == self._sign_ins.own_address
-        return (None if is_for_the_console else self._store.token(secret)) or self._sign_ins.token(secret)
+        return (None if is_for_the_console else self._tokens.find(secret)) or self._sign_ins.token(secret)
 
     def _token(self, connection: HTTPConnection) -> Token:
         scheme, _, secret = connection.headers.get("authorization", "").partition(" ")

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -16,9 +17,12 @@ _CLOSE_WAIT_SEC = 5
 @dataclass(eq=False)
 class _Call:
     token: str | None
-    task: asyncio.Task[object] | None
     # It never runs out by itself.
     deadline: asyncio.Timeout
+
+
+# An edit runs in a task of its own, which inherits this from its request.
+_current_call: ContextVar[_Call | None] = ContextVar("current_call", default=None)
 
 
 class Callers:
@@ -30,7 +34,7 @@ class Callers:
 
     def dismiss(self, token: str) -> int:
         """A token may revoke itself, and that one request is still answered."""
-        calls = [call for call in self._calls if call.token == token and call.task is not asyncio.current_task()]
+        calls = [call for call in self._calls if call.token == token and call is not _current_call.get()]
         for call in calls:
             if not call.deadline.expired():
                 call.deadline.reschedule(0)
@@ -47,7 +51,7 @@ class Callers:
 
         try:
             async with asyncio.timeout(None) as deadline:
-                with self._counted(_Call(token, asyncio.current_task(), deadline)):
+                with self._counted(_Call(token, deadline)):
                     await app(scope, receive, noting if token else send)
         except TimeoutError:
             if not deadline.expired():
@@ -72,6 +76,7 @@ class Callers:
     @contextlib.contextmanager
     def _counted(self, call: _Call) -> Iterator[None]:
         self._calls.add(call)
+        _current_call.set(call)
         try:
             yield
         finally:

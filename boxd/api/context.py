@@ -8,7 +8,7 @@ from fastapi import Depends, Query, Request
 from pydantic import ValidationError
 from starlette.requests import HTTPConnection
 
-from boxd.api.services import Services
+from boxd.api.services import DaemonControls, Services
 from boxd.catalog.catalog import Selection
 from boxd.errors import ForbiddenError, InvalidRequestError, MessageTooLargeError
 from boxd.model.base import Model, describe
@@ -16,7 +16,6 @@ from boxd.model.config import MEGABYTE
 from boxd.model.raw import read_json
 from boxd.registry.agents import Caller
 from boxd.store import Token
-from boxd.supervisor.runtime import Runtime
 
 M = TypeVar("M", bound=Model)
 # Every model that a route takes.
@@ -30,8 +29,9 @@ async def _services(connection: HTTPConnection) -> Services:
     return services
 
 
-async def _runtime(connection: HTTPConnection) -> Runtime:
-    return (await _services(connection)).runtime
+async def _controls(connection: HTTPConnection) -> DaemonControls:
+    controls: DaemonControls = connection.app.state.controls
+    return controls
 
 
 async def _is_admin(connection: HTTPConnection) -> bool:
@@ -57,13 +57,13 @@ async def _name(name: str) -> str:
 async def _caller(connection: HTTPConnection, agent: AgentQuery = None) -> Caller:
     token: Token | None = connection.scope["state"]["token"]
     caller = Caller(await _is_admin(connection), token.name if token else None, token.agent if token else None)
-    return acting_as(await _runtime(connection), caller, await _name(agent[0])) if agent else caller
+    return acting_as(await _services(connection), caller, await _name(agent[0])) if agent else caller
 
 
-def acting_as(runtime: Runtime, caller: Caller, agent: str) -> Caller:
+def acting_as(daemon: Services, caller: Caller, agent: str) -> Caller:
     if caller.agent not in (None, agent):
         raise ForbiddenError(f"This is for the agent {caller.agent!r} alone.", "Use a token of that other agent's.")
-    runtime.agents.get(agent)
+    daemon.agents.get(agent)
     return replace(caller, agent=agent)
 
 
@@ -84,10 +84,10 @@ async def _scope(
 async def _usable_name(
     connection: HTTPConnection, name: Annotated[str, Depends(_name)], caller: Annotated[Caller, Depends(_caller)]
 ) -> str:
-    runtime = await _runtime(connection)
+    daemon = await _services(connection)
     if caller.agent:
-        runtime.agents.binding(caller.agent, name)
-    elif not runtime.servers.is_saved(name):
+        daemon.agents.binding(caller.agent, name)
+    elif daemon.servers.is_unsaved(name):
         await _admins_only(connection)
     return name
 
@@ -108,7 +108,7 @@ async def _message_bytes(request: Request) -> bytes:
 
 
 async def _read(request: Request, setting: str) -> bytes:
-    limit, body = getattr((await _runtime(request)).config().limits, setting), bytearray()
+    limit, body = getattr((await _services(request)).config().limits, setting), bytearray()
 
     def check(size: int) -> None:
         if size > limit * MEGABYTE:
@@ -133,7 +133,7 @@ def parse_body(model: type[M], body: object) -> M:
 
 
 Daemon = Annotated[Services, Depends(_services)]
-TheRuntime = Annotated[Runtime, Depends(_runtime)]
+Controls = Annotated[DaemonControls, Depends(_controls)]
 Name = Annotated[str, Depends(_name)]
 TheCaller = Annotated[Caller, Depends(_caller)]
 TheScope = Annotated[Selection, Depends(_scope)]

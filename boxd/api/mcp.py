@@ -28,19 +28,19 @@ class _Handover(Response):
 async def server_over_http(request: Request, name: str, agent: AgentQuery = None) -> Response:
     """The server over Streamable HTTP, in both of MCP's eras."""
     daemon, name, caller, body = await server_call(request, name, agent)
-    return _Handover(await (await daemon.streamable()).for_server(request, body, name, caller), body)
+    return _Handover(await (await daemon.streamable.get()).for_server(request, body, name, caller), body)
 
 
 async def catalog_over_http(daemon: Daemon, request: Request, scope: TheScope, body: MessageBytes) -> Response:
     """The tools, resources and prompts of every enabled server, as one MCP server."""
-    return _Handover(await (await daemon.streamable()).for_catalog(request, body, scope), body)
+    return _Handover(await (await daemon.streamable.get()).for_catalog(request, body, scope), body)
 
 
 async def agent_over_http(
     daemon: Daemon, request: Request, name: Name, scope: TheScope, body: MessageBytes
 ) -> Response:
     """The tools, resources and prompts of an agent's servers, as one MCP server."""
-    own = replace(scope, caller=acting_as(daemon.runtime, scope.caller, name))
+    own = replace(scope, caller=acting_as(daemon, scope.caller, name))
     return await catalog_over_http(daemon, request, own, body)
 
 

@@ -4,8 +4,7 @@ import asyncio
 import contextlib
 import json
 import signal
-from collections.abc import Awaitable, Callable
-from functools import partial
+from typing import Any
 
 from fastapi import APIRouter, WebSocket
 
@@ -13,13 +12,9 @@ from boxd.api.context import Daemon, TheCaller, UsableName
 from boxd.api.replies import Events
 from boxd.api.socket_client import STDIO_SUBPROTOCOL, SocketClient
 from boxd.errors import BoxdError, InputEndedError, InvalidRequestError
-from boxd.model.config import DaemonLimits
-from boxd.registry.agents import Caller
-from boxd.relay.process_relay import Relay
-from boxd.relay.shared_process import SharedClient
-from boxd.relay.shared_relay import SharedRelay
-from boxd.supervisor.process import ServerProcess
-from boxd.supervisor.runtime import Runtime
+from boxd.relay.connection import Connection
+from boxd.tasks import first_of
+from boxd.telemetry.progress import ignore_event
 
 router = APIRouter()
 
@@ -36,105 +31,74 @@ async def open_the_relay(name: UsableName, events: bool = False, token: str = ""
 @router.websocket(PATH)
 async def relay(socket: WebSocket, daemon: Daemon, name: UsableName, caller: TheCaller, events: bool = False) -> None:
     """With `events`, the frames of the prepare route come first, and the client must wait for `done`."""
-    runtime, client = daemon.runtime, SocketClient(socket)
-    if runtime.usable(name, caller.agent).sharing == "shared":
-        with runtime.using(name), daemon.hubs.seat(name, caller, holds=False) as seat:
-            await client.accept(runtime.config().limits)
-            error = await _share(client, seat, Events() if events else None)
-    else:
-        error = await _own(client, runtime, name, caller, Events() if events else None)
-    if error:
-        await client.close(error)
+    client = SocketClient(socket)
+    progress = Events()
+    output = Events()
+    async with daemon.connector.connect(name, caller, progress.add if events else ignore_event) as connection:
+        is_boxd_run = client.subprotocol == STDIO_SUBPROTOCOL
+        # Only an admin reads logs.
+        if is_boxd_run and caller.admin:
+            connection.follow_output(output.add)
+        await client.accept(daemon.config().limits)
+
+        try:
+            if events and not await _show_preparation(client, connection, progress):
+                return
+        except BoxdError as error:
+            ending: BoxdError | None = error
+        else:
+            if is_boxd_run:
+                ending = await _relay_stdio(client, connection, output)
+            else:
+                ending = await connection.run(client, lingers=True)
+    if ending:
+        await client.close(ending)
 
 
-async def _own(
-    client: SocketClient, runtime: Runtime, name: str, caller: Caller, progress: Events | None
-) -> BoxdError | None:
-    process = await runtime.acquire(name, progress.add if progress else lambda event: None, caller)
-    output, limits = Events(), runtime.config().limits
+async def _show_preparation(client: SocketClient, connection: Connection, progress: Events) -> bool:
+    """Send the client the events of the start, up to `done`. If the start fails, send that too and raise it.
 
-    async def started() -> None:
-        if not await process.started():
-            raise await process.ended()
+    Tells whether the client is still there, and has kept quiet as it must.
+    """
+    getting_ready = asyncio.create_task(connection.wait_until_ready())
 
-    try:
-        if client.subprotocol == STDIO_SUBPROTOCOL and caller.admin:  # Only an admin reads logs.
-            process.journal.follow_output(output.add)
-        await client.accept(limits)
-        if progress and not await _show_preparation(client, started, progress):
-            return await process.ended() if process.task.done() else None
-        if client.subprotocol == STDIO_SUBPROTOCOL:
-            return await _relay_stdio(client, process, output, limits)
-        return await Relay(client, process, limits).run()
-    finally:
-        process.release()
+    async def send_all_but_the_last() -> dict[str, Any]:
+        async with contextlib.aclosing(progress.during(getting_ready)) as events:
+            async for event in events:
+                if event["event"] in ("done", "error"):
+                    break
+                await client.send(json.dumps(event))
+        return event
 
+    async def notice_the_client() -> None:
+        await client.receive()
 
-async def _share(client: SocketClient, seat: SharedClient, progress: Events | None) -> BoxdError | None:
-    if progress:
-        seat.listener = progress.add
-        if not await _show_preparation(client, partial(seat.hub.ready, seat), progress):
-            return None
-        seat.listener = None
-    relay, status = SharedRelay(client, seat), 0
-
-    async def obey(order: str) -> None:
-        """A signal ends this client's use, and never reaches a process that others have too."""
-        nonlocal status
-        if order == "eof":
-            relay.end_input()
-        elif order in signal.Signals.__members__:
-            status = 128 + signal.Signals[order]
-            seat.hub.dismiss(seat, InputEndedError())
-
-    client.on_control = obey if client.subprotocol == STDIO_SUBPROTOCOL else None
-    if (error := await relay.run()) and client.on_control:
-        shown = None if isinstance(error, InputEndedError) else error.as_json()
-        await client.send_event({"event": "exit", "status": status, "error": shown})
-    return error
+    # The last event is sent only once nothing reads from the client here, or its first message could be lost.
+    last_event = await first_of(send_all_but_the_last(), notice_the_client())
+    if last_event is None:
+        return False
+    await client.send(json.dumps(last_event))
+    getting_ready.result()
+    return True
 
 
-async def _relay_stdio(
-    client: SocketClient, process: ServerProcess, output: Events, limits: DaemonLimits
-) -> BoxdError | None:
-    relay = Relay(client, process, limits, linger=False)
+async def _relay_stdio(client: SocketClient, connection: Connection, output: Events) -> BoxdError | None:
+    """Relay for `boxd run`, which also passes on its signals and the end of its input, and is told how it ended."""
 
     async def obey(order: str) -> None:
         if order == "eof":
-            relay.end_input()
+            connection.end_input()
         elif order in signal.Signals.__members__:
-            await process.signal(signal.Signals[order].value)
+            await connection.signal(signal.Signals[order].value)
 
     client.on_control = obey
-    running = asyncio.create_task(relay.run())
+    running = asyncio.create_task(connection.run(client))
     async with contextlib.aclosing(output.during(running)) as events:
         async for event in events:
             await client.send_event(event)
-    if error := running.result():
-        status, is_finished = process.exit_status, isinstance(error, InputEndedError)
-        if is_finished and status in (None, 128 + signal.SIGTERM, 128 + signal.SIGKILL):
-            status = 0  # It did nothing wrong but to stay, as many do.
-        await client.send_event({"event": "exit", "status": status, "error": None if is_finished else error.as_json()})
-    return error
 
-
-async def _show_preparation(client: SocketClient, started: Callable[[], Awaitable[object]], progress: Events) -> bool:
-    """Tells whether the process runs, and the client is still there and has kept quiet."""
-
-    async def show() -> None:
-        async with contextlib.aclosing(progress.during(started())) as events:
-            async for event in events:
-                if event["event"] == "done":
-                    leaving.cancel()  # Or it would take the client's first message.
-                await client.send(json.dumps(event))
-
-    leaving, showing = asyncio.create_task(client.receive()), asyncio.create_task(show())
-    try:
-        await asyncio.wait([leaving, showing], return_when=asyncio.FIRST_COMPLETED)
-        if leaving.cancelled():
-            await showing
-        return leaving.cancelled() or bool(leaving.cancelling())
-    finally:
-        leaving.cancel()
-        showing.cancel()
-        await asyncio.wait([leaving, showing])
+    ending = running.result()
+    if ending:
+        error = None if isinstance(ending, InputEndedError) else ending.as_json()
+        await client.send_event({"event": "exit", "status": connection.exit_status(ending), "error": error})
+    return ending

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from boxd.diagnostics import Event
 from boxd.errors import BoxdError, ShuttingDownError
 from boxd.protocol.messages import dump
-from boxd.provision.journal import Listener
+from boxd.telemetry.progress import Listener
 
 _MAX_WAITING_EVENTS = 1000
 STREAMS_EVENTS: dict[int | str, dict[str, Any]] = {

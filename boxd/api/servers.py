@@ -5,17 +5,18 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query, Request, Response
 
-from boxd.api.context import ADMINS_ONLY, Body, Daemon, Name, TheCaller, TheRuntime, UsableName, takes
+from boxd.api.context import ADMINS_ONLY, Body, Daemon, Name, TheCaller, UsableName, takes
+from boxd.api.overview import overview
 from boxd.api.replies import STREAMS_EVENTS, JsonLines, as_json, progress_of
-from boxd.catalog.overview import overview
+from boxd.api.services import Services
 from boxd.errors import NotFoundError
 from boxd.model.installer_variables import CallersEnv, from_header
 from boxd.model.server import ServerSpec
 from boxd.policy.plan import Plan, RemotePlan
 from boxd.provision.home_names import Origin
 from boxd.registry.agents import Caller
-from boxd.relay.process_relay import try_out
-from boxd.supervisor.runtime import Runtime
+from boxd.registry.warnings import warnings_about
+from boxd.relay.trial import try_out
 
 router = APIRouter(prefix="/v1/servers", tags=["servers"])
 _SPEC = takes(ServerSpec)
@@ -23,29 +24,37 @@ _ADMIN = Caller()
 
 
 def _shown(
-    runtime: Runtime, name: str, caller: Caller = _ADMIN, *, plan: Plan | RemotePlan | None = None
+    daemon: Services, name: str, caller: Caller = _ADMIN, *, plan: Plan | RemotePlan | None = None
 ) -> dict[str, Any]:
-    spec, admin = runtime.servers.get(name), caller.admin
-    processes = [each for each in runtime.processes_of(name) if caller.agent in (None, each.journal.agent)]
+    spec, admin = daemon.servers.get(name), caller.admin
+    is_saved = daemon.servers.is_saved(name)
+    of_everyone = daemon.processes.of_server(name, is_saved=is_saved)
+    processes = [each for each in of_everyone if caller.agent in (None, each.server.agent)]
     status: dict[str, object] = {"processes": sum(not each.is_warm for each in processes)}
     if spec.warm and not caller.agent:
         status["warm"] = sum(each.is_warm and each.state == "starting" for each in processes)
     if plan:
-        notices = runtime.warnings(name, spec, plan)
+        notices = warnings_about(spec, plan, daemon.secrets, is_saved=is_saved)
         status["warnings"] = [notice.text for notice in notices]
         status["notices"] = [notice.as_json() for notice in notices]
-    if admin and (refused := runtime.refusals.shown(runtime.servers.label(name))):
+    if admin and (refused := daemon.refusals.shown(daemon.servers.label(name))):
         status["refused"] = refused
     return {"name": name, **(spec.shown() if admin else {"enabled": spec.enabled}), "status": status}
+
+
+def _require_known(daemon: Services, name: str) -> None:
+    """A label's log and kept HOME outlast the daemon that knew its spec, so a log is proof enough."""
+    if not daemon.logs.exists(name):
+        daemon.servers.get(name)
 
 
 @router.get("")
 async def list_servers(daemon: Daemon, caller: TheCaller, details: bool = False) -> Response:
     """The saved servers, or an agent's. Only an admin sees their specs, and with `details` how each stands."""
-    servers = [_shown(daemon.runtime, name, caller) for name in daemon.runtime.agents.servers_of(caller.agent)]
+    servers = [_shown(daemon, name, caller) for name in daemon.agents.servers_of(caller.agent)]
     for server in list(servers) if details and caller.admin else ():
         try:
-            server["status"] |= await overview(daemon.catalog, server["name"])
+            server["status"] |= await overview(daemon, server["name"])
         except NotFoundError:  # It was removed meanwhile.
             servers.remove(server)
     return as_json({"servers": servers})
@@ -53,7 +62,7 @@ async def list_servers(daemon: Daemon, caller: TheCaller, details: bool = False)
 
 @router.post("", status_code=201, dependencies=ADMINS_ONLY, openapi_extra=_SPEC)
 async def add_unsaved_server(
-    runtime: TheRuntime,
+    daemon: Daemon,
     request: Request,
     caller: TheCaller,
     spec: Body,
@@ -69,64 +78,68 @@ async def add_unsaved_server(
     who = f"token {caller.token}" if caller.token else socket_user
     callers_env = CallersEnv(from_header(boxd_installer_env), is_the_daemons_user=who == f"uid {os.geteuid()}")
     origin = Origin(who, directory, callers_env)
-    name, plan = await runtime.add_unsaved(spec, label, origin)
-    return _shown(runtime, name, plan=plan)
+    added = await daemon.servers.add_unsaved(spec, label, origin)
+    return _shown(daemon, added.server.name, plan=added.plan)
 
 
 @router.get("/{name}")
-async def get_server(runtime: TheRuntime, name: UsableName, caller: TheCaller) -> dict[str, Any]:
+async def get_server(daemon: Daemon, name: UsableName, caller: TheCaller) -> dict[str, Any]:
     """The spec, with its keys and each value of `env` and `headers` hidden. Writing it back keeps them."""
-    return _shown(runtime, name, caller)
+    return _shown(daemon, name, caller)
 
 
 @router.put("/{name}", dependencies=ADMINS_ONLY, openapi_extra=_SPEC)
 async def put_server(
-    runtime: TheRuntime, name: Name, spec: Body, response: Response, if_none_match: Annotated[str, Header()] = ""
+    daemon: Daemon, name: Name, spec: Body, response: Response, if_none_match: Annotated[str, Header()] = ""
 ) -> dict[str, Any]:
     """Save a server. With `If-None-Match: *`, one that exists is not replaced."""
-    is_new, plan = await runtime.save(name, spec, only_new=if_none_match == "*")
-    response.status_code = 201 if is_new else 200
-    return _shown(runtime, name, plan=plan)
+    saved = await daemon.servers.save(name, spec, only_new=if_none_match == "*")
+    response.status_code = 201 if saved.is_new else 200
+    return _shown(daemon, name, plan=saved.plan)
 
 
 @router.patch("/{name}", dependencies=ADMINS_ONLY, openapi_extra=_SPEC)
-async def patch_server(runtime: TheRuntime, name: Name, patch: Body) -> dict[str, Any]:
+async def patch_server(daemon: Daemon, name: Name, patch: Body) -> dict[str, Any]:
     """Change part of a spec, as a JSON merge patch: null removes a key."""
-    _, plan = await runtime.save(name, patch, patch=True)
-    return _shown(runtime, name, plan=plan)
+    saved = await daemon.servers.save(name, patch, patch=True)
+    return _shown(daemon, name, plan=saved.plan)
 
 
 @router.delete("/{name}", status_code=204, dependencies=ADMINS_ONLY)
-async def remove_server(runtime: TheRuntime, name: Name) -> None:
-    await runtime.remove(name)
+async def remove_server(daemon: Daemon, name: Name) -> None:
+    _require_known(daemon, name)
+    await daemon.servers.remove(name)
 
 
 @router.post("/{name}/prepare", responses=STREAMS_EVENTS, response_class=Response)
-async def prepare_server(runtime: TheRuntime, name: UsableName, caller: TheCaller) -> Response:
+async def prepare_server(daemon: Daemon, name: UsableName, caller: TheCaller) -> Response:
     """Get the image, stage, install and open a session, without starting the server."""
-    runtime.usable(name)
-    return progress_of(lambda listener: runtime.prepare(name, listener, caller))
+    daemon.connector.admit(name, _ADMIN)
+    return progress_of(lambda listener: daemon.upkeep.prepare(name, caller, listener))
 
 
 @router.post("/{name}/update", dependencies=ADMINS_ONLY, responses=STREAMS_EVENTS, response_class=Response)
-async def update_server(runtime: TheRuntime, name: Name) -> Response:
+async def update_server(daemon: Daemon, name: Name) -> Response:
     """Resolve the dependencies afresh. They replace the old ones only if the server starts on them."""
-    runtime.usable(name)
-    limits = runtime.config().limits
-    return progress_of(lambda listener: runtime.update(name, listener, lambda process: try_out(process, limits)))
+    daemon.connector.admit(name, _ADMIN)
+    limits = daemon.config().limits
+    return progress_of(lambda listener: daemon.upkeep.update(name, listener, lambda lease: try_out(lease, limits)))
 
 
 @router.post("/{name}/restart", dependencies=ADMINS_ONLY)
-async def restart_server(runtime: TheRuntime, name: Name) -> dict[str, int]:
+async def restart_server(daemon: Daemon, name: Name) -> dict[str, int]:
     """Stop the server's processes. The next client, or the next call of a shared one, gets a new one."""
-    return {"stopped": await runtime.restart(name)}
+    # LangBot's servers have a label and no spec that could be asked for, so a process is proof enough.
+    if not daemon.processes.of_server(name, is_saved=False):
+        daemon.servers.get(name)
+    return {"stopped": await daemon.servers.restart(name)}
 
 
 @router.get("/{name}/logs", dependencies=ADMINS_ONLY, response_model=None)
 async def server_logs(
-    runtime: TheRuntime, name: Name, tail: Annotated[int, Query(ge=0)] = 200, follow: bool = False
+    daemon: Daemon, name: Name, tail: Annotated[int, Query(ge=0)] = 200, follow: bool = False
 ) -> dict[str, Any] | Response:
     """The last lines of the log. With `follow`, a stream of one JSON object a line."""
-    runtime.check_known(name)
-    name = runtime.servers.label(name)
-    return JsonLines(runtime.logs.follow(name, tail)) if follow else {"logs": runtime.logs.tail(name, tail)}
+    _require_known(daemon, name)
+    name = daemon.servers.label(name)
+    return JsonLines(daemon.logs.follow(name, tail)) if follow else {"logs": daemon.logs.tail(name, tail)}

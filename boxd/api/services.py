@@ -1,77 +1,67 @@
-"""The daemon's parts, as the routes see them."""
+"""What the routes are given of the daemon."""
 
-import importlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from boxd.api.callers import Callers
+from boxd.api.lazy_streamable import LazyStreamable
 from boxd.api.sign_ins import SignIns
+from boxd.backends.choice import Choice
 from boxd.catalog.catalog import Catalog
-from boxd.errors import DiskFullError
-from boxd.relay.shared_processes import SharedProcesses
-from boxd.store import Store
-from boxd.supervisor.runtime import Runtime
-from boxd.tasks import in_thread
+from boxd.model.config import Config
+from boxd.registry.agents import Agents
+from boxd.registry.secrets import Secrets
+from boxd.registry.servers import Servers
+from boxd.registry.tokens import Tokens
+from boxd.relay.connector import Connector
+from boxd.supervisor.process_table import ProcessTable
+from boxd.supervisor.refusals import Refusals
+from boxd.supervisor.sessions import Sessions
+from boxd.supervisor.supervisor import Supervisor
+from boxd.supervisor.upkeep import Upkeep
+from boxd.telemetry.logs import Logs
+from boxd.telemetry.monitor import Monitor
 
-if TYPE_CHECKING:
-    from boxd.api.streamable import Streamable
 
-
+@dataclass(frozen=True, kw_only=True)
 class Services:
-    def __init__(
-        self,
-        runtime: Runtime,
-        store: Store,
-        config_file: Path,
-        reload: Callable[[], Awaitable[list[str]]],
-        shut_down: Callable[[], None],
-    ) -> None:
-        self.runtime = runtime
-        self.store = store
-        self.config_file = config_file
-        self.reload = reload
-        self.shut_down = shut_down
-        self.hubs = SharedProcesses(runtime)
-        self.callers = Callers()
-        self.sign_ins = SignIns(self.dismiss)
-        # Of the `listen` address, once that is open.
-        self.url: str | None = None
-        # Each hears the name of a token that is revoked.
-        self.revocations: list[Callable[[str], None]] = [self.hubs.dismiss, self.sign_ins.end]
-        self.catalog = Catalog(self.hubs, store.catalog)
-        self._streamable: Streamable | None = None
+    """The parts of the daemon that routes call. It is only a record: `daemon/wiring.py` makes the parts."""
 
-    async def streamable(self) -> "Streamable":
-        if self._streamable is None:
-            module = await in_thread(importlib.import_module, "boxd.api.streamable")
-            self._streamable = self._streamable or module.Streamable(self.catalog)
-        return self._streamable
+    config: Callable[[], Config]
+    choice: Choice
+    servers: Servers
+    agents: Agents
+    secrets: Secrets
+    tokens: Tokens
+    supervisor: Supervisor
+    processes: ProcessTable
+    sessions: Sessions
+    refusals: Refusals
+    upkeep: Upkeep
+    connector: Connector
+    catalog: Catalog
+    logs: Logs
+    monitor: Monitor
+    callers: Callers
+    sign_ins: SignIns
+    streamable: LazyStreamable
 
-    def revoke(self, token: str) -> None:
-        try:
-            self.store.remove_token(token)
-        except DiskFullError as error:
-            error.advice = f"The token is refused, but only until the daemon restarts. {error.advice}"
-            raise
-        finally:
-            closed = self.dismiss(token)
-        self.runtime.monitor.changed("token_revoked", token=token, connections=closed)
 
-    def dismiss(self, token: str) -> int:
-        """End all that a token has open. Tells how many connections that was."""
-        closed = self.callers.dismiss(token)
-        for dismiss in self.revocations:
-            dismiss(token)
-        if self._streamable:
-            self._streamable.sessions.dismiss(token)
-        return closed
+class DaemonControls(Protocol):
+    """The daemon as a program, for the routes under /v1/daemon."""
 
-    async def close(self) -> None:
-        """The processes go first, so that their clients still hear why."""
-        await self.runtime.close()
-        await self.hubs.close()
-        await self.catalog.listings.close()
-        if self._streamable:
-            await self._streamable.close()
-        self.runtime.monitor.history.flush()
+    @property
+    def config_file(self) -> Path:
+        """Where its boxd.toml is."""
+
+    @property
+    def url(self) -> str | None:
+        """The URL of its `listen` address, if it has one."""
+
+    async def reload(self) -> list[str]:
+        """Read boxd.toml again and enforce it. Gives the keys whose change waits for a restart."""
+
+    def shut_down(self) -> None:
+        """Have the daemon stop, without waiting for the calls that are running."""

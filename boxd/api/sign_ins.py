@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from boxd.errors import UnauthorizedError
+from boxd.registry.changes import Changes, TokenEnded
 from boxd.store import Token
 
 LINK_SEC, SIGN_IN_SEC = 300, 12 * 3600
@@ -35,11 +36,10 @@ class _SignIn:
 
 
 class SignIns:
-    def __init__(self, dismiss: Callable[[str], object]) -> None:
-        """`dismiss` closes all that a token has open, and calls `end`."""
+    def __init__(self, changes: Changes) -> None:
         # Where the daemon listens for the console alone, so that no stored token is good there.
         self.own_address: tuple[str, int] | None = None
-        self._dismiss = dismiss
+        self._changes = changes
         self._links: dict[bytes, _Link] = {}
         self._sign_ins: dict[bytes, _SignIn] = {}
 
@@ -59,10 +59,10 @@ class SignIns:
             )
         del self._links[_hash(code)]
         if len(self._sign_ins) >= _MOST:
-            self._dismiss(next(iter(self._sign_ins.values())).token.name)
+            self.sign_out(next(iter(self._sign_ins.values())).token.name)
         # No stored token can have this name.
         token, secret = Token(f"console:{secrets.token_hex(4)}", "admin", time.time()), secrets.token_urlsafe(32)
-        timer = asyncio.get_running_loop().call_later(SIGN_IN_SEC, self._dismiss, token.name)
+        timer = asyncio.get_running_loop().call_later(SIGN_IN_SEC, self.sign_out, token.name)
         self._sign_ins[_hash(secret)] = _SignIn(token, link.maker, timer)
         return token, secret
 
@@ -74,13 +74,17 @@ class SignIns:
     def has(self, name: str) -> bool:
         return any(each.token.name == name for each in self._sign_ins.values())
 
+    def sign_out(self, name: str) -> None:
+        """End a sign-in. The reconciler closes all that its token has open, and calls `end`."""
+        self._changes.publish(TokenEnded(name))
+
     def end(self, name: str) -> None:
         """That token's own sign-in, and all that it has asked for."""
         self._links = {key: link for key, link in self._links.items() if link.maker != name}
         for key in [key for key, each in self._sign_ins.items() if each.token.name == name]:
             self._sign_ins.pop(key).timer.cancel()
         for each in [each for each in self._sign_ins.values() if each.maker == name]:
-            self._dismiss(each.token.name)
+            self.sign_out(each.token.name)
 
 
 def _hash(secret: str) -> bytes:

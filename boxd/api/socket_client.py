@@ -9,7 +9,7 @@ from websockets.frames import CloseCode
 from boxd.api.websocket_asgi import connection_of
 from boxd.errors import BoxdError, MessageTooLargeError, StoppedError
 from boxd.model.config import MEGABYTE, DaemonLimits
-from boxd.relay.process_relay import Client
+from boxd.relay.connection import Client
 
 # The subprotocol of `boxd run`, and not public. Beside the messages, its binary frames carry the rest of a process's
 # interface: `eof` and the names of signals one way, and its stderr and exit status, as JSON, the other.
@@ -47,7 +47,7 @@ class SocketClient(Client):
                 return text
             await self.on_control(text)
 
-    def at_hand(self) -> list[str]:
+    def receive_buffered(self) -> list[str]:
         return self._connection.take_texts()
 
     async def send(self, frame: str) -> None:

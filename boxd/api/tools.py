@@ -14,7 +14,6 @@ from boxd.api.context import (
     MessageBytes,
     Name,
     TheCaller,
-    TheRuntime,
     TheScope,
     UsableName,
     parse_body,
@@ -57,7 +56,7 @@ async def list_tools(
 ) -> Response:
     """`tools` is ready for the provider. Beside it are each tool's `origins`, the `servers`, and `warnings`."""
     offers = await daemon.catalog.offers(scope, TOOLS, wait)
-    trusted = {name: daemon.runtime.servers.get(name).trusted for name in offers}
+    trusted = {name: daemon.servers.get(name).trusted for name in offers}
     return Response(render(offers, trusted, scope.only or (), format), media_type="application/json")
 
 
@@ -75,7 +74,7 @@ async def run_tool(
         if format == "mcp":
             raise
         if error.is_refusal:
-            daemon.runtime.monitor.refused(error.code, error.message)
+            daemon.monitor.refused(error.code, error.message)
         result, headers = error_result(error.message), {"Boxd-Error": error.code}
     if format != "mcp" and has_files(result):
         shaped = await asyncio.get_running_loop().run_in_executor(_EXAMINERS, shape.result, call, result)
@@ -104,13 +103,13 @@ async def trust_changed_tools(daemon: Daemon, name: Name, body: Body) -> Respons
 
 @router.get("/calls", dependencies=ADMINS_ONLY)
 async def call_history(
-    runtime: TheRuntime,
+    daemon: Daemon,
     tail: Annotated[int, Query(ge=0, le=100_000)] = 200,
     server: str | None = None,
     agent: str | None = None,
 ) -> Response:
     """The last calls of tools, in the order that they ended."""
-    calls = runtime.monitor.history.tail(tail, server=server, agent=agent)
+    calls = daemon.monitor.history.tail(tail, server=server, agent=agent)
     return as_json({"calls": calls})
 
 

@@ -33,14 +33,14 @@ async def call_tool(
     Only a caller that `hosts_apps` may call the tools that are for the pages of MCP Apps.
     """
     caller = scope.caller
-    attempt = Attempt(catalog.runtime.monitor.history, None, caller.agent, name)
+    attempt = Attempt(catalog.history, None, caller.agent, name)
     try:
         with attempt.recorded(), contextlib.ExitStack() as seats:
             likely = catalog.could_have(scope, TOOLS, name)
             if len(likely) == 1 and not catalog.listings.at_hand(likely[0], caller, TOOLS):
                 attempt.server = likely[0]
-                seat = seats.enter_context(catalog.hubs.seat(likely[0], caller))
-                await seat.hub.ready(seat)  # Or one process would list the tool, and another run it.
+                seat = seats.enter_context(catalog.connector.share(likely[0], caller))
+                await seat.wait_until_ready()  # Or one process would list the tool, and another run it.
             server, own = await catalog.owner(scope, TOOLS, name)
             attempt.server = server
             attempt.tool = own
@@ -49,8 +49,8 @@ async def call_tool(
                 await catalog.listings.follow_sources([server], caller)
             if kept := catalog.listings.at_hand(server, caller, TOOLS):
                 _offered(catalog.offer(server, TOOLS, kept), server, name, own, hosts_apps=hosts_apps)
-            seat = seats.enter_context(catalog.hubs.seat(server, caller))
-            await seat.hub.ready(seat)
+            seat = seats.enter_context(catalog.connector.share(server, caller))
+            await seat.wait_until_ready()
             with _in_time(catalog, server) as seconds:
                 deadline = clock.now() + seconds
                 listing = await asyncio.wait_for(catalog.listings.one(server, caller, TOOLS), seconds)
@@ -65,7 +65,7 @@ async def call_tool(
 async def ask(
     catalog: Catalog, scope: Selection, server: str, method: str, params: Message, on_event: OnEvent | None
 ) -> Message:
-    with catalog.hubs.seat(server, scope.caller) as seat:
+    with catalog.connector.share(server, scope.caller) as seat:
         return await _ask(catalog, seat, method, params, on_event)
 
 
@@ -112,7 +112,7 @@ async def _ask(
     attempt: Attempt | None = None,
 ) -> Message:
     params = params | {"_meta": ENVELOPE | get_object(params, "_meta")}
-    with _in_time(catalog, seat.hub.key.server) as seconds:
+    with _in_time(catalog, seat.shared.key.server) as seconds:
         reply = await seat.ask(method, params, left or seconds, on_event, attempt=attempt)
     if error := boxd_error(reply):
         raise error
@@ -121,7 +121,7 @@ async def _ask(
 
 @contextlib.contextmanager
 def _in_time(catalog: Catalog, server: str) -> Iterator[float]:
-    seconds = catalog.runtime.servers.get(server).tool_timeout_sec or TOOL_TIMEOUT_SEC
+    seconds = catalog.spec_of(server).tool_timeout_sec or TOOL_TIMEOUT_SEC
     try:
         yield seconds
     except TimeoutError:

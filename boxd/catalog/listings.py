@@ -8,20 +8,25 @@ import asyncio
 import contextlib
 import math
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from boxd import clock
 from boxd.catalog.pages import KINDS, TOOLS, ListKind, read_list
-from boxd.errors import BoxdError, DiskFullError, NotFoundError, StillListingError, StoppedError, explained
-from boxd.registry.agents import Caller
-from boxd.registry.pins import Definition, canonical
+from boxd.catalog.watchers import CatalogWatchers, ListsChanged
+from boxd.errors import BoxdError, NotFoundError, StillListingError, StoppedError, explained
+from boxd.model.config import Config
+from boxd.registry.agents import Agents, Caller
+from boxd.registry.changes import ToolDefinition
+from boxd.registry.pins import Pins, canonical
+from boxd.registry.servers import Servers
+from boxd.registry.source_digests import SourceDigests
+from boxd.relay.connector import Connector
 from boxd.relay.shared_process import SharedClient, SharedKey, SharedProcess
-from boxd.relay.shared_processes import SharedProcesses
+from boxd.relay.shared_processes import SharedProcesses, key_for
 from boxd.store.catalog import CatalogTables, Items, KeptList
-from boxd.supervisor.runtime import Change
 from boxd.tasks import Tasks
 
 # How long a failure is reported before the server is tried again.
@@ -65,13 +70,27 @@ class Found:
 
 class Listings:
     def __init__(
-        self, hubs: SharedProcesses, tables: CatalogTables, on_change: Callable[[str, str | None, str], None]
+        self,
+        *,
+        config: Callable[[], Config],
+        servers: Servers,
+        agents: Agents,
+        pins: Pins,
+        sources: SourceDigests,
+        connector: Connector,
+        shared: SharedProcesses,
+        tables: CatalogTables,
+        watchers: CatalogWatchers,
     ) -> None:
-        """`on_change` is given a server, the one agent whom it concerns if that is so, and a capability."""
-        self._hubs = hubs
-        self._runtime = hubs.runtime
+        self._config = config
+        self._servers = servers
+        self._agents = agents
+        self._pins = pins
+        self._source_digests = sources
+        self._connector = connector
+        self._hubs = shared
         self._tables = tables
-        self._on_change = on_change
+        self._watchers = watchers
         self._kept: dict[tuple[SharedKey, ListKind], Listing | None] = {}
         self._live: WeakKeyDictionary[SharedProcess, dict[ListKind, Listing]] = WeakKeyDictionary()
         # Those that run, and those that failed.
@@ -80,15 +99,12 @@ class Listings:
         self._tasks = Tasks()
         # The digest of each server's source when it was last looked at.
         self._sources: dict[str, str] = {}
-        self._runtime.pins.watchers.append(self._drop_contradicted)
-        self._runtime.watchers.append(self.drop)
-        hubs.watchers.append(self._drop_changed)
 
     async def gather(self, servers: list[str], caller: Caller, kind: ListKind, wait: float | None) -> dict[str, Found]:
         """Without `wait`, it waits for as long as servers keep answering, and for the first in any case."""
         await self.follow_sources(servers, caller)
         found = {server: self._find(server, caller, kind) for server in servers}
-        asked_at, patience = clock.now(), self._runtime.config().limits.list_wait_sec
+        asked_at, patience = clock.now(), self._config().limits.list_wait_sec
 
         def deadline(each: Found, job: _Job, answered_at: float | None) -> float:
             if wait is not None:
@@ -110,7 +126,7 @@ class Listings:
     async def one(self, server: str, caller: Caller, kind: ListKind) -> Listing:
         """That of the process which runs now, if one does."""
         found = self._find(server, caller, kind)
-        hub = self._hubs.running(self._hubs.key(server, caller))
+        hub = self._hubs.running(self._key(server, caller))
         if found.job and not (hub and self._of_the_process(hub, kind)):
             await asyncio.wait([found.job.task])
         if (found := _settled(found)).listing is None:
@@ -120,7 +136,7 @@ class Listings:
 
     def at_hand(self, server: str, caller: Caller, kind: ListKind) -> Listing | None:
         """The kept one, unless a process runs that could be asked."""
-        is_running = self._hubs.running(self._hubs.key(server, caller))
+        is_running = self._hubs.running(self._key(server, caller))
         return None if is_running else self.kept(server, caller, kind)
 
     def kept(self, server: str, caller: Caller, kind: ListKind) -> Listing | None:
@@ -128,42 +144,43 @@ class Listings:
 
     async def follow_sources(self, servers: list[str], caller: Caller) -> None:
         """Drop what the caller would be given from before an edit of a server's source."""
-        for server, source in (await self._runtime.sources.digests(servers)).items():
+        for server, source in (await self._source_digests.digests(servers)).items():
             with contextlib.suppress(NotFoundError):  # It was removed meanwhile.
                 self._follow_source(server, caller, source)
 
-    def drop(self, change: Change) -> None:
-        for place in [place for place in self._jobs if place[0].is_for(change.server, change.agent)]:
+    def drop(self, servers: Collection[str], agent: str | None) -> None:
+        """Drop these servers' lists, for one agent or for all. Whoever waits for one gets an error."""
+        for place in [place for place in self._jobs if place[0].is_for(servers, agent)]:
             self._jobs.pop(place).task.cancel()
-        self.outdate(change.server, change.agent)
+        self.outdate(servers, agent)
 
-    def outdate(self, server: str, agent: str | None) -> None:
+    def outdate(self, servers: Collection[str], agent: str | None) -> None:
         """Like `drop`, but whoever waits for a list gets a new one, and no error."""
         for place, job in list(self._jobs.items()):
-            if place[0].is_for(server, agent):
+            if place[0].is_for(servers, agent):
                 job.is_outdated = True
                 if job.task.done():
                     del self._jobs[place]
-        self._kept = {place: listing for place, listing in self._kept.items() if not place[0].is_for(server, agent)}
-        for hub in [hub for hub in self._live if hub.key.is_for(server, agent)]:
+        self._kept = {place: listing for place, listing in self._kept.items() if not place[0].is_for(servers, agent)}
+        for hub in [hub for hub in self._live if hub.key.is_for(servers, agent)]:
             del self._live[hub]
-        with contextlib.suppress(DiskFullError):
+        for server in servers:
             self._tables.drop_listings(server, agent)
-        for capability in dict.fromkeys(kind.capability for kind in KINDS):
-            self._on_change(server, agent, capability)
+        capabilities = dict.fromkeys(kind.capability for kind in KINDS)
+        self._watchers.tell(ListsChanged(servers, agent, capabilities))
 
     async def close(self) -> None:
         await self._tasks.close()
 
     def _find(self, server: str, caller: Caller, kind: ListKind) -> Found:
         try:
-            spec, home = self._runtime.usable(server, caller.agent), self.home(server, caller.agent)
+            spec, home = self._connector.admit(server, caller).spec, self.home(server, caller.agent)
         except BoxdError as error:
             return Found(error=error)
-        hub = self._hubs.running(key := self._hubs.key(server, caller))
+        hub = self._hubs.running(key := self._key(server, caller))
         live = hub and self._of_the_process(hub, kind)
         listing, now = live or self._keep(home, kind), clock.now()
-        is_fresh = listing and now < listing.fetched_at + self._runtime.config().limits.list_cache_sec
+        is_fresh = listing and now < listing.fetched_at + self._config().limits.list_cache_sec
         # Asking a remote server starts nothing.
         if (live and is_fresh) if hub else listing and (is_fresh or not spec.url):
             return Found(listing)
@@ -177,9 +194,12 @@ class Listings:
 
         Until an agent has run a server, its HOME holds nothing that could change a list, so it shares the others'.
         """
-        has_keys = agent and self._runtime.agents.binding(agent, server).has_keys
+        has_keys = agent and self._agents.binding(agent, server).has_keys
         is_own = agent and (has_keys or self._tables.has_home(server, agent))
         return SharedKey(server, agent if is_own else None, None)
+
+    def _key(self, server: str, caller: Caller) -> SharedKey:
+        return key_for(server, self._servers.get(server), caller)
 
     def _keep(self, home: SharedKey, kind: ListKind) -> Listing | None:
         if (home, kind) not in self._kept:
@@ -189,12 +209,11 @@ class Listings:
 
     def _drop_kept(self, home: SharedKey, kind: ListKind) -> None:
         self._kept[home, kind] = None
-        with contextlib.suppress(DiskFullError):
-            self._tables.drop_listing(home.server, home.agent, kind.key)
+        self._tables.drop_listing(home.server, home.agent, kind.key)
 
     def _follow_source(self, server: str, caller: Caller, source: str) -> None:
-        hub = self._hubs.running(self._hubs.key(server, caller))
-        if hub and hub.process and hub.process.basis.source not in (None, source) and not hub.is_busy:
+        hub = self._hubs.running(self._key(server, caller))
+        if hub and hub.process and hub.process.version.source not in (None, source) and not hub.is_busy:
             hub.process.stop(_EDITED)
         home = self.home(server, caller.agent)
         for kind in KINDS:
@@ -207,9 +226,9 @@ class Listings:
                 if place[0].server == server and job.task.done():
                     del self._jobs[place]
 
-    def _drop_contradicted(self, server: str, definitions: list[Definition]) -> None:
+    def drop_contradicted(self, server: str, definitions: Collection[ToolDefinition]) -> None:
         """Drop each kept list of tools that lacks those definitions, or has one that nobody offers any more."""
-        pins = self._runtime.pins.of(server)
+        pins = self._pins.for_server(server)
         current = set() if pins is None else pins.accepted | {each.text for each in pins.held()}
         agents = {*self._tables.listed_agents(server), *(key.agent for key, _ in self._kept if key.server == server)}
         for agent in agents:
@@ -226,9 +245,7 @@ class Listings:
 
     def _start(self, key: SharedKey, kind: ListKind, home: SharedKey, *, takes_a_turn: bool) -> _Job:
         last, job = self._jobs.get((key, kind)), _Job()
-        job.follows_a_slow_failure = bool(
-            last and last.ended - last.began > self._runtime.config().limits.list_wait_sec
-        )
+        job.follows_a_slow_failure = bool(last and last.ended - last.began > self._config().limits.list_wait_sec)
         job.task = self._tasks.spawn(self._fetch(job, key, kind, home, takes_a_turn=takes_a_turn))
         job.task.add_done_callback(lambda _: setattr(job, "ended", clock.now()))
         self._jobs[key, kind] = job
@@ -240,8 +257,10 @@ class Listings:
         async with contextlib.AsyncExitStack() as held:
             if takes_a_turn:
                 await held.enter_async_context(self._turn())
-            seat = held.enter_context(self._hubs.seat(key.server, Caller(True, key.token, key.agent), lists_only=True))
-            await seat.hub.ready(seat)
+            seat = held.enter_context(
+                self._connector.share(key.server, Caller(True, key.token, key.agent), lists_only=True)
+            )
+            await seat.wait_until_ready()
             for other in KINDS if takes_a_turn else ():  # Or each would take a start of its own.
                 if not self._keep(home, other) and (key, other) not in self._jobs:
                     self._start(key, other, home, takes_a_turn=False)
@@ -251,7 +270,7 @@ class Listings:
                 listing = await _read(seat, kind)
                 if not job.is_outdated:
                     break
-            self._note(seat.hub, kind, home, listing)
+            self._note(seat.shared, kind, home, listing)
         del self._jobs[key, kind]
         return listing
 
@@ -265,23 +284,26 @@ class Listings:
                 listing.derived = before.derived
         self._live.setdefault(hub, {})[kind] = listing
         # What one client has had a process do must not show in another's list.
-        if is_kept := hub.key == home or not hub.board.is_touched:
+        if is_kept := hub.key == home or not hub.router.is_touched:
             self._kept[home, kind] = listing
-            with contextlib.suppress(DiskFullError):
-                if not kept or kept.items != listing.items or kept.source != listing.source:
-                    self._tables.put_listing(home.server, home.agent, kind.key, KeptList(listing.items, listing.source))
+            if not kept or kept.items != listing.items or kept.source != listing.source:
+                self._tables.put_listing(home.server, home.agent, kind.key, KeptList(listing.items, listing.source))
         if not is_same:
-            self._on_change(home.server, home.agent if is_kept else hub.key.agent, kind.capability)
+            self._watchers.tell(
+                ListsChanged([home.server], home.agent if is_kept else hub.key.agent, [kind.capability])
+            )
 
-    def _drop_changed(self, hub: SharedProcess, capability: str) -> None:
+    def drop_changed(self, key: SharedKey, capability: str) -> None:
+        """Drop the lists that a shared process says have changed."""
+        hub = self._hubs.running(key)
         for kind in (kind for kind in KINDS if kind.capability == capability):
-            if job := self._jobs.get((hub.key, kind)):
+            if job := self._jobs.get((key, kind)):
                 job.is_outdated = True
-            if hub.is_wanted and hub.is_running and kind in self._live.get(hub, ()):
+            if hub and hub.is_wanted and kind in self._live.get(hub, ()):
                 del self._live[hub][kind]
                 if hub.key.token is None and hub.key == self.home(hub.key.server, hub.key.agent):
                     self._drop_kept(hub.key, kind)
-                self._on_change(hub.key.server, hub.key.agent, capability)
+                self._watchers.tell(ListsChanged([key.server], key.agent, [capability]))
 
     @contextlib.asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:
@@ -293,8 +315,8 @@ class Listings:
 
 
 async def _read(seat: SharedClient, kind: ListKind) -> Listing:
-    process = seat.hub.process
-    guard = seat.hub.guard
+    process = seat.shared.process
+    guard = seat.shared.guard
     items = await read_list(seat, kind)
     allowed = frozenset[str]()
     if guard and kind is TOOLS:
@@ -302,7 +324,7 @@ async def _read(seat: SharedClient, kind: ListKind) -> Listing:
         allowed = frozenset(tool["name"] for tool in items if guard.allows(tool))
     if process is None:
         return Listing(items, None, clock.now())
-    return Listing(items, process.basis.source, clock.now(), process.id, allowed)
+    return Listing(items, process.version.source, clock.now(), process.id, allowed)
 
 
 def _settled(found: Found) -> Found:

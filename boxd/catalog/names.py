@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from boxd.store.catalog import CatalogTables
+from boxd.store.catalog import CatalogTables, GivenName
 
 MAX_NAME_CHARS = 64
 _HASH_CHARS = 8
@@ -19,7 +19,7 @@ class CatalogNames:
     def __init__(self, tables: CatalogTables, kind: str) -> None:
         self._tables = tables
         self._kind = kind
-        self._owners = {name: (server, own) for name, server, own in tables.names(kind)}
+        self._owners = {given.name: (given.server, given.own) for given in tables.names(kind)}
         self._names = {owner: name for name, owner in self._owners.items()}
         self._counts = Counter(server for server, _ in self._names)
 
@@ -28,7 +28,7 @@ class CatalogNames:
         return self._owners.get(name)
 
     def give(self, server: str, owns: Iterable[str]) -> dict[str, str]:
-        """The name for each of a server's own. It is on the disk before anyone sees it."""
+        """The name for each of a server's own. Flush the names before anyone sees a new one."""
         names, new = dict[str, str](), dict[str, str]()
         for own in owns:
             if (name := self._names.get((server, own))) is None:
@@ -38,7 +38,8 @@ class CatalogNames:
                 new |= {name: own} if has_room else {}
             names[own] = name
         if new:
-            self._tables.add_names(self._kind, [(name, server, own) for name, own in new.items()])
+            for name, own in new.items():
+                self._tables.add_name(self._kind, GivenName(name, server, own))
             self._owners |= {name: (server, own) for name, own in new.items()}
             self._names |= {(server, own): name for name, own in new.items()}
             self._counts[server] += len(new)

@@ -36,7 +36,7 @@ KINDS = (TOOLS, RESOURCES, TEMPLATES, PROMPTS)
 
 
 async def read_list(seat: SharedClient, kind: ListKind) -> Items:
-    if not (await seat.hub.ready(seat)).has(kind.capability):
+    if not (await seat.wait_until_ready()).has(kind.capability):
         return []
     found: dict[str, Message] = {}
     paging = Paging()
@@ -95,8 +95,8 @@ async def _page(seat: SharedClient, kind: ListKind, paging: Paging) -> Message:
 
 
 def _note(seat: SharedClient, message: str) -> None:
-    if seat.hub.process:
-        seat.hub.process.journal.note(message)
+    if seat.shared.process:
+        seat.shared.process.progress.log(message)
 
 
 def _size(item: object, kind: ListKind) -> int | None:

@@ -2,23 +2,37 @@
 
 from typing import Any
 
-from boxd.catalog.catalog import Catalog
+from boxd.catalog.catalog import discovery
+from boxd.catalog.pages import KINDS, read_list
 from boxd.diagnostics import ProgressEvent, Step
-from boxd.model.server import parse_spec
-from boxd.provision.journal import Listener
+from boxd.model.server import ServerSpec
 from boxd.registry.agents import Caller
+from boxd.registry.servers import Servers
+from boxd.relay.connector import Connector
+from boxd.supervisor.refusals import Refusals
+from boxd.telemetry.progress import Listener
 
 
-async def try_spec(catalog: Catalog, data: object, like: str | None, listener: Listener, found: dict[str, Any]) -> None:
-    """Fills `found`, with the refused hosts even if this fails. Hidden values are those of the server `like`."""
-    runtime = catalog.runtime
-    spec = parse_spec(data, runtime.servers.saved_spec(like) if like else None)
-    name, _ = await runtime.add_unsaved(spec.model_copy(update={"warm": 0, "enabled": True}).stored(), None)
-    with runtime.using(name), catalog.hubs.seat(name, Caller(), lists_only=True) as seat:
-        seat.listener = listener
-        try:
-            await seat.hub.ready(seat)
-            listener(ProgressEvent("run", Step.ANSWERED, "The server has answered"))
-            found |= await catalog.discover(name, Caller())
-        finally:
-            found["refused"] = runtime.refusals.shown(name)
+class Trial:
+    """One start of a spec, to see whether it works."""
+
+    def __init__(self, servers: Servers, connector: Connector, refusals: Refusals) -> None:
+        # What `Catalog.discover` would give, and the hosts that were `refused`. Those are there even if it fails.
+        self.found: dict[str, Any] = {}
+        self._servers = servers
+        self._connector = connector
+        self._refusals = refusals
+
+    async def run(self, spec: ServerSpec, listener: Listener) -> None:
+        """Fill `found`, or raise why the server does not work."""
+        runnable = spec.model_copy(update={"warm": 0, "enabled": True})
+        server = (await self._servers.define_inline(runnable.stored(), label=None)).server
+        with self._connector.share(server, Caller(), lists_only=True) as client:
+            client.listener = listener
+            try:
+                await client.wait_until_ready()
+                listener(ProgressEvent("run", Step.ANSWERED, "The server has answered"))
+                lists = {kind: await read_list(client, kind) for kind in KINDS}
+                self.found |= discovery(spec, lists, held=[], for_an_admin=True)
+            finally:
+                self.found["refused"] = self._refusals.shown(server.label)

@@ -33,7 +33,7 @@ def sign_in_routes(local_url: Callable[[], str]) -> APIRouter:
         """A link that signs one browser in as an admin. Its code is in the fragment, which no log or proxy sees."""
         code = daemon.sign_ins.make_link(caller.token, parse_body(NewLink, body).uid)
         base = local_url() if request.scope["server"][1] is None else str(request.base_url).rstrip("/")
-        daemon.runtime.monitor.changed("console_link_made")
+        daemon.monitor.changed("console_link_made")
         return {"url": f"{base}/console/#code={code}", "expires_in_sec": LINK_SEC}
 
     @router.post("/sign-in", openapi_extra=takes(SignIn))
@@ -41,7 +41,7 @@ def sign_in_routes(local_url: Callable[[], str]) -> APIRouter:
         """Trade a link's code for a token. This route needs none."""
         browsers_uid = partial(_owner_of, request.scope["client"], request.scope["server"])
         token, secret = daemon.sign_ins.redeem(parse_body(SignIn, body).code, browsers_uid)
-        daemon.runtime.monitor.changed("console_signed_in", token=token.name)
+        daemon.monitor.changed("console_signed_in", token=token.name)
         return {"token": secret, "expires_in_sec": SIGN_IN_SEC}
 
     @router.post("/sign-out", status_code=204, dependencies=ADMINS_ONLY)
@@ -51,8 +51,8 @@ def sign_in_routes(local_url: Callable[[], str]) -> APIRouter:
             raise InvalidRequestError(
                 "The caller is no browser that has signed in.", "`boxd token rm` revokes a token."
             )
-        daemon.dismiss(caller.token)
-        daemon.runtime.monitor.changed("console_signed_out", token=caller.token)
+        daemon.sign_ins.sign_out(caller.token)
+        daemon.monitor.changed("console_signed_out", token=caller.token)
 
     return router
 

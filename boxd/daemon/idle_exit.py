@@ -12,9 +12,9 @@ from pathlib import Path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 import boxd
+from boxd.daemon.wiring import Parts
 from boxd.errors import BoxdError
 from boxd.model.home import Home
-from boxd.supervisor.runtime import Runtime
 
 logger = logging.getLogger("boxd")
 
@@ -22,9 +22,9 @@ _LOOK_SEC = 0.5
 
 
 class IdleExit:
-    def __init__(self, home: Home, runtime: Runtime, reload: Callable[[], Awaitable[list[str]]]) -> None:
+    def __init__(self, home: Home, parts: Parts, reload: Callable[[], Awaitable[list[str]]]) -> None:
         self._home = home
-        self._runtime = runtime
+        self._parts = parts
         self._reload = reload
         self._clients = 0
         self._active_at = time.monotonic()
@@ -72,9 +72,9 @@ class IdleExit:
     def _may_go(self) -> bool:
         self._outdated |= any(_identity(file) != was for file, was in self._code.items())
         is_wanted = not self._outdated and self._home.state.exists()
-        if self._clients or self._runtime.busy or (is_wanted and self._runtime.warm):
+        if self._clients or self._parts.is_busy or (is_wanted and self._parts.warm.is_wanted):
             self._active_at = time.monotonic()
-        patience = self._runtime.config().limits.daemon_idle_sec if is_wanted else 0
+        patience = self._parts.services.config().limits.daemon_idle_sec if is_wanted else 0
         return time.monotonic() - self._active_at > max(patience, _LOOK_SEC)
 
     async def _follow_config(self) -> None:

@@ -9,7 +9,7 @@ from ipaddress import ip_address
 from starlette.types import ASGIApp
 
 from boxd.api.server import WebServer, tcp_listener, unix_listener
-from boxd.api.services import Services
+from boxd.api.sign_ins import SignIns
 from boxd.daemon.policy import Policy
 from boxd.model.home import Home
 
@@ -19,12 +19,24 @@ logger = logging.getLogger("boxd")
 class Listeners:
     """The daemon's web servers, one for each socket that it listens on."""
 
-    def __init__(self, services: Services, policy: Policy) -> None:
-        self.serving: dict[WebServer, asyncio.Task[None]] = {}
-        self._services = services
+    def __init__(self, sign_ins: SignIns, policy: Policy) -> None:
+        # The URL of the `listen` address, once that is open.
+        self.url: str | None = None
+        self._serving: dict[WebServer, asyncio.Task[None]] = {}
+        self._sign_ins = sign_ins
         self._policy = policy
+        self._one_has_ended = asyncio.Event()
         self._limits = policy().limits
         self._local_url: str | None = None
+
+    @property
+    def has_unsent_data(self) -> bool:
+        """Whether any client has not been sent all that was written for it."""
+        return any(server.has_unsent_data for server in self._serving)
+
+    async def until_one_ends(self) -> None:
+        """Return if a web server stops by itself. `close` raises its error."""
+        await self._one_has_ended.wait()
 
     def open(self, app: ASGIApp, home: Home) -> str:
         """Start serving `app`. Gives the addresses, in words for the log."""
@@ -36,7 +48,7 @@ class Listeners:
         if tcp:
             host, port = tcp.getsockname()[:2]
             self._serve(tcp, self._policy.certificate.context if self._policy.certificate else None)
-            self._services.url = _url("https" if config.tls else "http", host, port)
+            self.url = _url("https" if config.tls else "http", host, port)
             where += f" and on {host}:{port}"
             local = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
             if not config.tls and ip_address(local).is_loopback:
@@ -52,18 +64,19 @@ class Listeners:
         if self._local_url is None:
             listener = tcp_listener("127.0.0.1:0")
             self._serve(listener)
-            self._services.sign_ins.own_address = listener.getsockname()
+            self._sign_ins.own_address = listener.getsockname()
             self._local_url = _url("http", *listener.getsockname())
             logger.info("The console is at %s/console/", self._local_url)
         return self._local_url
 
     async def close(self) -> None:
-        await asyncio.gather(*(server.close() for server in self.serving))
-        await asyncio.gather(*self.serving.values())
+        await asyncio.gather(*(server.close() for server in self._serving))
+        await asyncio.gather(*self._serving.values())
 
     def _serve(self, listener: socket.socket, tls: ssl.SSLContext | None = None) -> None:
         server = WebServer(self._app, self._limits, tls)
-        self.serving[server] = asyncio.create_task(server.serve(listener))
+        self._serving[server] = asyncio.create_task(server.serve(listener))
+        self._serving[server].add_done_callback(lambda _: self._one_has_ended.set())
 
 
 def _url(scheme: str, host: str, port: int) -> str:

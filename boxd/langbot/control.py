@@ -7,11 +7,11 @@ from typing import Any
 from boxd.errors import BoxdError, CapacityError, InvalidRequestError
 from boxd.langbot import workspace
 from boxd.langbot.failures import CloudOnlyError, NoSessionError
+from boxd.langbot.services import LangBotServices
 from boxd.langbot.sessions import MAX_EXITED, LangBotSession
 from boxd.langbot.shells import Shells
 from boxd.langbot.wire import Context, Naming, SessionSpec, Start, read
 from boxd.protocol.messages import get_object
-from boxd.supervisor.runtime import Runtime
 from boxd.tasks import Tasks, in_thread
 
 Data = dict[str, Any]
@@ -27,11 +27,11 @@ _MAX_WORKSPACES = 10_000
 class Control:
     """No token reaches another's sessions, whatever ids it gives."""
 
-    def __init__(self, runtime: Runtime, shells: Shells) -> None:
+    def __init__(self, services: LangBotServices, shells: Shells) -> None:
         # The actions that are under way. They go on when their socket closes.
         self.actions = Tasks()
         self.is_closed = asyncio.Event()
-        self._runtime = runtime
+        self._services = services
         self._shells = shells
         self._closing = Tasks()
         self._sessions: dict[str, LangBotSession] = {}
@@ -110,20 +110,20 @@ class Control:
     async def _get_storage(self, context: Context, data: Data) -> Data:
         sessions, directories = self._of(context), []
         for path in sorted({session.spec.workspace for session in sessions if session.spec.workspace}):
-            directories += await in_thread(workspace.measure, await in_thread(self._runtime.servers.paths), path)
+            directories += await in_thread(workspace.measure, await in_thread(self._services.servers.paths), path)
         size = sum(each["size_bytes"] for each in directories if each["kind"] == "root")
         return {"size_bytes": size, "directories": directories, **_counts(sessions)}
 
     async def _backend(self) -> Data:
         try:
-            await self._runtime.backend.check()
+            await self._services.backend.check()
         except BoxdError as error:
-            return {"name": self._runtime.backend.name, "available": False, "error": f"{error.message} {error.hint}"}
-        return {"name": self._runtime.backend.name, "available": True}
+            return {"name": self._services.backend.name, "available": False, "error": f"{error.message} {error.hint}"}
+        return {"name": self._services.backend.name, "available": True}
 
     async def _status(self) -> Data:
-        backend, limits = await self._backend(), self._runtime.config().limits
-        used = max(len(self._sessions), sum(bool(slot.leases) for slot in self._runtime.preparer.sessions.slots))
+        backend, limits = await self._backend(), self._services.config().limits
+        used = max(len(self._sessions), sum(bool(slot.leases) for slot in self._services.sessions.slots))
         return _counts(list(self._sessions.values())) | {
             "backend": backend,
             "session_ttl_sec": limits.session_idle_sec,
@@ -144,7 +144,7 @@ class Control:
     def _find_or_add(self, context: Context, spec: SessionSpec) -> LangBotSession:
         if (key := context.prefix + spec.session_id) not in self._sessions:
             limit, idle = (
-                self._runtime.config().limits.max_sessions,
+                self._services.config().limits.max_sessions,
                 [each for each in self._sessions.values() if each.idle_since],
             )
             if (
@@ -155,7 +155,7 @@ class Control:
                 raise CapacityError(
                     f"LangBot has {limit} sessions.", "Wait for one to end, or raise limits.max_sessions in boxd.toml."
                 )
-            self._sessions[key] = LangBotSession(self._runtime, self._shells, context, spec, self._drop)
+            self._sessions[key] = LangBotSession(self._services, self._shells, context, spec, self._drop)
         return self._sessions[key]
 
     async def _follow_generation(self, context: Context) -> None:

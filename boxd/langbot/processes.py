@@ -9,10 +9,12 @@ from boxd.diagnostics import Event, OutputEvent, ProgressEvent, WarningEvent
 from boxd.errors import MessageTooLargeError, OutOfMemoryError, ProcessExitedError, StoppedError
 from boxd.langbot.reattach_router import ReattachRouter
 from boxd.langbot.reattachable_relay import ReattachableRelay
+from boxd.langbot.services import LangBotServices
 from boxd.langbot.wire import ProcessSpec
 from boxd.model.config import MEGABYTE
-from boxd.registry.agents import Caller
-from boxd.supervisor.runtime import Runtime
+from boxd.registry.references import InlineServer
+from boxd.supervisor.request import StartRequest
+from boxd.tasks import in_background
 
 # LangBot drops its connection at a longer message, and then restarts the server.
 _MAX_MESSAGE_BYTES = MEGABYTE
@@ -27,20 +29,27 @@ def moment(seconds: float) -> str:
 
 
 class Managed:
-    """Its owner runs `relay`."""
+    """Its owner calls `run`."""
 
-    def __init__(self, runtime: Runtime, server: str, session_id: str, spec: ProcessSpec, settings: Tree) -> None:
+    def __init__(
+        self, services: LangBotServices, server: InlineServer, session_id: str, spec: ProcessSpec, settings: Tree
+    ) -> None:
         self.exited_at: float | None = None
         self._asked = {"session_id": session_id, "env_keys": sorted(spec.env)}
         self._asked |= spec.model_dump(include={"process_id", "command", "args", "cwd"})
         self._preview = ""
         # LangBot shows its servers' logs.
-        self.process = runtime.connect(server, self._hear, Caller(admin=True), trees=[settings])
-        self.process.journal.follow_output(self._hear)
-        self.process.task.add_done_callback(self._over)
-        self.relay = ReattachableRelay(
-            self.process, ReattachRouter(_MAX_MESSAGE_BYTES, _TOO_LARGE), runtime.config().limits
-        )
+        request = StartRequest(services.servers.require_enabled(server), extra_trees=(settings,))
+        connection = services.connector.start_new(request, self._hear)
+        connection.follow_output(self._hear)
+        self.process = connection.process
+        self.relay = ReattachableRelay(connection, ReattachRouter(_MAX_MESSAGE_BYTES, _TOO_LARGE))
+
+    async def run(self) -> None:
+        """Relay until the process has ended."""
+        async with in_background(self._note_its_end()):
+            await self.relay.run()
+            await self.process.ended()
 
     def info(self) -> dict[str, Any]:
         return self._asked | {
@@ -68,8 +77,9 @@ class Managed:
     def _show(self, *lines: str) -> None:
         self._preview = "\n".join(filter(None, (self._preview, *lines)))[-_PREVIEW_CHARS:]
 
-    def _over(self, _: object) -> None:
-        self.exited_at, error = time.time(), self.process.outcome()
+    async def _note_its_end(self) -> None:
+        error = await self.process.ended()
+        self.exited_at = time.time()
         # The advice on an exit is about options that LangBot does not have.
         is_plain = isinstance(error, ProcessExitedError) and not isinstance(error, OutOfMemoryError)
         self._show(f"boxd: {error.message}" + f" {error.hint}" * (not is_plain))

@@ -4,20 +4,20 @@ import asyncio
 
 from boxd.errors import BoxdError, StoppedError
 from boxd.langbot.reattach_router import ReattachRouter
-from boxd.model.config import MEGABYTE, DaemonLimits
+from boxd.model.config import MEGABYTE
+from boxd.relay.connection import Client
 from boxd.relay.exchange import Routed
+from boxd.relay.exclusive_connection import ExclusiveConnection
 from boxd.relay.mailbox import Mailbox
-from boxd.relay.process_relay import Client, Relay
-from boxd.supervisor.process import ServerProcess
 
 _HELD_BYTES, _MESSAGE_BYTES = 4 * MEGABYTE, 200
 _REPLACED = StoppedError("Another client has attached.", "Attach again to take the process back.")
 
 
 class ReattachableRelay(Client):
-    def __init__(self, process: ServerProcess, turns: ReattachRouter, limits: DaemonLimits) -> None:
-        self._relay = Relay(self, process, limits, linger=False, stays=True)
-        self._process = process
+    def __init__(self, connection: ExclusiveConnection, turns: ReattachRouter) -> None:
+        self._relay = connection
+        self._process = connection.process
         self._turns = turns
         self._inbox = Mailbox[str]()
         self._outbox: Mailbox[str] | None = None
@@ -29,7 +29,7 @@ class ReattachableRelay(Client):
     async def run(self) -> None:
         """Until the process has ended."""
         try:
-            await self._relay.run()
+            await self._relay.run(self)
         finally:
             self._inbox.close(discard=True)
             if self._outbox:
@@ -86,7 +86,7 @@ class ReattachableRelay(Client):
 
     def _post(self, routed: Routed) -> None:
         if routed.to_log:
-            self._process.journal.record("boxd", routed.to_log)
+            self._process.progress.record_output("boxd", routed.to_log)
         for code, message in routed.refusals:
             self._process.watch.refused(code, message)
         for line in routed.to_server:

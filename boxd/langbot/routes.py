@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+from pathlib import Path
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, WebSocket
@@ -22,11 +23,11 @@ from boxd.errors import (
 )
 from boxd.langbot.control import Control
 from boxd.langbot.failures import ProcessGoneError, name_of, worded
+from boxd.langbot.services import LangBotServices
 from boxd.langbot.shells import Shells
 from boxd.langbot.wire import Context, Instance, read
 from boxd.model.config import MEGABYTE
 from boxd.protocol.messages import get_object
-from boxd.supervisor.runtime import Runtime
 from boxd.tasks import Tasks
 
 logger = logging.getLogger("boxd")
@@ -43,9 +44,9 @@ _HEADERS = {
 
 
 class LangBot:
-    def __init__(self, runtime: Runtime, shells: Shells) -> None:
-        self._runtime = runtime
-        self._shells = shells
+    def __init__(self, services: LangBotServices, shells_directory: Path) -> None:
+        self._services = services
+        self._shells = Shells(services, shells_directory)
         self._controls: dict[str, Control] = {}
         self._tasks = Tasks()
         self.router = APIRouter()
@@ -56,7 +57,7 @@ class LangBot:
     def dismiss(self, token: str) -> None:
         """End all that the token's LangBot has here."""
         if control := self._controls.pop(token, None):
-            self._tasks.finish(control.close())
+            self._tasks.spawn_cleanup(control.close())
 
     def dismiss_all(self) -> None:
         for token in list(self._controls):
@@ -118,7 +119,7 @@ class LangBot:
             if isinstance(error, ShuttingDownError):
                 return  # LangBot would spend its few attempts. Once its socket closes, it waits for the next daemon.
             if error.is_refusal:
-                self._runtime.monitor.refused(error.code, error.message, request=str(request.get("action"))[:80])
+                self._services.monitor.refused(error.code, error.message, request=str(request.get("action"))[:80])
             await client.send(_reply(request, {}, error))
         else:
             await client.send(_reply(request, data, None))
@@ -135,19 +136,19 @@ class LangBot:
         except BoxdError as error:
             refusal = {"error": {"code": name_of(error), "message": worded(error)}}
             return await socket.send_denial_response(JSONResponse(refusal, 400))
-        await (client := SocketClient(socket)).accept(self._runtime.config().limits)
+        await (client := SocketClient(socket)).accept(self._services.config().limits)
         if ending := await managed.relay.serve(client):
             await client.close(ending)
         return None
 
     def _control_for(self, socket: WebSocket) -> Control:
         token = socket.scope["state"]["token"]
-        if not (token and token.scope == "langbot" and self._runtime.config().langbot.enabled):
+        if not (token and token.scope == "langbot" and self._services.config().langbot.enabled):
             raise ForbiddenError(
                 "This daemon does not serve LangBot.", "Set enabled = true under [langbot] in boxd.toml."
             )
         if token.name not in self._controls:
-            self._controls[token.name] = Control(self._runtime, self._shells)
+            self._controls[token.name] = Control(self._services, self._shells)
         return self._controls[token.name]
 
 

@@ -11,11 +11,11 @@ from boxd.errors import MountNotAllowedError, OutOfMemoryError
 from boxd.langbot import specs, workspace
 from boxd.langbot.failures import NoProcessError, NoSessionError, SessionConflictError
 from boxd.langbot.processes import Managed, moment
+from boxd.langbot.services import LangBotServices
 from boxd.langbot.shells import Shells
 from boxd.langbot.wire import SKILLS, Context, ProcessSpec, SessionSpec, label_for
 from boxd.model.server import parse_spec
 from boxd.policy.paths import resolve
-from boxd.supervisor.runtime import Runtime
 from boxd.tasks import Tasks, in_thread
 
 MAX_EXITED = 256
@@ -28,7 +28,7 @@ _START_WAIT_SEC = 20
 class LangBotSession:
     def __init__(
         self,
-        runtime: Runtime,
+        services: LangBotServices,
         shells: Shells,
         context: Context,
         spec: SessionSpec,
@@ -39,7 +39,7 @@ class LangBotSession:
         self.id = spec.session_id
         # Whether a request for it has ever passed the policy.
         self.is_admitted = False
-        self._runtime = runtime
+        self._services = services
         self._shell = shells.open(label_for(self.id), SKILLS)
         self._on_idle = on_idle
         self._processes: dict[str, Managed] = {}
@@ -61,7 +61,7 @@ class LangBotSession:
     def info(self) -> dict[str, Any]:
         return self.spec.settings | {
             "session_id": self.id,
-            "backend_name": self._runtime.backend.name,
+            "backend_name": self._services.backend.name,
             "backend_session_id": self.context.prefix + self.id,
             "created_at": moment(self._created_at),
             "last_used_at": moment(self._used_at),
@@ -84,8 +84,8 @@ class LangBotSession:
         """No sandbox opens until there is something to run."""
         with self._in_use():
             await self._take(spec)
-            checked = parse_spec(specs.command_spec(self._runtime, spec))
-            fetching = self._tasks.spawn(self._runtime.fetch_image(label_for(self.id), checked))
+            checked = parse_spec(specs.command_spec(self._services, spec))
+            fetching = self._tasks.spawn(self._services.upkeep.fetch_image(label_for(self.id), checked))
             await asyncio.wait([fetching], timeout=_IMAGE_WAIT_SEC)
             self._check_open()
             if fetching.done():
@@ -97,12 +97,12 @@ class LangBotSession:
             await (self._take(spec) if self.is_admitted else self.create(spec))
             # An install gets the variables of one server, and is logged with it.
             server = specs.installed_server(spec)
-            command, apart = specs.command_spec(self._runtime, spec), server and label_for(server)
+            command, apart = specs.command_spec(self._services, spec), server and label_for(server)
             outcome = await self._shell.run(command, spec.cmd.encode(), spec.timeout_sec, apart=apart)
         has_cause = outcome.status is None or isinstance(outcome.ending, OutOfMemoryError)
         return {
             "session_id": self.id,
-            "backend_name": self._runtime.backend.name,
+            "backend_name": self._services.backend.name,
             "status": "timed_out" if outcome.status is None else "completed",
             "exit_code": outcome.status,
             "stdout": outcome.stdout.strip(),
@@ -111,15 +111,14 @@ class LangBotSession:
         }
 
     async def start(self, spec: ProcessSpec) -> Managed:
-        runtime, name = self._runtime, spec.process_id
+        services, name = self._services, spec.process_id
         with self._in_use():
-            equipped, settings = await self._shell.equip(specs.server_spec(runtime, self.spec, spec))
-            server, _ = await runtime.add_unsaved(equipped, label_for(name))
-            with runtime.using(server):
-                while (old := self.processes().get(name)) and not old.exited_at:
-                    await old.stop("LangBot has replaced it.")
-                self._check_open()
-                managed = self._processes[name] = Managed(runtime, server, self.id, spec, settings)
+            equipped, settings = await self._shell.equip(specs.server_spec(services, self.spec, spec))
+            server = (await services.servers.define_inline(equipped, label_for(name))).server
+            while (old := self.processes().get(name)) and not old.process.has_ended:
+                await old.stop("LangBot has replaced it.")
+            self._check_open()
+            managed = self._processes[name] = Managed(services, server, self.id, spec, settings)
             self._tasks.spawn(self._keep(managed))
             with contextlib.suppress(TimeoutError):
                 if not await asyncio.wait_for(managed.process.started(), _START_WAIT_SEC):
@@ -136,7 +135,7 @@ class LangBotSession:
         self._is_closed = True
         if self._idle_timer:
             self._idle_timer.cancel()
-        return owner.finish(self._close())
+        return owner.spawn_cleanup(self._close())
 
     async def _close(self) -> None:
         stops = [managed.stop("Its session was deleted.") for managed in self._processes.values()]
@@ -145,7 +144,7 @@ class LangBotSession:
 
     async def _keep(self, managed: Managed) -> None:
         with self._in_use():
-            await managed.relay.run()
+            await managed.run()
 
     async def _take(self, spec: SessionSpec) -> None:
         """Check that a request is for this session as it is, and provide the files that it names."""
@@ -156,7 +155,7 @@ class LangBotSession:
                     "Delete the session, or use another.",
                 )
         if path := spec.workspace:
-            writable, paths = spec.host_path_mode == "rw", self._runtime.servers.paths
+            writable, paths = spec.host_path_mode == "rw", self._services.servers.paths
             if nearest := await in_thread(lambda: workspace.make(paths(), path, writable=writable)):
                 await self._make_as_its_owner(nearest, resolve(path))
         for index, mount in enumerate(spec.extra_mounts):
@@ -168,7 +167,7 @@ class LangBotSession:
         settings = {"host_path": nearest, "host_path_mode": "rw", "workdir": None, "network": "off"}
         maker = self.spec.model_copy(update=settings | {"env": {}, "extra_mounts": []})
         script = f"mkdir -p -- {shlex.quote('.' + path.removeprefix(nearest))}".encode()
-        command = specs.command_spec(self._runtime, maker)
+        command = specs.command_spec(self._services, maker)
         if (outcome := await self._shell.run(command, script, 30, apart=label_for(self.id))).status != 0:
             raise MountNotAllowedError(
                 f"host_path: cannot make {path}.", "Make it as LangBot's user.", log=outcome.stderr
@@ -196,5 +195,5 @@ class LangBotSession:
         if not self.is_admitted:
             self._on_idle(self)
         elif not self.spec.persistent:
-            idle_sec = self._runtime.config().limits.session_idle_sec
+            idle_sec = self._services.config().limits.session_idle_sec
             self._idle_timer = asyncio.get_running_loop().call_later(idle_sec, self._on_idle, self)

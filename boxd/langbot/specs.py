@@ -6,11 +6,11 @@ from typing import Any
 
 from boxd.commandline.command import parse_command
 from boxd.errors import InvalidSpecError
+from boxd.langbot.services import LangBotServices
 from boxd.langbot.wire import USUAL_IMAGE, ProcessSpec, SessionSpec
 from boxd.model.hosts import INDEXES
 from boxd.model.raw import escape
 from boxd.policy.paths import within
-from boxd.supervisor.runtime import Runtime
 
 # The directory is made in the sandbox, where a link that a server has planted leads nowhere else.
 _ENTER = 'mkdir -p -- "$1" && cd -- "$1" || exit 125; shift; '
@@ -22,15 +22,15 @@ _UNLOCK = "chmod -R u+w . 2>/dev/null; "
 _STEERS_AN_INSTALLER = re.compile(r"(?i)(uv|pip|npm_config)_|(https?|all)_proxy$")
 
 
-def command_spec(runtime: Runtime, session: SessionSpec) -> dict[str, Any]:
+def command_spec(services: LangBotServices, session: SessionSpec) -> dict[str, Any]:
     workdir = _place(session, session.workdir or session.mount_path)
     script = _ENTER + _UNLOCK * bool(installed_server(session)) + _EVAL
-    return _spec(["sh", "-lc", script, "sh", workdir], session.env, _box(runtime, session))
+    return _spec(["sh", "-lc", script, "sh", workdir], session.env, _box(services, session))
 
 
-def server_spec(runtime: Runtime, session: SessionSpec, process: ProcessSpec) -> dict[str, Any]:
+def server_spec(services: LangBotServices, session: SessionSpec, process: ProcessSpec) -> dict[str, Any]:
     box, argv = (
-        _box(runtime, session) | {"memory_mb": process.memory_mb or session.memory_mb},
+        _box(services, session) | {"memory_mb": process.memory_mb or session.memory_mb},
         [process.command, *process.args],
     )
     if session.workspace and process.cwd == session.mount_path and _boxd_can_install(argv, process.env, process.cwd):
@@ -50,8 +50,8 @@ def _spec(argv: Sequence[str], env: Mapping[str, str], box: dict[str, Any]) -> d
     return {"command": argv[0], "args": list(map(escape, argv[1:])), "env": escaped, "box": box}
 
 
-def _box(runtime: Runtime, session: SessionSpec) -> dict[str, Any]:
-    config = runtime.config()
+def _box(services: LangBotServices, session: SessionSpec) -> dict[str, Any]:
+    config = services.config()
     mounts = [(session.workspace, session.mount_path, session.host_path_mode)] if session.workspace else []
     mounts += session.other_mounts
     # LangBot cannot name hosts, so its "on" means those of the profile, if that has a list.
@@ -68,7 +68,7 @@ def _box(runtime: Runtime, session: SessionSpec) -> dict[str, Any]:
         "memory_mb": session.memory_mb,
         "pids_limit": session.pids_limit,
         # It asks for a writable root for every server. Without an image, the root is the host's own programs.
-        "read_only_rootfs": session.read_only_rootfs or not runtime.backend.abilities.images,
+        "read_only_rootfs": session.read_only_rootfs or not services.backend.abilities.images,
         "persist": False,
     }
 

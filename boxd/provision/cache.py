@@ -9,7 +9,7 @@ from boxd.model.config import MEGABYTE, Config
 from boxd.provision.dependencies import Dependencies
 from boxd.provision.environments import Environments
 from boxd.provision.staging import Stages
-from boxd.store import Store
+from boxd.store import Bindings
 from boxd.tasks import Tasks, in_thread
 
 logger = logging.getLogger("boxd")
@@ -24,13 +24,13 @@ class Cache:
         environments: Environments,
         stages: Stages,
         dependencies: Dependencies,
-        store: Store,
+        bindings: Bindings,
         config: Callable[[], Config],
     ) -> None:
         self._environments = environments
         self._stages = stages
         self._dependencies = dependencies
-        self._store = store
+        self._bindings = bindings
         self._config = config
         self._sizes: dict[str, int] = {}
         self._warned = False
@@ -72,7 +72,7 @@ class Cache:
             self._sizes[new] = await in_thread(self._environments.size, new)
         while True:
             await self._dependencies.until_not_held()
-            present, uses = self._environments.ids(), self._store.environment_uses()
+            present, uses = self._environments.ids(), self._bindings.environment_uses()
             self._sizes = {each: size for each, size in self._sizes.items() if each in present}
             stages = sorted((stage for stage in self._stages.all() if stage.size), key=lambda stage: stage.used_at)
             limit = self._config().limits.max_cache_mb

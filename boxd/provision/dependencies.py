@@ -4,10 +4,9 @@ import asyncio
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 
-from boxd import clock
 from boxd.backends import Image, Report
 from boxd.diagnostics import BoxKey, Notice, NoticeCode, SetOption, Step, UpdateServer
 from boxd.errors import BoxdError, InstallFailedError
@@ -27,11 +26,12 @@ from boxd.provision.install.recipe import (
 )
 from boxd.provision.install.settings import index_settings, install_settings
 from boxd.provision.jobs import Jobs
-from boxd.provision.journal import Journal
-from boxd.store import UNCLAIMED, UNSAVED, Binding, Store
+from boxd.provision.request import ProvisionRequest
+from boxd.store import UNCLAIMED, UNSAVED, Binding, Bindings
 from boxd.tasks import Tasks, in_thread
-from boxd.telemetry.logs import UNSAVED_PREFIX, Cleaner
+from boxd.telemetry.logs import UNSAVED_PREFIX
 from boxd.telemetry.monitor import Monitor
+from boxd.telemetry.redactor import Redactor
 
 _DAY_SEC = 86400
 # How long `gc` spares an environment that only unsaved servers use.
@@ -43,11 +43,16 @@ _DUE = "An install is due. The server can write its project, so boxd does not st
 
 class Dependencies:
     def __init__(
-        self, environments: Environments, store: Store, config: Callable[[], Config], tasks: Tasks, monitor: Monitor
+        self,
+        environments: Environments,
+        bindings: Bindings,
+        config: Callable[[], Config],
+        tasks: Tasks,
+        monitor: Monitor,
     ) -> None:
         self._monitor = monitor
         self._environments = environments
-        self._store = store
+        self._bindings = bindings
         self._config = config
         self._jobs: Jobs[Environment] = Jobs(tasks)
         self._holds = 0
@@ -69,29 +74,33 @@ class Dependencies:
         while self.held:
             await asyncio.sleep(0.1)
 
-    async def choose(self, plan: Plan, image: Image, journal: Journal) -> Environment | None:
-        request = request_digest(plan)
-        server = plan.name if journal.saved else UNSAVED
-        last = self._store.binding(server, None if journal.saved else request)
-        if journal.agent and plan.installer_env and not (last and last.request == request):
+    async def choose(self, request: ProvisionRequest, image: Image) -> Environment | None:
+        plan = request.plan
+        progress = request.progress
+        digest = request_digest(plan)
+        server = plan.name if request.is_saved else UNSAVED
+        last = (
+            self._bindings.for_saved_server(server) if request.is_saved else self._bindings.for_unsaved_request(digest)
+        )
+        if plan.session.agent and plan.installer_env and not (last and last.request == digest):
             # The index may be this agent's own. Its environment is kept apart, and the saved server's stays as it is.
             server = UNSAVED
-            last = self._store.binding(UNSAVED, request) or last
+            last = self._bindings.for_unsaved_request(digest) or last
         had = self._environments.find(last.environment) if last and last.environment else None
         fits = bool(last and had and last.image == image.id and had.suits(plan.python_release))
-        usable = bool(last and last.request == request and (not last.environment or fits))
+        usable = bool(last and last.request == digest and (not last.environment or fits))
         try:
             recipe = await in_thread(make_recipe, plan)
         except BoxdError:
             if not (usable and _server_can_write(plan, [])):
                 raise
-            journal.warn(Notice(NoticeCode.INSTALL_DUE, _DUE, (_update(plan),)))
+            progress.warn(Notice(NoticeCode.INSTALL_DUE, _DUE, (_update(plan),)))
             return had
 
         is_current = bool(last and usable and last.recipe == recipe.digest)
         if is_current and had and await self._lacks_a_new_index(had, plan, recipe):
-            if journal.saved:  # It keeps its versions until it is told otherwise.
-                journal.warn(Notice(NoticeCode.NEW_INDEX, _NEW_INDEX, (UpdateServer(plan.name, purpose="To use it"),)))
+            if request.is_saved:  # It keeps its versions until it is told otherwise.
+                progress.warn(Notice(NoticeCode.NEW_INDEX, _NEW_INDEX, (UpdateServer(plan.name, purpose="To use it"),)))
             else:  # It may have no name to be updated by.
                 is_current = False
 
@@ -101,28 +110,32 @@ class Dependencies:
             # Otherwise a server with no network could have code of its choice run where there is one.
             if not usable:
                 raise InstallFailedError(_DUE, fixes=[_update(plan)])
-            journal.warn(Notice(NoticeCode.INSTALL_DUE, _DUE, (_update(plan),)))
+            progress.warn(Notice(NoticeCode.INSTALL_DUE, _DUE, (_update(plan),)))
             return had
         else:
-            environment = await self._cached(plan, recipe, image) or await self._install(plan, recipe, image, journal)
+            environment = await self._cached(plan, recipe, image) or await self._install(request, recipe, image)
             last = None
         if (environment or plan.project) and (last is None or time.time() - last.used_at > _DAY_SEC):
-            self._store.bind(_binding(server, plan, recipe, image, environment))
+            await self._bindings.put(_binding(server, plan, recipe, image, environment))
         outcome = "The dependencies are installed" if environment else "There is nothing to install"
-        journal.enter("install", Step.DEPENDENCIES_READY, outcome)
+        progress.enter_phase("install")
+        progress.report_step(Step.DEPENDENCIES_READY, outcome)
         return environment
 
-    async def renew(self, plan: Plan, image: Image, journal: Journal) -> tuple[Environment | None, Callable[[], None]]:
+    async def renew(
+        self, request: ProvisionRequest, image: Image
+    ) -> tuple[Environment | None, Callable[[], Awaitable[None]]]:
         """Resolve afresh. No server gets the result until the function given with it is called."""
+        plan = request.plan
         recipe = await in_thread(make_recipe, plan)
-        environment = await self._install(plan, recipe, image, journal, on_trial=True)
+        environment = await self._install(request, recipe, image, on_trial=True)
 
-        def adopt() -> None:
-            if journal.saved:
-                self._store.bind(_binding(plan.name, plan, recipe, image, environment))
+        async def adopt() -> None:
+            if request.is_saved:
+                await self._bindings.put(_binding(plan.name, plan, recipe, image, environment))
             # An unsaved server may have no name to update it by, so it follows a saved one with the same request.
-            if not journal.saved or self._store.binding(UNSAVED, request_digest(plan)):
-                self._store.bind(_binding(UNSAVED, plan, recipe, image, environment))
+            if not request.is_saved or self._bindings.for_unsaved_request(request_digest(plan)):
+                await self._bindings.put(_binding(UNSAVED, plan, recipe, image, environment))
 
         return environment, adopt
 
@@ -131,7 +144,7 @@ class Dependencies:
         removed = 0
         for environment_id in self._environments.ids():
             await self.until_not_held()
-            in_use = self._store.environments_in_use(unsaved_since=time.time() - UNSAVED_KEPT_DAYS * _DAY_SEC)
+            in_use = self._bindings.environments_in_use(unsaved_since=time.time() - UNSAVED_KEPT_DAYS * _DAY_SEC)
             if environment_id in self._environments.ids() - in_use:
                 await self._environments.remove(environment_id)
                 removed += 1
@@ -140,7 +153,7 @@ class Dependencies:
     async def _cached(self, plan: Plan, recipe: Recipe, image: Image) -> Environment | None:
         """One from before the user named an index may hold a public package in place of a private one."""
         indexes = await self._users_indexes(plan, recipe)
-        for environment in map(self._environments.find, self._store.environments_for(recipe.digest, image.id)):
+        for environment in map(self._environments.find, self._bindings.environments_for(recipe.digest, image.id)):
             if environment and environment.suits(plan.python_release) and environment.was_installed_with(indexes):
                 return environment
         return None
@@ -160,16 +173,18 @@ class Dependencies:
         return settings.users_indexes(recipe.ecosystems)
 
     async def _install(
-        self, plan: Plan, recipe: Recipe, image: Image, journal: Journal, *, on_trial: bool = False
+        self, request: ProvisionRequest, recipe: Recipe, image: Image, *, on_trial: bool = False
     ) -> Environment | None:
         if not recipe.parts:
             return None
+        plan = request.plan
+        progress = request.progress
 
         async def work(report: Report) -> Environment:
             config = self._config()
             settings = await in_thread(install_settings, config.install, _host_env(plan), plan.installer_env)
             check_settings(recipe, settings)
-            clean = Cleaner(settings.secrets)
+            redactor = Redactor(settings.secrets)
             gate_failures = []
             refused_hosts = set()
 
@@ -178,9 +193,11 @@ class Dependencies:
                     gate_failures.append(refusal.message)
                 if refusal.entry:
                     refused_hosts.add(re.split("[:=]", refusal.entry)[0])
-                notice = refusal.explained(plan.leeway["install_network"], plan.name if journal.saved else None)
-                report(clean(notice.text))
-                self._monitor.refused(refusal.code, journal.clean(clean(refusal.message)), server=plan.name)
+                notice = refusal.explained(plan.leeway["install_network"], plan.name if request.is_saved else None)
+                report(redactor.redact(notice.text))
+                self._monitor.refused(
+                    refusal.code, progress.redactor.redact(redactor.redact(refusal.message)), server=plan.name
+                )
 
             gate = None
             if plan.install_hosts is not None:
@@ -191,7 +208,13 @@ class Dependencies:
             try:
                 with closing(gate) if gate else nullcontext():
                     built = await self._environments.build(
-                        plan, recipe, image, config, settings, gate, lambda line: report(clean.uncut(line))
+                        plan,
+                        recipe,
+                        image,
+                        config,
+                        settings,
+                        gate,
+                        lambda line: report(redactor.redact_without_cutting(line)),
                     )
             except InstallFailedError as error:
                 for name in unset_in_the_project(recipe, settings):
@@ -202,13 +225,14 @@ class Dependencies:
                 raise
             check_that_no_index_was_skipped(recipe, refused_hosts)
             if not on_trial:
-                self._store.bind(_binding(UNCLAIMED, plan, recipe, image, built))
+                await self._bindings.put(_binding(UNCLAIMED, plan, recipe, image, built))
             return built
 
-        journal.enter("install", Step.INSTALLING, "Installing the dependencies")
+        progress.enter_phase("install")
+        progress.report_step(Step.INSTALLING, "Installing the dependencies")
         network = plan.install_network, plan.install_hosts, plan.install_indexes
         key = recipe.digest, image.id, plan.python_release, network, on_trial
-        return await self._jobs.join(key, work, journal.progress, journal.deadline - clock.now())
+        return await self._jobs.join(key, work, progress.report_job_line, request.deadline.seconds_left())
 
 
 def _host_env(plan: Plan) -> dict[str, str]:

@@ -1,13 +1,19 @@
 """The agents, and what each of them has of the saved servers."""
 
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from boxd.errors import InvalidSpecError, NotFoundError
+from boxd.errors import ConflictError, DiskFullError, InvalidSpecError, NotFoundError
 from boxd.model.agent import AgentBinding, AgentSpec, parse_agent
 from boxd.model.raw import check_name, merge_patch
 from boxd.model.server import ServerSpec
+from boxd.provision.homes import KeptHomes
+from boxd.registry.changes import AgentEdited, AgentRemoved, Changes, Effects
+from boxd.registry.tokens import Tokens
 from boxd.store import Store
+from boxd.tasks import uncancellable
+from boxd.telemetry.monitor import Monitor
 
 
 @dataclass(frozen=True)
@@ -15,50 +21,108 @@ class Caller:
     """On whose behalf a server is used."""
 
     admin: bool = True
-    # None on the Unix socket.
+    # The name of the caller's token. None on the Unix socket.
     token: str | None = None
     agent: str | None = None
 
 
 class Agents:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    """The saved agents. An agent is a tenant: it has a choice of the saved servers, and may have keys of its own."""
 
-    def all(self) -> dict[str, AgentSpec]:
-        return self._store.agents()
+    def __init__(self, store: Store, tokens: Tokens, homes: KeptHomes, changes: Changes, monitor: Monitor) -> None:
+        self._store = store
+        self._tokens = tokens
+        self._homes = homes
+        self._changes = changes
+        self._monitor = monitor
+
+    def all(self) -> Mapping[str, AgentSpec]:
+        """The agents, in the order of their names."""
+        return self._store.snapshot.agents
 
     def get(self, name: str) -> AgentSpec:
-        if (agent := self._store.agent(name)) is None:
+        agent = self.all().get(name)
+        if agent is None:
             raise NotFoundError(
                 f"There is no agent named {name!r}.", "`boxd agent ls` lists them, and `boxd agent set` saves one."
             )
         return agent
 
-    def save(self, name: str, data: object, *, patch: bool) -> tuple[AgentSpec | None, AgentSpec]:
-        """Gives what was stored before, and what is now."""
-        previous = self.get(name) if patch else self._store.agent(check_name(name))
-        agent = parse_agent(merge_patch(previous.model_dump(), data) if previous and patch else data, previous)
-        for server, binding in agent.servers.items():
-            if (spec := self._store.server(server)) is None:
-                raise InvalidSpecError(
-                    f"servers: there is no saved server named {server!r}.", "Save it first. `boxd ls` lists them."
-                )
-            binding.applied_to(server, spec)
-        self._store.put_agent(name, agent)
-        return previous, agent
-
-    def servers_of(self, agent: str | None) -> dict[str, ServerSpec]:
-        """Enabled or not. Without an agent, every saved server."""
+    def servers_of(self, agent: str | None) -> Mapping[str, ServerSpec]:
+        """The servers that an agent has, enabled or not. Without an agent, every saved server."""
+        servers = self._store.snapshot.servers
         if agent is None:
-            return self._store.servers()
+            return servers
         found = self.get(agent)
-        return {name: spec for name, spec in self._store.servers().items() if found.binding_for(name)}
+        return {name: spec for name, spec in servers.items() if found.binding_for(name)}
 
     def binding(self, agent: str, server: str) -> AgentBinding:
-        """A server that the agent lacks looks the same as one that does not exist."""
-        if (binding := self.get(agent).binding_for(server)) is None or self._store.server(server) is None:
+        """How an agent has a server. A server that the agent lacks is refused just as one that does not exist."""
+        binding = self.get(agent).binding_for(server)
+        if binding is None or server not in self._store.snapshot.servers:
             raise NotFoundError(
                 f"The agent {agent!r} has no server named {server!r}.",
                 f"An admin can give it one with `boxd agent set {shlex.quote(agent)}`.",
             )
         return binding
+
+    @uncancellable
+    async def save(self, name: str, data: object, *, patch: bool = False, only_new: bool = False) -> bool:
+        """Check an agent, or a merge patch of one, and store it. Tells whether it is new.
+
+        On return, the processes that it may no longer have, or that have its old keys, are gone.
+        """
+        async with self._changes.edit_lock:
+            previous = self.get(name) if patch else self.all().get(check_name(name))
+            if previous and only_new:
+                raise ConflictError(
+                    f"There is already an agent named {name!r}.", "Choose another name, or change that one."
+                )
+            if patch and previous:
+                data = merge_patch(previous.model_dump(), data)
+            agent = parse_agent(data, previous)
+            self._check_bindings(agent)
+
+            if previous is None:
+                # An earlier agent of this name may have been removed on a full disk, which left its HOMEs in place.
+                self._homes.set_aside_for_agent(name)
+            await self._store.put_agent(name, agent)
+
+            if agent != previous:
+                event = "agent_edited" if previous else "agent_added"
+                self._monitor.changed(event, agent=name, mode=agent.mode, servers=", ".join(agent.servers))
+            effects = Effects()
+            if previous:
+                effects = self._changes.publish(AgentEdited(name, self._servers_that_differ(previous, agent)))
+        await effects.wait()
+        return previous is None
+
+    @uncancellable
+    async def remove(self, name: str) -> None:
+        """Remove an agent, with its keys and its tokens. Its processes are gone on return."""
+        async with self._changes.edit_lock:
+            servers = frozenset(self.servers_of(name))
+            await self._tokens.revoke_all_of(name)
+            try:
+                await self._store.remove_agent(name)
+            except DiskFullError as error:
+                state = "The agent stays. Its tokens are refused, but only until the daemon restarts."
+                error.advice = f"{state} {error.advice}"
+                raise
+            self._monitor.changed("agent_removed", agent=name)
+            effects = self._changes.publish(AgentRemoved(name, servers))
+        await effects.wait()
+
+    def _check_bindings(self, agent: AgentSpec) -> None:
+        for server, binding in agent.servers.items():
+            spec = self._store.snapshot.servers.get(server)
+            if spec is None:
+                raise InvalidSpecError(
+                    f"servers: there is no saved server named {server!r}.", "Save it first. `boxd ls` lists them."
+                )
+            # This raises if the agent's keys do not suit that server.
+            binding.applied_to(server, spec)
+
+    def _servers_that_differ(self, before: AgentSpec, after: AgentSpec) -> frozenset[str]:
+        servers = self._store.snapshot.servers
+        return frozenset(name for name in servers if before.binding_for(name) != after.binding_for(name))

@@ -4,7 +4,6 @@ A change that the operator makes needs no approval. So the pins remember the spe
 from, and the first list of a process that was started from others is pinned in turn.
 """
 
-import contextlib
 import hashlib
 import itertools
 import json
@@ -16,6 +15,7 @@ from weakref import WeakSet
 
 from boxd.errors import DiskFullError
 from boxd.model.server import ServerSpec
+from boxd.registry.changes import Changes, PinsChanged, ToolDefinition
 from boxd.store import Store
 from boxd.store.catalog import CatalogTables
 
@@ -192,7 +192,7 @@ class ServerPins:
         opening = self._openings.get(self._opener(owner))
         return bool(opening and opening.names) and self._is_current(basis)
 
-    def approve(self) -> None:
+    async def approve(self) -> None:
         """Accept all that is held back.
 
         Each definition replaces the one that new processes gave to the same agent and kind of client. All others stay,
@@ -203,9 +203,15 @@ class ServerPins:
         # A pin that does not say which client it was for is replaced by any client's.
         places |= {(name, agent, None) for name, agent, _ in places}
         pins = [pin for pin in self._pins if pin.after_use or pin.place not in places] + approved
-        self._tables.put_pins(self._server, list(map(Definition.stored, pins)), self._state() | {"held": []})
         self._held = {}
         self._replace_pins(pins, approved)
+        self._is_saved = False
+        self.save()
+        try:
+            await self._tables.flush_pins()
+        except DiskFullError as error:
+            error.advice = f"The tools are accepted, but may be held back again after a restart. {error.advice}"
+            raise
 
     def withdraw_all_but(
         self, names: Collection[str], basis: ServerVersion, agent: str | None, client: str | None
@@ -230,12 +236,11 @@ class ServerPins:
         self.save()
 
     def save(self) -> None:
-        """On a full disk the pins hold all the same, and are written at the next chance."""
+        """Hand the pins to the store, which writes them in the background."""
         if self._is_saved or self.is_removed:
             return
-        with contextlib.suppress(DiskFullError):
-            self._tables.put_pins(self._server, list(map(Definition.stored, self._pins)), self._state())
-            self._is_saved = True
+        self._tables.put_pins(self._server, list(map(Definition.stored, self._pins)), self._state())
+        self._is_saved = True
 
     def _follow(self, basis: ServerVersion, owner: str | None) -> None:
         """Let a list be pinned if this process is the first to show an edit."""
@@ -333,39 +338,39 @@ class ServerPins:
 class Pins:
     """The pins of all saved servers."""
 
-    def __init__(self, store: Store) -> None:
-        self.watchers: list[OnChange] = []
+    def __init__(self, store: Store, changes: Changes) -> None:
+        self._changes = changes
         self._store = store
         self._servers: dict[str, ServerPins] = {}
         self._starts = itertools.count(1)
         # Pins that do not say which spec they are from must learn it before that spec can be edited.
         for server in store.catalog.servers_without_pin_state():
-            self.of(server)
+            self.for_server(server)
 
-    def of(self, server: str) -> ServerPins | None:
+    def for_server(self, server: str) -> ServerPins | None:
         """None for a server that is trusted or not saved."""
-        spec = self._store.server(server)
+        spec = self._store.snapshot.servers.get(server)
         if spec is None or spec.trusted:
             return None
         if server not in self._servers:
             self._servers[server] = ServerPins(server, spec, self._store.catalog, self._tell)
         return self._servers[server]
 
-    def basis(self, server: str) -> ServerVersion:
+    def current_version(self, server: str) -> ServerVersion:
         """For a process of a saved server that starts now."""
-        spec = self._store.server(server)
-        pins = self.of(server)
+        spec = self._store.snapshot.servers.get(server)
+        pins = self.for_server(server)
         digest = "" if spec is None or pins is None else spec_digest(spec, pins.updates)
         return ServerVersion(digest, order=next(self._starts))
 
     def follow(self, server: str) -> None:
         """The store has deleted the pins of a server that was removed or became trusted."""
-        if self.of(server) is None and server in self._servers:
+        if self.for_server(server) is None and server in self._servers:
             self._servers.pop(server).is_removed = True
 
     def _tell(self, server: str, definitions: list[Definition]) -> None:
-        for watcher in self.watchers:
-            watcher(server, definitions)
+        changed = tuple(ToolDefinition(each.text, each.agent) for each in definitions)
+        self._changes.publish(PinsChanged(server, changed))
 
 
 def canonical(tool: Tool) -> str:

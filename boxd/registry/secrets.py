@@ -1,77 +1,128 @@
 """The secrets that a spec can name: the stored ones, and the credentials that systemd gives the daemon."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 from boxd.diagnostics import SetSecret
-from boxd.errors import ConflictError, InvalidRequestError, SecretUnavailableError
+from boxd.errors import ConflictError, InvalidRequestError, NotFoundError, SecretUnavailableError
 from boxd.model.base import MAX_TEXT_BYTES
 from boxd.model.config import Config
 from boxd.model.raw import SECRET_NAME, secret_from_file
 from boxd.model.server import ServerSpec
+from boxd.registry.changes import Changes, Effects, SecretChanged
 from boxd.store import Store
+from boxd.tasks import uncancellable
+from boxd.telemetry.monitor import Monitor
+
+# A file may have a byte order mark and a line end beside its value. Reading more than both shows one that is too long.
+_EXTRA_FILE_BYTES = 8
+
+
+@dataclass(frozen=True)
+class SecretSummary:
+    """All that may be shown of a secret."""
+
+    name: str
+    source: Literal["stored", "systemd"]
+    updated_at: float
+    # The saved servers that name it.
+    servers: list[str]
 
 
 class Secrets:
-    def __init__(self, store: Store, credentials: Path | None, config: Callable[[], Config]) -> None:
+    """The values of `${secret:NAME}`. A credential in the directory `credentials` hides a stored secret of its name."""
+
+    def __init__(
+        self, store: Store, credentials: Path | None, config: Callable[[], Config], changes: Changes, monitor: Monitor
+    ) -> None:
         self._store = store
         self._directory = credentials
         self._config = config
+        self._changes = changes
+        self._monitor = monitor
 
-    def listed(self) -> list[dict[str, Any]]:
-        stored = {name: ("stored", at) for name, at in self._store.secret_times().items()}
-        given = {name: ("systemd", path.stat().st_mtime) for name, path in self._credentials().items()}
-        specs = {server: spec.secret_names() for server, spec in self._store.servers().items()}
-        return [
-            {
-                "name": name,
-                "source": source,
-                "updated_at": at,
-                "servers": [each for each in specs if name in specs[each]],
-            }
-            for name, (source, at) in sorted((stored | given).items())
-        ]
+    def summaries(self) -> list[SecretSummary]:
+        """Every secret, in the order of their names."""
+        users = self._servers_by_secret()
+        found = {}
+        for name, secret in self._store.snapshot.secrets.items():
+            found[name] = SecretSummary(name, "stored", secret.updated_at, users[name])
+        for name, file in self._credentials().items():
+            found[name] = SecretSummary(name, "systemd", file.stat().st_mtime, users[name])
+        return [found[name] for name in sorted(found)]
 
     def missing(self, spec: ServerSpec) -> list[str]:
-        return sorted(spec.secret_names() - self._store.secret_times().keys() - self._credentials().keys())
+        """The secrets that a spec names, and that do not exist."""
+        return sorted(spec.secret_names() - self._store.snapshot.secrets.keys() - self._credentials().keys())
 
     def values_for(self, spec: ServerSpec) -> dict[str, str]:
+        """The value of each secret that a spec names. Raises if one is missing."""
         return {name: self._value(name) for name in sorted(spec.secret_names())}
 
-    def put(self, name: str, value: str) -> bool:
-        """Tells whether that changed anything."""
+    @uncancellable
+    async def put(self, name: str, value: str) -> int:
+        """Store a secret. Tells how many processes were stopped, since none may run on with the old value."""
         if not re.fullmatch(SECRET_NAME, name):
             raise InvalidRequestError(
                 f"name: {name[:80]!r} is not a secret's name.",
                 "Use 1 to 64 ASCII letters, digits, '.', '_' or '-', and start with a letter, a digit or '_'.",
             )
         self._refuse_a_credential(name)
-        is_changed = self._store.secret(name) != value
-        self._store.put_secret(name, value)
-        return is_changed
+        async with self._changes.edit_lock:
+            previous = self._store.snapshot.secrets.get(name)
+            await self._store.put_secret(name, value)
+            if previous and previous.value == value:
+                return 0
+            effects = self._publish("secret_set", name)
+        await effects.wait()
+        return effects.count
 
-    def remove(self, name: str) -> None:
-        if self._store.secret(name) is None:
-            self._refuse_a_credential(name)
-        self._store.remove_secret(name)
+    @uncancellable
+    async def remove(self, name: str) -> None:
+        """Remove a stored secret. The processes that have its value are gone on return."""
+        async with self._changes.edit_lock:
+            if name not in self._store.snapshot.secrets:
+                self._refuse_a_credential(name)
+                raise NotFoundError(f"There is no secret named {name!r}.", "`boxd secret ls` lists them.")
+            await self._store.remove_secret(name)
+            effects = self._publish("secret_removed", name)
+        await effects.wait()
+
+    def _publish(self, audit_event: str, name: str) -> Effects:
+        self._monitor.changed(audit_event, secret=name)
+        return self._changes.publish(SecretChanged(name, frozenset(self._servers_by_secret()[name])))
+
+    def _servers_by_secret(self) -> defaultdict[str, list[str]]:
+        users = defaultdict(list)
+        for server, spec in self._store.snapshot.servers.items():
+            for name in spec.secret_names():
+                users[name].append(server)
+        return users
 
     def _value(self, name: str) -> str:
-        if file := self._credentials().get(name):
+        file = self._credentials().get(name)
+        if file:
             try:
                 with file.open("rb") as content:
-                    return secret_from_file(content.read(MAX_TEXT_BYTES + 8), MAX_TEXT_BYTES)
+                    return secret_from_file(content.read(MAX_TEXT_BYTES + _EXTRA_FILE_BYTES), MAX_TEXT_BYTES)
             except InvalidRequestError as error:
                 raise SecretUnavailableError(f"The credential {name}: {error.message}", error.hint) from None
-        if (value := self._store.secret(name)) is None:
+        stored = self._store.snapshot.secrets.get(name)
+        if stored is None:
             raise SecretUnavailableError(f"There is no secret named {name}.", fixes=[SetSecret(name)])
-        return value
+        return stored.value
 
     def _credentials(self) -> dict[str, Path]:
-        """The daemon's own key is often one too, and is no server's."""
-        files, tls = self._directory.iterdir() if self._directory else (), self._config().tls
-        return {file.name: file for file in files if not (tls and file.resolve() == Path(tls.key_file).resolve())}
+        """The files of systemd's credentials, by name. The daemon's own TLS key is often one, and is no server's."""
+        if self._directory is None:
+            return {}
+        tls = self._config().tls
+        own_key = Path(tls.key_file).resolve() if tls else None
+        return {file.name: file for file in self._directory.iterdir() if file.resolve() != own_key}
 
     def _refuse_a_credential(self, name: str) -> None:
         if name in self._credentials():

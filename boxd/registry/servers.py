@@ -1,13 +1,13 @@
-"""The servers that a daemon knows: the saved ones, and those that last only while a client uses them."""
+"""The servers that a daemon knows: finding one, planning it, and editing the saved ones."""
 
 import asyncio
-import secrets
 import shlex
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from boxd.backends.choice import Choice
-from boxd.errors import CapacityError, ConflictError, InvalidSpecError, NotFoundError
+from boxd.diagnostics import EnableServer
+from boxd.errors import ConflictError, DisabledError, InvalidSpecError, NotFoundError
 from boxd.model.config import Config
 from boxd.model.raw import check_name, merge_patch, unwrap
 from boxd.model.server import ServerSpec, parse_spec
@@ -16,60 +16,81 @@ from boxd.policy.plan import Plan, RemotePlan
 from boxd.policy.planner import make_plan, path_policy
 from boxd.policy.remote import make_remote_plan
 from boxd.provision import home_names
-from boxd.provision.home_names import HomeName, Origin
+from boxd.provision.home_names import Origin
+from boxd.registry.agents import Agents
+from boxd.registry.changes import Changes, ServerRemoved, ServerRestarted, ServerSaved
+from boxd.registry.references import InlineServer, Server, ServerReference, generate_name
+from boxd.registry.unsaved import UnsavedServers
 from boxd.store import Store
-from boxd.tasks import in_thread
-from boxd.telemetry.logs import UNSAVED_PREFIX
-
-MAX_UNSAVED = 1000
+from boxd.tasks import in_thread, uncancellable
+from boxd.telemetry.monitor import Monitor
 
 
 @dataclass(frozen=True)
-class _Unsaved:
-    spec: ServerSpec
-    label: str | None
-    # None if it is to keep no HOME, whatever its plan says.
-    home: HomeName | None
+class SaveResult:
+    """What came of saving a server."""
+
+    is_new: bool
+    plan: Plan | RemotePlan
+
+
+@dataclass(frozen=True)
+class InlineDefinition:
+    """An inline server that has passed the policy, with the plan that it got."""
+
+    server: InlineServer
+    plan: Plan | RemotePlan
 
 
 class Servers:
-    """An unsaved server has a generated name, and may have a label: the name of its log and of its kept HOME.
+    """All the servers that have a name: the saved ones, and those in `unsaved`.
 
-    Where no saved server has that name, it also stands for the last spec that was given with the label.
+    A saved server hides an unsaved one whose label is the same as its name.
     """
 
-    def __init__(self, store: Store, config: Callable[[], Config], choice: Choice) -> None:
+    def __init__(
+        self,
+        store: Store,
+        unsaved: UnsavedServers,
+        agents: Agents,
+        config: Callable[[], Config],
+        choice: Choice,
+        changes: Changes,
+        monitor: Monitor,
+    ) -> None:
         self._store = store
+        self._unsaved = unsaved
+        self._agents = agents
         self._config = config
         self._choice = choice
-        self._unsaved: dict[str, _Unsaved] = {}
-        self._labelled: dict[str, _Unsaved] = {}
-        self._writing = asyncio.Lock()
+        self._changes = changes
+        self._monitor = monitor
+        # Planning reads files and may be slow. It happens under this lock, so that it holds up no other kind of edit.
+        self._editing = asyncio.Lock()
 
-    @property
-    def any_unsaved(self) -> bool:
-        return bool(self._unsaved)
-
-    def saved(self) -> dict[str, ServerSpec]:
-        return self._store.servers()
+    def saved(self) -> Mapping[str, ServerSpec]:
+        """The saved servers, in the order of their names."""
+        return self._store.snapshot.servers
 
     def saved_spec(self, name: str) -> ServerSpec | None:
-        return self._store.server(name)
+        return self.saved().get(name)
 
     def is_saved(self, name: str) -> bool:
-        return name not in self._unsaved and (name not in self._labelled or self._store.server(name) is not None)
+        return name in self.saved()
+
+    def is_unsaved(self, name: str) -> bool:
+        """Whether the name is an unsaved server's name or label. An unknown name is neither saved nor unsaved."""
+        return self._find_unsaved(name) is not None
 
     def label(self, name: str) -> str:
         """What people know the server as."""
-        return (self._unsaved[name].label if name in self._unsaved else None) or name
-
-    def home_name(self, name: str) -> HomeName | None:
-        unsaved = self._find_unsaved(name)
-        return unsaved.home if unsaved else home_names.for_saved(name)
+        unsaved = self._unsaved.by_name(name)
+        return unsaved.label if unsaved else name
 
     def get(self, name: str) -> ServerSpec:
+        """The spec of a saved or an unsaved server."""
         unsaved = self._find_unsaved(name)
-        spec = unsaved.spec if unsaved else self._store.server(name)
+        spec = unsaved.spec if unsaved else self.saved_spec(name)
         if spec is None:
             raise NotFoundError(
                 f"There is no server named {name!r}.",
@@ -77,45 +98,36 @@ class Servers:
             )
         return spec
 
+    def require_enabled(self, reference: ServerReference, agent: str | None = None) -> Server:
+        """The server as that agent may use it now. Raises if it is unknown, disabled, or not the agent's."""
+        server = self._resolve_for_agent(reference, agent) if agent else self._resolve(reference)
+        if not server.spec.enabled:
+            raise DisabledError(f"The server {server.name!r} is disabled.", fixes=[EnableServer(server.name)])
+        return server
+
     async def plan(self, name: str, spec: ServerSpec, secrets: Mapping[str, str] | None = None) -> Plan | RemotePlan:
-        """Under the policy that is in force when this returns."""
+        """Plan a spec under the policy that is in force when this returns."""
         if spec.url:
             return make_remote_plan(name, spec, self._config(), secrets)
         while True:
-            config, abilities = self._config(), self._choice.backend.abilities
+            config = self._config()
+            abilities = self._choice.backend.abilities
             plan = await in_thread(make_plan, name, spec, config, self._choice.own_files, abilities, secrets)
             if config is self._config():
                 return plan
 
     def paths(self) -> PathPolicy:
-        """This reads the file system."""
+        """The rules for host paths. This reads the file system, so call it in a thread."""
         return path_policy(self._config(), self._choice.own_files)
 
-    async def save(
-        self, name: str, data: object, *, patch: bool, only_new: bool
-    ) -> tuple[ServerSpec | None, Plan | RemotePlan]:
-        """Check a spec, or a merge patch of one, and store it. Gives what was stored before, and the new plan."""
-        check_name(name)
-        async with self._writing:
-            previous = self.get(name) if patch else self._store.server(name)
-            if patch and not self.is_saved(name):
-                raise ConflictError(f"The server {name!r} is not saved.", "Change the command that runs it instead.")
-            if name in self._unsaved or (previous and only_new):
-                raise ConflictError(
-                    f"There is already a server named {name!r}.",
-                    f"Choose another name, or change it with `boxd edit {shlex.quote(name)}`.",
-                )
-            if patch and previous:
-                data = merge_patch(previous.stored(), unwrap(data))
-            spec = parse_spec(data, previous)
-            plan = await self.plan(name, spec)
-            self._store.put_server(name, spec)
-        return previous, plan
+    async def define_inline(self, data: object, label: str | None, origin: Origin | None = None) -> InlineDefinition:
+        """Check a spec that is to be run without being saved.
 
-    async def add_unsaved(
-        self, data: object, label: str | None, origin: Origin | None
-    ) -> tuple[str, Plan | RemotePlan]:
-        name, label = f"{UNSAVED_PREFIX}{secrets.token_hex(6)}", label and check_name(label)
+        Without `origin` it is one of boxd's own making, such as a trial, and keeps no HOME.
+        """
+        name = generate_name()
+        if label:
+            label = check_name(label)
         spec = parse_spec(data)
         if origin:
             spec = spec.called_with(origin.env)
@@ -124,25 +136,87 @@ class Servers:
                 "warm: a server that is not saved is gone after its client, so nothing can wait for the next.",
                 "Save it with `boxd add NAME --warm N`, and use it by that name.",
             )
+
         plan = await self.plan(label or name, spec)
-        if len(self._unsaved) >= MAX_UNSAVED:
-            raise CapacityError(f"There are {MAX_UNSAVED} unsaved servers.", "Connect to those, or save the server.")
-        home = home_names.for_unsaved(label, spec, plan, origin) if origin and isinstance(plan, Plan) else None
-        unsaved = _Unsaved(spec, label, home)
-        self._unsaved[name] = unsaved
-        if label:
-            self._labelled.pop(label, None)
-            self._labelled = dict([*self._labelled.items(), (label, unsaved)][-MAX_UNSAVED:])
-        return name, plan
+        home = None
+        if origin and isinstance(plan, Plan):
+            home = home_names.for_unsaved(label, spec, plan, origin)
+        self._monitor.defined_unsaved(plan)
+        return InlineDefinition(InlineServer(name, label or name, spec, home), plan)
 
+    async def add_unsaved(self, data: object, label: str | None, origin: Origin) -> InlineDefinition:
+        """Like `define_inline`, but clients can then ask for the server by its generated name."""
+        definition = await self.define_inline(data, label, origin)
+        self._unsaved.add(definition.server)
+        return definition
+
+    @uncancellable
+    async def save(self, name: str, data: object, *, patch: bool = False, only_new: bool = False) -> SaveResult:
+        """Check a spec, or a merge patch of one, and store it. The processes of the old spec are gone on return."""
+        check_name(name)
+        async with self._editing:
+            previous = self._spec_to_replace(name, patch=patch, only_new=only_new)
+            if patch and previous:
+                data = merge_patch(previous.stored(), unwrap(data))
+            spec = parse_spec(data, previous)
+            plan = await self.plan(name, spec)
+            if spec == previous:
+                return SaveResult(is_new=False, plan=plan)
+
+            async with self._changes.edit_lock:
+                await self._store.put_server(name, spec)
+                self._monitor.saved(previous, spec, plan)
+                effects = self._changes.publish(ServerSaved(name, previous, spec, plan))
+        await effects.wait()
+        return SaveResult(is_new=previous is None, plan=plan)
+
+    @uncancellable
     async def remove(self, name: str) -> None:
-        async with self._writing:
-            self.forget_unsaved(name)
-            self._labelled.pop(name, None)
-            self._store.remove_server(name)
+        """Remove a server, or what is kept under a label. Its processes and its log are gone on return."""
+        async with self._editing, self._changes.edit_lock:
+            was_saved = self.is_saved(name)
+            await self._store.remove_server(name)
+            self._unsaved.remove(name)
+            self._monitor.changed("server_removed", server=name)
+            effects = self._changes.publish(ServerRemoved(name, was_saved))
+        await effects.wait()
 
-    def forget_unsaved(self, name: str) -> bool:
-        return self._unsaved.pop(name, None) is not None
+    async def restart(self, name: str) -> int:
+        """Stop a server's processes, and tell how many there were."""
+        self._monitor.changed("server_restarted", server=name)
+        effects = self._changes.publish(ServerRestarted(name, self.label(name), self.is_saved(name)))
+        await effects.wait()
+        return effects.count
 
-    def _find_unsaved(self, name: str) -> _Unsaved | None:
-        return None if self.is_saved(name) else self._unsaved.get(name) or self._labelled[name]
+    def _find_unsaved(self, name: str) -> InlineServer | None:
+        if self.is_saved(name):
+            return None
+        return self._unsaved.by_name(name) or self._unsaved.by_label(name)
+
+    def _resolve(self, reference: ServerReference) -> Server:
+        if isinstance(reference, InlineServer):
+            return Server(reference.name, reference.label, reference.spec, reference.home, is_inline=True)
+        name = reference
+        unsaved = self._find_unsaved(name)
+        if unsaved:
+            return Server(name, unsaved.label, unsaved.spec, unsaved.home, is_inline=name == unsaved.name)
+        return Server(name, name, self.get(name), home_names.for_saved(name), is_saved=True)
+
+    def _resolve_for_agent(self, reference: ServerReference, agent: str) -> Server:
+        name = reference.name if isinstance(reference, InlineServer) else reference
+        # This comes first, so that an agent cannot tell a server that it lacks from one that does not exist.
+        binding = self._agents.binding(agent, name)
+        server = self._resolve(name)
+        spec = binding.applied_to(name, server.spec)
+        return replace(server, spec=spec, agent=agent, has_agents_keys=binding.has_keys)
+
+    def _spec_to_replace(self, name: str, *, patch: bool, only_new: bool) -> ServerSpec | None:
+        if patch and self.is_unsaved(name):
+            raise ConflictError(f"The server {name!r} is not saved.", "Change the command that runs it instead.")
+        previous = self.get(name) if patch else self.saved_spec(name)
+        if self._unsaved.by_name(name) or (previous and only_new):
+            raise ConflictError(
+                f"There is already a server named {name!r}.",
+                f"Choose another name, or change it with `boxd edit {shlex.quote(name)}`.",
+            )
+        return previous

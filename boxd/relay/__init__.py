@@ -1,1 +1,9 @@
-"""Moves messages between one client and one process: one frame is one line."""
+"""Carries MCP messages between clients and processes.
+
+Every route gets its connection from the `Connector`. An `ExclusiveConnection` joins one client to one process, and its
+`Exchange` applies the rules: size limits, disabled and held tools, masking and the call history.
+
+When clients share a process, only a `SharedProcess` talks to it, through an exclusive connection of its own. So the
+rules are applied once there too. Each of its clients has a `SharedClient`, and one that stays connected has a
+`SharedConnection` on top of that.
+"""

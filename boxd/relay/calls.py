@@ -9,7 +9,7 @@ from boxd.errors import BoxdError
 from boxd.protocol.messages import Message, RequestId, get_object, has_id
 from boxd.supervisor.process import ServerProcess
 from boxd.telemetry.history import Call, History
-from boxd.telemetry.logs import Cleaner
+from boxd.telemetry.redactor import Redactor
 
 # The reason that the catalog gives a server for ending a call.
 TIMED_OUT = "tool_timeout"
@@ -34,7 +34,7 @@ class Attempt:
         if not self.is_sent:
             self.is_sent = True
             call = self._history.begin(self.tool, None, self.began)
-            self._history.end(self.server, self._agent, Cleaner(), call, outcome, None)
+            self._history.end(self.server, self._agent, Redactor(), call, outcome, None)
 
     @contextlib.contextmanager
     def recorded(self) -> Iterator[None]:
@@ -54,7 +54,8 @@ class Calls:
 
     def __init__(self, process: ServerProcess) -> None:
         self._history = process.watch.history
-        self._journal = process.journal
+        self._server = process.server
+        self._progress = process.progress
         self._open: dict[RequestId, Call] = {}
         self._began: dict[RequestId, float] = {}
 
@@ -98,7 +99,7 @@ class Calls:
         return self._history.begin(params.get("name"), params.get("arguments"), began)
 
     def _record(self, call: Call, outcome: str, result: object) -> None:
-        self._history.end(self._journal.server, self._journal.agent, self._journal.clean, call, outcome, result)
+        self._history.end(self._server.label, self._server.agent, self._progress.redactor, call, outcome, result)
 
 
 def _outcome(reply: Message) -> str:

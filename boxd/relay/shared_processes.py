@@ -1,75 +1,105 @@
-"""The hubs: one for a shared server and an agent, or for any other server one for each token of that agent."""
+"""The table of shared processes."""
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
-from boxd.errors import ShuttingDownError, StoppedError
+from boxd.errors import BoxdError, ShuttingDownError, StoppedError
+from boxd.model.config import Config
+from boxd.model.server import ServerSpec
 from boxd.registry.agents import Caller
+from boxd.registry.changes import Changes
+from boxd.registry.references import Server, ServerReference
 from boxd.relay.handshake import Known
-from boxd.relay.shared_process import SharedClient, SharedKey, SharedProcess
-from boxd.supervisor.runtime import Change, Runtime
+from boxd.relay.shared_process import SharedClient, SharedKey, SharedProcess, SharingContext
+from boxd.supervisor.supervisor import Supervisor
+from boxd.supervisor.warm import WarmPool
 from boxd.tasks import Tasks
+from boxd.telemetry.history import History
 
 
 class SharedProcesses:
-    def __init__(self, runtime: Runtime) -> None:
-        self.runtime = runtime
-        self.tasks = Tasks()
-        self.known: defaultdict[str, Known] = defaultdict(Known)
-        # Each hears of a list that a process says has changed.
-        self.watchers: list[Callable[[SharedProcess, str], None]] = []
-        self._hubs: dict[SharedKey, SharedProcess] = {}
-        runtime.watchers.append(self._follow)
+    """One `SharedProcess` for each shared server and agent. Any other server has one for each token of that agent."""
 
-    def key(self, server: str, caller: Caller) -> SharedKey:
-        is_shared = self.runtime.servers.get(server).sharing == "shared"
-        return SharedKey(server, caller.agent, None if is_shared else caller.token)
+    def __init__(
+        self,
+        *,
+        config: Callable[[], Config],
+        supervisor: Supervisor,
+        warm: WarmPool,
+        changes: Changes,
+        history: History,
+    ) -> None:
+        self._tasks = Tasks()
+        self._known: defaultdict[str, Known] = defaultdict(Known)
+        self._processes: dict[SharedKey, SharedProcess] = {}
+        self._context = SharingContext(
+            config=config,
+            supervisor=supervisor,
+            warm=warm,
+            changes=changes,
+            history=history,
+            tasks=self._tasks,
+            known=self._known,
+            on_closed=self._processes.pop,
+        )
 
     def running(self, key: SharedKey) -> SharedProcess | None:
-        return hub if (hub := self._hubs.get(key)) and hub.is_running else None
+        """The one with that key, if its process takes requests now."""
+        shared = self._processes.get(key)
+        return shared if shared and shared.is_running else None
 
     def running_for(self, server: str) -> list[SharedProcess]:
-        return [hub for key, hub in self._hubs.items() if key.server == server and hub.is_running]
+        return [shared for key, shared in self._processes.items() if key.server == server and shared.is_running]
 
     @contextlib.contextmanager
-    def seat(
-        self, server: str, caller: Caller, *, holds: bool = True, lists_only: bool = False
+    def join(
+        self, reference: ServerReference, server: Server, caller: Caller, holds: bool, lists_only: bool
     ) -> Iterator[SharedClient]:
-        self.runtime.usable(server, caller.agent)
-        if (key := self.key(server, caller)) not in self._hubs:
-            self._hubs[key] = SharedProcess(key, self)
-        seat = self._hubs[key].seat(caller, holds=holds, lists_only=lists_only)
+        """Be a client of the caller's shared process during the block. Routes do so through `Connector.share`."""
+        key = key_for(server.name, server.spec, caller)
+        if key not in self._processes:
+            self._processes[key] = SharedProcess(key, reference, server.label, self._context)
+        shared = self._processes[key]
+        client = shared.add_client(caller, holds=holds, lists_only=lists_only)
         try:
-            yield seat
+            yield client
         finally:
-            seat.leave()
-            if not holds and not seat.hub.has_seats and not self.runtime.servers.is_saved(server):
-                seat.hub.close(StoppedError("Its last client has left.", "Save the server to keep it."))
+            client.leave()
+            if not holds and not shared.has_clients and not server.is_saved:
+                shared.close(StoppedError("Its last client has left.", "Save the server to keep it."))
 
-    def dismiss(self, token: str) -> None:
-        """A later token of the same name must not find what this one left in a process."""
-        for hub in [hub for key, hub in self._hubs.items() if key.token == token]:
-            hub.close(StoppedError("The token was revoked.", "Ask the daemon's operator for another."))
+    def forget_past(self, servers: Collection[str], agent: str | None) -> None:
+        """Forget the failures of these servers' processes, for one agent or for all.
 
-    def forget(self, hub: SharedProcess) -> None:
-        del self._hubs[hub.key]
+        For all, also forget which protocol version each server speaks.
+        """
+        if agent is None:
+            for server in servers:
+                self._known.pop(server, None)
+        for shared in self._matching(servers, agent):
+            shared.forget_failure()
 
-    def tell_changed(self, hub: SharedProcess, kind: str) -> None:
-        for watcher in self.watchers:
-            watcher(hub, kind)
+    def close_for(self, servers: Collection[str], agent: str | None, reason: BoxdError) -> None:
+        """Let the clients of these servers go, for one agent or for all."""
+        for shared in self._matching(servers, agent):
+            shared.close(reason)
+
+    def close_for_token(self, token: str) -> None:
+        """End a token's own processes. A later token of the same name must not find what this one left in them."""
+        for key, shared in list(self._processes.items()):
+            if key.token == token:
+                shared.close(StoppedError("The token was revoked.", "Ask the daemon's operator for another."))
 
     async def close(self) -> None:
-        for hub in list(self._hubs.values()):
-            hub.close(ShuttingDownError())
-        await self.tasks.close()
+        for shared in list(self._processes.values()):
+            shared.close(ShuttingDownError())
+        await self._tasks.close()
 
-    def _follow(self, change: Change) -> None:
-        if change.agent is None:
-            self.known.pop(change.server, None)
-        for key, hub in list(self._hubs.items()):
-            if key.is_for(change.server, change.agent):
-                hub.forget_failure()
-                if change.redefined:
-                    what = f"agent {change.agent}" if change.agent else "server"
-                    hub.close(StoppedError(f"The {what} was edited or removed.", "Connect again."))
+    def _matching(self, servers: Collection[str], agent: str | None) -> list[SharedProcess]:
+        return [shared for key, shared in self._processes.items() if key.is_for(servers, agent)]
+
+
+def key_for(name: str, spec: ServerSpec, caller: Caller) -> SharedKey:
+    """Which shared process a caller's single requests to a server go to."""
+    return SharedKey(name, caller.agent, None if spec.sharing == "shared" else caller.token)

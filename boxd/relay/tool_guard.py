@@ -24,7 +24,7 @@ class ToolGuard:
 
     def __init__(self, process: ServerProcess, pins: ServerPins, on_approval: Callable[[], None]) -> None:
         """`on_approval` is called when a tool that was kept from the client is accepted."""
-        self.server = process.server
+        self.server = process.server.name
         self.is_modern = False
         self._process = process
         self._pins = pins
@@ -80,7 +80,7 @@ class ToolGuard:
         page = [Definition(tool, process.own_agent, self._client, self._is_used) for tool in tools]
         replaced = self._allowed - self._pins.accepted
         current = [each for each in page if each.text not in replaced]
-        self._pins.see(current, process.basis, process.keyed_agent, is_first_page=cursor is None)
+        self._pins.see(current, process.version, process.keyed_agent, is_first_page=cursor is None)
         for each in page:
             self._release(each.name)
         for each in page:
@@ -105,7 +105,7 @@ class ToolGuard:
 
     def end_pinning(self) -> None:
         """If its list is being pinned, a tool that the pages so far did not have needs approval."""
-        self._pins.end_list(self._process.basis, self._process.keyed_agent)
+        self._pins.end_list(self._process.version, self._process.keyed_agent)
 
     def allows(self, tool: Message) -> bool:
         """Whether a definition that `see` was given may be shown."""
@@ -115,7 +115,7 @@ class ToolGuard:
         """Whether it knows enough to decide on a call. If not, the server must be asked for its list first."""
         if self._has_whole_list or name in self._held or not self._pins:
             return True
-        return name in self._callable and not self._pins.is_open(self._process.basis, self._process.keyed_agent)
+        return name in self._callable and not self._pins.is_open(self._process.version, self._process.keyed_agent)
 
     def refuses(self, name: str) -> bool:
         """A tool that the server has not listed is the server's to refuse, unless it is held back elsewhere."""
@@ -137,7 +137,7 @@ class ToolGuard:
         if names:
             notice = held_notice(self.server, names)
             result["_meta"] = get_object(result, "_meta") | {HELD_TOOLS: [notice]}
-            self._process.journal.note(notice)
+            self._process.progress.log(notice)
         return is_changed
 
     def holding(self) -> Iterable[Definition]:
@@ -156,7 +156,7 @@ class ToolGuard:
         for name in self._held.keys() - self._listed:
             self._release(name)
         if not self._is_used:
-            self._pins.withdraw_all_but(self._listed, self._process.basis, self._process.own_agent, self._client)
+            self._pins.withdraw_all_but(self._listed, self._process.version, self._process.own_agent, self._client)
 
     def _allows(self, text: str) -> bool:
         if text in self._pins.accepted:

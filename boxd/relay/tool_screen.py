@@ -13,6 +13,7 @@ from boxd.protocol.messages import Message, RequestId, dump, get_object, has_id,
 from boxd.protocol.paging import MAX_PAGES, Paging
 from boxd.protocol.tool_filters import called_tool, has_a_name, is_a_listing
 from boxd.relay.tool_guard import ToolGuard
+from boxd.tasks import Wakeup
 
 TOOLS_CHANGED = "notifications/tools/list_changed"
 
@@ -40,6 +41,7 @@ class ToolScreen:
         self.guard = guard
         # The id of boxd's own request for a page of the list, while that is open.
         self.asking: str | None = None
+        self.began_asking = Wakeup()
         self.waiting_bytes = 0
         self._waiting: deque[Frame] = deque()
         self._id_prefix = f"boxd-{secrets.token_hex(8)}-"
@@ -187,6 +189,7 @@ class ToolScreen:
     def _ask(self, params: Message) -> bytes:
         self._requests += 1
         self.asking = f"{self._id_prefix}{self._requests}"
+        self.began_asking.notify()
         self._pages[self.asking] = params.get("cursor")
         if self._envelope:
             params = params | {"_meta": self._envelope}

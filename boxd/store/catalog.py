@@ -1,13 +1,16 @@
 """What the catalog keeps: the lists of stopped servers, the pinned definitions, and the names that it has given."""
 
 import json
-import sqlite3
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from boxd.store.memory_table import MemoryTable
+
 Items = list[dict[str, Any]]
+
+# Stands in a list's key for all the agents that have no lists of their own. The methods below write it None.
+_EVERYONE = ""
 
 
 @dataclass(frozen=True)
@@ -19,69 +22,104 @@ class KeptList:
     source: str | None
 
 
-class CatalogTables:
-    """The catalog's part of the database. In a listing's key, None stands for all agents without lists of their own."""
+@dataclass(frozen=True)
+class GivenName:
+    """A name in the catalog, with its server and the server's own name for that tool or prompt."""
 
-    def __init__(self, db: sqlite3.Connection, transaction: Callable[[], AbstractContextManager[None]]) -> None:
-        self._db = db
-        self._transaction = transaction
+    name: str
+    server: str
+    own: str
+
+
+class CatalogTables:
+    """The catalog's part of the database."""
+
+    def __init__(self, listings: MemoryTable, agent_homes: MemoryTable, pins: MemoryTable, names: MemoryTable) -> None:
+        self._listings = listings
+        self._agent_homes = agent_homes
+        self._pins = pins
+        self._names = names
 
     def listing(self, server: str, agent: str | None, kind: str) -> KeptList | None:
-        query = "SELECT items, source FROM listings WHERE server = ? AND agent = ? AND kind = ?"
-        row = self._db.execute(query, (server, agent or "", kind)).fetchone()
-        return KeptList(json.loads(row[0]), row[1]) if row else None
+        values = self._listings.get((server, agent or _EVERYONE, kind))
+        if values is None:
+            return None
+        items, source = values
+        return KeptList(json.loads(items), source)
 
-    def listed_agents(self, server: str) -> list[str | None]:
-        rows = self._db.execute("SELECT DISTINCT agent FROM listings WHERE server = ?", (server,))
-        return [agent or None for (agent,) in rows]
+    def listed_agents(self, server: str) -> set[str | None]:
+        """The agents for which any list of the server is kept."""
+        return {agent or None for _, agent, _ in self._listings.group(server)}
 
     def put_listing(self, server: str, agent: str | None, kind: str, kept: KeptList) -> None:
-        row = server, agent or "", kind, json.dumps(kept.items), kept.source
-        with self._transaction():
-            self._db.execute("REPLACE INTO listings VALUES (?, ?, ?, ?, ?)", row)
-
-    def drop_listings(self, server: str, agent: str | None) -> None:
-        """Without `agent`, every agent's."""
-        with self._transaction():
-            self._db.execute("DELETE FROM listings WHERE server = ? AND agent = coalesce(?, agent)", (server, agent))
+        self._listings.put((server, agent or _EVERYONE, kind), (json.dumps(kept.items), kept.source))
 
     def drop_listing(self, server: str, agent: str | None, kind: str) -> None:
-        with self._transaction():
-            query = "DELETE FROM listings WHERE server = ? AND agent = ? AND kind = ?"
-            self._db.execute(query, (server, agent or "", kind))
+        self._listings.delete((server, agent or _EVERYONE, kind))
+
+    def drop_listings(self, server: str, agent: str | None) -> None:
+        """Drop a server's lists for one agent, or without `agent` for every agent."""
+        for _, listed_agent, kind in list(self._listings.group(server)):
+            if agent in (None, listed_agent):
+                self._listings.delete((server, listed_agent, kind))
 
     def has_home(self, server: str, agent: str) -> bool:
         """Whether a process of the server has had a kept HOME of that agent's."""
-        query = "SELECT 1 FROM agent_homes WHERE server = ? AND agent = ?"
-        return self._db.execute(query, (server, agent)).fetchone() is not None
+        return self._agent_homes.get((server, agent)) is not None
 
-    def add_home(self, server: str, agent: str) -> None:
+    async def add_home(self, server: str, agent: str) -> None:
+        """Record that a process is about to get that agent's kept HOME. It is on the disk when this returns."""
         if not self.has_home(server, agent):
-            with self._transaction():
-                self._db.execute("INSERT INTO agent_homes VALUES (?, ?)", (server, agent))
+            self._agent_homes.put((server, agent), ())
+        await self._agent_homes.flush()
 
     def pins(self, server: str) -> Items:
-        """Each has a `tool`, and says for whom it was accepted."""
-        row = self._db.execute("SELECT tools FROM pins WHERE server = ?", (server,)).fetchone()
-        return list(json.loads(row[0])) if row else []
+        """The pinned definitions. Each has a `tool`, and says for whom it was accepted."""
+        values = self._pins.get((server,))
+        if values is None:
+            return []
+        tools, _ = values
+        return list(json.loads(tools))
 
     def pin_state(self, server: str) -> dict[str, Any] | None:
         """What the pins were taken from, and what is held back."""
-        row = self._db.execute("SELECT state FROM pins WHERE server = ?", (server,)).fetchone()
-        return json.loads(row[0]) if row and row[0] else None
+        values = self._pins.get((server,))
+        if values is None:
+            return None
+        _, state = values
+        return json.loads(state) if state else None
 
     def servers_without_pin_state(self) -> list[str]:
-        """Those whose pins are older than schema 4."""
-        return [server for (server,) in self._db.execute("SELECT server FROM pins WHERE state IS NULL")]
+        """The servers whose pins are older than schema 4."""
+        return [server for (server,), (_, state) in self._pins.rows() if state is None]
 
     def put_pins(self, server: str, tools: Items, state: dict[str, Any]) -> None:
-        with self._transaction():
-            self._db.execute("REPLACE INTO pins VALUES (?, ?, ?)", (server, json.dumps(tools), json.dumps(state)))
+        self._pins.put((server,), (json.dumps(tools), json.dumps(state)))
 
-    def names(self, kind: str) -> list[tuple[str, str, str]]:
-        """Each name in the catalog, with its server and the server's own name for it. None is ever removed."""
-        return self._db.execute("SELECT name, server, own FROM names WHERE kind = ?", (kind,)).fetchall()
+    def drop_pins(self, server: str) -> None:
+        self._pins.delete((server,))
 
-    def add_names(self, kind: str, rows: Iterable[tuple[str, str, str]]) -> None:
-        with self._transaction():
-            self._db.executemany("INSERT INTO names VALUES (?, ?, ?, ?)", ((kind, *row) for row in rows))
+    async def flush_pins(self) -> None:
+        """Return once all pins are on the disk."""
+        await self._pins.flush()
+
+    def names(self, kind: str) -> list[GivenName]:
+        """All the names that tools, or prompts, have been given. None is ever removed."""
+        return [GivenName(name, server, own) for (_, name), (server, own) in self._names.group(kind).items()]
+
+    def add_name(self, kind: str, given: GivenName) -> None:
+        self._names.put((kind, given.name), (given.server, given.own))
+
+    async def flush_names(self) -> None:
+        """Return once all names are on the disk."""
+        await self._names.flush()
+
+    def forget_server(self, server: str) -> None:
+        self._listings.delete_group(server)
+        self._agent_homes.delete_group(server)
+        self.drop_pins(server)
+
+    def forget_agent(self, agent: str, servers: Collection[str]) -> None:
+        for server in servers:
+            self.drop_listings(server, agent)
+            self._agent_homes.delete((server, agent))

@@ -8,13 +8,10 @@ missing marker says nothing, so a database that is restored by itself keeps its 
 import contextlib
 import hashlib
 import os
-import sqlite3
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Literal
 
-from boxd.errors import DiskFullError
+from boxd.store.database import WRITE_FAILURES, Database, Statement
 
 Removable = Literal["token", "agent"]
 
@@ -28,28 +25,22 @@ _DELETIONS: dict[Removable, tuple[str, ...]] = {
         "DELETE FROM agent_homes WHERE agent = ?",
     ),
 }
-_WRITE_FAILURES = (DiskFullError, sqlite3.OperationalError, OSError)
 
 
 class Removals:
-    """The removals of tokens and agents. One is pending while its marker has it and the database does not."""
+    """The removals of tokens and agents. One is pending while its marker has it and the database does not.
 
-    def __init__(
-        self,
-        directory: Path,
-        db: sqlite3.Connection,
-        transaction: Callable[[], AbstractContextManager[None]],
-        drop_old_pages: Callable[[], None],
-    ) -> None:
+    Its methods block, so call them in the database's writer thread.
+    """
+
+    def __init__(self, directory: Path, database: Database) -> None:
         self._directory = directory
-        self._db = db
-        self._transaction = transaction
-        self._drop_old_pages = drop_old_pages
+        self._database = database
         self._pending: dict[Removable, set[str]] = {"token": set(), "agent": set()}
 
         markers = set()
         for kind, query in _NAMES.items():
-            for (name,) in db.execute(query):
+            for (name,) in database.read(query):
                 marker = self._marker(kind, name)
                 markers.add(marker)
                 if marker.exists() and marker.stat().st_size > 0:
@@ -77,7 +68,7 @@ class Removals:
         """If this returns, the removal outlasts the daemon. If it raises, nothing was recorded."""
         try:
             self._delete(kind, name)
-        except _WRITE_FAILURES as failure:
+        except WRITE_FAILURES as failure:
             try:
                 self._set_length(self._marker(kind, name), 1)
             except OSError:
@@ -86,7 +77,7 @@ class Removals:
 
     def finish_if_possible(self) -> None:
         """Write the pending removals to the database. Those that it does not take stay pending."""
-        with contextlib.suppress(*_WRITE_FAILURES):
+        with contextlib.suppress(*WRITE_FAILURES):
             self._finish()
 
     def _finish(self) -> None:
@@ -96,12 +87,10 @@ class Removals:
                 names.remove(name)
 
     def _delete(self, kind: Removable, name: str) -> None:
-        with self._transaction():
-            for statement in _DELETIONS[kind]:
-                self._db.execute(statement, (name,))
+        self._database.commit(Statement(sql, (name,)) for sql in _DELETIONS[kind])
         if kind == "agent":
             # Its keys would otherwise stay in the write-ahead log.
-            self._drop_old_pages()
+            self._database.drop_old_pages()
         # A marker that stays behind does no harm, since `prepare_for` empties it before the name is used again.
         with contextlib.suppress(OSError):
             self._marker(kind, name).unlink()

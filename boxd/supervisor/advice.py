@@ -8,8 +8,8 @@ from boxd import backends
 from boxd.diagnostics import AddMount, BoxKey, Fix, Notice, NoticeCode, RaiseLimit, SetOption
 from boxd.errors import BoxdError, OutOfMemoryError, ProcessExitedError
 from boxd.policy.plan import Plan
-from boxd.provision.journal import Journal
 from boxd.supervisor.preparer import Prepared
+from boxd.telemetry.progress import ProgressReporter
 
 _REFUSED_WRITE = re.compile(r"EROFS|Read-only file system|readonly database|(?:EACCES|Permission denied).{0,40}/boxd/")
 _QUOTED_PATH = re.compile(r"""['"`‘](/[^'"`’\\]+|[\w.][\w./ -]*\.\w+)\\?['"`’]""")  # noqa: RUF001
@@ -48,8 +48,10 @@ def explain_refused_write(text: str, plan: Plan) -> Notice | None:
     )
 
 
-def explain_exit(who: str, ending: backends.Exit, plan: Plan, prepared: Prepared, journal: Journal) -> BoxdError:
-    limits, phase, program = plan.session.limits, journal.phase, prepared.launch.argv[0]
+def explain_exit(
+    who: str, ending: backends.Exit, plan: Plan, prepared: Prepared, progress: ProgressReporter
+) -> BoxdError:
+    limits, phase, program = plan.session.limits, progress.phase, prepared.launch.argv[0]
     if ending.status is None:
         return ProcessExitedError(f"The {who}'s session went away.", "Connect again for a new one.", phase=phase)
     if ending.hit_memory_limit and ending.status == 128 + signal.SIGKILL:
@@ -73,11 +75,11 @@ def explain_exit(who: str, ending: backends.Exit, plan: Plan, prepared: Prepared
         lacking = "program that the shell was to run" if program == "sh" else f"`{program}`"
         advice = f"The sandbox seems to have no {lacking}. Check the command."
         fixes = prepared.image.remedies
-    elif refused := explain_refused_write(journal.printed(), plan):
+    elif refused := explain_refused_write(progress.recent_output(), plan):
         advice = refused.message
         fixes = refused.fixes
     elif phase == "start":
-        printed = journal.printed()
+        printed = progress.recent_output()
         if re.search("ImportError|ModuleNotFound|AttributeError|MODULE_NOT_FOUND", printed) and prepared.installed:
             fixes = (
                 SetOption(BoxKey.CONSTRAINTS, purpose="If a newer dependency broke it"),

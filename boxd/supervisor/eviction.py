@@ -1,55 +1,69 @@
 """At a limit, the processes that nothing is using give way to one that is wanted."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 
 from boxd.errors import CapacityError, StoppedError
 from boxd.policy.plan import SessionPlan
 from boxd.supervisor.process import ServerProcess
+from boxd.supervisor.process_table import ProcessTable, stop_all, wait_for_all
 
 
-def place_for_a_process(processes: Sequence[ServerProcess], limit: int) -> ServerProcess | None:
-    """If there is no free place, the process whose end must be waited for."""
-    holders = [process for process in processes if not process.has_given_way]
+def find_a_place(processes: ProcessTable, limit: int) -> ServerProcess | None:
+    """Find a place for one more process. If none is free, stop an unused process, and give that one.
+
+    The new process must wait for its end.
+    """
+    holders = processes.holding_a_place()
     if len(holders) < limit:
         return None
-    unused = min(filter(_is_unused, holders), key=_last_use, default=None)
+    unused = min(filter(_is_unused, holders), key=_worth, default=None)
     if unused is None:
         raise CapacityError(
             f"All {limit} processes are in use.", "Close a client, or raise limits.max_processes in boxd.toml."
         )
-    unused.has_given_way = True
-    _stop(unused)
+    unused.stop(_evicted())
     return unused
 
 
-async def make_room_for(plan: SessionPlan, processes: Sequence[ServerProcess]) -> bool:
+async def make_room_for(plan: SessionPlan, processes: ProcessTable) -> bool:
     """Free a place in a session of this plan, or else a whole session. Tells whether there was one to free."""
-    warm = [each for each in processes if each.is_warm and not each.task.done()]
-    in_its_place = [each for each in warm if plan.takes_many and each.plan and each.plan.session == plan]
-    sessions = defaultdict[str, list[ServerProcess]](list)
+    evicted = _choose_for_a_session(plan, [process for process in processes if not process.has_ended])
+    stop_all(evicted, _evicted())
+    await wait_for_all(evicted)
+    return bool(evicted)
+
+
+def _choose_for_a_session(plan: SessionPlan, processes: list[ServerProcess]) -> list[ServerProcess]:
+    warm = [process for process in processes if process.is_warm]
+    if plan.takes_many:
+        for process in warm:
+            if process.plan and process.plan.session == plan:
+                return [process]
+
+    by_session = defaultdict(list)
     for process in processes:
-        if process.prepared and not process.task.done():
-            sessions[process.prepared.session_id].append(process)
-    candidates = (inside for inside in sessions.values() if all(map(_is_unused, inside)))
-    unused = in_its_place[:1] or min(candidates, key=lambda inside: max(map(_last_use, inside)), default=[])
-    # One that is opening its session is in none yet.
-    unused = unused or [each for each in warm if not each.prepared]
-    for process in unused:
-        _stop(process)
-    for process in unused:
-        await process.ended()
-    return bool(unused)
+        if process.prepared:
+            by_session[process.prepared.session_id].append(process)
+    unused_sessions = [inside for inside in by_session.values() if all(map(_is_unused, inside))]
+    if unused_sessions:
+        return min(unused_sessions, key=lambda inside: max(map(_worth, inside)))
+
+    # A process that is still opening its session is in none yet, but holds one all the same.
+    return [process for process in warm if not process.prepared]
 
 
 def _is_unused(process: ServerProcess) -> bool:
-    return process.state == "stopping" or process.is_warm or process.idle_since is not None
+    return process.state == "stopping" or process.lease is None or process.lease.idle_since is not None
 
 
-def _last_use(process: ServerProcess) -> float:
-    """A warm process has no state to lose, so it goes before one that has been used."""
-    return -1 if process.state == "stopping" else process.idle_since or 0
+def _worth(process: ServerProcess) -> float:
+    """The lowest goes first: one that is ending anyway, a warm one with no state to lose, and then the longest idle."""
+    if process.state == "stopping":
+        return -1
+    if process.lease is None or process.lease.idle_since is None:
+        return 0
+    return process.lease.idle_since
 
 
-def _stop(process: ServerProcess) -> None:
-    process.stop(StoppedError("It was idle, and gave way to another process.", "Use it again for a new one."))
+def _evicted() -> StoppedError:
+    return StoppedError("It was idle, and gave way to another process.", "Use it again for a new one.")

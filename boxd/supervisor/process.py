@@ -1,247 +1,280 @@
 """One running copy of a server, from the request for it until all that it started is gone."""
 
 import asyncio
-import contextlib
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from boxd import backends, clock
 from boxd.diagnostics import Step
-from boxd.errors import BoxdError, ShuttingDownError, StoppedError
-from boxd.model.server import ServerSpec
-from boxd.policy.plan import Plan
-from boxd.provision.journal import Journal, Listener
+from boxd.errors import BoxdError, SessionFailedError, ShuttingDownError
+from boxd.policy.plan import Plan, RemotePlan
+from boxd.provision.deadline import StartupDeadline
 from boxd.registry.pins import ServerPins, ServerVersion
-from boxd.streams import send
-from boxd.supervisor.advice import explain_refused_write
+from boxd.supervisor.advice import explain_exit, explain_refused_write
 from boxd.supervisor.preparer import Prepared
-from boxd.tasks import Tasks, run_uncancelled
+from boxd.supervisor.request import Purpose, StartRequest
+from boxd.tasks import Tasks, first_of, run_uncancelled
 from boxd.telemetry.lines import OutputLines
 from boxd.telemetry.monitor import ProcessWatch
+from boxd.telemetry.progress import ProgressReporter
 
-# After the end of stdin, and again after SIGTERM.
+if TYPE_CHECKING:
+    from boxd.supervisor.launcher import Launcher
+    from boxd.supervisor.lease import Lease
+
+# How long a process has to exit after the end of its stdin, and again after SIGTERM.
 GRACE_SEC = 2.0
 _READ_BYTES = 16 * 1024
 
-# It prepares the process, has it supervised, and tells why it ended.
-Run = Callable[["ServerProcess"], Awaitable[BoxdError]]
+State = Literal["preparing", "starting", "running", "stopping"]
 
 
-@dataclass(frozen=True)
-class Errand:
-    """What makes a process a shell's command, which is expected to end, and whose stderr is not logged."""
-
-    # The shell whose session it runs in. None gives it a session of its own.
-    kept_for: str | None
+class _SessionWentAwayError(Exception):
+    """The shared session that was chosen for a process was gone before the process could start in it."""
 
 
 class ServerProcess:
-    """The runtime owns it. Whoever asked for it must call `release`."""
+    """One process of a server.
+
+    The coroutine `run` alone takes it through its life. Everyone else reads its attributes, waits for it with `started`
+    and `ended`, or asks it to `stop`. Its client does so through a `Lease`.
+    """
 
     def __init__(
         self,
-        server: str,
-        spec: ServerSpec,
-        journal: Journal,
-        run: Run,
+        request: StartRequest,
+        progress: ProgressReporter,
         watch: ProcessWatch,
-        tasks: Tasks,
-        errand: Errand | None,
-        trees: Sequence[backends.Tree],
+        pins: ServerPins | None,
+        version: ServerVersion,
     ) -> None:
         self.id = secrets.token_hex(4)
-        self.server = server
-        self.spec = spec
-        self.journal = journal
-        self.watch = watch
-        self.errand = errand
-        # What it sees beside the files of its plan.
-        self.trees = trees
-        # Set when it should finish the calls that it has, and take no more.
-        self.draining = asyncio.Event()
         self.created_at = time.time()
-        self.state: Literal["preparing", "starting", "running", "stopping"] = "preparing"
-        self.prepared: Prepared | None = None
-        self.exit_status: int | None = None
-        self.plan: Plan | None = None
+        self.request = request
+        self.server = request.server
+        self.progress = progress
+        self.deadline = StartupDeadline(progress)
+        self.watch = watch
         # None for a server that is trusted or not saved.
-        self.pins: ServerPins | None = None
-        self.basis = ServerVersion("")
-        # Its agent, if that has given it keys of its own.
-        self.keyed_agent: str | None = None
-        # Set while it could be stopped with no harm to a call.
-        self.idle_since: float | None = None
-        self.has_given_way = False
-        # Set while it waits for its first client.
-        self.is_warm = False
+        self.pins = pins
+        # None while it is warm.
+        self.lease: Lease | None = None
+
+        # `run` sets these, in this order. A remote server has no plan here, and nothing is prepared for it.
+        self.plan: Plan | None = None
+        self.version = version
+        self.prepared: Prepared | None = None
+        self.handle: backends.Process | None = None
         self.started_at: float | None = None
-        # While this is set, its end is no sign of a crash loop.
-        self.is_probed = False
-        self._warned = False
-        self._handle: backends.Process | None = None
-        # Why boxd stopped it, if it did.
-        self.reason: BoxdError | None = None
-        self._grace_sec = 0 if errand else GRACE_SEC
-        self._time_left = 0.0
-        self._clock: asyncio.TimerHandle | None = None
-        self._settled = asyncio.Event()
-        self._is_released = False
-        # Set once its client has been sent all that it is owed.
-        self.drained = asyncio.Event()
-        self.task = tasks.spawn(self._live(run))
-        self.task.add_done_callback(self._over)
+        # What was left of the start-up time when the program began to run.
+        self.seconds_left_to_answer = 0.0
+        self.exit_status: int | None = None
+        self._is_exiting = False
+        self._outcome: BoxdError | None = None
+        self._is_settled = asyncio.Event()
+        self._has_ended = asyncio.Event()
+        self._task: asyncio.Task[object] | None = None
+
+        # `stop` sets these, and `run` acts on them.
+        self.stop_reason: BoxdError | None = None
+        self._is_stop_requested = asyncio.Event()
+        self._grace_sec = 0 if request.purpose is Purpose.COMMAND else GRACE_SEC
+
+        self._has_warned_of_a_write = False
+
+    @property
+    def state(self) -> State:
+        """`starting` lasts from when the program runs until it first answers. `stopping` is for good."""
+        if self.stop_reason or self._is_exiting:
+            return "stopping"
+        if self.handle is None:
+            return "preparing"
+        return "running" if self.has_answered else "starting"
+
+    @property
+    def has_answered(self) -> bool:
+        return self.progress.phase == "run"
+
+    @property
+    def has_ended(self) -> bool:
+        return self._has_ended.is_set()
+
+    @property
+    def is_warm(self) -> bool:
+        """Whether it still waits for its first client."""
+        return self.lease is None
 
     @property
     def is_alive(self) -> bool:
-        """The end of its pipes is known sooner than its exit."""
-        has_hung_up = self._handle and (self._handle.stdin.is_closing() or self._handle.stdout.at_eof())
-        return self.state != "stopping" and not has_hung_up
+        """Whether it could serve a client. The end of its pipes is known sooner than its exit, so that counts too."""
+        if self.handle and (self.handle.stdin.is_closing() or self.handle.stdout.at_eof()):
+            return False
+        return self.state != "stopping"
+
+    @property
+    def keyed_agent(self) -> str | None:
+        """Its agent, if that has given it keys of its own."""
+        return self.server.agent if self.server.has_agents_keys else None
 
     @property
     def own_agent(self) -> str | None:
         """Its agent, if that agent's keys or HOME can make it offer other tools than the rest get."""
-        return self.journal.agent if self.keyed_agent or (self.plan and self.plan.persist) else None
+        keeps_a_home = self.plan is not None and self.plan.persist
+        return self.server.agent if self.server.has_agents_keys or keeps_a_home else None
 
-    def hand_to(self, listener: Listener, *, reads_logs: bool) -> None:
-        """A warm process has got its client."""
-        self.is_warm = False
-        self.watch.taken(self.id)
-        self.journal.hand_to(listener, reads_logs=reads_logs)
-        if self._handle:
-            self.journal.start_clock(self.journal.timeout_sec)
-            self._time_left = self.journal.timeout_sec
-            self.journal.tell_progress(Step.WAS_WARM, f"Process {self.id} was warm")
+    @property
+    def outcome(self) -> BoxdError:
+        """Why it has ended. Ask only once it has."""
+        assert self._outcome
+        return self._outcome
 
     async def started(self) -> bool:
-        """Wait until it runs, or never will."""
-        await self._settled.wait()
-        return self._handle is not None
+        """Wait until its program runs, or never will, and tell which."""
+        await self._is_settled.wait()
+        return self.handle is not None
 
     async def ended(self) -> BoxdError:
         """Wait until it is gone, and tell why."""
-        await asyncio.wait([self.task])
-        return self.outcome()
+        await self._has_ended.wait()
+        return self.outcome
 
-    def outcome(self) -> BoxdError:
-        """Why it is gone, once it is."""
-        return self.reason or ShuttingDownError() if self.task.cancelled() else self.task.result()
+    def stop(self, reason: BoxdError, *, at_once: bool = False) -> None:
+        """Ask it to end. Only the first reason counts. With `at_once` it gets no time to exit by itself."""
+        if self.state == "stopping":
+            return
+        self.stop_reason = reason
+        if at_once:
+            self._grace_sec = 0
+        self._is_stop_requested.set()
+        if self._task and self.handle is None:
+            self._task.cancel()
 
-    async def read(self, *, stderr: bool = False) -> bytes:
-        """Empty at the end of the stream."""
-        assert self._handle
-        return await _read_fairly(self._handle.stderr if stderr else self._handle.stdout)
-
-    async def write(self, data: bytes, patience_sec: float | None) -> None:
-        """Queue input, and unless `patience_sec` is None wait for room for more.
-
-        Input for a process that is ending is dropped: its open requests get the reason.
-        """
-        assert self._handle
-        stdin = self._handle.stdin
-        if send(stdin, data) and patience_sec and stdin.transport.get_write_buffer_size():
-            try:
-                await asyncio.wait_for(stdin.drain(), max(patience_sec, self.journal.timeout_sec))
-            except TimeoutError:
-                self.stop(
-                    StoppedError("The server has stopped reading its input.", "Look at its log, and connect again.")
-                )
-            except ConnectionError:
-                pass
-
-    def close_stdin(self) -> None:
-        if self._handle:
-            self._handle.stdin.close()
-
-    def expect_answer(self) -> None:
-        """A request is waiting, so what is left of the start-up time runs from now."""
-        if self.state == "starting" and self._clock is None:
-            self._clock = asyncio.get_running_loop().call_later(self._time_left, self._time_out)
-
-    def answered(self) -> None:
-        if self.state == "starting":
-            self.state = "running"
-            self.journal.phase = "run"
-
-    def overhear(self, text: str) -> None:
+    def check_for_write_error(self, text: str) -> None:
         """Warn, once, if what the server said tells of a write that the sandbox refused."""
-        if self.plan and not self._warned and (notice := explain_refused_write(text, self.plan)):
-            self._warned = True
-            self.journal.warn(notice)
-
-    async def signal(self, number: int) -> None:
-        if self._handle and not self.task.done():
-            await self._handle.signal(number)
-
-    def stop(self, reason: BoxdError) -> None:
-        if self.state != "stopping":
-            self.state = "stopping"
-            self.reason = reason
-            self.task.cancel()
-
-    def release(self) -> None:
-        self._is_released = True
-        self.drained.set()
-        self.stop(StoppedError("The client has left.", "Connect again for a new process."))
-        if self.task.done() and self._handle:
-            self._handle.close()
+        if self.plan is None or self._has_warned_of_a_write:
+            return
+        notice = explain_refused_write(text, self.plan)
+        if notice:
+            self._has_warned_of_a_write = True
+            self.progress.warn(notice)
 
     async def usage(self) -> backends.Usage | None:
-        return await self._handle.usage() if self._handle else None
+        return await self.handle.usage() if self.handle else None
 
-    def _time_out(self) -> None:
-        if self.state == "starting":
-            self._grace_sec = 0
-            self.stop(self.journal.too_late())
+    def close_streams_if_unneeded(self) -> None:
+        """Close its streams once it has ended and no client can still read what is left in them."""
+        if self.handle and self.has_ended and (self.lease is None or self.lease.is_released):
+            self.handle.close()
 
-    async def _live(self, run: Run) -> BoxdError:
+    async def run(self, launcher: "Launcher", predecessor: "ServerProcess | None") -> None:
+        """Prepare the process, start it, and wait for its end. `predecessor` is the process whose place it takes.
+
+        Run it as a task of its own, since `stop` cancels that task if the program has not started yet.
+        """
+        self._task = asyncio.current_task()
         try:
-            error: Exception = await run(self)
+            if self.stop_reason:
+                self._outcome = self.stop_reason
+            else:
+                self._outcome = self.progress.report_failure(await self._live(launcher, predecessor))
+        except asyncio.CancelledError:
+            self._outcome = self.stop_reason or ShuttingDownError()
         except Exception as failure:
-            error = failure
-        return self.journal.failure(error)
+            self._outcome = self.progress.report_failure(failure)
 
-    async def supervise(self, handle: backends.Process, session_id: str | None) -> backends.Exit:
-        """For whatever runs it: from its start until all that it started is gone."""
-        self._handle, self.started_at = handle, clock.now()
-        self.watch.started(self.id, session_id, self.journal.agent)
-        self.state = "starting"
-        self._time_left = self.journal.deadline - clock.now()
-        self._settled.set()
-        self.journal.note(f"Process {self.id} started.")
-        logging_stderr = asyncio.create_task(self._log_stderr(handle.stderr))
+        self._is_exiting = True
+        self._is_settled.set()
+        self._has_ended.set()
+        self.watch.ended(self.id, self.outcome)
+        self.close_streams_if_unneeded()
+
+    async def _live(self, launcher: "Launcher", predecessor: "ServerProcess | None") -> BoxdError:
+        """Gives why the process has ended, or raises why it could not start."""
+        if predecessor:
+            await predecessor.ended()
+        plan = await launcher.plan(self.request, self.progress)
+        if isinstance(plan, RemotePlan):
+            return await self._live_as_a_connection(launcher, plan)
+
+        self.plan = plan
+        source = await launcher.record_start(self.server, plan)
+        self.version = ServerVersion(self.version.spec, source, self.version.order)
         try:
-            with contextlib.suppress(asyncio.CancelledError):  # That is `stop`, which is carried out below.
-                await handle.wait()
-            self.state = "stopping"
-            ending = await run_uncancelled(handle.stop(self._grace_sec))
+            return await self._live_in_a_sandbox(launcher, plan, may_retry=True)
+        except _SessionWentAwayError:
+            # A shared session can go away just as it is chosen. The server has not run, so nothing is repeated.
+            return await self._live_in_a_sandbox(launcher, plan, may_retry=False)
+
+    async def _live_in_a_sandbox(self, launcher: "Launcher", plan: Plan, *, may_retry: bool) -> BoxdError:
+        preparing = launcher.prepare(self.request, plan, self.progress, self.deadline, lambda: not self.is_warm)
+        async with preparing as prepared:
+            self.prepared = prepared
+            self.progress.enter_phase("start")
+            self.progress.report_step(Step.STARTING, "Starting the server")
+            try:
+                async with self.deadline.enforced():
+                    handle = await prepared.session.start(prepared.launch)
+            except SessionFailedError:
+                if may_retry and plan.session.takes_many and not prepared.session.accepting:
+                    raise _SessionWentAwayError from None
+                raise
+
+            ending = await self._watch_until_exit(handle, prepared.session_id)
+            who = "command" if self.request.purpose is Purpose.COMMAND else "server"
+            return self.stop_reason or explain_exit(who, ending, plan, prepared, self.progress)
+
+    async def _live_as_a_connection(self, launcher: "Launcher", plan: RemotePlan) -> BoxdError:
+        self.deadline.start(plan.startup_timeout_sec)
+        self.progress.enter_phase("start")
+        self.progress.report_step(Step.CONNECTING, f"Connecting to {plan.host}")
+        async with launcher.connect(plan) as remote:
+            await self._watch_until_exit(remote, None)
+        return self.stop_reason or remote.ending(self.progress.phase)
+
+    async def _watch_until_exit(self, handle: backends.Process, session_id: str | None) -> backends.Exit:
+        """Wait until the program exits or is to be stopped, and then end all that it started."""
+        self.handle = handle
+        self.started_at = clock.now()
+        self.seconds_left_to_answer = self.deadline.seconds_left()
+        self._is_settled.set()
+        self.watch.started(self.id, session_id, self.server.agent)
+        self.progress.log(f"Process {self.id} started.")
+
+        helpers = Tasks()
+        logging_stderr = None
+        if self.request.purpose is Purpose.COMMAND:
+            self.progress.enter_run_phase()
+        else:
+            logging_stderr = helpers.spawn(self._log_stderr(handle.stderr))
+        try:
+            try:
+                await first_of(handle.wait(), self._until_stop_is_requested())
+            finally:
+                self._is_exiting = True
+                ending = await run_uncancelled(handle.stop(self._grace_sec))
             self.exit_status = ending.status
-            await asyncio.wait([logging_stderr], timeout=GRACE_SEC)
+            if logging_stderr:
+                await asyncio.wait([logging_stderr], timeout=GRACE_SEC)
             return ending
         finally:
-            logging_stderr.cancel()
+            await helpers.close()
+
+    async def _until_stop_is_requested(self) -> None:
+        await self._is_stop_requested.wait()
 
     async def _log_stderr(self, stderr: asyncio.StreamReader) -> None:
         lines = OutputLines()
-        while not self.errand and (chunk := await _read_fairly(stderr)):
-            self.overhear("\n".join(self.journal.record("stderr", lines.feed(chunk))))
-        self.journal.record("stderr", lines.finish())
-
-    def _over(self, _: object) -> None:
-        self.state = "stopping"
-        self._settled.set()
-        self.watch.ended(self.id, self.outcome())
-        if self._clock:
-            self._clock.cancel()
-        if self._is_released and self._handle:
-            self._handle.close()
+        while chunk := await read_fairly(stderr):
+            kept = self.progress.record_output("stderr", lines.feed(chunk))
+            self.check_for_write_error("\n".join(kept))
+        self.progress.record_output("stderr", lines.finish())
 
 
-async def _read_fairly(stream: asyncio.StreamReader) -> bytes:
-    """A read of buffered data never yields, so a flood would keep every other server's traffic waiting."""
+async def read_fairly(stream: asyncio.StreamReader) -> bytes:
+    """Read the next piece of a process's output. It is empty at the end."""
     chunk = await stream.read(_READ_BYTES)
+    # A read of buffered data never yields, so a flood would keep every other server's traffic waiting.
     if len(chunk) == _READ_BYTES:
         await asyncio.sleep(0)
     return chunk

@@ -1,79 +1,111 @@
-"""What each server's gate has refused. Each is logged once, however many processes ask and however often."""
+"""What each server's gate has refused. Each refusal is logged once, however many processes ask and however often."""
 
-import contextlib
 import re
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 from boxd.diagnostics import Notice
 from boxd.gate import MAX_REFUSALS, Refusal, first_of_each
 from boxd.model.server import ServerSpec
 from boxd.policy.needs import reaches
 from boxd.policy.plan import Plan
-from boxd.provision.journal import Journal
-from boxd.telemetry.logs import MIN_MASKED_CHARS
+from boxd.registry.references import Server
 from boxd.telemetry.monitor import Monitor
-from boxd.telemetry.rolling import LogEntry
+from boxd.telemetry.progress import ProgressReporter
+from boxd.telemetry.redactor import MIN_MASKED_CHARS
 
 _MAX_SERVERS = 1000
+# One more than a gate reports, for its notice that there are too many.
+_MAX_FOR_A_SERVER = MAX_REFUSALS + 1
 # A refusal that goes on is logged again after this, since the log may have lost the first.
 _REPEAT_SEC = 86400
 
 
+@dataclass(frozen=True)
+class _Record:
+    """One refusal that a server has had, perhaps many times."""
+
+    notice: Notice
+    # What to add to the server's host list to allow it, if anything would.
+    entry: str | None
+    logged_at: float
+    last_at: float
+
+
 class Refusals:
+    """The latest hosts that each server was refused, by the server's label."""
+
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
-        self._known: dict[str, dict[str, LogEntry]] = {}
+        # By the text of each refusal, the oldest first.
+        self._records: dict[str, dict[str, _Record]] = {}
 
-    def shown(self, server: str) -> list[LogEntry]:
-        records = self._known.get(server, {}).values()
-        return [each["notice"].as_json() | {"entry": each["entry"], "time": each["time"]} for each in records]
+    def shown(self, label: str) -> list[dict[str, Any]]:
+        """A server's refusals, as the API gives them."""
+        records = self._records.get(label, {}).values()
+        return [record.notice.as_json() | {"entry": record.entry, "time": record.last_at} for record in records]
 
-    def forget(self, server: str) -> None:
-        self._known.pop(server, None)
+    def forget(self, label: str) -> None:
+        self._records.pop(label, None)
 
     def keep_those_beyond(self, plan: Plan) -> None:
-        """Those that a server's new host list would refuse too. Each is logged again if it is."""
+        """Keep only the refusals that a server's new host list would make too. Each is logged again if it recurs."""
+        records = self._records.get(plan.name, {})
+        for text, record in list(records.items()):
+            if _would_refuse(plan, record.entry):
+                records[text] = replace(record, logged_at=0)
+            else:
+                del records[text]
 
-        def holds(entry: str | None) -> bool:
-            with contextlib.suppress(ValueError):
-                return bool(entry and plan.session.hosts is not None and not reaches(plan, entry))
-            return False
+    def listener(self, server: Server, plan: Plan, progress: ProgressReporter) -> Callable[[Refusal], None]:
+        """The function to which the gate reports its refusals, for one process."""
+        hide_values = _make_value_hider(server.spec)
 
-        if known := self._known.get(plan.name):
-            self._known[plan.name] = {
-                text: each | {"logged_at": 0} for text, each in known.items() if holds(each["entry"])
-            }
-
-    def listener(self, plan: Plan, spec: ServerSpec, journal: Journal) -> Callable[[Refusal], None]:
-        """For the gate of one process."""
-        hide = _hider(spec, journal)
+        def hide(text: str) -> str:
+            return progress.secrets_redactor.redact(hide_values(text))
 
         def hear(refusal: Refusal) -> None:
-            server = plan.name if journal.saved else None
-            notice = refusal.explained(plan.leeway["network"], server, hide)
-            if self._is_news(plan.name, notice, refusal.entry and hide(refusal.entry)):
-                journal.log_warning(notice)
-                # Any process in the session may have asked.
-                self._monitor.refused(refusal.code, hide(refusal.message), server=plan.name, by="sandbox")
-            journal.tell_refusal(notice)
+            notice = refusal.explained(plan.leeway["network"], server.name if server.is_saved else None, hide)
+            is_news = self._record(server.label, notice, hide(refusal.entry) if refusal.entry else None)
+            if is_news:
+                # Any process in the session may have asked, so it is not put down to the caller.
+                self._monitor.refused(refusal.code, hide(refusal.message), server=server.label, by="sandbox")
+            progress.report_refusal(notice, is_logged=is_news)
 
         return first_of_each(hear)
 
-    def _is_news(self, server: str, notice: Notice, entry: str | None) -> bool:
-        known, now = self._known.setdefault(server, {}), round(time.time(), 3)
-        record = known.pop(notice.text, None)
-        is_news = record is None or now - record["logged_at"] > _REPEAT_SEC
-        logged_at = record["logged_at"] if record and not is_news else now
-        known[notice.text] = {"notice": notice, "entry": entry, "logged_at": logged_at, "time": now}
-        for table, most in (known, MAX_REFUSALS + 1), (self._known, _MAX_SERVERS):
-            if len(table) > most:
-                del table[next(iter(table))]
+    def _record(self, label: str, notice: Notice, entry: str | None) -> bool:
+        """Record a refusal, and tell whether it should be logged."""
+        now = round(time.time(), 3)
+        records = self._records.setdefault(label, {})
+        earlier = records.pop(notice.text, None)
+        is_news = earlier is None or now - earlier.logged_at > _REPEAT_SEC
+        logged_at = earlier.logged_at if earlier and not is_news else now
+        records[notice.text] = _Record(notice, entry, logged_at, now)
+
+        if len(records) > _MAX_FOR_A_SERVER:
+            del records[next(iter(records))]
+        if len(self._records) > _MAX_SERVERS:
+            del self._records[next(iter(self._records))]
         return is_news
 
 
-def _hider(spec: ServerSpec, journal: Journal) -> Callable[[str], str]:
-    """A value of `env` is in no message. In a host it is written {NAME}, which a host list takes too."""
+def _would_refuse(plan: Plan, entry: str | None) -> bool:
+    if not entry or plan.session.hosts is None:
+        return False
+    try:
+        return not reaches(plan, entry)
+    except ValueError:
+        return False
+
+
+def _make_value_hider(spec: ServerSpec) -> Callable[[str], str]:
+    """A function that writes {NAME} for each value of `env`, which no message may show. A host list takes that too."""
     names = {value.lower(): name for name, value in spec.env.items() if len(value) >= MIN_MASKED_CHARS}
-    values = re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")
-    return lambda text: journal.clean_secrets(values.sub(lambda found: f"{{{names[found[0]]}}}", text))
+    if not names:
+        return lambda text: text
+    longest_first = sorted(names, key=len, reverse=True)
+    pattern = re.compile("|".join(map(re.escape, longest_first)))
+    return lambda text: pattern.sub(lambda found: "{" + names[found[0]] + "}", text)

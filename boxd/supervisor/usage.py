@@ -8,21 +8,23 @@ from typing import Any
 
 from boxd.backends import Session, Usage
 from boxd.supervisor.process import ServerProcess
-from boxd.supervisor.runtime import Runtime
-from boxd.supervisor.sessions import Slot
+from boxd.supervisor.process_table import ProcessTable
+from boxd.supervisor.sessions import Sessions, Slot
 
+# The use of the CPU is the difference between two readings that are this far apart.
 _SAMPLE_SEC = 0.25
 
 
-async def list_sessions(runtime: Runtime) -> list[dict[str, Any]]:
-    runtime.preparer.sessions.close_lost()
-    opened = [(slot, slot.session) for slot in runtime.preparer.sessions.slots if slot.session]
-    return await asyncio.gather(*(_session(slot, session, runtime.processes) for slot, session in opened))
+async def list_sessions(sessions: Sessions, processes: ProcessTable) -> list[dict[str, Any]]:
+    """Every open session, as the API gives it."""
+    sessions.close_lost()
+    descriptions = [_describe_session(slot, slot.session, processes) for slot in sessions.slots if slot.session]
+    return await asyncio.gather(*descriptions)
 
 
-async def _session(slot: Slot, session: Session, processes: list[ServerProcess]) -> dict[str, Any]:
+async def _describe_session(slot: Slot, session: Session, processes: ProcessTable) -> dict[str, Any]:
     inside = [process for process in processes if process.prepared and process.prepared.session_id == slot.id]
-    own, *theirs = await asyncio.gather(_measure(session.usage), *(_measure(process.usage) for process in inside))
+    usage, *described = await asyncio.gather(_measure(session.usage), *map(_describe_process, inside))
     return {
         "id": slot.id,
         "image": slot.image.name,
@@ -33,25 +35,30 @@ async def _session(slot: Slot, session: Session, processes: list[ServerProcess])
         "shell": slot.plan.kept_for and slot.plan.kept_for.partition("/")[0],
         "limits": asdict(slot.plan.limits),
         "created_at": slot.created_at,
-        **own,
-        "processes": [
-            {
-                "id": process.id,
-                "server": process.journal.server,
-                "state": "warm" if process.is_warm and process.state == "starting" else process.state,
-                "created_at": process.created_at,
-            }
-            | usage
-            for process, usage in zip(inside, theirs, strict=True)
-        ],
+        **usage,
+        "processes": described,
     }
 
 
-async def _measure(usage: Callable[[], Awaitable[Usage | None]]) -> dict[str, Any]:
-    before, began = await usage(), time.monotonic()
+async def _describe_process(process: ServerProcess) -> dict[str, Any]:
+    usage = await _measure(process.usage)
+    return {
+        "id": process.id,
+        "server": process.server.label,
+        "state": "warm" if process.is_warm and process.state == "starting" else process.state,
+        "created_at": process.created_at,
+        **usage,
+    }
+
+
+async def _measure(read_usage: Callable[[], Awaitable[Usage | None]]) -> dict[str, Any]:
+    before = await read_usage()
+    began_at = time.monotonic()
     await asyncio.sleep(_SAMPLE_SEC)
-    after = await usage()
-    if not (before and after):
+    after = await read_usage()
+    if before is None or after is None:
         return {"cpu_percent": None, "memory_bytes": None}
-    busy = max(after.cpu_seconds - before.cpu_seconds, 0) / (time.monotonic() - began)
-    return {"cpu_percent": round(100 * busy, 1), "memory_bytes": after.memory_bytes}
+
+    cpu_seconds = max(after.cpu_seconds - before.cpu_seconds, 0)
+    busy_share = cpu_seconds / (time.monotonic() - began_at)
+    return {"cpu_percent": round(100 * busy_share, 1), "memory_bytes": after.memory_bytes}

@@ -1,184 +1,256 @@
 """Processes that are started ahead of clients. Each is handed out once, and only if it is what a start would give."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from boxd import clock
-from boxd.errors import BoxdError, StoppedError
+from boxd.backoff import Backoff
+from boxd.errors import BoxdError, ShuttingDownError, StoppedError
 from boxd.model.config import Config
-from boxd.provision.fingerprint import fingerprint, home_fingerprint
+from boxd.registry.agents import Caller
+from boxd.registry.references import ServerReference
 from boxd.registry.servers import Servers
+from boxd.supervisor.lease import Lease
 from boxd.supervisor.process import ServerProcess
-from boxd.supervisor.starts import StartInputs, Starts
-from boxd.tasks import Tasks, in_thread
-from boxd.telemetry.audit import caller
+from boxd.supervisor.process_table import ProcessTable, stop_all
+from boxd.supervisor.request import StartRequest
+from boxd.supervisor.sessions import Sessions
+from boxd.supervisor.start_inputs import StartInputs, StartInputsReader
+from boxd.supervisor.supervisor import Supervisor
+from boxd.tasks import Tasks, in_thread, is_done_within
+from boxd.telemetry import audit
+from boxd.telemetry.progress import Listener
 
 # The client that has just been served has the CPU first, and a file that was just written settles.
 _PAUSE_SEC = 0.2
-# An idle session that closes makes room, and tells nobody.
+# An idle session that closes makes room and tells nobody, so a server that is short looks again after this.
 _ROOM_SEC = 5
-_FREE_LOSSES = 2
-_LONGEST_WAIT_SEC = 300
-# Between two looks at the sources: this long, or this many times as long as a look takes.
-_WATCH_SEC, _WATCH_FACTOR = 2, 300
+# Between two looks at the projects' files: this long, or this many times as long as a look takes.
+_WATCH_SEC = 2
+_WATCH_FACTOR = 300
+_BACKOFF = Backoff(first_sec=2, longest_sec=300, free_failures=2)
 _OUTDATED = StoppedError("It was warm, and something that it was started from has changed.", "It is replaced.")
 
 
 @dataclass
-class _Pool:
-    # With what each was started from. None is unknown, and never holds.
+class _Stock:
+    """The warm processes of one server."""
+
+    # With what each was started from. None is unknown, and never matches.
     waiting: dict[ServerProcess, StartInputs | None] = field(default_factory=dict)
     # When the HOME of all that wait was last known to be as they had read it.
     checked_at: float = 0
-    wake: asyncio.Event = field(default_factory=asyncio.Event)
-    # How many in a row have come to nothing, and when the next may start.
+    needs_a_look: asyncio.Event = field(default_factory=asyncio.Event)
+    # How many in a row have ended without a client, and when the next may start.
     losses: int = 0
     not_before: float = 0
 
+    def refill_soon(self) -> None:
+        """Have what is missing started, whatever was lost before."""
+        self.losses = 0
+        self.not_before = 0
+        self.needs_a_look.set()
 
-class Warm:
+    def empty(self, reason: BoxdError) -> None:
+        stop_all(self.waiting, reason)
+        self.waiting.clear()
+
+
+class WarmPool:
+    """Keeps as many processes waiting as each saved server's `warm` asks for, and gives clients their processes."""
+
     def __init__(
-        self, config: Callable[[], Config], servers: Servers, starts: Starts, launch: Callable[[str], ServerProcess]
+        self,
+        *,
+        config: Callable[[], Config],
+        servers: Servers,
+        supervisor: Supervisor,
+        processes: ProcessTable,
+        sessions: Sessions,
+        inputs: StartInputsReader,
     ) -> None:
         self._config = config
         self._servers = servers
-        self._starts = starts
-        self._launch = launch
-        self._pools: dict[str, _Pool] = {}
+        self._supervisor = supervisor
+        self._processes = processes
+        self._sessions = sessions
+        self._inputs = inputs
+        self._stocks: dict[str, _Stock] = {}
         self._tasks = Tasks()
-        self._watching: asyncio.Task[None] | None = None
+        self._watching_files: asyncio.Task[None] | None = None
         self._is_closed = False
 
-    def __bool__(self) -> bool:
-        """Whether any server wants some."""
-        return bool(self._pools)
+    @property
+    def is_wanted(self) -> bool:
+        """Whether any server asks for warm processes."""
+        return bool(self._stocks)
 
-    async def take(self, name: str) -> ServerProcess | None:
-        if (pool := self._pools.get(name)) is None:
-            return None
-        if pool.waiting:
-            await self._drop_outdated(name, pool)
-        pool.losses = pool.not_before = 0
-        pool.wake.set()
-        if process := next((each for each in pool.waiting if each.is_alive), None):
-            del pool.waiting[process]
-        return process
+    async def acquire(self, reference: ServerReference, caller: Caller, listener: Listener) -> Lease:
+        """A process for one client: a warm one, or else a new one. An agent's is always new, since it is a tenant."""
+        self._supervisor.require_open()
+        server = self._servers.require_enabled(reference, caller.agent)
+        if server.is_saved and caller.agent is None and server.name in self._stocks:
+            process = await self._take(server.name)
+            if process:
+                return _hand_over(process, listener, reads_logs=caller.admin)
+            # It may have been edited while its warm processes were checked.
+            server = self._servers.require_enabled(reference)
+        return self._supervisor.start(StartRequest(server), listener, reads_logs=caller.admin)
 
     def follow(self, name: str) -> None:
-        """The server is new, or is no longer what its processes were started from."""
-        if pool := self._pools.get(name):
-            self._empty(pool, _OUTDATED)
-            pool.losses = pool.not_before = 0
-            pool.wake.set()
+        """Act on a server that is new, or is no longer what its warm processes were started from."""
+        stock = self._stocks.get(name)
+        if stock:
+            stock.empty(_OUTDATED)
+            stock.refill_soon()
         elif self._wanted(name):
-            self._pools[name] = _Pool()
-            self._tasks.spawn(self._keep(name, self._pools[name]))
-            if not self._watching or self._watching.done():
-                self._watching = self._tasks.spawn(self._watch_sources())
+            self._stocks[name] = _Stock()
+            self._tasks.spawn(self._keep_stocked(name, self._stocks[name]))
+            if self._watching_files is None or self._watching_files.done():
+                self._watching_files = self._tasks.spawn(self._watch_files())
 
-    def wake(self, *, all_of_them: bool = False) -> None:
-        """There may be room for those that are missing. With `all_of_them`, those that wait are checked too."""
-        for name, pool in self._pools.items():
-            if all_of_them or len(pool.waiting) < self._wanted(name):
-                pool.wake.set()
+    def use_free_room(self) -> None:
+        """Start the processes that are missing, since there may be room for them now."""
+        for name, stock in self._stocks.items():
+            if self._is_short(name, stock):
+                stock.needs_a_look.set()
 
-    async def close(self, reason: BoxdError) -> None:
+    def check_all(self) -> None:
+        """Replace the processes that a start would no longer give, as after a change of the policy."""
+        for stock in self._stocks.values():
+            stock.needs_a_look.set()
+
+    async def close(self) -> None:
+        """Stop the warm processes, and start no more."""
         self._is_closed = True
-        for pool in self._pools.values():
-            self._empty(pool, reason)
+        for stock in self._stocks.values():
+            stock.empty(ShuttingDownError())
         await self._tasks.close()
 
     def _wanted(self, name: str) -> int:
         spec = self._servers.saved_spec(name)
-        return spec.warm if spec and spec.enabled and not self._is_closed else 0
+        if spec is None or not spec.enabled or self._is_closed:
+            return 0
+        return spec.warm
 
-    async def _keep(self, name: str, pool: _Pool) -> None:
-        caller.set("daemon")
+    def _is_short(self, name: str, stock: _Stock) -> bool:
+        return len(stock.waiting) < self._wanted(name)
+
+    async def _take(self, name: str) -> ServerProcess | None:
+        stock = self._stocks[name]
+        if stock.waiting:
+            await self._stop_outdated(name, stock)
+        stock.refill_soon()
+        for process in stock.waiting:
+            if process.is_alive:
+                del stock.waiting[process]
+                return process
+        return None
+
+    async def _keep_stocked(self, name: str, stock: _Stock) -> None:
+        # The task would otherwise put its starts down to whoever saved the server.
+        audit.caller.set("daemon")
         try:
             await asyncio.sleep(_PAUSE_SEC)
             while self._wanted(name):
-                pool.wake.clear()
-                if (wait := pool.not_before - clock.now()) <= 0:
-                    await self._add_one(name, pool)
-                is_short = len(pool.waiting) < self._wanted(name)
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(wait if wait > 0 else _ROOM_SEC if is_short else None):
-                        await pool.wake.wait()
+                stock.needs_a_look.clear()
+                backoff_sec = stock.not_before - clock.now()
+                if backoff_sec > 0:
+                    await is_done_within(backoff_sec, stock.needs_a_look.wait())
+                else:
+                    await self._add_one(name, stock)
+                    await is_done_within(_ROOM_SEC if self._is_short(name, stock) else None, stock.needs_a_look.wait())
                 await asyncio.sleep(_PAUSE_SEC)
         finally:
-            del self._pools[name]
+            del self._stocks[name]
 
-    async def _add_one(self, name: str, pool: _Pool) -> None:
-        """One whose start will be refused is started all the same, so that the server's log has the reason."""
-        basis = await self._drop_outdated(name, pool)
-        if len(pool.waiting) >= self._wanted(name) or pool.wake.is_set() or not self._starts.has_room(basis):
+    async def _add_one(self, name: str, stock: _Stock) -> None:
+        """Start a process if one is missing. One that will be refused is started too, so that its log says why."""
+        inputs = await self._stop_outdated(name, stock)
+        if not self._is_short(name, stock) or stock.needs_a_look.is_set() or not self._has_free_room(inputs):
             return
-        process = self._launch(name)
-        pool.waiting[process] = basis
-        process.task.add_done_callback(lambda _: self._lost(pool, process))
+        process = self._supervisor.start_warm(self._servers.require_enabled(name))
+        stock.waiting[process] = inputs
+        self._tasks.spawn(self._count_its_loss(stock, process))
         await process.started()
-        pool.wake.set()
+        stock.needs_a_look.set()
 
-    async def _drop_outdated(self, name: str, pool: _Pool) -> StartInputs | None:
-        """Gives what a start would have now."""
-        earlier = dict(pool.waiting)
-        last_checked_at = pool.checked_at
-        began = clock.now()
-        basis = await self._starts.basis(name)
-        pool.checked_at = began
+    def _has_free_room(self, inputs: StartInputs | None) -> bool:
+        """Whether a start would displace nothing."""
+        if len(self._processes) >= self._config().limits.max_processes:
+            return False
+        if inputs is None:
+            return self._sessions.has_room()
+        return self._sessions.has_room(inputs.plan.session, inputs.image)
+
+    async def _stop_outdated(self, name: str, stock: _Stock) -> StartInputs | None:
+        """Stop the waiting processes that differ from what a start would have now, and give what that is."""
+        earlier = dict(stock.waiting)
+        last_checked_at = stock.checked_at
+        began_at = clock.now()
+        current = await self._inputs.read(name)
+        stock.checked_at = began_at
+
         # With no client, only the warm processes' own starts can have written their HOME.
-        has_had_a_client = self._starts.has_had_a_client_since(name, last_checked_at)
+        home_counts = self._processes.has_had_a_client_since(name, last_checked_at)
         for process, had in earlier.items():
-            if process not in pool.waiting:
+            if process not in stock.waiting:
                 continue
-            if had is None or basis is None or had != basis or (has_had_a_client and _home_differs(had, basis)):
-                process.stop(_OUTDATED)
+            if had and current and had == current and (not home_counts or had.has_the_same_home_files(current)):
+                stock.waiting[process] = current
             else:
-                pool.waiting[process] = basis
-        return basis
+                process.stop(_OUTDATED)
+        return current
 
-    def _lost(self, pool: _Pool, process: ServerProcess) -> None:
+    async def _count_its_loss(self, stock: _Stock, process: ServerProcess) -> None:
         """A server that keeps dying, or whose source keeps changing, is started ever less often until it is used."""
-        if process in pool.waiting:
-            del pool.waiting[process]
-            process.release()
-            lived_sec = clock.now() - (process.started_at or clock.now())
-            was_healthy = lived_sec > self._config().limits.healthy_after_sec
-            pool.losses = 0 if was_healthy else pool.losses + 1
-            wait = min(2 ** min(pool.losses - _FREE_LOSSES, 16), _LONGEST_WAIT_SEC) * (pool.losses > _FREE_LOSSES)
-            pool.not_before = clock.now() + wait
-            pool.wake.set()
+        await process.ended()
+        if process not in stock.waiting:
+            return
+        del stock.waiting[process]
 
-    def _empty(self, pool: _Pool, reason: BoxdError) -> None:
-        while pool.waiting:
-            process, _ = pool.waiting.popitem()
-            process.stop(reason)
-            process.release()
+        lived_sec = 0 if process.started_at is None else clock.now() - process.started_at
+        was_healthy = lived_sec > self._config().limits.healthy_after_sec
+        stock.losses = 0 if was_healthy else stock.losses + 1
+        stock.not_before = clock.now() + _BACKOFF.wait_after(stock.losses)
+        stock.needs_a_look.set()
 
-    async def _watch_sources(self) -> None:
-        """`take` looks again, so this only spares the first client after an edit its wait."""
-        took = 0.0
-        while self._pools:
-            await asyncio.sleep(max(_WATCH_SEC, _WATCH_FACTOR * took))
-            pools = ((pool, next(iter(pool.waiting.values()), None)) for pool in self._pools.values())
-            watched = [(pool, basis) for pool, basis in pools if basis]
-            edited, took = await in_thread(_edited, watched)
-            for pool in edited:
-                pool.wake.set()
+    async def _watch_files(self) -> None:
+        """Notice edits of projects. `acquire` checks anyway, so this only spares the next client its wait."""
+        cpu_sec = 0.0
+        while self._stocks:
+            await asyncio.sleep(max(_WATCH_SEC, _WATCH_FACTOR * cpu_sec))
+            watched = {}
+            for name, stock in self._stocks.items():
+                inputs = next(iter(stock.waiting.values()), None)
+                if inputs:
+                    watched[name] = inputs
 
-
-def _home_differs(had: StartInputs, now: StartInputs) -> bool:
-    return had.home_files is None or had.home_files != now.home_files
+            look = await in_thread(_look_for_edits, watched)
+            cpu_sec = look.cpu_sec
+            for name in look.edited & self._stocks.keys():
+                self._stocks[name].needs_a_look.set()
 
 
-def _edited(watched: list[tuple[_Pool, StartInputs]]) -> tuple[list[_Pool], float]:
+@dataclass(frozen=True)
+class _Look:
+    """The servers whose files were found edited, and what it cost to find that out."""
+
+    edited: set[str]
+    cpu_sec: float
+
+
+def _look_for_edits(watched: dict[str, StartInputs]) -> _Look:
     began = time.thread_time()
-    edited = [
-        pool
-        for pool, basis in watched
-        if fingerprint(basis.plan) != basis.files or home_fingerprint(basis.kept_home) != basis.home_files
-    ]
-    return edited, time.thread_time() - began
+    edited = {name for name, inputs in watched.items() if inputs.have_files_changed()}
+    return _Look(edited, time.thread_time() - began)
+
+
+def _hand_over(process: ServerProcess, listener: Listener, *, reads_logs: bool) -> Lease:
+    lease = Lease(process)
+    process.watch.taken(process.id)
+    process.progress.replace_listener(listener, reads_logs=reads_logs)
+    lease.restart_startup_time()
+    return lease

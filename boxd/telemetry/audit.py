@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from boxd.model.config import MEGABYTE, Config
-from boxd.telemetry.logs import Cleaner
+from boxd.telemetry.redactor import Redactor
 from boxd.telemetry.rolling import LogEntry, RollingFile
 
 logger = logging.getLogger("boxd")
@@ -26,12 +26,12 @@ class Audit:
     def __init__(self, directory: Path, config: Callable[[], Config]) -> None:
         self._directory = directory
         self._config = config
-        self._clean = Cleaner()
+        self._redactor = Redactor()
         directory.mkdir(exist_ok=True)
 
     def record(self, kind: AuditKind, event: str, **details: str | int | None) -> None:
         entry = {"kind": kind, "event": event, "by": caller.get()} | {
-            key: self._clean(value) if isinstance(value, str) else value
+            key: self._redactor.redact(value) if isinstance(value, str) else value
             for key, value in details.items()
             if value is not None
         }

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from boxd.model.config import MEGABYTE, Config
 from boxd.protocol.mending import TOO_DEEP, mend
-from boxd.telemetry.logs import Cleaner
+from boxd.telemetry.redactor import Redactor
 from boxd.telemetry.rolling import LogEntry, RollingFile
 
 logger = logging.getLogger("boxd")
@@ -41,11 +41,11 @@ class History:
         return str(tool)[:_MAX_TOOL_CHARS], kept, began or time.monotonic()
 
     def end(
-        self, server: str | None, agent: str | None, clean: Cleaner, call: Call, outcome: str, result: object
+        self, server: str | None, agent: str | None, redactor: Redactor, call: Call, outcome: str, result: object
     ) -> None:
         contents = ""
         if self._config().history.contents:
-            contents = f', "arguments": {_kept(call[1], clean)}, "result": {_kept(result, clean)}'
+            contents = f', "arguments": {_kept(call[1], redactor)}, "result": {_kept(result, redactor)}'
         self._unwritten.append((server, agent, call, time.monotonic(), outcome, contents))
         if len(self._unwritten) >= _FLUSH_ENTRIES or contents:
             self.flush()
@@ -82,10 +82,10 @@ def _names(server: str | None, tool: str, agent: str | None) -> str:
     return json.dumps({"server": server, "tool": tool, "agent": agent})[1:-1]
 
 
-def _kept(value: object, clean: Cleaner) -> str:
+def _kept(value: object, redactor: Redactor) -> str:
     """As JSON. A value that is too long, or that masking breaks, is kept as the start of its JSON."""
     try:
-        text = clean.mask(json.dumps(value))
+        text = redactor.mask(json.dumps(value))
     except RecursionError:
         return TOO_DEEP
     with contextlib.suppress(ValueError):

@@ -5,16 +5,15 @@ import contextlib
 import itertools
 import json
 
-from boxd.api.services import Services
 from boxd.backends.choice import Choice
+from boxd.daemon.wiring import wire
 from boxd.errors import BoxdError
 from boxd.model.config import Config
 from boxd.model.home import Home
 from boxd.registry.agents import Caller
-from boxd.relay.process_relay import Client, Relay
-from boxd.relay.shared_relay import SharedRelay
+from boxd.relay.connection import Client
 from boxd.store import Store
-from boxd.supervisor.runtime import Runtime
+from boxd.supervisor.policy_changes import enforce_policy
 from tests.support.fake_backend import FakeBackend
 from tests.support.harness import RefusedError
 
@@ -67,31 +66,32 @@ class Rig:
         home = Home(folder / "boxd.toml", folder / "boxd.sock", folder / "state")
         home.state.mkdir()
         self._store = Store(home.state / "boxd.db")
-        self._runtime = Runtime(home, self._store, Choice(self.backend, []), lambda: self.config)
-        self._services = Services(self._runtime, self._store, home.config, None, None)
+        self._parts = wire(home, self._store, Choice(self.backend, []), lambda: self.config)
+        self._parts.start()
+        self.services = self._parts.services
         self._clients = []
 
     async def save(self, name, *args, box=None, **spec):
-        await self._runtime.save(name, {"command": "fake", "args": list(args), "box": box or {}, **spec})
+        await self.services.servers.save(name, {"command": "fake", "args": list(args), "box": box or {}, **spec})
 
     async def remove(self, name):
-        await self._runtime.remove(name)
+        await self.services.servers.remove(name)
 
     async def restart(self, name):
-        return await self._runtime.restart(name)
+        return await self.services.servers.restart(name)
 
     async def save_agent(self, name, **servers):
-        await self._runtime.save_agent(name, {"servers": servers}, patch=False)
+        await self.services.agents.save(name, {"servers": servers})
 
     async def set_secret(self, name, value):
-        return await self._runtime.change_secret(name, value)
+        return await self.services.secrets.put(name, value)
 
     async def reload(self, **config):
         self.config = Config.model_validate(config)
-        await self._runtime.enforce_policy()
+        await enforce_policy(self.services.servers, self.services.processes, self.services.sessions)
 
     async def drain(self):
-        await self._runtime.drain()
+        await self._parts.drain()
 
     def connect(self, name, agent=None):
         client = MemoryClient()
@@ -106,18 +106,15 @@ class Rig:
         return client
 
     async def close(self):
-        await self._services.close()
+        await self._parts.close()
         for client in self._clients:
             await client.leave()
         self._store.close()
 
     async def _relay(self, client, name, caller):
         try:
-            if self._runtime.usable(name, caller.agent).sharing == "shared":
-                with self._services.hubs.seat(name, caller, holds=False) as seat:
-                    return await SharedRelay(client, seat).run()
-            process = await self._runtime.acquire(name, lambda event: None, caller)
-            return await Relay(client, process, self.config.limits, linger=False).run()
+            async with self.services.connector.connect(name, caller) as connection:
+                return await connection.run(client)
         except BoxdError as error:
             return error
 

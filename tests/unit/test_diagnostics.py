@@ -39,7 +39,7 @@ from boxd.diagnostics import (
     fixes_from_json,
 )
 from boxd.model.server import BoxOptions
-from boxd.provision.journal import Journal
+from boxd.telemetry.progress import ProgressReporter
 
 # Each fix, and what a terminal shows for it.
 WORDED = [
@@ -178,11 +178,11 @@ def test_an_error_keeps_its_fixes_on_the_way_to_a_client():
 
 def test_secrets_are_masked_in_fixes_before_they_are_quoted():
     events = []
-    journal = Journal("notes", None, events.append, saved=True)
-    journal.mask([], ["it's-secret", "host_path"])
+    progress = ProgressReporter("notes", None, events.append, is_saved=True)
+    progress.set_keys([], ["it's-secret", "host_path"])
     fixes = (AddMount("/data/it's-secret"), GiveNetwork(("it's-secret.test",)), SetOption(BoxKey.HOST_PATH))
-    journal.warn(Notice(NoticeCode.WRITE_REFUSED, "Refused.", fixes))
-    failure = journal.failure(errors.ProcessExitedError("It ended.", fixes=fixes))
+    progress.warn(Notice(NoticeCode.WRITE_REFUSED, "Refused.", fixes))
+    failure = progress.report_failure(errors.ProcessExitedError("It ended.", fixes=fixes))
     masked = (
         AddMount("/data/***", server="notes"),
         GiveNetwork(("***.test",), server="notes"),
@@ -193,10 +193,12 @@ def test_secrets_are_masked_in_fixes_before_they_are_quoted():
 
 @pytest.mark.parametrize("reads_logs", [True, False])
 def test_only_a_caller_who_reads_logs_learns_of_a_refused_host_or_a_ceiling(reads_logs):
-    journal = Journal("notes", None, lambda event: None, saved=True, reads_logs=reads_logs)
-    journal.ceilings = {"memory_mb": 7777}
-    journal.tell_refusal(Notice(NoticeCode.HOST_REFUSED, "Refused inner.test.", (AddHost("inner.test"),)))
-    failure = journal.failure(errors.OutOfMemoryError("Killed.", fixes=[RaiseLimit(BoxKey.MEMORY_MB, 64)]))
+    progress = ProgressReporter("notes", None, lambda event: None, is_saved=True, reads_logs=reads_logs)
+    progress.set_ceilings({"memory_mb": 7777})
+    progress.report_refusal(
+        Notice(NoticeCode.HOST_REFUSED, "Refused inner.test.", (AddHost("inner.test"),)), is_logged=False
+    )
+    failure = progress.report_failure(errors.OutOfMemoryError("Killed.", fixes=[RaiseLimit(BoxKey.MEMORY_MB, 64)]))
     sent = json.dumps(failure.as_json())
     assert "Raise box.memory_mb." in failure.hint
     assert ("inner.test" in sent) == ("7777" in sent) == reads_logs

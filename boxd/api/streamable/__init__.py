@@ -9,7 +9,7 @@ The older versions have sessions, which are kept by `sessions` and carried by `t
 """
 
 import asyncio
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import partial
 
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
@@ -23,34 +23,35 @@ from boxd.api.streamable.sessions import HttpSessions, Serve
 from boxd.api.streamable.single_request import SingleRequest
 from boxd.api.streamable.transport import SESSION_ID_HEADER
 from boxd.catalog.catalog import Catalog, Selection
-from boxd.model.config import MEGABYTE
+from boxd.model.config import MEGABYTE, Config
 from boxd.model.server import IDLE_TIMEOUT_SEC
 from boxd.protocol.versions import LEGACY
 from boxd.registry.agents import Caller
+from boxd.relay.connector import Connector
 from boxd.tasks import Tasks
 
 
 class Streamable:
-    """Chooses the ASGI app that answers each request. The guard has checked its token, Host and Origin already."""
+    """Chooses the ASGI app that answers each request. Its token, Host and Origin have been checked already."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, config: Callable[[], Config], connector: Connector, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._runtime = catalog.runtime
+        self._connector = connector
         self._tasks = Tasks()
         self._merged = merged.make_server(catalog)
-        max_bytes = self._runtime.config().limits.max_message_mb * MEGABYTE
+        max_bytes = config().limits.max_message_mb * MEGABYTE
         self._sdk_handler = StreamableHTTPSessionManager(self._merged, max_request_body_size=max_bytes)
         self._sdk_handler_task: asyncio.Task[None] | None = None
         self._sdk_handler_runs = asyncio.Event()
-        self.sessions = HttpSessions(self._runtime.config, self._tasks)
+        self.sessions = HttpSessions(config, self._tasks)
 
     async def for_server(self, request: Request, body: bytes, name: str, caller: Caller) -> asgi.ASGIApp:
         """The app for a request to one server."""
-        spec = self._runtime.usable(name, caller.agent)
+        spec = self._connector.admit(name, caller).spec
         if _is_modern(request):
             return _answering_refusals(SingleRequest(self._catalog, name, caller, request, body))
         idle_sec = None if spec.sharing == "shared" else spec.idle_timeout_sec or IDLE_TIMEOUT_SEC
-        serve = partial(single_session.serve_session, self._catalog.hubs, name, caller)
+        serve = partial(single_session.serve_session, self._connector, name, caller)
         return self._in_session(request, body, caller, name, serve, idle_sec)
 
     async def for_catalog(self, request: Request, body: bytes, scope: Selection) -> asgi.ASGIApp:

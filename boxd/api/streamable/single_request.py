@@ -90,12 +90,12 @@ class SingleRequest:
         params = message.params or {}
         if message.method == "initialize":
             raise MCPError(code=METHOD_NOT_FOUND, message="Method not found", data=message.method)
-        with self._catalog.hubs.seat(self._name, self._caller) as seat:
+        with self._catalog.connector.share(self._name, self._caller) as seat:
             if message.method != "tools/call":
                 return await seat.ask(message.method, params, None, pass_on, message.id)
-            attempt = seat.hub.attempt(params.get("name"))
+            attempt = seat.shared.attempt(params.get("name"))
             with attempt.recorded():
-                await seat.hub.ready(seat)
+                await seat.wait_until_ready()
                 await self._check_argument_headers(params)
                 return await seat.ask(message.method, params, None, pass_on, message.id, attempt)
 

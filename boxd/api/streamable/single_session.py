@@ -6,32 +6,23 @@ from boxd.api.streamable.transport import SessionTransport
 from boxd.errors import BoxdError, ProtocolError
 from boxd.protocol.messages import Message, RequestId, dump, failure, get_object, has_id, parse_mended
 from boxd.registry.agents import Caller
-from boxd.relay.process_relay import Client, Relay
-from boxd.relay.shared_processes import SharedProcesses
-from boxd.relay.shared_relay import SharedRelay
+from boxd.relay.connection import Client
+from boxd.relay.connector import Connector
 
 _MALFORMED = ProtocolError("The server's reply is not valid JSON-RPC.", "Look at its log.")
 
 
-async def serve_session(hubs: SharedProcesses, name: str, caller: Caller, transport: SessionTransport) -> None:
+async def serve_session(connector: Connector, name: str, caller: Caller, transport: SessionTransport) -> None:
     """Relay between the session and the server, until either ends."""
     opening = await transport.receive()
     if opening is None:
         return
     try:
-        await _relay(hubs, name, caller, _SessionClient(transport, opening.text))
+        async with connector.connect(name, caller) as connection:
+            await connection.run(_SessionClient(transport, opening.text))
     except BoxdError as error:
         for request in transport.open_requests():
             transport.send_reply(request.id, dump(failure(request.id, error)), is_error=True)
-
-
-async def _relay(hubs: SharedProcesses, name: str, caller: Caller, client: Client) -> None:
-    if hubs.runtime.usable(name, caller.agent).sharing == "shared":
-        with hubs.runtime.using(name), hubs.seat(name, caller, holds=False) as seat:
-            await SharedRelay(client, seat).run()
-    else:
-        process = await hubs.runtime.acquire(name, lambda event: None, caller)
-        await Relay(client, process, hubs.runtime.config().limits, linger=False).run()
 
 
 class _SessionClient(Client):

@@ -5,7 +5,7 @@ import pytest
 from boxd.errors import InvalidConfigError
 from boxd.model.config import InstallConfig
 from boxd.provision.install.settings import install_settings
-from boxd.telemetry.logs import MAX_LINE_CHARS, Cleaner
+from boxd.telemetry.redactor import MAX_LINE_CHARS, Redactor
 from tests.support.harness import write
 
 
@@ -66,10 +66,10 @@ def test_settings_that_cannot_be_read_are_refused_rather_than_replaced_by_the_pu
 
 
 def test_a_log_line_is_masked_before_it_is_cut_and_cannot_drive_a_terminal():
-    clean = Cleaner(["1", "first line\nsecond line", 'say "hunter2"'])
-    assert clean('1 second line {"k": "say \\"hunter2\\""}') == '1 *** {"k": "***"}'
-    assert "first" not in clean("x" * (MAX_LINE_CHARS - 6) + "first line" + "x" * 50)
-    assert clean("\x1b[31mred\x1b[0m\x1b]0;title\x07\r\tend") == "red]0;title\tend"
+    redactor = Redactor(["1", "first line\nsecond line", 'say "hunter2"'])
+    assert redactor.redact('1 second line {"k": "say \\"hunter2\\""}') == '1 *** {"k": "***"}'
+    assert "first" not in redactor.redact("x" * (MAX_LINE_CHARS - 6) + "first line" + "x" * 50)
+    assert redactor.redact("\x1b[31mred\x1b[0m\x1b]0;title\x07\r\tend") == "red]0;title\tend"
 
 
 def test_a_gate_follows_npms_proxy_unless_a_variable_names_another(settings):
@@ -83,8 +83,8 @@ def test_a_gate_follows_npms_proxy_unless_a_variable_names_another(settings):
 @pytest.mark.parametrize("user", ["", "a", "ab", "abc"])
 def test_a_secret_is_masked_wherever_it_starts_in_base64(user):
     header = base64.b64encode(f"{user}:tok_ABCDEFGH12345 and more".encode()).decode()
-    assert len(Cleaner(secrets=["tok_ABCDEFGH12345"])(header)) <= len(header) - 18
+    assert len(Redactor(secrets=["tok_ABCDEFGH12345"]).redact(header)) <= len(header) - 18
 
 
 def test_a_line_of_a_secret_is_masked_without_its_indentation():
-    assert Cleaner(secrets=["key:\n    first-line\n"])("got first-line") == "got ***"
+    assert Redactor(secrets=["key:\n    first-line\n"]).redact("got first-line") == "got ***"

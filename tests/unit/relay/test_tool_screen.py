@@ -1,5 +1,6 @@
 """A client's calls on their way past the pins, with the test in the place of the server."""
 
+import asyncio
 import contextlib
 import json
 from types import SimpleNamespace
@@ -20,9 +21,15 @@ OTHER = {"name": "other"}
 
 class Connection:
     def __init__(self, pins):
-        journal = SimpleNamespace(note=lambda text: None)
-        process = SimpleNamespace(server="s", basis=pins.basis("s"), own_agent=None, keyed_agent=None, journal=journal)
-        self.exchange = Exchange(1 << 20, screen=ToolScreen(ToolGuard(process, pins.of("s"), lambda: None)))
+        progress = SimpleNamespace(log=lambda text: None)
+        process = SimpleNamespace(
+            server=SimpleNamespace(name="s"),
+            version=pins.current_version("s"),
+            own_agent=None,
+            keyed_agent=None,
+            progress=progress,
+        )
+        self.exchange = Exchange(1 << 20, screen=ToolScreen(ToolGuard(process, pins.for_server("s"), lambda: None)))
         self.at_server = []
         self.at_client = []
 
@@ -55,8 +62,8 @@ class Connection:
 @pytest.fixture
 def pins(tmp_path):
     with contextlib.closing(Store(tmp_path / "db")) as store:
-        store.put_server("s", ServerSpec(command="server"))
-        yield Pins(store)
+        asyncio.run(store.put_server("s", ServerSpec(command="server")))
+        yield Pins(store, SimpleNamespace(publish=lambda change: None))
 
 
 def test_a_call_of_a_listed_tool_goes_straight_through_until_the_list_changes(pins):
@@ -135,9 +142,9 @@ def test_a_tool_that_the_server_takes_back_is_no_longer_shown_as_held(pins):
     Connection(pins).page(OLD)
     link = Connection(pins)
     link.page(NEW, OTHER)
-    assert [each.offered for each in pins.of("s").differences()] == [NEW, OTHER]
+    assert [each.offered for each in pins.for_server("s").differences()] == [NEW, OTHER]
     link.page(OLD)
-    assert pins.of("s").differences() == []
+    assert pins.for_server("s").differences() == []
 
 
 def test_boxd_reads_every_page_of_a_server_that_gives_one_cursor_for_all(pins):
@@ -202,7 +209,7 @@ def test_a_list_that_nobody_asked_for_is_filtered_and_not_recorded(pins):
     link.page(OLD, OTHER)
     link.server(id="unasked", result={"tools": [NEW, OTHER]})
     assert link.at_client[-1]["result"]["tools"] == [OTHER]
-    assert pins.of("s").differences() == []
+    assert pins.for_server("s").differences() == []
 
 
 def test_a_first_list_is_pinned_though_the_server_turns_its_id_into_text(pins):
@@ -227,6 +234,6 @@ def test_a_change_waits_for_approval_until_a_later_process_no_longer_offers_it(p
     earlier = Connection(pins)
     Connection(pins).page(NEW, OTHER)
     earlier.page(*its_list)
-    assert [each.offered for each in pins.of("s").differences()] == [NEW]
+    assert [each.offered for each in pins.for_server("s").differences()] == [NEW]
     Connection(pins).page(*its_list)
-    assert [each.offered for each in pins.of("s").differences()] == []
+    assert [each.offered for each in pins.for_server("s").differences()] == []

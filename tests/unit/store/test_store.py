@@ -12,10 +12,10 @@ def test_a_database_of_schema_1_opens_whole(tmp_path):
     with contextlib.closing(sqlite3.connect(tmp_path / "db")) as db:
         db.executescript(Path(__file__).with_name("schema-1.sql").read_text("utf-8"))
     with contextlib.closing(Store(tmp_path / "db")) as store:
-        spec = store.server("検索")
+        spec = store.snapshot.servers["検索"]
         assert (spec.command, spec.env, spec.box.mounts[0].mode) == ("python", {"KEY": "value"}, "rw")
-        assert store.token("boxd_example").scope == "admin"
-        assert store.binding("検索", "request") == Binding("検索", "request", "recipe", "image", "01", 1.0)
+        assert store.snapshot.token_for("boxd_example").scope == "admin"
+        assert store.bindings.for_saved_server("検索") == Binding("検索", "request", "recipe", "image", "01", 1.0)
 
 
 @pytest.mark.parametrize(("damage", "said"), [("PRAGMA user_version = 99", "Upgrade boxd"), (None, "Restore it")])

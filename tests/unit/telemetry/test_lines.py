@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from boxd.telemetry.lines import GAP, KEPT_BYTES, OutputLines, last_words
-from boxd.telemetry.logs import MAX_LINE_CHARS, Cleaner
+from boxd.telemetry.redactor import MAX_LINE_CHARS, Redactor
 
 # No other text in these tests has a capital letter or an accent.
 SECRET = "QWÉRTYZXCVBNMÉ"
@@ -29,11 +29,11 @@ def test_an_endless_line_keeps_both_its_ends_and_the_next_is_whole():
 
 @pytest.mark.parametrize("length", [MAX_LINE_CHARS, KEPT_BYTES, 5_000_000])
 def test_the_log_has_both_ends_of_a_long_line(length):
-    clean = Cleaner(secrets=[SECRET])
-    (line,) = map(clean, lines_of(b"first " + b"x" * length + b" cause"))
+    redactor = Redactor(secrets=[SECRET])
+    (line,) = map(redactor.redact, lines_of(b"first " + b"x" * length + b" cause"))
     assert line.replace("x", "") == "first  [cut]  cause"
     assert len(line) == MAX_LINE_CHARS
-    assert clean(line) == line
+    assert redactor.redact(line) == line
 
 
 @pytest.mark.parametrize("chunk_bytes", [1, 2, 3, 100])
@@ -51,22 +51,22 @@ def test_a_line_that_a_carriage_return_ends_is_given_at_once():
 @pytest.mark.parametrize("secrets", [[SECRET], [SECRET, SECRET[6:8]]], ids=["alone", "holding another"])
 def test_no_piece_shows_of_a_secret_that_straddles_the_gap(printed, secrets):
     secret = printed.encode()
-    clean = Cleaner(secrets=secrets)
+    redactor = Redactor(secrets=secrets)
     # These vanish from the log, which brings the gap's surroundings into view.
     colour = b"\x1b[" + b"0" * (KEPT_BYTES - 100) + b"m"
     for inside in range(1, len(secret)):
         start = colour.ljust(KEPT_BYTES - inside, b".") + secret
         end = secret + colour.rjust(KEPT_BYTES - inside, b".")
         (line,) = lines_of(start + b"x" * 1000 + end)
-        assert shows_any_of_the_secret(Cleaner()(line))
-        assert not shows_any_of_the_secret(clean(line))
-        assert not shows_any_of_the_secret(clean(Cleaner(["another value"]).uncut(line)))
+        assert shows_any_of_the_secret(Redactor().redact(line))
+        assert not shows_any_of_the_secret(redactor.redact(line))
+        assert not shows_any_of_the_secret(redactor.redact(Redactor(["another value"]).redact_without_cutting(line)))
 
 
 def test_no_piece_shows_of_a_secret_wherever_it_lies_in_a_line_that_the_log_cuts():
-    clean = Cleaner(secrets=[SECRET])
+    redactor = Redactor(secrets=[SECRET])
     for before in range(3000):
-        assert not shows_any_of_the_secret(clean("x" * before + SECRET + "x" * (3000 - before)))
+        assert not shows_any_of_the_secret(redactor.redact("x" * before + SECRET + "x" * (3000 - before)))
 
 
 def test_no_piece_shows_of_a_secret_at_the_start_of_a_programs_last_words():
@@ -76,4 +76,4 @@ def test_no_piece_shows_of_a_secret_at_the_start_of_a_programs_last_words():
 
     words = asyncio.run(last_words(output()))
     assert shows_any_of_the_secret(words)
-    assert Cleaner(secrets=[SECRET])(words).replace(".", "") == " [cut] cause"
+    assert Redactor(secrets=[SECRET]).redact(words).replace(".", "") == " [cut] cause"

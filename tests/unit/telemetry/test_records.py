@@ -1,4 +1,4 @@
-"""The bounds on logs, and the arithmetic of backing off."""
+"""The bounds on logs."""
 
 import os
 
@@ -6,7 +6,6 @@ import pytest
 
 from boxd.model.config import MEGABYTE, Config
 from boxd.model.raw import secret_from_file
-from boxd.supervisor.backoff import Backoff
 from boxd.telemetry.audit import Audit
 from boxd.telemetry.logs import Logs, file_name
 
@@ -34,28 +33,6 @@ def test_all_logs_together_are_bounded_and_the_oldest_goes_first(tmp_path):
         os.utime(tmp_path / f"{file_name(f's{number}')}.log", (number, number))
     assert size(tmp_path) <= MEGABYTE
     assert [logs.exists(f"s{number}") for number in (0, 20, 21, 29)] == [False, False, True, True]
-
-
-def waits(backoff, lives, now=0):
-    """The wait after each of a row of processes, which live this long."""
-    found = []
-    for seconds in lives:
-        backoff.failed("key", now, now + seconds, healthy_sec=60)
-        found.append(backoff.wait_for("key", now + seconds)[0])
-        now += seconds + found[-1]
-    return found
-
-
-def test_the_wait_doubles_up_to_a_bound_and_begins_again_after_a_healthy_spell():
-    assert waits(Backoff(), [1] * 10 + [59, 60, 1, 1, 1]) == [0, 0, 0, 1, 2, 4, 8, 16, 30, 30, 30, 0, 0, 0, 1]
-    assert waits(Backoff(), [1] * 2000)[-1] == 30
-
-
-def test_processes_that_fail_together_count_once():
-    backoff = Backoff()
-    for _ in range(50):
-        backoff.failed("key", 0, 5, healthy_sec=60)
-    assert backoff.wait_for("key", 5) == (0, 1)
 
 
 @pytest.mark.parametrize("saved", [b"a\nb ", b"a\nb \n", b"a\nb \r\n", b"\xef\xbb\xbfa\nb \r\n"])

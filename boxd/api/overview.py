@@ -2,24 +2,25 @@
 
 from typing import Any
 
-from boxd.catalog.catalog import Catalog
+from boxd.api.services import Services
 from boxd.catalog.pages import TOOLS
 from boxd.diagnostics import Notice
 from boxd.errors import BoxdError
 from boxd.policy.summary import summary
 from boxd.registry.agents import Caller
+from boxd.registry.warnings import warnings_about
 
 
-async def overview(catalog: Catalog, name: str) -> dict[str, Any]:
-    runtime, sandbox, warnings = catalog.runtime, None, list[Notice]()
-    spec, error = runtime.servers.get(name), runtime.failures.get(name)
+async def overview(daemon: Services, name: str) -> dict[str, Any]:
+    catalog, sandbox, warnings = daemon.catalog, None, list[Notice]()
+    spec, error = daemon.servers.get(name), daemon.supervisor.last_failure(name)
     listing = catalog.listings.kept(name, Caller(), TOOLS)
     tools = listing and len(catalog.offer(name, TOOLS, listing).entries)
     held = sorted({each.tool for each in catalog.known_differences(name)})
-    states = {"warm" if each.is_warm else each.state for each in runtime.processes_of(name)}
+    states = {"warm" if each.is_warm else each.state for each in daemon.processes.of_server(name, is_saved=True)}
     try:
-        plan = await runtime.servers.plan(name, spec)
-        sandbox, warnings = summary(plan), runtime.warnings(name, spec, plan)
+        plan = await daemon.servers.plan(name, spec)
+        sandbox, warnings = summary(plan), warnings_about(spec, plan, daemon.secrets, is_saved=True)
     except BoxdError as refusal:
         error = refusal
     candidates = {

@@ -1,0 +1,39 @@
+"""Puts off loading Streamable HTTP until a client asks for it."""
+
+import importlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from boxd.catalog.catalog import Catalog
+from boxd.model.config import Config
+from boxd.relay.connector import Connector
+from boxd.tasks import in_thread
+
+if TYPE_CHECKING:
+    from boxd.api.streamable import Streamable
+
+
+class LazyStreamable:
+    """The daemon's `Streamable`, made on first use. It needs MCP's SDK, which costs a second and tens of megabytes."""
+
+    def __init__(self, config: Callable[[], Config], connector: Connector, catalog: Catalog) -> None:
+        self._config = config
+        self._connector = connector
+        self._catalog = catalog
+        self._loaded: Streamable | None = None
+
+    async def get(self) -> "Streamable":
+        if self._loaded is None:
+            module = await in_thread(importlib.import_module, "boxd.api.streamable")
+            # Another request may have made it during the import.
+            self._loaded = self._loaded or module.Streamable(self._config, self._connector, self._catalog)
+        return self._loaded
+
+    def dismiss(self, token: str) -> None:
+        """End the HTTP sessions that were opened with this token."""
+        if self._loaded:
+            self._loaded.sessions.dismiss(token)
+
+    async def close(self) -> None:
+        if self._loaded:
+            await self._loaded.close()

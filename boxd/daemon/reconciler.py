@@ -1,0 +1,185 @@
+"""Brings what runs, and what is cached, into line with each change. This is the one place that says what follows."""
+
+import contextlib
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from boxd.api.callers import Callers
+from boxd.api.lazy_streamable import LazyStreamable
+from boxd.api.sign_ins import SignIns
+from boxd.catalog.listings import Listings
+from boxd.errors import StoppedError
+from boxd.langbot import LangBot
+from boxd.policy.plan import Plan
+from boxd.provision.homes import KeptHomes
+from boxd.registry import changes
+from boxd.registry.changes import Change, Effects
+from boxd.registry.pins import Pins
+from boxd.registry.source_digests import SourceDigests
+from boxd.relay.shared_process import SharedKey
+from boxd.relay.shared_processes import SharedProcesses
+from boxd.supervisor.crash_loops import CrashLoops
+from boxd.supervisor.process import ServerProcess
+from boxd.supervisor.process_table import ProcessTable, stop_all, wait_for_all
+from boxd.supervisor.refusals import Refusals
+from boxd.supervisor.sessions import Sessions
+from boxd.supervisor.supervisor import Supervisor
+from boxd.supervisor.warm import WarmPool
+from boxd.tasks import Tasks
+from boxd.telemetry.logs import Logs
+
+# After an edit of only these keys, a server is the same program, and still wants the hosts that it was refused.
+_SWITCHES = {"box.network", "enabled", "enabled_tools", "disabled_tools", "trusted"}
+_CONNECT_AGAIN = "Connect again for a new process."
+
+
+@dataclass(kw_only=True)
+class Reconciler:
+    """The one subscriber of `Changes`.
+
+    `apply` never waits. So between an edit and its consequences, no request can slip in and be served by what the edit
+    has outdated. Stopping a process takes time, so `apply` only asks for that, and its result can be awaited.
+    """
+
+    supervisor: Supervisor
+    processes: ProcessTable
+    sessions: Sessions
+    warm: WarmPool
+    crash_loops: CrashLoops
+    refusals: Refusals
+    homes: KeptHomes
+    logs: Logs
+    pins: Pins
+    sources: SourceDigests
+    shared: SharedProcesses
+    listings: Listings
+    callers: Callers
+    sign_ins: SignIns
+    streamable: LazyStreamable
+    langbot: LangBot
+    _tasks: Tasks = field(default_factory=Tasks)
+
+    def apply(self, change: Change) -> Effects:
+        """Act on one change."""
+        match change:
+            case changes.ServerSaved():
+                return self._server_saved(change)
+            case changes.ServerRemoved():
+                return self._server_removed(change)
+            case changes.ServerRestarted():
+                return self._server_restarted(change)
+            case changes.AgentEdited():
+                return self._agent_changed(change.name, change.servers)
+            case changes.AgentRemoved():
+                return self._agent_removed(change)
+            case changes.SecretChanged():
+                return self._secret_changed(change)
+            case changes.TokenEnded():
+                return self._token_ended(change.name)
+            case changes.ServerUpdated():
+                self._outdate({change.name})
+            case changes.ServerForgotten():
+                self._redefine(change.name)
+                self._clear_traces(change.name)
+            case changes.PinsChanged():
+                self.listings.drop_contradicted(change.server, change.definitions)
+            case changes.ListChanged():
+                self.listings.drop_changed(SharedKey(change.server, change.agent, change.token), change.capability)
+            case changes.ProcessEnded():
+                self.warm.use_free_room()
+        return Effects()
+
+    async def close(self) -> None:
+        """Wait for what is still being cleared up."""
+        await self._tasks.close()
+
+    def _server_saved(self, change: changes.ServerSaved) -> Effects:
+        is_the_same_program = change.previous and _SWITCHES.issuperset(change.spec.differences(change.previous))
+        if is_the_same_program and isinstance(change.plan, Plan):
+            self.refusals.keep_those_beyond(change.plan)
+        else:
+            self.refusals.forget(change.name)
+        self._expire_its_sessions(change.name)
+        self._redefine(change.name)
+        if change.previous is None:
+            return Effects()
+        # No process may run on under an older policy.
+        running = self.processes.of_server(change.name, is_saved=True)
+        return self._stop(running, StoppedError("The server was edited.", _CONNECT_AGAIN))
+
+    def _server_removed(self, change: changes.ServerRemoved) -> Effects:
+        running = self.processes.of_server(change.name, is_saved=change.was_saved)
+        self._redefine(change.name)
+        stop_all(running, StoppedError("The server was removed.", "Save it again, or use another."))
+        # If this raises, the log stays. The name is then still known, and removing it again finishes the job.
+        self.homes.set_aside_for_server(change.name, saved=change.was_saved)
+        return Effects(len(running), self._tasks.spawn_cleanup(self._clear_traces_after(running, change.name)))
+
+    def _server_restarted(self, change: changes.ServerRestarted) -> Effects:
+        self.crash_loops.forgive(change.label)
+        self._outdate({change.name})
+        running = self.processes.of_server(change.name, is_saved=change.is_saved)
+        return self._stop(running, StoppedError("The server was restarted.", _CONNECT_AGAIN))
+
+    def _agent_removed(self, change: changes.AgentRemoved) -> Effects:
+        # On a full disk this fails, and is done when a new agent of this name is saved.
+        with contextlib.suppress(OSError):
+            self.homes.set_aside_for_agent(change.name)
+        self.sessions.expire(lambda slot: slot.plan.agent == change.name)
+        return self._agent_changed(change.name, change.servers)
+
+    def _agent_changed(self, agent: str, servers: Collection[str]) -> Effects:
+        """Stop the processes that the agent may no longer have, or that have its old keys."""
+        running = [each for each in self.processes if each.server.agent == agent and each.server.name in servers]
+        reason = StoppedError(f"The agent {agent} was edited or removed.", "Connect again.")
+        self.shared.close_for(servers, agent, reason)
+        self.listings.drop(servers, agent)
+        return self._stop(running, StoppedError(f"The agent {agent} was changed.", _CONNECT_AGAIN))
+
+    def _secret_changed(self, change: changes.SecretChanged) -> Effects:
+        # The old value may be why a server kept failing.
+        self.crash_loops.forgive_all()
+        self._outdate(change.servers)
+        running = [process for process in self.processes if change.name in process.server.spec.secret_names()]
+        return self._stop(running, StoppedError(f"The secret {change.name} was changed.", _CONNECT_AGAIN))
+
+    def _token_ended(self, token: str) -> Effects:
+        closed_connections = self.callers.dismiss(token)
+        self.shared.close_for_token(token)
+        self.sign_ins.end(token)
+        self.langbot.dismiss(token)
+        self.streamable.dismiss(token)
+        return Effects(closed_connections)
+
+    def _redefine(self, server: str) -> None:
+        """Act on a name that no longer means what its clients connected to, so that they must connect again."""
+        self.shared.close_for({server}, None, StoppedError("The server was edited or removed.", "Connect again."))
+        self._outdate({server})
+
+    def _outdate(self, servers: Collection[str]) -> None:
+        """Drop all that was learnt from these servers' earlier processes. Their clients stay connected."""
+        for server in servers:
+            self.supervisor.forget_last_failure(server)
+            self.warm.follow(server)
+            self.pins.follow(server)
+            self.sources.forget(server)
+        self.shared.forget_past(servers, None)
+        self.listings.drop(servers, None)
+
+    def _stop(self, processes: list[ServerProcess], reason: StoppedError) -> Effects:
+        stop_all(processes, reason)
+        return Effects(len(processes), self._tasks.spawn_cleanup(wait_for_all(processes)))
+
+    async def _clear_traces_after(self, processes: list[ServerProcess], server: str) -> None:
+        # A process writes its log until it is gone.
+        await wait_for_all(processes)
+        self._clear_traces(server)
+
+    def _clear_traces(self, server: str) -> None:
+        self.logs.remove(server)
+        self.refusals.forget(server)
+        self._expire_its_sessions(server)
+
+    def _expire_its_sessions(self, server: str) -> None:
+        """A session with a host list serves one server, and its gate has that server's old list."""
+        self.sessions.expire(lambda slot: slot.plan.only_for == server)

@@ -1,0 +1,138 @@
+"""A daemon's life on its event loop: listening, reloading, draining and stopping."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Callable
+from pathlib import Path
+
+from boxd import __version__
+from boxd.api.app import make_app
+from boxd.console import console_routes
+from boxd.daemon.idle_exit import IdleExit
+from boxd.daemon.listeners import Listeners
+from boxd.daemon.notify import Notifier
+from boxd.daemon.policy import Policy
+from boxd.daemon.wiring import Parts
+from boxd.errors import BoxdError
+from boxd.model.home import Home
+from boxd.policy.narrowing import may_narrow
+from boxd.supervisor.policy_changes import enforce_policy
+from boxd.tasks import Tasks, first_of, is_done_within
+
+logger = logging.getLogger("boxd")
+
+# For stopping the processes and the sessions, once the calls have had their time.
+_STOPPING_SEC = 60
+# A socket does not tell when its buffer has emptied, so a drain looks this often.
+_UNSENT_DATA_LOOK_SEC = 0.05
+_MICROSECONDS = 10**6
+
+
+class StopSignals:
+    """The requests to stop. SIGTERM asks for a drain. SIGINT, or a second SIGTERM, stops the daemon at once."""
+
+    def __init__(self) -> None:
+        self.drain = asyncio.Event()
+        self.stop = asyncio.Event()
+
+    def install(self) -> None:
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGINT, self.stop.set)
+        loop.add_signal_handler(signal.SIGTERM, self._on_sigterm)
+
+    def _on_sigterm(self) -> None:
+        if self.drain.is_set():
+            self.stop.set()
+        self.drain.set()
+
+
+class RunningDaemon:
+    """The daemon's parts behind their sockets. It is also the `DaemonControls` of the API."""
+
+    def __init__(self, home: Home, policy: Policy, parts: Parts, notifier: Notifier, signals: StopSignals) -> None:
+        self._home = home
+        self._policy = policy
+        self._parts = parts
+        self._notifier = notifier
+        self._signals = signals
+        self._monitor = parts.services.monitor
+        self._listeners = Listeners(parts.services.sign_ins, policy)
+        self._tasks = Tasks()
+
+    @property
+    def config_file(self) -> Path:
+        return self._home.config
+
+    @property
+    def url(self) -> str | None:
+        return self._listeners.url
+
+    async def run(self, on_ready: Callable[[], None] | None) -> None:
+        """Serve until it is time to stop, and then stop everything. With `on_ready` it is a personal daemon."""
+        parts = self._parts
+        backend = parts.services.choice.backend
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, lambda: self._tasks.spawn(self.reload()))
+        parts.start()
+
+        app = make_app(parts.services, self, parts.langbot.router, *console_routes(self._listeners.local_url))
+        idle_exit = IdleExit(self._home, parts, self.reload) if on_ready else None
+        addresses = self._listeners.open(idle_exit.watching(app) if idle_exit else app, self._home)
+
+        logger.info("boxd %s is listening on %s; its policy is %s", __version__, addresses, self._home.config)
+        self._monitor.changed("daemon_started", version=__version__, backend=backend.name)
+        self._notifier.say(ready=1, status=f"Using {backend.name}")
+        self._tasks.spawn(self._notifier.feed_the_watchdog())
+        if on_ready:
+            on_ready()
+
+        reasons_to_stop = [self._until_told_to_stop(), self._until_drained(), self._listeners.until_one_ends()]
+        if idle_exit:
+            reasons_to_stop.append(idle_exit.due())
+        try:
+            await first_of(*reasons_to_stop)
+        finally:
+            self._notifier.say(stopping=1, extend_timeout_usec=_STOPPING_SEC * _MICROSECONDS)
+            await self._tasks.close()
+            await parts.close()
+            await self._listeners.close()
+            await backend.close()
+            self._monitor.changed("daemon_stopped")
+
+    async def reload(self) -> list[str]:
+        old = self._policy()
+        try:
+            waiting_keys = self._policy.reload()
+        except BoxdError as error:
+            logger.warning("The policy stays as it was. %s %s", error.message, error.hint)
+            self._monitor.refused(error.code, error.message)
+            raise
+        new = self._policy()
+        self._monitor.changed("policy_reloaded")
+
+        if old.langbot != new.langbot:
+            self._parts.langbot.dismiss_all()
+        # Without this test, a server whose project has moved since its start would be stopped for nothing.
+        if may_narrow(old, new):
+            services = self._parts.services
+            await enforce_policy(services.servers, services.processes, services.sessions)
+        self._parts.warm.check_all()
+        return waiting_keys
+
+    def shut_down(self) -> None:
+        self._signals.stop.set()
+
+    async def _until_told_to_stop(self) -> None:
+        await self._signals.stop.wait()
+
+    async def _until_drained(self) -> None:
+        await self._signals.drain.wait()
+        seconds = self._policy().limits.shutdown_timeout_sec
+        logger.info("Stopping. The calls that are running have %g s to finish", seconds)
+        self._notifier.say(stopping=1, extend_timeout_usec=int((seconds + _STOPPING_SEC) * _MICROSECONDS))
+        await is_done_within(seconds, self._drain())
+
+    async def _drain(self) -> None:
+        await self._parts.drain()
+        while self._listeners.has_unsent_data:
+            await asyncio.sleep(_UNSENT_DATA_LOOK_SEC)

@@ -1,0 +1,268 @@
+"""Makes the daemon's parts, and hands each one the others that it uses. No other code knows them all."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from boxd.api.callers import Callers
+from boxd.api.lazy_streamable import LazyStreamable
+from boxd.api.services import Services
+from boxd.api.sign_ins import SignIns
+from boxd.backends.choice import Choice
+from boxd.catalog.catalog import Catalog
+from boxd.catalog.listings import Listings
+from boxd.catalog.watchers import CatalogWatchers
+from boxd.daemon.reconciler import Reconciler
+from boxd.langbot import LangBot, LangBotServices
+from boxd.model.config import Config
+from boxd.model.home import Home
+from boxd.registry.agents import Agents
+from boxd.registry.changes import Changes
+from boxd.registry.pins import Pins
+from boxd.registry.secrets import Secrets
+from boxd.registry.servers import Servers
+from boxd.registry.source_digests import SourceDigests
+from boxd.registry.tokens import Tokens
+from boxd.registry.unsaved import UnsavedServers
+from boxd.relay.connector import Connector
+from boxd.relay.shared_processes import SharedProcesses
+from boxd.store import Store
+from boxd.supervisor.crash_loops import CrashLoops
+from boxd.supervisor.launcher import Launcher
+from boxd.supervisor.preparer import Preparer
+from boxd.supervisor.process_table import ProcessTable
+from boxd.supervisor.refusals import Refusals
+from boxd.supervisor.start_inputs import StartInputsReader
+from boxd.supervisor.supervisor import Supervisor
+from boxd.supervisor.upkeep import Upkeep
+from boxd.supervisor.warm import WarmPool
+from boxd.tasks import Tasks
+from boxd.telemetry.audit import Audit
+from boxd.telemetry.history import History
+from boxd.telemetry.logs import Logs
+from boxd.telemetry.metrics import Metrics
+from boxd.telemetry.monitor import Monitor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parts:
+    """A daemon without its sockets: the parts that routes use, and the order in which all start and stop."""
+
+    services: Services
+    langbot: LangBot
+    store: Store
+    preparer: Preparer
+    unsaved: UnsavedServers
+    warm: WarmPool
+    shared: SharedProcesses
+    listings: Listings
+    reconciler: Reconciler
+    _tasks: Tasks = field(default_factory=Tasks)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether stopping now would cut something short, such as an install whose client may come back."""
+        has_clients = any(not process.is_warm for process in self.services.processes)
+        return has_clients or bool(self.unsaved) or self.preparer.busy
+
+    def start(self) -> None:
+        """Begin the work that goes on in the background."""
+        self._tasks.spawn(self.store.write_in_background())
+        for name in self.services.servers.saved():
+            self.warm.follow(name)
+
+    async def drain(self) -> None:
+        """Take no more clients or calls, and return when the calls that are running have been answered."""
+        self.services.supervisor.stop_admitting()
+        await self.warm.close()
+        await self.services.supervisor.drain()
+
+    async def close(self) -> None:
+        """Stop everything. The processes go first, so that their clients still hear why."""
+        services = self.services
+        services.supervisor.stop_admitting()
+        await self.warm.close()
+        await services.supervisor.close()
+        await services.upkeep.close()
+        await self.reconciler.close()
+        await self.preparer.close()
+        services.logs.dismiss_followers()
+
+        await self.shared.close()
+        await self.listings.close()
+        await services.streamable.close()
+        await self.langbot.close()
+        services.monitor.history.flush()
+        await self._tasks.close()
+
+
+def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config]) -> Parts:
+    """Make every part, from the lowest layer up. `config()` gives the config that is in force."""
+    backend = choice.backend
+    changes = Changes()
+
+    # Telemetry.
+    logs = Logs(home.state / "logs", config)
+    metrics = Metrics(backend.name)
+    history = History(home.state / "calls", config)
+    monitor = Monitor(Audit(home.state / "audit", config), metrics, history)
+
+    # Provisioning.
+    preparer = Preparer(home.state, store.bindings, backend, config, monitor)
+    homes = preparer.homes
+    sessions = preparer.sessions
+
+    # The registry.
+    tokens = Tokens(store, changes, monitor)
+    agents = Agents(store, tokens, homes, changes, monitor)
+    secrets = Secrets(store, home.credentials, config, changes, monitor)
+    unsaved = UnsavedServers(changes)
+    servers = Servers(store, unsaved, agents, config, choice, changes, monitor)
+    pins = Pins(store, changes)
+    sources = SourceDigests(servers)
+
+    # Supervision.
+    processes = ProcessTable()
+    crash_loops = CrashLoops()
+    refusals = Refusals(monitor)
+    launcher = Launcher(
+        config=config,
+        servers=servers,
+        secrets=secrets,
+        sources=sources,
+        catalog_tables=store.catalog,
+        preparer=preparer,
+        refusals=refusals,
+        crash_loops=crash_loops,
+        processes=processes,
+    )
+    supervisor = Supervisor(
+        config=config,
+        processes=processes,
+        launcher=launcher,
+        crash_loops=crash_loops,
+        unsaved=unsaved,
+        pins=pins,
+        changes=changes,
+        logs=logs,
+        monitor=monitor,
+    )
+    warm = WarmPool(
+        config=config,
+        servers=servers,
+        supervisor=supervisor,
+        processes=processes,
+        sessions=sessions,
+        inputs=StartInputsReader(servers, secrets, backend, homes),
+    )
+    upkeep = Upkeep(
+        servers=servers,
+        unsaved=unsaved,
+        supervisor=supervisor,
+        launcher=launcher,
+        preparer=preparer,
+        changes=changes,
+        logs=logs,
+        monitor=monitor,
+    )
+
+    # The relay and the catalog.
+    shared = SharedProcesses(config=config, supervisor=supervisor, warm=warm, changes=changes, history=history)
+    connector = Connector(
+        config=config, servers=servers, unsaved=unsaved, supervisor=supervisor, warm=warm, shared=shared
+    )
+    watchers = CatalogWatchers()
+    listings = Listings(
+        config=config,
+        servers=servers,
+        agents=agents,
+        pins=pins,
+        sources=sources,
+        connector=connector,
+        shared=shared,
+        tables=store.catalog,
+        watchers=watchers,
+    )
+    catalog = Catalog(
+        servers=servers,
+        agents=agents,
+        pins=pins,
+        sources=sources,
+        connector=connector,
+        shared=shared,
+        listings=listings,
+        tables=store.catalog,
+        watchers=watchers,
+        monitor=monitor,
+    )
+
+    # The routes' own state.
+    callers = Callers()
+    sign_ins = SignIns(changes)
+    streamable = LazyStreamable(config, connector, catalog)
+    langbot_services = LangBotServices(
+        config=config,
+        backend=backend,
+        servers=servers,
+        supervisor=supervisor,
+        sessions=sessions,
+        upkeep=upkeep,
+        connector=connector,
+        monitor=monitor,
+    )
+    langbot = LangBot(langbot_services, home.state / "shells")
+
+    metrics.processes.set_function(lambda: len(processes))
+    metrics.sessions.set_function(lambda: len(sessions.slots))
+    metrics.connections.set_function(lambda: len(callers))
+
+    reconciler = Reconciler(
+        supervisor=supervisor,
+        processes=processes,
+        sessions=sessions,
+        warm=warm,
+        crash_loops=crash_loops,
+        refusals=refusals,
+        homes=homes,
+        logs=logs,
+        pins=pins,
+        sources=sources,
+        shared=shared,
+        listings=listings,
+        callers=callers,
+        sign_ins=sign_ins,
+        streamable=streamable,
+        langbot=langbot,
+    )
+    changes.subscribe(reconciler.apply)
+
+    services = Services(
+        config=config,
+        choice=choice,
+        servers=servers,
+        agents=agents,
+        secrets=secrets,
+        tokens=tokens,
+        supervisor=supervisor,
+        processes=processes,
+        sessions=sessions,
+        refusals=refusals,
+        upkeep=upkeep,
+        connector=connector,
+        catalog=catalog,
+        logs=logs,
+        monitor=monitor,
+        callers=callers,
+        sign_ins=sign_ins,
+        streamable=streamable,
+    )
+    return Parts(
+        services=services,
+        langbot=langbot,
+        store=store,
+        preparer=preparer,
+        unsaved=unsaved,
+        warm=warm,
+        shared=shared,
+        listings=listings,
+        reconciler=reconciler,
+    )

@@ -1,0 +1,75 @@
+"""The tokens with which callers come in over TCP."""
+
+import contextlib
+import secrets
+import time
+
+from boxd.errors import ConflictError, DiskFullError, NotFoundError
+from boxd.registry.changes import Changes, TokenEnded
+from boxd.store import Store, Token, TokenScope
+from boxd.tasks import uncancellable
+from boxd.telemetry.monitor import Monitor
+
+
+class Tokens:
+    """The stored tokens. Only a digest of each one's secret is kept."""
+
+    def __init__(self, store: Store, changes: Changes, monitor: Monitor) -> None:
+        self._store = store
+        self._changes = changes
+        self._monitor = monitor
+
+    def all(self) -> list[Token]:
+        """The tokens, in the order of their names."""
+        return sorted(self._store.snapshot.tokens.values(), key=lambda token: token.name)
+
+    def find(self, secret: str) -> Token | None:
+        """The token that a caller has shown, if it is valid."""
+        return self._store.snapshot.token_for(secret)
+
+    @uncancellable
+    async def create(self, name: str, scope: TokenScope, agent: str | None = None) -> str:
+        """Make a token, and give its secret."""
+        secret = f"boxd_{secrets.token_urlsafe(32)}"
+        async with self._changes.edit_lock:
+            # A token of an agent that has just been removed would open a later agent of the same name.
+            if agent is not None and agent not in self._store.snapshot.agents:
+                raise NotFoundError(
+                    f"There is no agent named {agent!r}.", "`boxd agent ls` lists them, and `boxd agent set` saves one."
+                )
+            if self._exists(name):
+                raise ConflictError(
+                    f"There is already a token named {name!r}.", f"Choose another name, or run `boxd token rm {name}`."
+                )
+            await self._store.add_token(Token(name, scope, time.time(), agent), secret)
+            self._monitor.changed("token_created", token=name, scope=scope, agent=agent)
+        return secret
+
+    @uncancellable
+    async def revoke(self, name: str) -> None:
+        """Remove a token, and end all that it has open."""
+        async with self._changes.edit_lock:
+            if not self._exists(name):
+                raise NotFoundError(f"There is no token named {name!r}.", "`boxd token ls` lists them.")
+            await self._revoke(name)
+
+    async def revoke_all_of(self, agent: str) -> None:
+        """Revoke the tokens of an agent that is about to be removed. The caller holds the edit lock."""
+        for token in self.all():
+            if token.agent == agent:
+                # The token is refused and its connections are closed even so. Removing the agent removes it for good.
+                with contextlib.suppress(DiskFullError):
+                    await self._revoke(token.name)
+
+    async def _revoke(self, name: str) -> None:
+        try:
+            await self._store.remove_token(name)
+        except DiskFullError as error:
+            error.advice = f"The token is refused, but only until the daemon restarts. {error.advice}"
+            raise
+        finally:
+            effects = self._changes.publish(TokenEnded(name))
+        self._monitor.changed("token_revoked", token=name, connections=effects.count)
+
+    def _exists(self, name: str) -> bool:
+        return any(token.name == name for token in self._store.snapshot.tokens.values())

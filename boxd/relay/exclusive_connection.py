@@ -1,0 +1,265 @@
+"""Carries the traffic between one client and a process that is its alone. Each direction waits for its reader."""
+
+import asyncio
+import signal
+
+from boxd.diagnostics import Notice, NoticeCode
+from boxd.errors import (
+    BoxdError,
+    InputEndedError,
+    MessageTooLargeError,
+    ProcessExitedError,
+    ShuttingDownError,
+    StoppedError,
+)
+from boxd.model.config import MEGABYTE, DaemonLimits
+from boxd.relay.calls import Calls
+from boxd.relay.connection import LAST_REPLIES_WAIT_SEC, Client
+from boxd.relay.exchange import Exchange, Routed
+from boxd.relay.tool_guard import ToolGuard
+from boxd.relay.tool_screen import ToolScreen
+from boxd.supervisor.lease import Lease
+from boxd.supervisor.process import GRACE_SEC
+from boxd.tasks import Wakeup, first_of, in_background, is_done_within
+from boxd.telemetry.progress import Listener
+
+# While this much of a client's input waits for the process or for its list of tools, no more is read.
+_MAX_WAITING_BYTES = 4 * MEGABYTE
+# A server can fail before its client has asked anything, and a client that probes asks twice. Both should hear why.
+_FIRST_REQUEST_WAIT_SEC = 4
+_NEXT_REQUEST_WAIT_SEC = 1.5
+# How long a server has to exit by itself, after the end of its input.
+_OWN_EXIT_WAIT_SEC = 10
+# How long boxd waits for a page of the list of tools, when it asks for that before it lets a call through.
+_LIST_WAIT_SEC = 10
+# A longer reply is no error message, and is not worth searching for a refused write.
+_MAX_ERROR_CHARS = 4096
+_KILLED_STATUSES = (128 + signal.SIGTERM, 128 + signal.SIGKILL)
+
+
+class ExclusiveConnection:
+    """A `Connection` to a leased process. It ends with that process, and `run` releases the lease.
+
+    All the rules are in its `Exchange`, which does no I/O. This class moves the bytes, and keeps the time.
+    """
+
+    _client: Client
+
+    def __init__(
+        self, lease: Lease, limits: DaemonLimits, *, for_sharing: bool = False, outlasts_a_drain: bool = False
+    ) -> None:
+        """`for_sharing` says that its client is a `SharedProcess`."""
+        process = lease.process
+        self.process = process
+        self.calls = Calls(process)
+        self.guard: ToolGuard | None = None
+        self._lease = lease
+        self._patience_sec = limits.client_timeout_sec
+        self._for_sharing = for_sharing
+        self._outlasts_a_drain = outlasts_a_drain
+
+        self._input_ended = asyncio.Event()
+        self._tools_approved = asyncio.Event()
+        # Set once the process runs, or never will.
+        self._start_settled = asyncio.Event()
+        # Set once the client has been told why the process has ended.
+        self._failure_told = asyncio.Event()
+        # Notified whenever the exchange has taken something in, and its results have been delivered.
+        self._traffic = Wakeup()
+        # The lines that came before the process ran. None once they have been passed on.
+        self._early_lines: list[bytes] | None = []
+        self._ending: BoxdError | None = None
+
+        self._screen: ToolScreen | None = None
+        if process.pins is not None:
+            self.guard = ToolGuard(process, process.pins, self._tools_approved.set)
+            self._screen = ToolScreen(self.guard)
+        spec = process.server.spec
+        self._exchange = Exchange(
+            limits.max_message_mb * MEGABYTE,
+            spec.tool_filter(),
+            self._mask_secrets if spec.secret_names() else None,
+            self.calls,
+            self._screen,
+            for_a_hub=for_sharing,
+        )
+
+    async def wait_until_ready(self) -> None:
+        if not await self.process.started():
+            raise await self.process.ended()
+
+    async def run(self, client: Client, *, lingers: bool = False) -> BoxdError | None:
+        self._client = client
+        chores = [self._finish_after_the_input(), self._finish_at_a_drain()]
+        if self._screen:
+            chores += [self._announce_approvals(self._screen), self._limit_waits_for_the_list(self._screen)]
+        try:
+            async with in_background(*chores):
+                await first_of(self._carry_from_client(), self._carry_from_server(lingers=lingers))
+            return self._ending
+        finally:
+            self._lease.release()
+            self.calls.end_all("cancelled")
+            if self.guard:
+                self.guard.close()
+
+    def end_input(self) -> None:
+        self._input_ended.set()
+
+    async def signal(self, number: int) -> None:
+        await self._lease.signal(number)
+
+    def follow_output(self, listener: Listener) -> None:
+        self.process.progress.follow_output(listener)
+
+    def exit_status(self, ending: BoxdError) -> int | None:
+        status = self.process.exit_status
+        # Many servers stay after the end of their input. One that boxd has stopped for that did nothing wrong.
+        if isinstance(ending, InputEndedError) and (status is None or status in _KILLED_STATUSES):
+            return 0
+        return status
+
+    def abandon_requests(self) -> None:
+        """Forget the open requests, since nobody waits for their replies any more."""
+        self.calls.end_all("cancelled")
+        self._exchange.fail(InputEndedError())
+        self._traffic.notify()
+
+    async def _carry_from_client(self) -> None:
+        """Runs until the client leaves."""
+        early_bytes = 0
+        while (frame := await self._client.receive()) is not None:
+            routed = self._exchange.from_client(frame, *self._client.receive_buffered())
+            if self._ending:
+                routed.to_server.clear()
+                routed.to_client += self._exchange.fail(self._ending)
+                if routed.to_client:
+                    self._failure_told.set()
+            elif self._early_lines is not None:
+                self._early_lines += routed.to_server
+                early_bytes += sum(map(len, routed.to_server))
+                routed.to_server.clear()
+                if early_bytes > _MAX_WAITING_BYTES:
+                    await self._start_settled.wait()
+            elif not self._exchange.server_spoke and self._exchange.waiting:
+                self._lease.expect_answer()
+            await self._deliver(routed, "boxd")
+            if self._is_too_much_screened():
+                await self._traffic.wait_until(lambda: not self._is_too_much_screened())
+
+    async def _carry_from_server(self, *, lingers: bool) -> None:
+        """Runs until the process has ended, and every open request has been told why."""
+        if await self.process.started():
+            await self._pass_on_early_lines()
+            await self._carry_stdout()
+        self._ending = await self.process.ended()
+        self._start_settled.set()
+
+        replies = self._exchange.fail(self._ending)
+        if replies:
+            self._failure_told.set()
+        await self._deliver(Routed(to_client=replies), "boxd")
+
+        was_on_purpose = isinstance(self._ending, StoppedError | MessageTooLargeError)
+        if lingers and not self._exchange.server_spoke and not was_on_purpose:
+            await is_done_within(_FIRST_REQUEST_WAIT_SEC, self._failure_told.wait())
+            await asyncio.sleep(_NEXT_REQUEST_WAIT_SEC)
+
+    async def _pass_on_early_lines(self) -> None:
+        lines = self._early_lines or []
+        self._early_lines = None
+        self._start_settled.set()
+        if self._exchange.waiting:
+            self._lease.expect_answer()
+        self.process.watch.metrics.to_server.inc(len(lines))
+        await self._lease.write(b"".join(lines), None)
+
+    async def _carry_stdout(self) -> None:
+        while True:
+            data = await self._lease.read_stdout()
+            had_spoken = self._exchange.server_spoke
+            routed = self._exchange.from_server(data)
+            if self._exchange.server_spoke and not had_spoken:
+                self._lease.note_answer()
+            for frame in routed.to_client:
+                if len(frame) < _MAX_ERROR_CHARS and ('"error"' in frame or '"isError"' in frame):
+                    self.process.check_for_write_error(frame)
+            await self._deliver(routed, "stdout")
+
+            if self._exchange.overflowed:
+                self.process.stop(self._exchange.too_large("server"))
+                return
+            if not data:
+                break
+
+        # It may well have exited even so, since a busy engine can take longer than this to tell.
+        if not await is_done_within(GRACE_SEC, self.process.ended()):
+            reason = ProcessExitedError("The server's stdout has ended.", "Look at its log, and connect again.")
+            self.process.stop(reason)
+
+    async def _deliver(self, routed: Routed, log_source: str) -> None:
+        """Send each part of what the exchange has routed to where it goes."""
+        if routed.released:
+            # At once, so that no later frame overtakes these. Waiting for room could keep the server's output unread.
+            await self._lease.write(b"".join(routed.released), None)
+        if routed.to_log:
+            self.process.progress.record_output(log_source, routed.to_log)
+        watch = self.process.watch
+        for code, message in routed.refusals:
+            watch.refused(code, message)
+        if routed.to_client:
+            await self._client.send_all(routed.to_client)
+            watch.metrics.to_client.inc(len(routed.to_client))
+        self._traffic.notify()
+        if routed.to_server:
+            await self._lease.write(b"".join(routed.to_server), self._patience_sec)
+            watch.metrics.to_server.inc(len(routed.to_server))
+
+    async def _finish_after_the_input(self) -> None:
+        await self._input_ended.wait()
+        await self._start_settled.wait()
+        # A server on the official SDKs drops the calls it is working on when its stdin ends, so that must wait.
+        await is_done_within(LAST_REPLIES_WAIT_SEC, self._until_no_reply_is_owed())
+        self._lease.close_stdin()
+
+        await is_done_within(_OWN_EXIT_WAIT_SEC, self.process.ended())
+        if self.process.state != "stopping":
+            message = f"The server is stopped, {_OWN_EXIT_WAIT_SEC} s after the end of its input."
+            self.process.progress.warn(Notice(NoticeCode.STOPPED_AFTER_INPUT, message))
+            self.process.stop(InputEndedError())
+
+    async def _finish_at_a_drain(self) -> None:
+        await self._lease.drain_requested.wait()
+        self._exchange.closed_with = ShuttingDownError()
+        await self._until_no_reply_is_owed()
+        if self._outlasts_a_drain:
+            self._lease.drained.set()
+        else:
+            self.process.stop(ShuttingDownError())
+
+    async def _until_no_reply_is_owed(self) -> None:
+        await self._traffic.wait_until(lambda: not self._exchange.owed_replies)
+
+    async def _announce_approvals(self, screen: ToolScreen) -> None:
+        """Tell the client that its tools have changed, whenever one that was held back from it is accepted."""
+        while True:
+            await self._tools_approved.wait()
+            self._tools_approved.clear()
+            await self._deliver(Routed(to_client=screen.announcements(to_a_hub=self._for_sharing)), "boxd")
+
+    async def _limit_waits_for_the_list(self, screen: ToolScreen) -> None:
+        """Stop waiting for a page of tools that boxd has asked for, if the server does not give it in time."""
+        await self._start_settled.wait()
+        while True:
+            await screen.began_asking.wait_until(lambda: screen.asking)
+            request_id = screen.asking
+            await asyncio.sleep(_LIST_WAIT_SEC)
+            if screen.asking == request_id:
+                await self._deliver(self._exchange.stop_waiting_for_the_list(), "boxd")
+
+    def _is_too_much_screened(self) -> bool:
+        return self._screen is not None and self._screen.waiting_bytes > _MAX_WAITING_BYTES
+
+    def _mask_secrets(self, text: str) -> str:
+        # The redactor is looked up each time, since it is replaced when the start has read the secrets.
+        return self.process.progress.secrets_redactor.mask(text)

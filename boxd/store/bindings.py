@@ -1,0 +1,83 @@
+"""Which environment each server has."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+
+from boxd.store.memory_table import MemoryTable
+
+# Stands for the server's name in the bindings of unsaved servers, whose own names do not last.
+UNSAVED = ""
+# Stands for it where an install has finished and whoever asked for it may have left.
+UNCLAIMED = "*"
+
+
+@dataclass(frozen=True)
+class Binding:
+    """The environment that a server got for a request, and the recipe and image it was made from."""
+
+    server: str
+    request: str
+    recipe: str
+    image: str
+    # None records that there was nothing to install.
+    environment: str | None
+    used_at: float
+
+
+class Bindings:
+    """The bindings of all servers. A saved server has one at most, and the unsaved ones have one for each request."""
+
+    def __init__(self, table: MemoryTable, saved_servers: Callable[[], Collection[str]]) -> None:
+        self._table = table
+        self._saved_servers = saved_servers
+
+    def for_saved_server(self, server: str) -> Binding | None:
+        for key, values in self._table.group(server).items():
+            return Binding(key[0], key[1], *values)
+        return None
+
+    def for_unsaved_request(self, request: str) -> Binding | None:
+        values = self._table.get((UNSAVED, request))
+        return None if values is None else Binding(UNSAVED, request, *values)
+
+    async def put(self, binding: Binding) -> None:
+        """Record a binding. It is on the disk when this returns."""
+        if binding.server not in (UNSAVED, UNCLAIMED):
+            self._table.delete_group(binding.server)
+        values = (binding.recipe, binding.image, binding.environment, binding.used_at)
+        self._table.put((binding.server, binding.request), values)
+        await self._table.flush()
+
+    def forget_server(self, server: str) -> None:
+        self._table.delete_group(server)
+
+    def environments_for(self, recipe: str, image: str) -> list[str]:
+        """The environments that any server got for this recipe and image, the newest first."""
+        found = set()
+        for binding in self._all():
+            if binding.environment and binding.recipe == recipe and binding.image == image:
+                found.add(binding.environment)
+        return sorted(found, reverse=True)
+
+    def environments_in_use(self, *, unsaved_since: float) -> set[str]:
+        """The environments that a saved server has, or that an unsaved one has used since that time."""
+        uses = self.environment_uses()
+        return {environment for environment, used_at in uses.items() if used_at is None or used_at >= unsaved_since}
+
+    def environment_uses(self) -> dict[str, float | None]:
+        """When an unsaved server last used each environment, or None where a saved one has it."""
+        saved = self._saved_servers()
+        of_saved_servers = set()
+        last_uses: dict[str, float] = {}
+        for binding in self._all():
+            if binding.environment is None:
+                continue
+            if binding.server in saved:
+                of_saved_servers.add(binding.environment)
+            elif binding.server == UNSAVED:
+                last_uses[binding.environment] = max(binding.used_at, last_uses.get(binding.environment, 0))
+        return {**last_uses, **dict.fromkeys(of_saved_servers)}
+
+    def _all(self) -> Iterator[Binding]:
+        for key, values in self._table.rows():
+            yield Binding(key[0], key[1], *values)

@@ -1,0 +1,159 @@
+"""The steps between a request and a program that can be started."""
+
+import asyncio
+import contextlib
+import importlib
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from boxd import clock
+from boxd.diagnostics import Notice, NoticeCode
+from boxd.errors import CapacityError
+from boxd.model.config import MEGABYTE, Config
+from boxd.model.raw import unescape
+from boxd.model.server import ServerSpec
+from boxd.policy.plan import Plan, RemotePlan
+from boxd.provision.deadline import StartupDeadline
+from boxd.provision.request import ProvisionRequest
+from boxd.registry.references import Server
+from boxd.registry.secrets import Secrets
+from boxd.registry.servers import Servers
+from boxd.registry.source_digests import SourceDigests
+from boxd.store.catalog import CatalogTables
+from boxd.supervisor.crash_loops import CrashLoops, FailureKey
+from boxd.supervisor.eviction import make_room_for
+from boxd.supervisor.preparer import Prepared, Preparer
+from boxd.supervisor.process_table import ProcessTable
+from boxd.supervisor.refusals import Refusals
+from boxd.supervisor.request import Purpose, StartRequest
+from boxd.tasks import in_thread
+from boxd.telemetry.progress import ProgressReporter
+
+if TYPE_CHECKING:
+    from boxd.supervisor.remote import Remote
+    from boxd.supervisor.remote.headers import MirroredArguments
+
+
+class Launcher:
+    """Plans a start, and gets it a session with its files, or a connection to its remote server.
+
+    Each method gives its result to the process that asked. None changes that process.
+    """
+
+    def __init__(
+        self,
+        *,
+        config: Callable[[], Config],
+        servers: Servers,
+        secrets: Secrets,
+        sources: SourceDigests,
+        catalog_tables: CatalogTables,
+        preparer: Preparer,
+        refusals: Refusals,
+        crash_loops: CrashLoops,
+        processes: ProcessTable,
+    ) -> None:
+        self._config = config
+        self._servers = servers
+        self._secrets = secrets
+        self._sources = sources
+        self._catalog_tables = catalog_tables
+        self._preparer = preparer
+        self._refusals = refusals
+        self._crash_loops = crash_loops
+        self._processes = processes
+        self._mirrored_arguments: MirroredArguments = {}
+
+    async def plan(self, request: StartRequest, progress: ProgressReporter) -> Plan | RemotePlan:
+        """Plan a start under the policy in force. If the server keeps failing, wait before that."""
+        server = request.server
+        if request.purpose is not Purpose.UPDATE:
+            await self._wait_out_a_crash_loop(server, progress)
+
+        secrets = self._secrets.values_for(server.spec)
+        progress.set_keys(_values_to_mask(server.spec, secrets), secrets.values())
+        plan = await self._servers.plan(server.label, server.spec, secrets)
+        if isinstance(plan, RemotePlan):
+            return plan
+
+        # Sessions are shared by equal plans, so naming the agent in it keeps tenants apart.
+        session = replace(plan.session, agent=server.agent)
+        if request.shell:
+            session = replace(session, kept_for=request.shell, max_processes=self._config().limits.max_processes)
+        if request.purpose is Purpose.COMMAND:
+            plan = replace(plan, warnings=())
+        return replace(plan, session=session)
+
+    async def record_start(self, server: Server, plan: Plan) -> str | None:
+        """Note what a saved server's process starts from, before its project is staged. Gives its source's digest."""
+        if not server.is_saved:
+            return None
+        if server.agent and plan.persist:
+            await self._catalog_tables.add_home(server.name, server.agent)
+        return await self._sources.for_a_start(server.name, plan)
+
+    @contextlib.asynccontextmanager
+    async def prepare(
+        self,
+        request: StartRequest,
+        plan: Plan,
+        progress: ProgressReporter,
+        deadline: StartupDeadline,
+        may_evict: Callable[[], bool],
+    ) -> AsyncIterator[Prepared]:
+        """Hold a place in a session that has the server's files, until the block ends.
+
+        If all sessions are in use and `may_evict()` is true, unused processes are stopped to make room.
+        """
+        server = request.server
+        provisioning = ProvisionRequest(
+            plan=plan,
+            is_saved=server.is_saved,
+            home=server.home,
+            progress=progress,
+            deadline=deadline,
+            renews_dependencies=request.purpose is Purpose.UPDATE,
+            extra_trees=request.extra_trees,
+        )
+        on_refusal = self._refusals.listener(server, plan, progress)
+        async with contextlib.AsyncExitStack() as held:
+            prepared = None
+            while prepared is None:
+                try:
+                    prepared = await held.enter_async_context(self._preparer.prepared(provisioning, on_refusal))
+                except CapacityError:
+                    if not may_evict() or not await make_room_for(plan.session, self._processes):
+                        raise
+            yield prepared
+
+    @contextlib.asynccontextmanager
+    async def connect(self, plan: RemotePlan) -> AsyncIterator["Remote"]:
+        """Hold a connection to a remote server, until the block ends."""
+        # It needs MCP's SDK, which takes a second to load. In a thread that does not stall the other servers.
+        await in_thread(importlib.import_module, "boxd.supervisor.remote")
+        from boxd.supervisor.remote import Remote
+
+        max_message_bytes = self._config().limits.max_message_mb * MEGABYTE
+        async with Remote(plan, max_message_bytes, self._mirrored_arguments).opened() as remote:
+            yield remote
+
+    async def _wait_out_a_crash_loop(self, server: Server, progress: ProgressReporter) -> None:
+        loop = self._crash_loops.find(FailureKey.for_server(server))
+        if loop is None:
+            return
+        seconds = loop.not_before - clock.now()
+        if seconds > 0:
+            message = f"The server has failed {loop.failures} times in a row, so this start waits {seconds:.1f} s."
+            progress.warn(Notice(NoticeCode.CRASH_LOOP, message))
+            await asyncio.sleep(seconds)
+
+
+def _values_to_mask(spec: ServerSpec, secrets: Mapping[str, str]) -> list[str]:
+    """Every value in a spec that may be a key."""
+    values = [unescape(value, secrets) for value in (*spec.env.values(), *spec.written_keys())]
+    for written in (spec.headers or {}).values():
+        header = unescape(written, secrets)
+        # A server may print the token without the "Bearer" before it.
+        values += [header, header.rpartition(" ")[2]]
+    return values

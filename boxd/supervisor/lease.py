@@ -1,0 +1,117 @@
+"""A client's hold on one process."""
+
+import asyncio
+import contextlib
+
+from boxd import backends, clock
+from boxd.diagnostics import Step
+from boxd.errors import StoppedError
+from boxd.streams import send
+from boxd.supervisor.process import ServerProcess, read_fairly
+from boxd.tasks import is_done_within
+
+
+class Lease:
+    """The right to talk to one process, which has no other client. Its holder must call `release`, which stops it.
+
+    The holder also says here how it uses the process. The supervisor goes by that to evict, to drain and to back off.
+    Read and write only once `process.started()` has given true.
+    """
+
+    def __init__(self, process: ServerProcess) -> None:
+        self.process = process
+        self.is_released = False
+        # Set while the process could be stopped with no harm to a call.
+        self.idle_since: float | None = None
+        # Set while the holder tries a method that old servers die of. An exit is then no sign of a crash loop.
+        self.is_probing = False
+        # The supervisor sets this when the holder should finish the calls that it has, and take no more.
+        self.drain_requested = asyncio.Event()
+        # The holder sets this once its client has been sent all that it is owed.
+        self.drained = asyncio.Event()
+
+        self._has_all_its_startup_time = False
+        self._answer_timer: asyncio.TimerHandle | None = None
+        process.lease = self
+
+    def restart_startup_time(self) -> None:
+        """Give a warm process all of its start-up time again, since it may have waited for hours."""
+        process = self.process
+        if process.handle is not None:
+            self._has_all_its_startup_time = True
+            process.deadline.start(process.deadline.timeout_sec)
+            process.progress.report_step(Step.WAS_WARM, f"Process {process.id} was warm")
+
+    async def read_stdout(self) -> bytes:
+        """The next piece of the process's stdout. It is empty at the end."""
+        return await read_fairly(self._handle.stdout)
+
+    async def read_stderr(self) -> bytes:
+        """The next piece of a command's stderr. A server's goes to its log instead."""
+        return await read_fairly(self._handle.stderr)
+
+    async def write(self, data: bytes, patience_sec: float | None) -> None:
+        """Queue input for the process. With `patience_sec`, also wait that long for it to have room for more.
+
+        Input for a process that is ending is dropped: its open requests get the reason.
+        """
+        stdin = self._handle.stdin
+        if not send(stdin, data) or not patience_sec or not stdin.transport.get_write_buffer_size():
+            return
+        # A server that is still starting reads nothing, so it has at least its start-up time.
+        seconds = max(patience_sec, self.process.deadline.timeout_sec)
+        with contextlib.suppress(ConnectionError):
+            if not await is_done_within(seconds, stdin.drain()):
+                reason = StoppedError(
+                    "The server has stopped reading its input.", "Look at its log, and connect again."
+                )
+                self.process.stop(reason)
+
+    def close_stdin(self) -> None:
+        if self.process.handle:
+            self.process.handle.stdin.close()
+
+    async def signal(self, number: int) -> None:
+        """Send a signal to the process, if it runs."""
+        if self.process.handle and not self.process.has_ended:
+            await self.process.handle.signal(number)
+
+    def expect_answer(self) -> None:
+        """Say that a request is waiting. What is left of the start-up time runs from now.
+
+        A server says nothing until it is asked, so the time that its client takes to ask must not count.
+        """
+        process = self.process
+        if process.state == "starting" and self._answer_timer is None:
+            seconds = process.deadline.timeout_sec if self._has_all_its_startup_time else process.seconds_left_to_answer
+            self._answer_timer = asyncio.get_running_loop().call_later(seconds, self._time_out)
+
+    def note_answer(self) -> None:
+        """Say that the server has spoken MCP, which ends its start."""
+        if self.process.state == "starting":
+            self.process.progress.enter_run_phase()
+
+    def set_idle(self, is_idle: bool) -> None:
+        """Say whether the process could be stopped now with no harm to a call."""
+        if not is_idle:
+            self.idle_since = None
+        elif self.idle_since is None:
+            self.idle_since = clock.now()
+
+    def release(self) -> None:
+        """Give the process up, which stops it. Calling this again does nothing."""
+        self.is_released = True
+        self.drained.set()
+        if self._answer_timer:
+            self._answer_timer.cancel()
+        self.process.stop(StoppedError("The client has left.", "Connect again for a new process."))
+        self.process.close_streams_if_unneeded()
+
+    @property
+    def _handle(self) -> backends.Process:
+        assert self.process.handle
+        return self.process.handle
+
+    def _time_out(self) -> None:
+        if self.process.state == "starting":
+            self.process.stop(self.process.deadline.error(), at_once=True)

@@ -1,0 +1,162 @@
+"""Starts processes, keeps count of their failures, and stops them all when the daemon does."""
+
+import contextlib
+from collections.abc import Callable
+
+from boxd import clock
+from boxd.errors import (
+    BoxdError,
+    InstallFailedError,
+    ProcessExitedError,
+    ShuttingDownError,
+    StartupTimeoutError,
+    StoppedError,
+)
+from boxd.model.config import Config
+from boxd.registry.changes import Changes, ProcessEnded
+from boxd.registry.pins import Pins, ServerVersion
+from boxd.registry.references import Server
+from boxd.registry.unsaved import UnsavedServers
+from boxd.supervisor.crash_loops import CrashLoops, FailureKey
+from boxd.supervisor.eviction import find_a_place
+from boxd.supervisor.launcher import Launcher
+from boxd.supervisor.lease import Lease
+from boxd.supervisor.process import ServerProcess
+from boxd.supervisor.process_table import ProcessTable, stop_all, wait_for_all
+from boxd.supervisor.request import Purpose, StartRequest
+from boxd.tasks import Tasks
+from boxd.telemetry.logs import Logs
+from boxd.telemetry.monitor import Monitor
+from boxd.telemetry.progress import Listener, ProgressReporter, ignore_event
+
+
+class Supervisor:
+    """The owner of every process's task."""
+
+    def __init__(
+        self,
+        *,
+        config: Callable[[], Config],
+        processes: ProcessTable,
+        launcher: Launcher,
+        crash_loops: CrashLoops,
+        unsaved: UnsavedServers,
+        pins: Pins,
+        changes: Changes,
+        logs: Logs,
+        monitor: Monitor,
+    ) -> None:
+        self.is_closing = False
+        self._config = config
+        self._processes = processes
+        self._launcher = launcher
+        self._crash_loops = crash_loops
+        self._unsaved = unsaved
+        self._pins = pins
+        self._changes = changes
+        self._logs = logs
+        self._monitor = monitor
+        self._tasks = Tasks()
+        self._last_failures: dict[str, BoxdError] = {}
+
+    def require_open(self) -> None:
+        """Raise if the daemon takes no more clients."""
+        if self.is_closing:
+            raise ShuttingDownError()
+
+    def stop_admitting(self) -> None:
+        """Refuse every new client and start from now on."""
+        self.is_closing = True
+
+    def start(self, request: StartRequest, listener: Listener = ignore_event, *, reads_logs: bool = True) -> Lease:
+        """Ask for a new process, which is prepared and started in the background. `listener` hears how that goes."""
+        return Lease(self._spawn(request, listener, reads_logs=reads_logs))
+
+    def start_warm(self, server: Server) -> ServerProcess:
+        """Ask for a new process that has no client yet."""
+        return self._spawn(StartRequest(server, Purpose.WARM), ignore_event, reads_logs=True)
+
+    def last_failure(self, name: str) -> BoxdError | None:
+        """Why a saved server's last process ended, if that was a failure."""
+        return self._last_failures.get(name)
+
+    def forget_last_failure(self, name: str) -> None:
+        self._last_failures.pop(name, None)
+
+    async def drain(self) -> None:
+        """Have every client take no more calls, and return when those that are running have been answered."""
+        leases = [process.lease for process in self._processes if process.lease]
+        for lease in leases:
+            lease.drain_requested.set()
+            if lease.process.state == "preparing":
+                lease.process.stop(ShuttingDownError())
+        for lease in leases:
+            await lease.drained.wait()
+
+    async def close(self) -> None:
+        """Stop every process, and wait until all are gone."""
+        processes = list(self._processes)
+        stop_all(processes, ShuttingDownError())
+        await wait_for_all(processes)
+        await self._tasks.close()
+
+    def _spawn(self, request: StartRequest, listener: Listener, *, reads_logs: bool) -> ServerProcess:
+        self.require_open()
+        predecessor = find_a_place(self._processes, self._config().limits.max_processes)
+
+        server = request.server
+        process = ServerProcess(
+            request,
+            ProgressReporter(server.label, self._logs, listener, is_saved=server.is_saved, reads_logs=reads_logs),
+            self._monitor.watch(server.label, saved=server.is_saved),
+            pins=self._pins.for_server(server.name) if server.is_saved else None,
+            version=self._pins.current_version(server.name) if server.is_saved else ServerVersion(""),
+        )
+        self._processes.add(process, predecessor)
+
+        # The hold must begin now, since the caller's own may end before the task first runs.
+        held = contextlib.ExitStack()
+        held.enter_context(self._unsaved.holding(server))
+        self._tasks.spawn(self._supervise(process, predecessor, held))
+        return process
+
+    async def _supervise(
+        self, process: ServerProcess, predecessor: ServerProcess | None, held: contextlib.ExitStack
+    ) -> None:
+        began_at = clock.now()
+        with held:
+            try:
+                await process.run(self._launcher, predecessor)
+            finally:
+                self._processes.remove(process)
+            self._count_a_crash(process, began_at)
+            self._remember_how_it_ended(process)
+        self._changes.publish(ProcessEnded())
+
+    def _count_a_crash(self, process: ServerProcess, began_at: float) -> None:
+        # The warm pool has a back-off of its own, for the processes that no client has had.
+        has_served = process.request.purpose in (Purpose.CLIENT, Purpose.WARM) and not process.is_warm
+        if has_served and not _was_being_probed(process) and _is_its_own_failure(process):
+            healthy_sec = self._config().limits.healthy_after_sec
+            self._crash_loops.note_failure(FailureKey.for_server(process.server), began_at, clock.now(), healthy_sec)
+
+    def _remember_how_it_ended(self, process: ServerProcess) -> None:
+        if not process.server.is_saved or process.request.purpose is Purpose.UPDATE:
+            return
+        was_stopped = isinstance(process.outcome, StoppedError)
+        has_finished = process.has_answered and process.exit_status == 0
+        if not (was_stopped or has_finished or _was_being_probed(process)):
+            self._last_failures[process.server.name] = process.outcome
+        elif process.has_answered:
+            self.forget_last_failure(process.server.name)
+
+
+def _was_being_probed(process: ServerProcess) -> bool:
+    return process.lease is not None and process.lease.is_probing
+
+
+def _is_its_own_failure(process: ServerProcess) -> bool:
+    """Whether the server is to blame for its end. A session that went away, or an engine that is down, is not."""
+    if isinstance(process.outcome, ProcessExitedError) and process.exit_status is not None:
+        return process.exit_status != 0 or not process.has_answered
+    return isinstance(process.outcome, StartupTimeoutError | InstallFailedError)

@@ -1,0 +1,131 @@
+"""Work on images, environments and sessions that serves no client directly."""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
+
+from boxd.diagnostics import Step
+from boxd.errors import BoxdError, InvalidRequestError
+from boxd.model.server import ServerSpec
+from boxd.policy.plan import Plan
+from boxd.provision.deadline import StartupDeadline
+from boxd.registry.agents import Caller
+from boxd.registry.changes import Changes, ServerUpdated
+from boxd.registry.servers import Servers
+from boxd.registry.unsaved import UnsavedServers
+from boxd.supervisor.launcher import Launcher
+from boxd.supervisor.lease import Lease
+from boxd.supervisor.preparer import Collected, Preparer
+from boxd.supervisor.request import Purpose, StartRequest
+from boxd.supervisor.supervisor import Supervisor
+from boxd.tasks import Tasks, uncancellable
+from boxd.telemetry.logs import Logs
+from boxd.telemetry.monitor import Monitor
+from boxd.telemetry.progress import Listener, ProgressReporter, ignore_event
+
+
+class Upkeep:
+    """What `boxd prepare`, `boxd update`, `boxd image build` and `boxd gc` do in the daemon."""
+
+    def __init__(
+        self,
+        *,
+        servers: Servers,
+        unsaved: UnsavedServers,
+        supervisor: Supervisor,
+        launcher: Launcher,
+        preparer: Preparer,
+        changes: Changes,
+        logs: Logs,
+        monitor: Monitor,
+    ) -> None:
+        self._servers = servers
+        self._unsaved = unsaved
+        self._supervisor = supervisor
+        self._launcher = launcher
+        self._preparer = preparer
+        self._changes = changes
+        self._logs = logs
+        self._monitor = monitor
+        self._tasks = Tasks()
+
+    async def prepare(self, name: str, caller: Caller, listener: Listener) -> None:
+        """Get a server's image, stage its project, install and open a session, without starting it."""
+        self._supervisor.require_open()
+        server = self._servers.require_enabled(name, caller.agent)
+        if server.spec.url:
+            return
+        progress = ProgressReporter(
+            server.label, self._logs, listener, is_saved=server.is_saved, reads_logs=caller.admin
+        )
+        with self._unsaved.holding(server, expects_a_client=True), _reporting_failure(progress):
+            # As a task of this object's, it is cancelled when the daemon stops.
+            await self._tasks.spawn(self._prepare(StartRequest(server), progress))
+
+    async def update(self, name: str, listener: Listener, try_out: Callable[[Lease], Awaitable[None]]) -> None:
+        """Resolve a server's dependencies afresh, and adopt them only if `try_out` finds that it starts on them."""
+        server = self._servers.require_enabled(name)
+        if server.spec.url:
+            raise InvalidRequestError(f"{name} is a remote server, so it has nothing to update.", "Name a local one.")
+        with self._preparer.dependencies.hold():
+            lease = self._supervisor.start(StartRequest(server, Purpose.UPDATE), listener)
+            try:
+                await try_out(lease)
+                await self._adopt_its_environment(lease)
+            except BoxdError as error:
+                error.advice = f"The server keeps the environment it had. {error.advice}".strip()
+                raise
+            finally:
+                lease.release()
+            await lease.process.ended()
+
+    async def fetch_image(self, label: str, spec: ServerSpec) -> None:
+        """Check a spec that is not run yet, and get its image."""
+        plan = await self._servers.plan(label, spec)
+        assert isinstance(plan, Plan)
+        progress = ProgressReporter(label, self._logs, ignore_event)
+        with _reporting_failure(progress):
+            await self._preparer.image(plan, progress)
+
+    async def build_image(self, base: str | None, listener: Listener, *, fresh: bool) -> None:
+        """Build boxd's own image, on `base` if that is given. With `fresh`, no layer is taken from the cache."""
+        progress = ProgressReporter("the image", None, listener)
+        with _reporting_failure(progress):
+            image = await self._preparer.build_image(base, progress, fresh=fresh)
+        self._monitor.changed("image_built", image=image.name)
+        progress.report_step(Step.IMAGE_READY, f"Built {image.name}")
+
+    async def collect_garbage(self, unsaved_days: int | None) -> Collected:
+        """Remove idle sessions, staged copies, unused environments and the HOMEs of removed servers."""
+        removed = await self._preparer.collect(unsaved_days)
+        self._monitor.changed(
+            "garbage_collected", sessions=removed.sessions, environments=removed.environments, homes=removed.homes
+        )
+        return removed
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    async def _prepare(self, request: StartRequest, progress: ProgressReporter) -> None:
+        plan = await self._launcher.plan(request, progress)
+        assert isinstance(plan, Plan)
+        async with self._launcher.prepare(request, plan, progress, StartupDeadline(progress), may_evict=lambda: True):
+            # What has been prepared is cached, so the place in the session can be given up at once.
+            pass
+
+    @uncancellable
+    async def _adopt_its_environment(self, lease: Lease) -> None:
+        process = lease.process
+        assert process.prepared and process.prepared.adopt
+        await process.prepared.adopt()
+        if process.pins is not None:
+            process.pins.note_update()
+        self._monitor.changed("server_updated", server=process.server.name)
+        self._changes.publish(ServerUpdated(process.server.name))
+
+
+@contextlib.contextmanager
+def _reporting_failure(progress: ProgressReporter) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise progress.report_failure(error) from None
