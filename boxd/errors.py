@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self, get_args
 from boxd.diagnostics import AllowRoot, Fix, fixes_from_json, with_fixes
 from boxd.diagnostics import Phase as Phase
 
-# The JSON-RPC code of them all. It is outside the range that JSON-RPC and MCP reserve.
+# The JSON-RPC error code of every error below. It is outside the range that JSON-RPC and MCP reserve.
 BOXD_ERROR = -31000
 # The key in a list's `_meta` under which a client is told which tools are held back.
 HELD_TOOLS = "boxd/held"
@@ -19,8 +19,11 @@ class BoxdError(Exception):
     The hint is `advice`, which is free text, and then a sentence for each of the typed `fixes`.
     """
 
+    # The stable name by which programs and the docs know this kind of error.
     code: ClassVar[str]
+    # The HTTP status of a reply that carries it.
     status: ClassVar[int] = 502
+    # The step of a server's life at which it happened. An instance may override its class's.
     phase: Phase = "policy"
 
     def __init__(
@@ -31,13 +34,14 @@ class BoxdError(Exception):
         self.advice = advice
         self.fixes = tuple(fixes)
         self.log = log
-        # Stands in for the hint before a caller who may not read logs.
+        # If this is set, a caller who may not read logs gets it instead of the hint.
         self.public_hint: str | None = None
         if phase:
             self.phase = phase
 
     @property
     def hint(self) -> str:
+        """What to do about the error, as text."""
         return with_fixes(self.advice, self.fixes)
 
     @property
@@ -47,19 +51,23 @@ class BoxdError(Exception):
 
     @classmethod
     def worded(cls, message: str, advice: str, *, fixes: Iterable[Fix] = (), phase: Phase, log: str = "") -> Self:
-        """An error of this kind in these words, whatever the kind's own constructor takes."""
+        """Make an error of this class with the given wording, bypassing the subclass's own constructor."""
         error = cls.__new__(cls)
         BoxdError.__init__(error, message, advice, fixes=fixes, phase=phase, log=log)
         return error
 
     def shown(self, *, with_log: bool) -> Self:
-        """The error for a caller who may read logs, or for one who may not.
+        """Return the error as a caller may see it. `with_log` says whether that caller may read logs.
 
-        A fix holds more of the spec and the profile than its sentence does, so the latter gets only the sentence.
+        A typed fix holds more of the spec and the profile than its sentence does, so a caller who may not read logs
+        gets only the sentence.
         """
-        return self if with_log else self.worded(self.message, self.public_hint or self.hint, phase=self.phase)
+        if with_log:
+            return self
+        return self.worded(self.message, self.public_hint or self.hint, phase=self.phase)
 
     def as_json(self) -> dict[str, Any]:
+        """Return the error as the API sends it. `from_json` reads it back."""
         data: dict[str, Any] = {
             "code": self.code,
             "phase": self.phase,
@@ -74,145 +82,240 @@ class BoxdError(Exception):
 
 
 class InvalidRequestError(BoxdError):
-    code, status = "invalid_request", 400
+    """A request is malformed."""
+
+    code = "invalid_request"
+    status = 400
 
 
 class InvalidArgumentsError(BoxdError):
-    code, status = "invalid_arguments", 400
+    """The arguments of a tool call are not a JSON object."""
+
+    code = "invalid_arguments"
+    status = 400
 
     def __init__(self, message: str) -> None:
         super().__init__(message, 'Give them as an object, like {"name": "value"}.')
 
 
 class InvalidSpecError(BoxdError):
-    code, status = "invalid_spec", 400
+    """The spec of a server or an agent has a mistake."""
+
+    code = "invalid_spec"
+    status = 400
 
 
 class InvalidConfigError(BoxdError):
-    code, status = "invalid_config", 400
+    """A config file, of boxd or of an MCP client, cannot be read or has a mistake."""
+
+    code = "invalid_config"
+    status = 400
 
 
 class UnauthorizedError(BoxdError):
-    code, status = "unauthorized", 401
+    """The caller did not prove who it is."""
+
+    code = "unauthorized"
+    status = 401
 
 
 class ForbiddenError(BoxdError):
-    code, status = "forbidden", 403
+    """The caller may not do what it asked for."""
+
+    code = "forbidden"
+    status = 403
 
 
 class NotFoundError(BoxdError):
-    code, status = "not_found", 404
+    """Something that the request names does not exist."""
+
+    code = "not_found"
+    status = 404
 
 
 class ConflictError(BoxdError):
-    code, status = "conflict", 409
+    """The request does not fit the present state, as when a name is taken."""
+
+    code = "conflict"
+    status = 409
 
 
 class DisabledError(BoxdError):
-    code, status = "disabled", 409
+    """What the request names is switched off."""
+
+    code = "disabled"
+    status = 409
 
 
 class MountNotAllowedError(BoxdError):
-    code, status = "mount_not_allowed", 403
+    """A spec asks for a host path that a server may not be given."""
+
+    code = "mount_not_allowed"
+    status = 403
 
 
 class OutsideRootsError(MountNotAllowedError):
+    """A spec asks for a host path outside the allowed mount roots. Allowing `directory` would fix it."""
+
     def __init__(self, message: str, directory: str) -> None:
         super().__init__(message, fixes=[AllowRoot(directory, purpose="If servers may be given it")])
         self.directory = directory
 
 
 class ProfileViolationError(BoxdError):
-    code, status = "profile_violation", 403
+    """A spec asks for more than its profile allows."""
+
+    code = "profile_violation"
+    status = 403
 
 
 class SecretUnavailableError(BoxdError):
-    code, status = "secret_unavailable", 409
+    """A spec refers to a secret that it cannot be given."""
+
+    code = "secret_unavailable"
+    status = 409
 
 
 class MessageTooLargeError(BoxdError):
-    code, status, phase = "message_too_large", 413, "run"
+    """A message or a request body is over its size limit."""
+
+    code = "message_too_large"
+    status = 413
+    phase = "run"
 
 
 class CapacityError(BoxdError):
-    code, status, phase = "capacity", 503, "session"
+    """The daemon has reached one of its limits, such as the number of sessions."""
+
+    code = "capacity"
+    status = 503
+    phase = "session"
 
 
 class BackendUnavailableError(BoxdError):
-    code, status, phase = "backend_unavailable", 503, "session"
+    """The backend that makes sandboxes is missing or does not answer."""
+
+    code = "backend_unavailable"
+    status = 503
+    phase = "session"
 
 
 class ImageUnavailableError(BoxdError):
-    code, phase = "image_unavailable", "image"
+    """An image could not be found, pulled or built."""
+
+    code = "image_unavailable"
+    phase = "image"
 
 
 class SessionFailedError(BoxdError):
-    code, phase = "session_failed", "session"
+    """The backend could not make a sandbox or keep it running."""
+
+    code = "session_failed"
+    phase = "session"
 
 
 class StageFailedError(BoxdError):
-    code, phase = "stage_failed", "stage"
+    """The server's project could not be copied for the sandbox."""
+
+    code = "stage_failed"
+    phase = "stage"
 
 
 class InstallFailedError(BoxdError):
-    code, phase = "install_failed", "install"
+    """The server's packages could not be installed."""
+
+    code = "install_failed"
+    phase = "install"
 
 
 class StartupTimeoutError(BoxdError):
-    code, status, phase = "startup_timeout", 504, "start"
+    """The server did not become ready in time."""
+
+    code = "startup_timeout"
+    status = 504
+    phase = "start"
 
 
 class ProcessExitedError(BoxdError):
-    code, phase = "process_exited", "run"
+    """The server's process ended by itself."""
+
+    code = "process_exited"
+    phase = "run"
 
 
 class OutOfMemoryError(ProcessExitedError):
+    """The server's process was killed for using more memory than it may."""
+
     code = "out_of_memory"
 
 
 class RemoteFailedError(BoxdError):
-    code, phase = "remote_failed", "run"
+    """A remote server could not be reached, or its connection failed."""
+
+    code = "remote_failed"
+    phase = "run"
 
 
 class ProtocolError(BoxdError):
     """The server said what MCP does not allow, or answered a request of boxd's own with an error."""
 
-    code, phase = "mcp_error", "run"
+    code = "mcp_error"
+    phase = "run"
 
 
 class ToolTimeoutError(BoxdError):
-    code, status, phase = "tool_timeout", 504, "run"
+    """A tool call was not answered in time."""
+
+    code = "tool_timeout"
+    status = 504
+    phase = "run"
 
 
 class StillListingError(BoxdError):
-    code, status, phase = "starting", 503, "start"
+    """The server is still starting, and has not yet said what it offers."""
+
+    code = "starting"
+    status = 503
+    phase = "start"
 
     def __init__(self) -> None:
         super().__init__("It has not listed what it has yet.", "It goes on starting, so ask again in a moment.")
 
 
 class ToolHeldError(BoxdError):
-    code, status = "tool_held", 403
+    """A tool is held back until someone approves it."""
+
+    code = "tool_held"
+    status = 403
 
 
 class StoppedError(BoxdError):
     """boxd ended the process on purpose."""
 
-    code, status, phase = "stopped", 503, "run"
+    code = "stopped"
+    status = 503
+    phase = "run"
 
 
 class ShuttingDownError(StoppedError):
+    """The daemon is stopping, and its processes stop with it."""
+
     def __init__(self) -> None:
         super().__init__("The daemon is shutting down.", "Connect again once it is back.")
 
 
 class InputEndedError(StoppedError):
+    """The client closed its input, so its process was stopped."""
+
     def __init__(self) -> None:
         super().__init__("The client's input has ended.", "Connect again for a new process.")
 
 
 class DiskFullError(BoxdError):
-    code, status = "disk_full", 507
+    """The disk that holds the daemon's state has no space left."""
+
+    code = "disk_full"
+    status = 507
 
     def __init__(self, phase: Phase | None = None) -> None:
         super().__init__(
@@ -223,7 +326,11 @@ class DiskFullError(BoxdError):
 
 
 class InternalError(BoxdError):
-    code, status, phase = "internal", 500, "run"
+    """An exception that boxd did not expect."""
+
+    code = "internal"
+    status = 500
+    phase = "run"
 
     def __init__(self, cause: BaseException, phase: Phase | None = None) -> None:
         # Only the operating system's own wording is quoted: other exceptions may hold a server's `env`.
@@ -236,16 +343,27 @@ class InternalError(BoxdError):
 
 
 def from_json(data: Mapping[str, Any]) -> BoxdError | None:
-    """The error that `as_json` wrote. None if that is not what it is."""
-    kinds, texts = BoxdError.__subclasses__(), [data.get(key) for key in ("message", "hint", "log")]
-    kinds += [inner for kind in kinds for inner in kind.__subclasses__()]
-    kind = next((kind for kind in kinds if kind.code == data.get("code")), None)
-    if kind is None or data.get("phase") not in get_args(Phase) or not all(isinstance(text, str) for text in texts):
+    """Read an error that `BoxdError.as_json` wrote. Return None if `data` is anything else."""
+    error_class = _class_with_code(data.get("code"))
+    has_phase = data.get("phase") in get_args(Phase)
+    has_texts = all(isinstance(data.get(key), str) for key in ("message", "hint", "log"))
+    if error_class is None or not has_phase or not has_texts:
         return None
+
     fixes = fixes_from_json(data.get("fixes"))
     if fixes and isinstance(data.get("advice"), str):
-        return kind.worded(data["message"], data["advice"], fixes=fixes, phase=data["phase"], log=data["log"])
-    return kind.worded(data["message"], data["hint"], phase=data["phase"], log=data["log"])
+        return error_class.worded(data["message"], data["advice"], fixes=fixes, phase=data["phase"], log=data["log"])
+    return error_class.worded(data["message"], data["hint"], phase=data["phase"], log=data["log"])
+
+
+def _class_with_code(code: object) -> type[BoxdError] | None:
+    """Find the most general class with this code. A subclass often inherits its parent's code."""
+    children = BoxdError.__subclasses__()
+    grandchildren = [grandchild for child in children for grandchild in child.__subclasses__()]
+    for error_class in children + grandchildren:
+        if error_class.code == code:
+            return error_class
+    return None
 
 
 def is_disk_full(error: BaseException) -> bool:
@@ -253,7 +371,9 @@ def is_disk_full(error: BaseException) -> bool:
 
 
 def explained(error: BaseException, phase: Phase | None = None) -> BoxdError:
-    """Any exception, as one to show."""
+    """Turn any exception into an error that can be shown to a user."""
     if isinstance(error, BoxdError):
         return error
-    return DiskFullError(phase) if is_disk_full(error) else InternalError(error, phase)
+    if is_disk_full(error):
+        return DiskFullError(phase)
+    return InternalError(error, phase)

@@ -1,9 +1,11 @@
-"""Where the data folders that ship with boxd are."""
+"""Finds the data folders that ship with boxd, such as `profiles`."""
 
 from pathlib import Path
 
 
 def shipped(folder: str) -> Path:
-    """The folder inside the package (in a wheel) or beside it (in a checkout)."""
+    """Return the path of a data folder. It is inside the package in a wheel, and beside the package in a checkout."""
     package = Path(__file__).parent
-    return package / folder if (package / folder).is_dir() else package.parent / folder
+    if (package / folder).is_dir():
+        return package / folder
+    return package.parent / folder

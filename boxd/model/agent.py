@@ -1,4 +1,7 @@
-"""An agent: a named selection of servers, with its own keys for them."""
+"""The spec of an agent, which is a named selection of servers with the agent's own keys for them.
+
+The docstrings of the models are published in the OpenAPI document.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -9,37 +12,50 @@ from boxd.model.base import Model, Text, describe
 from boxd.model.keys import HIDDEN
 from boxd.model.raw import check_name, escape
 from boxd.model.remote import HeaderName, header_value
-from boxd.model.server import SPEC_HINT, ServerSpec, VariableName, scalar_as_text, unhidden
+from boxd.model.server import SPEC_HINT, ServerSpec, VariableName, restore_hidden_values, scalar_as_text
 
-_Key = Annotated[Text, BeforeValidator(scalar_as_text)]
+_KeyText = Annotated[Text, BeforeValidator(scalar_as_text)]
+_HeaderValue = Annotated[_KeyText, AfterValidator(header_value)]
 
 
 class AgentBinding(Model):
     """An agent's use of one server. `env` and `headers` add to the server's, and nothing in them is filled in."""
 
     enabled: bool = True
-    env: Annotated[dict[VariableName, _Key], Field(max_length=1000)] = {}
-    headers: Annotated[dict[HeaderName, Annotated[_Key, AfterValidator(header_value)]], Field(max_length=100)] = {}
+    env: Annotated[dict[VariableName, _KeyText], Field(max_length=1000)] = {}
+    headers: Annotated[dict[HeaderName, _HeaderValue], Field(max_length=100)] = {}
 
     @property
     def has_keys(self) -> bool:
         return bool(self.env or self.headers)
 
     def applied_to(self, name: str, spec: ServerSpec) -> ServerSpec:
-        """Keys that do not suit the server are refused, or the agent would quietly get the operator's."""
-        if self.env if spec.url else self.headers:
-            wrong, right, kind = ("env", "headers", "remote") if spec.url else ("headers", "env", "local")
+        """Return the spec of the server `name` with the agent's keys added.
+
+        A local server takes `env`, and a remote one takes `headers`. The wrong kind is refused, since ignoring it would
+        quietly give the agent the operator's keys.
+        """
+        if spec.url and self.env:
             raise InvalidSpecError(
-                f"servers.{name}.{wrong}: {name} is a {kind} server.", f"Give the agent's keys in `{right}`."
+                f"servers.{name}.env: {name} is a remote server.", "Give the agent's keys in `headers`."
             )
+        if not spec.url and self.headers:
+            raise InvalidSpecError(
+                f"servers.{name}.headers: {name} is a local server.", "Give the agent's keys in `env`."
+            )
+
         if self.env:
-            return spec.model_copy(update={"env": spec.env | {key: escape(value) for key, value in self.env.items()}})
+            return spec.model_copy(update={"env": spec.env | _escape_values(self.env)})
         if self.headers:
-            replaced = set(map(str.lower, self.headers))
+            replaced = {header.lower() for header in self.headers}
             kept = {key: value for key, value in (spec.headers or {}).items() if key.lower() not in replaced}
-            own = {key: escape(value) for key, value in self.headers.items()}
-            return spec.model_copy(update={"headers": kept | own})
+            return spec.model_copy(update={"headers": kept | _escape_values(self.headers)})
         return spec
+
+
+def _escape_values(values: dict[str, str]) -> dict[str, str]:
+    """Escape each value, so that an agent cannot use one to refer to a stored secret."""
+    return {name: escape(value) for name, value in values.items()}
 
 
 class AgentSpec(Model):
@@ -50,39 +66,43 @@ class AgentSpec(Model):
 
     @field_validator("servers")
     @classmethod
-    def _composed_names(cls, servers: dict[str, AgentBinding]) -> dict[str, AgentBinding]:
+    def _normalize_server_names(cls, servers: dict[str, AgentBinding]) -> dict[str, AgentBinding]:
         return {check_name(name): binding for name, binding in servers.items()}
 
     def binding_for(self, server: str) -> AgentBinding | None:
-        """None if the agent does not have that server."""
+        """Return how the agent uses a server, or None if the agent does not have that server."""
         binding = self.servers.get(server)
         if self.mode == "auto":
             return binding or AgentBinding()
-        return binding if self.mode == "manual" and binding and binding.enabled else None
+        if self.mode == "manual" and binding and binding.enabled:
+            return binding
+        return None
 
     def shown(self) -> dict[str, Any]:
-        servers = {
-            name: {"enabled": each.enabled, "env": dict.fromkeys(each.env, HIDDEN)}
-            | ({"headers": dict.fromkeys(each.headers, HIDDEN)} if each.headers else {})
-            for name, each in self.servers.items()
-        }
+        """Return the agent as JSON for a reply, with HIDDEN in the place of each key."""
+        servers: dict[str, dict[str, Any]] = {}
+        for name, binding in self.servers.items():
+            servers[name] = {"enabled": binding.enabled, "env": dict.fromkeys(binding.env, HIDDEN)}
+            if binding.headers:
+                servers[name]["headers"] = dict.fromkeys(binding.headers, HIDDEN)
         return {"mode": self.mode, "servers": servers}
 
 
 def parse_agent(data: object, previous: AgentSpec | None) -> AgentSpec:
-    """Hidden values are taken from `previous`."""
+    """Validate an agent's spec. A value that is written as HIDDEN is taken from `previous`."""
+    if isinstance(data, dict):
+        # Replies include the agent's name, and people send replies back.
+        data = {key: value for key, value in data.items() if key != "name"}
     try:
-        agent = AgentSpec.model_validate(
-            {key: value for key, value in data.items() if key != "name"} if isinstance(data, dict) else data
-        )
+        agent = AgentSpec.model_validate(data)
     except ValidationError as error:
         raise InvalidSpecError(describe(error), SPEC_HINT) from None
+
+    stored_bindings = previous.servers if previous else {}
     servers = {}
     for name, binding in agent.servers.items():
-        old = (previous and previous.servers.get(name)) or AgentBinding()
-        keys = {
-            key: unhidden(f"servers.{name}.{key}", getattr(binding, key), getattr(old, key))
-            for key in ("env", "headers")
-        }
-        servers[name] = binding.model_copy(update=keys)
+        stored = stored_bindings.get(name) or AgentBinding()
+        env = restore_hidden_values(f"servers.{name}.env", binding.env, stored.env)
+        headers = restore_hidden_values(f"servers.{name}.headers", binding.headers, stored.headers)
+        servers[name] = binding.model_copy(update={"env": env, "headers": headers})
     return agent.model_copy(update={"servers": servers})

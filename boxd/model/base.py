@@ -1,4 +1,4 @@
-"""The base of every model, and the wording of its validation errors."""
+"""The base class of boxd's pydantic models, their common field types, and the wording of validation errors."""
 
 import difflib
 from typing import Annotated, Any
@@ -7,31 +7,38 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, mod
 
 # The kernel refuses a longer argument or environment entry.
 MAX_TEXT_BYTES = 128_000
+_MAX_PROBLEMS_SHOWN = 5
 
 
 class Model(BaseModel):
-    """Refuses unknown keys, so that a misspelt one never leaves a looser default in force."""
+    """An immutable pydantic model that refuses unknown keys, and treats null as a key that was left out.
+
+    Unknown keys are refused so that a misspelt one never leaves a looser default in force.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
-    def _known_keys_only(cls, data: Any) -> Any:
+    def _refuse_unknown_keys(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
         known = list(cls.model_fields)
         for key in data:
             if key not in known:
-                raise ValueError(f"unknown key {key!r}; {cls._advice(key, known)}")
+                raise ValueError(f"unknown key {key!r}; {cls._advice_for_unknown_key(key, known)}")
         return {key: value for key, value in data.items() if value is not None}
 
     @classmethod
-    def _advice(cls, key: str, known: list[str]) -> str:
+    def _advice_for_unknown_key(cls, key: str, known: list[str]) -> str:
+        """Suggest what the writer may have meant. A subclass can add the mistakes that are usual for it."""
         close = difflib.get_close_matches(key, known, n=1)
-        return f"did you mean {close[0]!r}?" if close else f"the keys are {', '.join(known)}"
+        if close:
+            return f"did you mean {close[0]!r}?"
+        return f"the keys are {', '.join(known)}"
 
 
-def _passable(text: str) -> str:
+def _check_text(text: str) -> str:
     if "\0" in text:
         raise ValueError("must not contain a NUL character")
     if len(text.encode()) > MAX_TEXT_BYTES:
@@ -39,22 +46,29 @@ def _passable(text: str) -> str:
     return text
 
 
-def _absolute(path: str) -> str:
+def _check_absolute(path: str) -> str:
     if not path.startswith("/"):
         raise ValueError(f"{path!r} must be an absolute path, starting with '/'")
     return path
 
 
-Text = Annotated[str, AfterValidator(_passable)]
-AbsolutePath = Annotated[Text, AfterValidator(_absolute)]
+# A string that can be passed to a process as an argument or in its environment.
+Text = Annotated[str, AfterValidator(_check_text)]
+AbsolutePath = Annotated[Text, AfterValidator(_check_absolute)]
 
 
 def describe(error: ValidationError) -> str:
-    """Name each wrong field and its rule. Inputs are left out, since they may be secrets."""
+    """Word a validation error as one sentence that names each wrong field and its rule.
+
+    The values are left out, since they may be secrets.
+    """
     problems = []
-    for problem in error.errors(include_input=False)[:5]:
+    for problem in error.errors(include_input=False)[:_MAX_PROBLEMS_SHOWN]:
         field = ".".join(str(part) for part in problem["loc"] if part != "[key]")
-        rule = "must be an object" if problem["type"] == "model_type" else problem["msg"].removeprefix("Value error, ")
+        rule = problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "model_type":  # Pydantic's own message names a Python class.
+            rule = "must be an object"
         problems.append(f"{field}: {rule}" if field else rule)
+
     text = "; ".join(problems)
     return text if text.endswith("?") else f"{text}."

@@ -1,4 +1,4 @@
-"""boxd.toml: the operator's policy."""
+"""The daemon's config file, boxd.toml, in which the operator sets policy and limits."""
 
 import tomllib
 from pathlib import Path
@@ -16,18 +16,21 @@ MEGABYTE = 1024 * 1024
 
 
 def split_address(address: str) -> tuple[str, int]:
+    """Split HOST:PORT into the host and the port. Raises ValueError for anything else."""
     parts = urlsplit(f"//{address}")
     if not parts.hostname or parts.port is None or parts.netloc != address:
         raise ValueError(f"{address!r} must be HOST:PORT, like '127.0.0.1:5410'")
     return parts.hostname, parts.port
 
 
-def _address(address: str) -> str:
+def _check_address(address: str) -> str:
     split_address(address)
     return address
 
 
 class DaemonLimits(Model):
+    """The `[limits]` table, with the sizes, counts and timeouts that hold for the whole daemon."""
+
     max_sessions: PositiveInt = 64
     max_processes: PositiveInt = 256
     max_connections: PositiveInt = 1024
@@ -50,6 +53,8 @@ class DaemonLimits(Model):
 
 
 class InstallConfig(Model):
+    """The `[install]` table, with the settings and resources of the sandboxes that install packages."""
+
     ca_file: AbsolutePath | None = None
     env: dict[VariableName, Text] = {}
     cpus: Cpus = 4
@@ -58,29 +63,39 @@ class InstallConfig(Model):
 
 
 class GateConfig(Model):
+    """The `[gate]` table. A gate carries a session's connections to the hosts that it may reach."""
+
     max_connections: PositiveInt = 256
     proxy_resolves: bool = False
 
 
 class HistoryConfig(Model):
+    """The `[history]` table, which says how much is recorded about tool calls."""
+
     max_mb: PositiveInt = 10
     contents: bool = False
 
 
 class LangBotConfig(Model):
+    """The `[langbot]` table, which switches on the routes that LangBot uses."""
+
     enabled: bool = False
     profile: str = "langbot"
 
 
 class TlsConfig(Model):
+    """The `[tls]` table, with the certificate for the TCP address."""
+
     cert_file: AbsolutePath
     key_file: AbsolutePath
 
 
 class Config(Model):
+    """The whole of boxd.toml. Every key has a default, so an empty file is valid."""
+
     backend: Literal["auto", "docker", "bubblewrap"] = "auto"
     docker_stdio: Literal["fifo", "exec"] = "fifo"
-    listen: Annotated[str, AfterValidator(_address)] | None = None
+    listen: Annotated[str, AfterValidator(_check_address)] | None = None
     tls: TlsConfig | None = None
     log_format: Literal["text", "json"] = "text"
     allowed_hosts: list[Text] = []
@@ -103,7 +118,7 @@ class Config(Model):
         return complete_profiles(own) if isinstance(own, dict) else own
 
     @model_validator(mode="after")
-    def _profiles_exist(self) -> "Config":
+    def _check_profile_names(self) -> "Config":
         named = {
             "default_profile": [self.default_profile],
             "allowed_profiles": self.allowed_profiles,
@@ -116,13 +131,13 @@ class Config(Model):
         return self
 
     @model_validator(mode="after")
-    def _tls_has_an_address(self) -> "Config":
+    def _check_tls(self) -> "Config":
         if self.tls and not self.listen:
             raise ValueError("tls: it is for the TCP address, so set listen too")
         return self
 
     @model_validator(mode="after")
-    def _langbot_can_be_served(self) -> "Config":
+    def _check_langbot(self) -> "Config":
         if self.langbot.enabled and not self.listen:
             raise ValueError("langbot.enabled: LangBot connects over TCP, so set listen too, like '127.0.0.1:5410'")
         if self.langbot.enabled and self.langbot.profile not in self.offered_profiles:
@@ -131,21 +146,27 @@ class Config(Model):
 
     @property
     def offered_profiles(self) -> set[str]:
-        return {*(self.profiles if self.allowed_profiles is None else self.allowed_profiles), self.default_profile}
+        """The names of the profiles that a spec may choose."""
+        if self.allowed_profiles is None:
+            return set(self.profiles)
+        return {*self.allowed_profiles, self.default_profile}
 
 
 def read_config(path: Path, *, required: bool) -> Config:
+    """Read and validate a config file. Raises InvalidConfigError."""
     return parse_config(read_config_text(path, required=required), path)
 
 
 def read_config_text(path: Path, *, required: bool) -> str:
-    """The file's text. Only a file that nobody asked for by name may be missing."""
+    """Return the text of a config file. A missing file counts as empty unless it is `required`."""
     try:
         return path.read_bytes().decode("utf-8-sig")
     except UnicodeDecodeError:
         raise InvalidConfigError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
     except OSError as error:
-        if isinstance(error, FileNotFoundError) and not required and not path.is_symlink():
+        # A broken link shows that a file was meant to be there, so it does not count as missing.
+        is_missing = isinstance(error, FileNotFoundError) and not path.is_symlink()
+        if is_missing and not required:
             return ""
         raise InvalidConfigError(
             f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions."
@@ -153,6 +174,7 @@ def read_config_text(path: Path, *, required: bool) -> str:
 
 
 def parse_config(text: str, path: Path) -> Config:
+    """Validate the text of a config file. `path` is used only to name the file in errors."""
     try:
         return Config.model_validate(tomllib.loads(text))
     except tomllib.TOMLDecodeError as error:

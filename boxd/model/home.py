@@ -1,4 +1,4 @@
-"""Where one daemon keeps its files."""
+"""Finds where one daemon keeps its config, its socket and its state."""
 
 import hashlib
 import os
@@ -10,37 +10,54 @@ import platformdirs
 from boxd.model.config import Config, read_config
 
 
-def _credentials() -> Path | None:
-    return Path(named) if os.path.isdir(named := os.environ.get("CREDENTIALS_DIRECTORY", "")) else None
+def _credentials_directory() -> Path | None:
+    directory = os.environ.get("CREDENTIALS_DIRECTORY", "")
+    return Path(directory) if os.path.isdir(directory) else None
 
 
 @dataclass(frozen=True)
 class Home:
+    """The paths of one daemon's files. This is not the HOME directory that a server gets."""
+
     config: Path
     socket: Path
     state: Path
+    # Whether a missing config file is an error, as it is when someone named the file.
     config_required: bool = False
     # Where systemd has put the unit's credentials.
-    credentials: Path | None = field(default_factory=_credentials)
+    credentials: Path | None = field(default_factory=_credentials_directory)
 
     @classmethod
     def find(cls, config: Path | None = None) -> "Home":
-        if named := os.environ.get("BOXD_HOME"):
-            base = config_folder = Path(named).absolute()
+        """Return the paths of the current user's daemon: under $BOXD_HOME if that is set, or else the usual ones."""
+        boxd_home = os.environ.get("BOXD_HOME")
+        if boxd_home:
+            base = Path(boxd_home).absolute()
+            config_folder = base
         else:
-            base, config_folder = platformdirs.user_state_path("boxd"), platformdirs.user_config_path("boxd")
-        file = config.absolute() if config else config_folder / "boxd.toml"
-        return cls(file, base / "boxd.sock", base.resolve() / "state", config_required=config is not None)
+            base = platformdirs.user_state_path("boxd")
+            config_folder = platformdirs.user_config_path("boxd")
+
+        return cls(
+            config=config.absolute() if config else config_folder / "boxd.toml",
+            socket=base / "boxd.sock",
+            state=base.resolve() / "state",
+            config_required=config is not None,
+        )
 
     @classmethod
     def system(cls, config: Path | None = None) -> "Home":
-        """That of the system's service."""
-        file = config.absolute() if config else Path("/etc/boxd/boxd.toml")
-        return cls(file, Path("/run/boxd/boxd.sock"), Path("/var/lib/boxd").resolve() / "state", config_required=True)
+        """Return the paths of the daemon that runs as a system service."""
+        return cls(
+            config=config.absolute() if config else Path("/etc/boxd/boxd.toml"),
+            socket=Path("/run/boxd/boxd.sock"),
+            state=Path("/var/lib/boxd").resolve() / "state",
+            config_required=True,
+        )
 
     @property
     def id(self) -> str:
-        """Labels this daemon's containers, so that it never touches another's."""
+        """A stable id of this daemon. It labels the daemon's containers, so that it never touches another's."""
         return hashlib.sha256(os.fsencode(self.state)).hexdigest()[:16]
 
     @property
@@ -50,8 +67,11 @@ class Home:
 
     @property
     def own_files(self) -> list[Path]:
-        """What no server may be given."""
-        return [self.config, self.variables, self.socket, self.state, *filter(None, [self.credentials])]
+        """The daemon's own files and directories, which no server may be given."""
+        files = [self.config, self.variables, self.socket, self.state]
+        if self.credentials:
+            files.append(self.credentials)
+        return files
 
     def load_config(self) -> Config:
         return read_config(self.config, required=self.config_required)

@@ -1,4 +1,4 @@
-"""The entries of a host list: `HOST[:PORT][=ADDRESS]`."""
+"""Parses the entries of a host list, which say what a server may connect to: `HOST[:PORT][=ADDRESS]`."""
 
 import contextlib
 import re
@@ -13,22 +13,30 @@ MAX_HOSTS = 100
 # The value of `install_network` that opens the indexes in use and public hosts. It may also stand in that list.
 INDEXES = "indexes"
 _NAME = re.compile(r"(?=.{1,253}$)([a-z0-9_][a-z0-9_-]{0,62}\.)*(?!\d+$)[a-z0-9_][a-z0-9_-]{0,62}")
-# People mean these as settings. One that really is a host's name can be written with a port.
+_ENTRY = re.compile(r"(?P<host>[^:=]+)(?::(?P<port>[0-9]{1,5}))?(?:=\[?(?P<address>[^%\[\]]+)\]?)?")
+# Python has only the older IDNA, which encodes these letters differently from today's clients.
+_AMBIGUOUS_IN_IDNA = re.compile("[\u00df\u1e9e\u03c2\u200c\u200d]")
+_MAX_PORT = 65535
+_MAX_QUOTED_CHARS = 300
+# People who write one of these mean a setting. A host that really has such a name can be written with a port.
 _SETTINGS = ("on", "off", "deny", "none", "host", "bridge", "all", "any", "yes", "no", "true", "false")
 
 
 @dataclass(frozen=True)
 class Rule:
+    """One entry of a host list, which allows connections to some ports of one host or of a wildcard's hosts."""
+
     # A name in lower case, `*.` and a name, `*`, or an IPv4 address.
     host: str
     ports: tuple[int, ...]
-    # Where it leads, whatever the name resolves to.
+    # If this is set, connections go to this address, whatever the name resolves to.
     address: Address | None = None
-    # Set for a wildcard, and for a name that a profile admits only through one.
+    # Whether the name must resolve to a public address. That holds for a wildcard, and for a name that a profile admits
+    # only through a wildcard.
     public_only: bool = False
-    # Set for an index in use, which is reached whatever kind of address it resolves to.
+    # Whether the name may resolve to any kind of address. That holds for a package index that is in use.
     anywhere: bool = False
-    # Set for the wildcard of "indexes", which also stands for IPv4 addresses.
+    # Whether this is the wildcard that "indexes" stands for, which matches IPv4 addresses as well as names.
     matches_addresses: bool = False
     # For that wildcard, the default indexes. A mirror that stands in for one also serves the hosts of its files, so any
     # name may lead to its address. That opens nothing more, since the gate does not see which site TLS asks for.
@@ -39,7 +47,10 @@ class Rule:
         return self.host.startswith("*")
 
     def matches(self, host: str) -> bool:
-        """A wildcard that a spec writes stands for names alone, and also covers a narrower wildcard."""
+        """Tell whether the rule covers a host, which may itself be a narrower wildcard.
+
+        A wildcard that a spec writes covers only names, and never `localhost` or an IP address.
+        """
         if self.matches_addresses and literal(host):
             return True
         if self.is_wildcard:
@@ -47,18 +58,26 @@ class Rule:
         return host == self.host
 
     def __str__(self) -> str:
+        """Return the entry in its usual spelling, without the parts that are implied."""
         if self.matches_addresses:
             return f'"{INDEXES}"'
-        port = "" if self.ports == WEB_PORTS else f":{self.ports[0]}"
-        is_implied = self.address is None or (self.host, self.address) == ("localhost", LOCALHOST)
-        return self.host + port + ("" if is_implied else f"={self.address}")
+
+        text = self.host
+        if self.ports != WEB_PORTS:
+            text += f":{self.ports[0]}"
+        is_plain_localhost = self.host == "localhost" and self.address == LOCALHOST
+        if self.address is not None and not is_plain_localhost:
+            text += f"={self.address}"
+        return text
 
 
 def is_host_name(text: str) -> bool:
+    """Tell whether the text is a DNS name in lower-case ASCII."""
     return bool(_NAME.fullmatch(text))
 
 
 def literal(host: str) -> IPv4Address | None:
+    """Return the host as an IPv4 address, or None if it is not written as one."""
     with contextlib.suppress(ValueError):
         return IPv4Address(host)
     return None
@@ -72,42 +91,66 @@ def entry_for(host: str, port: int | None) -> str:
 
 
 def parse_rule(entry: str) -> Rule:
-    """Raises ValueError, with the way to write it."""
-    text, shown = entry.strip(), repr(entry[:300])
-    if "/" in text or "@" in text:  # It is not quoted, since a URL may hold a password.
-        raise ValueError("give a host alone, like 'api.example.com', and not a URL or a range of addresses")
-    if text.lower() in _SETTINGS:
-        raise ValueError(f"{shown} is not a host; write 'on', 'off' or 'deny' by itself, or list hosts")
-    parts = re.fullmatch(r"(?P<host>[^:=]+)(?::(?P<port>[0-9]{1,5}))?(?:=\[?(?P<address>[^%\[\]]+)\]?)?", text)
-    if not parts or not 0 < int(parts["port"] or 1) < 65536:
-        raise ValueError(
-            f"{shown} is not HOST[:PORT][=ADDRESS], like 'api.example.com' or 'db:5432=10.0.0.5'; "
-            "an IPv6 address can stand only after '='"
-        )
-    host, ports = _host(parts["host"], shown), (int(parts["port"]),) if parts["port"] else WEB_PORTS
+    """Parse one entry of a host list. Raises ValueError with a message that says how to write it."""
+    quoted = repr(entry[:_MAX_QUOTED_CHARS])
+    parts = _split_entry(entry.strip(), quoted)
+    host = _normalize_host(parts["host"], quoted)
+    ports = (int(parts["port"]),) if parts["port"] else WEB_PORTS
     try:
         address = ip_address(parts["address"]) if parts["address"] else None
     except ValueError:
-        raise ValueError(f"{shown}: what follows '=' must be an IP address, with no port") from None
-    if host.startswith("*") and address:
-        raise ValueError(f"{shown}: a wildcard cannot have an address; list each name")
+        raise ValueError(f"{quoted}: what follows '=' must be an IP address, with no port") from None
+
+    is_wildcard = host.startswith("*")
+    if is_wildcard and address:
+        raise ValueError(f"{quoted}: a wildcard cannot have an address; list each name")
     if host == "localhost" and not parts["port"]:
-        raise ValueError(f"{shown} needs a port, like 'localhost:5432'")
-    if (own := literal(host)) and (own.is_loopback or own.is_unspecified or own.is_multicast or own.is_reserved):
-        raise ValueError(f"{shown}: a server cannot connect to that address; write NAME=ADDRESS, and give it the name")
-    return Rule(host, ports, address or (LOCALHOST if host == "localhost" else None), host.startswith("*"))
+        raise ValueError(f"{quoted} needs a port, like 'localhost:5432'")
+    if _is_unreachable_address(host):
+        raise ValueError(f"{quoted}: a server cannot connect to that address; write NAME=ADDRESS, and give it the name")
+
+    if host == "localhost" and address is None:
+        address = LOCALHOST
+    return Rule(host, ports, address, public_only=is_wildcard)
 
 
-def _host(written: str, shown: str) -> str:
+def _split_entry(text: str, quoted: str) -> re.Match[str]:
+    """Split an entry into the groups `host`, `port` and `address`. `quoted` is how errors show the entry."""
+    if "/" in text or "@" in text:
+        # This message does not quote the entry, since a URL may hold a password.
+        raise ValueError("give a host alone, like 'api.example.com', and not a URL or a range of addresses")
+    if text.lower() in _SETTINGS:
+        raise ValueError(f"{quoted} is not a host; write 'on', 'off' or 'deny' by itself, or list hosts")
+
+    parts = _ENTRY.fullmatch(text)
+    if not parts or (parts["port"] and not 1 <= int(parts["port"]) <= _MAX_PORT):
+        raise ValueError(
+            f"{quoted} is not HOST[:PORT][=ADDRESS], like 'api.example.com' or 'db:5432=10.0.0.5'; "
+            "an IPv6 address can stand only after '='"
+        )
+    return parts
+
+
+def _normalize_host(written: str, quoted: str) -> str:
+    """Return the host in the form that `Rule.host` has."""
     if written == str(LOCALHOST):
         return "localhost"
     if written == "*" or literal(written):
         return written
-    star, name = ("*.", written[2:]) if written.startswith("*.") else ("", written)
-    # Python has only the older IDNA, which gives another name than today's clients do for these letters.
-    if re.search("[\u00df\u1e9e\u03c2\u200c\u200d]", name):
-        raise ValueError(f"{shown} can be encoded in two ways; write its xn-- form")
+
+    wildcard = "*." if written.startswith("*.") else ""
+    name = written.removeprefix(wildcard).removesuffix(".")
+    if _AMBIGUOUS_IN_IDNA.search(name):
+        raise ValueError(f"{quoted} can be encoded in two ways; write its xn-- form")
     with contextlib.suppress(UnicodeError):
-        if is_host_name(name := name.removesuffix(".").encode("idna").decode().lower()):
-            return star + name
-    raise ValueError(f"{shown} is not a host name; a wildcard is '*', or begins with '*.'")
+        ascii_name = name.encode("idna").decode().lower()
+        if is_host_name(ascii_name):
+            return wildcard + ascii_name
+    raise ValueError(f"{quoted} is not a host name; a wildcard is '*', or begins with '*.'")
+
+
+def _is_unreachable_address(host: str) -> bool:
+    address = literal(host)
+    if address is None:
+        return False
+    return address.is_loopback or address.is_unspecified or address.is_multicast or address.is_reserved

@@ -23,13 +23,13 @@ _TAKES_A_VALUE = re.compile(r"--?[A-Za-z][\w.-]*|(?i:authorization|cookie|api-?k
 _USER_OPTIONS = ("--user", "--login", "--basic-auth")
 _LOGIN = re.compile(r"(?!\d+:)(?P<name>[^\s:/]++):(?!\d+$|//|(?P=name)$)(?P<key>.+)")
 # A name and what joins it to its value: `--token=`, `TOKEN=`, `X-Token: `, `"token": `, or `--token ` in a whole line.
-_NAMED = re.compile(r"""(?<![\w.-])(?P<name>[\w.-]++)(?P<joint>\\?["']?\s*+[=:]\s*+|\s++)""")
+_NAME_AND_SEPARATOR = re.compile(r"""(?<![\w.-])(?P<name>[\w.-]++)(?P<separator>\\?["']?\s*+[=:]\s*+|\s++)""")
 _QUOTED_VALUE = re.compile(r"""\\?"(?P<double>[^"]*?)\\?"|'(?P<single>[^']*+)'""")
 _BARE_VALUE = re.compile(r"""[^\s&;"']++""")
 _AUTH_SCHEME = re.compile(r"(?i)(?:bearer|basic|token|apikey)\s++")
 # Something else fills these in: `${secret:NAME}`, `${NAME}` and `$NAME`. A word that is only `$NAME` reaches no shell.
 _REFERENCE = re.compile(r"\$?\$\{[^{}]*\}|(?!^\$\w+$)\$[A-Z_][A-Z0-9_]*")
-_NO_KEY = re.compile(r"(?i:true|false|none)|(?:~|\.\.?)?/.*\.\w{2,5}|(?:~|\.\.?)/.*")
+_SWITCH_OR_PATH = re.compile(r"(?i:true|false|none)|(?:~|\.\.?)?/.*\.\w{2,5}|(?:~|\.\.?)/.*")
 _PASSWORDS = (
     # In a URL. It may hold a slash or an @, but digits and then a slash are a port.
     re.compile(r"://[^\s:/@]*+:(?!\d+/)(?P<key>(?:(?!://)\S)+)@"),
@@ -40,60 +40,86 @@ _PASSWORDS = (
     # In a connection string, where only a semicolon ends a value.
     re.compile(r"(?i);\s*+(?:password|pwd)\s*+=\s*+(?P<key>[^;\"']++);"),
 )
-_WORD = re.compile(r"[A-Za-z0-9_+-]{16,}+(?:\.[A-Za-z0-9_-]{16,}+)*+=*+")
+_LONG_TOKEN = re.compile(r"[A-Za-z0-9_+-]{16,}+(?:\.[A-Za-z0-9_-]{16,}+)*+=*+")
 _WELL_KNOWN_START = re.compile(r"(?:[sprk]k[-_]|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|AKIA|AIza|eyJ|ntn_|hf_|tvly-)")
 _UUID = re.compile(r"(?i)[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _HEXADECIMAL = re.compile(r"(?i)[0-9a-f]{32,}")
 # What follows these is a commit or a digest, which is random and public.
 _BEFORE_A_HASH = ("@", "#", "sha256:", "sha256=", "/commit/", "/archive/")
 _PATH = re.compile(r"(?:-[\w-]+=|\w+=)?(?:file://|~|\.\.?)?/")
-_LEAST_RANDOM_CHARS = 16
+_MIN_RANDOM_CHARS = 16
+# Only the end of a name says whether it is a key's, so a long name is not searched whole.
+_NAME_ENDING_CHARS = 20
 
 
 @dataclass(frozen=True, order=True)
 class _Span:
+    """A range of characters in one word."""
+
     start: int
     end: int
 
 
 def shown_args(args: Sequence[str]) -> list[str]:
-    """The arguments, with HIDDEN in the place of each key."""
-    return [_hide(word, _key_spans(word, previous)) for previous, word in itertools.pairwise(["", *args])]
+    """Return the arguments with HIDDEN in the place of each key."""
+    return [_hide(word, _key_spans(word, previous)) for previous, word in _with_previous(args)]
 
 
 def shown_url(url: str) -> str:
+    """Return the URL with HIDDEN in the place of each key."""
     return shown_args([url])[0]
 
 
 def keys_in(args: Sequence[str]) -> list[str]:
-    """What `shown_args` hides."""
-    pairs = itertools.pairwise(["", *args])
-    return [word[span.start : span.end] for previous, word in pairs for span in _key_spans(word, previous)]
+    """Return the keys that `shown_args` would hide."""
+    keys = []
+    for previous, word in _with_previous(args):
+        keys += [word[span.start : span.end] for span in _key_spans(word, previous)]
+    return keys
 
 
 def may_hold_a_key(args: Sequence[str]) -> bool:
-    """Unlike `keys_in`, this counts `--token $TOKEN`, since a shell would fill that in."""
-    return any(any(_candidates(word, previous)) for previous, word in itertools.pairwise(["", *args]))
+    """Tell whether any argument may hold a key.
+
+    Unlike `keys_in`, this counts `--token $TOKEN`, since a shell would fill that in.
+    """
+    return any(any(_possible_keys(word, previous)) for previous, word in _with_previous(args))
 
 
 def restored_args(given: Sequence[str], stored: Sequence[str]) -> list[str]:
-    """`given`, with the stored word for each that is written as `shown_args` showed it. Raises ValueError."""
-    originals: dict[str, list[str]] = {}
+    """Undo `shown_args`: return `given` with the stored word in the place of each word that has a hidden key.
+
+    Raises ValueError unless each such word is exactly as `shown_args` showed it.
+    """
+    stored_by_label: dict[str, list[str]] = {}
     for label, word in zip(_labels(shown_args(stored)), stored, strict=True):
         if label:
-            originals.setdefault(label, []).append(word)
+            stored_by_label.setdefault(label, []).append(word)
+
     labels = _labels(given)
-    for label in set(filter(None, labels)):
-        # With one of several alike words removed, there is no telling which keys were meant to stay.
-        if labels.count(label) != len(originals.get(label, ())):
+    for label in {label for label in labels if label}:
+        # If one of several words that look alike was removed, there is no telling which keys were meant to stay.
+        if labels.count(label) != len(stored_by_label.get(label, ())):
             raise ValueError(f"{HIDDEN!r} keeps a stored key only in a word that is otherwise as it was shown")
-    return [originals[label].pop(0) if label else word for label, word in zip(labels, given, strict=True)]
+
+    restored = []
+    for label, word in zip(labels, given, strict=True):
+        restored.append(stored_by_label[label].pop(0) if label else word)
+    return restored
+
+
+def _with_previous(args: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Pair each argument with the one before it, which may be the option that it is the value of."""
+    return itertools.pairwise(["", *args])
 
 
 def _labels(shown: Sequence[str]) -> list[str | None]:
-    """What tells each word with a hidden key from the others. That takes in its option, so that no two swap keys."""
+    """Return a label for each word that has a hidden key, and None for each other word.
+
+    The label of an option's value includes the option, so that two options cannot swap their keys.
+    """
     labels: list[str | None] = []
-    for previous, word in itertools.pairwise(["", *shown]):
+    for previous, word in _with_previous(shown):
         if HIDDEN not in word:
             labels.append(None)
         elif word == HIDDEN and _TAKES_A_VALUE.fullmatch(previous):
@@ -113,12 +139,13 @@ def _hide(word: str, spans: list[_Span]) -> str:
 
 
 def _key_spans(word: str, previous: str) -> list[_Span]:
-    """In order, and with none overlapping another."""
+    """Find the keys in a word. The spans are in order, and those that overlap are merged."""
     # Blanking the references keeps every position, and keeps a secret's name from being taken for a key.
     blanked = _REFERENCE.sub(lambda found: "$" * len(found[0]), word)
     spans: list[_Span] = []
-    for span in sorted(_candidates(blanked, previous)):
-        if not blanked[span.start : span.end].strip("$"):
+    for span in sorted(_possible_keys(blanked, previous)):
+        is_only_references = not blanked[span.start : span.end].strip("$")
+        if is_only_references:
             continue
         if spans and span.start <= spans[-1].end:
             spans[-1] = _Span(spans[-1].start, max(spans[-1].end, span.end))
@@ -127,39 +154,63 @@ def _key_spans(word: str, previous: str) -> list[_Span]:
     return spans
 
 
-def _candidates(word: str, previous: str) -> Iterator[_Span]:
-    if _TAKES_A_VALUE.fullmatch(previous) and _is_a_keys_name(previous) and not word.startswith("--"):
-        yield from _value(word, _Span(0, len(word)))
-    yield from _named_values(word)
+def _possible_keys(word: str, previous: str) -> Iterator[_Span]:
+    """Yield every part of a word that some sign marks as a key. The parts may overlap."""
+    follows_key_option = _TAKES_A_VALUE.fullmatch(previous) and _is_key_name(previous)
+    if follows_key_option and not word.startswith("--"):
+        yield from _key_in_value(word, _Span(0, len(word)))
+    yield from _keys_after_names(word)
+    yield from _passwords(word, previous)
+    yield from _random_tokens(word)
+
+
+def _keys_after_names(word: str) -> Iterator[_Span]:
+    """Yield the keys that follow their name within the word, as in `--token=KEY` or `X-Token: KEY`."""
+    position = 0
+    while found := _NAME_AND_SEPARATOR.search(word, position):
+        position = found.end()
+        is_only_space = found["separator"].isspace()
+        if is_only_space and not found["name"].startswith("-"):
+            continue
+        if not _is_key_name(found["name"]) or word.startswith(("//", "--"), position):
+            continue
+
+        span = _value_at(word, position, is_the_rest=found.start() == 0 and not is_only_space)
+        if span:
+            position = span.end
+            yield from _key_in_value(word, span)
+
+
+def _passwords(word: str, previous: str) -> Iterator[_Span]:
+    """Yield the passwords in `--user NAME:PASSWORD`, in URLs and in connection strings."""
     option, equals, _ = word.partition("=")
-    if previous in _USER_OPTIONS or (equals and option in _USER_OPTIONS):
-        login = _LOGIN.fullmatch(word, 0 if previous in _USER_OPTIONS else len(option) + 1)
-        if login:
-            yield _Span(*login.span("key"))
+    login = None
+    if previous in _USER_OPTIONS:
+        login = _LOGIN.fullmatch(word)
+    elif equals and option in _USER_OPTIONS:
+        login = _LOGIN.fullmatch(word, len(option) + 1)
+    if login:
+        yield _Span(*login.span("key"))
+
     for pattern in _PASSWORDS:
         for found in pattern.finditer(word):
             yield _Span(*found.span("key"))
-    if not _PATH.match(word):
-        for found in _WORD.finditer(word):
-            if _looks_random(found[0]) and not word.endswith(_BEFORE_A_HASH, 0, found.start()):
-                yield _Span(*found.span())
 
 
-def _named_values(word: str) -> Iterator[_Span]:
-    position = 0
-    while found := _NAMED.search(word, position):
-        position = found.end()
-        is_joined = bool(found["joint"].strip()) or found["name"].startswith("-")
-        if not is_joined or not _is_a_keys_name(found["name"]) or word.startswith(("//", "--"), position):
-            continue
-        span = _value_at(word, position, is_the_rest=found.start() == 0 and not found["joint"].isspace())
-        if span:
-            position = span.end
-            yield from _value(word, span)
+def _random_tokens(word: str) -> Iterator[_Span]:
+    """Yield the parts that look random, unless they are in a path or are a public hash."""
+    if _PATH.match(word):
+        return
+    for found in _LONG_TOKEN.finditer(word):
+        if _looks_random(found[0]) and not word.endswith(_BEFORE_A_HASH, 0, found.start()):
+            yield _Span(*found.span())
 
 
 def _value_at(word: str, start: int, *, is_the_rest: bool) -> _Span | None:
-    """With `is_the_rest` the word is one name and its value, so the value may hold any character."""
+    """Find the extent of the value that begins at `start`.
+
+    With `is_the_rest`, the whole word is one name and its value, so the value may hold any character.
+    """
     if is_the_rest:
         return _Span(start, len(word))
     quoted = _QUOTED_VALUE.match(word, start)
@@ -170,16 +221,16 @@ def _value_at(word: str, start: int, *, is_the_rest: bool) -> _Span | None:
     return _Span(*bare.span()) if bare else None
 
 
-def _value(word: str, span: _Span) -> Iterator[_Span]:
-    """The key in the value of something that is named like one, if it is not a file's path or a switch."""
+def _key_in_value(word: str, span: _Span) -> Iterator[_Span]:
+    """Yield the key in a value whose name is that of a key, unless the value is a file's path or a switch."""
     scheme = _AUTH_SCHEME.match(word, span.start, span.end)
     start = scheme.end() if scheme else span.start
-    if start < span.end and not _NO_KEY.fullmatch(word, start, span.end):
+    if start < span.end and not _SWITCH_OR_PATH.fullmatch(word, start, span.end):
         yield _Span(start, span.end)
 
 
-def _is_a_keys_name(name: str) -> bool:
-    return bool(_KEY_NAME.search(name[-20:])) and not name.startswith(("--no-", "--max-"))
+def _is_key_name(name: str) -> bool:
+    return bool(_KEY_NAME.search(name[-_NAME_ENDING_CHARS:])) and not name.startswith(("--no-", "--max-"))
 
 
 def _looks_random(text: str) -> bool:
@@ -192,6 +243,6 @@ def _looks_random(text: str) -> bool:
         changes_of_case = len(re.findall("[a-z][A-Z]", part))
         # Names like `s3bucketv2` and `getUserById` have some of each, but random text has many.
         is_mixed = runs_of_digits >= 3 or (runs_of_digits >= 1 and changes_of_case >= 3) or changes_of_case >= 6
-        if len(part) >= _LEAST_RANDOM_CHARS and is_mixed:
+        if len(part) >= _MIN_RANDOM_CHARS and is_mixed:
             return True
     return False

@@ -1,4 +1,4 @@
-"""Profiles: an operator's defaults, ceilings and locked fields for `box` options."""
+"""Profiles, in which an operator sets the defaults, the ceilings and the locks for a spec's `box` options."""
 
 import functools
 import tomllib
@@ -12,6 +12,7 @@ from boxd.model.raw import merge_patch
 from boxd.model.server import BoxOptions, Cpus, Hosts, Megabytes, Pids, Seconds
 from boxd.shipped import shipped
 
+# The `box` options whose value can be a host list.
 NETWORKS = ("network", "install_network")
 
 
@@ -21,6 +22,8 @@ def has_indexes(install_network: object) -> bool:
 
 
 class Ceilings(Model):
+    """The most that a spec may ask for under one profile."""
+
     cpus: Cpus
     memory_mb: Megabytes
     pids_limit: Pids
@@ -30,26 +33,36 @@ class Ceilings(Model):
     install_network: Hosts | None = None
 
     def numbers(self) -> dict[str, float]:
+        """Return the numeric ceilings, by the name of their option."""
         return self.model_dump(exclude=set(NETWORKS))
 
     def hosts(self) -> dict[str, list[str]]:
+        """Return the host lists that are set, by the name of their option."""
         return self.model_dump(include=set(NETWORKS), exclude_none=True)
 
 
 class Profile(Model):
+    """One `[profiles.NAME]` table, with its gaps filled in."""
+
     description: str = ""
     processes_per_session: Annotated[int, Field(ge=1, le=256)]
+    # The `box` options that a spec may not change from their defaults.
     locked: list[str]
     defaults: BoxOptions
     ceilings: Ceilings
 
     @model_validator(mode="after")
-    def _consistent(self) -> "Profile":
+    def _check_locks(self) -> "Profile":
         for key in self.locked:
             if key not in BoxOptions.model_fields or key == "profile":
                 raise ValueError(f"locked: {key!r} is not a box option that can be locked")
+        return self
+
+    @model_validator(mode="after")
+    def _check_defaults(self) -> "Profile":
         if self.defaults.profile:
             raise ValueError("defaults.profile: a profile cannot name another; set default_profile")
+
         for key in self.ceilings.hosts():
             if getattr(self.defaults, key) == "on":
                 raise ValueError(
@@ -60,6 +73,7 @@ class Profile(Model):
                 'defaults.install_network has "indexes", and ceilings.install_network bounds its hosts; '
                 "make the default a list of hosts"
             )
+
         for key, ceiling in self.ceilings.numbers().items():
             if getattr(self.defaults, key) > ceiling:
                 raise ValueError(f"defaults.{key} is above ceilings.{key}; set a default of at most {ceiling:g}")
@@ -67,48 +81,70 @@ class Profile(Model):
 
 
 def complete_profiles(own: dict[str, Any]) -> dict[str, Profile]:
-    """The shipped profiles and the operator's. Each fills its gaps from the operator's `default`."""
-    files = {path.stem: tomllib.loads(path.read_text("utf-8")) for path in shipped("profiles").glob("*.toml")}
-    own = {name: _with_closed_lock(table, own.get("default")) for name, table in own.items()}
-    default = _merged("default", files.pop("default"), own.get("default", {}))
+    """Build every profile from the shipped files and from `own`, the operator's `[profiles]` table.
+
+    The operator's `default` is laid over the shipped one. Every other profile fills its gaps from the result.
+    """
+    shipped_tables = _read_shipped_profiles()
+    own_tables = {name: _lock_persist_off(table, own.get("default")) for name, table in own.items()}
+    default = _merge_layers("default", shipped_tables["default"], own_tables.get("default", {}))
+
     profiles = {"default": default}
-    for name in sorted((files.keys() | own.keys()) - {"default"}):
+    other_names = (shipped_tables.keys() | own_tables.keys()) - {"default"}
+    for name in sorted(other_names):
         inherited = default.model_dump(exclude_none=True)
-        profiles[name] = _merged(name, inherited, _no_looser(files.get(name, {}), default), own.get(name, {}))
+        shipped_table = _restrict_to_default(shipped_tables.get(name, {}), default)
+        profiles[name] = _merge_layers(name, inherited, shipped_table, own_tables.get(name, {}))
     return profiles
 
 
-def _with_closed_lock(table: Any, default: Any) -> Any:
-    """A lock on `persist` for which the operator gives no value is meant to forbid it, and not to force it."""
+def _read_shipped_profiles() -> dict[str, dict[str, Any]]:
+    return {path.stem: tomllib.loads(path.read_text("utf-8")) for path in shipped("profiles").glob("*.toml")}
+
+
+def _lock_persist_off(table: Any, default_table: Any) -> Any:
+    """Set `persist` to false in a profile that locks it without giving it a value.
+
+    An operator who writes such a lock means to forbid a kept HOME, and not to force one.
+    """
     try:
-        is_unstated = "persist" not in table.get("defaults", {}) | (default or {}).get("defaults", {})
-        if is_unstated and "persist" in table.get("locked", ()):
+        stated_defaults = table.get("defaults", {}) | (default_table or {}).get("defaults", {})
+        if "persist" not in stated_defaults and "persist" in table.get("locked", ()):
             return merge_patch(table, {"defaults": {"persist": False}})
     except (AttributeError, TypeError):
         pass  # The profile is malformed, and validating it will say how.
     return table
 
 
-def _no_looser(file: dict[str, Any], default: Profile) -> dict[str, Any]:
-    """Any spec can name a shipped profile, so none may be a way around the locks and ceilings of `default`."""
-    locked, limits = file.get("locked", []), default.ceilings.numbers()
-    # A shipped profile locks a field only to its most closed value.
-    defaults = {
-        key: value for key, value in file.get("defaults", {}).items() if key in locked or key not in default.locked
-    }
-    defaults |= {key: hosts for key, hosts in default.ceilings.hosts().items() if defaults.get(key) == "on"}
+def _restrict_to_default(table: dict[str, Any], default: Profile) -> dict[str, Any]:
+    """Tighten a shipped profile to the locks and the ceilings of `default`.
 
-    def capped(table: dict[str, Any]) -> dict[str, Any]:
-        return {key: min(value, limits[key]) if key in limits else value for key, value in table.items()}
+    Any spec can name a shipped profile, so none may be a way around what the operator has set.
+    """
+    locked = table.get("locked", [])
+    host_ceilings = default.ceilings.hosts()
+    defaults = {}
+    for key, value in table.get("defaults", {}).items():
+        # A shipped profile locks an option only to its most closed value, so its own lock may win over the operator's.
+        if key in default.locked and key not in locked:
+            continue
+        defaults[key] = host_ceilings.get(key, value) if value == "on" else value
 
-    return file | {
+    limits = default.ceilings.numbers()
+    return table | {
         "locked": [*default.locked, *locked],
-        "defaults": capped(defaults),
-        "ceilings": capped(file.get("ceilings", {})),
+        "defaults": _cap_numbers(defaults, limits),
+        "ceilings": _cap_numbers(table.get("ceilings", {}), limits),
     }
 
 
-def _merged(name: str, *layers: object) -> Profile:
+def _cap_numbers(table: dict[str, Any], limits: dict[str, float]) -> dict[str, Any]:
+    capped = {key: min(table[key], limit) for key, limit in limits.items() if key in table}
+    return table | capped
+
+
+def _merge_layers(name: str, *layers: object) -> Profile:
+    """Validate the profile that results from laying each table over the ones before it."""
     try:
         return Profile.model_validate(functools.reduce(merge_patch, layers))
     except ValidationError as error:

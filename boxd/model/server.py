@@ -1,6 +1,8 @@
-"""The server spec: what to run, and its `box` options."""
+"""The spec of a server, which says what to run and what sandbox to run it in.
 
-import contextlib
+The docstrings of the models and the order of their fields are published in the OpenAPI document.
+"""
+
 import json
 import re
 from collections.abc import Callable
@@ -26,18 +28,21 @@ from boxd.model.keys import HIDDEN, keys_in, restored_args, shown_args
 from boxd.model.raw import secret_references, split_mount, unwrap
 from boxd.model.remote import HeaderName, Url, header_value
 
-_REMOTE_BOX = ("profile", "startup_timeout_sec")
+# The only `box` options that a server with a url can have.
+_REMOTE_BOX_OPTIONS = ("profile", "startup_timeout_sec")
 NPM_CONSTRAINT = re.compile(r"(?P<name>(?:@[\w.-]+/)?[\w.-]+)@(?P<range>[\w.<>=^~*| +-]+)")
+# What a spec gets if it leaves out `idle_timeout_sec` or `tool_timeout_sec`.
 IDLE_TIMEOUT_SEC = 300
 TOOL_TIMEOUT_SEC = 120
 SPEC_HINT = "Correct that field. Nothing was changed."
 
 
 def scalar_as_text(value: Any) -> Any:
+    """Turn a number or a boolean into its JSON text, since people write `"PORT": 8080`. Keep any other value."""
     return json.dumps(value) if isinstance(value, bool | int | float) else value
 
 
-def _whole_references(text: str) -> str:
+def _check_secret_references(text: str) -> str:
     if None in secret_references(text):
         raise ValueError(
             "write a secret as ${secret:NAME}, with ASCII letters, digits and '._-' in NAME; or $${ for a literal ${"
@@ -45,14 +50,14 @@ def _whole_references(text: str) -> str:
     return text
 
 
-def _variable_name(name: str) -> str:
+def _check_variable_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
         raise ValueError("a variable's name is ASCII letters, digits and '_', and does not start with a digit")
     return name
 
 
-def _hosts(value: Any) -> Any:
-    """Each entry once, in its usual spelling."""
+def _normalize_hosts(value: Any) -> Any:
+    """Validate a host list, and return each entry once, in its usual spelling."""
     if not isinstance(value, list) or not all(isinstance(entry, str) for entry in value):
         raise ValueError("must be a list of hosts, like ['api.example.com']")
     if len(value) > MAX_HOSTS:
@@ -60,27 +65,29 @@ def _hosts(value: Any) -> Any:
     return list(dict.fromkeys(str(parse_rule(entry)) for entry in value))
 
 
-def _network(value: Any) -> Any:
+def _normalize_network(value: Any) -> Any:
     if isinstance(value, bool):  # YAML reads a bare `on` or `off` as a boolean.
         return "on" if value else "off"
-    if not isinstance(value, list) and value not in ("on", "off", "deny"):
+    if isinstance(value, list):
+        return _normalize_hosts(value)
+    if value not in ("on", "off", "deny"):
         raise ValueError("must be 'on', 'off', 'deny' or a list of hosts, like ['api.example.com']")
-    return _hosts(value) if isinstance(value, list) else value
+    return value
 
 
-def _install_network(value: Any) -> Any:
+def _normalize_install_network(value: Any) -> Any:
     if isinstance(value, str) and value not in (INDEXES, "on", "off", "deny"):
         raise ValueError("must be 'indexes', 'on', 'off', 'deny' or a list of hosts, like ['packages.example.com']")
-    return value if value == INDEXES else _network(value)
+    return value if value == INDEXES else _normalize_network(value)
 
 
-def _image(name: str) -> str:
+def _check_image(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][\w.:/@-]{0,499}", name, re.ASCII) or ".." in name:
         raise ValueError(f"{name!r} is not an image name like 'python:3.11-slim'")
     return name
 
 
-def _constraint(text: str) -> str:
+def _check_constraint(text: str) -> str:
     if NPM_CONSTRAINT.fullmatch(text):
         return text
     try:
@@ -91,7 +98,7 @@ def _constraint(text: str) -> str:
     raise ValueError(f"{text!r} is not a version constraint like 'mcp<2' (Python) or 'zod@<4' (npm)")
 
 
-def _moment(text: str) -> str:
+def _check_date_or_time(text: str) -> str:
     try:
         if re.match(r"\d{4}-\d\d-\d\d($|[T ])", text) and datetime.fromisoformat(text):
             return text
@@ -100,12 +107,16 @@ def _moment(text: str) -> str:
     raise ValueError(f"{text!r} is not a date like '2026-07-01' or a time like '2026-07-01T12:00:00Z'")
 
 
-Value = Annotated[Text, BeforeValidator(scalar_as_text), AfterValidator(_whole_references)]
-VariableName = Annotated[str, AfterValidator(_variable_name)]
-Hosts = Annotated[list[str], BeforeValidator(_hosts)]
-Network = Annotated[Literal["on", "off", "deny"] | list[str], BeforeValidator(_network)]
-InstallNetwork = Annotated[Literal["indexes", "on", "off", "deny"] | list[str], BeforeValidator(_install_network)]
-Image = Annotated[str, AfterValidator(_image)]
+# An argument, or the value of a variable or a header. It may refer to stored secrets.
+Value = Annotated[Text, BeforeValidator(scalar_as_text), AfterValidator(_check_secret_references)]
+_Headers = Annotated[dict[HeaderName, Annotated[Value, AfterValidator(header_value)]], Field(max_length=100)]
+VariableName = Annotated[str, AfterValidator(_check_variable_name)]
+Hosts = Annotated[list[str], BeforeValidator(_normalize_hosts)]
+Network = Annotated[Literal["on", "off", "deny"] | list[str], BeforeValidator(_normalize_network)]
+InstallNetwork = Annotated[
+    Literal["indexes", "on", "off", "deny"] | list[str], BeforeValidator(_normalize_install_network)
+]
+Image = Annotated[str, AfterValidator(_check_image)]
 Mode = Literal["ro", "rw"]
 Seconds = Annotated[float, Field(gt=0, le=86400)]
 Cpus = Annotated[float, Field(ge=0.01)]
@@ -148,8 +159,8 @@ class BoxOptions(Model):
     session: Literal["shared", "private"] | None = None
     session_group: Text | None = None
     persist: bool | None = None
-    constraints: list[Annotated[str, AfterValidator(_constraint)]] | None = None
-    exclude_newer: Annotated[str, AfterValidator(_moment)] | None = None
+    constraints: list[Annotated[str, AfterValidator(_check_constraint)]] | None = None
+    exclude_newer: Annotated[str, AfterValidator(_check_date_or_time)] | None = None
 
     @field_validator("host_path", "image", "profile", "session_group", "exclude_newer", mode="before")
     @classmethod
@@ -164,10 +175,8 @@ class ServerSpec(Model):
     args: Annotated[list[Value], Field(max_length=1000)] = []
     env: Annotated[dict[VariableName, Value], Field(max_length=1000)] = {}
     cwd: Text | None = None
-    url: Annotated[Url, AfterValidator(_whole_references)] | None = None
-    headers: (
-        Annotated[dict[HeaderName, Annotated[Value, AfterValidator(header_value)]], Field(max_length=100)] | None
-    ) = None
+    url: Annotated[Url, AfterValidator(_check_secret_references)] | None = None
+    headers: _Headers | None = None
     sharing: Literal["per_client", "shared"] = "per_client"
     warm: Annotated[int, Field(ge=0, le=64)] = 0
     idle_timeout_sec: Seconds | None = None
@@ -177,26 +186,27 @@ class ServerSpec(Model):
     disabled_tools: ToolNames | None = None
     tool_timeout_sec: Seconds | None = None
     box: BoxOptions = BoxOptions()
-    # It is no field, so that no spec can bring one and none is stored.
+    # This is a private attribute and not a field, so that a written spec cannot set it and it is never stored.
     _callers_env: CallersEnv = PrivateAttr(default_factory=CallersEnv)
 
     @property
     def callers_env(self) -> CallersEnv:
+        """The installers' variables of whoever asked to run this spec."""
         return self._callers_env
 
     def called_with(self, callers_env: CallersEnv) -> "ServerSpec":
+        """Return a copy of the spec that carries the installers' variables of its caller."""
         spec = self.model_copy()
         spec._callers_env = callers_env
         return spec
 
     @model_validator(mode="after")
-    def _something_to_run(self) -> "ServerSpec":
+    def _check_local_or_remote(self) -> "ServerSpec":
         if self.url:
-            local = [key for key in ("command", "args", "env", "cwd", "warm") if getattr(self, key)]
-            local += [f"box.{key}" for key, value in self.box if value is not None and key not in _REMOTE_BOX]
-            if local:
+            local_keys = self._keys_only_for_local_servers()
+            if local_keys:
                 raise ValueError(
-                    f"{local[0]}: a server with a url runs elsewhere, so it takes none; keep one of the two"
+                    f"{local_keys[0]}: a server with a url runs elsewhere, so it takes none; keep one of the two"
                 )
         elif self.headers:
             raise ValueError("headers: they are for a server with a url; a local one takes env")
@@ -204,56 +214,78 @@ class ServerSpec(Model):
             raise ValueError("command: required, unless there is a url, or a box.image whose entry point is the server")
         return self
 
+    def _keys_only_for_local_servers(self) -> list[str]:
+        keys = [key for key in ("command", "args", "env", "cwd", "warm") if getattr(self, key)]
+        for key, value in self.box:
+            if value is not None and key not in _REMOTE_BOX_OPTIONS:
+                keys.append(f"box.{key}")
+        return keys
+
     @classmethod
-    def _advice(cls, key: str, known: list[str]) -> str:
+    def _advice_for_unknown_key(cls, key: str, known: list[str]) -> str:
         if key in BoxOptions.model_fields:
             return "it belongs inside 'box'"
         if key in ("mcpServers", "servers"):
             return "a spec describes one server, so give just its own object"
-        return super()._advice(key, known)
+        return super()._advice_for_unknown_key(key, known)
 
     def tool_filter(self) -> Callable[[str], bool] | None:
-        """Tells whether clients may have a tool. None if they may have them all."""
+        """Return a function that tells whether clients may have a tool, or None if they may have every tool."""
         if self.enabled_tools is None and not self.disabled_tools:
             return None
-        denied, only = set(self.disabled_tools or ()), None if self.enabled_tools is None else set(self.enabled_tools)
-        catalog_names = [name for name in denied if name.startswith("mcp__")]
 
-        def allows(name: str) -> bool:
-            if name in denied or any(_may_stand_for(written, name) for written in catalog_names):
+        enabled = None if self.enabled_tools is None else set(self.enabled_tools)
+        disabled = set(self.disabled_tools or ())
+        disabled_catalog_names = [name for name in disabled if name.startswith("mcp__")]
+
+        def allows(tool: str) -> bool:
+            if tool in disabled or any(_may_stand_for(name, tool) for name in disabled_catalog_names):
                 return False
-            return only is None or name in only
+            return enabled is None or tool in enabled
 
         return allows
 
     def secret_names(self) -> set[str]:
-        texts = (*self.args, *self.env.values(), self.url or "", *(self.headers or {}).values())
-        return {name for text in texts for name in secret_references(text) if name}
+        """Return the names of the stored secrets that the spec refers to."""
+        headers = self.headers or {}
+        names: set[str] = set()
+        for text in (*self.args, *self.env.values(), self.url or "", *headers.values()):
+            names.update(name for name in secret_references(text) if name)
+        return names
 
     def differences(self, other: "ServerSpec") -> list[str]:
-        """The keys whose values differ."""
-        ours, theirs = (dict(spec) | {f"box.{key}": value for key, value in spec.box} for spec in (self, other))
-        return [key for key in ours if key != "box" and ours[key] != theirs[key]]
+        """Return the keys whose values differ in the other spec. A `box` option is named like `box.cpus`."""
+        keys = [key for key, value in self if key != "box" and value != getattr(other, key)]
+        box_keys = [f"box.{key}" for key, value in self.box if value != getattr(other.box, key)]
+        return keys + box_keys
 
     def stored(self) -> dict[str, Any]:
+        """Return the spec as JSON for the store, with its keys and passwords in the clear."""
         return self.model_dump(mode="json", exclude_none=True)
 
     def shown(self) -> dict[str, Any]:
+        """Return the spec as JSON for a reply, with HIDDEN in the place of everything that may be a key."""
         shown = self.stored()
-        shown |= {key: dict.fromkeys(shown[key], HIDDEN) for key in ("env", "headers") if key in shown}
-        # A command may be a whole line.
-        shown |= {key: shown_args([shown[key]])[0] for key in ("command", "url") if key in shown}
-        return shown | {"args": shown_args(self.args)}
+        shown["args"] = shown_args(self.args)
+        for field in ("env", "headers"):
+            if field in shown:
+                shown[field] = dict.fromkeys(shown[field], HIDDEN)
+        # A command may be a whole line, so it can hold a key just as a URL can.
+        for field in ("command", "url"):
+            if field in shown:
+                shown[field] = shown_args([shown[field]])[0]
+        return shown
 
     def written_keys(self) -> list[str]:
-        """Those that stand in its command line or its URL, and not in `env`, `headers` or a secret."""
+        """Return the keys that are written into the command line or the URL."""
         return keys_in([self.command or "", self.url or "", *self.args])
 
 
 def _may_stand_for(catalog_name: str, tool: str) -> bool:
-    """People switch a tool off by the name that their model calls it, which must not leave it on.
+    """Tell whether `catalog_name` may be the name that the catalog gives to `tool`.
 
-    That is `mcp__SERVER__TOOL`, or the start of that and a hash where it is too long or is taken.
+    People switch a tool off by the name that their model calls it, and that must not leave the tool on. The catalog's
+    name is `mcp__SERVER__TOOL`. If that is too long or is taken, it is the start of that name and a hash.
     """
     plain = re.sub("[^A-Za-z0-9]", "_", tool)
     if catalog_name.endswith(f"__{plain}"):
@@ -262,57 +294,77 @@ def _may_stand_for(catalog_name: str, tool: str) -> bool:
     return bool(shortened and plain.startswith(shortened["start"]))
 
 
-def _with_hosts_filled_in(fields: dict[str, Any], previous: ServerSpec | None) -> dict[str, Any]:
-    """A refusal writes {NAME} for the part of a host that is a value of `env`."""
-    box, env = fields.get("box"), fields.get("env")
+def parse_spec(data: object, previous: ServerSpec | None = None) -> ServerSpec:
+    """Validate a spec in any accepted shape. A value that is written as HIDDEN is taken from `previous`."""
+    fields = _fill_in_hosts(unwrap(data), previous)
+    try:
+        spec = ServerSpec.model_validate(fields)
+    except ValidationError as error:
+        raise InvalidSpecError(describe(error), SPEC_HINT) from None
+    return _restore_hidden(spec, previous)
+
+
+def _fill_in_hosts(fields: dict[str, Any], previous: ServerSpec | None) -> dict[str, Any]:
+    """Replace each {NAME} in the entries of `box.network` with the value of that variable of `env`.
+
+    When boxd reports a refused host, it writes {NAME} for a part that is a value of `env`, since that may be a secret.
+    People then copy the host into their spec in that form.
+    """
+    box = fields.get("box")
+    env = fields.get("env")
     if not (isinstance(box, dict) and isinstance(box.get("network"), list) and isinstance(env, dict)):
         return fields
 
-    def value_of(found: re.Match[str]) -> str:
-        value = env.get(found[1])
-        return str(previous.env.get(found[1]) if previous and value == HIDDEN else value or found[0])
+    def variable_value(placeholder: re.Match[str]) -> str:
+        name = placeholder[1]
+        value = env.get(name)
+        if previous and value == HIDDEN:
+            return str(previous.env.get(name))
+        return str(value or placeholder[0])
 
-    def filled(entry: Any) -> Any:
-        with contextlib.suppress(ValueError, TypeError):  # The error must quote the entry as it was written.
-            return str(parse_rule(re.sub(r"\{(\w+)\}", value_of, entry)))
-        return entry
-
-    return fields | {"box": box | {"network": list(map(filled, box["network"][: MAX_HOSTS + 1]))}}
-
-
-def parse_spec(data: object, previous: ServerSpec | None = None) -> ServerSpec:
-    """Read a spec in any accepted shape. Hidden values are taken from `previous`."""
-    try:
-        spec = ServerSpec.model_validate(_with_hosts_filled_in(unwrap(data), previous))
-    except ValidationError as error:
-        raise InvalidSpecError(describe(error), SPEC_HINT) from None
-    env = unhidden("env", spec.env, previous.env if previous else {})
-    headers = spec.headers and unhidden("headers", spec.headers, (previous and previous.headers) or {})
-    restored = {"env": env, "headers": headers or None}
-    return spec.model_copy(update=restored | _with_stored_keys(spec, previous))
-
-
-def _with_stored_keys(spec: ServerSpec, previous: ServerSpec | None) -> dict[str, Any]:
-    """The spec's `args`, `command` and `url`, with the stored key wherever one is written as hidden."""
-
-    def restored(field: str, given: list[str], stored: list[str]) -> list[str]:
+    def fill_in(entry: Any) -> Any:
         try:
-            return restored_args(given, stored)
-        except ValueError as error:
-            raise InvalidSpecError(f"{field}: {error}.", "Give the real value.") from None
+            return str(parse_rule(re.sub(r"\{(\w+)\}", variable_value, entry)))
+        except (ValueError, TypeError):
+            return entry  # Validation will refuse it, and must quote it without the variable's value.
 
-    fields: dict[str, Any] = {"args": restored("args", spec.args, previous.args if previous else [])}
+    # One entry more than the limit is enough for validation to refuse the list.
+    network = [fill_in(entry) for entry in box["network"][: MAX_HOSTS + 1]]
+    return fields | {"box": box | {"network": network}}
+
+
+def _restore_hidden(spec: ServerSpec, previous: ServerSpec | None) -> ServerSpec:
+    """Return the spec with the value from `previous` wherever it has HIDDEN."""
+    stored = dict(previous) if previous else {}
+    restored: dict[str, Any] = {
+        "env": restore_hidden_values("env", spec.env, stored.get("env", {})),
+        "headers": restore_hidden_values("headers", spec.headers or {}, stored.get("headers") or {}) or None,
+        "args": _restore_hidden_words("args", spec.args, stored.get("args", [])),
+    }
     for field in ("command", "url"):
         given = getattr(spec, field)
         if given:
-            fields[field] = restored(field, [given], [getattr(previous, field, None) or ""])[0]
-    return fields
+            restored[field] = _restore_hidden_words(field, [given], [stored.get(field) or ""])[0]
+    return spec.model_copy(update=restored)
 
 
-def unhidden(field: str, given: dict[str, str], stored: dict[str, str]) -> dict[str, str]:
+def _restore_hidden_words(field: str, given: list[str], stored: list[str]) -> list[str]:
+    try:
+        return restored_args(given, stored)
+    except ValueError as error:
+        raise InvalidSpecError(f"{field}: {error}.", "Give the real value.") from None
+
+
+def restore_hidden_values(field: str, given: dict[str, str], stored: dict[str, str]) -> dict[str, str]:
+    """Return `given` with the stored value in the place of each HIDDEN. `field` names the table in errors."""
+    restored = {}
     for name, value in given.items():
-        if value == HIDDEN and name not in stored:
+        if value != HIDDEN:
+            restored[name] = value
+        elif name in stored:
+            restored[name] = stored[name]
+        else:
             raise InvalidSpecError(
                 f"{field}.{name}: {HIDDEN!r} keeps a stored value, and there is none.", "Give the real value."
             )
-    return {name: stored[name] if value == HIDDEN else value for name, value in given.items()}
+    return restored
