@@ -1,24 +1,32 @@
-"""Reads a command line: what must be installed for it, and what to run once it is.
+"""Reads a command line to find what must be installed for it, and what to run once that is installed.
 
-`uvx`, `uv run` and `npx` install as they start. boxd installs apart from running, so it takes them apart.
+`uvx`, `uv run` and `npx` install packages as they start. boxd installs in one sandbox and runs in another, so it takes
+such a command apart.
 """
 
 import posixpath
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from boxd.errors import InvalidSpecError
 
 Ecosystem = Literal["python", "node"]
 
 _SCRIPT_SUFFIXES = (".py", ".js", ".mjs", ".cjs", ".ts", ".mts", ".sh")
-_OBJECT = re.compile(r"(?<=\.py):[\w.]+$")
+_SCRIPT_OBJECT = re.compile(r"(?<=\.py):[\w.]+$")
 _SHELLS = ("sh", "bash")
+_PYTHON = re.compile(r"python(?P<release>3(?P<minor>\.\d+)?)?")
+_VENV_PROGRAM = re.compile(r"(?:(?P<project>.*)/)?\.?v?env/bin/[^/]+")
+# `--with a,b` names two packages, while the commas of `a[x,y]>=1,<2` are part of one.
+_COMMA_BETWEEN_PACKAGES = re.compile(r",(?=\s*[A-Za-z])(?![^\[]*\])")
+# This is how uvx takes a version: `name@1.2` or `name[extra]@latest`.
+_TOOL_AT_VERSION = re.compile(r"(?P<name>[\w.-]+(?:\[.*\])?)@(?P<version>[\w.!+]+)")
 
+# In the names below, a "valued" option takes a value, and a flag takes none.
 _UV_ALIASES = {"-w": "--with", "-p": "--python", "-i": "--index-url", "-f": "--find-links", "-m": "--module"}
-# Passed on to the installer as they are.
+# These are passed on to the installer as they are.
 _UV_RESOLVER = {
     *("--index", "--default-index", "--index-url", "--extra-index-url", "--find-links", "--index-strategy"),
     *("--prerelease", "--resolution", "--exclude-newer", "--allow-insecure-host"),
@@ -35,208 +43,314 @@ _UV_RUN_VALUED = _UV_VALUED | _UV_SYNC_VALUED | {"--with-requirements"}
 _UV_RUN_FLAGS = _UV_IGNORED | _UV_SYNC_FLAGS | {"--no-project", "--module", "--script", "-s"}
 _NPX_IGNORED = {"-y", "--yes", "-q", "--quiet", "-s", "--silent", "--prefer-online", "--prefer-offline", "--no-install"}
 _NPX_IGNORED |= {"--bun"}  # From `bunx`.
+_NODE_INLINE = {"-e", "--eval", "-p", "--print"}
 _NODE_VALUED = {"-r", "--require", "--import", "--loader", "--experimental-loader", "--env-file", "-C", "--conditions"}
 
 
 @dataclass(frozen=True)
 class Command:
+    """A command line taken apart into what to install and what to run."""
+
+    # What to run after the install, without any launcher such as uvx.
     argv: tuple[str, ...]
-    # Whose manifests apply. None is an unknown program, for which all that the project has are installed.
+    # Which of a project's manifests are installed. It is None for an unknown program, which gets all of them.
     ecosystem: Ecosystem | None = None
-    # Where in argv the file to run stands, if there is one.
+    # The position in `argv` of the file to run, if there is one.
     script_index: int | None = None
     # The package that provides argv[0], for uvx and npx.
     tool: str | None = None
-    # Whether argv[0] is only a guess at the tool's executable.
+    # Whether argv[0] is only a guess at the name of the tool's executable.
     guessed: bool = False
+    # The other packages to install, as `--with` or a second `--package` names them.
     packages: tuple[str, ...] = ()
     requirement_files: tuple[str, ...] = ()
+    # The launcher's options that are passed on to the installer, such as an index.
     installer_options: tuple[str, ...] = ()
+    # The Python that the command asks for, such as "3.12".
     python: str | None = None
     # The Python, or the program of a virtual environment, as the command wrote it.
     interpreter: str | None = None
-    # The options of `uv run` that choose from a project, or None for any other command.
+    # The options of `uv run` that choose what to install from a project. It is None for any other command.
     uv_run: tuple[str, ...] | None = None
+    # Whether the command has `uv run --no-project`.
     skip_project: bool = False
-    # Where the command says to work, and where it says its project is.
+    # The directory that the command says to work in.
     directory: str | None = None
+    # The directory that the command says its project is in.
     project: str | None = None
 
     @property
     def script(self) -> str | None:
-        return None if self.script_index is None else self.argv[self.script_index].removesuffix(self.script_object)
+        """The path of the file to run, if there is one."""
+        if self.script_index is None:
+            return None
+        return self.argv[self.script_index].removesuffix(self.script_object)
 
     @property
     def script_object(self) -> str:
-        """The `:app` of `mcp run server.py:app`."""
-        found = self.script_index is not None and _OBJECT.search(self.argv[self.script_index])
+        """The `:app` of `mcp run server.py:app`. It is empty for most commands."""
+        if self.script_index is None:
+            return ""
+        found = _SCRIPT_OBJECT.search(self.argv[self.script_index])
         return found[0] if found else ""
 
     @property
     def local_tool(self) -> str | None:
         """The tool's path, if it is a directory or an archive rather than a package in an index."""
-        return self.tool.partition("[")[0] if self.tool and self.tool.startswith(("/", ".")) else None
+        if self.tool and self.tool.startswith(("/", ".")):
+            return self.tool.partition("[")[0]
+        return None
 
 
 def parse_command(argv: Sequence[str]) -> Command:
+    """Take a command line apart. Raises InvalidSpecError for a launcher's option that boxd cannot apply."""
     program, *args = argv
     name = posixpath.basename(program)
-    if name == "uvx":
-        return _uvx(args)
-    if name == "uv":
-        return _uv(args)
-    if name in ("poetry", "pdm") and args[:1] == ["run"] and args[1:]:
-        return replace(parse_command(args[1:]), ecosystem="python", project=".")
-    if name == "npx":
-        return _npx(args)
-    if name == "npm":
-        return _npm(args)
-    if name in ("node", "nodejs"):
-        return _interpreted(("node", *args), "node", valued=_NODE_VALUED, inline={"-e", "--eval", "-p", "--print"})
-    venv = re.fullmatch(r"(?:(.*)/)?\.?v?env/bin/[^/]+", program)
-    project = (venv[1] or ".") if venv else None
-    if python := re.fullmatch(r"python(3(\.\d+)?)?", name):
-        command = _interpreted(("python3", *args), "python", valued={"-W", "-X"}, inline={"-m", "-c"})
-        release = python[1] if python[2] and name == program else None
-        return replace(command, python=release, interpreter=program, project=project)
+    match name, args:
+        case "uvx", _:
+            return _parse_uvx(args)
+        case "uv", _:
+            return _parse_uv(args)
+        case "poetry" | "pdm", ["run", *inner] if inner:
+            return replace(parse_command(inner), ecosystem="python", project=".")
+        case "npx", _:
+            return _parse_npx(args)
+        case "npm", _:
+            return _parse_npm(args)
+        case "node" | "nodejs", _:
+            return _parse_interpreter(("node", *args), "node", valued=_NODE_VALUED, inline=_NODE_INLINE)
+    return _parse_other_program(program, args)
+
+
+def _parse_other_program(program: str, args: list[str]) -> Command:
+    """Read a command that starts Python, a program in a virtual environment, a shell or an unknown program."""
+    name = posixpath.basename(program)
+    venv = _VENV_PROGRAM.fullmatch(program)
+    project = None
     if venv:
-        return Command((name, *args), "python", _first_script((name, *args)), interpreter=program, project=project)
+        project = venv["project"] or "."
+
+    python = _PYTHON.fullmatch(name)
+    if python:
+        command = _parse_interpreter(("python3", *args), "python", valued={"-W", "-X"}, inline={"-m", "-c"})
+        # Only a bare name like `python3.12` asks for a release here. A path is kept in `interpreter`.
+        release = python["release"] if python["minor"] and name == program else None
+        return replace(command, python=release, interpreter=program, project=project)
+
+    if venv:
+        argv = (name, *args)
+        return Command(argv, "python", script_index=_find_script(argv), interpreter=program, project=project)
     if name in _SHELLS:
-        return _interpreted((name, *args), None, valued={"-o"}, inline={"-c", "-lc", "-ec"})
-    return Command(tuple(argv), None, 0 if "/" in program else _first_script(argv))
+        return _parse_interpreter((name, *args), None, valued={"-o"}, inline={"-c", "-lc", "-ec"})
+
+    argv = (program, *args)
+    if "/" in program:  # The program is itself the file to run.
+        return Command(argv, script_index=0)
+    return Command(argv, script_index=_find_script(argv))
 
 
-def _interpreted(argv: tuple[str, ...], ecosystem: Ecosystem | None, *, valued: set[str], inline: set[str]) -> Command:
+def _parse_interpreter(
+    argv: tuple[str, ...], ecosystem: Ecosystem | None, *, valued: set[str], inline: set[str]
+) -> Command:
+    """Find the script after an interpreter's options. An `inline` option, such as `-c`, means that there is none."""
     index = 1
-    while index < len(argv) and argv[index].startswith("-"):
-        if argv[index] in inline:
-            return Command(argv, ecosystem)
-        index += 2 if argv[index] in valued else 1
-    return Command(argv, ecosystem, index if index < len(argv) else None)
+    while index < len(argv):
+        word = argv[index]
+        if word in inline:
+            break
+        if not word.startswith("-"):
+            return Command(argv, ecosystem, script_index=index)
+        index += 2 if word in valued else 1
+    return Command(argv, ecosystem)
 
 
-def _first_script(argv: Sequence[str]) -> int | None:
-    """The script that a runner such as `tsx FILE` or `mcp run FILE` is given. An option's value is data."""
+def _find_script(argv: Sequence[str]) -> int | None:
+    """Return the position of the script that a runner such as `tsx FILE` or `mcp run FILE` is given.
+
+    The search stops at the first option or URL, since a file after that is data for the server.
+    """
     for index, word in enumerate(argv[1:], 1):
         if word.startswith("-") or "://" in word:
             return None
-        if word.endswith(_SCRIPT_SUFFIXES) or _OBJECT.search(word):
+        if word.endswith(_SCRIPT_SUFFIXES) or _SCRIPT_OBJECT.search(word):
             return index
     return None
 
 
-class _Options:
-    """A launcher's options, up to its first other word. One that boxd does not know is refused, not dropped."""
+class _LauncherOption(NamedTuple):
+    """One option of a launcher, under its long name. A flag has no value."""
 
-    def __init__(
-        self, launcher: str, args: Sequence[str], *, valued: set[str], flags: set[str], aliases: dict[str, str]
-    ) -> None:
-        self.given: list[tuple[str, str | None]] = []
-        self.rest = list(args)
-        while self.rest and self.rest[0].startswith("-") and (word := self.rest.pop(0)) != "--":
-            option, equals, value = word.partition("=")
-            option = aliases.get(option, option)
-            if option in flags:
-                self.given.append((option, None))
-            elif option in valued and (equals or self.rest):
-                self.given.append((option, value if equals else self.rest.pop(0)))
-            else:
-                raise InvalidSpecError(
-                    f"args: boxd installs for `{launcher}` itself, and cannot apply the option {option}.",
-                    f"Remove it. The options that take a value are {', '.join(sorted(valued))}.",
-                )
-        if not self.rest:
-            raise InvalidSpecError(f"args: `{launcher}` is given nothing to run.", "Add the package or the program.")
+    name: str
+    value: str | None = None
 
-    def values(self, option: str) -> tuple[str, ...]:
-        return tuple(value or "" for name, value in self.given if name == option)
-
-    def last(self, option: str) -> str | None:
-        return next(reversed(self.values(option)), None)
-
-    def words(self, options: set[str]) -> tuple[str, ...]:
-        return tuple(name if value is None else f"{name}={value}" for name, value in self.given if name in options)
+    def __str__(self) -> str:
+        return self.name if self.value is None else f"{self.name}={self.value}"
 
 
-def _uv(args: list[str]) -> Command:
-    outer = _Options("uv", args, valued=_UV_VALUED, flags=_UV_IGNORED, aliases=_UV_ALIASES)
-    before = list(outer.words(_UV_VALUED))
-    match outer.rest:
+class _LauncherOptions(NamedTuple):
+    """The options that a launcher such as uvx is given, and the words that follow them."""
+
+    given: list[_LauncherOption]
+    rest: list[str]
+
+    def has(self, *names: str) -> bool:
+        return any(option.name in names for option in self.given)
+
+    def values(self, name: str) -> tuple[str, ...]:
+        return tuple(option.value or "" for option in self.given if option.name == name)
+
+    def last_value(self, name: str) -> str | None:
+        values = self.values(name)
+        return values[-1] if values else None
+
+    def words(self, names: set[str]) -> tuple[str, ...]:
+        """Return the options with these names, each as one word of a command line."""
+        return tuple(str(option) for option in self.given if option.name in names)
+
+
+def _read_options(
+    launcher: str, args: Sequence[str], *, valued: set[str], flags: set[str], aliases: dict[str, str]
+) -> _LauncherOptions:
+    """Read a launcher's options, up to its first other word. An unknown option is refused rather than dropped."""
+    given = []
+    rest = list(args)
+    while rest and rest[0].startswith("-"):
+        word = rest.pop(0)
+        if word == "--":
+            break
+
+        written_name, equals, value = word.partition("=")
+        name = aliases.get(written_name, written_name)
+        if name in flags:
+            given.append(_LauncherOption(name))
+        elif name in valued and equals:
+            given.append(_LauncherOption(name, value))
+        elif name in valued and rest:
+            given.append(_LauncherOption(name, rest.pop(0)))
+        else:
+            raise InvalidSpecError(
+                f"args: boxd installs for `{launcher}` itself, and cannot apply the option {name}.",
+                f"Remove it. The options that take a value are {', '.join(sorted(valued))}.",
+            )
+
+    if not rest:
+        raise InvalidSpecError(f"args: `{launcher}` is given nothing to run.", "Add the package or the program.")
+    return _LauncherOptions(given, rest)
+
+
+def _parse_uv(args: list[str]) -> Command:
+    options = _read_options("uv", args, valued=_UV_VALUED, flags=_UV_IGNORED, aliases=_UV_ALIASES)
+    # An option means the same before the subcommand as after it.
+    global_options = list(options.words(_UV_VALUED))
+    match options.rest:
         case ["run", *rest]:
-            return _uv_run(before + rest)
+            return _parse_uv_run(global_options + rest)
         case ["tool", "run", *rest]:
-            return _uvx(before + rest)
-    raise InvalidSpecError(f"args: `uv {outer.rest[0]}` does not start a server.", "Use `uv run` or `uvx`.")
+            return _parse_uvx(global_options + rest)
+    raise InvalidSpecError(f"args: `uv {options.rest[0]}` does not start a server.", "Use `uv run` or `uvx`.")
 
 
-def _with_uv_options(command: Command, options: _Options) -> Command:
-    # `--with a,b` names two packages, while the commas of `a[x,y]>=1,<2` are part of one.
-    extra = [name for value in options.values("--with") for name in re.split(r",(?=\s*[A-Za-z])(?![^\[]*\])", value)]
+def _with_uv_options(command: Command, options: _LauncherOptions) -> Command:
+    """Add to a command the options that `uvx` and `uv run` have in common."""
+    packages = []
+    for value in options.values("--with"):
+        packages += [name.strip() for name in _COMMA_BETWEEN_PACKAGES.split(value)]
+
     return replace(
         command,
         ecosystem="python",
-        packages=tuple(name.strip() for name in extra),
+        packages=tuple(packages),
         installer_options=options.words(_UV_RESOLVER),
-        python=options.last("--python"),
-        directory=options.last("--directory"),
-        project=options.last("--project"),
+        python=options.last_value("--python"),
+        directory=options.last_value("--directory"),
+        project=options.last_value("--project"),
     )
 
 
-def _uvx(args: list[str]) -> Command:
-    aliases = _UV_ALIASES | {"--spec": "--from"}  # pipx's word for it.
-    options = _Options("uvx", args, valued=_UV_VALUED | {"--from"}, flags=_UV_IGNORED, aliases=aliases)
+def _parse_uvx(args: list[str]) -> Command:
+    aliases = _UV_ALIASES | {"--spec": "--from"}  # `pipx run` is read as uvx, and it calls this option --spec.
+    options = _read_options("uvx", args, valued=_UV_VALUED | {"--from"}, flags=_UV_IGNORED, aliases=aliases)
     first, *rest = options.rest
-    source = options.last("--from")
-    tool = source or first
-    if pinned := re.fullmatch(r"([\w.-]+(?:\[.*\])?)@([\w.!+]+)", tool):
-        tool = pinned[1] if pinned[2] == "latest" else f"{pinned[1]}=={pinned[2]}"
-    argv = (first if source else re.split(r"[^\w.-]", first)[0], *rest)
-    command = Command(argv, script_index=_first_script(argv), tool=tool, guessed=source is None)
+
+    source = options.last_value("--from")
+    if source:
+        tool = source
+        program = first
+    else:
+        tool = first
+        program = re.split(r"[^\w.-]", first)[0]  # The package's name, without its extras and its version.
+
+    argv = (program, *rest)
+    command = Command(argv, script_index=_find_script(argv), tool=_as_requirement(tool), guessed=source is None)
     return _with_uv_options(command, options)
 
 
-def _uv_run(args: list[str]) -> Command:
-    options = _Options("uv run", args, valued=_UV_RUN_VALUED, flags=_UV_RUN_FLAGS, aliases=_UV_ALIASES)
+def _as_requirement(tool: str) -> str:
+    """Turn uvx's `name@1.2` into the `name==1.2` that an installer takes."""
+    found = _TOOL_AT_VERSION.fullmatch(tool)
+    if not found:
+        return tool
+    if found["version"] == "latest":
+        return found["name"]
+    return f"{found['name']}=={found['version']}"
+
+
+def _parse_uv_run(args: list[str]) -> Command:
+    options = _read_options("uv run", args, valued=_UV_RUN_VALUED, flags=_UV_RUN_FLAGS, aliases=_UV_ALIASES)
     argv = options.rest
-    if options.values("--module"):
+    if options.has("--module"):
         argv = ["python3", "-m", *argv]
-    elif argv[0].endswith(".py") or options.words({"--script", "-s"}):
+    elif argv[0].endswith(".py") or options.has("--script", "-s"):
         argv = ["python3", *argv]
+
     return replace(
         _with_uv_options(parse_command(argv), options),
         requirement_files=options.values("--with-requirements"),
         uv_run=options.words(_UV_SYNC_VALUED | _UV_SYNC_FLAGS),
-        skip_project=bool(options.values("--no-project")),
+        skip_project=options.has("--no-project"),
     )
 
 
-def _npx(args: list[str]) -> Command:
-    options = _Options("npx", args, valued={"--package", "--registry"}, flags=_NPX_IGNORED, aliases={"-p": "--package"})
+def _parse_npx(args: list[str]) -> Command:
+    aliases = {"-p": "--package"}
+    options = _read_options("npx", args, valued={"--package", "--registry"}, flags=_NPX_IGNORED, aliases=aliases)
     first, *rest = options.rest
-    named = options.values("--package")
-    argv = (first if named else npm_name(first).rpartition("/")[2], *rest)
+
+    packages = options.values("--package")
+    if packages:
+        tool = packages[0]
+        program = first
+    else:
+        tool = first
+        program = npm_name(first).rpartition("/")[2]  # The package's name, without its scope and its version.
+
+    argv = (program, *rest)
     return Command(
         argv,
         "node",
-        _first_script(argv),
-        tool=named[0] if named else first,
-        guessed=not named,
-        packages=named[1:],
+        script_index=_find_script(argv),
+        tool=tool,
+        guessed=not packages,
+        packages=packages[1:],
         installer_options=options.words({"--registry"}),
     )
 
 
-def _npm(args: list[str]) -> Command:
-    if args[:1] in (["exec"], ["x"]):
-        end = args.index("--") if "--" in args else len(args)
-        return _npx(args[1:end] + args[end + 1 :])
+def _parse_npm(args: list[str]) -> Command:
+    if args and args[0] in ("exec", "x"):
+        npx_args = args[1:]
+        if "--" in npx_args:  # `npm exec` needs this before the server's options, and npx does not.
+            npx_args.remove("--")
+        return _parse_npx(npx_args)
+
     if "--prefix" in args[:-1]:
-        at = args.index("--prefix")
-        return Command(("npm", *args[:at], *args[at + 2 :]), "node", directory=args[at + 1])
+        index = args.index("--prefix")
+        other_args = args[:index] + args[index + 2 :]
+        return Command(("npm", *other_args), "node", directory=args[index + 1])
     return Command(("npm", *args), "node")
 
 
 def npm_name(package: str) -> str:
-    """`@scope/name` of `@scope/name@1.2`."""
+    """Return an npm package's name without its version: `@scope/name` for `@scope/name@1.2`."""
+    # The first character is skipped, since an `@` there starts the scope.
     return package[:1] + package[1:].partition("@")[0]

@@ -1,4 +1,7 @@
-"""Takes off what people write around a command: `cmd /c`, `env`, Windows names, a whole line in one word."""
+"""Reduces the many ways in which people write a command to one plain Linux command line.
+
+It removes wrappers such as `cmd /c` and `env`, replaces Windows names, and splits a line that is given as one word.
+"""
 
 import itertools
 import ntpath
@@ -10,11 +13,17 @@ from dataclasses import dataclass
 
 from boxd.errors import InvalidSpecError
 
+# The well-known programs that start a server.
 _LAUNCHERS = re.compile(
     r"npx|npm|node|uvx?|python[\d.]*|py|pipx|pnpm|pnpx|yarn|bunx?|deno|java|docker|podman|env|cmd|wsl|(ba)?sh|poetry|pdm"
 )
+# The start of a Windows path, alone or as an option's value.
 DRIVE = re.compile(r"(?:-[\w-]+=)?[A-Za-z]:(?:\\|/(?!/))")
 _ASSIGNMENT = re.compile(r"[A-Za-z_][A-Za-z0-9_]*=")
+_SHELL = re.compile(r"(a|ba|da|k|z)?sh")
+_SHELL_COMMAND_OPTION = re.compile(r"-[a-z]*c[a-z]*")
+_NPM_CLI_SCRIPT = re.compile(r"(?P<launcher>np[mx])-cli\.js")
+_WINDOWS_VENV_PROGRAM = re.compile(r"(?P<parent>.*[/\\])?(?P<venv>\.?v?env)[/\\]Scripts[/\\][^/\\]+")
 _SHELL_OPERATORS = {"&&", "||", "|", ";", "&", ">", ">>", "<", "2>", "2>&1"}
 # Other tools' ways to fetch a package and run it, and the launcher that boxd installs it as.
 _EQUIVALENTS = {
@@ -28,72 +37,101 @@ _EQUIVALENTS = {
     ("py",): "python3",
 }
 _MAX_WRAPPERS = 10
+# `/c` is looked for among this many arguments of cmd, since switches like `/d /s` may come before it.
+_MAX_CMD_SWITCHES = 4
 
 
 @dataclass(frozen=True)
 class Line:
+    """A command line with its wrappers removed."""
+
     argv: list[str]
     # What `env NAME=VALUE` in front of the command sets.
     env: dict[str, str]
 
 
 def program_name(program: str) -> str:
-    """`npx` for `/usr/bin/npx` and for `C:\\nodejs\\npx.cmd`."""
+    """Return a program's bare name, such as `npx` for `/usr/bin/npx` and for `C:\\nodejs\\npx.cmd`."""
     return re.sub(r"(?i)\.(exe|cmd|bat)$", "", ntpath.basename(program))
 
 
 def plain_line(words: Sequence[str]) -> Line:
-    argv, env = list(words), {}
+    """Remove every wrapper from a command. Raises InvalidSpecError if it needs a shell or a Windows path."""
+    argv = list(words)
+    env: dict[str, str] = {}
     for _ in range(_MAX_WRAPPERS):
         if not argv or not argv[0].strip():
             raise InvalidSpecError("command: it names no program.", "Add the one that starts the server.")
-        first, *rest = argv
-        name = program_name(first)
-        if _is_a_whole_line(first):
-            argv = [*_split(first), *rest]
-        elif _ASSIGNMENT.match(first):
-            while argv and _ASSIGNMENT.match(argv[0]):
-                variable, _, env[variable] = argv.pop(0).partition("=")
-        elif name == "env":
-            argv = _after_env(rest)
-        elif name.lower() == "cmd" and (run := [word.lower() for word in rest[:4]]).count("/c"):
-            argv = rest[run.index("/c") + 1 :]
-        elif name == "wsl" and rest and (rest[0] in ("-e", "--exec", "--") or not rest[0].startswith("-")):
-            argv = rest[rest[0].startswith("-") :]
-        elif name == "node" and rest and (cli := re.fullmatch(r"(np[mx])-cli\.js", ntpath.basename(rest[0]))):
-            argv = [cli[1], *rest[1:]]
-        else:
-            return Line(_for_linux(name, argv), env)
+        inner = _remove_wrapper(argv, env)
+        if inner is None:
+            return Line(_translate_for_linux(argv), env)
+        argv = inner
     raise InvalidSpecError("command: it is wrapped too many times.", "Give the server's own command.")
 
 
 def shell_scripts(argv: Sequence[str]) -> list[str]:
-    """The words that are given to a shell's -c, wherever on the line that shell stands."""
-    shells = (at for at, word in enumerate(argv) if re.fullmatch(r"(a|ba|da|k|z)?sh", program_name(word)))
-    after = argv[next(shells, len(argv)) :]
-    return [script for option, script in itertools.pairwise(after) if re.fullmatch(r"-[a-z]*c[a-z]*", option)]
+    """Return the words that are given to a shell's `-c`, wherever on the line that shell stands."""
+    for index, word in enumerate(argv):
+        if _SHELL.fullmatch(program_name(word)):
+            pairs = itertools.pairwise(argv[index:])
+            return [script for option, script in pairs if _SHELL_COMMAND_OPTION.fullmatch(option)]
+    return []
+
+
+def _remove_wrapper(argv: list[str], env: dict[str, str]) -> list[str] | None:
+    """Return the command inside the outermost wrapper, or None if there is no wrapper.
+
+    The variables that the wrapper sets are added to `env`.
+    """
+    first, *rest = argv
+    if _is_a_whole_line(first):
+        return [*_split_line(first), *rest]
+    if _ASSIGNMENT.match(first):
+        return _after_assignments(argv, env)
+
+    name = program_name(first)
+    if name == "env":
+        return _after_env(rest)
+    if name.lower() == "cmd":
+        return _after_cmd(rest)
+    if name == "wsl" and rest:
+        return _after_wsl(rest)
+    if name == "node" and rest:
+        npm_script = _NPM_CLI_SCRIPT.fullmatch(ntpath.basename(rest[0]))
+        if npm_script:
+            return [npm_script["launcher"], *rest[1:]]
+    return None
 
 
 def _is_a_whole_line(command: str) -> bool:
-    """A real path may have spaces too, so a path is split only after a part of it that is a program."""
+    """Tell whether the first word of a command has to be split or unquoted, as a shell would do.
+
+    A real path may have spaces too, so a path is split only if the part before the first space is a program.
+    """
     first = command.split()[0]
     if first == command or os.path.exists(command):
-        return command[0] + command[-1] in ('""', "''")
+        return command[0] in "\"'" and command[-1] == command[0]
+
     is_path = "/" in first or "\\" in first
     if not is_path or command[0] in "\"'" or _ASSIGNMENT.match(first):
         return True
     return os.path.isfile(first) or bool(_LAUNCHERS.fullmatch(program_name(first)))
 
 
-def _split(line: str) -> list[str]:
+def _split_line(line: str) -> list[str]:
+    # A backslash before a letter or a dot belongs to a Windows path, and shlex would remove it as an escape.
+    if re.search(r"\\[\w.]", line):
+        line = line.replace("\\", "\\\\")
     try:
-        words = shlex.split(line.replace("\\", "\\\\") if re.search(r"\\[\w.]", line) else line)
+        words = shlex.split(line)
     except ValueError as error:
         raise InvalidSpecError(
             f"command: it holds a whole line, which cannot be split: {str(error).lower()}.",
             "Put the program alone in `command`, and its arguments in `args`.",
         ) from None
-    if operators := _SHELL_OPERATORS.intersection(words):
+
+    operators = _SHELL_OPERATORS.intersection(words)
+    if operators:
         raise InvalidSpecError(
             f"command: it is a shell line (it has `{min(operators)}`), and boxd passes nothing through a shell.",
             "Use `cwd` in place of `cd`, and `env` for variables. Or put the line in a script, and run that with sh.",
@@ -101,13 +139,24 @@ def _split(line: str) -> list[str]:
     return words
 
 
+def _after_assignments(argv: list[str], env: dict[str, str]) -> list[str]:
+    """Add the leading NAME=VALUE words to `env`, and return the words after them."""
+    assignments = list(itertools.takewhile(_ASSIGNMENT.match, argv))
+    for assignment in assignments:
+        name, _, value = assignment.partition("=")
+        env[name] = value
+    return argv[len(assignments) :]
+
+
 def _after_env(args: list[str]) -> list[str]:
+    """Return the words after the options of the program `env`."""
     while args and args[0].startswith("-"):
         option, *args = args
         if option in ("-S", "--split-string") and args:
-            return [*_split(args[0]), *args[1:]]
+            return [*_split_line(args[0]), *args[1:]]
         if option.startswith(("-S", "--split-string=")):
-            return [*_split(re.sub("^(-S|--split-string=)", "", option)), *args]
+            line = re.sub("^(-S|--split-string=)", "", option)
+            return [*_split_line(line), *args]
         if option not in ("-", "--", "-i", "--ignore-environment"):
             raise InvalidSpecError(
                 f"args: boxd cannot apply `env {option}`.", "Use the spec's `env` and `cwd` instead."
@@ -115,20 +164,56 @@ def _after_env(args: list[str]) -> list[str]:
     return args
 
 
-def _for_linux(name: str, argv: list[str]) -> list[str]:
-    program, *args = argv
-    if venv := re.fullmatch(r"(.*[/\\])?(\.?v?env)[/\\]Scripts[/\\][^/\\]+", program):
-        program = f"{venv[1] or ''}{venv[2]}/bin/{name}".replace("\\", "/")
-    if _LAUNCHERS.fullmatch(name) and (DRIVE.match(program) or not program.endswith(name) or "\\" in program):
-        program = name
+def _after_cmd(args: list[str]) -> list[str] | None:
+    for index, word in enumerate(args[:_MAX_CMD_SWITCHES]):
+        if word.lower() == "/c":
+            return args[index + 1 :]
+    return None
+
+
+def _after_wsl(args: list[str]) -> list[str] | None:
+    if args[0] in ("-e", "--exec", "--"):
+        return args[1:]
+    if args[0].startswith("-"):
+        return None
+    return args
+
+
+def _translate_for_linux(argv: list[str]) -> list[str]:
+    """Replace a Windows program, or a launcher that boxd does not have, with its equivalent in a sandbox."""
+    name = program_name(argv[0])
+    args = argv[1:]
+    program = _linux_program(argv[0], name)
+
+    words = (name, *args)
     for spelling, launcher in _EQUIVALENTS.items():
-        if (name, *args[: len(spelling) - 1]) == spelling:
-            program, args = launcher, args[len(spelling) - 1 :]
+        if words[: len(spelling)] == spelling:
+            program = launcher
+            args = list(words[len(spelling) :])
             break
-    for word in (program, *args):
-        if DRIVE.match(word):
-            raise InvalidSpecError(
-                f"{'command' if word is program else 'args'}: {word} is a Windows path, and boxd runs on Linux.",
-                "Write the path that it has here. Under WSL, C:\\ is /mnt/c/.",
-            )
+
+    _refuse_windows_path("command", program)
+    for word in args:
+        _refuse_windows_path("args", word)
     return [program, *args]
+
+
+def _linux_program(program: str, name: str) -> str:
+    venv = _WINDOWS_VENV_PROGRAM.fullmatch(program)
+    if venv:
+        parent = venv["parent"] or ""
+        program = f"{parent}{venv['venv']}/bin/{name}".replace("\\", "/")
+
+    has_windows_suffix = not program.endswith(name)
+    is_windows_program = has_windows_suffix or DRIVE.match(program) or "\\" in program
+    if is_windows_program and _LAUNCHERS.fullmatch(name):
+        return name
+    return program
+
+
+def _refuse_windows_path(field: str, word: str) -> None:
+    if DRIVE.match(word):
+        raise InvalidSpecError(
+            f"{field}: {word} is a Windows path, and boxd runs on Linux.",
+            "Write the path that it has here. Under WSL, C:\\ is /mnt/c/.",
+        )

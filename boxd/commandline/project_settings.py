@@ -1,7 +1,7 @@
-"""Finds the index settings that a command would follow in a directory which its server is not given.
+"""Finds the package index settings that apply in the user's directory, when the server is not given that directory.
 
-Their text travels in the spec's `env`. The installer takes it for a file of the project's, and the server does not get
-it. `boxd run` uses this, so it must not import pydantic.
+The text of the settings file travels in the spec's `env`. The installer treats it as a file of the project, and the
+server does not get it. `boxd run` uses this module, so it must not import pydantic.
 """
 
 import contextlib
@@ -12,38 +12,52 @@ from pathlib import Path
 
 from boxd.commandline.command import Command
 
-# The variable that holds each file.
+# The variable of `env` that carries the text of each kind of file.
 VARIABLE_OF = {".npmrc": "BOXD_PROJECT_NPMRC", "uv.toml": "BOXD_PROJECT_UV_TOML"}
 
 
 def find_settings(command: Command, here: Path) -> Path | None:
-    if command.directory or command.project or command.script or command.local_tool:  # It has a project of its own.
+    """Return the `.npmrc` or the `uv.toml` whose index the command would use if it ran in `here`."""
+    has_own_project = command.directory or command.project or command.script or command.local_tool
+    if has_own_project:
         return None
     if command.ecosystem == "node" and command.tool:
-        return _npmrc_for([command.tool, *command.packages], here)
+        return _find_npmrc([command.tool, *command.packages], here)
     if command.uv_run is not None:
-        nearest = next(filter(os.path.isfile, (folder / "uv.toml" for folder in (here, *here.parents))), None)
-        return nearest if nearest and "index" in text_of(nearest) else None
+        return _find_uv_toml(here)
     return None
 
 
 def text_of(path: Path | str) -> str:
-    """Empty if it cannot be read. The installers skip such a file too."""
+    """Return the text of a settings file. It is empty if the file cannot be read, since the installers skip those."""
     with contextlib.suppress(OSError):
         if os.path.isfile(path):
-            return Path(path).read_text("utf-8-sig", "replace")
+            return Path(path).read_text(encoding="utf-8-sig", errors="replace")
     return ""
 
 
-def _npmrc_for(packages: Iterable[str], here: Path) -> Path | None:
-    """The nearest that names the default registry, or that of one of these packages' scopes."""
+def _find_uv_toml(here: Path) -> Path | None:
+    """Return the nearest `uv.toml`, if that one mentions an index."""
+    for folder in (here, *here.parents):
+        path = folder / "uv.toml"
+        if os.path.isfile(path):
+            return path if "index" in text_of(path) else None
+    return None
+
+
+def _find_npmrc(packages: Iterable[str], here: Path) -> Path | None:
+    """Return the nearest `.npmrc` that sets the default registry, or the registry of one of these packages' scopes."""
     scopes = [package.partition("/")[0] for package in packages if package.startswith("@")]
     keys = ["registry", *(f"{scope}:registry" for scope in scopes)]
-    names_one = re.compile(rf"^[ \t]*({'|'.join(map(re.escape, keys))})[ \t]*=", re.MULTILINE)
-    projects = [folder for folder in here.parents if os.path.exists(folder / "package.json")]
-    for npmrc in (folder / ".npmrc" for folder in (here, *projects)):
-        if os.path.realpath(npmrc) == os.path.realpath(Path.home() / ".npmrc"):  # The daemon reads that as the user's.
+    any_key = "|".join(re.escape(key) for key in keys)
+    registry_setting = re.compile(rf"^[ \t]*({any_key})[ \t]*=", re.MULTILINE)
+
+    enclosing_projects = [folder for folder in here.parents if os.path.exists(folder / "package.json")]
+    for folder in (here, *enclosing_projects):
+        npmrc = folder / ".npmrc"
+        # The daemon reads the one in the home directory itself, as the user's own settings.
+        if os.path.realpath(npmrc) == os.path.realpath(Path.home() / ".npmrc"):
             return None
-        if names_one.search(text_of(npmrc)):
+        if registry_setting.search(text_of(npmrc)):
             return npmrc
     return None
