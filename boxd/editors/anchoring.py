@@ -1,4 +1,4 @@
-"""Gives an entry's relative paths the base that its client would."""
+"""Makes the relative paths of a client's entry absolute, starting from where the client would start the server."""
 
 from functools import partial
 from typing import Any
@@ -8,28 +8,53 @@ from boxd.commandline.command import parse_command
 from boxd.commandline.docker_run import is_docker, read_docker_run
 from boxd.diagnostics import NameWorkspace
 from boxd.editors.entry import Reading
+from boxd.editors.variables import Variables
 from boxd.errors import InvalidSpecError
 from boxd.model.raw import secret_references
 
 
 def anchored(reading: Reading) -> dict[str, Any]:
-    """The spec that `boxd run` would make of the entry's command, in the directory where its client would start it."""
-    spec, variables = reading.spec, reading.variables
+    """Return the spec that `boxd run` would make of the entry's command, in the directory where its client starts it.
+
+    This changes `reading.spec` in place, and may add to the reading's notes.
+    """
+    spec = reading.spec
     if not spec.get("command"):
         return spec
-    written = set(spec["env"])
+
+    variables = reading.variables
+    names_before = set(spec["env"])
     anchor(spec, reading.directory, variables.environment, partial(variables.read_file, for_the_installer=True))
-    # That splits a whole line into `args` and `env`, and its quotes may have hidden a reference until now.
-    for value in (*spec["args"], *spec["env"].values()):
-        for name in filter(None, secret_references(value)):
-            variables.confirm_secret(f"${{secret:{name}}}")
-    if reading.directory is None and (word := relative_word(spec)):
-        raise InvalidSpecError(f"{word} is relative to the folder that is open.", fixes=[NameWorkspace()])
+    _confirm_secrets(spec, variables)
+    if reading.directory is None:
+        _refuse_relative_paths(spec)
+
     words = [spec["command"], *spec["args"]]
     if is_docker(words):
-        variables.taken += [name for name in read_docker_run(words).passed if name in spec["env"].keys() - written]
-    elif reading.has_cwd and (variables.entry.is_spec or not parse_command(words).tool):
-        spec["cwd"] = reading.directory
-    elif reading.has_cwd:  # A package from an index has no use for it as a project, and it may be a whole HOME.
-        reading.notes.append(f"It is not given its cwd. If it works there, add --mount {reading.directory}.")
+        # For `-e NAME`, the value has just been taken from the user's environment.
+        added_names = spec["env"].keys() - names_before
+        variables.taken += [name for name in read_docker_run(words).passed if name in added_names]
+    elif reading.has_cwd:
+        if variables.entry.is_spec or not parse_command(words).tool:
+            spec["cwd"] = reading.directory
+        else:
+            # A package from an index has no use for the directory as a project, and it may be the user's whole HOME.
+            reading.notes.append(f"It is not given its cwd. If it works there, add --mount {reading.directory}.")
     return spec
+
+
+def _confirm_secrets(spec: dict[str, Any], variables: Variables) -> None:
+    """Ask about every stored secret that the spec refers to.
+
+    A whole line has by now been split into `args` and `env`, and its quotes may have hidden a reference before that.
+    """
+    for value in (*spec["args"], *spec["env"].values()):
+        for name in secret_references(value):
+            if name:
+                variables.confirm_secret(f"${{secret:{name}}}")
+
+
+def _refuse_relative_paths(spec: dict[str, Any]) -> None:
+    word = relative_word(spec)
+    if word:
+        raise InvalidSpecError(f"{word} is relative to the folder that is open.", fixes=[NameWorkspace()])

@@ -2,12 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
-from boxd.editors.syntax import Node, parse_json, parse_toml
+from boxd.editors.syntax import Member, Node, parse_json, parse_toml
 from boxd.errors import InvalidConfigError
 from boxd.model.config import MEGABYTE
 
@@ -15,6 +14,7 @@ MAX_FILE_MB = 16
 MAX_ENTRIES = 1000
 
 
+# The MCP clients whose config files boxd can read. A docstring here would be published in the OpenAPI document.
 class Editor(StrEnum):
     CLAUDE_DESKTOP = "claude-desktop"
     CLAUDE_CODE = "claude-code"
@@ -28,7 +28,9 @@ class Editor(StrEnum):
     LANGBOT = "langbot"
 
 
-_BY_PATH = {
+# A file's client is told by the end of its path, or else by the key of its table of servers, or else by a key that only
+# one client has in its entries. Many clients use `mcpServers`, so that key tells nothing.
+_CLIENT_BY_PATH = {
     r"claude_desktop_config.*": Editor.CLAUDE_DESKTOP,
     r"\.mcp\.json|\.claude\.json": Editor.CLAUDE_CODE,
     r"\.cursor/[^/]+": Editor.CURSOR,
@@ -36,40 +38,50 @@ _BY_PATH = {
     r"(cline_)?mcp_settings\.json|\.roo/[^/]+": Editor.CLINE,
     r"\.gemini/[^/]+": Editor.GEMINI,
 }
-_BY_TABLE = {"servers": Editor.VSCODE, "context_servers": Editor.ZED, "mcp_servers": Editor.CODEX, "mcpServers": None}
-_BY_KEY = {
+_CLIENT_BY_TABLE = {
+    "servers": Editor.VSCODE,
+    "context_servers": Editor.ZED,
+    "mcp_servers": Editor.CODEX,
+    "mcpServers": None,
+}
+_CLIENT_BY_KEY = {
     **dict.fromkeys(("autoApprove", "alwaysAllow", "transportType"), Editor.CLINE),
     **dict.fromkeys(("trust", "includeTools", "excludeTools", "httpUrl"), Editor.GEMINI),
 }
+# An object with one of these keys is a server.
 _SERVER_KEYS = ("command", "url", "serverUrl", "httpUrl", "extra_args", "box")
-_LIKE_A_TABLE = re.compile(r"(?i)(.*\.)?mcp([._-]?servers?)?")
+_LIKE_A_SERVER_TABLE = re.compile(r"(?i)(.*\.)?mcp([._-]?servers?)?")
+# A file in one of these folders belongs to the project that has the folder.
 _PROJECT_FOLDERS = (".vscode", ".cursor", ".gemini", ".codex", ".roo", ".zed")
-_USER_LEVEL = re.compile(
+_USER_LEVEL_FILE = re.compile(
     r"(?i).*(/\.config/.*|/\.codeium/.*|/\.claude\.json|claude_desktop_config.*|mcp_settings\.json)"
 )
+_CODEX_TABLE_HEADER = re.compile(r"^[ \t\ufeff]*\[[ \t]*mcp_servers\b", re.MULTILINE)
+_CODE_FENCE = re.compile(r"^[ \t\ufeff]*```", re.MULTILINE)
+_STDIN_FD = 0
 
 
 @dataclass
-class Source:
-    """The file that entries come from, and the way to their client's other files."""
+class ConfigSource:
+    """The file that entries come from. It also reads and caches their client's other settings files."""
 
     root: Node
     # Pasted text must get nothing from this machine's files.
     is_pasted: bool
-    _others: dict[Path, Node | None] = field(default_factory=dict)
+    _parsed_files: dict[Path, Node | None] = field(default_factory=dict)
 
     def other_file(self, path: Path) -> Node | None:
-        """A JSON file, or None if there is none."""
+        """Return another JSON file of the client, parsed, or None if it does not exist."""
         if self.is_pasted:
             return None
-        if path not in self._others:
+        if path not in self._parsed_files:
             try:
-                self._others[path] = parse_json(read_text(path)) if os.path.isfile(path) else None
+                self._parsed_files[path] = parse_json(read_text(path)) if os.path.isfile(path) else None
             except (ValueError, RecursionError) as error:
                 raise InvalidConfigError(
                     f"{path} may switch it off, and is not valid JSON: {error}.", "Correct that file."
                 ) from None
-        return self._others[path]
+        return self._parsed_files[path]
 
 
 @dataclass(frozen=True)
@@ -83,13 +95,12 @@ class ConfigEntry:
     workspace: str | None
     # Whether a later entry of the same table has the same name, and so wins in the client.
     is_shadowed: bool
-    source: Source
+    source: ConfigSource
 
     @property
     def project(self) -> str | None:
         """The folder that it is listed under, in a file that has the servers of several projects."""
-        projects = self.source.root.get("projects")
-        for project in projects.members if projects else ():
+        for project in self.source.root.members_of("projects"):
             servers = project.node.get("mcpServers")
             if servers and servers.start <= self.node.start < servers.end:
                 return project.key
@@ -102,11 +113,10 @@ class ConfigEntry:
 
     @property
     def file_sandboxes(self) -> list[Node]:
-        """VS Code's rules for all servers of the file. Gemini CLI has a switch of the same name, which is no object."""
-        found = [
-            member.node for parent in _parents(self.source.root) for member in parent.members if member.key == "sandbox"
-        ]
-        return [node for node in found if node.kind == "object"]
+        """The `sandbox` objects in which VS Code keeps its rules for all servers of the file."""
+        # Gemini CLI has a switch of the same name, which is not an object.
+        members = _top_level_members(self.source.root)
+        return [member.node for member in members if member.key == "sandbox" and member.node.kind == "object"]
 
 
 @dataclass(frozen=True)
@@ -121,115 +131,214 @@ class Document:
     input_defaults: dict[str, str]
 
 
+@dataclass(frozen=True)
+class _NamedServer:
+    """One server of a table, with the name that it has there."""
+
+    name: str
+    node: Node
+
+
+@dataclass(frozen=True)
+class _ServerTable:
+    """One group of servers in a file, such as `mcpServers` or the servers of one project."""
+
+    servers: list[_NamedServer]
+    # The client that the place of the table points to, if any.
+    client: Editor | None
+    workspace: str | None
+
+
 def read_text(path: Path) -> str:
-    """With its BOM and its line ends, so that it can be written back as it was. `-` is stdin."""
+    """Read a client's file, or stdin for `-`. The BOM and the line ends are kept, so that it can be written back."""
+    max_bytes = MAX_FILE_MB * MEGABYTE
     try:
-        with open(0 if str(path) == "-" else path, "rb") as file:
-            content = file.read(MAX_FILE_MB * MEGABYTE + 1)
-        if len(content) > MAX_FILE_MB * MEGABYTE:
-            raise InvalidConfigError(
-                f"{path} is larger than {MAX_FILE_MB} MB.", "Copy its servers into a file of their own."
-            )
-        if "\0" not in (text := content.decode()):
-            return text
-    except UnicodeDecodeError:
-        pass
+        with open(_STDIN_FD if str(path) == "-" else path, "rb") as file:
+            content = file.read(max_bytes + 1)
     except OSError as error:
         raise InvalidConfigError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from None
-    raise InvalidConfigError(f"{path} is not UTF-8 text.", "Save it as UTF-8.")
+    if len(content) > max_bytes:
+        raise InvalidConfigError(
+            f"{path} is larger than {MAX_FILE_MB} MB.", "Copy its servers into a file of their own."
+        )
+
+    try:
+        text = content.decode()
+    except UnicodeDecodeError:
+        text = None
+    if text is None or "\0" in text:
+        raise InvalidConfigError(f"{path} is not UTF-8 text.", "Save it as UTF-8.")
+    return text
 
 
 def parse_document(
     text: str, path: Path | None, client: Editor | None = None, workspace: str | None = None
 ) -> Document:
-    """Without `path` it is pasted text, which has no folder."""
-    called, suffix = (path, path.suffix) if path else ("The text", "")
-    is_toml = suffix == ".toml" or bool(re.search(r"^[ \t\ufeff]*\[[ \t]*mcp_servers\b", text, re.MULTILINE))
-    try:
-        root = parse_toml(text) if is_toml else parse_json(text)
-    except (ValueError, RecursionError) as error:
-        problem = "it is nested too deeply" if isinstance(error, RecursionError) else error
-        hint = "YAML is not read: convert it to JSON." if suffix in (".yaml", ".yml") else "Correct that line."
-        if re.search(r"^[ \t\ufeff]*```", text, re.MULTILINE):
-            hint = "It has a Markdown code fence: remove the lines with ```, and any text outside them."
-        raise InvalidConfigError(f"{called} is not valid {'TOML' if is_toml else 'JSON'}: {problem}.", hint) from None
+    """Parse a client's file and find its servers. Raises InvalidConfigError.
+
+    `path` is None for pasted text. `client` and `workspace` are worked out from the file unless they are given.
+    """
+    has_toml_suffix = path is not None and path.suffix == ".toml"
+    is_toml = has_toml_suffix or bool(_CODEX_TABLE_HEADER.search(text))
+    root = _parse(text, path, is_toml=is_toml)
+
     if path:
-        place = os.path.abspath(path)
-        client = client or next((each for end, each in _BY_PATH.items() if re.fullmatch(f".*/(?:{end})", place)), None)
-        workspace = workspace or _workspace(Path(place))
+        absolute_path = os.path.abspath(path)
+        client = client or _client_by_path(absolute_path)
+        workspace = workspace or _workspace_of_file(Path(absolute_path))
+
+    # A file may be one bare server, which is then named after the file.
+    default_name = path.stem if path and str(path) != "-" else "server"
+    source = ConfigSource(root, is_pasted=path is None)
     entries = []
-    source = Source(root, is_pasted=path is None)
-    for table, by_table, folder in _tables(root, path.stem if path and str(path) != "-" else "server", workspace):
-        keys = (member.key for _, node in table for member in node.members)
-        owner = client or by_table or next(filter(None, map(_BY_KEY.get, keys)), None)
-        last = dict(table)
-        for name, node in table:
-            its_own = Editor.LANGBOT if node.get("extra_args") or node.get("box") else None
-            entries.append(ConfigEntry(name, node, owner or its_own, folder, last[name] is not node, source))
+    for table in _find_tables(root, default_name, workspace):
+        entries += _entries_of_table(table, client, source)
     if len(entries) > MAX_ENTRIES:
-        raise InvalidConfigError(f"{called} has more than {MAX_ENTRIES} servers.", "Split it.")
-    inputs = [item for parent in _parents(root) if (found := parent.get("inputs")) for item in found.items]
-    defaults = {_text(item, "id"): _text(item, "default") for item in inputs if item.get("default")}
-    return Document(text, is_toml, root, entries, defaults)
+        raise InvalidConfigError(f"{path or 'The text'} has more than {MAX_ENTRIES} servers.", "Split it.")
+    return Document(text, is_toml, root, entries, _input_defaults(root))
 
 
 def unrecognised_servers(document: Document) -> list[str]:
-    """The names of what seem to be local servers, but stand where no client that boxd knows has its own."""
-    known = {id(entry.node) for entry in document.entries}
+    """Return the names of what seem to be local servers, in places where no client that boxd knows keeps them."""
+    entry_ids = {id(entry.node) for entry in document.entries}
+
+    def other_members(node: Node) -> list[Member]:
+        return [member for member in node.members if id(member.node) not in entry_ids]
+
     names = []
-    tables = [document.root]
-    while tables:
-        for member in tables.pop().members:
-            if id(member.node) in known:
+    unvisited = [document.root]
+    while unvisited:
+        for member in other_members(unvisited.pop()):
+            unvisited.append(member.node)
+            if not _LIKE_A_SERVER_TABLE.fullmatch(member.key):
                 continue
-            tables.append(member.node)
-            if _LIKE_A_TABLE.fullmatch(member.key):
-                others = [each for each in member.node.members if id(each.node) not in known]
-                names += [each.key for each in others if each.node.get("command") or each.node.get("cmd")]
+            for server in other_members(member.node):
+                if server.node.get("command") or server.node.get("cmd"):
+                    names.append(server.key)
     return names
 
 
-def _parents(root: Node) -> list[Node]:
-    """VS Code's settings have under `mcp` what its mcp.json has at the top."""
-    return list(filter(None, (root, root.get("mcp"))))
+def _parse(text: str, path: Path | None, *, is_toml: bool) -> Node:
+    try:
+        return parse_toml(text) if is_toml else parse_json(text)
+    except ValueError as error:
+        problem = str(error)
+    except RecursionError:
+        problem = "it is nested too deeply"
 
-
-Table = list[tuple[str, Node]]
-
-
-def _tables(root: Node, lone_name: str, workspace: str | None) -> Iterator[tuple[Table, Editor | None, str | None]]:
-    def is_server(node: Node) -> bool:
-        # A server can itself be called "url" or "command".
-        found = [(key, value) for key in _SERVER_KEYS if (value := node.get(key))]
-        return any(key == "extra_args" or value.kind != "object" or not is_server(value) for key, value in found)
-
-    def named(node: Node) -> Table:
-        listed = [(_text(item, "name") or f"server-{number}", item) for number, item in enumerate(node.items, 1)]
-        return listed + [(member.key, member.node) for member in node.members]
-
-    tables = [
-        (named(member.node), _BY_TABLE[member.key] if member.node.kind == "object" else None, workspace)
-        for parent in _parents(root)
-        for member in parent.members
-        if member.key in _BY_TABLE and not is_server(member.node)
-    ]
-    for project in projects.members if (projects := root.get("projects")) else ():
-        if servers := project.node.get("mcpServers"):
-            tables.append((named(servers), Editor.CLAUDE_CODE, project.key))
-    if tables:
-        yield from tables
-    elif is_server(root):
-        yield [(_text(root, "name") or lone_name, root)], None, workspace
+    if _CODE_FENCE.search(text):
+        hint = "It has a Markdown code fence: remove the lines with ```, and any text outside them."
+    elif path and path.suffix in (".yaml", ".yml"):
+        hint = "YAML is not read: convert it to JSON."
     else:
-        yield [(name, node) for name, node in named(root) if is_server(node)], None, workspace
+        hint = "Correct that line."
+    language = "TOML" if is_toml else "JSON"
+    raise InvalidConfigError(f"{path or 'The text'} is not valid {language}: {problem}.", hint)
 
 
-def _text(node: Node, key: str) -> str:
+def _client_by_path(absolute_path: str) -> Editor | None:
+    for ending, client in _CLIENT_BY_PATH.items():
+        if re.fullmatch(f".*/(?:{ending})", absolute_path):
+            return client
+    return None
+
+
+def _client_by_keys(table: _ServerTable) -> Editor | None:
+    for server in table.servers:
+        for member in server.node.members:
+            if member.key in _CLIENT_BY_KEY:
+                return _CLIENT_BY_KEY[member.key]
+    return None
+
+
+def _workspace_of_file(file: Path) -> str | None:
+    """Return the project folder that a file belongs to, or None if it holds the user's settings for all projects."""
+    if file.parent.name in _PROJECT_FOLDERS:
+        project = file.parent.parent
+        return None if project == Path.home() else str(project)
+    if _USER_LEVEL_FILE.fullmatch(str(file)):
+        return None
+    return str(file.parent)
+
+
+def _top_levels(root: Node) -> list[Node]:
+    """Return the root, and its `mcp` if any. VS Code's settings have under `mcp` what its mcp.json has at the top."""
+    nested = root.get("mcp")
+    return [root, nested] if nested else [root]
+
+
+def _top_level_members(root: Node) -> list[Member]:
+    return [member for node in _top_levels(root) for member in node.members]
+
+
+def _find_tables(root: Node, default_name: str, workspace: str | None) -> list[_ServerTable]:
+    tables = []
+    for member in _top_level_members(root):
+        if member.key in _CLIENT_BY_TABLE and not _is_server(member.node):
+            client = _CLIENT_BY_TABLE[member.key] if member.node.kind == "object" else None
+            tables.append(_ServerTable(_named_children(member.node), client, workspace))
+    for project in root.members_of("projects"):
+        project_servers = project.node.get("mcpServers")
+        if project_servers:
+            tables.append(_ServerTable(_named_children(project_servers), Editor.CLAUDE_CODE, project.key))
+    if tables:
+        return tables
+
+    # People also copy out just one server, or just the inside of a table.
+    if _is_server(root):
+        servers = [_NamedServer(_text_at(root, "name") or default_name, root)]
+    else:
+        servers = [child for child in _named_children(root) if _is_server(child.node)]
+    return [_ServerTable(servers, None, workspace)]
+
+
+def _is_server(node: Node) -> bool:
+    for key in _SERVER_KEYS:
+        value = node.get(key)
+        if value is None:
+            continue
+        # A server can itself be called "url" or "command". The node is then a table with that server in it.
+        is_server_with_that_name = key != "extra_args" and value.kind == "object" and _is_server(value)
+        if not is_server_with_that_name:
+            return True
+    return False
+
+
+def _named_children(node: Node) -> list[_NamedServer]:
+    """Return the members of an object by their keys, or the items of a list by their own `name`."""
+    children = [_NamedServer(member.key, member.node) for member in node.members]
+    for number, item in enumerate(node.items, 1):
+        children.append(_NamedServer(_text_at(item, "name") or f"server-{number}", item))
+    return children
+
+
+def _entries_of_table(table: _ServerTable, known_client: Editor | None, source: ConfigSource) -> list[ConfigEntry]:
+    table_client = known_client or table.client or _client_by_keys(table)
+    last_with_name = {server.name: server for server in table.servers}
+
+    entries = []
+    for server in table.servers:
+        client = table_client
+        if client is None and (server.node.get("extra_args") or server.node.get("box")):
+            client = Editor.LANGBOT
+        is_shadowed = last_with_name[server.name] is not server
+        entries.append(ConfigEntry(server.name, server.node, client, table.workspace, is_shadowed, source))
+    return entries
+
+
+def _input_defaults(root: Node) -> dict[str, str]:
+    defaults = {}
+    for node in _top_levels(root):
+        inputs = node.get("inputs")
+        if inputs is None:
+            continue
+        for item in inputs.items:
+            if item.get("default"):
+                defaults[_text_at(item, "id")] = _text_at(item, "default")
+    return defaults
+
+
+def _text_at(node: Node, key: str) -> str:
+    """Return the value of a key if it is text, and otherwise the empty string."""
     found = node.get(key)
     return found.scalar if found and isinstance(found.scalar, str) else ""
-
-
-def _workspace(file: Path) -> str | None:
-    if file.parent.name in _PROJECT_FOLDERS:
-        return None if file.parents[1] == Path.home() else str(file.parents[1])
-    return None if _USER_LEVEL.fullmatch(str(file)) else str(file.parent)

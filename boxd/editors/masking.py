@@ -8,49 +8,71 @@ from boxd.editors.rewrite import Edit, apply_edits
 from boxd.editors.syntax import Node, comments
 from boxd.model.keys import HIDDEN, keys_in, shown_args
 
-# The keys of an entry that say what it runs. `path` is in Zed's older form.
-_WORDS = ("command", "path", "args", "cwd", "type", "url", "serverUrl", "httpUrl")
-# A shorter text would be found inside ordinary words.
-_LEAST_KEY_CHARS = 4
+# The fields of an entry that say what it runs. `path` is in Zed's older form.
+_COMMAND_FIELDS = ("command", "path", "args", "cwd", "type", "url", "serverUrl", "httpUrl")
+# A shorter key is not hidden in a message, since it would also match inside ordinary words.
+_MIN_KEY_CHARS = 4
 
 
 def without_keys(message: str, entry: ConfigEntry) -> str:
-    keys = [key for nodes in _word_lists(entry.node) for key in keys_in([str(node.scalar) for node in nodes])]
+    """Return a message about an entry, with HIDDEN in the place of each key that its command or its URL holds."""
+    keys = []
+    for nodes in _word_lists(entry.node):
+        keys += keys_in(_texts(nodes))
+
+    # The longest goes first, since a short key may be part of a longer one.
     for key in sorted(keys, key=len, reverse=True):
-        if len(key) >= _LEAST_KEY_CHARS:
+        if len(key) >= _MIN_KEY_CHARS:
             message = message.replace(key, HIDDEN)
     return message
 
 
 def masked_text(document: Document) -> str:
-    """The file with no comments, and no text but what its entries run. A file of one line shows whole in a diff."""
-    shown: dict[int, str] = {}
-    for entry in document.entries:
-        for nodes in _word_lists(entry.node):
-            words = shown_args([str(node.scalar) for node in nodes])
-            shown |= {node.start: word for node, word in zip(nodes, words, strict=True)}
+    """Return the file's text without its comments, and with every value hidden but those that say what an entry runs.
+
+    The whole file is masked, because a diff shows all of a file that is written on one line.
+    """
+    shown_by_position = _shown_words(document)
     edits: list[Edit] = [(span.start, span.stop, "") for span in comments(document.text, is_toml=document.is_toml)]
     for node in _scalars(document.root):
-        if node.start in shown:
-            if shown[node.start] != str(node.scalar):
-                edits.append((node.start, node.end, json.dumps(shown[node.start], ensure_ascii=False)))
-        elif not isinstance(node.scalar, bool | None):
+        shown = shown_by_position.get(node.start)
+        if shown is None and not isinstance(node.scalar, bool | None):
             edits.append((node.start, node.end, f'"{HIDDEN}"'))
+        elif shown is not None and shown != str(node.scalar):
+            edits.append((node.start, node.end, json.dumps(shown, ensure_ascii=False)))
     return apply_edits(document.text, edits)
 
 
+def _shown_words(document: Document) -> dict[int, str]:
+    """Return each word of each entry's command with its keys hidden, by the word's position in the text."""
+    shown = {}
+    for entry in document.entries:
+        for nodes in _word_lists(entry.node):
+            for node, word in zip(nodes, shown_args(_texts(nodes)), strict=True):
+                shown[node.start] = word
+    return shown
+
+
 def _word_lists(entry: Node) -> Iterator[list[Node]]:
-    for holder in filter(None, (entry, entry.get("command"), entry.get("extra_args"))):
-        for member in holder.members:
-            if member.key in _WORDS:
-                yield [node for node in member.node.items or [member.node] if node.kind == "scalar"]
+    """Yield the values of each field that says what the entry runs. Zed and LangBot nest those fields."""
+    for parent in (entry, entry.get("command"), entry.get("extra_args")):
+        if parent is None:
+            continue
+        for member in parent.members:
+            if member.key in _COMMAND_FIELDS:
+                values = member.node.items or [member.node]
+                yield [node for node in values if node.kind == "scalar"]
+
+
+def _texts(nodes: list[Node]) -> list[str]:
+    return [str(node.scalar) for node in nodes]
 
 
 def _scalars(root: Node) -> Iterator[Node]:
-    waiting = [root]
-    while waiting:
-        node = waiting.pop()
+    unvisited = [root]
+    while unvisited:
+        node = unvisited.pop()
         if node.kind == "scalar":
             yield node
-        waiting += node.items
-        waiting += [member.node for member in node.members]
+        unvisited += node.items
+        unvisited += [member.node for member in node.members]

@@ -8,58 +8,90 @@ import re
 from collections.abc import Iterable, Sequence
 
 from boxd.editors.document import ConfigEntry, Editor
-from boxd.editors.entry import boxd_words
+from boxd.editors.entry import is_boxd_run
 from boxd.editors.sandbox_rules import PARKED, SWITCH, is_sandbox_on
 from boxd.editors.syntax import Member, Node
 from boxd.errors import InvalidSpecError
 
-# Replaces the text from one position to another.
+# How far before a value the start of its line is looked for.
+_MAX_INDENT_CHARS = 200
+# What is removed after the last item of a list: a trailing comma, or the one space that `wrap_entry` may add.
+_AFTER_LAST_ITEM = re.compile(r"\s*,| ?")
+# A change to a file: a start, an end, and the text that replaces what is between them.
 Edit = tuple[int, int, str]
 
 
 def apply_edits(text: str, edits: Iterable[Edit]) -> str:
+    """Return the text with the edits made. Their positions are those of the original text, and must not overlap."""
     pieces = []
     position = 0
-    for start, end, new in sorted(edits):
-        pieces += [text[position:start], new]
+    for start, end, replacement in sorted(edits):
+        pieces += [text[position:start], replacement]
         position = end
     return "".join(pieces) + text[position:]
 
 
 def wrap_entry(text: str, entry: ConfigEntry, words: Sequence[str]) -> list[Edit]:
-    """`words` are the new command, and its arguments up to `--`."""
-    holder, command = _command(entry)
-    args = holder.get("args")
+    """Return the edits that put `words` in front of the entry's command.
+
+    `words` are the new command and its arguments, up to and including `--`.
+    """
+    command = _command_member(entry)
+    args = _command_parent(entry).get("args")
     if command is None or entry.node.get("extra_args") or entry.node.get("box"):
         raise InvalidSpecError("It is a spec of boxd's or LangBot's, not an editor's entry.", "Use `boxd import`.")
     if args and args.kind != "array":
         raise InvalidSpecError("args: must be a list.", "Write [] or remove it.")
+
     program, *options = (json.dumps(word, ensure_ascii=False) for word in words)
-    # The old command moves as it is spelt, escapes and all.
-    added = ", ".join([*options, text[command.node.start : command.node.end]])
-    edits = [(command.node.start, command.node.end, program), *park_sandbox_switch(text, entry)]
-    if args is None:
-        key = "args".join(text[command.start : command.node.start].rsplit(command.key, 1))
-        gap = f",{_gap(text, command.start, ' ')}" if command.listed else _gap(text, command.start, _newline(text))
-        return [*edits, (command.node.end, command.node.end, f"{gap}{key}[{added}]")]
+    # The old command moves into the arguments exactly as it is spelt, with its quotes and escapes.
+    old_command = text[command.node.start : command.node.end]
+    new_items = ", ".join([*options, old_command])
+    return [
+        (command.node.start, command.node.end, program),
+        *park_sandbox_switch(text, entry),
+        _prepend_args(text, args, new_items) if args else _add_args(text, command, new_items),
+    ]
+
+
+def _prepend_args(text: str, args: Node, new_items: str) -> Edit:
     if args.items:
-        first = args.items[0].start
-        return [*edits, (first, first, f"{added},{_gap(text, first, ' ')}")]
-    # The space tells a list that was empty from one that was added.
-    return [*edits, (args.start + 1, args.start + 1, f"{added} ")]
+        position = args.items[0].start
+        gap = _line_break_before(text, position) or " "
+        return (position, position, f"{new_items},{gap}")
+
+    # The space at the end lets `unwrap_entry` tell a list that was empty from one that was added.
+    position = args.start + 1
+    return (position, position, f"{new_items} ")
+
+
+def _add_args(text: str, command: Member, new_items: str) -> Edit:
+    """Add an `args` member after the command, with the same quotes, spacing and indent as the command has."""
+    # The last match is the one to replace, since a dotted key in TOML has the server's name before it.
+    around_name = text[command.start : command.node.start].rsplit(command.key, 1)
+    key = "args".join(around_name)
+
+    line_break = _line_break_before(text, command.start)
+    separator = line_break or _newline(text)
+    if command.is_comma_separated:
+        separator = "," + (line_break or " ")
+    return (command.node.end, command.node.end, f"{separator}{key}[{new_items}]")
 
 
 def park_sandbox_switch(text: str, entry: ConfigEntry) -> list[Edit]:
-    """Turns VS Code's own sandbox off, since `boxd run` could not reach the daemon's socket from inside it.
+    """Return the edits that turn off VS Code's own sandbox, from inside which `boxd run` cannot reach the daemon.
 
-    The switch is renamed. A comment would not do to remember it by, because VS Code drops those when it edits the file.
+    The switch is renamed, so that unwrapping can restore it. A comment could not record it, because VS Code drops
+    comments when it edits the file.
     """
     switch = entry.node.member(SWITCH)
     if switch is None or not is_sandbox_on(entry) or entry.client == Editor.CODEX:
         return []
     if entry.node.get(PARKED + SWITCH):
         raise InvalidSpecError(f"It has both {SWITCH} and {PARKED}{SWITCH}.", f"Remove {SWITCH}.")
-    name_start = switch.start if text[switch.start].isalpha() else switch.start + 1
+
+    is_quoted = not text[switch.start].isalpha()
+    name_start = switch.start + 1 if is_quoted else switch.start
     return [(name_start, name_start, PARKED)]
 
 
@@ -72,51 +104,66 @@ def _restore_sandbox_switch(text: str, entry: ConfigEntry) -> list[Edit]:
 
 
 def wrapper_words(entry: ConfigEntry) -> list[Node]:
-    """The arguments of `boxd run ... -- COMMAND` up to and with `--`. Any other entry has none."""
-    holder, command = _command(entry)
-    args = holder.get("args")
+    """Return the arguments of `boxd run ... -- COMMAND` up to and including `--`. Any other entry has none."""
+    command = _command_member(entry)
+    args = _command_parent(entry).get("args")
     if command is None or args is None:
         return []
+
     words = [item.scalar for item in args.items]
-    if not boxd_words([command.node.scalar, *words]) or "--" not in words[:-1]:
+    if not is_boxd_run([command.node.scalar, *words]) or "--" not in words[:-1]:
         return []
     return args.items[: words.index("--") + 1]
 
 
 def unwrap_entry(text: str, entry: ConfigEntry) -> list[Edit]:
-    """Nothing for an entry that is not `boxd run ... -- COMMAND`."""
-    holder, command = _command(entry)
-    args = holder.member("args")
-    added = wrapper_words(entry)
-    if command is None or args is None or not added:
+    """Return the edits that undo `wrap_entry`. There are none unless the entry is `boxd run ... -- COMMAND`."""
+    command = _command_member(entry)
+    args = _command_parent(entry).member("args")
+    wrapper = wrapper_words(entry)
+    if command is None or args is None or not wrapper:
         return []
+
+    old_command = args.node.items[len(wrapper)]
+    return [
+        (command.node.start, command.node.end, text[old_command.start : old_command.end]),
+        *_restore_sandbox_switch(text, entry),
+        _remove_args(text, command, args, count=len(wrapper) + 1),
+    ]
+
+
+def _remove_args(text: str, command: Member, args: Member, *, count: int) -> Edit:
+    """Remove the first `count` arguments, or the whole `args` member if `wrap_entry` added it."""
     items = args.node.items
-    old, *rest = items[len(added) :]
-    edits = [(command.node.start, command.node.end, text[old.start : old.end]), *_restore_sandbox_switch(text, entry)]
-    if rest:
-        return [*edits, (items[0].start, rest[0].start, "")]
-    if (
-        text[old.end] == "]"
-        and re.fullmatch(r",?\s*", text[command.node.end : args.start])
-        and command.start < args.start
-    ):
-        return [*edits, (command.node.end, args.node.end, "")]
-    after = re.compile(r"\s*,| ?").match(text, old.end)
-    return [*edits, (items[0].start, after.end() if after else old.end, "")]
+    if len(items) > count:
+        return (items[0].start, items[count].start, "")
+
+    end = items[-1].end
+    follows_command = command.start < args.start and re.fullmatch(r",?\s*", text[command.node.end : args.start])
+    if follows_command and text[end] == "]":
+        return (command.node.end, args.node.end, "")
+
+    trailing = _AFTER_LAST_ITEM.match(text, end)
+    return (items[0].start, trailing.end() if trailing else end, "")
 
 
-def _command(entry: ConfigEntry) -> tuple[Node, Member | None]:
-    """The object that has the command and its `args`, and the command. Zed's older form nests them."""
+def _command_parent(entry: ConfigEntry) -> Node:
+    """Return the object that has the command and its `args`. Zed's older form nests them under `command`."""
     nested = entry.node.get("command")
-    if nested and nested.kind == "object":
-        return nested, nested.member("path")
-    return entry.node, entry.node.member("command")
+    return nested if nested and nested.kind == "object" else entry.node
 
 
-def _gap(text: str, at: int, otherwise: str) -> str:
-    """The line break and the indent before `at`, if it is first on its line."""
-    found = re.search(r"(?:\r\n|\n|\r)[ \t]*\Z", text[max(at - 200, 0) : at])
-    return found[0] if found else otherwise
+def _command_member(entry: ConfigEntry) -> Member | None:
+    """Return the member that names the program. Zed's older form calls it `path`."""
+    parent = _command_parent(entry)
+    return parent.member("command" if parent is entry.node else "path")
+
+
+def _line_break_before(text: str, position: int) -> str:
+    """Return the line break and the indent before a position. They are empty unless it is the first on its line."""
+    before = text[max(position - _MAX_INDENT_CHARS, 0) : position]
+    found = re.search(r"(?:\r\n|\n|\r)[ \t]*\Z", before)
+    return found[0] if found else ""
 
 
 def _newline(text: str) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 from boxd.diagnostics import NameWorkspace
 from boxd.editors.document import ConfigEntry
 from boxd.editors.fields import as_list, as_path, as_table, as_text
+from boxd.editors.syntax import Node
 from boxd.editors.variables import Variables
 from boxd.errors import InvalidSpecError
 from boxd.model.hosts import Rule, parse_rule
@@ -21,7 +22,7 @@ PARKED = "beforeBoxd_"
 
 
 class RuleViolationError(InvalidSpecError):
-    """The entry would be given something that its file denies it."""
+    """The entry would be given something that the rules in its file deny it."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Domain:
     port: int | None
 
     def overlaps(self, allowed: Rule) -> bool:
+        """Tell whether a host list's entry would allow any connection that this domain covers."""
         if self.port is not None and self.port not in allowed.ports:
             return False
         if "*" in (self.rule.host, allowed.host):
@@ -46,7 +48,7 @@ class Domain:
 class SandboxRules:
     """What a VS Code file lets one server do. With no arguments, it restricts nothing."""
 
-    # Paths, which may hold wildcards.
+    # The paths that it is denied, which may hold wildcards.
     unreadable: list[str] = field(default_factory=list)
     unwritable: list[str] = field(default_factory=list)
     denied_hosts: list[Domain] = field(default_factory=list)
@@ -62,25 +64,33 @@ class SandboxRules:
         return bool(self.unreadable or self.unwritable or self.denied_hosts)
 
     def denied_path(self, path: str, *, writable: bool) -> str | None:
-        """The denied path that a mount of `path` would give, in whole or in part."""
-        denied = self.unreadable + self.unwritable if writable else self.unreadable
-        return next((pattern for pattern in denied if _overlap(pattern, path)), None)
+        """Return a denied path that a mount of `path` would give access to, in whole or in part."""
+        patterns = list(self.unreadable)
+        if writable:
+            patterns += self.unwritable
+        return next((pattern for pattern in patterns if _paths_overlap(pattern, path)), None)
 
     def denied_host(self, allowed: Rule) -> Domain | None:
+        """Return a denied domain that this entry of a host list would give access to."""
         return next((denied for denied in self.denied_hosts if denied.overlaps(allowed)), None)
 
     def may_write(self, path: str) -> bool:
+        """Tell whether the rules let the server write everywhere in this path."""
         if self.denied_path(path, writable=True):
             return False
-        real = PurePosixPath(os.path.realpath(path))
-        return self.only_paths is None or any(real.is_relative_to(os.path.realpath(each)) for each in self.only_paths)
+        if self.only_paths is None:
+            return True
+        real_path = PurePosixPath(os.path.realpath(path))
+        return any(real_path.is_relative_to(os.path.realpath(allowed)) for allowed in self.only_paths)
 
     def may_reach(self, wanted: Rule) -> bool:
+        """Tell whether the rules let the server reach every host of this entry of a host list."""
         if self.denied_host(wanted):
             return False
         return self.only_hosts is None or any(rule.matches(wanted.host) for rule in self.only_hosts)
 
     def check_path(self, path: str, *, writable: bool) -> None:
+        """Raise RuleViolationError if a mount of `path` would give access to a denied path."""
         denied = self.denied_path(path, writable=writable)
         if denied:
             raise RuleViolationError(
@@ -89,6 +99,7 @@ class SandboxRules:
             )
 
     def check_host(self, allowed: Rule) -> None:
+        """Raise RuleViolationError if this entry of a host list would give access to a denied domain."""
         denied = self.denied_host(allowed)
         if denied:
             raise RuleViolationError(
@@ -98,79 +109,105 @@ class SandboxRules:
 
 
 def is_sandbox_on(entry: ConfigEntry) -> bool:
+    """Tell whether the entry switches on VS Code's own sandbox."""
     switch = entry.node.get(SWITCH)
     return switch is not None and bool(switch.scalar)
 
 
 def read_rules(variables: Variables, cwd: str | None = None) -> SandboxRules:
-    """The deny rules hold even for an entry whose sandbox is off, since its user would not expect boxd to give more."""
+    """Read the rules for `variables.entry`, whose server starts in `cwd`.
+
+    The deny rules hold even for an entry whose sandbox is off, since its user would not expect boxd to give more.
+    """
     entry = variables.entry
-    try:
-        own, *shared = [node.value() if node else None for node in (entry.node.get("sandbox"), *entry.file_sandboxes)]
-    except (ValueError, RecursionError) as error:
-        raise InvalidSpecError(f"sandbox: it cannot be read: {error}.", "Correct that.") from None
-    blocks = [own, *shared]
-    # A relative path starts where the server does. A denied one is taken from the workspace too, to be safe.
-    bases = list(dict.fromkeys(filter(None, [cwd, entry.workspace])))
+    own_block = _block_value(entry.node.get("sandbox"))
+    all_blocks = [own_block, *(_block_value(node) for node in entry.file_sandboxes)]
+
+    # A relative path starts where the server does. To be safe, a denied one also starts at the workspace.
+    deny_bases = [folder for folder in (cwd, entry.workspace) if folder]
+    allow_bases = deny_bases[:1]
+
     only_paths = None
     only_hosts = None
     if is_sandbox_on(entry):
         # Current versions ignore an allow rule at the top of the file, and earlier ones read no other. So such a rule
         # grants nothing, but what the entry seems to need may lie within it. VS Code also lets a server write its cwd.
-        only_paths = _paths(blocks, "allowWrite", variables, bases[:1]) + bases[:1]
-        only_hosts = [_host(text).rule for text in _listed(blocks, "network", "allowedDomains")]
+        only_paths = _read_paths(all_blocks, "allowWrite", variables, allow_bases) + allow_bases
+        only_hosts = [_parse_domain(text).rule for text in _read_list(all_blocks, "network", "allowedDomains")]
+
     return SandboxRules(
-        unreadable=_paths(blocks, "denyRead", variables, bases),
-        unwritable=_paths(blocks, "denyWrite", variables, bases),
-        denied_hosts=[_host(text) for text in _listed(blocks, "network", "deniedDomains")],
-        granted_paths=_paths([own], "allowWrite", variables, bases[:1]),
-        granted_hosts=[_rule(text) for text in _listed([own], "network", "allowedDomains")],
+        unreadable=_read_paths(all_blocks, "denyRead", variables, deny_bases),
+        unwritable=_read_paths(all_blocks, "denyWrite", variables, deny_bases),
+        denied_hosts=[_parse_domain(text) for text in _read_list(all_blocks, "network", "deniedDomains")],
+        granted_paths=_read_paths([own_block], "allowWrite", variables, allow_bases),
+        granted_hosts=[_parse_host_rule(text) for text in _read_list([own_block], "network", "allowedDomains")],
         only_paths=only_paths,
         only_hosts=only_hosts,
     )
 
 
-def _listed(blocks: list[Any], section: str, key: str) -> list[str]:
-    found: list[str] = []
-    for block in filter(None, blocks):
-        table = as_table(as_table(block, "sandbox").get(section) or {}, f"sandbox.{section}")
-        found += [as_text(value, key) for value in as_list(table.get(key) or [], key)]
+def _block_value(node: Node | None) -> Any:
+    """Return one `sandbox` object as plain data, or None if there is none."""
+    try:
+        return node.value() if node else None
+    except (ValueError, RecursionError) as error:
+        raise InvalidSpecError(f"sandbox: it cannot be read: {error}.", "Correct that.") from None
+
+
+def _read_list(blocks: list[Any], section: str, key: str) -> list[str]:
+    """Return the values that all the `sandbox` objects list under `section` and `key`."""
+    found = []
+    for block in blocks:
+        sections = as_table(block or {}, "sandbox")
+        table = as_table(sections.get(section) or {}, f"sandbox.{section}")
+        values = as_list(table.get(key) or [], key)
+        found += [as_text(value, key) for value in values]
     return found
 
 
-def _paths(blocks: list[Any], key: str, variables: Variables, bases: list[str]) -> list[str]:
+def _read_paths(blocks: list[Any], key: str, variables: Variables, bases: list[str]) -> list[str]:
+    """Return the absolute paths of one filesystem rule. A relative path gives one result for each of the `bases`."""
     found = []
-    for written in _listed(blocks, "filesystem", key):
+    for written in _read_list(blocks, "filesystem", key):
         path = as_path(variables.fill(written))
         if "${" in path:
             raise InvalidSpecError(f"{key}: only the editor knows {path}.", "Write the whole path.")
-        if not bases and not os.path.isabs(path):
+
+        if os.path.isabs(path):
+            found.append(os.path.normpath(path))
+        elif bases:
+            found += [os.path.normpath(os.path.join(base, path)) for base in bases]
+        else:
             raise InvalidSpecError(f"{key}: {path!r} depends on the folder that is open.", fixes=[NameWorkspace()])
-        found += [os.path.normpath(os.path.join(base, path)) for base in bases or ["/"]]
     return list(dict.fromkeys(found))
 
 
-def _rule(text: str) -> Rule:
+def _parse_host_rule(text: str) -> Rule:
     try:
         return parse_rule(text)
     except ValueError as error:
         raise InvalidSpecError(f"sandbox.network: {error}.", "Correct it.") from None
 
 
-def _host(text: str) -> Domain:
-    if re.search(r":\d+\s*$", text):
-        rule = _rule(text)
-        return Domain(rule, rule.ports[0])
-    return Domain(_rule(f"{text.strip()}:443"), None)  # A host list takes `localhost` only with a port.
+def _parse_domain(text: str) -> Domain:
+    has_port = re.search(r":\d+\s*$", text)
+    if has_port:
+        rule = _parse_host_rule(text)
+        return Domain(rule, port=rule.ports[0])
+
+    # A host list takes `localhost` only with a port, so one is added for parsing and then ignored.
+    return Domain(_parse_host_rule(f"{text.strip()}:443"), port=None)
 
 
-def _overlap(pattern: str, path: str) -> bool:
-    """Whether either lies in the other, as they are written or with their links followed."""
-    spellings = itertools.product({pattern, os.path.realpath(pattern)}, {path, os.path.realpath(path)})
-    return any(_start_alike(*pair) for pair in spellings)
+def _paths_overlap(pattern: str, path: str) -> bool:
+    """Tell whether either path lies in the other, as they are written or with their links followed."""
+    patterns = {pattern, os.path.realpath(pattern)}
+    paths = {path, os.path.realpath(path)}
+    return any(_leading_parts_match(*pair) for pair in itertools.product(patterns, paths))
 
 
-def _start_alike(pattern: str, path: str) -> bool:
+def _leading_parts_match(pattern: str, path: str) -> bool:
+    """Compare two paths part by part, as far as the shorter one goes."""
     for wanted, name in zip(PurePosixPath(pattern).parts, PurePosixPath(path).parts, strict=False):
         if "**" in wanted:
             return True

@@ -14,21 +14,32 @@ from boxd.editors.document import ConfigEntry, Editor
 from boxd.editors.syntax import Node
 from boxd.errors import InvalidSpecError
 
+# Each client's other settings files. A relative path starts at the workspace.
+_GEMINI_FILES = ["/etc/gemini-cli/settings.json", "~/.gemini/settings.json", ".gemini/settings.json"]
+_GEMINI_ENABLEMENT_FILES = ["~/.gemini/mcp-server-enablement.json"]
+_CURSOR_FILES = ["~/.cursor/cli-config.json", ".cursor/cli.json"]
+_ZED_FILES = ["~/.config/zed/settings.json"]
+
 
 @dataclass
 class Switches:
     """What a client's settings withhold from one server."""
 
-    # Why it is off, each as a sentence. It is on if there is none.
+    # The reasons why the server is off, each as a sentence. It is on if there are none.
     reasons: list[str] = field(default_factory=list)
     denied_tools: list[str] = field(default_factory=list)
     # Whether the client knows it by its command, and so would switch it on if that were changed.
     is_denied_by_command: bool = False
 
     def switch_off(self, key: str, settings: "_Settings") -> None:
+        """Record that `key` in these settings switches the server off."""
         self.reasons.append(f"{key} in {settings.place} switches it off.")
 
     def deny_tool(self, pattern: str, key: str, settings: "_Settings") -> None:
+        """Record that `key` in these settings denies the tools that match `pattern`.
+
+        A spec cannot deny tools by a wildcard, so such a pattern switches the whole server off.
+        """
         if pattern == "*":
             self.switch_off(key, settings)
         elif "*" in pattern:
@@ -45,54 +56,78 @@ class _Settings:
     """One settings file, or the part of one that is about a single project."""
 
     node: Node
+    # How a message names these settings.
     place: str
 
-    def at(self, *keys: str) -> Node | None:
-        node: Node | None = self.node
+    def find(self, *keys: str) -> Node | None:
+        """Return the value at this path of keys, or None if it is not set."""
+        node = self.node
         for key in keys:
-            node = node.get(key) if node else None
+            child = node.get(key)
+            if child is None:
+                return None
+            node = child
         return node
 
-    def listed(self, key: str, kind: type = str) -> list[Any] | None:
-        """None if it is not set. A list that cannot be read refuses the entry, since it may be what denies it."""
-        node = self.at(*key.split("."))
+    def get_list(self, key: str, item_type: type = str) -> list[Any] | None:
+        """Return the list at a dotted key, or None if it is not set.
+
+        A list that cannot be read raises InvalidSpecError, since it may be the one that denies the server.
+        """
+        node = self.find(*key.split("."))
         try:
             values = node.value() if node else None
         except (ValueError, RecursionError) as error:
             raise InvalidSpecError(f"{key} in {self.place} cannot be read: {error}.", "Correct that.") from None
-        if values is not None and not (isinstance(values, list) and all(isinstance(each, kind) for each in values)):
-            wanted = "names in quotes" if kind is str else "objects"
+        if values is None:
+            return None
+
+        if not isinstance(values, list) or not all(isinstance(item, item_type) for item in values):
+            wanted = "names in quotes" if item_type is str else "objects"
             raise InvalidSpecError(f"{key} in {self.place} must be a list of {wanted}.", "Correct it.")
         return values
 
 
 def read_switches(entry: ConfigEntry, fields: dict[str, Any]) -> Switches:
-    """`fields` are the entry's own. No two clients use the same key, so the entry's file is searched for all."""
+    """Find what the client's settings withhold from an entry, whose own fields are `fields`.
+
+    No two clients use the same key, so the entry's own file is searched for the keys of every client.
+    """
     switches = Switches()
     own = _Settings(entry.source.root, "the file")
-    for settings in _claude_projects(entry, own) + _claude_settings(entry, own):
-        _apply_claude(switches, entry, fields, settings)
-    _apply_claude_allow_list(switches, entry, fields, _claude_settings(entry, own))
-    gemini_files = ["/etc/gemini-cli/settings.json", "~/.gemini/settings.json", ".gemini/settings.json"]
-    for settings in [own, *_others(entry, Editor.GEMINI, gemini_files)]:
-        _apply_gemini(switches, entry.name, settings)
-    for settings in _others(entry, Editor.GEMINI, ["~/.gemini/mcp-server-enablement.json"]):
-        state = settings.at(entry.name.strip().lower(), "enabled")
-        if state and state.scalar is False:
-            switches.switch_off("enabled", settings)
-    for settings in _others(entry, Editor.CURSOR, ["~/.cursor/cli-config.json", ".cursor/cli.json"]):
+
+    claude_projects = _claude_projects(entry, own)
+    claude_files = _claude_settings(entry, own)
+    for settings in claude_projects + claude_files:
+        _apply_claude_denials(switches, entry, fields, settings)
+        _apply_claude_permissions(switches, entry.name, settings)
+    _apply_claude_allow_list(switches, entry, fields, claude_files)
+
+    for settings in [own, *_other_settings(entry, Editor.GEMINI, _GEMINI_FILES)]:
+        _apply_gemini_server_lists(switches, entry.name, settings)
+        _apply_gemini_tool_lists(switches, entry.name, settings)
+    for settings in _other_settings(entry, Editor.GEMINI, _GEMINI_ENABLEMENT_FILES):
+        _apply_gemini_enablement(switches, entry.name, settings)
+
+    for settings in _other_settings(entry, Editor.CURSOR, _CURSOR_FILES):
         _apply_cursor(switches, entry.name, settings)
-    for settings in [own, *_others(entry, Editor.ZED, ["~/.config/zed/settings.json"])]:
+
+    for settings in [own, *_other_settings(entry, Editor.ZED, _ZED_FILES)]:
         _apply_zed(switches, entry.name, settings)
     return switches
 
 
-def _others(entry: ConfigEntry, client: Editor, files: list[str]) -> list[_Settings]:
-    """Those of the files that exist, if the entry is that client's. A relative one is in the workspace."""
+def _other_settings(entry: ConfigEntry, client: Editor, files: list[str]) -> list[_Settings]:
+    """Read those of a client's files that exist. There are none if the entry belongs to another client."""
+    if entry.client != client:
+        return []
+
     found = []
-    for file in files if entry.client == client else ():
+    for file in files:
         path = Path(entry.workspace or "", os.path.expanduser(file))
-        root = entry.source.other_file(path) if path.is_absolute() else None
+        if not path.is_absolute():  # The file is in the workspace, which is not known.
+            continue
+        root = entry.source.other_file(path)
         if root:
             found.append(_Settings(root, str(path)))
     return found
@@ -105,104 +140,137 @@ def _claude_settings(entry: ConfigEntry, own: _Settings) -> list[_Settings]:
         ".claude/settings.json",
         ".claude/settings.local.json",
     ]
-    return [own, *_others(entry, Editor.CLAUDE_CODE, files)]
+    return [own, *_other_settings(entry, Editor.CLAUDE_CODE, files)]
 
 
 def _claude_projects(entry: ConfigEntry, own: _Settings) -> list[_Settings]:
-    """Claude Code switches a server off for one project. Where that is not known, every project has its say."""
+    """Return Claude Code's settings for the entry's project, or for every project if the entry's is not known."""
     users_file = os.path.join(os.environ.get("CLAUDE_CONFIG_DIR") or "~", ".claude.json")
     found = []
-    for settings in [own, *_others(entry, Editor.CLAUDE_CODE, [users_file])]:
-        projects = settings.at("projects")
-        for project in projects.members if projects else ():
-            # A project is known by the top of its repository, which the entry's folder may lie below.
-            is_own = entry.workspace is None or _is_in_project(entry.workspace, project.key)
-            if is_own:
+    for settings in [own, *_other_settings(entry, Editor.CLAUDE_CODE, [users_file])]:
+        for project in settings.node.members_of("projects"):
+            if entry.workspace is None or _is_in_project(entry.workspace, project.key):
                 found.append(_Settings(project.node, f"{settings.place}, for the project {project.key},"))
     return found
 
 
 def _is_in_project(folder: str, project: str) -> bool:
+    """Claude Code knows a project by the top of its repository, so a folder below that belongs to it too."""
     path = Path(folder)
     return path == Path(project) or (path.is_relative_to(project) and os.path.exists(f"{project}/.git"))
 
 
-def _apply_claude(switches: Switches, entry: ConfigEntry, fields: dict[str, Any], settings: _Settings) -> None:
+def _apply_claude_denials(switches: Switches, entry: ConfigEntry, fields: dict[str, Any], settings: _Settings) -> None:
     keys = ["disabledMcpServers"]
-    if not entry.source.root.get("projects"):  # The other list is about .mcp.json alone, and not ~/.claude.json.
+    # The second list is only about the servers of .mcp.json. A file with `projects` is ~/.claude.json.
+    if not entry.source.root.get("projects"):
         keys.append("disabledMcpjsonServers")
     for key in keys:
-        if entry.name in (settings.listed(key) or ()):
+        if entry.name in (settings.get_list(key) or ()):
             switches.switch_off(key, settings)
-    for rule in settings.listed("deniedMcpServers", dict) or ():
-        if _names_the_server(rule, entry.name, fields):
+
+    for rule in settings.get_list("deniedMcpServers", dict) or ():
+        if _rule_matches(rule, entry.name, fields):
             switches.switch_off("deniedMcpServers", settings)
-            switches.is_denied_by_command |= "serverCommand" in rule
-    server = re.sub(r"[^A-Za-z0-9_-]", "_", entry.name)
-    for rule in settings.listed("permissions.deny") or ():
-        if rule.startswith(f"mcp__{server}__"):
-            switches.deny_tool(rule.removeprefix(f"mcp__{server}__"), "permissions.deny", settings)
+            if "serverCommand" in rule:
+                switches.is_denied_by_command = True
+
+
+def _apply_claude_permissions(switches: Switches, name: str, settings: _Settings) -> None:
+    """Apply the rules of the form `mcp__SERVER__TOOL` or `mcp__SERVER`, where either part may have wildcards."""
+    server = re.sub(r"[^A-Za-z0-9_-]", "_", name)
+    tool_prefix = f"mcp__{server}__"
+    for rule in settings.get_list("permissions.deny") or ():
+        if rule.startswith(tool_prefix):
+            switches.deny_tool(rule.removeprefix(tool_prefix), "permissions.deny", settings)
         elif rule.startswith("mcp__"):
-            servers, _, tools = rule.removeprefix("mcp__").partition("__")
-            if fnmatchcase(server, servers):
-                switches.deny_tool(tools or "*", "permissions.deny", settings)
+            server_pattern, _, tool_pattern = rule.removeprefix("mcp__").partition("__")
+            if fnmatchcase(server, server_pattern):
+                switches.deny_tool(tool_pattern or "*", "permissions.deny", settings)
 
 
 def _apply_claude_allow_list(
     switches: Switches, entry: ConfigEntry, fields: dict[str, Any], files: list[_Settings]
 ) -> None:
-    """The lists of all files add up. Once they have a command or a URL, a name does not admit a server of that kind."""
-    with_a_list = [settings for settings in files if settings.listed("allowedMcpServers", dict) is not None]
-    rules = [rule for settings in with_a_list for rule in settings.listed("allowedMcpServers", dict) or ()]
-    kind = "serverCommand" if fields.get("command") else "serverUrl"
-    deciding = [rule for rule in rules if kind in rule] or rules
-    if with_a_list and not any(_names_the_server(rule, entry.name, fields) for rule in deciding):
-        switches.switch_off("allowedMcpServers", with_a_list[0])
+    """Switch the server off if any file has an allow list, and the lists of all files together do not admit it."""
+    files_with_a_list = []
+    rules = []
+    for settings in files:
+        allowed = settings.get_list("allowedMcpServers", dict)
+        if allowed is not None:
+            files_with_a_list.append(settings)
+            rules += allowed
+    if not files_with_a_list:
+        return
+
+    # Once a rule has a command, a name no longer admits a local server. The same holds for a URL and a remote server.
+    exact_key = "serverCommand" if fields.get("command") else "serverUrl"
+    exact_rules = [rule for rule in rules if exact_key in rule]
+    if not any(_rule_matches(rule, entry.name, fields) for rule in exact_rules or rules):
+        switches.switch_off("allowedMcpServers", files_with_a_list[0])
 
 
-def _names_the_server(rule: dict[str, Any], name: str, fields: dict[str, Any]) -> bool:
+def _rule_matches(rule: dict[str, Any], name: str, fields: dict[str, Any]) -> bool:
+    """Tell whether a rule of Claude Code's means this server, by its command, its URL or its name."""
     if "serverCommand" in rule:
         return bool(rule["serverCommand"] == [fields.get("command"), *fields.get("args", ())])
     if "serverUrl" in rule:
         url = str(fields.get("url", "")).lower()
         pattern = str(rule["serverUrl"]).lower().rstrip("/")
-        return bool(url) and any(fnmatchcase(text, pattern) for text in (url, f"{url}/", url.rstrip("/")))
+        spellings = (url, f"{url}/", url.rstrip("/"))
+        return bool(url) and any(fnmatchcase(spelling, pattern) for spelling in spellings)
     return rule.get("serverName") == name
 
 
-def _apply_gemini(switches: Switches, name: str, settings: _Settings) -> None:
-    """The second key of each pair is the older spelling."""
+def _normalize_gemini_name(name: str) -> str:
+    return name.strip().lower()
 
-    def names(key: str) -> list[str]:
-        return [each.strip().lower() for each in settings.listed(key) or ()]
 
+def _apply_gemini_server_lists(switches: Switches, name: str, settings: _Settings) -> None:
+    def servers_in(key: str) -> list[str]:
+        return [_normalize_gemini_name(listed) for listed in settings.get_list(key) or ()]
+
+    # The second key of each pair is the older spelling.
+    server = _normalize_gemini_name(name)
     for key in ("mcp.excluded", "excludeMCPServers"):
-        if name.strip().lower() in names(key):
+        if server in servers_in(key):
             switches.switch_off(key, settings)
     for key in ("mcp.allowed", "allowMCPServers"):
-        if names(key) and name.strip().lower() not in names(key):  # An empty list allows all.
+        allowed = servers_in(key)
+        if allowed and server not in allowed:  # An empty list allows every server.
             switches.switch_off(key, settings)
-    for key in ("tools.exclude", "excludeTools"):
-        for tool in settings.listed(key) or ():
-            prefix = next((each for each in (f"mcp_{name}_", f"{name}__") if tool.startswith(each)), None)
-            if prefix:
-                switches.deny_tool(tool.removeprefix(prefix), key, settings)
+
+
+def _apply_gemini_tool_lists(switches: Switches, name: str, settings: _Settings) -> None:
+    for key in ("tools.exclude", "excludeTools"):  # The second key is the older spelling.
+        for tool in settings.get_list(key) or ():
+            if tool.startswith(f"mcp_{name}_"):
+                switches.deny_tool(tool.removeprefix(f"mcp_{name}_"), key, settings)
+            elif tool.startswith(f"{name}__"):
+                switches.deny_tool(tool.removeprefix(f"{name}__"), key, settings)
             elif tool in ("*", "mcp_*"):
                 switches.switch_off(key, settings)
-            elif re.fullmatch(r"[\w.-]+", tool):  # A bare name denies the tool of any server.
+            elif re.fullmatch(r"[\w.-]+", tool):  # A bare name denies that tool of any server.
                 switches.deny_tool(tool, key, settings)
 
 
+def _apply_gemini_enablement(switches: Switches, name: str, settings: _Settings) -> None:
+    enabled = settings.find(_normalize_gemini_name(name), "enabled")
+    if enabled and enabled.scalar is False:
+        switches.switch_off("enabled", settings)
+
+
 def _apply_cursor(switches: Switches, name: str, settings: _Settings) -> None:
-    for rule in settings.listed("permissions.deny") or ():
+    for rule in settings.get_list("permissions.deny") or ():
         found = re.fullmatch(r"Mcp\((?P<server>.+):(?P<tool>[^:]+)\)", rule)
         if found and fnmatchcase(name, found["server"]):
             switches.deny_tool(found["tool"], "permissions.deny", settings)
 
 
 def _apply_zed(switches: Switches, name: str, settings: _Settings) -> None:
-    """Each of Zed's profiles has its own choice of tools. The default profile's is taken."""
-    chosen = settings.at("agent", "default_profile")
-    profile = str(chosen.scalar) if chosen else "write"
-    tools = settings.at("agent", "profiles", profile, "context_servers", name, "tools")
-    switches.denied_tools += [tool.key for tool in (tools.members if tools else ()) if tool.node.scalar is False]
+    """Deny the tools that Zed's default profile switches off. Each of its profiles has its own choice of tools."""
+    default_profile = settings.find("agent", "default_profile")
+    profile = str(default_profile.scalar) if default_profile else "write"
+    server = settings.find("agent", "profiles", profile, "context_servers", name)
+    if server:
+        switches.denied_tools += [tool.key for tool in server.members_of("tools") if tool.node.scalar is False]
