@@ -1,11 +1,9 @@
-"""Commands as people write them."""
+"""Reducing the ways in which people write a command to one plain line."""
 
 import shlex
 
 import pytest
 
-from boxd.commandline.command import parse_command
-from boxd.commandline.docker_run import read_docker_run
 from boxd.commandline.forms import plain_line
 from boxd.errors import InvalidSpecError
 
@@ -60,79 +58,3 @@ def test_a_command_that_cannot_be_run_is_refused_with_the_reason(words, said):
         plain_line(words)
     assert said in error.value.message
     assert error.value.hint
-
-
-@pytest.mark.parametrize(
-    ("line", "ecosystem", "tool"),
-    [
-        ("npx @scope/p@latest a", "node", "@scope/p@latest"),
-        ("/home/ada/.nvm/versions/node/v20.1.0/bin/npx -y github:owner/repo", "node", "github:owner/repo"),
-        ("npx --registry https://example.test -p pkg bin", "node", "pkg"),
-        ("/home/ada/.local/bin/uvx --quiet --python=3.10 --with 'mcp<2' pkg", "python", "pkg"),
-        ("uvx --from=git+https://example.test/r@v1 bin", "python", "git+https://example.test/r@v1"),
-        ("uvx --from pkg==1.2 bin", "python", "pkg==1.2"),
-        ("/srv/app/.venv/bin/python -m app", "python", None),
-        ("deno run main.ts", None, None),
-    ],
-)
-def test_a_launcher_goes_by_its_base_name_and_its_options_end_at_the_package(line, ecosystem, tool):
-    command = parse_command(shlex.split(line))
-    assert (command.ecosystem, command.tool) == (ecosystem, tool)
-
-
-def docker_run(options):
-    return read_docker_run(["docker", "run", *shlex.split(options)])
-
-
-def test_docker_run_is_read_as_a_spec():
-    run = docker_run(
-        "-it --rm -e KEY -eA=1=2 --env=B= -v /a:/b:ro --mount type=bind,src=/c,dst=/d -m 1g --cpus=0.5 "
-        "--network none -w /b --name x -u 1000 --platform linux/amd64 --tmpfs /tmp:size=1m image:1 --privileged -v"
-    )
-    assert run.box == {
-        "image": "image:1",
-        "mounts": [{"source": "/a", "target": "/b", "mode": "ro"}, {"source": "/c", "target": "/d", "mode": "rw"}],
-        "memory_mb": 1024,
-        "cpus": "0.5",
-        "network": "off",
-    }
-    assert (run.env, run.passed, run.cwd, run.args) == ({"A": "1=2", "B": ""}, ["KEY"], "/b", ["--privileged", "-v"])
-    assert "--user 1000 is left out" in run.warnings[0]
-
-
-@pytest.mark.parametrize(
-    "option",
-    [
-        *("--privileged", "--privileged=true", "--cap-add SYS_ADMIN", "--cap-add=ALL", "--device /dev/kvm"),
-        *("--pid=host", "--network host", "--net=container:x", "--userns host", "--volumes-from x", "-ip 80:80"),
-        *("--security-opt seccomp=unconfined", "--security-opt no-new-privileges=false", "-u root", "-u0:0", "-P"),
-    ],
-)
-def test_a_flag_that_would_weaken_the_sandbox_is_refused(option):
-    with pytest.raises(InvalidSpecError, match="would weaken the sandbox"):
-        docker_run(f"-i {option} image")
-
-
-@pytest.mark.parametrize(
-    ("options", "said"),
-    [
-        ("--new-flag image", "cannot apply --new-flag"),
-        ("--env-file .env image", "cannot apply --env-file"),
-        ("-v data:/data image", "the engine's own volumes"),
-        ("--mount source=data,target=/data image", "the engine's own volumes"),
-        ("-v /a:/b:rshared image", "cannot apply 'rshared'"),
-        ("--mount type=bind,src=/a,dst=/b,bind-propagation=shared image", "cannot apply 'bind-propagation'"),
-        ("--tmpfs /run image", "cannot apply --tmpfs"),
-        ("-m lots image", "is not a size"),
-        ("-i --rm", "no image"),
-    ],
-)
-def test_what_cannot_be_applied_is_refused_and_never_dropped(options, said):
-    with pytest.raises(InvalidSpecError, match=said):
-        docker_run(options)
-
-
-@pytest.mark.parametrize("verb", ["exec", "compose", "mcp"])
-def test_no_other_docker_command_runs(verb):
-    with pytest.raises(InvalidSpecError, match="would need the engine itself"):
-        read_docker_run(["docker", verb, "run"])

@@ -24,8 +24,9 @@ def _environment(monkeypatch):
 
 
 def read(text, path="/work/site/mcp.json", *, confirm=False):
-    """Each entry's spec, or why it has none."""
-    document, found = parse_document(text, Path(path)), {}
+    """Return each entry's spec by its name, or the message of the error that refused it."""
+    document = parse_document(text, Path(path))
+    found = {}
     for entry in document.entries:
         try:
             found[entry.name] = read_entry(Variables(entry, document.input_defaults.get, lambda _: confirm)).spec
@@ -34,7 +35,8 @@ def read(text, path="/work/site/mcp.json", *, confirm=False):
     return found
 
 
-def one(path, table="mcpServers", **fields):
+def read_one(path, table="mcpServers", **fields):
+    """Read a file that has one entry with these fields, and return its spec or its error's message."""
     return read(json.dumps({table: {"x": {"command": "uvx", **fields}}}), path)["x"]
 
 
@@ -73,11 +75,11 @@ def test_every_shape_of_file_gives_the_same_server(text):
     ],
 )
 def test_variables_are_filled_in_as_the_files_own_client_would(path, written, value):
-    assert one(path, env={"A": written})["env"] == {"A": value}
+    assert read_one(path, env={"A": written})["env"] == {"A": value}
 
 
 def test_a_variable_that_is_meant_for_the_server_stays():
-    spec = one("/work/.mcp.json", args=["mcp-remote", "--header", "Key:${KEY}"], env={"KEY": "its-own"})
+    spec = read_one("/work/.mcp.json", args=["mcp-remote", "--header", "Key:${KEY}"], env={"KEY": "its-own"})
     assert (spec["args"][2], spec["env"]) == ("Key:$${KEY}", {"KEY": "its-own"})
 
 
@@ -113,7 +115,7 @@ def test_a_variable_that_is_meant_for_the_server_stays():
     ],
 )
 def test_each_clients_keys_and_units_are_translated(path, fields, expected):
-    assert one(path, **fields) == {"command": "uvx", "args": [], "env": {}, "box": {}} | expected
+    assert read_one(path, **fields) == {"command": "uvx", "args": [], "env": {}, "box": {}} | expected
 
 
 @pytest.mark.parametrize(
@@ -148,12 +150,12 @@ def test_an_entry_is_refused_with_its_reason_and_the_next_is_still_read(entry, s
 def test_a_secret_cannot_be_named_by_way_of_a_variable_or_in_pieces(monkeypatch):
     monkeypatch.setenv("KEY", "{secret:key}")
     env = {"A": "$${env:KEY}", "B": "${UNSET:-$}{secret:key}"}
-    assert one("/w/.mcp.json", env=env)["env"] == dict.fromkeys("AB", "$${secret:key}")
+    assert read_one("/w/.mcp.json", env=env)["env"] == dict.fromkeys("AB", "$${secret:key}")
 
 
 def test_the_workspaces_env_file_is_read_and_env_wins(tmp_path):
     write(tmp_path, {".env": '\ufeffA="1 2" # note\r\nexport B=${HOME}\r\nC=old\r\n'})
-    spec = one(tmp_path / ".vscode/mcp.json", "servers", envFile="${workspaceFolder}/.env", env={"C": "new"})
+    spec = read_one(tmp_path / ".vscode/mcp.json", "servers", envFile="${workspaceFolder}/.env", env={"C": "new"})
     assert spec["env"] == {"A": "1 2", "B": "$${HOME}", "C": "new"}
 
 
@@ -190,7 +192,7 @@ def test_one_entrys_box_does_not_change_how_the_next_is_read():
 def test_the_workspaces_npmrc_reaches_the_installer_unasked_and_the_server_only_if_confirmed(tmp_path):
     npmrc = "registry=https://a.test/\n"
     path = write(tmp_path, {".npmrc": npmrc}) / ".mcp.json"
-    assert "asks for what is in" in one(path, env={"A": "${file:.npmrc}"})
+    assert "asks for what is in" in read_one(path, env={"A": "${file:.npmrc}"})
 
     (entry,) = parse_document('{"mcpServers": {"x": {"command": "npx", "args": ["tool"]}}}', path).entries
     spec = anchored(read_entry(Variables(entry, {}.get, lambda what: False)))

@@ -1,6 +1,5 @@
 """The variables that stand for keys in an export."""
 
-import itertools
 import json
 import re
 
@@ -46,7 +45,7 @@ def test_no_two_keys_share_a_variable_however_alike_their_names_are():
         as_spec({"name": name, "args": ["<hidden>"], "env": dict.fromkeys(keys, "<hidden>")}) for name in servers
     ]
     names = re.findall(r"\$\{env:([A-Z_][A-Z0-9_]*)\}", json.dumps(exports))
-    assert len(set(names)) == len(list(itertools.product(servers, [*keys, "an argument"])))
+    assert len(set(names)) == len(servers) * (len(keys) + 1)  # Each server has one argument too.
 
 
 def test_a_reference_survives_beside_a_key_and_the_key_does_not():

@@ -17,7 +17,8 @@ TOML_GAPS = st.sampled_from(["", " ", "\n  ", ' # "a",\n'])
 PROGRAMS = st.sampled_from(["npx", "/opt/a b/検", 'C:\\"x"'])
 
 
-def listed(draw, gaps, pieces, brackets):
+def draw_list(draw, gaps, pieces, brackets):
+    """Put the pieces between brackets, with random gaps and perhaps a trailing comma."""
     inside = ",".join(draw(gaps) + piece + draw(gaps) for piece in pieces)
     last_comma = draw(st.sampled_from(["", ","])) if pieces else ""
     return brackets[0] + inside + last_comma + draw(gaps) + brackets[1]
@@ -25,16 +26,20 @@ def listed(draw, gaps, pieces, brackets):
 
 @st.composite
 def json_files(draw):
+    """Draw the name and the text of a JSON file that has two entries, in a random layout."""
+
     def string(value):
         return json.dumps(value, ensure_ascii=draw(st.booleans()))
 
     def table(**members):
         pieces = [f'"{key}"{draw(JSON_GAPS)}:{draw(JSON_GAPS)}{value}' for key, value in members.items()]
-        return listed(draw, JSON_GAPS, draw(st.permutations(pieces)), "{}")
+        return draw_list(draw, JSON_GAPS, draw(st.permutations(pieces)), "{}")
 
     def entry():
-        args = {"args": listed(draw, JSON_GAPS, list(map(string, draw(st.lists(TEXTS, max_size=3)))), "[]")}
-        args, program = draw(st.sampled_from([args, {}])), string(draw(PROGRAMS))
+        words = [string(word) for word in draw(st.lists(TEXTS, max_size=3))]
+        with_args = {"args": draw_list(draw, JSON_GAPS, words, "[]")}
+        args = draw(st.sampled_from([with_args, {}]))
+        program = string(draw(PROGRAMS))
         if draw(st.booleans()):
             return table(command=table(path=program, **args), settings="{}")
         return table(command=program, env='{"A": "--"}', **args)
@@ -44,8 +49,10 @@ def json_files(draw):
 
 @st.composite
 def toml_files(draw):
+    """Draw the name and the text of a TOML file that has two entries, in a random layout."""
+
     def entry(name):
-        args = listed(draw, TOML_GAPS, [json.dumps(word) for word in draw(st.lists(TEXTS, max_size=3))], "[]")
+        args = draw_list(draw, TOML_GAPS, [json.dumps(word) for word in draw(st.lists(TEXTS, max_size=3))], "[]")
         program = draw(st.sampled_from(["'npx'", '"a\\u0062"', '"""uvx"""']))
         prefix = draw(st.sampled_from(["", f"{name}."])) if name == "b" else ""
         lines = [f"{prefix}command{draw(st.sampled_from(['=', ' = ']))}{program}", f"{prefix}env = {{ A = 'x' }}"]
@@ -60,6 +67,7 @@ def toml_files(draw):
 
 
 def commands(text, name):
+    """Return the whole command line of each entry in a file."""
     found = []
     for entry in parse_document(text, Path(name)).entries:
         fields = entry.node.value()
@@ -77,6 +85,7 @@ def test_wrapping_puts_the_words_in_front_and_unwrapping_restores_every_byte(fil
     assert commands(wrapped, name) == [WORDS + command for command in commands(text, name)]
     if name.endswith(".toml"):
         assert {entry["command"] for entry in tomllib.loads(wrapped)["mcp_servers"].values()} == {WORDS[0]}
+
     entries = parse_document(wrapped, Path(name)).entries
     assert apply_edits(wrapped, [edit for entry in entries for edit in unwrap_entry(wrapped, entry)]) == text
 

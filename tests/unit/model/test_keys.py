@@ -1,3 +1,5 @@
+"""Finding, hiding and restoring the keys in arguments and URLs."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
