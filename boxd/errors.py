@@ -370,7 +370,7 @@ def is_disk_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
-def explained(error: BaseException, phase: Phase | None = None) -> BoxdError:
+def as_boxd_error(error: BaseException, phase: Phase | None = None) -> BoxdError:
     """Turn any exception into an error that can be shown to a user."""
     if isinstance(error, BoxdError):
         return error

@@ -31,7 +31,7 @@ def limit_unsent(transport: asyncio.WriteTransport, most_bytes: int) -> None:
         transport.set_write_buffer_limits(most_bytes)
 
 
-async def one_way(limit: int, ends: list[asyncio.StreamWriter]) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+async def open_pipe(limit: int, ends: list[asyncio.StreamWriter]) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
     """Open a pipe within this process, and return its reader and its writer.
 
     `limit` is the reader's buffer limit. The caller must close every writer that this appends to `ends`, even if the

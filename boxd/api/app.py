@@ -17,7 +17,7 @@ from boxd.api.auth import Authenticator, request_line
 from boxd.api.context import BODIES
 from boxd.api.replies import error_response
 from boxd.api.services import DaemonControls, Services
-from boxd.errors import BoxdError, InvalidRequestError, NotFoundError, Phase, explained
+from boxd.errors import BoxdError, InvalidRequestError, NotFoundError, Phase, as_boxd_error
 
 
 class Error(BaseModel):
@@ -81,6 +81,6 @@ async def _answer(connection: HTTPConnection, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         problems = "; ".join(f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors())
         return error_response(InvalidRequestError(problems, routes))
-    if (shown := explained(error)).is_refusal:
+    if (shown := as_boxd_error(error)).is_refusal:
         connection.app.state.services.monitor.refused(shown.code, shown.message, request=request_line(connection))
     return error_response(shown)

@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 from boxd import clock
 from boxd.catalog.pages import KINDS, TOOLS, ListKind, read_list
 from boxd.catalog.watchers import CatalogWatchers, ListsChanged
-from boxd.errors import BoxdError, NotFoundError, StillListingError, StoppedError, explained
+from boxd.errors import BoxdError, NotFoundError, StillListingError, StoppedError, as_boxd_error
 from boxd.model.config import Config
 from boxd.registry.agents import Agents, Caller
 from boxd.registry.changes import ToolDefinition
@@ -334,4 +334,4 @@ def _settled(found: Found) -> Found:
         return Found(found.listing, None if found.listing else StillListingError())
     if job.task.cancelled():
         return Found(error=StoppedError("The server was changed while it was being listed.", "Ask again."))
-    return Found(found.listing, explained(error)) if (error := job.task.exception()) else Found(job.task.result())
+    return Found(found.listing, as_boxd_error(error)) if (error := job.task.exception()) else Found(job.task.result())

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, get_args
 
 from boxd.errors import InvalidSpecError
-from boxd.model.raw import escape, merge_patch, read_json, split_mount, unwrap
+from boxd.model.raw import escape, flatten_spec, merge_patch, read_json, split_mount
 
 _SAME_IN_BOX = (
     *("image", "profile", "cpus", "memory_mb", "pids_limit", "read_only_rootfs"),
@@ -103,7 +103,7 @@ class ServerOptions:
             "disabled_tools": self.disable_tool or None,
             "box": {key: getattr(self, key) for key in _SAME_IN_BOX} | box,
         }
-        from_file = unwrap(_read_json(self.spec)) if self.spec else {}
+        from_file = flatten_spec(_read_json(self.spec)) if self.spec else {}
         for key in ("box", "env"):
             if not isinstance(from_file.get(key), dict | None):
                 raise InvalidSpecError(f"{key}: must be an object.", f"Correct it in {self.spec}.")

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from boxd.cli.proposal import Proposer
-from boxd.editors.anchoring import anchored
+from boxd.editors.anchoring import spec_with_absolute_paths
 from boxd.editors.entry import read_local_fields
 from boxd.editors.fields import as_path
 from boxd.editors.rewrite import Edit, park_sandbox_switch, wrapper_words
@@ -45,10 +45,10 @@ class _Option:
     next_start: int
 
     def changed_to(self, value: str) -> Edit:
-        return self.start, self.end, f"{json.dumps(self.name)}, {json.dumps(value, ensure_ascii=False)}"
+        return Edit(self.start, self.end, f"{json.dumps(self.name)}, {json.dumps(value, ensure_ascii=False)}")
 
     def removed(self) -> Edit:
-        return self.start, self.next_start, ""
+        return Edit(self.start, self.next_start, "")
 
 
 def mend(text: str, variables: Variables, fields: dict[str, Any], proposer: Proposer) -> Mending:
@@ -86,7 +86,7 @@ def mend(text: str, variables: Variables, fields: dict[str, Any], proposer: Prop
             box[option.name.removeprefix("--")] = value
     if any(word.scalar == "--rw" for word in words):
         box["host_path_mode"] = "rw"
-    proposer.check("mended", anchored(reading), reading.rules)
+    proposer.check("mended", spec_with_absolute_paths(reading), reading.rules)
     return mending
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from boxd.commandline.command import Command, parse_command
 from boxd.commandline.docker_run import is_docker, read_docker_run
 from boxd.commandline.forms import plain_line
-from boxd.commandline.project_settings import VARIABLE_OF, find_settings, text_of
+from boxd.commandline.project_settings import VARIABLE_OF, find_settings, read_settings_file
 from boxd.model.raw import escape, split_mount
 
 # A word that is surely a relative path: `.`, `..`, or one that starts with `./` or `../`.
@@ -32,11 +32,11 @@ _RELATIVE_MOUNT_SOURCE = re.compile(
 )
 
 
-def anchor(
+def make_paths_absolute(
     spec: dict[str, Any],
     here: str | None,
     environment: Mapping[str, str] = os.environ,
-    read: Callable[[str], str] = text_of,
+    read: Callable[[str], str] = read_settings_file,
 ) -> None:
     """Change a spec in place, so that it means to the daemon what it means in the directory `here`.
 
@@ -62,7 +62,7 @@ def anchor(
     spec["env"] = {name: _expand_home(value) for name, value in spec["env"].items()}
 
 
-def relative_word(spec: dict[str, Any]) -> str | None:
+def find_relative_path(spec: dict[str, Any]) -> str | None:
     """Find a relative path that the spec gives no directory for. Return the argument, or `env.NAME` for a variable."""
     words: list[str] = [spec["command"], *spec["args"]]
     if is_docker(words) or _has_own_directory(spec) or parse_command(words).directory:

@@ -28,7 +28,7 @@ def find_settings(command: Command, here: Path) -> Path | None:
     return None
 
 
-def text_of(path: Path | str) -> str:
+def read_settings_file(path: Path | str) -> str:
     """Return the text of a settings file. It is empty if the file cannot be read, since the installers skip those."""
     with contextlib.suppress(OSError):
         if os.path.isfile(path):
@@ -41,7 +41,7 @@ def _find_uv_toml(here: Path) -> Path | None:
     for folder in (here, *here.parents):
         path = folder / "uv.toml"
         if os.path.isfile(path):
-            return path if "index" in text_of(path) else None
+            return path if "index" in read_settings_file(path) else None
     return None
 
 
@@ -58,6 +58,6 @@ def _find_npmrc(packages: Iterable[str], here: Path) -> Path | None:
         # The daemon reads the one in the home directory itself, as the user's own settings.
         if os.path.realpath(npmrc) == os.path.realpath(Path.home() / ".npmrc"):
             return None
-        if registry_setting.search(text_of(npmrc)):
+        if registry_setting.search(read_settings_file(npmrc)):
             return npmrc
     return None

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from boxd.commandline.absolute_paths import anchor, relative_word
+from boxd.commandline.absolute_paths import find_relative_path, make_paths_absolute
 from boxd.commandline.command import parse_command
 from boxd.commandline.docker_run import is_docker, read_docker_run
 from boxd.diagnostics import NameWorkspace
@@ -13,7 +13,7 @@ from boxd.errors import InvalidSpecError
 from boxd.model.raw import secret_references
 
 
-def anchored(reading: Reading) -> dict[str, Any]:
+def spec_with_absolute_paths(reading: Reading) -> dict[str, Any]:
     """Return the spec that `boxd run` would make of the entry's command, in the directory where its client starts it.
 
     This changes `reading.spec` in place, and may add to the reading's notes.
@@ -24,7 +24,9 @@ def anchored(reading: Reading) -> dict[str, Any]:
 
     variables = reading.variables
     names_before = set(spec["env"])
-    anchor(spec, reading.directory, variables.environment, partial(variables.read_file, for_the_installer=True))
+    make_paths_absolute(
+        spec, reading.directory, variables.environment, partial(variables.read_file, for_the_installer=True)
+    )
     _confirm_secrets(spec, variables)
     if reading.directory is None:
         _refuse_relative_paths(spec)
@@ -55,6 +57,6 @@ def _confirm_secrets(spec: dict[str, Any], variables: Variables) -> None:
 
 
 def _refuse_relative_paths(spec: dict[str, Any]) -> None:
-    word = relative_word(spec)
+    word = find_relative_path(spec)
     if word:
         raise InvalidSpecError(f"{word} is relative to the folder that is open.", fixes=[NameWorkspace()])

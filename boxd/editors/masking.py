@@ -33,13 +33,13 @@ def masked_text(document: Document) -> str:
     The whole file is masked, because a diff shows all of a file that is written on one line.
     """
     shown_by_position = _shown_words(document)
-    edits: list[Edit] = [(span.start, span.stop, "") for span in comments(document.text, is_toml=document.is_toml)]
+    edits = [Edit(span.start, span.stop, "") for span in comments(document.text, is_toml=document.is_toml)]
     for node in _scalars(document.root):
         shown = shown_by_position.get(node.start)
         if shown is None and not isinstance(node.scalar, bool | None):
-            edits.append((node.start, node.end, f'"{HIDDEN}"'))
+            edits.append(Edit(node.start, node.end, f'"{HIDDEN}"'))
         elif shown is not None and shown != str(node.scalar):
-            edits.append((node.start, node.end, json.dumps(shown, ensure_ascii=False)))
+            edits.append(Edit(node.start, node.end, json.dumps(shown, ensure_ascii=False)))
     return apply_edits(document.text, edits)
 
 

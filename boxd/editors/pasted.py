@@ -6,7 +6,7 @@ from typing import Any
 
 from boxd.commandline.docker_run import is_docker, read_docker_run
 from boxd.diagnostics import Fix, NameClient, NameWorkspace
-from boxd.editors.anchoring import anchored
+from boxd.editors.anchoring import spec_with_absolute_paths
 from boxd.editors.document import ConfigEntry, Editor, parse_document
 from boxd.editors.entry import read_any_entry, server_names
 from boxd.editors.sandbox_rules import SandboxRules
@@ -74,7 +74,7 @@ def _read(entry: ConfigEntry, name: str, values: Mapping[str, str], defaults: Ma
         reading = read_any_entry(variables)
         if unset:
             raise unset[0]
-        pasted.spec = anchored(reading)
+        pasted.spec = spec_with_absolute_paths(reading)
         pasted.rules = reading.rules
         pasted.has_box = reading.has_box
         pasted.variables += _passed_to_docker(pasted.spec)

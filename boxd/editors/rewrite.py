@@ -6,6 +6,7 @@ The wrapped entry itself holds all that is needed to restore it, so that unwrapp
 import json
 import re
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from boxd.editors.document import ConfigEntry, Editor
 from boxd.editors.entry import is_boxd_run
@@ -17,8 +18,14 @@ from boxd.errors import InvalidSpecError
 _MAX_INDENT_CHARS = 200
 # What is removed after the last item of a list: a trailing comma, or the one space that `wrap_entry` may add.
 _AFTER_LAST_ITEM = re.compile(r"\s*,| ?")
-# A change to a file: a start, an end, and the text that replaces what is between them.
-Edit = tuple[int, int, str]
+
+
+class Edit(NamedTuple):
+    """A change to a file, which replaces the text from `start` up to `end`. Equal positions make it an insertion."""
+
+    start: int
+    end: int
+    replacement: str
 
 
 def apply_edits(text: str, edits: Iterable[Edit]) -> str:
@@ -48,7 +55,7 @@ def wrap_entry(text: str, entry: ConfigEntry, words: Sequence[str]) -> list[Edit
     old_command = text[command.node.start : command.node.end]
     new_items = ", ".join([*options, old_command])
     return [
-        (command.node.start, command.node.end, program),
+        Edit(command.node.start, command.node.end, program),
         *park_sandbox_switch(text, entry),
         _prepend_args(text, args, new_items) if args else _add_args(text, command, new_items),
     ]
@@ -58,11 +65,11 @@ def _prepend_args(text: str, args: Node, new_items: str) -> Edit:
     if args.items:
         position = args.items[0].start
         gap = _line_break_before(text, position) or " "
-        return (position, position, f"{new_items},{gap}")
+        return Edit(position, position, f"{new_items},{gap}")
 
     # The space at the end lets `unwrap_entry` tell a list that was empty from one that was added.
     position = args.start + 1
-    return (position, position, f"{new_items} ")
+    return Edit(position, position, f"{new_items} ")
 
 
 def _add_args(text: str, command: Member, new_items: str) -> Edit:
@@ -75,7 +82,7 @@ def _add_args(text: str, command: Member, new_items: str) -> Edit:
     separator = line_break or _newline(text)
     if command.is_comma_separated:
         separator = "," + (line_break or " ")
-    return (command.node.end, command.node.end, f"{separator}{key}[{new_items}]")
+    return Edit(command.node.end, command.node.end, f"{separator}{key}[{new_items}]")
 
 
 def park_sandbox_switch(text: str, entry: ConfigEntry) -> list[Edit]:
@@ -92,7 +99,7 @@ def park_sandbox_switch(text: str, entry: ConfigEntry) -> list[Edit]:
 
     is_quoted = not text[switch.start].isalpha()
     name_start = switch.start + 1 if is_quoted else switch.start
-    return [(name_start, name_start, PARKED)]
+    return [Edit(name_start, name_start, PARKED)]
 
 
 def _restore_sandbox_switch(text: str, entry: ConfigEntry) -> list[Edit]:
@@ -100,7 +107,7 @@ def _restore_sandbox_switch(text: str, entry: ConfigEntry) -> list[Edit]:
     if parked is None or entry.node.get(SWITCH):
         return []
     name = text[parked.start : parked.node.start]
-    return [(parked.start, parked.node.start, name.replace(PARKED, "", 1))]
+    return [Edit(parked.start, parked.node.start, name.replace(PARKED, "", 1))]
 
 
 def wrapper_words(entry: ConfigEntry) -> list[Node]:
@@ -126,7 +133,7 @@ def unwrap_entry(text: str, entry: ConfigEntry) -> list[Edit]:
 
     old_command = args.node.items[len(wrapper)]
     return [
-        (command.node.start, command.node.end, text[old_command.start : old_command.end]),
+        Edit(command.node.start, command.node.end, text[old_command.start : old_command.end]),
         *_restore_sandbox_switch(text, entry),
         _remove_args(text, command, args, count=len(wrapper) + 1),
     ]
@@ -136,15 +143,15 @@ def _remove_args(text: str, command: Member, args: Member, *, count: int) -> Edi
     """Remove the first `count` arguments, or the whole `args` member if `wrap_entry` added it."""
     items = args.node.items
     if len(items) > count:
-        return (items[0].start, items[count].start, "")
+        return Edit(items[0].start, items[count].start, "")
 
     end = items[-1].end
     follows_command = command.start < args.start and re.fullmatch(r",?\s*", text[command.node.end : args.start])
     if follows_command and text[end] == "]":
-        return (command.node.end, args.node.end, "")
+        return Edit(command.node.end, args.node.end, "")
 
     trailing = _AFTER_LAST_ITEM.match(text, end)
-    return (items[0].start, trailing.end() if trailing else end, "")
+    return Edit(items[0].start, trailing.end() if trailing else end, "")
 
 
 def _command_parent(entry: ConfigEntry) -> Node:

@@ -11,7 +11,7 @@ import dns.rcode
 import dns.rrset
 from dns.rdatatype import RdataType
 
-from boxd.model.hosts import LOCALHOST, Rule, is_host_name, literal
+from boxd.model.hosts import LOCALHOST, Rule, is_host_name, parse_ipv4
 
 # They are the sandbox's own, on its loopback device. They look public, since servers that fetch URLs refuse any other
 # kind, and they are from a block in which nothing public is served.
@@ -33,7 +33,7 @@ class StandInNames:
         self._listed = {"localhost": str(LOCALHOST)}
         for rule in rules:
             if not rule.is_wildcard and rule.host not in self._listed:
-                self._listed[rule.host] = rule.host if literal(rule.host) else next(self._unused)
+                self._listed[rule.host] = rule.host if parse_ipv4(rule.host) else next(self._unused)
         self._matched: dict[str, str] = {}
         self._hosts = {address: host for host, address in self._listed.items()}
 
@@ -45,7 +45,7 @@ class StandInNames:
             for rule in self._rules
             for port in rule.ports
         }
-        literals = [f"address:{host}:255.255.255.255" for host in self._listed if literal(host)]
+        literals = [f"address:{host}:255.255.255.255" for host in self._listed if parse_ipv4(host)]
         if self._takes_addresses:
             # With every address on the loopback device, the gate hears of a connection to any of them.
             literals = [f"address:{block[1]}:{block.netmask}" for block in _ALL_ADDRESSES]

@@ -17,7 +17,7 @@ from urllib.parse import unquote, urlsplit
 import psutil
 
 from boxd.gate.refusal import RefusedError
-from boxd.model.hosts import LOCALHOST, Address, Rule, entry_for, literal
+from boxd.model.hosts import LOCALHOST, Address, Rule, entry_for, parse_ipv4
 from boxd.policy.hosts import kind_of, may_reach
 from boxd.streams import send
 
@@ -42,7 +42,7 @@ class Upstream:
 
         if urllib.request.proxy_bypass_environment(f"{host}:{port}", {"no": setting("no")}):  # type: ignore[attr-defined]
             return None
-        for exception in setting("no").split(",") if (address := literal(host)) else ():
+        for exception in setting("no").split(",") if (address := parse_ipv4(host)) else ():
             with contextlib.suppress(ValueError):
                 if address in ip_network(exception.strip(), strict=False):
                     return None

@@ -19,7 +19,7 @@ from boxd.errors import (
     ShuttingDownError,
     StoppedError,
     UnauthorizedError,
-    explained,
+    as_boxd_error,
 )
 from boxd.langbot.control import Control
 from boxd.langbot.failures import ProcessGoneError, name_of, worded
@@ -113,7 +113,7 @@ class LangBot:
                 instance, request.get("action"), get_object(request, "data"), request.get("context")
             )
         except Exception as failure:
-            error = explained(failure)
+            error = as_boxd_error(failure)
             if error is not failure and isinstance(error, InternalError):
                 logger.exception("Unexpected failure of an action of LangBot's")
             if isinstance(error, ShuttingDownError):

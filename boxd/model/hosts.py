@@ -51,10 +51,10 @@ class Rule:
 
         A wildcard that a spec writes covers only names, and never `localhost` or an IP address.
         """
-        if self.matches_addresses and literal(host):
+        if self.matches_addresses and parse_ipv4(host):
             return True
         if self.is_wildcard:
-            return host.endswith(self.host[1:]) and host != "localhost" and literal(host) is None
+            return host.endswith(self.host[1:]) and host != "localhost" and parse_ipv4(host) is None
         return host == self.host
 
     def __str__(self) -> str:
@@ -76,7 +76,7 @@ def is_host_name(text: str) -> bool:
     return bool(_NAME.fullmatch(text))
 
 
-def literal(host: str) -> IPv4Address | None:
+def parse_ipv4(host: str) -> IPv4Address | None:
     """Return the host as an IPv4 address, or None if it is not written as one."""
     with contextlib.suppress(ValueError):
         return IPv4Address(host)
@@ -135,7 +135,7 @@ def _normalize_host(written: str, quoted: str) -> str:
     """Return the host in the form that `Rule.host` has."""
     if written == str(LOCALHOST):
         return "localhost"
-    if written == "*" or literal(written):
+    if written == "*" or parse_ipv4(written):
         return written
 
     wildcard = "*." if written.startswith("*.") else ""
@@ -150,7 +150,7 @@ def _normalize_host(written: str, quoted: str) -> str:
 
 
 def _is_unreachable_address(host: str) -> bool:
-    address = literal(host)
+    address = parse_ipv4(host)
     if address is None:
         return False
     return address.is_loopback or address.is_unspecified or address.is_multicast or address.is_reserved

@@ -55,7 +55,7 @@ class CallersEnv:
         return kept
 
 
-def for_python(env: Mapping[str, str]) -> dict[str, str]:
+def python_installer_variables(env: Mapping[str, str]) -> dict[str, str]:
     """Return the variables of `env` that steer uv and pip."""
     picked = {name: value for name, value in env.items() if value and _PYTHON_SETTING.fullmatch(name)}
     # Without an index beside it, a NETRC is meant for the server itself.
@@ -64,7 +64,7 @@ def for_python(env: Mapping[str, str]) -> dict[str, str]:
     return picked
 
 
-def for_npm(env: Mapping[str, str]) -> dict[str, str]:
+def npm_installer_variables(env: Mapping[str, str]) -> dict[str, str]:
     """Return the variables of `env` that steer npm. If they name no registry, that of pnpm, Yarn or Bun is used."""
     picked = {name: value for name, value in env.items() if value and _NPM_SETTING.fullmatch(name)}
     has_registry = any(name.lower() == "npm_config_registry" for name in picked)
@@ -79,7 +79,7 @@ def as_headers(env: Mapping[str, str]) -> dict[str, str]:
 
     They travel beside the spec and not in it, since a spec may come from a stranger's file.
     """
-    variables = for_python(env) | for_npm(env)
+    variables = python_installer_variables(env) | npm_installer_variables(env)
     for name, value in list(variables.items()):
         if _is_npx_default(name, value):
             del variables[name]

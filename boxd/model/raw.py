@@ -47,7 +47,7 @@ def without(table: Mapping[str, Any], *keys: str) -> dict[str, Any]:
     return {key: value for key, value in table.items() if key not in keys}
 
 
-def unwrap(data: object) -> dict[str, Any]:
+def flatten_spec(data: object) -> dict[str, Any]:
     """Return the fields of a spec, without LangBot's nesting and without the keys that boxd's own replies add."""
     if not isinstance(data, dict):
         raise InvalidSpecError("A spec is a JSON object.", 'Send one like {"command": "uvx", "args": ["my-server"]}.')

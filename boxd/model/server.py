@@ -25,7 +25,7 @@ from boxd.model.base import AbsolutePath, Model, Text, describe
 from boxd.model.hosts import INDEXES, MAX_HOSTS, parse_rule
 from boxd.model.installer_variables import CallersEnv
 from boxd.model.keys import HIDDEN, keys_in, restored_args, shown_args
-from boxd.model.raw import secret_references, split_mount, unwrap
+from boxd.model.raw import flatten_spec, secret_references, split_mount
 from boxd.model.remote import HeaderName, Url, header_value
 
 # The only `box` options that a server with a url can have.
@@ -296,7 +296,7 @@ def _may_stand_for(catalog_name: str, tool: str) -> bool:
 
 def parse_spec(data: object, previous: ServerSpec | None = None) -> ServerSpec:
     """Validate a spec in any accepted shape. A value that is written as HIDDEN is taken from `previous`."""
-    fields = _fill_in_hosts(unwrap(data), previous)
+    fields = _fill_in_hosts(flatten_spec(data), previous)
     try:
         spec = ServerSpec.model_validate(fields)
     except ValidationError as error:

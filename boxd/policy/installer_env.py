@@ -8,7 +8,13 @@ from collections.abc import Mapping, Sequence
 from boxd.commandline.command import Command, Ecosystem
 from boxd.errors import InvalidSpecError, MountNotAllowedError
 from boxd.model.config import MEGABYTE
-from boxd.model.installer_variables import NAMES_A_FILE, NAMES_FILES, CallersEnv, for_npm, for_python
+from boxd.model.installer_variables import (
+    NAMES_A_FILE,
+    NAMES_FILES,
+    CallersEnv,
+    npm_installer_variables,
+    python_installer_variables,
+)
 from boxd.model.raw import secret_references
 from boxd.policy.paths import PathPolicy, opened_path, within
 from boxd.policy.plan import InstallerEnv, Mount, Project
@@ -53,7 +59,10 @@ def _for_the_installers_of(
 ) -> dict[Ecosystem, dict[str, str]]:
     if command is None or not (project or command.tool or command.packages):
         return {}
-    picked: dict[Ecosystem, dict[str, str]] = {"python": for_python(env), "node": for_npm(env)}
+    picked: dict[Ecosystem, dict[str, str]] = {
+        "python": python_installer_variables(env),
+        "node": npm_installer_variables(env),
+    }
     return {
         ecosystem: variables
         for ecosystem, variables in picked.items()

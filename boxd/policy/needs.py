@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from boxd.diagnostics import AddMount, GiveNetwork, Notice, NoticeCode
 from boxd.model.hints import DataFile, Hint, hint_for
 from boxd.model.hosts import parse_rule
-from boxd.model.installer_variables import for_npm, for_python
+from boxd.model.installer_variables import npm_installer_variables, python_installer_variables
 from boxd.policy.addresses import hosts_in
 from boxd.policy.hosts import bounded
 from boxd.policy.paths import PathPolicy, directory_of, normal, resolve, within
@@ -64,7 +64,7 @@ def find_needs(plan: Plan, paths: PathPolicy) -> Needs:
     hint = hint_for([plan.command.tool, *names] if plan.command and plan.command.tool else names)
     script = plan.command and plan.command.script_index
     # An index, or a file of settings, is the installer's business, and the server needs no way to it.
-    for_installers = (for_python(plan.env) | for_npm(plan.env)).keys() - {"NETRC"}
+    for_installers = (python_installer_variables(plan.env) | npm_installer_variables(plan.env)).keys() - {"NETRC"}
     env = {name: value for name, value in plan.env.items() if name != "PATH" and name not in for_installers}
     # Each with its variable's name, if it is one, and the name of the option or the variable that gives it.
     texts: list[tuple[str | None, str, str]] = [(name, name, value) for name, value in env.items()]

@@ -9,7 +9,7 @@ from boxd.backends.choice import Choice
 from boxd.diagnostics import EnableServer
 from boxd.errors import ConflictError, DisabledError, InvalidSpecError, NotFoundError
 from boxd.model.config import Config
-from boxd.model.raw import check_name, merge_patch, unwrap
+from boxd.model.raw import check_name, flatten_spec, merge_patch
 from boxd.model.server import ServerSpec, parse_spec
 from boxd.policy.paths import PathPolicy
 from boxd.policy.plan import Plan, RemotePlan
@@ -157,7 +157,7 @@ class Servers:
         async with self._editing:
             previous = self._spec_to_replace(name, patch=patch, only_new=only_new)
             if patch and previous:
-                data = merge_patch(previous.stored(), unwrap(data))
+                data = merge_patch(previous.stored(), flatten_spec(data))
             spec = parse_spec(data, previous)
             plan = await self.plan(name, spec)
             if spec == previous:

@@ -20,7 +20,7 @@ from boxd.diagnostics import (
     for_saved_server,
     with_fixes,
 )
-from boxd.errors import BoxdError, InternalError, ProcessExitedError, StartupTimeoutError, explained
+from boxd.errors import BoxdError, InternalError, ProcessExitedError, StartupTimeoutError, as_boxd_error
 from boxd.telemetry.logs import Logs
 from boxd.telemetry.redactor import Redactor
 
@@ -156,7 +156,7 @@ class ProgressReporter:
 
         A job's error reaches many processes, so the result is a copy.
         """
-        error = explained(failure, self.phase)
+        error = as_boxd_error(failure, self.phase)
         if isinstance(error, InternalError):
             self._log_traceback(failure)
 

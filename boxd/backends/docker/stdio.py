@@ -9,7 +9,7 @@ from typing import Protocol
 from boxd.backends.docker import scripts
 from boxd.backends.docker.execs import Exec
 from boxd.backends.local.pipes import Pipes
-from boxd.streams import limit_unsent, one_way, send, send_end
+from boxd.streams import limit_unsent, open_pipe, send, send_end
 
 _CHUNK_BYTES = 256 * 1024
 _PENDING_BYTES = 4 * 1024 * 1024
@@ -111,10 +111,10 @@ class ExecSocket:
         return said + complaints
 
     async def connect(self, command: Exec) -> None:
-        typed, self.stdin = await one_way(_CHUNK_BYTES, self._ends)
+        typed, self.stdin = await open_pipe(_CHUNK_BYTES, self._ends)
         limit_unsent(self.stdin.transport, _PENDING_BYTES)
-        self.stdout, stdout = await one_way(_CHUNK_BYTES, self._ends)
-        self.stderr, stderr = await one_way(_CHUNK_BYTES, self._ends)
+        self.stdout, stdout = await open_pipe(_CHUNK_BYTES, self._ends)
+        self.stderr, stderr = await open_pipe(_CHUNK_BYTES, self._ends)
         self._outputs = stdout, stderr
         self._pumps = [asyncio.create_task(self._from_engine(command)), asyncio.create_task(_copy(typed, command))]
 

@@ -15,7 +15,7 @@ from boxd.cli.proposal import Proposal, Proposer
 from boxd.client import BoxError
 from boxd.client._address import route
 from boxd.diagnostics import AllowRoot, fixes_from_json
-from boxd.editors.anchoring import anchored
+from boxd.editors.anchoring import spec_with_absolute_paths
 from boxd.editors.document import ConfigEntry
 from boxd.editors.entry import Reading, SkippedError, read_any_entry
 from boxd.editors.exported import Saved
@@ -55,7 +55,7 @@ def import_(
 
         try:
             reading = read_any_entry(Variables(entry, ask_for, confirm), _saved(name) if replace else None)
-            spec = anchored(reading)
+            spec = spec_with_absolute_paths(reading)
             proposal = _propose(proposer, name, spec, reading)
             proposal.is_denied &= not reading.has_box
             saved = spec | {"box": spec["box"] | {"network": "deny"}} if proposal.is_denied else spec

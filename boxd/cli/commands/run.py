@@ -8,7 +8,7 @@ from typing import Any, NoReturn, get_args, get_origin
 from boxd.cli import bridge, output
 from boxd.cli.options import ServerOptions, flags
 from boxd.client._transport import working_directory
-from boxd.commandline.absolute_paths import anchor
+from boxd.commandline.absolute_paths import make_paths_absolute
 from boxd.errors import BoxdError, InvalidRequestError
 from boxd.model.installer_variables import as_headers
 
@@ -75,7 +75,7 @@ def _spec(command: list[str], options: ServerOptions) -> dict[str, Any]:
         options = replace(options, env=[word for word in options.env or () if word not in unset])
     spec = options.changes(command)
     if command:
-        anchor(spec, working_directory())
+        make_paths_absolute(spec, working_directory())
     elif not spec.get("command") and not spec.get("url") and not spec["box"].get("image"):
         raise InvalidRequestError("There is nothing to run.", "Write `boxd run -- COMMAND [ARGS]`, or `boxd run NAME`.")
     for variable in spec["env"]:

@@ -15,7 +15,7 @@ from boxd.cli.options import ServerOptions
 from boxd.cli.parameters import AsJson, Command, with_server_options
 from boxd.client import Box
 from boxd.client._address import route
-from boxd.commandline.absolute_paths import anchor
+from boxd.commandline.absolute_paths import make_paths_absolute
 from boxd.errors import InvalidSpecError
 from boxd.model.profile import NETWORKS
 from boxd.model.raw import split_mount
@@ -30,7 +30,7 @@ def add(name: Name, command: Command = None, *, options: ServerOptions) -> None:
     """Save a server."""
     spec = options.changes(command)
     if command:
-        anchor(spec, os.getcwd())
+        make_paths_absolute(spec, os.getcwd())
     _saved(ask("PUT", route("servers", name), spec, {"If-None-Match": "*"}), spec["env"])
 
 
@@ -46,7 +46,7 @@ def edit(
     stored, changes = asyncio.run(Box().get(name)), options.changes(command)
     box = changes["box"]
     if command:
-        anchor(changes, None if stored["box"].get("host_path") or stored.get("cwd") else os.getcwd())
+        make_paths_absolute(changes, None if stored["box"].get("host_path") or stored.get("cwd") else os.getcwd())
     removed = [key.removeprefix("box.") for key in unset or ()]
     if options.constraint and "constraints" not in removed:
         box["constraints"] = list(dict.fromkeys(stored["box"].get("constraints", []) + box["constraints"]))

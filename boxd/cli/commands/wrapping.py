@@ -18,7 +18,7 @@ from boxd.cli.labels import Labels
 from boxd.cli.proposal import Proposal, Proposer
 from boxd.cli.rewrapping import mend
 from boxd.client import BoxError
-from boxd.editors.anchoring import anchored
+from boxd.editors.anchoring import spec_with_absolute_paths
 from boxd.editors.document import ConfigEntry, Document, parse_document
 from boxd.editors.entry import AlreadyWrappedError, SkippedError, flat_fields, read_entry
 from boxd.editors.masking import masked_text
@@ -183,7 +183,7 @@ def _plan(
         reading.notes.append(
             "Its HOME also decides which daemon it uses. Remove HOME from its `env` unless it is yours."
         )
-    spec = anchored(reading)
+    spec = spec_with_absolute_paths(reading)
     label = labels.choose(name, entry)
     proposal = proposer.propose(label, spec, reading.rules)
     if proposal.obstacle:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
-from boxd.model.hosts import LOCALHOST, MAX_HOSTS, WEB_PORTS, Rule, is_host_name, literal
+from boxd.model.hosts import LOCALHOST, MAX_HOSTS, WEB_PORTS, Rule, is_host_name, parse_ipv4
 from boxd.policy.plan import Plan
 from boxd.provision.install import default_indexes
 from boxd.provision.install.recipe import Recipe
@@ -95,7 +95,7 @@ def _rules_for(urls: Iterable[str]) -> list[Rule]:
             port = parts.port or _usual_port(parts.scheme)
             if port and host in ("localhost", str(LOCALHOST), "0.0.0.0"):
                 rules.append(Rule("localhost", (port,), LOCALHOST))
-            elif port and (is_host_name(host) or literal(host)):
+            elif port and (is_host_name(host) or parse_ipv4(host)):
                 # An index on plain HTTP often redirects to HTTPS.
                 rules.append(Rule(host, WEB_PORTS if port == 80 else (port,), anywhere=True))
     return list(dict.fromkeys(rules))

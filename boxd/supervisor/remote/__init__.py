@@ -12,7 +12,7 @@ from typing import Self
 from boxd import backends
 from boxd.errors import BoxdError, Phase, RemoteFailedError
 from boxd.policy.plan import RemotePlan
-from boxd.streams import one_way
+from boxd.streams import open_pipe
 from boxd.supervisor.remote.headers import MirroredArguments
 from boxd.supervisor.remote.http import CHECK_THE_SERVER, RemoteHttp, connection_failure
 from boxd.supervisor.remote.sse import SseTransport
@@ -44,8 +44,8 @@ class Remote:
     async def opened(self) -> AsyncIterator[Self]:
         """Carry messages for as long as the block runs."""
         try:
-            self._input, self.stdin = await one_way(self._max_bytes, self._pipe_ends)
-            self.stdout, self._output = await one_way(2**16, self._pipe_ends)
+            self._input, self.stdin = await open_pipe(self._max_bytes, self._pipe_ends)
+            self.stdout, self._output = await open_pipe(2**16, self._pipe_ends)
         except BaseException:
             self.close()
             raise

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from boxd.editors.anchoring import anchored
+from boxd.editors.anchoring import spec_with_absolute_paths
 from boxd.editors.document import parse_document
 from boxd.editors.entry import read_entry, server_name
 from boxd.editors.variables import Variables
@@ -195,5 +195,5 @@ def test_the_workspaces_npmrc_reaches_the_installer_unasked_and_the_server_only_
     assert "asks for what is in" in read_one(path, env={"A": "${file:.npmrc}"})
 
     (entry,) = parse_document('{"mcpServers": {"x": {"command": "npx", "args": ["tool"]}}}', path).entries
-    spec = anchored(read_entry(Variables(entry, {}.get, lambda what: False)))
+    spec = spec_with_absolute_paths(read_entry(Variables(entry, {}.get, lambda what: False)))
     assert spec["env"] == {"BOXD_PROJECT_NPMRC": npmrc}
