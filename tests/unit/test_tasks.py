@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from boxd.tasks import first_of
+from boxd.tasks import Wakeup, first_of, in_background, is_done_within
 
 pytestmark = pytest.mark.anyio
 
@@ -36,3 +36,38 @@ async def test_cancelling_it_cancels_them_all():
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(first_of(wait_for_ever(cleaned_up), wait_for_ever(cleaned_up)), 0.05)
     assert cleaned_up == [True, True]
+
+
+async def test_background_work_is_over_when_its_block_has_ended():
+    cleaned_up = []
+    async with in_background(wait_for_ever(cleaned_up)):
+        await asyncio.sleep(0)
+        assert not cleaned_up
+    assert cleaned_up == [True]
+
+
+async def test_only_its_own_time_running_out_makes_work_late():
+    async def time_out():
+        raise TimeoutError
+
+    cleaned_up = []
+    assert await is_done_within(None, asyncio.sleep(0))
+    assert not await is_done_within(0.001, wait_for_ever(cleaned_up))
+    assert cleaned_up == [True]
+    with pytest.raises(TimeoutError):
+        await is_done_within(30, time_out())
+
+
+async def test_a_wakeup_lets_each_waiter_go_only_once_its_condition_holds():
+    wakeup = Wakeup()
+    items = []
+    for_one = asyncio.create_task(wakeup.wait_until(lambda: items))
+    for_two = asyncio.create_task(wakeup.wait_until(lambda: len(items) == 2))
+    await asyncio.sleep(0)
+    items.append(1)
+    wakeup.notify()
+    await for_one
+    assert not for_two.done()
+    items.append(2)
+    wakeup.notify()
+    await for_two

@@ -1,0 +1,1 @@
+from tests.unit.supervisor.conftest import anyio_backend, rig  # noqa: F401
