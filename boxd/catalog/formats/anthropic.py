@@ -1,17 +1,18 @@
-"""Anthropic's Messages."""
+"""The format of Anthropic's Messages API."""
 
 from dataclasses import replace
 
 from boxd.catalog.catalog import CatalogEntry
 from boxd.catalog.formats.base import Format, ToolCall
-from boxd.catalog.formats.content import parts_of
-from boxd.catalog.formats.media import GIF, JPEG, PDF, PNG, WEBP, Limits, Media
-from boxd.catalog.formats.schemas import Keys
+from boxd.catalog.formats.content import ResultPart, result_parts
+from boxd.catalog.formats.media import GIF, JPEG, PDF, PNG, WEBP, ResultLimits
+from boxd.catalog.formats.schemas import ArgumentNameRule
 from boxd.protocol.messages import Message
 
-# Where the platforms that serve Claude differ, these are the lowest: Amazon Bedrock takes 20 MB in a request.
-_LIMITS = Limits(
-    types=(PNG, JPEG, GIF, WEBP, PDF),
+# Several platforms serve Claude, and where their limits differ these are the lowest.
+# For example, Amazon Bedrock accepts 20 MB in a request.
+_LIMITS = ResultLimits(
+    mime_types=(PNG, JPEG, GIF, WEBP, PDF),
     result_bytes=18_000_000,
     image_bytes=5 * 1024 * 1024,
     side_pixels=8000,
@@ -20,27 +21,33 @@ _LIMITS = Limits(
     side_pixels_among_many=2000,
     pages=100,
 )
-_ERROR_LIMITS = replace(_LIMITS, types=(), other_type="an error result can hold only text")
+_ERROR_LIMITS = replace(_LIMITS, mime_types=(), wrong_type_reason="an error result can hold only text")
 
 
-class Anthropic(Format):
-    example = '{"type": "tool_use", "id": "toolu_1", "name": "mcp__time__now", "input": {}}'
-    keys = Keys("A-Za-z0-9_.-", "A-Za-z0-9_.-")
+class AnthropicFormat(Format):
+    """A format in which a call is a `tool_use` block, and its result a `tool_result` block."""
+
+    example_call = '{"type": "tool_use", "id": "toolu_1", "name": "mcp__time__now", "input": {}}'
+    argument_name_rule = ArgumentNameRule(first_char="A-Za-z0-9_.-", other_chars="A-Za-z0-9_.-")
 
     def tool(self, entry: CatalogEntry) -> Message:
-        return self._about(entry) | {"input_schema": self._schema(entry)}
+        return self._name_and_description(entry) | {"input_schema": self._input_schema(entry)}
 
     def call(self, body: Message) -> ToolCall:
-        return self._checked(body.get("name") if "input" in body else None, body.get("input"), body.get("id"))
+        if "input" not in body:
+            raise self._invalid_call_error()
+        return self._build_call(body.get("name"), body["input"], body.get("id"))
 
     def result(self, call: ToolCall, result: Message) -> Message:
-        parts = parts_of(result, _ERROR_LIMITS if result["isError"] else _LIMITS)
-        content = [_block(part) for part in parts]
+        limits = _ERROR_LIMITS if result["isError"] else _LIMITS
+        content = [_content_block(part) for part in result_parts(result, limits)]
         return {"type": "tool_result", "tool_use_id": call.id, "content": content, "is_error": result["isError"]}
 
 
-def _block(part: str | Media) -> Message:
+def _content_block(part: ResultPart) -> Message:
     if isinstance(part, str):
         return {"type": "text", "text": part}
-    source = {"type": "base64", "media_type": part.mime_type, "data": part.data}
-    return {"type": "document" if part.mime_type == PDF else "image", "source": source}
+
+    block_type = "document" if part.mime_type == PDF else "image"
+    source = {"type": "base64", "media_type": part.mime_type, "data": part.base64_data}
+    return {"type": block_type, "source": source}

@@ -1,103 +1,109 @@
-"""What every format has, and MCP's own."""
+"""The base class of all formats, and the tool call that a format reads from a request."""
 
 import json
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
 from boxd.catalog.catalog import CatalogEntry
-from boxd.catalog.formats.content import TOO_DEEP
-from boxd.catalog.formats.schemas import Keys, portable, substitutes
+from boxd.catalog.formats.schemas import ArgumentNameRule, portable_schema, substitute_names
 from boxd.errors import InvalidArgumentsError, InvalidRequestError
-from boxd.protocol.messages import Message, get_object
+from boxd.protocol.messages import Message
 
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A model's request to run a tool, in the same form whichever provider it came from."""
+
     name: str
-    # An object, or one as JSON, if the model wrote it well.
+    # This should be an object or the JSON text of one. A model wrote it, so it can be anything.
     arguments: object
+    # The provider uses this id to match the result with the call.
     id: str | None = None
 
 
-class Format:
-    example: ClassVar[str]
-    # How many tools the provider takes in one request.
-    most_tools: ClassVar[int | None] = None
-    # Its rule for the names of arguments.
-    keys: ClassVar[Keys | None] = None
+class Format(ABC):
+    """The way in which one provider's API writes tools, calls and results."""
 
+    # A valid call, which is shown to a client that has sent an invalid one.
+    example_call: ClassVar[str]
+    # How many tools the provider accepts in one request, if it has a limit.
+    most_tools: ClassVar[int | None] = None
+    # The provider's rule for the names of arguments, if it has one.
+    argument_name_rule: ClassVar[ArgumentNameRule | None] = None
+
+    @abstractmethod
     def tool(self, entry: CatalogEntry) -> Message:
-        raise NotImplementedError
+        """Return the definition of a tool as the provider expects it."""
 
     def tools(self, joined: str) -> str:
-        """The JSON of the whole list, from that of its tools with commas between."""
+        """Return the JSON text of a whole tool list, given the JSON texts of its tools joined by commas."""
         return f"[{joined}]"
 
+    @abstractmethod
     def call(self, body: Message) -> ToolCall:
-        raise NotImplementedError
+        """Read a tool call from the body of a request, or raise InvalidRequestError if it is not in this format."""
 
+    @abstractmethod
     def result(self, call: ToolCall, result: Message) -> Message:
-        """It blocks while it examines the result's files, so call it in a thread if there are any."""
-        raise NotImplementedError
+        """Convert an MCP result into the provider's answer to `call`.
+
+        This blocks while it examines the result's files, so call it in a thread if there are any.
+        """
 
     def arguments(self, call: ToolCall, entry: CatalogEntry) -> Message:
-        """Under the names that the server knows."""
-        given = {} if call.arguments in (None, "") else call.arguments
-        try:
-            given = json.loads(given) if isinstance(given, str) else given
-            json.dumps(given, allow_nan=False)
-        except (ValueError, RecursionError) as error:
-            raise InvalidArgumentsError(f"The arguments are not valid JSON: {error}.") from None
-        if not isinstance(given, dict):
-            raise InvalidArgumentsError("The arguments are not a JSON object.")
-        names = substitutes(portable(entry.definition.get("inputSchema")), self.keys) if self.keys else {}
-        originals = {new: old for old, new in names.items()}
-        return {originals.get(key, str(key)): value for key, value in given.items()}
+        """Return the arguments of a call under the names that the server knows.
 
-    def _schema(self, entry: CatalogEntry) -> Message:
-        return portable(entry.definition.get("inputSchema"), self.keys)
+        Raises InvalidArgumentsError if they are not a JSON object.
+        """
+        arguments = _parse_arguments(call.arguments)
 
-    def _about(self, entry: CatalogEntry) -> Message:
-        texts = (entry.definition.get(key) for key in ("description", "title", "name"))
-        return {
-            "name": entry.name,
-            "description": next((t for t in texts if isinstance(t, str) and t.strip()), "A tool."),
-        }
+        original_names = {}
+        if self.argument_name_rule:
+            schema = portable_schema(entry.definition.get("inputSchema"))
+            substitutes = substitute_names(schema, self.argument_name_rule)
+            original_names = {substitute: original for original, substitute in substitutes.items()}
 
-    def _checked(self, name: object, arguments: object, number: object, *, needs_id: bool = True) -> ToolCall:
-        if not isinstance(name, str) or not (isinstance(number, str) or (number is None and not needs_id)):
-            raise InvalidRequestError("That is not a tool call in this format.", f"Send one like {self.example}.")
-        return ToolCall(name, arguments, number)
+        return {original_names.get(name, name): value for name, value in arguments.items()}
 
+    def _input_schema(self, entry: CatalogEntry) -> Message:
+        """Return the schema of a tool's arguments, rewritten so that the provider accepts it."""
+        return portable_schema(entry.definition.get("inputSchema"), self.argument_name_rule)
 
-class Mcp(Format):
-    example = '{"name": "mcp__time__now", "arguments": {}}, or name its format with ?format='
+    def _name_and_description(self, entry: CatalogEntry) -> Message:
+        """Return the two fields that a tool has at every provider. The description is never blank."""
+        for key in ("description", "title", "name"):
+            text = entry.definition.get(key)
+            if isinstance(text, str) and text.strip():
+                return {"name": entry.name, "description": text}
+        return {"name": entry.name, "description": "A tool."}
 
-    def tool(self, entry: CatalogEntry) -> Message:
-        origin = {"boxd/server": entry.server, "boxd/tool": entry.definition["name"], "boxd/trusted": entry.trusted}
-        schema = get_object(entry.definition, "inputSchema") | {"type": "object"}
-        return {key: value for key, value in entry.definition.items() if key != "execution"} | {
-            "name": entry.name,
-            "inputSchema": schema,
-            "_meta": get_object(entry.definition, "_meta") | origin,
-        }
+    def _build_call(self, name: object, arguments: object, call_id: object, *, needs_id: bool = True) -> ToolCall:
+        """Make a ToolCall from the fields of a request, after checking their types."""
+        if not isinstance(name, str):
+            raise self._invalid_call_error()
+        if call_id is None and not needs_id:
+            return ToolCall(name, arguments)
+        if not isinstance(call_id, str):
+            raise self._invalid_call_error()
+        return ToolCall(name, arguments, call_id)
 
-    def call(self, body: Message) -> ToolCall:
-        # A provider's call has a name too, and would run with no arguments.
-        is_plain = body.keys() <= {"name", "arguments", "_meta"}
-        return self._checked(body.get("name") if is_plain else None, body.get("arguments"), None, needs_id=False)
-
-    def result(self, call: ToolCall, result: Message) -> Message:
-        try:
-            return _with_finite_numbers(result)
-        except RecursionError:
-            return {"content": [{"type": "text", "text": TOO_DEEP}], "isError": True}
+    def _invalid_call_error(self) -> InvalidRequestError:
+        return InvalidRequestError("That is not a tool call in this format.", f"Send one like {self.example_call}.")
 
 
-def _with_finite_numbers(result: Message) -> Message:
-    """JSON has no NaN or Infinity, though some servers write them. They become null."""
+def _parse_arguments(arguments: object) -> Message:
+    if arguments in (None, ""):
+        return {}
+
     try:
-        json.dumps(result, allow_nan=False)
-    except ValueError:
-        return dict(json.loads(json.dumps(result), parse_constant=lambda name: None))
-    return result
+        if isinstance(arguments, str):
+            arguments = json.loads(arguments)
+        # Python reads NaN and Infinity, which are not JSON. Writing the value out again finds them.
+        json.dumps(arguments, allow_nan=False)
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgumentsError(f"The arguments are not valid JSON: {error}.") from None
+
+    if not isinstance(arguments, dict):
+        raise InvalidArgumentsError("The arguments are not a JSON object.")
+    return arguments

@@ -1,4 +1,4 @@
-"""Gemini's generateContent."""
+"""The formats of Gemini's generateContent API."""
 
 import contextlib
 import json
@@ -6,72 +6,101 @@ import math
 
 from boxd.catalog.catalog import CatalogEntry
 from boxd.catalog.formats.base import Format, ToolCall
-from boxd.catalog.formats.content import parts_of, text_of, whole_characters
-from boxd.catalog.formats.media import JPEG, PDF, PNG, WEBP, Limits, Media
-from boxd.catalog.formats.openapi import allowed_properties, as_openapi
-from boxd.catalog.formats.schemas import Keys
+from boxd.catalog.formats.content import join_text, replace_lone_surrogates, result_parts
+from boxd.catalog.formats.media import JPEG, PDF, PNG, WEBP, Media, ResultLimits
+from boxd.catalog.formats.openapi import allowed_properties, to_openapi
+from boxd.catalog.formats.schemas import ArgumentNameRule
 from boxd.protocol.messages import Message, get_object
 
-# A function's response takes no audio, though a prompt does. A request with inline data has at most 20 MB.
-_LIMITS = Limits(types=(PNG, JPEG, WEBP, PDF), result_bytes=18_000_000, files=3000, pages=1000)
-# A response is a protobuf Struct. Its numbers are doubles, and each level uses three of the 100 that parsers allow.
+# Gemini accepts audio in a prompt, but not in a function's response. A request with inline data has at most 20 MB.
+_LIMITS = ResultLimits(mime_types=(PNG, JPEG, WEBP, PDF), result_bytes=18_000_000, files=3000, pages=1000)
+# A response is a protobuf Struct, whose numbers are doubles.
 _MAX_EXACT_INTEGER = 2**53
+# Protobuf's parsers allow 100 levels of nesting, and each level of a Struct uses three of them.
 _MAX_DEPTH = 24
 
 
-class Gemini(Format):
-    example = '{"functionCall": {"name": "mcp__time__now", "args": {}}}'
+class GeminiFormat(Format):
+    """Gemini's current format, which declares a function's arguments in JSON Schema."""
+
+    example_call = '{"functionCall": {"name": "mcp__time__now", "args": {}}}'
     most_tools = 512
 
     def tool(self, entry: CatalogEntry) -> Message:
-        return self._about(entry) | {"parametersJsonSchema": self._schema(entry)}
+        return self._name_and_description(entry) | {"parametersJsonSchema": self._input_schema(entry)}
 
     def tools(self, joined: str) -> str:
-        return f'[{{"functionDeclarations":[{joined}]}}]' if joined else "[]"
+        if not joined:
+            return "[]"
+        return f'[{{"functionDeclarations":[{joined}]}}]'
 
     def call(self, body: Message) -> ToolCall:
+        # The body is either a part that holds the call, in one of two spellings, or the call itself.
         call = get_object(body, "functionCall") or get_object(body, "function_call") or body
-        name = None if call.keys() & {"arguments", "input"} else call.get("name")
-        return self._checked(name, call.get("args"), call.get("id"), needs_id=False)
+
+        # These keys belong to other formats. If such a call were accepted here, it would run with no arguments.
+        if "arguments" in call or "input" in call:
+            raise self._invalid_call_error()
+        return self._build_call(call.get("name"), call.get("args"), call.get("id"), needs_id=False)
 
     def result(self, call: ToolCall, result: Message) -> Message:
-        parts = parts_of(result, _LIMITS)
-        output = _output(text_of(parts), result.get("structuredContent"))
-        media = [{"inlineData": {"mimeType": p.mime_type, "data": p.data}} for p in parts if isinstance(p, Media)]
-        response = {"name": call.name, "response": {"error" if result["isError"] else "output": output}}
-        return {
-            "functionResponse": ({"id": call.id} if call.id else {}) | response | ({"parts": media} if media else {})
-        }
+        parts = result_parts(result, _LIMITS)
+        output = _choose_output(join_text(parts), result.get("structuredContent"))
+        output_key = "error" if result["isError"] else "output"
+        media = [_inline_data(part) for part in parts if isinstance(part, Media)]
+
+        response: Message = {}
+        if call.id:
+            response["id"] = call.id
+        response["name"] = call.name
+        response["response"] = {output_key: output}
+        if media:
+            response["parts"] = media
+        return {"functionResponse": response}
 
 
-class GeminiParameters(Gemini):
-    """The older form of a declaration."""
+class GeminiParametersFormat(GeminiFormat):
+    """Gemini's older format, which declares a function's arguments in a subset of OpenAPI."""
 
-    keys = Keys("A-Za-z_", "A-Za-z0-9_")
+    argument_name_rule = ArgumentNameRule(first_char="A-Za-z_", other_chars="A-Za-z0-9_")
 
     def tool(self, entry: CatalogEntry) -> Message:
-        schema = self._schema(entry)
-        return self._about(entry) | ({"parameters": as_openapi(schema)} if allowed_properties(schema) else {})
+        declaration = self._name_and_description(entry)
+        schema = self._input_schema(entry)
+        if allowed_properties(schema):
+            declaration["parameters"] = to_openapi(schema)
+        return declaration
 
 
-def _output(text: str, structured: object) -> object:
-    """The structured content, if the text is just that and Gemini would read it unchanged. Otherwise the text."""
+def _inline_data(media: Media) -> Message:
+    return {"inlineData": {"mimeType": media.mime_type, "data": media.base64_data}}
+
+
+def _choose_output(text: str, structured: object) -> object:
+    """Return the structured content if the text only repeats it and Gemini can hold it, and otherwise the text."""
     with contextlib.suppress(ValueError, RecursionError):
-        if structured is not None and json.loads(text) == structured and _is_plain(structured, 0):
+        if structured is not None and json.loads(text) == structured and _fits_in_struct(structured, depth=0):
             return structured
     return text
 
 
-def _is_plain(value: object, depth: int) -> bool:
+def _fits_in_struct(value: object, depth: int) -> bool:
+    """Return whether Gemini would accept a JSON value and read it unchanged."""
     if depth > _MAX_DEPTH:
         return False
+
     if isinstance(value, dict):
-        # Gemini takes `$ref` for the name of one of the response's media, and refuses the request if there is none.
-        return "$ref" not in value and all(_is_plain(each, depth + 1) for each in (*value, *value.values()))
+        # Gemini reads `$ref` as the name of one of the response's media, and refuses the request if there is none.
+        if "$ref" in value:
+            return False
+        keys_and_values = [*value.keys(), *value.values()]
+        return all(_fits_in_struct(item, depth + 1) for item in keys_and_values)
     if isinstance(value, list):
-        return all(_is_plain(each, depth + 1) for each in value)
+        return all(_fits_in_struct(item, depth + 1) for item in value)
     if isinstance(value, str):
-        return whole_characters(value) == value
+        return replace_lone_surrogates(value) == value
     if isinstance(value, float):
         return math.isfinite(value)
-    return not isinstance(value, int) or abs(value) <= _MAX_EXACT_INTEGER
+    if isinstance(value, int):
+        return abs(value) <= _MAX_EXACT_INTEGER
+    return True

@@ -1,14 +1,20 @@
-"""Turns a portable JSON Schema into the part of OpenAPI that Gemini's `parameters` takes."""
+"""Converts a portable JSON Schema into the subset of OpenAPI that Gemini accepts in `parameters`."""
 
 import json
 import math
 
-from boxd.catalog.formats.references import target
+from boxd.catalog.formats.merging import allowed_types, allowed_values, merge_schemas
+from boxd.catalog.formats.references import follow_pointer
 from boxd.protocol.messages import Message, get_object
 
-# A $ref is written out in place, so one that leads back to itself, or many that multiply, must end somewhere.
-_MAX_DEPTH, _MAX_GROWTH, _NODE_CHARS = 16, 16, 20
-_KEPT = {
+# Each `$ref` is replaced by a copy of its target, and references can form chains or multiply at each level. So the
+# conversion stops at this depth, or once its output is this many times as large as its input.
+_MAX_DEPTH = 16
+_MAX_GROWTH = 16
+# This is about how many characters a schema with no constraints adds to the output.
+_CHARS_PER_SCHEMA = 20
+
+_SUPPORTED_KEYWORDS = {
     "string": ("minLength", "maxLength", "pattern"),
     "number": ("minimum", "maximum"),
     "integer": ("minimum", "maximum"),
@@ -16,180 +22,221 @@ _KEPT = {
     "object": ("minProperties", "maxProperties"),
 }
 # Gemini refuses any other `format`.
-_FORMATS = {"string": ("date-time",), "number": ("float", "double"), "integer": ("int32", "int64")}
-# These keywords have no place in its schema, and go into the description.
-_SAID = (
-    *("exclusiveMinimum", "exclusiveMaximum", "multipleOf", "format", "default", "contentEncoding", "contentMediaType"),
-    *("uniqueItems", "prefixItems", "contains", "minContains", "maxContains"),
-    *("propertyNames", "patternProperties", "dependentRequired", "dependentSchemas", "not", "if", "then", "else"),
+_SUPPORTED_FORMATS = {"string": ("date-time",), "number": ("float", "double"), "integer": ("int32", "int64")}
+# Gemini's schemas cannot have these keywords, so they are written into the description.
+_DESCRIBED_KEYWORDS = (
+    "exclusiveMinimum",
+    "exclusiveMaximum",
+    "multipleOf",
+    "format",
+    "default",
+    "contentEncoding",
+    "contentMediaType",
+    "uniqueItems",
+    "prefixItems",
+    "contains",
+    "minContains",
+    "maxContains",
+    "propertyNames",
+    "patternProperties",
+    "dependentRequired",
+    "dependentSchemas",
+    "not",
+    "if",
+    "then",
+    "else",
 )
-_LOWER_BOUNDS = ("minimum", "exclusiveMinimum", "minLength", "minItems", "minProperties")
-_UPPER_BOUNDS = ("maximum", "exclusiveMaximum", "maxLength", "maxItems", "maxProperties")
-_NOTHING: Message = {"not": {}}
-_ANYTHING = ("string", "number", "boolean", "object")
-_TYPE_OF = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null", list: "array"}
+_MATCHES_NOTHING: Message = {"not": {}}
+
+# The pointers of the references that were followed on the way to a schema. Meeting one of them again is a cycle.
+_Ancestors = tuple[str, ...]
 
 
-def as_openapi(schema: Message) -> Message:
-    """What it cannot express is said in the description."""
-    return _Writer(schema).convert(schema, 0, ("#",))
+def to_openapi(schema: Message) -> Message:
+    """Convert the result of `portable_schema`. A constraint that Gemini cannot express goes into a description."""
+    return _OpenApiConverter(schema).convert(schema, depth=0, ancestors=("#",))
 
 
-class _Writer:
+def allowed_properties(schema: Message) -> Message:
+    """Return a schema's `properties`, without those that it names only to forbid them."""
+    properties = get_object(schema, "properties")
+    return {name: subschema for name, subschema in properties.items() if subschema.get("not") != {}}
+
+
+class _OpenApiConverter:
+    """Converts the parts of one schema, and keeps count of the output so that its size stays bounded."""
+
     def __init__(self, root: Message) -> None:
         self._root = root
-        self._room = _MAX_GROWTH * len(json.dumps(root))
+        self._chars_left = _MAX_GROWTH * len(json.dumps(root))
 
-    def convert(self, node: Message, depth: int, within: tuple[str, ...]) -> Message:
-        self._room -= _NODE_CHARS
-        if depth > _MAX_DEPTH or self._room < 0:
+    def convert(self, schema: Message, depth: int, ancestors: _Ancestors) -> Message:
+        """Convert a part of the root schema. Past the limits on depth and size, it becomes an unconstrained object."""
+        self._chars_left -= _CHARS_PER_SCHEMA
+        if depth > _MAX_DEPTH or self._chars_left < 0:
             return {"type": "OBJECT"}
-        node, within = self._flat(node, within)
-        combinator = "anyOf" if "anyOf" in node else "oneOf"
-        branches = [branch for branch in node.get(combinator, ()) if branch != _NOTHING]
+
+        schema, ancestors = self._merge_references_and_all_of(schema, ancestors)
+        combinator = "anyOf" if "anyOf" in schema else "oneOf"
+        branches = [branch for branch in schema.get(combinator, ()) if branch != _MATCHES_NOTHING]
+
         if not branches:
-            kinds = _types(node)
-            if len(kinds) == 1 and kinds != ["null"]:
-                return self._typed(node, kinds[0], depth, within)
-            branches = [{"type": kind} for kind in kinds]
-        common = {key: value for key, value in node.items() if key != combinator}
-        is_nullable = any(branch.get("type") == "null" for branch in branches)
-        real = [branch for branch in branches if branch.get("type") != "null"] or [{"type": "string"}]
-        # Beside anyOf there may be nothing else, so each branch gets what they have in common.
-        made = [self.convert(self._join(common, branch), depth + 1, within) for branch in real]
-        made = [each | {"nullable": True} if is_nullable else each for one in made for each in one.get("anyOf", [one])]
-        return made[0] if len(made) == 1 else {"anyOf": made}
+            types = allowed_types(schema)
+            if len(types) == 1 and types != ["null"]:
+                return self._convert_single_type(schema, types[0], depth, ancestors)
+            branches = [{"type": type_name} for type_name in types]
 
-    def _flat(self, node: Message, within: tuple[str, ...]) -> tuple[Message, tuple[str, ...]]:
-        """With its $ref and its allOf taken in."""
-        while "$ref" in node or "allOf" in node:
-            self._room -= _NODE_CHARS
-            parts, reference = list(node.get("allOf", ())), node.get("$ref")
-            node = {key: value for key, value in node.items() if key not in ("$ref", "allOf")}
-            if self._room < 0 or reference in within:
-                return {"type": "object"} | node, within
-            if reference:
-                parts.append(target(self._root, reference))
-                within = (*within, reference)
+        common = {keyword: value for keyword, value in schema.items() if keyword != combinator}
+        return self._convert_alternatives(common, branches, depth, ancestors)
+
+    def _merge_references_and_all_of(self, schema: Message, ancestors: _Ancestors) -> tuple[Message, _Ancestors]:
+        """Merge a schema with its `$ref` and `allOf`. Return it, and `ancestors` with the references that it had."""
+        while "$ref" in schema or "allOf" in schema:
+            self._chars_left -= _CHARS_PER_SCHEMA
+            schema = dict(schema)
+            parts = list(schema.pop("allOf", ()))
+            pointer = schema.pop("$ref", None)
+            if self._chars_left < 0 or pointer in ancestors:
+                return {"type": "object"} | schema, ancestors
+
+            if pointer:
+                parts.append(follow_pointer(self._root, pointer))
+                ancestors = (*ancestors, pointer)
             for part in parts:
-                node = self._join(part, node)
-        return node, within
+                schema = self._merge(part, schema)
+        return schema, ancestors
 
-    def _join(self, under: Message, over: Message) -> Message:
-        """Joining copies both, so it uses up room too. Otherwise thousands of parts would take quadratic time."""
-        if self._room < 0:
-            return over
-        for node in (under, over):
-            self._room -= len(node) + sum(len(value) for value in node.values() if isinstance(value, dict | list))
-        return _joined(under, over)
+    def _merge(self, base: Message, override: Message) -> Message:
+        if self._chars_left < 0:
+            return override
+        # Merging copies both schemas, so it counts as output. Otherwise thousands of parts would take quadratic time.
+        self._chars_left -= _shallow_size(base) + _shallow_size(override)
+        return merge_schemas(base, override)
 
-    def _typed(self, node: Message, kind: str, depth: int, within: tuple[str, ...]) -> Message:
-        node = _with_inclusive_bounds(node, kind)
-        out: Message = {"type": kind.upper()} | {key: node[key] for key in _KEPT.get(kind, ()) if key in node}
-        said = {key: node[key] for key in _SAID if node.get(key) is not None}
-        if said.get("format") in _FORMATS.get(kind, ()):
-            out["format"] = said.pop("format")
-        values = [value for value in _values(node) if value is not None]
-        if values and kind == "string" and all(isinstance(value, str) and value for value in values):
-            out["enum"] = values
+    def _convert_alternatives(
+        self, common: Message, branches: list[Message], depth: int, ancestors: _Ancestors
+    ) -> Message:
+        """Convert a schema that a value matches if it matches `common` and any of the branches."""
+        # OpenAPI has no type for null. It marks the other types as `nullable`.
+        non_null = [branch for branch in branches if branch.get("type") != "null"]
+        is_nullable = len(non_null) < len(branches)
+        if not non_null:
+            non_null = [{"type": "string"}]
+
+        alternatives = []
+        for branch in non_null:
+            # Gemini allows no keyword beside `anyOf`, so each branch gets the common ones.
+            converted = self.convert(self._merge(common, branch), depth + 1, ancestors)
+            alternatives += converted.get("anyOf", [converted])
+
+        if is_nullable:
+            alternatives = [alternative | {"nullable": True} for alternative in alternatives]
+        return alternatives[0] if len(alternatives) == 1 else {"anyOf": alternatives}
+
+    def _convert_single_type(self, schema: Message, type_name: str, depth: int, ancestors: _Ancestors) -> Message:
+        schema = _with_inclusive_bounds(schema, type_name)
+
+        converted: Message = {"type": type_name.upper()}
+        for keyword in _SUPPORTED_KEYWORDS.get(type_name, ()):
+            if keyword in schema:
+                converted[keyword] = schema[keyword]
+
+        unsupported = {keyword: schema[keyword] for keyword in _DESCRIBED_KEYWORDS if schema.get(keyword) is not None}
+        if unsupported.get("format") in _SUPPORTED_FORMATS.get(type_name, ()):
+            converted["format"] = unsupported.pop("format")
+
+        values = [value for value in allowed_values(schema) if value is not None]
+        if values and _is_supported_enum(type_name, values):
+            converted["enum"] = values
         elif values:
-            said["enum"] = values
-        if kind == "array":
-            out["items"] = self.convert(_any_item(node), depth + 1, within)
-        if kind == "object":
-            out |= self._properties(node, depth, within)
-            if get_object(node, "additionalProperties"):
-                said["additionalProperties"] = self.convert(node["additionalProperties"], depth + 1, within)
-            unlisted = [name for name in node.get("required", ()) if name not in get_object(out, "properties")]
-            if unlisted:
-                said["required"] = unlisted
-        notes = ", ".join(f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in said.items())
-        description = " ".join(filter(None, (node.get("description"), notes and f"({notes})")))
-        self._room -= len(description) + len(
-            json.dumps([out.get("enum"), out.get("pattern"), list(get_object(node, "properties"))])
-        )
-        return out | ({"description": description} if description else {})
+            unsupported["enum"] = values
 
-    def _properties(self, node: Message, depth: int, within: tuple[str, ...]) -> Message:
-        properties = {name: self.convert(inner, depth + 1, within) for name, inner in allowed_properties(node).items()}
-        required = [name for name in node.get("required", ()) if name in properties]
-        return {key: value for key, value in {"properties": properties, "required": required}.items() if value}
+        if type_name == "array":
+            converted["items"] = self.convert(_schema_for_any_item(schema), depth + 1, ancestors)
+        elif type_name == "object":
+            converted |= self._convert_properties(schema, depth, ancestors)
+            unsupported |= self._unsupported_object_keywords(schema, depth, ancestors)
+
+        description = _describe(schema.get("description"), unsupported)
+        if description:
+            converted["description"] = description
+
+        other_long_values = [converted.get("enum"), converted.get("pattern"), list(get_object(schema, "properties"))]
+        self._chars_left -= len(description) + len(json.dumps(other_long_values))
+        return converted
+
+    def _convert_properties(self, schema: Message, depth: int, ancestors: _Ancestors) -> Message:
+        """Return the keywords `properties` and `required` for an object, each only if it is not empty."""
+        properties = {}
+        for name, subschema in allowed_properties(schema).items():
+            properties[name] = self.convert(subschema, depth + 1, ancestors)
+        required = [name for name in schema.get("required", ()) if name in properties]
+
+        keywords: Message = {}
+        if properties:
+            keywords["properties"] = properties
+        if required:
+            keywords["required"] = required
+        return keywords
+
+    def _unsupported_object_keywords(self, schema: Message, depth: int, ancestors: _Ancestors) -> Message:
+        """Return what a schema says about properties that it does not list, which Gemini cannot express."""
+        keywords: Message = {}
+        if get_object(schema, "additionalProperties"):
+            keywords["additionalProperties"] = self.convert(schema["additionalProperties"], depth + 1, ancestors)
+
+        listed = allowed_properties(schema)
+        unlisted = [name for name in schema.get("required", ()) if name not in listed]
+        if unlisted:
+            keywords["required"] = unlisted
+        return keywords
 
 
-def allowed_properties(node: Message) -> Message:
-    """Without those that the schema names only to forbid them."""
-    return {name: inner for name, inner in get_object(node, "properties").items() if inner.get("not") != {}}
+def _shallow_size(schema: Message) -> int:
+    """Count a schema's keywords, and the items of their values."""
+    return len(schema) + sum(len(value) for value in schema.values() if isinstance(value, dict | list))
 
 
-def _any_item(node: Message) -> Message:
-    """One schema that fits every item of an array, whatever its position."""
-    prefix = node.get("prefixItems", [])
-    others = get_object(node, "items")
-    if not prefix:
-        return others
-    has_others = bool(others) and node.get("maxItems", math.inf) > len(prefix)
-    return {"anyOf": [*prefix, others] if has_others else prefix}
+def _is_supported_enum(type_name: str, values: list[object]) -> bool:
+    """Return whether Gemini accepts these values as an `enum`, which can hold only strings that are not empty."""
+    return type_name == "string" and all(isinstance(value, str) and value for value in values)
 
 
-def _with_inclusive_bounds(node: Message, kind: str) -> Message:
-    """For an integer they say the same. A number keeps its exclusive bounds too, for the description."""
-    out = dict(node)
+def _describe(description: str | None, unsupported: Message) -> str:
+    """Append the unsupported keywords to a description, as in `The page. (multipleOf: 2)`."""
+    if not unsupported:
+        return description or ""
+
+    notes = ", ".join(f"{keyword}: {json.dumps(value, ensure_ascii=False)}" for keyword, value in unsupported.items())
+    return f"{description} ({notes})" if description else f"({notes})"
+
+
+def _schema_for_any_item(schema: Message) -> Message:
+    """Return one schema that every item of an array matches, whatever its position."""
+    prefix_items = schema.get("prefixItems", [])
+    other_items = get_object(schema, "items")
+    if not prefix_items:
+        return other_items
+    if other_items and schema.get("maxItems", math.inf) > len(prefix_items):
+        return {"anyOf": [*prefix_items, other_items]}
+    return {"anyOf": prefix_items}
+
+
+def _with_inclusive_bounds(schema: Message, type_name: str) -> Message:
+    """Turn exclusive bounds into inclusive ones, which are all that Gemini has.
+
+    For an integer the new bounds are exact. Any other type also keeps its exclusive bounds, for the description.
+    """
+    schema = dict(schema)
     bounds = {}
-    if "exclusiveMinimum" in out:
-        bounds["minimum"] = (
-            math.floor(out.pop("exclusiveMinimum")) + 1 if kind == "integer" else out["exclusiveMinimum"]
-        )
-    if "exclusiveMaximum" in out:
-        bounds["maximum"] = math.ceil(out.pop("exclusiveMaximum")) - 1 if kind == "integer" else out["exclusiveMaximum"]
-    return _joined(bounds, out)
-
-
-def _values(node: Message) -> list[object]:
-    return [node["const"]] if "const" in node else list(node.get("enum", ()))
-
-
-def _types(node: Message) -> list[str]:
-    if given := node.get("type"):
-        return list(dict.fromkeys(given)) if isinstance(given, list) else [given]
-    if values := _values(node):
-        return list(dict.fromkeys(_TYPE_OF.get(type(value), "object") for value in values))
-    return ["object"] if "properties" in node else ["array"] if "items" in node else list(_ANYTHING)
-
-
-def _joined(under: Message, over: Message) -> Message:
-    """One schema that demands what both do. Where it cannot, as with two patterns, it follows `over`."""
-    both = under | over
-    for key in under.keys() & over.keys():
-        first = under[key]
-        second = over[key]
-        if key in _LOWER_BOUNDS:
-            both[key] = max(first, second)
-        elif key in _UPPER_BOUNDS:
-            both[key] = min(first, second)
-        elif key == "enum":
-            allowed = set(map(repr, first))
-            both[key] = [value for value in second if repr(value) in allowed] or second
-        elif key == "type":
-            both[key] = _common_types(_types(under), _types(over)) or second
-        elif key == "required":
-            both[key] = list(dict.fromkeys(first + second))
-        elif key == "allOf":
-            both[key] = first + second
-        elif key == "items":
-            both[key] = _all_of(first, second)
-        elif key == "properties":
-            both[key] = first | {name: _all_of(first.get(name, {}), inner) for name, inner in second.items()}
-    if "$ref" in under and "$ref" in over:
-        both["allOf"] = [*both.get("allOf", ()), {"$ref": under["$ref"]}]
-    return both
-
-
-def _all_of(first: Message, second: Message) -> Message:
-    return {"allOf": [second, first]} if first and second else first or second
-
-
-def _common_types(first: list[str], second: list[str]) -> list[str]:
-    common = [kind for kind in second if kind in first]
-    if ("integer" in first and "number" in second) or ("number" in first and "integer" in second):
-        common.append("integer")
-    return common
+    if type_name == "integer":
+        if "exclusiveMinimum" in schema:
+            bounds["minimum"] = math.floor(schema.pop("exclusiveMinimum")) + 1
+        if "exclusiveMaximum" in schema:
+            bounds["maximum"] = math.ceil(schema.pop("exclusiveMaximum")) - 1
+    else:
+        if "exclusiveMinimum" in schema:
+            bounds["minimum"] = schema["exclusiveMinimum"]
+        if "exclusiveMaximum" in schema:
+            bounds["maximum"] = schema["exclusiveMaximum"]
+    return merge_schemas(bounds, schema)

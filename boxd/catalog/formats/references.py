@@ -1,187 +1,264 @@
-"""Keeps each $ref of a schema pointing at what it meant, while the schema around it is rewritten."""
+"""Keeps each `$ref` of a schema pointing at what it meant, while the schema around it is rewritten."""
 
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote, unquote, urljoin
 
-from boxd.catalog.formats.drafts import DEFINITIONS, ONE_SCHEMA, SCHEMA_LISTS, SCHEMAS_BY_NAME, modernised
+from boxd.catalog.formats.drafts import (
+    DEFINITIONS,
+    SCHEMA_KEYWORDS,
+    SCHEMA_LIST_KEYWORDS,
+    SCHEMA_MAP_KEYWORDS,
+    upgrade_keywords,
+)
 from boxd.protocol.messages import Message, get_object
 
-# The keys that lead from the root of a schema to a part of it.
-Place = tuple[str, ...]
+# A location is the sequence of keys that leads from the root of a schema to a part of it.
+Location = tuple[str, ...]
+ROOT: Location = ()
 
-# Every reference becomes a JSON pointer, which makes these needless.
-_IDENTIFIERS = ("$schema", "$vocabulary", "$id", "id", "$anchor", "$dynamicAnchor", "$recursiveAnchor")
-_REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
-# Every provider takes `true` and `false` as the value of these. Elsewhere some want an object.
-_TAKES_BOOLEANS = ("additionalProperties", "unevaluatedProperties", "unevaluatedItems")
+# Every reference becomes a JSON pointer, so these keywords are no longer needed.
+_IDENTIFIER_KEYWORDS = ("$schema", "$vocabulary", "$id", "id", "$anchor", "$dynamicAnchor", "$recursiveAnchor")
+_REFERENCE_KEYWORDS = ("$ref", "$dynamicRef", "$recursiveRef")
+_REMOVED_KEYWORDS = (*_IDENTIFIER_KEYWORDS, *_REFERENCE_KEYWORDS)
+# Every provider accepts `true` and `false` as the value of these keywords. Elsewhere, some demand an object.
+_KEYWORDS_ACCEPTING_BOOLEANS = ("additionalProperties", "unevaluatedProperties", "unevaluatedItems")
 _MAX_URI_CHARS = 2000
+# No list is long enough to need more, and `int` raises an error for a very long number.
+_MAX_INDEX_DIGITS = 9
 
 
 @dataclass(frozen=True)
-class Reference:
-    """The value of a $ref until its document is written: its text, and the URI that the text is relative to."""
+class SchemaReference:
+    """The value of a `$ref` while its schema is being rewritten."""
 
-    base: str
+    # The URI that `text` is relative to.
+    base_uri: str
     text: str
 
 
-class Document:
-    """A tool's schema, read as draft 2020-12. In `root` and its parts, the value of each $ref is a `Reference`."""
+class SchemaDocument:
+    """A tool's schema, read as draft 2020-12, with an index of the parts that references can point at.
 
-    def __init__(self, given: Message) -> None:
-        self._given = given
-        self._schemas: dict[Place, Message] = {}
-        self._named: dict[str, Place] = {"#": ()}
+    In `root` and its subschemas, the value of each `$ref` is a `SchemaReference`. Once a new root has been made from
+    them, `resolve_references` turns it back into plain JSON.
+    """
+
+    def __init__(self, original: Message) -> None:
+        self._original = original
+        # The upgraded subschemas, by their location in the original.
+        self._schemas: dict[Location, Message] = {}
+        # The parts that have an `$id` or an anchor. A key is "URI#" or "URI#anchor".
+        self._locations_by_uri: dict[str, Location] = {"#": ROOT}
         self._has_references = False
-        self.root = self._read(given, (), "")
+        self.root = self._read(original, ROOT, base_uri="")
 
-    def place_of(self, reference: Reference) -> Place | None:
-        """None if it points outside the document, or at nothing."""
+    def locate(self, reference: SchemaReference) -> Location | None:
+        """Return where a reference points, or None if that is outside the document or does not exist."""
         address, _, fragment = reference.text.partition("#")
-        uri = _absolute(reference.base, address)
-        if fragment and not fragment.startswith("/"):
-            return self._named.get(f"{uri}#{fragment}")
-        starts = [self._named.get(f"{uri}#")]
-        if not address:  # Some generators give a part an $id, and still point from the root inside it.
-            starts.append(())
-        places = (start + _steps(fragment) for start in starts if start is not None)
-        return next((place for place in places if isinstance(_at(self._given, place), dict | bool)), None)
+        uri = _absolute_uri(reference.base_uri, address)
 
-    def schema_at(self, place: Place) -> Message:
-        """Without its definitions, which references reach by themselves."""
-        if place not in self._schemas:  # It lies where no schema is expected, such as under `components`.
-            self._read(_at(self._given, place), place, "")
-        return _without_definitions(self._schemas[place])
+        is_anchor = fragment != "" and not fragment.startswith("/")
+        if is_anchor:
+            return self._locations_by_uri.get(f"{uri}#{fragment}")
 
-    def written(self, root: Message) -> Message:
-        """`root`, which was made from this document's, as plain JSON."""
-        return _Writer(self, root).written() if self._has_references else root
+        starts = [self._locations_by_uri.get(f"{uri}#")]
+        # Some generators give a part an `$id`, and still write the pointers inside it from the document's root.
+        if not address:
+            starts.append(ROOT)
 
-    def _read(self, node: object, place: Place, base: str) -> Message:
-        if not isinstance(node, dict):
-            self._schemas[place] = {"not": {}} if node is False else {}
-            return self._schemas[place]
-        base = self._learn_names(node, place, base)
-        out = {key: value for key, value in modernised(node).items() if key not in (*_IDENTIFIERS, *_REFERENCES)}
-        for key, value in out.items():
-            if key in ONE_SCHEMA and not (key in _TAKES_BOOLEANS and isinstance(value, bool)):
-                out[key] = self._read(value, (*place, _key_as_given(node, key)), base)
-            elif key in SCHEMAS_BY_NAME:
-                inside = (*place, _key_as_given(node, key))
-                out[key] = {name: self._read(inner, (*inside, name), base) for name, inner in value.items()}
-            elif key in SCHEMA_LISTS:
-                inside = (*place, _key_as_given(node, key))
-                out[key] = [self._read(inner, (*inside, str(index)), base) for index, inner in enumerate(value)]
-        for key in _REFERENCES:
-            if isinstance(node.get(key), str):
-                out.setdefault("$ref", Reference(base, node[key]))
+        for start in starts:
+            if start is None:
+                continue
+            location = start + _parse_pointer(fragment)
+            if isinstance(_value_at(self._original, location), dict | bool):
+                return location
+        return None
+
+    def schema_at(self, location: Location) -> Message:
+        """Return the upgraded schema at a location. Its definitions are left out, as references reach them directly."""
+        # A part has not been read yet if it lies where no schema is expected, such as under `components`.
+        if location not in self._schemas:
+            self._read(_value_at(self._original, location), location, base_uri="")
+        return _without_definitions(self._schemas[location])
+
+    def resolve_references(self, new_root: Message) -> Message:
+        """Return a root that was made from this document's as plain JSON, with a pointer in each `$ref`."""
+        if not self._has_references:
+            return new_root
+        return _PointerWriter(self, new_root).write()
+
+    def _read(self, original: object, location: Location, base_uri: str) -> Message:
+        """Upgrade a part of the original and everything inside it, and add them to the index."""
+        if not isinstance(original, dict):
+            # The schema `false` matches nothing. `true` matches everything, and so does a value that is no schema.
+            self._schemas[location] = {"not": {}} if original is False else {}
+            return self._schemas[location]
+
+        base_uri = self._index_identifiers(original, location, base_uri)
+        upgraded = upgrade_keywords(original)
+        schema = {keyword: value for keyword, value in upgraded.items() if keyword not in _REMOVED_KEYWORDS}
+
+        for keyword, value in schema.items():
+            if keyword in _KEYWORDS_ACCEPTING_BOOLEANS and isinstance(value, bool):
+                continue
+            if keyword in SCHEMA_KEYWORDS:
+                schema[keyword] = self._read(value, _keyword_location(original, location, keyword), base_uri)
+            elif keyword in SCHEMA_MAP_KEYWORDS:
+                schema[keyword] = self._read_map(value, _keyword_location(original, location, keyword), base_uri)
+            elif keyword in SCHEMA_LIST_KEYWORDS:
+                schema[keyword] = self._read_list(value, _keyword_location(original, location, keyword), base_uri)
+
+        for keyword in _REFERENCE_KEYWORDS:
+            if isinstance(original.get(keyword), str):
+                schema.setdefault("$ref", SchemaReference(base_uri, original[keyword]))
                 self._has_references = True
-        self._schemas[place] = out
-        return out
 
-    def _learn_names(self, node: Message, place: Place, base: str) -> str:
-        """Note the names that references may use for it. Gives the base URI of what is inside it."""
-        anchors = [node.get("$anchor"), node.get("$dynamicAnchor")]
-        identifier = node.get("$id", node.get("id"))
+        self._schemas[location] = schema
+        return schema
+
+    def _read_map(self, originals: Message, location: Location, base_uri: str) -> Message:
+        schemas = {}
+        for name, original in originals.items():
+            schemas[name] = self._read(original, (*location, name), base_uri)
+        return schemas
+
+    def _read_list(self, originals: list[object], location: Location, base_uri: str) -> list[Message]:
+        schemas = []
+        for index, original in enumerate(originals):
+            schemas.append(self._read(original, (*location, str(index)), base_uri))
+        return schemas
+
+    def _index_identifiers(self, original: Message, location: Location, base_uri: str) -> str:
+        """Record the URIs by which references can name a schema, and return the base URI for what is inside it."""
+        anchors = [original.get("$anchor"), original.get("$dynamicAnchor")]
+
+        identifier = original.get("$id", original.get("id"))
         if isinstance(identifier, str):
             address, _, fragment = identifier.partition("#")
             anchors.append(fragment)
-            base = _absolute(base, address)
-            self._named.setdefault(f"{base}#", place)
+            base_uri = _absolute_uri(base_uri, address)
+            self._locations_by_uri.setdefault(f"{base_uri}#", location)
+
         for anchor in anchors:
             if isinstance(anchor, str):
-                self._named.setdefault(f"{base}#{anchor}", place)
-        return base
+                self._locations_by_uri.setdefault(f"{base_uri}#{anchor}", location)
+        return base_uri
 
 
-class _Writer:
-    """Turns each `Reference` into a JSON pointer. What has moved or changed is copied into `$defs` as it was."""
+class _PointerWriter:
+    """Turns each `SchemaReference` of a rewritten schema into a JSON pointer.
 
-    def __init__(self, document: Document, root: Message) -> None:
+    If the rewriting has moved or changed a target, the pointer leads to a copy in `$defs` of the target as it was.
+    """
+
+    def __init__(self, document: SchemaDocument, new_root: Message) -> None:
         self._document = document
-        self._root = root
-        self._pointers: dict[Place, str] = {}
-        self._to_copy: list[tuple[str, Place]] = []
+        self._new_root = new_root
+        self._pointers: dict[Location, str] = {}
+        # The targets that are still to be copied, by the name that each gets in `$defs`.
+        self._pending_copies: dict[str, Location] = {}
 
-    def written(self) -> Message:
-        out: Message = self._write(self._root)
-        while self._to_copy:
-            name, place = self._to_copy.pop()
-            out.setdefault("$defs", {})[name] = self._write(self._document.schema_at(place))
-        return out
+    def write(self) -> Message:
+        written: Message = self._write_value(self._new_root)
 
-    def _write(self, value: object) -> Any:
+        # A copy can have references of its own, which can call for more copies.
+        while self._pending_copies:
+            name, location = self._pending_copies.popitem()
+            copy = self._write_value(self._document.schema_at(location))
+            written.setdefault("$defs", {})[name] = copy
+        return written
+
+    def _write_value(self, value: object) -> Any:
         if isinstance(value, list):
-            return [self._write(each) for each in value]
+            return [self._write_value(item) for item in value]
         if not isinstance(value, dict):
             return value
-        out = {key: self._write(each) for key, each in value.items()}
-        if isinstance(out.get("$ref"), Reference):
-            place = self._document.place_of(out.pop("$ref"))
-            if place is not None:
-                out["$ref"] = self._pointer_to(place)
-        return out
 
-    def _pointer_to(self, place: Place) -> str:
-        if place not in self._pointers:
-            self._pointers[place] = _pointer(place if self._is_unchanged(place) else self._copy(place))
-        return self._pointers[place]
+        written = {key: self._write_value(item) for key, item in value.items()}
+        if isinstance(written.get("$ref"), SchemaReference):
+            location = self._document.locate(written.pop("$ref"))
+            if location is not None:
+                written["$ref"] = self._pointer_to(location)
+        return written
 
-    def _is_unchanged(self, place: Place) -> bool:
-        meant = self._document.schema_at(place)
-        if not place:  # Every root gets these two.
-            meant = {"properties": {}} | meant | {"type": "object"}
-        found = _at(self._root, place)
-        return isinstance(found, dict) and _without_definitions(found) == meant
+    def _pointer_to(self, location: Location) -> str:
+        if location not in self._pointers:
+            new_location = location if self._is_unchanged(location) else self._schedule_copy(location)
+            self._pointers[location] = _format_pointer(new_location)
+        return self._pointers[location]
 
-    def _copy(self, place: Place) -> Place:
+    def _is_unchanged(self, location: Location) -> bool:
+        """Return whether the new root has the same schema at a location as the document has."""
+        expected = self._document.schema_at(location)
+        # Every root is given these two keywords, so they do not count as a change.
+        if location == ROOT:
+            expected = {"properties": {}} | expected | {"type": "object"}
+
+        actual = _value_at(self._new_root, location)
+        return isinstance(actual, dict) and _without_definitions(actual) == expected
+
+    def _schedule_copy(self, location: Location) -> Location:
+        """Choose an unused name in `$defs` for the copy of a target, and return the copy's location."""
         name = f"part{len(self._pointers) + 1}"
-        while name in get_object(self._root, "$defs"):
+        while name in get_object(self._new_root, "$defs"):
             name += "_"
-        self._to_copy.append((name, place))
+        self._pending_copies[name] = location
         return ("$defs", name)
 
 
-def target(root: Message, pointer: str) -> Message:
-    """What a $ref of a written schema points at."""
-    found: Message = _at(root, _steps(pointer))
-    return found
+def follow_pointer(root: Message, pointer: str) -> Message:
+    """Return the target of a `$ref`, in a schema whose references have been resolved."""
+    target: Message = _value_at(root, _parse_pointer(pointer))
+    return target
 
 
-def _key_as_given(node: Message, key: str) -> str:
-    """A pointer uses the name that a keyword had in the server's own draft."""
-    if isinstance(node.get("items"), list):
-        return {"prefixItems": "items", "items": "additionalItems"}.get(key, key)
-    return "dependencies" if key == "dependentSchemas" and key not in node else key
+def _keyword_location(original: Message, location: Location, keyword: str) -> Location:
+    """Return where the value of an upgraded keyword was in the original, since pointers use the keyword's old name."""
+    if isinstance(original.get("items"), list):
+        old_names = {"prefixItems": "items", "items": "additionalItems"}
+        return (*location, old_names.get(keyword, keyword))
+    if keyword == "dependentSchemas" and keyword not in original:
+        return (*location, "dependencies")
+    return (*location, keyword)
 
 
-def _without_definitions(node: Message) -> Message:
-    return {key: value for key, value in node.items() if key not in DEFINITIONS}
+def _without_definitions(schema: Message) -> Message:
+    return {keyword: value for keyword, value in schema.items() if keyword not in DEFINITIONS}
 
 
-def _absolute(base: str, address: str) -> str:
+def _absolute_uri(base_uri: str, address: str) -> str:
     try:
-        return urljoin(base, address)[:_MAX_URI_CHARS]
+        return urljoin(base_uri, address)[:_MAX_URI_CHARS]
     except ValueError:
         return address[:_MAX_URI_CHARS]
 
 
-def _steps(pointer: str) -> Place:
-    return tuple(unquote(step).replace("~1", "/").replace("~0", "~") for step in pointer.split("/")[1:])
+def _parse_pointer(pointer: str) -> Location:
+    """Split a JSON pointer into its keys, and undo the escapes of both URIs and JSON pointers."""
+    escaped_keys = pointer.split("/")[1:]
+    return tuple(unquote(key).replace("~1", "/").replace("~0", "~") for key in escaped_keys)
 
 
-def _pointer(place: Place) -> str:
-    steps = (quote(step.replace("~", "~0").replace("/", "~1"), safe="$") for step in place)
-    return "/".join(("#", *steps))
+def _format_pointer(location: Location) -> str:
+    pointer = "#"
+    for key in location:
+        escaped = key.replace("~", "~0").replace("/", "~1")
+        pointer += "/" + quote(escaped, safe="$")
+    return pointer
 
 
-def _at(node: Any, place: Place) -> Any:
-    for step in place:
-        if isinstance(node, list) and step.isdecimal() and len(step) < 10 and int(step) < len(node):
-            node = node[int(step)]
-        elif isinstance(node, dict):
-            node = node.get(step)
+def _value_at(value: Any, location: Location) -> Any:
+    """Return the part of a JSON value at a location, or None if there is none."""
+    for key in location:
+        if isinstance(value, dict):
+            value = value.get(key)
+        elif isinstance(value, list) and _is_index(key, len(value)):
+            value = value[int(key)]
         else:
             return None
-    return node
+    return value
+
+
+def _is_index(key: str, length: int) -> bool:
+    return key.isdecimal() and len(key) <= _MAX_INDEX_DIGITS and int(key) < length

@@ -1,136 +1,185 @@
-"""Gives a schema the root that providers ask for: an object with `properties`, and no combinator or $ref."""
+"""Gives a schema the root that providers demand: an object with `properties`, and no combinator or `$ref`.
+
+A branch of a schema is a subschema that describes the same value as the schema itself, such as an item of its `anyOf`.
+The branches of the root therefore describe a tool's arguments as a whole.
+"""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from boxd.catalog.formats.drafts import COMBINATORS, DEFINITIONS
-from boxd.catalog.formats.references import Document, Place
+from boxd.catalog.formats.references import ROOT, Location, SchemaDocument
 from boxd.protocol.messages import Message, get_object
 
-_REFUSED_AT_THE_ROOT = (*COMBINATORS, "$ref", "not", "enum", "const")
-_CONDITIONAL = ("if", "then", "else")
+_FORBIDDEN_AT_ROOT = (*COMBINATORS, "$ref", "not", "enum", "const")
+_CONDITIONALS = ("if", "then", "else")
+_MAY_LEAD_TO_REFERENCES = (*_FORBIDDEN_AT_ROOT, *_CONDITIONALS, "dependentSchemas")
 _ANNOTATIONS = ("title", "description", "$comment", *DEFINITIONS)
-# References that lead on and on, or that multiply, are written out only this far.
+# References can form long chains, or multiply at each level. So they are inlined only to this depth,
+# and only until the copies are this many times as large as the schema.
 _MAX_DEPTH = 16
 _MAX_GROWTH = 4
 
 
-def flattened(document: Document) -> Message:
-    """The arguments of all branches become the root's own. What else the branches demand goes under `then`."""
+def flatten_root(document: SchemaDocument) -> Message:
+    """Return the document's root, with the arguments of all its branches in its own `properties`.
+
+    Whatever else the branches demand moves under `then`, where providers accept it.
+    """
     root = document.root
-    if not root.keys().isdisjoint((*_REFUSED_AT_THE_ROOT, *_CONDITIONAL, "dependentSchemas")):
-        root = _Inliner(document).inlined(root, 0, ((),))
-    if root.keys().isdisjoint(_REFUSED_AT_THE_ROOT):
+    if not root.keys().isdisjoint(_MAY_LEAD_TO_REFERENCES):
+        root = _ReferenceInliner(document).inline(root, depth=0, ancestors=(ROOT,))
+    if root.keys().isdisjoint(_FORBIDDEN_AT_ROOT):
         return root | {"type": "object", "properties": get_object(root, "properties")}
-    arguments = _arguments_of(root)
-    flat = {key: value for key, value in root.items() if key not in _REFUSED_AT_THE_ROOT}
-    flat |= {"type": "object", "properties": arguments.properties()}
+
+    arguments = _collect_arguments(root)
+    flat = {keyword: value for keyword, value in root.items() if keyword not in _FORBIDDEN_AT_ROOT}
+    flat["type"] = "object"
+    flat["properties"] = arguments.properties()
     if arguments.required:
         flat["required"] = list(arguments.required)
-    rest = _beyond(arguments, {key: root[key] for key in _REFUSED_AT_THE_ROOT if key in root})
-    if _demands_nothing(rest):
+
+    forbidden = {keyword: root[keyword] for keyword in _FORBIDDEN_AT_ROOT if keyword in root}
+    remainder = _without_common_constraints(forbidden, arguments)
+    if _demands_nothing(remainder):
         return flat
-    rest |= {key: flat.pop(key) for key in _CONDITIONAL if key in flat}
-    # The condition always holds. It only moves the rest to where a provider takes it.
-    return flat | {"if": {"type": "object"}, "then": rest}
+
+    # The root can have only one condition, so any that it has already moves along with the remainder.
+    for keyword in _CONDITIONALS:
+        if keyword in flat:
+            remainder[keyword] = flat.pop(keyword)
+    # Arguments are always an object, so this condition always holds.
+    return flat | {"if": {"type": "object"}, "then": remainder}
 
 
-def with_branches(node: Message, change: Callable[[Message], Message]) -> Message:
-    """A copy, with `change` made to each schema in it that describes the same value as `node` does."""
-    out = dict(node)
-    for key, value in node.items():
-        if key in COMBINATORS:
-            out[key] = [change(branch) for branch in value]
-        elif key in ("not", *_CONDITIONAL):
-            out[key] = change(value)
-        elif key == "dependentSchemas":
-            out[key] = {name: change(branch) for name, branch in value.items()}
-    return out
+def map_branches(schema: Message, transform: Callable[[Message], Message]) -> Message:
+    """Return a copy of a schema in which `transform` has been applied to each branch."""
+    copy = dict(schema)
+    for keyword, value in schema.items():
+        if keyword in COMBINATORS:
+            copy[keyword] = [transform(branch) for branch in value]
+        elif keyword == "not" or keyword in _CONDITIONALS:
+            copy[keyword] = transform(value)
+        elif keyword == "dependentSchemas":
+            copy[keyword] = {name: transform(branch) for name, branch in value.items()}
+    return copy
 
 
-class _Inliner:
-    """Writes out the references that describe the arguments as a whole."""
+class _ReferenceInliner:
+    """Replaces the `$ref` of a schema, and those of its branches, with copies of their targets."""
 
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: SchemaDocument) -> None:
         self._document = document
-        self._room = _MAX_GROWTH * len(repr(document.root))
+        self._chars_left = _MAX_GROWTH * len(repr(document.root))
 
-    def inlined(self, node: Message, depth: int, within: tuple[Place, ...]) -> Message:
-        out = with_branches(node, lambda branch: self.inlined(branch, depth + 1, within))
-        if "$ref" not in out or depth > _MAX_DEPTH or self._room < 0:
-            return out
-        place = self._document.place_of(out.pop("$ref"))
-        if place is None or place in within:
-            return out
-        target = self._document.schema_at(place)
-        self._room -= len(repr(target))
-        target = self.inlined(target, depth + 1, (*within, place))
-        if all(key in _ANNOTATIONS or value == target.get(key) for key, value in out.items()):
-            return target | out
-        return out | {"allOf": [*out.get("allOf", ()), target]}
+    def inline(self, schema: Message, depth: int, ancestors: tuple[Location, ...]) -> Message:
+        """Return an inlined copy. `ancestors` are the targets that it lies in, so a reference to one is a cycle."""
+        inlined = map_branches(schema, lambda branch: self.inline(branch, depth + 1, ancestors))
+        if "$ref" not in inlined or depth > _MAX_DEPTH or self._chars_left < 0:
+            return inlined
+
+        location = self._document.locate(inlined.pop("$ref"))
+        if location is None or location in ancestors:
+            return inlined
+
+        target = self._document.schema_at(location)
+        self._chars_left -= len(repr(target))
+        target = self.inline(target, depth + 1, (*ancestors, location))
+
+        adds_nothing = all(
+            keyword in _ANNOTATIONS or value == target.get(keyword) for keyword, value in inlined.items()
+        )
+        if adds_nothing:
+            return target | inlined
+        return inlined | {"allOf": [*inlined.get("allOf", ()), target]}
 
 
 @dataclass
-class _Arguments:
-    """What holds for the arguments whichever branch a call takes."""
+class _CommonConstraints:
+    """What a schema demands of the arguments whichever of its branches a call matches."""
 
-    # For each name, the schemas that its value must all match, by their text.
-    schemas: dict[str, dict[str, Message]]
-    # The keys are an ordered set.
-    required: dict[str, None]
+    # For each argument, the schemas that its value must all match. They are keyed by their repr, to drop repeats.
+    schemas: dict[str, dict[str, Message]] = field(default_factory=dict)
+    # The names of the required arguments. The dict serves as an ordered set.
+    required: dict[str, None] = field(default_factory=dict)
 
-    def add(self, properties: Message) -> None:
+    def add_properties(self, properties: Message) -> None:
         for name, schema in properties.items():
             self.schemas.setdefault(name, {})[repr(schema)] = schema
 
-    def properties(self) -> Message:
-        return {name: _combined("allOf", schemas.values()) for name, schemas in self.schemas.items()}
-
-
-def _arguments_of(node: Message) -> _Arguments:
-    found = _Arguments({}, dict.fromkeys(node.get("required", ())))
-    found.add(get_object(node, "properties"))
-    for branch in map(_arguments_of, node.get("allOf", ())):
-        found.required |= branch.required
-        for name, schemas in branch.schemas.items():
-            found.schemas.setdefault(name, {}).update(schemas)
-    for key in ("anyOf", "oneOf"):
-        branches = [_arguments_of(branch) for branch in node.get(key, ())]
-        choices = _Arguments({}, {})
+    def add_all_of(self, branches: list["_CommonConstraints"]) -> None:
+        """Add the constraints of branches that a call must all match."""
         for branch in branches:
-            choices.add(branch.properties())
-        for name, schemas in choices.schemas.items():
-            if name not in found.schemas:
-                found.add({name: _combined("anyOf", schemas.values())})
-        for name in branches[0].required if branches else ():
+            self.required |= branch.required
+            for name, schemas in branch.schemas.items():
+                self.schemas.setdefault(name, {}).update(schemas)
+
+    def add_any_of(self, branches: list["_CommonConstraints"]) -> None:
+        """Add the constraints of branches of which a call must match one."""
+        if not branches:
+            return
+
+        alternatives = _CommonConstraints()
+        for branch in branches:
+            alternatives.add_properties(branch.properties())
+        for name, schemas in alternatives.schemas.items():
+            if name not in self.schemas:
+                self.add_properties({name: _combine("anyOf", schemas.values())})
+
+        for name in branches[0].required:
             if all(name in branch.required for branch in branches):
-                found.required[name] = None
-    return found
+                self.required[name] = None
+
+    def properties(self) -> Message:
+        """Return one schema for each argument."""
+        return {name: _combine("allOf", schemas.values()) for name, schemas in self.schemas.items()}
 
 
-def _combined(combinator: str, schemas: Iterable[Message]) -> Message:
-    first, *others = schemas
-    return {combinator: [first, *others]} if others else first
+def _collect_arguments(schema: Message) -> _CommonConstraints:
+    common = _CommonConstraints(required=dict.fromkeys(schema.get("required", ())))
+    common.add_properties(get_object(schema, "properties"))
+    common.add_all_of([_collect_arguments(branch) for branch in schema.get("allOf", ())])
+    common.add_any_of([_collect_arguments(branch) for branch in schema.get("anyOf", ())])
+    common.add_any_of([_collect_arguments(branch) for branch in schema.get("oneOf", ())])
+    return common
 
 
-def _beyond(arguments: _Arguments, node: Message) -> Message:
-    """The schema without what the root says already. The names of its arguments stay, to show which go together."""
-    out = with_branches(node, lambda branch: _beyond(arguments, branch))
-    if out.get("type") == "object":
-        del out["type"]
-    if "properties" in out:
-        out["properties"] = {
-            name: {} if repr(schema) in arguments.schemas.get(name, ()) else schema
-            for name, schema in out["properties"].items()
-        }
-    required = [name for name in out.pop("required", ()) if name not in arguments.required]
-    return (out | {"required": required}) if required else out
+def _combine(combinator: str, schemas: Iterable[Message]) -> Message:
+    """Put several schemas under a combinator. A single schema needs none."""
+    listed = list(schemas)
+    if len(listed) == 1:
+        return listed[0]
+    return {combinator: listed}
 
 
-def _demands_nothing(node: Message) -> bool:
-    return (
-        node.keys() <= {"properties", "allOf", "anyOf", *_ANNOTATIONS}
-        and not any(get_object(node, "properties").values())
-        and all(map(_demands_nothing, node.get("allOf", ())))
-        and ("anyOf" not in node or any(map(_demands_nothing, node["anyOf"])))
-    )
+def _without_common_constraints(schema: Message, common: _CommonConstraints) -> Message:
+    """Return a copy of a schema without what the new root already demands.
+
+    The names of its arguments stay, to show a model which of them go together.
+    """
+    remainder = map_branches(schema, lambda branch: _without_common_constraints(branch, common))
+    if remainder.get("type") == "object":
+        del remainder["type"]
+
+    if "properties" in remainder:
+        properties = {}
+        for name, subschema in remainder["properties"].items():
+            is_common = repr(subschema) in common.schemas.get(name, ())
+            properties[name] = {} if is_common else subschema
+        remainder["properties"] = properties
+
+    required = [name for name in remainder.pop("required", ()) if name not in common.required]
+    if required:
+        remainder["required"] = required
+    return remainder
+
+
+def _demands_nothing(schema: Message) -> bool:
+    """Return whether it is certain that every object matches a schema."""
+    if not schema.keys() <= {"properties", "allOf", "anyOf", *_ANNOTATIONS}:
+        return False
+    if any(get_object(schema, "properties").values()):
+        return False
+    if not all(map(_demands_nothing, schema.get("allOf", ()))):
+        return False
+    return "anyOf" not in schema or any(map(_demands_nothing, schema["anyOf"]))
