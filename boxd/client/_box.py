@@ -1,3 +1,5 @@
+"""The `Box` class, which has a method for each route that manages the daemon."""
+
 import logging
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from typing import Any, Self
@@ -14,8 +16,14 @@ logger = logging.getLogger("boxd.client")
 class Box:
     """Manages a daemon's servers and agents, and lists and calls their tools. Every method raises BoxError.
 
-    Without `url` the daemon is the one at BOXD_URL, else that of BOXD_HOME, else the system's service if the user
-    may open its socket, else the user's own. That of a home, or the user's own, is started if it is not running.
+    Without `url`, it uses the first of these daemons that applies:
+
+    1. The one at BOXD_URL.
+    2. The one whose home is BOXD_HOME. It is started if it is not running.
+    3. The system's service, if the user may open its socket.
+    4. The user's personal daemon. It is started if it is not running.
+
+    Each request has a connection of its own, so there is nothing to close, and `async with` is optional.
     """
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
@@ -28,47 +36,52 @@ class Box:
         return None
 
     async def servers(self) -> list[Json]:
-        """Every saved server, each as `get` gives it."""
-        return await self._list("/v1/servers", "servers")
+        """Return every saved server, each in the form that `get` returns."""
+        return await self._get_list("/v1/servers", "servers")
 
     async def get(self, name: str) -> Json:
-        """The spec, with its `name` and `status`. `env` values are hidden, and `put` keeps the hidden ones."""
-        return await self._ask("GET", route("servers", name))
+        """Return a server's spec, with its `name` and `status`.
+
+        The values in `env` are hidden. If they are passed back to `put` like that, it keeps the stored ones.
+        """
+        return await self._request_object("GET", route("servers", name))
 
     async def put(self, name: str, spec: Mapping[str, Any]) -> Json:
         """Save a server, or replace it."""
-        return await self._ask("PUT", route("servers", name), dict(spec))
+        return await self._request_object("PUT", route("servers", name), dict(spec))
 
     async def patch(self, name: str, changes: Mapping[str, Any]) -> Json:
         """Change part of a spec. Objects merge, None removes a key, and anything else replaces."""
-        return await self._ask("PATCH", route("servers", name), dict(changes))
+        return await self._request_object("PATCH", route("servers", name), dict(changes))
 
     async def remove(self, name: str) -> None:
+        """Stop a server's processes and delete the server."""
         await _http.request(self._address, "DELETE", route("servers", name))
 
-    async def prepare(self, name: str, *, on_progress: _http.Progress | None = None) -> None:
+    async def prepare(self, name: str, *, on_progress: _http.ProgressCallback | None = None) -> None:
         """Get the image and install the dependencies now, so that the first client need not wait."""
         await _http.follow(self._address, f"{route('servers', name)}/prepare", on_progress)
 
-    async def update(self, name: str, *, on_progress: _http.Progress | None = None) -> None:
+    async def update(self, name: str, *, on_progress: _http.ProgressCallback | None = None) -> None:
         """Resolve the dependencies afresh. If the server does not start on them, it keeps the old ones."""
         await _http.follow(self._address, f"{route('servers', name)}/update", on_progress)
 
     async def restart(self, name: str) -> int:
-        """Stop the server's processes, and tell how many. The next use starts a new one."""
-        return int((await _http.request(self._address, "POST", f"{route('servers', name)}/restart"))["stopped"])
+        """Stop the server's processes, and return how many there were. The next use starts a new one."""
+        reply = await self._request_object("POST", f"{route('servers', name)}/restart")
+        return int(reply["stopped"])
 
     async def logs(self, name: str, *, tail: int = 200) -> list[Json]:
-        """The last lines of the server's log, each with its `time`, `source` and `text`."""
-        return await self._list(f"{route('servers', name)}/logs?tail={tail:d}", "logs")
+        """Return the last lines of the server's log, each with its `time`, `source` and `text`."""
+        return await self._get_list(f"{route('servers', name)}/logs?tail={tail:d}", "logs")
 
     def follow_logs(self, name: str, *, tail: int = 200) -> AsyncGenerator[Json]:
-        """Like `logs`, and then each new line."""
+        """Yield the lines that `logs` returns, and then each new line as it is written."""
         return _http.json_lines(self._address, "GET", f"{route('servers', name)}/logs?tail={tail:d}&follow=true")
 
     async def sessions(self) -> list[Json]:
-        """The sessions, each with its `processes`, and the CPU and memory of both."""
-        return await self._list("/v1/sessions", "sessions")
+        """Return the open sessions with their `processes`, and the CPU and memory that each of them uses."""
+        return await self._get_list("/v1/sessions", "sessions")
 
     async def tools(
         self,
@@ -78,11 +91,14 @@ class Box:
         servers: Iterable[str] | None = None,
         wait: float | None = None,
     ) -> list[Json]:
-        """The catalog's tools, ready to pass to that provider. A server that is left out is logged as a warning."""
-        found = await self.catalog(format=format, agent=agent, servers=servers, wait=wait)
-        for warning in found["warnings"]:
-            logger.warning("%s", ascii(warning)[1:-1] if not warning.isprintable() else warning)
-        return list(found["tools"])
+        """Return the catalog's tools, ready to pass to the provider that `format` names.
+
+        If a server is left out, a warning is logged.
+        """
+        catalog = await self.catalog(format=format, agent=agent, servers=servers, wait=wait)
+        for warning in catalog["warnings"]:
+            logger.warning("%s", _escape_unprintable(warning))
+        return list(catalog["tools"])
 
     async def catalog(
         self,
@@ -92,9 +108,12 @@ class Box:
         servers: Iterable[str] | None = None,
         wait: float | None = None,
     ) -> Json:
-        """The `tools`, each one's server and trust in `origins`, the state of the `servers`, and `warnings`."""
-        options = query(format=format, agent=agent, servers=_joined(servers), wait=wait)
-        return await self._ask("GET", f"/v1/tools{options}")
+        """Return the catalog's `tools`, with the state of its `servers` and any `warnings`.
+
+        `origins` gives the server of each tool, and whether that server is trusted.
+        """
+        options = query(format=format, agent=agent, servers=_join_names(servers), wait=wait)
+        return await self._request_object("GET", f"/v1/tools{options}")
 
     async def call(
         self,
@@ -105,70 +124,97 @@ class Box:
         agent: str | None = None,
         servers: Iterable[str] | None = None,
     ) -> Json:
-        """Run a tool of the catalog's, by its name and arguments, and give MCP's result.
+        """Call a tool of the catalog by its name and arguments, and return the MCP result.
 
         With a provider's `format`, `tool` is the call as its model made it, as a dict or its SDK's object. The result
         is then in that provider's shape, and so is a failure of the call.
         """
-        if isinstance(tool, str) != (format == "mcp") or (arguments is not None and format != "mcp"):
-            hint = "Give a name and arguments, or a provider's call alone with its format."
-            raise BoxError("invalid_request", "policy", f"That is not a call in the format {format!r}.", hint)
-        if isinstance(tool, str):
-            tool = {"name": tool, "arguments": dict(arguments or {})}
-        body = (
-            dict(tool) if isinstance(tool, Mapping) else tool.model_dump(mode="json", by_alias=True, exclude_none=True)
-        )
-        return await self._ask(
-            "POST", f"/v1/tools/call{query(format=format, agent=agent, servers=_joined(servers))}", body
-        )
+        body = _call_body(tool, arguments, format)
+        options = query(format=format, agent=agent, servers=_join_names(servers))
+        return await self._request_object("POST", f"/v1/tools/call{options}", body)
 
     async def discover(self, name: str, *, agent: str | None = None) -> Json:
-        """Drop the server's cached lists, and give its `tools`, `resources`, `resourceTemplates` and `prompts`."""
-        return await self._ask("POST", f"{route('servers', name)}/discover{query(agent=agent)}")
+        """Drop the server's cached lists, and return its `tools`, `resources`, `resourceTemplates` and `prompts`."""
+        return await self._request_object("POST", f"{route('servers', name)}/discover{query(agent=agent)}")
 
     async def changes(self, name: str) -> Json:
-        """The `changes` to the server's tools that are held back, and their `digest`."""
-        return await self._ask("GET", f"{route('servers', name)}/trust")
+        """Return the `changes` to the server's tools that are held back, and their `digest`."""
+        return await self._request_object("GET", f"{route('servers', name)}/trust")
 
     async def trust(self, name: str, *, digest: str | None = None) -> Json:
-        """Accept those changes. With their `digest`, it fails if there have been more since."""
-        return await self._ask("POST", f"{route('servers', name)}/trust", {"digest": digest})
+        """Accept the changes that `changes` returns. Given their `digest`, this fails if there have been more since."""
+        return await self._request_object("POST", f"{route('servers', name)}/trust", {"digest": digest})
 
     async def calls(self, *, server: str | None = None, agent: str | None = None, tail: int = 200) -> list[Json]:
-        """The last calls of tools."""
-        return await self._list(f"/v1/calls{query(server=server, agent=agent, tail=tail)}", "calls")
+        """Return the most recent calls of tools."""
+        return await self._get_list(f"/v1/calls{query(server=server, agent=agent, tail=tail)}", "calls")
 
     async def agents(self) -> list[Json]:
-        return await self._list("/v1/agents", "agents")
+        """Return every agent, each in the form that `get_agent` returns."""
+        return await self._get_list("/v1/agents", "agents")
 
     async def get_agent(self, name: str) -> Json:
-        """Its keys are hidden, and `put_agent` keeps the hidden ones."""
-        return await self._ask("GET", route("agents", name))
+        """Return an agent's spec.
+
+        Its keys are hidden. If they are passed back to `put_agent` like that, it keeps the stored ones.
+        """
+        return await self._request_object("GET", route("agents", name))
 
     async def put_agent(self, name: str, spec: Mapping[str, Any]) -> Json:
-        return await self._ask("PUT", route("agents", name), dict(spec))
+        """Save an agent, or replace it."""
+        return await self._request_object("PUT", route("agents", name), dict(spec))
 
     async def patch_agent(self, name: str, changes: Mapping[str, Any]) -> Json:
-        """It merges as `patch` does."""
-        return await self._ask("PATCH", route("agents", name), dict(changes))
+        """Change part of an agent's spec. The changes are merged as in `patch`."""
+        return await self._request_object("PATCH", route("agents", name), dict(changes))
 
     async def remove_agent(self, name: str) -> None:
-        """Its tokens are revoked too."""
+        """Delete an agent, and revoke its tokens."""
         await _http.request(self._address, "DELETE", route("agents", name))
 
     async def create_token(self, name: str, *, agent: str | None = None) -> str:
-        """A token that can use the saved servers, or with `agent` only that agent's."""
-        return str((await self._ask("POST", "/v1/tokens", {"name": name, "agent": agent}))["token"])
+        """Create a token that can use the saved servers, and return it. With `agent`, it can use only that agent's."""
+        reply = await self._request_object("POST", "/v1/tokens", {"name": name, "agent": agent})
+        return str(reply["token"])
 
     async def remove_token(self, name: str) -> None:
+        """Revoke a token."""
         await _http.request(self._address, "DELETE", route("tokens", name))
 
-    async def _ask(self, method: str, path: str, body: object = None) -> Json:
+    async def _request_object(self, method: str, path: str, body: object = None) -> Json:
         return dict(await _http.request(self._address, method, path, body))
 
-    async def _list(self, path: str, key: str) -> list[Json]:
-        return list((await _http.request(self._address, "GET", path))[key])
+    async def _get_list(self, path: str, key: str) -> list[Json]:
+        reply = await self._request_object("GET", path)
+        return list(reply[key])
 
 
-def _joined(servers: Iterable[str] | None) -> str | None:
-    return servers if servers is None or isinstance(servers, str) else ",".join(servers)
+def _call_body(tool: Any, arguments: Mapping[str, Any] | None, format: str) -> Json:
+    """Build the body of a tool call from the parameters of `Box.call`."""
+    if format == "mcp" and isinstance(tool, str):
+        return {"name": tool, "arguments": dict(arguments or {})}
+
+    is_provider_call = format != "mcp" and not isinstance(tool, str) and arguments is None
+    if not is_provider_call:
+        hint = "Give a name and arguments, or a provider's call alone with its format."
+        raise BoxError("invalid_request", "policy", f"That is not a call in the format {format!r}.", hint)
+
+    if isinstance(tool, Mapping):
+        return dict(tool)
+    # The providers' SDKs give a call as a pydantic model.
+    return dict(tool.model_dump(mode="json", by_alias=True, exclude_none=True))
+
+
+def _escape_unprintable(text: str) -> str:
+    """Escape a text that has control characters. A warning can quote a server, which must not control a terminal."""
+    if text.isprintable():
+        return text
+    quoted = ascii(text)
+    return quoted[1:-1]
+
+
+def _join_names(servers: Iterable[str] | None) -> str | None:
+    """Return the value of the `servers` parameter, which is names separated by commas."""
+    if servers is None or isinstance(servers, str):
+        return servers
+    return ",".join(servers)

@@ -1,14 +1,23 @@
+"""The client's one exception, and the functions that make it from what the daemon sends."""
+
 import json
 from collections.abc import Mapping
 from typing import Any
 
-from websockets.frames import Close
+from websockets.frames import Close, CloseCode
 
 
 class BoxError(Exception):
-    """A refusal or a failure. `message` gives the cause, `hint` the fix, and `log` the end of what was printed.
+    """The daemon refused a request, failed to carry it out, or could not be reached.
 
-    `fixes` has what the hint proposes as data, each with its `kind`. `advice` is the rest of the hint.
+    Attributes:
+        code: The kind of error, such as `invalid_spec`.
+        phase: The step of starting a server in which it happened, such as `install`.
+        message: The cause, in words.
+        hint: How to fix it, in words.
+        log: The end of what the failing program printed.
+        fixes: The changes that the hint proposes, as data. Each has a `kind`.
+        advice: The part of the hint that `fixes` does not cover.
     """
 
     def __init__(self, code: str, phase: str, message: str, hint: str = "", log: str = "") -> None:
@@ -22,30 +31,47 @@ class BoxError(Exception):
         self.fixes: list[dict[str, Any]] = []
 
     def __str__(self) -> str:
-        return "\n".join(filter(None, (f"{self.message} {self.hint}".strip(), self.log)))
+        summary = f"{self.message} {self.hint}".strip()
+        return "\n".join(part for part in (summary, self.log) if part)
 
 
 def from_json(error: Mapping[str, Any]) -> BoxError:
-    made = BoxError(*(str(error.get(key, "")) for key in ("code", "phase", "message", "hint", "log")))
+    """Make an exception from the `error` object of a reply or an event."""
+    exception = BoxError(
+        code=str(error.get("code", "")),
+        phase=str(error.get("phase", "")),
+        message=str(error.get("message", "")),
+        hint=str(error.get("hint", "")),
+        log=str(error.get("log", "")),
+    )
+
     fixes = error.get("fixes")
     if fixes and isinstance(fixes, list) and all(isinstance(fix, dict) for fix in fixes):
-        made.advice = str(error.get("advice", ""))
-        made.fixes = fixes
-    return made
+        exception.advice = str(error.get("advice", ""))
+        exception.fixes = fixes
+    return exception
 
 
 def from_reply(status: int, body: bytes) -> BoxError:
+    """Make an exception from an HTTP reply that reports a failure."""
     try:
         return from_json(json.loads(body)["error"])
     except (ValueError, LookupError, TypeError, AttributeError):
-        return unavailable(f"The reply (HTTP {status}) is not from boxd.", "Check BOXD_URL, and any proxy on the way.")
+        return not_from_boxd(status)
 
 
 def from_close(frame: Close | None, otherwise: str) -> BoxError:
-    if frame and frame.code == 1008:
+    """Make an exception for a closed WebSocket. `otherwise` is its message, unless the token was revoked."""
+    if frame and frame.code == CloseCode.POLICY_VIOLATION:
         return BoxError("unauthorized", "policy", "The token was revoked.", "Ask the daemon's operator for another.")
     return unavailable(otherwise)
 
 
+def not_from_boxd(status: int) -> BoxError:
+    """Make the exception for a reply whose body no boxd daemon would send."""
+    return unavailable(f"The reply (HTTP {status}) is not from boxd.", "Check BOXD_URL, and any proxy on the way.")
+
+
 def unavailable(message: str, hint: str = "Check that the daemon is running, then try again.") -> BoxError:
+    """Make the exception for a daemon that cannot be reached."""
     return BoxError("daemon_unavailable", "policy", message, hint)

@@ -1,9 +1,10 @@
-"""Requests to the daemon, one to a connection.
+"""Sends HTTP requests to the daemon, each on a connection of its own.
 
-This drives h11 directly: mcp 1.x and 2.x bring different HTTP clients, and either takes longer to import
+This uses h11 directly. mcp 1.x and 2.x depend on different HTTP clients, and either of them takes longer to import
 than a sandbox takes to start a process.
 """
 
+import asyncio
 import contextlib
 import json
 import os
@@ -14,80 +15,124 @@ from urllib.parse import urlsplit
 import h11
 
 from ._address import Address
-from ._errors import from_json, from_reply, unavailable
+from ._errors import BoxError, from_json, from_reply, not_from_boxd, unavailable
 
-Progress = Callable[[dict[str, Any]], None]
+ProgressCallback = Callable[[dict[str, Any]], None]
 
-_CUT_OFF = "The connection to the daemon ended early."
+_ENDED_EARLY = "The connection to the daemon ended early."
+_READ_BYTES = 65536
+_STATUS_OK = 200
+# The client follows no redirects, so they count as failures.
+_FIRST_FAILURE_STATUS = 300
 
 
 async def request(
     address: Address, method: str, path: str, body: object = None, headers: Mapping[str, str] | None = None
 ) -> Any:
-    reply = b"".join([chunk async for chunk in _exchange(address, method, path, body, headers or {})])
+    """Send a request and return the JSON of its reply, or None if the reply is empty. A failure raises BoxError."""
+    chunks = [chunk async for chunk in _stream_reply(address, method, path, body, headers or {})]
+    reply = b"".join(chunks)
+    if not reply:
+        return None
+
     try:
-        return json.loads(reply) if reply else None
+        return json.loads(reply)
     except ValueError:
-        raise from_reply(200, b"") from None
+        raise not_from_boxd(_STATUS_OK) from None
 
 
 async def json_lines(address: Address, method: str, path: str, body: object = None) -> AsyncGenerator[dict[str, Any]]:
-    partial = b""
-    async with contextlib.aclosing(_exchange(address, method, path, body, {})) as chunks:
+    """Send a request whose reply has a JSON object on each line, and yield the objects as they arrive."""
+    unfinished_line = b""
+    async with contextlib.aclosing(_stream_reply(address, method, path, body, {})) as chunks:
         async for chunk in chunks:
-            *lines, partial = (partial + chunk).split(b"\n")
+            *lines, unfinished_line = (unfinished_line + chunk).split(b"\n")
             for line in lines:
-                if (value := json.loads(line)).keys() == {"error"}:  # The stream was cut off, as for a revoked token.
+                value = json.loads(line)
+                # When the daemon cuts a stream off, as it does for a revoked token, the last line gives the reason.
+                if value.keys() == {"error"}:
                     raise from_json(value["error"])
                 yield value
 
 
-async def follow(address: Address, path: str, on_progress: Progress | None, body: object = None) -> None:
-    """POST to a route that streams its progress, and wait for the outcome."""
+async def follow(address: Address, path: str, on_progress: ProgressCallback | None, body: object = None) -> None:
+    """POST to a route that streams its progress, and wait until its work is done. A failure raises BoxError."""
     async with contextlib.aclosing(json_lines(address, "POST", path, body)) as events:
         async for event in events:
-            if is_done(event, on_progress):
+            if event["event"] == "done":
                 return
-    raise unavailable(_CUT_OFF)
+            report_event(event, on_progress)
+    raise unavailable(_ENDED_EARLY)
 
 
-def is_done(event: dict[str, Any], on_progress: Progress | None) -> bool:
+def report_event(event: dict[str, Any], on_progress: ProgressCallback | None) -> None:
+    """Pass an event of a progress stream to the callback. An error event is raised as a BoxError instead."""
     if event["event"] == "error":
         raise from_json(event["error"])
-    if event["event"] != "done" and on_progress:
+    if on_progress:
         on_progress(event)
-    return bool(event["event"] == "done")
 
 
-async def _exchange(
+async def _stream_reply(
     address: Address, method: str, path: str, body: object, headers: Mapping[str, str]
 ) -> AsyncGenerator[bytes]:
-    base, connection = urlsplit(address.base), h11.Connection(h11.CLIENT)
-    payload = b"" if body is None else json.dumps(body, default=os.fspath).encode()
-    fields = {"Host": base.netloc, "Content-Type": "application/json", "Content-Length": str(len(payload))}
-    head = h11.Request(
-        method=method, target=base.path + path, headers=[*{**fields, **address.headers, **headers}.items()]
-    )
-    status, refusal = 0, b""
-    reader, writer = await address.open()
+    """Send a request, and yield the body of a successful reply in chunks."""
+    connection = h11.Connection(h11.CLIENT)
+    encoded_request = _encode_request(connection, address, method, path, body, headers)
+
+    status = 0
+    failure_body = b""
+    reader, writer = await address.open_streams()
     try:
-        writer.write(connection.send(head) + connection.send(h11.Data(payload)) + connection.send(h11.EndOfMessage()))
-        while not isinstance(event := connection.next_event(), h11.EndOfMessage):
-            if event is h11.NEED_DATA:
-                connection.receive_data(await reader.read(65536))
-            elif isinstance(event, h11.Response):
+        writer.write(encoded_request)
+        while True:
+            event = await _next_event(connection, reader)
+            if isinstance(event, h11.EndOfMessage):
+                break
+            if isinstance(event, h11.Response):
                 status = event.status_code
-            elif isinstance(event, h11.Data) and status < 300:
+            elif isinstance(event, h11.Data) and status < _FIRST_FAILURE_STATUS:
                 yield bytes(event.data)
             elif isinstance(event, h11.Data):
-                refusal += event.data
+                failure_body += event.data
     except (OSError, h11.RemoteProtocolError):
-        if not status and base.scheme == "http" and not address.socket:
-            raise unavailable(
-                _CUT_OFF, "If the daemon has [tls] in its boxd.toml, write https:// in its address."
-            ) from None
-        raise unavailable(_CUT_OFF) from None
+        raise _ended_early_error(address, has_replied=status != 0) from None
     finally:
         writer.close()
-    if status >= 300:
-        raise from_reply(status, refusal)
+
+    if status >= _FIRST_FAILURE_STATUS:
+        raise from_reply(status, failure_body)
+
+
+def _encode_request(
+    connection: h11.Connection, address: Address, method: str, path: str, body: object, headers: Mapping[str, str]
+) -> bytes:
+    base_url = urlsplit(address.base_url)
+    payload = b"" if body is None else json.dumps(body, default=os.fspath).encode()
+    all_headers = {
+        "Host": base_url.netloc,
+        "Content-Type": "application/json",
+        "Content-Length": str(len(payload)),
+        **address.headers,
+        **headers,
+    }
+
+    head = h11.Request(method=method, target=base_url.path + path, headers=list(all_headers.items()))
+    return connection.send(head) + connection.send(h11.Data(payload)) + connection.send(h11.EndOfMessage())
+
+
+async def _next_event(connection: h11.Connection, reader: asyncio.StreamReader) -> object:
+    """Return the next event of the reply, and read from the daemon until there is one."""
+    event = connection.next_event()
+    while event is h11.NEED_DATA:
+        connection.receive_data(await reader.read(_READ_BYTES))
+        event = connection.next_event()
+    return event
+
+
+def _ended_early_error(address: Address, *, has_replied: bool) -> BoxError:
+    # A daemon that expects TLS closes the connection without a reply when it gets plain HTTP.
+    is_plain_tcp = address.url is not None and address.url.startswith("http://")
+    if is_plain_tcp and not has_replied:
+        return unavailable(_ENDED_EARLY, "If the daemon has [tls] in its boxd.toml, write https:// in its address.")
+    return unavailable(_ENDED_EARLY)
