@@ -1,4 +1,4 @@
-"""Blocking clients that do as little as they can, so that what is timed is the other side."""
+"""Blocking MCP clients that do as little as they can, so that the time measured is that of the other side."""
 
 import base64
 import http.client
@@ -8,58 +8,100 @@ import select
 import socket
 import struct
 import subprocess
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any
 from urllib.parse import urlsplit
 
 from websockets.frames import apply_mask
 
-_HELLO = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "benchmark", "version": "1"}}
-INITIALIZE = json.dumps({"jsonrpc": "2.0", "id": 0, "method": "initialize", "params": _HELLO}).encode()
-INITIALIZED = b'{"jsonrpc": "2.0", "method": "notifications/initialized"}'
-_TEXT, _CLOSE, _PING, _PONG = 1, 8, 9, 10
+_PROTOCOL_VERSION = "2025-11-25"
+_INITIALIZE_PARAMS = {
+    "protocolVersion": _PROTOCOL_VERSION,
+    "capabilities": {},
+    "clientInfo": {"name": "benchmark", "version": "1"},
+}
+_INITIALIZE = json.dumps({"jsonrpc": "2.0", "id": 0, "method": "initialize", "params": _INITIALIZE_PARAMS}).encode()
+_INITIALIZED = b'{"jsonrpc": "2.0", "method": "notifications/initialized"}'
+_TIMEOUT_SEC = 600
+
+# The first byte of a WebSocket frame has a flag for the last frame of a message, and an opcode.
+_FINAL = 0x80
+_OPCODE_BITS = 0x0F
+_TEXT = 1
+_CLOSE = 8
+_PING = 9
+_PONG = 10
+# The second byte has a flag for a masked payload, and a length. Two lengths mean that the real one follows.
+_MASKED = 0x80
+_LENGTH_IN_2_BYTES = 126
+_LENGTH_IN_8_BYTES = 127
+_LARGE_FRAME_BYTES = 2**16
 
 
-def call(number: int, text: str) -> bytes:
+def echo_request(request_id: int, text: str) -> bytes:
+    """Return a call of the `echo` tool."""
     params = {"name": "echo", "arguments": {"text": text}}
-    return json.dumps({"jsonrpc": "2.0", "id": number, "method": "tools/call", "params": params}).encode()
+    return json.dumps({"jsonrpc": "2.0", "id": request_id, "method": "tools/call", "params": params}).encode()
 
 
-def check(reply: bytes, number: int, text: str) -> None:
-    found = json.loads(reply)
-    assert found["id"] == number, str(found)[:500]
-    assert found.get("result", {}).get("content") == [{"type": "text", "text": text}], str(found)[:500]
+def check_echo_reply(reply: bytes, request_id: int, text: str) -> None:
+    """Assert that a reply is the right answer to `echo_request(request_id, text)`."""
+    message = json.loads(reply)
+    assert message["id"] == request_id, str(message)[:500]
+    assert message.get("result", {}).get("content") == [{"type": "text", "text": text}], str(message)[:500]
 
 
-class Client(Protocol):
-    def send(self, messages: Sequence[bytes]) -> None: ...
+class Client(ABC):
+    """A connection to an MCP server that has an `echo` tool."""
 
-    def receive(self) -> list[bytes]: ...
+    @abstractmethod
+    def send(self, messages: Sequence[bytes]) -> None:
+        """Send messages, in one write if the transport allows that."""
 
-    def close(self) -> None: ...
+    @abstractmethod
+    def receive(self) -> list[bytes]:
+        """Wait for a message, and return it with any others that can be had at no extra cost."""
 
-    def ask(self, message: bytes) -> bytes:
+    @abstractmethod
+    def close(self) -> None:
+        """End the connection."""
+
+    def request(self, message: bytes) -> bytes:
+        """Send a message and return its reply."""
         self.send([message])
         (reply,) = self.receive()
         return reply
 
-    def first_result(self) -> Self:
-        reply = self.ask(INITIALIZE)
+    def get_first_result(self) -> None:
+        """Do the MCP handshake, and call the tool once."""
+        reply = self.request(_INITIALIZE)
         assert "result" in json.loads(reply), reply
-        self.send([INITIALIZED])
-        check(self.ask(call(1, "first")), 1, "first")
-        return self
+        self.send([_INITIALIZED])
+
+        reply = self.request(echo_request(1, "first"))
+        check_echo_reply(reply, 1, "first")
 
 
-class Pipes(Client):
-    def __init__(self, *argv: str | Path, **options: Any) -> None:
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        self._process = subprocess.Popen(argv, bufsize=2**20, **pipes, **options)
+class StdioClient(Client):
+    """A client that starts a program, and talks to it over its stdin and stdout."""
+
+    def __init__(self, *argv: str | Path, **popen_options: Any) -> None:
+        self._process = subprocess.Popen(
+            argv,
+            bufsize=2**20,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            **popen_options,
+        )
 
     def send(self, messages: Sequence[bytes]) -> None:
-        self._process.stdin.writelines(piece for message in messages for piece in (message, b"\n"))
+        for message in messages:
+            self._process.stdin.write(message)
+            self._process.stdin.write(b"\n")
         self._process.stdin.flush()
 
     def receive(self) -> list[bytes]:
@@ -71,83 +113,119 @@ class Pipes(Client):
         self._process.communicate(timeout=60)
 
 
-class WebSocket(Client):
-    def __init__(self, url: str, headers: dict[str, str], *, is_a_stream: bool = False) -> None:
-        """With `is_a_stream`, frames are pieces of stdout rather than messages."""
-        parts, self._is_a_stream, self._partial = urlsplit(url), is_a_stream, b""
+class WebSocketClient(Client):
+    """A minimal WebSocket client.
+
+    Each frame is one message, unless `frames_are_stdout` is set. Then frames are arbitrary pieces of a server's stdout.
+    """
+
+    def __init__(self, url: str, headers: dict[str, str], *, frames_are_stdout: bool = False) -> None:
+        self._frames_are_stdout = frames_are_stdout
+        self._unfinished_line = b""
+        self._mask = os.urandom(4)
+
+        parts = urlsplit(url)
         self._socket = socket.create_connection((parts.hostname, parts.port))
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 600, 0))
-        self._file = self._socket.makefile("rb", 2**16)
-        fields = {
-            "Host": parts.netloc,
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _TIMEOUT_SEC, 0))
+        self._reader = self._socket.makefile("rb", 2**16)
+        self._upgrade(parts.netloc, parts.path, headers)
+
+    def send(self, messages: Sequence[bytes], opcode: int = _TEXT) -> None:
+        pieces = []
+        for message in messages:
+            pieces.append(_frame_header(opcode, len(message)) + self._mask)
+            pieces.append(apply_mask(message, self._mask))
+
+        # Joining the pieces saves system calls, but it would copy a large message.
+        if len(messages[-1]) < _LARGE_FRAME_BYTES:
+            pieces = [b"".join(pieces)]
+        for piece in pieces:
+            self._socket.sendall(piece)
+
+    def receive(self) -> list[bytes]:
+        messages = []
+        while not messages:
+            buffered_bytes = len(self._reader.peek())
+            assert buffered_bytes, "the connection has ended"
+            while buffered_bytes > 0:
+                payload, frame_bytes = self._read_frame()
+                buffered_bytes -= frame_bytes
+                if self._frames_are_stdout:
+                    *lines, self._unfinished_line = (self._unfinished_line + payload).split(b"\n")
+                    messages += lines
+                elif payload:
+                    messages.append(payload)
+        return messages
+
+    def answer_pings(self) -> None:
+        """Answer the pings that have arrived, so that the other side keeps an idle connection open."""
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN)
+        while poller.poll(0):
+            payload, _ = self._read_frame()
+            assert not payload, payload
+
+    def close(self) -> None:
+        self._reader.close()
+        self._socket.close()
+
+    def _upgrade(self, host: str, path: str, extra_headers: dict[str, str]) -> None:
+        headers = {
+            "Host": host,
             "Connection": "Upgrade",
             "Upgrade": "websocket",
             "Sec-WebSocket-Key": base64.b64encode(os.urandom(16)).decode(),
             "Sec-WebSocket-Version": "13",
             "Sec-WebSocket-Protocol": "mcp",
+            **extra_headers,
         }
-        lines = "".join(f"{name}: {value}\r\n" for name, value in (fields | headers).items())
-        self._socket.sendall(f"GET {parts.path} HTTP/1.1\r\n{lines}\r\n".encode())
-        status = self._file.readline()
-        assert b" 101 " in status, status
-        http.client.parse_headers(self._file)
-        self._mask = os.urandom(4)
+        header_lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        self._socket.sendall(f"GET {path} HTTP/1.1\r\n{header_lines}\r\n".encode())
 
-    def send(self, messages: Sequence[bytes], kind: int = _TEXT) -> None:
-        pieces = []
-        for message in messages:
-            if (size := len(message)) < 126:
-                head = struct.pack("!BB", 128 | kind, 128 | size)
-            else:
-                head = struct.pack(*(("!BBH", 128 | kind, 254) if size < 2**16 else ("!BBQ", 128 | kind, 255)), size)
-            pieces += head + self._mask, apply_mask(message, self._mask)
-        for piece in pieces if size >= 2**16 else [b"".join(pieces)]:
-            self._socket.sendall(piece)
-
-    def receive(self) -> list[bytes]:
-        """All the messages that have arrived whole, and at least one."""
-        found = []
-        while not found:
-            waiting = len(self._file.peek())
-            assert waiting, "the connection has ended"
-            while waiting > 0:
-                data, size = self._read_frame()
-                waiting -= size
-                if self._is_a_stream:
-                    *lines, self._partial = (self._partial + data).split(b"\n")
-                    found += lines
-                elif data:
-                    found.append(data)
-        return found
-
-    def answer_pings(self) -> None:
-        waiting = select.poll()
-        waiting.register(self._socket, select.POLLIN)
-        while waiting.poll(0):
-            data, _ = self._read_frame()
-            assert not data, data
-
-    def close(self) -> None:
-        self._file.close()
-        self._socket.close()
+        status_line = self._reader.readline()
+        assert b" 101 " in status_line, status_line
+        http.client.parse_headers(self._reader)
 
     def _read_frame(self) -> tuple[bytes, int]:
-        """Its data, unless it is a ping, and how many bytes it took."""
-        kind, size = self._file.read(2)
-        more = {126: 2, 127: 8}.get(size, 0)
-        data = self._file.read(int.from_bytes(self._file.read(more)) if more else size)
-        assert kind & 15 != _CLOSE, data
-        if kind & 15 == _PING:
-            self.send([data], _PONG)
-        return b"" if kind & 15 == _PING else data, 2 + more + len(data)
+        """Read a frame, and return its payload and its whole size. A ping is answered, and gives no payload."""
+        first_byte, length = self._reader.read(2)
+        header_bytes = 2
+        if length == _LENGTH_IN_2_BYTES:
+            length = int.from_bytes(self._reader.read(2))
+            header_bytes += 2
+        elif length == _LENGTH_IN_8_BYTES:
+            length = int.from_bytes(self._reader.read(8))
+            header_bytes += 8
+
+        payload = self._reader.read(length)
+        frame_bytes = header_bytes + len(payload)
+
+        opcode = first_byte & _OPCODE_BITS
+        assert opcode != _CLOSE, payload
+        if opcode == _PING:
+            self.send([payload], _PONG)
+            return b"", frame_bytes
+        return payload, frame_bytes
 
 
-class Http(Client):
+def _frame_header(opcode: int, length: int) -> bytes:
+    if length < _LENGTH_IN_2_BYTES:
+        return struct.pack("!BB", _FINAL | opcode, _MASKED | length)
+    if length < _LARGE_FRAME_BYTES:
+        return struct.pack("!BBH", _FINAL | opcode, _MASKED | _LENGTH_IN_2_BYTES, length)
+    return struct.pack("!BBQ", _FINAL | opcode, _MASKED | _LENGTH_IN_8_BYTES, length)
+
+
+class StreamableHttpClient(Client):
+    """A client of MCP's Streamable HTTP transport, which uses one connection for all its requests."""
+
     def __init__(self, url: str, headers: dict[str, str]) -> None:
-        parts, self._replies = urlsplit(url), deque()
-        self._connection, self._path = http.client.HTTPConnection(parts.netloc, timeout=600), parts.path
+        parts = urlsplit(url)
+        self._connection = http.client.HTTPConnection(parts.netloc, timeout=_TIMEOUT_SEC)
+        self._path = parts.path
         self._headers = headers | {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
+        self._replies = deque()
 
     def send(self, messages: Sequence[bytes]) -> None:
         for message in messages:
@@ -155,10 +233,14 @@ class Http(Client):
             response = self._connection.getresponse()
             body = response.read()
             assert response.status in (200, 202), body
-            if session := response.getheader("Mcp-Session-Id"):
-                self._headers |= {"Mcp-Session-Id": session, "MCP-Protocol-Version": _HELLO["protocolVersion"]}
+
+            session_id = response.getheader("Mcp-Session-Id")
+            if session_id:
+                self._headers |= {"Mcp-Session-Id": session_id, "MCP-Protocol-Version": _PROTOCOL_VERSION}
             if body:
-                self._replies.append(body.rpartition(b"data: ")[2])
+                # The body is either the reply itself, or a stream of events whose last one is the reply.
+                _, _, reply = body.rpartition(b"data: ")
+                self._replies.append(reply)
 
     def receive(self) -> list[bytes]:
         return [self._replies.popleft()]

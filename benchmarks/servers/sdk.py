@@ -1,4 +1,4 @@
-"""The same tool on the official SDK."""
+"""An MCP server on the official SDK, with the same `echo` tool as echo.py."""
 
 from mcp.server import MCPServer
 
