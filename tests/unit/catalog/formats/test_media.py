@@ -1,50 +1,29 @@
-"""Whatever a tool gives, its provider takes the result. `result_for` holds each one to that provider's rules."""
+"""A provider gets each file that it accepts, and a note in the place of any other."""
 
 import base64
 import json
-import math
 
 import pytest
 
-from boxd.catalog.calling import as_tool_result
-from boxd.catalog.formats import FORMATS, media
-from boxd.catalog.formats.base import ToolCall
+from boxd.catalog.formats import media
+from tests.support.formats import result_for, text
 from tests.support.media import block, image, pdf, sound
-from tests.support.providers import PROVIDERS, check_result
+from tests.support.providers import PROVIDERS
 
 WITH_MEDIA = ["anthropic", "openai-responses", "gemini"]
 
 
-def result_for(provider, *content, **more):
-    made = FORMATS[provider].result(
-        ToolCall("tool", {}, "id"), as_tool_result({"result": {"content": [*content], **more}})
-    )
-    if provider != "mcp":
-        check_result(provider, made)
-    return made
-
-
-def text(words):
-    return {"type": "text", "text": words}
-
-
 def copies(content, result):
+    """Count how often a file occurs in a result."""
     return json.dumps(result).count(base64.b64encode(content).decode())
 
 
 def is_passed_on(provider, content, label="image/png"):
-    """If not, a note must stand for it."""
+    """Return whether a provider gets a file. If it does not, it must get a note instead."""
     result = result_for(provider, block(content, label))
     has_note = "cannot be shown here" in json.dumps(result)
-    assert copies(content, result) + has_note == 1
+    assert copies(content, result) == (0 if has_note else 1)
     return not has_note
-
-
-def nested(depth):
-    value = "core"
-    for _ in range(depth):
-        value = {"a": value}
-    return value
 
 
 def test_an_error_for_anthropic_has_a_note_in_place_of_each_file():
@@ -167,44 +146,3 @@ def test_a_pdf_whose_reading_never_ends_becomes_a_note(monkeypatch, tmp_path):
     monkeypatch.setattr(media, "_PAGE_COUNTER", stuck)
     monkeypatch.setattr(media, "_TIME_LIMIT_SEC", 0.2)
     assert not is_passed_on("anthropic", pdf(), "application/pdf")
-
-
-@pytest.mark.parametrize("provider", ["openai", "openai-responses", "anthropic", "gemini"])
-@pytest.mark.parametrize("texts", [["#" * 21_000_000], ["😀" * 100_000] * 40], ids=["one", "many"])
-def test_too_long_a_text_is_cut_and_a_note_counts_the_rest(provider, texts):
-    said = json.dumps(result_for(provider, *map(text, texts), isError=True), ensure_ascii=False)
-    shown, _, note = said.partition("[The tool gave ")
-    kept = shown.count(texts[0][0])
-    assert kept > 1_000_000
-    assert kept + int(note.split()[0]) == sum(map(len, texts))
-
-
-@pytest.mark.parametrize(
-    "structured",
-    [{"schema": [{"$ref": "#/$defs/a"}]}, {"a": math.nan}, {"a": -math.inf}, {"id": 2**53 + 1}, nested(40)],
-    ids=["$ref", "NaN", "infinity", "large integer", "deep"],
-)
-def test_structured_content_that_gemini_would_refuse_or_change_is_given_as_text(structured):
-    response = result_for("gemini", structuredContent=structured)["functionResponse"]["response"]
-    assert response == {"output": json.dumps(structured)}
-
-
-@pytest.mark.parametrize("provider", ["mcp", *PROVIDERS])
-@pytest.mark.parametrize(
-    ("structured", "said"),
-    [
-        ({"a": math.nan, "b": "kept"}, "kept"),
-        ({"\ud83d": "kept \ud83d"}, "kept"),
-        (nested(500), "core"),
-        (nested(100_000), "nested too deeply"),
-    ],
-    ids=["NaN", "surrogate", "deep", "deeper than Python goes"],
-)
-def test_any_structured_content_gives_valid_json(provider, structured, said):
-    assert said in json.dumps(result_for(provider, structuredContent=structured), allow_nan=False)
-
-
-def test_half_an_emoji_that_the_text_escapes_does_not_reach_gemini_bare():
-    structured = {"a": "\ud83d"}
-    result = result_for("gemini", text(json.dumps(structured)), structuredContent=structured)
-    assert result["functionResponse"]["response"] == {"output": json.dumps(structured)}

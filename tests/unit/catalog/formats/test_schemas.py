@@ -1,4 +1,5 @@
-import base64
+"""Whatever schema a server gives, each provider gets one that it accepts and that means the same."""
+
 import itertools
 import json
 
@@ -7,36 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from boxd.catalog.calling import as_tool_result
-from boxd.catalog.catalog import CatalogEntry, Offer
 from boxd.catalog.formats import FORMATS
 from boxd.catalog.formats.base import ToolCall
-from boxd.catalog.rendering import render
-from tests.support.media import block, image, sound
-from tests.support.providers import PROVIDERS, check_result, check_tools
-
-NAME = "mcp__a__b"
-TEXT, NUMBER = {"type": "string"}, {"type": "integer"}
-IMAGE = block(image("PNG"), "image/png")
-AUDIO = block(sound(), "audio/wav")
-
-
-def entry(schema, name=NAME):
-    return CatalogEntry(name, "a", False, {"name": "b", "inputSchema": schema})
-
-
-def listed(provider, *entries):
-    return json.loads(render({"a": Offer({each.name: each for each in entries})}, {"a": False}, (), provider))
-
-
-def schema_for(provider, schema):
-    return check_tools(provider, listed(provider, entry(schema))["tools"])[NAME]
-
-
-def result_for(provider, **result):
-    made = FORMATS[provider].result(ToolCall(NAME, {}, "id"), as_tool_result({"result": result}))
-    check_result(provider, made)
-    return made
+from tests.support.formats import NAME, NUMBER, TEXT, entry, listed, schema_for
+from tests.support.providers import PROVIDERS, check_tools
 
 
 @pytest.mark.parametrize("provider", ["openai", "anthropic", "gemini"])
@@ -55,7 +30,8 @@ def result_for(provider, **result):
 )
 def test_a_schema_that_a_provider_would_refuse_keeps_its_meaning_in_one_that_it_takes(provider, schema, good, bad):
     validator = jsonschema.Draft202012Validator(schema_for(provider, schema))
-    assert (validator.is_valid(good), validator.is_valid(bad)) == (True, False)
+    assert validator.is_valid(good)
+    assert not validator.is_valid(bad)
 
 
 EITHER = [{"required": ["a"]}, {"required": ["b"]}]
@@ -173,59 +149,6 @@ def test_a_schema_that_is_fine_is_left_as_it_is():
     assert schema_for("openai", schema) == schema_for("gemini", schema) == schema
 
 
-@pytest.mark.parametrize(
-    ("given_schema", "made"),
-    [
-        ({"type": ["string", "null"]}, {"type": "STRING", "nullable": True}),
-        (
-            {"anyOf": [NUMBER, {"type": "null"}], "description": "N."},
-            {"type": "INTEGER", "nullable": True, "description": "N."},
-        ),
-        ({"const": "a"}, {"type": "STRING", "enum": ["a"]}),
-        ({"enum": [1, 2], "description": "N."}, {"type": "INTEGER", "description": "N. (enum: [1, 2])"}),
-        ({"oneOf": [TEXT, NUMBER]}, {"anyOf": [{"type": "STRING"}, {"type": "INTEGER"}]}),
-        (
-            {"type": "number", "exclusiveMinimum": 0},
-            {"type": "NUMBER", "minimum": 0, "description": "(exclusiveMinimum: 0)"},
-        ),
-        (NUMBER | {"exclusiveMinimum": 0, "exclusiveMaximum": 9.5}, {"type": "INTEGER", "minimum": 1, "maximum": 9}),
-        (TEXT | {"format": "date-time"}, {"type": "STRING", "format": "date-time"}),
-        (TEXT | {"format": "uri"}, {"type": "STRING", "description": '(format: "uri")'}),
-        ({"type": "object", "minProperties": 1}, {"type": "OBJECT", "minProperties": 1}),
-        ({"type": "object", "properties": {"never": False}}, {"type": "OBJECT"}),
-        (
-            {"type": "object", "additionalProperties": NUMBER},
-            {"type": "OBJECT", "description": '(additionalProperties: {"type": "INTEGER"})'},
-        ),
-        (
-            {"items": TEXT, "uniqueItems": True},
-            {"type": "ARRAY", "items": {"type": "STRING"}, "description": "(uniqueItems: true)"},
-        ),
-        ({"allOf": [NUMBER | {"minimum": 1}, {"type": "number", "minimum": 5}]}, {"type": "INTEGER", "minimum": 5}),
-        ({"allOf": [{"enum": ["a", "b"]}, {"enum": ["b", "c"]}]}, {"type": "STRING", "enum": ["b"]}),
-        (
-            {"allOf": [{"properties": {"b": TEXT}}, {"properties": {"b": {"maxLength": 3}}}]},
-            {"type": "OBJECT", "properties": {"b": {"type": "STRING", "maxLength": 3}}},
-        ),
-        ({"$ref": "#/$defs/tree"}, {"type": "OBJECT", "properties": {"twig": {"type": "OBJECT"}}}),
-    ],
-)
-def test_geminis_older_form_says_in_words_what_it_cannot_express(given_schema, made):
-    tree = {"type": "object", "properties": {"twig": {"$ref": "#/$defs/tree"}}, "additionalProperties": False}
-    schema = {"properties": {"a": given_schema}, "$defs": {"tree": tree}}
-    assert schema_for("gemini-parameters", schema) == {"type": "OBJECT", "properties": {"a": made}}
-
-
-def test_references_that_multiply_give_a_schema_of_bounded_size():
-    levels = {str(at): {"properties": {key: {"$ref": f"#/$defs/{at + 1}"} for key in "abcdef"}} for at in range(40)}
-    assert len(json.dumps(schema_for("gemini-parameters", {"$ref": "#/$defs/0", "$defs": levels}))) < 200_000
-    wide = {
-        "properties": {f"a{at}": {"$ref": "#/$defs/a"} for at in range(900)},
-        "$defs": {"a": TEXT | {"description": "x" * 50_000}},
-    }
-    assert len(json.dumps(schema_for("gemini-parameters", wide))) < 20 * len(json.dumps(wide))
-
-
 KEYS = st.sampled_from(["a", "a b", "a_b", "a-b", "検索", "天気", "", "1", "x" * 70, "$ref", "type"])
 SCALARS = st.sampled_from([None, True, -1, 1.5, "", "a", "string", "array", "object", "null", "#", "#/$defs/a", [], {}])
 SCALAR_KEYWORDS = [
@@ -238,8 +161,15 @@ SCALAR_KEYWORDS = [
     "exclusiveMinimum",
     "maxLength",
     "description",
+    "default",
+    "uniqueItems",
+    "multipleOf",
+    "properties",
+    "anyOf",
+    "deprecated",
+    "$comment",
+    "pattern",
 ]
-SCALAR_KEYWORDS += ["default", "uniqueItems", "multipleOf", "properties", "anyOf", "deprecated", "$comment", "pattern"]
 SCHEMAS = st.recursive(
     SCALARS | st.dictionaries(st.sampled_from(SCALAR_KEYWORDS), SCALARS | st.lists(SCALARS, max_size=3), max_size=4),
     lambda inner: st.fixed_dictionaries(
@@ -256,10 +186,11 @@ SCHEMAS = st.recursive(
 def test_whatever_a_server_gives_as_a_schema_every_provider_takes_the_list(schema):
     elsewhere = entry({"properties": {"a": {"$ref": "#/components/a"}}, "components": {"a": schema}})
     assert check_tools("gemini-parameters", listed("gemini-parameters", elsewhere)["tools"])
+
+    as_an_argument = entry({"properties": {"a": schema}})
+    as_the_root = entry(schema, "b")
     for provider in PROVIDERS:
-        assert check_tools(
-            provider, listed(provider, entry({"properties": {"a": schema}}), entry(schema, "b"))["tools"]
-        )
+        assert check_tools(provider, listed(provider, as_an_argument, as_the_root)["tools"])
 
 
 @given(st.lists(KEYS, unique=True, min_size=1), st.sampled_from(["anthropic", "gemini-parameters"]))
@@ -272,80 +203,12 @@ def test_an_argument_that_was_renamed_reaches_the_server_under_its_own_name(keys
 
 def test_more_tools_than_a_provider_takes_are_all_listed_with_a_warning():
     entries = [entry({}, f"t{number}") for number in range(129)]
-    assert (listed("openai", *entries[:128])["warnings"], listed("gemini")["tools"]) == ([], [])
-    assert ("takes 128" in listed("openai", *entries)["warnings"][0], len(listed("openai", *entries)["tools"])) == (
-        True,
-        129,
-    )
+    assert listed("openai", *entries[:128])["warnings"] == []
+
+    catalog = listed("openai", *entries)
+    assert "takes 128" in catalog["warnings"][0]
+    assert len(catalog["tools"]) == 129
 
 
-def test_each_provider_gets_the_media_that_it_takes_and_a_note_for_the_rest():
-    content = [{"type": "text", "text": "Look."}, IMAGE, AUDIO]
-    picture = IMAGE["data"]
-
-    def note(given):
-        size = len(base64.b64decode(given["data"]))
-        reason = "its content is not of a type that the model takes from a tool"
-        return f"[The tool gave {size} bytes of {given['mimeType']}, which cannot be shown here: {reason}.]"
-
-    assert result_for("openai", content=content)["content"] == f"Look.\n{note(IMAGE)}\n{note(AUDIO)}"
-    assert result_for("openai-responses", content=content)["output"] == [
-        {"type": "input_text", "text": "Look."},
-        {"type": "input_image", "image_url": f"data:image/png;base64,{picture}"},
-        {"type": "input_audio", "audio_url": f"data:audio/wav;base64,{AUDIO['data']}"},
-    ]
-    assert result_for("anthropic", content=content)["content"] == [
-        {"type": "text", "text": "Look."},
-        {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": picture}},
-        {"type": "text", "text": note(AUDIO)},
-    ]
-    assert result_for("gemini", content=content)["functionResponse"] == {
-        "id": "id",
-        "name": NAME,
-        "response": {"output": f"Look.\n{note(AUDIO)}"},
-        "parts": [{"inlineData": {"mimeType": "image/png", "data": picture}}],
-    }
-
-
-def test_an_error_is_marked_in_each_providers_own_way():
-    failed = {"content": [{"type": "text", "text": "No."}], "isError": True}
-    assert (
-        result_for("openai", **failed)["content"] == result_for("openai-responses", **failed)["output"] == "Error: No."
-    )
-    assert result_for("anthropic", **failed)["is_error"] is True
-    assert result_for("gemini", **failed)["functionResponse"]["response"] == {"error": "No."}
-    assert as_tool_result({"error": {"code": -32602, "message": "No."}}) == failed
-
-
-@pytest.mark.parametrize(
-    ("texts", "structured", "said"),
-    [
-        ([], {"a": 1}, '{"a": 1}'),
-        (['{\n  "a": 1\n}'], {"a": 1}, '{\n  "a": 1\n}'),
-        (["x", "y"], {"result": ["x", "y"]}, "x\ny"),
-        (["Found 1."], {"a": 1}, 'Found 1.\n{"a": 1}'),
-        (["2 rows in 135 ms"], {"result": [13, 5]}, '2 rows in 135 ms\n{"result": [13, 5]}'),
-    ],
-)
-def test_structured_content_is_given_once(texts, structured, said):
-    result = {"content": [{"type": "text", "text": text} for text in texts], "structuredContent": structured}
-    assert result_for("openai", **result)["content"] == said
-    output = result_for("gemini", **result)["functionResponse"]["response"]["output"]
-    assert output == (structured if said.startswith("{") else said)
-
-
-@pytest.mark.parametrize("provider", PROVIDERS)
-@pytest.mark.parametrize(
-    ("part", "said"),
-    [
-        ({"type": "text", "text": " "}, "no output"),
-        ({"type": "text", "text": "half \ud800"}, "half ?"),
-        ({"type": "resource", "resource": {"uri": "x://a", "text": "inside"}}, "x://a:\\ninside"),
-        ({"type": "resource_link", "uri": "x://a", "name": "a"}, "x://a"),
-        (block(b"<svg/>", "image/svg+xml"), "image/svg+xml, which cannot be shown"),
-        (IMAGE | {"data": "not base64!"}, "image/png, which cannot be shown"),
-        (7, "no output"),
-    ],
-)
-def test_any_content_gives_a_result_that_the_provider_takes(provider, part, said):
-    assert said in json.dumps(result_for(provider, content=[part]))
+def test_an_empty_catalog_has_no_declarations_for_gemini():
+    assert listed("gemini")["tools"] == []
