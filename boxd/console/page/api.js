@@ -3,43 +3,51 @@
 import { fetchWithRetries } from "./fetching.js";
 import { t } from "./language.js";
 
-// The newest token.
-const KEY = "boxd.token";
+// This key of localStorage holds the newest token.
+const NEWEST_TOKEN_KEY = "boxd.token";
 // Each token also has a key of its own, so that two tabs which sign in at once cannot overwrite each other's.
-const HELD = "boxd.held.";
-const SIGN_OUT_MS = 10_000;
-// Any other POST, such as a tool's call, must never be sent twice.
+const TOKEN_KEY_PREFIX = "boxd.held.";
+const SIGN_OUT_TIMEOUT_MS = 10_000;
+// Any other POST, such as the call of a tool, must never be sent twice.
 const REPEATABLE_POSTS = /^(console|drafts)\/|^servers\/[^/]+\/(discover|restart|trust)\b/;
 
+/** An error to show to the user. It has the fields of an error of the API, such as `code`, `message` and `hint`. */
 export class ApiError extends Error {
-  constructor(error) {
-    super(error.message);
-    Object.assign(this, error);
+  constructor(fields) {
+    super(fields.message);
+    Object.assign(this, fields);
   }
 }
 
-/** Every token that this browser was given and that may still be valid. The first is the one in use. */
-function heldTokens() {
-  const keys = Object.keys(localStorage).filter((key) => key.startsWith(HELD));
-  const tokens = [localStorage.getItem(KEY), ...keys.map((key) => key.slice(HELD.length))];
-  return [...new Set(tokens.filter(Boolean))];
+/** Returns every token that this browser was given and that may still be valid. The first is the one in use. */
+function storedTokens() {
+  const newest = localStorage.getItem(NEWEST_TOKEN_KEY);
+  const all = Object.keys(localStorage)
+    .filter((key) => key.startsWith(TOKEN_KEY_PREFIX))
+    .map((key) => key.slice(TOKEN_KEY_PREFIX.length));
+  return [...new Set([newest, ...all].filter(Boolean))];
 }
 
-export const isSignedIn = () => heldTokens().length > 0;
+export function isSignedIn() {
+  return storedTokens().length > 0;
+}
 
-/** An earlier sign-in goes on until the user signs out, since another tab may have a call or a test running on it. */
+/**
+ * Exchanges the code of a sign-in link for a token.
+ * Earlier tokens are kept until the user signs out, since another tab may have a call or a test running on one.
+ */
 export async function signIn(code) {
   const { token } = await api("POST", "console/sign-in", { code });
-  localStorage.setItem(HELD + token, "");
-  localStorage.setItem(KEY, token);
+  localStorage.setItem(TOKEN_KEY_PREFIX + token, "");
+  localStorage.setItem(NEWEST_TOKEN_KEY, token);
 }
 
-/** A token is forgotten only once the daemon has ended it, so that after a failure this can be tried again. */
+/** Ends every sign-in. A token is forgotten only once the daemon has ended it, so a failure can be tried again. */
 export async function signOut() {
   while (isSignedIn()) {
-    const token = heldTokens().at(-1);
+    const token = storedTokens().at(-1);
     try {
-      await send("POST", "console/sign-out", undefined, { token, signal: AbortSignal.timeout(SIGN_OUT_MS) });
+      await send("POST", "console/sign-out", undefined, { token, signal: AbortSignal.timeout(SIGN_OUT_TIMEOUT_MS) });
     } catch (error) {
       if (error.code !== "unauthorized") throw error;
     }
@@ -48,59 +56,84 @@ export async function signOut() {
 }
 
 function forgetToken(token) {
-  localStorage.removeItem(HELD + token);
-  if (localStorage.getItem(KEY) === token) localStorage.removeItem(KEY);
+  localStorage.removeItem(TOKEN_KEY_PREFIX + token);
+  if (localStorage.getItem(NEWEST_TOKEN_KEY) === token) localStorage.removeItem(NEWEST_TOKEN_KEY);
+  // The browser sends this event only to the other tabs, and this one must notice the change too.
   dispatchEvent(new Event("storage"));
 }
 
-/** A template tag that escapes what is put in a path or a query. */
-export const path = (parts, ...values) => String.raw({ raw: parts }, ...values.map(encodeURIComponent));
-
-/** JSON.parse, but that an integer too large for a double keeps its digits where the browser can do that. */
-export const parseExactly = (text) =>
-  JSON.parse(text, (_, value, context) =>
-    Number.isInteger(value) && !Number.isSafeInteger(value) && context ? JSON.rawJSON(context.source) : value,
-  );
-
-export async function api(method, route, body, { parse = JSON.parse, ...options } = {}) {
-  const reply = await send(method, route, body, options);
-  return reply.status === 204 ? null : parse(await reply.text().catch(unreachable));
+/** A template tag that escapes the values which are put in a path or a query. */
+export function path(parts, ...values) {
+  return String.raw({ raw: parts }, ...values.map(encodeURIComponent));
 }
 
-/** Gives `onItems` the objects of a stream as they arrive, several at a time. */
+/** Works like JSON.parse, but keeps the digits of an integer that is too large for a double, if the browser can. */
+export function parseExactly(text) {
+  return JSON.parse(text, (_key, value, context) => {
+    const hasLostDigits = Number.isInteger(value) && !Number.isSafeInteger(value);
+    return hasLostDigits && context ? JSON.rawJSON(context.source) : value;
+  });
+}
+
+/**
+ * Sends a request to a route under /v1/, and returns the JSON of the reply. A failure throws an ApiError.
+ *
+ * Among the options, `signal` aborts the request, `onlyNew` refuses to replace something that exists,
+ * and `parse` takes the place of JSON.parse.
+ */
+export async function api(method, route, body, { parse = JSON.parse, ...options } = {}) {
+  const reply = await send(method, route, body, options);
+  if (reply.status === 204) return null;
+
+  const text = await reply.text().catch(throwUnreachable);
+  return parse(text);
+}
+
+/** Sends a request whose reply has an object on each line, and passes them to `onItems` in batches as they arrive. */
 export async function follow(method, route, body, signal, onItems) {
-  const reader = (await send(method, route, body, { signal })).body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", read; !(read = await reader.read().catch(unreachable)).done;) {
-    const lines = (rest + read.value).split("\n");
-    rest = lines.pop();
+  const reply = await send(method, route, body, { signal });
+  const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
+
+  let unfinishedLine = "";
+  while (true) {
+    const chunk = await reader.read().catch(throwUnreachable);
+    if (chunk.done) return;
+
+    const lines = (unfinishedLine + chunk.value).split("\n");
+    unfinishedLine = lines.pop();
     onItems(lines.map((line) => JSON.parse(line)));
   }
 }
 
-async function send(method, route, body, { signal, onlyNew, token = heldTokens()[0] }) {
-  const request = method !== "POST" || REPEATABLE_POSTS.test(route) ? fetchWithRetries : fetch;
-  const reply = await request(`../v1/${route}`, {
-    method,
-    signal,
-    cache: "no-store",
-    body: JSON.stringify(body),
-    headers: {
-      "Content-Type": "application/json",
-      Authorization: `Bearer ${token ?? ""}`,
-      ...(onlyNew && { "If-None-Match": "*" }),
-    },
-  }).catch(unreachable);
+async function send(method, route, body, { signal, onlyNew, token = storedTokens()[0] }) {
+  const headers = { "Content-Type": "application/json", Authorization: `Bearer ${token ?? ""}` };
+  if (onlyNew) headers["If-None-Match"] = "*";
+  const options = { method, signal, cache: "no-store", body: JSON.stringify(body), headers };
+
+  const isRepeatable = method !== "POST" || REPEATABLE_POSTS.test(route);
+  const request = isRepeatable ? fetchWithRetries : fetch;
+  const reply = await request(`../v1/${route}`, options).catch(throwUnreachable);
   if (reply.ok) return reply;
-  const error = new ApiError((await reply.json().catch(unreachable)).error ?? unreachable());
-  // A link that was used already must not end the sign-in that it gave.
-  if (error.code === "unauthorized" && route !== "console/sign-in" && token) {
+
+  const error = await readError(reply);
+  // A link that is opened a second time is refused, and that must not end the sign-in which it gave the first time.
+  const isTokenRefused = error.code === "unauthorized" && route !== "console/sign-in" && token;
+  if (isTokenRefused) {
     forgetToken(token);
     if (method === "GET" && isSignedIn()) return send(method, route, body, { signal });
   }
   throw error;
 }
 
-function unreachable(cause) {
+async function readError(reply) {
+  const { error } = await reply.json().catch(throwUnreachable);
+  // A reply that does not hold an error of boxd's comes from something else, such as a proxy.
+  if (error == null) throwUnreachable();
+  return new ApiError(error);
+}
+
+/** Throws the error for a daemon that does not answer, unless the request was aborted on purpose. */
+function throwUnreachable(cause) {
   if (cause?.name === "AbortError") throw cause;
   throw new ApiError({
     code: "daemon_unavailable",

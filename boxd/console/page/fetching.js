@@ -1,16 +1,18 @@
-// Chromium drops the requests that wait for a connection whenever its machine gains or loses a network interface, and
-// Docker makes one for each session that has the network.
+// Retries the requests that the browser drops.
+//
+// Whenever its machine gains or loses a network interface, Chromium drops the requests that are waiting for a
+// connection. That happens often here, since Docker makes an interface for each session that has the network.
 
-const PAUSES_MS = [50, 200, 750];
+const RETRY_DELAYS_MS = [50, 200, 750];
 
-/** `fetch`, for a request that does no harm if it arrives twice. */
+/** Works like `fetch`, but tries again after a failure. Use it only for a request that may safely arrive twice. */
 export async function fetchWithRetries(url, options) {
-  for (const pause of PAUSES_MS) {
+  for (const delay of RETRY_DELAYS_MS) {
     try {
       return await fetch(url, options);
     } catch (error) {
       if (error.name === "AbortError") throw error;
-      await new Promise((resolve) => setTimeout(resolve, pause));
+      await new Promise((resolve) => setTimeout(resolve, delay));
     }
   }
   return fetch(url, options);

@@ -1,107 +1,116 @@
-// The agents: which servers each has, and where its clients connect.
+// The page of the agents: which servers each one has, and where its clients connect.
 
 import { useEffect, useState } from "preact/hooks";
 import { api, path } from "../api.js";
 import { t } from "../language.js";
-import { change, useAction, useLoaded } from "../loading.js";
+import { queueChange, useAction, useLoaded } from "../loading.js";
 import {
   Badge,
-  Choice,
-  Confirmed,
-  Copyable,
+  ConfirmButton,
+  CopyField,
   Empty,
   Failure,
+  handleSubmit,
   Heading,
   html,
   NoMatch,
   Pending,
   Prose,
+  RadioGroup,
   Search,
-  submitting,
   Switch,
 } from "../parts.js";
-import { matches } from "../text.js";
-import { State } from "./status.js";
+import { matchesQuery } from "../text.js";
+import { StateBadge } from "./status.js";
 
-const SHOWN_AGENTS = 200;
+const MAX_LISTED_AGENTS = 200;
+// The name of a new token starts with this much of its agent's name.
+const TOKEN_PREFIX_CHARS = 40;
+const LOOPBACK_HOSTS = ["127.0.0.1", "localhost", "[::1]"];
+const SUGGESTED_ADDRESS = "127.0.0.1:5410";
 
-const modes = () => [
-  ["manual", t("Manual"), t("The servers that you bind")],
-  ["auto", t("Auto"), t("Every server that is on")],
-  ["disabled", t("Disabled"), t("No servers")],
+const MODES = [
+  { value: "manual", label: t("Manual"), hint: t("The servers that you bind") },
+  { value: "auto", label: t("Auto"), hint: t("Every server that is on") },
+  { value: "disabled", label: t("Disabled"), hint: t("No servers") },
 ];
+// In these modes, bindings do not decide which servers an agent has.
+const MODE_NOTICES = {
+  auto: t("It has every server that is on, whatever is bound here."),
+  disabled: t("It has no servers, whatever is bound here."),
+};
 
+function patchAgent(name, changes) {
+  return api("PATCH", path`agents/${name}`, changes);
+}
+
+/** The list of agents, beside the one that `name` chooses, or else the first. */
 export function AgentsView({ name, servers, daemon }) {
   const { data, error } = useLoaded((signal) => api("GET", "agents", undefined, { signal }), [], { poll: true });
-  const [query, setQuery] = useState("");
-  const heading = html`
-    <${Heading} title=${t("Agents")} text=${t("An agent is the choice of servers that one assistant sees.")}>
-      <${NewAgent} />
-    <//>
-  `;
-  if (!data)
+
+  function renderContent() {
+    if (!data) return html`<${Pending} error=${error} />`;
+    if (!data.agents.length) {
+      const text = t("Name one above, then bind its servers. Agents never share a process, so each can be a tenant.");
+      return html`<${Empty} title=${t("No agents yet")} text=${text} />`;
+    }
+
+    const current = name ? data.agents.find((agent) => agent.name === name) : data.agents[0];
+    const details = current
+      ? html`<${AgentCard} key=${current.name} agent=${current} servers=${servers} daemon=${daemon} />`
+      : html`<${Empty} title=${t("Choose an agent")} />`;
     return html`
-      ${heading}
-      <${Pending} error=${error} />
-    `;
-  if (!data.agents.length) {
-    return html`
-      ${heading}
-      <${Empty}
-        title=${t("No agents yet")}
-        text=${t("Name one above, then bind its servers. Agents never share a process, so each can be a tenant.")}
-      />
+      <div class="sidebar">
+        <${AgentMenu} agents=${data.agents} current=${current} />
+        ${details}
+      </div>
     `;
   }
-  const current = name ? data.agents.find((each) => each.name === name) : data.agents[0];
-  const shown = data.agents.filter((each) => matches(query, each.name));
-  const link = (agent) => html`
-    <a key=${agent.name} href=${path`#/agents/${agent.name}`} aria-current=${agent === current ? "page" : undefined}>
-      <span class="clipped">${agent.name}</span>
-      <small>${modes().find(([mode]) => mode === agent.mode)[1]}</small>
-    </a>
-  `;
+
   return html`
-    ${heading}
-    <div class="sidebar">
-      <div class="stack tight">
-        <${Search} label=${t("Search agents")} value=${query} set=${setQuery} />
-        <nav class="menu" aria-label=${t("Agents")}>${shown.slice(0, SHOWN_AGENTS).map(link)}</nav>
-        ${
-          shown.length > SHOWN_AGENTS &&
-          html`
-            <p class="muted">${t("Search to find the others.")}</p>
-          `
-        }
-        ${
-          !shown.length &&
-          html`
-            <${NoMatch} query=${query} />
-          `
-        }
-      </div>
-      ${
-        current
-          ? html`
-              <${Agent} key=${current.name} agent=${current} servers=${servers} daemon=${daemon} />
-            `
-          : html`
-              <${Empty} title=${t("Choose an agent")} />
-            `
-      }
+    <${Heading} title=${t("Agents")} text=${t("An agent is the choice of servers that one assistant sees.")}>
+      <${NewAgentForm} />
+    <//>
+    ${renderContent()}
+  `;
+}
+
+function AgentMenu({ agents, current }) {
+  const [query, setQuery] = useState("");
+  const matching = agents.filter((agent) => matchesQuery(query, agent.name));
+
+  function renderLink(agent) {
+    const mode = MODES.find((option) => option.value === agent.mode);
+    return html`
+      <a key=${agent.name} href=${path`#/agents/${agent.name}`} aria-current=${agent === current ? "page" : undefined}>
+        <span class="clipped">${agent.name}</span>
+        <small>${mode.label}</small>
+      </a>
+    `;
+  }
+
+  return html`
+    <div class="stack tight">
+      <${Search} label=${t("Search agents")} value=${query} setValue=${setQuery} />
+      <nav class="menu" aria-label=${t("Agents")}>${matching.slice(0, MAX_LISTED_AGENTS).map(renderLink)}</nav>
+      ${matching.length > MAX_LISTED_AGENTS && html`<p class="muted">${t("Search to find the others.")}</p>`}
+      ${!matching.length && html`<${NoMatch} query=${query} />`}
     </div>
   `;
 }
 
-function NewAgent() {
+function NewAgentForm() {
   const [name, setName] = useState("");
+
   async function create() {
     const agent = await api("PUT", path`agents/${name.trim()}`, {}, { onlyNew: true });
     setName("");
     location.hash = path`#/agents/${agent.name}`;
   }
+
+  // The name goes into a path, so the pattern refuses one that has a slash, or only dots and spaces.
   return html`
-    <form class="row" onSubmit=${submitting(() => change(create))}>
+    <form class="row" onSubmit=${handleSubmit(() => queueChange(create))}>
       <input
         required
         pattern="[^\\/]*[^\\/\\s.][^\\/]*"
@@ -115,174 +124,173 @@ function NewAgent() {
   `;
 }
 
-function Agent({ agent, servers, daemon }) {
+function AgentCard({ agent, servers, daemon }) {
   const { name } = agent;
-  const patch = (changes) => api("PATCH", path`agents/${name}`, changes);
+  // A choice of mode shows at once, and is undone if saving it fails.
   const [mode, setMode] = useState(agent.mode);
   useEffect(() => setMode(agent.mode), [agent.mode]);
+
   async function chooseMode(chosen) {
     setMode(chosen);
-    if (!(await change(() => patch({ mode: chosen })))) setMode(agent.mode);
+    const isSaved = await queueChange(() => patchAgent(name, { mode: chosen }));
+    if (!isSaved) setMode(agent.mode);
   }
+
   async function remove() {
     await api("DELETE", path`agents/${name}`);
     location.hash = "#/agents";
   }
+
+  const removalText = t(
+    "Its tokens are revoked, and its keys are deleted. The data that its servers kept for it is set aside: no later agent gets it, and `boxd gc` deletes it.",
+  );
   return html`
     <section class="card stack" aria-label=${name}>
       <header>
         <h2>${name}</h2>
-        <${Confirmed}
+        <${ConfirmButton}
           class="danger small"
+          label=${t("Remove")}
           question=${t("Remove {name}?", { name })}
-          text=${t("Its tokens are revoked, and its keys are deleted. The data that its servers kept for it is set aside: no later agent gets it, and `boxd gc` deletes it.")}
-          verb=${t("Remove")}
-          act=${remove}
+          text=${removalText}
+          onConfirm=${remove}
         />
       </header>
-      <${Choice} label=${t("Mode")} options=${modes()} value=${mode} set=${chooseMode} />
-      <${Bindings} agent=${agent} servers=${servers} patch=${patch} />
-      <${Endpoint} name=${name} daemon=${daemon} />
+      <${RadioGroup} label=${t("Mode")} options=${MODES} value=${mode} setValue=${chooseMode} />
+      <${Bindings} agent=${agent} servers=${servers} />
+      <${Endpoint} agentName=${name} daemon=${daemon} />
     </section>
   `;
 }
 
-function Bindings({ agent, servers, patch }) {
+/** The list of all servers, in which each can be bound to the agent. */
+function Bindings({ agent, servers }) {
   const [query, setQuery] = useState("");
-  const bindings = new Map(Object.entries(agent.servers));
-  const shown = servers.filter((each) => matches(query, each.name));
-  function row(server) {
-    const { name } = server;
-    const binding = bindings.get(name);
-    const bind = (to) => patch({ servers: { [name]: to } });
-    const hasKeys = binding && Object.keys({ ...binding.env, ...binding.headers }).length > 0;
-    const look = { class: "small", "aria-label": binding ? t("Unbind {name}", { name }) : t("Bind {name}", { name }) };
-    return html`
-      <li key=${name} class=${binding || agent.mode === "auto" ? "" : "faint"}>
-        <div class="grow badges">
-          <a href=${path`#/servers/${name}`}>${name}</a>
-          <${State} server=${server} />
-          ${
-            hasKeys &&
-            html`
-              <${Badge} tone="info">${t("Own keys")}<//>
-            `
-          }
-        </div>
-        <div class="actions">
-          ${
-            hasKeys
-              ? html`
-                  <${Confirmed}
-                    ...${look}
-                    question=${t("Unbind {name}?", { name })}
-                    text=${t("The agent's own keys for it are deleted.")}
-                    verb=${t("Unbind")}
-                    act=${() => bind(null)}
-                  />
-                `
-              : html`
-                  <button ...${look} onClick=${() => change(() => bind(binding ? null : { enabled: true }))}>
-                    ${binding ? t("Unbind") : t("Bind")}
-                  </button>
-                `
-          }
-          ${
-            binding &&
-            html`
-              <${Switch}
-                isOn=${binding.enabled}
-                label=${t("Use {name}", { name })}
-                save=${(enabled) => bind({ enabled })}
-              />
-            `
-          }
-        </div>
-      </li>
-    `;
-  }
-  if (!servers.length)
+  if (!servers.length) {
     return html`
       <${Empty} title=${t("No servers yet")}><a class="button" href="#/add/local">${t("Add a server")}</a><//>
     `;
-  const aside = {
-    auto: t("It has every server that is on, whatever is bound here."),
-    disabled: t("It has no servers, whatever is bound here."),
-  }[agent.mode];
+  }
+
+  const bindings = new Map(Object.entries(agent.servers));
+  const boundCount = servers.filter((server) => bindings.has(server.name)).length;
+  const notice = MODE_NOTICES[agent.mode];
+  const matching = servers.filter((server) => matchesQuery(query, server.name));
+  const rows = matching.map(
+    (server) => html`
+      <${BindingRow} key=${server.name} agent=${agent} server=${server} binding=${bindings.get(server.name)} />
+    `,
+  );
+
   return html`
     <header>
-      <h3>${t("Bound servers: {count}", { count: servers.filter((each) => bindings.has(each.name)).length })}</h3>
-      <${Search} label=${t("Search servers")} value=${query} set=${setQuery} />
+      <h3>${t("Bound servers: {count}", { count: boundCount })}</h3>
+      <${Search} label=${t("Search servers")} value=${query} setValue=${setQuery} />
     </header>
-    ${
-      aside &&
-      html`
-        <p class="notice">${aside}</p>
-      `
-    }
-    ${
-      shown.length
-        ? html`
-            <ul class="rows">
-              ${shown.map(row)}
-            </ul>
-          `
-        : html`
-            <${NoMatch} query=${query} />
-          `
-    }
+    ${notice && html`<p class="notice">${notice}</p>`}
+    ${rows.length ? html`<ul class="rows">${rows}</ul>` : html`<${NoMatch} query=${query} />`}
   `;
 }
 
-/** On loopback this page may be at a port that is the console's alone. */
-function baseOf(daemon) {
-  const isLocal = ["127.0.0.1", "localhost", "[::1]"].includes(location.hostname);
-  return isLocal
-    ? daemon.url?.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
-    : new URL("..", location).href.slice(0, -1);
+/** One server in that list. `binding` is undefined if the server is not bound. */
+function BindingRow({ agent, server, binding }) {
+  const { name } = server;
+  const hasOwnKeys = binding && Object.keys({ ...binding.env, ...binding.headers }).length > 0;
+  const patchBinding = (changes) => patchAgent(agent.name, { servers: { [name]: changes } });
+  const setEnabled = (enabled) => patchBinding({ enabled });
+  const unbind = () => patchBinding(null);
+
+  function renderButton() {
+    if (!binding) {
+      const bind = () => queueChange(() => setEnabled(true));
+      return html`<button class="small" aria-label=${t("Bind {name}", { name })} onClick=${bind}>${t("Bind")}</button>`;
+    }
+
+    const attributes = { class: "small", "aria-label": t("Unbind {name}", { name }) };
+    if (!hasOwnKeys) return html`<button ...${attributes} onClick=${() => queueChange(unbind)}>${t("Unbind")}</button>`;
+    return html`
+      <${ConfirmButton}
+        ...${attributes}
+        label=${t("Unbind")}
+        question=${t("Unbind {name}?", { name })}
+        text=${t("The agent's own keys for it are deleted.")}
+        onConfirm=${unbind}
+      />
+    `;
+  }
+
+  return html`
+    <li class=${binding || agent.mode === "auto" ? "" : "faint"}>
+      <div class="grow badges">
+        <a href=${path`#/servers/${name}`}>${name}</a>
+        <${StateBadge} server=${server} />
+        ${hasOwnKeys && html`<${Badge} tone="info">${t("Own keys")}<//>`}
+      </div>
+      <div class="actions">
+        ${renderButton()}
+        ${binding && html`<${Switch} isOn=${binding.enabled} label=${t("Use {name}", { name })} save=${setEnabled} />`}
+      </div>
+    </li>
+  `;
 }
 
-function Endpoint({ name, daemon }) {
-  const [token, setToken] = useState(null);
-  const creating = useAction();
-  async function create() {
-    const label = `${[...name].slice(0, 40).join("")}-${Date.now().toString(36)}`;
-    setToken(await api("POST", "tokens", { name: label, agent: name }));
+/** Returns the URL at which clients reach the daemon, or undefined if it has no TCP address. */
+function clientBaseUrl(daemon) {
+  // On loopback, this page may be on a port that serves only the console, so its own address is of no use.
+  if (LOOPBACK_HOSTS.includes(location.hostname)) {
+    return daemon.url?.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:");
   }
-  const base = baseOf(daemon);
-  const text = base
+  return new URL("..", location).href.replace(/\/$/, "");
+}
+
+/** The URL of an agent's MCP endpoint, and a button that creates a token for it. */
+function Endpoint({ agentName, daemon }) {
+  const baseUrl = clientBaseUrl(daemon);
+  const url = (baseUrl ?? `http://${SUGGESTED_ADDRESS}`) + path`/v1/agents/${agentName}/mcp`;
+  const explanation = baseUrl
     ? t("Streamable HTTP. A client sends its token as `Authorization: Bearer`.")
     : t("The daemon has no TCP address for clients. To give it this one, add `{line}` to `{file}` and restart it.", {
-        line: 'listen = "127.0.0.1:5410"',
+        line: `listen = "${SUGGESTED_ADDRESS}"`,
         file: daemon.config,
       });
+
   return html`
     <div class="stack tight">
       <h3>${t("Endpoint")}</h3>
-      <${Copyable} label=${t("Endpoint")} text=${(base ?? "http://127.0.0.1:5410") + path`/v1/agents/${name}/mcp`} />
-      <p class=${base ? "hint" : "notice warn"}>
-        <span><${Prose} text=${text} /></span>
+      <${CopyField} label=${t("Endpoint")} text=${url} />
+      <p class=${baseUrl ? "hint" : "notice warn"}>
+        <span><${Prose} text=${explanation} /></span>
       </p>
-      ${
-        token
-          ? html`
-              <h3>${t("Token")}</h3>
-              <${Copyable} label=${t("Token")} text=${token.token} />
-              <p class="hint">
-                <${Prose}
-                  text=${t("Copy it now, as it is not shown again. `boxd token rm {name}` revokes it.", token)}
-                />
-              </p>
-            `
-          : html`
-              <div class="actions">
-                <button aria-busy=${creating.isBusy} onClick=${() => creating.run(create)}>
-                  ${t("Create a token for this agent")}
-                </button>
-              </div>
-            `
-      }
-      <${Failure} error=${creating.error} />
+      <${NewToken} agentName=${agentName} />
     </div>
+  `;
+}
+
+/** A button that creates a token for an agent, and is then replaced by that token. */
+function NewToken({ agentName }) {
+  const [created, setCreated] = useState(null);
+  const creating = useAction();
+
+  async function create() {
+    const prefix = [...agentName].slice(0, TOKEN_PREFIX_CHARS).join("");
+    const name = `${prefix}-${Date.now().toString(36)}`;
+    setCreated(await api("POST", "tokens", { name, agent: agentName }));
+  }
+
+  if (created) {
+    const hint = t("Copy it now, as it is not shown again. `boxd token rm {name}` revokes it.", { name: created.name });
+    return html`
+      <h3>${t("Token")}</h3>
+      <${CopyField} label=${t("Token")} text=${created.token} />
+      <p class="hint"><${Prose} text=${hint} /></p>
+    `;
+  }
+  return html`
+    <div class="actions">
+      <button aria-busy=${creating.isBusy} onClick=${() => creating.run(create)}>
+        ${t("Create a token for this agent")}
+      </button>
+    </div>
+    <${Failure} error=${creating.error} />
   `;
 }

@@ -1,26 +1,27 @@
-// Between a spec and what the form for it holds. Keys that the form has no field for pass through.
+// Converts between a server's spec and a draft, which holds the values of the form that edits it.
+// Keys of the spec that the form has no field for pass through unchanged.
 
 import { ApiError } from "../api.js";
 import { t } from "../language.js";
 import { isObject } from "../text.js";
-import { HIDDEN, piecesOf, wordOf } from "./keys.js";
+import { HIDDEN, joinPieces, splitIntoPieces } from "./keys.js";
 
-/** A row of `env` or `headers`. A stored value is an empty field, and `storedAs` is the key that it is stored under. */
-const pairOf = ([key, value]) => (value === HIDDEN ? { key, value: "", storedAs: key } : { key, value });
+const HOST_SEPARATORS = /[\s,、，]+/;
 
-export function draftOf({ name = "", status, ...spec }) {
+/** Makes a draft from a server as the API gives it. An empty object makes the draft of a new server. */
+export function serverToDraft({ name = "", status, ...spec }) {
   const { box = {} } = spec;
-  const pairs = (table = {}) => Object.entries(table).map(pairOf);
+  const hasHostList = Array.isArray(box.network);
   return {
-    spec,
+    originalSpec: spec,
     name,
-    url: piecesOf(spec.url ?? ""),
-    headers: pairs(spec.headers),
+    url: splitIntoPieces(spec.url ?? ""),
+    headers: objectToRows(spec.headers),
     command: spec.command ?? "",
-    args: (spec.args ?? []).map((word) => ({ pieces: piecesOf(word) })),
-    env: pairs(spec.env),
-    network: Array.isArray(box.network) ? "hosts" : (box.network ?? ""),
-    hosts: Array.isArray(box.network) ? box.network.join("\n") : "",
+    args: (spec.args ?? []).map((argument) => ({ pieces: splitIntoPieces(argument) })),
+    env: objectToRows(spec.env),
+    network: hasHostList ? "hosts" : (box.network ?? ""),
+    hosts: hasHostList ? box.network.join("\n") : "",
     project: box.host_path ?? "",
     mounts: box.mounts ?? [],
     image: box.image ?? "",
@@ -28,15 +29,97 @@ export function draftOf({ name = "", status, ...spec }) {
     memory: String(box.memory_mb ?? ""),
     timeout: String(box.startup_timeout_sec ?? ""),
     warm: String(spec.warm || ""),
-    isLive: box.host_path_mode === "rw",
-    // Undefined leaves it to the profile.
-    persists: box.persist,
+    isProjectWritable: box.host_path_mode === "rw",
+    // If this is undefined, the profile decides.
+    keepsHome: box.persist,
     isShared: spec.sharing === "shared",
     isTrusted: Boolean(spec.trusted),
   };
 }
 
-function valueOf({ key, value, storedAs }) {
+/** Makes the whole spec that a draft describes. It throws an ApiError if the rows of `env` or `headers` are invalid. */
+export function draftToSpec(draft, isRemote) {
+  const spec = { ...draft.originalSpec, sharing: draft.isShared ? "shared" : "per_client", trusted: draft.isTrusted };
+  const box = {
+    ...draft.originalSpec.box,
+    profile: optionalText(draft.profile),
+    startup_timeout_sec: optionalNumber(draft.timeout),
+  };
+
+  if (isRemote) {
+    return { ...spec, url: optionalText(joinPieces(draft.url)), headers: rowsToObject(draft.headers), box };
+  }
+  return {
+    ...spec,
+    command: optionalText(draft.command),
+    args: rowsToArguments(draft.args),
+    env: rowsToObject(draft.env),
+    warm: optionalNumber(draft.warm),
+    box: { ...box, ...localBoxOptions(draft) },
+  };
+}
+
+/** Makes a merge patch of only what the user has changed, so that saving undoes nothing that others did meanwhile. */
+export function draftToPatch(draft, isRemote) {
+  const untouchedDraft = serverToDraft(draft.originalSpec);
+  return mergePatch(draftToSpec(untouchedDraft, isRemote), draftToSpec(draft, isRemote));
+}
+
+function mergePatch(before, after) {
+  // In a merge patch, null removes a key.
+  if (!isObject(before) || !isObject(after)) return after ?? null;
+
+  const changedKeys = Object.keys({ ...before, ...after }).filter((key) => !isSameJson(before[key], after[key]));
+  return Object.fromEntries(changedKeys.map((key) => [key, mergePatch(before[key], after[key])]));
+}
+
+/** Returns the options in `box` that only a local server has. */
+function localBoxOptions(draft) {
+  const options = {};
+
+  // These two are written only if the user has changed them, so that an option which is left to the profile stays so.
+  const untouched = serverToDraft(draft.originalSpec);
+  if (draft.isProjectWritable !== untouched.isProjectWritable) {
+    options.host_path_mode = draft.isProjectWritable ? "rw" : "ro";
+  }
+  if (!isSameJson(draft.mounts, untouched.mounts)) {
+    const trimmed = draft.mounts.map((mount) => ({ ...mount, source: mount.source.trim() }));
+    options.mounts = trimmed.filter((mount) => mount.source);
+  }
+
+  const hosts = draft.hosts.split(HOST_SEPARATORS).filter(Boolean);
+  options.network = draft.network === "hosts" ? hosts : optionalText(draft.network);
+  options.persist = draft.keepsHome;
+  options.host_path = optionalText(draft.project);
+  options.image = optionalText(draft.image);
+  options.memory_mb = optionalNumber(draft.memory);
+  return options;
+}
+
+/** Turns `env` or `headers` into rows. The row of a stored value is empty, and `storedAs` remembers its key. */
+function objectToRows(object = {}) {
+  return Object.entries(object).map(([key, value]) => {
+    if (value === HIDDEN) return { key, value: "", storedAs: key };
+    return { key, value };
+  });
+}
+
+function rowsToObject(rows) {
+  const filledRows = rows.filter((row) => row.key.trim() || row.value);
+  const entries = filledRows.map((row) => [row.key.trim(), rowValue(row)]);
+
+  const seenKeys = new Set();
+  for (const [key] of entries) {
+    if (seenKeys.has(key)) {
+      throw new ApiError({ message: t("{name} is given twice.", { name: key }), hint: t("Remove one of the two.") });
+    }
+    seenKeys.add(key);
+  }
+  return Object.fromEntries(entries);
+}
+
+/** Returns the value to send for a row. For a stored value that the user has not replaced, that is HIDDEN. */
+function rowValue({ key, value, storedAs }) {
   if (value || storedAs === undefined) return value;
   if (key.trim() === storedAs) return HIDDEN;
   throw new ApiError({
@@ -45,53 +128,20 @@ function valueOf({ key, value, storedAs }) {
   });
 }
 
-/** A stored argument may be empty on purpose, but a row that was added and left empty is none. */
-const argumentsOf = (rows) => rows.filter((row) => !row.isNew || wordOf(row.pieces)).map((row) => wordOf(row.pieces));
-
-function table(pairs) {
-  const given = pairs.filter(({ key, value }) => key.trim() || value).map((pair) => [pair.key.trim(), valueOf(pair)]);
-  const twice = given.find(([key], index) => given.findIndex(([other]) => other === key) !== index);
-  if (twice)
-    throw new ApiError({ message: t("{name} is given twice.", { name: twice[0] }), hint: t("Remove one of the two.") });
-  return Object.fromEntries(given);
+function rowsToArguments(rows) {
+  // A saved argument may be empty on purpose, but a row that was added and left empty is not an argument.
+  const keptRows = rows.filter((row) => !row.isNew || joinPieces(row.pieces));
+  return keptRows.map((row) => joinPieces(row.pieces));
 }
 
-export function specOf(draft, isRemote) {
-  const was = draftOf(draft.spec);
-  const text = (value) => value.trim() || undefined;
-  const number = (value) => (value === "" ? undefined : Number(value));
-  // What was not touched stays as it was, so that an option that is left to the profile remains so.
-  const ifChanged = (key, changes) => (JSON.stringify(draft[key]) === JSON.stringify(was[key]) ? {} : changes);
-  const spec = { ...draft.spec, sharing: draft.isShared ? "shared" : "per_client", trusted: draft.isTrusted };
-  const box = { ...draft.spec.box, profile: text(draft.profile), startup_timeout_sec: number(draft.timeout) };
-  if (isRemote) return { ...spec, url: text(wordOf(draft.url)), headers: table(draft.headers), box };
-  return {
-    ...spec,
-    command: text(draft.command),
-    args: argumentsOf(draft.args),
-    env: table(draft.env),
-    warm: number(draft.warm),
-    box: {
-      ...box,
-      ...ifChanged("isLive", { host_path_mode: draft.isLive ? "rw" : "ro" }),
-      ...ifChanged("mounts", {
-        mounts: draft.mounts.flatMap((each) => (text(each.source) ? { ...each, source: text(each.source) } : [])),
-      }),
-      network: draft.network === "hosts" ? draft.hosts.split(/[\s,、，]+/).filter(Boolean) : text(draft.network),
-      persist: draft.persists,
-      host_path: text(draft.project),
-      image: text(draft.image),
-      memory_mb: number(draft.memory),
-    },
-  };
+function optionalText(text) {
+  return text.trim() || undefined;
 }
 
-/** A merge patch of only what the user changed, so that saving undoes nothing that others did meanwhile. */
-export function patchOf(draft, isRemote) {
-  function between(old, now) {
-    if (!isObject(old) || !isObject(now)) return now ?? null;
-    const keys = Object.keys({ ...old, ...now }).filter((key) => JSON.stringify(old[key]) !== JSON.stringify(now[key]));
-    return Object.fromEntries(keys.map((key) => [key, between(old[key], now[key])]));
-  }
-  return between(specOf(draftOf(draft.spec), isRemote), specOf(draft, isRemote));
+function optionalNumber(text) {
+  return text === "" ? undefined : Number(text);
+}
+
+function isSameJson(first, second) {
+  return JSON.stringify(first) === JSON.stringify(second);
 }

@@ -1,158 +1,141 @@
-// What a server offers: its tools, each with a switch, its resources and its prompts.
+// The lists of what a server offers: its tools, its resources and its prompts.
 
 import { useState } from "preact/hooks";
 import { api, path } from "../api.js";
 import { t } from "../language.js";
 import { Badge, Empty, html, NoMatch, Search, Switch } from "../parts.js";
-import { asList, matches, visible, whollyVisible } from "../text.js";
+import { asList, matchesQuery, strictlyVisibleText, visibleText } from "../text.js";
 import { patchServer } from "./status.js";
 
-const PAGE = 100;
-const SEARCH_FROM = 8;
-const BRIEF_CHARS = 280;
+const PAGE_SIZE = 100;
+const MIN_ITEMS_FOR_SEARCH = 8;
+const SHORT_DESCRIPTION_CHARS = 280;
+const MAX_BADGES = 20;
+const MAX_BADGE_CHARS = 200;
 
-export const isAllowed = (spec, tool) =>
-  !spec.disabled_tools?.includes(tool) && (spec.enabled_tools?.includes(tool) ?? true);
-
-async function switchTool(server, tool, isOn) {
-  const spec = await api("GET", path`servers/${server}`);
-  const without = (names = []) => names.filter((each) => each !== tool);
-  await patchServer(server, {
-    disabled_tools: [...without(spec.disabled_tools), ...(isOn ? [] : [tool])],
-    ...(isOn && spec.enabled_tools && { enabled_tools: [...without(spec.enabled_tools), tool] }),
-  });
-}
-
-export function Description({ value }) {
-  const [isWhole, setWhole] = useState(false);
-  const text = visible(value).trim();
-  const isCut = !isWhole && text.length > BRIEF_CHARS;
-  if (!text) return null;
-  return html`
-    <p class="description">
-      ${isCut ? `${text.slice(0, BRIEF_CHARS)}… ` : text}
-      ${
-        isCut &&
-        html`
-          <button type="button" class="link" onClick=${() => setWhole(true)}>${t("Show more")}</button>
-        `
-      }
-    </p>
+export function ToolList({ server, lists }) {
+  const tools = [...lists.tools, ...lists.disabled].sort((first, second) => first.name.localeCompare(second.name));
+  const renderActions = (tool) => html`
+    <${ToolActions} server=${server} toolName=${tool.name} isHeld=${lists.held.includes(tool.name)} />
   `;
-}
-
-/** `title` and `extra` give an item's name and what stands beside it. */
-function List({ items, label, empty, title, extra }) {
-  const [query, setQuery] = useState("");
-  const [most, setMost] = useState(PAGE);
-  if (!items.length)
-    return html`
-      <${Empty} title=${empty} />
-    `;
-  const shown = items.filter((item) => matches(query, title(item), item.description));
   return html`
-    ${
-      items.length >= SEARCH_FROM &&
-      html`
-        <${Search} label=${t("Search")} value=${query} set=${setQuery} />
-      `
-    }
-    ${
-      !shown.length &&
-      html`
-        <${NoMatch} query=${query} />
-      `
-    }
-    <ul class="rows" aria-label=${label}>
-      ${shown.slice(0, most).map(
-        (item) => html`
-          <li key=${title(item)}>
-            <div class="grow">
-              <h3 class="code">${whollyVisible(title(item))}</h3>
-              <${Description} value=${item.description} />
-            </div>
-            <div class="actions">${extra(item)}</div>
-          </li>
-        `,
-      )}
-    </ul>
-    ${
-      shown.length > most &&
-      html`
-        <button onClick=${() => setMost(most + PAGE)}>${t("Show more")}</button>
-      `
-    }
-  `;
-}
-
-export function Tools({ server, found }) {
-  const tools = [...found.tools, ...found.disabled].sort((one, other) => one.name.localeCompare(other.name));
-  function controls(tool) {
-    const [isOn, isHeld, name] = [
-      isAllowed(server, tool.name),
-      found.held.includes(tool.name),
-      whollyVisible(tool.name),
-    ];
-    const href = path`#/servers/${server.name}/try/${tool.name}`;
-    return html`
-      ${
-        isHeld &&
-        html`
-          <${Badge} tone="warn">${t("Held back")}<//>
-        `
-      }
-      ${
-        isOn &&
-        !isHeld &&
-        html`
-          <a class="button small" href=${href} aria-label=${t("Try {name}", { name })}>${t("Try")}</a>
-        `
-      }
-      <${Switch}
-        key="switch"
-        isOn=${isOn}
-        label=${t("Use {name}", { name })}
-        save=${(on) => switchTool(server.name, tool.name, on)}
-      />
-    `;
-  }
-  return html`
-    <${List}
+    <${SearchableList}
       items=${tools}
       label=${t("Tools")}
-      empty=${t("This server has no tools")}
-      title=${(tool) => tool.name}
-      extra=${controls}
+      emptyTitle=${t("This server has no tools")}
+      getTitle=${(tool) => tool.name}
+      renderActions=${renderActions}
     />
   `;
 }
 
-const badges = (values) =>
-  values
-    .filter(Boolean)
-    .slice(0, 20)
-    .map(
-      (value) => html`
-        <${Badge}>${visible(value).slice(0, 200)}<//>
-      `,
-    );
+export function ResourceList({ lists }) {
+  return html`
+    <${SearchableList}
+      items=${[...lists.resources, ...lists.resourceTemplates]}
+      label=${t("Resources")}
+      emptyTitle=${t("This server has no resources")}
+      getTitle=${(resource) => resource.uriTemplate ?? resource.uri}
+      renderActions=${(resource) => renderBadges([resource.name, resource.mimeType])}
+    />
+  `;
+}
 
-export const Resources = ({ found }) => html`
-  <${List}
-    items=${[...found.resources, ...found.resourceTemplates]}
-    label=${t("Resources")}
-    empty=${t("This server has no resources")}
-    title=${(item) => item.uriTemplate ?? item.uri}
-    extra=${(item) => badges([item.name, item.mimeType])}
-  />
-`;
+export function PromptList({ lists }) {
+  const argumentNames = (prompt) => asList(prompt.arguments).map((argument) => argument?.name);
+  return html`
+    <${SearchableList}
+      items=${lists.prompts}
+      label=${t("Prompts")}
+      emptyTitle=${t("This server has no prompts")}
+      getTitle=${(prompt) => prompt.name}
+      renderActions=${(prompt) => renderBadges(argumentNames(prompt))}
+    />
+  `;
+}
 
-export const Prompts = ({ found }) => html`
-  <${List}
-    items=${found.prompts}
-    label=${t("Prompts")}
-    empty=${t("This server has no prompts")}
-    title=${(item) => item.name}
-    extra=${(item) => badges(asList(item.arguments).map((each) => each?.name))}
-  />
-`;
+/** A description that a server wrote. A long one is cut short until the user asks for all of it. */
+export function Description({ value }) {
+  const [isExpanded, setExpanded] = useState(false);
+  const text = visibleText(value).trim();
+  if (!text) return null;
+  if (isExpanded || text.length <= SHORT_DESCRIPTION_CHARS) return html`<p class="description">${text}</p>`;
+
+  return html`
+    <p class="description">
+      ${`${text.slice(0, SHORT_DESCRIPTION_CHARS)}… `}
+      <button type="button" class="link" onClick=${() => setExpanded(true)}>${t("Show more")}</button>
+    </p>
+  `;
+}
+
+/** A list that is shown a page at a time. `renderActions(item)` returns what is shown beside an item. */
+function SearchableList({ items, label, emptyTitle, getTitle, renderActions }) {
+  const [query, setQuery] = useState("");
+  const [limit, setLimit] = useState(PAGE_SIZE);
+  if (!items.length) return html`<${Empty} title=${emptyTitle} />`;
+
+  const matching = items.filter((item) => matchesQuery(query, getTitle(item), item.description));
+  const rows = matching.slice(0, limit).map(
+    (item) => html`
+      <li key=${getTitle(item)}>
+        <div class="grow">
+          <h3 class="code">${strictlyVisibleText(getTitle(item))}</h3>
+          <${Description} value=${item.description} />
+        </div>
+        <div class="actions">${renderActions(item)}</div>
+      </li>
+    `,
+  );
+
+  const hasSearch = items.length >= MIN_ITEMS_FOR_SEARCH;
+  return html`
+    ${hasSearch && html`<${Search} label=${t("Search")} value=${query} setValue=${setQuery} />`}
+    ${!matching.length && html`<${NoMatch} query=${query} />`}
+    <ul class="rows" aria-label=${label}>${rows}</ul>
+    ${matching.length > limit && html`<button onClick=${() => setLimit(limit + PAGE_SIZE)}>${t("Show more")}</button>`}
+  `;
+}
+
+function ToolActions({ server, toolName, isHeld }) {
+  const isOn = isToolEnabled(server, toolName);
+  const name = strictlyVisibleText(toolName);
+  const href = path`#/servers/${server.name}/try/${toolName}`;
+  const tryLink = html`<a class="button small" href=${href} aria-label=${t("Try {name}", { name })}>${t("Try")}</a>`;
+
+  return html`
+    ${isHeld && html`<${Badge} tone="warn">${t("Held back")}<//>`}
+    ${isOn && !isHeld && tryLink}
+    <${Switch}
+      key="switch"
+      isOn=${isOn}
+      label=${t("Use {name}", { name })}
+      save=${(isEnabled) => setToolEnabled(server.name, toolName, isEnabled)}
+    />
+  `;
+}
+
+function isToolEnabled(spec, toolName) {
+  if (spec.disabled_tools?.includes(toolName)) return false;
+  // A server without `enabled_tools` has all its other tools.
+  return spec.enabled_tools?.includes(toolName) ?? true;
+}
+
+async function setToolEnabled(serverName, toolName, isEnabled) {
+  // A patch replaces a whole list, so it starts from the latest spec and not from the one that is shown.
+  const spec = await api("GET", path`servers/${serverName}`);
+  const withoutTool = (names = []) => names.filter((name) => name !== toolName);
+
+  const changes = { disabled_tools: withoutTool(spec.disabled_tools) };
+  if (!isEnabled) {
+    changes.disabled_tools.push(toolName);
+  } else if (spec.enabled_tools) {
+    changes.enabled_tools = [...withoutTool(spec.enabled_tools), toolName];
+  }
+  await patchServer(serverName, changes);
+}
+
+function renderBadges(values) {
+  const shown = values.filter(Boolean).slice(0, MAX_BADGES);
+  return shown.map((value) => html`<${Badge}>${visibleText(value).slice(0, MAX_BADGE_CHARS)}<//>`);
+}

@@ -1,142 +1,160 @@
-// One server's page.
+// The page of one server.
 
 import { useRef, useState } from "preact/hooks";
 import { api, parseExactly, path } from "../api.js";
 import { t } from "../language.js";
-import { announceChange, change, useLoaded } from "../loading.js";
-import { Confirmed, Empty, Failure, Heading, html, Loading, Tabs, Warnings } from "../parts.js";
-import { Changes } from "./changes.js";
-import { History } from "./history.js";
-import { Prompts, Resources, Tools } from "./lists.js";
-import { Logs } from "./logs.js";
-import { Refused } from "./refused.js";
-import { Abilities, Badges, commandLine, Figures, OnOff, patchServer, specKey, useSessions } from "./status.js";
+import { announceChange, queueChange, useLoaded } from "../loading.js";
+import { ConfirmButton, Empty, Failure, Heading, html, Loading, Tabs, Warnings } from "../parts.js";
+import { HeldChanges } from "./changes.js";
+import { CallHistory } from "./history.js";
+import { PromptList, ResourceList, ToolList } from "./lists.js";
+import { ServerLog } from "./logs.js";
+import { RefusedHosts } from "./refused.js";
+import {
+  commandLine,
+  EnabledSwitch,
+  patchServer,
+  Permissions,
+  ServerBadges,
+  ServerFigures,
+  specVersion,
+  useSessions,
+} from "./status.js";
 
-/** The server's lists. Only `discover` has them read afresh. */
-export function useLists(server) {
-  const [round, setRound] = useState(0);
-  const doneRound = useRef(0);
+/**
+ * Loads the lists of a server's tools, resources and prompts. Returns what `useLoaded` does, and a function `discover`.
+ * The daemon answers from its cache, except for the one load that follows a call of `discover`.
+ */
+export function useListing(server) {
+  const [discoveriesRequested, setDiscoveriesRequested] = useState(0);
+  const discoveriesStarted = useRef(0);
+
   async function load(signal) {
-    const cached = doneRound.current === round;
-    doneRound.current = round;
+    const mayUseCache = discoveriesStarted.current === discoveriesRequested;
+    discoveriesStarted.current = discoveriesRequested;
     if (!server.enabled) return undefined;
-    return api("POST", path`servers/${server.name}/discover?cached=${cached}`, undefined, {
-      signal,
-      parse: parseExactly,
-    }).finally(announceChange);
-  }
-  return {
-    ...useLoaded(load, [round, specKey(server), server.status.held.join()]),
-    discover: () => setRound((had) => had + 1),
-  };
-}
 
-/** One that keeps no home folder today may have kept one before, so every local server's text speaks of it. */
-function removalInWords({ url }) {
-  if (url) return t("Its connections close. Its settings, its log and its agents' keys for it are deleted.");
-  return t(
-    "Its processes stop. Its settings, its log and its agents' keys for it are deleted. The data in its kept home folder is set aside: no later server gets it, and `boxd gc` deletes it.",
-  );
+    const route = path`servers/${server.name}/discover?cached=${mayUseCache}`;
+    try {
+      return await api("POST", route, undefined, { signal, parse: parseExactly });
+    } finally {
+      announceChange();
+    }
+  }
+
+  const loaded = useLoaded(load, [discoveriesRequested, specVersion(server), server.status.held.join()]);
+  return { ...loaded, discover: () => setDiscoveriesRequested((count) => count + 1) };
 }
 
 export function ServerView({ server, tab = "tools" }) {
   const { name, status } = server;
-  const lists = useLists(server);
+  const listing = useListing(server);
   const sessions = useSessions();
-  const found = lists.data;
-  const at = (page) => path`#/servers/${name}/${page}`;
-  const tabs = [
-    [at("tools"), t("Tools"), found && found.tools.length + found.disabled.length],
-    [at("resources"), t("Resources"), found && found.resources.length + found.resourceTemplates.length],
-    [at("prompts"), t("Prompts"), found?.prompts.length],
-    [at("logs"), t("Logs")],
-    [at("calls"), t("Calls")],
-  ];
-  async function remove() {
-    await api("DELETE", path`servers/${name}`);
-    location.hash = "#/servers";
-  }
-  async function allow(entry) {
+
+  async function allowHost(entry) {
     const { box } = await api("GET", path`servers/${name}`);
-    const had = [box.network, status.sandbox?.network].find(Array.isArray) ?? [];
-    await patchServer(name, { box: { network: [...had, entry] } });
+    // If the spec has no list of hosts, the server may have one from its profile, and those hosts must stay allowed.
+    const allowedHosts = [box.network, status.sandbox?.network].find(Array.isArray) ?? [];
+    await patchServer(name, { box: { network: [...allowedHosts, entry] } });
   }
-  // A switch of the user's own can cut a listing short, and the next is then on its way.
-  const listError = lists.error?.code === "stopped" ? undefined : lists.error;
+
+  // The user can cut a listing short by using a switch. That is no failure, and the next listing is on its way.
+  const listingError = listing.error?.code === "stopped" ? undefined : listing.error;
   return html`
-    <${Heading}
-      title=${name}
-      back=${["#/servers", t("Servers")]}
-      text=${html`
-        <span class="code">${commandLine(server)}</span>
-      `}
-    >
-      <${OnOff} server=${server} />
-      <button disabled=${!server.enabled} aria-busy=${lists.isLoading} onClick=${lists.discover}>
-        ${t("Discover")}
-      </button>
-      <button
-        disabled=${!server.enabled}
-        onClick=${() => change(() => api("POST", path`servers/${name}/restart`).then(lists.discover))}
-      >
-        ${t("Restart")}
-      </button>
-      <a class="button" href=${at("edit")}>${t("Edit")}</a>
-      <${Confirmed}
-        class="danger"
-        question=${t("Remove {name}?", { name })}
-        text=${removalInWords(server)}
-        verb=${t("Remove")}
-        act=${remove}
-      />
-    <//>
+    <${ServerHeading} server=${server} listing=${listing} />
     <div class="columns">
       <div class="stack">
-        <${Failure} error=${status.state === "failed" ? status.error : listError} showsPhase />
+        <${Failure} error=${status.state === "failed" ? status.error : listingError} showsPhase />
         <${Warnings} texts=${status.warnings} />
-        <${Refused} refused=${status.refused} allow=${allow} />
-        ${
-          status.held.length > 0 &&
-          html`
-            <${Changes} server=${server} round=${found} />
-          `
-        }
-        <${Tabs} label=${name} tabs=${tabs} current=${at(tab)} />
-        <${Tab} tab=${tab} server=${server} lists=${lists} />
+        <${RefusedHosts} refusals=${status.refused} allowHost=${allowHost} />
+        ${status.held.length > 0 && html`<${HeldChanges} server=${server} lists=${listing.data} />`}
+        <${ServerTabs} serverName=${name} tab=${tab} lists=${listing.data} />
+        <${TabContent} tab=${tab} server=${server} listing=${listing} />
       </div>
       <aside class="card stack">
-        <${Badges} server=${server} />
-        <${Figures} server=${server} sessions=${sessions} />
+        <${ServerBadges} server=${server} />
+        <${ServerFigures} server=${server} sessions=${sessions} />
         <h2>${t("What it is allowed")}</h2>
-        <${Abilities} sandbox=${status.sandbox} />
+        <${Permissions} sandbox=${status.sandbox} />
       </aside>
     </div>
   `;
 }
 
-function Tab({ tab, server, lists }) {
-  if (tab === "logs")
-    return html`
-      <${Logs} name=${server.name} />
-    `;
-  if (tab === "calls")
-    return html`
-      <${History} server=${server.name} />
-    `;
-  if (!server.enabled)
-    return html`
-      <${Empty} title=${t("This server is off")} text=${t("Switch it on to see what it offers.")} />
-    `;
-  if (lists.isLoading && !lists.data)
-    return html`
-      <${Loading}>${t("Asking the server. A first start installs it, which can take minutes.")}<//>
-    `;
-  if (!lists.data)
-    return html`
-      <${Empty} title=${t("It has not said what it offers")} text=${t("Its log may tell why. Discover tries again.")} />
-    `;
-  const List = tab === "resources" ? Resources : tab === "prompts" ? Prompts : Tools;
+function ServerHeading({ server, listing }) {
+  const { name } = server;
+
+  async function restart() {
+    await api("POST", path`servers/${name}/restart`);
+    listing.discover();
+  }
+
+  async function remove() {
+    await api("DELETE", path`servers/${name}`);
+    location.hash = "#/servers";
+  }
+
   return html`
-    <${List} server=${server} found=${lists.data} />
+    <${Heading}
+      title=${name}
+      back=${{ href: "#/servers", label: t("Servers") }}
+      text=${html`<span class="code">${commandLine(server)}</span>`}
+    >
+      <${EnabledSwitch} server=${server} />
+      <button disabled=${!server.enabled} aria-busy=${listing.isLoading} onClick=${listing.discover}>
+        ${t("Discover")}
+      </button>
+      <button disabled=${!server.enabled} onClick=${() => queueChange(restart)}>${t("Restart")}</button>
+      <a class="button" href=${path`#/servers/${name}/edit`}>${t("Edit")}</a>
+      <${ConfirmButton}
+        class="danger"
+        label=${t("Remove")}
+        question=${t("Remove {name}?", { name })}
+        text=${describeRemoval(server)}
+        onConfirm=${remove}
+      />
+    <//>
   `;
+}
+
+function describeRemoval(server) {
+  if (server.url) return t("Its connections close. Its settings, its log and its agents' keys for it are deleted.");
+  // A server that keeps no home folder today may have kept one before, so the text always mentions it.
+  return t(
+    "Its processes stop. Its settings, its log and its agents' keys for it are deleted. The data in its kept home folder is set aside: no later server gets it, and `boxd gc` deletes it.",
+  );
+}
+
+function ServerTabs({ serverName, tab, lists }) {
+  const tabHref = (page) => path`#/servers/${serverName}/${page}`;
+  const toolCount = lists && lists.tools.length + lists.disabled.length;
+  const resourceCount = lists && lists.resources.length + lists.resourceTemplates.length;
+  const tabs = [
+    { href: tabHref("tools"), label: t("Tools"), count: toolCount },
+    { href: tabHref("resources"), label: t("Resources"), count: resourceCount },
+    { href: tabHref("prompts"), label: t("Prompts"), count: lists?.prompts.length },
+    { href: tabHref("logs"), label: t("Logs") },
+    { href: tabHref("calls"), label: t("Calls") },
+  ];
+  return html`<${Tabs} label=${serverName} tabs=${tabs} current=${tabHref(tab)} />`;
+}
+
+function TabContent({ tab, server, listing }) {
+  if (tab === "logs") return html`<${ServerLog} serverName=${server.name} />`;
+  if (tab === "calls") return html`<${CallHistory} serverName=${server.name} />`;
+
+  if (!server.enabled) {
+    return html`<${Empty} title=${t("This server is off")} text=${t("Switch it on to see what it offers.")} />`;
+  }
+  if (!listing.data && listing.isLoading) {
+    return html`<${Loading}>${t("Asking the server. A first start installs it, which can take minutes.")}<//>`;
+  }
+  if (!listing.data) {
+    const text = t("Its log may tell why. Discover tries again.");
+    return html`<${Empty} title=${t("It has not said what it offers")} text=${text} />`;
+  }
+
+  if (tab === "resources") return html`<${ResourceList} lists=${listing.data} />`;
+  if (tab === "prompts") return html`<${PromptList} lists=${listing.data} />`;
+  return html`<${ToolList} server=${server} lists=${listing.data} />`;
 }
