@@ -1,6 +1,9 @@
-"""Asks the installers where they look when no index is set. These functions block.
+"""Asks uv and npm which index they use when none is set.
 
-A company's DNS may point those hosts at a mirror in its own network, so an install's gate has to know them.
+A company's DNS may point those hosts at a mirror in its own network, so the gate of an install has to know them.
+
+Each function returns origins, like "https://example.com". It runs the installer, so call it in a thread. If the
+installer fails, the list is empty. The install then goes ahead, and its log names any host that the gate refuses.
 """
 
 import os
@@ -18,46 +21,56 @@ from boxd.backends.bubblewrap.host import nvm_default
 
 _TIMEOUT_SEC = 20
 _ORIGIN = re.compile(r"https://[\w.-]+")
-_COMPILE = ("pip", "compile", "--no-config", "--no-cache", "--no-header", "--quiet", f"--python={sys.executable}")
-# What each installer has answered. One that failed, as it may on a busy machine, is asked again.
-_known: dict[str, list[str]] = {}
+_UV_COMPILE = ("pip", "compile", "--no-config", "--no-cache", "--no-header", "--quiet", f"--python={sys.executable}")
+
+# What each installer has answered. An installer that failed, as it may on a busy machine, is asked again.
+_cached_origins: dict[str, list[str]] = {}
 
 
 def python_index() -> list[str]:
-    if not _known.get("uv"):
-        _known["uv"] = _origins_printed_by([find_uv_bin(), *_COMPILE, "--offline", "--emit-index-url", "-"])
-    return _known["uv"]
+    """Return the origin of uv's default index."""
+    if not _cached_origins.get("uv"):
+        command = [find_uv_bin(), *_UV_COMPILE, "--offline", "--emit-index-url", "-"]
+        _cached_origins["uv"] = _origins_printed_by(command)
+    return _cached_origins["uv"]
 
 
 def npm_registry() -> list[str]:
-    """Empty on a host that has no npm."""
-    nvms_node = nvm_default()
-    directories = [os.path.dirname(nvms_node)] if nvms_node else []
-    path = os.pathsep.join([*directories, os.environ.get("PATH", os.defpath)])
+    """Return the origin of npm's default registry, or nothing on a host that has no npm."""
+    path = os.environ.get("PATH", os.defpath)
+    nvm_node = nvm_default()
+    if nvm_node:
+        path = os.pathsep.join([os.path.dirname(nvm_node), path])
+
     npm = shutil.which("npm", path=path)
-    if npm and not _known.get("npm"):
-        _known["npm"] = _origins_printed_by([npm, "config", "get", "registry"], env={"PATH": path})
-    return _known.get("npm", [])
+    if npm and not _cached_origins.get("npm"):
+        _cached_origins["npm"] = _origins_printed_by([npm, "config", "get", "registry"], env={"PATH": path})
+    return _cached_origins.get("npm", [])
 
 
 def python_file_hosts(proxies: Mapping[str, str], certificates: str) -> list[str]:
-    """Where the default Python index keeps its files. Only the index can tell, so this asks it for pip's."""
-    command = [find_uv_bin(), *_COMPILE, "--no-build", "--no-deps", "--format=pylock.toml", "-"]
+    """Return the origins at which the default Python index keeps its files.
+
+    Only the index can tell, so this asks it, over the network, where the files of the package `pip` are.
+    """
+    command = [find_uv_bin(), *_UV_COMPILE, "--no-build", "--no-deps", "--format=pylock.toml", "-"]
+    env = {name: value for name, value in proxies.items() if value}
+
     with tempfile.TemporaryDirectory() as directory:
-        env = {name: value for name, value in proxies.items() if value}
         if certificates:
-            env["SSL_CERT_FILE"] = f"{directory}/ca.pem"
-            Path(env["SSL_CERT_FILE"]).write_text(certificates)
+            bundle = Path(directory, "ca.pem")
+            bundle.write_text(certificates)
+            env["SSL_CERT_FILE"] = str(bundle)
         return _origins_printed_by(command, env=env, stdin="pip")
 
 
 def _origins_printed_by(command: Sequence[str], *, env: Mapping[str, str] | None = None, stdin: str = "") -> list[str]:
-    """Empty if it fails. The install then goes ahead, and its log names any host that it is refused."""
-    # With an empty HOME and working directory it finds no settings of the user's, or of a project's.
+    # With an empty HOME and working directory, the installer finds no settings of the user's or of a project's.
     with tempfile.TemporaryDirectory() as home:
+        # Without this file, npm would look for a project in the directories above.
         Path(home, "package.json").write_text("{}")
         try:
-            done = subprocess.run(
+            result = subprocess.run(
                 command,
                 input=stdin,
                 capture_output=True,
@@ -68,4 +81,6 @@ def _origins_printed_by(command: Sequence[str], *, env: Mapping[str, str] | None
             )
         except (OSError, subprocess.TimeoutExpired):
             return []
-    return list(dict.fromkeys(_ORIGIN.findall(done.stdout)))
+
+    origins = _ORIGIN.findall(result.stdout)
+    return list(dict.fromkeys(origins))

@@ -1,8 +1,16 @@
-"""Puts the Python indexes of one install in order, since uv takes a package from the first that has its name.
+"""Puts the Python indexes of one install in order, since uv takes a package from the first index that has its name.
 
-The extra indexes come first: the command's, those in the server's `env`, those in the user's variables, the project's,
-and those in the user's files. Then comes one default index: the command's, or else the server's, the project's or the
-user's. These functions block.
+The extra indexes come first, in this order:
+
+1. those of the command;
+2. those in the server's `env`;
+3. those in the user's variables;
+4. those of the project;
+5. those in the user's files.
+
+Then comes one default index: the command's, or else the server's, the project's or the user's.
+
+The public functions may run uv to learn the address of the public index, so call them in a thread.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,95 +20,140 @@ from string import Template
 from boxd.errors import InstallFailedError
 from boxd.provision.install import default_indexes
 from boxd.provision.install.project_indexes import ProjectIndex, place_of
-from boxd.provision.install.python_settings import Index, PythonSettings, index_table, login_prefix
+from boxd.provision.install.python_config import parse_index_entry
+from boxd.provision.install.python_logins import login_prefix
+from boxd.provision.install.python_settings import Index, PythonSettings
 from boxd.provision.install.sources import SettingsSource
 
 # The options of a command that name an index.
 INDEX_OPTIONS = ("--index", "--extra-index-url", "--default-index", "--index-url")
 
+# The command is part of the spec, so its indexes count as the server's. Those in a project's files do not.
+_COMMAND_SOURCE = SettingsSource(env={}, files={})
+_PROJECT_SOURCE = SettingsSource(env={})
+
 
 def with_all_named(
-    usual: PythonSettings, options: Sequence[str], project: Sequence[ProjectIndex], env: Mapping[str, str]
+    configured: PythonSettings, options: Sequence[str], project: Sequence[ProjectIndex], env: Mapping[str, str]
 ) -> PythonSettings:
-    """The user's and the server's settings, with the command's indexes and the project's default one."""
-    settings = _with_the_commands(usual, options)
-    settings = _with_the_projects_default(settings, project, env)
+    """Return the configured settings, with the command's indexes and the project's default index added.
+
+    `options` are the command's options for the installer, each like "--index=URL". `env` has the installer's
+    variables, which an address in the project may refer to.
+    """
+    settings = _add_command_indexes(configured, options)
+    settings = _add_project_default(settings, project, env)
     _check_partial_sources(settings, project)
-    return _without_borrowed_logins(settings, usual, project)
+    return _drop_borrowed_logins(settings, configured, project)
 
 
 def in_order_for_uv(
     settings: PythonSettings, project: Sequence[ProjectIndex], env: Mapping[str, str]
 ) -> PythonSettings:
-    """Add the project's extra indexes, but for its [[index]] tables, which uv reads and puts before those."""
-    projects = [
-        replace(_as_an_index(index, env), ranks_below_the_project=True)
-        for index in project
-        if not (index.is_default or index.is_partial or index.form == "table")
-    ]
-    extras = [index for index in settings.extras if not index.ranks_below_the_project]
-    extras += projects
-    extras += [index for index in settings.extras if index.ranks_below_the_project]
+    """Return the result of `with_all_named` with the project's extra indexes added, and all in their final order."""
+    project_extras = []
+    for index in project:
+        # uv reads the project's [[index]] tables itself, and puts them before the indexes that are added here.
+        if index.is_default or index.is_partial or index.form == "table":
+            continue
+        project_extras.append(replace(_to_index(index, env), ranks_below_the_project=True))
 
-    # pip ranks no index, so people write the public one as an extra beside their own, and mean it as a fallback.
-    fallbacks = [index for index in extras if index.is_pips and _is_public(index.url)]
+    above = [index for index in settings.extras if not index.ranks_below_the_project]
+    below = [index for index in settings.extras if index.ranks_below_the_project]
+    ordered = replace(settings, extras=above + project_extras + below)
+    return _move_public_index_last(ordered)
+
+
+def _move_public_index_last(settings: PythonSettings) -> PythonSettings:
+    """Make the public index the default one, if a pip-style setting names it as an extra one.
+
+    pip ranks no index, so people write the public one as an extra beside their own, and mean it as a fallback.
+    """
+    fallbacks = [index for index in settings.extras if index.is_pip_style and _is_public(index.url)]
     if not fallbacks:
-        return replace(settings, extras=extras)
-    extras = [index for index in extras if index not in fallbacks]
+        return settings
+
+    extras = [index for index in settings.extras if index not in fallbacks]
     if settings.default:
         extras.append(replace(settings.default, ranks_below_the_project=True))
     return replace(settings, default=fallbacks[0], extras=extras)
 
 
-def _with_the_commands(settings: PythonSettings, options: Sequence[str]) -> PythonSettings:
-    """Left as options, uv would rank some of these below the user's settings, and let others replace those."""
-    named: dict[str, list[Index]] = {option: [] for option in INDEX_OPTIONS}
+def _add_command_indexes(settings: PythonSettings, options: Sequence[str]) -> PythonSettings:
+    """Move the command's indexes into the settings.
+
+    If they stayed options, uv would rank some of them below the user's settings, and let others replace those.
+    """
+    defaults = _indexes_of_option("--default-index", options) or _indexes_of_option("--index-url", options)
+    extras = _indexes_of_option("--index", options) + _indexes_of_option("--extra-index-url", options)
+
+    default = defaults[-1] if defaults else settings.default
+    return replace(settings, default=default, extras=extras + settings.extras)
+
+
+def _indexes_of_option(option: str, options: Sequence[str]) -> list[Index]:
+    """Return the indexes that the command names with this option, which may be repeated and may hold several."""
+    is_pip_style = option == "--extra-index-url"
+    indexes = []
     for word in options:
-        option, _, value = word.partition("=")
-        for entry in map(index_table, value.split() if option in named else ()):
-            is_pips = option == "--extra-index-url"
-            named[option].append(Index(entry["url"], entry.get("name"), "the command", SettingsSource({}, {}), is_pips))
-    defaults = named["--default-index"] or named["--index-url"]
-    extras = [*named["--index"], *named["--extra-index-url"], *settings.extras]
-    return replace(settings, default=defaults[-1] if defaults else settings.default, extras=extras)
+        name, _, value = word.partition("=")
+        if name != option:
+            continue
+        for written in value.split():
+            entry = parse_index_entry(written)
+            indexes.append(Index(entry["url"], entry.get("name"), "the command", _COMMAND_SOURCE, is_pip_style))
+    return indexes
 
 
-def _with_the_projects_default(
+def _add_project_default(
     settings: PythonSettings, project: Sequence[ProjectIndex], env: Mapping[str, str]
 ) -> PythonSettings:
-    """It wins over the user's, which may mirror public packages of the same names.
-
-    Tools write the public index into a project unasked, so naming that one does not get around the user's.
-    """
-    usual = settings.default
-    if usual and usual.source.is_a_servers:
+    """Let the project's default index replace the user's, which may mirror public packages of the same names."""
+    current = settings.default
+    if current and current.source.is_from_spec:
         return settings
+
     for index in project:
-        is_the_usual = usual is not None and place_of(index.url) == place_of(usual.url)
-        if index.is_default and not index.is_partial and not is_the_usual and not _is_public(index.url):
-            return replace(settings, default=_as_an_index(index, env))
+        if not index.is_default or index.is_partial:
+            continue
+        if current and place_of(index.url) == place_of(current.url):
+            continue
+        # Tools write the public index into a project unasked, so naming that one does not get around the user's.
+        if _is_public(index.url):
+            continue
+        return replace(settings, default=_to_index(index, env))
     return settings
 
 
-def _without_borrowed_logins(
-    settings: PythonSettings, usual: PythonSettings, project: Sequence[ProjectIndex]
+def _drop_borrowed_logins(
+    settings: PythonSettings, configured: PythonSettings, project: Sequence[ProjectIndex]
 ) -> PythonSettings:
-    """uv finds a login by an index's name, so a project or a command could get one by taking that name."""
-    origin_by_name = {login_prefix(index.name): _origin_of(index.url) for index in usual.indexes if index.name}
-    borrowed = []
-    named: list[Index | ProjectIndex] = [*settings.indexes, *project]
-    for index in named:
+    """Withhold the login of a configured index if an index at another origin has the same name.
+
+    uv finds a login by an index's name, so a project or a command could get one by taking that name.
+    """
+    origin_by_prefix = {login_prefix(index.name): _origin(index.url) for index in configured.indexes if index.name}
+
+    all_indexes: list[Index | ProjectIndex] = [*settings.indexes, *project]
+    borrowed_prefixes = []
+    for index in all_indexes:
         prefix = login_prefix(index.name or "")
-        if prefix in origin_by_name and origin_by_name[prefix] != _origin_of(index.url):
-            borrowed.append(prefix)
-    variables = {name: value for name, value in settings.variables.items() if not name.startswith(tuple(borrowed))}
+        if prefix in origin_by_prefix and origin_by_prefix[prefix] != _origin(index.url):
+            borrowed_prefixes.append(prefix)
+
+    withheld = tuple(borrowed_prefixes)
+    variables = {name: value for name, value in settings.variables.items() if not name.startswith(withheld)}
     return replace(settings, variables=variables)
 
 
 def _check_partial_sources(settings: PythonSettings, project: Sequence[ProjectIndex]) -> None:
-    """Such a source can neither be left out nor be asked for everything, unless it is one that is in use anyway."""
+    """Refuse a source of Poetry or PDM that serves only some packages, unless its index is in use anyway.
+
+    uv does not read which packages those are, so the source can neither be left out nor be asked for everything.
+    """
     in_use = {place_of(index.url) for index in settings.indexes}
     in_use |= {place_of(index.url) for index in project if not index.is_partial}
+
     for index in project:
         if index.is_partial and place_of(index.url) not in in_use:
             raise InstallFailedError(
@@ -110,16 +163,21 @@ def _check_partial_sources(settings: PythonSettings, project: Sequence[ProjectIn
             )
 
 
-def _as_an_index(index: ProjectIndex, env: Mapping[str, str]) -> Index:
-    # An installer fills in the variables in a requirements file, but not those in its own variables.
-    url = Template(index.url).safe_substitute(env) if "${" in index.url else index.url
+def _to_index(index: ProjectIndex, env: Mapping[str, str]) -> Index:
+    """Convert an index from a project's file into one that the settings can hold."""
+    url = index.url
+    # An installer fills in a ${NAME} in a requirements file, but not one in the variables that boxd gives it.
+    if "${" in url:
+        url = Template(url).safe_substitute(env)
+
     options = {"format": "flat"} if index.is_flat else {}
-    return Index(url, index.name, index.path, SettingsSource({}), is_pips=index.form != "table", options=options)
+    return Index(url, index.name, index.path, _PROJECT_SOURCE, is_pip_style=index.form != "table", options=options)
 
 
-def _origin_of(url: str) -> str:
-    """Its scheme, host and port."""
-    return "/".join(place_of(url).split("/")[:3])
+def _origin(url: str) -> str:
+    """Return the scheme, the host and the port of an address."""
+    segments = place_of(url).split("/")
+    return "/".join(segments[:3])
 
 
 def _is_public(url: str) -> bool:

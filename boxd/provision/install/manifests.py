@@ -1,4 +1,8 @@
-"""Reads the files of a project that decide what is installed, and remembers each that it read."""
+"""Reads the manifests of a project, and records each one that was read.
+
+A manifest is a file that decides what is installed, such as pyproject.toml or package.json. The functions here that
+pick values out of a parsed manifest ignore whatever has the wrong type, which is left for the installer to explain.
+"""
 
 import glob
 import hashlib
@@ -7,7 +11,6 @@ import os
 import posixpath
 import stat
 import tomllib
-from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -20,125 +23,189 @@ from boxd.provision.staging import LEFT_OUT
 
 MAX_MANIFEST_MB = 32
 MAX_MANIFESTS = 1000
+# What `**` in a pattern stands for. It goes only three levels deep, so that a loop of links cannot hold up the search.
+_RECURSIVE_WILDCARD_EXPANSIONS = ("*", "*/*", "*/*/*")
 
 
 def field(data: object, *keys: str) -> dict[str, Any]:
-    """The table at `keys`, or an empty one. What is malformed is left for the installer to explain."""
+    """Return the table that these keys lead to in a parsed manifest, or an empty table if there is none."""
     for key in keys:
-        data = data.get(key) if isinstance(data, dict) else None
+        if not isinstance(data, dict):
+            return {}
+        data = data.get(key)
     return data if isinstance(data, dict) else {}
 
 
 def tables(value: object) -> list[dict[str, Any]]:
-    return [field(item) for item in value] if isinstance(value, list) else []
+    """Return a value as a list of tables. An item that is no table becomes an empty one."""
+    if not isinstance(value, list):
+        return []
+    return [field(item) for item in value]
 
 
 def strings(value: object) -> list[str]:
-    return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, str)]
+    """Return the strings in a value that may be one string or a list."""
+    items = value if isinstance(value, list) else [value]
+    return [item for item in items if isinstance(item, str)]
 
 
-def upwards(directory: str) -> Iterator[str]:
-    """A relative directory and its parents, ending with the project itself."""
-    return map(str, (PurePosixPath(directory), *PurePosixPath(directory).parents))
+def upwards(directory: str) -> list[str]:
+    """Return a directory of the project and its parents: "a/b" gives "a/b", "a" and "."."""
+    path = PurePosixPath(directory)
+    return [str(path), *(str(parent) for parent in path.parents)]
 
 
 class Manifests:
-    """Paths are relative to the project. Without a project, there are no files."""
+    """The manifests that have been read from one project, while its recipe is being made.
+
+    All paths are relative to the project. If the server has no project, no file is found. The methods block, so call
+    them in a thread.
+    """
 
     def __init__(self, project: HostPath | None) -> None:
         self._project = project
-        # What the installer is given, which may be a rewritten form of what was read.
+        # The files that the installer is given. One may be a rewritten form of what was read.
         self.files: dict[str, bytes] = {}
-        # What would make the environment stale by changing.
+        # A fingerprint of each file as it was found. If one changes, the environment is out of date.
         self.fingerprints: dict[str, str] = {}
+        # Whether the installer needs the whole project, as it does to build a local package.
         self.sees_project = False
 
     def path(self, directory: str, written: str, where: str) -> str:
-        """Where a path that stands in a manifest or a command leads."""
-        path: str | None = posixpath.normpath(posixpath.join(directory, written))
-        if written.startswith("/"):
-            path = relative_to(self._project, written) if self._project else None
-        if self._project is None or path is None or path.split("/")[0] == ".." or "\0" in path:
-            raise InstallFailedError(
-                f"{where} needs {written}, which is outside the project.",
-                "Take that dependency from an index.",
-                fixes=[SetOption(BoxKey.HOST_PATH, purpose="To make the project a directory that holds both instead")],
-            )
+        """Resolve a path that a manifest or a command has written, and raise if it leads out of the project.
+
+        A relative path starts at `directory`. `where` names that manifest or command in the error.
+        """
+        if self._project is None:
+            raise _outside_project_error(written, where)
+
+        is_absolute = written.startswith("/")
+        path = relative_to(self._project, written) if is_absolute else _join(directory, written)
+        if path is None or path.split("/")[0] == ".." or "\0" in path:
+            raise _outside_project_error(written, where)
         return path
 
     def peek(self, path: str) -> bytes | None:
-        """A file's content, without making it a manifest."""
+        """Return a file's content without recording it as a manifest, or None if there is no such regular file."""
         if self._project is None:
             return None
+
+        # O_PATH finds the file without opening it for reading, so it can be checked first and cannot be swapped later.
         with self._project.open_directory() as root:
             try:
-                handle = os.open(path, os.O_PATH, dir_fd=root)
+                descriptor = os.open(path, os.O_PATH, dir_fd=root)
             except (FileNotFoundError, NotADirectoryError):
                 return None
             except OSError as error:
                 raise self.invalid(path, f"cannot be opened: {error.strerror}") from None
+
         try:
-            found = os.fstat(handle)
-            if not within(opened_path(handle), self._project.resolved):
-                raise self.invalid(path, "is a link that leads out of the project")
-            if not stat.S_ISREG(found.st_mode):
-                return None
-            if found.st_size > MAX_MANIFEST_MB * MEGABYTE:
-                raise self.invalid(path, f"is larger than {MAX_MANIFEST_MB} MB")
-            with open(f"/proc/self/fd/{handle}", "rb") as file:
-                return file.read(found.st_size)
+            return self._check_and_read(path, descriptor)
         except PermissionError:
             raise self.invalid(path, "is not readable by the daemon's user") from None
         finally:
-            os.close(handle)
+            os.close(descriptor)
+
+    def _check_and_read(self, path: str, descriptor: int) -> bytes | None:
+        assert self._project
+        status = os.fstat(descriptor)
+        if not within(opened_path(descriptor), self._project.resolved):
+            raise self.invalid(path, "is a link that leads out of the project")
+        if not stat.S_ISREG(status.st_mode):
+            return None
+        if status.st_size > MAX_MANIFEST_MB * MEGABYTE:
+            raise self.invalid(path, f"is larger than {MAX_MANIFEST_MB} MB")
+
+        with open(f"/proc/self/fd/{descriptor}", "rb") as file:
+            return file.read(status.st_size)
 
     def read(self, directory: str, name: str) -> bytes | None:
-        path = posixpath.normpath(posixpath.join(directory, name))
-        if path not in self.files and (content := self.peek(path)) is not None:
-            if len(self.files) >= MAX_MANIFESTS:
-                raise self.invalid(path, f"is one of more than {MAX_MANIFESTS} manifests")
-            self.files[path] = content
-            self.fingerprints[path] = hashlib.sha256(content).hexdigest()
-        return self.files.get(path)
+        """Record a file as a manifest and return its content, or None if there is no such file."""
+        path = _join(directory, name)
+        if path in self.files:
+            return self.files[path]
+
+        content = self.peek(path)
+        if content is None:
+            return None
+        if len(self.files) >= MAX_MANIFESTS:
+            raise self.invalid(path, f"is one of more than {MAX_MANIFESTS} manifests")
+
+        self.files[path] = content
+        self.fingerprints[path] = hashlib.sha256(content).hexdigest()
+        return content
 
     def replace(self, directory: str, name: str, text: str) -> None:
-        self.files[posixpath.normpath(posixpath.join(directory, name))] = text.encode()
+        """Give the installer this text as the file. The project itself is not changed, and need not have the file."""
+        self.files[_join(directory, name)] = text.encode()
 
     def toml(self, directory: str, name: str) -> dict[str, Any]:
+        """Record a TOML file as a manifest and parse it. A missing file gives an empty table."""
         try:
-            return tomllib.loads((self.read(directory, name) or b"").decode("utf-8-sig"))
+            content = self.read(directory, name) or b""
+            return tomllib.loads(content.decode("utf-8-sig"))
         except (ValueError, RecursionError) as error:
-            raise self.invalid(posixpath.join(directory, name), f"is not valid TOML in UTF-8: {error}") from None
+            raise self.invalid(_join(directory, name), f"is not valid TOML in UTF-8: {error}") from None
 
     def json(self, directory: str, name: str) -> dict[str, Any]:
+        """Record a JSON file as a manifest and parse it. A missing file gives an empty table."""
         try:
-            return field(json.loads(self.read(directory, name) or b"{}"))
+            content = self.read(directory, name) or b"{}"
+            return field(json.loads(content))
         except (ValueError, RecursionError) as error:
-            raise self.invalid(posixpath.join(directory, name), f"is not valid JSON: {error}") from None
+            raise self.invalid(_join(directory, name), f"is not valid JSON: {error}") from None
 
     def exists(self, directory: str, name: str) -> bool:
-        return self._project is not None and os.path.exists(os.path.join(self._project.resolved, directory, name))
+        """Tell whether the project has a file or a directory of this name."""
+        if self._project is None:
+            return False
+        return os.path.exists(os.path.join(self._project.resolved, directory, name))
 
     def is_directory(self, path: str) -> bool:
-        return self._project is not None and os.path.isdir(os.path.join(self._project.resolved, path))
+        """Tell whether the project has a directory at this path."""
+        if self._project is None:
+            return False
+        return os.path.isdir(os.path.join(self._project.resolved, path))
 
     def matches(self, directory: str, pattern: str) -> list[str]:
-        """A workspace's members, and the like. `**` goes three levels deep, so that a loop of links cannot hold it."""
-        pattern = self.path(glob.escape(directory), pattern, f"The pattern in {directory}")
+        """Return the paths that match a glob pattern in `directory`, such as the members of a workspace.
+
+        What a copy of the project leaves out, such as .git, is left out here too.
+        """
+        full_pattern = self.path(glob.escape(directory), pattern, f"The pattern in {directory}")
         assert self._project
-        patterns = {pattern.replace("**", "/".join("*" * depth), 1) for depth in (1, 2, 3)}
-        found = {path for each in patterns for path in glob.glob(each, root_dir=self._project.resolved)}
-        return sorted(path for path in found if not LEFT_OUT.intersection(path.split("/")))
+
+        patterns = {full_pattern.replace("**", expansion, 1) for expansion in _RECURSIVE_WILDCARD_EXPANSIONS}
+        paths: set[str] = set()
+        for expanded in patterns:
+            paths.update(glob.glob(expanded, root_dir=self._project.resolved))
+        return sorted(path for path in paths if LEFT_OUT.isdisjoint(path.split("/")))
 
     def note_archive(self, path: str) -> None:
-        """A wheel or a tarball in the project, which is too large to read at each start."""
+        """Record that the install needs a wheel or a tarball in the project.
+
+        It is too large to read at each start, so its size and its time of change serve as its fingerprint.
+        """
         assert self._project
         self.sees_project = True
         if self.exists(".", path):
-            found = os.stat(os.path.join(self._project.resolved, path))
-            self.fingerprints[path] = f"{found.st_size}:{found.st_mtime_ns}"
+            status = os.stat(os.path.join(self._project.resolved, path))
+            self.fingerprints[path] = f"{status.st_size}:{status.st_mtime_ns}"
 
     def invalid(self, path: str, problem: str) -> InstallFailedError:
+        """Make the error for a bad manifest. `problem` completes a sentence that starts with the file's path."""
         assert self._project
-        shown = posixpath.normpath(posixpath.join(self._project.written, path))
-        return InstallFailedError(f"{shown} {problem}.", "Correct that file, then connect again.")
+        full_path = _join(self._project.written, path)
+        return InstallFailedError(f"{full_path} {problem}.", "Correct that file, then connect again.")
+
+
+def _join(directory: str, name: str) -> str:
+    return posixpath.normpath(posixpath.join(directory, name))
+
+
+def _outside_project_error(written: str, where: str) -> InstallFailedError:
+    return InstallFailedError(
+        f"{where} needs {written}, which is outside the project.",
+        "Take that dependency from an index.",
+        fixes=[SetOption(BoxKey.HOST_PATH, purpose="To make the project a directory that holds both instead")],
+    )

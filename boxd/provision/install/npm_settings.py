@@ -1,50 +1,56 @@
-"""Reads npm's settings: registries, logins and restrictions."""
+"""Combines what the host, the operator and the server say to npm into the settings of one install.
 
-import base64
-import os
+Here `trusted` is the config of the host with the operator's over it, and `server` is the server's.
+"""
+
 import re
-import shutil
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from urllib.parse import unquote
 
-from boxd.backends.bubblewrap.host import nvm_default
-from boxd.provision.install.sources import SettingsSource, SettingsSources, is_true
+from boxd.provision.install.addresses import basic_auth
+from boxd.provision.install.npm_config import NpmConfig, expand_variables, read_config, read_host_config, variables_in
+from boxd.provision.install.sources import SettingsSources, is_true
 
-_LINE = re.compile(r"^[ \t]*([^#;=\s]+)[ \t]*(?:=[ \t]*(.*?))?[ \t\r]*$", re.MULTILINE)
-_REFERENCE = re.compile(r"\$\{(\w+)(\?)?\}")
-_ADDRESS = re.compile(r"(?P<scheme>\w+:)//(?:(?P<login>[^/]*)@)?(?P<host>[^/]*)(?P<path>.*)")
-_LOGIN_KEYS = ("_authToken", "_auth", "_password", "username")
-PROXY_KEYS = ("proxy", "https-proxy", "noproxy")
-_SWITCHES = ("ignore-scripts", "engine-strict", "strict-allow-scripts")
-# Each takes one of _LEVELS, of which the first is the strictest.
-_SOURCE_LIMITS = ("allow-git", "allow-remote", "allow-file", "allow-directory")
-_LEVELS = ("none", "root", "all")
-# The exceptions to a restriction, each a list of packages.
-_EXCEPTIONS = ("min-release-age-exclude", "allow-scripts")
+# The key of the default registry. That of a scope's registry is like `@acme:registry`.
+DEFAULT_REGISTRY = "registry"
 
-Config = dict[str, str]
+_ADDRESS = re.compile(r"\w+://(?:(?P<login>[^/]*)@)?(?P<host>[^/]*)(?P<path>.*)")
+_LOGIN_IN_ADDRESS = re.compile(r"//[^/]*@")
+_PASSWORD_IN_ADDRESS = re.compile(r"//[^/]*?([^/:]+)@")
+
+_LOGIN_FIELDS = ("_authToken", "_auth", "_password", "username")
+_PROXY_KEYS = ("proxy", "https-proxy", "noproxy")
+# The restrictions that are either on or off.
+_SWITCH_KEYS = ("ignore-scripts", "engine-strict", "strict-allow-scripts")
+# The restrictions on where a package may come from. Each is "none", "root" or "all".
+_SOURCE_LIMIT_KEYS = ("allow-git", "allow-remote", "allow-file", "allow-directory")
+# The exceptions to a restriction. Each is a list of packages.
+_EXCEPTION_KEYS = ("min-release-age-exclude", "allow-scripts")
+# The values with which a setting counts as absent.
+_NO_VALUE = (None, "", "null")
 
 
 @dataclass(frozen=True)
-class Unset:
+class UnsetVariable:
     """A variable that a registry's address or login refers to, and that has no value."""
 
     variable: str
-    # Like @acme. None for the default registry.
+    # The scope that the registry serves, like @acme. None for the default registry.
     scope: str | None
-    is_the_servers: bool
+    # Whether it is a setting of the server's that refers to the variable.
+    is_from_spec: bool
 
     @property
     def message(self) -> str:
+        """A sentence that says what is missing."""
         registry = f"the registry of {self.scope}" if self.scope else "the npm registry"
-        lacking = "the server's env" if self.is_the_servers else "the daemon's environment"
-        return f"An .npmrc needs ${{{self.variable}}} for {registry}, and {lacking} has no {self.variable}."
+        environment = "the server's env" if self.is_from_spec else "the daemon's environment"
+        return f"An .npmrc needs ${{{self.variable}}} for {registry}, and {environment} has no {self.variable}."
 
     @property
     def hint(self) -> str:
-        if self.is_the_servers:
+        """Advice on where to set the variable."""
+        if self.is_from_spec:
             return f"Add {self.variable} to the server's env."
         return (
             f"Set {self.variable} in `env` under [install] in boxd.toml. "
@@ -56,200 +62,181 @@ class Unset:
 class NpmSettings:
     """The settings of one npm install, from all sources."""
 
-    # By `registry` or `@scope:registry`. No address holds a login.
-    registries: Config = field(default_factory=dict)
-    # The keys of those that the server's env names.
-    servers_own: set[str] = field(default_factory=set)
-    logins: Config = field(default_factory=dict, repr=False)
-    proxies: Config = field(default_factory=dict, repr=False)
-    # Given as options, since a project's .npmrc would win over a file of boxd's.
-    restrictions: Config = field(default_factory=dict)
-    exceptions: Config = field(default_factory=dict)
+    # The address of each registry, by `registry` or `@scope:registry`. No address holds a login.
+    registries: NpmConfig = field(default_factory=dict)
+    # The keys of the registries that the server's env names.
+    server_registry_keys: set[str] = field(default_factory=set)
+    # The logins for those registries, by keys like `//example.com/:_authToken`.
+    logins: NpmConfig = field(default_factory=dict, repr=False)
+    proxies: NpmConfig = field(default_factory=dict, repr=False)
+    # npm gets these as options, since a project's .npmrc would win over a file of boxd's.
+    restrictions: NpmConfig = field(default_factory=dict)
+    # The packages that a restriction does not apply to.
+    exceptions: NpmConfig = field(default_factory=dict)
+    # The cutoff of each source that has one. The earliest applies.
     cutoffs: list[str] = field(default_factory=list)
-    unset: list[Unset] = field(default_factory=list)
-    # The variables that the host's files refer to.
-    referred_to: set[str] = field(default_factory=set)
+    unset: list[UnsetVariable] = field(default_factory=list)
+    # The names of the variables that the host's and the operator's settings refer to.
+    referenced_variables: set[str] = field(default_factory=set)
+    # A file of certificates on the host.
     cafile: str | None = None
+    # The passwords and tokens, which are masked in the installer's output.
     secrets: set[str] = field(default_factory=set, repr=False)
+    # Lines for the install's log.
     notes: list[str] = field(default_factory=list)
 
     def npmrc(self, *, with_logins: bool) -> str:
-        settings = self.registries | self.proxies | (self.logins if with_logins else {})
-        lines = [f"{key}={value}" for key, value in settings.items()]
+        """Return the text of the .npmrc for the installer's HOME."""
+        config = self.registries | self.proxies
+        if with_logins:
+            config |= self.logins
+
+        lines = [f"{key}={value}\n" for key, value in config.items()]
         for key, packages in self.exceptions.items():
-            lines += [f"{key}[]={package}" for package in packages.replace(",", " ").split()]
-        return "".join(f"{line}\n" for line in lines)
+            for package in packages.replace(",", " ").split():
+                lines.append(f"{key}[]={package}\n")
+        return "".join(lines)
 
 
-def npm_settings(sources: SettingsSources) -> NpmSettings:
-    # The operator's variables can stand in for those that a daemon lacks.
-    variables = {**sources.host.env, **sources.operator.env}
-    written = _hosts_config(sources, variables) | _named_config(sources.operator)
-    usual = _filled(written, variables)
-    own = _filled(_named_config(sources.server), sources.server.env)
+def read_npm_settings(sources: SettingsSources) -> NpmSettings:
+    """Read all three sources and combine them. This reads files, so call it in a thread."""
+    trusted_as_written = read_host_config(sources) | read_config(sources.operator)
+    # The host's files may use the operator's variables too, which can stand in for those that a daemon lacks.
+    trusted = expand_variables(trusted_as_written, sources.trusted_env)
+    server = expand_variables(read_config(sources.server), sources.server.env)
 
-    settings = NpmSettings(cafile=usual.get("cafile"))
-    settings.referred_to = {name for text in written.values() for name, _ in _REFERENCE.findall(text)}
-    settings.proxies = {key: usual[key] for key in PROXY_KEYS if usual.get(key) not in (None, "", "null", "false")}
-    _add_registries(settings, usual, own)
-    _add_restrictions(settings, usual, own)
+    settings = NpmSettings(cafile=trusted.get("cafile"))
+    for value in trusted_as_written.values():
+        settings.referenced_variables.update(variables_in(value))
+    for key in _PROXY_KEYS:
+        if trusted.get(key) not in (*_NO_VALUE, "false"):
+            settings.proxies[key] = trusted[key]
+
+    _add_registries(settings, trusted, server)
+    _add_restrictions(settings, trusted, server)
+    _add_cutoff(settings, trusted)
+    _add_cutoff(settings, server)
     return settings
 
 
-def _hosts_config(sources: SettingsSources, variables: Mapping[str, str]) -> Config:
-    source = sources.host
-    from_variables = _variables(source.env)
-    users = _parsed(source.read(from_variables.get("userconfig") or sources.home / ".npmrc")) | from_variables
-    places = _filled(users, variables)
-    prefix = places.get("prefix") or source.env.get("PREFIX")
-    if places.get("globalconfig"):
-        paths = [places["globalconfig"]]
-    else:
-        paths = [f"{directory}/etc/npmrc" for directory in ([prefix] if prefix else _node_prefixes(source))]
-    config: Config = {}
-    for path in ("/etc/npmrc", *paths):  # The first is where distributions put it.
-        config = _over(config, _parsed(source.read(path)))
-    return _over(config, users)
+def _add_registries(settings: NpmSettings, trusted: NpmConfig, server: NpmConfig) -> None:
+    """Add the registries and their logins. The server's registry for a scope replaces the user's."""
+    server_registries = _registries_in(server)
+    settings.server_registry_keys = set(server_registries)
+
+    for key, url in (_registries_in(trusted) | server_registries).items():
+        for variable in variables_in(url):
+            settings.unset.append(UnsetVariable(variable, _scope(key), is_from_spec=key in server_registries))
+
+        # npm would write a login that stands in the address into its cache and its logs.
+        settings.registries[key] = _LOGIN_IN_ADDRESS.sub("//", url, count=1)
+        for password in _PASSWORD_IN_ADDRESS.findall(url):
+            settings.secrets |= {password, unquote(password)}
+
+        _add_login(settings, key, url, trusted, server)
 
 
-def _node_prefixes(source: SettingsSource) -> list[Path]:
-    """The one that wins comes last. An editor's PATH lacks the Node that nvm gives a shell, so that one counts too."""
-    programs = (nvm_default(), shutil.which("node", path=source.env.get("PATH")))
-    return [Path(os.path.realpath(program)).parent.parent for program in programs if program]
+def _add_login(settings: NpmSettings, registry_key: str, url: str, trusted: NpmConfig, server: NpmConfig) -> None:
+    """Add the login for one registry: the server's, or else the one in its address, or else the user's."""
+    is_default = registry_key == DEFAULT_REGISTRY
+    is_from_spec = registry_key in settings.server_registry_keys
+    server_login = _find_login(server, url, is_default=is_default)
+    trusted_login = _find_login(trusted, url, is_default=is_default and not is_from_spec)
+
+    # The user's logins go only to the registries that the user names, or a spec could pick any of them to steal.
+    trusted_hosts = {_host(trusted_url) for trusted_url in _registries_in(trusted).values()}
+    if trusted_login and _host(url) not in trusted_hosts:
+        trusted_login = {}
+        settings.notes.append(
+            "The host's npm login is not used for a registry that only the server's env names. "
+            "Set npm_config__authToken there, as ${secret:NAME}"
+        )
+
+    login = server_login or _login_in_address(url) or trusted_login
+    for key, value in login.items():
+        missing = variables_in(value)
+        for variable in missing:
+            settings.unset.append(UnsetVariable(variable, _scope(registry_key), is_from_spec=bool(server_login)))
+        if missing or not value:
+            continue
+
+        settings.logins[key] = value
+        if not key.endswith("username"):
+            settings.secrets.add(value)
 
 
-def _named_config(source: SettingsSource) -> Config:
-    """A source's variables, over the files that they name."""
-    from_variables = _variables(source.env)
-    config: Config = {}
-    for key in ("globalconfig", "userconfig"):
-        config = _over(config, _parsed(source.read(from_variables.get(key))))
-    return _over(config, from_variables)
-
-
-def _over(lower: Config, higher: Config) -> Config:
-    """A higher `min-release-age` replaces a lower `before`, as it does in npm."""
-    replaced = {"before"} if "min-release-age" in higher else set()
-    return {key: value for key, value in lower.items() if key not in replaced} | higher
-
-
-def _parsed(text: str | None) -> Config:
-    config: Config = {}
-    for line in _LINE.finditer(text or ""):
-        key = line[1]
-        value = "true" if line[2] is None else line[2]
-        quoted = re.match(r"""(["'])(.*)\1""", value)
-        value = quoted[2] if quoted else re.split(r"\s[;#]", value)[0].strip()
-        if key.endswith("[]"):
-            key = key.removesuffix("[]")
-            value = f"{config.get(key, '')} {value}"
-        config[key] = value
-    return config
-
-
-def _variables(env: Mapping[str, str]) -> Config:
-    config = {}
-    for name, value in env.items():
-        if name.lower().startswith("npm_config_"):
-            key = name[len("npm_config_") :]
-            if key.lower() in ("_auth", "_authtoken"):
-                key = "_auth" if key.lower() == "_auth" else "_authToken"
-            elif not key.startswith("//"):
-                key = key.lower().replace("_", "-")
-            config[key] = value
-    return config
-
-
-def _filled(config: Config, env: Mapping[str, str]) -> Config:
-    """A reference to a variable that is not set stays as it is, unless it is written ${NAME?}."""
-
-    def value_of(reference: re.Match[str]) -> str:
-        return env.get(reference[1]) or ("" if reference[2] else reference[0])
-
-    # A token that was read from a file often ends in a line break, which would start another setting.
-    def fill(text: str) -> str:
-        return "".join(_REFERENCE.sub(value_of, text).splitlines())
-
-    return {fill(key): fill(value) for key, value in config.items()}
-
-
-def _registries(config: Config) -> Config:
+def _registries_in(config: NpmConfig) -> NpmConfig:
+    """Return the settings that name a registry, whether the default one or a scope's."""
     return {key: url for key, url in config.items() if url and key.rpartition(":")[2] == "registry"}
 
 
-def _host_of(url: str) -> str:
+def _scope(registry_key: str) -> str | None:
+    if registry_key == DEFAULT_REGISTRY:
+        return None
+    return registry_key.partition(":")[0]
+
+
+def _host(url: str) -> str:
+    """Return the host of an address with its port, as the key of a login has it."""
     address = _ADDRESS.fullmatch(url)
     return address["host"] if address else url
 
 
-def _add_registries(settings: NpmSettings, usual: Config, own: Config) -> None:
-    """The host's logins go only to the registries that it names itself, or a spec could pick any of them to steal."""
-    usual_hosts = set(map(_host_of, _registries(usual).values()))
-    settings.servers_own = set(_registries(own))
-    for key, url in (_registries(usual) | _registries(own)).items():
-        is_own = key in settings.servers_own
-        logins = _logins_for(url, usual, is_default=key == "registry" and not is_own)
-        if logins and _host_of(url) not in usual_hosts:
-            logins = {}
-            settings.notes.append(
-                "The host's npm login is not used for a registry that only the server's env names. "
-                "Set npm_config__authToken there, as ${secret:NAME}"
-            )
-        own_logins = _logins_for(url, own, is_default=key == "registry")
-        logins = own_logins or _login_in(url) or logins
-        scope = None if key == "registry" else key.partition(":")[0]
-        for name, _ in _REFERENCE.findall(url):
-            settings.unset.append(Unset(name, scope, is_own))
-        for login_key, value in logins.items():
-            missing = [Unset(name, scope, bool(own_logins)) for name, _ in _REFERENCE.findall(value)]
-            settings.unset += missing
-            if value and not missing:
-                settings.logins[login_key] = value
-                settings.secrets |= set() if login_key.endswith("username") else {value}
-        # npm would write a login that stands in the address into its cache and its logs.
-        settings.registries[key] = re.sub(r"//[^/]*@", "//", url, count=1)
-        for password in re.findall(r"//[^/]*?([^/:]+)@", url):
-            settings.secrets |= {password, unquote(password)}
-
-
-def _login_key(url: str, name: str) -> str:
-    """How an .npmrc names a registry's login."""
+def _login_key(url: str, login_field: str) -> str:
+    """Return the key that an .npmrc has for one field of a registry's login, like `//example.com/:_authToken`."""
     address = _ADDRESS.fullmatch(url)
-    place = f"{address['host']}{address['path']}" if address else url
-    return f"//{place.rstrip('/')}/:{name}"
+    location = address["host"] + address["path"] if address else url
+    return f"//{location.rstrip('/')}/:{login_field}"
 
 
-def _logins_for(url: str, config: Config, *, is_default: bool) -> Config:
-    host = _host_of(url)
-    # A login that names no registry is the default one's.
-    logins = {_login_key(url, name): config[name] for name in _LOGIN_KEYS if is_default and name in config}
+def _find_login(config: NpmConfig, url: str, *, is_default: bool) -> NpmConfig:
+    """Return the settings in a config that hold a login for this registry's host."""
+    login = {}
+    # A login that names no registry belongs to the default one.
+    if is_default:
+        for login_field in _LOGIN_FIELDS:
+            if login_field in config:
+                login[_login_key(url, login_field)] = config[login_field]
+
+    host = _host(url)
     for key, value in config.items():
-        place, _, name = key.rpartition(":")
-        if place.startswith("//") and place[2:].split("/")[0] == host and name in _LOGIN_KEYS:
-            logins[key] = value
-    return logins
+        location, _, login_field = key.rpartition(":")
+        if not location.startswith("//") or login_field not in _LOGIN_FIELDS:
+            continue
+        key_host = location.removeprefix("//").partition("/")[0]
+        if key_host == host:
+            login[key] = value
+    return login
 
 
-def _login_in(url: str) -> Config:
+def _login_in_address(url: str) -> NpmConfig:
+    """Return the "user:password@" of an address as a setting, or nothing if the address has none."""
     address = _ADDRESS.fullmatch(url)
     if not address or not address["login"]:
         return {}
-    return {_login_key(url, "_auth"): base64.b64encode(unquote(address["login"]).encode()).decode()}
+    return {_login_key(url, "_auth"): basic_auth(address["login"])}
 
 
-def _add_restrictions(settings: NpmSettings, usual: Config, own: Config) -> None:
-    """A server can add a restriction, and lifts none."""
-    for key in _SWITCHES:
-        if is_true(usual.get(key)) or is_true(own.get(key)):
+def _add_restrictions(settings: NpmSettings, trusted: NpmConfig, server: NpmConfig) -> None:
+    """Take the stricter value of each restriction, so that a server can add one but lift none."""
+    for key in _SWITCH_KEYS:
+        if is_true(trusted.get(key)) or is_true(server.get(key)):
             settings.restrictions[key] = "true"
-    for key in _SOURCE_LIMITS:
-        level = next((level for level in _LEVELS if level in (usual.get(key), own.get(key))), "all")
-        if level != "all":
-            settings.restrictions[key] = level
-    settings.exceptions = {key: usual[key] for key in _EXCEPTIONS if usual.get(key)}
-    for config in (usual, own):
-        # An older npm knows no min-release-age, so an age becomes a date when the install starts.
-        if config.get("before") not in (None, "", "null"):
-            settings.cutoffs.append(config["before"])
-        elif config.get("min-release-age") not in (None, "", "null", "0"):
-            settings.cutoffs.append(f"{config['min-release-age']} days")
+
+    for key in _SOURCE_LIMIT_KEYS:
+        levels = (trusted.get(key), server.get(key))
+        if "none" in levels:
+            settings.restrictions[key] = "none"
+        elif "root" in levels:
+            settings.restrictions[key] = "root"
+
+    # An exception lifts a restriction, so the server's are ignored.
+    settings.exceptions = {key: trusted[key] for key in _EXCEPTION_KEYS if trusted.get(key)}
+
+
+def _add_cutoff(settings: NpmSettings, config: NpmConfig) -> None:
+    if config.get("before") not in _NO_VALUE:
+        settings.cutoffs.append(config["before"])
+    elif config.get("min-release-age") not in (*_NO_VALUE, "0"):
+        # An older npm knows no min-release-age, so the age is kept as a cutoff, and becomes a date at the install.
+        settings.cutoffs.append(f"{config['min-release-age']} days")

@@ -1,6 +1,5 @@
-"""Finds the Python indexes that a project's own files name. Free of I/O."""
+"""Finds the Python indexes that a project's manifests name. This module does no I/O."""
 
-import contextlib
 import posixpath
 import re
 import tomllib
@@ -10,110 +9,172 @@ from typing import Any, Literal
 
 from boxd.provision.install.manifests import field as table
 from boxd.provision.install.manifests import strings, tables
-from boxd.provision.install.requirements import text_of
+from boxd.provision.install.requirements import decode_manifest
 
-# The manifest that holds a script's header.
+# The manifest that boxd makes from a script's `# /// script` header.
 HEADER_FILE = "boxd-script-header.py"
-_OPTION = re.compile(r"""^(?P<option>-i|--index-url|--extra-index-url)[= \t]*["']?(?P<url>https?://[^\s"']+)""", re.M)
 
-# Where an index is written: in one of uv's [[index]] tables, in an option like pip's, in such an option under [pip],
-# or in a source of Poetry or PDM.
-Form = Literal["table", "option", "pip section", "source"]
+# A line of a requirements file that names an index.
+_INDEX_LINE = re.compile(
+    r"""^(?P<option>-i|--index-url|--extra-index-url)[= \t]*["']?(?P<url>https?://[^\s"']+)""", re.MULTILINE
+)
+# The names that uv accepts for an index.
+_INDEX_NAME = re.compile(r"[\w.-]+", re.ASCII)
+
+# How a manifest names an index:
+#   "table"        in one of uv's [[index]] tables
+#   "option"       in an option like pip's, such as index-url
+#   "pip section"  in such an option under uv's [pip]
+#   "source"       in a source of Poetry or PDM
+IndexForm = Literal["table", "option", "pip section", "source"]
 
 
 @dataclass(frozen=True)
 class ProjectIndex:
-    """An index, and the manifest that names it."""
+    """An index that one of the project's manifests names."""
 
     url: str
+    # The path of that manifest in the project.
     path: str
-    form: Form
+    form: IndexForm
+    # Whether it replaces the public index. If not, it is an extra one.
     is_default: bool
     # uv finds an index's login by its name.
     name: str | None = None
-    # A page of links to files, with no page for each package.
+    # Whether it is one page of links to files, with no page for each package.
     is_flat: bool = False
-    # Whether it is meant to serve some of the packages alone.
+    # Whether it is meant to serve only some of the packages.
     is_partial: bool = False
 
     @property
     def is_unknown_to_pip(self) -> bool:
+        """Whether pip would miss this index, because it reads indexes only from requirements files."""
         return self.path.endswith((".toml", ".py"))
 
 
 def project_indexes(manifests: Mapping[str, bytes]) -> list[ProjectIndex]:
-    found: list[ProjectIndex] = []
+    """Return every index that these manifests name. The key of a manifest is its path in the project."""
+    indexes: list[ProjectIndex] = []
     for path, content in manifests.items():
         name = posixpath.basename(path)
-        text = text_of(content) if name.endswith((".toml", ".txt", ".in", HEADER_FILE)) else ""
         if name == HEADER_FILE:
-            text = "\n".join(line.removeprefix("# ") for line in text.splitlines()[1:-1])
-        if name in ("pyproject.toml", "uv.toml", HEADER_FILE):
-            with contextlib.suppress(tomllib.TOMLDecodeError):  # uv would take no index from it either.
-                document = tomllib.loads(text)
-                found += indexes_for_uv(document if name == "uv.toml" else table(document, "tool", "uv"), path)
-                found += _sources_of_poetry(table(document, "tool", "poetry"), path)
-                found += _sources_of_pdm(table(document, "tool", "pdm"), path)
-        else:
-            for line in _OPTION.finditer(text):
-                is_default = line["option"] != "--extra-index-url"
-                found.append(ProjectIndex(line["url"], path, "option", is_default))
-    return found
+            indexes += _indexes_in_toml(_toml_in_header(decode_manifest(content)), path)
+        elif name in ("pyproject.toml", "uv.toml"):
+            indexes += _indexes_in_toml(decode_manifest(content), path)
+        elif name.endswith((".toml", ".txt", ".in")):
+            indexes += _indexes_in_requirements(decode_manifest(content), path)
+    return indexes
 
 
 def indexes_for_uv(settings: dict[str, Any], path: str) -> Iterator[ProjectIndex]:
+    """Yield the indexes in uv's settings, which are a whole uv.toml or the table [tool.uv]."""
     for entry in tables(settings.get("index")):
-        is_default = entry.get("default") is True
-        is_flat = entry.get("format") == "flat"
-        yield ProjectIndex(str(entry.get("url")), path, "table", is_default, _name_of(entry), is_flat)
-    sections: dict[Form, dict[str, Any]] = {"option": settings, "pip section": table(settings, "pip")}
-    for form, section in sections.items():
-        for url in strings(section.get("index-url")):
-            yield ProjectIndex(url, path, form, is_default=True)
-        for url in strings(section.get("extra-index-url")):
-            yield ProjectIndex(url, path, form, is_default=False)
+        yield ProjectIndex(
+            str(entry.get("url")),
+            path,
+            form="table",
+            is_default=entry.get("default") is True,
+            name=_index_name(entry),
+            is_flat=entry.get("format") == "flat",
+        )
+    yield from _indexes_in_options(settings, path, form="option")
+    yield from _indexes_in_options(table(settings, "pip"), path, form="pip section")
 
 
 def index_settings_in(pyproject: bytes) -> dict[str, Any]:
-    """What [tool.uv] says of indexes, less the explicit ones, which serve only the project's own dependencies."""
+    """Return what [tool.uv] says about indexes, in the shape of a uv.toml.
+
+    Explicit indexes are left out, since they serve only the project's own dependencies.
+    """
     try:
-        settings = table(tomllib.loads(text_of(pyproject)), "tool", "uv")
+        document = tomllib.loads(decode_manifest(pyproject))
     except (tomllib.TOMLDecodeError, RecursionError):
         return {}
-    found = {key: settings.get(key) for key in ("index-url", "extra-index-url", "index-strategy")}
-    found["index"] = [entry for entry in tables(settings.get("index")) if not entry.get("explicit")]
-    return {key: value for key, value in found.items() if value}
 
-
-def _sources_of_poetry(settings: dict[str, Any], path: str) -> Iterator[ProjectIndex]:
-    """Those that Poetry would ask before the public index: the primary ones, and those that a dependency names."""
-    named = []
-    for dependency in table(settings, "dependencies").values():
-        # A dependency is a list of tables where it differs between platforms.
-        named += [variant.get("source") for variant in (table(dependency), *tables(dependency))]
-    for entry in tables(settings.get("source")):
-        is_primary = entry.get("priority", "primary") in ("primary", "default")
-        if "url" in entry and (is_primary or entry.get("name") in named):
-            yield ProjectIndex(
-                str(entry["url"]), path, "source", is_default=False, name=_name_of(entry), is_partial=not is_primary
-            )
-
-
-def _sources_of_pdm(settings: dict[str, Any], path: str) -> Iterator[ProjectIndex]:
-    for entry in tables(settings.get("source")):
-        if "url" in entry and entry.get("type", "index") == "index":
-            # PDM lets a source of this name replace the public index.
-            is_default = entry.get("name") == "pypi"
-            is_partial = bool(entry.get("include_packages") or entry.get("exclude_packages"))
-            yield ProjectIndex(str(entry["url"]), path, "source", is_default, _name_of(entry), is_partial=is_partial)
-
-
-def _name_of(entry: dict[str, Any]) -> str | None:
-    """None for a name that uv would not take."""
-    name = entry.get("name")
-    return name if isinstance(name, str) and re.fullmatch(r"[\w.-]+", name, re.ASCII) else None
+    uv_settings = table(document, "tool", "uv")
+    settings = {key: uv_settings.get(key) for key in ("index-url", "extra-index-url", "index-strategy")}
+    settings["index"] = [entry for entry in tables(uv_settings.get("index")) if not entry.get("explicit")]
+    return {key: value for key, value in settings.items() if value}
 
 
 def place_of(url: str) -> str:
-    """The address without its login, for telling whether two are the same index."""
+    """Return an address without its login and its last slash, for telling whether two name the same index."""
     return re.sub(r"://[^/]*@", "://", url).rstrip("/")
+
+
+def _toml_in_header(header: str) -> str:
+    """Return the TOML between the first and the last line of a script's header."""
+    inner_lines = header.splitlines()[1:-1]
+    return "\n".join(line.removeprefix("# ") for line in inner_lines)
+
+
+def _indexes_in_requirements(text: str, path: str) -> Iterator[ProjectIndex]:
+    for line in _INDEX_LINE.finditer(text):
+        yield ProjectIndex(line["url"], path, form="option", is_default=line["option"] != "--extra-index-url")
+
+
+def _indexes_in_toml(text: str, path: str) -> Iterator[ProjectIndex]:
+    try:
+        document = tomllib.loads(text)
+    except tomllib.TOMLDecodeError:
+        # uv would take no index from this file either.
+        return
+
+    is_uv_toml = posixpath.basename(path) == "uv.toml"
+    uv_settings = document if is_uv_toml else table(document, "tool", "uv")
+    yield from indexes_for_uv(uv_settings, path)
+    yield from _poetry_sources(table(document, "tool", "poetry"), path)
+    yield from _pdm_sources(table(document, "tool", "pdm"), path)
+
+
+def _indexes_in_options(section: dict[str, Any], path: str, form: IndexForm) -> Iterator[ProjectIndex]:
+    for url in strings(section.get("index-url")):
+        yield ProjectIndex(url, path, form, is_default=True)
+    for url in strings(section.get("extra-index-url")):
+        yield ProjectIndex(url, path, form, is_default=False)
+
+
+def _poetry_sources(settings: dict[str, Any], path: str) -> Iterator[ProjectIndex]:
+    """Yield the sources that Poetry asks before the public index: the primary ones, and those a dependency names."""
+    named_by_dependencies = []
+    for dependency in table(settings, "dependencies").values():
+        # A dependency is a list of tables where it differs between platforms.
+        for variant in (table(dependency), *tables(dependency)):
+            named_by_dependencies.append(variant.get("source"))
+
+    for entry in tables(settings.get("source")):
+        if "url" not in entry:
+            continue
+        is_primary = entry.get("priority", "primary") in ("primary", "default")
+        if is_primary or entry.get("name") in named_by_dependencies:
+            yield ProjectIndex(
+                str(entry["url"]),
+                path,
+                form="source",
+                is_default=False,
+                name=_index_name(entry),
+                is_partial=not is_primary,
+            )
+
+
+def _pdm_sources(settings: dict[str, Any], path: str) -> Iterator[ProjectIndex]:
+    for entry in tables(settings.get("source")):
+        if "url" not in entry or entry.get("type", "index") != "index":
+            continue
+        yield ProjectIndex(
+            str(entry["url"]),
+            path,
+            form="source",
+            # PDM lets a source of this name replace the public index.
+            is_default=entry.get("name") == "pypi",
+            name=_index_name(entry),
+            is_partial=bool(entry.get("include_packages") or entry.get("exclude_packages")),
+        )
+
+
+def _index_name(entry: dict[str, Any]) -> str | None:
+    """Return the name in an index's table, or None if it has none that uv would accept."""
+    name = entry.get("name")
+    if isinstance(name, str) and _INDEX_NAME.fullmatch(name):
+        return name
+    return None

@@ -1,10 +1,14 @@
-"""All that determines an environment, but for the image."""
+"""Makes the recipe of a plan, and the two digests by which an installed environment is found again.
 
-import contextlib
+The *request digest* covers what the spec asks for. The *recipe digest* also covers what the project's manifests say.
+Both are stored, so the values that go into them, their order and the names of their fields must never change. If they
+did, an upgrade of boxd would move every server to new versions of its dependencies.
+"""
+
 import hashlib
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 from urllib.parse import urlsplit
@@ -21,106 +25,189 @@ from boxd.provision.install.project_indexes import project_indexes
 from boxd.provision.install.python import PythonRecipe, python_recipe
 from boxd.provision.install.settings import Settings
 
+RecipePart = PythonRecipe | NodeRecipe
+
+_DIGEST_CHARS = 32
+# A ${NAME} in an .npmrc. The form ${NAME?} is not matched, since that variable may be unset.
+_REQUIRED_VARIABLE = re.compile(rb"\$\{(\w+)\}")
+# Every sandbox has these variables.
+_ALWAYS_SET = {"HOME", "PATH"}
+
 
 @dataclass(frozen=True)
 class Recipe:
-    parts: tuple[PythonRecipe | NodeRecipe, ...]
-    # The manifests, as the installer gets them.
+    """Everything that determines an environment, except for the image."""
+
+    # What to install for each ecosystem. A recipe with no parts installs nothing.
+    parts: tuple[RecipePart, ...]
+    # The manifests as the installer gets them, by their paths in the project.
     files: dict[str, bytes]
     # Whether the installer needs the whole project too.
     sees_project: bool
+    # Plans whose recipes have the same digest can share an environment.
     digest: str
 
     @property
     def ecosystems(self) -> set[Ecosystem]:
+        """The ecosystems that have something to install."""
         return {part.ECOSYSTEM for part in self.parts}
 
 
 def make_recipe(plan: Plan) -> Recipe:
-    """Read the project's manifests as they stand now. A recipe with no parts installs nothing."""
-    project = plan.project.source if plan.project else None
-    manifests = Manifests(project)
-    base = (project and plan.cwd and relative_to(project, plan.cwd)) or "."
-    parts: list[PythonRecipe | NodeRecipe] = []
-    if command := plan.command:
-        for ecosystem, read in ("python", python_recipe), ("node", node_recipe):
-            if command.ecosystem in (ecosystem, None) and (part := read(plan, command, manifests, base)):
-                parts.append(part)
-    for text in plan.constraints if parts else ():
-        kind = NodeRecipe if NPM_CONSTRAINT.fullmatch(text) else PythonRecipe
-        if not any(isinstance(part, kind) for part in parts):
-            raise InvalidSpecError(
-                f"box.constraints: {text!r} is written for a package manager that this server does not use.",
-                "Write 'name<2' for Python, and 'name@<2' for npm.",
-                phase="install",
-            )
-    # What an installer saw of one project is never given to another.
-    owner = (project.resolved, plan.project.live and project.written) if plan.project and project else None
-    content = (sorted(manifests.files.items()), sorted(manifests.fingerprints.items())) if parts else None
-    steering = [plan.installer_env[part.ECOSYSTEM] for part in parts if part.ECOSYSTEM in plan.installer_env]
-    digest = _digest(parts, content, owner if manifests.sees_project else None, *steering, *_users_variables(plan))
+    """Make the recipe from the project's manifests as they are now. This reads files, so call it in a thread."""
+    manifests = Manifests(plan.project.source if plan.project else None)
+    parts = _read_parts(plan, manifests)
+    if parts:
+        _check_constraints(plan, parts)
+
+    digest = _recipe_digest(plan, parts, manifests)
     return Recipe(tuple(parts), manifests.files, manifests.sees_project, digest)
 
 
+def _read_parts(plan: Plan, manifests: Manifests) -> list[RecipePart]:
+    command = plan.command
+    if not command:
+        return []
+
+    # The command's working directory, relative to the project.
+    base = "."
+    if plan.project and plan.cwd:
+        base = relative_to(plan.project.source, plan.cwd) or "."
+
+    # A command of no known ecosystem, such as a shell script, may need both.
+    parts: list[RecipePart | None] = []
+    if command.ecosystem in ("python", None):
+        parts.append(python_recipe(plan, command, manifests, base))
+    if command.ecosystem in ("node", None):
+        parts.append(node_recipe(plan, command, manifests, base))
+    return [part for part in parts if part is not None]
+
+
+def _check_constraints(plan: Plan, parts: Sequence[RecipePart]) -> None:
+    """Refuse a constraint that no installer would apply."""
+    ecosystems = {part.ECOSYSTEM for part in parts}
+    for constraint in plan.constraints:
+        ecosystem = "node" if NPM_CONSTRAINT.fullmatch(constraint) else "python"
+        if ecosystem not in ecosystems:
+            raise InvalidSpecError(
+                f"box.constraints: {constraint!r} is written for a package manager that this server does not use.",
+                "Write 'name<2' for Python, and 'name@<2' for npm.",
+                phase="install",
+            )
+
+
 def check_settings(recipe: Recipe, settings: Settings) -> None:
-    """Raise if a setting that this recipe depends on cannot be followed. Another index must never stand in."""
+    """Raise if a setting that this recipe depends on cannot be followed, since another index must never stand in."""
     for part in recipe.parts:
-        if isinstance(part, PythonRecipe):
-            if settings.python.problems:
-                raise settings.python.problems[0]
-            continue
-        manifests = [content for path, content in recipe.files.items() if path.endswith(".json")]
-        named = b" ".join((*manifests, *map(str.encode, part.tools)))
-        for unset in settings.npm.unset:
-            if unset.scope is None or f"{unset.scope}/".encode() in named:
-                raise InstallFailedError(unset.message, unset.hint)
+        if isinstance(part, NodeRecipe):
+            _check_npm_variables(recipe, part, settings)
+        elif settings.python.problems:
+            raise settings.python.problems[0]
+
+
+def _check_npm_variables(recipe: Recipe, part: NodeRecipe, settings: Settings) -> None:
+    """Raise if a variable is missing for the default registry, or for that of a scope that the recipe mentions."""
+    manifests = [content for path, content in recipe.files.items() if path.endswith(".json")]
+    tools = [tool.encode() for tool in part.tools]
+    mentioned = b" ".join(manifests + tools)
+
+    for unset in settings.npm.unset:
+        if unset.scope is None or f"{unset.scope}/".encode() in mentioned:
+            raise InstallFailedError(unset.message, unset.hint)
 
 
 def check_that_no_index_was_skipped(recipe: Recipe, refused_hosts: Collection[str]) -> None:
-    """pip goes on without an extra index that the gate refuses it, and takes public packages of the same names."""
+    """Fail an install that has finished, if the gate refused it an index that the project names.
+
+    pip goes on without an extra index that it cannot reach, and takes public packages of the same names.
+    """
     for index in project_indexes(recipe.files):
-        with contextlib.suppress(ValueError):
+        try:
             host = urlsplit(index.url).hostname
-            if ("localhost" if host == str(LOCALHOST) else host) in refused_hosts:
-                raise InstallFailedError(
-                    f"The install could not reach the index that {index.path} names.",
-                    "The log has the command that allows its host.",
-                )
+        except ValueError:
+            continue
+
+        # The gate reports the loopback address by its name.
+        if host == str(LOCALHOST):
+            host = "localhost"
+        if host in refused_hosts:
+            raise InstallFailedError(
+                f"The install could not reach the index that {index.path} names.",
+                "The log has the command that allows its host.",
+            )
 
 
 def unset_in_the_project(recipe: Recipe, settings: Settings) -> list[str]:
-    """The variables that a project's .npmrc refers to and the installer lacks. A project gets none of the host's."""
-    npmrc = b"\n".join(content for path, content in recipe.files.items() if path.endswith(".npmrc"))
-    names = {name.decode() for name in re.findall(rb"\$\{(\w+)\}", npmrc)}
-    return sorted(names - settings.env.keys() - {"HOME", "PATH"})
+    """Return the variables that a project's .npmrc refers to and that the installer lacks.
+
+    A project gets none of the host's variables, so only the operator can set them.
+    """
+    needed: set[str] = set()
+    for path, content in recipe.files.items():
+        if path.endswith(".npmrc"):
+            needed.update(name.decode() for name in _REQUIRED_VARIABLE.findall(content))
+    return sorted(needed - settings.env.keys() - _ALWAYS_SET)
 
 
 def request_digest(plan: Plan) -> str:
-    """What the spec asks to have installed. No file in the project can change it."""
-    command = plan.command and replace(plan.command, argv=plan.command.argv[:1], script_index=None, interpreter=None)
-    project = plan.project and (
-        plan.project.source.resolved,
-        plan.project.live,
-        plan.project.anchor,
-        plan.project.script,
-    )
+    """Return a digest of what the spec asks to have installed. No file in the project can change it."""
+    command = None
+    if plan.command:
+        # The server's own arguments have no effect on what is installed.
+        command = replace(plan.command, argv=plan.command.argv[:1], script_index=None, interpreter=None)
+
+    project = None
+    if plan.project:
+        project = [plan.project.source.resolved, plan.project.live, plan.project.anchor, plan.project.script]
+
+    values: list[object] = [command, project, plan.constraints, plan.exclude_newer]
     # The logins count too, so that what one tenant's login fetched is never served to another.
-    steering = [own.variables for own in plan.installer_env.values()]
+    for installer_env in plan.installer_env.values():
+        values.append(installer_env.variables)
     if plan.project_settings:
-        steering.append(plan.project_settings)
-    return _digest(command, project, plan.constraints, plan.exclude_newer, *steering, *_users_variables(plan))
+        values.append(plan.project_settings)
+    if plan.users_variables:
+        values.append(dict(plan.users_variables))
+    return _digest(values)
 
 
-def _users_variables(plan: Plan) -> list[object]:
-    return [dict(plan.users_variables)] if plan.users_variables else []
+def _recipe_digest(plan: Plan, parts: Sequence[RecipePart], manifests: Manifests) -> str:
+    content = None
+    if parts:
+        content = [sorted(manifests.files.items()), sorted(manifests.fingerprints.items())]
+
+    # What an installer saw of one project is never given to another.
+    owner = None
+    if plan.project and manifests.sees_project:
+        # A live project is installed at the path that the spec wrote, and the environment records that path.
+        live_path = plan.project.source.written if plan.project.live else False
+        owner = [plan.project.source.resolved, live_path]
+
+    values: list[object] = [parts, content, owner]
+    for part in parts:
+        if part.ECOSYSTEM in plan.installer_env:
+            values.append(plan.installer_env[part.ECOSYSTEM])
+    if plan.users_variables:
+        values.append(dict(plan.users_variables))
+    return _digest(values)
 
 
-def _digest(*values: object) -> str:
-    """Digests are stored, so they must outlast upgrades: a field counts only where it differs from its default."""
+def _digest(values: Sequence[object]) -> str:
+    text = json.dumps(values, default=_to_json, sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:_DIGEST_CHARS]
 
-    def plain(value: Any) -> object:
-        if isinstance(value, bytes):
-            return hashlib.sha256(value).hexdigest()
-        return {each.name: inner for each in fields(value) if (inner := getattr(value, each.name)) != each.default}
 
-    return hashlib.sha256(json.dumps(values, default=plain, sort_keys=True).encode()).hexdigest()[:32]
+def _to_json(value: Any) -> object:
+    """Convert bytes or a dataclass, which JSON cannot hold, for a digest.
+
+    A field counts only where it differs from its default, so that a field can be added without changing any digest.
+    """
+    if isinstance(value, bytes):
+        return hashlib.sha256(value).hexdigest()
+
+    changed = {}
+    for field in fields(value):
+        field_value = getattr(value, field.name)
+        if field_value != field.default:
+            changed[field.name] = field_value
+    return changed

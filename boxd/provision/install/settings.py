@@ -1,46 +1,59 @@
-"""What each installer is given: certificates and proxies, and the indexes and logins of its own ecosystem alone.
+"""Collects the settings of an install, and decides which of them each installer is given.
 
-The rest of the user's configuration, such as a token for publishing, stays on the host.
+An installer gets the certificates and the proxies, and the indexes and logins of its own ecosystem alone. The rest of
+the user's configuration, such as a token for publishing, stays on the host.
 """
 
-import base64
 import hashlib
 import re
-import ssl
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from urllib.parse import unquote
 
 from boxd.commandline.command import Ecosystem
-from boxd.errors import InvalidConfigError
 from boxd.model.config import InstallConfig
-from boxd.model.keys import HIDDEN, shown_url
 from boxd.policy.plan import InstallerEnv
+from boxd.provision.install.addresses import secrets_in, without_credentials
+from boxd.provision.install.certificates import certificate_bundle
 from boxd.provision.install.context import SCRATCH, Access
 from boxd.provision.install.cutoffs import as_date, earliest
-from boxd.provision.install.npm_settings import NpmSettings, npm_settings
+from boxd.provision.install.npm_settings import DEFAULT_REGISTRY, NpmSettings, read_npm_settings
 from boxd.provision.install.project_indexes import place_of
-from boxd.provision.install.python_settings import ALL, PythonSettings, hosts_pip_config, python_settings
-from boxd.provision.install.sources import SettingsSource, SettingsSources, read_text
+from boxd.provision.install.python_config import read_host_pip_options
+from boxd.provision.install.python_merge import read_python_settings
+from boxd.provision.install.python_settings import ALL, PythonSettings
+from boxd.provision.install.sources import SettingsSource, SettingsSources
 
-_PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
-_CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "GIT_SSL_CAINFO")
-_SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
+# The name of the file of certificates in the installer's HOME.
+CA_FILE = "ca.pem"
+
+_PROXY_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
+# The variables with which the host may name a file of certificates, and those that point an installer at boxd's file.
+_HOST_CA_VARIABLES = (
+    "SSL_CERT_FILE",
+    "REQUESTS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+    "NODE_EXTRA_CA_CERTS",
+    "GIT_SSL_CAINFO",
+)
+_INSTALLER_CA_VARIABLES = (*_HOST_CA_VARIABLES, "PIP_CERT", "npm_config_cafile")
+# Every installer gets these, even where the name is that of the other ecosystem's tool.
+_SHARED_VARIABLES = (*_INSTALLER_CA_VARIABLES, *_PROXY_VARIABLES, *(name.lower() for name in _PROXY_VARIABLES))
+
+# What the name of a variable says about it.
 _SECRET_NAME = re.compile(r"(?i)token|password|secret|auth|key")
-_SHAREABLE = (*_CA_VARIABLES, "PIP_CERT", "npm_config_cafile", *_PROXIES, *map(str.lower, _PROXIES))
-_FOR_A_PROXY = re.compile(r"(?i)(npm_config_|pip_)?(https?|all|no)?[_-]?proxy")
-_NAMES_A_PYTHON_TOOL = re.compile(r"(?i)(^|_)(uv|pip|pypi|poetry|pdm|twine)_")
-_NAMES_A_NODE_TOOL = re.compile(r"(?i)(^|_)(npm|node|yarn)_")
-# An address up to its path, after any name that uv's variables give it.
-_ORIGIN = re.compile(r"(?:[\w.-]+=)?\w+://[\w.-]+(?::\d+)?(?:/|$)")
-# These reach an installer in the form that python_settings or npm_settings gives them, and not as they were written.
-_INTERPRETED = re.compile(
+_PROXY_NAME = re.compile(r"(?i)(npm_config_|pip_)?(https?|all|no)?[_-]?proxy")
+_PYTHON_TOOL_NAME = re.compile(r"(?i)(^|_)(uv|pip|pypi|poetry|pdm|twine)_")
+_NODE_TOOL_NAME = re.compile(r"(?i)(^|_)(npm|node|yarn)_")
+# These reach an installer in the form that PythonSettings or NpmSettings gives them, and not as they were written.
+_INTERPRETED_NAME = re.compile(
     r"NETRC|(UV|PIP)_(DEFAULT_INDEX|INDEX\w*|EXTRA_INDEX_URL|FIND_LINKS|CONFIG_FILE|CONSTRAINT|REQUIRE_HASHES)"
     r"|(UV|PIP)_(EXCLUDE_NEWER|UPLOADED_PRIOR_TO|NO_BUILD(_PACKAGE)?|NO_BINARY(_PACKAGE)?|ONLY_BINARY)"
     r"|(?i:npm_config_(registry|userconfig|globalconfig|_auth\w*|_password|before|min_release_age))"
     r"|(?i:npm_config_(allow_(git|remote|file|directory|scripts)|strict_allow_scripts))"
 )
-_QUIET = {
+
+# These suit an installer that runs unattended in a throwaway sandbox. The operator can replace them.
+_DEFAULT_VARIABLES = {
     "NO_COLOR": "1",
     "GIT_TERMINAL_PROMPT": "0",
     "UV_NO_PROGRESS": "1",
@@ -56,100 +69,139 @@ _QUIET = {
     # The registry's address, which may hold a password, would otherwise be written into node_modules.
     "npm_config_omit_lockfile_registry_resolved": "true",
 }
+_INDEX_DIGEST_CHARS = 32
 
 
 @dataclass
 class Settings:
-    """All settings of one install."""
+    """All settings of one install, for both ecosystems."""
 
     python: PythonSettings
     npm: NpmSettings
-    # Variables. Each goes to the installer that its name belongs to, or else to both.
-    env: dict[str, str] = field(default_factory=lambda: dict(_QUIET), repr=False)
-    # Files for the HOME of either installer.
+    # The other variables. Each goes to the installer that its name belongs to, or else to both.
+    env: dict[str, str] = field(default_factory=_DEFAULT_VARIABLES.copy, repr=False)
+    # The files for the HOME of either installer, by their paths in it.
     files: dict[str, str] = field(default_factory=dict)
-    # To be masked in the installer's output.
+    # The passwords and tokens, which are masked in the installer's output.
     secrets: set[str] = field(default_factory=set, repr=False)
 
     def for_python(self) -> Access:
-        """A build may run npm, which must not then ask a public registry for a private package."""
-        env = self._npm_without_logins()
-        env |= {name: value for name, value in self.env.items() if not self._is_for_npm(name)}
-        env |= self.python.variables | self.python.variables_beside_the_files()
-        scopes = "".join(f"{key}={_without_login(url)}\n" for key, url in self.npm.registries.items())
-        return Access(env, self.files | self.python.files() | {".npmrc": scopes})
+        """Return the variables and the files for the sandbox of uv or pip.
+
+        A build may run npm, which must not then ask a public registry for a private package. So the sandbox is also
+        told npm's registries, without their logins.
+        """
+        env = self._npm_variables_without_logins()
+        env |= {name: value for name, value in self.env.items() if not self._is_only_for_npm(name)}
+        env |= self.python.variables
+        env |= self.python.variables_with_files()
+
+        npmrc = "".join(f"{key}={without_credentials(url)}\n" for key, url in self.npm.registries.items())
+        return Access(env, self.files | self.python.files() | {".npmrc": npmrc})
 
     def for_npm(self, *, with_logins: bool) -> Access:
-        """Likewise, an install script may run pip."""
-        withheld = set() if with_logins else self._npm_login_variables()
-        env = self._python_without_logins()
-        env |= {name: value for name, value in self.env.items() if not (self._is_for_python(name) or name in withheld)}
-        if "registry" in self.npm.servers_own:  # As a variable, it wins over the project's .npmrc.
-            env["npm_config_registry"] = self.npm.registries["registry"]
+        """Return the variables and the files for the sandbox of npm.
+
+        An install script may run pip, so the sandbox is also told the Python indexes, without their logins.
+        """
+        withheld = {name for name in self.env if self._is_only_for_python(name)}
+        if not with_logins:
+            withheld |= self._npm_login_variables()
+
+        env = self._python_variables_without_logins()
+        env |= {name: value for name, value in self.env.items() if name not in withheld}
+        # The server's registry must win over the project's .npmrc, which it does only as a variable.
+        if DEFAULT_REGISTRY in self.npm.server_registry_keys:
+            env["npm_config_registry"] = self.npm.registries[DEFAULT_REGISTRY]
+
         return Access(env, self.files | {".npmrc": self.npm.npmrc(with_logins=with_logins)})
+
+    def without_logins(self) -> dict[str, str]:
+        """Return the variables for code that must get no credential.
+
+        They still name a private index, so that no public one is asked in its place.
+        """
+        env = {name: without_credentials(value) for name, value in self.env.items() if name in _SHARED_VARIABLES}
+        return env | self._python_variables_without_logins() | self._npm_variables_without_logins()
 
     @property
     def has_npm_login(self) -> bool:
+        """Whether `for_npm` has any login to give."""
         return bool(self.npm.logins or self._npm_login_variables())
 
     def users_indexes(self, ecosystems: Collection[Ecosystem]) -> set[str]:
-        """A digest of each index in use that the user or the operator names. An address may hold a token."""
-        places = []
-        if "python" in ecosystems:
-            places += [place_of(index.url) for index in self.python.indexes if not index.source.is_a_servers]
-        if "node" in ecosystems:
-            places += [f"{key}={url}" for key, url in self.npm.registries.items() if key not in self.npm.servers_own]
-        return {hashlib.sha256(_without_login(place).encode(errors="replace")).hexdigest()[:32] for place in places}
+        """Return a digest of each index of these ecosystems that the host or the operator names.
 
-    def without_logins(self) -> dict[str, str]:
-        """The variables for code that gets no credential. A private index stays, so that no public one is asked."""
-        env = {name: _without_login(value) for name, value in self.env.items() if name in _SHAREABLE}
-        return env | self._python_without_logins() | self._npm_without_logins()
+        The result is stored with the environment. It has digests because an address may hold a token.
+        """
+        addresses = []
+        if "python" in ecosystems:
+            for index in self.python.indexes:
+                if not index.source.is_from_spec:
+                    addresses.append(place_of(index.url))
+        if "node" in ecosystems:
+            for key, url in self.npm.registries.items():
+                if key not in self.npm.server_registry_keys:
+                    addresses.append(f"{key}={url}")
+        return {_index_digest(address) for address in addresses}
 
     def proxies(self, *, for_npm: bool) -> dict[str, str]:
-        """The variables that a gate should follow."""
-        npm = self.npm.proxies if for_npm else {}
+        """Return the proxy variables that a gate should follow. With `for_npm`, npm's own settings fill the gaps."""
+        npm_proxies = self.npm.proxies if for_npm else {}
         from_npm = {
-            "HTTP_PROXY": npm.get("proxy", ""),
-            "HTTPS_PROXY": npm.get("https-proxy") or npm.get("proxy", ""),
-            "NO_PROXY": npm.get("noproxy", ""),
+            "HTTP_PROXY": npm_proxies.get("proxy", ""),
+            "HTTPS_PROXY": npm_proxies.get("https-proxy") or npm_proxies.get("proxy", ""),
+            "NO_PROXY": npm_proxies.get("noproxy", ""),
         }
-        return from_npm | {name: value for name, value in self.env.items() if _FOR_A_PROXY.fullmatch(name)}
+        from_variables = {name: value for name, value in self.env.items() if _PROXY_NAME.fullmatch(name)}
+        return from_npm | from_variables
 
     def drop_proxies(self) -> None:
-        """Behind a gate, it is the gate that goes through the proxy."""
+        """Remove the proxy settings. An installer behind a gate needs none, since the gate goes through the proxy."""
         self.npm.proxies = {}
-        self.env = {name: value for name, value in self.env.items() if not _FOR_A_PROXY.fullmatch(name)}
+        self.env = {name: value for name, value in self.env.items() if not _PROXY_NAME.fullmatch(name)}
 
-    def _is_for_python(self, name: str) -> bool:
-        return bool(_NAMES_A_PYTHON_TOOL.search(name)) and name not in _SHAREABLE
+    def _is_only_for_python(self, name: str) -> bool:
+        return bool(_PYTHON_TOOL_NAME.search(name)) and name not in _SHARED_VARIABLES
 
-    def _is_for_npm(self, name: str) -> bool:
-        return (bool(_NAMES_A_NODE_TOOL.search(name)) and name not in _SHAREABLE) or name in self._npm_login_variables()
+    def _is_only_for_npm(self, name: str) -> bool:
+        if name in self._npm_login_variables():
+            return True
+        return bool(_NODE_TOOL_NAME.search(name)) and name not in _SHARED_VARIABLES
 
     def _npm_login_variables(self) -> set[str]:
-        """The operator's variables that an .npmrc, the host's or a project's, may take a login from."""
-        named_as_one = {name for name in self.env if _NAMES_A_NODE_TOOL.search(name) and _SECRET_NAME.search(name)}
-        referred_to = {name for name in self.env if name in self.npm.referred_to and name not in _SHAREABLE}
-        return named_as_one | referred_to
+        """Return the names of the operator's variables that the host's or a project's .npmrc may take a login from."""
+        names = set()
+        for name in self.env:
+            is_named_like_a_login = _NODE_TOOL_NAME.search(name) and _SECRET_NAME.search(name)
+            is_used_by_npmrc = name in self.npm.referenced_variables and name not in _SHARED_VARIABLES
+            if is_named_like_a_login or is_used_by_npmrc:
+                names.add(name)
+        return names
 
-    def _npm_without_logins(self) -> dict[str, str]:
-        """The registry, and the restrictions that a variable can express."""
-        env = {f"npm_config_{key.replace('-', '_')}": value for key, value in self.npm.restrictions.items()}
-        if "registry" in self.npm.registries:
-            env["npm_config_registry"] = _without_login(self.npm.registries["registry"])
+    def _npm_variables_without_logins(self) -> dict[str, str]:
+        """Return npm's default registry, and those of its restrictions that a variable can express."""
+        env = {}
+        for key, value in self.npm.restrictions.items():
+            env["npm_config_" + key.replace("-", "_")] = value
+
+        if DEFAULT_REGISTRY in self.npm.registries:
+            env["npm_config_registry"] = without_credentials(self.npm.registries[DEFAULT_REGISTRY])
+
         cutoff = earliest(self.npm.cutoffs)
         if cutoff:
             env["npm_config_before"] = as_date(cutoff)
         return env
 
-    def _python_without_logins(self) -> dict[str, str]:
-        """The indexes, and the restrictions that a variable can express."""
-        env = {name: _without_login(value) for name, value in self.python.index_variables().items()}
+    def _python_variables_without_logins(self) -> dict[str, str]:
+        """Return the Python indexes, and those of the restrictions that a variable can express."""
+        env = {name: without_credentials(value) for name, value in self.python.variables_without_files().items()}
+
         cutoff = earliest(self.python.cutoffs)
         if cutoff:
             env["UV_EXCLUDE_NEWER"] = cutoff
             env["PIP_UPLOADED_PRIOR_TO"] = as_date(cutoff)
+
         if self.python.only_binary:
             env["PIP_ONLY_BINARY"] = ",".join(self.python.only_binary)
         if ALL in self.python.only_binary:
@@ -157,75 +209,91 @@ class Settings:
         return env
 
 
-def _without_login(addresses: str) -> str:
-    bare = re.sub(r"(^|://)[^/\s]+@", r"\1", addresses)
-    return " ".join(map(_without_token, bare.split(" ")))
+def install_settings(
+    config: InstallConfig, host_env: Mapping[str, str], servers: Mapping[Ecosystem, InstallerEnv] | None = None
+) -> Settings:
+    """Read all settings of an install. This reads files, so call it in a thread.
 
+    `host_env` has the variables of the daemon's user. `servers` is what the server's `env` says to each installer.
+    """
+    settings = index_settings(config, host_env, servers or {})
+    sources = _make_sources(config, host_env, server_env=None)
+    pip_options = read_host_pip_options(sources)
 
-def _without_token(address: str) -> str:
-    """Some indexes take their token in the path. Without it they refuse, which is better than asking a public one."""
-    origin = _ORIGIN.match(address)
-    path_at = origin.end() if origin else 0
-    return address[:path_at] + shown_url(address[path_at:]).replace(HIDDEN, "withheld")
+    _add_proxies(settings, sources, pip_proxy=pip_options.get("proxy"))
+    _add_certificates(settings, sources, ca_file=config.ca_file, pip_cert=pip_options.get("cert"))
+    _add_operator_variables(settings, config.env)
+    _collect_secrets(settings)
+    return settings
 
 
 def index_settings(
     config: InstallConfig, host_env: Mapping[str, str], servers: Mapping[Ecosystem, InstallerEnv]
 ) -> Settings:
-    """The quick part of `install_settings`, without the proxies, the certificates and the operator's variables."""
-    python = python_settings(_sources(config, host_env, servers.get("python")))
-    npm = npm_settings(_sources(config, host_env, servers.get("node")))
+    """Read only the indexes, logins and restrictions, for a caller that installs nothing.
+
+    This is the quick part of `install_settings`, without the proxies, the certificates and the operator's variables.
+    """
+    python = read_python_settings(_make_sources(config, host_env, servers.get("python")))
+    npm = read_npm_settings(_make_sources(config, host_env, servers.get("node")))
     return Settings(python, npm)
 
 
-def install_settings(
-    config: InstallConfig, host_env: Mapping[str, str], servers: Mapping[Ecosystem, InstallerEnv] | None = None
-) -> Settings:
-    """`servers` is what a server's `env` says to each installer. This reads the file system."""
-    settings = index_settings(config, host_env, servers or {})
-    sources = _sources(config, host_env, None)
-    host = sources.host
-    pip = hosts_pip_config(sources)
-    for source in ({"HTTP_PROXY": pip.get("proxy"), "HTTPS_PROXY": pip.get("proxy")}, host.env, config.env):
-        for name in _PROXIES:
-            if value := source.get(name) or source.get(name.lower()):
-                settings.env |= {name: value, name.lower(): value}
-    named = [host.env.get(name) for name in _CA_VARIABLES]
-    _certificates(settings, config.ca_file, [*named, pip.get("cert"), settings.npm.cafile])
-    for name, value in config.env.items():
-        if not _INTERPRETED.fullmatch(name) and (name not in settings.env or name in _QUIET):
-            settings.env[name] = value
-    _note_secrets(settings)
-    return settings
-
-
-def _sources(config: InstallConfig, host_env: Mapping[str, str], servers: InstallerEnv | None) -> SettingsSources:
+def _make_sources(
+    config: InstallConfig, host_env: Mapping[str, str], server_env: InstallerEnv | None
+) -> SettingsSources:
     # An empty variable must not cancel a private index in a file, which would send its packages' names to a public one.
     host = SettingsSource({name: value for name, value in host_env.items() if value})
     operator = SettingsSource({name: value for name, value in config.env.items() if value})
-    server = SettingsSource(servers.variables, servers.files) if servers else SettingsSource({}, {})
+
+    server_env = server_env or InstallerEnv(variables={}, files={})
+    server = SettingsSource(server_env.variables, server_env.files)
     return SettingsSources(host, operator, server)
 
 
-def _note_secrets(settings: Settings) -> None:
+def _add_proxies(settings: Settings, sources: SettingsSources, pip_proxy: str | None) -> None:
+    """Set the proxy variables. The operator's win over the host's, and those over pip's own setting."""
+    from_pip = {"HTTP_PROXY": pip_proxy, "HTTPS_PROXY": pip_proxy}
+    for variables in (from_pip, sources.host.env, sources.operator.env):
+        for name in _PROXY_VARIABLES:
+            value = variables.get(name) or variables.get(name.lower())
+            # Some programs read only the name in upper case, and others only the one in lower case.
+            if value:
+                settings.env[name] = value
+                settings.env[name.lower()] = value
+
+
+def _add_certificates(settings: Settings, sources: SettingsSources, ca_file: str | None, pip_cert: str | None) -> None:
+    """Put all certificates that the host trusts into one file, and point every tool at it."""
+    named_by_variables = [sources.host.env.get(name) for name in _HOST_CA_VARIABLES]
+    bundle = certificate_bundle(ca_file, [*named_by_variables, pip_cert, settings.npm.cafile])
+    if not bundle:
+        return
+
+    settings.files[CA_FILE] = bundle
+    for name in _INSTALLER_CA_VARIABLES:
+        settings.env[name] = f"{SCRATCH}/{CA_FILE}"
+
+
+def _add_operator_variables(settings: Settings, operator_env: Mapping[str, str]) -> None:
+    """Pass on those of the operator's variables that have not been taken into account yet."""
+    for name, value in operator_env.items():
+        is_proxy_or_certificate = name in settings.env and name not in _DEFAULT_VARIABLES
+        if not is_proxy_or_certificate and not _INTERPRETED_NAME.fullmatch(name):
+            settings.env[name] = value
+
+
+def _collect_secrets(settings: Settings) -> None:
     settings.secrets |= settings.python.secrets | settings.npm.secrets
+
     variables = settings.env | settings.python.variables
     settings.secrets |= {value for name, value in variables.items() if _SECRET_NAME.search(name)}
-    addresses = [*variables.values(), *settings.npm.proxies.values(), *(each.url for each in settings.python.indexes)]
-    for login in re.findall(r"://([^/\s]+)@", " ".join(addresses)):
-        password = login.rpartition(":")[2] or login.rstrip(":")
-        settings.secrets |= {password, unquote(password), base64.b64encode(unquote(login).encode()).decode()}
+
+    index_urls = [index.url for index in settings.python.indexes]
+    for text in (*variables.values(), *settings.npm.proxies.values(), *index_urls):
+        settings.secrets |= secrets_in(text)
 
 
-def _certificates(settings: Settings, ca_file: str | None, named: list[str | None]) -> None:
-    if ca_file and "CERTIFICATE" not in (read_text(ca_file) or ""):
-        raise InvalidConfigError(
-            f"install.ca_file: {ca_file} is not a readable PEM file.", "Correct it in boxd.toml.", phase="install"
-        )
-    paths = filter(None, (ca_file, *named, ssl.get_default_verify_paths().openssl_cafile, *_SYSTEM_BUNDLES))
-    # Certificates only: a file may also hold a private key.
-    pattern = re.compile(r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
-    found = dict.fromkeys(pem for path in dict.fromkeys(paths) for pem in pattern.findall(read_text(path) or ""))
-    if found:
-        settings.files["ca.pem"] = "\n".join(found) + "\n"
-        settings.env |= dict.fromkeys((*_CA_VARIABLES, "PIP_CERT", "npm_config_cafile"), f"{SCRATCH}/ca.pem")
+def _index_digest(address: str) -> str:
+    encoded = without_credentials(address).encode(errors="replace")
+    return hashlib.sha256(encoded).hexdigest()[:_INDEX_DIGEST_CHARS]

@@ -328,7 +328,7 @@ def test_a_host_whose_name_looks_random_is_not_taken_for_a_token(plan, settings)
 
 
 def test_the_default_index_is_asked_for_again_after_a_failure(monkeypatch):
-    monkeypatch.setattr(default_indexes, "_known", {})
+    monkeypatch.setattr(default_indexes, "_cached_origins", {})
     with monkeypatch.context() as hurried:
         hurried.setattr(default_indexes, "_TIMEOUT_SEC", 0)
         assert default_indexes.python_index() == []
