@@ -135,3 +135,62 @@ def test_stored_digests_keep_their_values(plan):
         "9f8e8c9c12b9e89610bd2753fb347b28",
         "45cd4f9215cac41c8922d7a78be66f0e",
     )
+
+
+@pytest.mark.parametrize(
+    ("files", "line", "stored"),
+    [
+        (
+            {"requirements.txt": "six  # old\n-c pins.txt", "pins.txt": "six<2"},
+            "python server.py",
+            "a5ad930151c6dad2ae4fc72d9dbbc4d5",
+        ),
+        (
+            {"pyproject.toml": '[project]\nname = "a"\ndependencies = ["six"]\n'},
+            "uv run server.py",
+            "7bc18768729d10b63526e105ff2bd174",
+        ),
+        (
+            {"server.py": '# /// script\n# dependencies = ["six"]\n# ///\n'},
+            "python server.py",
+            "09b848838939bd393844dab45b3baa2f",
+        ),
+        (
+            {"package.json": '{"dependencies": {"zod": "3"}}', "package-lock.json": "{}"},
+            "node server.js",
+            "5dbe41f719c6633fc667e27068a8315e",
+        ),
+        (
+            {"requirements.txt": "six", "package.json": '{"dependencies": {"zod": "3"}}'},
+            "bash server.sh",
+            "8e88558b290fa00841d142608532a55b",
+        ),
+    ],
+)
+def test_the_stored_digest_of_a_project_keeps_its_value(recipe, files, line, stored):
+    assert recipe(files, line).digest == stored
+
+
+@pytest.mark.parametrize(
+    ("line", "env", "stored_request", "stored_recipe"),
+    [
+        (
+            "uvx tool",
+            {"UV_INDEX": "corp=https://me:pw@a.test/simple"},
+            "4fde261295b480591c88292bd7a3a9c5",
+            "8ed5fade101caf931da8c7653e5861fa",
+        ),
+        (
+            "npx tool",
+            {"npm_config_registry": "https://a.test/"},
+            "60d156637e8f2571bad7ca683cc77a6f",
+            "6fd6370230a843b4aaff3f485fb41aab",
+        ),
+    ],
+)
+def test_the_stored_digests_of_a_server_with_its_own_index_keep_their_values(
+    plan, line, env, stored_request, stored_recipe
+):
+    planned = plan(line, env=env, exclude_newer="2026-01-01")
+    assert request_digest(planned) == stored_request
+    assert make_recipe(planned).digest == stored_recipe
