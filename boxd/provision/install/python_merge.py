@@ -66,15 +66,17 @@ def _check_indexes_on_disk(settings: PythonSettings, sources: SettingsSources) -
     The host's disk is not in the sandbox, and an installer skips an index that is missing. That is harmless only for
     the user's pages of links and pip-style extra indexes, which have never kept a name from the public index.
     """
+    required = [settings.default] if settings.default else []
+    required += [index for index in settings.extras if index.must_win]
+    required += [index for index in settings.links if index.source.is_from_spec]
+
     for index in settings.indexes:
         if index.is_remote:
             continue
-
-        is_supplement = index in settings.links or (index.is_pip_style and index in settings.extras)
-        if is_supplement and not index.source.is_from_spec:
-            _drop_index(settings, index)
-        else:
+        if index in required:
             settings.problems.append(_index_on_disk_error(index, sources))
+        else:
+            _drop_index(settings, index)
 
 
 def _drop_index(settings: PythonSettings, index: Index) -> None:

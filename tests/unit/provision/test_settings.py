@@ -88,3 +88,15 @@ def test_a_secret_is_masked_wherever_it_starts_in_base64(user):
 
 def test_a_line_of_a_secret_is_masked_without_its_indentation():
     assert Redactor(secrets=["key:\n    first-line\n"]).redact("got first-line") == "got ***"
+
+
+def test_a_directory_of_wheels_that_the_host_names_twice_is_dropped_with_one_note(settings):
+    python = settings({".config/uv/uv.toml": 'find-links = ["/wheels"]\n[pip]\nfind-links = ["/wheels"]'}).python
+    assert python.problems == []
+    assert python.links == []
+    assert len(python.notes) == 1
+
+
+def test_a_default_index_on_the_hosts_disk_is_refused_though_it_is_also_a_directory_of_wheels(settings):
+    python = settings({}, {"PIP_INDEX_URL": "/wheels", "PIP_FIND_LINKS": "/wheels"}).python
+    assert "is not an http(s) address" in python.problems[0].message
