@@ -22,7 +22,7 @@ from boxd.model.hosts import parse_rule
 from boxd.model.raw import escape
 from boxd.model.server import parse_spec
 from boxd.policy.editor_rules import check_plan, reaches_too_much
-from boxd.policy.needs import Needs, Unseen, find_needs, reaches
+from boxd.policy.needs import NeededPath, Needs, find_needs, reaches
 from boxd.policy.paths import PathPolicy, directory_of, resolve, within
 from boxd.policy.plan import Abilities, Plan
 from boxd.policy.planner import make_plan
@@ -95,7 +95,7 @@ class Proposer:
                 proposal.notes.append(f"{each.path} does not exist, so it is not given.")
             else:
                 _add_within_rules(each, rules, mounts, proposal)
-        if data := needs.unplaced:
+        if data := needs.data_beside_code:
             folder = data_directory() / name
             rules.check_path(str(folder), writable=True)
             mounts[str(folder)], env[data.variable] = True, str(folder / data.file)
@@ -187,7 +187,7 @@ def data_directory() -> Path:
     return Path(named).absolute() / "data" if named else platformdirs.user_data_path("boxd")
 
 
-def _add_within_rules(wanted: Unseen, rules: SandboxRules, mounts: dict[str, bool], proposal: Proposal) -> None:
+def _add_within_rules(wanted: NeededPath, rules: SandboxRules, mounts: dict[str, bool], proposal: Proposal) -> None:
     """Adds to `mounts` as much of a guessed path as the rules allow."""
     denied = rules.denied_path(wanted.source, writable=False)
     if denied:

@@ -1,4 +1,4 @@
-"""The spec of a remote server + profile -> plan."""
+"""Makes the plan of a remote server, which has a URL instead of a command. No I/O."""
 
 from collections.abc import Mapping
 from urllib.parse import quote, urlsplit
@@ -13,38 +13,50 @@ from boxd.model.remote import header_value
 from boxd.model.server import ServerSpec
 from boxd.policy.hosts import bounded
 from boxd.policy.plan import RemotePlan
-from boxd.policy.planner import apply_profile
+from boxd.policy.profiles import apply_profile
 
 _IN_THE_CLEAR = "Its headers and messages cross the network in the clear. Use https:// if it has that."
+_LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
 
 
 def make_remote_plan(name: str, spec: ServerSpec, config: Config, secrets: Mapping[str, str] | None) -> RemotePlan:
+    """Check a remote server's spec against its profile, and fill in its secrets if they are given."""
     assert spec.url
-    profile, box = apply_profile(spec.box, config)
-    assert box.startup_timeout_sec
+    options = apply_profile(spec.box, config)
+    assert options.box.startup_timeout_sec  # The default profile sets it.
+
     parts = urlsplit(spec.url)
-    entry = entry_for(parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80))
-    if not _admits(profile, entry):
+    usual_port = 443 if parts.scheme == "https" else 80
+    entry = entry_for(parts.hostname or "", parts.port or usual_port)
+    if not _profile_allows(options.profile, entry):
         raise ProfileViolationError(
             f"url: {entry} is beyond the network that its profile allows.",
             "Choose another profile, or allow that host in the profile, in boxd.toml.",
         )
+
     try:
         headers = {key: header_value(unescape(value, secrets)) for key, value in (spec.headers or {}).items()}
     except ValueError as error:
         raise InvalidSpecError(f"headers: {error}.", "Correct the secret that is filled in there.") from None
-    url = unescape(spec.url, {key: quote(value, safe="") for key, value in (secrets or {}).items()})
-    is_exposed = parts.scheme == "http" and parts.hostname not in ("localhost", "127.0.0.1", "::1")
-    warnings = (Notice(NoticeCode.UNENCRYPTED, _IN_THE_CLEAR),) if is_exposed else ()
-    return RemotePlan(name, parts.netloc, url, headers, box.startup_timeout_sec, warnings)
+    quoted_secrets = {key: quote(value, safe="") for key, value in (secrets or {}).items()}
+    url = unescape(spec.url, quoted_secrets)
+
+    warnings = []
+    if parts.scheme == "http" and parts.hostname not in _LOOPBACK_HOSTS:
+        warnings.append(Notice(NoticeCode.UNENCRYPTED, _IN_THE_CLEAR))
+    return RemotePlan(name, parts.netloc, url, headers, options.box.startup_timeout_sec, tuple(warnings))
 
 
-def _admits(profile: Profile, entry: str) -> bool:
-    """A url must be no way around a profile that locks the network, or bounds it."""
-    hosts = profile.ceilings.hosts().get("network")
-    if "network" in profile.locked and (locked := profile.defaults.network) != "on":
-        hosts = locked if isinstance(locked, list) else []
+def _profile_allows(profile: Profile, entry: str) -> bool:
+    """Return whether a local server could reach this host. A URL must be no way around a lock or a ceiling."""
+    allowed = profile.ceilings.network
+    default = profile.defaults.network
+    if "network" in profile.locked and default != "on":
+        allowed = default if isinstance(default, list) else []
+    if allowed is None:
+        return True
+
     try:
-        return hosts is None or bounded(parse_rule(entry), list(map(parse_rule, hosts))) is not None
-    except ValueError:
+        return bounded(parse_rule(entry), [parse_rule(host) for host in allowed]) is not None
+    except ValueError:  # No host list can name this host.
         return False

@@ -1,6 +1,5 @@
 """What the servers of a pasted config would be, and what the policy would let each do. Nothing is saved."""
 
-from dataclasses import replace
 from typing import Any
 
 from boxd.commandline.docker_run import is_docker, read_docker_run
@@ -10,8 +9,9 @@ from boxd.editors.sandbox_rules import RuleViolationError, SandboxRules
 from boxd.errors import BoxdError
 from boxd.model.hosts import parse_rule
 from boxd.model.server import parse_spec
+from boxd.policy.advising import path_warning
 from boxd.policy.editor_rules import check_plan, reaches_too_much
-from boxd.policy.needs import Needs, find_needs, warnings
+from boxd.policy.needs import Needs, find_needs
 from boxd.policy.paths import PathPolicy
 from boxd.policy.plan import Plan
 from boxd.policy.summary import summary
@@ -40,7 +40,7 @@ async def preview(servers: Servers, pasted: Pasted) -> dict[str, Any]:
             needs = await in_thread(lambda: find_needs(plan, servers.paths()))
             guessed = [host for host in needs.hosts if rules.may_reach(parse_rule(host))]
             shown["hosts"] = [] if plan.session.network else list(map(str, rules.granted_hosts)) or guessed
-            ruled_out = await in_thread(lambda: _advice_against(rules, needs, servers.paths()))
+            ruled_out = await in_thread(lambda: _advice_against(rules, plan, needs, servers.paths()))
         notices = [notice for notice in plan.warnings if notice not in ruled_out]
         if shown["hosts"]:  # They stand in for the warning that it needs some.
             notices = [notice for notice in notices if notice.code != NoticeCode.NEEDS_NETWORK]
@@ -56,7 +56,7 @@ async def preview(servers: Servers, pasted: Pasted) -> dict[str, Any]:
         return shown | {"error": error.as_json()}
 
 
-def _advice_against(rules: SandboxRules, needs: Needs, paths: PathPolicy) -> list[Notice]:
+def _advice_against(rules: SandboxRules, plan: Plan, needs: Needs, paths: PathPolicy) -> list[Notice]:
     """Those of a plan's warnings that tell the user to grant what the rules withhold."""
     denied = [
         each
@@ -64,8 +64,10 @@ def _advice_against(rules: SandboxRules, needs: Needs, paths: PathPolicy) -> lis
         if rules.denied_path(each.source, writable=False) or (each.writable and not rules.may_write(each.source))
     ]
     has_denied_host = not all(rules.may_reach(parse_rule(host)) for host in needs.hint.hosts)
-    withheld = replace(needs, paths=denied, is_offline=needs.is_offline and has_denied_host, unplaced=None)
-    return list(warnings(withheld, paths))
+    withheld = [path_warning(each, paths) for each in denied]
+    if has_denied_host:
+        withheld += [notice for notice in plan.warnings if notice.code == NoticeCode.NEEDS_NETWORK]
+    return withheld
 
 
 def _chooses_a_network(spec: dict[str, Any]) -> bool:

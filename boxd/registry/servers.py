@@ -105,14 +105,18 @@ class Servers:
             raise DisabledError(f"The server {server.name!r} is disabled.", fixes=[EnableServer(server.name)])
         return server
 
-    async def plan(self, name: str, spec: ServerSpec, secrets: Mapping[str, str] | None = None) -> Plan | RemotePlan:
-        """Plan a spec under the policy that is in force when this returns."""
+    async def plan(
+        self, name: str, spec: ServerSpec, secrets: Mapping[str, str] | None = None, *, advise: bool = True
+    ) -> Plan | RemotePlan:
+        """Plan a spec under the policy that is in force when this returns. Without `advise` it has no warnings."""
         if spec.url:
             return make_remote_plan(name, spec, self._config(), secrets)
         while True:
             config = self._config()
             abilities = self._choice.backend.abilities
-            plan = await in_thread(make_plan, name, spec, config, self._choice.own_files, abilities, secrets)
+            plan = await in_thread(
+                make_plan, name, spec, config, self._choice.own_files, abilities, secrets, advise=advise
+            )
             if config is self._config():
                 return plan
 

@@ -117,7 +117,7 @@ class SourceDigests:
         # A start of the server reports why the policy refuses it, and one that succeeds replaces this entry.
         with contextlib.suppress(BoxdError):
             spec = self._servers.get(server)
-            plan = await self._servers.plan(server, spec)
+            plan = await self._servers.plan(server, spec, advise=False)
             if spec is not self._servers.get(server):
                 return watched
             watched.source = ProjectSource.of(plan) if isinstance(plan, Plan) else None

@@ -73,7 +73,9 @@ class Launcher:
 
         secrets = self._secrets.values_for(server.spec)
         progress.set_keys(_values_to_mask(server.spec, secrets), secrets.values())
-        plan = await self._servers.plan(server.label, server.spec, secrets)
+        # The advice is about what an MCP server needs, and would mislead about a command.
+        advise = request.purpose is not Purpose.COMMAND
+        plan = await self._servers.plan(server.label, server.spec, secrets, advise=advise)
         if isinstance(plan, RemotePlan):
             return plan
 
@@ -81,8 +83,6 @@ class Launcher:
         session = replace(plan.session, agent=server.agent)
         if request.shell:
             session = replace(session, kept_for=request.shell, max_processes=self._config().limits.max_processes)
-        if request.purpose is Purpose.COMMAND:
-            plan = replace(plan, warnings=())
         return replace(plan, session=session)
 
     async def record_start(self, server: Server, plan: Plan) -> str | None:

@@ -31,7 +31,7 @@ async def enforce_policy(servers: Servers, processes: ProcessTable, sessions: Se
 
 async def _reason_to_stop(servers: Servers, process: ServerProcess, old_plan: Plan | None) -> StoppedError | None:
     try:
-        new_plan = await servers.plan(process.server.label, process.server.spec)
+        new_plan = await servers.plan(process.server.label, process.server.spec, advise=False)
     except BoxdError as error:
         return StoppedError(f"The policy has changed. {error.message}", error.hint)
     if old_plan is None or not isinstance(new_plan, Plan):

@@ -80,7 +80,7 @@ class Upkeep:
 
     async def fetch_image(self, label: str, spec: ServerSpec) -> None:
         """Check a spec that is not run yet, and get its image."""
-        plan = await self._servers.plan(label, spec)
+        plan = await self._servers.plan(label, spec, advise=False)
         assert isinstance(plan, Plan)
         progress = ProgressReporter(label, self._logs, ignore_event)
         with _reporting_failure(progress):
