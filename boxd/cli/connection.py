@@ -8,6 +8,11 @@ from typing import Any
 from boxd.client import BoxError
 from boxd.client._address import Address
 from boxd.client._http import request
+from boxd.model.home import Home
+
+
+def is_system_service() -> bool:
+    return Address.find(None, None).socket == Home.system().socket
 
 
 def ask(method: str, path: str, body: object = None, headers: Mapping[str, str] | None = None) -> Any:

@@ -5,7 +5,7 @@ import json
 import os
 from pathlib import Path
 
-from boxd.cli.proposal import data_directory
+from boxd.cli.grants import data_directory
 from boxd.editors.document import ConfigEntry
 from boxd.editors.entry import server_name
 from boxd.editors.rewrite import wrapper_words

@@ -9,7 +9,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from boxd.cli.proposal import Proposer
+from boxd.cli.grants import check_against_rules
 from boxd.editors.anchoring import spec_with_absolute_paths
 from boxd.editors.entry import read_local_fields
 from boxd.editors.fields import as_path
@@ -45,13 +45,13 @@ class _Option:
     next_start: int
 
     def changed_to(self, value: str) -> Edit:
-        return Edit(self.start, self.end, f"{json.dumps(self.name)}, {json.dumps(value, ensure_ascii=False)}")
+        return self.start, self.end, f"{json.dumps(self.name)}, {json.dumps(value, ensure_ascii=False)}"
 
     def removed(self) -> Edit:
-        return Edit(self.start, self.next_start, "")
+        return self.start, self.next_start, ""
 
 
-def mend(text: str, variables: Variables, fields: dict[str, Any], proposer: Proposer) -> Mending:
+def mend(text: str, variables: Variables, fields: dict[str, Any]) -> Mending:
     """`fields` are the entry's. Raises if the rules deny something that its command cannot do without."""
     entry = variables.entry
     words = wrapper_words(entry)
@@ -86,7 +86,7 @@ def mend(text: str, variables: Variables, fields: dict[str, Any], proposer: Prop
             box[option.name.removeprefix("--")] = value
     if any(word.scalar == "--rw" for word in words):
         box["host_path_mode"] = "rw"
-    proposer.check("mended", spec_with_absolute_paths(reading), reading.rules)
+    check_against_rules("mended", spec_with_absolute_paths(reading), reading.rules)
     return mending
 
 

@@ -21,7 +21,7 @@ _ADVICE_FOR_A_FORM: dict[type[Fix], str] = {
 
 
 @dataclass
-class Pasted:
+class PastedEntry:
     """One entry of a pasted config, as a spec or as an error."""
 
     name: str
@@ -48,7 +48,9 @@ class _WithoutFiles(Variables):
         )
 
 
-def read_pasted(text: str, client: Editor | None, workspace: str | None, values: Mapping[str, str]) -> Iterator[Pasted]:
+def read_pasted(
+    text: str, client: Editor | None, workspace: str | None, values: Mapping[str, str]
+) -> Iterator[PastedEntry]:
     document = parse_document(text, None, client, workspace)
     if not document.entries:
         raise InvalidConfigError(
@@ -58,8 +60,8 @@ def read_pasted(text: str, client: Editor | None, workspace: str | None, values:
         yield _read(entry, name, values, document.input_defaults)
 
 
-def _read(entry: ConfigEntry, name: str, values: Mapping[str, str], defaults: Mapping[str, str]) -> Pasted:
-    pasted, unset = Pasted(name), list[UnresolvedError]()
+def _read(entry: ConfigEntry, name: str, values: Mapping[str, str], defaults: Mapping[str, str]) -> PastedEntry:
+    pasted, unset = PastedEntry(name), list[UnresolvedError]()
 
     def ask(name: str) -> str | None:
         pasted.variables.append(name)

@@ -5,18 +5,19 @@ from boxd.policy.plan import Plan
 
 
 def reaches_too_much(plan: Plan, rules: SandboxRules) -> bool:
-    """Whether its network is wider than the rules, as one that it has from a profile may be."""
+    """Return whether the plan's network is wider than the rules allow, as one that comes from a profile may be."""
     if plan.session.network:
         return bool(rules.denied_hosts) or rules.only_hosts is not None
-    return not all(map(rules.may_reach, plan.session.hosts or ()))
+    return not all(rules.may_reach(rule) for rule in plan.session.hosts or ())
 
 
 def check_plan(plan: Plan, rules: SandboxRules) -> None:
-    """Raises if the server would be given a denied path or host."""
+    """Raise RuleViolationError if the server would be given a path or a host that the rules deny. This blocks."""
     if plan.project:
         rules.check_path(plan.project.source.written, writable=plan.project.live)
     for mount in plan.session.mounts:
         rules.check_path(mount.source.written, writable=mount.writable)
+
     if plan.session.network and rules.denied_hosts:
         raise RuleViolationError(
             f"sandbox: it has the whole network but denies {rules.denied_hosts[0]}.",

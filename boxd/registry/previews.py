@@ -1,75 +1,185 @@
-"""What the servers of a pasted config would be, and what the policy would let each do. Nothing is saved."""
+"""Shows what the policy would make of an entry of an editor's file. Nothing is saved, and nothing is started.
 
+The console, `boxd import` and `boxd wrap` all get their answers from here. Every function and method blocks.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from boxd.commandline.docker_run import is_docker, read_docker_run
 from boxd.diagnostics import Notice, NoticeCode
-from boxd.editors.pasted import Pasted
+from boxd.editors.pasted import PastedEntry
 from boxd.editors.sandbox_rules import RuleViolationError, SandboxRules
-from boxd.errors import BoxdError
+from boxd.errors import BoxdError, OutsideRootsError
+from boxd.model.config import Config
 from boxd.model.hosts import parse_rule
 from boxd.model.server import parse_spec
 from boxd.policy.advising import path_warning
+from boxd.policy.deciding import read_request
 from boxd.policy.editor_rules import check_plan, reaches_too_much
 from boxd.policy.needs import Needs, find_needs
 from boxd.policy.paths import PathPolicy
-from boxd.policy.plan import Plan
+from boxd.policy.plan import Abilities, Plan
+from boxd.policy.planner import make_plan, path_policy
+from boxd.policy.remote import make_remote_plan
 from boxd.policy.summary import summary
-from boxd.registry.servers import Servers
-from boxd.tasks import in_thread
+
+_RULED_OUT = "It seems to need a path or a host that its `sandbox` rules do not allow, and is not given that."
 
 
-async def preview(servers: Servers, pasted: Pasted) -> dict[str, Any]:
-    shown: dict[str, Any] = {key: getattr(pasted, key) for key in ("name", "spec", "variables", "asks", "notes")}
-    shown |= {"exists": servers.saved_spec(pasted.name) is not None, "sandbox": None, "hosts": [], "error": None}
+@dataclass(frozen=True)
+class PlannedEntry:
+    """The plan of an editor's entry, within the `sandbox` rules of its file."""
+
+    # The entry's spec. It has `network = "deny"` added if the profile's network is wider than the rules.
+    spec: dict[str, Any]
+    plan: Plan
+    needs: Needs
+    # The mount roots that the plan takes for granted, and that the config does not have.
+    new_roots: list[str]
+
+
+@dataclass(frozen=True)
+class Previewer:
+    """Plans the entries of editors' files under one policy."""
+
+    config: Config
+    own_files: Sequence[Path]
+    abilities: Abilities
+
+    def paths(self, new_roots: Sequence[str] = ()) -> PathPolicy:
+        """Return the rules for host paths, as they would be with more mount roots."""
+        return path_policy(self._config_with(new_roots), self.own_files)
+
+    def plan_entry(
+        self, name: str, spec: dict[str, Any], rules: SandboxRules, *, assume_roots: bool = False, advise: bool = False
+    ) -> PlannedEntry:
+        """Plan a local entry. Raises if the policy refuses it, or if it would be given something that the rules deny.
+
+        With `assume_roots`, a path outside the mount roots is no refusal, and the result names the roots to add.
+        """
+        new_roots: list[str] = []
+        plan = self._plan(name, spec, new_roots, assume_roots=assume_roots, advise=advise)
+        if "network" not in spec["box"] and reaches_too_much(plan, rules):
+            spec = with_network(spec, "deny")
+            plan = self._plan(name, spec, new_roots, assume_roots=assume_roots, advise=advise)
+        check_plan(plan, rules)
+        return PlannedEntry(spec, plan, find_needs(plan, self.paths(new_roots)), new_roots)
+
+    def check_entry(self, name: str, spec: dict[str, Any], rules: SandboxRules) -> None:
+        """Raise if the entry, just as it is, would be given something that the rules deny."""
+        check_plan(self._plan(name, spec, [], assume_roots=True, advise=False), rules)
+
+    def check_network(self, spec: dict[str, Any], hosts: list[str]) -> None:
+        """Raise if the entry's profile would not let it have this host list."""
+        read_request(parse_spec(with_network(spec, hosts)), self.config, self.abilities)
+
+    def _plan(self, name: str, spec: dict[str, Any], new_roots: list[str], *, assume_roots: bool, advise: bool) -> Plan:
+        """Return the plan, and add to `new_roots` each root that had to be assumed for it."""
+        parsed = parse_spec(spec)
+        while True:
+            config = self._config_with(new_roots)
+            try:
+                return make_plan(name, parsed, config, self.own_files, self.abilities, advise=advise)
+            except OutsideRootsError as error:
+                if not assume_roots or error.directory in config.allowed_mount_roots:
+                    raise
+                new_roots.append(error.directory)
+
+    def _config_with(self, new_roots: Sequence[str]) -> Config:
+        return self.config.model_copy(update={"allowed_mount_roots": [*self.config.allowed_mount_roots, *new_roots]})
+
+
+def with_network(spec: dict[str, Any], network: str | list[str]) -> dict[str, Any]:
+    """Return a copy of a spec that has this network."""
+    return spec | {"box": spec["box"] | {"network": network}}
+
+
+def network_of_docker_line(spec: dict[str, Any]) -> object:
+    """Return the network that a spec's `docker run` line chooses, or None if it has no such line or option."""
+    words = [spec.get("command") or "", *spec.get("args", ())]
+    return read_docker_run(words).box.get("network") if is_docker(words) else None
+
+
+@dataclass(frozen=True)
+class PastedPreview:
+    """What the console shows of one entry of a pasted config."""
+
+    name: str
+    # Whether a saved server has that name.
+    exists: bool
+    # What to save. None if the entry cannot be read, or must not be saved.
+    spec: dict[str, Any] | None
+    variables: list[str]
+    asks: list[str]
+    notes: list[str]
+    # What its plan allows. None if it has no plan.
+    sandbox: dict[str, Any] | None = None
+    # The hosts that it seems to need and cannot reach.
+    hosts: list[str] = field(default_factory=list)
+    error: dict[str, Any] | None = None
+
+
+def preview_pasted(previewer: Previewer, entry: PastedEntry, *, exists: bool) -> PastedPreview:
+    """Return what the policy makes of a pasted entry. A refusal is part of the result, and is not raised."""
+    preview = PastedPreview(entry.name, exists, entry.spec, entry.variables, entry.asks, entry.notes)
+    if entry.error:
+        return replace(preview, error=entry.error.as_json())
+
+    assert entry.spec
     try:
-        if pasted.error:
-            raise pasted.error
-        assert pasted.spec
-        rules = pasted.rules
-        plan = await servers.plan(pasted.name, parse_spec(pasted.spec))
-        if isinstance(plan, Plan) and "network" not in pasted.spec["box"] and reaches_too_much(plan, rules):
-            pasted.spec["box"]["network"] = "deny"
-            plan = await servers.plan(pasted.name, parse_spec(pasted.spec))
-        ruled_out: list[Notice] = []
-        if isinstance(plan, Plan):
-            await in_thread(check_plan, plan, rules)
-            # With `deny`, what it asks for is logged.
-            if plan.session.network_setting == "off" and not pasted.has_box and not _chooses_a_network(pasted.spec):
-                pasted.spec["box"]["network"] = "deny"
-            needs = await in_thread(lambda: find_needs(plan, servers.paths()))
-            guessed = [host for host in needs.hosts if rules.may_reach(parse_rule(host))]
-            shown["hosts"] = [] if plan.session.network else list(map(str, rules.granted_hosts)) or guessed
-            ruled_out = await in_thread(lambda: _advice_against(rules, plan, needs, servers.paths()))
-        notices = [notice for notice in plan.warnings if notice not in ruled_out]
-        if shown["hosts"]:  # They stand in for the warning that it needs some.
-            notices = [notice for notice in notices if notice.code != NoticeCode.NEEDS_NETWORK]
-        notes = [notice.text for notice in notices]
-        if ruled_out:
-            notes.append(
-                "It seems to need a path or a host that its `sandbox` rules do not allow, and is not given that."
-            )
-        return shown | {"sandbox": summary(plan), "notes": [*pasted.notes, *notes]}
+        parsed = parse_spec(entry.spec)
+        if parsed.url:
+            plan = make_remote_plan(entry.name, parsed, previewer.config, None)
+            warnings = [notice.text for notice in plan.warnings]
+            return replace(preview, sandbox=summary(plan), notes=entry.notes + warnings)
+        planned = previewer.plan_entry(entry.name, entry.spec, entry.rules, advise=True)
+        return _with_plan(preview, entry, planned, previewer.paths())
     except RuleViolationError as error:
-        return shown | {"spec": None, "error": error.as_json()}  # The daemon would save it, not knowing the rules.
+        # The route that saves a spec does not know the file's rules, and so would accept this one.
+        return replace(preview, spec=None, error=error.as_json())
     except BoxdError as error:
-        return shown | {"error": error.as_json()}
+        return replace(preview, error=error.as_json())
 
 
-def _advice_against(rules: SandboxRules, plan: Plan, needs: Needs, paths: PathPolicy) -> list[Notice]:
-    """Those of a plan's warnings that tell the user to grant what the rules withhold."""
-    denied = [
-        each
-        for each in needs.paths
-        if rules.denied_path(each.source, writable=False) or (each.writable and not rules.may_write(each.source))
-    ]
-    has_denied_host = not all(rules.may_reach(parse_rule(host)) for host in needs.hint.hosts)
-    withheld = [path_warning(each, paths) for each in denied]
-    if has_denied_host:
-        withheld += [notice for notice in plan.warnings if notice.code == NoticeCode.NEEDS_NETWORK]
-    return withheld
+def _with_plan(preview: PastedPreview, entry: PastedEntry, planned: PlannedEntry, paths: PathPolicy) -> PastedPreview:
+    spec = planned.spec
+    is_off = planned.plan.session.network_setting == "off"
+    if is_off and not entry.has_box and network_of_docker_line(spec) is None:
+        # With "deny" the server reaches no more than with "off", but each host that it asks for is logged.
+        spec = with_network(spec, "deny")
+
+    hosts = _hosts_to_offer(planned, entry.rules)
+    ruled_out = _warnings_against_rules(planned, entry.rules, paths)
+    notes = list(entry.notes)
+    for notice in planned.plan.warnings:
+        is_replaced_by_hosts = bool(hosts) and notice.code == NoticeCode.NEEDS_NETWORK
+        if notice not in ruled_out and not is_replaced_by_hosts:
+            notes.append(notice.text)
+    if ruled_out:
+        notes.append(_RULED_OUT)
+    return replace(preview, spec=spec, sandbox=summary(planned.plan), hosts=hosts, notes=notes)
 
 
-def _chooses_a_network(spec: dict[str, Any]) -> bool:
-    words = [spec.get("command") or "", *spec["args"]]
-    return is_docker(words) and "network" in read_docker_run(words).box
+def _hosts_to_offer(planned: PlannedEntry, rules: SandboxRules) -> list[str]:
+    if planned.plan.session.network:
+        return []
+    if rules.granted_hosts:
+        return [str(rule) for rule in rules.granted_hosts]
+    return [host for host in planned.needs.hosts if rules.may_reach(parse_rule(host))]
+
+
+def _warnings_against_rules(planned: PlannedEntry, rules: SandboxRules, paths: PathPolicy) -> list[Notice]:
+    """Return those of a plan's warnings that tell the user to grant what the rules withhold."""
+    warnings = []
+    for needed in planned.needs.paths:
+        is_unreadable = rules.denied_path(needed.source, writable=False)
+        is_unwritable = needed.writable and not rules.may_write(needed.source)
+        if is_unreadable or is_unwritable:
+            warnings.append(path_warning(needed, paths))
+
+    if not all(rules.may_reach(parse_rule(host)) for host in planned.needs.hint.hosts):
+        warnings += [notice for notice in planned.plan.warnings if notice.code == NoticeCode.NEEDS_NETWORK]
+    return warnings

@@ -11,7 +11,7 @@ from typer import Exit, Option
 from boxd.cli import entries, output
 from boxd.cli.commands.exporting import outline_of
 from boxd.cli.connection import ask
-from boxd.cli.proposal import Proposal, Proposer
+from boxd.cli.grants import Grants, find_grants
 from boxd.client import BoxError
 from boxd.client._address import route
 from boxd.diagnostics import AllowRoot, fixes_from_json
@@ -46,7 +46,6 @@ def import_(
             answers[name] = getpass.getpass(output.plain(f"Value of ${{input:{name}}}: "))
         return answers.get(name)
 
-    proposer = Proposer()
     refused = 0 if only else entries.report_unrecognised(document, "it is not imported")
     for entry, name in entries.named(document, chosen):
 
@@ -55,10 +54,10 @@ def import_(
 
         try:
             reading = read_any_entry(Variables(entry, ask_for, confirm), _saved(name) if replace else None)
-            spec = spec_with_absolute_paths(reading)
-            proposal = _propose(proposer, name, spec, reading)
-            proposal.is_denied &= not reading.has_box
-            saved = spec | {"box": spec["box"] | {"network": "deny"}} if proposal.is_denied else spec
+            grants = _propose(name, spec_with_absolute_paths(reading), reading)
+            spec, proposal = grants.spec, grants.proposal
+            proposal.should_deny_network &= not reading.has_box
+            saved = spec | {"box": spec["box"] | {"network": "deny"}} if proposal.should_deny_network else spec
             ask("PUT", route("servers", name), saved, {} if replace else {"If-None-Match": "*"})
         except SkippedError as error:
             entries.report(entry, f"skipped. {error.message} {error.hint}".strip())
@@ -75,7 +74,7 @@ def import_(
             notes = [*reading.notes, *(f"{what}: {', '.join(names)}" for what, names in facts if names)]
             if reading.keeps_stored_keys:
                 notes.append("It keeps its stored keys.")
-            entries.report(entry, f"imported{state}", *_access(name, spec, proposal), *notes)
+            entries.report(entry, f"imported{state}", *_access(name, spec, grants), *notes)
     if refused:
         raise Exit(1)
 
@@ -94,27 +93,28 @@ def _saved(name: str) -> Saved | None:
         return None
 
 
-def _propose(proposer: Proposer, name: str, spec: dict[str, Any], reading: Reading) -> Proposal:
+def _propose(name: str, spec: dict[str, Any], reading: Reading) -> Grants:
     if reading.keeps_stored_keys and not reading.rules.denies_anything:
-        return Proposal()  # Only the daemon has the values that it would take to plan it.
+        return Grants(spec)  # Only the daemon has the values that it would take to plan it.
     if "url" in spec:
         parse_spec(spec)  # This refuses a hidden value, which would send the replaced server's key to this address.
-        return Proposal()
-    return proposer.propose(name, spec, reading.rules)
+        return Grants(spec)
+    return find_grants(name, spec, reading.rules)
 
 
-def _access(name: str, spec: dict[str, Any], proposal: Proposal) -> list[str]:
+def _access(name: str, spec: dict[str, Any], grants: Grants) -> list[str]:
+    proposal = grants.proposal
     box = spec["box"]
     widening = ("profile", "network", "host_path", "host_path_mode", "mounts", "read_only_rootfs")
     asked = {key: box[key] for key in widening if key in box}
     asked |= {"trusted": True} if spec.get("trusted") else {}
     lines = [f"The file gives it: {json.dumps(asked, ensure_ascii=False)}"] if asked else []
-    lines += [f"It can {line}" for line in proposal.given]
-    lines += [f"Denied: {line}" for line in proposal.lines]
-    lines += [f"To grant: {proposal.command(name)}"] if proposal.options else []
+    lines += [f"It can {line}" for line in grants.describe_given()]
+    lines += [f"Denied: {line}" for line in grants.describe_needed()]
+    lines += [f"To grant: {grants.shell_command(name)}"] if grants.options() else []
     if "url" in spec:
         lines.append("It is a remote server, which no sandbox holds.")
     elif proposal.is_offline:
         how = f"`boxd logs {shlex.quote(name)}` will name those that it asks for."
-        lines.append(f"It reaches no host. {how * proposal.is_denied}".strip())
+        lines.append(f"It reaches no host. {how * proposal.should_deny_network}".strip())
     return lines + proposal.notes

@@ -14,8 +14,8 @@ from boxd.cli.commands import tools
 from boxd.cli.commands.daemon import add_root
 from boxd.cli.commands.exporting import run_words
 from boxd.cli.files import replace_text
+from boxd.cli.grants import Grants, find_grants
 from boxd.cli.labels import Labels
-from boxd.cli.proposal import Proposal, Proposer
 from boxd.cli.rewrapping import mend
 from boxd.client import BoxError
 from boxd.editors.anchoring import spec_with_absolute_paths
@@ -28,6 +28,7 @@ from boxd.editors.variables import UnresolvedError, Variables
 from boxd.errors import BoxdError, InvalidConfigError, InvalidRequestError, InvalidSpecError
 from boxd.model.raw import unescape
 from boxd.policy.paths import resolve, within
+from boxd.registry.proposals import Proposal
 
 DryRun = Annotated[bool, Option("--dry-run", help="Show the diff, and change nothing.")]
 
@@ -39,7 +40,7 @@ _STEERING = ("LD_", "BOXD_", "XDG_CONFIG_HOME", "XDG_STATE_HOME", "GCONV_PATH", 
 class _Wrapping:
     entry: ConfigEntry
     name: str
-    proposal: Proposal
+    grants: Grants
     notes: list[str]
     edits: list[Edit]
     # How the client will start it.
@@ -65,7 +66,6 @@ def wrap(
         raise InvalidConfigError(
             f"{file} has no servers that boxd recognises, so nothing was sandboxed.", entries.WHERE_SERVERS_STAND
         )
-    proposer = Proposer()
     answers = entries.answers(document, inputs)
     labels = Labels(file)
     wrapped: list[_Wrapping] = []
@@ -75,9 +75,9 @@ def wrap(
     for entry, name in entries.named(document, chosen):
         try:
             try:
-                wrapping = _plan(document, entry, name, labels, proposer, answers)
+                wrapping = _plan(document, entry, name, labels, answers)
             except AlreadyWrappedError as wrapper:
-                mends += _mend(document, entry, wrapper.fields, proposer, answers)
+                mends += _mend(document, entry, wrapper.fields, answers)
                 already_wrapped += 1
                 continue
         except SkippedError as error:
@@ -92,7 +92,7 @@ def wrap(
         else:
             left_out += 1
     if not dry_run:
-        _grant([each.proposal for each in wrapped])
+        _grant([each.grants.proposal for each in wrapped])
         labels.claim([each.name for each in wrapped])
     _rewrite(file, document, mends + [edit for each in wrapped for edit in each.edits], dry_run=dry_run)
     broken = 0
@@ -114,14 +114,14 @@ def _what_remains(entry: ConfigEntry) -> str:
 
 def _is_granted(wrapping: _Wrapping, file: Path, *, unasked: bool) -> bool:
     """Shows what the entry needs, and asks whether it may have that."""
-    proposal = wrapping.proposal
-    needs = [f"It needs to {line}" for line in proposal.lines]
+    proposal = wrapping.grants.proposal
+    needs = [f"It needs to {line}" for line in wrapping.grants.describe_needed()]
     needs += [f"That adds the mount root {root}" for root in proposal.roots]
     notes = list(wrapping.notes)
     if proposal.is_offline:
         logs = f"boxd logs {shlex.quote(wrapping.name)}"
         notes.insert(0, f"It reaches no host. `{logs}` will name those that it asks for.")
-    if any(within(resolve(file), path) for path in proposal.writable):
+    if any(within(resolve(file), path) for path in wrapping.grants.writable_paths()):
         notes.append("That lets it write this file, and so take itself out of the sandbox.")
     outcome = "to be wrapped" if wrapping.name == wrapping.entry.name else f"to be wrapped as {wrapping.name}"
     entries.report(wrapping.entry, outcome, *needs, *notes)
@@ -131,10 +131,8 @@ def _is_granted(wrapping: _Wrapping, file: Path, *, unasked: bool) -> bool:
     return False
 
 
-def _mend(
-    document: Document, entry: ConfigEntry, fields: dict[str, Any], proposer: Proposer, answers: dict[str, str]
-) -> list[Edit]:
-    mending = mend(document.text, _variables(entry, answers, []), fields, proposer)
+def _mend(document: Document, entry: ConfigEntry, fields: dict[str, Any], answers: dict[str, str]) -> list[Edit]:
+    mending = mend(document.text, _variables(entry, answers, []), fields)
     if mending.edits:
         entries.report(entry, "to be mended. Restart the client afterwards.", *mending.notes)
     else:
@@ -165,9 +163,7 @@ def _check_is_a_file(file: Path) -> None:
         raise InvalidRequestError(f"{file} is not a file that can be rewritten.", "Name the client's config file.")
 
 
-def _plan(
-    document: Document, entry: ConfigEntry, name: str, labels: Labels, proposer: Proposer, answers: dict[str, str]
-) -> _Wrapping:
+def _plan(document: Document, entry: ConfigEntry, name: str, labels: Labels, answers: dict[str, str]) -> _Wrapping:
     unresolved: list[UnresolvedError] = []
     reading = read_entry(_variables(entry, answers, unresolved))
     if reading.switches.is_denied_by_command:
@@ -185,16 +181,17 @@ def _plan(
         )
     spec = spec_with_absolute_paths(reading)
     label = labels.choose(name, entry)
-    proposal = proposer.propose(label, spec, reading.rules)
+    grants = find_grants(label, spec, reading.rules)
+    spec, proposal = grants.spec, grants.proposal
     if proposal.obstacle:
         raise InvalidSpecError(proposal.obstacle, "Name a directory of its own, and wrap it again.")
     options = [word for key in env for word in ("--env", key)]
     options += ["--cwd", spec["cwd"]] if reading.has_cwd and "cwd" in spec else []
     for mount in spec["box"].get("mounts", ()):
         options += ["--mount", str(mount)]
-    if proposal.is_offline and (proposal.is_denied or spec["box"].get("network") == "deny"):
+    if proposal.is_offline and (proposal.should_deny_network or spec["box"].get("network") == "deny"):
         options += ["--network", "deny"]
-    words = [*run_words(env), "--name", label, *options, *proposal.options, "--"]
+    words = [*run_words(env), "--name", label, *options, *grants.options(), "--"]
     why_untested = None if spec.get("enabled", True) else "It is disabled."
     if unresolved and not why_untested:
         why_untested = f"{unresolved[0].message} If that is a path, it has no mount yet. {unresolved[0].hint}"
@@ -202,7 +199,7 @@ def _plan(
     notes = proposal.notes + reading.notes
     if is_sandbox_on(entry):
         notes.append("boxd's sandbox takes the place of VS Code's, so VS Code will ask before it runs a tool.")
-    return _Wrapping(entry, label, proposal, notes, edits, words + command, env, reading.directory, why_untested)
+    return _Wrapping(entry, label, grants, notes, edits, words + command, env, reading.directory, why_untested)
 
 
 def _grant(proposals: list[Proposal]) -> None:

@@ -388,3 +388,10 @@ def test_memory_servers_of_one_name_in_two_files_get_different_data_directories(
 def test_an_entry_does_not_take_the_name_of_another_when_it_is_imported_alone(daemon, tmp_path):
     file = config(tmp_path, **{"two words": OFF, "two-words": OFF})
     assert "imported as two-words-2" in daemon.cli("import", file, "--only", "two words").stdout
+
+
+def test_a_proposal_follows_the_policy_in_force_and_not_an_edit_that_was_never_loaded(start_daemon, tmp_path):
+    daemon = start_daemon({"profiles": {"default": {"ceilings": {"network": ["b.test"]}}}})
+    (daemon.home / "boxd.toml").write_text("")
+    file = config(tmp_path, far=OFF | {"args": ["x", "https://a.test"]})
+    assert "It seems to need a.test, and cannot have that" in daemon.cli("wrap", "--dry-run", file).stdout

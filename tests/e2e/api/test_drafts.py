@@ -106,3 +106,28 @@ def test_details_are_an_admins_and_tell_of_a_server_that_the_policy_now_refuses(
         assert client.get("/v1/servers?details=true").json()["servers"][0]["status"] == {"processes": 0}
     daemon.reload(listen="127.0.0.1:0", allowed_mount_roots=[])
     assert (status()["state"], status()["sandbox"], status()["error"]["code"]) == ("failed", None, "mount_not_allowed")
+
+
+def preview(daemon, spec, **fields):
+    body = {"name": "entry", "spec": spec, "data_directory": "/data/entry", **fields}
+    return daemon.request("POST", "/v1/drafts/preview", body)
+
+
+def test_a_preview_names_the_roots_that_an_entry_needs_and_grants_none(daemon, tmp_path):
+    docs = str(write(tmp_path / "docs", {"a": ""}))
+    spec = {"command": "x", "args": ["https://a.test"], "box": {"mounts": [docs]}}
+    proposal = preview(daemon, spec)["proposal"]
+    assert (proposal["roots"], list(proposal["hosts"])) == ([docs], ["a.test"])
+    with pytest.raises(RefusedError, match="outside allowed_mount_roots"):
+        daemon.add(spec)
+
+
+def test_a_preview_is_held_to_protected_paths_and_to_the_rules(daemon):
+    assert preview(daemon, {"command": "x", "box": {"mounts": ["/etc"]}})["error"]["code"] == "mount_not_allowed"
+    online = {"command": "x", "box": {"profile": "network"}}
+    rules = {"denied_hosts": ["a.test"]}
+    assert preview(daemon, online, rules=rules)["proposal"]["must_deny_network"]
+    assert "but denies a.test" in preview(daemon, online, rules=rules, check_only=True)["error"]["message"]
+    assert preview(daemon, {"url": "https://a.test/mcp", "box": {}})["error"]["code"] == "invalid_request"
+    with pytest.raises(RefusedError, match="denied_hosts"):
+        preview(daemon, online, rules={"denied_hosts": ["no host"]})
