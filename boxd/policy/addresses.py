@@ -1,13 +1,15 @@
-"""The hosts that URLs in a text name, as entries of a host list."""
+"""Finds the URLs in a text, and gives their hosts as entries of a host list."""
 
-import contextlib
 import re
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 from boxd.model.hosts import LOCALHOST, entry_for, parse_rule
 
+# The groups are the scheme, the authority and the path. The path is not consumed, since it may hold another URL.
 _URL = re.compile(r"""\b([a-z][a-z0-9+]{1,20})://([^/\s?#"']+)(?=([^\s?"']*))""", re.IGNORECASE)
+_PLAIN_WEB_SCHEMES = ("http", "ws")
+# By the part of the scheme before any "+".
 _USUAL_PORTS = {
     **dict.fromkeys(("http", "https", "ws", "wss"), 443),
     **dict.fromkeys(("postgres", "postgresql"), 5432),
@@ -25,14 +27,37 @@ _USUAL_PORTS = {
 
 
 def hosts_in(text: str) -> Iterator[str]:
-    """A URL that is not valid, or has no port that can be told, gives nothing."""
+    """Yield an entry for each host. A URL that is not valid, or whose port cannot be told, gives none."""
     for scheme, authority, path in _URL.findall(text):
+        # In scheme://user:pass/word@host, what looks like a host and a port is a name and the start of a password.
         if re.search("[^/]@", path) and ":" in authority and "@" not in authority:
-            continue  # That may be a user's name and the start of a password with a slash in it.
-        usual = 80 if scheme.lower() in ("http", "ws") else _USUAL_PORTS.get(scheme.lower().partition("+")[0])
-        for member in authority.rpartition("@")[2].split(","):  # A database's URL may name several.
-            with contextlib.suppress(ValueError):
-                parts = urlsplit(f"//{member}")
-                if (host := parts.hostname) and (port := parts.port or usual) and "*" not in host and "=" not in host:
-                    entry = entry_for(host, port)
-                    yield str(parse_rule(entry + f"={LOCALHOST}" * (host == "host.docker.internal")))
+            continue
+
+        # A database's URL may name several hosts.
+        for host_and_port in authority.rpartition("@")[2].split(","):
+            entry = _host_entry(host_and_port, _usual_port(scheme.lower()))
+            if entry:
+                yield entry
+
+
+def _usual_port(scheme: str) -> int | None:
+    if scheme in _PLAIN_WEB_SCHEMES:
+        return 80
+    return _USUAL_PORTS.get(scheme.partition("+")[0])
+
+
+def _host_entry(host_and_port: str, usual_port: int | None) -> str | None:
+    try:
+        parts = urlsplit(f"//{host_and_port}")
+        host = parts.hostname
+        port = parts.port or usual_port
+        # In a host list, "*" and "=" would widen or redirect the entry.
+        if not host or not port or "*" in host or "=" in host:
+            return None
+
+        entry = entry_for(host, port)
+        if host == "host.docker.internal":
+            entry += f"={LOCALHOST}"
+        return str(parse_rule(entry))
+    except ValueError:
+        return None

@@ -16,8 +16,11 @@ from boxd.model.installer_variables import (
     python_installer_variables,
 )
 from boxd.model.raw import secret_references
-from boxd.policy.paths import PathPolicy, opened_path, within
+from boxd.policy.paths import HostPath, PathPolicy, opened_path, within
 from boxd.policy.plan import InstallerEnv, Mount, Project
+
+# ${NAME} or ${NAME?} in an .npmrc.
+_NPM_REFERENCE = re.compile(r"\$\{(\w+)\??\}")
 
 
 def installer_env(
@@ -29,56 +32,70 @@ def installer_env(
     mounts: Sequence[Mount],
     paths: PathPolicy,
 ) -> dict[Ecosystem, InstallerEnv]:
-    """An ecosystem is left out if `env` has nothing for it, or if the command could install nothing from it."""
+    """Return the settings for each ecosystem's installer. This blocks.
+
+    An ecosystem is left out if `env` has nothing for it, or if the command could install nothing from it.
+    """
     if not callers.is_the_daemons_user:
         env = callers.without_paths() | dict(env)
-    found: dict[Ecosystem, InstallerEnv] = {}
-    for ecosystem, variables in _for_the_installers_of(command, project, env).items():
+
+    settings: dict[Ecosystem, InstallerEnv] = {}
+    for ecosystem, variables in _variables_by_ecosystem(command, project, env).items():
         files = {}
         for name, value in variables.items():
-            for written in _paths_in(name, value):
-                files[written] = _read(f"env.{name}", _on_the_host(written, cwd, mounts), mounts, paths)
+            for written in _files_named_by(name, value):
+                host_path = _host_path(written, cwd, mounts)
+                files[written] = _read_settings(f"env.{name}", host_path, mounts, paths)
+
         if ecosystem == "node":
             # npm fills in the variables that its files refer to, so those are settings too.
-            referred_to = re.findall(r"\$\{(\w+)\??\}", "\n".join(files.values()))
+            referred_to = _NPM_REFERENCE.findall("\n".join(files.values()))
             variables |= {name: env[name] for name in referred_to if name in env}
-        found[ecosystem] = InstallerEnv(variables, files)
-    return found
+        settings[ecosystem] = InstallerEnv(variables, files)
+    return settings
 
 
 def users_variables(command: Command | None, callers: CallersEnv, project: Project | None) -> dict[str, str]:
-    """The caller's variables that count as the daemon's own. Such a caller could read its user's files anyway."""
-    if not callers.is_the_daemons_user:
-        return {}
-    picked = _for_the_installers_of(command, project, callers.variables)
-    return {name: value for variables in picked.values() for name, value in variables.items()}
+    """Return the caller's installer variables that count as the daemon's own.
+
+    Only those of the daemon's own user do, since that caller could read the files that they name anyway.
+    """
+    merged: dict[str, str] = {}
+    if callers.is_the_daemons_user:
+        for variables in _variables_by_ecosystem(command, project, callers.variables).values():
+            merged |= variables
+    return merged
 
 
-def _for_the_installers_of(
+def _variables_by_ecosystem(
     command: Command | None, project: Project | None, env: Mapping[str, str]
 ) -> dict[Ecosystem, dict[str, str]]:
     if command is None or not (project or command.tool or command.packages):
         return {}
-    picked: dict[Ecosystem, dict[str, str]] = {
+
+    candidates: dict[Ecosystem, dict[str, str]] = {
         "python": python_installer_variables(env),
         "node": npm_installer_variables(env),
     }
-    return {
-        ecosystem: variables
-        for ecosystem, variables in picked.items()
-        if variables and command.ecosystem in (ecosystem, None)
-    }
+    picked = {}
+    for ecosystem, variables in candidates.items():
+        # A command of no known ecosystem has the dependencies of both installed.
+        if variables and command.ecosystem in (ecosystem, None):
+            picked[ecosystem] = variables
+    return picked
 
 
-def _paths_in(name: str, value: str) -> list[str]:
-    if secret_references(value):  # This plan is not one that runs, so it lacks the secrets.
+def _files_named_by(name: str, value: str) -> list[str]:
+    # A reference is still there only in a plan that does not run, and so was made without its secrets.
+    if secret_references(value):
         return []
     if name in NAMES_FILES:
         return [word for word in value.split() if "://" not in word]
     return [value] if name.upper() in NAMES_A_FILE else []
 
 
-def _on_the_host(written: str, cwd: str | None, mounts: Sequence[Mount]) -> str:
+def _host_path(written: str, cwd: str | None, mounts: Sequence[Mount]) -> str:
+    """Return where the host has a file that the server would find at `written`."""
     path = posixpath.normpath(posixpath.join(cwd or "", written))
     for mount in mounts:
         if within(path, mount.target):
@@ -86,24 +103,11 @@ def _on_the_host(written: str, cwd: str | None, mounts: Sequence[Mount]) -> str:
     return path
 
 
-def _read(field: str, path: str, mounts: Sequence[Mount], paths: PathPolicy) -> str:
+def _read_settings(field: str, path: str, mounts: Sequence[Mount], paths: PathPolicy) -> str:
     if path == os.devnull:
         return ""
-    if not path.startswith("/"):
-        raise InvalidSpecError(
-            f"{field}: it is a relative path, and nothing says where it starts.", "Write it in full."
-        )
-    try:
-        checked = paths.check(path, field)
-    except MountNotAllowedError as error:
-        usual = "If these are the usual settings of the daemon's user, remove the variable: boxd reads those."
-        error.advice = f"{error.advice} {usual}".strip()
-        raise
-    if any(mount.writable and within(checked.resolved, mount.source.resolved) for mount in mounts):
-        raise MountNotAllowedError(
-            f"{field}: the server can write {path}, and so could choose what its installer runs.",
-            "Move the file out of the server's writable mounts.",
-        )
+
+    checked = _check_settings_path(field, path, mounts, paths)
     try:
         with open(os.open(checked.resolved, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             if opened_path(file.fileno()) != checked.resolved or os.fstat(file.fileno()).st_ino != checked.inode:
@@ -113,6 +117,28 @@ def _read(field: str, path: str, mounts: Sequence[Mount], paths: PathPolicy) -> 
         raise InvalidSpecError(
             f"{field}: cannot read {path}: {error.strerror}.", "Name a file that the daemon's user can read."
         ) from None
+
     if len(content) > MEGABYTE:
         raise InvalidSpecError(f"{field}: {path} is larger than 1 MB.", "Name the installer's settings file.")
     return content.decode("utf-8-sig", "replace")
+
+
+def _check_settings_path(field: str, path: str, mounts: Sequence[Mount], paths: PathPolicy) -> HostPath:
+    if not path.startswith("/"):
+        raise InvalidSpecError(
+            f"{field}: it is a relative path, and nothing says where it starts.", "Write it in full."
+        )
+
+    try:
+        checked = paths.check(path, field)
+    except MountNotAllowedError as error:
+        usual = "If these are the usual settings of the daemon's user, remove the variable: boxd reads those."
+        error.advice = f"{error.advice} {usual}".strip()
+        raise
+
+    if any(mount.writable and within(checked.resolved, mount.source.resolved) for mount in mounts):
+        raise MountNotAllowedError(
+            f"{field}: the server can write {path}, and so could choose what its installer runs.",
+            "Move the file out of the server's writable mounts.",
+        )
+    return checked

@@ -10,6 +10,7 @@ from boxd.commandline.command import Command
 
 # A plain `python3` in one of these means the system's Python, whichever release that is.
 _SYSTEM_DIRECTORIES = ("/bin", "/usr/bin", "/usr/local/bin")
+# A release, or the name of a program that has one: 3.12, python3.12 or cpython@3.12.
 _RELEASE = re.compile(r"(?:python|cpython[@-])?(3\.\d+)")
 _RELEASE_OF_VENV = re.compile(rb"^version(?:_info)?\s*=\s*(3\.\d+)", re.MULTILINE)
 # Version managers name a prefix like 3.12.1, cpython-3.12.1-linux or python@3.12.
@@ -18,11 +19,12 @@ _MAX_CONFIG_BYTES = 64 * 1024
 
 
 def wanted_release(command: Command | None, env: Mapping[str, str], cwd: str | None) -> str | None:
-    """Like "3.12", or None if the command names no particular release. This reads the file system."""
+    """Return a release like "3.12", or None if the command names no particular one. This blocks."""
     if command is None or command.ecosystem != "python":
         return None
     if command.python:
         return _release_of(command.python, cwd)
+
     release = _release_of(command.interpreter, cwd) if command.interpreter else None
     is_uv = command.tool is not None or command.uv_run is not None
     if release is None and is_uv and env.get("UV_PYTHON"):
@@ -32,7 +34,7 @@ def wanted_release(command: Command | None, env: Mapping[str, str], cwd: str | N
 
 
 def release_of_venv(directory: str | os.PathLike[str]) -> str | None:
-    """The release that a virtual environment was made with."""
+    """Return the release that a virtual environment was made with, or None if the directory is none."""
     path = os.path.join(directory, "pyvenv.cfg")
     try:
         # A server may have put a link or a pipe in its place.
@@ -42,24 +44,30 @@ def release_of_venv(directory: str | os.PathLike[str]) -> str | None:
             content = file.read(_MAX_CONFIG_BYTES) or b""
     except OSError:
         return None
+
     found = _RELEASE_OF_VENV.search(content)
     return found[1].decode() if found else None
 
 
 def _release_of(asked: str, cwd: str | None) -> str | None:
+    """Return the release that a version, the name of a program or a path stands for."""
     named = _RELEASE.fullmatch(posixpath.basename(asked))
     if named:
         return named[1]
+
     path = posixpath.normpath(posixpath.join(cwd or "", asked))
     directory = posixpath.dirname(path)
     if not path.startswith("/") or directory in _SYSTEM_DIRECTORIES:
         return None
+    # A bare name like `python` is no path, unless a virtual environment of that name lies in the working directory.
     if "/" not in asked:
         return release_of_venv(path)
+
     # uv takes a virtual environment's directory as well as its interpreter.
-    of_venv = release_of_venv(path) or release_of_venv(posixpath.dirname(directory))
-    if of_venv:
-        return of_venv
+    venv_release = release_of_venv(path) or release_of_venv(posixpath.dirname(directory))
+    if venv_release:
+        return venv_release
+
     target = os.path.realpath(path)
     found = _RELEASE.fullmatch(posixpath.basename(target)) or _RELEASE_OF_PREFIX.search(target)
     return found[1] if found else None

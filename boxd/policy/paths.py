@@ -1,4 +1,4 @@
-"""Which host paths a sandbox may be given, and where they may appear in it."""
+"""Checks which host paths a sandbox may be given, and where they may appear in it."""
 
 import os
 import posixpath
@@ -12,15 +12,17 @@ from pathlib import Path, PurePath
 
 from boxd.errors import InvalidSpecError, MountNotAllowedError, OutsideRootsError
 
-_SYSTEM = (
+# Whoever has one of these can take over the host.
+_SYSTEM_PATHS = (
     *("/proc", "/sys", "/dev", "/run", "/etc", "/boot"),
     *("/var/lib/docker", "/var/lib/containerd", "/var/lib/containers", "/var/spool/cron"),
 )
-_MAX_LINKS = 40
+# A directory inside one of these may be given, but not all of it.
 _SHARED_SCRATCH = ("/tmp", "/var/tmp")
-# Refused under these names wherever they are, and in each user's home also where a link leads.
+# A path that has one of these names in it is refused, wherever it lies.
 _CREDENTIALS = (".ssh", ".gnupg", ".aws", ".azure", ".kube", ".docker", ".password-store", ".netrc", ".git-credentials")
-_IN_HOMES = (
+# These are refused in each person's home, and so is the place that a link of that name leads to.
+_PROTECTED_IN_HOMES = (
     *_CREDENTIALS,
     ".config/gcloud",
     ".config/gh",
@@ -35,19 +37,24 @@ _RESERVED_TARGETS = (
     *("/usr/bin", "/usr/sbin", "/usr/lib", "/usr/lib64", "/usr/local/bin", "/usr/local/sbin", "/usr/local/lib"),
     *("/etc/passwd", "/etc/group", "/etc/hosts", "/etc/resolv.conf", "/etc/ld.so.preload", "/etc/ld.so.cache"),
 )
+# The accounts of people have these ids. The others are for services.
+_PEOPLES_UIDS = range(1000, 60000)
+# The kernel gives up on a path after as many links.
+_MAX_LINKS = 40
 
 
 def within(path: str, directory: str) -> bool:
-    """Whether `path` is `directory` or lies under it. Both are absolute and normal."""
+    """Return whether `path` is `directory` or lies under it. Both must be absolute and normal."""
     return path == directory or path.startswith(directory.rstrip("/") + "/")
 
 
 def normal(path: str) -> str:
+    """Return the path with one leading slash, and without `.`, `..` or doubled slashes. No link is followed."""
     return posixpath.normpath("/" + path.lstrip("/"))
 
 
 def resolve(path: str | PurePath) -> str:
-    """With its links followed, as far as it exists."""
+    """Return the path with its links followed, as far as it exists."""
     try:
         return os.path.realpath(path)
     except OSError:  # What was a link a moment ago is none now.
@@ -57,13 +64,13 @@ def resolve(path: str | PurePath) -> str:
 
 
 def directory_of(path: str) -> str:
-    """The narrowest mount root that admits `path`."""
+    """Return the narrowest mount root that admits `path`."""
     resolved = resolve(path)
     return posixpath.dirname(resolved) if os.path.isfile(resolved) else resolved
 
 
 def opened_path(descriptor: int) -> str:
-    """Where the kernel says an open file is, whatever links led to it."""
+    """Return where the kernel says an open file is, whatever links led to it."""
     return os.readlink(f"/proc/self/fd/{descriptor}")
 
 
@@ -71,6 +78,7 @@ def opened_path(descriptor: int) -> str:
 class HostPath:
     """A path that passed the policy, and the very file that it named at that moment."""
 
+    # The path as the spec has it, and the same with its links followed.
     written: str
     resolved: str
     device: int
@@ -80,6 +88,7 @@ class HostPath:
     is_directory: bool
 
     def changed(self) -> MountNotAllowedError:
+        """Return the error to raise once the path no longer names that file."""
         return MountNotAllowedError(
             f"{self.written} was replaced after boxd checked it, so the server was not started.",
             "Find what moves or relinks that path, then connect again.",
@@ -87,14 +96,16 @@ class HostPath:
 
     @contextmanager
     def open_directory(self) -> Iterator[int]:
-        """A descriptor of the directory that was checked, and of no other."""
+        """Yield a descriptor of the directory that was checked. Raises if another has taken its place."""
         try:
             descriptor = os.open(self.resolved, os.O_PATH | os.O_DIRECTORY)
         except OSError:
             raise self.changed() from None
+
         try:
-            found = os.fstat(descriptor)
-            if (opened_path(descriptor), found.st_dev, found.st_ino) != (self.resolved, self.device, self.inode):
+            status = os.fstat(descriptor)
+            is_same_file = status.st_dev == self.device and status.st_ino == self.inode
+            if not is_same_file or opened_path(descriptor) != self.resolved:
                 raise self.changed()
             yield descriptor
         finally:
@@ -102,60 +113,82 @@ class HostPath:
 
 
 class PathPolicy:
-    """The mount roots and the protected paths, with their links resolved as they stand now."""
+    """The mount roots and the protected paths.
+
+    Their links are followed when it is made, so make a new one for each decision. Making one blocks.
+    """
 
     def __init__(self, roots: Sequence[str], own_files: Iterable[Path]) -> None:
-        reachable = [resolve(root) for root in roots]
-        self.roots = [found for root in roots if (found := _resolve_root(root, reachable))]
-        people = [user.pw_dir for user in pwd.getpwall() if user.pw_uid == 0 or 1000 <= user.pw_uid < 60000]
-        homes = {os.path.expanduser("~"), *people}
-        protected = [*_SYSTEM, *map(str, own_files), *(f"{home}/{name}" for home in homes for name in _IN_HOMES)]
+        self.roots = _resolve_roots(roots)
+
+        protected = [*_SYSTEM_PATHS, *map(str, own_files)]
+        for home in _find_homes():
+            protected += [f"{home}/{name}" for name in _PROTECTED_IN_HOMES]
         self._protected = [*map(normal, protected), *map(resolve, protected)]
-        self._own_code = [resolve(path) for path in (Path(__file__).parents[1], sys.prefix, sys.base_prefix)]
+
+        # A server that could write boxd's code, or its Python, could run anything as the daemon.
+        own_code = (Path(__file__).parents[1], sys.prefix, sys.base_prefix)
+        self._write_protected = self._protected + [resolve(path) for path in own_code]
 
     def under_a_root(self, resolved: str) -> bool:
         return any(within(resolved, root) for root in self.roots)
 
     def protection(self, resolved: str, *, writable: bool = False) -> str | None:
-        """Why no root can admit this path, or None."""
-        for path in self._protected + (self._own_code if writable else []):
+        """Return why no mount root can admit this path, or None if one can."""
+        protected = self._write_protected if writable else self._protected
+        for path in protected:
             if within(resolved, path):
                 return f"{path} is protected"
             if within(path, resolved):
                 return f"it contains {path}, which is protected"
+
         if any(within(path, resolved) for path in _SHARED_SCRATCH):
             return "every program on the host keeps files there"
-        return next((f"{part} holds credentials" for part in resolved.split("/") if part in _CREDENTIALS), None)
+        for part in resolved.split("/"):
+            if part in _CREDENTIALS:
+                return f"{part} holds credentials"
+        return None
 
     def check(self, path: str, field: str, *, writable: bool = False) -> HostPath:
+        """Return the file that `path` names now, if a server may be given it. An error names the spec's `field`."""
         try:
             descriptor = os.open(path, os.O_PATH)
         except OSError as error:
+            # A refusal comes first, so that the error does not tell whether a forbidden path exists.
             self.admit(path, resolve(path), field, writable)
-            hint = "Create it, or correct the path. The daemon's user must be able to reach it."
-            hint += " The system's service is given a new mount root by `sudo systemctl reload boxd`."
-            if ":/" in path:
-                hint = 'To mount a path somewhere else, write {"source": ..., "target": ...} in a spec (--spec).'
-            raise InvalidSpecError(f"{field}: cannot open {path}: {error.strerror}.", hint) from None
+            raise _cannot_open_error(path, field, error) from None
+
         try:
             # Both answers come from the one open file, so no swap can come between them.
-            resolved, found = opened_path(descriptor), os.fstat(descriptor)
+            resolved = opened_path(descriptor)
+            status = os.fstat(descriptor)
         finally:
             os.close(descriptor)
+
         self.admit(path, resolved, field, writable)
-        is_directory = stat.S_ISDIR(found.st_mode)
-        if not is_directory and not stat.S_ISREG(found.st_mode):
+        is_directory = stat.S_ISDIR(status.st_mode)
+        if not is_directory and not stat.S_ISREG(status.st_mode):
             raise MountNotAllowedError(
                 f"{field}: {path} is a socket, a pipe or a device.", "Only directories and plain files can be mounted."
             )
-        return HostPath(normal(path), resolved, found.st_dev, found.st_ino, found.st_uid, found.st_gid, is_directory)
+        return HostPath(
+            written=normal(path),
+            resolved=resolved,
+            device=status.st_dev,
+            inode=status.st_ino,
+            uid=status.st_uid,
+            gid=status.st_gid,
+            is_directory=is_directory,
+        )
 
     def admit(self, path: str, resolved: str, field: str, writable: bool) -> None:
-        """Like `check`, by name alone."""
+        """Raise if a path is protected or lies outside the roots. Unlike `check`, this goes by its name alone."""
         shown = path if path == resolved else f"{path} (really {resolved})"
-        if reason := self.protection(resolved, writable=writable):
+        reason = self.protection(resolved, writable=writable)
+        if reason:
+            purpose = " to write" if writable else ""
             raise MountNotAllowedError(
-                f"{field}: {shown} is never given to a server{' to write' if writable else ''}: {reason}.",
+                f"{field}: {shown} is never given to a server{purpose}: {reason}.",
                 "Name a narrower directory, or copy what the server needs into one of its own.",
             )
         if not self.under_a_root(resolved):
@@ -165,23 +198,8 @@ class PathPolicy:
             )
 
 
-def _resolve_root(root: str, reachable: Sequence[str]) -> str | None:
-    """None for a root that is reached through a link inside a root, where a server could have put it."""
-    resolved, pending, links = "/", root.split("/"), 0
-    while pending:
-        step = normal(f"{resolved}/{pending.pop(0)}")
-        try:
-            link = os.readlink(step)
-        except OSError:
-            resolved = step
-            continue
-        if (links := links + 1) > _MAX_LINKS or any(within(resolved, other) for other in reachable):
-            return None
-        resolved, pending = "/" if link.startswith("/") else resolved, link.split("/") + pending
-    return resolved
-
-
 def check_target(target: str, field: str) -> str:
+    """Return a mount's target in normal form. Raises if the mount would hide part of the sandbox's own system."""
     target = normal(target)
     if target == "/tmp" or any(within(target, path) or within(path, target) for path in _RESERVED_TARGETS):
         raise MountNotAllowedError(
@@ -189,3 +207,50 @@ def check_target(target: str, field: str) -> str:
             'Mount it somewhere else, with {"source": ..., "target": "/data"} in box.mounts.',
         )
     return target
+
+
+def _cannot_open_error(path: str, field: str, error: OSError) -> InvalidSpecError:
+    if ":/" in path:  # It is probably SOURCE:TARGET, as Docker writes a mount.
+        hint = 'To mount a path somewhere else, write {"source": ..., "target": ...} in a spec (--spec).'
+    else:
+        hint = (
+            "Create it, or correct the path. The daemon's user must be able to reach it. "
+            "The system's service is given a new mount root by `sudo systemctl reload boxd`."
+        )
+    return InvalidSpecError(f"{field}: cannot open {path}: {error.strerror}.", hint)
+
+
+def _find_homes() -> set[str]:
+    """Return the homes of the daemon's user, of root and of each person."""
+    homes = {user.pw_dir for user in pwd.getpwall() if user.pw_uid == 0 or user.pw_uid in _PEOPLES_UIDS}
+    homes.add(os.path.expanduser("~"))
+    return homes
+
+
+def _resolve_roots(roots: Sequence[str]) -> list[str]:
+    """Follow the links of each root, and leave out those that cannot be trusted."""
+    mountable = [resolve(root) for root in roots]
+    resolved = [_resolve_root(root, mountable) for root in roots]
+    return [root for root in resolved if root is not None]
+
+
+def _resolve_root(root: str, mountable: Sequence[str]) -> str | None:
+    """Follow a root's links one at a time. Return None if one lies inside a root, where a server could have put it."""
+    resolved = "/"
+    remaining_parts = root.split("/")
+    links_followed = 0
+    while remaining_parts:
+        step = normal(f"{resolved}/{remaining_parts.pop(0)}")
+        try:
+            link = os.readlink(step)
+        except OSError:  # It is no link.
+            resolved = step
+            continue
+
+        links_followed += 1
+        if links_followed > _MAX_LINKS or any(within(resolved, other) for other in mountable):
+            return None
+        if link.startswith("/"):
+            resolved = "/"
+        remaining_parts = link.split("/") + remaining_parts
+    return resolved

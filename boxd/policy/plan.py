@@ -1,4 +1,4 @@
-"""A spec after policy: complete, checked and immutable."""
+"""The plan: all that a server gets once the policy has accepted its spec. A plan is complete and immutable."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -22,6 +22,8 @@ class Abilities:
 
 @dataclass(frozen=True)
 class Limits:
+    """What all the processes of one session may use together."""
+
     cpus: float
     memory_mb: int
     pids_limit: int
@@ -29,6 +31,8 @@ class Limits:
 
 @dataclass(frozen=True)
 class Mount:
+    """A host path that a sandbox sees at `target`."""
+
     source: HostPath
     target: str
     writable: bool
@@ -36,13 +40,15 @@ class Mount:
 
 @dataclass(frozen=True)
 class User:
+    """The user and the group that a process runs as."""
+
     uid: int
     gid: int
 
 
 @dataclass(frozen=True)
 class SessionPlan:
-    """One sandbox. Servers whose session plans are equal share it, unless it is private."""
+    """What one sandbox is like. Servers whose session plans are equal share it, unless it is private."""
 
     # None is boxd's own image.
     image: str | None
@@ -52,10 +58,11 @@ class SessionPlan:
     private: bool
     # What its gate allows. None if it has no gate.
     hosts: tuple[Rule, ...] | None = None
-    # Set beside `hosts`, so that a refusal is always one server's.
+    # The server's name, if it has a gate. No other server then shares the session, so a refusal is always its own.
     only_for: str | None = None
     read_only_root: bool = True
     max_processes: int = 1
+    # Only servers of the same group, run for the same agent, share a session.
     group: str | None = None
     agent: str | None = None
     mounts: tuple[Mount, ...] = ()
@@ -63,30 +70,37 @@ class SessionPlan:
     user: User | None = None
     # Whether the server is the image's entry point. The image then needs no shell.
     entry_point: bool = False
-    # A shell's label, `/` and its id. The session is private to its commands, which share a user and files.
+    # Set for the session of a LangBot shell, to the shell's label, `/` and its id. Only that shell's commands run in
+    # it, and they share a user and files.
     kept_for: str | None = None
     # Whether it runs an installer, which writes only in the daemon's state.
     is_install: bool = False
 
     @property
     def takes_many(self) -> bool:
+        """Whether more than one process may run in it."""
         return not self.private or self.kept_for is not None
 
     @property
     def network_setting(self) -> str | list[str]:
-        """As a spec writes it."""
+        """Its network as a spec writes it: "on", "off", "deny" or a list of hosts."""
         if self.hosts is None:
             return "on" if self.network else "off"
-        return list(map(str, self.hosts)) or "deny"
+        if not self.hosts:
+            return "deny"
+        return [str(rule) for rule in self.hosts]
 
 
 @dataclass(frozen=True)
 class Project:
+    """The host directory that holds a server's code."""
+
     source: HostPath
     # Whether the server sees the directory itself rather than a staged copy.
     live: bool
-    # Relative to the project: where the search for manifests starts, and the script to run.
+    # The directory where the search for manifests starts, relative to the project.
     anchor: str
+    # The file to run, relative to the project.
     script: str | None
 
 
@@ -94,11 +108,13 @@ class Project:
 class NetworkCeiling:
     """How far the profile lets one of a spec's host lists grow."""
 
+    # "network" or "install_network".
     key: str
     profile: str
     # The hosts that it has from the profile. A list of the spec's own would replace them.
     inherited: tuple[str, ...]
     locked: bool
+    # The hosts that a spec may ask for. None if it may ask for any.
     ceiling: tuple[Rule, ...] | None
 
 
@@ -113,11 +129,13 @@ class InstallerEnv:
 
 @dataclass(frozen=True)
 class Plan:
+    """How to install and run one local server, and the sandbox to run it in."""
+
     name: str
     # None runs the image's entry point, with `args`.
     command: Command | None
     args: tuple[str, ...]
-    # Stands in for the image's entry point.
+    # The program to run instead of the image's entry point.
     entrypoint: str | None
     env: Mapping[str, str] = field(repr=False)
     # The installers' variables where the daemon's own user ran `boxd run`. They count as the daemon's.
@@ -128,19 +146,23 @@ class Plan:
     cwd: str | None
     project: Project | None
     session: SessionPlan
+    # Whether its HOME is kept from one process to the next.
     persist: bool
+    # Whether the installer has the whole network.
     install_network: bool
+    # What the installer's gate allows. None if it has no gate.
     install_hosts: tuple[Rule, ...] | None
     # Whether the install also reaches the indexes in use and public hosts.
     install_indexes: bool
     installer_env: Mapping[Ecosystem, InstallerEnv]
-    # Like "3.12", if the command asks for one.
+    # The release of Python that the command asks for, like "3.12".
     python_release: str | None
-    # For `network` and for `install_network`.
+    # How far each host list may grow, under the keys "network" and "install_network".
     leeway: Mapping[str, NetworkCeiling]
     constraints: tuple[str, ...]
     exclude_newer: str | None
     startup_timeout_sec: float
+    # Empty if the plan was made without advice.
     warnings: tuple[Notice, ...]
     # A file that the server would keep beside its own code, where it cannot write. It is pointed at its kept HOME.
     data_in_home: DataFile | None = None
@@ -150,6 +172,8 @@ class Plan:
 
 @dataclass(frozen=True)
 class RemotePlan:
+    """How to reach a server that runs elsewhere, and so has no sandbox."""
+
     name: str
     # The part of the URL that may be shown.
     host: str
