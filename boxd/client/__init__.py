@@ -1,12 +1,32 @@
 """The Python client of a boxd daemon.
 
-`box_client` connects the MCP SDK to a sandboxed server, and `Box` manages the daemon. Both raise `BoxError`.
+`box_client` connects the MCP SDK to a sandboxed server, and `Box` manages the daemon. Both raise `BoxError`. Those
+three are the documented interface, and the other names here are for boxd's own command line.
 
 This package is also published on its own, as `boxd_client`, so its imports are relative.
 """
 
+from ._address import Address, query, route
 from ._box import Box
 from ._errors import BoxError
-from ._transport import box_client
+from ._errors import from_close as error_from_close
+from ._errors import from_json as error_from_json
+from ._http import follow, request
+from ._personal import daemons_variables
+from ._transport import box_client, open_relay, working_directory
 
-__all__ = ["Box", "BoxError", "box_client"]
+__all__ = [
+    "Address",
+    "Box",
+    "BoxError",
+    "box_client",
+    "daemons_variables",
+    "error_from_close",
+    "error_from_json",
+    "follow",
+    "open_relay",
+    "query",
+    "request",
+    "route",
+    "working_directory",
+]
