@@ -1,4 +1,4 @@
-"""The table of commands."""
+"""Lists the commands, and makes the Typer application from them."""
 
 from typing import Annotated
 
@@ -12,22 +12,54 @@ from boxd.cli.commands import (
     console,
     daemon,
     doctor,
-    exporting,
-    importing,
+    editors,
+    image,
     run,
     secrets,
     servers,
     service,
+    status,
     tokens,
     tools,
-    wrapping,
+)
+
+# `boxd --help` shows them in this order, after `run`. Each function's docstring is its help text.
+_COMMANDS = (
+    editors.wrap,
+    editors.unwrap,
+    doctor.doctor,
+    daemon.allow,
+    console.console,
+    servers.add,
+    servers.edit,
+    servers.rm,
+    status.ls,
+    status.ps,
+    status.logs,
+    tools.test,
+    tools.tools,
+    tools.call,
+    servers.update,
+    servers.restart,
+    servers.enable,
+    servers.disable,
+    catalog.discover,
+    catalog.trust,
+    catalog.calls,
+    editors.import_,
+    editors.export,
+    audit.audit,
+    daemon.serve,
+    daemon.reload,
+    daemon.gc,
+    daemon.shutdown,
 )
 
 
 def make_app() -> typer.Typer:
     app = typer.Typer(
         help="Run stdio MCP servers in sandboxes.",
-        callback=_options,
+        callback=_declare_global_options,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
@@ -35,19 +67,14 @@ def make_app() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.command("run", help=run.SUMMARY)(_run)
-    for command in (
-        *(wrapping.wrap, wrapping.unwrap, doctor.doctor, daemon.allow, console.console),
-        *(servers.add, servers.edit, servers.rm, servers.ls, servers.ps, servers.logs),
-        *(tools.test, catalog.tools, tools.call, servers.update, servers.restart, servers.enable, servers.disable),
-        *(catalog.discover, catalog.trust, catalog.calls),
-        *(importing.import_, exporting.export, audit.audit, daemon.serve, daemon.reload, daemon.gc, daemon.shutdown),
-    ):
+    for command in _COMMANDS:
         app.command(command.__name__.rstrip("_"))(command)
+
     app.add_typer(agents.app, name="agent")
     app.add_typer(secrets.app, name="secret")
     app.add_typer(tokens.app, name="token")
     app.add_typer(service.app, name="service")
-    app.add_typer(daemon.image, name="image")
+    app.add_typer(image.app, name="image")
     return app
 
 
@@ -57,12 +84,12 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-def _options(
+def _declare_global_options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    pass
+    """Typer reads the options that stand before a command from this signature."""
 
 
 def _run(words: list[str]) -> None:
-    """For the list of commands. `boxd run` itself is started before Typer is loaded."""
+    """Give `run` a place in the list of commands. `main` starts it before Typer is loaded."""
     run.run(words)

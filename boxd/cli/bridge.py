@@ -1,4 +1,8 @@
-"""Makes this process stand in for a sandboxed one: its stdio, its signals and its exit status."""
+"""Makes this process stand in for a sandboxed one, with its stdio, its signals and its exit status.
+
+The relay is a WebSocket to the daemon. Its text frames are the lines of the server's stdin and stdout. Its binary
+frames are events from the daemon, and "eof" or the name of a signal to it.
+"""
 
 import asyncio
 import contextlib
@@ -12,21 +16,28 @@ from typing import Any, NoReturn
 
 from websockets.asyncio.client import ClientConnection
 from websockets.exceptions import ConnectionClosed
+from websockets.frames import CloseCode
 
 from boxd.cli import fixes, output
-from boxd.client import BoxError
-from boxd.client._address import Address
-from boxd.client._errors import from_close
-from boxd.client._transport import open_relay
+from boxd.client import Address, BoxError, error_from_close, open_relay
 from boxd.errors import BOXD_ERROR, HELD_TOOLS
 
-_PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+_STDIN = 0
+_STDOUT = 1
+# A shell reports a process that a signal ended as this number plus the signal's.
+_SIGNAL_STATUS = 128
+_FORWARDED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+# A client that probes for the server's protocol version sends two requests before it gives up.
+_FIRST_REQUESTS = 2
 _FIRST_REQUEST_WAIT_SEC = 0.5
+_FIRST_REQUEST_MAX_BYTES = 65536
 
 
 def serve(server: str | Mapping[str, Any], label: str | None, headers: Mapping[str, str]) -> NoReturn:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Until the server runs. An install goes on without this process.
-    threading.Thread(target=_exit_with_the_client, daemon=True).start()
+    """Stand in for a saved server, or for the server of a spec, and exit when it does."""
+    # Until the server runs, Ctrl-C just ends this process. An install goes on without it.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    threading.Thread(target=_exit_when_stdout_closes, daemon=True).start()
     try:
         asyncio.run(_serve(server, label, headers))
     except BoxError as error:
@@ -34,107 +45,139 @@ def serve(server: str | Mapping[str, Any], label: str | None, headers: Mapping[s
 
 
 def fail(error: Mapping[str, Any], status: int = 1) -> NoReturn:
-    """An editor shows the answer to its first request, and hides stderr in a log. So the error goes to both."""
+    """Report an error, which is given as the daemon sends one, and exit.
+
+    An editor shows the answer to its first request, and hides stderr in a log. So the error goes to both.
+    """
     hint = fixes.hint_of(error)
     output.failure(error["message"], hint, error["log"])
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        # A client that probes for the server's era asks twice.
-        for _ in range(0 if os.isatty(0) else 2):
-            if not select.select([0], [], [], _FIRST_REQUEST_WAIT_SEC)[0]:
-                break
-            request = json.loads(os.read(0, 65536).splitlines()[0])
-            reply = {"code": BOXD_ERROR, "message": f"{error['message']} {hint}", "data": {**error, "hint": hint}}
-            _write(json.dumps({"jsonrpc": "2.0", "id": request["id"], "error": reply}))
+    if not os.isatty(_STDIN):
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # What stdin holds may be anything.
+            _refuse_first_requests(error, hint)
     _exit(status)
 
 
+def _refuse_first_requests(error: Mapping[str, Any], hint: str) -> None:
+    refusal = {"code": BOXD_ERROR, "message": f"{error['message']} {hint}", "data": {**error, "hint": hint}}
+    for _ in range(_FIRST_REQUESTS):
+        readable, _, _ = select.select([_STDIN], [], [], _FIRST_REQUEST_WAIT_SEC)
+        if not readable:
+            return
+        first_line = os.read(_STDIN, _FIRST_REQUEST_MAX_BYTES).splitlines()[0]
+        request = json.loads(first_line)
+        _write_line(json.dumps({"jsonrpc": "2.0", "id": request["id"], "error": refusal}))
+
+
 async def _serve(server: str | Mapping[str, Any], label: str | None, headers: Mapping[str, str]) -> NoReturn:
-    progress = output.Progress(always=False, env=None if isinstance(server, str) else server["env"])
-    address, loop = Address.find(None, None), asyncio.get_running_loop()
+    env = None if isinstance(server, str) else server["env"]
+    progress = output.Progress(always=False, env=env)
+    address = Address.find(None, None)
+
     async with open_relay(address, server, progress, label=label, subprotocol="boxd-stdio", headers=headers) as relay:
-        signalled = _pass_signals(relay)
-        threading.Thread(target=_pump_stdin, args=(relay, loop), daemon=True).start()
+        forwarded_signals = _forward_signals(relay)
+        threading.Thread(target=_forward_stdin, args=(relay, asyncio.get_running_loop()), daemon=True).start()
         try:
-            while True:
-                if isinstance(frame := await relay.recv(), str):
-                    await asyncio.to_thread(_write, frame)  # A client that reads slowly must not stop the pings.
-                    for notice in _held_notices(frame):
-                        await asyncio.to_thread(progress, {"event": "warning", "message": notice})
-                elif (event := json.loads(frame))["event"] == "exit":
-                    _end(event["status"], event["error"], signalled)
-                elif event["event"] in ("output", "warning"):
-                    await asyncio.to_thread(progress, event)
+            await _forward_output(relay, progress, forwarded_signals)
         except ConnectionClosed as closed:
-            if closed.rcvd and closed.rcvd.code == 1009:
+            if closed.rcvd and closed.rcvd.code == CloseCode.MESSAGE_TOO_BIG:
                 hint = "Send less at a time, or raise limits.max_message_mb in boxd.toml."
                 raise BoxError("message_too_large", "run", "A line on stdin was far too long.", hint) from None
-            raise from_close(closed.rcvd, "The connection to the daemon ended.") from None
+            raise error_from_close(closed.rcvd, "The connection to the daemon ended.") from None
 
 
-def _held_notices(frame: str) -> list[str]:
-    """An editor does not show a list's `_meta`, so what the daemon says there of missing tools goes to stderr too."""
+async def _forward_output(relay: ClientConnection, progress: output.Progress, forwarded_signals: set[int]) -> NoReturn:
+    # Each write is made in a thread, since a client that reads slowly must not stop the pings.
+    while True:
+        frame = await relay.recv()
+        if isinstance(frame, str):
+            await asyncio.to_thread(_write_line, frame)
+            for notice in _held_tool_notices(frame):
+                await asyncio.to_thread(progress, {"event": "warning", "message": notice})
+            continue
+
+        event = json.loads(frame)
+        if event["event"] == "exit":
+            _exit_like_the_server(event["status"], event["error"], forwarded_signals)
+        if event["event"] in ("output", "warning"):
+            await asyncio.to_thread(progress, event)
+
+
+def _held_tool_notices(frame: str) -> list[str]:
+    """Return what the daemon says in a list's `_meta` about the tools that it took out. No editor shows that."""
     if f'"{HELD_TOOLS}"' in frame:
         with contextlib.suppress(ValueError, LookupError, TypeError):
             return [str(notice) for notice in json.loads(frame)["result"]["_meta"][HELD_TOOLS]]
     return []
 
 
-def _end(status: int | None, error: Mapping[str, Any] | None, signalled: set[int]) -> NoReturn:
-    was_stopped = error is not None and error["code"] not in ("process_exited", "out_of_memory")
-    was_asked = status is not None and status - 128 in signalled
-    if error and (was_stopped or (status != 0 and not was_asked)):
+def _exit_like_the_server(status: int | None, error: Mapping[str, Any] | None, forwarded_signals: set[int]) -> NoReturn:
+    was_stopped_by_boxd = error is not None and error["code"] not in ("process_exited", "out_of_memory")
+    was_signalled_by_client = status is not None and status - _SIGNAL_STATUS in forwarded_signals
+    has_failed = status != 0 and not was_signalled_by_client
+    if error and (was_stopped_by_boxd or has_failed):
         output.failure(error["message"], fixes.hint_of(error), error["log"])
-    _exit(1 if was_stopped or status is None else status)
+
+    if was_stopped_by_boxd or status is None:
+        _exit(1)
+    _exit(status)
 
 
-def _pass_signals(relay: ClientConnection) -> set[int]:
-    """Gives the set in which it notes those that it has passed on."""
-    loop, passed = asyncio.get_running_loop(), set[int]()
+def _forward_signals(relay: ClientConnection) -> set[int]:
+    """Pass this process's signals on to the server. Each is added to the set that this returns."""
+    loop = asyncio.get_running_loop()
+    forwarded: set[int] = set()
 
-    def pass_on(number: signal.Signals) -> None:
-        if number in passed and number in (signal.SIGINT, signal.SIGTERM):
-            _exit(128 + number)  # The server ignored the first. The daemon stops it once this process has gone.
-        passed.add(number)
+    def forward(number: signal.Signals) -> None:
+        if number in forwarded and number in (signal.SIGINT, signal.SIGTERM):
+            # The server ignored the first one. The daemon stops it once this process has gone.
+            _exit(_SIGNAL_STATUS + number)
+        forwarded.add(number)
         asyncio.run_coroutine_threadsafe(_send(relay, number.name.encode()), loop)
 
-    for number in _PASSED_ON:
-        loop.add_signal_handler(number, pass_on, number)
-    return passed
+    for number in _FORWARDED_SIGNALS:
+        loop.add_signal_handler(number, forward, number)
+    return forwarded
 
 
-def _pump_stdin(relay: ClientConnection, loop: asyncio.AbstractEventLoop) -> None:
-    """In a thread, since stdin may be a file, which an event loop cannot wait on."""
+def _forward_stdin(relay: ClientConnection, loop: asyncio.AbstractEventLoop) -> None:
+    """Send each line of stdin. This runs in a thread, since stdin may be a file, which an event loop cannot wait on."""
     assert relay.response
-    past_the_limit = 2 * int(relay.response.headers["boxd-max-message-bytes"]) + 3
-    with contextlib.suppress(OSError), open(0, "rb", closefd=False) as stdin:
-        while line := stdin.readline(past_the_limit):
-            if text := line.decode("utf-8-sig", errors="replace").strip(" \t\r\n"):
+    # A line is cut at this length, which is still so far past the daemon's limit that it closes the relay. The three
+    # bytes allow for a byte order mark.
+    max_line_bytes = 2 * int(relay.response.headers["boxd-max-message-bytes"]) + 3
+
+    with contextlib.suppress(OSError), open(_STDIN, "rb", closefd=False) as stdin:
+        for line in iter(lambda: stdin.readline(max_line_bytes), b""):
+            text = line.decode("utf-8-sig", errors="replace").strip(" \t\r\n")
+            if text:
                 asyncio.run_coroutine_threadsafe(_send(relay, text), loop).result()
     asyncio.run_coroutine_threadsafe(_send(relay, b"eof"), loop)
 
 
 async def _send(relay: ClientConnection, frame: str | bytes) -> None:
-    with contextlib.suppress(ConnectionClosed):  # The receiving side tells why.
+    with contextlib.suppress(ConnectionClosed):  # `_serve` reports why it was closed.
         await relay.send(frame)
 
 
-def _write(message: str) -> None:
-    rest = memoryview(message.encode() + b"\n")
+def _write_line(message: str) -> None:
+    """Write all of a message to stdout, which the client may have made non-blocking."""
+    unwritten = memoryview(message.encode() + b"\n")
     try:
-        while rest:
+        while unwritten:
             with contextlib.suppress(BlockingIOError):
-                select.select([], [1], [])
-                rest = rest[os.write(1, rest) :]
+                select.select([], [_STDOUT], [])
+                count = os.write(_STDOUT, unwritten)
+                unwritten = unwritten[count:]
     except OSError:
-        _exit(128 + signal.SIGPIPE)
+        _exit(_SIGNAL_STATUS + signal.SIGPIPE)
 
 
-def _exit_with_the_client() -> None:
-    """Once nobody can read stdout, a reply that is still owed is no reason to stay."""
+def _exit_when_stdout_closes() -> None:
+    """Exit once nobody can read stdout, even if the server still owes a reply."""
     watcher = select.poll()
-    watcher.register(1, 0)
+    watcher.register(_STDOUT, 0)  # With no events asked for, only an error or a hang-up is reported.
     watcher.poll()
-    _exit(128 + signal.SIGPIPE)
+    _exit(_SIGNAL_STATUS + signal.SIGPIPE)
 
 
 def _exit(status: int) -> NoReturn:

@@ -1,30 +1,47 @@
-"""The calls that only the command line makes, and that `Box` therefore does not promise."""
+"""Calls the routes that only the command line uses, and for which `Box` therefore has no method."""
 
 import asyncio
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from boxd.client import BoxError
-from boxd.client._address import Address
-from boxd.client._http import request
+from boxd.client import Address, BoxError, request, route
 from boxd.model.home import Home
 
 
+def find_daemon() -> Address:
+    """Return the address of the daemon that this process's variables choose."""
+    return Address.find(None, None)
+
+
 def is_system_service() -> bool:
-    return Address.find(None, None).socket == Home.system().socket
+    """Return whether that daemon is the system's service, rather than a user's own or another machine's."""
+    return find_daemon().socket == Home.system().socket
 
 
 def ask(method: str, path: str, body: object = None, headers: Mapping[str, str] | None = None) -> Any:
-    return asyncio.run(request(Address.find(None, None), method, path, body, headers))
+    """Make a request, and return the reply's JSON. This starts a personal daemon if none runs."""
+    return asyncio.run(request(find_daemon(), method, path, body, headers))
 
 
 def ask_if_running(method: str, path: str) -> Any:
-    """Like `ask`, but it starts no daemon: where a home has none, it gives None. An empty reply is an empty object."""
-    address = Address.find(None, None)
+    """Like `ask`, but return None rather than start a personal daemon. An empty reply gives an empty dict."""
+    address = find_daemon()
     try:
-        return asyncio.run(request(replace(address, on_demand=False), method, path)) or {}
+        reply = asyncio.run(request(replace(address, on_demand=False), method, path))
     except BoxError as error:
-        if error.code != "daemon_unavailable" or not address.on_demand:
-            raise
-        return None
+        if error.code == "daemon_unavailable" and address.on_demand:
+            return None
+        raise
+    return reply or {}
+
+
+def save_server(name: str, spec: Mapping[str, Any], *, only_new: bool) -> Any:
+    """Save a spec, and return the server. With `only_new`, a name that is taken is a conflict."""
+    headers = {"If-None-Match": "*"} if only_new else {}
+    return ask("PUT", route("servers", name), spec, headers)
+
+
+def fetch_outline(name: str) -> Any:
+    """Return a saved server's spec with its keys hidden and its references to secrets shown."""
+    return ask("GET", route("drafts/from", name))

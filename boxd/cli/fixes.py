@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from boxd.client import BoxError
 from boxd.diagnostics import (
     AddMount,
     BoxKey,
@@ -18,6 +19,7 @@ from boxd.diagnostics import (
     fixes_from_json,
     with_fixes,
 )
+from boxd.errors import BoxdError
 
 
 @dataclass(frozen=True)
@@ -51,52 +53,76 @@ OPTIONS = {
 
 
 def hint_of(error: Mapping[str, Any]) -> str:
-    """The hint of an error, which is given as the daemon sends it."""
+    """Return the hint of an error, which is given as the daemon sends it."""
     fixes = fixes_from_json(error.get("fixes"))
-    return with_fixes(error["advice"], fixes, sentence) if fixes else str(error["hint"])
+    if not fixes:  # It has none, or one that only a newer boxd knows.
+        return str(error["hint"])
+    return with_fixes(error["advice"], fixes, sentence)
+
+
+def hint_for_exception(error: BoxdError | BoxError) -> str:
+    """Return the hint of an error that was raised here, or that the client raised for the daemon."""
+    return hint_of(_as_json(error))
+
+
+def fixes_of_exception(error: BoxdError | BoxError) -> tuple[Fix, ...]:
+    """Return the fixes of such an error, as far as this boxd can read them."""
+    return fixes_from_json(_as_json(error).get("fixes")) or ()
 
 
 def hint_without_spec_changes(error: Mapping[str, Any]) -> str:
-    """The hint of an error about a spec that boxd wrote itself, and that the user therefore cannot change."""
+    """Return the hint of an error about a spec that boxd wrote itself, and that the user cannot change."""
     fixes = fixes_from_json(error.get("fixes"))
     if not fixes:
         return str(error["hint"])
-    return with_fixes(error["advice"], [fix for fix in fixes if not isinstance(fix, SpecChange)], sentence)
+    applicable = [fix for fix in fixes if not isinstance(fix, SpecChange)]
+    return with_fixes(error["advice"], applicable, sentence)
 
 
 def text_of(notice: Mapping[str, Any], env: Mapping[str, str] | None = None) -> str:
-    """The text of a warning, which is given as the daemon sends it. `env` is what the user gave for the spec's."""
+    """Return the text of a warning, which is given as the daemon sends it. `env` is the server's, if it is known."""
     fixes = fixes_from_json(notice.get("fixes"))
     if not fixes:
         return str(notice["message"])
-    return with_fixes(notice["cause"], [_with_paths_from(env or {}, fix) for fix in fixes], sentence)
+    revealed = [_reveal_paths(fix, env or {}) for fix in fixes]
+    return with_fixes(notice["cause"], revealed, sentence)
 
 
 def sentence(fix: Fix) -> str:
+    """Word a fix. For a saved server it names a `boxd edit` command, and for another the option to pass."""
     match fix:
         case RaiseLimit():
             return fix.sentence(_raise_limit(fix))
         case SetOption():
             return fix.sentence(_set_option(fix))
-        case UnsetOption(server=str(server)):
-            return fix.sentence(f"run `{_edit(server, f'--unset {fix.key}')}`")
+        case UnsetOption(server=str()):
+            return fix.sentence(_apply(fix, f"--unset {fix.key}"))
         case UnsetOption():
             return fix.sentence(f"leave out the option for {fix.key}, such as `{OPTIONS[fix.key].name}`")
         case AddMount(server=str(server)):
             return fix.sentence(_add_mount(fix, server))
-        case GiveNetwork(server=str(server)):
-            return fix.sentence(f"run `{_edit(server, fix.options())}`")
+        case GiveNetwork(server=str()):
+            return fix.sentence(_apply(fix, fix.options()))
         case _:  # The daemon's own sentence has the command or the option already.
             return fix.sentence()
 
 
+def _as_json(error: BoxdError | BoxError) -> Mapping[str, Any]:
+    return error.as_json() if isinstance(error, BoxdError) else vars(error)
+
+
 def _raise_limit(fix: RaiseLimit) -> str:
+    """Propose twice the limit, or the profile's ceiling if that lies between."""
     wanted = 2 * fix.current
     is_at_ceiling = fix.ceiling is not None and fix.current >= fix.ceiling
     if fix.ceiling is not None and not is_at_ceiling:
         wanted = min(wanted, fix.ceiling)
-    action = _apply(fix, f"{OPTIONS[fix.key].name} {str(wanted).removesuffix('.0')}")
-    return f"let its profile allow more, in boxd.toml, and then {action}" if is_at_ceiling else action
+
+    number = str(wanted).removesuffix(".0")
+    action = _apply(fix, f"{OPTIONS[fix.key].name} {number}")
+    if is_at_ceiling:
+        return f"let its profile allow more, in boxd.toml, and then {action}"
+    return action
 
 
 def _set_option(fix: SetOption) -> str:
@@ -108,7 +134,8 @@ def _set_option(fix: SetOption) -> str:
 
 
 def _add_mount(fix: AddMount, server: str) -> str:
-    action = f"run `{' && '.join([*fix.preparations(), _edit(server, fix.options())])}`"
+    commands = [*fix.preparations(), _edit_command(server, fix.options())]
+    action = f"run `{' && '.join(commands)}`"
     if fix.source is None:
         return f"{action}, with a directory of your choice for DIR"
     if fix.source.startswith("$"):
@@ -118,23 +145,27 @@ def _add_mount(fix: AddMount, server: str) -> str:
 
 def _apply(fix: SpecChange, options: str) -> str:
     if fix.server:
-        return f"run `{_edit(fix.server, options)}`"
+        return f"run `{_edit_command(fix.server, options)}`"
     return f"pass `{options}` to boxd, before any `--`"
 
 
-def _edit(server: str, options: str) -> str:
+def _edit_command(server: str, options: str) -> str:
     # `boxd edit` adds to the lists that the server has, so their entries need not be repeated.
     return f"boxd edit {shlex.quote(server)} {options}"
 
 
-def _with_paths_from(env: Mapping[str, str], fix: Fix) -> Fix:
-    """The daemon writes $NAME for a path that is a value of `env`. Whoever gave that value may see it."""
+def _reveal_paths(fix: Fix, env: Mapping[str, str]) -> Fix:
+    """Spell out each path that the daemon wrote as $NAME. It hides values of `env`, but this user gave them."""
+    if not isinstance(fix, AddMount):
+        return fix
+    return replace(fix, source=_reveal(fix.source, env), new_root=_reveal(fix.new_root, env))
 
-    def revealed(path: str | None) -> str | None:
-        value = env.get(path[1:]) if path and path.startswith("$") else None
-        # A variable may also hold a list of paths, and only one of them is meant.
-        return value if isinstance(value, str) and re.fullmatch("/[^,:;]*", value) else path
 
-    if isinstance(fix, AddMount):
-        return replace(fix, source=revealed(fix.source), new_root=revealed(fix.new_root))
-    return fix
+def _reveal(path: str | None, env: Mapping[str, str]) -> str | None:
+    if path is None or not path.startswith("$"):
+        return path
+    value = env.get(path.removeprefix("$"))
+    # A variable may also hold a list of paths, and only one of them is meant.
+    if isinstance(value, str) and re.fullmatch("/[^,:;]*", value):
+        return value
+    return path

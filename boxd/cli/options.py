@@ -1,23 +1,24 @@
-"""The options that describe a server, which are the same on every command that takes them."""
+"""Declares the options that describe a server, and turns their values into a spec.
+
+`boxd add`, `boxd edit` and `boxd run` all take these. `boxd run` imports this module, so it must not import pydantic.
+"""
 
 import os
 import re
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, NamedTuple, get_args
 
 from boxd.errors import InvalidSpecError
 from boxd.model.raw import escape, flatten_spec, merge_patch, read_json, split_mount
 
-_SAME_IN_BOX = (
-    *("image", "profile", "cpus", "memory_mb", "pids_limit", "read_only_rootfs"),
-    *("session", "session_group", "persist", "exclude_newer"),
-)
+_NETWORK_SETTINGS = ("on", "off", "deny")
+_STDIN = 0
 
 
 @dataclass(frozen=True)
 class Flag:
-    """An option, in terms that suit both parsers: Typer, and the lighter one of `boxd run`."""
+    """How an option is written, in terms that suit both parsers: Typer, and the lighter one of `boxd run`."""
 
     # As in the help: "--env -e K=V". A switch has no placeholder, and two forms: "--rw/--ro".
     usage: str
@@ -32,13 +33,23 @@ class Flag:
         return next((word for word in self.usage.split() if not word.startswith("-")), None)
 
 
-def flags() -> list[tuple[str, Any, Flag]]:
-    """Each field of ServerOptions, with its type and its option."""
-    return [(field.name, get_args(field.type)[0], get_args(field.type)[1]) for field in fields(ServerOptions)]
+class OptionField(NamedTuple):
+    """A field of ServerOptions, with its type and its option."""
+
+    name: str
+    annotation: Any
+    flag: Flag
+
+
+def flags() -> list[OptionField]:
+    """Return each field of ServerOptions, in the order in which the help shows them."""
+    return [OptionField(field.name, *get_args(field.type)) for field in fields(ServerOptions)]
 
 
 @dataclass
 class ServerOptions:
+    """The values that a user gave for the options. One that was not given is None."""
+
     spec: Annotated[Path | None, Flag("--spec FILE", "Start from the JSON spec in this file; - is stdin.")]
     env: Annotated[list[str] | None, Flag("--env -e K=V", "A variable. K alone passes on your own value.")]
     cwd: Annotated[str | None, Flag("--cwd DIR", "The working directory.")]
@@ -76,24 +87,18 @@ class ServerOptions:
     trusted: Annotated[bool | None, Flag("--trusted/--untrusted", "Whether the catalog takes changed tools unasked.")]
     enable: Annotated[bool | None, Flag("--enable/--disable", "Whether clients may use it.")]
 
-    def changes(self, command: list[str] | None) -> dict[str, Any]:
-        """The spec's keys that were given, with paths made absolute, since the daemon has another directory."""
-        box = {
-            "host_path": self.host_path and _absolute(self.host_path),
-            "host_path_mode": None if self.rw is None else "rw" if self.rw else "ro",
-            "mounts": [_absolute(mount) for mount in self.mount] if self.mount else None,
-            "network": _network("--network", self.network),
-            "install_network": _install_network(self.install_network),
-            "startup_timeout_sec": self.startup_timeout,
-            "constraints": self.constraint or None,
-        }
+    def to_spec(self, command: list[str] | None) -> dict[str, Any]:
+        """Return a spec with only the keys that were given, laid over the file of --spec.
+
+        It always has `env` and `box`. Paths are made absolute, since the daemon has another working directory.
+        """
         given = {
             "command": command[0] if command else None,
             "args": command[1:] if command else None,
-            "env": dict(map(_variable, self.env or ())),
-            "cwd": self.cwd and _absolute(self.cwd),
+            "env": dict(map(_parse_variable, self.env or ())),
+            "cwd": _absolute(self.cwd) if self.cwd else self.cwd,
             "url": self.url,
-            "headers": dict(map(header, self.header)) if self.header else None,
+            "headers": dict(map(parse_header, self.header)) if self.header else None,
             "sharing": self.sharing,
             "warm": self.warm,
             "idle_timeout_sec": self.idle_timeout,
@@ -101,53 +106,95 @@ class ServerOptions:
             "trusted": self.trusted,
             "enabled": self.enable,
             "disabled_tools": self.disable_tool or None,
-            "box": {key: getattr(self, key) for key in _SAME_IN_BOX} | box,
+            "box": self._box(),
         }
-        from_file = flatten_spec(_read_json(self.spec)) if self.spec else {}
-        for key in ("box", "env"):
-            if not isinstance(from_file.get(key), dict | None):
-                raise InvalidSpecError(f"{key}: must be an object.", f"Correct it in {self.spec}.")
-        spec = merge_patch(from_file, merge_patch({}, given))
+        # In a merge patch, None removes a key. Here it must leave the file's value alone, so it is dropped first.
+        without_nones = merge_patch({}, given)
+        from_file = _read_spec_file(self.spec) if self.spec else {}
+        spec = merge_patch(from_file, without_nones)
         assert isinstance(spec, dict)
         return spec
 
+    def _box(self) -> dict[str, Any]:
+        host_path_mode = None
+        if self.rw is not None:
+            host_path_mode = "rw" if self.rw else "ro"
+        install_network = _parse_network("--install-network", self.install_network)
+        if install_network == ["indexes"]:
+            install_network = "indexes"
 
-def _absolute(path: str) -> str:
-    path, mode = split_mount(path)
-    return os.path.abspath(os.path.expanduser(path)) + (mode and f":{mode}")
+        return {
+            "image": self.image,
+            "profile": self.profile,
+            "cpus": self.cpus,
+            "memory_mb": self.memory_mb,
+            "pids_limit": self.pids_limit,
+            "read_only_rootfs": self.read_only_rootfs,
+            "session": self.session,
+            "session_group": self.session_group,
+            "persist": self.persist,
+            "exclude_newer": self.exclude_newer,
+            "host_path": _absolute(self.host_path) if self.host_path else self.host_path,
+            "host_path_mode": host_path_mode,
+            "mounts": [_absolute(mount) for mount in self.mount] if self.mount else None,
+            "network": _parse_network("--network", self.network),
+            "install_network": install_network,
+            "startup_timeout_sec": self.startup_timeout,
+            "constraints": self.constraint or None,
+        }
 
 
-def _network(option: str, given: list[str] | None) -> str | list[str] | None:
-    """`deny` is the empty list, so a host can be added to a command line that has it."""
-    words = list(dict.fromkeys(word.strip() for value in given or () for word in value.split(",")))
-    words = [word for word in words if word != "deny"] or words
-    settings = [word for word in words if word in ("on", "off", "deny")]
-    if settings and len(words) > 1:
-        raise InvalidSpecError(f"{option}: {settings[0]} cannot stand beside another value.", "Keep one or the other.")
-    return settings[0] if settings else words or None
-
-
-def _install_network(given: list[str] | None) -> str | list[str] | None:
-    network = _network("--install-network", given)
-    return "indexes" if network == ["indexes"] else network
-
-
-def _variable(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not equals and name not in os.environ:
-        raise InvalidSpecError("--env: a variable without a value must be set in this shell.", "Write NAME=VALUE.")
-    return name, value if equals else escape(os.environ[name])
-
-
-def header(text: str) -> tuple[str, str]:
-    if not (found := re.fullmatch(r"([^:=]+)[:=](.*)", text, re.DOTALL)):
+def parse_header(text: str) -> tuple[str, str]:
+    """Split K:V or K=V into a header's name and its value."""
+    found = re.fullmatch(r"([^:=]+)[:=](.*)", text, re.DOTALL)
+    if not found:
         raise InvalidSpecError("--header: it has no value.", "Write it like 'Authorization: Bearer KEY'.")
     return found[1].strip(), found[2].strip()
 
 
-def _read_json(path: Path) -> object:
+def _parse_variable(text: str) -> tuple[str, str]:
+    """Split K=V into a name and a value. K alone has exactly the value that it has in this process."""
+    name, equals, value = text.partition("=")
+    if equals:
+        return name, value
+    if name not in os.environ:
+        raise InvalidSpecError("--env: a variable without a value must be set in this shell.", "Write NAME=VALUE.")
+    return name, escape(os.environ[name])
+
+
+def _parse_network(option: str, values: list[str] | None) -> str | list[str] | None:
+    """Return a setting or a list of hosts. Each value of the option may list several, with commas between them."""
+    if not values:
+        return None
+    words = list(dict.fromkeys(word.strip() for word in ",".join(values).split(",")))
+    # `deny` is the empty list, so a host can be added to a command line that has it.
+    if len(words) > 1 and "deny" in words:
+        words.remove("deny")
+
+    settings = [word for word in words if word in _NETWORK_SETTINGS]
+    if not settings:
+        return words
+    if len(words) > 1:
+        raise InvalidSpecError(f"{option}: {settings[0]} cannot stand beside another value.", "Keep one or the other.")
+    return settings[0]
+
+
+def _absolute(text: str) -> str:
+    """Make a path absolute. A `:ro` or `:rw` at its end stays."""
+    path, mode = split_mount(text)
+    path = os.path.abspath(os.path.expanduser(path))
+    return f"{path}:{mode}" if mode else path
+
+
+def _read_spec_file(path: Path) -> dict[str, Any]:
     try:
-        with open(0 if str(path) == "-" else path, "rb") as file:
-            return read_json(file.read())
+        with open(_STDIN if str(path) == "-" else path, "rb") as file:
+            content = file.read()
     except OSError as error:
         raise InvalidSpecError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from None
+
+    spec = flatten_spec(read_json(content))
+    for key in ("box", "env"):
+        if not isinstance(spec.get(key), dict | None):
+            raise InvalidSpecError(f"{key}: must be an object.", f"Correct it in {path}.")
+    return spec

@@ -1,4 +1,8 @@
-"""Printing. Results go to stdout and all else to stderr. Nothing that a server says can drive the terminal."""
+"""Prints results to stdout, and all else to stderr.
+
+Much of what is printed comes from servers that nobody has audited. Every function here therefore escapes the
+characters that could drive the terminal.
+"""
 
 import contextlib
 import json
@@ -12,21 +16,26 @@ from typing import Any
 from boxd.cli import fixes
 from boxd.diagnostics import Step
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-# The last lines of progress, which an error's log need not repeat.
-_shown: deque[str] = deque(maxlen=100)
+# Control characters but for tab and newline, the characters that reorder text, and lone surrogates.
+_UNSAFE_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# The last lines that `Progress` printed, which an error's log need not repeat.
+_recent_lines: deque[str] = deque(maxlen=100)
 
 
 def plain(text: object) -> str:
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], str(text).replace("\r\n", "\n"))
+    """Return the text with each character that a terminal would act on written as its escape."""
+    return _UNSAFE_CHARACTER.sub(lambda found: ascii(found[0])[1:-1], str(text).replace("\r\n", "\n"))
 
 
 def result(text: object) -> None:
+    """Print a line to stdout."""
     print(plain(text), flush=True)
 
 
 def note(text: object) -> None:
-    if sys.stderr:  # It may be closed, and print would then use stdout.
+    """Print a line to stderr, if that is possible."""
+    # If stderr is closed, `print` would write to stdout instead.
+    if sys.stderr:
         with contextlib.suppress(OSError):
             print(plain(text), file=sys.stderr, flush=True)
 
@@ -35,50 +44,85 @@ def warning(text: str) -> None:
     note(f"warning: {text}")
 
 
-def as_json(value: object) -> None:
-    text = json.dumps(value, indent=2, ensure_ascii=False)
-    print(_CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
-
-
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    from rich.cells import cell_len
-
-    lines = [list(headings), *([" ".join(plain(cell).split()) for cell in row] for row in rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print(
-            "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)).rstrip()
-        )
-
-
-def failure(message: str, hint: str, log: str) -> None:
+def failure(message: str, hint: str, log: str = "") -> None:
+    """Print an error: the lines of its log that have not been shown yet, its cause and its fix."""
     for line in log.splitlines():
-        if line not in _shown:
+        if line not in _recent_lines:
             note(f"  | {line}")
     note(f"error: {message}")
     if hint:
         note(f"hint: {hint}")
 
 
+def as_json(value: object) -> None:
+    """Print a value to stdout as JSON."""
+    text = json.dumps(value, indent=2, ensure_ascii=False)
+    print(_UNSAFE_CHARACTER.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print rows to stdout in aligned columns, each row on one line."""
+    from rich.cells import cell_len
+
+    lines = [list(headings)]
+    for row in rows:
+        lines.append([" ".join(plain(cell).split()) for cell in row])
+
+    # Some characters are two columns wide, so `len` would not do.
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        padded = [cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
+        print("  ".join(padded).rstrip())
+
+
+def format_date(timestamp: float) -> str:
+    return time.strftime("%Y-%m-%d", time.localtime(timestamp))
+
+
+def format_time(timestamp: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(timestamp))
+
+
+def confirm(question: str) -> bool:
+    """Ask a question on stderr, and return whether the answer on stdin is yes."""
+    print(plain(f"  {question} [y/N] "), end="", file=sys.stderr, flush=True)
+    answer = sys.stdin.readline().strip()
+    if not sys.stdin.isatty():  # Only a terminal echoes the answer.
+        note(answer or "(no answer)")
+    return answer.lower() in ("y", "yes")
+
+
 class Progress:
-    """Shows a start's steps. Unless `always`, it keeps quiet about one that has nothing to fetch or install."""
+    """A callback that prints the events of a server's start: its steps, its warnings and what it writes to stderr.
+
+    With `always=False`, the steps are shown only once something has to be fetched or installed. `env` is the `env` that
+    the user gave the server, whose paths a fix may then spell out.
+    """
 
     def __init__(self, *, always: bool = True, env: Mapping[str, str] | None = None) -> None:
         self._env = env
-        self._began = time.monotonic()
-        self._showing = always
-        self._warned: set[str] = set()
+        self._started_at = time.monotonic()
+        self._shows_steps = always
+        self._shown_warnings: set[str] = set()
 
     def __call__(self, event: dict[str, Any]) -> None:
         if event["event"] == "output":
-            _shown.extend(event["lines"])
+            _recent_lines.extend(event["lines"])
             note("\n".join(event["lines"]))
-            return
-        self._showing |= event.get("step") in (Step.INSTALLING, Step.LOG_LINE)
-        if event["event"] == "warning":
-            if event["message"] not in self._warned:
-                warning(fixes.text_of(event, self._env))
-            self._warned.add(event["message"])
-        elif self._showing:
-            _shown.append(event["message"])
-            note(f"{time.monotonic() - self._began:5.1f}s  {event['phase']:<8} {event['message']}")
+        elif event["event"] == "warning":
+            self._show_warning(event)
+        else:
+            self._show_step(event)
+
+    def _show_warning(self, event: dict[str, Any]) -> None:
+        if event["message"] not in self._shown_warnings:
+            self._shown_warnings.add(event["message"])
+            warning(fixes.text_of(event, self._env))
+
+    def _show_step(self, event: dict[str, Any]) -> None:
+        if event.get("step") in (Step.INSTALLING, Step.LOG_LINE):
+            self._shows_steps = True
+        if self._shows_steps:
+            _recent_lines.append(event["message"])
+            elapsed = time.monotonic() - self._started_at
+            note(f"{elapsed:5.1f}s  {event['phase']:<8} {event['message']}")

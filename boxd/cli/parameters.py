@@ -1,4 +1,4 @@
-"""The parameters that several of Typer's commands share."""
+"""Declares the arguments and options that several of the Typer commands share."""
 
 import functools
 import inspect
@@ -7,27 +7,33 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from boxd.cli.options import ServerOptions, flags
+from boxd.cli.options import OptionField, ServerOptions, flags
 
+ServerName = Annotated[str, Argument(metavar="NAME", help="The server's name.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
-Agent = Annotated[str | None, Option(metavar="NAME", help="As this agent, with its servers and keys.")]
-Command = Annotated[list[str] | None, Argument(metavar="[-- COMMAND [ARGS]...]", help="What starts the server.")]
+AsAgent = Annotated[str | None, Option(metavar="NAME", help="As this agent, with its servers and keys.")]
+ServerCommand = Annotated[list[str] | None, Argument(metavar="[-- COMMAND [ARGS]...]", help="What starts the server.")]
 
 
 def with_server_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Spreads a command's `options: ServerOptions` into the flags that Typer reads from its signature."""
+    """Give a command an option for each field of ServerOptions, and pass their values to it as `options`.
+
+    Typer reads a command's options from its signature, so the wrapper gets a signature that lists them all.
+    """
     own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != "options"]
-    spread = []
-    for name, kind, flag in flags():
-        option = Option(*flag.names, metavar=flag.placeholder, help=flag.help, allow_dash=True)
-        spread.append(
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option])
-        )
+    added = [_as_parameter(field) for field in flags()]
 
     @functools.wraps(command)
     def wrapper(**given: Any) -> None:
-        command(options=ServerOptions(**{each.name: given.pop(each.name) for each in spread}), **given)
+        values = {parameter.name: given.pop(parameter.name) for parameter in added}
+        command(options=ServerOptions(**values), **given)
 
-    wrapper.__signature__ = inspect.Signature(own + spread)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in own + spread}
+    wrapper.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
     return wrapper
+
+
+def _as_parameter(field: OptionField) -> inspect.Parameter:
+    option = Option(*field.flag.names, metavar=field.flag.placeholder, help=field.flag.help, allow_dash=True)
+    annotation = Annotated[field.annotation, option]  # type: ignore[name-defined]
+    return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -1,1 +1,1 @@
-"""The commands, one file to a group."""
+"""The commands, with one file for each group. A command's docstring is its help text."""

@@ -1,27 +1,29 @@
-"""`boxd agent`."""
+"""The `boxd agent` commands."""
 
 import asyncio
 import os
 from enum import StrEnum
 from typing import Annotated, Any
 
-import typer
+from typer import Argument, Option, Typer
 
 from boxd.cli import output
-from boxd.cli.options import header
+from boxd.cli.options import parse_header
 from boxd.cli.parameters import AsJson
 from boxd.client import Box
 from boxd.errors import InvalidRequestError
 from boxd.model.raw import check_name
 
-app = typer.Typer(
-    help="Manage the agents: selections of servers, each with processes of its own.", no_args_is_help=True
-)
+app = Typer(help="Manage the agents: selections of servers, each with processes of its own.", no_args_is_help=True)
 
-Name = Annotated[str, typer.Argument(metavar="NAME", help="The agent's name.")]
+AgentName = Annotated[str, Argument(metavar="NAME", help="The agent's name.")]
+# An agent's settings for each of its servers, by the server's name.
+Bindings = dict[str, dict[str, Any]]
 
 
-class Mode(StrEnum):
+class AgentModeOption(StrEnum):
+    """The values of --mode, which decides the servers that an agent has."""
+
     AUTO = "auto"
     MANUAL = "manual"
     DISABLED = "disabled"
@@ -29,55 +31,46 @@ class Mode(StrEnum):
 
 @app.command("set")
 def set_(
-    name: Name,
-    mode: Annotated[Mode | None, typer.Option(help="auto has every enabled server. A new agent is manual.")] = None,
-    server: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Name each that it is to have.")] = None,
+    name: AgentName,
+    mode: Annotated[
+        AgentModeOption | None, Option(help="auto has every enabled server. A new agent is manual.")
+    ] = None,
+    server: Annotated[list[str] | None, Option(metavar="NAME", help="Name each that it is to have.")] = None,
     env: Annotated[
-        list[str] | None,
-        typer.Option("--env", "-e", metavar="SERVER:K=V", help="Its own key. K alone passes on yours."),
+        list[str] | None, Option("--env", "-e", metavar="SERVER:K=V", help="Its own key. K alone passes on yours.")
     ] = None,
     headers: Annotated[
-        list[str] | None, typer.Option("--header", metavar="SERVER:K:V", help="The same, for a remote server.")
+        list[str] | None, Option("--header", metavar="SERVER:K:V", help="The same, for a remote server.")
     ] = None,
-    unbind: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Remove a server, with its keys.")] = None,
+    unbind: Annotated[list[str] | None, Option(metavar="NAME", help="Remove a server, with its keys.")] = None,
 ) -> None:
     """Save an agent, or change it. With --server, a server that is not named is switched off, and keeps its keys."""
     name = check_name(name)
-    agent: dict[str, Any] = next(
-        (each for each in asyncio.run(Box().agents()) if each["name"] == name), {"servers": {}}
-    )
-    bindings: dict[str, Any] = agent["servers"]
-    if named := list(map(check_name, server or ())):
-        bindings = {each: bindings.get(each, {}) | {"enabled": each in named} for each in (*bindings, *named)}
-    for key, option, given in ("env", "--env", env), ("headers", "--header", headers):
-        for text in given or ():
-            target, colon, rest = text.partition(":")
-            if not colon or "=" in target:
-                raise InvalidRequestError(
-                    f"{option}: it does not say which server it is for.", "Put SERVER: before it."
-                )
-            variable, value = _variable(rest) if key == "env" else header(rest)
-            bindings.setdefault(check_name(target), {}).setdefault(key, {})[variable] = value
-    for each in map(check_name, unbind or ()):
-        if bindings.pop(each, None) is None:
+    agent = _fetch_or_new(name)
+    bindings: Bindings = agent["servers"]
+    if mode:
+        agent["mode"] = mode
+    if server:
+        _enable_only(bindings, [check_name(each) for each in server])
+
+    for text in env or ():
+        server_name, assignment = _split_off_server("--env", text)
+        variable, value = _parse_variable(assignment)
+        bindings.setdefault(server_name, {}).setdefault("env", {})[variable] = value
+    for text in headers or ():
+        server_name, line = _split_off_server("--header", text)
+        header, value = parse_header(line)
+        bindings.setdefault(server_name, {}).setdefault("headers", {})[header] = value
+
+    for server_name in map(check_name, unbind or ()):
+        if server_name not in bindings:
             raise InvalidRequestError(
-                f"--unbind: {name} has no server {each!r}.", "`boxd agent ls` lists those it has."
+                f"--unbind: {name} has no server {server_name!r}.", "`boxd agent ls` lists those it has."
             )
-    saved = asyncio.run(Box().put_agent(name, agent | {"servers": bindings} | ({"mode": mode} if mode else {})))
-    output.note(f"Saved {name}, which has: {_servers(saved)}. `boxd tools --agent {name}` lists its tools.")
+        del bindings[server_name]
 
-
-def _variable(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not equals and name not in os.environ:
-        raise InvalidRequestError("--env: a variable without a value must be set in this shell.", "Write SERVER:K=V.")
-    return name, value if equals else os.environ[name]
-
-
-def _servers(agent: dict[str, Any]) -> str:
-    if agent["mode"] != "manual":
-        return "every enabled server" if agent["mode"] == "auto" else "no server"
-    return ", ".join(name + " (off)" * (not each["enabled"]) for name, each in agent["servers"].items()) or "no server"
+    saved = asyncio.run(Box().put_agent(name, agent))
+    output.note(f"Saved {name}, which has: {_describe_servers(saved)}. `boxd tools --agent {name}` lists its tools.")
 
 
 @app.command()
@@ -85,17 +78,63 @@ def ls(as_json: AsJson = False) -> None:
     """List the agents."""
     agents = asyncio.run(Box().agents())
     if as_json:
-        return output.as_json(agents)
-    rows = []
-    for agent in agents:
-        bindings = agent["servers"].items()
-        keys = (f"{name}:{key}" for name, each in bindings for key in (*each["env"], *each.get("headers", ())))
-        rows.append((agent["name"], agent["mode"], _servers(agent), " ".join(keys)))
-    return output.table(("NAME", "MODE", "SERVERS", "OWN KEYS"), rows)
+        output.as_json(agents)
+        return
+
+    rows = [(agent["name"], agent["mode"], _describe_servers(agent), _describe_keys(agent)) for agent in agents]
+    output.table(("NAME", "MODE", "SERVERS", "OWN KEYS"), rows)
 
 
 @app.command()
-def rm(name: Name) -> None:
+def rm(name: AgentName) -> None:
     """Remove an agent, with its keys and its tokens, and stop its processes."""
     asyncio.run(Box().remove_agent(name))
     output.note(f"Removed {name}.")
+
+
+def _fetch_or_new(name: str) -> dict[str, Any]:
+    for agent in asyncio.run(Box().agents()):
+        if agent["name"] == name:
+            return agent
+    return {"servers": {}}
+
+
+def _enable_only(bindings: Bindings, server_names: list[str]) -> None:
+    for server_name in server_names:
+        bindings.setdefault(server_name, {})
+    for server_name, binding in bindings.items():
+        binding["enabled"] = server_name in server_names
+
+
+def _split_off_server(option: str, text: str) -> tuple[str, str]:
+    """Split SERVER:REST into the server's name and the rest."""
+    server_name, colon, rest = text.partition(":")
+    # In K=https://host the colon belongs to the value.
+    if not colon or "=" in server_name:
+        raise InvalidRequestError(f"{option}: it does not say which server it is for.", "Put SERVER: before it.")
+    return check_name(server_name), rest
+
+
+def _parse_variable(text: str) -> tuple[str, str]:
+    """Split K=V into a name and a value. K alone has the value that it has in this process."""
+    name, equals, value = text.partition("=")
+    if equals:
+        return name, value
+    if name not in os.environ:
+        raise InvalidRequestError("--env: a variable without a value must be set in this shell.", "Write SERVER:K=V.")
+    return name, os.environ[name]
+
+
+def _describe_servers(agent: dict[str, Any]) -> str:
+    if agent["mode"] == AgentModeOption.AUTO:
+        return "every enabled server"
+    if agent["mode"] == AgentModeOption.DISABLED or not agent["servers"]:
+        return "no server"
+    return ", ".join(name if binding["enabled"] else f"{name} (off)" for name, binding in agent["servers"].items())
+
+
+def _describe_keys(agent: dict[str, Any]) -> str:
+    keys = []
+    for server_name, binding in agent["servers"].items():
+        keys += [f"{server_name}:{key}" for key in (*binding["env"], *binding.get("headers", ()))]
+    return " ".join(keys)

@@ -1,17 +1,22 @@
-"""`boxd audit`."""
+"""The `boxd audit` command."""
 
-import time
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from boxd.cli import output
 from boxd.cli.connection import ask
 from boxd.cli.parameters import AsJson
+from boxd.client import query
+
+# Every entry has these keys. Its other keys depend on its event.
+_COMMON_KEYS = ("time", "kind", "by", "event")
 
 
 class AuditKindOption(StrEnum):
+    """The values of --kind."""
+
     CHANGE = "change"
     PROCESS = "process"
     REFUSAL = "refusal"
@@ -23,12 +28,13 @@ def audit(
     as_json: AsJson = False,
 ) -> None:
     """Show who changed what, which processes started and stopped, and what was refused."""
-    entries = ask("GET", f"/v1/audit?tail={tail}" + (f"&kind={kind}" if kind else ""))["audit"]
+    entries = ask("GET", f"/v1/audit{query(tail=tail, kind=kind)}")["audit"]
     if as_json:
-        return output.as_json(entries)
-    rows = []
-    for entry in entries:
-        when = time.strftime("%F %T", time.localtime(entry.pop("time")))
-        head = when, entry.pop("kind"), entry.pop("by"), entry.pop("event")
-        rows.append((*head, "; ".join(f"{key}: {value}" for key, value in entry.items())))
-    return output.table(("TIME", "KIND", "BY", "EVENT", "DETAILS"), rows)
+        output.as_json(entries)
+    else:
+        output.table(("TIME", "KIND", "BY", "EVENT", "DETAILS"), map(_entry_row, entries))
+
+
+def _entry_row(entry: dict[str, Any]) -> list[str]:
+    details = "; ".join(f"{key}: {value}" for key, value in entry.items() if key not in _COMMON_KEYS)
+    return [output.format_time(entry["time"]), entry["kind"], entry["by"], entry["event"], details]

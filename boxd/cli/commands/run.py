@@ -1,88 +1,137 @@
-"""`boxd run`. An editor waits for its imports at every start, so it does without Typer, pydantic and mcp."""
+"""The `boxd run` command.
+
+An editor waits for this module's imports at every start of a server, so it does without Typer, pydantic and mcp.
+"""
 
 import argparse
 import os
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any, NoReturn, get_args, get_origin
 
 from boxd.cli import bridge, output
-from boxd.cli.options import ServerOptions, flags
-from boxd.client._transport import working_directory
+from boxd.cli.options import OptionField, ServerOptions, flags
+from boxd.client import working_directory
 from boxd.commandline.absolute_paths import make_paths_absolute
 from boxd.errors import BoxdError, InvalidRequestError
 from boxd.model.installer_variables import as_headers
 
 SUMMARY = "Be an MCP server on stdin and stdout, sandboxed: `boxd run -- COMMAND [ARGS]`, or `boxd run NAME`."
-# The variables that decide which daemon is used, as options, since many editors pass on none of the user's.
-PLACES = {"--home": "BOXD_HOME", "--xdg-config-home": "XDG_CONFIG_HOME", "--xdg-state-home": "XDG_STATE_HOME"}
-# An entry's `env` is this process's too. These stay for the daemon that it may start, whatever the server gets.
-_OURS_TOO = ("HOME", "PATH", "LANG", "BOXD_", "XDG_")
+# The variables that decide which daemon is used. Each has an option, since many editors pass on no variables.
+DAEMON_VARIABLES = {"--home": "BOXD_HOME", "--xdg-config-home": "XDG_CONFIG_HOME", "--xdg-state-home": "XDG_STATE_HOME"}
+# A daemon that this process starts needs the variables that begin like this, even if the server gets them too.
+_KEPT_FOR_DAEMON = ("HOME", "PATH", "LANG", "BOXD_", "XDG_")
+_USAGE = "boxd run [OPTIONS] -- COMMAND [ARGS]...\n       boxd run NAME"
 
 
 def run(words: list[str]) -> NoReturn:
-    end = words.index("--") if "--" in words else len(words)
-    given = vars(_parser().parse_args(words[:end]))
-    saved, name = given.pop("saved"), given.pop("name")
-    for variable in PLACES.values():
-        if place := given.pop(variable):
-            os.environ[variable] = os.path.abspath(os.path.expanduser(place))
-            os.environ.pop("BOXD_URL", None)
+    """Stand in for the server that the words after `boxd run` describe, and exit when it does."""
+    separator = words.index("--") if "--" in words else len(words)
+    arguments = _make_parser().parse_args(words[:separator])
+    options = ServerOptions(**{field.name: getattr(arguments, field.name) for field in fields(ServerOptions)})
+    _choose_daemon(arguments)
+
+    has_command = separator < len(words)
+    has_options = arguments.name or any(value is not None for value in vars(options).values())
     try:
-        if saved and (words[end:] or name or any(value is not None for value in given.values())):
+        if arguments.saved and (has_command or has_options):
             raise InvalidRequestError(
-                f"{saved!r} is taken for a saved server's name, and a saved server runs with its own options.",
+                f"{arguments.saved!r} is taken for a saved server's name, "
+                "and a saved server runs with its own options.",
                 "Change them with `boxd edit`. If it is a command, put `--` before it.",
             )
-        server = saved or _spec(words[end + 1 :], ServerOptions(**given))
+        server = arguments.saved or _make_spec(words[separator + 1 :], options)
     except BoxdError as error:
         bridge.fail(error.as_json())
+
     # A daemon that runs already lacks the index settings that this command would have followed without boxd.
-    bridge.serve(server, name, as_headers(os.environ))
+    bridge.serve(server, arguments.name, as_headers(os.environ))
 
 
-class _Parser(argparse.ArgumentParser):
+class _RunParser(argparse.ArgumentParser):
+    """A parser that reports a mistake like any other error of `boxd run`, so that the editor shows it."""
+
     def error(self, message: str) -> NoReturn:
+        sentence = f"{message[:1].upper()}{message[1:]}."
         hint = "Put `--` between boxd's options and the command. `boxd run --help` lists them."
-        bridge.fail(InvalidRequestError(f"{message[:1].upper()}{message[1:]}.", hint).as_json(), status=2)
+        bridge.fail(InvalidRequestError(sentence, hint).as_json(), status=2)
 
 
-def _parser() -> argparse.ArgumentParser:
-    usage = "boxd run [OPTIONS] -- COMMAND [ARGS]...\n       boxd run NAME"
-    parser = _Parser("boxd run", usage, SUMMARY, allow_abbrev=False)
+def _make_parser() -> argparse.ArgumentParser:
+    parser = _RunParser("boxd run", _USAGE, SUMMARY, allow_abbrev=False)
     parser.add_argument("saved", nargs="?", help=argparse.SUPPRESS)
     parser.add_argument("--name", help="A name for its log and its kept HOME.")
-    for option, variable in PLACES.items():
+    for option, variable in DAEMON_VARIABLES.items():
         parser.add_argument(option, metavar="DIR", dest=variable, help=f"Use the daemon of this {variable}.")
-    for name, optional, flag in flags():
-        kind = get_args(optional)[0]
-        if kind is bool:
-            on, off = flag.usage.split("/")
-            parser.add_argument(on, action="store_const", const=True, dest=name, help=flag.help)
-            parser.add_argument(off, action="store_const", const=False, dest=name)
-        else:
-            how: dict[str, Any] = {"action": "append"} if get_origin(kind) is list else {"type": kind}
-            parser.add_argument(*flag.names, metavar=flag.placeholder, dest=name, help=flag.help, **how)
+    for field in flags():
+        _add_option(parser, field)
     return parser
 
 
-def _spec(command: list[str], options: ServerOptions) -> dict[str, Any]:
+def _add_option(parser: argparse.ArgumentParser, field: OptionField) -> None:
+    flag = field.flag
+    value_type = get_args(field.annotation)[0]  # Each is declared as `T | None`.
+    if value_type is bool:
+        on, off = flag.usage.split("/")
+        parser.add_argument(on, action="store_const", const=True, dest=field.name, help=flag.help)
+        parser.add_argument(off, action="store_const", const=False, dest=field.name)
+    elif get_origin(value_type) is list:
+        parser.add_argument(*flag.names, action="append", metavar=flag.placeholder, dest=field.name, help=flag.help)
+    else:
+        parser.add_argument(*flag.names, type=value_type, metavar=flag.placeholder, dest=field.name, help=flag.help)
+
+
+def _choose_daemon(arguments: argparse.Namespace) -> None:
+    """Turn --home and its kin into the variables by which the client finds the daemon."""
+    for variable in DAEMON_VARIABLES.values():
+        directory = getattr(arguments, variable)
+        if directory:
+            os.environ[variable] = os.path.abspath(os.path.expanduser(directory))
+            os.environ.pop("BOXD_URL", None)
+
+
+def _make_spec(command: list[str], options: ServerOptions) -> dict[str, Any]:
     if str(options.spec) == "-":
         raise InvalidRequestError("--spec: stdin is the server's.", "Put the spec in a file.")
-    # As with `docker run -e`, a variable that a client passes on only sometimes is no error.
-    if unset := [word for word in options.env or () if "=" not in word and word not in os.environ]:
-        names = ", ".join(word if word.isidentifier() and word.isupper() else "one of them" for word in unset)
-        output.warning(f"--env: {names} is not set here, so the server does not get it.")  # A value may stand there.
-        options = replace(options, env=[word for word in options.env or () if word not in unset])
-    spec = options.changes(command)
+
+    options = _without_unset_variables(options)
+    spec = options.to_spec(command)
     if command:
         make_paths_absolute(spec, working_directory())
-    elif not spec.get("command") and not spec.get("url") and not spec["box"].get("image"):
+    elif not (spec.get("command") or spec.get("url") or spec["box"].get("image")):
         raise InvalidRequestError("There is nothing to run.", "Write `boxd run -- COMMAND [ARGS]`, or `boxd run NAME`.")
-    for variable in spec["env"]:
-        if not variable.startswith(_OURS_TOO) and not any(
-            word.startswith(f"{variable}=") for word in options.env or ()
-        ):
-            os.environ.pop(variable, None)
-    if not spec.get("url") and (zone := os.environ.get("TZ", "").removeprefix(":")) and not zone.startswith("/"):
-        spec["env"].setdefault("TZ", zone)
+
+    _forget_servers_variables(spec, options)
+    if not spec.get("url"):
+        _pass_on_time_zone(spec)
     return spec
+
+
+def _without_unset_variables(options: ServerOptions) -> ServerOptions:
+    """Drop each `--env NAME` that is not set here. A client may pass a variable on only sometimes."""
+    given = options.env or []
+    unset = [word for word in given if "=" not in word and word not in os.environ]
+    if not unset:
+        return options
+
+    # A word that does not look like a name may be a key that was written there by mistake.
+    names = ", ".join(word if word.isidentifier() and word.isupper() else "one of them" for word in unset)
+    output.warning(f"--env: {names} is not set here, so the server does not get it.")
+    return replace(options, env=[word for word in given if word not in unset])
+
+
+def _forget_servers_variables(spec: dict[str, Any], options: ServerOptions) -> None:
+    """Take the server's variables out of this process's own.
+
+    An editor sets an entry's `env` for `boxd run`, from where it would reach a daemon that this process starts.
+    """
+    set_by_option = {word.partition("=")[0] for word in options.env or () if "=" in word}
+    for variable in spec["env"]:
+        if variable not in set_by_option and not variable.startswith(_KEPT_FOR_DAEMON):
+            os.environ.pop(variable, None)
+
+
+def _pass_on_time_zone(spec: dict[str, Any]) -> None:
+    zone = os.environ.get("TZ", "").removeprefix(":")
+    # A zone that is given as a path names a file of the host's, which the sandbox lacks.
+    if zone and not zone.startswith("/"):
+        spec["env"].setdefault("TZ", zone)

@@ -14,7 +14,7 @@ import typer
 
 from boxd.cli import output, systemd, units
 from boxd.cli.commands import daemon
-from boxd.cli.commands.run import PLACES
+from boxd.cli.commands.run import DAEMON_VARIABLES
 from boxd.cli.connection import ask
 from boxd.cli.files import edit_config, replace_text
 from boxd.client import BoxError
@@ -50,9 +50,11 @@ def install(
     chosen, engine = _choose(backend, home)
     os.umask(0o022)
     env = {
-        name: value for name in ("DOCKER_HOST", *(PLACES.values() if user else ())) if (value := os.environ.get(name))
+        name: value
+        for name in ("DOCKER_HOST", *(DAEMON_VARIABLES.values() if user else ()))
+        if (value := os.environ.get(name))
     }
-    env |= {name: os.path.abspath(env[name]) for name in PLACES.values() if name in env}
+    env |= {name: os.path.abspath(env[name]) for name in DAEMON_VARIABLES.values() if name in env}
     # From here on, and in the unit's own reloads, it is this daemon that is meant.
     url = os.environ["BOXD_URL"] = f"unix://{home.socket}"
     if user:

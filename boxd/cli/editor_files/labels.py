@@ -3,9 +3,10 @@
 import itertools
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
-from boxd.cli.grants import data_directory
+from boxd.cli.editor_files.grants import data_directory
 from boxd.editors.document import ConfigEntry
 from boxd.editors.entry import server_name
 from boxd.editors.rewrite import wrapper_words
@@ -18,36 +19,30 @@ class Labels:
     A name picks a log and a kept HOME, so entries of different files must not share one. The first entry that is
     wrapped under a name claims it, and the next gets `NAME-2`. A claim outlasts `unwrap`, so an entry that is wrapped
     again finds its HOME again.
+
+    A claim is a file of that name. It holds its owner as JSON: the editor's file, the project and the entry's name.
     """
 
     def __init__(self, file: Path) -> None:
         self._file = os.path.realpath(file)
         # No server's name starts with a dot, so this is no server's data directory.
         self._claims = data_directory() / ".names"
+        # The owner of each name that was chosen in this run.
         self._chosen: dict[str, str] = {}
 
     def choose(self, name: str, entry: ConfigEntry) -> str:
-        owner = self._as_an_owner(entry)
+        """Return `name`, or a numbered form of it if it is another entry's. This claims nothing yet."""
+        owner = self._identify(entry)
         taken: set[str] = set()
         label = name
-        while label in self._chosen or self._owner(label) not in (None, owner):
+        while label in self._chosen or self._read_owner(label) not in (None, owner):
             taken.add(label)
             label = server_name(name, taken)
         self._chosen[label] = owner
         return label
 
-    def take_along(self, entry: ConfigEntry) -> None:
-        """If this wrapped entry's file was moved here, have its claim follow it."""
-        words = [word.scalar for word in wrapper_words(entry)]
-        label = dict(itertools.pairwise(words)).get("--name")
-        if not isinstance(label, str) or label != server_name(label, set()):
-            return
-        owner = self._owner(label)
-        if owner and not os.path.exists(json.loads(owner)[0]):
-            self._chosen[label] = self._as_an_owner(entry)
-            self.claim([label])
-
-    def claim(self, labels: list[str]) -> None:
+    def claim(self, labels: Iterable[str]) -> None:
+        """Record the owners of names that `choose` gave."""
         try:
             for label in labels:
                 os.makedirs(self._claims, 0o700, exist_ok=True)
@@ -57,10 +52,26 @@ class Labels:
                 f"Cannot write in {self._claims}: {error.strerror}.", "Make it writable, and run this again."
             ) from None
 
-    def _as_an_owner(self, entry: ConfigEntry) -> str:
+    def reclaim_if_moved(self, entry: ConfigEntry) -> None:
+        """Give a wrapped entry the claim on its name, if the file that had the claim is gone."""
+        words = [word.scalar for word in wrapper_words(entry)]
+        label = dict(itertools.pairwise(words)).get("--name")
+        # The label becomes part of a path, so it must be a valid name.
+        if not isinstance(label, str) or label != server_name(label, set()):
+            return
+
+        owner = self._read_owner(label)
+        if not owner:
+            return
+        owners_file = json.loads(owner)[0]
+        if not os.path.exists(owners_file):
+            self._chosen[label] = self._identify(entry)
+            self.claim([label])
+
+    def _identify(self, entry: ConfigEntry) -> str:
         return json.dumps([self._file, entry.project, entry.name])
 
-    def _owner(self, label: str) -> str | None:
+    def _read_owner(self, label: str) -> str | None:
         try:
             return (self._claims / label).read_text()
         except FileNotFoundError:

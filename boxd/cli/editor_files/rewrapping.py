@@ -3,15 +3,14 @@
 Its user may have added options since, so only what the rules deny is taken out.
 """
 
-import itertools
 import json
 import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from boxd.cli.grants import check_against_rules
+from boxd.cli.editor_files.grants import check_against_rules
 from boxd.editors.anchoring import spec_with_absolute_paths
-from boxd.editors.entry import read_local_fields
+from boxd.editors.entry import Reading, read_local_fields
 from boxd.editors.fields import as_path
 from boxd.editors.rewrite import Edit, park_sandbox_switch, wrapper_words
 from boxd.editors.sandbox_rules import SWITCH, SandboxRules, is_sandbox_on, read_rules
@@ -22,7 +21,7 @@ from boxd.model.hosts import parse_rule
 from boxd.model.raw import split_mount
 
 # The options of `boxd run` that have a say in which files and hosts a server gets.
-_OPTIONS = ("--mount", "--network", "--host-path", "--cwd", "--profile", "--image")
+_ACCESS_OPTIONS = ("--mount", "--network", "--host-path", "--cwd", "--profile", "--image")
 
 
 @dataclass
@@ -34,82 +33,99 @@ class Mending:
 
 
 @dataclass(frozen=True)
-class _Option:
-    """An option with its value, and where they stand in the file."""
+class _WrittenOption:
+    """An option of `boxd run` with its value, and where the two stand in the file's text."""
 
     name: str
     value: str
+    # Where its first word starts, where its last word ends, and where the next word starts.
     start: int
-    # Where its last word ends, and where the next word starts.
     end: int
     next_start: int
 
     def changed_to(self, value: str) -> Edit:
-        return self.start, self.end, f"{json.dumps(self.name)}, {json.dumps(value, ensure_ascii=False)}"
+        return Edit(self.start, self.end, f"{json.dumps(self.name)}, {json.dumps(value, ensure_ascii=False)}")
 
     def removed(self) -> Edit:
-        return self.start, self.next_start, ""
+        return Edit(self.start, self.next_start, "")
 
 
 def mend(text: str, variables: Variables, fields: dict[str, Any]) -> Mending:
-    """`fields` are the entry's. Raises if the rules deny something that its command cannot do without."""
+    """Return the changes that a wrapped entry needs, from the file's text and the entry's fields.
+
+    Raises if the rules deny something that its command cannot do without.
+    """
     entry = variables.entry
     words = wrapper_words(entry)
     mending = Mending()
-    if not words:
+    if not words:  # It runs a saved server by its name, and so has no options.
         if is_sandbox_on(entry):
             raise InvalidSpecError("VS Code's sandbox keeps it from boxd's socket.", f"Remove its {SWITCH}.")
         return mending
+
     if is_sandbox_on(entry):
         mending.edits += park_sandbox_switch(text, entry)
         mending.notes.append("VS Code's own sandbox is turned off, since it keeps the entry from boxd's socket.")
-    if not read_rules(variables).denies_anything:
-        return mending
 
-    command, *args = fields["args"][len(words) :]
-    reading = read_local_fields(fields | {"command": command, "args": args}, variables)
+    if read_rules(variables).denies_anything:
+        command, *args = fields["args"][len(words) :]
+        reading = read_local_fields(fields | {"command": command, "args": args}, variables)
+        _mend_options(words, reading, mending)
+        check_against_rules("mended", spec_with_absolute_paths(reading), reading.rules)
+    return mending
+
+
+def _mend_options(words: list[Node], reading: Reading, mending: Mending) -> None:
+    """Take what the rules deny out of the options, and put what is left into the spec of `reading`."""
     box = reading.spec["box"]
-    hosts: list[str] = []
-    for option in _options(words):
-        value = variables.fill(option.value)
+    network: list[str] = []
+    for option in _find_options(words):
+        value = reading.variables.fill(option.value)
         path = os.path.normpath(os.path.join(reading.directory or "/", as_path(value)))
         if option.name == "--mount":
-            box["mounts"] = [*box.get("mounts", ()), *_mend_mount(option, path, reading.rules, mending)]
+            kept = _mend_mount(option, path, reading.rules, mending)
+            box["mounts"] = [*box.get("mounts", ()), *kept]
         elif option.name == "--network":
-            hosts += _mend_network(option, value, reading.rules, mending)
-            box["network"] = next((word for word in hosts if word in ("on", "off")), hosts)
+            network += _mend_network(option, value, reading.rules, mending)
+            settings = [word for word in network if word in ("on", "off")]
+            box["network"] = settings[0] if settings else network
         elif option.name == "--cwd":
             reading.spec["cwd"] = path
         elif option.name == "--host-path":
             box["host_path"] = path
         else:
             box[option.name.removeprefix("--")] = value
+
     if any(word.scalar == "--rw" for word in words):
         box["host_path_mode"] = "rw"
-    check_against_rules("mended", spec_with_absolute_paths(reading), reading.rules)
-    return mending
 
 
-def _options(words: list[Node]) -> list[_Option]:
-    """`words` end with `--`, so every option has a word after it."""
-    found = []
-    for index, (word, following) in enumerate(itertools.pairwise(words)):
+def _find_options(words: list[Node]) -> list[_WrittenOption]:
+    """Return the options that give access, written as `--name=value` or as two words. The last word is `--`."""
+    options = []
+    for index, word in enumerate(words[:-1]):
         name, equals, value = str(word.scalar).partition("=")
-        if name in _OPTIONS and equals:
-            found.append(_Option(name, value, word.start, word.end, following.start))
-        elif name in _OPTIONS and index + 2 < len(words):
-            found.append(_Option(name, str(following.scalar), word.start, following.end, words[index + 2].start))
-    return found
+        if name not in _ACCESS_OPTIONS:
+            continue
+
+        following = words[index + 1]
+        if equals:
+            options.append(_WrittenOption(name, value, word.start, word.end, following.start))
+        elif index + 2 < len(words):
+            next_start = words[index + 2].start
+            options.append(_WrittenOption(name, str(following.scalar), word.start, following.end, next_start))
+    return options
 
 
-def _mend_mount(option: _Option, mount: str, rules: SandboxRules, mending: Mending) -> list[str]:
-    """Gives what is left of the mount."""
+def _mend_mount(option: _WrittenOption, mount: str, rules: SandboxRules, mending: Mending) -> list[str]:
+    """Take away a denied mount, or make it read-only. Return what is left of it."""
     path, mode = split_mount(mount)
     denied = rules.denied_path(path, writable=False)
     if denied:
         mending.edits.append(option.removed())
         mending.notes.append(f"It loses {path}, since its `sandbox` rules deny {denied}.")
         return []
+
     denied = rules.denied_path(path, writable=mode == "rw")
     if denied:
         mending.edits.append(option.changed_to(split_mount(option.value)[0]))
@@ -118,8 +134,8 @@ def _mend_mount(option: _Option, mount: str, rules: SandboxRules, mending: Mendi
     return [mount]
 
 
-def _mend_network(option: _Option, value: str, rules: SandboxRules, mending: Mending) -> list[str]:
-    """Gives the hosts that are left, or else the setting."""
+def _mend_network(option: _WrittenOption, value: str, rules: SandboxRules, mending: Mending) -> list[str]:
+    """Take the denied values out of a --network option, and return those that are left."""
     listed = [word.strip() for word in value.split(",") if word.strip() != "deny"]
     denied = [word for word in listed if _is_denied(word, rules)]
     left = [word for word in listed if word not in denied]

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, replace
 
-from boxd.cli import grants
+from boxd.cli.editor_files import grants
 from boxd.editors.sandbox_rules import SandboxRules
 from boxd.model.home import Home
 from tests.unit.conftest import DOCKER

@@ -1,0 +1,80 @@
+"""The commands for editors' config files: `wrap`, `unwrap`, `import` and `export`.
+
+This file declares their options. `boxd.cli.editor_files` does the work.
+"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from boxd.cli.editor_files import exporting, importing, wrapping
+from boxd.cli.editor_files.entries import EditorFile
+from boxd.editors.document import Editor
+from boxd.errors import InvalidRequestError
+
+File = Annotated[Path, Argument(metavar="FILE", help="A client's config file.", allow_dash=True, readable=False)]
+Only = Annotated[list[str] | None, Option(metavar="NAME", help="Just this entry. Repeat it for more.")]
+WhichClient = Annotated[Editor | None, Option(help="Whose file it is, where its path does not tell.")]
+Workspace = Annotated[str | None, Option(metavar="DIR", help="The folder that the client has open.")]
+Inputs = Annotated[list[str] | None, Option("--input", metavar="ID=VALUE", help="For VS Code's ${input:ID}.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Show the diff, and change nothing.")]
+
+
+def wrap(
+    file: File,
+    only: Only = None,
+    client: WhichClient = None,
+    workspace: Workspace = None,
+    inputs: Inputs = None,
+    yes: Annotated[bool, Option("--yes", "-y", help="Grant what is proposed without asking.")] = False,
+    dry_run: DryRun = False,
+) -> None:
+    """Make a client's own config file start its servers through boxd. Exits with 1 if any is left out or fails."""
+    _check_can_be_rewritten(file)
+    editor_file = EditorFile(file, only, client, workspace, inputs)
+    if not wrapping.wrap_file(editor_file, yes=yes, dry_run=dry_run):
+        raise Exit(1)
+
+
+def unwrap(file: File, only: Only = None, dry_run: DryRun = False) -> None:
+    """Undo `boxd wrap`. The mount roots and the data directories stay."""
+    _check_can_be_rewritten(file)
+    wrapping.unwrap_file(EditorFile(file, only), dry_run=dry_run)
+
+
+def import_(
+    file: File,
+    only: Only = None,
+    client: WhichClient = None,
+    workspace: Workspace = None,
+    inputs: Inputs = None,
+    replace: Annotated[bool, Option("--replace", help="Replace saved servers of the same names.")] = False,
+    yes: Annotated[bool, Option("--yes", "-y", help="Let entries have the files and secrets they name.")] = False,
+) -> None:
+    """Save the servers of another client's config file; - is stdin. Exits with 1 if any is refused."""
+    editor_file = EditorFile(file, only, client, workspace, inputs)
+    if not importing.import_file(editor_file, replace=replace, yes=yes):
+        raise Exit(1)
+
+
+def export(
+    names: Annotated[list[str] | None, Argument(metavar="[NAME]...", help="By default, every enabled server.")] = None,
+    client: Annotated[Editor | None, Option(help="Write this client's form, instead of mcpServers JSON.")] = None,
+    specs: Annotated[bool, Option("--specs", help="Write the specs themselves, for `boxd import` elsewhere.")] = False,
+) -> None:
+    """Print the config that lets a client use saved servers. No key is in it."""
+    servers = exporting.fetch_servers(names)
+    if client == Editor.LANGBOT:
+        exporting.print_langbot_records(servers)
+    elif specs:
+        exporting.print_specs(servers)
+    else:
+        # A disabled server gets an entry only if it is asked for by name.
+        wanted = [server for server in servers if server["enabled"] or names]
+        exporting.print_entries(wanted, client)
+
+
+def _check_can_be_rewritten(file: Path) -> None:
+    if str(file) == "-" or (file.exists() and not file.is_file()):
+        raise InvalidRequestError(f"{file} is not a file that can be rewritten.", "Name the client's config file.")

@@ -1,0 +1,144 @@
+"""Saves the entries of an editor's file as servers.
+
+It only saves specs, which the daemon checks like any other. So a file cannot widen the policy.
+"""
+
+import getpass
+import json
+import shlex
+import sys
+from typing import Any
+
+from boxd.cli import fixes, output
+from boxd.cli.connection import ask, fetch_outline, save_server
+from boxd.cli.editor_files.entries import EditorFile, affects_every_entry, report
+from boxd.cli.editor_files.grants import Grants, find_grants
+from boxd.client import BoxError, route
+from boxd.diagnostics import AllowRoot
+from boxd.editors.anchoring import spec_with_absolute_paths
+from boxd.editors.document import ConfigEntry
+from boxd.editors.entry import Reading, SkippedError, read_any_entry
+from boxd.editors.exported import Saved
+from boxd.editors.variables import Variables
+from boxd.errors import BoxdError
+from boxd.model.server import parse_spec
+from boxd.registry.previews import with_network
+
+# The options of `box` with which a file can give its own server more, and which the report therefore shows.
+_WIDENING_KEYS = ("profile", "network", "host_path", "host_path_mode", "mounts", "read_only_rootfs")
+
+
+def import_file(file: EditorFile, *, replace: bool, yes: bool) -> bool:
+    """Import each chosen entry, and report on it. Return whether none was refused."""
+    file.require_entries("nothing was imported")
+    refused = file.report_unrecognised("it is not imported")
+
+    for entry, name in file.named_entries():
+        try:
+            _import_entry(_make_variables(file, entry, yes=yes), name, replace=replace)
+        except SkippedError as error:
+            report(entry, f"skipped. {error.message} {error.hint}".strip())
+        except (BoxdError, BoxError) as error:
+            if affects_every_entry(error):
+                raise
+            refused += 1
+            report(entry, f"refused. {error.message}", _hint_for_refusal(error))
+    return refused == 0
+
+
+def _make_variables(file: EditorFile, entry: ConfigEntry, *, yes: bool) -> Variables:
+    """Return what fills in an entry's variables. It asks the user for missing inputs, and before it takes a key."""
+
+    def look_up_input(input_id: str) -> str | None:
+        if input_id not in file.inputs and sys.stdin.isatty():
+            file.inputs[input_id] = getpass.getpass(output.plain(f"Value of ${{input:{input_id}}}: "))
+        return file.inputs.get(input_id)
+
+    def confirm(action: str) -> bool:
+        if yes:
+            return True
+        # If the file came on stdin, no answer can.
+        return str(file.path) != "-" and output.confirm(f"May {entry.name} {action}?")
+
+    return Variables(entry, look_up_input, confirm)
+
+
+def _import_entry(variables: Variables, name: str, *, replace: bool) -> None:
+    reading = read_any_entry(variables, _fetch_saved(name) if replace else None)
+    grants = _find_grants_if_possible(name, spec_with_absolute_paths(reading), reading)
+
+    # An entry with a `box` has described its own sandbox, and is saved as it is.
+    logs_hosts = grants.proposal.should_deny_network and not reading.has_box
+    spec = with_network(grants.spec, "deny") if logs_hosts else grants.spec
+    save_server(name, spec, only_new=not replace)
+
+    outcome = "imported"
+    if name != variables.entry.name:
+        outcome += f" as {name}"
+    if not spec.get("enabled", True):
+        outcome += ", disabled"
+    report(variables.entry, outcome, *_describe_access(name, grants, logs_hosts=logs_hosts), *_reading_notes(reading))
+
+
+def _fetch_saved(name: str) -> Saved | None:
+    try:
+        return Saved(fetch_outline(name), ask("GET", route("servers", name)))
+    except BoxError as error:
+        if error.code != "not_found":
+            raise
+        return None
+
+
+def _find_grants_if_possible(name: str, spec: dict[str, Any], reading: Reading) -> Grants:
+    if reading.keeps_stored_keys and not reading.rules.denies_anything:
+        return Grants(spec)  # It has hidden values in the place of its keys, and cannot be planned without them.
+    if "url" in spec:
+        parse_spec(spec)  # This refuses a hidden value, which would send the replaced server's key to this address.
+        return Grants(spec)
+    return find_grants(name, spec, reading.rules)
+
+
+def _describe_access(name: str, grants: Grants, *, logs_hosts: bool) -> list[str]:
+    lines = []
+    asked = _widening_options(grants.spec)
+    if asked:
+        lines.append(f"The file gives it: {json.dumps(asked, ensure_ascii=False)}")
+    lines += [f"It can {phrase}" for phrase in grants.describe_given()]
+    lines += [f"Denied: {phrase}" for phrase in grants.describe_needed()]
+    if grants.options():
+        lines.append(f"To grant: {grants.shell_command(name)}")
+
+    if "url" in grants.spec:
+        lines.append("It is a remote server, which no sandbox holds.")
+    elif grants.proposal.is_offline and logs_hosts:
+        lines.append(f"It reaches no host. `boxd logs {shlex.quote(name)}` will name those that it asks for.")
+    elif grants.proposal.is_offline:
+        lines.append("It reaches no host.")
+    return lines + grants.proposal.notes
+
+
+def _widening_options(spec: dict[str, Any]) -> dict[str, Any]:
+    options = {key: spec["box"][key] for key in _WIDENING_KEYS if key in spec["box"]}
+    if spec.get("trusted"):
+        options["trusted"] = True
+    return options
+
+
+def _reading_notes(reading: Reading) -> list[str]:
+    notes = list(reading.notes)
+    if reading.variables.taken:
+        notes.append(f"From your environment it got: {', '.join(reading.variables.taken)}")
+    if reading.left_out:
+        notes.append(f"Left out: {', '.join(reading.left_out)}")
+    if reading.keeps_stored_keys:
+        notes.append("It keeps its stored keys.")
+    return notes
+
+
+def _hint_for_refusal(error: BoxdError | BoxError) -> str:
+    if error.code == "conflict":
+        return "Pass --replace to replace it."
+    hint = error.hint
+    if any(isinstance(fix, AllowRoot) for fix in fixes.fixes_of_exception(error)):
+        hint += " Then import it again."
+    return hint

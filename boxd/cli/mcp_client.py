@@ -1,0 +1,121 @@
+"""Speaks MCP to a server, through the SDK.
+
+The SDK takes most of a second to import, so each function here imports it only when it is called.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import shlex
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from boxd.cli import output
+from boxd.client import BoxError, error_from_json
+from boxd.errors import BOXD_ERROR, HELD_TOOLS
+from boxd.protocol.paging import MAX_PAGES, Paging
+
+if TYPE_CHECKING:
+    from mcp import Client, MCPError
+
+T = TypeVar("T")
+
+REPLY_TIMEOUT_SEC = 120.0
+
+
+def with_client(name: str, open_transport: Callable[[], Any], use: Callable[[Client], Awaitable[T]]) -> T:
+    """Connect to the server `name` in whichever protocol version it speaks, and return what `use` gives.
+
+    `open_transport` is called once for each attempt. Every failure is raised as a BoxError.
+    """
+    from mcp import Client
+    from mcp.shared.exceptions import RequestTimeoutError
+
+    has_connected = False
+
+    async def attempt(mode: Literal["legacy", "auto"]) -> T:
+        nonlocal has_connected
+        async with Client(open_transport(), mode=mode, validate_tool_results=False) as client:
+            has_connected = True
+            return await use(client)
+
+    # The older versions' handshake is tried first, because the newer ones' probe kills some old servers.
+    for mode in ("legacy", "auto"):
+        try:
+            return asyncio.run(attempt(mode))
+        except Exception as raised:
+            error = _underlying_error(raised)
+        if isinstance(error, BoxError):
+            raise error
+        if has_connected:
+            break
+
+    hint = f"See `boxd logs {shlex.quote(name)}`."
+    if isinstance(error, TimeoutError | RequestTimeoutError):
+        raise BoxError("mcp_error", "run", "No reply came in time.", f"{hint} `boxd call` takes a --timeout.")
+    raise BoxError("mcp_error", "run", f"The server failed: {error}", hint)
+
+
+async def list_all(client: Client, kind: str) -> list[dict[str, Any]]:
+    """Return the server's "tools", "resources" or "prompts", from all of their pages and each only once."""
+    from mcp import MCPError
+
+    if not getattr(client.server_capabilities, kind):
+        return []
+
+    list_page = getattr(client, f"list_{kind}")
+    identity = "uri" if kind == "resources" else "name"
+    items: list[dict[str, Any]] = []
+    seen: set[str] = set()
+    paging = Paging()
+    while paging.pages_read < MAX_PAGES:
+        try:
+            async with asyncio.timeout(REPLY_TIMEOUT_SEC):
+                page = await list_page(cursor=paging.cursor)
+        except MCPError as error:
+            if paging.may_be_past_the_end and _is_the_servers_answer(error):
+                return items
+            raise
+
+        _warn_of_held_tools(page.meta)
+        listed = [to_json(item) for item in getattr(page, kind)]
+        new_items = [item for item in listed if item[identity] not in seen]
+        items += new_items
+        seen.update(item[identity] for item in new_items)
+        if not paging.turn(page.next_cursor, had_news=bool(new_items)):
+            return items
+
+    raise BoxError(
+        "mcp_error", "run", f"The server's list of {kind} has more than {MAX_PAGES} pages.", "Tell the server's author."
+    )
+
+
+def to_json(model: Any) -> dict[str, Any]:
+    """Return one of the SDK's models as the JSON that it was read from."""
+    return dict(model.model_dump(mode="json", by_alias=True, exclude_none=True))
+
+
+def _underlying_error(error: BaseException) -> BaseException:
+    """Take an error out of the SDK's exception groups. One that boxd sent as a JSON-RPC error becomes a BoxError."""
+    from mcp import MCPError
+
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, MCPError) and isinstance(error.data, dict) and {"phase", "hint"} <= error.data.keys():
+        return error_from_json(error.data)
+    return error
+
+
+def _is_the_servers_answer(error: MCPError) -> bool:
+    """Tell the server's own error from a lost connection or a failure that boxd reports, which share its class."""
+    from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError
+
+    return error.code != BOXD_ERROR and not isinstance(error, ConnectionClosedError | RequestTimeoutError)
+
+
+def _warn_of_held_tools(meta: dict[str, Any] | None) -> None:
+    """Print what boxd has added to a page about the tools that it took out."""
+    notices = (meta or {}).get(HELD_TOOLS)
+    if isinstance(notices, list):
+        for notice in notices:
+            output.warning(str(notice))
