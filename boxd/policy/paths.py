@@ -204,7 +204,7 @@ def check_target(target: str, field: str) -> str:
     if target == "/tmp" or any(within(target, path) or within(path, target) for path in _RESERVED_TARGETS):
         raise MountNotAllowedError(
             f"{field}: a mount at {target} would hide part of the sandbox's own system.",
-            'Mount it somewhere else, with {"source": ..., "target": "/data"} in box.mounts.',
+            'To mount it somewhere else, write {"source": ..., "target": "/data"} in a spec (--spec).',
         )
     return target
 

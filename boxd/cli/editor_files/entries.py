@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from boxd.cli import output
+from boxd.cli import fixes, output
 from boxd.client import BoxError
+from boxd.diagnostics import SpecChange
 from boxd.editors.document import ConfigEntry, Editor, parse_document, read_text, unrecognised_servers
 from boxd.editors.entry import server_names
 from boxd.editors.masking import without_keys
@@ -79,6 +80,14 @@ def report(entry: ConfigEntry, outcome: str, *details: str) -> None:
     for detail in details:
         if detail:
             output.result("  " + _on_one_line(without_keys(detail, entry)))
+
+
+def hint_for_refusal(error: BoxdError | BoxError, how_to_pass_options: str) -> str:
+    """Return the hint for a refused entry. `import` and `wrap` take no server options, so it says what does."""
+    hint = fixes.hint_for_exception(error)
+    if any(isinstance(fix, SpecChange) for fix in fixes.fixes_of_exception(error)):
+        hint += f" {how_to_pass_options}"
+    return hint
 
 
 def affects_every_entry(error: BoxdError | BoxError) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 from boxd.cli import fixes, output
 from boxd.cli.connection import ask, fetch_outline, save_server
-from boxd.cli.editor_files.entries import EditorFile, affects_every_entry, report
+from boxd.cli.editor_files.entries import EditorFile, affects_every_entry, hint_for_refusal, report
 from boxd.cli.editor_files.grants import Grants, find_grants
 from boxd.client import BoxError, route
 from boxd.diagnostics import AllowRoot
@@ -42,7 +42,7 @@ def import_file(file: EditorFile, *, replace: bool, yes: bool) -> bool:
             if affects_every_entry(error):
                 raise
             refused += 1
-            report(entry, f"refused. {error.message}", _hint_for_refusal(error))
+            report(entry, f"refused. {error.message}", _import_hint(error))
     return refused == 0
 
 
@@ -135,10 +135,10 @@ def _reading_notes(reading: Reading) -> list[str]:
     return notes
 
 
-def _hint_for_refusal(error: BoxdError | BoxError) -> str:
+def _import_hint(error: BoxdError | BoxError) -> str:
     if error.code == "conflict":
         return "Pass --replace to replace it."
-    hint = error.hint
+    hint = hint_for_refusal(error, "To choose its options, save it with `boxd add` instead.")
     if any(isinstance(fix, AllowRoot) for fix in fixes.fixes_of_exception(error)):
         hint += " Then import it again."
     return hint

@@ -5,6 +5,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
+from boxd.cli import fixes
 from boxd.cli.editor_files.entries import EditorFile, report
 from boxd.cli.editor_files.grants import Grants, find_grants
 from boxd.cli.editor_files.labels import Labels
@@ -106,7 +107,8 @@ def try_wrapper(wrapper: Wrapper, file: Path) -> bool:
     except BoxError as error:
         undo = shlex.join(["boxd", "unwrap", str(file), "--only", wrapper.entry.name])
         what_next = f"Its options stand before `--` in the file. `{undo}` takes it out of the sandbox again."
-        report(wrapper.entry, f"wrapped, but it does not work. {error.message}", error.hint, what_next)
+        hint = fixes.hint_for_exception(error)
+        report(wrapper.entry, f"wrapped, but it does not work. {error.message}", hint, what_next)
         return False
 
     report(wrapper.entry, f"works. Tools: {len(tools)}")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from boxd.cli import output
-from boxd.cli.editor_files.entries import EditorFile, affects_every_entry, report
+from boxd.cli.editor_files.entries import EditorFile, affects_every_entry, hint_for_refusal, report
 from boxd.cli.editor_files.labels import Labels
 from boxd.cli.editor_files.rewrapping import mend
 from boxd.cli.editor_files.wrapper import Wrapper, make_variables, make_wrapper, try_wrapper
@@ -93,7 +93,8 @@ def _review_entries(file: EditorFile, labels: Labels, *, ask: bool) -> _Review:
         except (BoxdError, BoxError) as error:
             if affects_every_entry(error):
                 raise
-            report(entry, f"refused, so {_what_remains(entry)}. {error.message}", error.hint)
+            hint = hint_for_refusal(error, "To choose its options, put `boxd run` before its command yourself.")
+            report(entry, f"refused, so {_what_remains(entry)}. {error.message}", hint)
             review.left_out += 1
     return review
 

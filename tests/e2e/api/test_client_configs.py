@@ -395,3 +395,14 @@ def test_a_proposal_follows_the_policy_in_force_and_not_an_edit_that_was_never_l
     (daemon.home / "boxd.toml").write_text("")
     file = config(tmp_path, far=OFF | {"args": ["x", "https://a.test"]})
     assert "It seems to need a.test, and cannot have that" in daemon.cli("wrap", "--dry-run", file).stdout
+
+
+@pytest.mark.parametrize(("command", "takes_options"), [("import", "`boxd add`"), ("wrap", "`boxd run`")])
+def test_the_fix_for_a_refused_entry_is_an_option_and_not_a_spec_key(daemon, tmp_path, command, takes_options):
+    project = write(daemon.project(), {"requirements.txt": "", "app/server.py": ""})
+    allowed = {"filesystem": {"allowWrite": [str(project)]}}
+    file = config(tmp_path, nested={"command": "python3", "args": [f"{project}/app/server.py"], "sandbox": allowed})
+    hint = daemon.cli(command, file, check=False).stdout.splitlines()[-1]
+    assert f"`--host-path {project}`" in hint
+    assert takes_options in hint
+    assert "box.host_path" not in hint
