@@ -1,4 +1,4 @@
-"""The text of the systemd units and of their drop-ins, for this installation."""
+"""Makes the text of the systemd units and of their drop-ins, for this installation of boxd."""
 
 import contextlib
 import os
@@ -15,52 +15,73 @@ from boxd.shipped import shipped
 # What ProtectHome and PrivateTmp take from the system's service.
 _HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
 _HEADER = "# `boxd service install` replaces this file."
+# How the shipped units name boxd.
 _PROGRAM = re.compile(r"/opt/boxd/bin/boxd|%h/\.local/bin/boxd")
 
 
 def unit(*, user: bool) -> str:
-    text = (shipped("systemd") / ("boxd-user.service" if user else "boxd.service")).read_text("utf-8")
-    return _PROGRAM.sub(lambda _: f"{_quoted(sys.executable)} -P -m boxd", text)
+    """Return the shipped unit for a user or for the system, changed to start this installation."""
+    file_name = "boxd-user.service" if user else "boxd.service"
+    text = (shipped("systemd") / file_name).read_text("utf-8")
+    program = f"{_quoted(sys.executable)} -P -m boxd"
+    return _PROGRAM.sub(lambda _: program, text)
 
 
 def is_ours(file: Path) -> bool:
+    """Return whether `boxd service install` wrote a unit, and so may replace it."""
     return file.read_bytes().startswith(_HEADER.encode())
 
 
 def system_drop_in(engine: Path | None, env: Mapping[str, str]) -> str:
-    """`engine` is the socket of the engine that the service is to use."""
-    code = dict.fromkeys((sys.prefix, sys.base_prefix, str(Path(boxd.__file__).parents[1])))
-    hidden = [path for path in code if any(within(path, place) and path != place for place in _HIDDEN)]
-    lines = [*_environment(env), *(f"BindReadOnlyPaths={_quoted(path)}" for path in hidden)]
+    """Return the drop-in that lets the system's service read boxd's code, and open the socket `engine`."""
+    lines = _environment(env)
+    code_directories = dict.fromkeys((sys.prefix, sys.base_prefix, str(Path(boxd.__file__).parents[1])))
+    for directory in code_directories:
+        if any(within(directory, hidden) and directory != hidden for hidden in _HIDDEN):
+            lines.append(f"BindReadOnlyPaths={_quoted(directory)}")
     if engine:
         lines += [f"SupplementaryGroups={_group_of(engine)}", "", "[Unit]", "Wants=docker.service"]
     return _drop_in(_HEADER, lines)
 
 
 def user_drop_in(env: Mapping[str, str], variables: Path) -> str:
-    # This setting takes no quotes.
-    return _drop_in(_HEADER, [*_environment(env), f"EnvironmentFile=-{_quoted(str(variables))[1:-1]}"])
+    """Return the drop-in that gives a user's service `env`, and the variables in a file."""
+    # This setting takes no quotes. The minus means that the file may be missing.
+    environment_file = f"EnvironmentFile=-{_escaped(str(variables))}"
+    return _drop_in(_HEADER, [*_environment(env), environment_file])
 
 
 def roots_drop_in(roots: Sequence[str]) -> str:
+    """Return the drop-in that lifts the hardening of the system's service as far as its mount roots need."""
     lines = [_bind_line(root) for root in roots if root != "/"]
-    lines += ["ProtectSystem=full", "ProtectHome=no"] * ("/" in roots)
-    lines += ["PrivateTmp=no"] * any(map(hidden_under, roots))
+    if "/" in roots:
+        lines += ["ProtectSystem=full", "ProtectHome=no"]
+    if any(hidden_under(root) for root in roots):
+        lines.append("PrivateTmp=no")
     return _drop_in(f"{_HEADER} So do `boxd allow` and a reload: it follows allowed_mount_roots.", lines)
 
 
 def hidden_under(root: str) -> list[str]:
-    return [place for place in _HIDDEN if within(place, root) and place != root and root != "/run"]
+    """Return the directories below a mount root that the hardening hides from the system's service."""
+    if root == "/run":  # No server is given anything there.
+        return []
+    return [hidden for hidden in _HIDDEN if within(hidden, root) and hidden != root]
 
 
 def variables_file(env: Mapping[str, str]) -> str:
-    escaped = {name: re.sub(r'["\\$`]', r"\\\g<0>", value) for name, value in env.items()}
-    return "".join(f'{name}="{value}"\n' for name, value in escaped.items() if name.isidentifier())
+    """Return the text of an EnvironmentFile. A variable whose name systemd would not take is left out."""
+    lines = []
+    for name, value in env.items():
+        if name.isidentifier():
+            escaped = re.sub(r'["\\$`]', r"\\\g<0>", value)
+            lines.append(f'{name}="{escaped}"\n')
+    return "".join(lines)
 
 
 def _bind_line(root: str) -> str:
-    """A root that does not exist yet is no reason for the service to fail."""
-    return f"{'' if os.path.exists(root) else '# Missing: '}BindPaths={_quoted('-' + root)}"
+    # A root that does not exist yet is no reason for the service to fail.
+    line = f"BindPaths={_quoted('-' + root)}"
+    return line if os.path.exists(root) else f"# Missing: {line}"
 
 
 def _group_of(engine: Path) -> str:
@@ -82,6 +103,11 @@ def _drop_in(header: str, lines: Sequence[str]) -> str:
 
 
 def _quoted(word: str) -> str:
+    return f'"{_escaped(word)}"'
+
+
+def _escaped(word: str) -> str:
+    """Escape the quotes, backslashes and percent signs that systemd would read as syntax."""
     if not word.isprintable():
         raise InvalidRequestError(f"A systemd unit cannot hold {word!r}.", "Use a path with no control characters.")
-    return '"' + re.sub(r'["\\]', r"\\\g<0>", word).replace("%", "%%") + '"'
+    return re.sub(r'["\\]', r"\\\g<0>", word).replace("%", "%%")

@@ -1,6 +1,7 @@
-"""The server that `boxd doctor` runs in a sandbox: it tries what each request names, and tells what came of it.
+"""The server that `boxd doctor` runs in a sandbox. This is no command, and nothing imports it.
 
-Its source is passed to `python3 -c`, on whichever Python the sandbox has.
+Each request names one of the functions here, and the reply tells whether it worked. The source is passed to
+`python3 -c`, so it must run on whichever Python the sandbox has, with only the standard library.
 """
 
 from __future__ import annotations
@@ -13,10 +14,17 @@ import sys
 import time
 from collections.abc import Callable
 
+CONNECT_TIMEOUT_SEC = 5
+
 
 def privileges() -> dict[str, object]:
+    """Return whether this process has each privilege that a sandbox should deny it."""
+    status = {}
     with open("/proc/self/status") as lines:
-        status = dict(line.split()[:2] for line in lines if len(line.split()) > 1)
+        for fields in map(str.split, lines):
+            if len(fields) > 1:
+                status[fields[0]] = fields[1]
+
     return {
         "root": os.getuid() == 0,
         "capabilities": int(status["CapEff:"], 16) != 0,
@@ -26,11 +34,13 @@ def privileges() -> dict[str, object]:
 
 
 def write(path: str) -> None:
+    """Create a file, and remove it again."""
     with open(os.path.expanduser(path), "x"):
         os.remove(os.path.expanduser(path))
 
 
 def read(path: str) -> None:
+    """Open a file for reading."""
     with open(path, "rb"):
         pass
 
@@ -48,36 +58,43 @@ def set_mode(mode: int) -> None:
 
 
 def gateway() -> str:
+    """Return the address that the default route leads to."""
     with open("/proc/net/route") as routes:
-        (address, *_) = (fields[2] for fields in map(str.split, routes) if fields[1] == "00000000")
-    return socket.inet_ntoa(int(address, 16).to_bytes(4, sys.byteorder))
+        for line in routes:
+            _interface, destination, address, *_ = line.split()
+            if destination == "00000000":
+                return socket.inet_ntoa(int(address, 16).to_bytes(4, sys.byteorder))
+    raise LookupError("there is no default route")
 
 
 def connect(host: str, port: int) -> None:
-    socket.create_connection((host, port), 5).close()
+    socket.create_connection((host, port), CONNECT_TIMEOUT_SEC).close()
 
 
 def allocate(megabytes: int) -> int:
-    block = b"x" * (megabytes << 20)
+    """Fill this much memory, and hold it for a moment."""
+    block = b"x" * (megabytes * 2**20)
     time.sleep(1)  # A watchdog needs a moment.
     return len(block)
 
 
 def spawn(count: int) -> None:
+    """Run this many processes at once."""
     children = [subprocess.Popen(["sleep", "1"]) for _ in range(count)]
     for child in children:
         child.wait()
 
 
 def spin(seconds: float) -> float:
-    """The share of one core that it got."""
-    began, used = time.monotonic(), time.process_time()
-    while time.monotonic() - began < seconds:
+    """Run a busy loop, and return the share of one core that it got."""
+    started_at = time.monotonic()
+    cpu_before = time.process_time()
+    while time.monotonic() - started_at < seconds:
         pass
-    return (time.process_time() - used) / (time.monotonic() - began)
+    return (time.process_time() - cpu_before) / (time.monotonic() - started_at)
 
 
-if __name__ == "__main__":
+def main() -> None:
     for line in sys.stdin:
         request = json.loads(line)
         action: Callable[..., object] = globals()[request["method"]]
@@ -86,3 +103,7 @@ if __name__ == "__main__":
         except OSError as error:
             result = {"refused": error.strerror or "no answer"}
         print(json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
