@@ -1,168 +1,99 @@
-"""LangBot's two kinds of WebSocket: the control socket, and a relay for each managed process."""
+"""The routes of LangBot's two kinds of WebSocket: the control socket, and a relay socket for each managed process."""
 
-import asyncio
-import json
-import logging
+from http import HTTPStatus
 from pathlib import Path
-from typing import Any, TypeVar
 
 from fastapi import APIRouter, WebSocket
 from fastapi.responses import JSONResponse
 
 from boxd.api.socket_client import SocketClient
-from boxd.errors import (
-    BoxdError,
-    CapacityError,
-    ForbiddenError,
-    InternalError,
-    InvalidRequestError,
-    ShuttingDownError,
-    StoppedError,
-    UnauthorizedError,
-    as_boxd_error,
-)
-from boxd.langbot.control import Control
-from boxd.langbot.failures import ProcessGoneError, name_of, worded
-from boxd.langbot.services import LangBotServices
-from boxd.langbot.shells import Shells
-from boxd.langbot.wire import Context, Instance, read
-from boxd.model.config import MEGABYTE
-from boxd.protocol.messages import get_object
+from boxd.errors import BoxdError, ForbiddenError, UnauthorizedError
+from boxd.langbot.control_socket import ControlSocket
+from boxd.langbot.failures import ProcessGoneError, langbot_error_message, langbot_error_name
+from boxd.langbot.processes import ManagedProcess
+from boxd.langbot.session_table import SessionTable
+from boxd.langbot.token_state import TokenState
+from boxd.langbot.wire import DEFAULT_PROCESS_ID, LangBotInstance, WorkspaceContext, parse_headers
+from boxd.langbot.wiring import LangBotServices, TokenStateFactory
 from boxd.tasks import Tasks
-
-logger = logging.getLogger("boxd")
-
-H = TypeVar("H", bound=Instance)
-
-_MAX_REQUEST_CHARS = 16 * MEGABYTE
-_MAX_OPEN_ACTIONS = 256
-_HEADERS = {
-    "instance_uuid": "X-LangBot-Instance-Id",
-    "workspace_uuid": "X-LangBot-Workspace-Id",
-    "placement_generation": "X-LangBot-Placement-Generation",
-}
 
 
 class LangBot:
+    """The daemon's service for LangBot: its routes, and the state of each control token that has used them."""
+
     def __init__(self, services: LangBotServices, shells_directory: Path) -> None:
-        self._services = services
-        self._shells = Shells(services, shells_directory)
-        self._controls: dict[str, Control] = {}
-        self._tasks = Tasks()
+        self._config = services.config
+        self._monitor = services.monitor
+        self._factory = TokenStateFactory(services, shells_directory)
+        self._states_by_token: dict[str, TokenState] = {}
+        self._closing = Tasks()
+
         self.router = APIRouter()
-        self.router.add_api_websocket_route("/rpc/ws", self._control)
-        for path in ("/{process}/ws", "/ws"):
-            self.router.add_api_websocket_route("/v1/sessions/{session}/managed-process" + path, self._relay)
+        self.router.add_api_websocket_route("/rpc/ws", self._serve_control)
+        self.router.add_api_websocket_route("/v1/sessions/{session}/managed-process/{process}/ws", self._serve_relay)
+        self.router.add_api_websocket_route("/v1/sessions/{session}/managed-process/ws", self._serve_relay)
 
     def dismiss(self, token: str) -> None:
-        """End all that the token's LangBot has here."""
-        if control := self._controls.pop(token, None):
-            self._tasks.spawn_cleanup(control.close())
+        """Begin to close the sockets and the sessions of the token with this name."""
+        state = self._states_by_token.pop(token, None)
+        if state:
+            self._closing.spawn_cleanup(state.close())
 
     def dismiss_all(self) -> None:
-        for token in list(self._controls):
+        """Begin to close the sockets and the sessions of every token."""
+        for token in list(self._states_by_token):
             self.dismiss(token)
 
     async def close(self) -> None:
+        """Dismiss every token, and wait until all that LangBot ran is gone."""
         self.dismiss_all()
-        await self._tasks.close()
+        await self._closing.close()
 
-    async def _control(self, socket: WebSocket) -> None:
-        control, client = self._control_for(socket), SocketClient(socket)
-        instance = _from_headers(Instance, socket).instance_uuid
+    async def _serve_control(self, socket: WebSocket) -> None:
+        state = self._authorize(socket)
+        instance = parse_headers(LangBotInstance, socket.headers)
+
+        client = SocketClient(socket)
         await socket.accept()
-        listening, closed = (
-            asyncio.create_task(self._listen(client, control, instance)),
-            asyncio.create_task(control.is_closed.wait()),
-        )
-        try:
-            await asyncio.wait([listening, closed], return_when=asyncio.FIRST_COMPLETED)
-            error = (
-                listening.result()
-                if listening.done()
-                else StoppedError("boxd has ended what this token had.", "Connect again.")
-            )
-        finally:
-            listening.cancel()
-            closed.cancel()
-            await asyncio.wait([listening, closed])
-        if error:
-            await client.close(error)
+        await ControlSocket(client, instance.instance_uuid, state, self._monitor).serve()
 
-    async def _listen(self, client: SocketClient, control: Control, instance: str) -> BoxdError | None:
-        """Calls overlap, and each is answered when it is done."""
-        under_way: set[asyncio.Task[None]] = set()
-        while (frame := await client.receive()) is not None and not control.is_closed.is_set():
-            try:
-                request = json.loads(frame) if len(frame) <= _MAX_REQUEST_CHARS else None
-            except (ValueError, RecursionError):
-                request = None
-            if not isinstance(request, dict) or type(request.get("seq_id")) is not int:
-                return InvalidRequestError("A request is a JSON object of at most 16 MiB, with a seq_id.", "Send one.")
-            if len(under_way) < _MAX_OPEN_ACTIONS:
-                under_way.add(task := control.actions.spawn(self._answer(client, control, instance, request)))
-                task.add_done_callback(under_way.remove)
-            else:
-                crowded = CapacityError(f"{_MAX_OPEN_ACTIONS} actions are under way.", "Wait for their replies.")
-                await client.send(_reply(request, {}, None if request.get("action") == "__ping" else crowded))
-        return None
-
-    async def _answer(self, client: SocketClient, control: Control, instance: str, request: dict[str, Any]) -> None:
-        try:
-            data = await control.act(
-                instance, request.get("action"), get_object(request, "data"), request.get("context")
-            )
-        except Exception as failure:
-            error = as_boxd_error(failure)
-            if error is not failure and isinstance(error, InternalError):
-                logger.exception("Unexpected failure of an action of LangBot's")
-            if isinstance(error, ShuttingDownError):
-                return  # LangBot would spend its few attempts. Once its socket closes, it waits for the next daemon.
-            if error.is_refusal:
-                self._services.monitor.refused(error.code, error.message, request=str(request.get("action"))[:80])
-            await client.send(_reply(request, {}, error))
-        else:
-            await client.send(_reply(request, data, None))
-
-    async def _relay(self, socket: WebSocket) -> None:
-        control, context = self._control_for(socket), _from_headers(Context, socket)
-        session, name = socket.path_params["session"], socket.path_params.get("process", "default")
-        if not session.startswith(context.prefix):
+    async def _serve_relay(self, socket: WebSocket) -> None:
+        state = self._authorize(socket)
+        context = parse_headers(WorkspaceContext, socket.headers)
+        full_session_id = socket.path_params["session"]
+        process_id = socket.path_params.get("process", DEFAULT_PROCESS_ID)
+        if not full_session_id.startswith(context.session_prefix):
             raise UnauthorizedError("The session is not in the workspace that the headers name.", "Use one that is.")
-        try:
-            managed = control.session(session, session).process(name)
-            if managed.exited_at:
-                raise ProcessGoneError(f"The process {name!r} has exited.", "Start it again.")
-        except BoxdError as error:
-            refusal = {"error": {"code": name_of(error), "message": worded(error)}}
-            return await socket.send_denial_response(JSONResponse(refusal, 400))
-        await (client := SocketClient(socket)).accept(self._services.config().limits)
-        if ending := await managed.relay.serve(client):
-            await client.close(ending)
-        return None
 
-    def _control_for(self, socket: WebSocket) -> Control:
+        try:
+            process = _find_running_process(state.sessions, full_session_id, process_id)
+        except BoxdError as error:
+            body = {"error": {"code": langbot_error_name(error), "message": langbot_error_message(error)}}
+            await socket.send_denial_response(JSONResponse(body, HTTPStatus.BAD_REQUEST))
+            return
+
+        client = SocketClient(socket)
+        await client.accept(self._config().limits)
+        reason_to_close = await process.relay.serve(client)
+        if reason_to_close:
+            await client.close(reason_to_close)
+
+    def _authorize(self, socket: WebSocket) -> TokenState:
+        """Check that the socket has a control token and that LangBot is served, and return the token's state."""
         token = socket.scope["state"]["token"]
-        if not (token and token.scope == "langbot" and self._services.config().langbot.enabled):
+        is_control_token = token and token.scope == "langbot"
+        if not (is_control_token and self._config().langbot.enabled):
             raise ForbiddenError(
                 "This daemon does not serve LangBot.", "Set enabled = true under [langbot] in boxd.toml."
             )
-        if token.name not in self._controls:
-            self._controls[token.name] = Control(self._services, self._shells)
-        return self._controls[token.name]
+
+        if token.name not in self._states_by_token:
+            self._states_by_token[token.name] = self._factory.new_state()
+        return self._states_by_token[token.name]
 
 
-def _from_headers(model: type[H], socket: WebSocket) -> H:
-    try:
-        return read(model, {field: socket.headers.get(_HEADERS[field]) for field in model.model_fields})
-    except InvalidRequestError:
-        names = ", ".join(_HEADERS[field] for field in model.model_fields)
-        raise UnauthorizedError(
-            f"One of these headers is missing or not valid: {names}.", "Send LangBot's own."
-        ) from None
-
-
-def _reply(request: dict[str, Any], data: dict[str, Any], error: BoxdError | None) -> str:
-    code, message = (1, f"{name_of(error)}: {worded(error)}") if error else (0, "success")
-    reply = {"seq_id": request["seq_id"], "code": code, "message": message, "data": data, "chunk_status": "continue"}
-    return json.dumps(reply)
+def _find_running_process(sessions: SessionTable, full_session_id: str, process_id: str) -> ManagedProcess:
+    process = sessions.get_by_full_id(full_session_id).get_process(process_id)
+    if process.exited_at:
+        raise ProcessGoneError(f"The process {process_id!r} has exited.", "Start it again.")
+    return process
