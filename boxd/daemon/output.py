@@ -1,4 +1,4 @@
-"""The daemon's own log, as text or as one JSON object a line."""
+"""Sets up the daemon's own log, which has one line of text or one JSON object for each record."""
 
 import json
 import logging
@@ -10,8 +10,27 @@ from pathlib import Path
 
 from boxd.model.config import MEGABYTE, Config
 
+# These libraries log addresses and messages, which may hold keys.
+_SILENCED_LIBRARIES = ("mcp", "httpx2", "sse_starlette")
+_FIELDS_LEFT_OUT_OF_TEXT = ("event", "kind")
+_NEEDS_NO_QUOTES = re.compile(r"[\w.:/-]+")
 
-class _Formatter(logging.Formatter):
+
+def start_logging(config: Callable[[], Config], file: Path | None) -> None:
+    """Send the log to a file of bounded size, or to stderr if `file` is None."""
+    handler = RotatingFileHandler(file, maxBytes=MEGABYTE, backupCount=1) if file else logging.StreamHandler()
+    handler.setFormatter(_LogFormatter(config))
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+
+    for library in _SILENCED_LIBRARIES:
+        logging.getLogger(library).setLevel(logging.CRITICAL)
+    # If a record cannot be written because the disk is full, a report of that failure could not be written either.
+    logging.raiseExceptions = False
+
+
+class _LogFormatter(logging.Formatter):
+    """Formats each record in the `log_format` that is in force, with the `fields` that it was given through `extra`."""
+
     def __init__(self, config: Callable[[], Config]) -> None:
         super().__init__("%(asctime)s %(levelname)s %(message)s")
         self._config = config
@@ -19,26 +38,29 @@ class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         fields: dict[str, object] = getattr(record, "fields", {})
         if self._config().log_format == "text":
-            pairs = (f"{key}={_word(str(value))}" for key, value in fields.items() if key not in ("event", "kind"))
-            return " ".join([super().format(record), *pairs])
+            return self._format_as_text(record, fields)
+        return self._format_as_json(record, fields)
+
+    def _format_as_text(self, record: logging.LogRecord, fields: dict[str, object]) -> str:
+        parts = [super().format(record)]
+        for key, value in fields.items():
+            if key not in _FIELDS_LEFT_OUT_OF_TEXT:
+                parts.append(f"{key}={_quote_if_needed(str(value))}")
+        return " ".join(parts)
+
+    def _format_as_json(self, record: logging.LogRecord, fields: dict[str, object]) -> str:
         entry = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "message": record.getMessage(),
+            **fields,
         }
-        trace = {"traceback": self.formatException(record.exc_info)} if record.exc_info else {}
-        return json.dumps(entry | fields | trace)
+        if record.exc_info:
+            entry["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(entry)
 
 
-def start_logging(config: Callable[[], Config], file: Path | None) -> None:
-    """To stderr, or to a file of bounded size."""
-    handler = RotatingFileHandler(file, maxBytes=MEGABYTE, backupCount=1) if file else logging.StreamHandler()
-    handler.setFormatter(_Formatter(config))
-    logging.basicConfig(level=logging.INFO, handlers=[handler])
-    for library in ("mcp", "httpx2", "sse_starlette"):  # They log addresses and messages, which may hold keys.
-        logging.getLogger(library).setLevel(logging.CRITICAL)
-    logging.raiseExceptions = False  # On a full disk there is nowhere to tell of that either.
-
-
-def _word(text: str) -> str:
-    return text if re.fullmatch(r"[\w.:/-]+", text) else json.dumps(text, ensure_ascii=False)
+def _quote_if_needed(text: str) -> str:
+    if _NEEDS_NO_QUOTES.fullmatch(text):
+        return text
+    return json.dumps(text, ensure_ascii=False)

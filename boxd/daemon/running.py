@@ -9,10 +9,10 @@ from pathlib import Path
 from boxd import __version__
 from boxd.api.app import make_app
 from boxd.console import console_routes
+from boxd.daemon.config_in_force import ConfigInForce
 from boxd.daemon.idle_exit import IdleExit
 from boxd.daemon.listeners import Listeners
 from boxd.daemon.notify import Notifier
-from boxd.daemon.policy import Policy
 from boxd.daemon.wiring import Parts
 from boxd.errors import BoxdError
 from boxd.model.home import Home
@@ -50,14 +50,16 @@ class StopSignals:
 class RunningDaemon:
     """The daemon's parts behind their sockets. It is also the `DaemonControls` of the API."""
 
-    def __init__(self, home: Home, policy: Policy, parts: Parts, notifier: Notifier, signals: StopSignals) -> None:
+    def __init__(
+        self, home: Home, config: ConfigInForce, parts: Parts, notifier: Notifier, signals: StopSignals
+    ) -> None:
         self._home = home
-        self._policy = policy
+        self._config = config
         self._parts = parts
         self._notifier = notifier
         self._signals = signals
         self._monitor = parts.services.monitor
-        self._listeners = Listeners(parts.services.sign_ins, policy)
+        self._listeners = Listeners(parts.services.sign_ins, config)
         self._tasks = Tasks()
 
     @property
@@ -77,22 +79,22 @@ class RunningDaemon:
 
         app = make_app(parts.services, self, parts.langbot.router, *console_routes(self._listeners.local_url))
         idle_exit = IdleExit(self._home, parts, self.reload) if on_ready else None
-        addresses = self._listeners.open(idle_exit.watching(app) if idle_exit else app, self._home)
+        addresses = self._listeners.open(idle_exit.watch_requests(app) if idle_exit else app, self._home)
 
         logger.info("boxd %s is listening on %s; its policy is %s", __version__, addresses, self._home.config)
         self._monitor.changed("daemon_started", version=__version__, backend=backend.name)
-        self._notifier.say(ready=1, status=f"Using {backend.name}")
+        self._notifier.send(ready=1, status=f"Using {backend.name}")
         self._tasks.spawn(self._notifier.feed_the_watchdog())
         if on_ready:
             on_ready()
 
         reasons_to_stop = [self._until_told_to_stop(), self._until_drained(), self._listeners.until_one_ends()]
         if idle_exit:
-            reasons_to_stop.append(idle_exit.due())
+            reasons_to_stop.append(idle_exit.wait_until_due())
         try:
             await first_of(*reasons_to_stop)
         finally:
-            self._notifier.say(stopping=1, extend_timeout_usec=_STOPPING_SEC * _MICROSECONDS)
+            self._notifier.send(stopping=1, extend_timeout_usec=_STOPPING_SEC * _MICROSECONDS)
             await self._tasks.close()
             await parts.close()
             await self._listeners.close()
@@ -100,14 +102,14 @@ class RunningDaemon:
             self._monitor.changed("daemon_stopped")
 
     async def reload(self) -> list[str]:
-        old = self._policy()
+        old = self._config()
         try:
-            waiting_keys = self._policy.reload()
+            waiting_keys = self._config.reload()
         except BoxdError as error:
             logger.warning("The policy stays as it was. %s %s", error.message, error.hint)
             self._monitor.refused(error.code, error.message)
             raise
-        new = self._policy()
+        new = self._config()
         self._monitor.changed("policy_reloaded")
 
         if old.langbot != new.langbot:
@@ -127,9 +129,9 @@ class RunningDaemon:
 
     async def _until_drained(self) -> None:
         await self._signals.drain.wait()
-        seconds = self._policy().limits.shutdown_timeout_sec
+        seconds = self._config().limits.shutdown_timeout_sec
         logger.info("Stopping. The calls that are running have %g s to finish", seconds)
-        self._notifier.say(stopping=1, extend_timeout_usec=int((seconds + _STOPPING_SEC) * _MICROSECONDS))
+        self._notifier.send(stopping=1, extend_timeout_usec=int((seconds + _STOPPING_SEC) * _MICROSECONDS))
         await is_done_within(seconds, self._drain())
 
     async def _drain(self) -> None:
