@@ -15,7 +15,14 @@ from boxd.store.database import WRITE_FAILURES, Database, Statement
 
 Removable = Literal["token", "agent"]
 
-_NAMES: dict[Removable, str] = {"token": "SELECT name FROM tokens", "agent": "SELECT name FROM agents"}
+# The lengths of a marker, in bytes.
+_PRESENT = 0
+_REMOVED = 1
+
+_NAME_QUERIES: dict[Removable, str] = {
+    "token": "SELECT name FROM tokens",
+    "agent": "SELECT name FROM agents",
+}
 _DELETIONS: dict[Removable, tuple[str, ...]] = {
     "token": ("DELETE FROM tokens WHERE name = ?",),
     "agent": (
@@ -28,7 +35,9 @@ _DELETIONS: dict[Removable, tuple[str, ...]] = {
 
 
 class Removals:
-    """The removals of tokens and agents. One is pending while its marker has it and the database does not.
+    """Records the removals of tokens and agents, in the database if it can and in their markers if it cannot.
+
+    A removal is pending while its marker records it and the database still has the row.
 
     Its methods block, so call them in the database's writer thread.
     """
@@ -38,39 +47,36 @@ class Removals:
         self._database = database
         self._pending: dict[Removable, set[str]] = {"token": set(), "agent": set()}
 
-        markers = set()
-        for kind, query in _NAMES.items():
-            for (name,) in database.read(query):
-                marker = self._marker(kind, name)
-                markers.add(marker)
-                if marker.exists() and marker.stat().st_size > 0:
-                    self._pending[kind].add(name)
-        # The disk may still be full. What is pending has been read, and holds whether or not this works.
+        markers = self._read_markers()
+        # The disk may still be full. The pending removals have been read, and hold whether or not this works.
         with contextlib.suppress(OSError):
-            self._keep_only(markers)
+            self._sync_markers(markers)
         self.finish_if_possible()
 
     def has_agent(self, name: str | None) -> bool:
-        """Tells whether an agent that the database still has is removed."""
+        """Tell whether an agent that the database still has is removed."""
         return name in self._pending["agent"]
 
     def has_token(self, name: str, agent: str | None) -> bool:
-        """Tells whether a token that the database still has is removed, by itself or with its agent."""
+        """Tell whether a token that the database still has is removed, by itself or with its agent."""
         return name in self._pending["token"] or self.has_agent(agent)
 
     def prepare_for(self, kind: Removable, name: str) -> None:
-        """Call this before saving a token or an agent, so that an earlier removal of its name cannot take it along."""
-        self._finish()
+        """Make the marker of a token or an agent that is about to be saved.
+
+        The pending removals are finished first, since one of the same name would otherwise remove the new row too.
+        """
+        self._finish_pending()
         self._directory.mkdir(exist_ok=True)
-        self._set_length(self._marker(kind, name), 0)
+        self._write_marker(self._marker_path(kind, name), _PRESENT)
 
     def remove(self, kind: Removable, name: str) -> None:
-        """If this returns, the removal outlasts the daemon. If it raises, nothing was recorded."""
+        """Remove a token or an agent. If this returns, that outlasts the daemon. If it raises, nothing was recorded."""
         try:
-            self._delete(kind, name)
+            self._delete_from_database(kind, name)
         except WRITE_FAILURES as failure:
             try:
-                self._set_length(self._marker(kind, name), 1)
+                self._write_marker(self._marker_path(kind, name), _REMOVED)
             except OSError:
                 raise failure from None
             self._pending[kind].add(name)
@@ -78,24 +84,37 @@ class Removals:
     def finish_if_possible(self) -> None:
         """Write the pending removals to the database. Those that it does not take stay pending."""
         with contextlib.suppress(*WRITE_FAILURES):
-            self._finish()
+            self._finish_pending()
 
-    def _finish(self) -> None:
+    def _read_markers(self) -> set[Path]:
+        """Find the removals that an earlier daemon left pending, and return the marker of every row in the database."""
+        markers = set()
+        for kind, query in _NAME_QUERIES.items():
+            for (name,) in self._database.read(query):
+                marker = self._marker_path(kind, name)
+                markers.add(marker)
+                if marker.exists() and marker.stat().st_size >= _REMOVED:
+                    self._pending[kind].add(name)
+        return markers
+
+    def _finish_pending(self) -> None:
         for kind, names in self._pending.items():
             for name in list(names):
-                self._delete(kind, name)
+                self._delete_from_database(kind, name)
                 names.remove(name)
 
-    def _delete(self, kind: Removable, name: str) -> None:
+    def _delete_from_database(self, kind: Removable, name: str) -> None:
         self._database.commit(Statement(sql, (name,)) for sql in _DELETIONS[kind])
         if kind == "agent":
             # Its keys would otherwise stay in the write-ahead log.
             self._database.drop_old_pages()
+
         # A marker that stays behind does no harm, since `prepare_for` empties it before the name is used again.
         with contextlib.suppress(OSError):
-            self._marker(kind, name).unlink()
+            self._marker_path(kind, name).unlink()
 
-    def _keep_only(self, markers: set[Path]) -> None:
+    def _sync_markers(self, markers: set[Path]) -> None:
+        """Make those of `markers` that are missing, and delete all other files in the directory."""
         self._directory.mkdir(exist_ok=True)
         found = set(self._directory.iterdir())
         for marker in found - markers:
@@ -103,14 +122,17 @@ class Removals:
         for marker in markers - found:
             marker.touch()
 
-    def _marker(self, kind: Removable, name: str) -> Path:
-        # A name can be longer in bytes than a file's name may be.
-        return self._directory / f"{kind}-{hashlib.sha256(name.encode()).hexdigest()}"
+    def _marker_path(self, kind: Removable, name: str) -> Path:
+        # A name can be longer in bytes than a file's name may be, so its digest is used.
+        digest = hashlib.sha256(name.encode()).hexdigest()
+        return self._directory / f"{kind}-{digest}"
 
-    def _set_length(self, marker: Path, length: int) -> None:
+    def _write_marker(self, marker: Path, length: int) -> None:
+        """Set a marker's length, and wait until both the file and its directory entry are on the disk."""
         with marker.open("ab") as file:
             file.truncate(length)
             os.fsync(file.fileno())
+
         directory = os.open(self._directory, os.O_RDONLY)
         try:
             os.fsync(directory)

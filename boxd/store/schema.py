@@ -1,4 +1,8 @@
-"""The database's schema, as migrations. A released migration never changes: add another."""
+"""The database's schema, as the series of migrations that builds it.
+
+A database's `user_version` is the number of migrations that it has had. So never change a migration that has been
+released. Add another one instead.
+"""
 
 import sqlite3
 from pathlib import Path
@@ -6,6 +10,7 @@ from pathlib import Path
 from boxd.errors import InvalidConfigError
 
 MIGRATIONS = (
+    # 1: saved servers, tokens, and the environment that each request of a server is bound to.
     """
     CREATE TABLE servers (name TEXT PRIMARY KEY, spec TEXT NOT NULL);
     CREATE TABLE tokens (
@@ -16,6 +21,7 @@ MIGRATIONS = (
         environment TEXT, used_at REAL NOT NULL, PRIMARY KEY (server, request)
     );
     """,
+    # 2: secrets. A token's admin flag becomes a scope.
     """
     ALTER TABLE tokens RENAME TO old_tokens;
     CREATE TABLE tokens (
@@ -25,6 +31,7 @@ MIGRATIONS = (
     DROP TABLE old_tokens;
     CREATE TABLE secrets (name TEXT PRIMARY KEY, value TEXT NOT NULL, updated_at REAL NOT NULL);
     """,
+    # 3: agents, and the catalog's lists, pins and names.
     """
     ALTER TABLE tokens ADD COLUMN agent TEXT;
     CREATE TABLE agents (name TEXT PRIMARY KEY, spec TEXT NOT NULL);
@@ -37,6 +44,7 @@ MIGRATIONS = (
         kind TEXT NOT NULL, name TEXT NOT NULL, server TEXT NOT NULL, own TEXT NOT NULL, PRIMARY KEY (kind, name)
     );
     """,
+    # 4: the state of a pin, the source of a list, and which agents have a HOME for which servers.
     """
     ALTER TABLE pins ADD COLUMN state TEXT;
     ALTER TABLE listings ADD COLUMN source TEXT;
@@ -47,11 +55,13 @@ MIGRATIONS = (
 
 
 def migrate(db: sqlite3.Connection, path: Path) -> None:
+    """Apply the migrations that a database lacks, each in a transaction of its own. `path` names it in an error."""
     (version,) = db.execute("PRAGMA user_version").fetchone()
     if version > len(MIGRATIONS):
         raise InvalidConfigError(
             f"{path} has schema version {version}, and this boxd knows versions up to {len(MIGRATIONS)}.",
             "Upgrade boxd. The file was not changed.",
         )
-    for number, statements in enumerate(MIGRATIONS[version:], version + 1):
-        db.executescript(f"BEGIN; {statements} PRAGMA user_version = {number}; COMMIT;")
+
+    for new_version, statements in enumerate(MIGRATIONS[version:], start=version + 1):
+        db.executescript(f"BEGIN; {statements} PRAGMA user_version = {new_version}; COMMIT;")
