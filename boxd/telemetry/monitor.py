@@ -9,77 +9,102 @@ from boxd.telemetry.audit import Audit
 from boxd.telemetry.history import History
 from boxd.telemetry.metrics import Metrics
 
+# Unsaved servers have names without end, and each would be a series for ever. So in the metrics they share this one.
+_UNSAVED_LABEL = "(unsaved)"
+
 
 class Monitor:
+    """The place to which the daemon's parts report an event. It knows the audit entry and the metric for each."""
+
     def __init__(self, audit: Audit, metrics: Metrics, history: History) -> None:
-        self.history = history
         self.audit = audit
         self.metrics = metrics
+        self.history = history
 
     def changed(self, event: str, **details: str | int | None) -> None:
+        """Record a change that an operator has made."""
         self.audit.record("change", event, **details)
 
     def saved(self, previous: ServerSpec | None, spec: ServerSpec, plan: Plan | RemotePlan) -> None:
-        keys = ", ".join(spec.differences(previous)) if previous else None
-        self.changed("server_edited" if previous else "server_added", server=plan.name, keys=keys, **_reach(plan))
+        """Record that a server was added, or which of its keys were edited."""
+        if previous is None:
+            self.changed("server_added", server=plan.name, **_audit_details(plan))
+        else:
+            edited_keys = ", ".join(spec.differences(previous))
+            self.changed("server_edited", server=plan.name, keys=edited_keys, **_audit_details(plan))
 
     def defined_unsaved(self, plan: Plan | RemotePlan) -> None:
-        # An editor does this at every start, so it is kept with the starts.
-        self.audit.record("process", "server_defined", server=plan.name, **_reach(plan))
+        """Record a spec that is run without being saved."""
+        # An editor does this at every start, so it is kept with the starts, where it cannot push out a real change.
+        self.audit.record("process", "server_defined", server=plan.name, **_audit_details(plan))
 
     def refused(self, code: str, message: str, **details: str | None) -> None:
+        """Record that a request, a message or a host was refused."""
         self.metrics.refusals.labels(code).inc()
         self.audit.record("refusal", code, message=message, **details)
 
     def watch(self, server: str, *, saved: bool) -> "ProcessWatch":
+        """Begin to record the life of a process that has just been asked for."""
         return ProcessWatch(self, server, saved=saved)
 
 
 class ProcessWatch:
+    """Records the events in the life of one process. In its methods, `process` and `session` are ids."""
+
     def __init__(self, monitor: Monitor, server: str, *, saved: bool) -> None:
+        # The relay counts the process's frames in the one, and records its calls in the other.
         self.metrics = monitor.metrics
         self.history = monitor.history
         self._monitor = monitor
         self._server = server
-        # Unsaved servers have names without end, and each would be a series for ever.
-        self._label = server if saved else "(unsaved)"
+        self._metrics_label = server if saved else _UNSAVED_LABEL
         self._asked_at = time.monotonic()
-        self._started = False
+        self._has_started = False
 
     def started(self, process: str, session: str | None, agent: str | None) -> None:
-        self._started = True
-        self.metrics.starts.labels(self._label).inc()
+        """Record that the process runs, and how long that took."""
+        self._has_started = True
+        self.metrics.starts.labels(self._metrics_label).inc()
         self.metrics.start_seconds.observe(time.monotonic() - self._asked_at)
-        self._monitor.audit.record(
-            "process", "process_started", server=self._server, process=process, session=session, agent=agent
-        )
+        self._record("process_started", process=process, session=session, agent=agent)
 
     def taken(self, process: str) -> None:
-        self.metrics.warm_starts.labels(self._label).inc()
-        self._monitor.audit.record("process", "process_taken", server=self._server, process=process)
+        """Record that the process was warm, and has been given to a client."""
+        self.metrics.warm_starts.labels(self._metrics_label).inc()
+        self._record("process_taken", process=process)
 
     def ended(self, process: str, error: BoxdError) -> None:
-        self.metrics.ends.labels(self._label, error.code).inc()
-        if error.is_refusal and not self._started:
+        """Record why the process is gone, or why it never ran."""
+        self.metrics.ends.labels(self._metrics_label, error.code).inc()
+        if self._has_started:
+            self._record("process_ended", process=process, code=error.code, message=error.message)
+        elif error.is_refusal:
             self.refused(error.code, error.message)
-            return
-        event = "process_ended" if self._started else "process_not_started"
-        self._monitor.audit.record(
-            "process", event, server=self._server, process=process, code=error.code, message=error.message
-        )
+        else:
+            self._record("process_not_started", process=process, code=error.code, message=error.message)
 
     def refused(self, code: str, message: str) -> None:
+        """Record that the process's start, or one of its messages, was refused."""
         self._monitor.refused(code, message, server=self._server)
 
+    def _record(self, event: str, **details: str | None) -> None:
+        self._monitor.audit.record("process", event, server=self._server, **details)
 
-def _reach(plan: Plan | RemotePlan) -> dict[str, str | None]:
-    """What an auditor wants to know of a spec. Its arguments are left out, since people put keys there."""
+
+def _audit_details(plan: Plan | RemotePlan) -> dict[str, str | None]:
+    """What a server runs and what it can reach. Its arguments are left out, since people put keys there."""
     if isinstance(plan, RemotePlan):
         return {"host": plan.host}
+
+    mounts = []
+    for mount in plan.session.mounts:
+        path = mount.source.written
+        mounts.append(f"{path}:rw" if mount.writable else path)
+
     network = plan.session.network_setting
     return {
         "program": plan.command.argv[0] if plan.command else plan.session.image,
         "network": network if isinstance(network, str) else ", ".join(network),
         "project": plan.project.source.written if plan.project else None,
-        "mounts": ", ".join(mount.source.written + ":rw" * mount.writable for mount in plan.session.mounts) or None,
+        "mounts": ", ".join(mounts) or None,
     }
