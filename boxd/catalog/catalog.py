@@ -214,6 +214,7 @@ class Catalog:
         """What is held back, from any agent."""
         if self._servers.is_unsaved(server):
             raise ConflictError(f"The server {server!r} is not saved, so it is not in the catalog.", "Save it first.")
+        self._servers.get(server)  # This raises if there is no such server.
         pins = self._pins.for_server(server)
         if pins is None:
             return []
