@@ -115,7 +115,7 @@ class Catalog:
 
     def offer(self, server: str, kind: ListKind, listing: Listing) -> Offer:
         pins = self._pins.for_server(server)
-        version = None if pins is None else pins.version
+        version = None if pins is None else pins.revision
         if (cached := listing.derived.get(Offer)) and cached[0] == version:
             offer: Offer = cached[1]
             return offer
@@ -223,7 +223,7 @@ class Catalog:
         callers = [Caller(True, hub.key.token, hub.key.agent) for hub in self._shared.running_for(server)]
         await asyncio.gather(*(self.listings.gather([server], caller, TOOLS, None) for caller in callers))
         basis = self._pins.current_version(server)
-        basis.source = (await self._sources.digests([server])).get(server)
+        basis = replace(basis, source=(await self._sources.digests([server])).get(server))
         # What a client was refused is shown as it was, since a new process may not offer it.
         is_known = bool(pins.held()) and not pins.is_behind(basis)
         if not (callers or is_known or self.listings.kept(server, Caller(), TOOLS)):

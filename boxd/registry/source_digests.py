@@ -1,10 +1,13 @@
-"""Tells when the operator has edited a server's source, across restarts of the daemon too."""
+"""Tells when the operator has edited a server's source, across restarts of the daemon too.
 
-import contextlib
+A server's source is its project, less all that the server itself can write. An edit of it is the operator's doing, so
+the catalog lists the server again, and the pins accept its tools without approval.
+"""
+
 import hashlib
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from boxd.errors import BoxdError
@@ -14,9 +17,13 @@ from boxd.provision.staging import LEFT_OUT, MAX_ENTRIES
 from boxd.registry.servers import Servers
 from boxd.tasks import in_thread
 
-# A project that takes longer than this to look through is left alone for that many times as long afterwards.
-_SLOW_LOOK_SEC = 0.01
+# If a digest takes more CPU time than this, it is not computed again for `_REST_FACTOR` times as long as it took.
+_SLOW_DIGEST_SEC = 0.01
 _REST_FACTOR = 20
+
+
+class _TooManyFilesError(Exception):
+    """A project has more files than boxd would copy."""
 
 
 @dataclass(frozen=True)
@@ -28,102 +35,135 @@ class ProjectSource:
     writable: frozenset[str]
 
     @classmethod
-    def of(cls, plan: Plan) -> "ProjectSource | None":
-        """None if there is no project, or the server can write all of it."""
+    def from_plan(cls, plan: Plan) -> "ProjectSource | None":
+        """The source of a plan's project. None if there is no project, or the server can write all of it."""
         if plan.project is None or plan.project.live:
             return None
+
         project = plan.project.source
-        mounts = [mount.source.resolved for mount in plan.session.mounts if mount.writable]
-        if any(within(project.resolved, mount) or within(project.written, mount) for mount in mounts):
-            return None
-        inside = (os.path.relpath(mount, project.resolved) for mount in mounts if within(mount, project.resolved))
-        return cls(project.resolved, frozenset(inside))
+        writable = set()
+        for mount in plan.session.mounts:
+            if not mount.writable:
+                continue
+            mounted = mount.source.resolved
+            if within(project.resolved, mounted) or within(project.written, mounted):
+                return None
+            if within(mounted, project.resolved):
+                writable.add(os.path.relpath(mounted, project.resolved))
+        return cls(project.resolved, frozenset(writable))
 
     def digest(self) -> str | None:
-        """Of the files' names, sizes and times. None if they cannot be read. This blocks."""
+        """Compute a digest of the files' names, sizes and times, or None if they cannot be read. This blocks."""
         digest = hashlib.sha256()
-        folders = [""]
-        count = 0
         try:
-            while folders:
-                folder = folders.pop()
-                entries = self._entries(folder)
-                count += len(entries)
-                if count > MAX_ENTRIES:
-                    return None
-                for entry in entries:
-                    path = os.path.join(folder, entry.name)
-                    if entry.name in LEFT_OUT or path in self.writable:
-                        continue
-                    if entry.is_dir(follow_symlinks=False):
-                        folders.append(path)
-                        continue
-                    found = entry.stat(follow_symlinks=False)
-                    digest.update(os.fsencode(f"{path}\0{found.st_size}\0{found.st_mtime_ns}\0"))
-        except OSError:
+            for path, stat in self._walk():
+                digest.update(os.fsencode(f"{path}\0{stat.st_size}\0{stat.st_mtime_ns}\0"))
+        except (OSError, _TooManyFilesError):
             return None
         return digest.hexdigest()
 
-    def _entries(self, folder: str) -> list[os.DirEntry[str]]:
+    def _walk(self) -> Iterator[tuple[str, os.stat_result]]:
+        """Yield each file's relative path and status. Digests are stored, so the order must never change."""
+        folders = [""]
+        entry_count = 0
+        while folders:
+            folder = folders.pop()
+            entries = self._entries_in(folder)
+            entry_count += len(entries)
+            if entry_count > MAX_ENTRIES:
+                raise _TooManyFilesError
+
+            for entry in entries:
+                path = os.path.join(folder, entry.name)
+                if entry.name in LEFT_OUT or path in self.writable:
+                    continue
+                if entry.is_dir(follow_symlinks=False):
+                    folders.append(path)
+                else:
+                    yield path, entry.stat(follow_symlinks=False)
+
+    def _entries_in(self, folder: str) -> list[os.DirEntry[str]]:
+        """A folder's entries, by name. A virtual environment inside the project counts as empty."""
         with os.scandir(os.path.join(self.directory, folder)) as found:
             entries = sorted(found, key=lambda entry: entry.name)
-        is_a_virtual_environment = folder and any(entry.name == "pyvenv.cfg" for entry in entries)
-        return [] if is_a_virtual_environment else entries
+        if folder and any(entry.name == "pyvenv.cfg" for entry in entries):
+            return []
+        return entries
 
 
 @dataclass
-class _Watched:
+class _CachedDigest:
+    """The last digest of one server's source."""
+
+    # None if the server has none.
     source: ProjectSource | None
     digest: str | None = None
-    next_look: float = 0
+    # Until then, by `time.monotonic`, it is not computed again.
+    rests_until: float = 0
 
-    def look(self) -> None:
+    @property
+    def is_due(self) -> bool:
+        return self.source is not None and self.rests_until <= time.monotonic()
+
+    def refresh(self) -> None:
+        """Compute the digest again. This blocks."""
         assert self.source
         began = time.thread_time()
         self.digest = self.source.digest()
-        took = time.thread_time() - began
-        self.next_look = time.monotonic() + _REST_FACTOR * took if took > _SLOW_LOOK_SEC else 0
+        cpu_sec = time.thread_time() - began
+
+        if cpu_sec > _SLOW_DIGEST_SEC:
+            self.rests_until = time.monotonic() + _REST_FACTOR * cpu_sec
+        else:
+            self.rests_until = 0
 
 
 class SourceDigests:
-    """The digests of the saved servers' sources, for whoever must ask often."""
+    """The digests of the saved servers' sources. It may be asked often, since a large project is read only so often."""
 
     def __init__(self, servers: Servers) -> None:
         self._servers = servers
-        self._watched: dict[str, _Watched] = {}
+        self._cache: dict[str, _CachedDigest] = {}
 
     def forget(self, server: str) -> None:
-        """Its spec may name another project."""
-        self._watched.pop(server, None)
+        """Forget where a server's source is, since its spec may now name another project."""
+        self._cache.pop(server, None)
 
     async def for_a_start(self, server: str, plan: Plan) -> str | None:
-        """The digest of what a process with that plan is about to be started from."""
-        watched = _Watched(ProjectSource.of(plan))
-        self._watched[server] = watched
-        if watched.source:
-            await in_thread(watched.look)
-        return watched.digest
+        """Compute the digest of what a process with that plan is about to be started from. It is never a cached one."""
+        cached = _CachedDigest(ProjectSource.from_plan(plan))
+        self._cache[server] = cached
+        if cached.source:
+            await in_thread(cached.refresh)
+        return cached.digest
 
     async def digests(self, servers: Iterable[str]) -> dict[str, str]:
-        """Servers that have no source which only the operator can write are left out."""
-        watched = {server: self._watched.get(server) or await self._watch(server) for server in servers}
-        due = [each for each in watched.values() if each.source and each.next_look <= time.monotonic()]
-        if due:
-            await in_thread(_look_at, due)
-        return {server: each.digest for server, each in watched.items() if each.digest}
+        """The digest of each server's source. A server that has no source, or an unreadable one, is left out."""
+        by_server = {}
+        for server in servers:
+            by_server[server] = self._cache.get(server) or await self._find_source(server)
 
-    async def _watch(self, server: str) -> _Watched:
-        watched = _Watched(None)
-        # A start of the server reports why the policy refuses it, and one that succeeds replaces this entry.
-        with contextlib.suppress(BoxdError):
+        due = [cached for cached in by_server.values() if cached.is_due]
+        if due:
+            await in_thread(_refresh_all, due)
+        return {server: cached.digest for server, cached in by_server.items() if cached.digest}
+
+    async def _find_source(self, server: str) -> _CachedDigest:
+        """Plan a server to learn where its source is, and remember that."""
+        try:
             spec = self._servers.get(server)
             plan = await self._servers.plan(server, spec, advise=False)
             if spec is not self._servers.get(server):
-                return watched
-            watched.source = ProjectSource.of(plan) if isinstance(plan, Plan) else None
-        return self._watched.setdefault(server, watched)
+                # It was edited meanwhile, so nothing is remembered of this plan.
+                return _CachedDigest(None)
+        except BoxdError:
+            # A start of the server reports why the policy refuses it, and one that succeeds replaces this entry.
+            source = None
+        else:
+            source = ProjectSource.from_plan(plan) if isinstance(plan, Plan) else None
+        return self._cache.setdefault(server, _CachedDigest(source))
 
 
-def _look_at(watched: list[_Watched]) -> None:
-    for each in watched:
-        each.look()
+def _refresh_all(digests: list[_CachedDigest]) -> None:
+    for cached in digests:
+        cached.refresh()
