@@ -1,27 +1,26 @@
-"""What a caller is offered across its servers: which of them, under which names, and what is held back."""
+"""What a caller is offered across its servers: which of their items, under which names, and what is held back."""
 
-import asyncio
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from weakref import WeakKeyDictionary
 
 from boxd.catalog.apps import is_visible_to, page_of
-from boxd.catalog.listings import Found, Listing, Listings
-from boxd.catalog.names import CatalogNames, could_name, plain_name
-from boxd.catalog.pages import KINDS, PROMPTS, TOOLS, ListKind
+from boxd.catalog.kinds import PROMPTS, TOOLS, ListKind
+from boxd.catalog.list_cache import ListContents, Listing
+from boxd.catalog.list_waiting import ListResult
+from boxd.catalog.listings import Listings
+from boxd.catalog.names import CatalogNames, NameOwner, could_name, plain_name
 from boxd.catalog.watchers import CatalogWatchers, ListsChanged
-from boxd.errors import BoxdError, ConflictError, NotFoundError
-from boxd.model.server import ServerSpec
+from boxd.errors import BoxdError, NotFoundError
 from boxd.protocol.messages import Message
 from boxd.protocol.tool_filters import requires_tasks
 from boxd.registry.agents import Agents, Caller
-from boxd.registry.pins import Difference, Pins, digest
+from boxd.registry.pins import Pins
 from boxd.registry.servers import Servers
-from boxd.registry.source_digests import SourceDigests
-from boxd.relay.connector import Connector
-from boxd.relay.shared_processes import SharedProcesses
 from boxd.store.catalog import CatalogTables
-from boxd.telemetry.monitor import Monitor
+
+_MAX_QUOTED_CHARS = 200
 
 
 @dataclass(frozen=True)
@@ -29,11 +28,15 @@ class Selection:
     """A caller, and the servers that its request narrows the choice to."""
 
     caller: Caller
+    # None for all of the caller's servers.
     only: frozenset[str] | None = None
 
 
 @dataclass(frozen=True)
 class CatalogEntry:
+    """One tool, prompt, resource or template in the catalog."""
+
+    # Its name in the catalog. For a resource or a template, that is the URI which the server gave.
     name: str
     server: str
     trusted: bool
@@ -43,225 +46,213 @@ class CatalogEntry:
 
 @dataclass(eq=False)
 class Offer:
-    """One server's part of the catalog."""
+    """One server's part of one of the catalog's lists. Offers are cached, so callers must not change them."""
 
+    # By their names in the catalog.
     entries: dict[str, CatalogEntry] = field(default_factory=dict)
     # The tools that only the pages of MCP Apps may call, and that a model must not be offered.
     for_apps: dict[str, CatalogEntry] = field(default_factory=dict)
     # The URIs of the pages that its tools name.
     pages: set[str] = field(default_factory=set)
-    # These two are by the server's own names.
+    # The server's own names for the tools that wait for approval, and for those that can only be run as tasks.
     held: list[str] = field(default_factory=list)
     need_tasks: list[str] = field(default_factory=list)
+    # Why the server has given no list, or no new one.
     error: BoxdError | None = None
-    # The entries as JSON, for each format that has been asked for.
+    # The cache of `rendering`: the entries as JSON, for each format that has been asked for.
     rendered: dict[str, str] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class _CachedOffer:
+    """An offer, which holds for as long as its server's pins have that revision."""
+
+    offer: Offer
+    # None for a server that has no pins.
+    pins_revision: int | None
+
+
 class Catalog:
+    """Turns the servers' lists into offers, and finds what a name in those stands for."""
+
     def __init__(
         self,
         *,
         servers: Servers,
         agents: Agents,
         pins: Pins,
-        sources: SourceDigests,
-        connector: Connector,
-        shared: SharedProcesses,
         listings: Listings,
         tables: CatalogTables,
         watchers: CatalogWatchers,
-        monitor: Monitor,
     ) -> None:
-        self.connector = connector
-        self.listings = listings
-        self.history = monitor.history
         self._servers = servers
         self._agents = agents
         self._pins = pins
-        self._sources = sources
-        self._shared = shared
-        self._tables = tables
+        self._listings = listings
         self._watchers = watchers
-        self._monitor = monitor
         self._names = {kind: CatalogNames(tables, kind.key) for kind in (TOOLS, PROMPTS)}
+        # An offer depends on its server's spec too. An edit of that drops the server's lists, and so their offers.
+        self._offers: WeakKeyDictionary[ListContents, _CachedOffer] = WeakKeyDictionary()
 
-    def servers(self, scope: Selection) -> list[str]:
-        """A request can only narrow the choice, so a name in it that the caller lacks is passed over."""
-        specs = self._agents.servers_of(scope.caller.agent)
-        return [name for name, spec in specs.items() if spec.enabled and (scope.only is None or name in scope.only)]
+    async def offers(self, selection: Selection, kind: ListKind, wait: float | None = None) -> dict[str, Offer]:
+        """Get the offer of each selected server, starting those that have no list. `wait` is as in `Listings.gather`.
 
-    async def offers(self, scope: Selection, kind: ListKind, wait: float | None = None) -> dict[str, Offer]:
-        found = await self.listings.gather(self.servers(scope), scope.caller, kind, wait)
-        # A name is kept for good, so it must be on the disk before anyone sees it. The choice of servers may change
-        # during that wait, so the offers are put together again after it.
-        self._put_together(scope, kind, found)
-        await self._tables.flush_names()
-        return self._put_together(scope, kind, found)
+        Each of the servers is still saved and selected when this returns.
+        """
+        caller = selection.caller
+        results = await self._listings.gather(self._selected(selection), caller, kind, wait)
 
-    def _put_together(self, scope: Selection, kind: ListKind, found: Mapping[str, Found]) -> dict[str, Offer]:
+        # The caller may have gained or lost a server during any wait.
         offers = {}
-        for server in filter(found.__contains__, self.servers(scope)):  # The choice may have changed meanwhile.
-            listing, error = found[server].listing, found[server].error
-            offer = self.offer(server, kind, listing) if listing else Offer()
-            shown = error and error.shown(with_log=scope.caller.admin)
-            offers[server] = replace(offer, error=shown) if error else offer
+        for server in self._selected(selection):
+            if server in results:
+                offers[server] = self._offer_with_error(server, kind, results[server], caller)
+
+        # A name is kept for good, so it must be on the disk before anyone sees it.
+        names = self._names.get(kind)
+        if names and names.needs_flushing:
+            await names.flush()
+            return {server: offers[server] for server in self._selected(selection) if server in offers}
         return offers
 
-    def offers_at_hand(self, scope: Selection, kind: ListKind) -> dict[str, Offer]:
-        """Like `offers`, but it starts nothing."""
-        kept = {server: self.listings.kept(server, scope.caller, kind) for server in self.servers(scope)}
-        return {server: self.offer(server, kind, listing) if listing else Offer() for server, listing in kept.items()}
+    def cached_offers(self, selection: Selection, kind: ListKind) -> dict[str, Offer]:
+        """Like `offers`, but it starts nothing. A server that has no kept list has an empty offer."""
+        offers = {}
+        for server in self._selected(selection):
+            offers[server] = self.cached_offer(server, selection.caller, kind) or Offer()
+        return offers
+
+    def cached_offer(self, server: str, caller: Caller, kind: ListKind) -> Offer | None:
+        """One server's offer by its kept list, or None if it has none."""
+        listing = self._listings.cached(server, caller, kind)
+        return self.offer(server, kind, listing) if listing else None
 
     def offer(self, server: str, kind: ListKind, listing: Listing) -> Offer:
+        """What is offered of one list of a saved server. It is worked out once for each list and state of the pins."""
         pins = self._pins.for_server(server)
-        version = None if pins is None else pins.revision
-        if (cached := listing.derived.get(Offer)) and cached[0] == version:
-            offer: Offer = cached[1]
-            return offer
-        offer = self._offer_tools(server, listing) if kind is TOOLS else Offer(self._named(server, kind, listing.items))
-        listing.derived[Offer] = version, offer
+        pins_revision = None if pins is None else pins.revision
+        cached = self._offers.get(listing.contents)
+        if cached and cached.pins_revision == pins_revision:
+            return cached.offer
+
+        if kind is TOOLS:
+            offer = self._offer_tools(server, listing.contents)
+        else:
+            offer = Offer(self._make_entries(server, kind, listing.items))
+        self._offers[listing.contents] = _CachedOffer(offer, pins_revision)
         return offer
 
-    def _offer_tools(self, server: str, listing: Listing) -> Offer:
-        is_enabled = self._servers.get(server).tool_filter() or bool
+    async def owner(self, selection: Selection, kind: ListKind, name: str) -> NameOwner:
+        """Find what the name of a tool or a prompt stands for. Raises unless that is one of the selected servers'."""
+        owner = self._names[kind].owner(name)
+        if owner and owner.server in self._selected(selection):
+            return owner
+
+        # A caller can guess a name before it has been given, so the servers that might get it are listed first.
+        candidates = Selection(selection.caller, frozenset(self.possible_owners(selection, kind, name)))
+        offers = await self.offers(candidates, kind)
+        for server, offer in offers.items():
+            own_name = _find_own_name(name, server, offer)
+            if own_name is not None:
+                return NameOwner(server, own_name)
+
+        for offer in offers.values():
+            if offer.error:
+                raise offer.error
+        raise unknown_name_error(kind, name)
+
+    def possible_owners(self, selection: Selection, kind: ListKind, name: str) -> list[str]:
+        """The selected servers that a name might yet be given to. There are none once it has been given."""
+        if self._names[kind].owner(name):
+            return []
+        return [server for server in self._selected(selection) if could_name(name, server)]
+
+    def watch(self, selection: Selection, on_change: Callable[[str], None]) -> Callable[[], None]:
+        """Have `on_change` called with each capability whose list may have changed. Gives the function to stop that."""
+        # To lose a server is a change too, so this set only grows.
+        ever_selected = set(self._selected(selection))
+
+        def pass_on(change: ListsChanged) -> None:
+            if change.agent not in (None, selection.caller.agent):
+                return
+            if not ever_selected.issuperset(change.servers):
+                # The caller may have gained one of those servers. Its agent may also have been removed.
+                with contextlib.suppress(NotFoundError):
+                    ever_selected.update(self._selected(selection))
+            if not ever_selected.isdisjoint(change.servers):
+                for capability in change.capabilities:
+                    on_change(capability)
+
+        return self._watchers.add(pass_on)
+
+    def _selected(self, selection: Selection) -> list[str]:
+        """The enabled servers in a selection. A name in `only` that the caller lacks is passed over."""
+        only = selection.only
+        specs = self._agents.servers_of(selection.caller.agent)
+        return [name for name, spec in specs.items() if spec.enabled and (only is None or name in only)]
+
+    def _offer_with_error(self, server: str, kind: ListKind, result: ListResult, caller: Caller) -> Offer:
+        offer = self.offer(server, kind, result.listing) if result.listing else Offer()
+        if result.error is None:
+            return offer
+        return replace(offer, error=result.error.shown(with_log=caller.admin))
+
+    def _offer_tools(self, server: str, contents: ListContents) -> Offer:
+        is_enabled = self._servers.get(server).tool_filter()
         pins = self._pins.for_server(server)
         offer = Offer()
+
         usable = []
-        for tool in listing.items:
-            if not is_enabled(tool["name"]):
+        for tool in contents.items:
+            own_name = tool["name"]
+            if is_enabled and not is_enabled(own_name):
                 continue
-            if pins is not None and tool["name"] not in listing.allowed and not pins.accepts(tool):
-                offer.held.append(tool["name"])
+            is_accepted = pins is None or own_name in contents.allowed or pins.accepts(tool)
+            if not is_accepted:
+                offer.held.append(own_name)
             elif requires_tasks(tool):
-                offer.need_tasks.append(tool["name"])
+                offer.need_tasks.append(own_name)
             else:
                 usable.append(tool)
-        for name, entry in self._named(server, TOOLS, usable).items():
+
+        for name, entry in self._make_entries(server, TOOLS, usable).items():
             if is_visible_to("model", entry.definition):
                 offer.entries[name] = entry
             elif is_visible_to("app", entry.definition):
                 offer.for_apps[name] = entry
-            if page := page_of(entry.definition):
+            page = page_of(entry.definition)
+            if page:
                 offer.pages.add(page)
         return offer
 
-    def _named(self, server: str, kind: ListKind, items: list[Message]) -> dict[str, CatalogEntry]:
+    def _make_entries(self, server: str, kind: ListKind, items: list[Message]) -> dict[str, CatalogEntry]:
+        """Make an entry of each item. Tools and prompts are given names here, and resources keep their URIs."""
         trusted = self._servers.get(server).trusted
-        owns = [item[kind.identity] for item in items]
-        names = self._names[kind].give(server, owns) if kind in self._names else dict(zip(owns, owns, strict=True))
-        entries = (CatalogEntry(names[own], server, trusted, item) for own, item in zip(owns, items, strict=True))
-        return {entry.name: entry for entry in entries}
+        own_names = [item[kind.identity] for item in items]
+        given_names = self._names[kind].give(server, own_names) if kind in self._names else {}
 
-    def could_have(self, scope: Selection, kind: ListKind, name: str) -> list[str]:
-        """For a name that has not been given yet, the servers that it might be given to."""
-        return [] if self._names[kind].owner(name) else [each for each in self.servers(scope) if could_name(name, each)]
-
-    async def owner(self, scope: Selection, kind: ListKind, name: str) -> tuple[str, str]:
-        """The server that has a name of the catalog's, and its own name for it."""
-        if (owner := self._names[kind].owner(name)) and owner[0] in self.servers(scope):
-            return owner
-        offers = await self.offers(Selection(scope.caller, frozenset(self.could_have(scope, kind, name))), kind)
-        for server, offer in offers.items():
-            if entry := offer.entries.get(name) or offer.for_apps.get(name):
-                return server, entry.definition["name"]
-            # A tool that was never offered has been given no name, and its caller should still hear why.
-            for own in (*offer.held, *offer.need_tasks):
-                if name == plain_name(server, own):
-                    return server, own
-        raise next((offer.error for offer in offers.values() if offer.error), unknown(kind, name))
-
-    def watch(self, scope: Selection, on_change: Callable[[str], None]) -> Callable[[], None]:
-        """`on_change` is given each capability whose list may have changed, until what this gives is called."""
-        had = set(self.servers(scope))
-
-        def hear(change: ListsChanged) -> None:
-            if change.agent not in (None, scope.caller.agent):
-                return
-            # A server that the caller has lost counts too, so `had` only grows.
-            if not had.issuperset(change.servers):
-                with contextlib.suppress(NotFoundError):
-                    had.update(self.servers(scope))
-            if not had.isdisjoint(change.servers):
-                for capability in change.capabilities:
-                    on_change(capability)
-
-        return self._watchers.add(hear)
-
-    def spec_of(self, server: str) -> ServerSpec:
-        return self._servers.get(server)
-
-    async def discover(self, server: str, caller: Caller, *, cached: bool = False) -> dict[str, object]:
-        """A server's lists as it gives them, less the disabled tools. Unless `cached`, they are read again."""
-        spec = self.connector.admit(server, caller).spec
-        await self.listings.follow_sources([server] if self._servers.is_saved(server) else [], caller)
-        try:
-            with self.connector.share(server, caller, lists_only=True) as seat:
-                if not cached:
-                    self.listings.outdate([server], caller.agent)
-                    await seat.wait_until_ready()
-                found = {kind: await self.listings.one(server, caller, kind) for kind in KINDS}
-                pins = self._pins.for_server(server)
-                if pins is not None and caller.admin and not cached:
-                    pins.forget_held()
-        except BoxdError as error:
-            raise error.shown(with_log=caller.admin) from None
-        held = self.offer(server, TOOLS, found[TOOLS]).held if self._servers.is_saved(server) else []
-        lists = {kind: listing.items for kind, listing in found.items()}
-        return discovery(spec, lists, held=held, for_an_admin=caller.admin)
-
-    async def differences(self, server: str) -> list[Difference]:
-        """What is held back, from any agent."""
-        if self._servers.is_unsaved(server):
-            raise ConflictError(f"The server {server!r} is not saved, so it is not in the catalog.", "Save it first.")
-        self._servers.get(server)  # This raises if there is no such server.
-        pins = self._pins.for_server(server)
-        if pins is None:
-            return []
-        await self.listings.follow_sources([server], Caller())
-        # A process may have said that its tools have changed, and not have been asked for them since.
-        callers = [Caller(True, hub.key.token, hub.key.agent) for hub in self._shared.running_for(server)]
-        await asyncio.gather(*(self.listings.gather([server], caller, TOOLS, None) for caller in callers))
-        basis = self._pins.current_version(server)
-        basis = replace(basis, source=(await self._sources.digests([server])).get(server))
-        # What a client was refused is shown as it was, since a new process may not offer it.
-        is_known = bool(pins.held()) and not pins.is_behind(basis)
-        if not (callers or is_known or self.listings.kept(server, Caller(), TOOLS)):
-            await self.listings.one(server, Caller(), TOOLS)
-        return self.known_differences(server)
-
-    def known_differences(self, server: str) -> list[Difference]:
-        """Like `differences`, but it starts nothing."""
-        pins = self._pins.for_server(server)
-        return [] if pins is None else pins.differences()
-
-    async def trust(self, server: str, shown: str | None) -> list[Difference]:
-        """Accept the definitions that are held back. `shown` is the digest of those that the operator has seen."""
-        if shown not in (None, digest(differences := await self.differences(server))):
-            raise ConflictError("The tools have changed again since they were shown.", "Look at them once more.")
-        pins = self._pins.for_server(server)
-        if differences and pins is not None:
-            await pins.approve()
-            self._monitor.changed("tools_trusted", server=server, tools=", ".join(d.tool for d in differences))
-            self._watchers.tell(ListsChanged([server], None, [TOOLS.capability]))
-        return differences
+        entries = {}
+        for own_name, item in zip(own_names, items, strict=True):
+            name = given_names.get(own_name, own_name)
+            entries[name] = CatalogEntry(name, server, trusted, item)
+        return entries
 
 
-def discovery(
-    spec: ServerSpec, lists: Mapping[ListKind, list[Message]], *, held: list[str], for_an_admin: bool
-) -> dict[str, object]:
-    """A server's lists as the discover route gives them. Only an admin sees the held and the disabled definitions."""
-    is_enabled = spec.tool_filter() or bool
-    tools = lists[TOOLS]
-    return {kind.key: items for kind, items in lists.items()} | {
-        "tools": [tool for tool in tools if is_enabled(tool["name"]) and (for_an_admin or tool["name"] not in held)],
-        "held": held,
-        "disabled": [tool for tool in tools if for_an_admin and not is_enabled(tool["name"])],
-    }
-
-
-def unknown(kind: ListKind, name: str) -> NotFoundError:
+def unknown_name_error(kind: ListKind, name: str) -> NotFoundError:
+    """The error for a tool or a prompt that the caller is not offered."""
     return NotFoundError(
-        f"There is no {kind.key.removesuffix('s')} named {name[:200]!r}.",
+        f"There is no {kind.key.removesuffix('s')} named {name[:_MAX_QUOTED_CHARS]!r}.",
         "Use a name from the list, with the same agent and servers. A disabled one is not there.",
     )
+
+
+def _find_own_name(name: str, server: str, offer: Offer) -> str | None:
+    entry = offer.entries.get(name) or offer.for_apps.get(name)
+    if entry:
+        return str(entry.definition["name"])
+
+    # A tool that was never offered has been given no name, and its caller should still hear why it cannot be run.
+    for own_name in offer.held + offer.need_tasks:
+        if name == plain_name(server, own_name):
+            return own_name
+    return None

@@ -1,70 +1,110 @@
-"""The names that tools and prompts have in the catalog. Once given, a name is kept for good."""
+"""The names that tools and prompts have in the catalog, such as `mcp__time__now`.
+
+Once given, a name is kept for good, and never comes to mean anything else. What the server itself calls a tool or a
+prompt is here called its own name.
+"""
 
 import hashlib
-import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from boxd.store.catalog import CatalogTables, GivenName
 
-MAX_NAME_CHARS = 64
+_PREFIX = "mcp__"
+_MAX_NAME_CHARS = 64
 _HASH_CHARS = 8
+# In a name that has to be cut, the server gets at most this much, so that some of the own name is left.
 _SHORT_SERVER_CHARS = 20
 # A server can make up names without end. Past this many, its new ones all have a hash, and are not recorded.
 _MAX_FOR_A_SERVER = 10_000
 
 
+class NameOwner(NamedTuple):
+    """What a name in the catalog stands for."""
+
+    server: str
+    own_name: str
+
+
 class CatalogNames:
+    """All the names that have been given to one kind of thing: to tools, or to prompts."""
+
     def __init__(self, tables: CatalogTables, kind: str) -> None:
         self._tables = tables
         self._kind = kind
-        self._owners = {given.name: (given.server, given.own) for given in tables.names(kind)}
+        self._owners = {given.name: NameOwner(given.server, given.own) for given in tables.names(kind)}
         self._names = {owner: name for name, owner in self._owners.items()}
-        self._counts = Counter(server for server, _ in self._names)
+        self._count_by_server = Counter(owner.server for owner in self._names)
+        # No name is ever removed, so the number of names tells whether any is new.
+        self._flushed_count = len(self._owners)
 
-    def owner(self, name: str) -> tuple[str, str] | None:
-        """The server, and its own name for it."""
+    @property
+    def needs_flushing(self) -> bool:
+        """Whether a name has been given that may not be on the disk yet."""
+        return len(self._owners) > self._flushed_count
+
+    async def flush(self) -> None:
+        """Return once all the names given so far are on the disk."""
+        count = len(self._owners)
+        await self._tables.flush_names()
+        self._flushed_count = max(self._flushed_count, count)
+
+    def owner(self, name: str) -> NameOwner | None:
+        """What a name stands for, or None if it has never been given."""
         return self._owners.get(name)
 
-    def give(self, server: str, owns: Iterable[str]) -> dict[str, str]:
-        """The name for each of a server's own. Flush the names before anyone sees a new one."""
-        names, new = dict[str, str](), dict[str, str]()
-        for own in owns:
-            if (name := self._names.get((server, own))) is None:
-                has_room = self._counts[server] + len(new) < _MAX_FOR_A_SERVER
-                candidates = _candidates(server, own, plain=has_room)
-                name = next(each for each in candidates if each not in self._owners and each not in new)
-                new |= {name: own} if has_room else {}
-            names[own] = name
-        if new:
-            for name, own in new.items():
-                self._tables.add_name(self._kind, GivenName(name, server, own))
-            self._owners |= {name: (server, own) for name, own in new.items()}
-            self._names |= {(server, own): name for name, own in new.items()}
-            self._counts[server] += len(new)
+    def give(self, server: str, own_names: Iterable[str]) -> dict[str, str]:
+        """Map each of a server's own names to its name in the catalog. Call `flush` before anyone sees a new one."""
+        names = {}
+        for own_name in own_names:
+            owner = NameOwner(server, own_name)
+            names[own_name] = self._names.get(owner) or self._give_new(owner)
         return names
 
+    def _give_new(self, owner: NameOwner) -> str:
+        if self._count_by_server[owner.server] >= _MAX_FOR_A_SERVER:
+            return self._free_hashed_name(owner)
 
-def plain_name(server: str, own: str) -> str:
+        name = plain_name(owner.server, owner.own_name)
+        if len(name) > _MAX_NAME_CHARS or name in self._owners:
+            name = self._free_hashed_name(owner)
+
+        self._tables.add_name(self._kind, GivenName(name, owner.server, owner.own_name))
+        self._owners[name] = owner
+        self._names[owner] = name
+        self._count_by_server[owner.server] += 1
+        return name
+
+    def _free_hashed_name(self, owner: NameOwner) -> str:
+        attempt = 0
+        while _hashed_name(owner, attempt) in self._owners:
+            attempt += 1
+        return _hashed_name(owner, attempt)
+
+
+def plain_name(server: str, own_name: str) -> str:
     """The name that something gets unless that is taken or too long."""
-    return f"mcp__{_plain(server)}__{_plain(own)}"
+    return f"{_PREFIX}{_with_underscores(server)}__{_with_underscores(own_name)}"
 
 
 def could_name(name: str, server: str) -> bool:
-    """Whether it could be the name of something of that server's."""
-    return name.startswith(f"mcp__{_plain(server)}__"[: len("mcp__") + _SHORT_SERVER_CHARS])
+    """Whether that could be the name of something of that server's, be it a plain name or one that was cut."""
+    beginning = f"{_with_underscores(server)}__"[:_SHORT_SERVER_CHARS]
+    return name.startswith(_PREFIX + beginning)
 
 
-def _candidates(server: str, own: str, *, plain: bool) -> Iterator[str]:
-    whole = plain_name(server, own)
-    if plain and len(whole) <= MAX_NAME_CHARS:
-        yield whole
-    room = MAX_NAME_CHARS - _HASH_CHARS - 1
-    stem = whole if len(whole) <= room else f"mcp__{_plain(server)[:_SHORT_SERVER_CHARS]}__{_plain(own)}"[:room]
-    for attempt in itertools.count():
-        yield f"{stem}_{hashlib.sha256(f'{attempt}/{server}/{own}'.encode()).hexdigest()[:_HASH_CHARS]}"
+def _hashed_name(owner: NameOwner, attempt: int) -> str:
+    """The plain name, cut if need be, and then a hash. Each attempt gives another hash."""
+    max_stem_chars = _MAX_NAME_CHARS - len("_") - _HASH_CHARS
+    stem = plain_name(owner.server, owner.own_name)
+    if len(stem) > max_stem_chars:
+        stem = plain_name(owner.server[:_SHORT_SERVER_CHARS], owner.own_name)[:max_stem_chars]
+
+    digest = hashlib.sha256(f"{attempt}/{owner.server}/{owner.own_name}".encode()).hexdigest()
+    return f"{stem}_{digest[:_HASH_CHARS]}"
 
 
-def _plain(name: str) -> str:
+def _with_underscores(name: str) -> str:
     return re.sub("[^A-Za-z0-9]", "_", name)

@@ -1,67 +1,100 @@
-"""Which server a resource's URI belongs to. Free of I/O.
+"""Says which server a resource's URI belongs to. It does no I/O.
 
-A URI stays as it is where just one server has it. Otherwise it is written `boxd:SERVER:URI`. The page of an MCP App
-must keep its scheme, so `ui://REST` is written `ui://boxd/SERVER/REST` instead.
+A resource's address is the URI that the catalog's clients see. That is the server's own URI where just one server has
+it. Otherwise it is qualified, as `boxd:SERVER:URI`. The page of an MCP App must keep its scheme, so `ui://REST` is
+qualified as `ui://boxd/SERVER/REST` instead.
 """
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from boxd.catalog.apps import UI_SCHEME
 from boxd.catalog.catalog import Offer
 from boxd.errors import InvalidRequestError, NotFoundError
 
-_SCHEME = "boxd:"
-_PAGES = f"{UI_SCHEME}boxd/"
+_QUALIFIED = "boxd:"
+_QUALIFIED_PAGE = f"{UI_SCHEME}boxd/"
+_MAX_QUOTED_CHARS = 500
+
+
+class ResourceOwner(NamedTuple):
+    """What an address stands for: a server, and the URI that the server knows."""
+
+    server: str
+    uri: str
 
 
 class Addresses:
+    """Translates between URIs and addresses, for one caller's servers. It is made from their offers, by server."""
+
     def __init__(
         self, resources: Mapping[str, Offer], templates: Mapping[str, Offer], tools: Mapping[str, Offer]
     ) -> None:
         self._servers = resources.keys()
-        self._listed = defaultdict[str, set[str]](set)
+
+        self._servers_by_uri: defaultdict[str, set[str]] = defaultdict(set)
         for server, offer in resources.items():
             for uri in offer.entries:
-                self._listed[uri].add(server)
+                self._servers_by_uri[uri].add(server)
         for server, offer in tools.items():
             for uri in offer.pages:
-                self._listed[uri].add(server)
-        self._beginnings = {
-            server: tuple(template.partition("{")[0] for template in offer.entries)
-            for server, offer in templates.items()
-            if offer.entries
-        }
+                self._servers_by_uri[uri].add(server)
+
+        # A template is taken to cover every URI that begins with what it has before its first variable.
+        self._template_prefixes: dict[str, tuple[str, ...]] = {}
+        for server, offer in templates.items():
+            if offer.entries:
+                self._template_prefixes[server] = tuple(template.partition("{")[0] for template in offer.entries)
 
     def address(self, server: str, uri: str) -> str:
-        is_clear = not uri.startswith((_SCHEME, _PAGES)) and self._owners(uri) == {server}
-        return uri if is_clear else qualified(server, uri)
+        """The address for one of a server's URIs."""
+        # A URI that looks qualified is qualified again, or a server could make it point at another server.
+        looks_qualified = uri.startswith((_QUALIFIED, _QUALIFIED_PAGE))
+        if looks_qualified or self._servers_with(uri) != {server}:
+            return qualified(server, uri)
+        return uri
 
-    def resolve(self, address: str) -> tuple[str, str]:
-        """The server, and the URI that it knows."""
-        if address.startswith(_SCHEME):
-            server, _, uri = address.removeprefix(_SCHEME).partition(":")
-            owners = {unquote(server)} & self._servers
-        elif address.startswith(_PAGES):
-            server, _, rest = address.removeprefix(_PAGES).partition("/")
-            owners = {unquote(server)} & self._servers
-            uri = UI_SCHEME + rest
-        else:
-            owners, uri = self._owners(address), address
-        if not owners:
-            raise NotFoundError(f"There is no resource {address[:500]!r}.", "Use a URI from the list.")
-        if len(owners) > 1:
-            choices = " or ".join(qualified(server, uri[:500]) for server in sorted(owners))
+    def resolve(self, address: str) -> ResourceOwner:
+        """Find what an address stands for. Raises if it belongs to none of the servers, or to several."""
+        owner = _parse_qualified(address)
+        if owner:
+            if owner.server not in self._servers:
+                raise _unknown_address_error(address)
+            return owner
+
+        servers = sorted(self._servers_with(address))
+        if not servers:
+            raise _unknown_address_error(address)
+        if len(servers) > 1:
+            choices = " or ".join(qualified(server, address[:_MAX_QUOTED_CHARS]) for server in servers)
             raise InvalidRequestError(f"More than one server has that resource: write {choices}.", "Ask for one.")
-        return owners.pop(), uri
+        return ResourceOwner(servers[0], address)
 
-    def _owners(self, uri: str) -> set[str]:
-        matching = {server for server, beginnings in self._beginnings.items() if uri.startswith(beginnings)}
-        return matching | self._listed.get(uri, set())
+    def _servers_with(self, uri: str) -> set[str]:
+        by_template = {server for server, prefixes in self._template_prefixes.items() if uri.startswith(prefixes)}
+        return by_template | self._servers_by_uri.get(uri, set())
 
 
 def qualified(server: str, uri: str) -> str:
+    """The address that names both a server and its URI."""
+    quoted_server = quote(server, safe="")
     if uri.startswith(UI_SCHEME):
-        return f"{_PAGES}{quote(server, safe='')}/{uri.removeprefix(UI_SCHEME)}"
-    return f"{_SCHEME}{quote(server, safe='')}:{uri}"
+        return f"{_QUALIFIED_PAGE}{quoted_server}/{uri.removeprefix(UI_SCHEME)}"
+    return f"{_QUALIFIED}{quoted_server}:{uri}"
+
+
+def _parse_qualified(address: str) -> ResourceOwner | None:
+    """Undo `qualified`. Gives None for an address that is a plain URI."""
+    if address.startswith(_QUALIFIED):
+        quoted_server, _, uri = address.removeprefix(_QUALIFIED).partition(":")
+        return ResourceOwner(unquote(quoted_server), uri)
+    if address.startswith(_QUALIFIED_PAGE):
+        quoted_server, _, rest = address.removeprefix(_QUALIFIED_PAGE).partition("/")
+        return ResourceOwner(unquote(quoted_server), UI_SCHEME + rest)
+    return None
+
+
+def _unknown_address_error(address: str) -> NotFoundError:
+    return NotFoundError(f"There is no resource {address[:_MAX_QUOTED_CHARS]!r}.", "Use a URI from the list.")

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from boxd.catalog.catalog import discovery
-from boxd.catalog.pages import KINDS, read_list
+from boxd.catalog.discovery import describe_lists
+from boxd.catalog.kinds import KINDS
+from boxd.catalog.list_reader import read_list
 from boxd.diagnostics import ProgressEvent, Step
 from boxd.model.server import ServerSpec
 from boxd.registry.agents import Caller
@@ -14,25 +15,28 @@ from boxd.telemetry.progress import Listener
 
 
 class Trial:
-    """One start of a spec, to see whether it works."""
+    """One start of a spec, to see whether it works. Nothing of it is cached or pinned."""
 
     def __init__(self, servers: Servers, connector: Connector, refusals: Refusals) -> None:
-        # What `Catalog.discover` would give, and the hosts that were `refused`. Those are there even if it fails.
+        # What `describe_lists` gives, and the hosts that were `refused`. The hosts are there even if the trial fails.
         self.found: dict[str, Any] = {}
         self._servers = servers
         self._connector = connector
         self._refusals = refusals
 
     async def run(self, spec: ServerSpec, listener: Listener) -> None:
-        """Fill `found`, or raise why the server does not work."""
+        """Start the spec and fill `found`, or raise why it does not work. `listener` hears how the start goes."""
+        # A spec can be tried though it is disabled, and a server that is not saved can have no warm processes.
         runnable = spec.model_copy(update={"warm": 0, "enabled": True})
-        server = (await self._servers.define_inline(runnable.stored(), label=None)).server
+        definition = await self._servers.define_inline(runnable.stored(), label=None)
+        server = definition.server
+
         with self._connector.share(server, Caller(), lists_only=True) as client:
             client.listener = listener
             try:
                 await client.wait_until_ready()
                 listener(ProgressEvent("run", Step.ANSWERED, "The server has answered"))
                 lists = {kind: await read_list(client, kind) for kind in KINDS}
-                self.found |= discovery(spec, lists, held=[], for_an_admin=True)
+                self.found |= describe_lists(spec, lists, held=[], for_an_admin=True)
             finally:
                 self.found["refused"] = self._refusals.shown(server.label)

@@ -7,7 +7,7 @@ from functools import partial
 
 @dataclass(frozen=True)
 class ListsChanged:
-    """Some servers' lists may be different now."""
+    """The news that some servers' lists may be different now."""
 
     servers: Collection[str]
     # The one agent whom it concerns, or None for everyone.
@@ -23,10 +23,12 @@ class CatalogWatchers:
         self._watchers: list[Callable[[ListsChanged], None]] = []
 
     def add(self, watcher: Callable[[ListsChanged], None]) -> Callable[[], None]:
-        """Gives the function that removes it again."""
+        """Add a watcher, and give the function that removes it again."""
         self._watchers.append(watcher)
         return partial(self._watchers.remove, watcher)
 
     def tell(self, change: ListsChanged) -> None:
+        """Call every watcher, which decides for itself whether the change concerns its client."""
+        # A watcher may be removed during its call, so the list is copied.
         for watcher in list(self._watchers):
             watcher(change)
