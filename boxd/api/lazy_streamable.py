@@ -4,7 +4,9 @@ import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from boxd.catalog.calling import CatalogCalls
 from boxd.catalog.catalog import Catalog
+from boxd.catalog.listings import Listings
 from boxd.model.config import Config
 from boxd.relay.connector import Connector
 from boxd.tasks import in_thread
@@ -16,17 +18,28 @@ if TYPE_CHECKING:
 class LazyStreamable:
     """The daemon's `Streamable`, made on first use. It needs MCP's SDK, which costs a second and tens of megabytes."""
 
-    def __init__(self, config: Callable[[], Config], connector: Connector, catalog: Catalog) -> None:
+    def __init__(
+        self,
+        config: Callable[[], Config],
+        connector: Connector,
+        catalog: Catalog,
+        calls: CatalogCalls,
+        listings: Listings,
+    ) -> None:
         self._config = config
         self._connector = connector
         self._catalog = catalog
+        self._calls = calls
+        self._listings = listings
         self._loaded: Streamable | None = None
 
     async def get(self) -> "Streamable":
         if self._loaded is None:
             module = await in_thread(importlib.import_module, "boxd.api.streamable")
             # Another request may have made it during the import.
-            self._loaded = self._loaded or module.Streamable(self._config, self._connector, self._catalog)
+            self._loaded = self._loaded or module.Streamable(
+                self._config, self._connector, self._catalog, self._calls, self._listings
+            )
         return self._loaded
 
     def dismiss(self, token: str) -> None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from boxd.api.services import Services
-from boxd.catalog.pages import TOOLS
+from boxd.catalog.kinds import TOOLS
 from boxd.diagnostics import Notice
 from boxd.errors import BoxdError
 from boxd.policy.summary import summary
@@ -14,9 +14,9 @@ from boxd.registry.warnings import warnings_about
 async def overview(daemon: Services, name: str) -> dict[str, Any]:
     catalog, sandbox, warnings = daemon.catalog, None, list[Notice]()
     spec, error = daemon.servers.get(name), daemon.supervisor.last_failure(name)
-    listing = catalog.listings.kept(name, Caller(), TOOLS)
-    tools = listing and len(catalog.offer(name, TOOLS, listing).entries)
-    held = sorted({each.tool for each in catalog.known_differences(name)})
+    offer = catalog.cached_offer(name, Caller(), TOOLS)
+    tools = len(offer.entries) if offer else None
+    held = sorted({each.tool for each in daemon.review.known_differences(name)})
     states = {"warm" if each.is_warm else each.state for each in daemon.processes.of_server(name, is_saved=True)}
     try:
         plan = await daemon.servers.plan(name, spec)

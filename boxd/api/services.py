@@ -9,7 +9,10 @@ from boxd.api.callers import Callers
 from boxd.api.lazy_streamable import LazyStreamable
 from boxd.api.sign_ins import SignIns
 from boxd.backends.choice import Choice
+from boxd.catalog.calling import CatalogCalls
 from boxd.catalog.catalog import Catalog
+from boxd.catalog.discovery import Discovery
+from boxd.catalog.review import ToolReview
 from boxd.model.config import Config
 from boxd.registry.agents import Agents
 from boxd.registry.secrets import Secrets
@@ -42,6 +45,9 @@ class Services:
     upkeep: Upkeep
     connector: Connector
     catalog: Catalog
+    calls: CatalogCalls
+    discovery: Discovery
+    review: ToolReview
     logs: Logs
     monitor: Monitor
     callers: Callers

@@ -20,10 +20,10 @@ from boxd.api.context import (
     takes,
 )
 from boxd.api.replies import as_json
-from boxd.catalog.calling import as_tool_result, call_tool, error_result
+from boxd.catalog.calling import as_tool_result, error_result
 from boxd.catalog.formats import FORMATS
 from boxd.catalog.formats.content import has_files
-from boxd.catalog.pages import TOOLS
+from boxd.catalog.kinds import TOOLS
 from boxd.catalog.rendering import render
 from boxd.errors import BoxdError, InvalidRequestError, StoppedError
 from boxd.model.base import Model
@@ -68,7 +68,7 @@ async def run_tool(
     shape, given = FORMATS[format], read_json(body, InvalidRequestError)
     call, headers = shape.call(given if isinstance(given, dict) else {}), {}
     try:
-        calling = call_tool(daemon.catalog, scope, call.name, lambda entry: {"arguments": shape.arguments(call, entry)})
+        calling = daemon.calls.call_tool(scope, call.name, lambda entry: {"arguments": shape.arguments(call, entry)})
         result = as_tool_result((await _while_connected(request, calling))[1])
     except BoxdError as error:
         if format == "mcp":
@@ -86,19 +86,19 @@ async def run_tool(
 @router.post("/servers/{name}/discover")
 async def discover(daemon: Daemon, name: UsableName, caller: TheCaller, cached: bool = False) -> Response:
     """The server's tools, resources and prompts. Unless `cached`, its cached lists are dropped first."""
-    return as_json(await daemon.catalog.discover(name, caller, cached=cached))
+    return as_json(await daemon.discovery.discover(name, caller, cached=cached))
 
 
 @router.get("/servers/{name}/trust", dependencies=ADMINS_ONLY)
 async def show_changed_tools(daemon: Daemon, name: Name) -> Response:
     """The tools that are held back, each as it was pinned and as it is offered now."""
-    return _shown(await daemon.catalog.differences(name))
+    return _shown(await daemon.review.differences(name))
 
 
 @router.post("/servers/{name}/trust", dependencies=ADMINS_ONLY, openapi_extra=takes(Approval))
 async def trust_changed_tools(daemon: Daemon, name: Name, body: Body) -> Response:
     """Accept the tools that are held back."""
-    return _shown(await daemon.catalog.trust(name, parse_body(Approval, body).digest))
+    return _shown(await daemon.review.trust(name, parse_body(Approval, body).digest))
 
 
 @router.get("/calls", dependencies=ADMINS_ONLY)

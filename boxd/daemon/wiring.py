@@ -8,8 +8,13 @@ from boxd.api.lazy_streamable import LazyStreamable
 from boxd.api.services import Services
 from boxd.api.sign_ins import SignIns
 from boxd.backends.choice import Choice
+from boxd.catalog.calling import CatalogCalls
 from boxd.catalog.catalog import Catalog
+from boxd.catalog.discovery import Discovery
+from boxd.catalog.list_cache import ListCache
+from boxd.catalog.list_fetcher import ListFetcher
 from boxd.catalog.listings import Listings
+from boxd.catalog.review import ToolReview
 from boxd.catalog.watchers import CatalogWatchers
 from boxd.daemon.reconciler import Reconciler
 from boxd.langbot import LangBot, LangBotServices
@@ -165,32 +170,37 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         monitor=monitor,
     )
 
-    # The relay and the catalog.
+    # The relay.
     shared = SharedProcesses(config=config, supervisor=supervisor, warm=warm, changes=changes, history=history)
     connector = Connector(
         config=config, servers=servers, unsaved=unsaved, supervisor=supervisor, warm=warm, shared=shared
     )
+
+    # The catalog.
     watchers = CatalogWatchers()
+    list_cache = ListCache(agents, store.catalog, watchers)
     listings = Listings(
         config=config,
         servers=servers,
-        agents=agents,
         pins=pins,
         sources=sources,
         connector=connector,
         shared=shared,
-        tables=store.catalog,
+        cache=list_cache,
+        fetcher=ListFetcher(config, connector, list_cache),
         watchers=watchers,
     )
     catalog = Catalog(
+        servers=servers, agents=agents, pins=pins, listings=listings, tables=store.catalog, watchers=watchers
+    )
+    calls = CatalogCalls(servers=servers, connector=connector, listings=listings, catalog=catalog, history=history)
+    discovery = Discovery(servers=servers, pins=pins, connector=connector, listings=listings, catalog=catalog)
+    review = ToolReview(
         servers=servers,
-        agents=agents,
         pins=pins,
         sources=sources,
-        connector=connector,
         shared=shared,
         listings=listings,
-        tables=store.catalog,
         watchers=watchers,
         monitor=monitor,
     )
@@ -198,7 +208,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
     # The routes' own state.
     callers = Callers()
     sign_ins = SignIns(changes)
-    streamable = LazyStreamable(config, connector, catalog)
+    streamable = LazyStreamable(config, connector, catalog, calls, listings)
     langbot_services = LangBotServices(
         config=config,
         backend=backend,
@@ -249,6 +259,9 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         upkeep=upkeep,
         connector=connector,
         catalog=catalog,
+        calls=calls,
+        discovery=discovery,
+        review=review,
         logs=logs,
         monitor=monitor,
         callers=callers,

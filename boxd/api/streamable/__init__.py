@@ -22,7 +22,9 @@ from boxd.api.streamable.posts import HttpRefusalError
 from boxd.api.streamable.sessions import HttpSessions, Serve
 from boxd.api.streamable.single_request import SingleRequest
 from boxd.api.streamable.transport import SESSION_ID_HEADER
+from boxd.catalog.calling import CatalogCalls
 from boxd.catalog.catalog import Catalog, Selection
+from boxd.catalog.listings import Listings
 from boxd.model.config import MEGABYTE, Config
 from boxd.model.server import IDLE_TIMEOUT_SEC
 from boxd.protocol.versions import LEGACY
@@ -34,11 +36,19 @@ from boxd.tasks import Tasks
 class Streamable:
     """Chooses the ASGI app that answers each request. Its token, Host and Origin have been checked already."""
 
-    def __init__(self, config: Callable[[], Config], connector: Connector, catalog: Catalog) -> None:
+    def __init__(
+        self,
+        config: Callable[[], Config],
+        connector: Connector,
+        catalog: Catalog,
+        calls: CatalogCalls,
+        listings: Listings,
+    ) -> None:
         self._catalog = catalog
+        self._listings = listings
         self._connector = connector
         self._tasks = Tasks()
-        self._merged = merged.make_server(catalog)
+        self._merged = merged.make_server(catalog, calls)
         max_bytes = config().limits.max_message_mb * MEGABYTE
         self._sdk_handler = StreamableHTTPSessionManager(self._merged, max_request_body_size=max_bytes)
         self._sdk_handler_task: asyncio.Task[None] | None = None
@@ -49,7 +59,7 @@ class Streamable:
         """The app for a request to one server."""
         spec = self._connector.admit(name, caller).spec
         if _is_modern(request):
-            return _answering_refusals(SingleRequest(self._catalog, name, caller, request, body))
+            return _answering_refusals(SingleRequest(self._connector, self._listings, name, caller, request, body))
         idle_sec = None if spec.sharing == "shared" else spec.idle_timeout_sec or IDLE_TIMEOUT_SEC
         serve = partial(single_session.serve_session, self._connector, name, caller)
         return self._in_session(request, body, caller, name, serve, idle_sec)

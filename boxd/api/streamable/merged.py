@@ -14,9 +14,10 @@ from mcp_types.methods import serialize_server_result
 from boxd import __version__
 from boxd.api.streamable.replies import Context, as_mcp_errors, passing_on, result_of
 from boxd.catalog import apps, calling
+from boxd.catalog.calling import CatalogCalls
 from boxd.catalog.catalog import Catalog, CatalogEntry, Offer, Selection
 from boxd.catalog.formats import FORMATS
-from boxd.catalog.pages import KINDS, PROMPTS, RESOURCES, TEMPLATES, TOOLS, ListKind
+from boxd.catalog.kinds import KINDS, PROMPTS, RESOURCES, TEMPLATES, TOOLS, ListKind
 from boxd.catalog.resources import Addresses, qualified
 from boxd.errors import HELD_TOOLS, BoxdError, NotFoundError, ToolHeldError
 from boxd.protocol import versions
@@ -32,9 +33,10 @@ _UNCACHED = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
 class _Request:
     """One request to the merged server. Its methods give the result for each kind of request."""
 
-    def __init__(self, catalog: Catalog, context: Context) -> None:
+    def __init__(self, catalog: Catalog, calls: CatalogCalls, context: Context) -> None:
         assert context.request
         self._catalog = catalog
+        self._calls = calls
         self._context = context
         self._scope: Selection = context.request.state.catalog_scope
         self._params = {key: value for key, value in (context.params or {}).items() if key in _PASSED_ON}
@@ -57,8 +59,8 @@ class _Request:
         name = self._name_in_the_catalog(self._params["name"])
         on_event = passing_on(self._context)
         try:
-            server, reply = await calling.call_tool(
-                self._catalog, self._scope, name, lambda _: self._params, on_event, hosts_apps=self._hosts_apps()
+            server, reply = await self._calls.call_tool(
+                self._scope, name, lambda _: self._params, on_event, hosts_apps=self._hosts_apps()
             )
         except (NotFoundError, ToolHeldError):
             raise
@@ -73,7 +75,7 @@ class _Request:
         addresses = None
         for block in _objects_in(result, "content"):
             if block.get("type") == "resource_link":
-                known = (self._catalog.offers_at_hand(self._scope, kind) for kind in (RESOURCES, TEMPLATES, TOOLS))
+                known = (self._catalog.cached_offers(self._scope, kind) for kind in (RESOURCES, TEMPLATES, TOOLS))
                 addresses = addresses or Addresses(*known)
                 block["uri"] = addresses.address(server, str(block.get("uri")))
         return result
@@ -110,7 +112,7 @@ class _Request:
     async def _ask(self, server: str, changes: Message) -> Message:
         method = self._context.method
         on_event = passing_on(self._context)
-        return await calling.ask(self._catalog, self._scope, server, method, self._params | changes, on_event)
+        return await self._calls.ask(server, self._scope.caller, method, self._params | changes, on_event)
 
     async def _addresses(self) -> Addresses:
         asked = (self._catalog.offers(self._scope, kind) for kind in (RESOURCES, TEMPLATES, TOOLS))
@@ -125,7 +127,7 @@ class _Request:
         """An app's page calls a tool by its server's own name, which counts if just one server with pages has it."""
         if name.startswith("mcp__") or not self._hosts_apps():
             return name
-        offers = self._catalog.offers_at_hand(self._scope, TOOLS).values()
+        offers = self._catalog.cached_offers(self._scope, TOOLS).values()
         entries = (entry for offer in offers if offer.pages for entry in (offer.entries | offer.for_apps).values())
         matches = [each for each in entries if each.definition["name"] == name]
         return matches[0].name if len(matches) == 1 and apps.is_visible_to("app", matches[0].definition) else name
@@ -179,7 +181,7 @@ class _Bus:
         return self._catalog.watch(self._scope, lambda capability: listener(_EVENTS[capability]()))
 
 
-def make_server(catalog: Catalog) -> Server[Any]:
+def make_server(catalog: Catalog, calls: CatalogCalls) -> Server[Any]:
     """An MCP server that answers from the catalog. The HTTP request's `state.catalog_scope` says from which part."""
     # With no way to look up a tool's schema, the SDK would list every tool before each call to check its headers.
     server: Server[Any] = Server("boxd", version=__version__, get_tool_input_schema=lambda name: None)
@@ -187,7 +189,7 @@ def make_server(catalog: Catalog) -> Server[Any]:
     def add(method: str, params_type: type[Any], answer: Callable[[_Request], Awaitable[Message]]) -> None:
         async def handle(context: Context, params: object) -> Message:
             with as_mcp_errors():
-                request = _Request(catalog, context)
+                request = _Request(catalog, calls, context)
                 return request.fitted(await answer(request))
 
         server.add_request_handler(method, params_type, handle)
@@ -201,6 +203,6 @@ def make_server(catalog: Catalog) -> Server[Any]:
     server.add_request_handler(
         versions.LISTEN,
         types.SubscriptionsListenRequestParams,
-        lambda ctx, params: _Request(catalog, ctx).listen(params),
+        lambda ctx, params: _Request(catalog, calls, ctx).listen(params),
     )
     return server

@@ -15,8 +15,8 @@ from starlette.types import Receive, Scope, Send
 from boxd.api.streamable.posts import HttpRefusalError, read_post
 from boxd.api.streamable.replies import as_mcp_errors, result_of
 from boxd.api.streamable.responses import PING_INTERVAL_SEC, ResponseStream, until_client_leaves
-from boxd.catalog.catalog import Catalog
-from boxd.catalog.pages import TOOLS
+from boxd.catalog.kinds import TOOLS
+from boxd.catalog.listings import Listings
 from boxd.errors import BoxdError
 from boxd.protocol import versions
 from boxd.protocol.messages import (
@@ -33,14 +33,18 @@ from boxd.protocol.messages import (
     success,
 )
 from boxd.registry.agents import Caller
+from boxd.relay.connector import Connector
 from boxd.tasks import first_of
 
 
 class SingleRequest:
     """One HTTP request for one server, as an ASGI app. It goes to a process that the caller's requests share."""
 
-    def __init__(self, catalog: Catalog, name: str, caller: Caller, request: Request, body: bytes) -> None:
-        self._catalog = catalog
+    def __init__(
+        self, connector: Connector, listings: Listings, name: str, caller: Caller, request: Request, body: bytes
+    ) -> None:
+        self._connector = connector
+        self._listings = listings
         self._name = name
         self._caller = caller
         self._request = request
@@ -90,7 +94,7 @@ class SingleRequest:
         params = message.params or {}
         if message.method == "initialize":
             raise MCPError(code=METHOD_NOT_FOUND, message="Method not found", data=message.method)
-        with self._catalog.connector.share(self._name, self._caller) as seat:
+        with self._connector.share(self._name, self._caller) as seat:
             if message.method != "tools/call":
                 return await seat.ask(message.method, params, None, pass_on, message.id)
             attempt = seat.shared.attempt(params.get("name"))
@@ -102,7 +106,7 @@ class SingleRequest:
     async def _check_argument_headers(self, params: Message) -> None:
         """A tool's schema may ask for some arguments in headers too, and those must agree with the body."""
         try:
-            listing = await self._catalog.listings.one(self._name, self._caller, TOOLS)
+            listing = await self._listings.fetch(self._name, self._caller, TOOLS)
         except BoxdError:
             return
         schema = next((tool.get("inputSchema") for tool in listing.items if tool["name"] == params.get("name")), None)

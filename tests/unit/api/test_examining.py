@@ -28,11 +28,11 @@ async def test_the_event_loop_runs_while_a_pdf_is_read(monkeypatch, tmp_path):
 
     (tmp_path / "counter.py").write_text(COUNTER)
     monkeypatch.setattr(media, "_PAGE_COUNTER", tmp_path / "counter.py")
-    monkeypatch.setattr(tools, "call_tool", call_tool)
+    daemon = SimpleNamespace(calls=SimpleNamespace(call_tool=call_tool))
     request = SimpleNamespace(receive=asyncio.Event().wait)
     call = json.dumps({"type": "tool_use", "id": "1", "name": "mcp__s__t", "input": {}}).encode()
 
-    answering = asyncio.create_task(tools.run_tool(SimpleNamespace(catalog=None), request, None, call, "anthropic"))
+    answering = asyncio.create_task(tools.run_tool(daemon, request, None, call, "anthropic"))
     while not ((tmp_path / "began").exists() or answering.done()):
         await asyncio.sleep(0.01)
     (tmp_path / "may end").touch()
