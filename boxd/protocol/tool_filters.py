@@ -1,32 +1,72 @@
-"""Holds a client to the tools that a server's spec enables."""
+"""Finds the tools in MCP messages, and decides which of them a client may see and call.
 
-from collections.abc import Callable
+boxd and the server each parse a message, and a lax parser may read it differently. Go's takes the key "Name" for
+"name", for example. Such a key is called respelt here. A check that overlooked one would be easy to get around.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
+from boxd.protocol.messages import Message
 
-def may_pass(message: dict[str, Any], allows: Callable[[str], bool]) -> bool:
-    """Whether a client's message may reach the server."""
-    method, params = message.get("method", ""), message.get("params")
-    if not isinstance(method, str) or respelt(message, "method", "params"):
+
+@dataclass
+class SortedTools:
+    """The definitions in a list of tools, by what becomes of them. Each list keeps the server's order."""
+
+    shown: list[Any] = field(default_factory=list)
+    # These are enabled, but new or changed, so they wait for an admin's approval. Each has a name.
+    held: list[Message] = field(default_factory=list)
+    disabled: list[Any] = field(default_factory=list)
+
+
+def sort_tools(
+    tools: Iterable[Any], is_enabled: Callable[[str], bool] | None, is_accepted: Callable[[Message], bool] | None
+) -> SortedTools:
+    """Sort a server's tools into those that a client is shown, those that are held back, and those that are disabled.
+
+    `is_enabled` is given a tool's name, and `is_accepted` its whole definition. None lets every tool pass that test.
+    An entry with no name cannot be called, so it is never held back.
+    """
+    result = SortedTools()
+    for tool in tools:
+        if is_enabled and not (isinstance(tool, dict) and is_enabled(str(tool.get("name")))):
+            result.disabled.append(tool)
+        elif is_accepted and has_a_name(tool) and not is_accepted(tool):
+            result.held.append(tool)
+        else:
+            result.shown.append(tool)
+    return result
+
+
+def may_pass(message: Message, is_enabled: Callable[[str], bool]) -> bool:
+    """Tell whether a client's message may reach the server: no parser must read it as a call of a disabled tool."""
+    method = message.get("method", "")
+    if not isinstance(method, str) or has_respelt_key(message, "method", "params"):
         return False
-    if method.strip().casefold() != "tools/call":
+    if not _is_call_method(method):
         return True
-    if not isinstance(params, dict) or respelt(params, "name"):
+
+    params = message.get("params")
+    if not isinstance(params, dict) or has_respelt_key(params, "name"):
         return False
-    return isinstance(params.get("name"), str) and allows(params["name"])
+    name = params.get("name")
+    return isinstance(name, str) and is_enabled(name)
 
 
-def called_tool(message: dict[str, Any]) -> str | None:
-    """The name of the tool that a client's message calls, if it is a call."""
+def called_tool(message: Message) -> str | None:
+    """Return the name of the tool that a client's message calls, or None if it is no call."""
     method = message.get("method")
     params = message.get("params")
-    if not isinstance(method, str) or method.strip().casefold() != "tools/call" or not isinstance(params, dict):
+    if not isinstance(method, str) or not _is_call_method(method) or not isinstance(params, dict):
         return None
     name = params.get("name")
     return name if isinstance(name, str) else None
 
 
 def is_a_listing(result: object) -> bool:
+    """Tell whether a reply's result is a page of tools."""
     return isinstance(result, dict) and isinstance(result.get("tools"), list)
 
 
@@ -35,30 +75,32 @@ def has_a_name(tool: object) -> bool:
 
 
 def requires_tasks(tool: object) -> bool:
-    """Whether its server refuses every call of it that is not made as a task of MCP 2025-11-25."""
+    """Tell whether a tool's server refuses every call of it that is not made as a task of MCP 2025-11-25."""
     execution = tool.get("execution") if isinstance(tool, dict) else None
     return isinstance(execution, dict) and execution.get("taskSupport") == "required"
 
 
-def hide_tools(messages: list[dict[str, Any]], allows: Callable[[str], bool]) -> bool:
-    """Take the other tools out of a server's listings. Tells whether there was a listing."""
+def hide_tools(messages: list[Message], is_enabled: Callable[[str], bool]) -> bool:
+    """Take the disabled tools out of a server's listings, and tell whether there was a listing."""
     listings = [message["result"] for message in messages if is_a_listing(message.get("result"))]
     for listing in listings:
-        listing["tools"] = [
-            tool for tool in listing["tools"] if isinstance(tool, dict) and allows(str(tool.get("name")))
-        ]
+        listing["tools"] = sort_tools(listing["tools"], is_enabled, None).shown
     return bool(listings)
 
 
-def respelt(table: dict[str, Any], *keys: str) -> bool:
-    """Go's JSON parser takes "Name" for "name"."""
+def has_respelt_key(table: Message, *keys: str) -> bool:
+    """Tell whether an object has a key that differs from one of `keys` only in its case."""
     folded = [key.casefold() for key in keys]
     return any(key.casefold() in folded and key not in keys for key in table)
 
 
-def drop_respelt(table: dict[str, Any], key: str) -> bool:
-    """Remove what such a parser would take for `key`, since nobody has checked it. Tells whether there was any."""
+def drop_respelt_keys(table: Message, key: str) -> bool:
+    """Remove the other spellings of a lower-case key, since nobody has checked them. Tell whether there were any."""
     others = [name for name in table if name != key and name.casefold() == key]
     for name in others:
         del table[name]
     return bool(others)
+
+
+def _is_call_method(method: str) -> bool:
+    return method.strip().casefold() == "tools/call"

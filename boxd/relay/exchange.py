@@ -21,7 +21,7 @@ from boxd.protocol.messages import (
     refusal,
     unreadable,
 )
-from boxd.protocol.tool_filters import called_tool, drop_respelt, hide_tools, is_a_listing, may_pass
+from boxd.protocol.tool_filters import called_tool, drop_respelt_keys, hide_tools, is_a_listing, may_pass
 from boxd.relay.calls import Calls
 from boxd.relay.tool_guard import held_error
 from boxd.relay.tool_screen import TOOLS_CHANGED, Frame, Screened, ToolScreen
@@ -240,7 +240,9 @@ class Exchange:
             # A client may take the id "1" for 1, so a list under an id that is not open is filtered too.
             may_be_a_listing = asked in (None, "tools/list")
             if may_be_a_listing:
-                is_changed |= drop_respelt(message, "result") | drop_respelt(get_object(message, "result"), "tools")
+                is_changed |= drop_respelt_keys(message, "result") | drop_respelt_keys(
+                    get_object(message, "result"), "tools"
+                )
             if may_be_a_listing and is_a_listing(message.get("result")):
                 screen.see(message)
                 is_changed |= not self._for_a_hub and screen.guard.hide(message["result"], self._allows_tool)

@@ -27,7 +27,7 @@ from boxd.protocol.messages import (
     success,
 )
 from boxd.protocol.subscriptions import UPDATED, Subscriptions, changed_list
-from boxd.protocol.tool_filters import respelt
+from boxd.protocol.tool_filters import has_respelt_key
 from boxd.protocol.versions import LISTEN, SUBSCRIPTION, Greeting
 
 MAX_OPEN_FOR_A_CLIENT = 1000
@@ -156,7 +156,7 @@ class SharedRouter:
         meta, own = get_object(params, "_meta"), self._numbers_of.get(client, {})
         # Some servers go by the method alone, or take "_Meta" for "_meta".
         is_sound = isinstance(method, str) and not method.strip().casefold().startswith("notifications/")
-        if not is_sound or respelt(params, "_meta") or respelt(meta, "progressToken"):
+        if not is_sound or has_respelt_key(params, "_meta") or has_respelt_key(meta, "progressToken"):
             return refusal(number, INVALID_REQUEST, "Invalid Request")
         if number in own or (client, number) in self._subscriptions:
             return refusal(number, INVALID_REQUEST, "A request with this id is open.")
