@@ -1,7 +1,8 @@
-"""JSON-RPC messages, as parsed JSON."""
+"""Reads, writes and builds JSON-RPC messages. A message is kept as plain parsed JSON."""
 
 import json
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 from boxd.errors import BOXD_ERROR, BoxdError
 from boxd.protocol.mending import mend, parse_strictly
@@ -10,81 +11,156 @@ PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
 METHOD_NOT_FOUND = -32601
 INVALID_PARAMS = -32602
-MAX_ID_CHARS = 1024
+
 CANCELLED = "notifications/cancelled"
+PROGRESS = "notifications/progress"
+
+# An id is remembered while its request is open, so a longer one does not count as an id.
+MAX_ID_CHARS = 1024
 
 Message = dict[str, Any]
 RequestId = str | int | float
 
 
+@dataclass(slots=True)
+class Frame:
+    """One message or one batch, both as text and parsed, so that nobody who is given it has to parse it again."""
+
+    text: str
+    messages: list[Message]
+
+    @classmethod
+    def from_message(cls, message: Message) -> Self:
+        return cls(dump(message), [message])
+
+    @property
+    def is_batch(self) -> bool:
+        return self.text.lstrip().startswith("[")
+
+    def with_messages(self, messages: list[Message]) -> "Frame":
+        """Return a frame whose text is written anew from these messages. A batch stays a batch."""
+        return Frame(dump(messages if self.is_batch else messages[0]), messages)
+
+
 def parse(text: str) -> list[Message] | None:
-    """The message or batch in `text`: empty if it is other JSON, and None if it is no JSON at all."""
+    """Return the messages in the text of a frame. The list is empty for other JSON, and None means no JSON at all."""
     try:
         value = parse_strictly(text)
     except (ValueError, TypeError):
-        try:  # It is five times slower, and takes NaN, deep nesting and half a surrogate pair, as servers' parsers do.
+        # Servers' parsers take NaN, deep nesting and half a surrogate pair. So does this one, at a fifth of the speed.
+        try:
             value = json.loads(text)
         except (ValueError, RecursionError):
             return None
     return _messages_in(value)
 
 
-def parse_mended(text: str) -> tuple[list[Message] | None, str]:
-    """Like `parse`, but what a strict parser would refuse is mended first. Gives the text that was parsed too."""
+def parse_mended(text: str) -> Frame | None:
+    """Parse the text of a frame, after mending whatever a strict parser would refuse. None means it has no message.
+
+    If there was nothing to mend, the frame's text is the very object that was given.
+    """
     try:
-        return _messages_in(parse_strictly(text)), text
+        value = parse_strictly(text)
     except ValueError:
         if not text.lstrip().startswith(("{", "[")):
-            return None, text
-    mended = mend(text)
-    try:
-        return _messages_in(parse_strictly(mended)), mended
-    except ValueError:
-        return None, text
+            return None
+        text = mend(text)
+        try:
+            value = parse_strictly(text)
+        except ValueError:
+            return None
+
+    messages = _messages_in(value)
+    return Frame(text, messages) if messages else None
 
 
 def dump(value: object) -> str:
-    """Always valid JSON, though a number such as 1e999 is parsed as infinity."""
+    """Write a value as compact JSON that is always valid."""
     try:
         return json.dumps(value, separators=(",", ":"), allow_nan=False)
     except ValueError:
+        # Even valid input can lead here, since a number such as 1e999 is parsed as infinity.
         return mend(json.dumps(value, separators=(",", ":")))
 
 
 def has_id(message: Message, key: str = "id") -> bool:
+    """Tell whether the value under `key` can serve as a request's id. A boolean cannot."""
     found = message.get(key)
     return type(found) is int or type(found) is float or (isinstance(found, str) and len(found) <= MAX_ID_CHARS)
 
 
+def is_request(message: Message) -> bool:
+    """Tell whether a message expects a reply."""
+    return "method" in message and has_id(message)
+
+
+def is_reply(message: Message) -> bool:
+    """Tell whether a message is a result or an error that says which request it answers."""
+    return "method" not in message and has_id(message)
+
+
 def get_object(parent: Message, key: str) -> Message:
-    """The object under `key`, or an empty one where there is something else."""
-    return found if isinstance(found := parent.get(key), dict) else {}
+    """Return the object under `key`, or an empty one if something else is there."""
+    found = parent.get(key)
+    return found if isinstance(found, dict) else {}
 
 
-def request(number: RequestId, method: str, params: Message | None) -> Message:
-    return {"jsonrpc": "2.0", "id": number, "method": method} | ({} if params is None else {"params": params})
+def without_keys(table: Message, *keys: str) -> Message:
+    """Return a shallow copy of an object that lacks those keys."""
+    return {key: value for key, value in table.items() if key not in keys}
+
+
+def with_meta(body: Message, meta: Message) -> Message:
+    """Return a copy of some params or of a result, with `meta` as its `_meta`. An empty one is left out."""
+    copy = without_keys(body, "_meta")
+    if meta:
+        copy["_meta"] = meta
+    return copy
+
+
+def request(request_id: RequestId, method: str, params: Message | None) -> Message:
+    message: Message = {"jsonrpc": "2.0", "id": request_id, "method": method}
+    if params is not None:
+        message["params"] = params
+    return message
 
 
 def notification(method: str, params: Message | None = None) -> Message:
-    return {"jsonrpc": "2.0", "method": method} | ({"params": params} if params else {})
+    message: Message = {"jsonrpc": "2.0", "method": method}
+    if params:
+        message["params"] = params
+    return message
 
 
-def success(number: RequestId, result: object) -> Message:
-    return {"jsonrpc": "2.0", "id": number, "result": result}
+def success(request_id: RequestId, result: object) -> Message:
+    """Build a reply that has a result."""
+    return {"jsonrpc": "2.0", "id": request_id, "result": result}
 
 
-def refusal(number: RequestId | None, code: int, text: str, data: object = None) -> Message:
-    error = {"code": code, "message": text} | ({} if data is None else {"data": data})
-    return {"jsonrpc": "2.0", "id": number, "error": error}
+def refusal(request_id: RequestId | None, code: int, text: str, data: object = None) -> Message:
+    """Build a reply that has an error of JSON-RPC or of MCP."""
+    error: Message = {"code": code, "message": text}
+    if data is not None:
+        error["data"] = data
+    return {"jsonrpc": "2.0", "id": request_id, "error": error}
 
 
-def failure(number: RequestId, error: BoxdError) -> Message:
-    return refusal(number, BOXD_ERROR, error.message, error.as_json())
+def failure(request_id: RequestId, error: BoxdError) -> Message:
+    """Build a reply that has an error of boxd's own."""
+    return refusal(request_id, BOXD_ERROR, error.message, error.as_json())
+
+
+def invalid_request(request_id: RequestId | None) -> Message:
+    """Build the reply to a message that is no valid request."""
+    return refusal(request_id, INVALID_REQUEST, "Invalid Request")
 
 
 def unreadable(messages: list[Message] | None) -> Message:
-    """The answer to a frame in which `parse` found no message."""
-    return refusal(None, *((PARSE_ERROR, "Parse error") if messages is None else (INVALID_REQUEST, "Invalid Request")))
+    """Build the reply to a frame in which `parse` found no message, given what it returned."""
+    if messages is None:
+        return refusal(None, PARSE_ERROR, "Parse error")
+    return invalid_request(None)
 
 
 def _messages_in(value: object) -> list[Message]:

@@ -1,70 +1,166 @@
-"""Who among a shared process's clients hears of which change. Free of I/O."""
+"""Keeps track of subscriptions to changes: those of a shared process's clients, and those made for them.
 
-from collections.abc import Iterator
+A modern client subscribes with a `subscriptions/listen` request, which stays open. Each event is then stamped with
+that request's id, in its `_meta`. A legacy client subscribes to resources one by one, and hears of every changed list.
+"""
+
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from boxd.protocol.messages import Message, RequestId, get_object, notification
-from boxd.protocol.versions import SUBSCRIPTION
+from boxd.protocol.messages import (
+    CANCELLED,
+    Message,
+    RequestId,
+    get_object,
+    notification,
+    request,
+    with_meta,
+    without_keys,
+)
+from boxd.protocol.versions import ENVELOPE, LISTEN, LISTS, SUBSCRIPTION, Greeting
 
+SUBSCRIBE = "resources/subscribe"
+UNSUBSCRIBE = "resources/unsubscribe"
 UPDATED = "notifications/resources/updated"
 
-# A client, and the id of its `subscriptions/listen`. A legacy client has no such request.
-Listener = tuple[int, RequestId | None]
+
+class Addressed(NamedTuple):
+    """A message, and the number of the client that it is for."""
+
+    client: int
+    message: Message
+
+
+class Subscriber(NamedTuple):
+    """A client, and the id of its `subscriptions/listen`. A legacy client has no such request."""
+
+    client: int
+    listen_id: RequestId | None = None
 
 
 @dataclass
 class Interest:
+    """The lists and the resources whose changes one subscriber hears of."""
+
     lists: set[str] = field(default_factory=set)
     uris: set[str] = field(default_factory=set)
 
 
-class Subscriptions:
-    """They outlast a process. The next one is asked for them again."""
+class ClientSubscriptions:
+    """What each client of a shared process has subscribed to. This outlasts the process, and holds for the next."""
 
     def __init__(self) -> None:
-        self._interests: dict[Listener, Interest] = {}
+        self._interests: dict[Subscriber, Interest] = {}
 
-    def __contains__(self, listener: Listener) -> bool:
-        return listener in self._interests
+    def __contains__(self, subscriber: Subscriber) -> bool:
+        return subscriber in self._interests
 
     @property
     def any_asked_for(self) -> bool:
-        """Every legacy client hears of changed lists, whether it wants to or not."""
-        return any(number is not None or interest.uris for (_, number), interest in self._interests.items())
+        """Whether a client has asked for any. Legacy clients hear of changed lists unasked, which does not count."""
+        return any(each.listen_id is not None or interest.uris for each, interest in self._interests.items())
 
-    def of(self, listener: Listener) -> Interest:
-        return self._interests.setdefault(listener, Interest())
+    def interest_of(self, subscriber: Subscriber) -> Interest:
+        """Return what a subscriber hears of, for the caller to change. A new subscriber starts with nothing."""
+        return self._interests.setdefault(subscriber, Interest())
 
     def count_for(self, client: int) -> int:
-        return sum(1 + len(interest.uris) for (owner, _), interest in self._interests.items() if owner == client)
+        """Return how many subscriptions a client has, with each resource counted as one more."""
+        return sum(1 + len(interest.uris) for each, interest in self._interests.items() if each.client == client)
 
     def uris(self) -> set[str]:
+        """Return the resources that any client is subscribed to."""
         return {uri for interest in self._interests.values() for uri in interest.uris}
 
-    def end(self, listener: Listener) -> None:
-        self._interests.pop(listener, None)
+    def end(self, subscriber: Subscriber) -> None:
+        self._interests.pop(subscriber, None)
 
     def end_all_of(self, client: int) -> None:
-        self._interests = {listener: each for listener, each in self._interests.items() if listener[0] != client}
+        self._interests = {each: interest for each, interest in self._interests.items() if each.client != client}
 
-    def spread(self, method: str, params: Message, only: str | None = None) -> Iterator[tuple[int, Message]]:
-        """A copy of an event for each that wants it. `only` is the URI whose subscription it is known to be for."""
-        meta = {key: value for key, value in get_object(params, "_meta").items() if key != SUBSCRIPTION}
-        plain = {key: value for key, value in params.items() if key != "_meta"}
-        if only is None and method == UPDATED and (uri := str(params.get("uri"))) in self.uris():
-            only = uri
-        for (client, number), interest in self._interests.items():
+    def distribute(self, method: str, params: Message, subscribed_uri: str | None) -> Iterator[Addressed]:
+        """Yield a copy of a server's event for each subscriber that wants it.
+
+        `subscribed_uri` is the resource whose subscription the event belongs to, if the server has said so.
+        """
+        uri = str(params.get("uri"))
+        if subscribed_uri is None and method == UPDATED and uri in self.uris():
+            subscribed_uri = uri
+        meta = without_keys(get_object(params, "_meta"), SUBSCRIPTION)
+
+        for subscriber, interest in self._interests.items():
             if method != UPDATED:
                 is_wanted = changed_list(method) in interest.lists
-            elif only is not None:
-                is_wanted = only in interest.uris
-            else:  # A server may tell of a resource below the one that was asked for.
-                is_wanted = any(str(params.get("uri")).startswith(f"{each.rstrip('/')}/") for each in interest.uris)
+            elif subscribed_uri is not None:
+                is_wanted = subscribed_uri in interest.uris
+            else:
+                # A server may tell of a resource below the one that was asked for.
+                is_wanted = any(uri.startswith(parent.rstrip("/") + "/") for parent in interest.uris)
+
             if is_wanted:
-                own = meta if number is None else meta | {SUBSCRIPTION: number}
-                yield client, notification(method, plain | ({"_meta": own} if own else {}))
+                stamp = {} if subscriber.listen_id is None else {SUBSCRIPTION: subscriber.listen_id}
+                yield Addressed(subscriber.client, notification(method, with_meta(params, meta | stamp)))
+
+
+class ServerSubscriptions:
+    """What boxd has subscribed to at one process, on behalf of its clients. The methods return what to send to it."""
+
+    def __init__(self, next_id: Callable[[], int]) -> None:
+        self._next_id = next_id
+        # The id of the request that made each subscription.
+        self.lists_id: int | None = None
+        self.ids_by_uri: dict[str, int] = {}
+
+    def uri_for(self, request_id: object) -> str | None:
+        """Return the resource that the request with that id has subscribed to."""
+        return next((uri for uri, each in self.ids_by_uri.items() if each == request_id), None)
+
+    def is_for_lists(self, request_id: object) -> bool:
+        """Tell whether the request with that id has subscribed to changes of the lists."""
+        return self.lists_id is not None and self.lists_id == request_id
+
+    def follow_lists(self, greeting: Greeting) -> list[Message]:
+        """Subscribe to changes of the lists, unless that is done. A legacy server tells of those unasked."""
+        wanted = {f"{kind}ListChanged": True for kind in LISTS if greeting.has(kind, "listChanged")}
+        if not greeting.is_modern or not wanted or self.lists_id is not None:
+            return []
+        self.lists_id = self._next_id()
+        return [_listen(self.lists_id, wanted)]
+
+    def follow_resources(self, greeting: Greeting, wanted: set[str]) -> list[Message]:
+        """Subscribe and unsubscribe, so that the process is subscribed to just these resources."""
+        messages = []
+        for uri in sorted(wanted - self.ids_by_uri.keys()):
+            request_id = self._next_id()
+            self.ids_by_uri[uri] = request_id
+            if greeting.is_modern:
+                messages.append(_listen(request_id, {"resourceSubscriptions": [uri]}))
+            else:
+                messages.append(request(request_id, SUBSCRIBE, {"uri": uri}))
+
+        unwanted = [uri for uri in self.ids_by_uri if uri not in wanted]
+        for uri in unwanted:
+            request_id = self.ids_by_uri.pop(uri)
+            if greeting.is_modern:
+                messages.append(notification(CANCELLED, {"requestId": request_id}))
+            else:
+                messages.append(request(self._next_id(), UNSUBSCRIBE, {"uri": uri}))
+        return messages
 
 
 def changed_list(method: str) -> str | None:
-    """`tools` for notifications/tools/list_changed."""
+    """Return the list that a notification says has changed, such as `tools` for notifications/tools/list_changed."""
     return method.split("/")[1] if method.endswith("/list_changed") else None
+
+
+def restamped(body: Message, listen_id: RequestId) -> Message:
+    """Return some params or a result with that id as its subscription's, if it is stamped with one at all."""
+    meta = get_object(body, "_meta")
+    if SUBSCRIPTION not in meta:
+        return body
+    return body | {"_meta": meta | {SUBSCRIPTION: listen_id}}
+
+
+def _listen(request_id: int, notifications: Message) -> Message:
+    return request(request_id, LISTEN, {"notifications": notifications, "_meta": ENVELOPE})

@@ -1,30 +1,52 @@
-"""What differs between MCP's eras, and how a message of one is put into the other. Free of I/O.
+"""What differs between the versions of MCP, and how a message is translated from one to another.
 
-Modern is 2026-07-28, where each request carries an envelope in its `_meta`. Legacy is all before, with a handshake.
+Throughout boxd, "modern" means MCP 2026-07-28. There each request stands alone, and carries an envelope in its `_meta`
+that gives the client's version, capabilities and name. "Legacy" means any earlier version, in which a client gives
+those once, in `initialize`.
 """
 
 from dataclasses import dataclass
 from typing import Self
 
 from boxd import __version__
-from boxd.protocol.messages import Message, get_object
+from boxd.protocol.messages import Message, get_object, without_keys
 
 MODERN = "2026-07-28"
+# Oldest first.
 LEGACY = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
+
+# The error code and the method that only the modern version has.
 UNSUPPORTED_VERSION = -32022
 LISTEN = "subscriptions/listen"
 
-_PREFIX = "io.modelcontextprotocol/"
-VERSION, CAPABILITIES, CLIENT = f"{_PREFIX}protocolVersion", f"{_PREFIX}clientCapabilities", f"{_PREFIX}clientInfo"
-LOG_LEVEL, SERVER, SUBSCRIPTION = f"{_PREFIX}logLevel", f"{_PREFIX}serverInfo", f"{_PREFIX}subscriptionId"
+# The keys that the modern version puts in `_meta`.
+VERSION = "io.modelcontextprotocol/protocolVersion"
+CAPABILITIES = "io.modelcontextprotocol/clientCapabilities"
+CLIENT = "io.modelcontextprotocol/clientInfo"
+LOG_LEVEL = "io.modelcontextprotocol/logLevel"
+SERVER = "io.modelcontextprotocol/serverInfo"
+SUBSCRIPTION = "io.modelcontextprotocol/subscriptionId"
 
-# With no capabilities: a request for sampling, roots or elicitation would not say which client's call it is for.
+# How boxd presents itself as a client: its envelope, and the params of its `initialize`. It declares no capabilities,
+# since a server's request for sampling, roots or elicitation would not say which client's call it is for.
 _BOXD = {"name": "boxd", "version": __version__}
 ENVELOPE: Message = {VERSION: MODERN, CAPABILITIES: {}, CLIENT: _BOXD}
 HELLO: Message = {"protocolVersion": LEGACY[-1], "capabilities": {}, "clientInfo": _BOXD}
 
+# The lists whose changes a server can announce.
 LISTS = ("tools", "prompts", "resources")
-_CACHEABLE = ("server/discover", "resources/read", "resources/templates/list", *(f"{kind}/list" for kind in LISTS))
+
+# In the modern version, the result of each of these says how it may be cached.
+_CACHEABLE_METHODS = (
+    "server/discover",
+    "tools/list",
+    "prompts/list",
+    "resources/list",
+    "resources/templates/list",
+    "resources/read",
+)
+# These need a process that can tell its clients apart.
+_UNSHAREABLE_CAPABILITIES = ("logging", "tasks", "extensions", "experimental")
 
 
 @dataclass(frozen=True)
@@ -36,14 +58,20 @@ class Greeting:
 
     @classmethod
     def from_discovery(cls, reply: Message) -> Self | None:
-        versions = (result := get_object(reply, "result")).get("supportedVersions")
-        return cls(MODERN, result) if isinstance(versions, list) and MODERN in versions else None
+        """Read a reply to `server/discover`. Return None unless the server speaks the modern version."""
+        result = get_object(reply, "result")
+        supported = result.get("supportedVersions")
+        if isinstance(supported, list) and MODERN in supported:
+            return cls(MODERN, result)
+        return None
 
     @classmethod
     def from_handshake(cls, reply: Message) -> Self | None:
+        """Read a reply to `initialize`. Return None if it is an error."""
         if "result" not in reply:
             return None
-        version = (result := get_object(reply, "result")).get("protocolVersion")
+        result = get_object(reply, "result")
+        version = result.get("protocolVersion")
         return cls(version if version in LEGACY else LEGACY[-1], result)
 
     @property
@@ -51,51 +79,66 @@ class Greeting:
         return self.version == MODERN
 
     def has(self, kind: str, feature: str | None = None) -> bool:
+        """Tell whether the server has a capability, such as "resources", or a feature of it, such as "subscribe"."""
         capabilities = get_object(self.result, "capabilities")
-        return bool(get_object(capabilities, kind).get(feature)) if feature else capabilities.get(kind) is not None
+        if feature:
+            return bool(get_object(capabilities, kind).get(feature))
+        return capabilities.get(kind) is not None
 
-    def as_handshake(self, asked: object) -> Message:
-        """A client leaves if it is offered a newer version than it knows."""
-        newest = LEGACY[-1] if self.is_modern else self.version
-        version = min(str(asked), newest) if asked in LEGACY else newest
-        return self._about() | {"protocolVersion": version, "serverInfo": self._server()}
+    def as_handshake(self, asked_version: object) -> Message:
+        """Return the result of `initialize` for a legacy client that shares the process."""
+        version = LEGACY[-1] if self.is_modern else self.version
+        if asked_version in LEGACY:
+            # A client leaves if it is offered a newer version than it knows.
+            version = min(str(asked_version), version)
+        return self._shared_offer() | {"protocolVersion": version, "serverInfo": self._server_info()}
 
     def as_discovery(self) -> Message:
-        return self.for_modern("server/discover", self._about() | {"supportedVersions": [MODERN]})
+        """Return the result of `server/discover` for a modern client that shares the process."""
+        return self.for_modern("server/discover", self._shared_offer() | {"supportedVersions": [MODERN]})
 
     def for_modern(self, method: str, result: Message) -> Message:
-        hints = {"ttlMs": 0, "cacheScope": "private"} if method in _CACHEABLE else {}
-        meta = {SERVER: self._server()} | get_object(result, "_meta")
-        return {"resultType": "complete", **hints, **result, "_meta": meta}
+        """Translate a legacy server's result for a modern client."""
+        cache_hints = {"ttlMs": 0, "cacheScope": "private"} if method in _CACHEABLE_METHODS else {}
+        meta = {SERVER: self._server_info()} | get_object(result, "_meta")
+        return {"resultType": "complete", **cache_hints, **result, "_meta": meta}
 
-    def _about(self) -> Message:
-        # These need a process that knows its clients apart.
-        left_out = ("logging", "tasks", "extensions", "experimental")
-        capabilities = {
-            key: value for key, value in get_object(self.result, "capabilities").items() if key not in left_out
-        }
-        instructions = self.result.get("instructions")
-        return {"capabilities": capabilities} | ({"instructions": instructions} if instructions else {})
+    def _shared_offer(self) -> Message:
+        """Return the server's instructions, and those of its capabilities that clients can share."""
+        capabilities = get_object(self.result, "capabilities")
+        offer: Message = {"capabilities": without_keys(capabilities, *_UNSHAREABLE_CAPABILITIES)}
+        if self.result.get("instructions"):
+            offer["instructions"] = self.result["instructions"]
+        return offer
 
-    def _server(self) -> Message:
-        return get_object(self.result, "serverInfo") or get_object(get_object(self.result, "_meta"), SERVER) or _BOXD
+    def _server_info(self) -> Message:
+        legacy_info = get_object(self.result, "serverInfo")
+        modern_info = get_object(get_object(self.result, "_meta"), SERVER)
+        return legacy_info or modern_info or _BOXD
+
+
+def has_envelope(params: Message) -> bool:
+    """Tell whether a request's params are a modern client's."""
+    return VERSION in get_object(params, "_meta")
 
 
 def without_envelope(meta: Message) -> Message:
-    return {key: value for key, value in meta.items() if key not in (VERSION, CAPABILITIES, CLIENT, LOG_LEVEL)}
+    return without_keys(meta, VERSION, CAPABILITIES, CLIENT, LOG_LEVEL)
 
 
 def for_legacy(result: Message) -> Message:
-    """Before 2026-07-28, structured content and its schema could only be objects."""
-    plain = {key: value for key, value in result.items() if key not in ("resultType", "ttlMs", "cacheScope")}
+    """Translate a modern server's result for a legacy client."""
+    plain = without_keys(result, "resultType", "ttlMs", "cacheScope")
+
+    # In the legacy versions, structured content and its schema can only be objects.
     if not isinstance(plain.get("structuredContent", {}), dict):
         plain["structuredContent"] = {"result": plain["structuredContent"]}
     if isinstance(plain.get("tools"), list):
-        plain["tools"] = [_with_an_object_as_output(tool) for tool in plain["tools"]]
+        plain["tools"] = [_tool_for_legacy(tool) for tool in plain["tools"]]
     return plain
 
 
-def _with_an_object_as_output(tool: object) -> object:
+def _tool_for_legacy(tool: object) -> object:
     if isinstance(tool, dict) and get_object(tool, "outputSchema").get("type") != "object":
-        return {key: value for key, value in tool.items() if key != "outputSchema"}
+        return without_keys(tool, "outputSchema")
     return tool

@@ -190,10 +190,12 @@ class Exchange:
     def _server_line(self, line: bytes | bytearray, routed: Routed) -> None:
         written = line.decode(errors="replace").removeprefix("\ufeff").removesuffix("\r")
         # Failing to parse is slow, and a server may print lines by the million.
-        messages, text = parse_mended(written) if '"jsonrpc"' in written else (None, written)
-        if not messages:
+        parsed = parse_mended(written) if '"jsonrpc"' in written else None
+        if not parsed:
             routed.to_log.append(written)
             return
+        messages = parsed.messages
+        text = parsed.text
         self.server_spoke = True
         if text is not written:
             routed.to_log.append(_MENDED)

@@ -28,7 +28,7 @@ from boxd.protocol.messages import (
     request,
     success,
 )
-from boxd.protocol.tool_filters import hide_tools, is_a_listing, requires_tasks
+from boxd.protocol.tool_filters import hide_tools, is_a_listing
 from boxd.protocol.versions import SUBSCRIPTION, Greeting
 from boxd.registry.agents import Caller
 from boxd.registry.changes import Changes, ListChanged
@@ -38,7 +38,7 @@ from boxd.relay.connection import Client
 from boxd.relay.exclusive_connection import ExclusiveConnection
 from boxd.relay.handshake import Handshake, Known
 from boxd.relay.mailbox import Mailbox
-from boxd.relay.shared_router import SharedRouter, Switched, needs_a_process
+from boxd.relay.shared_router import Deliveries, SharedRouter, needs_a_process
 from boxd.relay.tool_guard import ToolGuard
 from boxd.supervisor.lease import Lease
 from boxd.supervisor.process import ServerProcess
@@ -259,7 +259,7 @@ class SharedProcess:
                 0,
             )
         else:
-            out = self.router.from_client(seat.number, message)
+            out = self.router.from_client(seat.number, message, wants_whole_lists=seat.lists_only)
             if attempt and out.to_server and self._relay:
                 self._relay.calls.expect(out.to_server[0]["id"], attempt)
             self._carry(out, 0)
@@ -336,17 +336,19 @@ class SharedProcess:
             process.stop(self._closed_with)
 
         def on_frame(frame: str) -> None:
-            messages, mended = parse_mended(frame)
-            for message in messages or ():
+            parsed = parse_mended(frame)
+            if parsed is None:
+                return
+            for message in parsed.messages:
                 # The relay's own errors for an ended process have its log, which not every client may see.
                 is_last_word = process.has_ended and get_object(message, "error").get("code") == BOXD_ERROR
                 if not is_last_word and not greeter.takes(message):
-                    fitted = self._fitted(message, None if mended is frame else frame)
+                    fitted = self._fitted(message, None if parsed.text is frame else frame)
                     self._carry(self.router.from_server(fitted), len(frame))
 
         line = self._line = _Line(on_frame)
         self._allows_tool = process.server.spec.tool_filter()
-        greeter = Handshake(line.put, self.router.numbers)
+        greeter = Handshake(line.put, iter(self.router.next_id, None))
         self._relay = ExclusiveConnection(lease, self._context.config().limits, for_sharing=True)
         try:
             async with in_background(self._attend(lease, greeter, known, probes=probes)):
@@ -395,8 +397,6 @@ class SharedProcess:
             result = message["result"]
             if self.guard:
                 self.guard.hide(result, self._allows_tool)
-            if self.router.greeting and not self.router.greeting.is_modern:  # Its tasks cannot be shared.
-                result["tools"] = [tool for tool in result["tools"] if not requires_tasks(tool)]
         if self._allows_tool:
             hide_tools([message], self._allows_tool)
         return message
@@ -404,7 +404,7 @@ class SharedProcess:
     def _fail_open_requests(self, error: BoxdError) -> None:
         self._carry(self.router.disconnected(lambda seat, number: failure(number, self._seats[seat].shown(error))), 0)
 
-    def _carry(self, out: Switched, size: int) -> None:
+    def _carry(self, out: Deliveries, size: int) -> None:
         for message in out.to_server:
             self._line.put(message)
         for number, message in out.to_clients:
@@ -412,9 +412,9 @@ class SharedProcess:
                 self.post(seat, message, size)
         if out.to_log and self.process:
             self.process.progress.record_output("stdout", out.to_log)
-        for kind in out.changed:
+        for kind in out.changed_lists:
             self._context.changes.publish(ListChanged(self.key.server, self.key.agent, self.key.token, kind))
-        if out.is_unwatched and not self._renewal:
+        if out.needs_renewal and not self._renewal:
             self._renewals += 1
             seconds = _RENEWAL_BACKOFF.wait_after(self._renewals)
             self._renewal = asyncio.get_running_loop().call_later(seconds, self._renew)

@@ -1,10 +1,9 @@
-"""Routes the messages of many clients to one process and back, so that none sees or affects another's. Free of I/O.
+"""Routes messages between many clients and one process, so that no client sees or affects another's. It does no I/O.
 
-The process speaks one era, and a client of the other gets a translation. It is given only messages that are built
-here, under ids that are chosen here.
+The process is given only messages that are built here, under ids that are chosen here. It speaks either the modern or
+a legacy protocol version (see `boxd.protocol.versions`), and a client of the other kind gets a translation.
 """
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -15,327 +14,492 @@ from boxd.protocol.messages import (
     INVALID_PARAMS,
     INVALID_REQUEST,
     METHOD_NOT_FOUND,
+    PROGRESS,
     Message,
     RequestId,
     dump,
     failure,
     get_object,
     has_id,
+    invalid_request,
+    is_request,
     notification,
     refusal,
     request,
     success,
+    with_meta,
+    without_keys,
 )
-from boxd.protocol.subscriptions import UPDATED, Subscriptions, changed_list
-from boxd.protocol.tool_filters import has_respelt_key
+from boxd.protocol.request_ids import ClientRequest, RequestIds, progress_token_in
+from boxd.protocol.subscriptions import (
+    SUBSCRIBE,
+    UNSUBSCRIBE,
+    UPDATED,
+    Addressed,
+    ClientSubscriptions,
+    ServerSubscriptions,
+    Subscriber,
+    changed_list,
+    restamped,
+)
+from boxd.protocol.tool_filters import has_respelt_key, is_a_listing, requires_tasks
 from boxd.protocol.versions import LISTEN, SUBSCRIPTION, Greeting
 
 MAX_OPEN_FOR_A_CLIENT = 1000
-_SUBSCRIBE, _UNSUBSCRIBE = "resources/subscribe", "resources/unsubscribe"
-_LEGACY_ONLY = ("ping", "logging/setLevel", _SUBSCRIBE, _UNSUBSCRIBE)
-_MODERN_ONLY = ("server/discover", LISTEN)
-_ALL_KNOWN = (
-    *(*_LEGACY_ONLY, *_MODERN_ONLY, "tools/list", "tools/call", "prompts/list", "prompts/get"),
-    *("resources/list", "resources/templates/list", "resources/read", "completion/complete"),
-)
+
+_LEGACY_METHODS = {"ping", "logging/setLevel", SUBSCRIBE, UNSUBSCRIBE}
+_MODERN_METHODS = {"server/discover", LISTEN}
+_COMMON_METHODS = {
+    "tools/list",
+    "tools/call",
+    "prompts/list",
+    "prompts/get",
+    "resources/list",
+    "resources/templates/list",
+    "resources/read",
+    "completion/complete",
+}
+_KNOWN_METHODS = _LEGACY_METHODS | _MODERN_METHODS | _COMMON_METHODS
+
 _NEEDS_INPUT = ProtocolError(
     "The server asked for input, which a client of a shared process can give only in MCP 2026-07-28.",
     'Use such a client, or give the server sharing = "per_client".',
 )
 
 
-@dataclass
-class Switched:
-    """Where the message that was just taken in has to go."""
+@dataclass(slots=True)
+class Deliveries:
+    """What has to be done as a result of something that a `SharedRouter` was told."""
 
-    to_clients: list[tuple[int, Message]] = field(default_factory=list)
+    to_clients: list[Addressed] = field(default_factory=list)
     to_server: list[Message] = field(default_factory=list)
     to_log: list[str] = field(default_factory=list)
-    # The lists that the server says have changed.
-    changed: list[str] = field(default_factory=list)
+    # The lists that the server says have changed, such as "tools".
+    changed_lists: list[str] = field(default_factory=list)
     # Whether the server has ended a subscription that `renew` would ask for again.
-    is_unwatched: bool = False
+    needs_renewal: bool = False
 
 
-@dataclass(frozen=True)
-class Forwarded:
-    """A client's request that the server has not answered yet."""
+@dataclass(slots=True, kw_only=True)
+class _SharedRequest(ClientRequest):
+    """A client's request, with what is needed to translate its reply."""
 
-    client: int
-    id: RequestId
     method: str
     is_modern: bool
-    progress_token: RequestId | None
-    # What it subscribes to, if it is a resources/subscribe.
-    uri: str | None = None
+    wants_whole_lists: bool
+    # The resource that it subscribes to, if it is a resources/subscribe for a legacy process.
+    subscribed_uri: str | None = None
 
 
 class SharedRouter:
+    """The open requests and the subscriptions of a shared process's clients, each of which is known by a number.
+
+    It outlasts each process, and is told when one has `connected` or `disconnected`.
+    """
+
     def __init__(self) -> None:
         # None while there is no process to ask.
         self.greeting: Greeting | None = None
         # Whether the process has been asked for anything but its lists.
         self.is_touched = False
         self._is_fragile = False
-        self.numbers = itertools.count(1)
-        self._forwarded: dict[int, Forwarded] = {}
-        self._numbers_of: dict[int, dict[RequestId, int]] = {}
-        self._subscriptions = Subscriptions()
-        # What the process is subscribed to on the clients' behalf, and by which request. None stands for the lists.
-        self._watched: dict[str | None, int] = {}
+        self._requests = RequestIds[_SharedRequest]()
+        self._client_subscriptions = ClientSubscriptions()
+        self._server_subscriptions = ServerSubscriptions(self.next_id)
 
     @property
     def in_use(self) -> bool:
-        return bool(self._forwarded) or self._subscriptions.any_asked_for
+        """Whether any client has a request or a subscription open."""
+        return bool(self._requests) or self._client_subscriptions.any_asked_for
+
+    def next_id(self) -> int:
+        """Return an id for a request of boxd's own, which no client's request will have."""
+        return self._requests.next_id()
 
     def owes_replies(self, client: int) -> bool:
-        return any(self._forwarded[number].method != LISTEN for number in self._numbers_of.get(client, {}).values())
+        """Tell whether a client waits for a reply. A subscription, which has no end of its own, does not count."""
+        return any(asked.method != LISTEN for asked in self._requests.requests_of(client))
 
-    def answered_by(self, message: Message) -> Forwarded | None:
-        """The client's request that a message of the server's is the reply to."""
-        return None if "method" in message else self._find(message.get("id"))
+    def answered_by(self, message: Message) -> _SharedRequest | None:
+        """Return the client's request that a message of the server's is the reply to."""
+        return None if "method" in message else self._requests.find(message.get("id"))
 
-    def connected(self, greeting: Greeting, *, fragile: bool = False) -> Switched:
-        """A `fragile` server dies of a method that it does not know, and its kind of a cancellation too."""
-        self.greeting, self.is_touched, self._is_fragile = greeting, False, fragile
+    def connected(self, greeting: Greeting, *, fragile: bool = False) -> Deliveries:
+        """Start to route to a new process, whose handshake is done.
+
+        Some old servers crash on an unknown method or on a cancellation. With `fragile=True`, boxd sends them neither.
+        """
+        self.greeting = greeting
+        self.is_touched = False
+        self._is_fragile = fragile
         return self.renew()
 
-    def renew(self) -> Switched:
+    def renew(self) -> Deliveries:
         """Subscribe to all that is wanted, and that the process is not subscribed to."""
-        out, greeting = Switched(), self.greeting
-        lists = {
-            f"{kind}ListChanged": True for kind in versions.LISTS if greeting and greeting.has(kind, "listChanged")
-        }
-        if greeting and greeting.is_modern and lists and None not in self._watched:
-            self._watch(None, LISTEN, {"notifications": lists}, out)
-        self._follow_interests(out)
+        out = Deliveries()
+        if self.greeting:
+            out.to_server += self._server_subscriptions.follow_lists(self.greeting)
+        self._follow_resources(out)
         return out
 
-    def disconnected(self, error_for: Callable[[int, RequestId], Message]) -> Switched:
-        """Every open request fails. None is ever sent again."""
-        lost, self._forwarded, self._numbers_of = self._forwarded.values(), {}, {}
-        self.greeting, self._watched = None, {}
-        for each in lost:
-            self._forget_interest(each)
-        return Switched([(each.client, error_for(each.client, each.id)) for each in lost])
+    def disconnected(self, error_for: Callable[[int, RequestId], Message]) -> Deliveries:
+        """Fail every open request, with the reply that `error_for` gives for its client and id. None is sent again."""
+        self.greeting = None
+        self._server_subscriptions = ServerSubscriptions(self.next_id)
 
-    def leave(self, client: int) -> Switched:
-        out = Switched()
-        for number in list(self._numbers_of.get(client, {})):
-            self._cancel(client, number, "The client has left.", out)
-        self._numbers_of.pop(client, None)
-        self._subscriptions.end_all_of(client)
-        self._follow_interests(out)
+        out = Deliveries()
+        for lost in self._requests.remove_all():
+            self._undo_subscription(lost)
+            out.to_clients.append(Addressed(lost.client, error_for(lost.client, lost.id)))
         return out
 
-    def from_client(self, client: int, message: Message) -> Switched:
-        """A message that `needs_a_process` must wait until this is connected."""
-        out, method, params = Switched(), message.get("method"), get_object(message, "params")
-        if "id" not in message and method == CANCELLED and has_id(params, "requestId"):
-            self._cancel(client, params["requestId"], params.get("reason"), out)
-        elif "id" in message and method is not None and (reply := self._request(client, message, out)):
-            out.to_clients.insert(0, (client, reply))
+    def leave(self, client: int) -> Deliveries:
+        """Cancel the requests of a client that has gone, and end its subscriptions."""
+        out = Deliveries()
+        for asked in self._requests.requests_of(client):
+            self._cancel(asked, "The client has left.", out)
+        self._client_subscriptions.end_all_of(client)
+        self._follow_resources(out)
         return out
 
-    def from_server(self, message: Message) -> Switched:
-        out = Switched()
+    def from_client(self, client: int, message: Message, *, wants_whole_lists: bool = False) -> Deliveries:
+        """Route a client's message. One that `needs_a_process` must wait until the router is connected.
+
+        With `wants_whole_lists`, a list of tools keeps even those that cannot be called through a shared process.
+        """
+        out = Deliveries()
+        method = message.get("method")
+        if "id" not in message:
+            # No other notification is passed on, since the server could not tell which client it is from.
+            if method == CANCELLED:
+                self._take_cancellation(client, get_object(message, "params"), out)
+        elif method is not None:
+            reply = self._take_request(client, message, wants_whole_lists, out)
+            if reply:
+                out.to_clients.append(Addressed(client, reply))
+        return out
+
+    def from_server(self, message: Message) -> Deliveries:
+        """Route a message of the server's."""
+        out = Deliveries()
         if "method" not in message:
-            self._reply(message, out)
+            self._take_reply(message, out)
         elif has_id(message):
-            refused = refusal(message["id"], METHOD_NOT_FOUND, "A shared process cannot ask anything of its clients.")
-            out.to_server.append(success(message["id"], {}) if message["method"] == "ping" else refused)
+            out.to_server.append(_answer_for_the_server(message))
         else:
-            self._event(str(message["method"]), get_object(message, "params"), out)
+            self._take_notification(str(message["method"]), get_object(message, "params"), out)
         return out
 
-    def _request(self, client: int, message: Message, out: Switched) -> Message | None:
-        """Gives the reply, unless that is the server's to give."""
+    @property
+    def _greeting(self) -> Greeting:
+        """The greeting, for the steps that are taken only while there is a process."""
+        assert self.greeting
+        return self.greeting
+
+    # A client's messages. Each method that takes a request returns its reply, or None if that is to come later.
+
+    def _take_request(self, client: int, message: Message, wants_whole_lists: bool, out: Deliveries) -> Message | None:
         if not has_id(message):
-            return refusal(None, INVALID_REQUEST, "Invalid Request")
-        number, method, params = message["id"], message["method"], get_object(message, "params")
-        meta, own = get_object(params, "_meta"), self._numbers_of.get(client, {})
-        # Some servers go by the method alone, or take "_Meta" for "_meta".
-        is_sound = isinstance(method, str) and not method.strip().casefold().startswith("notifications/")
-        if not is_sound or has_respelt_key(params, "_meta") or has_respelt_key(meta, "progressToken"):
-            return refusal(number, INVALID_REQUEST, "Invalid Request")
-        if number in own or (client, number) in self._subscriptions:
-            return refusal(number, INVALID_REQUEST, "A request with this id is open.")
-        is_modern = versions.VERSION in meta
-        if method == "ping" and not is_modern:
-            return success(number, {})
-        assert self.greeting
-        if method == "initialize":
-            self._subscriptions.of((client, None)).lists = set(versions.LISTS)
-            return success(number, self.greeting.as_handshake(params.get("protocolVersion")))
-        subscribed = self._subscriptions.count_for(client) if method in (LISTEN, _SUBSCRIBE) else 0
-        if max(len(own), subscribed) >= MAX_OPEN_FOR_A_CLIENT:
-            crowded = f"This client has {MAX_OPEN_FOR_A_CLIENT} requests or subscriptions open."
-            return failure(number, CapacityError(crowded, "Wait for replies, or end some.", phase="run"))
-        if is_modern and meta[versions.VERSION] != versions.MODERN:
-            supported = {"supported": [versions.MODERN], "requested": str(meta[versions.VERSION])}
-            return refusal(number, versions.UNSUPPORTED_VERSION, "Unsupported protocol version", supported)
-        # A legacy process has one list of tasks for all.
-        is_native = is_modern and self.greeting.is_modern
-        is_unsafe = (method.startswith("tasks/") and not is_native) or (self._is_fragile and method not in _ALL_KNOWN)
-        if method in (_LEGACY_ONLY if is_modern else _MODERN_ONLY) or is_unsafe:
-            return refusal(number, METHOD_NOT_FOUND, "Method not found", method)
-        if method == "logging/setLevel":
-            return success(number, {})
-        if method in (_SUBSCRIBE, _UNSUBSCRIBE):
-            return self._subscribe(client, number, method, params.get("uri"), out)
-        if method == "server/discover" and not is_native:
-            return success(number, self.greeting.as_discovery())
-        if method == LISTEN and not is_native:
-            return self._listen(client, number, get_object(params, "notifications"), out)
-        if not is_native:
-            params = {key: value for key, value in params.items() if key != "task"}
-            meta = versions.without_envelope(meta) | (versions.ENVELOPE if self.greeting.is_modern else {})
-        token = meta["progressToken"] if has_id(meta, "progressToken") else None
-        self._forward(Forwarded(client, number, method, is_modern, token), params, meta, out)
-        return None
+            return invalid_request(None)
+        params = get_object(message, "params")
+        if _could_be_misread(message["method"], params):
+            return invalid_request(message["id"])
+        if self._is_open(client, message["id"]):
+            return refusal(message["id"], INVALID_REQUEST, "A request with this id is open.")
 
-    def _forward(self, forwarded: Forwarded, params: Message, meta: Message, out: Switched) -> int:
-        number = self._numbers_of.setdefault(forwarded.client, {})[forwarded.id] = next(self.numbers)
-        self._forwarded[number] = forwarded
-        self.is_touched |= not forwarded.method.endswith(("/list", "/discover"))
-        meta = {key: value for key, value in meta.items() if key != "progressToken"}
-        meta |= {} if forwarded.progress_token is None else {"progressToken": number}
-        params = {key: value for key, value in params.items() if key != "_meta"} | ({"_meta": meta} if meta else {})
-        out.to_server.append(request(number, forwarded.method, params))
-        return number
-
-    def _subscribe(self, client: int, number: RequestId, method: str, uri: object, out: Switched) -> Message | None:
-        assert self.greeting
-        if not isinstance(uri, str):
-            return refusal(number, INVALID_PARAMS, "uri must be text.")
-        if self.greeting.is_modern and not self.greeting.has("resources", "subscribe"):
-            return refusal(number, METHOD_NOT_FOUND, "Method not found", method)
-        uris = self._subscriptions.of((client, None)).uris
-        (uris.add if method == _SUBSCRIBE else uris.discard)(uri)
-        if method == _SUBSCRIBE and not self.greeting.is_modern:  # The server may refuse it.
-            forwarded = Forwarded(client, number, method, is_modern=False, progress_token=None, uri=uri)
-            self._watched[uri] = self._forward(forwarded, {"uri": uri}, {}, out)
-            return None
-        self._follow_interests(out)
-        return success(number, {})
-
-    def _listen(self, client: int, number: RequestId, wanted: Message, out: Switched) -> Message | None:
-        """A modern client's subscription to a legacy process."""
-        assert self.greeting
-        uris = wanted.get("resourceSubscriptions") or []
-        if not isinstance(uris, list) or len(uris) > MAX_OPEN_FOR_A_CLIENT or not all(type(uri) is str for uri in uris):
-            return refusal(number, INVALID_PARAMS, f"resourceSubscriptions is up to {MAX_OPEN_FOR_A_CLIENT} URIs.")
-        interest = self._subscriptions.of((client, number))
-        offered = (kind for kind in versions.LISTS if self.greeting.has(kind, "listChanged"))
-        interest.lists = {kind for kind in offered if wanted.get(f"{kind}ListChanged")}
-        interest.uris = set(uris if self.greeting.has("resources", "subscribe") else ())
-        honoured: Message = {f"{kind}ListChanged": True for kind in sorted(interest.lists)}
-        honoured |= {"resourceSubscriptions": uris} if interest.uris else {}
-        params = {"notifications": honoured, "_meta": {SUBSCRIPTION: number}}
-        out.to_clients.append((client, notification("notifications/subscriptions/acknowledged", params)))
-        self._follow_interests(out)
-        return None
-
-    def _cancel(self, client: int, own_id: RequestId, reason: object, out: Switched) -> None:
-        if (number := self._numbers_of.get(client, {}).pop(own_id, None)) is not None:
-            del self._forwarded[number]
-            why = {"reason": reason} if isinstance(reason, str) else {}
-            out.to_server += [] if self._is_fragile else [notification(CANCELLED, {"requestId": number, **why})]
-        elif (client, own_id) in self._subscriptions:
-            self._subscriptions.end((client, own_id))
-            self._follow_interests(out)
-
-    def _follow_interests(self, out: Switched) -> None:
-        """Keep the process subscribed to just those resources that some client wants."""
-        if self.greeting is None:
-            return
-        wanted, is_modern = self._subscriptions.uris(), self.greeting.is_modern
-        for uri in sorted(wanted - self._watched.keys()):
-            listen = {"notifications": {"resourceSubscriptions": [uri]}}
-            self._watch(uri, LISTEN if is_modern else _SUBSCRIBE, listen if is_modern else {"uri": uri}, out)
-        for uri in [uri for uri in self._watched if uri is not None and uri not in wanted]:
-            number = self._watched.pop(uri)
-            ending = notification(CANCELLED, {"requestId": number})
-            out.to_server.append(ending if is_modern else request(next(self.numbers), _UNSUBSCRIBE, {"uri": uri}))
-
-    def _watch(self, uri: str | None, method: str, params: Message, out: Switched) -> None:
-        self._watched[uri] = next(self.numbers)
-        out.to_server.append(
-            request(self._watched[uri], method, params | ({"_meta": versions.ENVELOPE} if method == LISTEN else {}))
+        asked = _SharedRequest(
+            client=client,
+            id=message["id"],
+            progress_token=progress_token_in(params),
+            method=message["method"],
+            is_modern=versions.has_envelope(params),
+            wants_whole_lists=wants_whole_lists,
         )
+        if asked.method == "ping" and not asked.is_modern:
+            return success(asked.id, {})
+        if asked.method == "initialize":
+            self._client_subscriptions.interest_of(Subscriber(client)).lists = set(versions.LISTS)
+            return success(asked.id, self._greeting.as_handshake(params.get("protocolVersion")))
+        return self._refusal_of(asked, params) or self._serve(asked, params, out)
 
-    def _unwatch(self, number: object, out: Switched) -> None:
-        for uri in [uri for uri, each in self._watched.items() if each == number]:
-            if self.greeting and self.greeting.is_modern:
-                del self._watched[uri]
-                out.is_unwatched = True
-                out.changed += versions.LISTS if uri is None else ()
+    def _is_open(self, client: int, request_id: RequestId) -> bool:
+        if self._requests.find_by_client(client, request_id):
+            return True
+        return Subscriber(client, request_id) in self._client_subscriptions
 
-    def _forget_interest(self, forwarded: Forwarded) -> None:
-        if forwarded.uri is not None:
-            self._subscriptions.of((forwarded.client, None)).uris.discard(forwarded.uri)
+    def _refusal_of(self, asked: _SharedRequest, params: Message) -> Message | None:
+        if self._is_at_its_limit(asked):
+            crowded = f"This client has {MAX_OPEN_FOR_A_CLIENT} requests or subscriptions open."
+            return failure(asked.id, CapacityError(crowded, "Wait for replies, or end some.", phase="run"))
 
-    def _find(self, number: object) -> Forwarded | None:
-        return self._forwarded.get(number) if type(number) is int else None
+        if asked.is_modern and params["_meta"][versions.VERSION] != versions.MODERN:
+            details = {"supported": [versions.MODERN], "requested": str(params["_meta"][versions.VERSION])}
+            return refusal(asked.id, versions.UNSUPPORTED_VERSION, "Unsupported protocol version", details)
 
-    def _close(self, forwarded: Forwarded) -> None:
-        del self._forwarded[self._numbers_of[forwarded.client].pop(forwarded.id)]
+        if not self._offers_method(asked):
+            return _method_not_found(asked)
+        return None
 
-    def _reply(self, message: Message, out: Switched) -> None:
-        if not (forwarded := self._find(message.get("id"))) or not self.greeting:
-            if message.get("id") is None:
-                out.to_log.append(dump(message))
-            elif get_object(message, "error").get("code") != METHOD_NOT_FOUND:
-                self._unwatch(message["id"], out)
-            return
-        self._close(forwarded)
-        result = message.get("result")
-        if "error" in message:
-            reply = {"jsonrpc": "2.0", "id": forwarded.id, "error": message["error"]}
-            self._forget_interest(forwarded)
-            if forwarded.uri is not None:
-                self._follow_interests(out)
-        elif not isinstance(result, dict):
-            reply = success(forwarded.id, result)
-        elif forwarded.is_modern and not self.greeting.is_modern:
-            reply = success(forwarded.id, self.greeting.for_modern(forwarded.method, result))
-        elif forwarded.is_modern or not self.greeting.is_modern:
-            reply = success(forwarded.id, _restamped(result, forwarded.id))
-        elif result.get("resultType", "complete") == "complete":
-            reply = success(forwarded.id, versions.for_legacy(result))
+    def _is_at_its_limit(self, asked: _SharedRequest) -> bool:
+        if self._requests.count_for(asked.client) >= MAX_OPEN_FOR_A_CLIENT:
+            return True
+        if asked.method in (LISTEN, SUBSCRIBE):
+            return self._client_subscriptions.count_for(asked.client) >= MAX_OPEN_FOR_A_CLIENT
+        return False
+
+    def _offers_method(self, asked: _SharedRequest) -> bool:
+        methods_of_the_other_version = _LEGACY_METHODS if asked.is_modern else _MODERN_METHODS
+        if asked.method in methods_of_the_other_version:
+            return False
+        # A legacy process has one list of tasks for all of its clients.
+        if asked.method.startswith("tasks/") and not self._are_both_modern(asked):
+            return False
+        return not self._is_fragile or asked.method in _KNOWN_METHODS
+
+    def _are_both_modern(self, asked: _SharedRequest) -> bool:
+        return asked.is_modern and self._greeting.is_modern
+
+    def _serve(self, asked: _SharedRequest, params: Message, out: Deliveries) -> Message | None:
+        """Answer here a request that would change the process for all of its clients, and forward any other."""
+        if asked.method == "logging/setLevel":
+            return success(asked.id, {})
+        if asked.method in (SUBSCRIBE, UNSUBSCRIBE):
+            return self._change_subscription(asked, params.get("uri"), out)
+
+        if not self._are_both_modern(asked):
+            if asked.method == "server/discover":
+                return success(asked.id, self._greeting.as_discovery())
+            if asked.method == LISTEN:
+                return self._listen_to_a_legacy_process(asked, get_object(params, "notifications"), out)
+            params = self._translate_params(params)
+        self._forward(asked, params, out)
+        return None
+
+    def _translate_params(self, params: Message) -> Message:
+        """Return params that ask for no task, and that have boxd's own envelope if the process needs one."""
+        meta = versions.without_envelope(get_object(params, "_meta"))
+        if self._greeting.is_modern:
+            meta |= versions.ENVELOPE
+        return with_meta(without_keys(params, "task"), meta)
+
+    def _forward(self, asked: _SharedRequest, params: Message, out: Deliveries) -> None:
+        self._requests.add(asked)
+        if not asked.method.endswith(("/list", "/discover")):
+            self.is_touched = True
+
+        # Even a token that is not valid is taken out, since the server might take it for another request's.
+        meta = without_keys(get_object(params, "_meta"), "progressToken")
+        params = asked.params_for_server(with_meta(params, meta))
+        out.to_server.append(request(asked.server_id, asked.method, params))
+
+    def _change_subscription(self, asked: _SharedRequest, uri: object, out: Deliveries) -> Message | None:
+        """Take a legacy client's resources/subscribe or resources/unsubscribe."""
+        if not isinstance(uri, str):
+            return refusal(asked.id, INVALID_PARAMS, "uri must be text.")
+        if self._greeting.is_modern and not self._greeting.has("resources", "subscribe"):
+            return _method_not_found(asked)
+
+        interest = self._client_subscriptions.interest_of(Subscriber(asked.client))
+        if asked.method == SUBSCRIBE:
+            interest.uris.add(uri)
         else:
-            reply = failure(forwarded.id, _NEEDS_INPUT)
-        out.to_clients.append((forwarded.client, reply))
+            interest.uris.discard(uri)
 
-    def _event(self, method: str, params: Message, out: Switched) -> None:
-        stamp, kind = get_object(params, "_meta").get(SUBSCRIPTION), changed_list(method)
-        if method == "notifications/progress":
-            if (call := self._find(params.get("progressToken"))) and call.progress_token is not None:
-                own = params | {"progressToken": call.progress_token}
-                out.to_clients.append((call.client, notification(method, own)))
-        elif method == CANCELLED:  # From a legacy server, it names a request of the server's own.
-            if (listen := self._find(params.get("requestId"))) and listen.method == LISTEN:
-                self._close(listen)
-                own = _restamped(params, listen.id) | {"requestId": listen.id}
-                out.to_clients.append((listen.client, notification(method, own)))
-            else:
-                self._unwatch(params.get("requestId"), out)
-        elif (listen := self._find(stamp)) and listen.method == LISTEN:
-            out.to_clients.append((listen.client, notification(method, _restamped(params, listen.id))))
-        elif kind or method == UPDATED:
-            watched = [uri for uri, number in self._watched.items() if number == stamp]
-            if stamp is None or watched:
-                out.to_clients += self._subscriptions.spread(method, params, *watched)
-                out.changed += [kind] if kind else []
-        elif stamp is None:  # It does not say which client it is for.
+        if asked.method == SUBSCRIBE and not self._greeting.is_modern:
+            # A legacy server may refuse the subscription, so the reply is its to give.
+            asked.subscribed_uri = uri
+            asked.progress_token = None
+            self._forward(asked, {"uri": uri}, out)
+            self._server_subscriptions.ids_by_uri[uri] = asked.server_id
+            return None
+        self._follow_resources(out)
+        return success(asked.id, {})
+
+    def _listen_to_a_legacy_process(self, asked: _SharedRequest, wanted: Message, out: Deliveries) -> Message | None:
+        """Take a modern client's subscription, which a legacy process would not understand."""
+        uris = wanted.get("resourceSubscriptions") or []
+        if not _is_a_list_of_uris(uris):
+            return refusal(asked.id, INVALID_PARAMS, f"resourceSubscriptions is up to {MAX_OPEN_FOR_A_CLIENT} URIs.")
+
+        interest = self._client_subscriptions.interest_of(Subscriber(asked.client, asked.id))
+        granted: Message = {}
+        for kind in sorted(versions.LISTS):
+            if wanted.get(f"{kind}ListChanged") and self._greeting.has(kind, "listChanged"):
+                interest.lists.add(kind)
+                granted[f"{kind}ListChanged"] = True
+        if uris and self._greeting.has("resources", "subscribe"):
+            interest.uris = set(uris)
+            granted["resourceSubscriptions"] = uris
+
+        params = {"notifications": granted, "_meta": {SUBSCRIPTION: asked.id}}
+        out.to_clients.append(Addressed(asked.client, notification("notifications/subscriptions/acknowledged", params)))
+        self._follow_resources(out)
+        return None
+
+    def _take_cancellation(self, client: int, params: Message, out: Deliveries) -> None:
+        if not has_id(params, "requestId"):
+            return
+        asked = self._requests.find_by_client(client, params["requestId"])
+        subscriber = Subscriber(client, params["requestId"])
+        if asked:
+            self._cancel(asked, params.get("reason"), out)
+        elif subscriber in self._client_subscriptions:
+            self._client_subscriptions.end(subscriber)
+            self._follow_resources(out)
+
+    def _cancel(self, asked: _SharedRequest, reason: object, out: Deliveries) -> None:
+        self._requests.remove(asked)
+        if self._is_fragile:
+            return
+        params: Message = {"requestId": asked.server_id}
+        if isinstance(reason, str):
+            params["reason"] = reason
+        out.to_server.append(notification(CANCELLED, params))
+
+    def _follow_resources(self, out: Deliveries) -> None:
+        """Keep the process subscribed to just those resources that some client wants."""
+        if self.greeting:
+            wanted = self._client_subscriptions.uris()
+            out.to_server += self._server_subscriptions.follow_resources(self.greeting, wanted)
+
+    def _undo_subscription(self, failed: _SharedRequest) -> None:
+        if failed.subscribed_uri is not None:
+            self._client_subscriptions.interest_of(Subscriber(failed.client)).uris.discard(failed.subscribed_uri)
+
+    # The server's messages.
+
+    def _take_reply(self, message: Message, out: Deliveries) -> None:
+        asked = self._requests.find(message.get("id"))
+        if asked is None:
+            self._take_reply_for_no_client(message, out)
+            return
+
+        self._requests.remove(asked)
+        if "error" in message:
+            reply = {"jsonrpc": "2.0", "id": asked.id, "error": message["error"]}
+            if asked.subscribed_uri is not None:
+                self._undo_subscription(asked)
+                self._follow_resources(out)
+        else:
+            reply = _translate_result(asked, message.get("result"), self._greeting)
+        out.to_clients.append(Addressed(asked.client, reply))
+
+    def _take_reply_for_no_client(self, message: Message, out: Deliveries) -> None:
+        if message.get("id") is None:
+            out.to_log.append(dump(message))
+        elif get_object(message, "error").get("code") != METHOD_NOT_FOUND:
+            # A subscription that has ended is asked for again, unless the server does not know the method at all.
+            self._note_ended_subscription(message["id"], out)
+
+    def _take_notification(self, method: str, params: Message, out: Deliveries) -> None:
+        if method == PROGRESS:
+            asked = self._requests.find_by_progress(params)
+            if asked:
+                out.to_clients.append(Addressed(asked.client, notification(method, asked.progress_for_client(params))))
+        elif method == CANCELLED:
+            self._take_cancellation_by_server(params, out)
+        else:
+            self._take_event(method, params, out)
+
+    def _take_cancellation_by_server(self, params: Message, out: Deliveries) -> None:
+        """A modern server may end a subscription this way. A legacy one means a request of its own, and no client's."""
+        listen = self._find_listen(params.get("requestId"))
+        if listen is None:
+            self._note_ended_subscription(params.get("requestId"), out)
+            return
+        self._requests.remove(listen)
+        params = restamped(params, listen.id) | {"requestId": listen.id}
+        out.to_clients.append(Addressed(listen.client, notification(CANCELLED, params)))
+
+    def _take_event(self, method: str, params: Message, out: Deliveries) -> None:
+        stamp = get_object(params, "_meta").get(SUBSCRIPTION)
+        listen = self._find_listen(stamp)
+        if listen:
+            out.to_clients.append(Addressed(listen.client, notification(method, restamped(params, listen.id))))
+        elif changed_list(method) or method == UPDATED:
+            self._distribute_change(method, params, stamp, out)
+        elif stamp is None:
+            # It does not say which client it is for, and may tell of any client's call.
             out.to_log.append(f"{method} {dump(params)}")
+
+    def _distribute_change(self, method: str, params: Message, stamp: object, out: Deliveries) -> None:
+        uri = self._server_subscriptions.uri_for(stamp)
+        is_for_boxd = stamp is None or uri is not None or self._server_subscriptions.is_for_lists(stamp)
+        if not is_for_boxd:
+            return
+        out.to_clients += self._client_subscriptions.distribute(method, params, uri)
+        kind = changed_list(method)
+        if kind:
+            out.changed_lists.append(kind)
+
+    def _find_listen(self, server_id: object) -> _SharedRequest | None:
+        asked = self._requests.find(server_id)
+        return asked if asked and asked.method == LISTEN else None
+
+    def _note_ended_subscription(self, request_id: object, out: Deliveries) -> None:
+        """Note that a request of boxd's own has ended. At a modern process, a subscription ends with its request."""
+        if not self.greeting or not self.greeting.is_modern:
+            return
+        subscriptions = self._server_subscriptions
+        uri = subscriptions.uri_for(request_id)
+        if uri is not None:
+            del subscriptions.ids_by_uri[uri]
+            out.needs_renewal = True
+        elif subscriptions.is_for_lists(request_id):
+            subscriptions.lists_id = None
+            out.needs_renewal = True
+            # Until it is renewed, any list could change unnoticed.
+            out.changed_lists += versions.LISTS
 
 
 def needs_a_process(message: Message) -> bool:
-    is_legacy = versions.VERSION not in get_object(get_object(message, "params"), "_meta")
-    return "method" in message and has_id(message) and not (message["method"] == "ping" and is_legacy)
+    """Tell whether a client's message can be routed only once a process runs. That is any request but a legacy ping."""
+    if not is_request(message):
+        return False
+    return message["method"] != "ping" or versions.has_envelope(get_object(message, "params"))
 
 
-def _restamped(body: Message, number: RequestId) -> Message:
-    meta = get_object(body, "_meta")
-    return body | {"_meta": meta | {SUBSCRIPTION: number}} if SUBSCRIPTION in meta else body
+def _could_be_misread(method: object, params: Message) -> bool:
+    """Tell whether a lax server could take a request for something that touches another client's.
+
+    Some servers go by the method alone to tell a notification, and some take "_Meta" for "_meta".
+    """
+    if not isinstance(method, str) or method.strip().casefold().startswith("notifications/"):
+        return True
+    return has_respelt_key(params, "_meta") or has_respelt_key(get_object(params, "_meta"), "progressToken")
+
+
+def _is_a_list_of_uris(value: object) -> bool:
+    if not isinstance(value, list) or len(value) > MAX_OPEN_FOR_A_CLIENT:
+        return False
+    return all(isinstance(uri, str) for uri in value)
+
+
+def _method_not_found(asked: _SharedRequest) -> Message:
+    return refusal(asked.id, METHOD_NOT_FOUND, "Method not found", asked.method)
+
+
+def _answer_for_the_server(message: Message) -> Message:
+    """Answer a request of the server's. No client is asked, since it does not say which client's call it is for."""
+    if message["method"] == "ping":
+        return success(message["id"], {})
+    return refusal(message["id"], METHOD_NOT_FOUND, "A shared process cannot ask anything of its clients.")
+
+
+def _translate_result(asked: _SharedRequest, result: object, greeting: Greeting) -> Message:
+    """Build a client's reply from the server's result, in that client's protocol version."""
+    if not isinstance(result, dict):
+        return success(asked.id, result)
+
+    # The tasks of a legacy process cannot be shared, so no client could call a tool that requires them.
+    is_legacy_listing = asked.method == "tools/list" and not greeting.is_modern and is_a_listing(result)
+    if is_legacy_listing and not asked.wants_whole_lists:
+        result = result | {"tools": [tool for tool in result["tools"] if not requires_tasks(tool)]}
+
+    if asked.is_modern == greeting.is_modern:
+        return success(asked.id, restamped(result, asked.id))
+    if asked.is_modern:
+        return success(asked.id, greeting.for_modern(asked.method, result))
+    if result.get("resultType", "complete") == "complete":
+        return success(asked.id, versions.for_legacy(result))
+    return failure(asked.id, _NEEDS_INPUT)

@@ -39,10 +39,10 @@ class _SessionClient(Client):
         return post.text if post else None
 
     async def send(self, frame: str) -> None:
-        messages, text = parse_mended(frame)
-        is_batch = text.lstrip().startswith("[")
-        for message in messages or ():
-            await self._send_message(message, dump(message) if is_batch else text)
+        parsed = parse_mended(frame)
+        if parsed:
+            for message in parsed.messages:
+                await self._send_message(message, dump(message) if parsed.is_batch else parsed.text)
 
     async def _send_message(self, message: Message, text: str) -> None:
         if "method" in message:

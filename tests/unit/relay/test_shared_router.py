@@ -16,9 +16,9 @@ VERSIONS = st.sampled_from(["2025-06-18", MODERN])
 
 
 def connected(version):
-    board = SharedRouter()
-    board.connected(Greeting(version, CAPABILITIES))
-    return board
+    router = SharedRouter()
+    router.connected(Greeting(version, CAPABILITIES))
+    return router
 
 
 def asking(client, number, method, params, **meta):
@@ -41,7 +41,7 @@ CALL_STEPS = st.one_of(
 
 @given(VERSIONS, st.lists(CALL_STEPS, min_size=10, max_size=60))
 def test_each_call_is_sent_once_and_all_about_it_reaches_its_own_client_alone(version, steps):
-    board, sent, opened = connected(version), set(), {}
+    router, sent, opened = connected(version), set(), {}
 
     def ended(out):
         assert all(message["method"] == CANCELLED for message in out.to_server)
@@ -51,7 +51,7 @@ def test_each_call_is_sent_once_and_all_about_it_reaches_its_own_client_alone(ve
         match step:
             case "call", client, own, token:
                 meta = {} if token is None else {"progressToken": token}
-                out = board.from_client(client, asking(client, own, "tools/call", {"name": "t"}, **meta))
+                out = router.from_client(client, asking(client, own, "tools/call", {"name": "t"}, **meta))
                 if any(each[:2] == (client, own) for each in opened.values()):
                     assert (out.to_server, [each for each, _ in out.to_clients]) == ([], [client])
                     continue
@@ -63,29 +63,29 @@ def test_each_call_is_sent_once_and_all_about_it_reaches_its_own_client_alone(ve
                 opened[message["id"]] = client, own, token
             case "cancel", client, own:
                 mine = [number for number, each in opened.items() if each[:2] == (client, own)]
-                assert ended(board.from_client(client, notification(CANCELLED, {"requestId": own}))) == ([], mine)
+                assert ended(router.from_client(client, notification(CANCELLED, {"requestId": own}))) == ([], mine)
                 opened = {number: each for number, each in opened.items() if number not in mine}
             case "leave", client:
-                assert ended(board.leave(client)) == ([], [n for n, each in opened.items() if each[0] == client])
+                assert ended(router.leave(client)) == ([], [n for n, each in opened.items() if each[0] == client])
                 opened = {number: each for number, each in opened.items() if each[0] != client}
             case "reply", number:
-                out = board.from_server(success(number, {"for": number}))
+                out = router.from_server(success(number, {"for": number}))
                 wanted = [(*opened.pop(number)[:2], number)] if number in opened else []
                 got = [(client, typed(each["id"]), each["result"]["for"]) for client, each in out.to_clients]
                 assert got == [(client, typed(own), number) for client, own, number in wanted]
             case "progress", number:
-                out = board.from_server(notification("notifications/progress", {"progressToken": number}))
+                out = router.from_server(notification("notifications/progress", {"progressToken": number}))
                 client, _, token = opened.get(number, (None, None, None))
                 got = [(to, typed(each["params"]["progressToken"])) for to, each in out.to_clients]
                 assert got == ([] if token is None else [(client, typed(token))])
             case "server cancels", number:
-                assert board.from_server(notification(CANCELLED, {"requestId": number})).to_clients == []
+                assert router.from_server(notification(CANCELLED, {"requestId": number})).to_clients == []
             case _:
-                out = board.disconnected(lambda client, own: refusal(own, 1, "lost"))
+                out = router.disconnected(lambda client, own: refusal(own, 1, "lost"))
                 assert [(to, each["id"]) for to, each in out.to_clients] == [each[:2] for each in opened.values()]
                 opened = {}
-                assert board.connected(Greeting(version, CAPABILITIES)).to_server == []
-        assert board.in_use == bool(opened)
+                assert router.connected(Greeting(version, CAPABILITIES)).to_server == []
+        assert router.in_use == bool(opened)
 
 
 SUBSCRIPTION_STEPS = st.one_of(
@@ -96,7 +96,7 @@ SUBSCRIPTION_STEPS = st.one_of(
 
 @given(VERSIONS, st.lists(SUBSCRIPTION_STEPS, min_size=10, max_size=60))
 def test_an_update_reaches_each_subscriber_once_and_the_server_has_no_subscription_that_nobody_wants(version, steps):
-    board, wanted, at_server = connected(version), set(), {}
+    router, wanted, at_server = connected(version), set(), {}
 
     def serve(out):
         """The server's subscriptions are its listens by their ids, or for a legacy one its URIs."""
@@ -106,7 +106,7 @@ def test_an_update_reaches_each_subscriber_once_and_the_server_has_no_subscripti
                 (at_server[message["id"]],) = params["notifications"]["resourceSubscriptions"]
             elif message["method"] == "resources/subscribe":
                 at_server[params["uri"]] = params["uri"]
-                board.from_server(success(message["id"], {}))
+                router.from_server(success(message["id"], {}))
             else:
                 del at_server[params.get("requestId", params.get("uri"))]
 
@@ -114,23 +114,23 @@ def test_an_update_reaches_each_subscriber_once_and_the_server_has_no_subscripti
         if action == "subscribe" and (client, uri) not in wanted:
             listen = LISTEN, {"notifications": {"resourceSubscriptions": [uri]}}
             serve(
-                board.from_client(
+                router.from_client(
                     client, asking(client, uri, *(listen if client % 2 else ("resources/subscribe", {"uri": uri})))
                 )
             )
             wanted.add((client, uri))
         elif action == "unsubscribe":
             ending = request(0, "resources/unsubscribe", {"uri": uri})
-            serve(board.from_client(client, notification(CANCELLED, {"requestId": uri}) if client % 2 else ending))
+            serve(router.from_client(client, notification(CANCELLED, {"requestId": uri}) if client % 2 else ending))
             wanted.discard((client, uri))
         elif action == "leave":
-            serve(board.leave(client))
+            serve(router.leave(client))
             wanted = {each for each in wanted if each[0] != client}
         elif action == "crash":
-            lost = board.disconnected(lambda client, own: refusal(own, 1, "lost")).to_clients
+            lost = router.disconnected(lambda client, own: refusal(own, 1, "lost")).to_clients
             wanted -= {(client, message["id"]) for client, message in lost}
             at_server.clear()
-            serve(board.connected(Greeting(version, CAPABILITIES)))
+            serve(router.connected(Greeting(version, CAPABILITIES)))
         elif action == "update":
             stamps = [
                 {"_meta": {SUBSCRIPTION: key}} if version == MODERN else {}
@@ -140,7 +140,7 @@ def test_an_update_reaches_each_subscriber_once_and_the_server_has_no_subscripti
             heard = [
                 each
                 for stamp in stamps
-                for each in board.from_server(notification(UPDATED, {"uri": uri} | stamp)).to_clients
+                for each in router.from_server(notification(UPDATED, {"uri": uri} | stamp)).to_clients
             ]
             got = sorted((client, message["params"].get("_meta", {}).get(SUBSCRIPTION)) for client, message in heard)
             assert got == sorted((client, uri if client % 2 else None) for client, each in wanted if each == uri)
@@ -164,58 +164,71 @@ def test_an_update_reaches_each_subscriber_once_and_the_server_has_no_subscripti
     ids=str,
 )
 def test_nothing_that_could_touch_another_clients_call_reaches_the_server(message):
-    board = connected("2025-11-25")
-    assert board.from_client(0, request(1, "tools/call", {"_meta": {"progressToken": 1}})).to_server[0]["id"] == 1
-    out = board.from_client(2, message)
+    router = connected("2025-11-25")
+    assert router.from_client(0, request(1, "tools/call", {"_meta": {"progressToken": 1}})).to_server[0]["id"] == 1
+    out = router.from_client(2, message)
     assert (out.to_server, {client for client, _ in out.to_clients} - {2}) == ([], set())
 
 
 def test_a_servers_request_is_answered_here_and_its_log_goes_to_no_client():
-    board = connected("2025-11-25")
-    greeting = board.from_client(0, request(1, "initialize", {"protocolVersion": "2024-11-05"})).to_clients[0][1][
+    router = connected("2025-11-25")
+    greeting = router.from_client(0, request(1, "initialize", {"protocolVersion": "2024-11-05"})).to_clients[0][1][
         "result"
     ]
     assert (greeting["protocolVersion"], set(greeting["capabilities"])) == ("2024-11-05", {"tools", "resources"})
-    ping, sampling = (board.from_server(request(5, method, {})) for method in ("ping", "sampling/createMessage"))
+    ping, sampling = (router.from_server(request(5, method, {})) for method in ("ping", "sampling/createMessage"))
     assert (ping.to_server, sampling.to_server[0]["error"]["code"]) == ([success(5, {})], -32601)
-    log = board.from_server(notification("notifications/message", {"data": "private"}))
+    log = router.from_server(notification("notifications/message", {"data": "private"}))
     assert (ping.to_clients + sampling.to_clients + log.to_clients, "private" in log.to_log[0]) == ([], True)
 
 
 def test_one_client_cannot_use_up_the_requests_of_the_others():
-    board = connected(MODERN)
+    router = connected(MODERN)
     sent = [
-        board.from_client(0, request(number, "tools/call", {})).to_server for number in range(MAX_OPEN_FOR_A_CLIENT + 1)
+        router.from_client(0, request(number, "tools/call", {})).to_server
+        for number in range(MAX_OPEN_FOR_A_CLIENT + 1)
     ]
-    assert (sum(map(len, sent)), len(board.from_client(2, request(0, "tools/call", {})).to_server)) == (1000, 1)
+    assert (sum(map(len, sent)), len(router.from_client(2, request(0, "tools/call", {})).to_server)) == (1000, 1)
 
 
 def test_a_subscription_that_the_server_ends_is_ended_under_the_clients_own_id():
-    board = connected(MODERN)
+    router = connected(MODERN)
     first, second = (
-        board.from_client(1, asking(1, own, LISTEN, {"notifications": {}})).to_server[0]["id"] for own in "ab"
+        router.from_client(1, asking(1, own, LISTEN, {"notifications": {}})).to_server[0]["id"] for own in "ab"
     )
-    by_result = board.from_server(success(first, {"_meta": {SUBSCRIPTION: first}})).to_clients
+    by_result = router.from_server(success(first, {"_meta": {SUBSCRIPTION: first}})).to_clients
     assert by_result == [(1, success("a", {"_meta": {SUBSCRIPTION: "a"}}))]
-    by_cancelling = board.from_server(notification(CANCELLED, {"requestId": second})).to_clients
-    assert (by_cancelling, board.in_use) == ([(1, notification(CANCELLED, {"requestId": "b"}))], False)
+    by_cancelling = router.from_server(notification(CANCELLED, {"requestId": second})).to_clients
+    assert (by_cancelling, router.in_use) == ([(1, notification(CANCELLED, {"requestId": "b"}))], False)
 
 
 @pytest.mark.parametrize(
     "ending", [success(1, {}), refusal(1, -32000, "lost"), notification(CANCELLED, {"requestId": 1})], ids=str
 )
-def test_a_subscription_of_the_hubs_own_that_the_server_ends_is_asked_for_again(ending):
-    board = connected(MODERN)
-    (first,) = board.from_client(0, request("s", "resources/subscribe", {"uri": "x://a"})).to_server
-    assert (first["id"], board.renew().to_server, board.from_server(ending).is_unwatched) == (1, [], True)
-    assert [each["params"] for each in board.renew().to_server] == [first["params"]]
+def test_a_subscription_of_boxds_own_that_the_server_ends_is_asked_for_again(ending):
+    router = connected(MODERN)
+    (first,) = router.from_client(0, request("s", "resources/subscribe", {"uri": "x://a"})).to_server
+    assert (first["id"], router.renew().to_server, router.from_server(ending).needs_renewal) == (1, [], True)
+    assert [each["params"] for each in router.renew().to_server] == [first["params"]]
 
 
 def test_a_wide_subscription_hears_what_lies_below_it_but_not_what_another_client_subscribed_to():
-    board = connected("2025-11-25")
+    router = connected("2025-11-25")
     for client, uri in (0, "x://ada/private"), (2, "x:"):
-        board.from_client(client, request(1, "resources/subscribe", {"uri": uri}))
+        router.from_client(client, request(1, "resources/subscribe", {"uri": uri}))
     heard = (
-        board.from_server(notification(UPDATED, {"uri": uri})).to_clients for uri in ("x://ada/private", "x://open")
+        router.from_server(notification(UPDATED, {"uri": uri})).to_clients for uri in ("x://ada/private", "x://open")
     )
     assert [[client for client, _ in each] for each in heard] == [[0], [2]]
+
+
+@pytest.mark.parametrize(
+    ("version", "wants_whole_lists", "is_shown"),
+    [("2025-11-25", False, False), ("2025-11-25", True, True), (MODERN, False, True)],
+)
+def test_a_tool_that_requires_a_legacy_servers_tasks_is_shown_only_in_whole_lists(version, wants_whole_lists, is_shown):
+    router = connected(version)
+    tool = {"name": "slow", "execution": {"taskSupport": "required"}}
+    (sent,) = router.from_client(0, request(1, "tools/list", {}), wants_whole_lists=wants_whole_lists).to_server
+    (reply,) = router.from_server(success(sent["id"], {"tools": [tool]})).to_clients
+    assert reply.message["result"]["tools"] == ([tool] if is_shown else [])
