@@ -9,6 +9,7 @@ from websockets.frames import CloseCode
 from boxd.api.websocket_asgi import connection_of
 from boxd.errors import BoxdError, MessageTooLargeError, StoppedError
 from boxd.model.config import MEGABYTE, DaemonLimits
+from boxd.protocol.messages import Frame
 from boxd.relay.connection import Client
 
 # The subprotocol of `boxd run`, and not public. Beside the messages, its binary frames carry the rest of a process's
@@ -50,11 +51,12 @@ class SocketClient(Client):
     def receive_buffered(self) -> list[str]:
         return self._connection.take_texts()
 
-    async def send(self, frame: str) -> None:
-        await self._connection.send_texts([frame])
+    async def send(self, frame: Frame | str) -> None:
+        """Send a frame of the relay's, or any other text."""
+        await self._connection.send_texts([frame if isinstance(frame, str) else frame.text])
 
-    async def send_all(self, frames: list[str]) -> None:
-        await self._connection.send_texts(frames)
+    async def send_all(self, frames: list[Frame]) -> None:
+        await self._connection.send_texts([frame.text for frame in frames])
 
     async def send_event(self, event: dict[str, object]) -> None:
         """Send `boxd run` something that is no message, such as a line of stderr."""

@@ -1,114 +1,176 @@
-"""Clients take turns with one process, and none gets what was meant for an earlier one. Free of I/O.
+"""Routes messages between one process and the clients that attach to it, one after another. It does no I/O.
 
-Every client counts its ids from the start, so the process is given ids and progress tokens that are chosen here.
+No client gets what was meant for an earlier one. Each counts its ids from the start, so the process is given ids and
+progress tokens that are chosen here.
 """
 
-import itertools
 import json
-from dataclasses import dataclass
 
-from boxd.errors import CapacityError, MessageTooLargeError, StoppedError
-from boxd.protocol.messages import CANCELLED, Message, RequestId, dump, failure, get_object, has_id, parse, unreadable
-from boxd.relay.exchange import MAX_OPEN_REQUESTS, Routed
+from boxd.errors import BoxdError, CapacityError, MessageTooLargeError, StoppedError
+from boxd.protocol.messages import (
+    CANCELLED,
+    PROGRESS,
+    Frame,
+    Message,
+    RequestId,
+    dump,
+    failure,
+    get_object,
+    has_id,
+    parse,
+    unreadable,
+)
+from boxd.protocol.request_ids import ClientRequest, RequestIds, progress_token_in
+from boxd.relay.open_requests import MAX_OPEN_REQUESTS, error_frame
+from boxd.relay.routed import Routed
 
 _NO_CLIENT = StoppedError("No client is attached.", "Ask again later.")
-_CROWDED = CapacityError(f"{MAX_OPEN_REQUESTS} requests are open.", "Wait for replies.", phase="run")
-
-
-@dataclass(frozen=True)
-class _Asked:
-    id: RequestId
-    progress_token: RequestId | None
+_TOO_MANY_REQUESTS = CapacityError(f"{MAX_OPEN_REQUESTS} requests are open.", "Wait for replies.", phase="run")
+# Only the attached client has open requests, so one number serves for every client.
+_CLIENT = 0
 
 
 class ReattachRouter:
+    """The open requests between a process and the client that is attached to it now, in both directions."""
+
     def __init__(self, max_bytes: int, too_large: MessageTooLargeError) -> None:
-        """A client takes no message above `max_bytes`, and gets `too_large` for such a reply."""
+        """A client takes no message above `max_bytes`. In the place of such a reply it gets `too_large`."""
         self._max_bytes = max_bytes
         self._too_large = too_large
-        self._numbers = itertools.count(1)
-        self._is_taken = False
-        self._by_client: dict[int, _Asked] = {}
-        self._by_server: set[RequestId] = set()
+        self._is_attached = False
+        self._client_requests = RequestIds[ClientRequest]()
+        self._server_request_ids: set[RequestId] = set()
 
-    def hand_over(self, *, is_taken: bool) -> Routed:
-        """The last client's calls are not cancelled, since some servers die of that. Their replies are dropped."""
-        unanswered, self._by_server, self._by_client, self._is_taken = self._by_server, set(), {}, is_taken
-        return Routed(to_server=[_encoded(failure(number, _NO_CLIENT)) for number in unanswered])
+    def change_client(self, *, is_attached: bool) -> Routed:
+        """Forget the last client, and fail what the server has asked of it. `is_attached` says if another has come."""
+        self._is_attached = is_attached
+        # Its calls are not cancelled, since some servers die of that. Their replies will be dropped.
+        self._client_requests.remove_all()
 
-    def from_client(self, frame: str) -> Routed:
-        if not (messages := parse(frame)):
-            return Routed(to_client=[json.dumps(unreadable(messages))])
-        return Routed(to_server=[_encoded(each) for each in map(self._for_server, messages) if each])
-
-    def from_server(self, frame: str) -> Routed:
         routed = Routed()
-        for message in parse(frame) or ():
-            if "method" not in message and not has_id(message):  # It does not say whose it is.
-                routed.to_log.append(json.dumps(message))
-            elif "method" in message and has_id(message):
-                self._ask_client(message, routed)
-            elif (own := self._for_client(message)) and not self._pass_on(own, routed) and "method" not in own:
-                routed.to_client.append(json.dumps(failure(own["id"], self._too_large)))
+        for request_id in self._server_request_ids:
+            _fail_server_request(request_id, _NO_CLIENT, routed)
+        self._server_request_ids.clear()
+        return routed
+
+    def from_client(self, text: str) -> Routed:
+        """Route the text of a frame from the attached client."""
+        routed = Routed()
+        messages = parse(text)
+        if not messages:
+            routed.to_client.append(Frame.from_message(unreadable(messages)))
+            return routed
+
+        for message in messages:
+            translated = self._for_server(message)
+            if translated:
+                routed.to_server.append(_encode(translated))
+        return routed
+
+    def from_server(self, frame: Frame) -> Routed:
+        """Route a frame from the server. The client gets a batch as single messages."""
+        routed = Routed()
+        for message in frame.messages:
+            if "method" not in message:
+                self._take_server_reply(message, routed)
+            elif has_id(message):
+                self._take_server_request(message, routed)
+            else:
+                self._take_server_notification(message, routed)
         return routed
 
     def _for_server(self, message: Message) -> Message | None:
-        params = get_object(message, "params")
+        """Return a client's message as the server gets it, or None if it is about a request that is not open."""
         if "method" not in message:
-            if not (has_id(message) and message["id"] in self._by_server):
-                return None
-            self._by_server.remove(message["id"])
-            return message
+            return self._reply_for_server(message)
         if has_id(message):
-            number, meta = next(self._numbers), get_object(params, "_meta")
-            token = meta["progressToken"] if has_id(meta, "progressToken") else None
-            self._by_client[number] = _Asked(message["id"], token)
-            renamed = {} if token is None else {"params": params | {"_meta": meta | {"progressToken": number}}}
-            return message | {"id": number} | renamed
-        if message["method"] != CANCELLED:
-            return message
-        for number, asked in self._by_client.items():
-            if asked.id == params.get("requestId"):
-                del self._by_client[number]
-                return message | {"params": params | {"requestId": number}}
-        return None
+            return self._request_for_server(message)
+        if message["method"] == CANCELLED:
+            return self._cancellation_for_server(message)
+        return message
 
-    def _for_client(self, message: Message) -> Message | None:
+    def _reply_for_server(self, reply: Message) -> Message | None:
+        if not has_id(reply) or reply["id"] not in self._server_request_ids:
+            return None
+        self._server_request_ids.remove(reply["id"])
+        return reply
+
+    def _request_for_server(self, request: Message) -> Message:
+        params = get_object(request, "params")
+        asked = ClientRequest(client=_CLIENT, id=request["id"], progress_token=progress_token_in(params))
+        self._client_requests.add(asked)
+
+        translated = request | {"id": asked.server_id}
+        if params:
+            translated["params"] = asked.params_for_server(params)
+        return translated
+
+    def _cancellation_for_server(self, cancellation: Message) -> Message | None:
+        params = get_object(cancellation, "params")
+        if not has_id(params, "requestId"):
+            return None
+        asked = self._client_requests.find_by_client(_CLIENT, params["requestId"])
+        if asked is None:
+            return None
+        self._client_requests.remove(asked)
+        return cancellation | {"params": params | {"requestId": asked.server_id}}
+
+    def _take_server_reply(self, reply: Message, routed: Routed) -> None:
+        if not has_id(reply):
+            # It does not say whose request it answers.
+            routed.to_log.append(json.dumps(reply))
+            return
+        asked = self._client_requests.find(reply["id"])
+        if asked is None:
+            return
+
+        self._client_requests.remove(asked)
+        if not self._send_if_it_fits(reply | {"id": asked.id}, routed):
+            routed.to_client.append(error_frame(asked.id, self._too_large))
+
+    def _take_server_request(self, request: Message, routed: Routed) -> None:
+        if not self._is_attached:
+            _fail_server_request(request["id"], _NO_CLIENT, routed)
+        elif len(self._server_request_ids) >= MAX_OPEN_REQUESTS:
+            _fail_server_request(request["id"], _TOO_MANY_REQUESTS, routed)
+        elif self._send_if_it_fits(request, routed):
+            self._server_request_ids.add(request["id"])
+        else:
+            _fail_server_request(request["id"], self._too_large, routed)
+
+    def _take_server_notification(self, message: Message, routed: Routed) -> None:
         params = get_object(message, "params")
-        if "method" not in message:
-            asked = self._by_client.pop(message["id"], None)
-            return message | {"id": asked.id} if asked else None
-        if message["method"] == "notifications/progress":
-            asked = self._by_client.get(params["progressToken"]) if has_id(params, "progressToken") else None
-            if asked is None or asked.progress_token is None:
-                return None
-            return message | {"params": params | {"progressToken": asked.progress_token}}
+        if message["method"] == PROGRESS:
+            asked = self._client_requests.find_by_progress(params)
+            if asked:
+                self._send_if_it_fits(message | {"params": asked.progress_for_client(params)}, routed)
+            return
+
         if message["method"] == CANCELLED and has_id(params, "requestId"):
-            self._by_server.discard(params["requestId"])
-        return message if self._is_taken else None
+            self._server_request_ids.discard(params["requestId"])
+        if self._is_attached:
+            self._send_if_it_fits(message, routed)
 
-    def _ask_client(self, request: Message, routed: Routed) -> None:
-        if not self._is_taken or len(self._by_server) >= MAX_OPEN_REQUESTS:
-            routed.to_server.append(_encoded(failure(request["id"], _CROWDED if self._is_taken else _NO_CLIENT)))
-        elif self._pass_on(request, routed):
-            self._by_server.add(request["id"])
-        else:
-            routed.to_server.append(_encoded(failure(request["id"], self._too_large)))
-
-    def _pass_on(self, message: Message, routed: Routed) -> bool:
-        """Tells whether it fits."""
-        if fits := len(data := _encoded(message)) <= self._max_bytes:
-            routed.to_client.append(data.decode())
-        else:
-            routed.refusals.append((self._too_large.code, self._too_large.message))
+    def _send_if_it_fits(self, message: Message, routed: Routed) -> bool:
+        """Route a message to the client unless it is too large, and tell whether it was routed."""
+        data = _encode(message)
+        if len(data) > self._max_bytes:
+            routed.note_refusal(self._too_large)
             routed.to_log.append(self._too_large.message)
-        return fits
+            return False
+        routed.to_client.append(Frame(data.decode(), [message]))
+        return True
 
 
-def _encoded(message: Message) -> bytes:
-    # Escapes would make other scripts two or three times as long. Half a surrogate pair becomes its JSON escape.
+def _fail_server_request(request_id: RequestId, error: BoxdError, routed: Routed) -> None:
+    routed.to_server.append(_encode(failure(request_id, error)))
+
+
+def _encode(message: Message) -> bytes:
+    """Write a message as UTF-8, since escapes would make text in other scripts two or three times as long."""
     try:
         text = json.dumps(message, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
     except ValueError:
         text = dump(message)
+    # Half a surrogate pair has no UTF-8, and this turns it into its JSON escape.
     return text.encode(errors="backslashreplace")

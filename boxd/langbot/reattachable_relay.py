@@ -1,96 +1,113 @@
-"""A process that outlives its clients. This is its one client, and passes its traffic on to whoever is attached."""
-
-import asyncio
+"""Lets a process outlive its clients, as LangBot expects: a client may detach, and another attach later."""
 
 from boxd.errors import BoxdError, StoppedError
 from boxd.langbot.reattach_router import ReattachRouter
 from boxd.model.config import MEGABYTE
+from boxd.protocol.messages import Frame
 from boxd.relay.connection import Client
-from boxd.relay.exchange import Routed
 from boxd.relay.exclusive_connection import ExclusiveConnection
 from boxd.relay.mailbox import Mailbox
+from boxd.relay.routed import Routed
+from boxd.tasks import first_of
 
-_HELD_BYTES, _MESSAGE_BYTES = 4 * MEGABYTE, 200
+# While this much is queued for one side, no more is read from the other.
+_MAX_QUEUED_BYTES = 4 * MEGABYTE
+# boxd's own answers add to the queues too. A client that lets this much gather is no longer read from.
+_MAX_UNREAD_BY_CLIENT_BYTES = 2 * _MAX_QUEUED_BYTES
+# A server that lets this much gather, by asking without reading, gets no more answers from boxd.
+_MAX_UNREAD_BY_SERVER_BYTES = 4 * _MAX_QUEUED_BYTES
+# What a queued message is reckoned to cost, beside its text.
+_MESSAGE_OVERHEAD_BYTES = 200
+
 _REPLACED = StoppedError("Another client has attached.", "Attach again to take the process back.")
 
 
 class ReattachableRelay(Client):
-    def __init__(self, connection: ExclusiveConnection, turns: ReattachRouter) -> None:
-        self._relay = connection
+    """The one lasting client of a process. It passes the traffic on to whichever real client is attached."""
+
+    def __init__(self, connection: ExclusiveConnection, router: ReattachRouter) -> None:
+        self._connection = connection
         self._process = connection.process
-        self._turns = turns
-        self._inbox = Mailbox[str]()
-        self._outbox: Mailbox[str] | None = None
+        self._router = router
+        self._to_server = Mailbox[str]()
+        # Each client gets a queue of its own. This is None while no client is attached.
+        self._to_client: Mailbox[Frame] | None = None
 
     @property
     def is_attached(self) -> bool:
-        return self._outbox is not None
+        return self._to_client is not None
 
     async def run(self) -> None:
-        """Until the process has ended."""
+        """Carry the process's traffic until it has ended. Its owner calls this once."""
         try:
-            await self._relay.run(self)
+            await self._connection.run(self)
         finally:
-            self._inbox.close(discard=True)
-            if self._outbox:
-                self._outbox.close()
+            self._to_server.close(discard=True)
+            if self._to_client:
+                self._to_client.close()
 
     async def serve(self, client: Client) -> BoxdError | None:
-        """Until the client leaves, or is let go for the reason given. A new client replaces one that may have hung."""
-        outbox = Mailbox[str]()
-        self._hand_over(outbox)
-        if self._inbox.is_closed:
-            outbox.close()
+        """Attach a client until it leaves, which gives None, or until it is let go, which gives why.
 
-        async def take() -> None:
-            while (frame := await client.receive()) is not None and self._outbox is outbox:
-                self._post(self._turns.from_client(frame))
-                await self._inbox.until_below(_HELD_BYTES)
-                await outbox.until_below(2 * _HELD_BYTES)
+        It replaces any client that is attached, since that one may have hung.
+        """
+        queue = Mailbox[Frame]()
+        self._change_client(queue)
+        if self._to_server.is_closed:
+            queue.close()
 
-        async def give() -> None:
-            while frame := await outbox.get():
-                await client.send(frame)
-
-        pumps = asyncio.create_task(take()), asyncio.create_task(give())
         try:
-            done, _ = await asyncio.wait(pumps, return_when=asyncio.FIRST_COMPLETED)
-            done.pop().result()
-            if self._outbox is not outbox:
+            await first_of(self._carry_from_client(client, queue), _carry_to_client(client, queue))
+            if self._to_client is not queue:
                 return _REPLACED
-            return await self._process.ended() if outbox.is_closed else None
+            if queue.is_closed:
+                return await self._process.ended()
+            return None
         finally:
-            if self._outbox is outbox:
-                self._hand_over(None)
-            for pump in pumps:
-                pump.cancel()
-            await asyncio.wait(pumps)
+            if self._to_client is queue:
+                self._change_client(None)
 
     async def receive(self) -> str | None:
-        return await self._inbox.get()
+        return await self._to_server.get()
 
-    async def send(self, frame: str) -> None:
-        routed = self._turns.from_server(frame)
-        if self._inbox.size > 4 * _HELD_BYTES:  # The server asks and asks, and reads no answer.
+    async def send(self, frame: Frame) -> None:
+        routed = self._router.from_server(frame)
+        if self._to_server.size > _MAX_UNREAD_BY_SERVER_BYTES:
             routed.to_server.clear()
-        self._post(routed)
-        if self._outbox:
-            await self._outbox.until_below(_HELD_BYTES)
+        self._deliver(routed)
+        if self._to_client:
+            await self._to_client.until_below(_MAX_QUEUED_BYTES)
 
-    def _hand_over(self, outbox: Mailbox[str] | None) -> None:
-        if self._outbox:
-            self._outbox.close(discard=True)
-            self._relay.abandon_requests()
-        self._outbox = outbox
-        self._post(self._turns.hand_over(is_taken=outbox is not None))
+    async def _carry_from_client(self, client: Client, queue: Mailbox[Frame]) -> None:
+        """Run until the client leaves, or sends something after it was replaced."""
+        while True:
+            text = await client.receive()
+            if text is None or self._to_client is not queue:
+                return
+            self._deliver(self._router.from_client(text))
+            await self._to_server.until_below(_MAX_QUEUED_BYTES)
+            await queue.until_below(_MAX_UNREAD_BY_CLIENT_BYTES)
 
-    def _post(self, routed: Routed) -> None:
+    def _change_client(self, queue: Mailbox[Frame] | None) -> None:
+        if self._to_client:
+            self._to_client.close(discard=True)
+            self._connection.abandon_requests()
+        self._to_client = queue
+        self._deliver(self._router.change_client(is_attached=queue is not None))
+
+    def _deliver(self, routed: Routed) -> None:
         if routed.to_log:
             self._process.progress.record_output("boxd", routed.to_log)
         for code, message in routed.refusals:
             self._process.watch.refused(code, message)
-        for line in routed.to_server:
-            self._inbox.put(line.decode(), len(line) + _MESSAGE_BYTES)
-        if self._outbox:
+        for data in routed.to_server:
+            self._to_server.put(data.decode(), len(data) + _MESSAGE_OVERHEAD_BYTES)
+        if self._to_client:
             for frame in routed.to_client:
-                self._outbox.put(frame, len(frame) + _MESSAGE_BYTES)
+                self._to_client.put(frame, len(frame.text) + _MESSAGE_OVERHEAD_BYTES)
+
+
+async def _carry_to_client(client: Client, queue: Mailbox[Frame]) -> None:
+    """Run until the queue is closed and empty."""
+    while frame := await queue.get():
+        await client.send(frame)

@@ -80,14 +80,6 @@ def requires_tasks(tool: object) -> bool:
     return isinstance(execution, dict) and execution.get("taskSupport") == "required"
 
 
-def hide_tools(messages: list[Message], is_enabled: Callable[[str], bool]) -> bool:
-    """Take the disabled tools out of a server's listings, and tell whether there was a listing."""
-    listings = [message["result"] for message in messages if is_a_listing(message.get("result"))]
-    for listing in listings:
-        listing["tools"] = sort_tools(listing["tools"], is_enabled, None).shown
-    return bool(listings)
-
-
 def has_respelt_key(table: Message, *keys: str) -> bool:
     """Tell whether an object has a key that differs from one of `keys` only in its case."""
     folded = [key.casefold() for key in keys]

@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from boxd.errors import BoxdError
+from boxd.protocol.messages import Frame
 from boxd.telemetry.progress import Listener
 
 # How long a client whose input has ended still gets the replies that it is owed.
@@ -10,19 +11,19 @@ LAST_REPLIES_WAIT_SEC = 300
 
 
 class Client(Protocol):
-    """An MCP client, on whatever transport. A frame is the text of one JSON-RPC message, or of one batch."""
+    """An MCP client, on whatever transport. A frame is one JSON-RPC message, or one batch."""
 
     async def receive(self) -> str | None:
-        """Wait for the client's next frame. Gives None once the client has gone."""
+        """Wait for the text of the client's next frame. Gives None once the client has gone."""
 
     def receive_buffered(self) -> list[str]:
         """Take the frames that have come after the one just received, without waiting. A transport may give none."""
         return []
 
-    async def send(self, frame: str) -> None:
+    async def send(self, frame: Frame) -> None:
         """Send the client a frame, waiting while it is too far behind. Does nothing once the client has gone."""
 
-    async def send_all(self, frames: list[str]) -> None:
+    async def send_all(self, frames: list[Frame]) -> None:
         """Send several frames, in one write if the transport can."""
         for frame in frames:
             await self.send(frame)

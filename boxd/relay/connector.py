@@ -10,8 +10,8 @@ from boxd.registry.servers import Servers
 from boxd.registry.unsaved import UnsavedServers
 from boxd.relay.connection import Connection
 from boxd.relay.exclusive_connection import ExclusiveConnection
+from boxd.relay.shared_client import SharedClient
 from boxd.relay.shared_connection import SharedConnection
-from boxd.relay.shared_process import SharedClient
 from boxd.relay.shared_processes import SharedProcesses
 from boxd.supervisor.request import StartRequest
 from boxd.supervisor.supervisor import Supervisor

@@ -13,9 +13,11 @@ from boxd.errors import (
     StoppedError,
 )
 from boxd.model.config import MEGABYTE, DaemonLimits
+from boxd.protocol.messages import RequestId
 from boxd.relay.calls import Calls
 from boxd.relay.connection import LAST_REPLIES_WAIT_SEC, Client
-from boxd.relay.exchange import Exchange, Routed
+from boxd.relay.exchange import Exchange
+from boxd.relay.routed import Routed
 from boxd.relay.tool_guard import ToolGuard
 from boxd.relay.tool_screen import ToolScreen
 from boxd.supervisor.lease import Lease
@@ -46,16 +48,16 @@ class ExclusiveConnection:
     _client: Client
 
     def __init__(
-        self, lease: Lease, limits: DaemonLimits, *, for_sharing: bool = False, outlasts_a_drain: bool = False
+        self, lease: Lease, limits: DaemonLimits, *, always_announces: bool = False, outlasts_a_drain: bool = False
     ) -> None:
-        """`for_sharing` says that its client is a `SharedProcess`."""
+        """With `always_announces`, even a modern client that has not subscribed is told when a tool is accepted."""
         process = lease.process
         self.process = process
         self.calls = Calls(process)
         self.guard: ToolGuard | None = None
         self._lease = lease
         self._patience_sec = limits.client_timeout_sec
-        self._for_sharing = for_sharing
+        self._always_announces = always_announces
         self._outlasts_a_drain = outlasts_a_drain
 
         self._input_ended = asyncio.Event()
@@ -81,7 +83,6 @@ class ExclusiveConnection:
             self._mask_secrets if spec.secret_names() else None,
             self.calls,
             self._screen,
-            for_a_hub=for_sharing,
         )
 
     async def wait_until_ready(self) -> None:
@@ -118,6 +119,10 @@ class ExclusiveConnection:
         if isinstance(ending, InputEndedError) and (status is None or status in _KILLED_STATUSES):
             return 0
         return status
+
+    def expect_raw_reply(self, request_id: RequestId) -> None:
+        """Have the reply to a request that is about to come passed on unmended, and with all of its tools."""
+        self._exchange.expect_raw_reply(request_id)
 
     def abandon_requests(self) -> None:
         """Forget the open requests, since nobody waits for their replies any more."""
@@ -182,8 +187,9 @@ class ExclusiveConnection:
             if self._exchange.server_spoke and not had_spoken:
                 self._lease.note_answer()
             for frame in routed.to_client:
-                if len(frame) < _MAX_ERROR_CHARS and ('"error"' in frame or '"isError"' in frame):
-                    self.process.check_for_write_error(frame)
+                text = frame.text
+                if len(text) < _MAX_ERROR_CHARS and ('"error"' in text or '"isError"' in text):
+                    self.process.check_for_write_error(text)
             await self._deliver(routed, "stdout")
 
             if self._exchange.overflowed:
@@ -245,7 +251,7 @@ class ExclusiveConnection:
         while True:
             await self._tools_approved.wait()
             self._tools_approved.clear()
-            await self._deliver(Routed(to_client=screen.announcements(to_a_hub=self._for_sharing)), "boxd")
+            await self._deliver(Routed(to_client=screen.announcements(even_unasked=self._always_announces)), "boxd")
 
     async def _limit_waits_for_the_list(self, screen: ToolScreen) -> None:
         """Stop waiting for a page of tools that boxd has asked for, if the server does not give it in time."""

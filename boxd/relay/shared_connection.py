@@ -1,71 +1,79 @@
-"""Drives the traffic between a client that stays connected and its seat at a hub."""
+"""Carries the traffic between a client that stays connected and a process that it shares."""
 
 import asyncio
 from dataclasses import dataclass
 
 from boxd.errors import BoxdError, InputEndedError
 from boxd.model.config import MEGABYTE
-from boxd.protocol.messages import CANCELLED, Message, dump, get_object, parse, unreadable
+from boxd.protocol.messages import CANCELLED, Frame, Message, failure, get_object, parse, unreadable
 from boxd.relay.calls import Attempt
 from boxd.relay.connection import LAST_REPLIES_WAIT_SEC, Client
 from boxd.relay.mailbox import Mailbox
-from boxd.relay.shared_process import SharedClient
+from boxd.relay.shared_client import SharedClient
 from boxd.relay.shared_router import needs_a_process
 from boxd.tasks import first_of, in_background, is_done_within
 from boxd.telemetry.progress import Listener
 
-_HELD_BYTES, _MESSAGE_BYTES = 4 * MEGABYTE, 4000
+# While this much of a client's input waits for the process, no more is read.
+_MAX_QUEUED_BYTES = 4 * MEGABYTE
+# What a queued message is reckoned to cost, beside its text.
+_MESSAGE_OVERHEAD_BYTES = 4000
+# A shell reports a process that a signal has ended with this status plus the signal's number.
+_SIGNAL_STATUS_BASE = 128
 
 
 @dataclass(eq=False)
-class _Pending:
-    """A client's message that has not reached the hub yet."""
+class _QueuedMessage:
+    """A client's message that has not been routed yet."""
 
     message: Message
     # Set for a call of a tool.
     attempt: Attempt | None = None
     is_cancelled: bool = False
 
-    def is_withdrawn(self) -> bool:
-        return self.is_cancelled
-
-    def end(self, outcome: str) -> None:
+    def record_outcome(self, outcome: str) -> None:
+        """Record in the call history why a call was never sent."""
         if self.attempt:
             self.attempt.end(outcome)
 
 
 class SharedConnection:
-    """A `Connection` to a shared process. It outlasts that process: after a crash, the next request starts another."""
+    """A `Connection` to a shared process. It outlasts that process: after a crash, the next request starts another.
+
+    The client's messages go through a queue, so that it can cancel a request, or leave, while the process starts.
+    """
 
     _client: Client
 
-    def __init__(self, seat: SharedClient, listener: Listener) -> None:
+    def __init__(self, shared_client: SharedClient, listener: Listener) -> None:
         """`listener` hears how the first start goes."""
-        self._seat = seat
+        self._shared_client = shared_client
+        self._shared = shared_client.shared
         self._listener = listener
         self._input_ended = asyncio.Event()
         self._signal_number: int | None = None
-        # What has come while the process starts, and of that each request until it is cancelled or sent.
-        self._held = Mailbox[_Pending]()
-        self._unsent: list[_Pending] = []
+        self._queue = Mailbox[_QueuedMessage]()
+        # The requests that have been queued, until each is sent or cancelled.
+        self._unsent: list[_QueuedMessage] = []
 
     async def wait_until_ready(self) -> None:
-        self._seat.listener = self._listener
+        self._shared_client.listener = self._listener
         try:
-            await self._seat.wait_until_ready()
+            await self._shared_client.wait_until_ready()
         finally:
-            self._seat.listener = None
+            self._shared_client.listener = None
 
     async def run(self, client: Client, *, lingers: bool = False) -> BoxdError | None:
         # A failed start does not end this connection, so it has no need to linger.
         self._client = client
         try:
             async with in_background(self._finish_after_the_input()):
-                await first_of(self._from_client(), self._to_hub(), self._to_client())
-            return self._seat.error
+                await first_of(self._queue_from_client(), self._route_from_queue(), self._carry_to_client())
+            return self._shared_client.error
         finally:
-            for pending in self._unsent:
-                pending.end(self._seat.error.code if self._seat.error else "cancelled")
+            error = self._shared_client.error
+            for queued in self._unsent:
+                queued.record_outcome(error.code if error else "cancelled")
 
     def end_input(self) -> None:
         self._input_ended.set()
@@ -73,57 +81,76 @@ class SharedConnection:
     async def signal(self, number: int) -> None:
         """End this client's use, as the signal would have ended a process of its own."""
         self._signal_number = number
-        self._seat.shared.dismiss(self._seat, InputEndedError())
+        self._shared.dismiss(self._shared_client, InputEndedError())
 
     def follow_output(self, listener: Listener) -> None:
         """Do nothing, since a shared process's stderr may tell of other clients' calls."""
 
     def exit_status(self, ending: BoxdError) -> int | None:
-        return 0 if self._signal_number is None else 128 + self._signal_number
+        return 0 if self._signal_number is None else _SIGNAL_STATUS_BASE + self._signal_number
 
     async def _finish_after_the_input(self) -> None:
         await self._input_ended.wait()
-        shared = self._seat.shared
-        await is_done_within(LAST_REPLIES_WAIT_SEC, shared.traffic.wait_until(self._has_had_all_replies))
-        shared.dismiss(self._seat, InputEndedError())
+        await is_done_within(LAST_REPLIES_WAIT_SEC, self._shared.traffic.wait_until(self._has_had_all_replies))
+        self._shared.dismiss(self._shared_client, InputEndedError())
 
     def _has_had_all_replies(self) -> bool:
-        return not self._unsent and not self._seat.shared.router.owes_replies(self._seat.number)
+        return not self._unsent and not self._shared.router.owes_replies(self._shared_client.number)
 
-    async def _from_client(self) -> None:
-        while (frame := await self._client.receive()) is not None:
-            if not (messages := parse(frame)):
-                self._seat.shared.post(self._seat, unreadable(messages), 0)
-            for message in messages or ():
-                pending = _Pending(message)
-                params = get_object(message, "params")
-                if needs_a_process(message):
-                    self._unsent.append(pending)
-                    if message["method"] == "tools/call":
-                        pending.attempt = self._seat.shared.attempt(params.get("name"))
-                elif message.get("method") == CANCELLED:
-                    self._take_back(params.get("requestId"))
-                self._held.put(pending, len(frame) + _MESSAGE_BYTES)
-                await self._held.until_below(_HELD_BYTES)
-
-    async def _to_hub(self) -> None:
-        while pending := await self._held.get():
-            if not needs_a_process(pending.message):
-                self._seat.shared.switch(self._seat, pending.message)
+    async def _queue_from_client(self) -> None:
+        """Run until the client leaves."""
+        while (text := await self._client.receive()) is not None:
+            messages = parse(text)
+            if not messages:
+                self._shared.deliver(self._shared_client, unreadable(messages))
                 continue
-            await self._seat.send(pending.message, pending.is_withdrawn, pending.attempt)
-            if not pending.is_cancelled:
-                self._unsent.remove(pending)
+            for message in messages:
+                self._enqueue(message, len(text))
+                await self._queue.until_below(_MAX_QUEUED_BYTES)
+
+    def _enqueue(self, message: Message, size: int) -> None:
+        queued = _QueuedMessage(message)
+        params = get_object(message, "params")
+        if needs_a_process(message):
+            self._unsent.append(queued)
+            if message["method"] == "tools/call":
+                queued.attempt = self._shared.attempt(params.get("name"))
+        elif message.get("method") == CANCELLED:
+            self._cancel_if_unsent(params.get("requestId"))
+        self._queue.put(queued, size + _MESSAGE_OVERHEAD_BYTES)
+
+    def _cancel_if_unsent(self, request_id: object) -> None:
+        for queued in self._unsent:
+            if queued.message["id"] == request_id:
+                self._unsent.remove(queued)
+                queued.is_cancelled = True
+                queued.record_outcome("cancelled")
+                return
+
+    async def _route_from_queue(self) -> None:
+        while queued := await self._queue.get():
+            if not needs_a_process(queued.message):
+                self._shared.send_nowait(self._shared_client, queued.message)
+                continue
+
+            await self._send_request(queued)
+            if not queued.is_cancelled:
+                self._unsent.remove(queued)
                 # If the start has failed, the request was answered without being routed.
-                self._seat.shared.traffic.notify()
+                self._shared.traffic.notify()
 
-    def _take_back(self, number: object) -> None:
-        pending = next((each for each in self._unsent if each.message["id"] == number), None)
-        if pending:
-            self._unsent.remove(pending)
-            pending.is_cancelled = True
-            pending.end("cancelled")
+    async def _send_request(self, queued: _QueuedMessage) -> None:
+        """Send a request, starting the process if need be. If that fails, the reason is the reply."""
+        try:
+            await self._shared_client.wait_until_ready()
+        except BoxdError as error:
+            self._shared.deliver(self._shared_client, failure(queued.message["id"], error))
+            queued.record_outcome(error.code)
+            return
+        if not queued.is_cancelled:
+            await self._shared.send(self._shared_client, queued.message, queued.attempt)
 
-    async def _to_client(self) -> None:
-        while message := await self._seat.mail.get():
-            await self._client.send(dump(message))
+    async def _carry_to_client(self) -> None:
+        """Run until the client has been dismissed, and has been sent all that came before."""
+        while message := await self._shared_client.inbox.get():
+            await self._client.send(Frame.from_message(message))

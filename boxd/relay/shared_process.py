@@ -4,40 +4,24 @@ import asyncio
 import itertools
 import json
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Collection
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
 from boxd import clock
 from boxd.backoff import Backoff
 from boxd.diagnostics import Event
-from boxd.errors import BOXD_ERROR, BoxdError, ProcessExitedError, ShuttingDownError, StoppedError
+from boxd.errors import BoxdError, ProcessExitedError, StoppedError
 from boxd.model.config import MEGABYTE, Config
 from boxd.model.server import IDLE_TIMEOUT_SEC
-from boxd.protocol.messages import (
-    CANCELLED,
-    INVALID_REQUEST,
-    Message,
-    RequestId,
-    dump,
-    failure,
-    get_object,
-    notification,
-    parse,
-    parse_mended,
-    refusal,
-    request,
-    success,
-)
-from boxd.protocol.tool_filters import hide_tools, is_a_listing
-from boxd.protocol.versions import SUBSCRIPTION, Greeting
+from boxd.protocol.messages import Message, RequestId, failure, invalid_request
+from boxd.protocol.versions import Greeting
 from boxd.registry.agents import Caller
 from boxd.registry.changes import Changes, ListChanged
 from boxd.registry.references import ServerReference
-from boxd.relay.calls import TIMED_OUT, Attempt
-from boxd.relay.connection import Client
-from boxd.relay.exclusive_connection import ExclusiveConnection
-from boxd.relay.handshake import Handshake, Known
-from boxd.relay.mailbox import Mailbox
+from boxd.relay.calls import Attempt
+from boxd.relay.handshake import Handshake, ProbeRecord
+from boxd.relay.shared_client import SharedClient
+from boxd.relay.shared_link import SharedLink
 from boxd.relay.shared_router import Deliveries, SharedRouter, needs_a_process
 from boxd.relay.tool_guard import ToolGuard
 from boxd.supervisor.lease import Lease
@@ -46,25 +30,28 @@ from boxd.supervisor.supervisor import Supervisor
 from boxd.supervisor.warm import WarmPool
 from boxd.tasks import Tasks, Wakeup, in_background
 from boxd.telemetry.history import History
-from boxd.telemetry.progress import Listener
 
-_QUEUED_BYTES = 4 * MEGABYTE
-# What a message costs beside its text.
-_MESSAGE_BYTES = 1000
+__all__ = ["SharedClient", "SharedKey", "SharedProcess", "SharingContext"]
+
+# What a message in a client's inbox is reckoned to cost, beside its text.
+_MESSAGE_OVERHEAD_BYTES = 1000
 # Requests that come this soon after a failed start share its error, and subscribers wait this long for a new process.
 _RETRY_SEC = 1.0
+# How long boxd waits before it asks again for a subscription that the server has ended.
 _RENEWAL_BACKOFF = Backoff(first_sec=1, longest_sec=30)
 
 
 @dataclass(frozen=True)
 class SharedKey:
+    """Says whose shared process something is. Callers with equal keys use the same one."""
+
     server: str
     agent: str | None
-    # Set for a server that is not shared, of which each token is one client.
+    # Set for a server whose spec does not ask for sharing. Then only the requests of one token share a process.
     token: str | None
 
     def is_for(self, servers: Collection[str], agent: str | None) -> bool:
-        """Whether it is a key of one of these servers, for that agent. None stands for any agent."""
+        """Tell whether this is a key of one of these servers, for that agent. None stands for any agent."""
         return self.server in servers and agent in (None, self.agent)
 
 
@@ -79,362 +66,325 @@ class SharingContext:
     history: History
     # The owner of their tasks.
     tasks: Tasks
-    # What each server's earlier processes have shown.
-    known: defaultdict[str, Known]
+    # What each server's earlier processes have shown, by the server's name.
+    probe_records: defaultdict[str, ProbeRecord]
     on_closed: Callable[[SharedKey], object]
 
 
-@dataclass(eq=False)
-class SharedClient:
-    """One client's place at a hub. Whoever took it must call `leave`."""
+@dataclass(frozen=True)
+class _FailedStart:
+    """Why the last start failed, and when."""
 
-    shared: "SharedProcess"
-    number: int
-    admin: bool
-    # Whether it keeps the process from being idle, as a client that comes for one request does.
-    holds: bool
-    # Whether it is the catalog's, which sees the disabled tools too.
-    lists_only: bool
-    mail: Mailbox[Message] = field(default_factory=Mailbox)
-    # Why the hub let it go.
-    error: BoxdError | None = None
-    listener: Listener | None = None
-    _ids: "itertools.count[int]" = field(default_factory=itertools.count)
-
-    def shown(self, error: BoxdError) -> BoxdError:
-        return error.shown(with_log=self.admin)
-
-    async def wait_until_ready(self) -> Greeting:
-        """Wait until the process takes requests, starting it if need be. Gives what it said of itself."""
-        return await self.shared.ready(self)
-
-    async def send(self, message: Message, is_withdrawn: Callable[[], bool], attempt: Attempt | None) -> None:
-        """Send a request, starting the process if need be. If that fails, the reason is the reply."""
-        try:
-            await self.wait_until_ready()
-        except BoxdError as error:
-            self.shared.post(self, failure(message["id"], error), 0)
-            if attempt:
-                attempt.end(error.code)
-        else:
-            if not is_withdrawn():
-                await self.shared.take(self, message, attempt)
-
-    async def ask(
-        self,
-        method: str,
-        params: Message | None,
-        seconds: float | None = None,
-        on_event: Callable[[Message], Awaitable[None]] | None = None,
-        number: RequestId | None = None,
-        attempt: Attempt | None = None,
-    ) -> Message:
-        """The reply. After `seconds` the request is cancelled at the server, and this raises TimeoutError."""
-        await self.wait_until_ready()
-        number = next(self._ids) if number is None else number
-        try:
-            async with asyncio.timeout(seconds):
-                await self.shared.take(self, request(number, method, params), attempt)
-                while message := await self.mail.get():
-                    if "method" not in message:
-                        return message
-                    if message["method"] == CANCELLED:  # That is how a server on stdio may end a subscription.
-                        return success(number, {"resultType": "complete", "_meta": {SUBSCRIPTION: number}})
-                    if on_event:
-                        await on_event(message)
-        except TimeoutError:
-            self.shared.switch(self, notification(CANCELLED, {"requestId": number, "reason": TIMED_OUT}))
-            raise
-        raise self.shown(self.error or ShuttingDownError())
-
-    def leave(self) -> None:
-        self.shared.dismiss(self, None)
+    error: BoxdError
+    failed_at: float
 
 
-class _Line(Client):
-    """The hub's end of the relay to its process."""
+@dataclass(frozen=True)
+class _ProcessEnding:
+    """Why a process ended, and whether its handshake had succeeded by then."""
 
-    def __init__(self, on_frame: Callable[[str], None]) -> None:
-        self.frames = Mailbox[str]()
-        self._on_frame = on_frame
-
-    def put(self, message: Message) -> None:
-        self.frames.put(text := dump(message), len(text))
-
-    async def receive(self) -> str | None:
-        return await self.frames.get()
-
-    async def send(self, frame: str) -> None:
-        self._on_frame(frame)
+    error: BoxdError
+    was_ready: bool
 
 
 class SharedProcess:
+    """A group of clients, and the process that serves them. It outlasts each process, until it is closed.
+
+    Its `SharedRouter` decides where each message goes. This class delivers the messages, and starts the processes.
+    """
+
     def __init__(self, key: SharedKey, reference: ServerReference, label: str, context: SharingContext) -> None:
         self.key = key
+        self.router = SharedRouter()
         # Notified whenever a message has been routed.
         self.traffic = Wakeup()
+        # Whether any client has come for more than the lists. If none has, the process stops with the last client.
+        self.is_wanted = False
+
         self._reference = reference
         self._label = label
-        self._lease: Lease | None = None
-        self.router = SharedRouter()
-        # Whether a client has come for more than its lists. If none has, the process goes with the last seat.
-        self.is_wanted = False
         self._context = context
-        self._seats: dict[int, SharedClient] = {}
-        self._numbers = itertools.count()
-        self._line = _Line(lambda frame: None)
-        self._relay: ExclusiveConnection | None = None
-        self._serving: asyncio.Task[None] | None = None
-        self._settled = Wakeup()
-        self._waiting = 0
-        self._renewal: asyncio.TimerHandle | None = None
-        self._renewals = 0
-        self._allows_tool: Callable[[str], bool] | None = None
-        self._failure: tuple[BoxdError, float] | None = None
         self._closed_with: BoxdError | None = None
+
+        self._clients: dict[int, SharedClient] = {}
+        self._client_numbers = itertools.count()
+        # How many clients wait for a process now.
+        self._waiting_count = 0
+
+        # The task that starts and runs processes, while there is one.
+        self._serving: asyncio.Task[None] | None = None
+        self._lease: Lease | None = None
+        self._link: SharedLink | None = None
+        self._failed_start: _FailedStart | None = None
+        # Notified whenever a start has succeeded or failed, or will no longer be made.
+        self._start_settled = Wakeup()
+
+        self._renewal_timer: asyncio.TimerHandle | None = None
+        self._renewal_count = 0
 
     @property
     def process(self) -> ServerProcess | None:
         return self._lease.process if self._lease else None
 
     @property
+    def guard(self) -> ToolGuard | None:
+        """The guard of the latest process's tools, if those are pinned."""
+        return self._link.connection.guard if self._link else None
+
+    @property
     def is_running(self) -> bool:
+        """Whether a process takes requests now."""
         return bool(self.router.greeting and self.process and self.process.state != "stopping")
 
     @property
     def has_clients(self) -> bool:
-        return bool(self._seats)
+        return bool(self._clients)
 
     @property
     def is_busy(self) -> bool:
-        """Whether stopping its process now could cut a request short."""
-        seats = self._seats.values()
-        return bool(self._waiting) or any(seat.holds or self.router.owes_replies(seat.number) for seat in seats)
-
-    @property
-    def guard(self) -> ToolGuard | None:
-        return self._relay.guard if self._relay else None
+        """Whether stopping the process now could cut a request short."""
+        if self._waiting_count:
+            return True
+        return any(client.holds or self.router.owes_replies(client.number) for client in self._clients.values())
 
     def attempt(self, tool: object) -> Attempt:
-        """A call of that tool, whose caller starts to wait now."""
+        """Begin a call of that tool, whose caller starts to wait now."""
         return Attempt(self._context.history, self._label, self.key.agent, tool)
 
     def add_client(self, caller: Caller, *, holds: bool, lists_only: bool) -> SharedClient:
-        seat = SharedClient(self, next(self._numbers), caller.admin, holds, lists_only)
-        self._seats[seat.number] = seat
-        self.is_wanted |= not lists_only
-        self._note_use()
-        return seat
+        """Add a client, which must `leave` in the end. This starts no process."""
+        number = next(self._client_numbers)
+        client = SharedClient(self, number, is_admin=caller.admin, holds=holds, lists_only=lists_only)
+        self._clients[number] = client
+        if not lists_only:
+            self.is_wanted = True
+        self._update_idleness()
+        return client
 
-    async def ready(self, seat: SharedClient) -> Greeting:
-        """Wait until the process takes requests, starting it if need be."""
-        self._waiting += 1
+    async def wait_until_ready(self, client: SharedClient) -> Greeting:
+        """Wait until a process takes requests, starting one if need be. Raises why the client cannot have one."""
+        self._waiting_count += 1
         try:
-            while not seat.error:
+            while not client.error:
                 if self.is_running and self.router.greeting:
                     return self.router.greeting
-                if self._failure and clock.now() < self._failure[1] + _RETRY_SEC:
-                    raise seat.shown(self._failure[0])
+                if self._failed_start and clock.now() < self._failed_start.failed_at + _RETRY_SEC:
+                    raise client.visible_part_of(self._failed_start.error)
                 if not self._serving:
                     self._serving = self._context.tasks.spawn(self._serve())
-                await self._settled.wait()
-            raise seat.error
+                await self._start_settled.wait()
+            raise client.error
         finally:
-            self._waiting -= 1
-            self._note_use()
+            self._waiting_count -= 1
+            self._update_idleness()
 
-    async def take(self, seat: SharedClient, message: Message, attempt: Attempt | None = None) -> None:
-        self.switch(seat, message, attempt)
-        await self._line.frames.until_below(_QUEUED_BYTES)
+    async def send(self, client: SharedClient, message: Message, attempt: Attempt | None = None) -> None:
+        """Route a client's message, and then wait while too much is queued for the process."""
+        self.send_nowait(client, message, attempt)
+        if self._link:
+            await self._link.wait_for_room()
 
-    def switch(self, seat: SharedClient, message: Message, attempt: Attempt | None = None) -> None:
-        if seat.number not in self._seats:
+    def send_nowait(self, client: SharedClient, message: Message, attempt: Attempt | None = None) -> None:
+        """Route a client's message. For one that `needs_a_process`, the client must have waited until one is ready."""
+        if client.number not in self._clients:
             return
-        try:
-            json.dumps(message, allow_nan=False)
-        except (ValueError, RecursionError):  # The server's parser might not survive it.
-            self.post(
-                seat,
-                refusal(message.get("id") if needs_a_process(message) else None, INVALID_REQUEST, "Invalid Request"),
-                0,
-            )
-        else:
-            out = self.router.from_client(seat.number, message, wants_whole_lists=seat.lists_only)
-            if attempt and out.to_server and self._relay:
-                self._relay.calls.expect(out.to_server[0]["id"], attempt)
-            self._carry(out, 0)
-
-    def post(self, seat: SharedClient, message: Message, size: int) -> None:
-        limit = self._context.config().limits.max_message_mb
-        if seat.mail.size <= limit * MEGABYTE:
-            seat.mail.put(message, size + _MESSAGE_BYTES)
+        if not _is_plain_json(message):
+            # The server's parser might not survive it, and other clients would suffer.
+            request_id = message["id"] if needs_a_process(message) else None
+            self.deliver(client, invalid_request(request_id))
             return
-        seat.mail.close(discard=True)
-        behind = f"The client fell more than limits.max_message_mb ({limit} MB) behind a shared process."
-        self.dismiss(seat, StoppedError(behind, "Read replies as they come, and connect again."))
 
-    def dismiss(self, seat: SharedClient, error: BoxdError | None) -> None:
-        if self._seats.pop(seat.number, None):
-            seat.error = error or StoppedError("The client has left.", "Connect again.")
-            seat.mail.close()
-            self._carry(self.router.leave(seat.number), 0)
-            self._close_if_unneeded()
+        out = self.router.from_client(client.number, message, wants_whole_lists=client.lists_only)
+        if out.forwarded_id is not None and self._link:
+            if attempt:
+                self._link.connection.calls.expect(out.forwarded_id, attempt)
+            if client.lists_only:
+                self._link.connection.expect_raw_reply(out.forwarded_id)
+        self._carry_out(out)
+
+    def deliver(self, client: SharedClient, message: Message, size: int = 0) -> None:
+        """Put a message in a client's inbox. One that is too far behind is dismissed, so that it holds up no other."""
+        limit_mb = self._context.config().limits.max_message_mb
+        if client.inbox.size <= limit_mb * MEGABYTE:
+            client.inbox.put(message, size + _MESSAGE_OVERHEAD_BYTES)
+            return
+        client.inbox.close(discard=True)
+        behind = f"The client fell more than limits.max_message_mb ({limit_mb} MB) behind a shared process."
+        self.dismiss(client, StoppedError(behind, "Read replies as they come, and connect again."))
+
+    def dismiss(self, client: SharedClient, error: BoxdError | None) -> None:
+        """Remove a client, and cancel its open requests. `error` is None if it leaves of its own accord."""
+        if self._clients.pop(client.number, None) is None:
+            return
+        client.error = error or StoppedError("The client has left.", "Connect again.")
+        client.inbox.close()
+        self._carry_out(self.router.leave(client.number))
+        self._close_if_unneeded()
 
     def close(self, error: BoxdError) -> None:
+        """Stop the process and dismiss every client, for that reason. Calling this again does nothing."""
         if self._closed_with:
             return
         self._closed_with = error
         self._context.on_closed(self.key)
+
         if self.process:
             self.process.stop(error)
         self._fail_open_requests(error)
-        for seat in list(self._seats.values()):
-            self.dismiss(seat, error)
-        self._settle()
+        for client in list(self._clients.values()):
+            self.dismiss(client, error)
+        self._start_settled.notify()
 
     def forget_failure(self) -> None:
-        self._failure = None
+        """Let the next request start a process at once, though the last start has only just failed."""
+        self._failed_start = None
 
     def _close_if_unneeded(self) -> None:
-        if not self._seats and not (self.is_wanted and self._serving):
+        stays_for_later_clients = self.is_wanted and self._serving is not None
+        if not self._clients and not stays_for_later_clients:
             self.close(StoppedError("Nothing is using it.", "Use it again for a new process."))
 
+    # Starting and running processes.
+
     async def _serve(self) -> None:
-        """Subscribers would wait for ever, unaware, so while there are any a process that ends is replaced."""
+        """Run a process, and replace it for as long as there are subscribers, who would otherwise wait unaware."""
         try:
             while not self._closed_with:
+                self._failed_start = None
                 try:
-                    self._failure = None
-                    await self._start_and_run(self._context.known[self.key.server])
+                    await self._start_and_run()
                 except BoxdError as error:
-                    self._failure = error, clock.now()
-                    self._settle()
+                    self._failed_start = _FailedStart(error, clock.now())
+                    self._start_settled.notify()
+
                 if not self.router.in_use or self._context.supervisor.is_closing:
                     break
                 await asyncio.sleep(_RETRY_SEC)
         finally:
             self._serving = None
             self._lease = None
-            self._settle()
+            self._start_settled.notify()
             self._close_if_unneeded()
 
-    async def _start_and_run(self, known: Known) -> None:
-        """Raises unless a process came to take requests."""
-        had_greeted, error = await self._run_process(known, probes=known.is_worth_probing)
-        if self._lease and self._lease.is_probing and isinstance(error, ProcessExitedError) and not self._closed_with:
-            self._lease.process.progress.log("It is started again, since some old servers die of `server/discover`.")
-            had_greeted, error = await self._run_process(known, probes=False)
-        if not had_greeted:
-            raise error
+    async def _start_and_run(self) -> None:
+        """Run a process until it ends. Raises why it ended, if it never came to take requests."""
+        record = self._context.probe_records[self.key.server]
+        ending = await self._run_process(record, probes=record.is_worth_probing)
 
-    async def _run_process(self, known: Known, *, probes: bool) -> tuple[bool, BoxdError]:
-        """Tells whether it came to take requests, and why it ended."""
-        lease = await self._context.warm.acquire(self._reference, Caller(agent=self.key.agent), self._tell_progress)
+        lease = self._lease
+        if lease and lease.is_probing and isinstance(ending.error, ProcessExitedError) and not self._closed_with:
+            lease.process.progress.log("It is started again, since some old servers die of `server/discover`.")
+            ending = await self._run_process(record, probes=False)
+
+        if not ending.was_ready:
+            raise ending.error
+
+    async def _run_process(self, record: ProbeRecord, *, probes: bool) -> _ProcessEnding:
+        lease = await self._context.warm.acquire(self._reference, Caller(agent=self.key.agent), self._report_progress)
         self._lease = lease
-        process = lease.process
         if self._closed_with:
-            process.stop(self._closed_with)
+            lease.process.stop(self._closed_with)
 
-        def on_frame(frame: str) -> None:
-            parsed = parse_mended(frame)
-            if parsed is None:
-                return
-            for message in parsed.messages:
-                # The relay's own errors for an ended process have its log, which not every client may see.
-                is_last_word = process.has_ended and get_object(message, "error").get("code") == BOXD_ERROR
-                if not is_last_word and not greeter.takes(message):
-                    fitted = self._fitted(message, None if parsed.text is frame else frame)
-                    self._carry(self.router.from_server(fitted), len(frame))
+        link = SharedLink(lease, self._context.config().limits, self.router.next_id, self._take_from_server)
+        self._link = link
+        async with in_background(self._look_after(lease, link.handshake, record, probes=probes)):
+            await link.run()
 
-        line = self._line = _Line(on_frame)
-        self._allows_tool = process.server.spec.tool_filter()
-        greeter = Handshake(line.put, iter(self.router.next_id, None))
-        self._relay = ExclusiveConnection(lease, self._context.config().limits, for_sharing=True)
-        try:
-            async with in_background(self._attend(lease, greeter, known, probes=probes)):
-                await self._relay.run(line)
-        finally:
-            line.frames.close(discard=True)
-        had_greeted, error = self.router.greeting is not None, await process.ended()
+        was_ready = self.router.greeting is not None
+        error = await lease.process.ended()
         self._fail_open_requests(error)
-        return had_greeted, error
+        return _ProcessEnding(error, was_ready)
 
-    async def _attend(self, lease: Lease, greeter: Handshake, known: Known, *, probes: bool) -> None:
-        """Greet the process, and stop it once it has been idle for long enough."""
+    async def _look_after(self, lease: Lease, handshake: Handshake, record: ProbeRecord, *, probes: bool) -> None:
+        """Make the handshake with a new process, let the clients use it, and stop it once it has long been idle."""
         process = lease.process
         if not await process.started():
             return
-        lease.is_probing = probes and not known.is_modern
+
+        # If the process exits during the handshake, this task is cancelled and the flag stays set.
+        lease.is_probing = probes and not record.is_modern
         try:
             async with process.deadline.enforced():
-                greeting = await greeter.greet(known, probe=probes)
+                greeting = await handshake.perform(record, probes=probes)
         except BoxdError as error:
             lease.is_probing = False
             process.stop(error)
             return
         lease.is_probing = False
-        known.deaths = 0 if probes else known.deaths + known.is_worth_probing
-        self._renewals = 0
-        self._carry(self.router.connected(greeting, fragile=bool(known.deaths)), 0)
-        self._settle()
-        patience = process.server.spec.idle_timeout_sec or IDLE_TIMEOUT_SEC
-        while (left := patience - (clock.now() - (lease.idle_since or clock.now()))) > 0:
-            await asyncio.sleep(left)
-        process.stop(StoppedError(f"It was idle for {patience:g} s.", "Use it again for a new process."))
+        record.note_success(was_probed=probes)
 
-    def _fitted(self, message: Message, unmended: str | None) -> Message:
-        """A message of the server's, as the client that it answers may have it."""
-        if unmended is None and not is_a_listing(message.get("result")):
-            return message
-        asked = self.router.answered_by(message)
-        if asked is None:
-            return message
-        if self._seats[asked.client].lists_only:
-            # The catalog leaves out an entry that is not plain JSON, since mending could change its name or schema.
-            as_written = parse(unmended or "") or []
-            return as_written[0] if len(as_written) == 1 else message
-        if asked.method == "tools/list" and is_a_listing(message.get("result")):
-            result = message["result"]
-            if self.guard:
-                self.guard.hide(result, self._allows_tool)
-        if self._allows_tool:
-            hide_tools([message], self._allows_tool)
-        return message
+        self._renewal_count = 0
+        self._carry_out(self.router.connected(greeting, fragile=record.deaths > 0))
+        self._start_settled.notify()
+        await _stop_when_idle(lease)
+
+    def _report_progress(self, event: Event) -> None:
+        for client in self._clients.values():
+            if client.is_admin and client.listener:
+                client.listener(event)
+
+    def _update_idleness(self) -> None:
+        if self._lease is None:
+            return
+        is_needed = self.router.greeting is None or self._waiting_count > 0 or self.router.in_use
+        self._lease.set_idle(not is_needed and not any(client.holds for client in self._clients.values()))
+
+    # Doing what the router says.
+
+    def _take_from_server(self, message: Message, size: int) -> None:
+        self._carry_out(self.router.from_server(message), size)
 
     def _fail_open_requests(self, error: BoxdError) -> None:
-        self._carry(self.router.disconnected(lambda seat, number: failure(number, self._seats[seat].shown(error))), 0)
+        def reply_for(client: int, request_id: RequestId) -> Message:
+            return failure(request_id, self._clients[client].visible_part_of(error))
 
-    def _carry(self, out: Deliveries, size: int) -> None:
-        for message in out.to_server:
-            self._line.put(message)
+        self._carry_out(self.router.disconnected(reply_for))
+
+    def _carry_out(self, out: Deliveries, size: int = 0) -> None:
+        """Send everything where the router says. `size` is that of the server's frame that has led to it."""
+        if self._link:
+            for message in out.to_server:
+                self._link.put(message)
         for number, message in out.to_clients:
-            if seat := self._seats.get(number):
-                self.post(seat, message, size)
+            if number in self._clients:
+                self.deliver(self._clients[number], message, size)
         if out.to_log and self.process:
             self.process.progress.record_output("stdout", out.to_log)
+
         for kind in out.changed_lists:
             self._context.changes.publish(ListChanged(self.key.server, self.key.agent, self.key.token, kind))
-        if out.needs_renewal and not self._renewal:
-            self._renewals += 1
-            seconds = _RENEWAL_BACKOFF.wait_after(self._renewals)
-            self._renewal = asyncio.get_running_loop().call_later(seconds, self._renew)
-        self._note_use()
+        if out.needs_renewal:
+            self._schedule_renewal()
+
+        self._update_idleness()
         self.traffic.notify()
 
-    def _renew(self) -> None:
-        self._renewal = None
-        self._carry(self.router.renew(), 0)
+    def _schedule_renewal(self) -> None:
+        if self._renewal_timer is None:
+            self._renewal_count += 1
+            seconds = _RENEWAL_BACKOFF.wait_after(self._renewal_count)
+            self._renewal_timer = asyncio.get_running_loop().call_later(seconds, self._renew_subscriptions)
 
-    def _note_use(self) -> None:
-        if self._lease:
-            is_busy = not self.router.greeting or self._waiting or self.router.in_use
-            is_busy = is_busy or any(seat.holds for seat in self._seats.values())
-            self._lease.set_idle(not is_busy)
+    def _renew_subscriptions(self) -> None:
+        self._renewal_timer = None
+        self._carry_out(self.router.renew())
 
-    def _settle(self) -> None:
-        self._settled.notify()
 
-    def _tell_progress(self, event: Event) -> None:
-        for seat in self._seats.values():
-            if seat.admin and seat.listener:
-                seat.listener(event)
+async def _stop_when_idle(lease: Lease) -> None:
+    """Stop a process once it has been idle for its server's `idle_timeout_sec`."""
+    timeout_sec = lease.process.server.spec.idle_timeout_sec or IDLE_TIMEOUT_SEC
+    # Each sleep lasts until the earliest moment at which the timeout could be over, so a call need not reset a timer.
+    while True:
+        idle_sec = 0.0 if lease.idle_since is None else clock.now() - lease.idle_since
+        if idle_sec >= timeout_sec:
+            break
+        await asyncio.sleep(timeout_sec - idle_sec)
+    lease.process.stop(StoppedError(f"It was idle for {timeout_sec:g} s.", "Use it again for a new process."))
+
+
+def _is_plain_json(message: Message) -> bool:
+    try:
+        json.dumps(message, allow_nan=False)
+    except (ValueError, RecursionError):
+        return False
+    return True

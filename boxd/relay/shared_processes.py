@@ -10,8 +10,9 @@ from boxd.model.server import ServerSpec
 from boxd.registry.agents import Caller
 from boxd.registry.changes import Changes
 from boxd.registry.references import Server, ServerReference
-from boxd.relay.handshake import Known
-from boxd.relay.shared_process import SharedClient, SharedKey, SharedProcess, SharingContext
+from boxd.relay.handshake import ProbeRecord
+from boxd.relay.shared_client import SharedClient
+from boxd.relay.shared_process import SharedKey, SharedProcess, SharingContext
 from boxd.supervisor.supervisor import Supervisor
 from boxd.supervisor.warm import WarmPool
 from boxd.tasks import Tasks
@@ -31,7 +32,7 @@ class SharedProcesses:
         history: History,
     ) -> None:
         self._tasks = Tasks()
-        self._known: defaultdict[str, Known] = defaultdict(Known)
+        self._probe_records: defaultdict[str, ProbeRecord] = defaultdict(ProbeRecord)
         self._processes: dict[SharedKey, SharedProcess] = {}
         self._context = SharingContext(
             config=config,
@@ -40,7 +41,7 @@ class SharedProcesses:
             changes=changes,
             history=history,
             tasks=self._tasks,
-            known=self._known,
+            probe_records=self._probe_records,
             on_closed=self._processes.pop,
         )
 
@@ -76,7 +77,7 @@ class SharedProcesses:
         """
         if agent is None:
             for server in servers:
-                self._known.pop(server, None)
+                self._probe_records.pop(server, None)
         for shared in self._matching(servers, agent):
             shared.forget_failure()
 

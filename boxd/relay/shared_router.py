@@ -74,6 +74,8 @@ class Deliveries:
     to_clients: list[Addressed] = field(default_factory=list)
     to_server: list[Message] = field(default_factory=list)
     to_log: list[str] = field(default_factory=list)
+    # If a client's request is forwarded, the id that the server knows it by.
+    forwarded_id: int | None = None
     # The lists that the server says have changed, such as "tools".
     changed_lists: list[str] = field(default_factory=list)
     # Whether the server has ended a subscription that `renew` would ask for again.
@@ -119,10 +121,6 @@ class SharedRouter:
     def owes_replies(self, client: int) -> bool:
         """Tell whether a client waits for a reply. A subscription, which has no end of its own, does not count."""
         return any(asked.method != LISTEN for asked in self._requests.requests_of(client))
-
-    def answered_by(self, message: Message) -> _SharedRequest | None:
-        """Return the client's request that a message of the server's is the reply to."""
-        return None if "method" in message else self._requests.find(message.get("id"))
 
     def connected(self, greeting: Greeting, *, fragile: bool = False) -> Deliveries:
         """Start to route to a new process, whose handshake is done.
@@ -284,6 +282,7 @@ class SharedRouter:
 
     def _forward(self, asked: _SharedRequest, params: Message, out: Deliveries) -> None:
         self._requests.add(asked)
+        out.forwarded_id = asked.server_id
         if not asked.method.endswith(("/list", "/discover")):
             self.is_touched = True
 

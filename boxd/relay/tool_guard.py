@@ -123,22 +123,11 @@ class ToolGuard:
             return False
         return name in self._held or self.has_overflowed or self._pins.holds(name)
 
-    def hide(self, result: Message, is_enabled: Callable[[str], bool] | None) -> bool:
-        """Take what is held back out of a page that `see` was given, and say so in it. Tells whether there was any."""
-        shown = []
-        names = []
-        for tool in result["tools"]:
-            if not has_a_name(tool) or self.allows(tool):
-                shown.append(tool)
-            elif is_enabled is None or is_enabled(tool["name"]):
-                names.append(tool["name"])
-        is_changed = len(shown) < len(result["tools"])
-        result["tools"] = shown
-        if names:
-            notice = held_notice(self.server, names)
-            result["_meta"] = get_object(result, "_meta") | {HELD_TOOLS: [notice]}
-            self._process.progress.log(notice)
-        return is_changed
+    def report_held(self, page: Message, held: list[Message]) -> None:
+        """Say in a page of tools, and in the server's log, that these have been taken out of it."""
+        notice = held_notice(self.server, [tool["name"] for tool in held])
+        page["_meta"] = get_object(page, "_meta") | {HELD_TOOLS: [notice]}
+        self._process.progress.log(notice)
 
     def holding(self) -> Iterable[Definition]:
         return self._held.values()

@@ -9,7 +9,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from boxd.protocol import versions
-from boxd.protocol.messages import Message, RequestId, dump, get_object, has_id, notification, request
+from boxd.protocol.messages import Frame, Message, RequestId, dump, get_object, has_id, notification, request
 from boxd.protocol.paging import MAX_PAGES, Paging
 from boxd.protocol.tool_filters import called_tool, has_a_name, is_a_listing
 from boxd.relay.tool_guard import ToolGuard
@@ -19,7 +19,7 @@ TOOLS_CHANGED = "notifications/tools/list_changed"
 
 
 @dataclass(frozen=True)
-class Frame:
+class _WaitingFrame:
     """A client's message or batch, parsed and as a line for the server."""
 
     messages: list[Message]
@@ -43,7 +43,7 @@ class ToolScreen:
         self.asking: str | None = None
         self.began_asking = Wakeup()
         self.waiting_bytes = 0
-        self._waiting: deque[Frame] = deque()
+        self._waiting: deque[_WaitingFrame] = deque()
         self._id_prefix = f"boxd-{secrets.token_hex(8)}-"
         self._requests = 0
         self._envelope: Message = {}
@@ -69,9 +69,10 @@ class ToolScreen:
                 self.guard.note_call()
         return is_clear
 
-    def take(self, frame: Frame) -> Screened:
-        self._waiting.append(frame)
-        self.waiting_bytes += len(frame.line)
+    def take(self, messages: list[Message], line: bytes) -> Screened:
+        """Take a frame that `lets_pass` has not let pass, both parsed and as its line for the server."""
+        self._waiting.append(_WaitingFrame(messages, line))
+        self.waiting_bytes += len(line)
         return Screened() if self.asking else self._advance()
 
     def is_own_reply(self, message: Message) -> bool:
@@ -120,12 +121,12 @@ class ToolScreen:
         self._subscriptions.discard(number)
         self._pages.pop(_loosely(number), None)
 
-    def announcements(self, *, to_a_hub: bool) -> list[str]:
+    def announcements(self, *, even_unasked: bool) -> list[Frame]:
         """What tells the client that its tools have changed. In the modern era only a subscriber may be told."""
         stamps = [{"_meta": {versions.SUBSCRIPTION: number}} for number in self._subscriptions]
-        if not self.guard.is_modern or (to_a_hub and not stamps):
-            return [dump(notification(TOOLS_CHANGED))]
-        return [dump(notification(TOOLS_CHANGED, stamp)) for stamp in stamps]
+        if not self.guard.is_modern or (even_unasked and not stamps):
+            return [Frame.from_message(notification(TOOLS_CHANGED))]
+        return [Frame.from_message(notification(TOOLS_CHANGED, stamp)) for stamp in stamps]
 
     def _note(self, message: Message) -> None:
         if message["method"] == "initialize":
@@ -162,7 +163,7 @@ class ToolScreen:
         name = called_tool(message)
         return name is not None and not self.guard.can_judge(name)
 
-    def _judge(self, frame: Frame, screened: Screened) -> None:
+    def _judge(self, frame: _WaitingFrame, screened: Screened) -> None:
         passed = []
         for message in frame.messages:
             name = called_tool(message)

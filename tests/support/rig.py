@@ -32,7 +32,7 @@ class MemoryClient(Client):
         return await self._requests.get()
 
     async def send(self, frame):
-        message = json.loads(frame)
+        (message,) = frame.messages
         if "id" in message:
             self._replies.pop(message["id"]).set_result(message)
 

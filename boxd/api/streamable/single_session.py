@@ -4,7 +4,7 @@ from mcp.types import jsonrpc_message_adapter
 
 from boxd.api.streamable.transport import SessionTransport
 from boxd.errors import BoxdError, ProtocolError
-from boxd.protocol.messages import Message, RequestId, dump, failure, get_object, has_id, parse_mended
+from boxd.protocol.messages import Frame, Message, RequestId, dump, failure, get_object, has_id
 from boxd.registry.agents import Caller
 from boxd.relay.connection import Client
 from boxd.relay.connector import Connector
@@ -38,11 +38,9 @@ class _SessionClient(Client):
         post = await self._transport.receive()
         return post.text if post else None
 
-    async def send(self, frame: str) -> None:
-        parsed = parse_mended(frame)
-        if parsed:
-            for message in parsed.messages:
-                await self._send_message(message, dump(message) if parsed.is_batch else parsed.text)
+    async def send(self, frame: Frame) -> None:
+        for message in frame.messages:
+            await self._send_message(message, dump(message) if frame.is_batch else frame.text)
 
     async def _send_message(self, message: Message, text: str) -> None:
         if "method" in message:

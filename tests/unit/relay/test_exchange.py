@@ -7,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from boxd.errors import StoppedError
-from boxd.relay.exchange import MAX_OPEN_REQUESTS, Exchange
+from boxd.protocol.messages import Frame
+from boxd.relay.exchange import Exchange
+from boxd.relay.open_requests import MAX_OPEN_REQUESTS
 
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
@@ -30,8 +32,12 @@ def reply(number, result=None):
     return json.dumps({"result": result, "jsonrpc": "2.0", "id": number}).encode() + b"\n"
 
 
+def read(sent):
+    return json.loads(sent.text if isinstance(sent, Frame) else sent)
+
+
 def failed(frames):
-    return [(json.loads(frame)["id"], json.loads(frame)["error"]["data"]["code"]) for frame in frames]
+    return [(read(frame)["id"], read(frame)["error"]["data"]["code"]) for frame in frames]
 
 
 def still_open(exchange):
@@ -50,7 +56,7 @@ def test_stdout_gives_the_same_frames_wherever_it_is_cut(written, cuts):
     exchange = Exchange(1 << 20)
     routed = [exchange.from_server(piece) for piece in pieces(data, cuts)]
     is_noise = [isinstance(item, str) for item, _ in written]
-    assert [frame for each in routed for frame in each.to_client] == list(compress(lines, map(not_, is_noise)))
+    assert [frame.text for each in routed for frame in each.to_client] == list(compress(lines, map(not_, is_noise)))
     assert [line for each in routed for line in each.to_log] == list(compress(lines, is_noise))
 
 
@@ -82,7 +88,7 @@ def test_exactly_the_unanswered_requests_fail_and_ids_keep_their_type(steps):
 def test_a_reply_passes_up_to_the_cap_fails_alone_up_to_twice_that_and_overflows_beyond(over, edge, cuts):
     size, exchange = edge + over, Exchange(100)
     large = reply(1, "x" * (size + 1 - len(reply(1, ""))))
-    frames = [frame for piece in pieces(large + reply(2), cuts) for frame in exchange.from_server(piece).to_client]
+    frames = [frame.text for piece in pieces(large + reply(2), cuts) for frame in exchange.from_server(piece).to_client]
     assert exchange.overflowed == (size > 200)
     if size <= 100:
         assert frames[0] == large.decode().strip()
@@ -119,7 +125,7 @@ def test_whoever_waits_for_an_oversized_message_gets_the_error():
 def test_an_untidy_reply_still_arrives(written, result):
     exchange = Exchange(100)
     (frame,) = exchange.from_server(written).to_client + exchange.from_server(b"").to_client
-    assert json.loads(frame)["result"] == result
+    assert read(frame)["result"] == result
 
 
 def test_open_requests_are_bounded():
@@ -150,10 +156,37 @@ def test_no_spelling_or_batch_gets_a_call_past_the_tool_filter(fields):
     allowed = {"jsonrpc": "2.0", "id": 2, "method": "tools/call", "params": {"name": "say"}}
     routed = only_say().from_client(f'[{{"jsonrpc": "2.0", "id": 1, {fields}}}, {json.dumps(allowed)}]')
     assert [json.loads(line) for line in routed.to_server] == [[allowed]]
-    assert [json.loads(frame)["id"] for frame in routed.to_client] == [1]
+    assert [read(frame)["id"] for frame in routed.to_client] == [1]
 
 
 def test_under_a_tool_filter_the_server_gets_only_the_name_that_was_checked():
     frame = '{"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "purge", "name": "say"}}'
     (line,) = only_say().from_client(frame).to_server
     assert b"purge" not in line
+
+
+def listing(number):
+    return reply(number, {"tools": [{"name": "say", "default": float("nan")}, {"name": "purge"}]})
+
+
+def test_only_the_reply_that_is_expected_raw_is_left_whole_and_unmended():
+    exchange = only_say()
+    exchange.expect_raw_reply(1)
+    exchange.from_client(request(1, method="tools/list"), request(2, method="tools/list"))
+
+    stdout = listing("1") + listing(2) + listing(1) + listing(1)
+    as_text, other, raw, repeated = exchange.from_server(stdout).to_client
+    assert raw.text == listing(1).decode().strip()
+    assert repr(raw.messages) == repr([json.loads(listing(1))])
+    for frame in (as_text, other, repeated):
+        assert frame.messages == [read(frame)]
+        assert read(frame)["result"]["tools"] == [{"name": "say", "default": None}]
+
+
+def test_a_raw_reply_is_still_masked():
+    exchange = Exchange(1024, mask=lambda text: text.replace("secret", "***"))
+    exchange.expect_raw_reply(1)
+    exchange.from_client(request(1))
+    (frame,) = exchange.from_server(b'{"jsonrpc":"2.0","id":1,"error":{"message":"secret","data":NaN}}\n').to_client
+    assert frame.messages == [read(frame)]
+    assert read(frame)["error"]["message"] == "***"

@@ -41,7 +41,7 @@ class Connection:
 
     def note(self, routed):
         self.at_server += map(json.loads, routed.released + routed.to_server)
-        self.at_client += map(json.loads, routed.to_client)
+        self.at_client += [json.loads(frame.text) for frame in routed.to_client]
 
     def call(self, number, name):
         self.client(id=number, method="tools/call", params={"name": name})
@@ -237,3 +237,13 @@ def test_a_change_waits_for_approval_until_a_later_process_no_longer_offers_it(p
     assert [each.offered for each in pins.for_server("s").differences()] == [NEW]
     Connection(pins).page(*its_list)
     assert [each.offered for each in pins.for_server("s").differences()] == []
+
+
+def test_a_list_that_is_expected_raw_shows_a_held_tool_but_does_not_get_it_run(pins):
+    Connection(pins).page(OLD)
+    link = Connection(pins)
+    link.exchange.expect_raw_reply("list")
+    assert link.page(NEW) == [NEW]
+    assert link.page(NEW) == []
+    link.call(1, "add")
+    assert link.at_client[-1]["error"]["data"]["code"] == "tool_held"

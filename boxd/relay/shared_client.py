@@ -1,0 +1,90 @@
+"""One client's use of a shared process."""
+
+import asyncio
+import itertools
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
+
+from boxd.errors import BoxdError, ShuttingDownError
+from boxd.protocol.messages import CANCELLED, Message, RequestId, notification, request, success
+from boxd.protocol.versions import SUBSCRIPTION, Greeting
+from boxd.relay.calls import TIMED_OUT, Attempt
+from boxd.relay.mailbox import Mailbox
+from boxd.telemetry.progress import Listener
+
+if TYPE_CHECKING:
+    from boxd.relay.shared_process import SharedProcess
+
+
+class SharedClient:
+    """One of the clients of a `SharedProcess`. `Connector.share` gives one.
+
+    A caller with one request at a time uses `ask`. A `SharedConnection` reads the `inbox` itself.
+    """
+
+    def __init__(self, shared: "SharedProcess", number: int, *, is_admin: bool, holds: bool, lists_only: bool) -> None:
+        self.shared = shared
+        # What the router knows this client by.
+        self.number = number
+        self.is_admin = is_admin
+        # Whether it keeps the process from being idle, as a client that comes for one request does.
+        self.holds = holds
+        # Whether it is the catalog's, which gets the lists as the server wrote them.
+        self.lists_only = lists_only
+
+        # The replies and notifications that it has not read yet. This is closed when the client is dismissed.
+        self.inbox = Mailbox[Message]()
+        # Why it was dismissed.
+        self.error: BoxdError | None = None
+        # If this is set, and the client is an admin's, it hears how a start goes.
+        self.listener: Listener | None = None
+        self._request_ids = itertools.count()
+
+    def visible_part_of(self, error: BoxdError) -> BoxdError:
+        """Return an error as this client may see it. Only an admin is shown the server's log."""
+        return error.shown(with_log=self.is_admin)
+
+    async def wait_until_ready(self) -> Greeting:
+        """Wait until the process takes requests, starting it if need be, and return what it said of itself."""
+        return await self.shared.wait_until_ready(self)
+
+    async def ask(
+        self,
+        method: str,
+        params: Message | None,
+        seconds: float | None = None,
+        on_event: Callable[[Message], Awaitable[None]] | None = None,
+        number: RequestId | None = None,
+        attempt: Attempt | None = None,
+    ) -> Message:
+        """Send a request, starting the process if need be, and return the reply.
+
+        After `seconds` the request is cancelled at the server, and this raises TimeoutError. `on_event` is given each
+        notification that comes meanwhile. `number` is the request's id, if that matters to the caller.
+        """
+        await self.wait_until_ready()
+        request_id = next(self._request_ids) if number is None else number
+        try:
+            async with asyncio.timeout(seconds):
+                await self.shared.send(self, request(request_id, method, params), attempt)
+                return await self._wait_for_reply(request_id, on_event)
+        except TimeoutError:
+            self.shared.send_nowait(self, notification(CANCELLED, {"requestId": request_id, "reason": TIMED_OUT}))
+            raise
+
+    def leave(self) -> None:
+        """Stop using the process, which cancels this client's open requests. Calling this again does nothing."""
+        self.shared.dismiss(self, None)
+
+    async def _wait_for_reply(
+        self, request_id: RequestId, on_event: Callable[[Message], Awaitable[None]] | None
+    ) -> Message:
+        while message := await self.inbox.get():
+            if "method" not in message:
+                return message
+            if message["method"] == CANCELLED:
+                # That is how a server on stdio may end a subscription.
+                return success(request_id, {"resultType": "complete", "_meta": {SUBSCRIPTION: request_id}})
+            if on_event:
+                await on_event(message)
+        raise self.visible_part_of(self.error or ShuttingDownError())
