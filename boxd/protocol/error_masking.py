@@ -1,22 +1,42 @@
 """Takes a server's secrets out of its errors, which often quote the request that failed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from boxd.protocol.messages import Message, get_object
 
-def mask_errors(messages: list[dict[str, Any]], mask: Callable[[str], str]) -> bool:
-    """Tells whether that changed anything. A result that is no error is the server's to give."""
-    result_failed = (
-        each for each in messages if isinstance(each.get("result"), dict) and each["result"].get("isError")
-    )
-    pending: list[Any] = [each["error"] for each in messages if "error" in each]
-    pending += [each["result"] for each in result_failed]
-    changed = False
+
+def mask_errors(messages: list[Message], mask: Callable[[str], str]) -> bool:
+    """Apply `mask` in place to the texts in errors and in failed calls' results, and tell whether any has changed.
+
+    A result that is no error is left as the server gave it.
+    """
+    # A list of work, since the values may be nested more deeply than Python can recurse.
+    pending: list[Any] = []
+    for message in messages:
+        if "error" in message:
+            pending.append(message["error"])
+        if get_object(message, "result").get("isError"):
+            pending.append(message["result"])
+
+    is_changed = False
     while pending:
-        node = pending.pop()
-        for key, value in node.items() if isinstance(node, dict) else enumerate(node if isinstance(node, list) else ()):
+        container = pending.pop()
+        for key, value in _entries_of(container):
             if not isinstance(value, str):
                 pending.append(value)
-            elif key != "type" and (masked := mask(value)) != value:
-                node[key], changed = masked, True
-    return changed
+            elif key != "type":  # A client could not read content whose type was masked.
+                masked = mask(value)
+                if masked != value:
+                    container[key] = masked
+                    is_changed = True
+    return is_changed
+
+
+def _entries_of(value: object) -> Iterable[tuple[Any, Any]]:
+    """Return the keys and values of an object, or the indexes and items of an array. Other JSON has none."""
+    if isinstance(value, dict):
+        return value.items()
+    if isinstance(value, list):
+        return enumerate(value)
+    return ()

@@ -1,4 +1,4 @@
-"""Rewrites the JSON that lax writers produce and strict parsers refuse. Free of I/O.
+"""Rewrites the JSON that lax writers produce and strict parsers refuse.
 
 A client whose parser refuses a reply cannot tell which request it answered, and so waits for ever.
 """
@@ -7,41 +7,60 @@ import re
 
 from pydantic_core import from_json
 
-# Rust's usual parser stops at 128 levels, and the Python SDK's at 200.
+# How much nesting is kept. Rust's usual parser stops at 128 levels, and the Python SDK's at 200.
 KEPT_LEVELS = 100
 TOO_DEEP = '"[nested too deeply]"'
 
 # The closing quote is optional so that a text with an unended string is still read only once.
 _STRING = r'"(?:[^"\\]++|\\.)*+"?'
 _BRACKETS = re.compile(rf"{_STRING}|(?P<opening>[\[{{])|(?P<closing>[\]}}])")
-_PAIR = r"\\ud[89ab]..\\ud[c-f].."
+# A whole surrogate pair, written as two escapes.
+_SURROGATE_PAIR = r"\\ud[89ab]..\\ud[c-f].."
 _NOT_FINITE = "NaN|-?Infinity"
 # Python refuses to read a number that has many more digits than this.
 _LONG_NUMBER = r"-?\d{4000}[\d.eE+-]*"
-# Each match of these two is a long run of what is fine, and then at most one fault. One for each token would be slow.
+
+# Each match of the next two patterns is a long run of what is fine, and then at most one fault. A match for each token
+# would be slow.
 _ESCAPES = re.compile(
-    rf"(?P<fine>(?:[^\\]+|{_PAIR}|\\(?!ud[89a-f]).){{0,1000}})(?P<half>(?!{_PAIR})\\ud[89a-f][0-9a-f]{{2}})?",
-    re.IGNORECASE,
+    rf"""
+    (?P<fine>(?:
+        [^\\]+                  # text with no escape
+        | {_SURROGATE_PAIR}
+        | \\(?!ud[89a-f]).      # an escape that is no surrogate
+    ){{0,1000}})
+    (?P<half>(?!{_SURROGATE_PAIR})\\ud[89a-f][0-9a-f]{{2}})?
+    """,
+    re.IGNORECASE | re.VERBOSE,
 )
 _VALUES = re.compile(
-    rf'(?P<fine>(?:{_STRING}|[^"NI\d-]+|(?!{_LONG_NUMBER})-?\d[\d.eE+-]*|(?!{_NOT_FINITE}|-\d)[NI-]){{0,1000}})'
-    rf"(?:(?P<not_finite>{_NOT_FINITE})|(?P<long>{_LONG_NUMBER}))?"
+    rf"""
+    (?P<fine>(?:
+        {_STRING}
+        | [^"NI\d-]+                            # what begins neither a string nor a number
+        | (?!{_LONG_NUMBER})-?\d[\d.eE+-]*      # an ordinary number
+        | (?!{_NOT_FINITE}|-\d)[NI-]            # a character that only looks like the start of one
+    ){{0,1000}})
+    (?:(?P<not_finite>{_NOT_FINITE})|(?P<long>{_LONG_NUMBER}))?
+    """,
+    re.VERBOSE,
 )
 
 
 def parse_strictly(text: str) -> object:
-    """Raises ValueError for a text that needs mending, or is no JSON."""
+    """Parse JSON quickly. Raises ValueError for a text that needs mending, or that is no JSON."""
     return from_json(text, allow_inf_nan=False, cache_strings="keys")
 
 
 def mend(text: str) -> str:
-    """The same JSON in a form that every parser takes. A text that has that form already stays as it is.
+    """Return the same JSON in a form that every parser takes. A text that has that form already stays as it is.
 
     Half of a surrogate pair becomes U+FFFD, NaN and Infinity become null, and a number with thousands of digits becomes
     a string. If the text is still nested too deeply, a note takes the place of each value below `KEPT_LEVELS`.
     """
     if _is_strict(text):
         return text
+
     text = _ESCAPES.sub(_mend_escape, text)
     text = _VALUES.sub(_mend_value, text)
     return text if _is_strict(text) else _cut_deep_values(text)
@@ -68,6 +87,7 @@ def _mend_value(found: re.Match[str]) -> str:
 
 
 def _cut_deep_values(text: str) -> str:
+    """Put `TOO_DEEP` in the place of each array or object that lies below `KEPT_LEVELS`."""
     pieces = []
     depth = 0
     kept_from = 0
@@ -80,6 +100,8 @@ def _cut_deep_values(text: str) -> str:
             if depth == KEPT_LEVELS + 1:
                 kept_from = found.end()
             depth -= 1
-    if depth != 0:  # It is no JSON at all.
+
+    if depth != 0:
+        # The brackets do not match, so it is no JSON at all.
         return text
     return "".join(pieces) + text[kept_from:]

@@ -5,5 +5,7 @@ Every route gets its connection from the `Connector`. An `ExclusiveConnection` j
 
 When clients share a process, only a `SharedProcess` talks to it, through an exclusive connection of its own. So the
 rules are applied once there too. Each of its clients has a `SharedClient`, and one that stays connected has a
-`SharedConnection` on top of that.
+`SharedConnection` on top of that. The `SharedRouter` decides which client each message is for.
+
+The words "modern" and "legacy", for versions of MCP, are defined in `boxd.protocol.versions`.
 """

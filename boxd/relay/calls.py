@@ -1,4 +1,4 @@
-"""Follows the tool calls in one process's traffic, for the call history."""
+"""Records calls of tools in the call history, each once, whether or not it reaches a process."""
 
 import asyncio
 import contextlib
@@ -11,34 +11,42 @@ from boxd.supervisor.process import ServerProcess
 from boxd.telemetry.history import Call, History
 from boxd.telemetry.redactor import Redactor
 
-# The reason that the catalog gives a server for ending a call.
+# The reason that boxd gives a server when it cancels a call for taking too long. It is that call's outcome too.
 TIMED_OUT = "tool_timeout"
 
 
 class Attempt:
     """A call on its way to a shared process, which may have to start first.
 
-    Once the call is sent, the relay to that process records it. Until then this does.
+    If the call fails before it is sent, this records it. Once it is sent, the `Calls` of that process does.
     """
 
     def __init__(self, history: History, server: str | None, agent: str | None, tool: object) -> None:
+        # The caller may correct these two, once it has found out which server has the tool and under which name.
         self.server = server
         self.tool = tool
         self.began = time.monotonic()
-        self.is_sent = False
         self._history = history
         self._agent = agent
+        self._is_accounted_for = False
+
+    def note_sent(self) -> None:
+        """Leave the recording to the process's `Calls`."""
+        self._is_accounted_for = True
 
     def end(self, outcome: str) -> None:
-        """Its arguments are not kept, since only a process knows the secrets to mask in them."""
-        if not self.is_sent:
-            self.is_sent = True
-            call = self._history.begin(self.tool, None, self.began)
-            self._history.end(self.server, self._agent, Redactor(), call, outcome, None)
+        """Record the call with that outcome, unless it has been sent or recorded already."""
+        if self._is_accounted_for:
+            return
+        self._is_accounted_for = True
+
+        # The arguments are not kept, since only a process knows which secrets to mask in them.
+        call = self._history.begin(self.tool, None, self.began)
+        self._history.end(self.server, self._agent, Redactor(), call, outcome, None)
 
     @contextlib.contextmanager
     def recorded(self) -> Iterator[None]:
-        """Records it if the block fails or is cancelled before the call is sent."""
+        """Record the call if the block fails, or is cancelled, before the call is sent."""
         try:
             yield
         except BoxdError as error:
@@ -50,59 +58,74 @@ class Attempt:
 
 
 class Calls:
-    """The calls that one process has been sent and has not answered."""
+    """The calls that one process has been sent and has not answered. Each is recorded when it ends."""
 
     def __init__(self, process: ServerProcess) -> None:
         self._history = process.watch.history
         self._server = process.server
         self._progress = process.progress
         self._open: dict[RequestId, Call] = {}
-        self._began: dict[RequestId, float] = {}
+        # For each call that is expected, when its caller began to wait.
+        self._began_at: dict[RequestId, float] = {}
 
-    def expect(self, number: RequestId, attempt: Attempt) -> None:
-        """The request with that id is about to come, and its caller has been waiting since the attempt began."""
-        attempt.is_sent = True
-        self._began[number] = attempt.began
+    def expect(self, request_id: RequestId, attempt: Attempt) -> None:
+        """Take over an attempt whose request is about to come, so that the call's time counts from its beginning."""
+        attempt.note_sent()
+        self._began_at[request_id] = attempt.began
 
-    def asked(self, request: Message) -> None:
+    def note_request(self, request: Message) -> None:
+        """Begin a call, if the request is one."""
         if request["method"] == "tools/call":
             self._open[request["id"]] = self._begin(request)
 
-    def cancelled(self, params: Message) -> None:
-        self.end(params["requestId"], TIMED_OUT if params.get("reason") == TIMED_OUT else "cancelled")
+    def note_reply(self, reply: Message, error_code: str | None) -> None:
+        """End the call that a reply answers. `error_code` is that of an error that the client gets in its place."""
+        call = self._open.pop(reply["id"], None)
+        if call is None:
+            return
+        if error_code:
+            self._record(call, error_code)
+        else:
+            self._record(call, _outcome_of(reply), reply.get("result", reply.get("error")))
 
-    def refused(self, messages: list[Message]) -> None:
+    def note_cancellation(self, params: Message) -> None:
+        """End the call that a client's cancellation names."""
+        outcome = TIMED_OUT if params.get("reason") == TIMED_OUT else "cancelled"
+        self.end(params["requestId"], outcome)
+
+    def record_disabled(self, messages: list[Message]) -> None:
+        """Record each message as a call of a disabled tool, however its method is spelt."""
         for message in messages:
-            self._record(self._begin(message), "disabled", None)
+            self._record(self._begin(message), "disabled")
 
-    def turned_away(self, messages: list[Message], outcome: str) -> None:
+    def record_turned_away(self, messages: list[Message], outcome: str) -> None:
+        """Record the calls among messages that were never sent to the process."""
         for message in messages:
             if message.get("method") == "tools/call":
-                self._record(self._begin(message), outcome, None)
+                self._record(self._begin(message), outcome)
 
-    def answered(self, reply: Message, failure: str | None) -> None:
-        """`failure` is the code of the error that the client gets in its place."""
-        if call := self._open.pop(reply["id"], None):
-            self._record(call, failure or _outcome(reply), None if failure else reply.get("result", reply.get("error")))
-
-    def end(self, number: RequestId, outcome: str) -> None:
-        if call := self._open.pop(number, None):
-            self._record(call, outcome, None)
+    def end(self, request_id: RequestId, outcome: str) -> None:
+        """End a call that has had no reply, if it is open."""
+        call = self._open.pop(request_id, None)
+        if call is not None:
+            self._record(call, outcome)
 
     def end_all(self, outcome: str) -> None:
-        for number in list(self._open):
-            self.end(number, outcome)
+        for request_id in list(self._open):
+            self.end(request_id, outcome)
 
     def _begin(self, request: Message) -> Call:
+        began_at = None
+        if self._began_at and has_id(request):
+            began_at = self._began_at.pop(request["id"], None)
         params = get_object(request, "params")
-        began = self._began.pop(request["id"], None) if self._began and has_id(request) else None
-        return self._history.begin(params.get("name"), params.get("arguments"), began)
+        return self._history.begin(params.get("name"), params.get("arguments"), began_at)
 
-    def _record(self, call: Call, outcome: str, result: object) -> None:
+    def _record(self, call: Call, outcome: str, result: object = None) -> None:
         self._history.end(self._server.label, self._server.agent, self._progress.redactor, call, outcome, result)
 
 
-def _outcome(reply: Message) -> str:
+def _outcome_of(reply: Message) -> str:
     result = get_object(reply, "result")
     if "error" in reply or result.get("isError"):
         return "error"

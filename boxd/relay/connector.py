@@ -68,7 +68,10 @@ class Connector:
         catalog's: it sees the lists as the server gives them, and the process does not stay for its sake.
         """
         server = self.admit(reference, caller)
-        with self._unsaved.holding(server), self._shared.join(reference, server, caller, holds, lists_only) as client:
+        with (
+            self._unsaved.holding(server),
+            self._shared.join(reference, server, caller, holds=holds, lists_only=lists_only) as client,
+        ):
             yield client
 
     def start_new(self, request: StartRequest, listener: Listener) -> ExclusiveConnection:

@@ -131,10 +131,10 @@ class ExclusiveConnection:
         self._traffic.notify()
 
     async def _carry_from_client(self) -> None:
-        """Runs until the client leaves."""
+        """Run until the client leaves."""
         early_bytes = 0
-        while (frame := await self._client.receive()) is not None:
-            routed = self._exchange.from_client(frame, *self._client.receive_buffered())
+        while (text := await self._client.receive()) is not None:
+            routed = self._exchange.from_client(text, *self._client.receive_buffered())
             if self._ending:
                 routed.to_server.clear()
                 routed.to_client += self._exchange.fail(self._ending)
@@ -153,7 +153,7 @@ class ExclusiveConnection:
                 await self._traffic.wait_until(lambda: not self._is_too_much_screened())
 
     async def _carry_from_server(self, *, lingers: bool) -> None:
-        """Runs until the process has ended, and every open request has been told why."""
+        """Run until the process has ended, and every open request has been told why."""
         if await self.process.started():
             await self._pass_on_early_lines()
             await self._carry_stdout()
@@ -257,10 +257,10 @@ class ExclusiveConnection:
         """Stop waiting for a page of tools that boxd has asked for, if the server does not give it in time."""
         await self._start_settled.wait()
         while True:
-            await screen.began_asking.wait_until(lambda: screen.asking)
-            request_id = screen.asking
+            await screen.began_asking.wait_until(lambda: screen.own_request_id)
+            request_id = screen.own_request_id
             await asyncio.sleep(_LIST_WAIT_SEC)
-            if screen.asking == request_id:
+            if screen.own_request_id == request_id:
                 await self._deliver(self._exchange.stop_waiting_for_the_list(), "boxd")
 
     def _is_too_much_screened(self) -> bool:

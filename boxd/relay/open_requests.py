@@ -34,19 +34,19 @@ class OpenRequests:
     def open(self, request: Message) -> None:
         self.methods[request["id"]] = request["method"]
         if self._calls:
-            self._calls.asked(request)
+            self._calls.note_request(request)
 
     def answer(self, reply: Message, error_code: str | None = None) -> None:
         """End a request with the server's reply. `error_code` is that of an error that the client gets in its place."""
         self._close(reply["id"])
         if self._calls:
-            self._calls.answered(reply, error_code)
+            self._calls.note_reply(reply, error_code)
 
     def cancel(self, params: Message) -> None:
         """End the request that a client's cancellation names, since the server may never answer it."""
         self._close(params["requestId"])
         if self._calls:
-            self._calls.cancelled(params)
+            self._calls.note_cancellation(params)
 
     def fail(self, request_id: RequestId, error: BoxdError) -> list[Frame]:
         """End a request with an error, and return the reply. There is none if the request is no longer open."""
@@ -71,13 +71,13 @@ class OpenRequests:
         request_ids = [message["id"] for message in messages if is_request(message)]
         self.raw_ids.difference_update(request_ids)
         if self._calls:
-            self._calls.turned_away(messages, error.code)
+            self._calls.record_turned_away(messages, error.code)
         return [error_frame(request_id, error) for request_id in request_ids]
 
     def note_disabled(self, messages: list[Message]) -> None:
         """Record messages that were never opened, because they call a tool that is not enabled."""
         if self._calls:
-            self._calls.refused(messages)
+            self._calls.record_disabled(messages)
 
     def _close(self, request_id: RequestId) -> None:
         self.methods.pop(request_id, None)

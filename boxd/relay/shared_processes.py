@@ -1,4 +1,4 @@
-"""The table of shared processes."""
+"""Finds the shared process that a caller's requests go to, and closes those that must not go on."""
 
 import contextlib
 from collections import defaultdict
@@ -20,7 +20,11 @@ from boxd.telemetry.history import History
 
 
 class SharedProcesses:
-    """One `SharedProcess` for each shared server and agent. Any other server has one for each token of that agent."""
+    """The table of the daemon's shared processes.
+
+    A server whose spec asks for sharing has one `SharedProcess` for each agent. Any other server has one for each of an
+    agent's tokens, and only single requests go to that: the catalog's, and those of modern clients over HTTP.
+    """
 
     def __init__(
         self,
@@ -46,22 +50,24 @@ class SharedProcesses:
         )
 
     def running(self, key: SharedKey) -> SharedProcess | None:
-        """The one with that key, if its process takes requests now."""
+        """Return the shared process with that key, if it takes requests now."""
         shared = self._processes.get(key)
         return shared if shared and shared.is_running else None
 
     def running_for(self, server: str) -> list[SharedProcess]:
+        """Return those of a server's shared processes that take requests now."""
         return [shared for key, shared in self._processes.items() if key.server == server and shared.is_running]
 
     @contextlib.contextmanager
     def join(
-        self, reference: ServerReference, server: Server, caller: Caller, holds: bool, lists_only: bool
+        self, reference: ServerReference, server: Server, caller: Caller, *, holds: bool, lists_only: bool
     ) -> Iterator[SharedClient]:
         """Be a client of the caller's shared process during the block. Routes do so through `Connector.share`."""
         key = key_for(server.name, server.spec, caller)
         if key not in self._processes:
             self._processes[key] = SharedProcess(key, reference, server.label, self._context)
         shared = self._processes[key]
+
         client = shared.add_client(caller, holds=holds, lists_only=lists_only)
         try:
             yield client
@@ -82,7 +88,7 @@ class SharedProcesses:
             shared.forget_failure()
 
     def close_for(self, servers: Collection[str], agent: str | None, reason: BoxdError) -> None:
-        """Let the clients of these servers go, for one agent or for all."""
+        """Stop these servers' shared processes and dismiss their clients, for one agent or for all."""
         for shared in self._matching(servers, agent):
             shared.close(reason)
 
@@ -93,6 +99,7 @@ class SharedProcesses:
                 shared.close(StoppedError("The token was revoked.", "Ask the daemon's operator for another."))
 
     async def close(self) -> None:
+        """Close every shared process, and wait until their tasks are over."""
         for shared in list(self._processes.values()):
             shared.close(ShuttingDownError())
         await self._tasks.close()
@@ -102,5 +109,6 @@ class SharedProcesses:
 
 
 def key_for(name: str, spec: ServerSpec, caller: Caller) -> SharedKey:
-    """Which shared process a caller's single requests to a server go to."""
-    return SharedKey(name, caller.agent, None if spec.sharing == "shared" else caller.token)
+    """Return the key of the shared process that a caller's requests to a server go to."""
+    token = None if spec.sharing == "shared" else caller.token
+    return SharedKey(name, caller.agent, token)

@@ -1,4 +1,8 @@
-"""Holds one process's client to the tool definitions that are pinned."""
+"""Compares the tools that one process offers with its server's pins, and decides which its client may have.
+
+A pin is a tool's definition that has been accepted. A definition that is new or has changed is held: the client
+neither sees the tool nor can call it, until an admin accepts it. `boxd.registry.pins` keeps the pins.
+"""
 
 import shlex
 from collections.abc import Callable, Iterable
@@ -11,45 +15,61 @@ from boxd.protocol.tool_filters import has_a_name
 from boxd.registry.pins import MAX_HELD_CHARS, Definition, ServerPins, canonical
 from boxd.supervisor.process import ServerProcess
 
+# The extension that a client declares if it can show the pages of MCP Apps.
 APPS = "io.modelcontextprotocol/ui"
 
+# A server may offer other tools to a client that declares one of these.
 _CAPABILITIES = ("elicitation", "roots", "sampling", "tasks")
 _EXTENSIONS = ("io.modelcontextprotocol/tasks", APPS)
-_NAMES_TOLD = 20
+
+# How much of the held tools' names a message quotes.
+_MAX_NAMES_QUOTED = 20
 _MAX_NAME_CHARS = 200
 
 
 class ToolGuard:
-    """What one process has offered, and which of that its client may have."""
+    """Remembers what one process has offered, and says which of that its client may see and call.
+
+    It is a `Witness` of its server's pins until it is closed.
+    """
 
     def __init__(self, process: ServerProcess, pins: ServerPins, on_approval: Callable[[], None]) -> None:
         """`on_approval` is called when a tool that was kept from the client is accepted."""
         self.server = process.server.name
+        # Whether the client speaks the modern protocol version.
         self.is_modern = False
+        # Set if the process has offered more than can be remembered. Then only accepted tools may be called.
+        self.has_overflowed = False
+
         self._process = process
         self._pins = pins
         self._on_approval = on_approval
-        self._client: str | None = None
-        self._is_used = False
+        self._kind_of_client: str | None = None
+        # After a call, the process's list no longer says what a new process would offer.
+        self._has_had_a_call = False
+
         # A definition that this process was once allowed stays so, though newer processes may have replaced its pin.
-        self._allowed: set[str] = set()
+        self._allowed_texts: set[str] = set()
+        # The definitions that are held, by their tools' names, and their total length.
         self._held: dict[str, Definition] = {}
         self._held_chars = 0
-        # Set if it has offered more than can be remembered. Only what is known to be accepted may then be called.
-        self.has_overflowed = False
+
         # What is known since the server last said that its tools had changed.
-        self._callable: set[str] = set()
+        self._callable_names: set[str] = set()
         self._has_whole_list = False
         # The names on the pages that have come in order from the first, and the cursor of the page that follows them.
-        self._listed: set[str] = set()
+        self._listed_names: set[str] = set()
         self._next_cursor: object = None
+
         pins.witnesses.add(self)
 
     @property
     def is_holding(self) -> bool:
+        """Whether any of the server's tools is held, by this process's guard or by the pins."""
         return bool(self._held) or self._pins.is_holding
 
     def close(self) -> None:
+        """Stop following the pins, and have what this process has added to them saved."""
         self._pins.witnesses.discard(self)
         self._pins.save()
 
@@ -59,67 +79,60 @@ class ToolGuard:
         meta = get_object(params, "_meta")
         if request["method"] == "initialize":
             self.is_modern = False
-            self._client = _kind_of_client(params.get("protocolVersion"), get_object(params, "capabilities"))
+            self._kind_of_client = _describe_client(params.get("protocolVersion"), get_object(params, "capabilities"))
         elif versions.VERSION in meta:
             self.is_modern = True
-            self._client = _kind_of_client(meta[versions.VERSION], get_object(meta, versions.CAPABILITIES))
+            self._kind_of_client = _describe_client(meta[versions.VERSION], get_object(meta, versions.CAPABILITIES))
 
     def note_call(self) -> None:
-        self._is_used = True
+        """Note that the process is sent a call of a tool."""
+        self._has_had_a_call = True
 
     def note_change(self) -> None:
-        """The server says that its tools have changed."""
-        self._callable.clear()
+        """Note that the server says that its tools have changed, so that they are read again before the next call."""
+        self._callable_names.clear()
         self._next_cursor = None
         self._has_whole_list = False
 
-    def see(self, result: Message, cursor: object) -> None:
+    def see(self, page: Message, cursor: object) -> None:
         """Take in a page of the server's tools. `cursor` is what it was asked for with, and None for the first."""
-        process = self._process
-        tools = [tool for tool in result["tools"] if has_a_name(tool)]
-        page = [Definition(tool, process.own_agent, self._client, self._is_used) for tool in tools]
-        replaced = self._allowed - self._pins.accepted
-        current = [each for each in page if each.text not in replaced]
-        self._pins.see(current, process.version, process.keyed_agent, is_first_page=cursor is None)
-        for each in page:
-            self._release(each.name)
-        for each in page:
-            if not self._allows(each.text):
-                self._hold(each)
-            elif each.name not in self._held:
-                self._callable.add(each.name)
-        if cursor is None:
-            self._listed = set()
-        elif cursor != self._next_cursor:  # A last page alone must not pass for the whole list.
-            return
-        self._listed.update(each.name for each in page)
-        self._next_cursor = result.get("nextCursor")
-        if self._next_cursor is None:
-            self._withdraw_unlisted()
-            self.end_list()
+        definitions = [
+            Definition(tool, self._process.own_agent, self._kind_of_client, self._has_had_a_call)
+            for tool in page["tools"]
+            if has_a_name(tool)
+        ]
+        self._show_to_the_pins(definitions, is_first_page=cursor is None)
+        self._hold_or_allow(definitions)
+        self._follow_the_list(definitions, cursor, page.get("nextCursor"))
 
     def end_list(self) -> None:
-        """The server has given all of its list, or all that it is going to give."""
+        """Note that the server has given all of its list, or all that it is going to give."""
         self._has_whole_list = True
         self.end_pinning()
 
     def end_pinning(self) -> None:
-        """If its list is being pinned, a tool that the pages so far did not have needs approval."""
+        """Stop pinning the server's first list. A tool that the pages so far did not have will need approval."""
         self._pins.end_list(self._process.version, self._process.keyed_agent)
 
     def allows(self, tool: Message) -> bool:
-        """Whether a definition that `see` was given may be shown."""
-        return self._allows(canonical(tool))
+        """Tell whether a definition that `see` was given may be shown."""
+        return self._allows_text(canonical(tool))
 
     def can_judge(self, name: str) -> bool:
-        """Whether it knows enough to decide on a call. If not, the server must be asked for its list first."""
+        """Tell whether enough is known to decide on a call. If not, the server must be asked for its list first."""
         if self._has_whole_list or name in self._held or not self._pins:
             return True
-        return name in self._callable and not self._pins.is_open(self._process.version, self._process.keyed_agent)
+        if name not in self._callable_names:
+            return False
+        # While the first list is still being pinned, it has to be read to its end before any call.
+        return not self._pins.is_open(self._process.version, self._process.keyed_agent)
 
     def refuses(self, name: str) -> bool:
-        """A tool that the server has not listed is the server's to refuse, unless it is held back elsewhere."""
-        if name in self._callable:
+        """Tell whether a call of that tool must not reach the server.
+
+        A tool that this process has not listed is the server's own to refuse, unless the pins hold it.
+        """
+        if name in self._callable_names:
             return False
         return name in self._held or self.has_overflowed or self._pins.holds(name)
 
@@ -130,31 +143,65 @@ class ToolGuard:
         self._process.progress.log(notice)
 
     def holding(self) -> Iterable[Definition]:
+        """Return the definitions that are kept from the client."""
         return self._held.values()
 
     def reconsider(self) -> None:
-        accepted = [name for name, each in self._held.items() if self._allows(each.text)]
-        for name in accepted:
+        """Release the held tools that have been accepted by now."""
+        accepted_names = [name for name, definition in self._held.items() if self._allows_text(definition.text)]
+        for name in accepted_names:
             self._release(name)
-        if accepted:
+        if accepted_names:
             # The next call has the list read again, since the tool may have changed once more.
             self._has_whole_list = False
             self._on_approval()
 
-    def _withdraw_unlisted(self) -> None:
-        for name in self._held.keys() - self._listed:
-            self._release(name)
-        if not self._is_used:
-            self._pins.withdraw_all_but(self._listed, self._process.version, self._process.own_agent, self._client)
+    def _show_to_the_pins(self, definitions: list[Definition], *, is_first_page: bool) -> None:
+        # A definition whose pin has been replaced since this process was allowed it is no change to approve.
+        replaced_texts = self._allowed_texts - self._pins.accepted
+        current = [definition for definition in definitions if definition.text not in replaced_texts]
+        self._pins.see(current, self._process.version, self._process.keyed_agent, is_first_page=is_first_page)
 
-    def _allows(self, text: str) -> bool:
+    def _hold_or_allow(self, definitions: list[Definition]) -> None:
+        # There are two passes, so that a name which a page has twice is held if either of its definitions is.
+        for definition in definitions:
+            self._release(definition.name)
+        for definition in definitions:
+            if not self._allows_text(definition.text):
+                self._hold(definition)
+            elif definition.name not in self._held:
+                self._callable_names.add(definition.name)
+
+    def _follow_the_list(self, definitions: list[Definition], cursor: object, next_cursor: object) -> None:
+        """Notice when every page has come, in order from the first."""
+        if cursor is None:
+            self._listed_names = set()
+        elif cursor != self._next_cursor:
+            # A last page alone must not pass for the whole list.
+            return
+
+        self._listed_names.update(definition.name for definition in definitions)
+        self._next_cursor = next_cursor
+        if next_cursor is None:
+            self._withdraw_unlisted()
+            self.end_list()
+
+    def _withdraw_unlisted(self) -> None:
+        """Stop holding the tools that the server no longer offers."""
+        for name in self._held.keys() - self._listed_names:
+            self._release(name)
+        if not self._has_had_a_call:
+            process = self._process
+            self._pins.withdraw_all_but(self._listed_names, process.version, process.own_agent, self._kind_of_client)
+
+    def _allows_text(self, text: str) -> bool:
         if text in self._pins.accepted:
-            self._allowed.add(text)
-        return text in self._allowed
+            self._allowed_texts.add(text)
+        return text in self._allowed_texts
 
     def _hold(self, definition: Definition) -> None:
         self._release(definition.name)
-        self._callable.discard(definition.name)
+        self._callable_names.discard(definition.name)
         if self._held_chars + len(definition.text) > MAX_HELD_CHARS:
             self.has_overflowed = True
         else:
@@ -162,13 +209,15 @@ class ToolGuard:
             self._held_chars += len(definition.text)
 
     def _release(self, name: str) -> None:
-        if definition := self._held.pop(name, None):
+        definition = self._held.pop(name, None)
+        if definition:
             self._held_chars -= len(definition.text)
 
 
 def held_error(server: str, tool: str) -> ToolHeldError:
-    """Most clients show only an error's message, so that has the command too."""
-    command = f"`boxd trust {shlex.quote(server)}`"
+    """Build the error for a call of a held tool."""
+    # Most clients show only an error's message and not its fixes, so the message has the command too.
+    command = _trust_command(server)
     return ToolHeldError(
         f"The tool {tool[:_MAX_NAME_CHARS]} is new or has changed, and is held back until an admin runs {command}.",
         fixes=[TrustTools(server)],
@@ -176,15 +225,23 @@ def held_error(server: str, tool: str) -> ToolHeldError:
 
 
 def held_notice(server: str, names: list[str]) -> str:
-    listed = ", ".join(name[:_MAX_NAME_CHARS] for name in names[:_NAMES_TOLD])
-    if len(names) > _NAMES_TOLD:
-        listed += f" and {len(names) - _NAMES_TOLD} more"
-    command = f"`boxd trust {shlex.quote(server)}`"
+    """Return the sentence that tells a client which tools were left out of its list."""
+    listed = ", ".join(name[:_MAX_NAME_CHARS] for name in names[:_MAX_NAMES_QUOTED])
+    if len(names) > _MAX_NAMES_QUOTED:
+        listed += f" and {len(names) - _MAX_NAMES_QUOTED} more"
+    command = _trust_command(server)
     return f"These tools are new or have changed, and are held back until an admin runs {command}: {listed}"
 
 
-def _kind_of_client(version: object, capabilities: Message) -> str:
-    """Only known words count, so that clients cannot make up kinds without end."""
+def _trust_command(server: str) -> str:
+    return f"`boxd trust {shlex.quote(server)}`"
+
+
+def _describe_client(version: object, capabilities: Message) -> str:
+    """Describe a client by what could change the tools that it is offered. This text is stored with each pin.
+
+    Only known words count, so that clients cannot make up kinds without end.
+    """
     words = [str(version) if version in (*versions.LEGACY, versions.MODERN) else "unknown"]
     words += [name for name in _CAPABILITIES if name in capabilities]
     words += [name for name in _EXTENSIONS if name in get_object(capabilities, "extensions")]

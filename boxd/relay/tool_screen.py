@@ -1,9 +1,10 @@
-"""Keeps the calls of held-back tools from a server, even if the client has not listed them. Free of I/O.
+"""Keeps calls of held tools from reaching a server, even if the client has never listed the tools. It does no I/O.
 
 A call of a tool whose definition the process has not shown yet waits while boxd asks for the list itself. The client's
 later requests and notifications wait behind it, so that the server gets them in their order.
 """
 
+import itertools
 import secrets
 from collections import deque
 from dataclasses import dataclass, field
@@ -18,185 +19,230 @@ from boxd.tasks import Wakeup
 TOOLS_CHANGED = "notifications/tools/list_changed"
 
 
+@dataclass
+class Screened:
+    """What has to be done with the frames that need not wait any longer."""
+
+    # The lines to send, which may end with a request of boxd's own.
+    to_server: list[bytes] = field(default_factory=list)
+    # The calls of held tools.
+    refused: list[Message] = field(default_factory=list)
+
+
 @dataclass(frozen=True)
 class _WaitingFrame:
-    """A client's message or batch, parsed and as a line for the server."""
+    """A client's message or batch, both parsed and as a line for the server."""
 
     messages: list[Message]
     line: bytes
 
 
 @dataclass
-class Screened:
-    """What is to be done with the frames that need not wait any longer."""
+class _OwnReading:
+    """How far boxd has come in reading the server's list of tools for itself."""
 
-    to_server: list[bytes] = field(default_factory=list)
-    refused: list[Message] = field(default_factory=list)
+    # That of the call for whose sake the list is read. A legacy client's is empty.
+    envelope: Message = field(default_factory=dict)
+    paging: Paging = field(default_factory=Paging)
+    names: set[str] = field(default_factory=set)
+
+    def turn_page(self, page: Message) -> bool:
+        """Take in a page, and tell whether there is another that is worth asking for."""
+        names = {tool["name"] for tool in page["tools"] if has_a_name(tool)}
+        has_more = self.paging.turn(page.get("nextCursor"), had_news=not names <= self.names)
+        self.names |= names
+        return has_more and self.paging.pages_read < MAX_PAGES
 
 
 class ToolScreen:
-    """The frames of one client on their way past a guard."""
+    """Makes one client's calls wait until a `ToolGuard` can decide on them, and shows that guard the server's lists."""
 
     def __init__(self, guard: ToolGuard) -> None:
         self.guard = guard
         # The id of boxd's own request for a page of the list, while that is open.
-        self.asking: str | None = None
+        self.own_request_id: str | None = None
+        # Notified whenever such a request is made.
         self.began_asking = Wakeup()
+        # The size of the frames that wait.
         self.waiting_bytes = 0
+
         self._waiting: deque[_WaitingFrame] = deque()
-        self._id_prefix = f"boxd-{secrets.token_hex(8)}-"
-        self._requests = 0
-        self._envelope: Message = {}
-        # How far boxd has come in its own reading of the list, and the names that it has read.
-        self._paging = Paging()
-        self._names_read: set[str] = set()
+        self._reading = _OwnReading()
+        # The prefix is random, so that no client's id can pass for one of boxd's own.
+        self._own_id_prefix = f"boxd-{secrets.token_hex(8)}-"
+        self._own_id_numbers = itertools.count(1)
+        # The cursor of each open request for a page of tools, by that request's `_loose_id`.
+        self._asked_cursors: dict[str, object] = {}
+        # The ids of the client's subscriptions to changes of the tools.
         self._subscriptions: set[RequestId] = set()
-        # The cursor of each request for a page of tools that is open, by its id as `_loosely` writes it.
-        self._pages: dict[str, object] = {}
 
     def lets_pass(self, messages: list[Message]) -> bool:
-        """Whether a frame can go straight to the server. If not, it must be given to `take`."""
-        is_clear = True
+        """Note a client's frame, and tell whether it can go straight to the server. If not, give it to `take`."""
+        may_pass = True
         for message in messages:
-            if "method" not in message:  # The server may need this reply before it can give its list.
+            # A reply never waits, since the server may need it before it can give its list.
+            if "method" not in message:
                 continue
+
             name = called_tool(message)
             if name is None:
-                self._note(message)
-            if self._waiting or (name is not None and (not self.guard.can_judge(name) or self.guard.refuses(name))):
-                is_clear = False
-            elif name is not None:
+                self._note_other_request(message)
+                if self._waiting:
+                    may_pass = False
+            elif self._waiting or not self.guard.can_judge(name) or self.guard.refuses(name):
+                may_pass = False
+            else:
                 self.guard.note_call()
-        return is_clear
+        return may_pass
 
     def take(self, messages: list[Message], line: bytes) -> Screened:
         """Take a frame that `lets_pass` has not let pass, both parsed and as its line for the server."""
         self._waiting.append(_WaitingFrame(messages, line))
         self.waiting_bytes += len(line)
-        return Screened() if self.asking else self._advance()
+        if self.own_request_id:
+            return Screened()
+        return self._decide_on_waiting()
 
     def is_own_reply(self, message: Message) -> bool:
-        number = message.get("id")
-        return isinstance(number, str) and number.startswith(self._id_prefix) and "method" not in message
-
-    def see(self, reply: Message) -> None:
-        """Show the guard a reply that has a page of tools.
-
-        One that nobody asked for is not shown. A server could send those without end, and the cost of each grows with
-        its pins.
-        """
-        if has_id(reply) and _loosely(reply["id"]) in self._pages:
-            self.guard.see(reply["result"], self._pages.pop(_loosely(reply["id"])))
+        """Tell whether a message of the server's answers a request of boxd's own. If so, give it to `take_reply`."""
+        request_id = message.get("id")
+        return isinstance(request_id, str) and request_id.startswith(self._own_id_prefix) and "method" not in message
 
     def take_reply(self, reply: Message) -> Screened:
         """Take the server's answer to a request of boxd's own."""
         result = get_object(reply, "result")
-        if is_a_listing(result):
+        has_a_page = is_a_listing(result)
+        if has_a_page:
             self.see(reply)
         self.end_request(reply["id"])
-        if reply["id"] != self.asking:
+
+        if reply["id"] != self.own_request_id:
+            # It comes too late: boxd has stopped waiting for it.
             return Screened()
-        if not is_a_listing(result) and not self._paging.may_be_past_the_end:
+        if not has_a_page and not self._reading.paging.may_be_past_the_end:
             return self.give_up()
-        if is_a_listing(result) and self._turn_page(result):
-            return Screened([self._ask({"cursor": self._paging.cursor})])
-        self.asking = None
+        if has_a_page and self._reading.turn_page(result) and not self.guard.has_overflowed:
+            return Screened(to_server=[self._ask_for_a_page()])
+
+        self.own_request_id = None
         self.guard.end_list()
-        return self._advance()
+        return self._decide_on_waiting()
+
+    def see(self, reply: Message) -> None:
+        """Show the guard a reply that has a page of tools.
+
+        A page that nobody asked for is not shown. A server could send those without end, and the cost of each grows
+        with the number of its pins.
+        """
+        if has_id(reply) and _loose_id(reply["id"]) in self._asked_cursors:
+            cursor = self._asked_cursors.pop(_loose_id(reply["id"]))
+            self.guard.see(reply["result"], cursor)
 
     def give_up(self) -> Screened:
-        """The server gives no list. The calls that wait are judged by what other processes have shown."""
-        self.asking = None
-        if self._paging.pages_read:
+        """Stop waiting for the list. The calls that wait are decided by what other processes have shown."""
+        self.own_request_id = None
+        if self._reading.paging.pages_read:
             self.guard.end_pinning()
-        return self._advance(may_ask=False)
+        return self._decide_on_waiting(may_ask=False)
 
     def drop_waiting(self) -> None:
-        self.asking = None
+        """Forget the frames that wait, and stop reading the list."""
+        self.own_request_id = None
         self.waiting_bytes = 0
         self._waiting.clear()
 
-    def end_request(self, number: RequestId) -> None:
-        """It has been answered or cancelled."""
-        self._subscriptions.discard(number)
-        self._pages.pop(_loosely(number), None)
+    def end_request(self, request_id: RequestId) -> None:
+        """Forget a request that has been answered or cancelled."""
+        self._subscriptions.discard(request_id)
+        if self._asked_cursors:
+            self._asked_cursors.pop(_loose_id(request_id), None)
 
     def announcements(self, *, even_unasked: bool) -> list[Frame]:
-        """What tells the client that its tools have changed. In the modern era only a subscriber may be told."""
-        stamps = [{"_meta": {versions.SUBSCRIPTION: number}} for number in self._subscriptions]
-        if not self.guard.is_modern or (even_unasked and not stamps):
-            return [Frame.from_message(notification(TOOLS_CHANGED))]
-        return [Frame.from_message(notification(TOOLS_CHANGED, stamp)) for stamp in stamps]
+        """Return the notifications that tell the client that its tools have changed.
 
-    def _note(self, message: Message) -> None:
-        if message["method"] == "initialize":
+        A modern client is told once for each of its subscriptions. If it has none, it is told only with `even_unasked`.
+        """
+        if not self.guard.is_modern or (even_unasked and not self._subscriptions):
+            return [Frame.from_message(notification(TOOLS_CHANGED))]
+        return [
+            Frame.from_message(notification(TOOLS_CHANGED, {"_meta": {versions.SUBSCRIPTION: listen_id}}))
+            for listen_id in self._subscriptions
+        ]
+
+    def _note_other_request(self, message: Message) -> None:
+        """Note what matters in a client's request that is no call."""
+        method = message["method"]
+        params = get_object(message, "params")
+        if method == "initialize":
             self.guard.note_request(message)
-        elif message["method"] == "tools/list" and has_id(message):
+        elif method == "tools/list" and has_id(message):
             self.guard.note_request(message)
-            self._pages[_loosely(message["id"])] = get_object(message, "params").get("cursor")
-        elif message["method"] == versions.LISTEN and has_id(message):
-            wanted = get_object(get_object(message, "params"), "notifications")
+            self._asked_cursors[_loose_id(message["id"])] = params.get("cursor")
+        elif method == versions.LISTEN and has_id(message):
+            wanted = get_object(params, "notifications")
             if wanted.get("toolsListChanged"):
                 self._subscriptions.add(message["id"])
 
-    def _turn_page(self, result: Message) -> bool:
-        """Tells whether to ask for another page."""
-        names = {tool["name"] for tool in result["tools"] if has_a_name(tool)}
-        has_more = self._paging.turn(result.get("nextCursor"), had_news=not names <= self._names_read)
-        self._names_read |= names
-        return has_more and self._paging.pages_read < MAX_PAGES and not self.guard.has_overflowed
-
-    def _advance(self, *, may_ask: bool = True) -> Screened:
+    def _decide_on_waiting(self, *, may_ask: bool = True) -> Screened:
+        """Decide on the frames that wait, in their order. With `may_ask`, stop at one that needs the list read."""
         screened = Screened()
         while self._waiting:
             frame = self._waiting[0]
-            unknown = next(filter(self._is_unknown, frame.messages), None)
-            if unknown and may_ask:
-                screened.to_server.append(self._ask_on_behalf_of(unknown))
+            undecidable = self._find_undecidable_call(frame)
+            if undecidable and may_ask:
+                screened.to_server.append(self._begin_reading_for(undecidable))
                 break
             self._waiting.popleft()
             self.waiting_bytes -= len(frame.line)
-            self._judge(frame, screened)
+            self._decide(frame, screened)
         return screened
 
-    def _is_unknown(self, message: Message) -> bool:
-        name = called_tool(message)
-        return name is not None and not self.guard.can_judge(name)
+    def _find_undecidable_call(self, frame: _WaitingFrame) -> Message | None:
+        for message in frame.messages:
+            name = called_tool(message)
+            if name is not None and not self.guard.can_judge(name):
+                return message
+        return None
 
-    def _judge(self, frame: _WaitingFrame, screened: Screened) -> None:
+    def _decide(self, frame: _WaitingFrame, screened: Screened) -> None:
         passed = []
         for message in frame.messages:
             name = called_tool(message)
-            if name is not None and self.guard.refuses(name):
+            if name is None:
+                passed.append(message)
+            elif self.guard.refuses(name):
                 screened.refused.append(message)
-                continue
-            passed.append(message)
-            if name is not None:
+            else:
+                passed.append(message)
                 self.guard.note_call()
+
         if len(passed) == len(frame.messages):
             screened.to_server.append(frame.line)
         elif passed:
             screened.to_server.append(dump(passed).encode() + b"\n")
 
-    def _ask_on_behalf_of(self, call: Message) -> bytes:
-        """With the call's envelope, so that the server gives the list that it would give this client."""
+    def _begin_reading_for(self, call: Message) -> bytes:
+        """Ask for the first page with the call's envelope, so that it is the list which this client would be given."""
         self.guard.note_request(call)
         meta = get_object(get_object(call, "params"), "_meta")
-        self._envelope = {key: meta[key] for key in versions.ENVELOPE if key in meta}
-        self._paging = Paging()
-        self._names_read = set()
-        return self._ask({})
+        self._reading = _OwnReading(envelope={key: meta[key] for key in versions.ENVELOPE if key in meta})
+        return self._ask_for_a_page()
 
-    def _ask(self, params: Message) -> bytes:
-        self._requests += 1
-        self.asking = f"{self._id_prefix}{self._requests}"
+    def _ask_for_a_page(self) -> bytes:
+        """Open boxd's own request for the next page, and return its line."""
+        cursor = self._reading.paging.cursor
+        self.own_request_id = f"{self._own_id_prefix}{next(self._own_id_numbers)}"
+        self._asked_cursors[self.own_request_id] = cursor
         self.began_asking.notify()
-        self._pages[self.asking] = params.get("cursor")
-        if self._envelope:
-            params = params | {"_meta": self._envelope}
-        return dump(request(self.asking, "tools/list", params)).encode() + b"\n"
+
+        params: Message = {}
+        if cursor is not None:
+            params["cursor"] = cursor
+        if self._reading.envelope:
+            params["_meta"] = self._reading.envelope
+        return dump(request(self.own_request_id, "tools/list", params)).encode() + b"\n"
 
 
-def _loosely(number: RequestId) -> str:
-    """Some clients take 1, 1.0 and "1" for the same id."""
-    return str(number).removesuffix(".0")
+def _loose_id(request_id: RequestId) -> str:
+    """Return one key for 1, 1.0 and "1", which some clients take for the same id."""
+    return str(request_id).removesuffix(".0")

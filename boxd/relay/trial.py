@@ -12,15 +12,17 @@ _HELLO = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"n
 async def try_out(lease: Lease, limits: DaemonLimits) -> None:
     """Raise unless the process answers `initialize`. Any reply will do: a server that has no handshake refuses it."""
     process = lease.process
-    if await process.started():
-        exchange = Exchange(limits.max_message_mb * MEGABYTE)
-        routed = exchange.from_client(dump(request(0, "initialize", _HELLO)))
-        lease.expect_answer()
-        await lease.write(b"".join(routed.to_server), None)
+    if not await process.started():
+        raise await process.ended()
 
-        while data := await lease.read_stdout():
-            process.progress.record_output("stdout", exchange.from_server(data).to_log)
-            if not exchange.waiting:
-                lease.note_answer()
-                return
-    raise await process.ended()
+    exchange = Exchange(limits.max_message_mb * MEGABYTE)
+    routed = exchange.from_client(dump(request(0, "initialize", _HELLO)))
+    lease.expect_answer()
+    await lease.write(b"".join(routed.to_server), None)
+
+    while exchange.waiting:
+        data = await lease.read_stdout()
+        if not data:
+            raise await process.ended()
+        process.progress.record_output("stdout", exchange.from_server(data).to_log)
+    lease.note_answer()
