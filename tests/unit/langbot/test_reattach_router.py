@@ -26,29 +26,35 @@ def read(frames):
     return [json.loads(each.text if isinstance(each, Frame) else each) for each in frames]
 
 
-@given(st.lists(st.tuples(st.sampled_from(["ask", "answer", "progress", "hand over"]), st.integers(0, 5)), max_size=60))
+@given(st.lists(st.tuples(st.sampled_from(["ask", "answer", "progress", "reattach"]), st.integers(0, 5)), max_size=60))
 def test_a_client_gets_its_own_replies_and_progress_and_no_others(steps):
-    router, client, asked, unanswered = attached_router(), 0, [], set()
+    router = attached_router()
+    client = 0
+    asked = []
+    unanswered = set()
     for step, number in steps:
         own_id = number if number % 2 else str(number)
-        if step == "hand over":
+        if step == "reattach":
             router.change_client(is_attached=True)
-            client, unanswered = client + 1, set()
+            client += 1
+            unanswered = set()
         elif step == "ask":
             params = {"from": [client, own_id], "_meta": {"progressToken": own_id}}
             asked += read(router.from_client(frame(id=own_id, method="m", params=params)).to_server)
             unanswered.add(asked[-1]["id"])
         elif asked:
             request = asked[number % len(asked)]
-            (asker, own_id), token = request["params"]["from"], request["params"]["_meta"]["progressToken"]
-            said, wanted = frame(id=request["id"], result=asker), frame(id=own_id, result=client)
+            asker, own_id = request["params"]["from"]
+            token = request["params"]["_meta"]["progressToken"]
             if step == "progress":
-                said, wanted = (
-                    frame(method="notifications/progress", params={"progressToken": each, "message": whose})
-                    for each, whose in ((token, asker), (own_id, client))
-                )
-            assert read(from_server(router, said).to_client) == read([wanted] * (request["id"] in unanswered))
-            unanswered -= {request["id"]} if step == "answer" else set()
+                said = frame(method="notifications/progress", params={"progressToken": token, "message": asker})
+                wanted = frame(method="notifications/progress", params={"progressToken": own_id, "message": client})
+            else:
+                said = frame(id=request["id"], result=asker)
+                wanted = frame(id=own_id, result=client)
+            assert read(from_server(router, said).to_client) == read([wanted] if request["id"] in unanswered else [])
+            if step == "answer":
+                unanswered.discard(request["id"])
 
 
 def test_a_cancellation_names_the_request_as_the_server_knows_it():
@@ -73,7 +79,8 @@ def test_a_request_of_the_servers_gets_one_answer_whoever_is_there():
 
 
 def test_what_is_too_large_for_the_client_fails_alone():
-    router, big = attached_router(), {"text": "x" * 1000}
+    router = attached_router()
+    big = {"text": "x" * 1000}
     notice = from_server(router, frame(method="notifications/message", params=big))
     assert (notice.to_client, notice.to_log) == ([], ["Too large."])
     asking = from_server(router, frame(id=1, method="sampling/createMessage", params=big))

@@ -70,23 +70,28 @@ def test_a_frame_becomes_one_line_with_the_same_meaning(message, indent, ending)
 
 @given(st.lists(st.tuples(st.sampled_from(["ask", "answer", "cancel", "server asks"]), ids)))
 def test_exactly_the_unanswered_requests_fail_and_ids_keep_their_type(steps):
-    exchange, expected = Exchange(1 << 20), {}
+    exchange = Exchange(1 << 20)
+    expected = {}
     for step, number in steps:
         if step == "ask":
             exchange.from_client(request(number))
             expected[number] = None
         elif step == "server asks":
             exchange.from_server(request(number).encode() + b"\n")
+        elif step == "answer":
+            exchange.from_server(reply(number))
+            expected.pop(number, None)
         else:
             cancel = {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": number}}
-            exchange.from_server(reply(number)) if step == "answer" else exchange.from_client(json.dumps(cancel))
+            exchange.from_client(json.dumps(cancel))
             expected.pop(number, None)
     assert still_open(exchange) == list(expected)
 
 
 @given(st.integers(-3, 3), st.sampled_from([100, 200]), st.lists(st.integers(0, 9999)))
 def test_a_reply_passes_up_to_the_cap_fails_alone_up_to_twice_that_and_overflows_beyond(over, edge, cuts):
-    size, exchange = edge + over, Exchange(100)
+    size = edge + over
+    exchange = Exchange(100)
     large = reply(1, "x" * (size + 1 - len(reply(1, ""))))
     frames = [frame.text for piece in pieces(large + reply(2), cuts) for frame in exchange.from_server(piece).to_client]
     assert exchange.overflowed == (size > 200)
@@ -105,7 +110,8 @@ def test_no_input_makes_the_relay_raise_or_forward_what_is_not_json_rpc(data):
 
 
 def test_whoever_waits_for_an_oversized_message_gets_the_error():
-    exchange, padding = Exchange(100), "x" * 60
+    exchange = Exchange(100)
+    padding = "x" * 60
     assert failed(exchange.from_client(request(1, params=padding)).to_client) == [(1, "message_too_large")]
     assert failed(exchange.from_client(reply(2, padding * 2).decode()).to_server) == [(2, "message_too_large")]
     asked = request(3, params=padding).encode() + b"\n"

@@ -11,7 +11,9 @@ from boxd.relay.shared_router import MAX_OPEN_FOR_A_CLIENT, SharedRouter
 UPDATED = "notifications/resources/updated"
 CAPABILITIES = {"capabilities": {"tools": {}, "resources": {"subscribe": True}, "tasks": {}, "logging": {}}}
 # Even clients are legacy, and odd ones modern. Their ids overlap each other's, and those that the server is given.
-CLIENTS, IDS, URIS = st.integers(0, 3), st.sampled_from([0, 1, 2, 3, "1", "", 1.5]), st.sampled_from(["x://a", "x://b"])
+CLIENTS = st.integers(0, 3)
+IDS = st.sampled_from([0, 1, 2, 3, "1", "", 1.5])
+URIS = st.sampled_from(["x://a", "x://b"])
 VERSIONS = st.sampled_from(["2025-06-18", MODERN])
 
 
@@ -41,7 +43,9 @@ CALL_STEPS = st.one_of(
 
 @given(VERSIONS, st.lists(CALL_STEPS, min_size=10, max_size=60))
 def test_each_call_is_sent_once_and_all_about_it_reaches_its_own_client_alone(version, steps):
-    router, sent, opened = connected(version), set(), {}
+    router = connected(version)
+    sent = set()
+    opened = {}
 
     def ended(out):
         assert all(message["method"] == CANCELLED for message in out.to_server)
@@ -96,7 +100,9 @@ SUBSCRIPTION_STEPS = st.one_of(
 
 @given(VERSIONS, st.lists(SUBSCRIPTION_STEPS, min_size=10, max_size=60))
 def test_an_update_reaches_each_subscriber_once_and_the_server_has_no_subscription_that_nobody_wants(version, steps):
-    router, wanted, at_server = connected(version), set(), {}
+    router = connected(version)
+    wanted = set()
+    at_server = {}
 
     def serve(out):
         """The server's subscriptions are its listens by their ids, or for a legacy one its URIs."""
@@ -112,12 +118,11 @@ def test_an_update_reaches_each_subscriber_once_and_the_server_has_no_subscripti
 
     for action, client, uri in steps:
         if action == "subscribe" and (client, uri) not in wanted:
-            listen = LISTEN, {"notifications": {"resourceSubscriptions": [uri]}}
-            serve(
-                router.from_client(
-                    client, asking(client, uri, *(listen if client % 2 else ("resources/subscribe", {"uri": uri})))
-                )
-            )
+            if client % 2:
+                subscribing = asking(client, uri, LISTEN, {"notifications": {"resourceSubscriptions": [uri]}})
+            else:
+                subscribing = asking(client, uri, "resources/subscribe", {"uri": uri})
+            serve(router.from_client(client, subscribing))
             wanted.add((client, uri))
         elif action == "unsubscribe":
             ending = request(0, "resources/unsubscribe", {"uri": uri})
@@ -172,9 +177,8 @@ def test_nothing_that_could_touch_another_clients_call_reaches_the_server(messag
 
 def test_a_servers_request_is_answered_here_and_its_log_goes_to_no_client():
     router = connected("2025-11-25")
-    greeting = router.from_client(0, request(1, "initialize", {"protocolVersion": "2024-11-05"})).to_clients[0][1][
-        "result"
-    ]
+    (reply,) = router.from_client(0, request(1, "initialize", {"protocolVersion": "2024-11-05"})).to_clients
+    greeting = reply.message["result"]
     assert (greeting["protocolVersion"], set(greeting["capabilities"])) == ("2024-11-05", {"tools", "resources"})
     ping, sampling = (router.from_server(request(5, method, {})) for method in ("ping", "sampling/createMessage"))
     assert (ping.to_server, sampling.to_server[0]["error"]["code"]) == ([success(5, {})], -32601)
