@@ -14,7 +14,7 @@ from boxd.catalog.names import CatalogNames, NameOwner, could_name, plain_name
 from boxd.catalog.watchers import CatalogWatchers, ListsChanged
 from boxd.errors import BoxdError, NotFoundError
 from boxd.protocol.messages import Message
-from boxd.protocol.tool_filters import requires_tasks
+from boxd.protocol.tool_filters import requires_tasks, sort_tools
 from boxd.registry.agents import Agents, Caller
 from boxd.registry.pins import Pins
 from boxd.registry.servers import Servers
@@ -200,21 +200,17 @@ class Catalog:
     def _offer_tools(self, server: str, contents: ListContents) -> Offer:
         is_enabled = self._servers.get(server).tool_filter()
         pins = self._pins.for_server(server)
-        offer = Offer()
 
-        usable = []
-        for tool in contents.items:
-            own_name = tool["name"]
-            if is_enabled and not is_enabled(own_name):
-                continue
-            is_accepted = pins is None or own_name in contents.allowed or pins.accepts(tool)
-            if not is_accepted:
-                offer.held.append(own_name)
-            elif requires_tasks(tool):
-                offer.need_tasks.append(own_name)
-            else:
-                usable.append(tool)
+        def is_accepted(tool: Message) -> bool:
+            return pins is None or tool["name"] in contents.allowed or pins.accepts(tool)
 
+        tools = sort_tools(contents.items, is_enabled, is_accepted)
+        offer = Offer(
+            held=[tool["name"] for tool in tools.held],
+            need_tasks=[tool["name"] for tool in tools.shown if requires_tasks(tool)],
+        )
+
+        usable = [tool for tool in tools.shown if not requires_tasks(tool)]
         for name, entry in self._make_entries(server, TOOLS, usable).items():
             if is_visible_to("model", entry.definition):
                 offer.entries[name] = entry

@@ -9,6 +9,7 @@ from boxd.catalog.listings import Listings
 from boxd.errors import BoxdError
 from boxd.model.server import ServerSpec
 from boxd.protocol.messages import Message
+from boxd.protocol.tool_filters import sort_tools
 from boxd.registry.agents import Caller
 from boxd.registry.pins import Pins
 from boxd.registry.servers import Servers
@@ -69,17 +70,10 @@ def describe_lists(
 
     Only an admin sees the definitions of the held and the disabled tools.
     """
-    is_enabled = spec.tool_filter()
-    shown = []
-    disabled = []
-    for tool in lists[TOOLS]:
-        if is_enabled and not is_enabled(tool["name"]):
-            disabled.append(tool)
-        elif for_an_admin or tool["name"] not in held:
-            shown.append(tool)
+    tools = sort_tools(lists[TOOLS], spec.tool_filter(), lambda tool: for_an_admin or tool["name"] not in held)
 
     description: dict[str, object] = {kind.key: items for kind, items in lists.items()}
-    description[TOOLS.key] = shown
+    description[TOOLS.key] = tools.shown
     description["held"] = held
-    description["disabled"] = disabled if for_an_admin else []
+    description["disabled"] = tools.disabled if for_an_admin else []
     return description
