@@ -153,7 +153,7 @@ class CatalogCalls:
         except TimeoutError:
             raise ToolTimeoutError(
                 f"The call was cancelled, having had no answer in {seconds:g} s.",
-                "Raise the server's tool_timeout_sec.",
+                f"If it is only slow, run `boxd edit {shlex.quote(server)} --tool-timeout {2 * seconds:g}`.",
             ) from None
 
 

@@ -63,7 +63,7 @@ _KNOWN_METHODS = _LEGACY_METHODS | _MODERN_METHODS | _COMMON_METHODS
 
 _NEEDS_INPUT = ProtocolError(
     "The server asked for input, which a client of a shared process can give only in MCP 2026-07-28.",
-    'Use such a client, or give the server sharing = "per_client".',
+    "Use such a client, or run `boxd edit NAME --sharing per_client` with the server's name.",
 )
 
 

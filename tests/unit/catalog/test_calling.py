@@ -26,5 +26,6 @@ async def test_a_refusal_by_the_kept_list_starts_nothing(rig):
 async def test_the_time_limit_begins_once_the_process_runs(rig):
     await rig.save("a", tool_timeout_sec=5, env={"START_SEC": "20"})
     assert (await call(rig, "mcp__a__sleep", seconds=4))["process"] == 0
-    with pytest.raises(ToolTimeoutError):
+    with pytest.raises(ToolTimeoutError) as error:
         await call(rig, "mcp__a__sleep", seconds=6)
+    assert "`boxd edit a --tool-timeout 10`" in error.value.hint
