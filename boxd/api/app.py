@@ -14,7 +14,7 @@ from starlette.types import ASGIApp
 from boxd import __version__
 from boxd.api import access, admin, agents, drafts, mcp, relay, servers, tools
 from boxd.api.auth import Authenticator, request_line
-from boxd.api.context import BODIES
+from boxd.api.openapi import BODIES
 from boxd.api.replies import error_response
 from boxd.api.services import DaemonControls, Services
 from boxd.errors import BoxdError, InvalidRequestError, NotFoundError, Phase, as_boxd_error

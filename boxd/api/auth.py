@@ -1,4 +1,4 @@
-"""Who is calling. Whoever can open the Unix socket is an admin; over TCP a caller needs a token."""
+"""Finds out who is calling. Whoever can open the Unix socket is an admin, and a caller over TCP needs a token."""
 
 import re
 from urllib.parse import urlsplit
@@ -10,20 +10,23 @@ from boxd.api.replies import error_response
 from boxd.api.services import Services
 from boxd.errors import BoxdError, CapacityError, ForbiddenError, UnauthorizedError
 from boxd.model.config import split_address
-from boxd.store import Token
-from boxd.telemetry.audit import caller
+from boxd.store import Token, TokenScope
+from boxd.telemetry import audit
 
-# The console's files are the same for everyone, and signing in takes a link's code.
-_OPEN_PATHS = re.compile(r"/healthz|/readyz|/console(/.*)?|/v1/console/sign-in")
-# Many MCP clients take a URL and nothing else.
-_MCP_OVER_HTTP = re.compile(r"/v1(/(servers|agents)/[^/]+)?/mcp")
-_LANGBOT = re.compile(r"/rpc/ws|/v1/sessions/[^/]+/managed-process(/[^/]+)?/ws")
+# These need no token. The console's files are the same for everyone, and signing in takes a link's code instead.
+_PUBLIC_PATHS = re.compile(r"/healthz|/readyz|/console(/.*)?|/v1/console/sign-in")
+_MCP_PATHS = re.compile(r"/v1(/(servers|agents)/[^/]+)?/mcp")
+_LANGBOT_PATHS = re.compile(r"/rpc/ws|/v1/sessions/[^/]+/managed-process(/[^/]+)?/ws")
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
-_USE_ANOTHER = "Use one made with `boxd token create NAME`."
+_MAX_LOGGED_PATH_CHARS = 200
+_USE_ANOTHER_TOKEN = "Use one made with `boxd token create NAME`."
 
 
 class Authenticator:
-    """Stands before every route, so that a new one cannot be left open by mistake."""
+    """ASGI middleware that admits or refuses each request.
+
+    It wraps the whole app, so that a new route cannot be left open by mistake.
+    """
 
     def __init__(self, app: ASGIApp, services: Services) -> None:
         self._app = app
@@ -34,49 +37,57 @@ class Authenticator:
         self._monitor = services.monitor
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        connection, token, (peer, _) = HTTPConnection(scope), None, scope["client"] or ("unknown", 0)
-        is_local, is_open = scope["server"][1] is None, scope["type"] == "http" and _OPEN_PATHS.fullmatch(scope["path"])
-        caller.set(peer)
+        connection = HTTPConnection(scope)
         try:
-            if not is_local:
-                self._check_site(connection, scope["server"][0])
-            is_langbots = bool(_LANGBOT.fullmatch(scope["path"]))
-            if is_langbots or not (is_local or is_open):
-                token = self._control_token(connection) if is_langbots else self._token(connection)
-                caller.set(f"token {token.name} at {peer}")
-            if token and token.scope == "langbot" and not is_langbots:
-                raise ForbiddenError("This token is for LangBot's routes only.", _USE_ANOTHER)
-            if token and token.scope == "metrics" and scope["path"] != "/metrics":
-                raise ForbiddenError("This token can only read /metrics.", _USE_ANOTHER)
-            # The operator and Prometheus can always get in to see why.
-            if (token and token.scope != "metrics") or scope["type"] == "websocket":
-                self._check_room()
+            token = self._admit(connection)
         except BoxdError as error:
             self._monitor.refused(error.code, error.message, request=request_line(connection))
             await error_response(error)(scope, receive, send)
-        else:
-            scope["state"]["scope"] = token.scope if token else "admin" if is_local else None
-            scope["state"]["token"] = token
-            await self._callers.serve(token.name if token else None, self._app, scope, receive, send)
+            return
 
-    def _check_room(self) -> None:
-        if len(self._callers) >= (limit := self._config().limits.max_connections):
+        scope["state"]["token"] = token
+        await self._callers.serve(token.name if token else None, self._app, scope, receive, send)
+
+    def _admit(self, connection: HTTPConnection) -> Token | None:
+        """Return the request's token, or None if it needs none. Raises if the request is refused."""
+        client = connection.scope["client"]
+        peer = client[0] if client else "unknown"
+        audit.caller.set(peer)
+
+        if not is_on_unix_socket(connection):
+            self._check_host_and_origin(connection)
+
+        is_for_langbot = _LANGBOT_PATHS.fullmatch(connection.scope["path"]) is not None
+        token = None
+        if is_for_langbot:
+            token = self._require_control_token(connection)
+        elif not is_on_unix_socket(connection) and not _is_public(connection):
+            token = self._require_token(connection)
+
+        if token:
+            audit.caller.set(f"token {token.name} at {peer}")
+            if token.scope == "langbot" and not is_for_langbot:
+                raise ForbiddenError("This token is for LangBot's routes only.", _USE_ANOTHER_TOKEN)
+            if token.scope == "metrics" and connection.scope["path"] != "/metrics":
+                raise ForbiddenError("This token can only read /metrics.", _USE_ANOTHER_TOKEN)
+
+        # When every connection is in use, the operator and Prometheus must still get in to see why.
+        if _is_websocket(connection) or (token and token.scope != "metrics"):
+            self._check_capacity()
+        return token
+
+    def _check_capacity(self) -> None:
+        limit = self._config().limits.max_connections
+        if len(self._callers) >= limit:
             raise CapacityError(
                 f"All {limit} connections are in use.",
                 "Close a client, or raise limits.max_connections in boxd.toml.",
                 phase="policy",
             )
 
-    def _find(self, connection: HTTPConnection, secret: str) -> Token | None:
-        is_for_the_console = connection.scope["server"] == self._sign_ins.own_address
-        return (None if is_for_the_console else self._tokens.find(secret)) or self._sign_ins.token(secret)
-
-    def _token(self, connection: HTTPConnection) -> Token:
-        scheme, _, secret = connection.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer":
-            speaks_mcp = connection.scope["type"] == "websocket" or _MCP_OVER_HTTP.fullmatch(connection.scope["path"])
-            secret = connection.query_params.get("token", "") if speaks_mcp else ""
-        token = self._find(connection, secret.strip())
+    def _require_token(self, connection: HTTPConnection) -> Token:
+        secret = _read_secret(connection)
+        token = self._find_token(connection, secret.strip())
         if token is None:
             raise UnauthorizedError(
                 "The token is not valid." if secret else "Over TCP a request needs a token.",
@@ -84,8 +95,9 @@ class Authenticator:
             )
         return token
 
-    def _control_token(self, connection: HTTPConnection) -> Token:
-        token = self._find(connection, connection.headers.get("x-langbot-box-control-token", ""))
+    def _require_control_token(self, connection: HTTPConnection) -> Token:
+        secret = connection.headers.get("x-langbot-box-control-token", "")
+        token = self._find_token(connection, secret)
         if token is None or token.scope != "langbot":
             raise UnauthorizedError(
                 "LangBot's control token is missing, not valid, or not one made with --langbot.",
@@ -93,29 +105,84 @@ class Authenticator:
             )
         return token
 
-    def _check_site(self, connection: HTTPConnection, local_address: str) -> None:
-        """Keeps out web pages: one under another name that resolves here, or one on another site."""
-        config, host = self._config(), connection.headers.get("host", "").lower()
-        accepted = {*_LOOPBACK_NAMES, local_address, *(name.lower() for name in config.allowed_hosts)}
+    def _find_token(self, connection: HTTPConnection, secret: str) -> Token | None:
+        """Find a stored token or a browser's. An address that is only for the console takes no stored token."""
+        if connection.scope["server"] == self._sign_ins.own_address:
+            return self._sign_ins.find_token(secret)
+        return self._tokens.find(secret) or self._sign_ins.find_token(secret)
+
+    def _check_host_and_origin(self, connection: HTTPConnection) -> None:
+        """Refuse requests from web pages: one whose domain name resolves to this machine, or one on another site."""
+        config = self._config()
+        local_address = connection.scope["server"][0]
+        accepted = {*_LOOPBACK_NAMES, local_address}
+        accepted.update(name.lower() for name in config.allowed_hosts)
         if config.listen:
-            accepted.add(split_address(config.listen)[0])
-        if host not in accepted and _host_name(host) not in accepted:
+            listen_host, _ = split_address(config.listen)
+            accepted.add(listen_host)
+
+        host = connection.headers.get("host", "").lower()
+        if host not in accepted and _without_port(host) not in accepted:
             raise ForbiddenError(
                 f"The Host header {host!r} is not accepted.",
                 "If it is this daemon's, add it to allowed_hosts in boxd.toml.",
             )
+
         origin = connection.headers.get("origin")
         if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}"):
             raise ForbiddenError(f"A page from {origin!r} may not use this daemon.", "Call it from a program instead.")
 
 
+def presented_token(connection: HTTPConnection) -> Token | None:
+    """Return the token with which a request was admitted, or None if it needed none."""
+    token: Token | None = connection.scope["state"]["token"]
+    return token
+
+
+def granted_scope(connection: HTTPConnection) -> TokenScope | None:
+    """Return what an admitted request may do. It is None for a request to a public path over TCP."""
+    token = presented_token(connection)
+    if token:
+        return token.scope
+    return "admin" if is_on_unix_socket(connection) else None
+
+
+def is_on_unix_socket(connection: HTTPConnection) -> bool:
+    _, port = connection.scope["server"]
+    return port is None
+
+
 def request_line(connection: HTTPConnection) -> str:
-    """Without its query, which may hold a token."""
-    return f"{connection.scope.get('method', 'GET')} {connection.scope['path'][:200]}"
+    """Return a request's method and path, for the audit log. The query is left out, since it may hold a token."""
+    method = connection.scope.get("method", "GET")
+    path = connection.scope["path"][:_MAX_LOGGED_PATH_CHARS]
+    return f"{method} {path}"
 
 
-def _host_name(host: str) -> str | None:
+def _is_websocket(connection: HTTPConnection) -> bool:
+    return bool(connection.scope["type"] == "websocket")
+
+
+def _is_public(connection: HTTPConnection) -> bool:
+    return connection.scope["type"] == "http" and _PUBLIC_PATHS.fullmatch(connection.scope["path"]) is not None
+
+
+def _read_secret(connection: HTTPConnection) -> str:
+    """Return what the request gives as its token, which is empty if it gives none."""
+    scheme, _, secret = connection.headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        return secret
+    # Many MCP clients can be given a URL and nothing else.
+    if _is_websocket(connection) or _MCP_PATHS.fullmatch(connection.scope["path"]):
+        return connection.query_params.get("token", "")
+    return ""
+
+
+def _without_port(host: str) -> str | None:
+    """Return the name or the address in a Host header, or None if the header is malformed."""
+    if "@" in host:  # The URL parser would take all before it for a user's name, and pass over that.
+        return None
     try:
-        return None if "@" in host else urlsplit(f"//{host}").hostname
+        return urlsplit(f"//{host}").hostname
     except ValueError:
         return None

@@ -1,4 +1,4 @@
-"""The requests and relays that are being served: their number, and ending those of a token that is revoked."""
+"""Keeps track of the requests and WebSockets that are being served, to count them and to end a revoked token's."""
 
 import asyncio
 import contextlib
@@ -7,77 +7,101 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from websockets.frames import CloseCode
 
 from boxd.api.replies import error_response
 from boxd.errors import UnauthorizedError
 
+# How long a client has to take the message that its token was revoked.
 _CLOSE_WAIT_SEC = 5
 
 
 @dataclass(eq=False)
-class _Call:
+class _ServedRequest:
+    """One HTTP request or WebSocket, while the app serves it."""
+
+    # The name of its token, if it has one.
     token: str | None
-    # It never runs out by itself.
+    # This never runs out by itself. Making it run out is how the request is cancelled.
     deadline: asyncio.Timeout
 
 
 # An edit runs in a task of its own, which inherits this from its request.
-_current_call: ContextVar[_Call | None] = ContextVar("current_call", default=None)
+_current_request: ContextVar[_ServedRequest | None] = ContextVar("current_request", default=None)
 
 
 class Callers:
+    """The HTTP requests and WebSockets that are being served. Its length is their number."""
+
     def __init__(self) -> None:
-        self._calls: set[_Call] = set()
+        self._requests: set[_ServedRequest] = set()
 
     def __len__(self) -> int:
-        return len(self._calls)
+        return len(self._requests)
 
     def dismiss(self, token: str) -> int:
-        """A token may revoke itself, and that one request is still answered."""
-        calls = [call for call in self._calls if call.token == token and call is not _current_call.get()]
-        for call in calls:
-            if not call.deadline.expired():
-                call.deadline.reschedule(0)
-        return len(calls)
+        """End the requests that were made with this token, and tell how many there were.
+
+        A token may revoke itself. The request in which it does so is spared, so that it is still answered.
+        """
+        current = _current_request.get()
+        requests = [request for request in self._requests if request.token == token and request is not current]
+        for request in requests:
+            if not request.deadline.expired():
+                request.deadline.reschedule(0)
+        return len(requests)
 
     async def serve(self, token: str | None, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-        has_begun = is_sse = False
-
-        async def noting(message: Message) -> None:
-            nonlocal has_begun, is_sse
-            is_sse |= any(value.startswith(b"text/event-stream") for _, value in message.get("headers", ()))
-            await send(message)
-            has_begun = True
-
+        """Have the app serve one request. If its token is dismissed meanwhile, cancel it and tell the client why."""
+        response = _WatchedResponse(send)
         try:
             async with asyncio.timeout(None) as deadline:
-                with self._counted(_Call(token, deadline)):
-                    await app(scope, receive, noting if token else send)
+                with self._tracking(_ServedRequest(token, deadline)):
+                    await app(scope, receive, response.send if token else send)
         except TimeoutError:
             if not deadline.expired():
                 raise
-            error = UnauthorizedError("The token was revoked.", "Ask the daemon's operator for another.")
-            with contextlib.suppress(OSError, RuntimeError):  # It has left, reads nothing, or had its whole reply.
+            # The client may have left, may read nothing, or may have had its whole reply.
+            with contextlib.suppress(OSError, RuntimeError):
                 async with asyncio.timeout(_CLOSE_WAIT_SEC):
-                    if not has_begun:
-                        await error_response(error)(scope, receive, send)
-                    elif scope["type"] == "websocket":
-                        await send(
-                            {"type": "websocket.close", "code": 1008, "reason": f"{error.code}: {error.message}"}
-                        )
-                    else:
-                        await send(
-                            {
-                                "type": "http.response.body",
-                                "body": (b": %s\n\n" if is_sse else b"%s\n") % error_response(error).body,
-                            }
-                        )
+                    await response.end_as_revoked(scope, receive)
 
     @contextlib.contextmanager
-    def _counted(self, call: _Call) -> Iterator[None]:
-        self._calls.add(call)
-        _current_call.set(call)
+    def _tracking(self, request: _ServedRequest) -> Iterator[None]:
+        self._requests.add(request)
+        _current_request.set(request)
         try:
             yield
         finally:
-            self._calls.remove(call)
+            self._requests.remove(request)
+
+
+class _WatchedResponse:
+    """Passes a response on, and notes how far it has got, so that it can be ended with an error at any point."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._has_begun = False
+        self._is_event_stream = False
+
+    async def send(self, message: Message) -> None:
+        for _, value in message.get("headers", ()):
+            if value.startswith(b"text/event-stream"):
+                self._is_event_stream = True
+        await self._send(message)
+        self._has_begun = True
+
+    async def end_as_revoked(self, scope: Scope, receive: Receive) -> None:
+        """Tell the client that its token was revoked, in whichever form the response still allows."""
+        error = UnauthorizedError("The token was revoked.", "Ask the daemon's operator for another.")
+        reply = error_response(error)
+        if not self._has_begun:
+            await reply(scope, receive, self._send)
+        elif scope["type"] == "websocket":
+            reason = f"{error.code}: {error.message}"
+            await self._send({"type": "websocket.close", "code": CloseCode.POLICY_VIOLATION, "reason": reason})
+        elif self._is_event_stream:
+            # The error is no JSON-RPC message, so it is sent as a comment.
+            await self._send({"type": "http.response.body", "body": b": %s\n\n" % reply.body})
+        else:
+            await self._send({"type": "http.response.body", "body": b"%s\n" % reply.body})

@@ -8,7 +8,13 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Response
 from pydantic import Field
 
-from boxd.api.context import ADMINS_ONLY, Body, Daemon, Name, parse_body, takes
+from boxd.api.bodies import JsonBody, parse_body
+from boxd.api.openapi import describe_body
+from boxd.api.parameters import (
+    ADMINS_ONLY,
+    NameParam,
+    ServicesParam,
+)
 from boxd.api.replies import STREAMS_EVENTS, Events, JsonLines, as_json
 from boxd.catalog.trials import Trial
 from boxd.editors.document import Editor
@@ -25,7 +31,7 @@ router = APIRouter(prefix="/v1/drafts", tags=["servers"], dependencies=ADMINS_ON
 
 
 # These are coroutines because FastAPI would run plain functions in a thread.
-async def _previewer(daemon: Daemon) -> Previewer:
+async def _previewer(daemon: ServicesParam) -> Previewer:
     return Previewer(daemon.config(), daemon.choice.own_files, daemon.choice.backend.abilities)
 
 
@@ -44,8 +50,8 @@ class ClientConfig(Model):
     values: dict[str, Text] = Field(default_factory=dict)
 
 
-@router.post("/test", responses=STREAMS_EVENTS, response_class=Response, openapi_extra=takes(ServerSpec))
-async def test_spec(daemon: Daemon, spec: Body, like: str | None = None) -> Response:
+@router.post("/test", responses=STREAMS_EVENTS, response_class=Response, openapi_extra=describe_body(ServerSpec))
+async def test_spec(daemon: ServicesParam, spec: JsonBody, like: str | None = None) -> Response:
     """Start a spec without saving it. The last event has what `discover` gives, and the hosts that were `refused`."""
     progress = Events()
     trial = Trial(daemon.servers, daemon.connector, daemon.refusals)
@@ -64,13 +70,13 @@ async def test_spec(daemon: Daemon, spec: Body, like: str | None = None) -> Resp
 
 
 @router.get("/from/{name}")
-async def outline_server(daemon: Daemon, name: Name) -> dict[str, Any]:
+async def outline_server(daemon: ServicesParam, name: NameParam) -> dict[str, Any]:
     """Return a server's spec, to be saved elsewhere. Its keys are hidden, and each `${secret:NAME}` is shown."""
     return outline(name, daemon.servers.get(name))
 
 
-@router.post("/read", openapi_extra=takes(ClientConfig))
-async def read_client_config(daemon: Daemon, previewer: _Previewer, body: Body) -> Response:
+@router.post("/read", openapi_extra=describe_body(ClientConfig))
+async def read_client_config(daemon: ServicesParam, previewer: _Previewer, body: JsonBody) -> Response:
     """Read the text of an editor's config, and preview each of its servers as a `spec` to save or as an `error`."""
     config = parse_body(ClientConfig, body)
     saved_names = set(daemon.servers.saved())
@@ -82,8 +88,8 @@ async def read_client_config(daemon: Daemon, previewer: _Previewer, body: Body) 
     return as_json({"servers": await in_thread(read_and_preview)})
 
 
-@router.post("/preview", openapi_extra=takes(ProposalRequest))
-async def preview_entry(previewer: _Previewer, body: Body) -> Response:
+@router.post("/preview", openapi_extra=describe_body(ProposalRequest))
+async def preview_entry(previewer: _Previewer, body: JsonBody) -> Response:
     """Preview an entry that the client has read itself. The reply has a `proposal` of grants, or an `error`."""
     request = parse_body(ProposalRequest, body)
     try:

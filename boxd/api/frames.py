@@ -32,7 +32,7 @@ class ShortTextReader:
         self._is_in_fragments = False
 
     def feed(self, data: bytes) -> Iterator[str | bytes]:
-        """In order: each short text that is whole in `data`, and the bytes of the other frames."""
+        """Yield, in order, each short text that is whole in `data`, and the bytes of the other frames."""
         data = self._partial_header + data
         self._partial_header = b""
         available = len(data)
@@ -70,7 +70,10 @@ class ShortTextReader:
 
 
 def _unmasked_text(payload: bytes, mask: bytes) -> str | None:
-    """None if it is not UTF-8. Each byte is XORed with a byte of the mask, which is quickest as one large number."""
+    """Unmask a payload, and return None if it is not UTF-8.
+
+    Each byte is XORed with a byte of the mask, which is quickest to do as one large number.
+    """
     length = len(payload)
     repeated_mask = (mask * (length // _MASK_BYTES + 1))[:length]
     unmasked = (int.from_bytes(payload) ^ int.from_bytes(repeated_mask)).to_bytes(length)
@@ -81,7 +84,7 @@ def _unmasked_text(payload: bytes, mask: bytes) -> str | None:
 
 
 def text_frames(texts: list[str]) -> bytes:
-    """One frame for each text, as a server sends them, which is with no mask."""
+    """Return one frame for each text, as a server sends them, which is with no mask."""
     pieces = []
     for text in texts:
         payload = text.encode()

@@ -96,7 +96,7 @@ class HttpConnection(asyncio.Protocol):
 
 
 def _peer_of(transport: asyncio.BaseTransport) -> Peer | None:
-    """None for a TCP connection that was reset before its address could be read."""
+    """Return the other end, or None for a TCP connection that was reset before its address could be read."""
     connection = transport.get_extra_info("socket")
     if connection.family == socket.AF_UNIX:
         credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)

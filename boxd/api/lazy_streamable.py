@@ -34,12 +34,14 @@ class LazyStreamable:
         self._loaded: Streamable | None = None
 
     async def get(self) -> "Streamable":
+        """Return the `Streamable`. The first call imports it in a thread, so that other clients are still served."""
         if self._loaded is None:
             module = await in_thread(importlib.import_module, "boxd.api.streamable")
             # Another request may have made it during the import.
-            self._loaded = self._loaded or module.Streamable(
-                self._config, self._connector, self._catalog, self._calls, self._listings
-            )
+            if self._loaded is None:
+                self._loaded = module.Streamable(
+                    self._config, self._connector, self._catalog, self._calls, self._listings
+                )
         return self._loaded
 
     def dismiss(self, token: str) -> None:
@@ -48,5 +50,6 @@ class LazyStreamable:
             self._loaded.sessions.dismiss(token)
 
     async def close(self) -> None:
+        """End every HTTP session."""
         if self._loaded:
             await self._loaded.close()

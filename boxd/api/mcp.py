@@ -1,47 +1,69 @@
-"""The routes that speak MCP over Streamable HTTP."""
+"""The routes that speak MCP over Streamable HTTP. They check the caller's rights, and `streamable` does the rest."""
 
 from dataclasses import replace
 
 from fastapi import APIRouter, Request, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from boxd.api.context import AgentQuery, Daemon, MessageBytes, Name, TheScope, acting_as, server_call
+from boxd.api.bodies import MessageBody, read_message_body
+from boxd.api.parameters import (
+    AgentQuery,
+    NameParam,
+    SelectionParam,
+    ServicesParam,
+    act_as_agent,
+    get_caller,
+    get_usable_name,
+)
+from boxd.api.services import services_of
 
 router = APIRouter(prefix="/v1", tags=["mcp"])
 
 
-class _Handover(Response):
-    """Lets an ASGI app answer a request whose body has been read already."""
+class _DelegatedResponse(Response):
+    """A response that lets an ASGI app answer the request, although its body has been read already."""
 
-    def __init__(self, app: ASGIApp, body: bytes) -> None:
+    def __init__(self, app: ASGIApp, request_body: bytes) -> None:
         super().__init__()
         self._app = app
-        self._unread: list[Message] = [{"type": "http.request", "body": body}]
+        self._unread: list[Message] = [{"type": "http.request", "body": request_body}]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def again() -> Message:
-            return self._unread.pop() if self._unread else await receive()
+        async def receive_body_first() -> Message:
+            if self._unread:
+                return self._unread.pop()
+            return await receive()
 
-        await self._app(scope, again, send)
+        await self._app(scope, receive_body_first, send)
 
 
 async def server_over_http(request: Request, name: str, agent: AgentQuery = None) -> Response:
-    """The server over Streamable HTTP, in both of MCP's eras."""
-    daemon, name, caller, body = await server_call(request, name, agent)
-    return _Handover(await (await daemon.streamable.get()).for_server(request, body, name, caller), body)
+    """Speak MCP to one server over Streamable HTTP, in any version of the protocol."""
+    # Each tool call comes through here, and FastAPI would take long to resolve these as parameters one by one.
+    caller = await get_caller(request, agent)
+    name = await get_usable_name(request, name, caller)
+    body = await read_message_body(request)
+
+    streamable = await services_of(request).streamable.get()
+    app = await streamable.for_server(request, body, name, caller)
+    return _DelegatedResponse(app, body)
 
 
-async def catalog_over_http(daemon: Daemon, request: Request, scope: TheScope, body: MessageBytes) -> Response:
-    """The tools, resources and prompts of every enabled server, as one MCP server."""
-    return _Handover(await (await daemon.streamable.get()).for_catalog(request, body, scope), body)
+async def catalog_over_http(
+    services: ServicesParam, request: Request, selection: SelectionParam, body: MessageBody
+) -> Response:
+    """Speak MCP to one merged server, which has the tools, resources and prompts of every enabled server."""
+    streamable = await services.streamable.get()
+    app = await streamable.for_catalog(request, body, selection)
+    return _DelegatedResponse(app, body)
 
 
 async def agent_over_http(
-    daemon: Daemon, request: Request, name: Name, scope: TheScope, body: MessageBytes
+    services: ServicesParam, request: Request, name: NameParam, selection: SelectionParam, body: MessageBody
 ) -> Response:
-    """The tools, resources and prompts of an agent's servers, as one MCP server."""
-    own = replace(scope, caller=acting_as(daemon, scope.caller, name))
-    return await catalog_over_http(daemon, request, own, body)
+    """Speak MCP to one merged server, which has the tools, resources and prompts of an agent's servers."""
+    caller = act_as_agent(services, selection.caller, name)
+    return await catalog_over_http(services, request, replace(selection, caller=caller), body)
 
 
 for path, endpoint in (
@@ -50,4 +72,5 @@ for path, endpoint in (
     ("/agents/{name}/mcp", agent_over_http),
 ):
     router.add_api_route(path, endpoint, methods=["POST"], response_class=Response)
+    # With these two, a client of an older version listens to its session and ends it.
     router.add_api_route(path, endpoint, methods=["GET", "DELETE"], response_class=Response, include_in_schema=False)

@@ -8,7 +8,11 @@ from typing import Any
 
 from fastapi import APIRouter, WebSocket
 
-from boxd.api.context import Daemon, TheCaller, UsableName
+from boxd.api.parameters import (
+    CallerParam,
+    ServicesParam,
+    UsableNameParam,
+)
 from boxd.api.replies import Events
 from boxd.api.socket_client import STDIO_SUBPROTOCOL, SocketClient
 from boxd.errors import BoxdError, InputEndedError, InvalidRequestError
@@ -18,28 +22,34 @@ from boxd.telemetry.progress import ignore_event
 
 router = APIRouter()
 
-PATH = "/v1/servers/{name}/ws"
+_PATH = "/v1/servers/{name}/ws"
 
 
-@router.get(PATH, tags=["servers"], status_code=101)
-async def open_the_relay(name: UsableName, events: bool = False, token: str = "") -> None:
-    """A WebSocket with subprotocol `mcp`: one JSON-RPC message in each text frame."""
-    # Only a request that is no WebSocket's comes here. OpenAPI has no other place to describe the route.
+@router.get(_PATH, tags=["servers"], status_code=101)
+async def describe_relay(name: UsableNameParam, events: bool = False, token: str = "") -> None:
+    """Open a WebSocket to a server, with the subprotocol `mcp`. Each text frame is one JSON-RPC message."""
+    # OpenAPI cannot describe a WebSocket, so this route stands in for it. Only a plain HTTP request comes here.
     raise InvalidRequestError("This route is a WebSocket.", "Open it with a WebSocket client, or use box_client.")
 
 
-@router.websocket(PATH)
-async def relay(socket: WebSocket, daemon: Daemon, name: UsableName, caller: TheCaller, events: bool = False) -> None:
-    """With `events`, the frames of the prepare route come first, and the client must wait for `done`."""
+@router.websocket(_PATH)
+async def relay(
+    socket: WebSocket, services: ServicesParam, name: UsableNameParam, caller: CallerParam, events: bool = False
+) -> None:
+    """Relay messages between a WebSocket and a server, until either ends.
+
+    With `events`, the client is first sent the progress of the start, and must wait for `done`.
+    """
     client = SocketClient(socket)
     progress = Events()
     output = Events()
-    async with daemon.connector.connect(name, caller, progress.add if events else ignore_event) as connection:
+    listener = progress.add if events else ignore_event
+    async with services.connector.connect(name, caller, listener) as connection:
         is_boxd_run = client.subprotocol == STDIO_SUBPROTOCOL
         # Only an admin reads logs.
         if is_boxd_run and caller.admin:
             connection.follow_output(output.add)
-        await client.accept(daemon.config().limits)
+        await client.accept(services.config().limits)
 
         try:
             if events and not await _show_preparation(client, connection, progress):
@@ -58,7 +68,7 @@ async def relay(socket: WebSocket, daemon: Daemon, name: UsableName, caller: The
 async def _show_preparation(client: SocketClient, connection: Connection, progress: Events) -> bool:
     """Send the client the events of the start, up to `done`. If the start fails, send that too and raise it.
 
-    Tells whether the client is still there, and has kept quiet as it must.
+    Return False if the client has left, or has sent a message before `done`.
     """
     getting_ready = asyncio.create_task(connection.wait_until_ready())
 
@@ -70,11 +80,11 @@ async def _show_preparation(client: SocketClient, connection: Connection, progre
                 await client.send(json.dumps(event))
         return event
 
-    async def notice_the_client() -> None:
+    async def until_client_sends_or_leaves() -> None:
         await client.receive()
 
     # The last event is sent only once nothing reads from the client here, or its first message could be lost.
-    last_event = await first_of(send_all_but_the_last(), notice_the_client())
+    last_event = await first_of(send_all_but_the_last(), until_client_sends_or_leaves())
     if last_event is None:
         return False
     await client.send(json.dumps(last_event))
@@ -85,13 +95,13 @@ async def _show_preparation(client: SocketClient, connection: Connection, progre
 async def _relay_stdio(client: SocketClient, connection: Connection, output: Events) -> BoxdError | None:
     """Relay for `boxd run`, which also passes on its signals and the end of its input, and is told how it ended."""
 
-    async def obey(order: str) -> None:
+    async def handle_control(order: str) -> None:
         if order == "eof":
             connection.end_input()
         elif order in signal.Signals.__members__:
             await connection.signal(signal.Signals[order].value)
 
-    client.on_control = obey
+    client.on_control = handle_control
     running = asyncio.create_task(connection.run(client))
     async with contextlib.aclosing(output.during(running)) as events:
         async for event in events:

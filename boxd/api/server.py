@@ -88,9 +88,8 @@ class WebServer:
     @property
     def has_unsent_data(self) -> bool:
         """Whether some client has yet to be sent what a route wrote for it."""
-        return any(each.has_unsent_data for each in self._http_connections) or any(
-            each.has_unsent_data for each in self._websockets
-        )
+        connections: list[HttpConnection | WebSocketConnection] = [*self._http_connections, *self._websockets]
+        return any(connection.has_unsent_data for connection in connections)
 
     def _make_http_connection(self, *, app_state: dict[str, Any], **arguments: Any) -> HttpConnection:
         # uvicorn copies this state into the scope of each request, which is how a request finds its connection.
@@ -109,7 +108,10 @@ class WebServer:
     def _make_websocket(self, *, app_state: dict[str, Any], **_: Any) -> WebSocketConnection:
         connection: HttpConnection = app_state[_CONNECTION]
         connection.release()
-        websocket = WebSocketConnection(2 * self._limits.max_message_mb * MEGABYTE, self._limits.client_timeout_sec)
+
+        # A message over the limit fails alone, in the relay. Only one of twice that size closes the connection.
+        max_bytes = 2 * self._limits.max_message_mb * MEGABYTE
+        websocket = WebSocketConnection(max_bytes, self._limits.client_timeout_sec)
         task = self._tasks.spawn(AsgiWebSocket(websocket, connection.peer).serve(self._app))
         self._websockets[websocket] = task
         task.add_done_callback(lambda _: self._websockets.pop(websocket))
@@ -117,7 +119,10 @@ class WebServer:
 
 
 class _UvicornWithoutSignals(uvicorn.Server):
-    """The daemon handles signals, so that it can stop the processes while their clients still hear why."""
+    """A uvicorn server that leaves signals alone.
+
+    The daemon handles them, so that it can stop the processes while their clients still hear why.
+    """
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -132,7 +137,7 @@ def _uvicorn_http_protocol(app: ASGIApp) -> Callable[..., asyncio.Protocol]:
 
 
 def unix_listener(path: Path, group: str | None) -> socket.socket:
-    """Only the daemon's user and `group` can open it, from the moment that it exists."""
+    """Listen on a Unix socket that only the daemon's user and `group` can open, from the moment that it exists."""
     path.unlink(missing_ok=True)
     listener = socket.socket(socket.AF_UNIX)
     os.fchmod(listener.fileno(), 0o600)  # Linux gives the new file this mode.
@@ -153,9 +158,11 @@ def unix_listener(path: Path, group: str | None) -> socket.socket:
 
 
 def tcp_listener(address: str) -> socket.socket:
+    """Listen on an address that is written as HOST:PORT."""
     host, port = split_address(address)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        return socket.create_server((host, port), family=family)
     except OSError as error:
         raise InvalidConfigError(
             f"listen: cannot listen on {address}: {error.strerror}.", "Stop what uses that address, or choose another."

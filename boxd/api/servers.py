@@ -5,8 +5,16 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query, Request, Response
 
-from boxd.api.context import ADMINS_ONLY, Body, Daemon, Name, TheCaller, UsableName, takes
+from boxd.api.bodies import JsonBody
+from boxd.api.openapi import describe_body
 from boxd.api.overview import overview
+from boxd.api.parameters import (
+    ADMINS_ONLY,
+    CallerParam,
+    NameParam,
+    ServicesParam,
+    UsableNameParam,
+)
 from boxd.api.replies import STREAMS_EVENTS, JsonLines, as_json, progress_of
 from boxd.api.services import Services
 from boxd.errors import NotFoundError
@@ -19,7 +27,7 @@ from boxd.registry.warnings import warnings_about
 from boxd.relay.trial import try_out
 
 router = APIRouter(prefix="/v1/servers", tags=["servers"])
-_SPEC = takes(ServerSpec)
+_SPEC = describe_body(ServerSpec)
 _ADMIN = Caller()
 
 
@@ -49,7 +57,7 @@ def _require_known(daemon: Services, name: str) -> None:
 
 
 @router.get("")
-async def list_servers(daemon: Daemon, caller: TheCaller, details: bool = False) -> Response:
+async def list_servers(daemon: ServicesParam, caller: CallerParam, details: bool = False) -> Response:
     """The saved servers, or an agent's. Only an admin sees their specs, and with `details` how each stands."""
     servers = [_shown(daemon, name, caller) for name in daemon.agents.servers_of(caller.agent)]
     for server in list(servers) if details and caller.admin else ():
@@ -62,10 +70,10 @@ async def list_servers(daemon: Daemon, caller: TheCaller, details: bool = False)
 
 @router.post("", status_code=201, dependencies=ADMINS_ONLY, openapi_extra=_SPEC)
 async def add_unsaved_server(
-    daemon: Daemon,
+    daemon: ServicesParam,
     request: Request,
-    caller: TheCaller,
-    spec: Body,
+    caller: CallerParam,
+    spec: JsonBody,
     label: str | None = None,
     directory: Annotated[str | None, Query(max_length=4096)] = None,
     boxd_installer_env: Annotated[str, Header()] = "",
@@ -83,14 +91,18 @@ async def add_unsaved_server(
 
 
 @router.get("/{name}")
-async def get_server(daemon: Daemon, name: UsableName, caller: TheCaller) -> dict[str, Any]:
+async def get_server(daemon: ServicesParam, name: UsableNameParam, caller: CallerParam) -> dict[str, Any]:
     """The spec, with its keys and each value of `env` and `headers` hidden. Writing it back keeps them."""
     return _shown(daemon, name, caller)
 
 
 @router.put("/{name}", dependencies=ADMINS_ONLY, openapi_extra=_SPEC)
 async def put_server(
-    daemon: Daemon, name: Name, spec: Body, response: Response, if_none_match: Annotated[str, Header()] = ""
+    daemon: ServicesParam,
+    name: NameParam,
+    spec: JsonBody,
+    response: Response,
+    if_none_match: Annotated[str, Header()] = "",
 ) -> dict[str, Any]:
     """Save a server. With `If-None-Match: *`, one that exists is not replaced."""
     saved = await daemon.servers.save(name, spec, only_new=if_none_match == "*")
@@ -99,27 +111,27 @@ async def put_server(
 
 
 @router.patch("/{name}", dependencies=ADMINS_ONLY, openapi_extra=_SPEC)
-async def patch_server(daemon: Daemon, name: Name, patch: Body) -> dict[str, Any]:
+async def patch_server(daemon: ServicesParam, name: NameParam, patch: JsonBody) -> dict[str, Any]:
     """Change part of a spec, as a JSON merge patch: null removes a key."""
     saved = await daemon.servers.save(name, patch, patch=True)
     return _shown(daemon, name, plan=saved.plan)
 
 
 @router.delete("/{name}", status_code=204, dependencies=ADMINS_ONLY)
-async def remove_server(daemon: Daemon, name: Name) -> None:
+async def remove_server(daemon: ServicesParam, name: NameParam) -> None:
     _require_known(daemon, name)
     await daemon.servers.remove(name)
 
 
 @router.post("/{name}/prepare", responses=STREAMS_EVENTS, response_class=Response)
-async def prepare_server(daemon: Daemon, name: UsableName, caller: TheCaller) -> Response:
+async def prepare_server(daemon: ServicesParam, name: UsableNameParam, caller: CallerParam) -> Response:
     """Get the image, stage, install and open a session, without starting the server."""
     daemon.connector.admit(name, _ADMIN)
     return progress_of(lambda listener: daemon.upkeep.prepare(name, caller, listener))
 
 
 @router.post("/{name}/update", dependencies=ADMINS_ONLY, responses=STREAMS_EVENTS, response_class=Response)
-async def update_server(daemon: Daemon, name: Name) -> Response:
+async def update_server(daemon: ServicesParam, name: NameParam) -> Response:
     """Resolve the dependencies afresh. They replace the old ones only if the server starts on them."""
     daemon.connector.admit(name, _ADMIN)
     limits = daemon.config().limits
@@ -127,7 +139,7 @@ async def update_server(daemon: Daemon, name: Name) -> Response:
 
 
 @router.post("/{name}/restart", dependencies=ADMINS_ONLY)
-async def restart_server(daemon: Daemon, name: Name) -> dict[str, int]:
+async def restart_server(daemon: ServicesParam, name: NameParam) -> dict[str, int]:
     """Stop the server's processes. The next client, or the next call of a shared one, gets a new one."""
     # LangBot's servers have a label and no spec that could be asked for, so a process is proof enough.
     if not daemon.processes.of_server(name, is_saved=False):
@@ -137,7 +149,7 @@ async def restart_server(daemon: Daemon, name: Name) -> dict[str, int]:
 
 @router.get("/{name}/logs", dependencies=ADMINS_ONLY, response_model=None)
 async def server_logs(
-    daemon: Daemon, name: Name, tail: Annotated[int, Query(ge=0)] = 200, follow: bool = False
+    daemon: ServicesParam, name: NameParam, tail: Annotated[int, Query(ge=0)] = 200, follow: bool = False
 ) -> dict[str, Any] | Response:
     """The last lines of the log. With `follow`, a stream of one JSON object a line."""
     _require_known(daemon, name)

@@ -1,9 +1,11 @@
-"""What the routes are given of the daemon."""
+"""The parts of the daemon that the routes may call."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
+
+from starlette.requests import HTTPConnection
 
 from boxd.api.callers import Callers
 from boxd.api.lazy_streamable import LazyStreamable
@@ -55,8 +57,14 @@ class Services:
     streamable: LazyStreamable
 
 
+def services_of(connection: HTTPConnection) -> Services:
+    """Return the services of the app that serves this request."""
+    services: Services = connection.app.state.services
+    return services
+
+
 class DaemonControls(Protocol):
-    """The daemon as a program, for the routes under /v1/daemon."""
+    """What the routes under /v1/daemon may ask of the running daemon."""
 
     @property
     def config_file(self) -> Path:
@@ -67,7 +75,7 @@ class DaemonControls(Protocol):
         """The URL of its `listen` address, if it has one."""
 
     async def reload(self) -> list[str]:
-        """Read boxd.toml again and enforce it. Gives the keys whose change waits for a restart."""
+        """Read boxd.toml again and enforce it. Return the keys whose change waits for a restart."""
 
     def shut_down(self) -> None:
         """Have the daemon stop, without waiting for the calls that are running."""

@@ -1,6 +1,6 @@
-"""Links that work once, and the admin tokens that browsers get for them. None outlasts the daemon.
+"""The console's sign-in links, and the admin tokens that browsers get for them. None outlasts the daemon.
 
-The page sends its token as a header. A cookie would go to the host's other ports too, and with forged requests.
+The page sends its token as a header. A cookie would also be sent to the host's other ports, and with forged requests.
 """
 
 import asyncio
@@ -14,78 +14,111 @@ from boxd.errors import UnauthorizedError
 from boxd.registry.changes import Changes, TokenEnded
 from boxd.store import Token
 
-LINK_SEC, SIGN_IN_SEC = 300, 12 * 3600
-# Of each. Past that, the oldest ends.
-_MOST = 100
-_AGAIN = "Run `boxd console` for a new one."
+LINK_SEC = 300
+SIGN_IN_SEC = 12 * 3600
+# Past these numbers, the oldest one ends.
+_MAX_LINKS = 100
+_MAX_SIGN_INS = 100
+_SECRET_BYTES = 32
+_ROOT_UID = 0
 
 
 @dataclass(frozen=True)
 class _Link:
+    """A link that has not been used yet."""
+
     made_at: float
-    # The token that asked for it, and whose revocation ends it.
+    # The name of the token that asked for the link. Revoking that token ends the link.
     maker: str | None
+    # If this is set, only a browser of that user or of root may use the link.
     uid: int | None
 
 
 @dataclass(frozen=True)
 class _SignIn:
+    """A browser that has signed in."""
+
     token: Token
+    # The maker of its link. Revoking that token ends the sign-in too.
     maker: str | None
-    timer: asyncio.TimerHandle
+    expiry: asyncio.TimerHandle
 
 
 class SignIns:
+    """The links that are still good, and the browsers that are signed in. A link works once."""
+
     def __init__(self, changes: Changes) -> None:
-        # Where the daemon listens for the console alone, so that no stored token is good there.
+        # The address at which the daemon listens for the console alone, if it has one. No stored token is good there.
         self.own_address: tuple[str, int] | None = None
         self._changes = changes
+        # Both are keyed by the digest of their secret, and have the oldest first.
         self._links: dict[bytes, _Link] = {}
         self._sign_ins: dict[bytes, _SignIn] = {}
 
     def make_link(self, maker: str | None, uid: int | None) -> str:
-        code = secrets.token_urlsafe(32)
-        self._links = dict([*self._links.items(), (_hash(code), _Link(time.time(), maker, uid))][-_MOST:])
+        """Make a link for the token named `maker`, and return its code."""
+        if len(self._links) >= _MAX_LINKS:
+            oldest = next(iter(self._links))
+            del self._links[oldest]
+        code = secrets.token_urlsafe(_SECRET_BYTES)
+        self._links[_digest(code)] = _Link(time.time(), maker, uid)
         return code
 
-    def redeem(self, code: str, browsers_uid: Callable[[], int | None]) -> tuple[Token, str]:
-        link = self._links.get(_hash(code))
+    def redeem(self, code: str, find_browsers_uid: Callable[[], int | None]) -> tuple[Token, str]:
+        """Use up a link's code, and return a new admin token and its secret."""
+        link = self._links.get(_digest(code))
         if link is None or time.time() > link.made_at + LINK_SEC:
-            raise UnauthorizedError("This sign-in link has been used, or has expired.", _AGAIN)
-        if link.uid is not None and browsers_uid() not in (link.uid, 0):
+            raise UnauthorizedError(
+                "This sign-in link has been used, or has expired.", "Run `boxd console` for a new one."
+            )
+        if link.uid is not None and find_browsers_uid() not in (link.uid, _ROOT_UID):
             raise UnauthorizedError(
                 "This sign-in link is for another user's browser.",
                 "Run `boxd console --no-browser` for one that is not.",
             )
-        del self._links[_hash(code)]
-        if len(self._sign_ins) >= _MOST:
-            self.sign_out(next(iter(self._sign_ins.values())).token.name)
-        # No stored token can have this name.
-        token, secret = Token(f"console:{secrets.token_hex(4)}", "admin", time.time()), secrets.token_urlsafe(32)
-        timer = asyncio.get_running_loop().call_later(SIGN_IN_SEC, self.sign_out, token.name)
-        self._sign_ins[_hash(secret)] = _SignIn(token, link.maker, timer)
+        del self._links[_digest(code)]
+
+        if len(self._sign_ins) >= _MAX_SIGN_INS:
+            oldest = next(iter(self._sign_ins.values()))
+            self.sign_out(oldest.token.name)
+
+        # No stored token can have this name, since a colon is not allowed in theirs.
+        token = Token(f"console:{secrets.token_hex(4)}", "admin", time.time())
+        secret = secrets.token_urlsafe(_SECRET_BYTES)
+        expiry = asyncio.get_running_loop().call_later(SIGN_IN_SEC, self.sign_out, token.name)
+        self._sign_ins[_digest(secret)] = _SignIn(token, link.maker, expiry)
         return token, secret
 
-    def token(self, secret: str) -> Token | None:
-        found = self._sign_ins.get(_hash(secret))
-        # The timer stands still while a laptop sleeps.
-        return found.token if found and time.time() < found.token.created_at + SIGN_IN_SEC else None
+    def find_token(self, secret: str) -> Token | None:
+        """Return the token that a browser has shown, if it is valid."""
+        sign_in = self._sign_ins.get(_digest(secret))
+        if sign_in is None:
+            return None
+        # The expiry's timer stands still while a laptop sleeps, so the wall clock is checked too.
+        has_expired = time.time() >= sign_in.token.created_at + SIGN_IN_SEC
+        return None if has_expired else sign_in.token
 
-    def has(self, name: str) -> bool:
-        return any(each.token.name == name for each in self._sign_ins.values())
+    def is_signed_in(self, name: str) -> bool:
+        """Whether the token of this name is a browser's."""
+        return any(sign_in.token.name == name for sign_in in self._sign_ins.values())
 
     def sign_out(self, name: str) -> None:
         """End a sign-in. The reconciler closes all that its token has open, and calls `end`."""
         self._changes.publish(TokenEnded(name))
 
     def end(self, name: str) -> None:
-        """That token's own sign-in, and all that it has asked for."""
-        self._links = {key: link for key, link in self._links.items() if link.maker != name}
-        for key in [key for key, each in self._sign_ins.items() if each.token.name == name]:
-            self._sign_ins.pop(key).timer.cancel()
-        for each in [each for each in self._sign_ins.values() if each.maker == name]:
-            self.sign_out(each.token.name)
+        """Forget a token that has ended: its own sign-in, its links, and the sign-ins that came of its links."""
+        self._links = {digest: link for digest, link in self._links.items() if link.maker != name}
+
+        for digest, sign_in in list(self._sign_ins.items()):
+            if sign_in.token.name == name:
+                sign_in.expiry.cancel()
+                del self._sign_ins[digest]
+
+        dependent = [sign_in for sign_in in self._sign_ins.values() if sign_in.maker == name]
+        for sign_in in dependent:
+            self.sign_out(sign_in.token.name)
 
 
-def _hash(secret: str) -> bytes:
+def _digest(secret: str) -> bytes:
     return hashlib.sha256(secret.encode(errors="replace")).digest()

@@ -1,7 +1,7 @@
 """A WebSocket as a client of the relay."""
 
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 
 from fastapi import WebSocket
 from websockets.frames import CloseCode
@@ -28,8 +28,7 @@ class SocketClient(Client):
     def __init__(self, socket: WebSocket) -> None:
         self._socket = socket
         self._connection = connection_of(socket.scope)
-        offered = socket.scope["subprotocols"]
-        self.subprotocol = next((known for known in (STDIO_SUBPROTOCOL, "mcp") if known in offered), None)
+        self.subprotocol = _choose_subprotocol(socket.scope["subprotocols"])
         # If this is set, it is given each binary frame. Otherwise a binary frame is a message like any other.
         self.on_control: Callable[[str], Awaitable[None]] | None = None
 
@@ -58,14 +57,23 @@ class SocketClient(Client):
     async def send_all(self, frames: list[Frame]) -> None:
         await self._connection.send_texts([frame.text for frame in frames])
 
-    async def send_event(self, event: dict[str, object]) -> None:
+    async def send_event(self, event: Mapping[str, object]) -> None:
         """Send `boxd run` something that is no message, such as a line of stderr."""
         await self._connection.send_binary(json.dumps(event).encode())
 
     async def close(self, error: BoxdError) -> None:
         """Close the WebSocket, with the error as the reason."""
-        reason = f"{error.code}: {error.message}".encode()[:_MAX_REASON_BYTES].decode(errors="ignore")
+        whole_reason = f"{error.code}: {error.message}"
+        # The cut may fall inside a character, whose first bytes are then dropped.
+        reason = whole_reason.encode()[:_MAX_REASON_BYTES].decode(errors="ignore")
         self._connection.close(_close_code(error), reason)
+
+
+def _choose_subprotocol(offered: list[str]) -> str | None:
+    for known in (STDIO_SUBPROTOCOL, "mcp"):
+        if known in offered:
+            return known
+    return None
 
 
 def _close_code(error: BoxdError) -> CloseCode:

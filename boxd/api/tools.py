@@ -7,17 +7,15 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from fastapi import APIRouter, Query, Request, Response
 
-from boxd.api.context import (
+from boxd.api.bodies import JsonBody, MessageBody, parse_body
+from boxd.api.openapi import describe_body
+from boxd.api.parameters import (
     ADMINS_ONLY,
-    Body,
-    Daemon,
-    MessageBytes,
-    Name,
-    TheCaller,
-    TheScope,
-    UsableName,
-    parse_body,
-    takes,
+    CallerParam,
+    NameParam,
+    SelectionParam,
+    ServicesParam,
+    UsableNameParam,
 )
 from boxd.api.replies import as_json
 from boxd.catalog.calling import as_tool_result, error_result
@@ -49,8 +47,8 @@ class Approval(Model):
 
 @router.get("/tools")
 async def list_tools(
-    daemon: Daemon,
-    scope: TheScope,
+    daemon: ServicesParam,
+    scope: SelectionParam,
     format: FormatName = "mcp",
     wait: Annotated[float | None, Query(ge=0, le=3600)] = None,
 ) -> Response:
@@ -62,7 +60,7 @@ async def list_tools(
 
 @router.post("/tools/call", openapi_extra=_ANY_OBJECT)
 async def run_tool(
-    daemon: Daemon, request: Request, scope: TheScope, body: MessageBytes, format: FormatName = "mcp"
+    daemon: ServicesParam, request: Request, scope: SelectionParam, body: MessageBody, format: FormatName = "mcp"
 ) -> Response:
     """A provider needs a result for every call, so in its format a failure is one too, with a Boxd-Error header."""
     shape, given = FORMATS[format], read_json(body, InvalidRequestError)
@@ -84,26 +82,26 @@ async def run_tool(
 
 
 @router.post("/servers/{name}/discover")
-async def discover(daemon: Daemon, name: UsableName, caller: TheCaller, cached: bool = False) -> Response:
+async def discover(daemon: ServicesParam, name: UsableNameParam, caller: CallerParam, cached: bool = False) -> Response:
     """The server's tools, resources and prompts. Unless `cached`, its cached lists are dropped first."""
     return as_json(await daemon.discovery.discover(name, caller, cached=cached))
 
 
 @router.get("/servers/{name}/trust", dependencies=ADMINS_ONLY)
-async def show_changed_tools(daemon: Daemon, name: Name) -> Response:
+async def show_changed_tools(daemon: ServicesParam, name: NameParam) -> Response:
     """The tools that are held back, each as it was pinned and as it is offered now."""
     return _shown(await daemon.review.differences(name))
 
 
-@router.post("/servers/{name}/trust", dependencies=ADMINS_ONLY, openapi_extra=takes(Approval))
-async def trust_changed_tools(daemon: Daemon, name: Name, body: Body) -> Response:
+@router.post("/servers/{name}/trust", dependencies=ADMINS_ONLY, openapi_extra=describe_body(Approval))
+async def trust_changed_tools(daemon: ServicesParam, name: NameParam, body: JsonBody) -> Response:
     """Accept the tools that are held back."""
     return _shown(await daemon.review.trust(name, parse_body(Approval, body).digest))
 
 
 @router.get("/calls", dependencies=ADMINS_ONLY)
 async def call_history(
-    daemon: Daemon,
+    daemon: ServicesParam,
     tail: Annotated[int, Query(ge=0, le=100_000)] = 200,
     server: str | None = None,
     agent: str | None = None,

@@ -26,7 +26,7 @@ def connection_of(scope: Scope) -> WebSocketConnection:
 
 
 class _WebSocketClosedError(OSError):
-    """ASGI has `send` raise a kind of OSError once the connection has closed."""
+    """The app sent a message on a WebSocket that has closed. ASGI asks for a kind of OSError here."""
 
 
 class AsgiWebSocket:
@@ -90,7 +90,8 @@ class AsgiWebSocket:
         message = await self._connection.receive()
         if message is None:
             return {"type": "websocket.disconnect", "code": self._connection.close_code}
-        return {"type": "websocket.receive", "text" if isinstance(message, str) else "bytes": message}
+        key = "text" if isinstance(message, str) else "bytes"
+        return {"type": "websocket.receive", key: message}
 
     async def _send(self, message: Message) -> None:
         if self._connection.is_unanswered:

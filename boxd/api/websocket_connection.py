@@ -1,7 +1,6 @@
 """The server's end of a WebSocket, on the core of the websockets library, which does no I/O of its own."""
 
 import asyncio
-import contextlib
 import logging
 import secrets
 from collections import deque
@@ -15,6 +14,7 @@ from websockets.protocol import SEND_EOF, State
 from websockets.server import ServerProtocol
 
 from boxd.api.frames import ShortTextReader, text_frames
+from boxd.tasks import is_done_within
 
 # How long a client has to answer a close frame with its own.
 _CLOSE_REPLY_SEC = 10
@@ -238,7 +238,7 @@ class WebSocketConnection(asyncio.Protocol):
                 self._request.set_result(None)
 
     def _read_frames(self, data: bytes) -> None:
-        """The library checks the frames, and itself answers a ping, a close frame or a frame that is not valid."""
+        """Pass frames to the library, which itself answers a ping, a close frame or a frame that is not valid."""
         self._protocol.receive_data(data)
         try:
             for frame in self._protocol.events_received():
@@ -287,7 +287,5 @@ class WebSocketConnection(asyncio.Protocol):
 
 
 async def _is_set_within(event: asyncio.Event, seconds: float) -> bool:
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()
+    await is_done_within(seconds, event.wait())
     return event.is_set()

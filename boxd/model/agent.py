@@ -19,7 +19,10 @@ _HeaderValue = Annotated[_KeyText, AfterValidator(header_value)]
 
 
 class AgentBinding(Model):
-    """An agent's use of one server. `env` and `headers` add to the server's, and nothing in them is filled in."""
+    """How an agent uses one server.
+
+    Its `env` and `headers` are added to the server's. Their values are taken literally, even `${secret:NAME}`.
+    """
 
     enabled: bool = True
     env: Annotated[dict[VariableName, _KeyText], Field(max_length=1000)] = {}
@@ -59,7 +62,11 @@ def _escape_values(values: dict[str, str]) -> dict[str, str]:
 
 
 class AgentSpec(Model):
-    """`auto` has every enabled server, `manual` those whose bindings are enabled, and `disabled` none."""
+    """An agent, which is a selection of the saved servers with the agent's own keys for them.
+
+    In the mode `auto` it has every enabled server. In `manual` it has those whose bindings in `servers` are enabled,
+    and in `disabled` it has none.
+    """
 
     mode: Literal["auto", "manual", "disabled"] = "manual"
     servers: Annotated[dict[str, AgentBinding], Field(max_length=10_000)] = {}

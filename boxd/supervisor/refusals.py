@@ -1,4 +1,4 @@
-"""What each server's gate has refused. Each refusal is logged once, however many processes ask and however often."""
+"""Remembers what each server's gate has refused, so that a refusal is logged once however often it recurs."""
 
 import re
 import time
@@ -18,13 +18,13 @@ from boxd.telemetry.redactor import MIN_MASKED_CHARS
 
 _MAX_SERVERS = 1000
 # One more than a gate reports, for its notice that there are too many.
-_MAX_FOR_A_SERVER = MAX_REFUSALS + 1
-# A refusal that goes on is logged again after this, since the log may have lost the first.
+_MAX_PER_SERVER = MAX_REFUSALS + 1
+# A refusal that keeps recurring is logged again after this long, since the log may have dropped the first entry.
 _REPEAT_SEC = 86400
 
 
 @dataclass(frozen=True)
-class _Record:
+class _RefusalRecord:
     """One refusal that a server has had, perhaps many times."""
 
     notice: Notice
@@ -39,8 +39,8 @@ class Refusals:
 
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
-        # By the text of each refusal, the oldest first.
-        self._records: dict[str, dict[str, _Record]] = {}
+        # By the server's label, and then by the text of the refusal. Both have the oldest first.
+        self._records: dict[str, dict[str, _RefusalRecord]] = {}
 
     def shown(self, label: str) -> list[dict[str, Any]]:
         """A server's refusals, as the API gives them."""
@@ -48,6 +48,7 @@ class Refusals:
         return [record.notice.as_json() | {"entry": record.entry, "time": record.last_at} for record in records]
 
     def forget(self, label: str) -> None:
+        """Forget all of a server's refusals."""
         self._records.pop(label, None)
 
     def keep_those_beyond(self, plan: Plan) -> None:
@@ -60,39 +61,46 @@ class Refusals:
                 del records[text]
 
     def listener(self, server: Server, plan: Plan, progress: ProgressReporter) -> Callable[[Refusal], None]:
-        """The function to which the gate reports its refusals, for one process."""
+        """Return the function to which the gate reports its refusals, for one process."""
         hide_values = _make_value_hider(server.spec)
 
         def hide(text: str) -> str:
             return progress.secrets_redactor.redact(hide_values(text))
 
-        def hear(refusal: Refusal) -> None:
-            notice = refusal.explained(plan.leeway["network"], server.name if server.is_saved else None, hide)
-            is_news = self._record(server.label, notice, hide(refusal.entry) if refusal.entry else None)
-            if is_news:
+        def on_refusal(refusal: Refusal) -> None:
+            saved_name = server.name if server.is_saved else None
+            notice = refusal.explained(plan.leeway["network"], saved_name, hide)
+            entry = hide(refusal.entry) if refusal.entry else None
+            should_log = self._record(server.label, notice, entry)
+            if should_log:
                 # Any process in the session may have asked, so it is not put down to the caller.
                 self._monitor.refused(refusal.code, hide(refusal.message), server=server.label, by="sandbox")
-            progress.report_refusal(notice, is_logged=is_news)
+            progress.report_refusal(notice, is_logged=should_log)
 
-        return first_of_each(hear)
+        return first_of_each(on_refusal)
 
     def _record(self, label: str, notice: Notice, entry: str | None) -> bool:
         """Record a refusal, and tell whether it should be logged."""
         now = round(time.time(), 3)
         records = self._records.setdefault(label, {})
         earlier = records.pop(notice.text, None)
-        is_news = earlier is None or now - earlier.logged_at > _REPEAT_SEC
-        logged_at = earlier.logged_at if earlier and not is_news else now
-        records[notice.text] = _Record(notice, entry, logged_at, now)
+        should_log = earlier is None or now - earlier.logged_at > _REPEAT_SEC
+        logged_at = earlier.logged_at if earlier and not should_log else now
+        records[notice.text] = _RefusalRecord(notice, entry, logged_at, now)
 
-        if len(records) > _MAX_FOR_A_SERVER:
-            del records[next(iter(records))]
+        if len(records) > _MAX_PER_SERVER:
+            _drop_oldest(records)
         if len(self._records) > _MAX_SERVERS:
-            del self._records[next(iter(self._records))]
-        return is_news
+            _drop_oldest(self._records)
+        return should_log
+
+
+def _drop_oldest(table: dict[str, Any]) -> None:
+    del table[next(iter(table))]
 
 
 def _would_refuse(plan: Plan, entry: str | None) -> bool:
+    """Whether the plan's gate would still refuse what this entry of a host list allows."""
     if not entry or plan.session.hosts is None:
         return False
     try:
@@ -102,7 +110,10 @@ def _would_refuse(plan: Plan, entry: str | None) -> bool:
 
 
 def _make_value_hider(spec: ServerSpec) -> Callable[[str], str]:
-    """A function that writes {NAME} for each value of `env`, which no message may show. A host list takes that too."""
+    """Return a function that writes {NAME} in the place of each value of `env`, which no message may show.
+
+    A host list accepts {NAME} too, so a refused host can still be copied into the spec.
+    """
     names = {value.lower(): name for name, value in spec.env.items() if len(value) >= MIN_MASKED_CHARS}
     if not names:
         return lambda text: text

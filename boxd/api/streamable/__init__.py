@@ -56,24 +56,28 @@ class Streamable:
         self.sessions = HttpSessions(config, self._tasks)
 
     async def for_server(self, request: Request, body: bytes, name: str, caller: Caller) -> asgi.ASGIApp:
-        """The app for a request to one server."""
+        """Return the app for a request to one server."""
         spec = self._connector.admit(name, caller).spec
         if _is_modern(request):
             return _answering_refusals(SingleRequest(self._connector, self._listings, name, caller, request, body))
-        idle_sec = None if spec.sharing == "shared" else spec.idle_timeout_sec or IDLE_TIMEOUT_SEC
+
+        # A session with a process of its own keeps that process running, so the spec's timeout applies to it.
+        idle_sec = None
+        if spec.sharing != "shared":
+            idle_sec = spec.idle_timeout_sec or IDLE_TIMEOUT_SEC
         serve = partial(single_session.serve_session, self._connector, name, caller)
         return self._in_session(request, body, caller, name, serve, idle_sec)
 
-    async def for_catalog(self, request: Request, body: bytes, scope: Selection) -> asgi.ASGIApp:
-        """The app for a request to the servers in `scope`, merged into one."""
-        request.state.catalog_scope = scope
+    async def for_catalog(self, request: Request, body: bytes, selection: Selection) -> asgi.ASGIApp:
+        """Return the app for a request to the servers in `selection`, merged into one."""
+        request.state.selection = selection
         if _is_modern(request):
             if self._sdk_handler_task is None:
                 self._sdk_handler_task = self._tasks.spawn(self._run_sdk_handler())
             await self._sdk_handler_runs.wait()
             return self._sdk_handler.handle_request
-        serve = partial(merged_session.serve_session, self._merged, self._catalog, scope, request)
-        return self._in_session(request, body, scope.caller, scope, serve, None)
+        serve = partial(merged_session.serve_session, self._merged, self._catalog, selection, request)
+        return self._in_session(request, body, selection.caller, selection, serve, None)
 
     async def close(self) -> None:
         """End every session."""
@@ -82,6 +86,7 @@ class Streamable:
     def _in_session(
         self, request: Request, body: bytes, caller: Caller, target: Hashable, serve: Serve, idle_sec: float | None
     ) -> asgi.ASGIApp:
+        """Return the app for a request in the session that it names, or in a new one if it names none."""
         try:
             if SESSION_ID_HEADER in request.headers:
                 session = self.sessions.find(request.headers[SESSION_ID_HEADER], caller, target)
@@ -98,10 +103,13 @@ class Streamable:
 
 
 def _is_modern(request: Request) -> bool:
+    """Whether the client speaks a version of MCP that has no sessions."""
     return request.headers.get(MCP_PROTOCOL_VERSION_HEADER, LEGACY[0]) not in LEGACY
 
 
 def _answering_refusals(app: asgi.ASGIApp) -> asgi.ASGIApp:
+    """Wrap an app, so that an HttpRefusalError that it raises is sent as the response."""
+
     async def answer(scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         try:
             await app(scope, receive, send)

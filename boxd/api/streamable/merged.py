@@ -1,4 +1,4 @@
-"""A caller's servers as one MCP server, under the catalog's names."""
+"""Presents a caller's servers as one MCP server, in which tools and prompts have the catalog's names."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from mcp.server.subscriptions import ListenHandler, PromptsListChanged, Resource
 from mcp_types.methods import serialize_server_result
 
 from boxd import __version__
-from boxd.api.streamable.replies import Context, as_mcp_errors, passing_on, result_of
+from boxd.api.streamable.replies import Context, as_mcp_errors, make_forwarder, result_of
 from boxd.catalog import apps, calling
 from boxd.catalog.calling import CatalogCalls
 from boxd.catalog.catalog import Catalog, CatalogEntry, Offer, Selection
@@ -24,13 +24,24 @@ from boxd.protocol import versions
 from boxd.protocol.messages import METHOD_NOT_FOUND, Message, get_object
 from boxd.relay.tool_guard import APPS, held_notice
 
-_EVENTS = {"tools": ToolsListChanged, "prompts": PromptsListChanged, "resources": ResourcesListChanged}
-# A server could take another key, such as "Name", for the one that was checked.
-_PASSED_ON = ("name", "uri", "ref", "argument", "arguments", "context", "inputResponses", "requestState", "_meta")
+_CHANGE_EVENTS = {"tools": ToolsListChanged, "prompts": PromptsListChanged, "resources": ResourcesListChanged}
+# Only these are passed on, since a server could take another key,
+# such as "Name", for the one that was checked.
+_FORWARDED_PARAMS = (
+    "name",
+    "uri",
+    "ref",
+    "argument",
+    "arguments",
+    "context",
+    "inputResponses",
+    "requestState",
+    "_meta",
+)
 _UNCACHED = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
 
 
-class _Request:
+class _MergedRequest:
     """One request to the merged server. Its methods give the result for each kind of request."""
 
     def __init__(self, catalog: Catalog, calls: CatalogCalls, context: Context) -> None:
@@ -38,85 +49,112 @@ class _Request:
         self._catalog = catalog
         self._calls = calls
         self._context = context
-        self._scope: Selection = context.request.state.catalog_scope
-        self._params = {key: value for key, value in (context.params or {}).items() if key in _PASSED_ON}
+        self._selection: Selection = context.request.state.selection
+        self._params = {key: value for key, value in (context.params or {}).items() if key in _FORWARDED_PARAMS}
 
-    async def list(self, kind: ListKind) -> Message:
-        offers = await self._catalog.offers(self._scope, kind)
-        items = [(server, item) for server, offer in offers.items() for item in self._served(offer, kind)]
-        if kind.capability == "resources":
-            addresses = await self._addresses()
-            key = kind.identity
-            items = [(server, item | {key: addresses.address(server, item[key])}) for server, item in items]
-        elif any(offer.pages for offer in offers.values()):
-            addresses = await self._addresses()
-            items = [(server, _with_page_address(tool, server, addresses)) for server, tool in items]
-        page = _UNCACHED | {kind.key: [item for _, item in items]}
+    async def list_entries(self, kind: ListKind) -> Message:
+        """Answer a request for a list, with all of it on one page."""
+        offers = await self._catalog.offers(self._selection, kind)
+        items_by_server = {server: list(self._valid_entries(offer, kind)) for server, offer in offers.items()}
+
+        # Two servers may have the same URI, so each URI is replaced by an address that tells whose it is.
+        is_of_resources = kind.capability == "resources"
+        has_uris = is_of_resources or any(offer.pages for offer in offers.values())
+        addresses = await self._addresses() if has_uris else None
+        items = []
+        for server, own_items in items_by_server.items():
+            for item in own_items:
+                if addresses is None:
+                    items.append(item)
+                elif is_of_resources:
+                    items.append(item | {kind.identity: addresses.address(server, item[kind.identity])})
+                else:
+                    items.append(_with_page_address(item, server, addresses))
+
+        page: Message = _UNCACHED | {kind.key: items}
         notices = [held_notice(server, offer.held) for server, offer in offers.items() if offer.held]
-        return page | {"_meta": {HELD_TOOLS: notices}} if notices else page
+        if notices:
+            page["_meta"] = {HELD_TOOLS: notices}
+        return page
 
     async def call_tool(self) -> Message:
+        """Answer `tools/call`."""
         name = self._name_in_the_catalog(self._params["name"])
-        on_event = passing_on(self._context)
+        on_event = make_forwarder(self._context)
         try:
             server, reply = await self._calls.call_tool(
-                self._scope, name, lambda _: self._params, on_event, hosts_apps=self._hosts_apps()
+                self._selection, name, lambda _: self._params, on_event, hosts_apps=self._hosts_apps()
             )
         except (NotFoundError, ToolHeldError):
             raise
-        except BoxdError as error:  # A model should hear that the tool failed, and go on.
-            return calling.error_result(error.message) | {
-                "resultType": "complete",
-                "_meta": {"boxd/error": error.as_json()},
-            }
+        except BoxdError as error:
+            # As a result, the failure reaches the model, which can then go on without the tool.
+            failure = calling.error_result(error.message)
+            return failure | {"resultType": "complete", "_meta": {"boxd/error": error.as_json()}}
+
         result = result_of(reply)
         if self._context.protocol_version != versions.MODERN:
             result = calling.as_tool_result(reply)
-        addresses = None
-        for block in _objects_in(result, "content"):
-            if block.get("type") == "resource_link":
-                known = (self._catalog.cached_offers(self._scope, kind) for kind in (RESOURCES, TEMPLATES, TOOLS))
-                addresses = addresses or Addresses(*known)
-                block["uri"] = addresses.address(server, str(block.get("uri")))
+        self._readdress_links(server, result)
         return result
 
     async def get_prompt(self) -> Message:
-        server, own = await self._catalog.owner(self._scope, PROMPTS, self._params["name"])
-        return result_of(await self._ask(server, {"name": own}))
+        """Answer `prompts/get`."""
+        server, own_name = await self._catalog.owner(self._selection, PROMPTS, self._params["name"])
+        return result_of(await self._ask(server, {"name": own_name}))
 
     async def read_resource(self) -> Message:
+        """Answer `resources/read`."""
         address = self._params["uri"]
-        server, uri = (await self._addresses()).resolve(address)
+        addresses = await self._addresses()
+        server, uri = addresses.resolve(address)
         result = result_of(await self._ask(server, {"uri": uri}))
         if address != uri:
             for each in _objects_in(result, "contents"):
                 each["uri"] = qualified(server, str(each.get("uri")))
-        return result | {"cacheScope": "private"} if "cacheScope" in result else result
+        if "cacheScope" in result:
+            return result | {"cacheScope": "private"}
+        return result
 
     async def complete(self) -> Message:
+        """Answer `completion/complete`. A server that does not know the method has no completions."""
         reference = self._params["ref"]
         if reference["type"] == "ref/prompt":
             key = "name"
-            server, own = await self._catalog.owner(self._scope, PROMPTS, reference["name"])
+            server, own_name = await self._catalog.owner(self._selection, PROMPTS, reference["name"])
         else:
             key = "uri"
-            server, own = (await self._addresses()).resolve(reference["uri"])
-        reply = await self._ask(server, {"ref": reference | {key: own}})
-        is_unknown = get_object(reply, "error").get("code") == METHOD_NOT_FOUND
-        return {"resultType": "complete", "completion": {"values": []}} if is_unknown else result_of(reply)
+            addresses = await self._addresses()
+            server, own_name = addresses.resolve(reference["uri"])
+        reply = await self._ask(server, {"ref": reference | {key: own_name}})
+        if get_object(reply, "error").get("code") == METHOD_NOT_FOUND:
+            return {"resultType": "complete", "completion": {"values": []}}
+        return result_of(reply)
 
     async def listen(self, params: types.SubscriptionsListenRequestParams) -> types.SubscriptionsListenResult:
+        """Answer `subscriptions/listen`. A client can hear of changes to the lists, but not to single resources."""
         params.notifications.resource_subscriptions = None
-        return await ListenHandler(_Bus(self._catalog, self._scope))(self._context, params)
+        return await ListenHandler(_ListChangeBus(self._catalog, self._selection))(self._context, params)
 
     async def _ask(self, server: str, changes: Message) -> Message:
+        """Send the request on to a server, with these of its parameters replaced, and return the reply."""
         method = self._context.method
-        on_event = passing_on(self._context)
-        return await self._calls.ask(server, self._scope.caller, method, self._params | changes, on_event)
+        on_event = make_forwarder(self._context)
+        return await self._calls.ask(server, self._selection.caller, method, self._params | changes, on_event)
 
     async def _addresses(self) -> Addresses:
-        asked = (self._catalog.offers(self._scope, kind) for kind in (RESOURCES, TEMPLATES, TOOLS))
+        asked = (self._catalog.offers(self._selection, kind) for kind in (RESOURCES, TEMPLATES, TOOLS))
         return Addresses(*await asyncio.gather(*asked))
+
+    def _readdress_links(self, server: str, result: Message) -> None:
+        """Give each resource link in a tool's result the address by which the client can read it."""
+        links = [block for block in _objects_in(result, "content") if block.get("type") == "resource_link"]
+        if not links:
+            return
+        known = (self._catalog.cached_offers(self._selection, kind) for kind in (RESOURCES, TEMPLATES, TOOLS))
+        addresses = Addresses(*known)
+        for link in links:
+            link["uri"] = addresses.address(server, str(link.get("uri")))
 
     def _hosts_apps(self) -> bool:
         """Whether the client has the MCP Apps extension, and so knows which tools to keep from its model."""
@@ -124,29 +162,36 @@ class _Request:
         return bool(capabilities and APPS in (capabilities.extensions or {}))
 
     def _name_in_the_catalog(self, name: str) -> str:
-        """An app's page calls a tool by its server's own name, which counts if just one server with pages has it."""
+        """Return the catalog's name for the tool that a client calls.
+
+        An app's page calls a tool by its server's own name. That is accepted if just one server with pages has it.
+        """
         if name.startswith("mcp__") or not self._hosts_apps():
             return name
-        offers = self._catalog.cached_offers(self._scope, TOOLS).values()
-        entries = (entry for offer in offers if offer.pages for entry in (offer.entries | offer.for_apps).values())
-        matches = [each for each in entries if each.definition["name"] == name]
-        return matches[0].name if len(matches) == 1 and apps.is_visible_to("app", matches[0].definition) else name
 
-    def _served(self, offer: Offer, kind: ListKind) -> Iterator[Message]:
-        """One entry that a client's SDK rejects would cost it the whole list."""
+        matches: list[CatalogEntry] = []
+        for offer in self._catalog.cached_offers(self._selection, TOOLS).values():
+            if offer.pages:
+                entries = offer.entries | offer.for_apps
+                matches += [entry for entry in entries.values() if entry.definition["name"] == name]
+        if len(matches) == 1 and apps.is_visible_to("app", matches[0].definition):
+            return matches[0].name
+        return name
+
+    def _valid_entries(self, offer: Offer, kind: ListKind) -> Iterator[Message]:
+        """Yield the entries that are valid MCP. One that a client's SDK rejects would cost it the whole list."""
         entries = offer.entries | offer.for_apps if self._hosts_apps() else offer.entries
         for entry in entries.values():
-            page = self.fitted(_UNCACHED | {kind.key: [_definition(entry, kind)]})
+            page = self.fit_to_client(_UNCACHED | {kind.key: [_definition(entry, kind)]})
             with contextlib.suppress(ValueError):
                 yield serialize_server_result(kind.method, self._context.protocol_version, page)[kind.key][0]
 
-    def fitted(self, result: Message) -> Message:
+    def fit_to_client(self, result: Message) -> Message:
         """The result as the client's protocol version wants it, and without the name of the server behind it."""
         if self._context.protocol_version != versions.MODERN:
             return versions.for_legacy(result)
-        return result | {
-            "_meta": {key: value for key, value in get_object(result, "_meta").items() if key != versions.SERVER}
-        }
+        meta = {key: value for key, value in get_object(result, "_meta").items() if key != versions.SERVER}
+        return result | {"_meta": meta}
 
 
 def _objects_in(result: Message, key: str) -> list[Message]:
@@ -156,6 +201,7 @@ def _objects_in(result: Message, key: str) -> list[Message]:
 
 
 def _definition(entry: CatalogEntry, kind: ListKind) -> Message:
+    """Return an entry as the merged server lists it: under the catalog's name, and with its server in `_meta`."""
     if kind is TOOLS:
         return FORMATS["mcp"].tool(entry)
     meta = get_object(entry.definition, "_meta") | {"boxd/server": entry.server}
@@ -163,46 +209,47 @@ def _definition(entry: CatalogEntry, kind: ListKind) -> Message:
 
 
 def _with_page_address(tool: Message, server: str, addresses: Addresses) -> Message:
+    """Return the tool with the URI of its app's page, if it has one, replaced by the page's address."""
     page = apps.page_of(tool)
     return apps.with_page(tool, addresses.address(server, page)) if page else tool
 
 
-class _Bus:
-    """The changes to one caller's lists."""
+class _ListChangeBus:
+    """The changes to one caller's lists, in the form that the SDK's `ListenHandler` subscribes to."""
 
-    def __init__(self, catalog: Catalog, scope: Selection) -> None:
+    def __init__(self, catalog: Catalog, selection: Selection) -> None:
         self._catalog = catalog
-        self._scope = scope
+        self._selection = selection
 
     async def publish(self, event: object) -> None:
         raise NotImplementedError("Its events come from the catalog.")
 
     def subscribe(self, listener: Callable[[Any], None]) -> Callable[[], None]:
-        return self._catalog.watch(self._scope, lambda capability: listener(_EVENTS[capability]()))
+        return self._catalog.watch(self._selection, lambda capability: listener(_CHANGE_EVENTS[capability]()))
 
 
 def make_server(catalog: Catalog, calls: CatalogCalls) -> Server[Any]:
-    """An MCP server that answers from the catalog. The HTTP request's `state.catalog_scope` says from which part."""
+    """An MCP server that answers from the catalog. The HTTP request's `state.selection` says from which part."""
     # With no way to look up a tool's schema, the SDK would list every tool before each call to check its headers.
     server: Server[Any] = Server("boxd", version=__version__, get_tool_input_schema=lambda name: None)
 
-    def add(method: str, params_type: type[Any], answer: Callable[[_Request], Awaitable[Message]]) -> None:
+    def add(method: str, params_type: type[Any], answer: Callable[[_MergedRequest], Awaitable[Message]]) -> None:
         async def handle(context: Context, params: object) -> Message:
             with as_mcp_errors():
-                request = _Request(catalog, calls, context)
-                return request.fitted(await answer(request))
+                request = _MergedRequest(catalog, calls, context)
+                return request.fit_to_client(await answer(request))
 
         server.add_request_handler(method, params_type, handle)
 
     for kind in KINDS:
-        add(kind.method, types.PaginatedRequestParams, partial(_Request.list, kind=kind))
-    add("tools/call", types.CallToolRequestParams, _Request.call_tool)
-    add("prompts/get", types.GetPromptRequestParams, _Request.get_prompt)
-    add("resources/read", types.ReadResourceRequestParams, _Request.read_resource)
-    add("completion/complete", types.CompleteRequestParams, _Request.complete)
+        add(kind.method, types.PaginatedRequestParams, partial(_MergedRequest.list_entries, kind=kind))
+    add("tools/call", types.CallToolRequestParams, _MergedRequest.call_tool)
+    add("prompts/get", types.GetPromptRequestParams, _MergedRequest.get_prompt)
+    add("resources/read", types.ReadResourceRequestParams, _MergedRequest.read_resource)
+    add("completion/complete", types.CompleteRequestParams, _MergedRequest.complete)
     server.add_request_handler(
         versions.LISTEN,
         types.SubscriptionsListenRequestParams,
-        lambda ctx, params: _Request(catalog, calls, ctx).listen(params),
+        lambda ctx, params: _MergedRequest(catalog, calls, ctx).listen(params),
     )
     return server

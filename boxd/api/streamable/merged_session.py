@@ -18,9 +18,9 @@ from boxd.tasks import first_of
 
 
 async def serve_session(
-    server: Server[Any], catalog: Catalog, scope: Selection, opening: Request, transport: SessionTransport
+    server: Server[Any], catalog: Catalog, selection: Selection, opening: Request, transport: SessionTransport
 ) -> None:
-    """Serve the session until it ends. The server's handlers find the scope in `opening`, its first HTTP request."""
+    """Serve the session until it ends. The handlers find the selection in `opening`, its first HTTP request."""
     to_server, server_input = anyio.create_memory_object_stream[SessionMessage | Exception]()
     server_output, from_server = anyio.create_memory_object_stream[SessionMessage]()
     changes = NotificationOptions(prompts_changed=True, resources_changed=True, tools_changed=True)
@@ -30,7 +30,7 @@ async def serve_session(
             serve_loop(server, server_input, server_output, lifespan_state={}, init_options=options),
             _pass_to_server(transport, to_server, opening),
             _pass_to_client(from_server, transport),
-            _announce_changes(catalog, scope, transport),
+            _announce_changes(catalog, selection, transport),
         )
 
 
@@ -52,7 +52,7 @@ async def _pass_to_client(from_server: MemoryObjectReceiveStream[SessionMessage]
             transport.send_reply(message.id, text, is_error=isinstance(message, JSONRPCError))
 
 
-async def _announce_changes(catalog: Catalog, scope: Selection, transport: SessionTransport) -> None:
+async def _announce_changes(catalog: Catalog, selection: Selection, transport: SessionTransport) -> None:
     """Tell the client of each list that changes. Changes that come while it is slow to read are told once."""
     changed: set[str] = set()
     any_changed = asyncio.Event()
@@ -61,7 +61,7 @@ async def _announce_changes(catalog: Catalog, scope: Selection, transport: Sessi
         changed.add(capability)
         any_changed.set()
 
-    stop_watching = catalog.watch(scope, note)
+    stop_watching = catalog.watch(selection, note)
     try:
         while True:
             await any_changed.wait()

@@ -38,7 +38,10 @@ class HttpRefusalError(Exception):
 
 
 def read_post(request: Request, body: bytes) -> Post:
-    """Raises HttpRefusalError unless the body is one valid message, and the client can take either kind of answer."""
+    """Return the message in a POST.
+
+    Raises HttpRefusalError unless the body is one valid message, and the client can take either kind of answer.
+    """
     if not all(check_accept_headers(request)):
         raise HttpRefusalError(HTTPStatus.NOT_ACCEPTABLE, "Accept both application/json and text/event-stream.")
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":

@@ -1,4 +1,4 @@
-"""Between boxd's plain messages and the handlers of the SDK's server."""
+"""Converts boxd's plain messages and errors to what the handlers of the SDK's server need."""
 
 import contextlib
 from collections.abc import Iterator
@@ -34,11 +34,11 @@ def as_mcp_errors() -> Iterator[None]:
         raise MCPError(code=code, message=error.message, data=error.as_json()) from None
 
 
-def passing_on(context: Context) -> OnEvent:
-    """Sends each notification on the stream of that request."""
+def make_forwarder(context: Context) -> OnEvent:
+    """Return a function that sends a server's notification on the stream of this request."""
 
-    async def pass_on(message: Message) -> None:
+    async def forward(message: Message) -> None:
         event = Notification[Message, str](method=message["method"], params=get_object(message, "params"))
         await context.session.send_notification(cast(Any, event), related_request_id=context.request_id)
 
-    return pass_on
+    return forward

@@ -75,7 +75,7 @@ class ResponseStream:
         await send({"type": "http.response.body", "body": _event(self._reply) if self._reply else b""})
 
     async def _next_message(self, seconds: float) -> str | None:
-        """None if there is none within that time. Raises EndOfStream once only the reply is left."""
+        """Return the next message, or None if none comes in time. Raises EndOfStream once only the reply is left."""
         # With asyncio's own timeout, a message that came just as the time ran out would be lost.
         with anyio.move_on_after(seconds):
             return await self._receiver.receive()

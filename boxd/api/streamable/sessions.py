@@ -116,7 +116,7 @@ class HttpSessions:
         return session
 
     def find(self, session_id: str, caller: Caller, target: Hashable) -> HttpSession:
-        """Another caller's session, or another route's, is refused just as one that does not exist."""
+        """Return a session. Another caller's, or another route's, is refused just as one that does not exist."""
         session = self._sessions.get(session_id)
         if session is None or session.caller != caller or session.target != target:
             raise HttpRefusalError(HTTPStatus.NOT_FOUND, _ENDED)

@@ -51,7 +51,7 @@ class SingleRequest:
         self._body = body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Raises HttpRefusalError for a request that is not allowed."""
+        """Answer the request. Raises HttpRefusalError for one that is not allowed."""
         if self._request.method != "POST":
             await Response(None, HTTPStatus.METHOD_NOT_ALLOWED, {"Allow": "POST"})(scope, receive, send)
             return
@@ -94,29 +94,30 @@ class SingleRequest:
         params = message.params or {}
         if message.method == "initialize":
             raise MCPError(code=METHOD_NOT_FOUND, message="Method not found", data=message.method)
-        with self._connector.share(self._name, self._caller) as seat:
+        with self._connector.share(self._name, self._caller) as client:
             if message.method != "tools/call":
-                return await seat.ask(message.method, params, None, pass_on, message.id)
-            attempt = seat.shared.attempt(params.get("name"))
+                return await client.ask(message.method, params, None, pass_on, message.id)
+            attempt = client.shared.attempt(params.get("name"))
             with attempt.recorded():
-                await seat.wait_until_ready()
+                await client.wait_until_ready()
                 await self._check_argument_headers(params)
-                return await seat.ask(message.method, params, None, pass_on, message.id, attempt)
+                return await client.ask(message.method, params, None, pass_on, message.id, attempt)
 
     async def _check_argument_headers(self, params: Message) -> None:
-        """A tool's schema may ask for some arguments in headers too, and those must agree with the body."""
+        """Check that the arguments which a tool's schema asks for in headers too agree with the body."""
         try:
             listing = await self._listings.fetch(self._name, self._caller, TOOLS)
         except BoxdError:
             return
-        schema = next((tool.get("inputSchema") for tool in listing.items if tool["name"] == params.get("name")), None)
+        schemas = [tool.get("inputSchema") for tool in listing.items if tool["name"] == params.get("name")]
+        schema = schemas[0] if schemas else None
         rejection = inbound.validate_mcp_param_headers(schema, get_object(params, "arguments"), self._request.headers)
         if rejection:
             raise MCPError(code=rejection.code, message=rejection.message)
 
 
 def _check_envelope(message: JSONRPCRequest, request: Request) -> None:
-    """The request's `_meta` must name a version that boxd speaks, and its headers must agree with its body."""
+    """Check that a request's `_meta` names a version that boxd speaks, and that its headers agree with its body."""
     repeated = inbound.find_duplicated_routing_header(request.headers.items())
     if repeated:
         text = f"The header {repeated} appears more than once."

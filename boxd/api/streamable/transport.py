@@ -29,9 +29,12 @@ _CONNECTION_CLOSED = -32000
 
 @dataclass
 class _OpenRequest:
+    """A request whose client waits for the reply."""
+
     message: JSONRPCRequest
     response: ResponseStream
-    # Its response is not written until then, so a message that was added to it could hold up the server for good.
+    # Whether `receive` has given it out. Its response is not written until then, so a message that was added to the
+    # response any earlier could hold up the server for good.
     is_received: bool = False
 
 
@@ -119,7 +122,7 @@ class SessionTransport:
             response.close()
 
     async def _serve_request(self, post: Post, message: JSONRPCRequest, receive: Receive, send: Send) -> None:
-        """A client that hangs up has not cancelled its request, which still runs."""
+        """Pass a request on, and write its response. If the client hangs up, the request still runs."""
         key = str(message.id)
         self._give_up(key, _REQUEST_CANCELLED, "A later request has the same id.")
         request = _OpenRequest(message, ResponseStream())

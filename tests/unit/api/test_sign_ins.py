@@ -1,6 +1,7 @@
 import json
 import re
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,6 +10,13 @@ from boxd.errors import UnauthorizedError
 from tests.support.harness import REPOSITORY
 
 PAGE = REPOSITORY / "boxd/console/page"
+
+
+@pytest.fixture
+def sign_ins():
+    """As in the daemon, a sign-in ends when the end of its token is published."""
+    sign_ins = SignIns(SimpleNamespace(publish=lambda change: sign_ins.end(change.name)))
+    return sign_ins
 
 
 @pytest.mark.parametrize("language", ["ja", "zh"])
@@ -22,21 +30,20 @@ def test_each_of_the_pages_texts_is_translated_with_its_values_and_commands(lang
 
 
 @pytest.mark.anyio
-async def test_links_and_sign_ins_expire_by_the_wall_clock(monkeypatch):
-    sign_ins, began = SignIns(lambda name: sign_ins.end(name)), time.time()
+async def test_links_and_sign_ins_expire_by_the_wall_clock(sign_ins, monkeypatch):
+    began = time.time()
     early, late = sign_ins.make_link(None, None), sign_ins.make_link(None, None)
     monkeypatch.setattr(time, "time", lambda: began + LINK_SEC - 1)
     token, secret = sign_ins.redeem(early, lambda: None)
     monkeypatch.setattr(time, "time", lambda: began + SIGN_IN_SEC)
     with pytest.raises(UnauthorizedError, match="expired"):
         sign_ins.redeem(late, lambda: None)
-    assert sign_ins.token(secret) == token
+    assert sign_ins.find_token(secret) == token
     monkeypatch.setattr(time, "time", lambda: began + SIGN_IN_SEC + LINK_SEC)
-    assert sign_ins.token(secret) is None
+    assert sign_ins.find_token(secret) is None
 
 
 @pytest.mark.anyio
-async def test_the_oldest_sign_in_gives_way():
-    sign_ins = SignIns(lambda name: sign_ins.end(name))
+async def test_the_oldest_sign_in_gives_way(sign_ins):
     secrets = [sign_ins.redeem(sign_ins.make_link(None, None), lambda: None)[1] for _ in range(101)]
-    assert [bool(sign_ins.token(secret)) for secret in secrets] == [False] + [True] * 100
+    assert [bool(sign_ins.find_token(secret)) for secret in secrets] == [False] + [True] * 100
