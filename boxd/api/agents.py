@@ -1,60 +1,60 @@
-"""The routes under /v1/agents, but for MCP."""
+"""The routes under /v1/agents, apart from the one that speaks MCP."""
 
-from typing import Annotated, Any
-
-from fastapi import APIRouter, Header, Response
+from http import HTTPStatus
+from typing import cast
 
 from boxd.api.bodies import JsonBody
-from boxd.api.openapi import describe_body
-from boxd.api.parameters import (
-    ADMINS_ONLY,
-    CallerParam,
-    NameParam,
-    ServicesParam,
-    act_as_agent,
-)
+from boxd.api.openapi import Router, describe_body
+from boxd.api.parameters import ADMINS_ONLY, CallerParam, IfNoneMatchHeader, NameParam, ServicesParam, act_as_agent
+from boxd.api.replies import JsonReply
+from boxd.api.schemas.servers import AgentJson, AgentsReply
 from boxd.model.agent import AgentSpec
 
-router = APIRouter(prefix="/v1/agents", tags=["agents"])
-_SPEC = describe_body(AgentSpec)
+router = Router(prefix="/v1/agents", tags=["agents"])
 
 
 @router.get("")
-async def list_agents(daemon: ServicesParam, caller: CallerParam) -> dict[str, Any]:
-    """A token that is tied to an agent sees that one alone."""
-    agents = daemon.agents.all().items()
-    return {"agents": [{"name": name, **agent.shown()} for name, agent in agents if caller.agent in (None, name)]}
+async def list_agents(services: ServicesParam, caller: CallerParam) -> JsonReply[AgentsReply]:
+    """List the agents. A token that is tied to an agent sees only that one."""
+    agents = services.agents.all()
+    visible = [_agent_json(name, agent) for name, agent in agents.items() if caller.agent in (None, name)]
+    return JsonReply({"agents": visible})
 
 
 @router.get("/{name}")
-async def get_agent(daemon: ServicesParam, name: NameParam, caller: CallerParam) -> dict[str, Any]:
-    """Its keys are hidden. Writing it back keeps them."""
-    act_as_agent(daemon, caller, name)
-    return {"name": name, **daemon.agents.get(name).shown()}
+async def get_agent(services: ServicesParam, name: NameParam, caller: CallerParam) -> JsonReply[AgentJson]:
+    """Show an agent, with its keys hidden. Writing a hidden value back keeps the stored one."""
+    act_as_agent(services, caller, name)  # This refuses a token that is tied to another agent.
+    return JsonReply(_agent_json(name, services.agents.get(name)))
 
 
-@router.put("/{name}", dependencies=ADMINS_ONLY, openapi_extra=_SPEC)
+@router.put(
+    "/{name}",
+    dependencies=ADMINS_ONLY,
+    openapi_extra=describe_body(AgentSpec),
+    responses={201: {"description": "The agent is new."}},
+)
 async def put_agent(
-    daemon: ServicesParam,
-    name: NameParam,
-    spec: JsonBody,
-    response: Response,
-    if_none_match: Annotated[str, Header()] = "",
-) -> dict[str, Any]:
-    """Save an agent, and stop its processes whose bindings change. With `If-None-Match: *`, none is replaced."""
-    is_new = await daemon.agents.save(name, spec, only_new=if_none_match == "*")
-    response.status_code = 201 if is_new else 200
-    return {"name": name, **daemon.agents.get(name).shown()}
+    services: ServicesParam, name: NameParam, spec: JsonBody, if_none_match: IfNoneMatchHeader = ""
+) -> JsonReply[AgentJson]:
+    """Save an agent, and stop those of its processes whose bindings change."""
+    is_new = await services.agents.save(name, spec, only_new=if_none_match == "*")
+    status = HTTPStatus.CREATED if is_new else HTTPStatus.OK
+    return JsonReply(_agent_json(name, services.agents.get(name)), status)
 
 
-@router.patch("/{name}", dependencies=ADMINS_ONLY, openapi_extra=_SPEC)
-async def patch_agent(daemon: ServicesParam, name: NameParam, patch: JsonBody) -> dict[str, Any]:
-    """Change part of an agent, as a JSON merge patch: null removes a key."""
-    await daemon.agents.save(name, patch, patch=True)
-    return {"name": name, **daemon.agents.get(name).shown()}
+@router.patch("/{name}", dependencies=ADMINS_ONLY, openapi_extra=describe_body(AgentSpec))
+async def patch_agent(services: ServicesParam, name: NameParam, patch: JsonBody) -> JsonReply[AgentJson]:
+    """Change part of an agent. The body is a JSON merge patch, in which null removes a key."""
+    await services.agents.save(name, patch, patch=True)
+    return JsonReply(_agent_json(name, services.agents.get(name)))
 
 
 @router.delete("/{name}", status_code=204, dependencies=ADMINS_ONLY)
-async def remove_agent(daemon: ServicesParam, name: NameParam) -> None:
+async def remove_agent(services: ServicesParam, name: NameParam) -> None:
     """Remove an agent, with its keys and its tokens."""
-    await daemon.agents.remove(name)
+    await services.agents.remove(name)
+
+
+def _agent_json(name: str, agent: AgentSpec) -> AgentJson:
+    return cast(AgentJson, {"name": name, **agent.shown()})

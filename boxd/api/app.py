@@ -1,86 +1,78 @@
-"""Assembles the routes, and gives every failure the same shape."""
+"""Puts the routes together into one ASGI app, in which every failure gets the same kind of reply."""
 
+from http import HTTPStatus
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.openapi.utils import get_openapi
-from pydantic import BaseModel
-from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp
 
-from boxd import __version__
 from boxd.api import access, admin, agents, drafts, mcp, relay, servers, tools
 from boxd.api.auth import Authenticator, request_line
-from boxd.api.openapi import BODIES
+from boxd.api.openapi import build_document, describe_json
 from boxd.api.replies import error_response
-from boxd.api.services import DaemonControls, Services
-from boxd.errors import BoxdError, InvalidRequestError, NotFoundError, Phase, as_boxd_error
+from boxd.api.schemas.diagnostics import ErrorReply
+from boxd.api.services import DaemonControls, Services, services_of
+from boxd.errors import BoxdError, InvalidRequestError, NotFoundError, as_boxd_error
 
-
-class Error(BaseModel):
-    code: str
-    phase: Phase
-    message: str
-    hint: str
-    log: str
-
-
-class ErrorReply(BaseModel):
-    error: Error
+ROUTERS = (
+    # Routes are tried in turn, so those that every call of a tool goes through come first.
+    mcp.router,
+    admin.health_router,
+    admin.router,
+    access.router,
+    servers.router,
+    drafts.router,
+    relay.router,
+    tools.router,
+    agents.router,
+)
+_SEE_THE_ROUTES = "GET /openapi.json lists the routes."
 
 
 class _App(FastAPI):
+    """A FastAPI app that serves boxd's own OpenAPI document, and builds it when it is first asked for."""
+
     def openapi(self) -> dict[str, Any]:
-        document = get_openapi(title="boxd", version=__version__, routes=self.routes)
-        _, schemas = models_json_schema(
-            [(model, "validation") for model in BODIES.values()], ref_template="#/components/schemas/{model}"
-        )
-        document["components"]["schemas"] |= schemas["$defs"]
-        document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
-        document["security"] = [{"token": []}]
-        return document
+        if self.openapi_schema is None:
+            self.openapi_schema = build_document(self.routes)
+        return self.openapi_schema
 
 
-def make_app(services: Services, controls: DaemonControls, *more: APIRouter) -> ASGIApp:
+def make_app(services: Services, controls: DaemonControls, *more_routers: APIRouter) -> ASGIApp:
+    """Return the daemon's ASGI app, with the API's routes and these others, all behind the check of tokens."""
     app = _App(
         # Traces would carry a WebSocket's ?token= to whatever collector the host is set up for.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
-        responses={"default": {"model": ErrorReply}},
+        responses={"default": describe_json(ErrorReply)},
     )
     app.state.services = services
     app.state.controls = controls
-    for router in (
-        mcp.router,  # First, since routes are tried in turn and these are on a call's path.
-        admin.health,
-        admin.router,
-        access.router,
-        servers.router,
-        drafts.router,
-        relay.router,
-        tools.router,
-        agents.router,
-        *more,
-    ):
+
+    for router in (*ROUTERS, *more_routers):
         app.include_router(router)
-    for kind in (BoxdError, HTTPException, RequestValidationError, Exception):
-        app.add_exception_handler(kind, _answer)
+    for error_class in (BoxdError, HTTPException, RequestValidationError, Exception):
+        app.add_exception_handler(error_class, _reply_to_error)
     return Authenticator(app, services)
 
 
-async def _answer(connection: HTTPConnection, error: Exception) -> Response:
-    routes = "GET /openapi.json lists the routes."
+async def _reply_to_error(connection: HTTPConnection, error: Exception) -> Response:
+    """Turn what a route or the framework has raised into an error reply, and audit it if it is a refusal."""
     if isinstance(error, HTTPException):
-        kind = NotFoundError if error.status_code == 404 else InvalidRequestError
-        return error_response(kind(f"{connection.scope['path']!r}: {error.detail}.", routes), error.status_code)
+        error_class = NotFoundError if error.status_code == HTTPStatus.NOT_FOUND else InvalidRequestError
+        message = f"{connection.scope['path']!r}: {error.detail}."
+        return error_response(error_class(message, _SEE_THE_ROUTES), error.status_code)
+
     if isinstance(error, RequestValidationError):
-        problems = "; ".join(f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors())
-        return error_response(InvalidRequestError(problems, routes))
-    if (shown := as_boxd_error(error)).is_refusal:
-        connection.app.state.services.monitor.refused(shown.code, shown.message, request=request_line(connection))
-    return error_response(shown)
+        problems = [f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors()]
+        return error_response(InvalidRequestError("; ".join(problems), _SEE_THE_ROUTES))
+
+    failure = as_boxd_error(error)
+    if failure.is_refusal:
+        services_of(connection).monitor.refused(failure.code, failure.message, request=request_line(connection))
+    return error_response(failure)

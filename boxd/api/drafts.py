@@ -3,19 +3,28 @@
 import contextlib
 from collections.abc import AsyncGenerator
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Annotated, cast
 
-from fastapi import APIRouter, Depends, Response
+from fastapi import Depends
 from pydantic import Field
 
 from boxd.api.bodies import JsonBody, parse_body
-from boxd.api.openapi import describe_body
+from boxd.api.openapi import Router, describe_body
 from boxd.api.parameters import (
     ADMINS_ONLY,
     NameParam,
     ServicesParam,
 )
-from boxd.api.replies import STREAMS_EVENTS, Events, JsonLines, as_json
+from boxd.api.replies import EventQueue, JsonLines, JsonReply, MendedJsonReply
+from boxd.api.schemas.diagnostics import error_json
+from boxd.api.schemas.drafts import (
+    OutlineReply,
+    PastedConfigReply,
+    PastedEntryJson,
+    ProposalJson,
+    ProposalReply,
+    TrialEventJson,
+)
 from boxd.catalog.trials import Trial
 from boxd.editors.document import Editor
 from boxd.editors.exported import outline
@@ -27,21 +36,21 @@ from boxd.registry.previews import Previewer, preview_pasted
 from boxd.registry.proposals import ProposalRequest, propose
 from boxd.tasks import in_thread
 
-router = APIRouter(prefix="/v1/drafts", tags=["servers"], dependencies=ADMINS_ONLY)
+router = Router(prefix="/v1/drafts", tags=["servers"], dependencies=ADMINS_ONLY)
 
 
-# These are coroutines because FastAPI would run plain functions in a thread.
-async def _previewer(daemon: ServicesParam) -> Previewer:
-    return Previewer(daemon.config(), daemon.choice.own_files, daemon.choice.backend.abilities)
+# This is a coroutine because FastAPI would run a plain function in a thread.
+async def _get_previewer(services: ServicesParam) -> Previewer:
+    return Previewer(services.config(), services.choice.own_files, services.choice.backend.abilities)
 
 
-_Previewer = Annotated[Previewer, Depends(_previewer)]
+_PreviewerParam = Annotated[Previewer, Depends(_get_previewer)]
 
 
 class ClientConfig(Model):
     """The text of an editor's config.
 
-    `values` are for the variables and inputs that the text names. The daemon's own variables are never used.
+    `values` are for the variables and inputs that the text names. The services's own variables are never used.
     """
 
     text: Text
@@ -50,51 +59,56 @@ class ClientConfig(Model):
     values: dict[str, Text] = Field(default_factory=dict)
 
 
-@router.post("/test", responses=STREAMS_EVENTS, response_class=Response, openapi_extra=describe_body(ServerSpec))
-async def test_spec(daemon: ServicesParam, spec: JsonBody, like: str | None = None) -> Response:
+@router.post("/test", openapi_extra=describe_body(ServerSpec))
+async def test_spec(services: ServicesParam, spec: JsonBody, like: str | None = None) -> JsonLines[TrialEventJson]:
     """Start a spec without saving it. The last event has what `discover` gives, and the hosts that were `refused`."""
-    progress = Events()
-    trial = Trial(daemon.servers, daemon.connector, daemon.refusals)
+    progress = EventQueue()
+    trial = Trial(services.servers, services.connector, services.refusals)
 
     async def run_the_trial() -> None:
         # The values that the spec hides are those of the server `like`.
-        await trial.run(parse_spec(spec, daemon.servers.saved_spec(like) if like else None), progress.add)
+        await trial.run(parse_spec(spec, services.servers.saved_spec(like) if like else None), progress.add)
 
-    async def events_with_findings() -> AsyncGenerator[dict[str, Any]]:
+    async def events_with_findings() -> AsyncGenerator[TrialEventJson]:
         async with contextlib.aclosing(progress.during(run_the_trial())) as events:
             async for event in events:
                 is_last = event["event"] in ("done", "error")
-                yield event | trial.found if is_last else event
+                findings = trial.found if is_last else {}
+                yield cast(TrialEventJson, {**event, **findings})
 
     return JsonLines(events_with_findings())
 
 
 @router.get("/from/{name}")
-async def outline_server(daemon: ServicesParam, name: NameParam) -> dict[str, Any]:
+async def outline_server(services: ServicesParam, name: NameParam) -> JsonReply[OutlineReply]:
     """Return a server's spec, to be saved elsewhere. Its keys are hidden, and each `${secret:NAME}` is shown."""
-    return outline(name, daemon.servers.get(name))
+    spec = services.servers.get(name)
+    return JsonReply(cast(OutlineReply, outline(name, spec)))
 
 
 @router.post("/read", openapi_extra=describe_body(ClientConfig))
-async def read_client_config(daemon: ServicesParam, previewer: _Previewer, body: JsonBody) -> Response:
+async def read_client_config(
+    services: ServicesParam, previewer: _PreviewerParam, body: JsonBody
+) -> MendedJsonReply[PastedConfigReply]:
     """Read the text of an editor's config, and preview each of its servers as a `spec` to save or as an `error`."""
     config = parse_body(ClientConfig, body)
-    saved_names = set(daemon.servers.saved())
+    saved_names = set(services.servers.saved())
 
-    def read_and_preview() -> list[dict[str, Any]]:
+    def read_and_preview() -> list[PastedEntryJson]:
         entries = read_pasted(config.text, config.client, config.workspace, config.values)
-        return [vars(preview_pasted(previewer, entry, exists=entry.name in saved_names)) for entry in entries]
+        previews = [preview_pasted(previewer, entry, exists=entry.name in saved_names) for entry in entries]
+        return [cast(PastedEntryJson, vars(preview)) for preview in previews]
 
-    return as_json({"servers": await in_thread(read_and_preview)})
+    return MendedJsonReply({"servers": await in_thread(read_and_preview)})
 
 
 @router.post("/preview", openapi_extra=describe_body(ProposalRequest))
-async def preview_entry(previewer: _Previewer, body: JsonBody) -> Response:
+async def preview_entry(previewer: _PreviewerParam, body: JsonBody) -> MendedJsonReply[ProposalReply]:
     """Preview an entry that the client has read itself. The reply has a `proposal` of grants, or an `error`."""
     request = parse_body(ProposalRequest, body)
     try:
         proposal = await in_thread(propose, previewer, request)
     except BoxdError as error:
         # The caller only asked what would happen, so this is an answer and not a refusal.
-        return as_json({"proposal": None, "error": error.as_json()})
-    return as_json({"proposal": asdict(proposal), "error": None})
+        return MendedJsonReply({"proposal": None, "error": error_json(error)})
+    return MendedJsonReply({"proposal": cast(ProposalJson, asdict(proposal)), "error": None})

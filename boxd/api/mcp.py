@@ -1,11 +1,13 @@
 """The routes that speak MCP over Streamable HTTP. They check the caller's rights, and `streamable` does the rest."""
 
 from dataclasses import replace
+from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from boxd.api.bodies import MessageBody, read_message_body
+from boxd.api.openapi import Router, schema_of
 from boxd.api.parameters import (
     AgentQuery,
     NameParam,
@@ -15,9 +17,26 @@ from boxd.api.parameters import (
     get_caller,
     get_usable_name,
 )
+from boxd.api.schemas.catalog import JsonRpcReply
+from boxd.api.schemas.diagnostics import ErrorReply
 from boxd.api.services import services_of
 
-router = APIRouter(prefix="/v1", tags=["mcp"])
+router = Router(prefix="/v1", tags=["mcp"])
+
+_POST_REPLIES: dict[int | str, dict[str, Any]] = {
+    200: {
+        "description": "The reply to a request: alone, or as the last of a stream of server-sent events.",
+        "content": {
+            "application/json": {"schema": schema_of(JsonRpcReply)},
+            "text/event-stream": {"schema": {"type": "string"}},
+        },
+    },
+    202: {"description": "The message was not a request, and so has no reply."},
+    "4XX": {
+        "description": "A request that breaks MCP's rules gets a JSON-RPC error, and any other refusal gets boxd's.",
+        "content": {"application/json": {"schema": schema_of(JsonRpcReply | ErrorReply)}},
+    },
+}
 
 
 class _DelegatedResponse(Response):
@@ -71,6 +90,6 @@ for path, endpoint in (
     ("/mcp", catalog_over_http),
     ("/agents/{name}/mcp", agent_over_http),
 ):
-    router.add_api_route(path, endpoint, methods=["POST"], response_class=Response)
+    router.add_api_route(path, endpoint, methods=["POST"], responses=_POST_REPLIES)
     # With these two, a client of an older version listens to its session and ends it.
-    router.add_api_route(path, endpoint, methods=["GET", "DELETE"], response_class=Response, include_in_schema=False)
+    router.add_api_route(path, endpoint, methods=["GET", "DELETE"], include_in_schema=False)

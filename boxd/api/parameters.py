@@ -7,7 +7,7 @@ import unicodedata
 from dataclasses import replace
 from typing import Annotated
 
-from fastapi import Depends, Query
+from fastapi import Depends, Header, Query
 from starlette.requests import HTTPConnection
 
 from boxd.api.auth import granted_scope, presented_token
@@ -21,6 +21,8 @@ _MAX_QUOTED_CHARS = 80
 
 # This is a list so that a repeated parameter is refused. Otherwise the last one would silently win.
 AgentQuery = Annotated[list[str] | None, Query(max_length=1, description="The agent to act as.")]
+TailQuery = Annotated[int, Query(ge=0, le=100_000, description="How many of the last entries to give.")]
+IfNoneMatchHeader = Annotated[str, Header(description="With `*`, one that exists already is not replaced.")]
 
 
 async def _get_services(connection: HTTPConnection) -> Services:

@@ -4,28 +4,29 @@ import asyncio
 import contextlib
 import json
 import signal
-from typing import Any
 
-from fastapi import APIRouter, WebSocket
+from fastapi import WebSocket
 
+from boxd.api.openapi import Router
 from boxd.api.parameters import (
     CallerParam,
     ServicesParam,
     UsableNameParam,
 )
-from boxd.api.replies import Events
+from boxd.api.replies import EventQueue
+from boxd.api.schemas.diagnostics import EventJson
 from boxd.api.socket_client import STDIO_SUBPROTOCOL, SocketClient
 from boxd.errors import BoxdError, InputEndedError, InvalidRequestError
 from boxd.relay.connection import Connection
 from boxd.tasks import first_of
 from boxd.telemetry.progress import ignore_event
 
-router = APIRouter()
+router = Router()
 
 _PATH = "/v1/servers/{name}/ws"
 
 
-@router.get(_PATH, tags=["servers"], status_code=101)
+@router.get(_PATH, tags=["servers"], status_code=101, responses={101: {"description": "The WebSocket is open."}})
 async def describe_relay(name: UsableNameParam, events: bool = False, token: str = "") -> None:
     """Open a WebSocket to a server, with the subprotocol `mcp`. Each text frame is one JSON-RPC message."""
     # OpenAPI cannot describe a WebSocket, so this route stands in for it. Only a plain HTTP request comes here.
@@ -41,8 +42,8 @@ async def relay(
     With `events`, the client is first sent the progress of the start, and must wait for `done`.
     """
     client = SocketClient(socket)
-    progress = Events()
-    output = Events()
+    progress = EventQueue()
+    output = EventQueue()
     listener = progress.add if events else ignore_event
     async with services.connector.connect(name, caller, listener) as connection:
         is_boxd_run = client.subprotocol == STDIO_SUBPROTOCOL
@@ -65,14 +66,14 @@ async def relay(
         await client.close(ending)
 
 
-async def _show_preparation(client: SocketClient, connection: Connection, progress: Events) -> bool:
+async def _show_preparation(client: SocketClient, connection: Connection, progress: EventQueue) -> bool:
     """Send the client the events of the start, up to `done`. If the start fails, send that too and raise it.
 
     Return False if the client has left, or has sent a message before `done`.
     """
     getting_ready = asyncio.create_task(connection.wait_until_ready())
 
-    async def send_all_but_the_last() -> dict[str, Any]:
+    async def send_all_but_the_last() -> EventJson:
         async with contextlib.aclosing(progress.during(getting_ready)) as events:
             async for event in events:
                 if event["event"] in ("done", "error"):
@@ -92,7 +93,7 @@ async def _show_preparation(client: SocketClient, connection: Connection, progre
     return True
 
 
-async def _relay_stdio(client: SocketClient, connection: Connection, output: Events) -> BoxdError | None:
+async def _relay_stdio(client: SocketClient, connection: Connection, output: EventQueue) -> BoxdError | None:
     """Relay for `boxd run`, which also passes on its signals and the end of its input, and is told how it ended."""
 
     async def handle_control(order: str) -> None:

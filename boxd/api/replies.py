@@ -1,90 +1,119 @@
-"""Errors, and streams of JSON lines."""
+"""The responses that routes return: JSON, streams of JSON lines, and errors.
+
+Each class takes the shape of its JSON as a type argument, as in `JsonReply[TokensReply]`. From a route's return
+annotation, mypy checks what the route builds, and `openapi.Router` describes it.
+"""
 
 import asyncio
 import contextlib
 import json
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from typing import Any
+from http import HTTPStatus
+from typing import Generic, TypeVar, cast
 
+from pydantic_core import to_json
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from boxd.api.schemas.diagnostics import ErrorReply, EventJson, error_json
 from boxd.diagnostics import Event
 from boxd.errors import BoxdError, ShuttingDownError
 from boxd.protocol.messages import dump
+from boxd.tasks import first_of
 from boxd.telemetry.progress import Listener
 
+Shape = TypeVar("Shape")
+
 _MAX_WAITING_EVENTS = 1000
-STREAMS_EVENTS: dict[int | str, dict[str, Any]] = {
-    200: {
-        "description": "One JSON object a line. `event` is `progress` or `warning`, and lastly `done` or `error`.",
-        "content": {"application/x-ndjson": {}},
-    }
-}
 
 
-def error_response(error: BoxdError, status: int | None = None) -> Response:
-    headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else None
-    return Response(json.dumps({"error": error.as_json()}), status or error.status, headers, "application/json")
+class JsonReply(Response, Generic[Shape]):
+    """A response with one JSON value, all of which boxd has written or validated."""
+
+    media_type = "application/json"
+
+    def __init__(self, value: Shape, status: int = HTTPStatus.OK, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(value, status, headers)
+
+    def render(self, content: object) -> bytes:
+        return to_json(content, inf_nan_mode="null")
 
 
-def as_json(value: object) -> Response:
-    """For what has a server's words, which may not be valid Unicode or finite numbers."""
-    return Response(dump(value), media_type="application/json")
+class MendedJsonReply(JsonReply[Shape]):
+    """A response with one JSON value that holds a server's own words, which may be invalid Unicode or infinity."""
+
+    def render(self, content: object) -> bytes:
+        return dump(content).encode()
 
 
-class JsonLines(StreamingResponse):
-    """Its generator is closed as soon as the client leaves, even while it has nothing to say."""
+class RenderedJsonReply(Response, Generic[Shape]):
+    """A response that is made from JSON text, for a reply that is too large to encode each time."""
 
-    def __init__(self, objects: AsyncGenerator[Mapping[str, object]]) -> None:
-        super().__init__((json.dumps(value) + "\n" async for value in objects), media_type="application/x-ndjson")
+    media_type = "application/json"
+
+
+class JsonLines(StreamingResponse, Generic[Shape]):
+    """A response that streams one JSON object a line.
+
+    Its generator is closed as soon as the client leaves, even while it has nothing to send.
+    """
+
+    media_type = "application/x-ndjson"
+
+    def __init__(self, objects: AsyncGenerator[Shape]) -> None:
+        super().__init__(json.dumps(value) + "\n" async for value in objects)
         self._objects = objects
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        sides = (
-            asyncio.create_task(self.stream_response(send)),
-            asyncio.create_task(self.listen_for_disconnect(receive)),
-        )
-        try:
-            done, _ = await asyncio.wait(sides, return_when=asyncio.FIRST_COMPLETED)
-            with contextlib.suppress(OSError):
-                done.pop().result()
-        finally:
-            for side in sides:
-                side.cancel()
-            await asyncio.wait(sides)
-            await self._objects.aclose()
+        async with contextlib.aclosing(self._objects):
+            with contextlib.suppress(OSError):  # The client has left in the middle of a write.
+                await first_of(self.stream_response(send), self.listen_for_disconnect(receive))
 
 
-class Events:
-    """Carries progress to one client. If the client falls behind it misses some; the server's log has it all."""
+def error_response(error: BoxdError, status: int | None = None) -> Response:
+    """Return the response for a failed request. It has the error's own status, unless `status` is given."""
+    reply: ErrorReply = {"error": error_json(error)}
+    headers = {"WWW-Authenticate": "Bearer"} if error.status == HTTPStatus.UNAUTHORIZED else None
+    return Response(json.dumps(reply), status or error.status, headers, "application/json")
+
+
+class EventQueue:
+    """Carries the events of some work to one client.
+
+    A client that falls far behind misses some, so that it cannot hold up the work. The server's log has them all.
+    """
 
     def __init__(self) -> None:
+        # None marks the end of the work.
         self._queue: asyncio.Queue[Event | None] = asyncio.Queue()
 
     def add(self, event: Event) -> None:
+        """Queue an event. This is the `Listener` to give the work."""
         if self._queue.qsize() < _MAX_WAITING_EVENTS:
             self._queue.put_nowait(event)
 
-    async def during(self, work: Awaitable[object]) -> AsyncGenerator[dict[str, Any]]:
-        """The events as JSON until `work` ends, and then how it ended. Closing this cancels the work."""
+    async def during(self, work: Awaitable[object]) -> AsyncGenerator[EventJson]:
+        """Run `work`, and yield its events and lastly how it ended. Closing the generator cancels the work."""
         task = asyncio.ensure_future(work)
         task.add_done_callback(lambda _: self._queue.put_nowait(None))
         try:
             while event := await self._queue.get():
-                yield event.as_json()
+                # `boxd run` also gets `output` events this way. They are not public, and so have no shape.
+                yield cast(EventJson, event.as_json())
         finally:
             task.cancel()
             await asyncio.wait([task])
+
         error = ShuttingDownError() if task.cancelled() else task.exception()
         if error is None:
             yield {"event": "done"}
         elif isinstance(error, BoxdError):
-            yield {"event": "error", "error": error.as_json()}
+            yield {"event": "error", "error": error_json(error)}
         else:
             raise error
 
 
-def progress_of(work: Callable[[Listener], Awaitable[object]]) -> JsonLines:
-    events = Events()
+def stream_progress(work: Callable[[Listener], Awaitable[object]]) -> JsonLines[EventJson]:
+    """Return a response that runs `work`, and streams the events that it gives its listener."""
+    events = EventQueue()
     return JsonLines(events.during(work(events.add)))

@@ -1,157 +1,157 @@
-"""The routes under /v1/servers, but for the relay."""
+"""The routes under /v1/servers that save, show, prepare and restart servers, and read their logs."""
 
 import os
-from typing import Annotated, Any
+from collections.abc import AsyncGenerator
+from http import HTTPStatus
+from typing import Annotated, cast
 
-from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi import Header, Query, Request
 
 from boxd.api.bodies import JsonBody
-from boxd.api.openapi import describe_body
-from boxd.api.overview import overview
-from boxd.api.parameters import (
-    ADMINS_ONLY,
-    CallerParam,
-    NameParam,
-    ServicesParam,
-    UsableNameParam,
-)
-from boxd.api.replies import STREAMS_EVENTS, JsonLines, as_json, progress_of
+from boxd.api.openapi import Router, describe_body
+from boxd.api.parameters import ADMINS_ONLY, CallerParam, IfNoneMatchHeader, NameParam, ServicesParam, UsableNameParam
+from boxd.api.replies import JsonLines, JsonReply, MendedJsonReply, stream_progress
+from boxd.api.schemas.diagnostics import EventJson
+from boxd.api.schemas.servers import LogEntryJson, LogReply, RestartReply, ServerJson, ServersReply
+from boxd.api.server_status import add_details, server_json
 from boxd.api.services import Services
 from boxd.errors import NotFoundError
 from boxd.model.installer_variables import CallersEnv, from_header
 from boxd.model.server import ServerSpec
-from boxd.policy.plan import Plan, RemotePlan
 from boxd.provision.home_names import Origin
 from boxd.registry.agents import Caller
-from boxd.registry.warnings import warnings_about
 from boxd.relay.trial import try_out
+from boxd.telemetry.progress import Listener
 
-router = APIRouter(prefix="/v1/servers", tags=["servers"])
-_SPEC = describe_body(ServerSpec)
+router = Router(prefix="/v1/servers", tags=["servers"])
+
 _ADMIN = Caller()
-
-
-def _shown(
-    daemon: Services, name: str, caller: Caller = _ADMIN, *, plan: Plan | RemotePlan | None = None
-) -> dict[str, Any]:
-    spec, admin = daemon.servers.get(name), caller.admin
-    is_saved = daemon.servers.is_saved(name)
-    of_everyone = daemon.processes.of_server(name, is_saved=is_saved)
-    processes = [each for each in of_everyone if caller.agent in (None, each.server.agent)]
-    status: dict[str, object] = {"processes": sum(not each.is_warm for each in processes)}
-    if spec.warm and not caller.agent:
-        status["warm"] = sum(each.is_warm and each.state == "starting" for each in processes)
-    if plan:
-        notices = warnings_about(spec, plan, daemon.secrets, is_saved=is_saved)
-        status["warnings"] = [notice.text for notice in notices]
-        status["notices"] = [notice.as_json() for notice in notices]
-    if admin and (refused := daemon.refusals.shown(daemon.servers.label(name))):
-        status["refused"] = refused
-    return {"name": name, **(spec.shown() if admin else {"enabled": spec.enabled}), "status": status}
-
-
-def _require_known(daemon: Services, name: str) -> None:
-    """A label's log and kept HOME outlast the daemon that knew its spec, so a log is proof enough."""
-    if not daemon.logs.exists(name):
-        daemon.servers.get(name)
+_MAX_PATH_CHARS = 4096
 
 
 @router.get("")
-async def list_servers(daemon: ServicesParam, caller: CallerParam, details: bool = False) -> Response:
-    """The saved servers, or an agent's. Only an admin sees their specs, and with `details` how each stands."""
-    servers = [_shown(daemon, name, caller) for name in daemon.agents.servers_of(caller.agent)]
-    for server in list(servers) if details and caller.admin else ():
-        try:
-            server["status"] |= await overview(daemon, server["name"])
-        except NotFoundError:  # It was removed meanwhile.
-            servers.remove(server)
-    return as_json({"servers": servers})
+async def list_servers(
+    services: ServicesParam, caller: CallerParam, details: bool = False
+) -> MendedJsonReply[ServersReply]:
+    """List the saved servers, or an agent's. Only an admin sees their specs, and with `details` more of each status."""
+    servers = [server_json(services, name, caller) for name in services.agents.servers_of(caller.agent)]
+    if details and caller.admin:
+        for server in list(servers):
+            try:
+                await add_details(services, server)
+            except NotFoundError:  # It was removed while an earlier one was being planned.
+                servers.remove(server)
+    return MendedJsonReply({"servers": servers})
 
 
-@router.post("", status_code=201, dependencies=ADMINS_ONLY, openapi_extra=_SPEC)
+@router.post("", status_code=201, dependencies=ADMINS_ONLY, openapi_extra=describe_body(ServerSpec))
 async def add_unsaved_server(
-    daemon: ServicesParam,
+    services: ServicesParam,
     request: Request,
     caller: CallerParam,
     spec: JsonBody,
     label: str | None = None,
-    directory: Annotated[str | None, Query(max_length=4096)] = None,
+    directory: Annotated[str | None, Query(max_length=_MAX_PATH_CHARS)] = None,
     boxd_installer_env: Annotated[str, Header()] = "",
-) -> dict[str, Any]:
-    """A server with a generated `name`, which is gone after its last client. `label` names its log and kept HOME.
+) -> JsonReply[ServerJson]:
+    """Add a server that is not saved. It gets a generated `name`, and is gone after its last client.
 
-    Without one, the HOME goes by the command, the caller, and the `directory` that the caller works in.
+    `label` names its log and its kept HOME. Without a label, the HOME is chosen by the command, the caller, and the
+    `directory` that the caller works in.
     """
-    socket_user = request.client.host if request.client else ""
-    who = f"token {caller.token}" if caller.token else socket_user
-    callers_env = CallersEnv(from_header(boxd_installer_env), is_the_daemons_user=who == f"uid {os.geteuid()}")
-    origin = Origin(who, directory, callers_env)
-    added = await daemon.servers.add_unsaved(spec, label, origin)
-    return _shown(daemon, added.server.name, plan=added.plan)
+    identity = _identity_of(request, caller)
+    is_the_daemons_user = identity == f"uid {os.geteuid()}"
+    callers_env = CallersEnv(from_header(boxd_installer_env), is_the_daemons_user=is_the_daemons_user)
+
+    added = await services.servers.add_unsaved(spec, label, Origin(identity, directory, callers_env))
+    return JsonReply(server_json(services, added.server.name, _ADMIN, added.plan), HTTPStatus.CREATED)
 
 
 @router.get("/{name}")
-async def get_server(daemon: ServicesParam, name: UsableNameParam, caller: CallerParam) -> dict[str, Any]:
-    """The spec, with its keys and each value of `env` and `headers` hidden. Writing it back keeps them."""
-    return _shown(daemon, name, caller)
+async def get_server(services: ServicesParam, name: UsableNameParam, caller: CallerParam) -> JsonReply[ServerJson]:
+    """Show a server. Its keys and the values of `env` and `headers` are hidden, and writing them back keeps them."""
+    return JsonReply(server_json(services, name, caller))
 
 
-@router.put("/{name}", dependencies=ADMINS_ONLY, openapi_extra=_SPEC)
+@router.put(
+    "/{name}",
+    dependencies=ADMINS_ONLY,
+    openapi_extra=describe_body(ServerSpec),
+    responses={201: {"description": "The server is new."}},
+)
 async def put_server(
-    daemon: ServicesParam,
-    name: NameParam,
-    spec: JsonBody,
-    response: Response,
-    if_none_match: Annotated[str, Header()] = "",
-) -> dict[str, Any]:
-    """Save a server. With `If-None-Match: *`, one that exists is not replaced."""
-    saved = await daemon.servers.save(name, spec, only_new=if_none_match == "*")
-    response.status_code = 201 if saved.is_new else 200
-    return _shown(daemon, name, plan=saved.plan)
+    services: ServicesParam, name: NameParam, spec: JsonBody, if_none_match: IfNoneMatchHeader = ""
+) -> JsonReply[ServerJson]:
+    """Save a server, or replace its spec."""
+    saved = await services.servers.save(name, spec, only_new=if_none_match == "*")
+    status = HTTPStatus.CREATED if saved.is_new else HTTPStatus.OK
+    return JsonReply(server_json(services, name, _ADMIN, saved.plan), status)
 
 
-@router.patch("/{name}", dependencies=ADMINS_ONLY, openapi_extra=_SPEC)
-async def patch_server(daemon: ServicesParam, name: NameParam, patch: JsonBody) -> dict[str, Any]:
-    """Change part of a spec, as a JSON merge patch: null removes a key."""
-    saved = await daemon.servers.save(name, patch, patch=True)
-    return _shown(daemon, name, plan=saved.plan)
+@router.patch("/{name}", dependencies=ADMINS_ONLY, openapi_extra=describe_body(ServerSpec))
+async def patch_server(services: ServicesParam, name: NameParam, patch: JsonBody) -> JsonReply[ServerJson]:
+    """Change part of a server's spec. The body is a JSON merge patch, in which null removes a key."""
+    saved = await services.servers.save(name, patch, patch=True)
+    return JsonReply(server_json(services, name, _ADMIN, saved.plan))
 
 
 @router.delete("/{name}", status_code=204, dependencies=ADMINS_ONLY)
-async def remove_server(daemon: ServicesParam, name: NameParam) -> None:
-    _require_known(daemon, name)
-    await daemon.servers.remove(name)
+async def remove_server(services: ServicesParam, name: NameParam) -> None:
+    """Remove a server and its log, and stop its processes."""
+    _require_spec_or_log(services, name)
+    await services.servers.remove(name)
 
 
-@router.post("/{name}/prepare", responses=STREAMS_EVENTS, response_class=Response)
-async def prepare_server(daemon: ServicesParam, name: UsableNameParam, caller: CallerParam) -> Response:
-    """Get the image, stage, install and open a session, without starting the server."""
-    daemon.connector.admit(name, _ADMIN)
-    return progress_of(lambda listener: daemon.upkeep.prepare(name, caller, listener))
+@router.post("/{name}/prepare")
+async def prepare_server(services: ServicesParam, name: UsableNameParam, caller: CallerParam) -> JsonLines[EventJson]:
+    """Get a server's image, stage its project, install its packages and open its session, without starting it."""
+    # Once the stream has begun, a refusal could no longer have its own status.
+    services.connector.admit(name, _ADMIN)
+    return stream_progress(lambda listener: services.upkeep.prepare(name, caller, listener))
 
 
-@router.post("/{name}/update", dependencies=ADMINS_ONLY, responses=STREAMS_EVENTS, response_class=Response)
-async def update_server(daemon: ServicesParam, name: NameParam) -> Response:
-    """Resolve the dependencies afresh. They replace the old ones only if the server starts on them."""
-    daemon.connector.admit(name, _ADMIN)
-    limits = daemon.config().limits
-    return progress_of(lambda listener: daemon.upkeep.update(name, listener, lambda lease: try_out(lease, limits)))
+@router.post("/{name}/update", dependencies=ADMINS_ONLY)
+async def update_server(services: ServicesParam, name: NameParam) -> JsonLines[EventJson]:
+    """Resolve a server's dependencies afresh. They replace the old ones only if the server starts on them."""
+    services.connector.admit(name, _ADMIN)
+    limits = services.config().limits
+
+    async def update(listener: Listener) -> None:
+        await services.upkeep.update(name, listener, lambda lease: try_out(lease, limits))
+
+    return stream_progress(update)
 
 
 @router.post("/{name}/restart", dependencies=ADMINS_ONLY)
-async def restart_server(daemon: ServicesParam, name: NameParam) -> dict[str, int]:
-    """Stop the server's processes. The next client, or the next call of a shared one, gets a new one."""
-    # LangBot's servers have a label and no spec that could be asked for, so a process is proof enough.
-    if not daemon.processes.of_server(name, is_saved=False):
-        daemon.servers.get(name)
-    return {"stopped": await daemon.servers.restart(name)}
+async def restart_server(services: ServicesParam, name: NameParam) -> JsonReply[RestartReply]:
+    """Stop a server's processes. The next client, or the next call to a shared server, gets a new one."""
+    # LangBot's servers have a label but no spec that could be looked up, so a process also shows that a server exists.
+    if not services.processes.of_server(name, is_saved=False):
+        services.servers.get(name)
+    return JsonReply({"stopped": await services.servers.restart(name)})
 
 
-@router.get("/{name}/logs", dependencies=ADMINS_ONLY, response_model=None)
+@router.get("/{name}/logs", dependencies=ADMINS_ONLY)
 async def server_logs(
-    daemon: ServicesParam, name: NameParam, tail: Annotated[int, Query(ge=0)] = 200, follow: bool = False
-) -> dict[str, Any] | Response:
-    """The last lines of the log. With `follow`, a stream of one JSON object a line."""
-    _require_known(daemon, name)
-    name = daemon.servers.label(name)
-    return JsonLines(daemon.logs.follow(name, tail)) if follow else {"logs": daemon.logs.tail(name, tail)}
+    services: ServicesParam, name: NameParam, tail: Annotated[int, Query(ge=0)] = 200, follow: bool = False
+) -> JsonReply[LogReply] | JsonLines[LogEntryJson]:
+    """Read the last `tail` lines of a server's log. With `follow`, stream those and then each new one."""
+    _require_spec_or_log(services, name)
+    label = services.servers.label(name)
+    if follow:
+        return JsonLines(cast(AsyncGenerator[LogEntryJson], services.logs.follow(label, tail)))
+    reply: LogReply = {"logs": cast(list[LogEntryJson], services.logs.tail(label, tail))}
+    return JsonReply(reply)
+
+
+def _identity_of(request: Request, caller: Caller) -> str:
+    """Return who makes a request: a token, as in "token ci", or a user of the Unix socket, as in "uid 1000"."""
+    if caller.token:
+        return f"token {caller.token}"
+    return request.client.host if request.client else ""
+
+
+def _require_spec_or_log(services: Services, name: str) -> None:
+    """Raise unless a server is known. A label's log and kept HOME outlast the daemon that knew its spec."""
+    if not services.logs.exists(name):
+        services.servers.get(name)

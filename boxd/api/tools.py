@@ -1,24 +1,34 @@
 """The catalog's routes: listing and calling tools, discovery, trust, and the call history."""
 
 import asyncio
-from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Literal, NoReturn, cast
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import Query, Request
 
 from boxd.api.bodies import JsonBody, MessageBody, parse_body
-from boxd.api.openapi import describe_body
+from boxd.api.openapi import Router, describe_body
 from boxd.api.parameters import (
     ADMINS_ONLY,
     CallerParam,
     NameParam,
     SelectionParam,
     ServicesParam,
+    TailQuery,
     UsableNameParam,
 )
-from boxd.api.replies import as_json
+from boxd.api.replies import MendedJsonReply, RenderedJsonReply
+from boxd.api.schemas.catalog import (
+    CallJson,
+    CallsReply,
+    DiscoveryJson,
+    ToolChangeJson,
+    ToolChangesReply,
+    ToolResultReply,
+    ToolsReply,
+)
 from boxd.catalog.calling import as_tool_result, error_result
+from boxd.catalog.catalog import CatalogEntry
 from boxd.catalog.formats import FORMATS
 from boxd.catalog.formats.content import has_files
 from boxd.catalog.kinds import TOOLS
@@ -26,104 +36,131 @@ from boxd.catalog.rendering import render
 from boxd.errors import BoxdError, InvalidRequestError, StoppedError
 from boxd.model.base import Model
 from boxd.model.raw import read_json
-from boxd.protocol.messages import dump
+from boxd.protocol.messages import Message
 from boxd.registry.pins import Difference, digest
+from boxd.tasks import first_of
 
-T = TypeVar("T")
-
-router = APIRouter(prefix="/v1", tags=["catalog"])
+router = Router(prefix="/v1", tags=["catalog"])
 
 FormatName = Literal["mcp", "openai", "openai-responses", "anthropic", "gemini", "gemini-parameters"]
-_ANY_OBJECT = {"requestBody": {"content": {"application/json": {"schema": {"type": "object"}}}}}
-# One result's files can take many seconds to examine, so they get neither the event loop nor the threads of starts.
-_EXAMINERS = ThreadPoolExecutor(4, "boxd-examiner")
+
+_MAX_WAIT_SEC = 3600
+_TOOL_CALL_BODY = {
+    "requestBody": {
+        "description": "A call of a tool, as the provider of the chosen format writes it.",
+        "content": {"application/json": {"schema": {"type": "object"}}},
+    }
+}
+# The files in one result can take many seconds to examine. That must hold up neither the event loop nor the threads
+# in which servers are started, so it has threads of its own.
+_FILE_EXAMINERS = ThreadPoolExecutor(max_workers=4, thread_name_prefix="boxd-examiner")
 
 
 class Approval(Model):
-    """With the `digest` that GET gave, nothing is accepted that has changed since."""
+    """An approval of a server's held tools. With the `digest` that GET gave, it fails if they have changed since."""
 
     digest: str | None = None
 
 
 @router.get("/tools")
 async def list_tools(
-    daemon: ServicesParam,
-    scope: SelectionParam,
+    services: ServicesParam,
+    selection: SelectionParam,
     format: FormatName = "mcp",
-    wait: Annotated[float | None, Query(ge=0, le=3600)] = None,
-) -> Response:
-    """`tools` is ready for the provider. Beside it are each tool's `origins`, the `servers`, and `warnings`."""
-    offers = await daemon.catalog.offers(scope, TOOLS, wait)
-    trusted = {name: daemon.servers.get(name).trusted for name in offers}
-    return Response(render(offers, trusted, scope.only or (), format), media_type="application/json")
+    wait: Annotated[float | None, Query(ge=0, le=_MAX_WAIT_SEC, description="How many seconds to wait.")] = None,
+) -> RenderedJsonReply[ToolsReply]:
+    """List the tools of the caller's servers, in MCP's format or in that of a model's provider."""
+    offers = await services.catalog.offers(selection, TOOLS, wait)
+    trusted = {name: services.servers.get(name).trusted for name in offers}
+    return RenderedJsonReply(render(offers, trusted, selection.only or (), format))
 
 
-@router.post("/tools/call", openapi_extra=_ANY_OBJECT)
+@router.post(
+    "/tools/call",
+    openapi_extra=_TOOL_CALL_BODY,
+    responses={200: {"description": "The tool's result, in the chosen format."}},
+)
 async def run_tool(
-    daemon: ServicesParam, request: Request, scope: SelectionParam, body: MessageBody, format: FormatName = "mcp"
-) -> Response:
-    """A provider needs a result for every call, so in its format a failure is one too, with a Boxd-Error header."""
-    shape, given = FORMATS[format], read_json(body, InvalidRequestError)
-    call, headers = shape.call(given if isinstance(given, dict) else {}), {}
+    services: ServicesParam, request: Request, selection: SelectionParam, body: MessageBody, format: FormatName = "mcp"
+) -> MendedJsonReply[ToolResultReply]:
+    """Call a tool of the catalog. If the caller hangs up, the call is cancelled at the server.
+
+    A provider needs a result for every call. So in a provider's format an error of boxd's is a result too, and its code
+    is in the header `Boxd-Error`.
+    """
+    tool_format = FORMATS[format]
+    is_for_a_provider = format != "mcp"
+    given = read_json(body, InvalidRequestError)
+    call = tool_format.call(given if isinstance(given, dict) else {})
+
+    def params_for(entry: CatalogEntry) -> Message:
+        return {"arguments": tool_format.arguments(call, entry)}
+
+    headers = {}
     try:
-        calling = daemon.calls.call_tool(scope, call.name, lambda entry: {"arguments": shape.arguments(call, entry)})
-        result = as_tool_result((await _while_connected(request, calling))[1])
+        calling = services.calls.call_tool(selection, call.name, params_for)
+        _, reply = await first_of(calling, _raise_when_client_leaves(request))
+        result = as_tool_result(reply)
     except BoxdError as error:
-        if format == "mcp":
+        if not is_for_a_provider:
             raise
         if error.is_refusal:
-            daemon.monitor.refused(error.code, error.message)
-        result, headers = error_result(error.message), {"Boxd-Error": error.code}
-    if format != "mcp" and has_files(result):
-        shaped = await asyncio.get_running_loop().run_in_executor(_EXAMINERS, shape.result, call, result)
+            services.monitor.refused(error.code, error.message)
+        result = error_result(error.message)
+        headers["Boxd-Error"] = error.code
+
+    if is_for_a_provider and has_files(result):
+        loop = asyncio.get_running_loop()
+        formatted = await loop.run_in_executor(_FILE_EXAMINERS, tool_format.result, call, result)
     else:
-        shaped = shape.result(call, result)
-    return Response(dump(shaped), headers=headers, media_type="application/json")
+        formatted = tool_format.result(call, result)
+    return MendedJsonReply(cast(ToolResultReply, formatted), headers=headers)
 
 
 @router.post("/servers/{name}/discover")
-async def discover(daemon: ServicesParam, name: UsableNameParam, caller: CallerParam, cached: bool = False) -> Response:
-    """The server's tools, resources and prompts. Unless `cached`, its cached lists are dropped first."""
-    return as_json(await daemon.discovery.discover(name, caller, cached=cached))
+async def discover(
+    services: ServicesParam, name: UsableNameParam, caller: CallerParam, cached: bool = False
+) -> MendedJsonReply[DiscoveryJson]:
+    """Ask a server for its tools, resources and prompts. With `cached`, lists that boxd has kept are good enough."""
+    lists = await services.discovery.discover(name, caller, cached=cached)
+    return MendedJsonReply(cast(DiscoveryJson, lists))
 
 
 @router.get("/servers/{name}/trust", dependencies=ADMINS_ONLY)
-async def show_changed_tools(daemon: ServicesParam, name: NameParam) -> Response:
-    """The tools that are held back, each as it was pinned and as it is offered now."""
-    return _shown(await daemon.review.differences(name))
+async def show_changed_tools(services: ServicesParam, name: NameParam) -> MendedJsonReply[ToolChangesReply]:
+    """Show a server's tools that are held back, each as it was pinned and as it is offered now."""
+    differences = await services.review.differences(name)
+    return MendedJsonReply(_changes_json(differences))
 
 
 @router.post("/servers/{name}/trust", dependencies=ADMINS_ONLY, openapi_extra=describe_body(Approval))
-async def trust_changed_tools(daemon: ServicesParam, name: NameParam, body: JsonBody) -> Response:
-    """Accept the tools that are held back."""
-    return _shown(await daemon.review.trust(name, parse_body(Approval, body).digest))
+async def trust_changed_tools(
+    services: ServicesParam, name: NameParam, body: JsonBody
+) -> MendedJsonReply[ToolChangesReply]:
+    """Accept a server's tools that are held back."""
+    approval = parse_body(Approval, body)
+    accepted = await services.review.trust(name, approval.digest)
+    return MendedJsonReply(_changes_json(accepted))
 
 
 @router.get("/calls", dependencies=ADMINS_ONLY)
 async def call_history(
-    daemon: ServicesParam,
-    tail: Annotated[int, Query(ge=0, le=100_000)] = 200,
-    server: str | None = None,
-    agent: str | None = None,
-) -> Response:
-    """The last calls of tools, in the order that they ended."""
-    calls = daemon.monitor.history.tail(tail, server=server, agent=agent)
-    return as_json({"calls": calls})
+    services: ServicesParam, tail: TailQuery = 200, server: str | None = None, agent: str | None = None
+) -> MendedJsonReply[CallsReply]:
+    """Read the last calls of tools, or only those of one `server` or one `agent`."""
+    calls = services.monitor.history.tail(tail, server=server, agent=agent)
+    return MendedJsonReply({"calls": cast(list[CallJson], calls)})
 
 
-def _shown(differences: list[Difference]) -> Response:
-    return as_json({"changes": list(map(vars, differences)), "digest": digest(differences)})
+def _changes_json(differences: list[Difference]) -> ToolChangesReply:
+    changes: list[ToolChangeJson] = [
+        {"tool": change.tool, "pinned": change.pinned, "offered": change.offered, "agent": change.agent}
+        for change in differences
+    ]
+    return {"changes": changes, "digest": digest(differences)}
 
 
-async def _while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:
-    """A caller that hangs up has its call cancelled at the server."""
-    working, leaving = asyncio.create_task(work), asyncio.ensure_future(request.receive())
-    try:
-        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        working.cancel()
-        leaving.cancel()
-        await asyncio.wait([working, leaving])
-    if working.cancelled():
-        raise StoppedError("The client has left.", "Call it again.")
-    return working.result()
+async def _raise_when_client_leaves(request: Request) -> NoReturn:
+    # The body has been read, so all that can still be received is the disconnect.
+    await request.receive()
+    raise StoppedError("The client has left.", "Call it again.")

@@ -1,14 +1,16 @@
 """The routes under /v1/console, which sign a browser in and out."""
 
 from collections.abc import Callable
-from typing import Any
+from http import HTTPStatus
 
 from fastapi import APIRouter, Request
 
 from boxd.api.auth import is_on_unix_socket
 from boxd.api.bodies import JsonBody, parse_body
-from boxd.api.openapi import describe_body
+from boxd.api.openapi import Router, describe_body
 from boxd.api.parameters import ADMINS_ONLY, CallerParam, ServicesParam
+from boxd.api.replies import JsonReply
+from boxd.api.schemas.access import LinkReply, SignInReply
 from boxd.api.sign_ins import LINK_SEC, SIGN_IN_SEC
 from boxd.console.tcp_peers import find_peer_uid
 from boxd.errors import InvalidRequestError
@@ -29,26 +31,27 @@ class SignInRequest(Model):
 
 def make_sign_in_router(local_url: Callable[[], str]) -> APIRouter:
     """Return the routes. `local_url` gives the address for a link that is asked for on the Unix socket."""
-    router = APIRouter(prefix="/v1/console", tags=["console"])
+    router = Router(prefix="/v1/console", tags=["console"])
 
     @router.post("/links", status_code=201, dependencies=ADMINS_ONLY, openapi_extra=describe_body(NewLink))
     async def make_link(
         request: Request, services: ServicesParam, caller: CallerParam, body: JsonBody
-    ) -> dict[str, Any]:
+    ) -> JsonReply[LinkReply]:
         """Make a link that signs one browser in as an admin. Its code is in the fragment, which no proxy sees."""
         new_link = parse_body(NewLink, body)
         code = services.sign_ins.make_link(caller.token, new_link.uid)
         base_url = local_url() if is_on_unix_socket(request) else str(request.base_url).rstrip("/")
         services.monitor.changed("console_link_made")
-        return {"url": f"{base_url}/console/#code={code}", "expires_in_sec": LINK_SEC}
+        reply: LinkReply = {"url": f"{base_url}/console/#code={code}", "expires_in_sec": LINK_SEC}
+        return JsonReply(reply, HTTPStatus.CREATED)
 
     @router.post("/sign-in", openapi_extra=describe_body(SignInRequest))
-    async def sign_in(request: Request, services: ServicesParam, body: JsonBody) -> dict[str, Any]:
+    async def sign_in(request: Request, services: ServicesParam, body: JsonBody) -> JsonReply[SignInReply]:
         """Trade a link's code for a token. This route needs no token itself."""
         code = parse_body(SignInRequest, body).code
         token, secret = services.sign_ins.redeem(code, lambda: _find_browsers_uid(request))
         services.monitor.changed("console_signed_in", token=token.name)
-        return {"token": secret, "expires_in_sec": SIGN_IN_SEC}
+        return JsonReply({"token": secret, "expires_in_sec": SIGN_IN_SEC})
 
     @router.post("/sign-out", status_code=204, dependencies=ADMINS_ONLY)
     async def sign_out(services: ServicesParam, caller: CallerParam) -> None:

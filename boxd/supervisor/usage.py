@@ -1,64 +1,71 @@
-"""The sessions and their processes, with what they are using now."""
+"""Measures what the sessions and their processes are using of the CPU and of memory."""
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import asdict
-from typing import Any
+from dataclasses import dataclass
 
 from boxd.backends import Session, Usage
 from boxd.supervisor.process import ServerProcess
 from boxd.supervisor.process_table import ProcessTable
 from boxd.supervisor.sessions import Sessions, Slot
 
-# The use of the CPU is the difference between two readings that are this far apart.
+# A backend gives the CPU time used so far, so the present use is the difference between two readings this far apart.
 _SAMPLE_SEC = 0.25
 
 
-async def list_sessions(sessions: Sessions, processes: ProcessTable) -> list[dict[str, Any]]:
-    """Every open session, as the API gives it."""
+@dataclass(frozen=True)
+class Load:
+    """What a session or a process is using now."""
+
+    # 100 is one whole core.
+    cpu_percent: float
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
+class ProcessLoad:
+    """A process and its load, which is None if the backend could not measure it."""
+
+    process: ServerProcess
+    load: Load | None
+
+
+@dataclass(frozen=True)
+class SessionLoad:
+    """A session and its load, which is None if the backend could not measure it, and the processes in it."""
+
+    slot: Slot
+    load: Load | None
+    processes: list[ProcessLoad]
+
+
+async def measure_sessions(sessions: Sessions, processes: ProcessTable) -> list[SessionLoad]:
+    """Measure every open session and each process in it, all at the same time."""
     sessions.close_lost()
-    descriptions = [_describe_session(slot, slot.session, processes) for slot in sessions.slots if slot.session]
-    return await asyncio.gather(*descriptions)
+    measurements = [_measure_session(slot, slot.session, processes) for slot in sessions.slots if slot.session]
+    return await asyncio.gather(*measurements)
 
 
-async def _describe_session(slot: Slot, session: Session, processes: ProcessTable) -> dict[str, Any]:
+async def _measure_session(slot: Slot, session: Session, processes: ProcessTable) -> SessionLoad:
     inside = [process for process in processes if process.prepared and process.prepared.session_id == slot.id]
-    usage, *described = await asyncio.gather(_measure(session.usage), *map(_describe_process, inside))
-    return {
-        "id": slot.id,
-        "image": slot.image.name,
-        "network": slot.plan.network_setting,
-        "private": slot.plan.private,
-        "session_group": slot.plan.group,
-        "agent": slot.plan.agent,
-        "shell": slot.plan.kept_for and slot.plan.kept_for.partition("/")[0],
-        "limits": asdict(slot.plan.limits),
-        "created_at": slot.created_at,
-        **usage,
-        "processes": described,
-    }
+    measuring_processes = asyncio.gather(*(_measure_process(process) for process in inside))
+    load, process_loads = await asyncio.gather(_measure(session.usage), measuring_processes)
+    return SessionLoad(slot, load, process_loads)
 
 
-async def _describe_process(process: ServerProcess) -> dict[str, Any]:
-    usage = await _measure(process.usage)
-    return {
-        "id": process.id,
-        "server": process.server.label,
-        "state": "warm" if process.is_warm and process.state == "starting" else process.state,
-        "created_at": process.created_at,
-        **usage,
-    }
+async def _measure_process(process: ServerProcess) -> ProcessLoad:
+    return ProcessLoad(process, await _measure(process.usage))
 
 
-async def _measure(read_usage: Callable[[], Awaitable[Usage | None]]) -> dict[str, Any]:
+async def _measure(read_usage: Callable[[], Awaitable[Usage | None]]) -> Load | None:
     before = await read_usage()
     began_at = time.monotonic()
     await asyncio.sleep(_SAMPLE_SEC)
     after = await read_usage()
     if before is None or after is None:
-        return {"cpu_percent": None, "memory_bytes": None}
+        return None
 
     cpu_seconds = max(after.cpu_seconds - before.cpu_seconds, 0)
     busy_share = cpu_seconds / (time.monotonic() - began_at)
-    return {"cpu_percent": round(100 * busy_share, 1), "memory_bytes": after.memory_bytes}
+    return Load(100 * busy_share, after.memory_bytes)

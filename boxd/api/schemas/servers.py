@@ -1,0 +1,172 @@
+"""The shapes of servers, their logs, and agents."""
+
+from typing import Annotated, Literal, NotRequired, Required
+
+from typing_extensions import TypedDict
+
+from boxd.api.schemas import about
+from boxd.api.schemas.diagnostics import ErrorJson, NoticeJson, RefusalJson
+
+NetworkJson = Literal["on", "off", "deny"] | list[str]
+ServerState = Literal["disabled", "running", "starting", "failed", "warm", "stopped"]
+
+
+class MountSpecJson(TypedDict):
+    """A host path that a spec asks for."""
+
+    source: Annotated[str, about("The path on the host.")]
+    target: NotRequired[Annotated[str, about("Where the server sees it, if not at the same path.")]]
+    mode: Annotated[Literal["ro", "rw"], about("Whether the server may only read it, or also write it.")]
+
+
+class BoxJson(TypedDict, total=False):
+    """The options of a spec's sandbox. One that is absent comes from the profile."""
+
+    host_path: Annotated[str, about("The directory of the server's project.")]
+    host_path_mode: Annotated[Literal["ro", "rw"], about("Whether the server may write to its project.")]
+    mounts: Annotated[list[MountSpecJson], about("The other host paths that the server sees.")]
+    network: Annotated[NetworkJson, about("What the server may reach: all, nothing, or a list of hosts.")]
+    install_network: Annotated[Literal["indexes"] | NetworkJson, about("What its install may reach.")]
+    startup_timeout_sec: Annotated[float, about("How long it has to start.")]
+    image: Annotated[str, about("The image that it runs in.")]
+    cpus: Annotated[float, about("How many CPUs its session may use.")]
+    memory_mb: Annotated[int, about("How much memory its session may use.")]
+    pids_limit: Annotated[int, about("How many processes and threads its session may have.")]
+    read_only_rootfs: Annotated[bool, about("Whether the sandbox's root file system is read-only.")]
+    profile: Annotated[str, about("The profile that gives its defaults and its ceilings.")]
+    session: Annotated[Literal["shared", "private"], about("Whether other processes may be in its session.")]
+    session_group: Annotated[str, about("Only servers of the same group share a session.")]
+    persist: Annotated[bool, about("Whether its HOME is kept from one process to the next.")]
+    constraints: Annotated[list[str], about("Limits on the versions of its dependencies.")]
+    exclude_newer: Annotated[str, about("No package that was published after this date or time is installed.")]
+
+
+class SpecJson(TypedDict, total=False):
+    """A server's spec, with everything hidden that may be a key. Writing a hidden value back keeps the stored one."""
+
+    command: Annotated[str, about("The program that a local server runs.")]
+    args: Annotated[list[str], about("The program's arguments.")]
+    env: Annotated[dict[str, str], about("The program's environment variables.")]
+    cwd: Annotated[str, about("The directory that the program starts in.")]
+    url: Annotated[str, about("The address of a remote server.")]
+    headers: Annotated[dict[str, str], about("The headers that are sent to a remote server.")]
+    sharing: Annotated[Literal["per_client", "shared"], about("Whether each client gets a process of its own.")]
+    warm: Annotated[int, about("How many processes are started ahead of clients.")]
+    idle_timeout_sec: Annotated[float, about("How long a shared process or an HTTP session lasts while idle.")]
+    trusted: Annotated[bool, about("Whether its tools may change without an operator's approval.")]
+    enabled: Required[Annotated[bool, about("Whether clients may use it.")]]
+    enabled_tools: Annotated[list[str], about("If this is present, clients get only these tools.")]
+    disabled_tools: Annotated[list[str], about("The tools that clients do not get.")]
+    tool_timeout_sec: Annotated[float, about("How long a call through the catalog may take.")]
+    box: Annotated[BoxJson, about("The sandbox that it asks for.")]
+
+
+class LimitsJson(TypedDict):
+    """The limits of a session."""
+
+    cpus: Annotated[float, about("How many CPUs it may use.")]
+    memory_mb: Annotated[int, about("How much memory it may use.")]
+    pids_limit: Annotated[int, about("How many processes and threads it may have.")]
+
+
+class GrantedPathJson(TypedDict):
+    """A host path that the policy gives a server."""
+
+    path: Annotated[str, about("The path, as the spec writes it.")]
+    writable: Annotated[bool, about("Whether the server can change the host's files there.")]
+
+
+class LocalSandboxJson(TypedDict):
+    """What the policy gives a local server."""
+
+    network: Annotated[NetworkJson, about("What it can reach.")]
+    project: Annotated[GrantedPathJson | None, about("Its project, if it has one.")]
+    mounts: Annotated[list[GrantedPathJson], about("The other host paths that it sees.")]
+    read_only_rootfs: Annotated[bool, about("Whether the sandbox's root file system is read-only.")]
+    persist: Annotated[bool, about("Whether its HOME is kept from one process to the next.")]
+    private: Annotated[bool, about("Whether each of its processes has a session to itself.")]
+    as_root: Annotated[bool, about("Whether it runs as root.")]
+    limits: Annotated[LimitsJson, about("The limits of its session.")]
+
+
+class RemoteSandboxJson(TypedDict):
+    """What stands for the sandbox of a remote server, which has none."""
+
+    remote: Annotated[str, about("The host that boxd connects to.")]
+
+
+SandboxJson = LocalSandboxJson | RemoteSandboxJson
+
+
+class ServerStatusJson(TypedDict, total=False):
+    """What a server is doing. The keys from `state` on are only in an admin's list with `details`."""
+
+    processes: Required[Annotated[int, about("How many processes it has, not counting the warm ones.")]]
+    warm: Annotated[int, about("How many warm processes are ready, if its spec asks for any.")]
+    warnings: Annotated[list[str], about("The warnings about its spec, when it is saved and with `details`.")]
+    notices: Annotated[list[NoticeJson], about("The same warnings as data.")]
+    refused: Annotated[list[RefusalJson], about("What its gate has refused, if anything. Only an admin sees this.")]
+    state: Annotated[ServerState, about("The first of these that is true of it.")]
+    error: Annotated[ErrorJson | None, about("Why the policy now refuses it, or why its last process failed.")]
+    sandbox: Annotated[SandboxJson | None, about("What the policy gives it, or null if the policy refuses it.")]
+    tools: Annotated[int | None, about("How many tools the catalog offers, or null if it has not listed them.")]
+    held: Annotated[list[str], about("The names of the tools that are held back.")]
+
+
+class ServerJson(SpecJson):
+    """A server, with its spec and its status. Of the spec, a caller who is no admin sees only `enabled`."""
+
+    name: Annotated[str, about("The name by which clients ask for it.")]
+    status: Annotated[ServerStatusJson, about("What it is doing.")]
+
+
+class ServersReply(TypedDict):
+    """The saved servers that the caller may use."""
+
+    servers: Annotated[list[ServerJson], about("The servers, in the order of their names.")]
+
+
+class RestartReply(TypedDict):
+    """The server's processes have been stopped."""
+
+    stopped: Annotated[int, about("How many there were.")]
+
+
+class LogEntryJson(TypedDict):
+    """One line of a server's log."""
+
+    time: Annotated[float, about("When it was written, in seconds since 1970.")]
+    source: Annotated[str, about("Where it comes from: `stderr`, `stdout`, `boxd`, or a phase such as `install`.")]
+    text: Annotated[str, about("The line, with the server's keys masked.")]
+    notice: NotRequired[Annotated[NoticeJson, about("The line as data, if it is a warning.")]]
+
+
+class LogReply(TypedDict):
+    """The end of a server's log."""
+
+    logs: Annotated[list[LogEntryJson], about("The lines, the oldest first.")]
+
+
+class BindingJson(TypedDict):
+    """How an agent uses one server."""
+
+    enabled: Annotated[bool, about("Whether the agent has the server, in the mode `manual`.")]
+    env: Annotated[dict[str, str], about("The agent's own variables for it, with their values hidden.")]
+    headers: NotRequired[Annotated[dict[str, str], about("The agent's own headers, with their values hidden.")]]
+
+
+class AgentJson(TypedDict):
+    """An agent, which is a selection of the saved servers with the agent's own keys for them."""
+
+    name: Annotated[str, about("The agent's name.")]
+    mode: Annotated[
+        Literal["auto", "manual", "disabled"],
+        about("Whether it has every enabled server, those whose bindings are enabled, or none."),
+    ]
+    servers: Annotated[dict[str, BindingJson], about("Its bindings, by the names of their servers.")]
+
+
+class AgentsReply(TypedDict):
+    """The agents that the caller may act as."""
+
+    agents: Annotated[list[AgentJson], about("The agents, in the order of their names.")]
