@@ -58,7 +58,7 @@ async def is_alive() -> JsonReply[AliveReply]:
 async def is_ready(daemon: ServicesParam) -> JsonReply[ReadyReply]:
     """Check that the backend can open sessions. If it cannot, the status is 503. This needs no token."""
     daemon.supervisor.require_open()
-    await daemon.choice.backend.check()
+    await daemon.choice.backend.health()
     return JsonReply({"status": "ok", "backend": daemon.choice.backend.name})
 
 
@@ -71,10 +71,10 @@ async def metrics(services: ServicesParam) -> Response:
 async def _backend_json(daemon: Services) -> BackendJson:
     backend: dict[str, object] = {
         "name": daemon.choice.backend.name,
-        "abilities": asdict(daemon.choice.backend.abilities),
+        "abilities": asdict(daemon.choice.backend.capabilities),
     }
     try:
-        backend |= await daemon.choice.backend.check()
+        backend |= asdict(await daemon.choice.backend.health())
     except BoxdError as error:
         backend["error"] = error.as_json()
     if daemon.choice.passed_over:

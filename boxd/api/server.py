@@ -17,8 +17,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from boxd.api.http_connection import HttpConnection
 from boxd.api.websocket_asgi import AsgiWebSocket
 from boxd.api.websocket_connection import WebSocketConnection
-from boxd.backends.local.files import short_path
 from boxd.errors import InvalidConfigError
+from boxd.files import short_path
 from boxd.model.config import MEGABYTE, DaemonLimits, split_address
 from boxd.tasks import Tasks
 

@@ -10,7 +10,7 @@ from starlette.requests import HTTPConnection
 from boxd.api.callers import Callers
 from boxd.api.lazy_streamable import LazyStreamable
 from boxd.api.sign_ins import SignIns
-from boxd.backends.choice import Choice
+from boxd.backends.registry import Choice
 from boxd.catalog.calling import CatalogCalls
 from boxd.catalog.catalog import Catalog
 from boxd.catalog.discovery import Discovery

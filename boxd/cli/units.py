@@ -1,6 +1,5 @@
 """Makes the text of the systemd units and of their drop-ins, for this installation of boxd."""
 
-import contextlib
 import os
 import re
 import sys
@@ -8,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import boxd
-from boxd.errors import BackendUnavailableError, InvalidRequestError
+from boxd.backends.registry import ServiceChoice
+from boxd.errors import InvalidRequestError
 from boxd.policy.paths import within
 from boxd.shipped import shipped
 
@@ -32,15 +32,16 @@ def is_ours(file: Path) -> bool:
     return file.read_bytes().startswith(_HEADER.encode())
 
 
-def system_drop_in(engine: Path | None, env: Mapping[str, str]) -> str:
-    """Return the drop-in that lets the system's service read boxd's code, and open the socket `engine`."""
+def system_drop_in(backend: ServiceChoice, env: Mapping[str, str]) -> str:
+    """Return the drop-in that lets the system's service read boxd's code, and use its backend."""
     lines = _environment(env)
     code_directories = dict.fromkeys((sys.prefix, sys.base_prefix, str(Path(boxd.__file__).parents[1])))
     for directory in code_directories:
         if any(within(directory, hidden) and directory != hidden for hidden in _HIDDEN):
             lines.append(f"BindReadOnlyPaths={_quoted(directory)}")
-    if engine:
-        lines += [f"SupplementaryGroups={_group_of(engine)}", "", "[Unit]", "Wants=docker.service"]
+    lines += [f"SupplementaryGroups={group}" for group in backend.groups]
+    if backend.wanted_units:
+        lines += ["", "[Unit]", f"Wants={' '.join(backend.wanted_units)}"]
     return _drop_in(_HEADER, lines)
 
 
@@ -82,16 +83,6 @@ def _bind_line(root: str) -> str:
     # A root that does not exist yet is no reason for the service to fail.
     line = f"BindPaths={_quoted('-' + root)}"
     return line if os.path.exists(root) else f"# Missing: {line}"
-
-
-def _group_of(engine: Path) -> str:
-    with contextlib.suppress(KeyError):
-        if engine.stat().st_gid:
-            return engine.group()
-    raise BackendUnavailableError(
-        f"{engine} has no group of its own, so a service that is not root cannot open it.",
-        "Run `groupadd --system docker`, and restart Docker. Or pass --backend bubblewrap.",
-    )
 
 
 def _environment(env: Mapping[str, str]) -> list[str]:

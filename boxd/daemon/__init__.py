@@ -17,7 +17,7 @@ from typing import TextIO
 
 import uvloop
 
-from boxd.backends.choice import choose_backend
+from boxd.backends.registry import choose_backend
 from boxd.daemon.config_in_force import ConfigInForce
 from boxd.daemon.notify import Notifier
 from boxd.daemon.output import start_logging

@@ -1,6 +1,6 @@
 """Brings what runs, and what is cached, into line with each change. This is the one place that says what follows."""
 
-import contextlib
+import asyncio
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -111,9 +111,9 @@ class Reconciler:
         running = self.processes.of_server(change.name, is_saved=change.was_saved)
         self._redefine(change.name)
         stop_all(running, StoppedError("The server was removed.", "Save it again, or use another."))
-        # If this raises, the log stays. The name is then still known, and removing it again finishes the job.
-        self.homes.set_aside_for_server(change.name, saved=change.was_saved)
-        return Effects(len(running), self._tasks.spawn_cleanup(self._clear_traces_after(running, change.name)))
+        setting_aside = self.homes.set_aside_for_server(change.name, saved=change.was_saved)
+        clearing = self._tasks.spawn_cleanup(self._clear_traces_after(setting_aside, running, change.name))
+        return Effects(len(running), clearing)
 
     def _server_restarted(self, change: changes.ServerRestarted) -> Effects:
         self.crash_loops.forgive(change.label)
@@ -123,8 +123,7 @@ class Reconciler:
 
     def _agent_removed(self, change: changes.AgentRemoved) -> Effects:
         # On a full disk this fails, and is done when a new agent of this name is saved.
-        with contextlib.suppress(OSError):
-            self.homes.set_aside_for_agent(change.name)
+        self.homes.set_aside_for_agent(change.name)
         self.sessions.expire(lambda slot: slot.plan.agent == change.name)
         return self._agent_changed(change.name, change.servers)
 
@@ -170,7 +169,11 @@ class Reconciler:
         stop_all(processes, reason)
         return Effects(len(processes), self._tasks.spawn_cleanup(wait_for_all(processes)))
 
-    async def _clear_traces_after(self, processes: list[ServerProcess], server: str) -> None:
+    async def _clear_traces_after(
+        self, setting_aside: asyncio.Task[None], processes: list[ServerProcess], server: str
+    ) -> None:
+        # If this raises, the log stays. The name is then still known, and removing it again finishes the job.
+        await setting_aside
         # A process writes its log until it is gone.
         await wait_for_all(processes)
         self._clear_traces(server)

@@ -98,7 +98,7 @@ class RunningDaemon:
             await self._tasks.close()
             await parts.close()
             await self._listeners.close()
-            await backend.close()
+            await backend.aclose()
             self._monitor.changed("daemon_stopped")
 
     async def reload(self) -> list[str]:

@@ -7,7 +7,7 @@ from boxd.api.callers import Callers
 from boxd.api.lazy_streamable import LazyStreamable
 from boxd.api.services import Services
 from boxd.api.sign_ins import SignIns
-from boxd.backends.choice import Choice
+from boxd.backends.registry import Choice
 from boxd.catalog.calling import CatalogCalls
 from boxd.catalog.catalog import Catalog
 from boxd.catalog.discovery import Discovery
@@ -20,6 +20,14 @@ from boxd.daemon.reconciler import Reconciler
 from boxd.langbot import LangBot, LangBotServices
 from boxd.model.config import Config
 from boxd.model.home import Home
+from boxd.provision.cache import Cache
+from boxd.provision.dependencies import Dependencies
+from boxd.provision.environments import Environments
+from boxd.provision.homes import KeptHomes
+from boxd.provision.images import ImageFetcher
+from boxd.provision.installer import Installer
+from boxd.provision.provisioner import Provisioner
+from boxd.provision.staging import Stages
 from boxd.registry.agents import Agents
 from boxd.registry.changes import Changes
 from boxd.registry.pins import Pins
@@ -36,6 +44,7 @@ from boxd.supervisor.launcher import Launcher
 from boxd.supervisor.preparer import Preparer
 from boxd.supervisor.process_table import ProcessTable
 from boxd.supervisor.refusals import Refusals
+from boxd.supervisor.sessions import Sessions
 from boxd.supervisor.start_inputs import StartInputsReader
 from boxd.supervisor.supervisor import Supervisor
 from boxd.supervisor.upkeep import Upkeep
@@ -55,7 +64,9 @@ class Parts:
     services: Services
     langbot: LangBot
     store: Store
-    preparer: Preparer
+    images: ImageFetcher
+    installer: Installer
+    cache: Cache
     unsaved: UnsavedServers
     warm: WarmPool
     shared: SharedProcesses
@@ -67,11 +78,12 @@ class Parts:
     def is_busy(self) -> bool:
         """Whether stopping now would cut something short, such as an install whose client may come back."""
         has_clients = any(not process.is_warm for process in self.services.processes)
-        return has_clients or bool(self.unsaved) or self.preparer.busy
+        return has_clients or bool(self.unsaved) or self.images.is_busy or self.installer.is_busy
 
     def start(self) -> None:
         """Begin the work that goes on in the background."""
         self._tasks.spawn(self.store.write_in_background())
+        self._tasks.spawn(self.cache.maintain())
         for name in self.services.servers.saved():
             self.warm.follow(name)
 
@@ -89,7 +101,10 @@ class Parts:
         await services.supervisor.close()
         await services.upkeep.close()
         await self.reconciler.close()
-        await self.preparer.close()
+        await self.images.close()
+        await self.installer.close()
+        await services.sessions.close()
+        await self.cache.flush()
         services.logs.dismiss_followers()
 
         await self.shared.close()
@@ -112,9 +127,20 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
     monitor = Monitor(Audit(home.state / "audit", config), metrics, history)
 
     # Provisioning.
-    preparer = Preparer(home.state, store.bindings, backend, config, monitor)
-    homes = preparer.homes
-    sessions = preparer.sessions
+    images = ImageFetcher(backend.images, config)
+    stages = Stages(backend.storage.artifacts)
+    environments = Environments(backend.storage.artifacts)
+    installer = Installer(backend, environments, store.bindings, config, monitor)
+    homes = KeptHomes(backend.storage.volumes)
+    cache = Cache(backend.storage, environments, stages, store.bindings, config)
+    provisioner = Provisioner(
+        config=config,
+        images=images,
+        stages=stages,
+        dependencies=Dependencies(environments, installer, store.bindings),
+        homes=homes,
+        cache=cache,
+    )
 
     # The registry.
     tokens = Tokens(store, changes, monitor)
@@ -126,6 +152,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
     sources = SourceDigests(servers)
 
     # Supervision.
+    sessions = Sessions(backend, config)
     processes = ProcessTable()
     crash_loops = CrashLoops()
     refusals = Refusals(monitor)
@@ -135,7 +162,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         secrets=secrets,
         sources=sources,
         catalog_tables=store.catalog,
-        preparer=preparer,
+        preparer=Preparer(provisioner, sessions),
         refusals=refusals,
         crash_loops=crash_loops,
         processes=processes,
@@ -157,14 +184,15 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         supervisor=supervisor,
         processes=processes,
         sessions=sessions,
-        inputs=StartInputsReader(servers, secrets, backend, homes),
+        inputs=StartInputsReader(servers, secrets, backend.images, homes),
     )
     upkeep = Upkeep(
         servers=servers,
         unsaved=unsaved,
         supervisor=supervisor,
         launcher=launcher,
-        preparer=preparer,
+        provisioner=provisioner,
+        sessions=sessions,
         changes=changes,
         logs=logs,
         monitor=monitor,
@@ -219,7 +247,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         connector=connector,
         monitor=monitor,
     )
-    langbot = LangBot(langbot_services, home.state / "shells")
+    langbot = LangBot(langbot_services)
 
     metrics.processes.set_function(lambda: len(processes))
     metrics.sessions.set_function(lambda: len(sessions.slots))
@@ -272,7 +300,9 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         services=services,
         langbot=langbot,
         store=store,
-        preparer=preparer,
+        images=images,
+        installer=installer,
+        cache=cache,
         unsaved=unsaved,
         warm=warm,
         shared=shared,

@@ -1,7 +1,7 @@
-"""The gate: the only way out of a session whose `network` is a list.
+"""The gate, which is the only way out of a session whose `network` is a list of hosts.
 
-The sandbox has nothing but loopback. The daemon holds a DNS socket and TCP listeners inside it, gives each allowed
-name an address of its own, and connects outward itself. So a program needs no proxy settings.
+The sandbox has no device but loopback. The backend carries its lookups and its connections to the gate, which gives
+each allowed name an address of its own and connects outward itself. So a program needs no proxy settings.
 """
 
 from boxd.gate.gate import Gate

@@ -2,112 +2,134 @@
 
 import asyncio
 import contextlib
-import socket
-import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from ipaddress import IPv4Address
 
+from boxd.backends import ByteStream, EgressRoutes, Endpoint
+from boxd.backends.streams import SocketStream
 from boxd.gate.names import StandInNames
 from boxd.gate.refusal import Refusal, RefusedError
-from boxd.gate.upstream import Streams, Upstream, UpstreamConnector
+from boxd.gate.upstream import Upstream, UpstreamConnector
 from boxd.model.config import GateConfig
-from boxd.model.hosts import Rule, entry_for
+from boxd.model.hosts import Rule, entry_for, is_host_name
 from boxd.policy.hosts import rule_for
-from boxd.streams import limit_unsent, send, send_end
 
 _CHUNK_BYTES = 64 * 1024
-_HALF_CLOSED_SEC = 5
+_REVERSE_LOOKUPS = (".in-addr.arpa", ".ip6.arpa")
 
 
 class Gate:
-    """Its owner closes it once its entrances are closed. `report` hears of each refusal, however often it repeats."""
+    """The gate of one session, which a backend uses as its `Egress`. Its owner closes it after the session.
+
+    `report` is told of each refusal, however often it repeats.
+    """
 
     def __init__(
         self, rules: Sequence[Rule], config: GateConfig, proxies: Mapping[str, str], report: Callable[[Refusal], None]
     ) -> None:
-        self.names = StandInNames(rules)
-        self.report = report
         self._rules = rules
-        self._outward = UpstreamConnector(Upstream(proxies, config.proxy_resolves))
+        self._report = report
+        self._names = StandInNames(rules)
+        self._connector = UpstreamConnector(Upstream(proxies, config.proxy_resolves))
         self._max_connections = config.max_connections
-        self._connections = 0
+        self._connection_count = 0
+
+    @property
+    def routes(self) -> EgressRoutes:
+        """What the backend must set up in the sandbox's network."""
+        return self._names.routes()
+
+    def resolve(self, name: str) -> IPv4Address | None:
+        """Return the address that stands for an allowed name. Nothing of a lookup ever leaves the machine."""
+        if not is_host_name(name) or name.endswith(_REVERSE_LOOKUPS):
+            return None
+        address = self._names.address_of(name)
+        if address is None:
+            self._report(_not_listed(name, None))
+            return None
+        return IPv4Address(address)
+
+    async def connect(self, destination: Endpoint, inside: ByteStream) -> None:
+        """Carry one of the sandbox's connections until it ends, or reset it if it is refused."""
+        self._connection_count += 1
+        try:
+            await self._carry(destination, inside)
+        except RefusedError as error:
+            self._report(error.refusal)
+            inside.reset()
+        except OSError:
+            inside.reset()
+        finally:
+            self._connection_count -= 1
+
+    def note_closed_port(self, destination: Endpoint) -> None:
+        """Report an attempt on a port of an allowed host that the host list does not open."""
+        host = self._names.host_at(str(destination.address))
+        if host and destination.port and not rule_for(self._rules, host, destination.port):
+            self._report(self._closed_port(host, destination.port))
+
+    def note_failure(self, reason: str) -> None:
+        """Report that the session has no network, because the backend could not set up the routes."""
+        message = f"The gate could not start ({reason}), so the session has no network. `boxd doctor` checks it."
+        self._report(Refusal(message, is_total=True))
 
     def close(self) -> None:
-        self._outward.close()
+        """Release the threads that resolve names."""
+        self._connector.close()
 
-    def look_up(self, packet: bytes) -> bytes | None:
-        return self.names.answer(packet, lambda name: self.report(_not_listed(name, None)))
-
-    def note_closed_port(self, address: str, port: int) -> None:
-        if (host := self.names.host_at(address)) and port and not rule_for(self._rules, host, port):
-            self.report(self._closed_port(host, port))
-
-    async def carry(self, inside: Streams) -> None:
-        """The address that a connection was made to tells which name the program looked up."""
-        self._connections += 1
+    async def _carry(self, destination: Endpoint, inside: ByteStream) -> None:
+        outside = await self._connect_outward(destination)
         try:
-            outside = await self._connect(*inside[1].get_extra_info("sockname"))
-            with contextlib.ExitStack() as stack:
-                stack.callback(outside[1].transport.abort)
-                # Or a far end that vanished would hold one of the session's connections for ever.
-                _set_option(outside[1], socket.SO_KEEPALIVE, 1)
-                async with asyncio.TaskGroup() as both:
-                    both.create_task(_copy(inside[0], outside[1]))
-                    both.create_task(_copy(outside[0], inside[1]))
-        except* RefusedError as refused:
-            for error in refused.exceptions:
-                assert isinstance(error, RefusedError)
-                self.report(error.refusal)
-            _reset(inside[1])
+            with contextlib.closing(outside):
+                # A far end that vanished would otherwise hold one of the session's connections for ever.
+                outside.keep_alive()
+                async with asyncio.TaskGroup() as directions:
+                    directions.create_task(_copy(inside, outside))
+                    directions.create_task(_copy(outside, inside))
         except* OSError:
-            _reset(inside[1])  # Or the program would take a stream that was cut short for a whole one.
-        finally:
-            self._connections -= 1
-            inside[1].transport.abort()
+            # The program would otherwise take a stream that was cut short for a whole one.
+            inside.reset()
 
-    async def _connect(self, address: str, port: int) -> Streams:
-        if (host := self.names.host_at(address)) is None:
+    async def _connect_outward(self, destination: Endpoint) -> SocketStream:
+        """The address that a connection was made to tells which name the program looked up."""
+        host = self._names.host_at(str(destination.address))
+        if host is None:
             raise RefusedError("Refused a connection to an address that stands for no allowed name.")
-        if (rule := rule_for(self._rules, host, port)) is None:
-            refusal = self._closed_port(host, port)
+
+        rule = rule_for(self._rules, host, destination.port)
+        if rule is None:
+            refusal = self._closed_port(host, destination.port)
             raise RefusedError(refusal.message, refusal.entry)
-        if self._connections > self._max_connections:
+
+        if self._connection_count > self._max_connections:
             raise RefusedError(
                 f"Refused a connection: {self._max_connections} are open. "
                 "Raise max_connections under [gate] in boxd.toml."
             )
-        return await self._outward.connect(rule, host, port)
+        reader, writer = await self._connector.connect(rule, host, destination.port)
+        return SocketStream(reader, writer)
 
     def _closed_port(self, host: str, port: int) -> Refusal:
         refusal = _not_listed(host, port)
         if host == "localhost":
-            doubt = " A server that only looks for a free port needs nothing."
-            return replace(refusal, message=refusal.message + doubt)
-        address = next((rule.address for rule in self._rules if rule.host == host and rule.address), None)
-        return replace(refusal, entry=f"{refusal.entry}={address}") if address else refusal
+            return replace(
+                refusal, message=f"{refusal.message} A server that only looks for a free port needs nothing."
+            )
+
+        # If the host list ties this host to an address, the entry that opens another port must do so too.
+        for rule in self._rules:
+            if rule.host == host and rule.address:
+                return replace(refusal, entry=f"{refusal.entry}={rule.address}")
+        return refusal
 
 
 def _not_listed(host: str, port: int | None) -> Refusal:
-    return Refusal(f"Refused {host}{f':{port}' if port else ''}, which is not among its hosts.", entry_for(host, port))
+    destination = f"{host}:{port}" if port else host
+    return Refusal(f"Refused {destination}, which is not among its hosts.", entry_for(host, port))
 
 
-async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    limit_unsent(writer.transport, 0)  # So that nothing is left unsent when this ends.
-    while chunk := await reader.read(_CHUNK_BYTES):
-        if not send(writer, chunk):
-            raise ConnectionResetError
-        await writer.drain()
-    if not writer.can_write_eof():  # TLS to a proxy cannot pass the end on, and a database may never hang up.
-        await asyncio.wait_for(writer.wait_closed(), _HALF_CLOSED_SEC)
-    else:
-        send_end(writer)
-
-
-def _reset(writer: asyncio.StreamWriter) -> None:
-    _set_option(writer, socket.SO_LINGER, struct.pack("ii", 1, 0))
-
-
-def _set_option(writer: asyncio.StreamWriter, option: int, value: int | bytes) -> None:
-    with contextlib.suppress(OSError):
-        if not writer.is_closing():
-            writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, option, value)
+async def _copy(source: ByteStream, destination: ByteStream) -> None:
+    while chunk := await source.read(_CHUNK_BYTES):
+        await destination.write(chunk)
+    await destination.write_eof()

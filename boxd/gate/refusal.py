@@ -1,6 +1,5 @@
-"""What the gate tells of a connection that it did not make."""
+"""What the gate reports about a lookup or a connection that it refused."""
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,6 +13,8 @@ MAX_REFUSALS = 100
 
 @dataclass(frozen=True)
 class Refusal:
+    """Something that the gate did not let a sandbox do."""
+
     message: str
     # The entry of a host list that would allow it. None where the list is not what stands in the way.
     entry: str | None = None
@@ -22,45 +23,62 @@ class Refusal:
 
     @property
     def code(self) -> NoticeCode:
+        """The code of the warning that tells of it."""
         return NoticeCode.HOST_REFUSED if self.entry else NoticeCode.GATE_ERROR
 
-    def explained(self, leeway: NetworkCeiling, server: str | None, hide: Callable[[str], str] = str) -> Notice:
-        """With what would allow it. `server` is None for one that is not saved, and `hide` rewrites the host."""
+    def explained(self, ceiling: NetworkCeiling, server: str | None, hide: Callable[[str], str] = str) -> Notice:
+        """Return the warning for it, with the fix that would allow it.
+
+        `server` is None for a server that is not saved. `hide` rewrites each text that has the host in it.
+        """
         message = hide(self.message)
         if self.entry is None:
             return Notice(self.code, message)
-        if leeway.locked:
-            lock = f"The profile {leeway.profile!r} locks box.{leeway.key}. To allow it, choose another."
+        if ceiling.locked:
+            lock = f"The profile {ceiling.profile!r} locks box.{ceiling.key}. To allow it, choose another."
             return Notice(self.code, f"{message} {lock}")
-        is_beyond_ceiling = False
-        with contextlib.suppress(ValueError):
-            is_beyond_ceiling = leeway.ceiling is not None and not bounded(parse_rule(self.entry), leeway.ceiling)
+
         fix = AddHost(
             hide(self.entry),
-            BoxKey(leeway.key),
-            leeway.profile,
-            leeway.inherited,
-            is_beyond_ceiling,
+            BoxKey(ceiling.key),
+            ceiling.profile,
+            ceiling.inherited,
+            _is_beyond(self.entry, ceiling),
             server=server,
             purpose="To allow it",
         )
         return Notice(self.code, message, (fix,))
 
 
-def first_of_each(report: Callable[[Refusal], None]) -> Callable[[Refusal], None]:
-    """Passes on each refusal once, and only so many, since a server can make up names without end."""
-    seen: set[Refusal] = set()
-
-    def hear(refusal: Refusal) -> None:
-        if refusal not in seen and len(seen) <= MAX_REFUSALS:
-            seen.add(refusal)
-            too_many = Refusal(f"More than {MAX_REFUSALS} hosts were refused. The others are not listed.")
-            report(refusal if len(seen) <= MAX_REFUSALS else too_many)
-
-    return hear
-
-
 class RefusedError(Exception):
+    """The gate refuses a connection. The arguments are those of its `refusal`."""
+
     def __init__(self, message: str, entry: str | None = None) -> None:
         super().__init__(message)
         self.refusal = Refusal(message, entry)
+
+
+def first_of_each(report: Callable[[Refusal], None]) -> Callable[[Refusal], None]:
+    """Return a function that passes each refusal on once, and only so many, since a server can make up names."""
+    seen: set[Refusal] = set()
+
+    def report_if_new(refusal: Refusal) -> None:
+        if refusal in seen or len(seen) > MAX_REFUSALS:
+            return
+        seen.add(refusal)
+        if len(seen) <= MAX_REFUSALS:
+            report(refusal)
+        else:
+            report(Refusal(f"More than {MAX_REFUSALS} hosts were refused. The others are not listed."))
+
+    return report_if_new
+
+
+def _is_beyond(entry: str, ceiling: NetworkCeiling) -> bool:
+    """Tell whether the profile would refuse a host list that has this entry."""
+    if ceiling.ceiling is None:
+        return False
+    try:
+        return not bounded(parse_rule(entry), ceiling.ceiling)
+    except ValueError:
+        return False

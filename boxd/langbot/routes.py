@@ -1,7 +1,6 @@
 """The routes of LangBot's two kinds of WebSocket: the control socket, and a relay socket for each managed process."""
 
 from http import HTTPStatus
-from pathlib import Path
 
 from fastapi import APIRouter, WebSocket
 from fastapi.responses import JSONResponse
@@ -21,10 +20,10 @@ from boxd.tasks import Tasks
 class LangBot:
     """The daemon's service for LangBot: its routes, and the state of each control token that has used them."""
 
-    def __init__(self, services: LangBotServices, shells_directory: Path) -> None:
+    def __init__(self, services: LangBotServices) -> None:
         self._config = services.config
         self._monitor = services.monitor
-        self._factory = TokenStateFactory(services, shells_directory)
+        self._factory = TokenStateFactory(services)
         self._states_by_token: dict[str, TokenState] = {}
         self._closing = Tasks()
 

@@ -1,8 +1,8 @@
 """A shell runs the commands of one of LangBot's sessions, so that each finds what the earlier ones have left."""
 
 import asyncio
+import secrets
 from collections.abc import Callable
-from pathlib import Path
 
 from boxd.backends import Backend
 from boxd.errors import InvalidSpecError
@@ -28,7 +28,6 @@ class Shell:
     def __init__(
         self,
         label: str,
-        directory: Path,
         *,
         config: Callable[[], Config],
         backend: Backend,
@@ -36,15 +35,15 @@ class Shell:
         supervisor: Supervisor,
         sessions: Sessions,
     ) -> None:
-        """`label` names its commands in `boxd ps`. `directory` is for its files, and has a name of its own."""
+        """`label` names its commands in `boxd ps`."""
         self._label = label
         self._backend = backend
         self._servers = servers
         self._supervisor = supervisor
         self._sessions = sessions
         # The supervisor keeps the commands' session under this key. Two shells can have the same label.
-        self._session_key = f"{label}/{directory.name}"
-        self._files = ShellFiles(directory, config)
+        self._session_key = f"{label}/{secrets.token_hex(6)}"
+        self._files = ShellFiles(backend.storage.artifacts, config)
         self._writing_files = asyncio.Lock()
         self._running: set[ServerProcess] = set()
         self._readers = Tasks()
@@ -85,7 +84,7 @@ class Shell:
     async def run(self, spec: RawSpec, script: str, timeout_sec: float) -> CommandResult:
         """Run a command in the session that this shell's commands share. Its output is not logged."""
         server = await self.define_server(spec, self._label)
-        session_key = self._session_key if self._backend.abilities.shared_sessions else None
+        session_key = self._session_key if self._backend.capabilities.shared_sessions else None
         return await self._run(self._command_request(server, session_key), script, timeout_sec, logs_output=False)
 
     async def run_in_own_session(self, spec: RawSpec, script: str, timeout_sec: float, label: str) -> CommandResult:

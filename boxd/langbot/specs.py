@@ -73,7 +73,7 @@ class SpecTranslator:
         installs_use_host_list = has_host_list and defaults.install_network in ("on", INDEXES)
 
         # LangBot asks for a writable root for every server. Without an image, the root is the host's own programs.
-        has_read_only_root = session.read_only_rootfs or not self._backend.abilities.images
+        has_read_only_root = session.read_only_rootfs or not self._backend.capabilities.images
 
         return {
             "profile": config.langbot.profile,

@@ -22,7 +22,7 @@ class RuntimeStatus:
     async def describe_backend(self) -> Payload:
         """Check the backend, and say whether it can run sandboxes now."""
         try:
-            await self._backend.check()
+            await self._backend.health()
         except BoxdError as error:
             return {"name": self._backend.name, "available": False, "error": f"{error.message} {error.hint}"}
         return {"name": self._backend.name, "available": True}

@@ -4,7 +4,7 @@ import os
 import stat
 from dataclasses import dataclass
 
-from boxd.backends.local.files import MAX_DEPTH
+from boxd.files import MAX_DEPTH
 from boxd.langbot.wire import Payload
 from boxd.langbot.workspace import WORKSPACE_FIELD
 from boxd.policy.paths import PathPolicy

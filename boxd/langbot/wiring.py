@@ -1,15 +1,12 @@
 """Makes the parts of this package, and hands each one those parts of the daemon that it uses."""
 
-import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from boxd.backends import Backend
 from boxd.langbot.actions import Actions
 from boxd.langbot.session_table import SessionTable
 from boxd.langbot.sessions import LangBotSession
-from boxd.langbot.shell_files import remove_leftover_files
 from boxd.langbot.shells import Shell
 from boxd.langbot.specs import SpecTranslator
 from boxd.langbot.status import RuntimeStatus
@@ -41,12 +38,10 @@ class LangBotServices:
 class TokenStateFactory:
     """Makes the state of each control token, and later the sessions and shells in it."""
 
-    def __init__(self, services: LangBotServices, shells_directory: Path) -> None:
+    def __init__(self, services: LangBotServices) -> None:
         self._services = services
-        self._shells_directory = shells_directory
         self._translator = SpecTranslator(services.config, services.backend)
         self._status = RuntimeStatus(services.config, services.backend, services.sessions)
-        remove_leftover_files(shells_directory)
 
     def new_state(self) -> TokenState:
         """Return the state of a token that has no sessions yet."""
@@ -75,7 +70,6 @@ class TokenStateFactory:
         services = self._services
         return Shell(
             label,
-            self._shells_directory / secrets.token_hex(6),
             config=services.config,
             backend=services.backend,
             servers=services.servers,

@@ -169,10 +169,8 @@ def _check_backend(image: str | None, box: BoxOptions, abilities: Abilities) -> 
     if not abilities.images and (image or not box.read_only_rootfs):
         asked = f"The image {image}" if image else "box.read_only_rootfs = false"
         raise BackendUnavailableError(
-            f"{asked} needs Docker, and this daemon uses bubblewrap, which runs the host's own programs.",
-            "Install Docker Engine (on Debian, `sudo apt-get install docker.io`), join the docker group and run "
-            "`boxd shutdown`; for a service, `boxd service install --backend docker` instead. "
-            "`boxd doctor` tells why it is not in use.",
+            f"{asked} {abilities.why_no_images}",
+            abilities.how_to_get_images,
             phase="policy",
         )
 

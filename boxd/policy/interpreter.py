@@ -15,7 +15,7 @@ _RELEASE = re.compile(r"(?:python|cpython[@-])?(3\.\d+)")
 _RELEASE_OF_VENV = re.compile(rb"^version(?:_info)?\s*=\s*(3\.\d+)", re.MULTILINE)
 # Version managers name a prefix like 3.12.1, cpython-3.12.1-linux or python@3.12.
 _RELEASE_OF_PREFIX = re.compile(r"/(?:c?python[@-]?)?(3\.\d+)(?:[.-][^/]*)?/bin/[^/]+$")
-_MAX_CONFIG_BYTES = 64 * 1024
+MAX_VENV_CONFIG_BYTES = 64 * 1024
 
 
 def wanted_release(command: Command | None, env: Mapping[str, str], cwd: str | None) -> str | None:
@@ -41,10 +41,14 @@ def release_of_venv(directory: str | os.PathLike[str]) -> str | None:
         if not stat.S_ISREG(os.lstat(path).st_mode):
             return None
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
-            content = file.read(_MAX_CONFIG_BYTES) or b""
+            content = file.read(MAX_VENV_CONFIG_BYTES) or b""
     except OSError:
         return None
+    return release_in_venv_config(content)
 
+
+def release_in_venv_config(content: bytes) -> str | None:
+    """Return the release of Python that a pyvenv.cfg names, if it names one."""
     found = _RELEASE_OF_VENV.search(content)
     return found[1].decode() if found else None
 

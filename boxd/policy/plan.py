@@ -18,6 +18,9 @@ class Abilities:
     shared_sessions: bool
     # Whether it can run a process as a user other than the daemon's.
     any_user: bool
+    # For a backend without images: the rest of a sentence that begins "The image X", and the advice that follows it.
+    why_no_images: str = "cannot be run by this daemon's backend."
+    how_to_get_images: str = "Use a backend that runs images."
 
 
 @dataclass(frozen=True)

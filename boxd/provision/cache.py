@@ -3,89 +3,144 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Callable, Iterator
 
+from boxd.backends import Storage
 from boxd.model.config import MEGABYTE, Config
-from boxd.provision.dependencies import Dependencies
 from boxd.provision.environments import Environments
 from boxd.provision.staging import Stages
 from boxd.store import Bindings
-from boxd.tasks import Tasks, in_thread
+from boxd.tasks import Wakeup
 
 logger = logging.getLogger("boxd")
 
-# So that the start which made the files has the disk to itself.
+# The upkeep waits this long, so that the start which made the files has the disk to itself.
 _DELAY_SEC = 5
+# How long `gc` spares an environment that only unsaved servers use.
+_UNSAVED_KEPT_SEC = 30 * 86400
 
 
 class Cache:
+    """Removes environments and staged copies, but never while a start may be about to use one."""
+
     def __init__(
         self,
+        storage: Storage,
         environments: Environments,
         stages: Stages,
-        dependencies: Dependencies,
         bindings: Bindings,
         config: Callable[[], Config],
     ) -> None:
+        self._storage = storage
         self._environments = environments
         self._stages = stages
-        self._dependencies = dependencies
         self._bindings = bindings
         self._config = config
-        self._sizes: dict[str, int] = {}
-        self._warned = False
-        self._used = asyncio.Event()
-        self._tasks = Tasks()
-        self._tasks.spawn(self._keep())
+        self._hold_count = 0
+        self._hold_ended = Wakeup()
+        self._may_have_grown = asyncio.Event()
+        self._environment_sizes: dict[str, int] = {}
+        self._has_warned = False
 
     @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Around whatever may add to it."""
+    def hold(self) -> Iterator[None]:
+        """Keep anything from being removed while the block runs. Hold it until a session has a start's files."""
+        self._hold_count += 1
         try:
             yield
         finally:
-            self._used.set()
+            self._hold_count -= 1
+            self._hold_ended.notify()
+            self._may_have_grown.set()
 
-    async def close(self) -> None:
-        await self._tasks.close()
-        await self._flush()
-
-    async def _keep(self) -> None:
-        while await self._used.wait():
+    async def maintain(self) -> None:
+        """Flush and trim the cache a moment after each use. This runs until it is cancelled."""
+        while True:
+            await self._may_have_grown.wait()
             await asyncio.sleep(_DELAY_SEC)
-            self._used.clear()
-            await self._flush()
+            self._may_have_grown.clear()
+
+            await self.flush()
             try:
                 await self._trim()
             except OSError as error:
                 logger.warning("Cannot trim the cache: %s", error.strerror)
 
-    async def _flush(self) -> None:
+    async def flush(self) -> None:
+        """Get the new environments onto the disk."""
         try:
-            await in_thread(self._environments.flush)
+            await self._environments.flush()
         except OSError as error:
             logger.warning("Cannot write an environment to the disk: %s", error.strerror)
 
+    async def collect(self) -> int:
+        """Remove the staged copies and the environments that no server uses, and return the number of the latter."""
+        removed_count = 0
+        for environment_id in await self._environments.ids():
+            await self._wait_until_free()
+            in_use = self._bindings.environments_in_use(unsaved_since=time.time() - _UNSAVED_KEPT_SEC)
+            if environment_id not in in_use:
+                await self._environments.remove(environment_id)
+                removed_count += 1
+
+        for stage in self._stages.all():
+            if self._hold_count == 0:
+                await stage.empty()
+        await self._storage.collect()
+        return removed_count
+
+    async def _wait_until_free(self) -> None:
+        """Wait until nobody holds the cache. Whatever is then removed must be chosen before the next `await`."""
+        await self._hold_ended.wait_until(lambda: self._hold_count == 0)
+
     async def _trim(self) -> None:
-        """What is cheapest to lose goes first. A saved server's environment holds its versions, and never goes."""
-        for new in self._environments.ids() - self._sizes.keys():
-            self._sizes[new] = await in_thread(self._environments.size, new)
+        """Remove one thing after another, until the cache is within limits.max_cache_mb."""
         while True:
-            await self._dependencies.until_not_held()
-            present, uses = self._environments.ids(), self._bindings.environment_uses()
-            self._sizes = {each: size for each, size in self._sizes.items() if each in present}
-            stages = sorted((stage for stage in self._stages.all() if stage.size), key=lambda stage: stage.used_at)
-            limit = self._config().limits.max_cache_mb
-            if sum(self._sizes.values()) + sum(stage.size for stage in stages) <= limit * MEGABYTE:
-                self._warned = False
+            await self._wait_until_free()
+            await self._measure_environments()
+            if self._hold_count:
+                continue
+
+            limit_mb = self._config().limits.max_cache_mb
+            stage_bytes = sum(stage.size_bytes for stage in self._stages.all())
+            if sum(self._environment_sizes.values()) + stage_bytes <= limit_mb * MEGABYTE:
+                self._has_warned = False
                 return
-            spare = sorted((uses.get(each, 0), each) for each in self._sizes if uses.get(each, 0) is not None)
-            if spare and (spare[0][1] not in uses or not stages):
-                await self._environments.remove(spare[0][1])
-            elif stages:
-                await stages[0].empty()
-            else:
-                if not self._warned:
-                    logger.warning("The saved servers' environments alone are above limits.max_cache_mb (%d)", limit)
-                self._warned = True
+
+            if not await self._remove_the_cheapest():
+                if not self._has_warned:
+                    logger.warning("The saved servers' environments alone are above limits.max_cache_mb (%d)", limit_mb)
+                self._has_warned = True
                 return
+
+    async def _measure_environments(self) -> None:
+        present = await self._environments.ids()
+        for gone in self._environment_sizes.keys() - present:
+            del self._environment_sizes[gone]
+        for new in present - self._environment_sizes.keys():
+            self._environment_sizes[new] = await self._environments.size_bytes(new)
+
+    async def _remove_the_cheapest(self) -> bool:
+        """Remove what is cheapest to lose, and return False if nothing may go.
+
+        A saved server's environment holds its versions, and so never goes.
+        """
+        uses = self._bindings.environment_uses()
+        unused = [environment_id for environment_id in self._environment_sizes if environment_id not in uses]
+        stages = [stage for stage in self._stages.all() if stage.size_bytes]
+        last_unsaved_uses = {
+            environment_id: used_at
+            for environment_id, used_at in uses.items()
+            if used_at is not None and environment_id in self._environment_sizes
+        }
+
+        if unused:
+            await self._environments.remove(min(unused))
+        elif stages:
+            await min(stages, key=lambda stage: stage.used_at).empty()
+        elif last_unsaved_uses:
+            await self._environments.remove(min(last_unsaved_uses, key=last_unsaved_uses.__getitem__))
+        else:
+            return False
+        return True

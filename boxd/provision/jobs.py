@@ -5,65 +5,95 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Generic, TypeVar
 
+from boxd import clock
 from boxd.backends import Report
 from boxd.tasks import Tasks
 
 T = TypeVar("T")
 
+# How many of a job's last lines a follower who comes late is told.
+_RECENT_LINES = 40
+# A follower's own timeout may fire this long before that of the job which it follows.
+_SAME_MOMENT_SEC = 0.1
+
 
 class _Job(Generic[T]):
-    def __init__(self, work: Callable[[Report], Awaitable[T]], seconds: float, tasks: Tasks) -> None:
-        self.started = asyncio.get_running_loop().time()
-        self.deadline = self.started + seconds
-        self.followers: list[Report] = []
-        self.recent: deque[str] = deque(maxlen=40)
-        self.task = tasks.spawn(self._run(work))
+    """One piece of work, and those who follow it. `task` is set by whoever runs it."""
 
-    async def _run(self, work: Callable[[Report], Awaitable[T]]) -> T:
-        loop = asyncio.get_running_loop()
-        running = asyncio.ensure_future(work(self._report))
+    task: asyncio.Task[T]
+
+    def __init__(self, seconds: float) -> None:
+        self.started_at = clock.now()
+        self.deadline = self.started_at + seconds
+        self.followers: list[Report] = []
+        self.recent_lines: deque[str] = deque(maxlen=_RECENT_LINES)
+
+    async def run(self, work: Callable[[Report], Awaitable[T]]) -> T:
+        """Do the work, or cancel it at the deadline and raise TimeoutError. A follower may move the deadline."""
+        working = asyncio.ensure_future(work(self._report))
         try:
-            while not running.done() and (left := self.deadline - loop.time()) > 0:
-                await asyncio.wait([running], timeout=left)
+            while not working.done() and clock.now() < self.deadline:
+                await asyncio.wait([working], timeout=self.deadline - clock.now())
         finally:
-            running.cancel()
-            await asyncio.wait([running])
-        if running.cancelled():
+            working.cancel()
+            await asyncio.wait([working])
+
+        if working.cancelled():
             raise TimeoutError
-        return running.result()
+        return working.result()
 
     def _report(self, line: str) -> None:
-        self.recent.append(line)
+        self.recent_lines.append(line)
         for follower in self.followers:
             follower(line)
 
 
 class Jobs(Generic[T]):
-    def __init__(self, tasks: Tasks) -> None:
-        self._tasks = tasks
+    """The jobs of one kind that are running, each known by a key."""
+
+    def __init__(self) -> None:
+        self._tasks = Tasks()
         self._running: dict[Hashable, _Job[T]] = {}
 
-    async def join(self, key: Hashable, work: Callable[[Report], Awaitable[T]], report: Report, seconds: float) -> T:
-        """Start the work, or follow it if it runs already. Raises TimeoutError.
+    @property
+    def is_busy(self) -> bool:
+        """Whether any job is running."""
+        return bool(self._tasks)
 
-        A job gets the longest time that any follower allows, counted from its own start,
-        so a client that keeps coming back cannot keep a hanging one alive.
+    async def join(self, key: Hashable, work: Callable[[Report], Awaitable[T]], report: Report, seconds: float) -> T:
+        """Start the work, or follow it if it runs already, and return its result. This raises TimeoutError.
+
+        A job gets the longest time that any follower allows, counted from its own start. So a client that keeps coming
+        back cannot keep a hanging one alive.
         """
-        loop = asyncio.get_running_loop()
-        while (job := self._running.get(key)) and job.deadline <= loop.time():
-            await asyncio.wait([job.task])
-        if job is None:
-            job = self._running[key] = _Job(work, seconds, self._tasks)
-            job.task.add_done_callback(lambda _: self._running.pop(key))
-        job.deadline = max(job.deadline, job.started + seconds)
-        for line in job.recent:
+        job = await self._find_or_start(key, work, seconds)
+        job.deadline = max(job.deadline, job.started_at + seconds)
+        for line in job.recent_lines:
             report(line)
+
         job.followers.append(report)
         try:
             return await asyncio.shield(job.task)
         except asyncio.CancelledError:
-            if job.deadline <= loop.time() + 0.1:
-                await asyncio.wait([job.task])  # Whoever hears of the timeout finds nothing left running.
+            # Whoever hears of the timeout must find nothing left running.
+            if job.deadline <= clock.now() + _SAME_MOMENT_SEC:
+                await asyncio.wait([job.task])
             raise
         finally:
             job.followers.remove(report)
+
+    async def close(self) -> None:
+        """Cancel the jobs, and wait until they are over."""
+        await self._tasks.close()
+
+    async def _find_or_start(self, key: Hashable, work: Callable[[Report], Awaitable[T]], seconds: float) -> _Job[T]:
+        # A job whose time has run out is ending, and cannot be joined.
+        while key in self._running and self._running[key].deadline <= clock.now():
+            await asyncio.wait([self._running[key].task])
+
+        if key not in self._running:
+            job = _Job[T](seconds)
+            job.task = self._tasks.spawn(job.run(work))
+            job.task.add_done_callback(lambda _: self._running.pop(key))
+            self._running[key] = job
+        return self._running[key]

@@ -1,128 +1,144 @@
-"""From a plan and its environment to what a sandbox runs: trees, argv, variables and working directory."""
+"""Works out what a sandbox runs for a plan: its trees, its argv, its variables and its working directory."""
 
 import os
 import posixpath
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from boxd.backends import Image, Launch, Tree
+from boxd.backends import Image, Launch, Layer, Tree, VolumeLoan
 from boxd.errors import InvalidSpecError
+from boxd.model.hints import DataFile
 from boxd.policy.paths import within
 from boxd.policy.plan import Plan, Project
 from boxd.policy.project import relative_to
 from boxd.provision.environments import Environment, project_path
-from boxd.provision.staging import Stage
 
 _BEFORE_A_PATH = r"(?:^|(?<=[\s=:,;\"'])|(?<=file://))"
 _AFTER_A_PATH = r"(?=$|[\s/:,;\"'])"
 
 
-def make_launch(plan: Plan, image: Image, environment: Environment | None, stage: Stage | None) -> Launch:
-    project = plan.project
-    root = project_path(project, environment.id if environment else None)
-    trees = [environment.tree] if environment else []
-    if stage:
-        over = [stage.links(mounted)] if (mounted := _mounts_in_the_project(plan)) else []
-        under = [environment.additions] if environment else []
-        trees.append(Tree(root, (*over, stage.directory, *under), stage.version))
-
-    env = {"LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1", **_time_zone(), **_safe_directories(plan)}
-    bins = []
+def make_launch(plan: Plan, image: Image, environment: Environment | None, staged: Sequence[Layer]) -> Launch:
+    """Return the launch of a plan's server. `staged` is the copy of its project, and is empty if there is none."""
+    project_root = project_path(plan.project, environment.id if environment else None)
+    trees = []
+    program_directories = []
     if environment:
-        bins = [f"{environment.tree.target}/{folder}" for folder in environment.layout.environment_bins]
-        bins += [f"{root}/{folder}" for folder in environment.layout.project_bins]
-        if project and project.live:
-            modules = _live_node_modules(project, environment)
-            trees += modules
-            bins += [f"{tree.target}/.bin" for tree in modules]
+        trees.append(environment.tree)
+        program_directories += [f"{environment.tree.target}/{path}" for path in environment.layout.environment_bins]
+        program_directories += [f"{project_root}/{path}" for path in environment.layout.project_bins]
+    if staged:
+        additions = [environment.additions()] if environment else []
+        trees.append(Tree(project_root, (*staged, *additions)))
+    if environment and plan.project and plan.project.live:
+        node_modules = _node_modules_for_a_live_project(plan.project, environment)
+        if node_modules:
+            trees.append(node_modules)
+            program_directories.append(f"{node_modules.target}/.bin")
 
-    staged = _path_rewriter(plan, root)
-    env |= {name: staged(value) for name, value in plan.env.items()}
-    env["PATH"] = ":".join(filter(None, (*bins, env.get("PATH"), image.path)))
-    cwd = plan.cwd or image.workdir
-    if project and plan.cwd and (inside := relative_to(project.source, plan.cwd)):
-        in_a_mount = inside != "." and any(within(plan.cwd, mount.target) for mount in plan.session.mounts)
-        cwd = plan.cwd if in_a_mount else posixpath.normpath(f"{root}/{inside}")
-    argv = _argv(plan, image, environment, root, staged)
-    return Launch(argv, env, cwd, tuple(trees))
+    rewrite_paths = _path_rewriter(plan, project_root)
+    env = {"LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1", **_time_zone(), **_safe_directories(plan)}
+    env |= {name: rewrite_paths(value) for name, value in plan.env.items()}
+    env["PATH"] = ":".join(filter(None, (*program_directories, env.get("PATH"), image.path)))
+
+    argv = _argv(plan, image, environment, project_root, rewrite_paths)
+    return Launch(argv, env, _working_directory(plan, image, project_root), tuple(trees))
+
+
+def with_kept_home(launch: Launch, home: VolumeLoan, data: DataFile | None) -> Launch:
+    """Return the same launch with a kept HOME. The server is told to keep its `data` there, if it has such a file."""
+    env = dict(launch.env)
+    if data:
+        env[data.variable] = posixpath.join(home.path, env.get(data.variable) or data.file)
+    return replace(launch, env=env, home=home.path, volume=home)
 
 
 def _argv(
-    plan: Plan, image: Image, environment: Environment | None, root: str, staged: Callable[[str], str]
+    plan: Plan, image: Image, environment: Environment | None, project_root: str, rewrite_paths: Callable[[str], str]
 ) -> tuple[str, ...]:
+    if plan.entrypoint:
+        return plan.entrypoint, *plan.args
     if plan.entrypoint is not None:
-        if not plan.entrypoint and not plan.args:
+        if not plan.args:
             raise InvalidSpecError("args: with an empty --entrypoint there is nothing to run.", "Add a command.")
-        return tuple(filter(None, [plan.entrypoint])) + plan.args
+        return plan.args
+
     if plan.command is None:
         if not image.entrypoint and not image.default_args:
             raise InvalidSpecError(f"command: the image {image.name} has no entry point.", "Give a command.")
-        return *image.entrypoint, *(map(staged, plan.args) if plan.args else image.default_args)
-    argv = list(map(staged, plan.command.argv))
+        args = [rewrite_paths(arg) for arg in plan.args] or image.default_args
+        return *image.entrypoint, *args
+
+    argv = [rewrite_paths(word) for word in plan.command.argv]
     if plan.project and plan.project.script and plan.command.script_index is not None:
-        argv[plan.command.script_index] = f"{root}/{plan.project.script}{plan.command.script_object}"
+        argv[plan.command.script_index] = f"{project_root}/{plan.project.script}{plan.command.script_object}"
     if environment and environment.layout.program:
-        layout = environment.layout
-        argv[:1] = filter(None, (layout.program, layout.script and f"{root}/{layout.script}"))
+        argv[0] = environment.layout.program
+        if environment.layout.script:
+            argv.insert(1, f"{project_root}/{environment.layout.script}")
     if not environment and argv[0] == "python3" and plan.python_release:
         argv[0] = f"python{plan.python_release}"
     return tuple(argv)
 
 
-def _mounts_in_the_project(plan: Plan) -> dict[str, str]:
-    """The places where a staged project should lead to a live mount instead, and those mounts' targets."""
-    assert plan.project
-    top, found = plan.project.source.resolved, dict[str, str]()
-    for mount in sorted(plan.session.mounts, key=lambda mount: mount.source.resolved):
-        place = posixpath.relpath(mount.source.resolved, top)
-        # Behind a link, a script would not find the dependencies above it.
-        has_script = within(plan.project.script or "", place)
-        is_inside = within(mount.source.resolved, top) and place != "." and mount.target == mount.source.written
-        if is_inside and not has_script and not any(within(place, outer) for outer in found):
-            found[place] = mount.target
-    return found
+def _working_directory(plan: Plan, image: Image, project_root: str) -> str | None:
+    if not plan.cwd:
+        return image.workdir
+    in_the_project = relative_to(plan.project.source, plan.cwd) if plan.project else None
+    if not in_the_project:
+        return plan.cwd
+    is_in_a_mount = in_the_project != "." and any(within(plan.cwd, mount.target) for mount in plan.session.mounts)
+    return plan.cwd if is_in_a_mount else posixpath.normpath(f"{project_root}/{in_the_project}")
 
 
-def _path_rewriter(plan: Plan, root: str) -> Callable[[str], str]:
-    """Points the project's paths in a text at the place where the sandbox has it. Paths in a mount stay."""
+def _path_rewriter(plan: Plan, project_root: str) -> Callable[[str], str]:
+    """Return a function that points the project's paths in a text at the sandbox's copy. Paths in a mount stay."""
     if plan.project is None:
         return lambda text: text
-    moves = dict.fromkeys((plan.project.source.written, plan.project.source.resolved), root)
+    moves = dict.fromkeys((plan.project.source.written, plan.project.source.resolved), project_root)
     moves |= {mount.target: mount.target for mount in plan.session.mounts}
     longest_first = "|".join(map(re.escape, sorted(moves, key=len, reverse=True)))
     pattern = re.compile(f"{_BEFORE_A_PATH}(?:{longest_first}){_AFTER_A_PATH}")
     return lambda text: pattern.sub(lambda found: moves[found[0]], text)
 
 
-def _live_node_modules(project: Project, environment: Environment) -> list[Tree]:
-    """Node looks in every directory above a script, so the modules can stand at the root, outside the user's files."""
-    for folder in environment.layout.node_modules:
-        installed = environment.additions / folder
-        has_local_packages = any(path.is_symlink() for path in (*installed.glob("*"), *installed.glob("@*/*")))
-        if not has_local_packages and len(environment.layout.node_modules) == 1:
-            return [Tree("/node_modules", (installed,))]
+def _node_modules_for_a_live_project(project: Project, environment: Environment) -> Tree | None:
+    """Return the tree that gives a live project its Node packages, or None if it is to use its own.
+
+    Node looks in every directory above a script, so the packages can stand at the root, outside the user's files. That
+    does not work for links into the project, or for several directories of packages.
+    """
+    folders = environment.layout.node_modules
+    if len(folders) == 1 and not environment.layout.linked_node_modules:
+        return Tree("/node_modules", (environment.additions(folders[0]),))
+
+    for folder in folders:
         if not Path(project.source.resolved, folder).is_dir():
             raise InvalidSpecError(
                 f"box.host_path_mode: with rw, a project that has local packages needs its own {folder}.",
                 f"Run `npm install` in {project.source.written}, or use ro.",
                 phase="stage",
             )
-    return []
+    return None
 
 
 def _time_zone() -> dict[str, str]:
-    named = os.environ.get("TZ", "").removeprefix(":")
-    zone = (
-        named if named and named[0] != "/" else os.path.realpath(named or "/etc/localtime").partition("/zoneinfo/")[2]
-    )
+    """Return the variable that gives a sandbox the daemon's time zone, if that has a name."""
+    zone = os.environ.get("TZ", "").removeprefix(":")
+    if not zone or zone.startswith("/"):
+        _, _, zone = os.path.realpath(zone or "/etc/localtime").partition("/zoneinfo/")
     return {"TZ": zone} if zone else {}
 
 
 def _safe_directories(plan: Plan) -> dict[str, str]:
     """git refuses a repository that another user owns, as one admitted by an access control list is."""
-    paths = [path for mount in plan.session.mounts for path in (mount.target, f"{mount.target}/*")]
+    paths = []
+    for mount in plan.session.mounts:
+        paths += [mount.target, f"{mount.target}/*"]
+
     env = {"GIT_CONFIG_COUNT": str(len(paths))} if paths else {}
     for index, path in enumerate(paths):
-        env |= {f"GIT_CONFIG_KEY_{index}": "safe.directory", f"GIT_CONFIG_VALUE_{index}": path}
+        env[f"GIT_CONFIG_KEY_{index}"] = "safe.directory"
+        env[f"GIT_CONFIG_VALUE_{index}"] = path
     return env

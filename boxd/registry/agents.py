@@ -85,7 +85,7 @@ class Agents:
 
             if previous is None:
                 # An earlier agent of this name may have been removed on a full disk, which left its HOMEs in place.
-                self._homes.set_aside_for_agent(name)
+                await self._homes.set_aside_for_agent(name)
             await self._store.put_agent(name, agent)
 
             if agent != previous:
@@ -112,6 +112,7 @@ class Agents:
             self._monitor.changed("agent_removed", agent=name)
             effects = self._changes.publish(AgentRemoved(name, servers))
         await effects.wait()
+        await self._homes.wait_until_set_aside()
 
     def _check_bindings(self, agent: AgentSpec) -> None:
         for server, binding in agent.servers.items():

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from boxd.backends.choice import Choice
+from boxd.backends.registry import Choice
 from boxd.diagnostics import EnableServer
 from boxd.errors import ConflictError, DisabledError, InvalidSpecError, NotFoundError
 from boxd.model.config import Config
@@ -113,7 +113,7 @@ class Servers:
             return make_remote_plan(name, spec, self._config(), secrets)
         while True:
             config = self._config()
-            abilities = self._choice.backend.abilities
+            abilities = self._choice.backend.capabilities
             plan = await in_thread(
                 make_plan, name, spec, config, self._choice.own_files, abilities, secrets, advise=advise
             )

@@ -11,9 +11,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from boxd.errors import BoxdError
+from boxd.files import MAX_ENTRIES
 from boxd.policy.paths import within
 from boxd.policy.plan import Plan
-from boxd.provision.staging import LEFT_OUT, MAX_ENTRIES
+from boxd.provision.project_files import LEFT_OUT
 from boxd.registry.servers import Servers
 from boxd.tasks import in_thread
 

@@ -2,33 +2,47 @@
 
 import posixpath
 import re
-import signal
+from dataclasses import dataclass
 
-from boxd import backends
+from boxd.backends import TREES, Exit, ExitReason
 from boxd.diagnostics import AddMount, BoxKey, Fix, Notice, NoticeCode, RaiseLimit, SetOption
 from boxd.errors import BoxdError, OutOfMemoryError, ProcessExitedError
 from boxd.policy.plan import Plan
-from boxd.supervisor.preparer import Prepared
+from boxd.provision.provisioner import Provisioned
 from boxd.telemetry.progress import ProgressReporter
 
 _REFUSED_WRITE = re.compile(r"EROFS|Read-only file system|readonly database|(?:EACCES|Permission denied).{0,40}/boxd/")
 _QUOTED_PATH = re.compile(r"""['"`‘](/[^'"`’\\]+|[\w.][\w./ -]*\.\w+)\\?['"`’]""")  # noqa: RUF001
+_BROKEN_IMPORT = re.compile("ImportError|ModuleNotFound|AttributeError|MODULE_NOT_FOUND")
+_MISSING_MODULE = re.compile("ModuleNotFound|MODULE_NOT_FOUND")
+_COMMAND_NOT_FOUND = 127
+_SEE_THE_LOG = "Its log has what it printed last."
+
+
+@dataclass(frozen=True)
+class _Advice:
+    """What to tell someone whose server has exited."""
+
+    text: str
+    fixes: tuple[Fix, ...] = ()
 
 
 def explain_refused_write(text: str, plan: Plan) -> Notice | None:
-    """If `text` tells of a write that the sandbox refused, what would let the server keep its data."""
-    if not (found := _REFUSED_WRITE.search(text)):
+    """If `text` tells of a write that the sandbox refused, return what would let the server keep its data."""
+    refused = _REFUSED_WRITE.search(text)
+    if not refused:
         return None
-    quoted = _QUOTED_PATH.search(text, found.start())
+    quoted = _QUOTED_PATH.search(text, refused.start())
     path = quoted[1] if quoted else ""
-    if path.startswith(f"{backends.TREES}/env-"):
+
+    if path.startswith(f"{TREES}/env-"):
         return Notice(
             NoticeCode.WRITE_REFUSED,
             "The server tried to write beside its own code, which is read-only. "
             "Point it at a mount, with the option or the variable that it has for its data.",
             (AddMount(None, writable=True),),
         )
-    if plan.project and (path.startswith(f"{backends.TREES}/project-") or not path.startswith("/")):
+    if plan.project and (path.startswith(f"{TREES}/project-") or not path.startswith("/")):
         return Notice(
             NoticeCode.WRITE_REFUSED,
             "The server tried to write in its project, of which it has a read-only copy.",
@@ -37,60 +51,82 @@ def explain_refused_write(text: str, plan: Plan) -> Notice | None:
                 AddMount(None, writable=True, purpose="If you can point it at another directory"),
             ),
         )
-    # A server that makes the directories above its file fails at the first of them, which is not the one to mount.
-    arguments = (word.rpartition("=")[2] for word in (plan.command.argv[1:] if plan.command else plan.args))
-    path = next((argument for argument in arguments if path and argument.startswith(f"{path}/")), path)
+
+    path = _argument_below(path, plan) or path
     directory = posixpath.dirname(path).rstrip("/")
+    is_narrow_enough = directory.count("/") > 1
     return Notice(
         NoticeCode.WRITE_REFUSED,
         f"The server tried to write {path or 'a file'}, outside its writable mounts.",
-        (AddMount(directory if directory.count("/") > 1 else None, writable=True),),
+        (AddMount(directory if is_narrow_enough else None, writable=True),),
     )
 
 
-def explain_exit(
-    who: str, ending: backends.Exit, plan: Plan, prepared: Prepared, progress: ProgressReporter
-) -> BoxdError:
-    limits, phase, program = plan.session.limits, progress.phase, prepared.launch.argv[0]
+def explain_exit(who: str, ending: Exit, plan: Plan, provisioned: Provisioned, progress: ProgressReporter) -> BoxdError:
+    """Return the error for a process that ended by itself. `who` is the word for it: "server" or "command"."""
+    limits = plan.session.limits
+    phase = progress.phase
     if ending.status is None:
-        return ProcessExitedError(f"The {who}'s session went away.", "Connect again for a new one.", phase=phase)
-    if ending.hit_memory_limit and ending.status == 128 + signal.SIGKILL:
+        message = f"The {who}'s session went away."
+        if ending.cause:
+            message += f" {ending.cause}"
+        return ProcessExitedError(message, "Connect again for a new one.", phase=phase)
+    if ending.reason is ExitReason.OUT_OF_MEMORY:
         return OutOfMemoryError(
             f"The {who} was killed at the session's memory_mb limit ({limits.memory_mb} MB).",
             fixes=_fixes_for_a_limit(BoxKey.MEMORY_MB, limits.memory_mb, plan),
             phase=phase,
         )
+
     message = f"The {who} exited with status {ending.status}."
-    advice = "Its log has what it printed last."
-    fixes: tuple[Fix, ...] = ()
-    if ending.hit_pids_limit:
+    if ending.limits_hit.pids:
         message += f" Its session had reached pids_limit ({limits.pids_limit})."
-        advice = ""
-        fixes = _fixes_for_a_limit(BoxKey.PIDS_LIMIT, limits.pids_limit, plan)
-    elif ending.hit_memory_limit:
+        advice = _Advice("", _fixes_for_a_limit(BoxKey.PIDS_LIMIT, limits.pids_limit, plan))
+    elif ending.limits_hit.memory:
         message += f" A process of its session was killed at memory_mb ({limits.memory_mb} MB)."
-        advice = ""
-        fixes = _fixes_for_a_limit(BoxKey.MEMORY_MB, limits.memory_mb, plan)
-    elif ending.status == 127 and phase == "start":
-        lacking = "program that the shell was to run" if program == "sh" else f"`{program}`"
-        advice = f"The sandbox seems to have no {lacking}. Check the command."
-        fixes = prepared.image.remedies
-    elif refused := explain_refused_write(progress.recent_output(), plan):
-        advice = refused.message
-        fixes = refused.fixes
-    elif phase == "start":
-        printed = progress.recent_output()
-        if re.search("ImportError|ModuleNotFound|AttributeError|MODULE_NOT_FOUND", printed) and prepared.installed:
-            fixes = (
-                SetOption(BoxKey.CONSTRAINTS, purpose="If a newer dependency broke it"),
-                SetOption(BoxKey.EXCLUDE_NEWER, purpose="To hold all of them back"),
-            )
-        elif re.search("ModuleNotFound|MODULE_NOT_FOUND", printed):
-            advice += " Nothing was installed: no requirements.txt, pyproject.toml or package.json asks for it."
-        else:
-            advice += " It sees no host path but its project and its mounts, which it must name in full"
-            advice += "." if plan.session.network else ", and reaches only the hosts that it was given."
-    return ProcessExitedError(message, advice, fixes=fixes, phase=phase)
+        advice = _Advice("", _fixes_for_a_limit(BoxKey.MEMORY_MB, limits.memory_mb, plan))
+    elif ending.status == _COMMAND_NOT_FOUND and phase == "start":
+        advice = _advise_on_a_missing_program(provisioned)
+    else:
+        advice = _advise_from_the_output(progress.recent_output(), plan, provisioned, is_starting=phase == "start")
+    return ProcessExitedError(message, advice.text, fixes=advice.fixes, phase=phase)
+
+
+def _argument_below(directory: str, plan: Plan) -> str | None:
+    """A server that makes the directories above its file fails at the first of them, which is not the one to mount."""
+    for word in plan.command.argv[1:] if plan.command else plan.args:
+        value = word.rpartition("=")[2]
+        if directory and value.startswith(f"{directory}/"):
+            return value
+    return None
+
+
+def _advise_on_a_missing_program(provisioned: Provisioned) -> _Advice:
+    program = provisioned.launch.argv[0]
+    lacking = "program that the shell was to run" if program == "sh" else f"`{program}`"
+    return _Advice(f"The sandbox seems to have no {lacking}. Check the command.", provisioned.image.remedies)
+
+
+def _advise_from_the_output(output: str, plan: Plan, provisioned: Provisioned, *, is_starting: bool) -> _Advice:
+    refused_write = explain_refused_write(output, plan)
+    if refused_write:
+        return _Advice(refused_write.message, refused_write.fixes)
+    if not is_starting:
+        return _Advice(_SEE_THE_LOG)
+
+    if provisioned.has_environment and _BROKEN_IMPORT.search(output):
+        hold_one_back = SetOption(BoxKey.CONSTRAINTS, purpose="If a newer dependency broke it")
+        hold_all_back = SetOption(BoxKey.EXCLUDE_NEWER, purpose="To hold all of them back")
+        return _Advice(_SEE_THE_LOG, (hold_one_back, hold_all_back))
+    if _MISSING_MODULE.search(output):
+        return _Advice(
+            f"{_SEE_THE_LOG} Nothing was installed: no requirements.txt, pyproject.toml or package.json asks for it."
+        )
+
+    reach = "It sees no host path but its project and its mounts, which it must name in full"
+    if not plan.session.network:
+        reach += ", and reaches only the hosts that it was given"
+    return _Advice(f"{_SEE_THE_LOG} {reach}.")
 
 
 def _fixes_for_a_limit(key: BoxKey, current: int, plan: Plan) -> tuple[Fix, ...]:

@@ -121,7 +121,7 @@ class Launcher:
             prepared = None
             while prepared is None:
                 try:
-                    prepared = await held.enter_async_context(self._preparer.prepared(provisioning, on_refusal))
+                    prepared = await held.enter_async_context(self._preparer.prepare(provisioning, on_refusal))
                 except CapacityError:
                     if not may_evict() or not await make_room_for(plan.session, self._processes):
                         raise

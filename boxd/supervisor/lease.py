@@ -1,12 +1,11 @@
 """A client's hold on one process."""
 
 import asyncio
-import contextlib
+from signal import Signals
 
 from boxd import backends, clock
 from boxd.diagnostics import Step
 from boxd.errors import StoppedError
-from boxd.streams import send
 from boxd.supervisor.process import ServerProcess, read_fairly
 from boxd.tasks import is_done_within
 
@@ -56,16 +55,14 @@ class Lease:
         Input for a process that is ending is dropped: its open requests get the reason.
         """
         stdin = self._handle.stdin
-        if not send(stdin, data) or not patience_sec or not stdin.transport.get_write_buffer_size():
+        stdin.write(data)
+        if not patience_sec or not stdin.has_backlog():
             return
         # A server that is still starting reads nothing, so it has at least its start-up time.
         seconds = max(patience_sec, self.process.deadline.timeout_sec)
-        with contextlib.suppress(ConnectionError):
-            if not await is_done_within(seconds, stdin.drain()):
-                reason = StoppedError(
-                    "The server has stopped reading its input.", "Look at its log, and connect again."
-                )
-                self.process.stop(reason)
+        if not await is_done_within(seconds, stdin.drain()):
+            reason = StoppedError("The server has stopped reading its input.", "Look at its log, and connect again.")
+            self.process.stop(reason)
 
     def close_stdin(self) -> None:
         if self.process.handle:
@@ -74,7 +71,7 @@ class Lease:
     async def signal(self, number: int) -> None:
         """Send a signal to the process, if it runs."""
         if self.process.handle and not self.process.has_ended:
-            await self.process.handle.signal(number)
+            await self.process.handle.signal(Signals(number))
 
     def expect_answer(self) -> None:
         """Say that a request is waiting. What is left of the start-up time runs from now.

@@ -108,7 +108,7 @@ class ServerProcess:
     @property
     def is_alive(self) -> bool:
         """Whether it could serve a client. The end of its pipes is known sooner than its exit, so that counts too."""
-        if self.handle and (self.handle.stdin.is_closing() or self.handle.stdout.at_eof()):
+        if self.handle and (self.handle.stdin.is_closed() or self.handle.stdout.at_eof()):
             return False
         return self.state != "stopping"
 
@@ -214,7 +214,7 @@ class ServerProcess:
             self.progress.report_step(Step.STARTING, "Starting the server")
             try:
                 async with self.deadline.enforced():
-                    handle = await prepared.session.start(prepared.launch)
+                    handle = await prepared.session.exec(prepared.provisioned.launch)
             except SessionFailedError:
                 if may_retry and plan.session.takes_many and not prepared.session.accepting:
                     raise _SessionWentAwayError from None
@@ -222,7 +222,7 @@ class ServerProcess:
 
             ending = await self._watch_until_exit(handle, prepared.session_id)
             who = "command" if self.request.purpose is Purpose.COMMAND else "server"
-            return self.stop_reason or explain_exit(who, ending, plan, prepared, self.progress)
+            return self.stop_reason or explain_exit(who, ending, plan, prepared.provisioned, self.progress)
 
     async def _live_as_a_connection(self, launcher: "Launcher", plan: RemotePlan) -> BoxdError:
         self.deadline.start(plan.startup_timeout_sec)
@@ -263,7 +263,7 @@ class ServerProcess:
     async def _until_stop_is_requested(self) -> None:
         await self._is_stop_requested.wait()
 
-    async def _log_stderr(self, stderr: asyncio.StreamReader) -> None:
+    async def _log_stderr(self, stderr: backends.ByteReader) -> None:
         lines = OutputLines()
         while chunk := await read_fairly(stderr):
             kept = self.progress.record_output("stderr", lines.feed(chunk))
@@ -271,7 +271,7 @@ class ServerProcess:
         self.progress.record_output("stderr", lines.finish())
 
 
-async def read_fairly(stream: asyncio.StreamReader) -> bytes:
+async def read_fairly(stream: backends.ByteReader) -> bytes:
     """Read the next piece of a process's output. It is empty at the end."""
     chunk = await stream.read(_READ_BYTES)
     # A read of buffered data never yields, so a flood would keep every other server's traffic waiting.

@@ -1,12 +1,11 @@
 """All that a process is started from, so that a warm one can be told from what a start would give now."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from boxd.backends import Backend, Image
+from boxd.backends import Image, Images
 from boxd.errors import BoxdError
 from boxd.policy.plan import Plan
-from boxd.provision.fingerprint import fingerprint, home_fingerprint
+from boxd.provision.fingerprint import fingerprint
 from boxd.provision.homes import KeptHomes
 from boxd.registry.secrets import Secrets
 from boxd.registry.servers import Servers
@@ -21,7 +20,6 @@ class StartInputs:
     image: Image | None
     # The fingerprint of the project's files.
     files: int
-    kept_home: Path | None
     # A process may write its HOME as it starts, so a difference here does not by itself outdate it.
     home_files: int | None = field(compare=False)
 
@@ -29,18 +27,14 @@ class StartInputs:
         """Whether the kept HOME is known to have had the same files both times."""
         return self.home_files is not None and self.home_files == other.home_files
 
-    def have_files_changed(self) -> bool:
-        """Whether the project or the kept HOME has been written since. This blocks, so call it in a thread."""
-        return fingerprint(self.plan) != self.files or home_fingerprint(self.kept_home) != self.home_files
-
 
 class StartInputsReader:
     """Finds out what a saved server would be started from now."""
 
-    def __init__(self, servers: Servers, secrets: Secrets, backend: Backend, homes: KeptHomes) -> None:
+    def __init__(self, servers: Servers, secrets: Secrets, images: Images, homes: KeptHomes) -> None:
         self._servers = servers
         self._secrets = secrets
-        self._backend = backend
+        self._images = images
         self._homes = homes
 
     async def read(self, name: str) -> StartInputs | None:
@@ -50,10 +44,18 @@ class StartInputsReader:
             plan = await self._servers.plan(name, spec, self._secrets.values_for(spec))
             if not isinstance(plan, Plan):
                 return None
-            image = await self._backend.find_image(plan)
-            home = self._homes.files_of_saved(name) if plan.persist else None
+            image = await self._images.find(plan)
             files = await in_thread(fingerprint, plan)
-            home_files = await in_thread(home_fingerprint, home)
+            home_files = await self._home_fingerprint(name, plan)
         except BoxdError:
             return None
-        return None if files is None else StartInputs(plan, image, files, home, home_files)
+        return None if files is None else StartInputs(plan, image, files, home_files)
+
+    async def have_files_changed(self, name: str, inputs: StartInputs) -> bool:
+        """Whether a server's project or its kept HOME has been written since these inputs were read."""
+        if await in_thread(fingerprint, inputs.plan) != inputs.files:
+            return True
+        return await self._home_fingerprint(name, inputs.plan) != inputs.home_files
+
+    async def _home_fingerprint(self, name: str, plan: Plan) -> int | None:
+        return await self._homes.fingerprint_of_saved(name) if plan.persist else 0

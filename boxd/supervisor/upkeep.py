@@ -2,25 +2,39 @@
 
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
 
 from boxd.diagnostics import Step
 from boxd.errors import BoxdError, InvalidRequestError
 from boxd.model.server import ServerSpec
 from boxd.policy.plan import Plan
 from boxd.provision.deadline import StartupDeadline
+from boxd.provision.provisioner import Provisioner
 from boxd.registry.agents import Caller
 from boxd.registry.changes import Changes, ServerUpdated
 from boxd.registry.servers import Servers
 from boxd.registry.unsaved import UnsavedServers
 from boxd.supervisor.launcher import Launcher
 from boxd.supervisor.lease import Lease
-from boxd.supervisor.preparer import Collected, Preparer
 from boxd.supervisor.request import Purpose, StartRequest
+from boxd.supervisor.sessions import Sessions
 from boxd.supervisor.supervisor import Supervisor
 from boxd.tasks import Tasks, uncancellable
 from boxd.telemetry.logs import Logs
 from boxd.telemetry.monitor import Monitor
 from boxd.telemetry.progress import Listener, ProgressReporter, ignore_event
+
+
+@dataclass(frozen=True)
+class Collected:
+    """What `boxd gc` removed, and how many HOMEs it left because it cannot tell whether they are still wanted."""
+
+    sessions: int
+    environments: int
+    homes: int
+    # Whose each of those HOMEs was.
+    homes_of: list[str]
+    unsaved_homes_kept: int
 
 
 class Upkeep:
@@ -33,7 +47,8 @@ class Upkeep:
         unsaved: UnsavedServers,
         supervisor: Supervisor,
         launcher: Launcher,
-        preparer: Preparer,
+        provisioner: Provisioner,
+        sessions: Sessions,
         changes: Changes,
         logs: Logs,
         monitor: Monitor,
@@ -42,7 +57,8 @@ class Upkeep:
         self._unsaved = unsaved
         self._supervisor = supervisor
         self._launcher = launcher
-        self._preparer = preparer
+        self._provisioner = provisioner
+        self._sessions = sessions
         self._changes = changes
         self._logs = logs
         self._monitor = monitor
@@ -66,7 +82,7 @@ class Upkeep:
         server = self._servers.require_enabled(name)
         if server.spec.url:
             raise InvalidRequestError(f"{name} is a remote server, so it has nothing to update.", "Name a local one.")
-        with self._preparer.dependencies.hold():
+        with self._provisioner.hold_files():
             lease = self._supervisor.start(StartRequest(server, Purpose.UPDATE), listener)
             try:
                 await try_out(lease)
@@ -84,19 +100,27 @@ class Upkeep:
         assert isinstance(plan, Plan)
         progress = ProgressReporter(label, self._logs, ignore_event)
         with _reporting_failure(progress):
-            await self._preparer.image(plan, progress)
+            await self._provisioner.image(plan, progress)
 
     async def build_image(self, base: str | None, listener: Listener, *, fresh: bool) -> None:
         """Build boxd's own image, on `base` if that is given. With `fresh`, no layer is taken from the cache."""
         progress = ProgressReporter("the image", None, listener)
         with _reporting_failure(progress):
-            image = await self._preparer.build_image(base, progress, fresh=fresh)
+            image = await self._provisioner.build_image(base, progress, fresh=fresh)
         self._monitor.changed("image_built", image=image.name)
         progress.report_step(Step.IMAGE_READY, f"Built {image.name}")
 
     async def collect_garbage(self, unsaved_days: int | None) -> Collected:
         """Remove idle sessions, staged copies, unused environments and the HOMEs of removed servers."""
-        removed = await self._preparer.collect(unsaved_days)
+        session_count = await self._sessions.close_idle()
+        files = await self._provisioner.collect(unsaved_days)
+        removed = Collected(
+            sessions=session_count,
+            environments=files.environments,
+            homes=len(files.home_owners),
+            homes_of=files.home_owners,
+            unsaved_homes_kept=files.unsaved_homes_kept,
+        )
         self._monitor.changed(
             "garbage_collected", sessions=removed.sessions, environments=removed.environments, homes=removed.homes
         )
@@ -115,8 +139,8 @@ class Upkeep:
     @uncancellable
     async def _adopt_its_environment(self, lease: Lease) -> None:
         process = lease.process
-        assert process.prepared and process.prepared.adopt
-        await process.prepared.adopt()
+        assert process.prepared and process.prepared.provisioned.adopt
+        await process.prepared.provisioned.adopt()
         if process.pins is not None:
             process.pins.note_update()
         self._monitor.changed("server_updated", server=process.server.name)

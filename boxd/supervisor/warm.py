@@ -19,7 +19,7 @@ from boxd.supervisor.request import StartRequest
 from boxd.supervisor.sessions import Sessions
 from boxd.supervisor.start_inputs import StartInputs, StartInputsReader
 from boxd.supervisor.supervisor import Supervisor
-from boxd.tasks import Tasks, in_thread, is_done_within
+from boxd.tasks import Tasks, is_done_within
 from boxd.telemetry import audit
 from boxd.telemetry.progress import Listener
 
@@ -222,30 +222,12 @@ class WarmPool:
         cpu_sec = 0.0
         while self._stocks:
             await asyncio.sleep(max(_WATCH_SEC, _WATCH_FACTOR * cpu_sec))
-            watched = {}
-            for name, stock in self._stocks.items():
+            began = time.process_time()
+            for name, stock in list(self._stocks.items()):
                 inputs = next(iter(stock.waiting.values()), None)
-                if inputs:
-                    watched[name] = inputs
-
-            look = await in_thread(_look_for_edits, watched)
-            cpu_sec = look.cpu_sec
-            for name in look.edited & self._stocks.keys():
-                self._stocks[name].needs_a_look.set()
-
-
-@dataclass(frozen=True)
-class _Look:
-    """The servers whose files were found edited, and what it cost to find that out."""
-
-    edited: set[str]
-    cpu_sec: float
-
-
-def _look_for_edits(watched: dict[str, StartInputs]) -> _Look:
-    began = time.thread_time()
-    edited = {name for name, inputs in watched.items() if inputs.have_files_changed()}
-    return _Look(edited, time.thread_time() - began)
+                if inputs and await self._inputs.have_files_changed(name, inputs):
+                    stock.needs_a_look.set()
+            cpu_sec = time.process_time() - began
 
 
 def _hand_over(process: ServerProcess, listener: Listener, *, reads_logs: bool) -> Lease:

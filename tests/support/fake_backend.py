@@ -1,29 +1,55 @@
-"""A backend that runs tests/support/fake_server.py as a coroutine. It is for logic, and proves no isolation."""
+"""A backend whose programs are coroutines. It is for logic, and proves no isolation.
+
+It has `cat`, `false` and `sleep`. Any other command runs tests/support/fake_server.py.
+"""
 
 import asyncio
+import copy
 import signal
 
-from boxd.backends import Exit, Image
+from boxd.backends import Exit, ExitReason, Health, Image
 from boxd.errors import SessionFailedError
 from boxd.policy.plan import Abilities
 from tests.support import fake_server
+from tests.support.fake_storage import FakeStorage
 
-IMAGE = Image("fake-image", "the fake image", "/bin", "")
+IMAGE = Image("fake-image", "the fake image", "/bin", ())
+
+
+async def _cat(process):
+    while line := await process.read_line():
+        process.stdout.feed_data(line)
+    return 0
+
+
+async def _false(process):
+    return 1
+
+
+async def _sleep(process):
+    await asyncio.sleep(float(process.argv[1]))
+    return 0
+
+
+_PROGRAMS = {"cat": _cat, "false": _false, "sleep": _sleep}
 
 
 class _Input:
     def __init__(self, reader):
-        self.transport = self
         self._reader = reader
         self._is_closed = False
 
     def write(self, data):
-        self._reader.feed_data(data)
+        if not self._is_closed:
+            self._reader.feed_data(data)
 
-    def get_write_buffer_size(self):
-        return 0
+    def has_backlog(self):
+        return False
 
-    def is_closing(self):
+    async def drain(self):
+        pass
+
+    def is_closed(self):
         return self._is_closed
 
     def close(self):
@@ -35,6 +61,7 @@ class FakeProcess:
     def __init__(self, number, session, launch):
         self.number = number
         self.session = session
+        self.launch = launch
         self.argv = launch.argv
         self.env = launch.env
         self.started_at = asyncio.get_running_loop().time()
@@ -43,7 +70,8 @@ class FakeProcess:
         self.stdin = _Input(self._input)
         self.stdout = asyncio.StreamReader()
         self.stderr = asyncio.StreamReader()
-        self._running = asyncio.create_task(fake_server.serve(self))
+        self._fatal_signal = None
+        self._running = asyncio.create_task(_PROGRAMS.get(self.argv[0], fake_server.serve)(self))
         self._running.add_done_callback(self._close_output)
 
     @property
@@ -59,23 +87,29 @@ class FakeProcess:
     def print(self, text):
         self.stderr.feed_data(text.encode() + b"\n")
 
-    def kill(self):
+    def kill(self, number=signal.SIGKILL):
+        self._fatal_signal = self._fatal_signal or number
         self._running.cancel()
 
     async def wait(self):
         await asyncio.wait([self._running])
 
     async def signal(self, number):
-        self.kill()
+        self.kill(number)
 
     async def stop(self, grace_sec):
         self.stdin.close()
         await asyncio.wait([self._running], timeout=grace_sec)
+        has_exited = not self.is_running
         self.kill()
         await self.wait()
+
         if self.session.is_lost:
-            return Exit(None)
-        return Exit(128 + signal.SIGKILL if self._running.cancelled() else self._running.result())
+            return Exit(ExitReason.SESSION_LOST, cause=self.session.cause_of_loss)
+        if not has_exited:
+            return Exit(ExitReason.STOPPED)
+        status = 128 + self._fatal_signal if self._running.cancelled() else self._running.result()
+        return Exit(ExitReason.EXITED, status)
 
     def close(self):
         self.stdin.close()
@@ -89,27 +123,31 @@ class FakeProcess:
 
 
 class FakeSession:
-    def __init__(self, backend, plan):
+    def __init__(self, backend, plan, files):
         self.plan = plan
         self.is_open = True
         self.is_lost = False
+        self.cause_of_loss = ""
         self._backend = backend
+        self._contents = backend.storage.artifacts.contents
+        # The directories that its commands can write, by their targets.
+        self.workspaces = {each.target: copy.deepcopy(self._contents[each.content]) for each in files.workspaces}
 
     @property
     def accepting(self):
         return self.is_open and not self.is_lost
 
-    def lose(self):
+    def lose(self, cause=""):
         """It goes away with its processes, as when the engine is restarted."""
         self.is_lost = True
-        for process in self._backend.processes:
-            if process.session is self:
-                process.kill()
+        self.cause_of_loss = cause
+        for process in self._running():
+            process.kill()
 
     async def place(self, trees):
-        pass
+        assert all(layer.artifact in self._contents for tree in trees for layer in tree.layers)
 
-    async def start(self, launch):
+    async def exec(self, launch):
         if self._backend.loses_the_next_session:
             self._backend.loses_the_next_session = False
             self.lose()
@@ -119,23 +157,53 @@ class FakeSession:
         self._backend.processes.append(process)
         return process
 
+    async def run(self, launch, report):
+        return Exit(ExitReason.EXITED, self._backend.install_step(self, launch, report))
+
+    async def export(self, target, artifact):
+        await self.aclose()
+        self._contents[artifact] = self.workspaces.pop(target)
+
     async def usage(self):
         return None
 
-    async def close(self):
+    async def aclose(self):
         self.is_open = False
+        if self._running():
+            self._backend.orphans += self._running()
+            self.lose()
+
+    def _running(self):
+        return [process for process in self._backend.running if process.session is self]
+
+
+class FakeImages:
+    async def find(self, plan):
+        return IMAGE
+
+    async def fetch(self, name, report):
+        return IMAGE
+
+    async def build(self, base, report, *, fresh):
+        return IMAGE
 
 
 class FakeBackend:
     name = "fake"
-    abilities = Abilities(images=True, shared_sessions=True, any_user=True)
+    capabilities = Abilities(images=True, shared_sessions=True, any_user=True)
 
     def __init__(self):
+        self.images = FakeImages()
+        self.storage = FakeStorage()
         # All that there have been, in the order of their starts.
         self.sessions = []
         self.processes = []
+        # The processes that still ran when their session was closed.
+        self.orphans = []
         self.opening_sec = 0
         self.loses_the_next_session = False
+        # This stands in for each step of an install. It may write in the session's workspaces, and gives the status.
+        self.install_step = lambda session, launch, report: 0
 
     @property
     def running(self):
@@ -145,22 +213,13 @@ class FakeBackend:
     def open_sessions(self):
         return [session for session in self.sessions if session.is_open]
 
-    async def check(self):
-        return {"version": "1", "limits": "nothing", "network": "nothing"}
+    async def health(self):
+        return Health(version="1", limits="nothing", network="nothing", shares_loopback=False)
 
-    async def find_image(self, plan):
-        return IMAGE
-
-    async def open(self, plan, image, trees, gate):
+    async def open(self, plan, image, files, egress):
         await asyncio.sleep(self.opening_sec)
-        self.sessions.append(FakeSession(self, plan))
+        self.sessions.append(FakeSession(self, plan, files))
         return self.sessions[-1]
 
-    async def hand_over(self, directory, user):
-        pass
-
-    async def collect(self):
-        pass
-
-    async def close(self):
+    async def aclose(self):
         pass

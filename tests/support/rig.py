@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import json
 
-from boxd.backends.choice import Choice
+from boxd.backends.registry import Choice
 from boxd.daemon.wiring import wire
 from boxd.errors import BoxdError
 from boxd.model.config import Config
@@ -127,4 +127,5 @@ async def open_rig(folder, config):
     finally:
         await rig.close()
     assert not rig.backend.running
+    assert not rig.backend.orphans
     assert not rig.backend.open_sessions

@@ -5,7 +5,7 @@ from boxd.model.config import Config
 from boxd.model.server import parse_spec
 from boxd.policy.planner import make_plan
 
-DOCKER = DockerBackend.abilities
+DOCKER = DockerBackend.capabilities
 
 
 @pytest.fixture

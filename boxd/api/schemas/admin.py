@@ -26,10 +26,13 @@ class BackendJson(TypedDict, total=False):
     """The backend that makes the sandboxes. It has `version`, `limits` and `network` if it works, and else `error`."""
 
     name: Required[Annotated[str, about("The backend's name.")]]
-    abilities: Required[Annotated[dict[str, bool], about("What it can do, such as `images` and `shared_sessions`.")]]
+    abilities: Required[
+        Annotated[dict[str, bool | str], about("What it can do, such as `images` and `shared_sessions`, and why not.")]
+    ]
     version: Annotated[str, about("The version of the program that it uses.")]
     limits: Annotated[str, about("How it enforces a session's limits, in words.")]
     network: Annotated[str, about("What a session with the network on can reach, in words.")]
+    shares_loopback: Annotated[bool, about("Whether such a session finds the daemon's machine at 127.0.0.1.")]
     error: Annotated[ErrorJson, about("Why it does not work.")]
     why_not_docker: Annotated[ErrorJson, about("Why Docker was passed over, if it was.")]
 

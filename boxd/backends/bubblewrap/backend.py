@@ -1,170 +1,175 @@
 """Opens sessions with bubblewrap."""
 
 import asyncio
-import contextlib
 import hashlib
 import os
 import secrets
 import shutil
 import stat
 import subprocess
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
-from boxd.backends import Image, Launch, Report, Tree
+from boxd.backends import Egress, Health, Image, Launch, Report, SessionFiles
 from boxd.backends.bubblewrap import filters
 from boxd.backends.bubblewrap.cgroups import Cgroups
+from boxd.backends.bubblewrap.failures import explain_failed_trial
 from boxd.backends.bubblewrap.host import SYSTEM_PATH, Host
 from boxd.backends.bubblewrap.limits import Enforcer
-from boxd.backends.bubblewrap.session import BubblewrapSession, Means
+from boxd.backends.bubblewrap.session import BubblewrapSession, SharedParts
 from boxd.backends.bubblewrap.watchdog import Watchdog
-from boxd.backends.local import files, setuid, submounts
-from boxd.backends.local.tree_cache import TreeCache
+from boxd.backends.local import files, submounts
+from boxd.backends.local.storage import LocalStorage
+from boxd.backends.local.tree_cache import LocalTree, TreeCache
 from boxd.errors import BackendUnavailableError, ImageUnavailableError, SessionFailedError
-from boxd.gate import Gate
+from boxd.model.home import Home
 from boxd.policy.paths import PathPolicy
 from boxd.policy.plan import Abilities, Limits, Plan, SessionPlan, User
 from boxd.tasks import in_thread, run_uncancelled
 
-_TRIAL = SessionPlan(None, network=False, limits=Limits(1, 64, 16), private=True)
-# The setting, the value that forbids user namespaces, and the one that allows them.
-_SWITCHES = (
-    ("user.max_user_namespaces", "0", "15000"),
-    ("kernel.unprivileged_userns_clone", "0", "1"),
-    ("kernel.apparmor_restrict_unprivileged_userns", "1", "0"),
-)
+_TRIAL = SessionPlan(None, network=False, limits=Limits(cpus=1, memory_mb=64, pids_limit=16), private=True)
 
 
-class BubblewrapBackend:
-    name = "bubblewrap"
+class HostImages:
+    """The `Images` of bubblewrap, which has none: the host's own programs stand in for one."""
 
-    def __init__(self, directory: Path, home_id: str, own_files: Sequence[Path]) -> None:
-        """Make it on the event loop's thread, which starts every sandbox."""
-        self.abilities = Abilities(images=False, shared_sessions=False, any_user=os.geteuid() == 0)
-        self._directory = directory
-        self._own_files = own_files
-        self._shelf = TreeCache(self._locate)
-        self._means: Means | None = None
-        self._install_seccomp = b""
-        self._facts: dict[str, str] = {}
-        self._lock = asyncio.Lock()
-        self._enforcer: Enforcer
-        try:
-            self._enforcer = Cgroups(home_id)
-        except OSError:
-            self._enforcer = Watchdog()
-        files.remove(directory)
-        directory.mkdir()
+    def __init__(self, shared_parts: Callable[[], Awaitable[SharedParts]]) -> None:
+        self._shared_parts = shared_parts
 
-    async def check(self) -> dict[str, str]:
-        await self._ready()
-        return self._facts
+    async def find(self, plan: Plan) -> Image:
+        parts = await self._shared_parts()
+        return await in_thread(parts.host.image, plan)
 
-    async def find_image(self, plan: Plan) -> Image:
-        return await in_thread((await self._ready()).host.image, plan)
+    async def fetch(self, name: str | None, report: Report) -> Image:
+        return await self.build(None, report, fresh=False)
 
-    async def fetch_image(self, name: str | None, report: Report) -> Image:
-        return await self.build_image(None, report)
-
-    async def build_image(self, base: str | None, report: Report, *, fresh: bool = False) -> Image:
+    async def build(self, base: str | None, report: Report, *, fresh: bool) -> Image:
         raise ImageUnavailableError(
             "This daemon uses bubblewrap, which runs the host's own programs and has no image.",
             "Nothing needs building. `boxd doctor` tells what it would take to use Docker.",
         )
 
+
+class BubblewrapBackend:
+    """The `Backend` that runs bwrap. Make it on the event loop's thread, which starts every sandbox."""
+
+    name = "bubblewrap"
+
+    def __init__(self, home: Home, own_files: Sequence[Path]) -> None:
+        is_root = os.geteuid() == 0
+        self.capabilities = Abilities(
+            images=False,
+            shared_sessions=False,
+            any_user=is_root,
+            why_no_images="needs Docker, and this daemon uses bubblewrap, which runs the host's own programs.",
+            how_to_get_images=(
+                "Install Docker Engine (on Debian, `sudo apt-get install docker.io`), join the docker group and run "
+                "`boxd shutdown`; for a service, `boxd service install --backend docker` instead. "
+                "`boxd doctor` tells why it is not in use."
+            ),
+        )
+        self._own_files = own_files
+        self._directory = home.state / "sessions"
+        files.make_empty_directory(self._directory)
+
+        self._tree_cache = TreeCache(self._path_of_copy)
+        self.images = HostImages(self._shared_parts)
+        self.storage = LocalStorage(home.state, _hand_over, any_user=is_root, tree_cache=self._tree_cache)
+        self._enforcer = _best_enforcer(home.id)
+
+        # These are set once a trial sandbox has worked.
+        self._parts: SharedParts | None = None
+        self._health: Health | None = None
+        self._setting_up = asyncio.Lock()
+
+    async def health(self) -> Health:
+        await self._shared_parts()
+        assert self._health
+        return self._health
+
     async def open(
-        self, plan: SessionPlan, image: Image, trees: Sequence[Tree], gate: Gate | None
+        self, plan: SessionPlan, image: Image, files: SessionFiles, egress: Egress | None
     ) -> BubblewrapSession:
         # bwrap brings along all that is mounted below a directory, so what is protected must be refused first.
         await in_thread(submounts.find, plan.mounts, lambda: PathPolicy([], self._own_files))
-        means = await self._ready()
-        if not setuid.applies_to(plan):
-            means = replace(means, seccomp=self._install_seccomp)
-        return await self._open(means, plan, trees, gate)
+        return await self._open(await self._shared_parts(), plan, files, egress)
 
-    async def hand_over(self, directory: Path, user: User) -> None:
-        await in_thread(files.hand_over, directory, user)
-
-    async def collect(self) -> None:
-        await in_thread(self._shelf.drop_unused, 0)
-
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await in_thread(self._enforcer.close)
-        await self.collect()
+        await in_thread(self._tree_cache.drop_unused, 0)
 
     async def _open(
-        self, means: Means, plan: SessionPlan, trees: Sequence[Tree], gate: Gate | None
+        self, parts: SharedParts, plan: SessionPlan, session_files: SessionFiles, egress: Egress | None
     ) -> BubblewrapSession:
-        session = BubblewrapSession(means, plan, trees, gate, self._directory / secrets.token_hex(6))
+        session = BubblewrapSession(parts, plan, session_files, egress, self._directory / secrets.token_hex(6))
         try:
             await in_thread(session.lay_out)
         except BaseException:
-            await run_uncancelled(session.close())
+            await run_uncancelled(session.aclose())
             raise
         return session
 
-    async def _ready(self) -> Means:
-        """Tried until it works, so that installing what is missing needs no restart."""
-        async with self._lock:
-            if self._means is None:
-                bwrap = shutil.which("bwrap", path=SYSTEM_PATH) or shutil.which("bwrap")
-                if bwrap is None:
-                    raise BackendUnavailableError(
-                        "There is no sandbox to use: neither a Docker engine nor bubblewrap.",
-                        "Install bubblewrap, like `sudo apt-get install bubblewrap`. `boxd doctor` tells about Docker.",
-                    )
-                seccomp = await in_thread(partial(filters.seccomp_program, setuid_rule=True))
-                self._install_seccomp = await in_thread(partial(filters.seccomp_program, setuid_rule=False))
-                host = await in_thread(Host, self._own_files)
-                means = Means(bwrap, seccomp, host, self._enforcer, self._shelf, self._own_files)
-                # That takes no-new-privileges, under which a setuid bwrap cannot work.
-                scoped = not os.stat(bwrap).st_mode & stat.S_ISUID and filters.shut_out_abstract_sockets()
-                await self._try(means)
-                version = await in_thread(subprocess.check_output, [bwrap, "--version"])
-                sockets = "" if scoped else ", and its abstract Unix sockets, such as the X server's"
-                self._facts = {
-                    "version": version.decode().split()[-1],
-                    "limits": self._enforcer.name,
-                    "network": f"the host's own network, loopback included{sockets}",
-                }
-                self._means = means
-        return self._means
+    async def _shared_parts(self) -> SharedParts:
+        """Set the backend up. That is tried until it works, so that installing what is missing needs no restart."""
+        async with self._setting_up:
+            if self._parts is None:
+                parts = await in_thread(self._gather_parts)
+                # Shutting them out takes no-new-privileges, under which a setuid bwrap cannot work.
+                is_setuid = os.stat(parts.bwrap).st_mode & stat.S_ISUID
+                shuts_out_abstract_sockets = not is_setuid and filters.shut_out_abstract_sockets()
+                await self._try_a_sandbox(parts)
+                self._health = await _describe(parts, shuts_out_abstract_sockets=shuts_out_abstract_sockets)
+                self._parts = parts
+        return self._parts
 
-    async def _try(self, means: Means) -> None:
-        session = await self._open(means, _TRIAL, (), None)
+    def _gather_parts(self) -> SharedParts:
+        """This blocks."""
+        bwrap = shutil.which("bwrap", path=SYSTEM_PATH) or shutil.which("bwrap")
+        if bwrap is None:
+            raise BackendUnavailableError(
+                "There is no sandbox to use: neither a Docker engine nor bubblewrap.",
+                "Install bubblewrap, like `sudo apt-get install bubblewrap`. `boxd doctor` tells about Docker.",
+            )
+        return SharedParts(
+            bwrap=bwrap,
+            seccomp=filters.seccomp_program(setuid_rule=True),
+            seccomp_without_setuid_rule=filters.seccomp_program(setuid_rule=False),
+            host=Host(self._own_files),
+            enforcer=self._enforcer,
+            storage=self.storage,
+            tree_cache=self._tree_cache,
+            own_files=self._own_files,
+        )
+
+    async def _try_a_sandbox(self, parts: SharedParts) -> None:
+        session = await self._open(parts, _TRIAL, SessionFiles(), None)
         try:
             await session.run(Launch(("true",), {}, None), lambda line: None)
         except SessionFailedError as error:
-            raise _cannot_start(error.log) from None
+            raise explain_failed_trial(error.log) from None
         finally:
-            await session.close()
+            await session.aclose()
 
-    def _locate(self, tree: Tree) -> Path:
-        return self._directory / f"tree-{hashlib.sha256(ascii(tree.layers).encode()).hexdigest()[:16]}"
+    def _path_of_copy(self, tree: LocalTree) -> Path:
+        """All the sessions that show the same layers share one copy of them."""
+        digest = hashlib.sha256(ascii(tree.layers).encode()).hexdigest()
+        return self._directory / f"tree-{digest[:16]}"
 
 
-def _cannot_start(said: str) -> BackendUnavailableError:
-    if "max_*_namespaces" in said:
-        return BackendUnavailableError(
-            "User namespaces are forbidden here or used up (user.max_user_namespaces), and bubblewrap needs them.",
-            "Allow them with `sudo sysctl -w user.max_user_namespaces=15000`, and keep that in /etc/sysctl.d. "
-            "Or use Docker.",
-            log=said,
-        )
-    for name, forbidding, allowing in _SWITCHES if os.geteuid() else ():
-        with contextlib.suppress(OSError):
-            if Path("/proc/sys", name.replace(".", "/")).read_text().strip() == forbidding:
-                profile = "Load an AppArmor profile that lets bwrap use them (bwrap-userns-restrict), or allow"
-                return BackendUnavailableError(
-                    f"User namespaces are forbidden here ({name} is {forbidding}), and bubblewrap needs them.",
-                    f"{profile if 'apparmor' in name else 'Allow'} them with `sudo sysctl -w {name}={allowing}`, "
-                    "and keep that in /etc/sysctl.d. Or use Docker.",
-                    log=said,
-                )
-    return BackendUnavailableError(
-        f"bubblewrap cannot make a sandbox here: {said.rpartition(chr(10))[2] or 'it gave no reason'}",
-        "It needs bubblewrap 0.5 or later, user namespaces, and as root `setpriv` (util-linux). "
-        "A container or a hardened unit that forbids namespaces must allow them. Or use Docker.",
-    )
+def _best_enforcer(home_id: str) -> Enforcer:
+    try:
+        return Cgroups(home_id)
+    except OSError:
+        return Watchdog()
+
+
+async def _hand_over(directory: Path, user: User) -> None:
+    await in_thread(files.hand_over, directory, user)
+
+
+async def _describe(parts: SharedParts, *, shuts_out_abstract_sockets: bool) -> Health:
+    version_line = await in_thread(subprocess.check_output, [parts.bwrap, "--version"])
+    network = "the host's own network, loopback included"
+    if not shuts_out_abstract_sockets:
+        network += ", and its abstract Unix sockets, such as the X server's"
+    return Health(version_line.decode().split()[-1], parts.enforcer.name, network, shares_loopback=True)

@@ -7,6 +7,7 @@ import secrets
 import time
 from pathlib import Path
 
+from boxd.backends import LimitsHit
 from boxd.backends.local.process_tree import ProcessTree
 from boxd.model.config import MEGABYTE
 from boxd.policy.plan import Limits
@@ -78,7 +79,7 @@ class _Group:
     def __init__(self, directories: dict[str, Path]) -> None:
         self.directories = directories
 
-    def end(self) -> tuple[bool, bool]:
+    def end(self) -> LimitsHit:
         memory = any(self._counted("memory", file, "oom_kill") for file in ("memory.events", "memory.oom_control"))
         pids = self._counted("pids", "pids.events", "max")
         for directory in set(self.directories.values()):
@@ -88,7 +89,7 @@ class _Group:
                 if not directory.exists():
                     break
                 time.sleep(0.01)
-        return memory, pids
+        return LimitsHit(memory, pids)
 
     def _counted(self, controller: str, file: str, event: str) -> bool:
         with contextlib.suppress(OSError):

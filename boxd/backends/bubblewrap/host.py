@@ -16,6 +16,7 @@ from uv import find_uv_bin
 from boxd.backends import TREES, Image
 from boxd.diagnostics import BoxKey, InstallOnHost, SetOption
 from boxd.errors import ImageUnavailableError
+from boxd.nvm import nvm_default
 from boxd.policy.paths import PathPolicy, within
 from boxd.policy.plan import Plan
 
@@ -121,16 +122,3 @@ class Host:
 
 def _in_system(path: str) -> bool:
     return any(within(path, directory) for directory in SYSTEM[:-1])
-
-
-def nvm_default() -> str | None:
-    """The Node that nvm gives a new shell, if it has one."""
-    nvm = Path(os.environ.get("NVM_DIR") or os.path.expanduser("~/.nvm"))
-    wanted = "default"
-    for _ in range(5):  # default -> lts/* -> lts/iron -> v20.1.0
-        with contextlib.suppress(OSError, ValueError):
-            wanted = (nvm / "alias" / wanted).read_text().strip()
-    prefix = [] if wanted in ("node", "stable") else re.findall(r"\d+", wanted) or [wanted]
-    versions = {tuple(re.findall(r"\d+", path.parts[-3])): path for path in nvm.glob("versions/node/v*/bin/node")}
-    matching = [version for version in versions if list(version[: len(prefix)]) == prefix]
-    return str(versions[max(matching, key=lambda version: list(map(int, version)))]) if matching else None

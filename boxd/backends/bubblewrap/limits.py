@@ -2,21 +2,28 @@
 
 from typing import Protocol
 
+from boxd.backends import LimitsHit
 from boxd.backends.local.process_tree import ProcessTree
 from boxd.policy.plan import Limits
 
 
 class Confinement(Protocol):
-    def end(self) -> tuple[bool, bool]:
-        """Call once the sandbox is gone. Tells whether it ran into the memory limit, and into the pids limit."""
+    """The limits of one sandbox, while they are enforced."""
+
+    def end(self) -> LimitsHit:
+        """Stop enforcing them, and return those that the sandbox ran into. Call it once the sandbox is gone."""
 
 
 class Enforcer(Protocol):
-    """Its methods block."""
+    """A way to enforce limits. Its methods block."""
 
     name: str
 
     def confine(self, sandbox: ProcessTree, limits: Limits, *, own_user: bool) -> Confinement:
-        """Call before the sandbox's first process has started any other. `own_user`: no other process has its uid."""
+        """Put a sandbox under limits, before its first process has started any other.
 
-    def close(self) -> None: ...
+        `own_user` says that no process outside the sandbox has its uid.
+        """
+
+    def close(self) -> None:
+        """Release what the enforcer holds. Call it once every sandbox is gone."""

@@ -7,27 +7,52 @@ import os
 import signal
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
-from boxd.backends import Exit, Usage
+from boxd.backends import ByteWriter, Exit, ExitReason, LimitsHit, Usage
 from boxd.backends.bubblewrap.limits import Confinement
 from boxd.backends.local.pipes import Pipes
 from boxd.backends.local.process_tree import ProcessTree, send_signal
 from boxd.tasks import in_thread
 
+# Inside the sandbox, bwrap's own process has pid 1, and the command has this one.
+_PID_OF_THE_COMMAND = 2
+_DEATH_CHECK_SEC = 0.005
+
+
+@dataclass(frozen=True)
+class _Pipe:
+    """The two descriptors of a pipe between the daemon and bwrap."""
+
+    ours: int
+    theirs: int
+
 
 class Sandbox:
-    """Its head is bwrap's pid 1, whose death kills all the rest."""
+    """The `Process` of one run of bwrap. Its head is the sandbox's pid 1, whose death kills all the rest."""
 
     def __init__(self) -> None:
         self._pipes = Pipes()
-        self.stdout, self.stderr = self._pipes.stdout, self._pipes.stderr
+        self.stdout = self._pipes.stdout
+        self.stderr = self._pipes.stderr
+        # bwrap writes lines of JSON here, of which the first has the pid of the head.
         self._status = asyncio.StreamReader()
         self._bwrap: subprocess.Popen[bytes] | None = None
-        self._family: ProcessTree | None = None
+        self._processes: ProcessTree | None = None
         self._confinement: Confinement | None = None
-        self._ending: asyncio.Task[Exit] | None = None
         self._exited = asyncio.Event()
         self._watching: asyncio.Task[None] | None = None
+        self._stopping: asyncio.Task[Exit] | None = None
+
+    @property
+    def stdin(self) -> ByteWriter:
+        return self._pipes.stdin
+
+    @property
+    def pid(self) -> int:
+        """The pid that its head has on the host."""
+        assert self._processes
+        return self._processes.pid
 
     async def spawn(
         self,
@@ -38,94 +63,108 @@ class Sandbox:
         *,
         merge_output: bool,
     ) -> None:
-        """`argv` is bwrap's. Do not cancel this, and call `stop` even if it fails."""
-        with contextlib.ExitStack() as ours:
-            with contextlib.ExitStack() as theirs:
+        """Start bwrap with this command line, and put it under its limits before anything runs inside.
 
-                def pipe(*, to_them: bool) -> tuple[int, int]:
-                    reading, writing = os.pipe()
-                    our_end, their_end = (writing, reading) if to_them else (reading, writing)
-                    ours.callback(os.close, our_end)
-                    theirs.callback(os.close, their_end)
-                    os.fchmod(their_end, 0o666)  # Or another uid could not open /dev/stderr.
-                    return our_end, their_end
+        Do not cancel this, and call `stop` even if it fails.
+        """
+        with contextlib.ExitStack() as our_ends:
+            with contextlib.ExitStack() as their_ends:
+                stdin, rules, block = (_open_pipe(our_ends, their_ends, to_them=True) for _ in range(3))
+                stdout, stderr, status = (_open_pipe(our_ends, their_ends, to_them=False) for _ in range(3))
+                os.write(rules.ours, seccomp)
 
-                stdin, rules, go = (pipe(to_them=True) for _ in range(3))
-                stdout, stderr, status = (pipe(to_them=False) for _ in range(3))
-                os.write(rules[0], seccomp)
-                passed = {"--seccomp": rules[1], "--block-fd": go[1], "--json-status-fd": status[1]}
-                # Here on the event loop, because --die-with-parent follows the thread that started bwrap.
+                # bwrap runs nothing in the sandbox until our end of `block` is closed.
+                descriptors = {"--seccomp": rules.theirs, "--block-fd": block.theirs, "--json-status-fd": status.theirs}
+                options = []
+                for option, descriptor in descriptors.items():
+                    options += [option, str(descriptor)]
+                # This is done on the event loop, because --die-with-parent follows the thread that started bwrap.
                 self._bwrap = subprocess.Popen(
-                    [argv[0], *(str(word) for option in passed.items() for word in option), *argv[1:]],
-                    stdin=stdin[1],
-                    stdout=stdout[1],
-                    stderr=stdout[1] if merge_output else stderr[1],
-                    pass_fds=list(passed.values()),
+                    [argv[0], *options, *argv[1:]],
+                    stdin=stdin.theirs,
+                    stdout=stdout.theirs,
+                    stderr=stdout.theirs if merge_output else stderr.theirs,
+                    pass_fds=list(descriptors.values()),
                     env=env,
                     cwd="/",
                     start_new_session=True,
                 )
-            os.dup2(stdin[0], rules[0], inheritable=False)  # The end of the rules, without freeing their number.
-            await self._pipes.connect(stdin[0], stdout[0], stderr[0])
-            self.stdin = self._pipes.stdin
-            await self._pipes.read(status[0], self._status)
-            first = await self._status.readline()
-            self._watching = asyncio.create_task(self._watch())
-            if pid := first and json.loads(first).get("child-pid"):
-                self._family = ProcessTree(pid)
-                try:
-                    self._confinement = await in_thread(confine, self._family)
-                except ProcessLookupError:
-                    pass  # bwrap has failed already, and says why on stderr.
-                except BaseException:
-                    self._family.kill_head()  # Before `go` closes, which would let it run without limits.
-                    raise
 
-    @property
-    def pid(self) -> int:
-        """That of its head, on the host."""
-        assert self._family
-        return self._family.pid
+            # bwrap reads the rules to their end. This closes our end of them, without freeing its number yet.
+            os.dup2(stdin.ours, rules.ours, inheritable=False)
+            await self._pipes.connect(stdin.ours, stdout.ours, stderr.ours)
+            await self._pipes.feed(self._status, status.ours)
+            await self._find_and_confine(confine)
 
     async def wait(self) -> None:
         await self._exited.wait()
 
-    async def signal(self, number: int) -> None:
-        members = await in_thread(self._family.members) if self._family else []
-        send_signal([member for member in members if _pid_inside(member.pid) == 2], number)
+    async def signal(self, number: signal.Signals) -> None:
+        members = await in_thread(self._processes.members) if self._processes else []
+        send_signal([member for member in members if _pid_inside(member.pid) == _PID_OF_THE_COMMAND], number)
 
     async def stop(self, grace_sec: float) -> Exit:
-        self._ending = self._ending or asyncio.create_task(self._end(grace_sec))
-        return await asyncio.shield(self._ending)
+        """Its session also calls this when it closes, and a later call gives the result of the first."""
+        if self._stopping is None:
+            self._stopping = asyncio.create_task(self._stop(grace_sec))
+        return await asyncio.shield(self._stopping)
 
     def close(self) -> None:
         self._pipes.close()
 
     async def usage(self) -> Usage | None:
-        return await in_thread(self._family.usage) if self._family else None
+        return await in_thread(self._processes.usage) if self._processes else None
+
+    async def _find_and_confine(self, confine: Callable[[ProcessTree], Confinement]) -> None:
+        first_line = await self._status.readline()
+        self._watching = asyncio.create_task(self._watch())
+        head_pid = json.loads(first_line).get("child-pid") if first_line else None
+        if not head_pid:
+            return
+
+        self._processes = ProcessTree(head_pid)
+        try:
+            self._confinement = await in_thread(confine, self._processes)
+        except ProcessLookupError:
+            pass  # bwrap has failed already, and says why on stderr.
+        except BaseException:
+            # It must die before our end of `block` is closed, which would let it run without limits.
+            self._processes.kill_head()
+            raise
 
     async def _watch(self) -> None:
-        await self._status.read()  # Only the outer bwrap holds this pipe, and it exits when the command does.
+        # Only the outer bwrap holds this pipe, and it exits when the command does.
+        await self._status.read()
         self._exited.set()
 
-    async def _end(self, grace_sec: float) -> Exit:
+    async def _stop(self, grace_sec: float) -> Exit:
         if self._bwrap is None:
-            return Exit(None)
-        if self._family:
-            self.stdin.close()
-            if grace_sec and not await self._exits_within(grace_sec):
-                send_signal((await in_thread(self._family.members))[1:], signal.SIGTERM)
-                await self._exits_within(grace_sec)
-            self._family.kill_head()
-            while self._family.head_lives():  # It dies last.
-                await asyncio.sleep(0.005)
+            return Exit(ExitReason.SESSION_LOST)
+
+        if self._processes:
+            await self._ask_to_exit(self._processes, grace_sec)
+        has_exited = self._exited.is_set()
+        if self._processes:
+            await _kill_all(self._processes)
         else:
             self._bwrap.kill()
+
         status = await in_thread(self._bwrap.wait)
         if self._watching:
             await self._watching
-        limits = await in_thread(self._confinement.end) if self._confinement else (False, False)
-        return Exit(status if status >= 0 else None, *limits)
+        limits_hit = await in_thread(self._confinement.end) if self._confinement else LimitsHit()
+
+        if not has_exited:
+            return Exit(ExitReason.STOPPED, status if status >= 0 else None, limits_hit)
+        # A negative status means that a signal killed bwrap itself, and not the command.
+        return Exit.from_status(status if status >= 0 else None, limits_hit)
+
+    async def _ask_to_exit(self, processes: ProcessTree, grace_sec: float) -> None:
+        self.stdin.close()
+        if grace_sec and not await self._exits_within(grace_sec):
+            all_but_the_head = (await in_thread(processes.members))[1:]
+            send_signal(all_but_the_head, signal.SIGTERM)
+            await self._exits_within(grace_sec)
 
     async def _exits_within(self, seconds: float) -> bool:
         with contextlib.suppress(TimeoutError):
@@ -133,7 +172,30 @@ class Sandbox:
         return self._exited.is_set()
 
 
+def _open_pipe(our_ends: contextlib.ExitStack, their_ends: contextlib.ExitStack, *, to_them: bool) -> _Pipe:
+    reading, writing = os.pipe()
+    pipe = _Pipe(ours=writing, theirs=reading) if to_them else _Pipe(ours=reading, theirs=writing)
+    our_ends.callback(os.close, pipe.ours)
+    their_ends.callback(os.close, pipe.theirs)
+    # Without this, a process of another uid could not open /dev/stderr.
+    os.fchmod(pipe.theirs, 0o666)
+    return pipe
+
+
+async def _kill_all(processes: ProcessTree) -> None:
+    """Kill the head, and wait until it is dead. The kernel lets it die only after all the rest.
+
+    It is not the daemon's child, and before Linux 5.3 there is no event for the death of such a process.
+    """
+    processes.kill_head()
+    while processes.head_lives():
+        await asyncio.sleep(_DEATH_CHECK_SEC)
+
+
 def _pid_inside(pid: int) -> int | None:
+    """Return the pid that a process of the host has in its sandbox, or None if it is gone."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
-        return next((int(line.split()[-1]) for line in status if line.startswith(b"NSpid:")), None)
+        for line in status:
+            if line.startswith(b"NSpid:"):
+                return int(line.split()[-1])
     return None

@@ -1,27 +1,26 @@
-"""A session: one plan and its files. Each command in it runs in a sandbox of its own."""
+"""A session on bubblewrap: one plan and its files. Each command in it runs in a sandbox of its own."""
 
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from boxd.backends import Exit, Launch, Report, Tree, Usage
+from boxd.backends import ArtifactId, ByteReader, Egress, Exit, ExitReason, Launch, Report, SessionFiles, Tree, Usage
 from boxd.backends.bubblewrap import arguments, devices, propagation
 from boxd.backends.bubblewrap.arguments import Bind
 from boxd.backends.bubblewrap.helper import run_helper
 from boxd.backends.bubblewrap.host import SYSTEM_PATH, Host
 from boxd.backends.bubblewrap.limits import Enforcer
 from boxd.backends.bubblewrap.process import Sandbox
-from boxd.backends.local import files, users
-from boxd.backends.local.gate_sockets import GateSockets, lay_out_names
+from boxd.backends.local import files, setuid, users
+from boxd.backends.local.gate_sockets import GateSockets, write_name_files
+from boxd.backends.local.storage import LocalSessionFiles, LocalStorage
 from boxd.backends.local.tree_cache import TreeCache
 from boxd.errors import SessionFailedError
-from boxd.gate import Gate
 from boxd.policy.plan import SessionPlan
-from boxd.streams import send, send_end
 from boxd.tasks import in_thread, run_uncancelled
 from boxd.telemetry.lines import report_lines
 
@@ -46,128 +45,158 @@ shift
 exec "$@"
 """
 _NAME_SERVICES = "passwd: files\ngroup: files\nhosts: files dns\n"
+_INSTALL_UMASK = "022"
 _READ_BYTES = 16 * 1024
 
 
 @dataclass(frozen=True)
-class Means:
+class SharedParts:
     """What all of a backend's sessions use."""
 
     bwrap: str
     seccomp: bytes
+    seccomp_without_setuid_rule: bytes
     host: Host
     enforcer: Enforcer
-    shelf: TreeCache
+    storage: LocalStorage
+    tree_cache: TreeCache
     own_files: Sequence[Path]
 
 
 class BubblewrapSession:
+    """The `Session` of bubblewrap. `directory` is for the files that it mounts, and goes with it."""
+
+    # A sandbox is so cheap that no session is shared.
     accepting = False
 
     def __init__(
-        self, means: Means, plan: SessionPlan, trees: Sequence[Tree], gate: Gate | None, directory: Path
+        self, parts: SharedParts, plan: SessionPlan, session_files: SessionFiles, egress: Egress | None, directory: Path
     ) -> None:
-        self._means = means
+        self._parts = parts
         self._plan = plan
-        self._trees = trees
-        self._gate = gate
-        self._entrances: list[GateSockets] = []
+        self._files = LocalSessionFiles(parts.storage, plan, session_files)
+        self._egress = egress
         self._directory = directory
         self._hostname = f"boxd-{directory.name}"
+        self._seccomp = parts.seccomp if setuid.applies_to(plan) else parts.seccomp_without_setuid_rule
         self._sandboxes: list[Sandbox] = []
-        self._own_user = not (plan.user or os.geteuid() or any(tree.writable for tree in trees))
-        self._user = plan.user or (users.new_user() if self._own_user else users.writer())
+        self._gate_sockets: list[GateSockets] = []
+        self._is_closed = False
+
+        # Only root can give it a uid that no other process has.
+        self._has_own_user = os.geteuid() == 0 and plan.user is None and not self._files.writable
+        self._user = users.new_user() if self._has_own_user else plan.user or users.writer()
 
     def lay_out(self) -> None:
-        """This blocks. The caller closes the session even if it fails."""
-        means, plan, trees, directory = self._means, self._plan, self._trees, self._directory
-        directory.mkdir()
-        self._accounts = users.Accounts(directory, runs_as_root=self._user.uid == 0)
-        resolver, hosts = lay_out_names(directory, self._hostname)
-        if plan.network:
-            resolver.unlink()  # The host's own stands there.
-            if os.path.exists("/etc/hosts"):
-                hosts.write_bytes(hosts.read_bytes() + Path("/etc/hosts").read_bytes())
-        (directory / "nsswitch.conf").write_text(_NAME_SERVICES)
-        self._binds = [Bind(file, f"/etc/{file.name}") for file in directory.iterdir()]
+        """Make the session's files on the host. This blocks. Call `aclose` even if it fails."""
+        self._directory.mkdir()
+        self._accounts = users.Accounts(self._directory, runs_as_root=self._user.uid == 0)
+        self._write_name_files()
+        self._binds = [Bind(file, f"/etc/{file.name}") for file in self._directory.iterdir()]
         if self._user.uid == 0:
-            self._binds += devices.make_copies(directory / "dev")
-        for tree in trees:
-            if tree.writable:
-                files.hand_over(tree.layers[0], self._user)
-            self._binds.append(
-                Bind(tree.layers[0] if tree.writable else means.shelf.locate(tree), tree.target, tree.writable)
-            )
-        means.shelf.hold(id(self), trees)
+            self._binds += devices.make_copies(self._directory / "dev")
+
+        for tree in self._files.trees:
+            self._binds.append(Bind(self._parts.tree_cache.path_of(tree), tree.target))
+        for writable in self._files.writable:
+            files.hand_over(writable.source, self._user)
+            self._binds.append(Bind(writable.source, writable.target, writable=True))
+        self._parts.tree_cache.hold(id(self), self._files.trees)
 
     async def place(self, trees: Sequence[Tree]) -> None:
-        await in_thread(self._means.shelf.place, trees)
+        await self._parts.storage.artifacts.place(trees, self._parts.tree_cache)
+
+    async def exec(self, launch: Launch) -> Sandbox:
+        return await self._launch(launch, users.umask(self._plan), merge_output=False)
 
     async def run(self, launch: Launch, report: Report) -> Exit:
-        sandbox = await self._launch(launch, "022", merge_output=True)
-        send_end(sandbox.stdin)
-
-        async def output() -> AsyncIterator[bytes]:
-            while chunk := await sandbox.stdout.read(_READ_BYTES):
-                yield chunk
-
+        sandbox = await self._launch(launch, _INSTALL_UMASK, merge_output=True)
+        sandbox.stdin.close()
         with contextlib.closing(sandbox):
             try:
-                await report_lines(output(), report)
+                await report_lines(_chunks(sandbox.stdout), report)
                 await sandbox.wait()
             finally:
                 ending = await run_uncancelled(sandbox.stop(0))
-        if ending.status is None:
+
+        if ending.reason is ExitReason.SESSION_LOST:
             raise SessionFailedError("The sandbox was killed while a command ran.", "Connect again.")
         return ending
 
-    async def start(self, launch: Launch) -> Sandbox:
-        return await self._launch(launch, users.umask(self._plan), merge_output=False)
+    async def export(self, target: str, artifact: ArtifactId) -> None:
+        await run_uncancelled(self.aclose())
+        await self._files.export(target, artifact)
 
     async def usage(self) -> Usage | None:
         return await self._sandboxes[-1].usage() if self._sandboxes else None
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
+        if self._is_closed:
+            return
         for sandbox in self._sandboxes:
             await sandbox.stop(0)
-        for entrance in self._entrances:
-            await entrance.close()
-        await in_thread(self._means.shelf.release, id(self))
+        for gate_sockets in self._gate_sockets:
+            await gate_sockets.close()
+
+        self._files.close()
+        await in_thread(self._parts.tree_cache.release, id(self))
         await in_thread(files.remove, self._directory)
+        self._is_closed = True
+
+    def _write_name_files(self) -> None:
+        name_files = write_name_files(self._directory, self._hostname)
+        (self._directory / "nsswitch.conf").write_text(_NAME_SERVICES)
+        if self._plan.network:
+            # With the host's network, the sandbox also gets the host's resolver and names.
+            name_files.resolv_conf.unlink()
+            if os.path.exists("/etc/hosts"):
+                name_files.hosts.write_bytes(name_files.hosts.read_bytes() + Path("/etc/hosts").read_bytes())
 
     async def _launch(self, launch: Launch, umask: str, *, merge_output: bool) -> Sandbox:
-        means, plan, own = self._means, self._plan, users.own_directory()
-        home = launch.home or f"{own}/home"
-        env = {**self._accounts.log_in(self._user, home, own), **launch.env}
-        layout = await in_thread(arguments.file_system, means.bwrap, plan, means.host, self._binds, means.own_files)
-        argv = [
-            *(means.bwrap, *arguments.isolation(plan, self._user), "--hostname", self._hostname, *layout),
-            *("--", *arguments.become(self._user), "/bin/sh", "-c", _LAUNCH, "boxd", own, launch.cwd or home, umask),
-            *(*(mount.target for mount in plan.mounts), "--", *env, "--", *launch.argv),
-        ]
-        carried = {"PATH": SYSTEM_PATH} | {_CARRIED + name: value for name, value in env.items()}
-        confine = partial(means.enforcer.confine, limits=plan.limits, own_user=self._own_user)
+        own_directory = users.own_directory()
+        home = launch.home or f"{own_directory}/home"
+        env = {**self._accounts.log_in(self._user, home, own_directory), **launch.env}
+        mount_targets = [mount.target for mount in self._plan.mounts]
+        script_args = [own_directory, launch.cwd or home, umask, *mount_targets, "--", *env, "--", *launch.argv]
+        argv = await in_thread(self._bwrap_argv, script_args)
+        confine = partial(self._parts.enforcer.confine, limits=self._plan.limits, own_user=self._has_own_user)
+
         sandbox = Sandbox()
         self._sandboxes.append(sandbox)
         try:
-            await run_uncancelled(sandbox.spawn(argv, carried, means.seccomp, confine, merge_output=merge_output))
-            await self._await_launcher(sandbox)
-            if any(not mount.writable for mount in plan.mounts):
+            await run_uncancelled(sandbox.spawn(argv, _carried(env), self._seccomp, confine, merge_output=merge_output))
+            await self._await_launch_script(sandbox)
+            if any(not mount.writable for mount in self._plan.mounts):
                 await in_thread(propagation.stop, sandbox.pid)
-            if self._gate:
-                self._entrances.append(GateSockets(self._gate))
-                helper = partial(run_helper, sandbox.pid, self._directory)
-                await self._entrances[-1].open(self._directory, helper)
+            if self._egress:
+                await self._connect(sandbox, self._egress)
         except BaseException:
             await run_uncancelled(sandbox.stop(0))
             sandbox.close()
             raise
-        send(sandbox.stdin, b"\n")
+
+        # The launch script waits for this line before it runs the command.
+        sandbox.stdin.write(b"\n")
         return sandbox
 
-    async def _await_launcher(self, sandbox: Sandbox) -> None:
+    def _bwrap_argv(self, script_args: Sequence[str]) -> list[str]:
+        """Return the command line that runs the launch script in a new sandbox. This blocks."""
+        parts = self._parts
+        return [
+            parts.bwrap,
+            *arguments.isolation(self._plan, self._user),
+            *("--hostname", self._hostname),
+            *arguments.file_system(parts.bwrap, self._plan, parts.host, self._binds, parts.own_files),
+            "--",
+            *arguments.become(self._user),
+            *("/bin/sh", "-c", _LAUNCH, "boxd"),
+            *script_args,
+        ]
+
+    async def _await_launch_script(self, sandbox: Sandbox) -> None:
+        """Wait until the sandbox is set up, and check that its mounts are the files that the policy saw."""
         try:
-            said = await sandbox.stdout.readuntil(_READY)
+            output = await sandbox.stdout.readuntil(_READY)
         except asyncio.IncompleteReadError as cut_short:
             await sandbox.stop(0)
             raise SessionFailedError(
@@ -175,7 +204,24 @@ class BubblewrapSession:
                 "Check that `cwd` exists, and that no mount's target is under /usr. `boxd doctor` checks the host.",
                 log=(cut_short.partial + await sandbox.stderr.read()).decode(errors="replace").strip(),
             ) from None
+
         # bwrap looked each path up again, and a link may have been swapped in since the policy did.
-        for mount, found in zip(self._plan.mounts, said.decode(errors="replace").split(), strict=False):
-            if found != f"{mount.source.device}:{mount.source.inode}":
+        identities = output.decode(errors="replace").split()
+        for mount, identity in zip(self._plan.mounts, identities, strict=False):
+            if identity != f"{mount.source.device}:{mount.source.inode}":
                 raise mount.source.changed()
+
+    async def _connect(self, sandbox: Sandbox, egress: Egress) -> None:
+        gate_sockets = GateSockets(egress)
+        self._gate_sockets.append(gate_sockets)
+        await gate_sockets.open(self._directory, partial(run_helper, sandbox.pid, self._directory))
+
+
+def _carried(env: Mapping[str, str]) -> dict[str, str]:
+    """Return bwrap's own variables, from which the launch script takes the command's."""
+    return {"PATH": SYSTEM_PATH} | {_CARRIED + name: value for name, value in env.items()}
+
+
+async def _chunks(reader: ByteReader) -> AsyncIterator[bytes]:
+    while chunk := await reader.read(_READ_BYTES):
+        yield chunk

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from boxd.backends import LimitsHit
 from boxd.backends.local.process_tree import ProcessTree, measure, send_signal
 from boxd.model.config import MEGABYTE
 from boxd.policy.plan import Limits
@@ -67,11 +68,11 @@ class _Watch:
         self._root = f"/proc/{sandbox.pid}/root"
         self._listing: list[str] | None = None
         self._members: list[psutil.Process] = []
-        self._hit = (False, False)
+        self._hit = LimitsHit()
         self._measured_at, self._cpu_used = time.monotonic(), 0.0
         self._cpu_credit = limits.cpus * _INTERVAL_SEC
 
-    def end(self) -> tuple[bool, bool]:
+    def end(self) -> LimitsHit:
         self._watches.discard(self)
         return self._hit
 
@@ -83,11 +84,11 @@ class _Watch:
                 threads += member.num_threads()
         room = self._limits.memory_mb * MEGABYTE - self._scratch_bytes()
         # Resident sizes are quick to read, but count a page once for each process that has it.
-        hit = (
-            usage.memory_bytes > room and sum(map(_own_bytes, self._members)) > room,
-            threads > self._limits.pids_limit,
+        hit = LimitsHit(
+            memory=usage.memory_bytes > room and sum(map(_own_bytes, self._members)) > room,
+            pids=threads > self._limits.pids_limit,
         )
-        if any(hit):
+        if hit.memory or hit.pids:
             self._hit = hit
             self.sandbox.kill_head()
         else:

@@ -36,6 +36,25 @@ def engine_socket() -> Path:
     return Path(host.removeprefix("unix://"))
 
 
+async def check_engine() -> Path:
+    """Return the engine's socket, or raise BackendUnavailableError if boxd cannot use that engine."""
+    socket = engine_socket()
+    with contextlib.closing(Engine(socket)) as engine:
+        await engine.describe()
+    return socket
+
+
+def group_of_socket(socket: Path) -> str:
+    """Return the name of the group whose members may open the engine's socket."""
+    with contextlib.suppress(KeyError):
+        if socket.stat().st_gid:
+            return socket.group()
+    raise BackendUnavailableError(
+        f"{socket} has no group of its own, so a service that is not root cannot open it.",
+        "Run `groupadd --system docker`, and restart Docker. Or pass --backend bubblewrap.",
+    )
+
+
 def shortcoming(info: dict[str, Any], api_version: str) -> str | None:
     """Why an engine with this `info` cannot enforce a plan, as the rest of a sentence about it."""
     security = ",".join(info.get("SecurityOptions") or ())

@@ -2,12 +2,14 @@
 
 import asyncio
 import hashlib
+import os
 import tarfile
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +20,13 @@ from boxd.backends import Image, Report
 from boxd.backends.docker.engine import Engine, EngineRefusedError
 from boxd.diagnostics import BoxKey, SetOption
 from boxd.errors import ImageUnavailableError
+from boxd.model.config import Config
+from boxd.policy.plan import Plan
 from boxd.shipped import shipped
 
 _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy")
+_SECONDS_BETWEEN_FIGURES = 1
 _PULL_HINT = "Check the image's name, and that `docker pull` can get it as the daemon's user."
 _BUILD_HINT = (
     "The log has the builder's reason. Where no image registry can be reached, make a base with "
@@ -28,92 +34,122 @@ _BUILD_HINT = (
     'Or do without an image: set backend = "bubblewrap" there.'
 )
 
-Events = Iterator[dict[str, Any]]
+# What the engine tells while it pulls or builds, and a function that asks it to.
+EngineEvents = Iterator[dict[str, Any]]
+ImageRequest = Callable[[docker.APIClient], EngineEvents]
+
+
+class DockerImages:
+    """The `Images` of an engine. `check_engine` is awaited before a lookup, and raises if the engine cannot be used."""
+
+    def __init__(
+        self, engine: Engine, config: Callable[[], Config], check_engine: Callable[[], Awaitable[None]]
+    ) -> None:
+        self._engine = engine
+        self._config = config
+        self._check_engine = check_engine
+
+    async def find(self, plan: Plan) -> Image | None:
+        await self._check_engine()
+        return await self._inspect(plan.session.image or own_image_name(self._config().base_image))
+
+    async def fetch(self, name: str | None, report: Report) -> Image:
+        if not name:
+            return await self.build(None, report, fresh=False)
+        report(f"Pulling {name}")
+        return await self._get(name, lambda api: api.pull(name, stream=True, decode=True), report, _PULL_HINT)
+
+    async def build(self, base: str | None, report: Report, *, fresh: bool) -> Image:
+        config = self._config()
+        variables = {**os.environ, **config.install.env}
+        # The builder keeps these arguments out of the image and its history.
+        arguments = {name.lower(): value for name, value in variables.items() if name.lower() in _PROXY_VARIABLES}
+        base = base or config.base_image
+        if base:
+            arguments["BASE"] = base
+
+        name = own_image_name(config.base_image)
+        report(f"Building {name}. This is done once, and takes a few minutes")
+        return await self._get(name, partial(_build, name, arguments, fresh=fresh), report, _BUILD_HINT)
+
+    async def _get(self, name: str, request: ImageRequest, report: Report, hint: str) -> Image:
+        failure = await _follow(self._engine, request, report)
+        image = None if failure else await self._inspect(name)
+        if image is None:
+            reason = failure or "the engine gave no reason"
+            raise ImageUnavailableError(f"Could not get the image {name}: {reason}", hint)
+        return image
+
+    async def _inspect(self, name: str) -> Image | None:
+        try:
+            found = await self._engine.find(lambda api: api.inspect_image(name))
+        except EngineRefusedError as error:
+            raise ImageUnavailableError(f"box.image: {name}: {error.explanation}", _PULL_HINT) from None
+        if found is None:
+            return None
+
+        config = found.get("Config") or {}
+        path = _USUAL_PATH
+        for entry in config.get("Env") or ():
+            variable, _, value = entry.partition("=")
+            if variable == "PATH":
+                path = value
+        return Image(
+            id=found["Id"],
+            name=name,
+            path=path,
+            remedies=(SetOption(BoxKey.IMAGE, purpose="To use an image that has it"),),
+            entrypoint=tuple(config.get("Entrypoint") or ()),
+            default_args=tuple(config.get("Cmd") or ()),
+            workdir=config.get("WorkingDir") or None,
+            volumes=tuple(config.get("Volumes") or ()),
+        )
 
 
 def own_image_name(base: str | None) -> str:
-    """A new Dockerfile or another configured base gives a new name, and so a new build."""
+    """Return the name of boxd's own image. A new Dockerfile or another base gives a new name, and so a new build."""
     recipe = (shipped("images") / "Dockerfile").read_bytes() + (base or "").encode()
     return f"boxd-default:{hashlib.sha256(recipe).hexdigest()[:12]}"
 
 
-async def find(engine: Engine, name: str) -> Image | None:
-    try:
-        found = await engine.find(lambda api: api.inspect_image(name))
-    except EngineRefusedError as error:
-        raise ImageUnavailableError(f"box.image: {name}: {error.explanation}", _PULL_HINT) from None
-    if found is None:
-        return None
-    config = found.get("Config") or {}
-    env = dict(entry.partition("=")[::2] for entry in config.get("Env") or ())
-    return Image(
-        id=found["Id"],
-        name=name,
-        path=env.get("PATH", _USUAL_PATH),
-        remedies=(SetOption(BoxKey.IMAGE, purpose="To use an image that has it"),),
-        entrypoint=tuple(config.get("Entrypoint") or ()),
-        default_args=tuple(config.get("Cmd") or ()),
-        workdir=config.get("WorkingDir") or None,
-        volumes=tuple(config.get("Volumes") or ()),
-    )
+def _build(name: str, arguments: Mapping[str, str], api: docker.APIClient, *, fresh: bool) -> EngineEvents:
+    with tempfile.TemporaryFile() as context:
+        with tarfile.open(fileobj=context, mode="w", dereference=True) as archive:
+            archive.add(shipped("images") / "Dockerfile", "Dockerfile")
+            for program in ("uv", "uvx"):
+                archive.add(Path(find_uv_bin()).with_name(program), program)
+        context.seek(0)
+
+        yield from api.build(
+            fileobj=context,
+            custom_context=True,
+            tag=name,
+            buildargs=dict(arguments),
+            nocache=fresh,
+            forcerm=True,
+            rm=True,
+            decode=True,
+        )
 
 
-async def pull(engine: Engine, name: str, report: Report) -> Image:
-    report(f"Pulling {name}")
-    return await _follow(engine, name, lambda api: api.pull(name, stream=True, decode=True), report, _PULL_HINT)
+async def _follow(engine: Engine, request: ImageRequest, report: Report) -> str | None:
+    """Make a request for a pull or a build, report its events, and return the engine's reason if it fails.
 
-
-async def build(engine: Engine, name: str, arguments: Mapping[str, str], report: Report, *, fresh: bool) -> Image:
-    def request(api: docker.APIClient) -> Events:
-        with tempfile.TemporaryFile() as context:
-            with tarfile.open(fileobj=context, mode="w", dereference=True) as archive:
-                archive.add(shipped("images") / "Dockerfile", "Dockerfile")
-                for program in ("uv", "uvx"):
-                    archive.add(Path(find_uv_bin()).with_name(program), program)
-            context.seek(0)
-            yield from api.build(
-                fileobj=context,
-                custom_context=True,
-                tag=name,
-                buildargs=dict(arguments),
-                nocache=fresh,
-                forcerm=True,
-                rm=True,
-                decode=True,
-            )
-
-    report(f"Building {name}. This is done once, and takes a few minutes")
-    return await _follow(engine, name, request, report, _BUILD_HINT)
-
-
-async def _follow(
-    engine: Engine, name: str, request: Callable[[docker.APIClient], Events], report: Report, hint: str
-) -> Image:
-    """Report a pull's or a build's events. Cancelled, it hangs up at the next event, which makes the engine stop."""
+    If this is cancelled, it hangs up at the next event, which makes the engine stop.
+    """
     loop = asyncio.get_running_loop()
     outcome: Future[str | None] = Future()
     abandoned = threading.Event()
 
-    def read(api: docker.APIClient) -> str | None:
-        next_figure = 0.0
-        for event in request(api):
-            if abandoned.is_set():
-                return None
-            if "error" in event or "errorDetail" in event:
-                return str(event.get("error") or event["errorDetail"].get("message"))
-            text = event.get("stream") or " ".join(filter(None, (event.get("id"), event.get("status"))))
-            if (detail := event.get("progressDetail") or {}).get("total"):
-                if time.monotonic() < next_figure:
-                    continue
-                next_figure = time.monotonic() + 1
-                text += f" {detail.get('current', 0) / 1e6:.1f} of {detail['total'] / 1e6:.1f} MB"
-            for line in text.splitlines():
-                loop.call_soon_threadsafe(report, line)
-        return None
+    def report_from_the_thread(line: str) -> None:
+        loop.call_soon_threadsafe(report, line)
+
+    def read_events(api: docker.APIClient) -> str | None:
+        return _report_events(request(api), report_from_the_thread, abandoned)
 
     def work() -> None:
         try:
-            outcome.set_result(engine.call_blocking(read))
+            outcome.set_result(engine.call_blocking(read_events))
         except EngineRefusedError as error:
             outcome.set_result(error.explanation)
         except Exception as error:
@@ -123,10 +159,27 @@ async def _follow(
     outcome.set_running_or_notify_cancel()
     threading.Thread(target=work, daemon=True).start()
     try:
-        failure = await asyncio.wrap_future(outcome)
+        return await asyncio.wrap_future(outcome)
     finally:
         abandoned.set()
-    image = None if failure else await find(engine, name)
-    if image is None:
-        raise ImageUnavailableError(f"Could not get the image {name}: {failure or 'the engine gave no reason'}", hint)
-    return image
+
+
+def _report_events(events: EngineEvents, report: Report, abandoned: threading.Event) -> str | None:
+    """Report the events as lines, and return the first error among them. This blocks."""
+    next_figure_at = 0.0
+    for event in events:
+        if abandoned.is_set():
+            return None
+        if "error" in event or "errorDetail" in event:
+            return str(event.get("error") or event["errorDetail"].get("message"))
+
+        text = event.get("stream") or " ".join(filter(None, (event.get("id"), event.get("status"))))
+        progress = event.get("progressDetail") or {}
+        if progress.get("total"):
+            if time.monotonic() < next_figure_at:
+                continue
+            next_figure_at = time.monotonic() + _SECONDS_BETWEEN_FIGURES
+            text += f" {progress.get('current', 0) / 1e6:.1f} of {progress['total'] / 1e6:.1f} MB"
+        for line in text.splitlines():
+            report(line)
+    return None

@@ -1,65 +1,96 @@
-"""A server process in a container."""
+"""A process in a container."""
 
 import asyncio
 import contextlib
 import signal
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
+from dataclasses import dataclass
 
-from boxd.backends import Exit, Usage
+from boxd.backends import Exit, ExitReason, LimitsHit, Usage
+from boxd.backends.docker import scripts
 from boxd.backends.docker.execs import Exec
+from boxd.backends.docker.running_container import RunningContainer
 from boxd.backends.docker.stdio import Stdio
 from boxd.backends.local.process_tree import ProcessTree
+from boxd.policy.plan import User
 from boxd.tasks import in_thread
 
 
+@dataclass(frozen=True)
+class ProcessIdentity:
+    """How boxd's scripts find a process inside its container."""
+
+    user: User
+    pid: int
+    # A shell's commands all have one user, so they are told apart by their process groups.
+    is_in_a_shell: bool
+
+
 class DockerProcess:
+    """The `Process` of one exec. `reap` kills it with all that it started, and tells which limits it met."""
+
     def __init__(
         self,
+        container: RunningContainer,
         command: Exec,
         stdio: Stdio,
-        signal_one: Callable[[int], Awaitable[object]],
-        signal_all: Callable[[int], Awaitable[object]],
-        reap: Callable[[], Awaitable[Exit]],
-        is_session_lost: Callable[[], bool],
+        identity: ProcessIdentity,
+        reap: Callable[[], Awaitable[LimitsHit]],
     ) -> None:
-        """`signal_one` reaches the process itself, and `signal_all` also all that it started."""
-        self.stdin, self.stdout, self.stderr = stdio.stdin, stdio.stdout, stdio.stderr
+        self.stdin = stdio.stdin
+        self.stdout = stdio.stdout
+        self.stderr = stdio.stderr
+        self._container = container
         self._command = command
         self._stdio = stdio
-        self._signal_one = signal_one
-        self._signal_all = signal_all
+        self._identity = identity
         self._reap = reap
-        self._is_session_lost = is_session_lost
-        self._exited = False
-
-    async def signal(self, number: int) -> None:
-        await self._signal_one(number)
+        self._has_exited = False
 
     async def wait(self) -> None:
         await self._stdio.wait(self._command)
-        self._exited = True
+        self._has_exited = True
+
+    async def signal(self, number: signal.Signals) -> None:
+        await self._container.run_chore(self._identity.user, scripts.SIGNAL, number.value, self._identity.pid)
 
     async def stop(self, grace_sec: float) -> Exit:
         self._stdio.begin_to_stop()
         if grace_sec and not await self._exits_within(grace_sec):
-            await self._signal_all(int(signal.SIGTERM))
+            await self._terminate_all()
             await self._exits_within(grace_sec)
-        status = await self._command.status() if self._exited else None
-        limits = await self._reap()
+
+        has_exited = self._has_exited
+        status = await self._command.status() if has_exited else None
+        limits_hit = await self._reap()
         await self._stdio.finish(self._command)
+
         # The engine records a status for a process that it killed with its container, too.
-        return replace(limits, status=None if self._is_session_lost() else status)
+        if self._container.is_lost:
+            return Exit(ExitReason.SESSION_LOST, None, limits_hit)
+        if not has_exited:
+            return Exit(ExitReason.STOPPED, None, limits_hit)
+        return Exit.from_status(status, limits_hit)
 
     def close(self) -> None:
         self._command.output.close()
         self._stdio.close()
 
     async def usage(self) -> Usage | None:
-        pid = (await self._command.inspect()).get("Pid")
-        return await in_thread(ProcessTree(pid).usage) if pid and not self._exited else None
+        pid_on_the_host = (await self._command.inspect()).get("Pid")
+        if not pid_on_the_host or self._has_exited:
+            return None
+        return await in_thread(ProcessTree(pid_on_the_host).usage)
+
+    async def _terminate_all(self) -> None:
+        """Send SIGTERM to the process and to all that it started."""
+        identity = self._identity
+        if identity.is_in_a_shell:
+            await self._container.run_chore(identity.user, scripts.SIGNAL, signal.SIGTERM.value, -identity.pid)
+        else:
+            await self._container.run_chore(identity.user, scripts.SIGNAL_GROUP, signal.SIGTERM.value)
 
     async def _exits_within(self, seconds: float) -> bool:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self.wait(), seconds)
-        return self._exited
+        return self._has_exited

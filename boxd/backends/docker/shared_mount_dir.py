@@ -8,61 +8,76 @@ It names their gids, since the processes of a server with a kept HOME have one u
 import hashlib
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from boxd.backends import TREES, Tree
+from boxd.backends import TREES
 from boxd.backends.docker.container import bind
 from boxd.backends.local import files
-from boxd.backends.local.tree_cache import TreeCache
+from boxd.backends.local.storage import LocalSessionFiles
+from boxd.backends.local.tree_cache import LocalTree, TreeCache
 from boxd.policy.paths import within
 from boxd.policy.plan import User
 
 
+@dataclass(frozen=True)
+class FifoDirectory:
+    """The directory that has the FIFOs of one process's stdio."""
+
+    on_the_host: Path
+    in_the_container: str
+
+
 class SharedMountDir:
-    """Its methods block, and may be called from any thread."""
+    """The directory that one container has at TREES. Its methods block, and may be called from any thread."""
 
     def __init__(self, directory: Path, *, private: bool) -> None:
-        self._directory = directory
+        self.directory = directory
         self._private = private
-        self.shelf = TreeCache(lambda tree: self._path(tree.target), 0o755 if private else 0o700, self._restrict)
-        directory.mkdir(mode=0o711)
+        self._mode = 0o755 if private else 0o700
+        self.cache = TreeCache(lambda tree: self._host_path(tree.target), self._mode, self._restrict)
 
-    def binds(self, trees: Sequence[Tree], user: User | None) -> list[dict[str, Any]]:
-        """The mounts that the container needs for these trees."""
-        binds = [bind(self._directory, TREES, writable=False)]
-        for tree in trees:
-            if tree.writable or not within(tree.target, TREES):
-                self._path(tree.target).mkdir(parents=True)
-                if tree.writable and self._private:
-                    assert user
-                    files.hand_over(tree.layers[0], user)
-                source = tree.layers[0] if tree.writable else self._path(tree.target)
-                binds.append(bind(source, tree.target, writable=tree.writable))
+    def lay_out(self, session_files: LocalSessionFiles) -> list[dict[str, Any]]:
+        """Make the directory with its mount points, and return the mounts that the container needs."""
+        self.directory.mkdir(mode=0o711)
+        binds = [bind(self.directory, TREES, writable=False)]
+        for tree in session_files.trees:
+            if not within(tree.target, TREES):
+                self._host_path(tree.target).mkdir(parents=True)
+                binds.append(bind(self._host_path(tree.target), tree.target, writable=False))
+        for writable in session_files.writable:
+            self._host_path(writable.target).mkdir(parents=True)
+            binds.append(bind(writable.source, writable.target, writable=True))
         return binds
 
-    def admit(self, user: User, trees: Sequence[Tree]) -> None:
-        self.shelf.hold(user.gid, trees)
+    def admit(self, user: User, trees: Sequence[LocalTree]) -> None:
+        """Let the process that runs as this user read these trees, until it is dismissed."""
+        self.cache.hold(user.gid, trees)
 
-    def make_fifos(self, user: User, start: int) -> tuple[Path, str]:
-        """For a process's stdio. Gives their directory, outside and inside."""
-        inside = f"{TREES}/io-{start}"
-        fifos = self._path(inside)
-        fifos.mkdir(mode=0o755 if self._private else 0o700)
+    def make_fifos(self, user: User, process_number: int) -> FifoDirectory:
+        """Make the FIFOs for a process's stdio, in a directory that only that process can enter."""
+        fifos = self._fifo_directory(process_number)
+        fifos.on_the_host.mkdir(mode=self._mode)
         for name in ("stdin", "stdout", "stderr"):
-            os.mkfifo(fifos / name)
-            os.chmod(fifos / name, 0o666)
-        self._restrict(fifos, {user.gid})
-        return fifos, inside
+            os.mkfifo(fifos.on_the_host / name)
+            os.chmod(fifos.on_the_host / name, 0o666)
+        self._restrict(fifos.on_the_host, {user.gid})
+        return fifos
 
-    def dismiss(self, user: User, start: int) -> None:
-        files.remove(self._path(f"{TREES}/io-{start}"))
-        self.shelf.release(user.gid)
+    def dismiss(self, user: User, process_number: int) -> None:
+        """Remove the FIFOs of a process that has ended, and take its trees from its user."""
+        files.remove(self._fifo_directory(process_number).on_the_host)
+        self.cache.release(user.gid)
 
-    def _path(self, target: str) -> Path:
+    def _fifo_directory(self, process_number: int) -> FifoDirectory:
+        in_the_container = f"{TREES}/io-{process_number}"
+        return FifoDirectory(self._host_path(in_the_container), in_the_container)
+
+    def _host_path(self, target: str) -> Path:
         if within(target, TREES):
-            return self._directory / os.path.relpath(target, TREES)
-        return self._directory / hashlib.sha256(os.fsencode(target)).hexdigest()[:16]
+            return self.directory / os.path.relpath(target, TREES)
+        return self.directory / hashlib.sha256(os.fsencode(target)).hexdigest()[:16]
 
     def _restrict(self, directory: Path, gids: set[int]) -> None:
         if not self._private:

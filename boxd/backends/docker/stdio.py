@@ -6,9 +6,11 @@ import os
 from pathlib import Path
 from typing import Protocol
 
+from boxd.backends import ByteReader, ByteWriter
 from boxd.backends.docker import scripts
 from boxd.backends.docker.execs import Exec
 from boxd.backends.local.pipes import Pipes
+from boxd.backends.streams import AsyncioWriter
 from boxd.streams import limit_unsent, open_pipe, send, send_end
 
 _CHUNK_BYTES = 256 * 1024
@@ -19,9 +21,19 @@ _LOOK_SEC = 0.5
 
 
 class Stdio(Protocol):
-    stdin: asyncio.StreamWriter
-    stdout: asyncio.StreamReader
-    stderr: asyncio.StreamReader
+    """The way that one process's stdio travels. The streams exist once `connect` has returned."""
+
+    @property
+    def stdin(self) -> ByteWriter:
+        """The process's input."""
+
+    @property
+    def stdout(self) -> ByteReader:
+        """The process's output."""
+
+    @property
+    def stderr(self) -> ByteReader:
+        """The process's error output."""
 
     async def launched(self, command: Exec) -> bytes:
         """What the launcher says, up to STARTED or its end."""
@@ -111,8 +123,9 @@ class ExecSocket:
         return said + complaints
 
     async def connect(self, command: Exec) -> None:
-        typed, self.stdin = await open_pipe(_CHUNK_BYTES, self._ends)
-        limit_unsent(self.stdin.transport, _PENDING_BYTES)
+        typed, self._input = await open_pipe(_CHUNK_BYTES, self._ends)
+        limit_unsent(self._input.transport, _PENDING_BYTES)
+        self.stdin = AsyncioWriter(self._input)
         self.stdout, stdout = await open_pipe(_CHUNK_BYTES, self._ends)
         self.stderr, stderr = await open_pipe(_CHUNK_BYTES, self._ends)
         self._outputs = stdout, stderr
@@ -147,7 +160,7 @@ class ExecSocket:
                     while unread() > _CHUNK_BYTES and not (self._is_stopping or output.is_closing()):
                         await self._wait_for_the_reader(output, command)
         finally:
-            self.stdin.transport.abort()
+            self._input.transport.abort()
             for output in self._outputs:
                 output.close()
 

@@ -1,46 +1,51 @@
-"""Operations on the daemon's own trees. These hold untrusted links, so nothing here follows one."""
+"""Operations on the directories in the daemon's state. Those hold links that sandboxes made, so none is followed.
 
-import contextlib
+All of these functions block.
+"""
+
 import errno
 import os
 import shlex
 import stat
 import subprocess
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from boxd.errors import BackendUnavailableError, InstallFailedError, SessionFailedError
+from boxd.files import MAX_DEPTH
 from boxd.policy import acl
 from boxd.policy.plan import User
-
-MAX_DEPTH = 100
 
 
 def mirror(layers: Sequence[str | Path], destination: str | Path) -> None:
     """Make an existing directory hold the merged layers, as hard links. Files that are already right stay."""
     wanted: dict[str, list[os.DirEntry[str]]] = {}
     for layer in layers:
-        for entry in _entries(layer):
+        for entry in entries(layer):
             wanted.setdefault(entry.name, []).append(entry)
-    present = {entry.name: entry for entry in _entries(destination)}
+
+    present = {entry.name: entry for entry in entries(destination)}
     for name in present.keys() - wanted.keys():
         remove(present[name].path)
+
     for name, candidates in wanted.items():
-        source, old, path = candidates[0], present.get(name), f"{destination}/{name}"
-        if _is_directory(source):
+        winner = candidates[0]
+        old = present.get(name)
+        path = f"{destination}/{name}"
+        if _is_directory(winner):
             if not (old and _is_directory(old)):
                 if old:
                     remove(path)
                 os.mkdir(path)
             mirror([entry.path for entry in candidates if _is_directory(entry)], path)
-        elif not old or old.inode() != source.inode():
+        elif not old or old.inode() != winner.inode():
             if old:
                 remove(path)
-            os.link(source.path, path, follow_symlinks=False)
+            os.link(winner.path, path, follow_symlinks=False)
 
 
 def remove(path: str | Path) -> None:
-    """Delete a file or a tree, if it is there, whatever modes a sandbox left on it."""
+    """Delete a file or a directory, if it is there, whatever modes a sandbox left on it."""
     try:
         os.unlink(path)
     except FileNotFoundError:
@@ -54,30 +59,38 @@ def remove(path: str | Path) -> None:
             os.rmdir(path)  # It raises the reason.
 
 
+def make_empty_directory(path: Path) -> None:
+    """Make a directory, in place of whatever is at that path."""
+    remove(path)
+    path.mkdir()
+
+
 def seal(directory: str | Path) -> None:
-    """Make a tree that a finished install wrote the daemon's own, readable by all and writable by no one else."""
+    """Make what a finished install wrote the daemon's own, readable by all and writable by no one else."""
+    owner = (os.geteuid(), os.getegid())
+    top_depth = os.fspath(directory).count("/")
     pending = [os.fspath(directory)]
-    owner, top = (os.geteuid(), os.getegid()), pending[0].count("/")
     while pending:
         path = pending.pop()
-        found = os.lstat(path)
-        if (found.st_uid, found.st_gid) != owner:
+        status = os.lstat(path)
+        if (status.st_uid, status.st_gid) != owner:
             os.lchown(path, *owner)
-        if stat.S_ISDIR(found.st_mode):
-            if path.count("/") - top > MAX_DEPTH:
+
+        if stat.S_ISDIR(status.st_mode):
+            if path.count("/") - top_depth > MAX_DEPTH:
                 raise InstallFailedError(
                     f"The install nested directories more than {MAX_DEPTH} deep.", "Look at the install's scripts."
                 )
             os.chmod(path, 0o755)
-            pending += [entry.path for entry in _entries(path)]
-        elif stat.S_ISREG(found.st_mode):
-            os.chmod(path, 0o755 if found.st_mode & stat.S_IXUSR else 0o644)
-        elif not stat.S_ISLNK(found.st_mode):
+            pending += [entry.path for entry in entries(path)]
+        elif stat.S_ISREG(status.st_mode):
+            os.chmod(path, 0o755 if status.st_mode & stat.S_IXUSR else 0o644)
+        elif not stat.S_ISLNK(status.st_mode):
             os.unlink(path)
 
 
 def hand_over(directory: Path, user: User) -> None:
-    """Give a tree to the user that a sandbox runs as. Unless it is that user's already, this takes root."""
+    """Give a directory to the user that a sandbox runs as. Unless it is that user's already, this takes root."""
     if directory.stat().st_uid == user.uid:
         return
     command = ["chown", *chown_arguments(directory, user)]
@@ -91,7 +104,10 @@ def hand_over(directory: Path, user: User) -> None:
 
 
 def chown_arguments(directory: str | Path, user: User) -> list[str]:
-    """`chown` follows no link, goes to any depth, and changes the top last, so the top's owner tells if it finished."""
+    """Return the arguments with which `chown` gives a directory and all that is in it to a user.
+
+    It then follows no link, goes to any depth, and changes the top last. So the top's owner tells whether it finished.
+    """
     return ["-R", "-P", "-h", f"{user.uid}:{user.gid}", os.fspath(directory)]
 
 
@@ -109,6 +125,7 @@ def admit_only(directory: Path, *, uids: Iterable[int] = (), gids: Iterable[int]
 
 
 def sync(path: str | Path) -> None:
+    """Wait until a file or a directory is on the disk."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
     try:
         os.fsync(descriptor)
@@ -116,19 +133,18 @@ def sync(path: str | Path) -> None:
         os.close(descriptor)
 
 
-@contextlib.contextmanager
-def short_path(path: Path) -> Iterator[str]:
-    """The same path by way of its directory's descriptor, because a socket's own is limited to 107 bytes."""
-    directory = os.open(path.parent, os.O_PATH)
-    try:
-        yield f"/proc/self/fd/{directory}/{path.name}"
-    finally:
-        os.close(directory)
+def entries(directory: str | Path) -> list[os.DirEntry[str]]:
+    """Return the entries directly inside a directory."""
+    with os.scandir(directory) as found:
+        return list(found)
 
 
-def _entries(directory: str | Path) -> list[os.DirEntry[str]]:
-    with os.scandir(directory) as entries:
-        return list(entries)
+def paths_below(directory: Path) -> list[str]:
+    """Return the path of everything below a directory, at any depth."""
+    paths = []
+    for parent, folders, names in os.walk(directory):
+        paths += [f"{parent}/{name}" for name in folders + names]
+    return paths
 
 
 def _is_directory(entry: os.DirEntry[str]) -> bool:

@@ -1,4 +1,4 @@
-"""The gate's sockets inside one network namespace: getting them from the helper, and serving them."""
+"""Connects a sandbox to its gate, through sockets that the daemon holds inside the sandbox's network namespace."""
 
 import array
 import asyncio
@@ -7,21 +7,26 @@ import os
 import socket
 import struct
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from ipaddress import IPv4Address
 from pathlib import Path
 
-from boxd.backends.local.files import short_path
+from boxd.backends import Egress, EgressRoutes, Endpoint
+from boxd.backends.local.dns_answers import answer_query
+from boxd.backends.streams import SocketStream
 from boxd.errors import BoxdError
-from boxd.gate.gate import Gate
-from boxd.gate.refusal import Refusal
+from boxd.files import short_path
 from boxd.tasks import Tasks
 
-# Given the arguments of `python -c`, it runs the helper in the sandbox's network, in the directory that `open` was
-# given, and gives what that printed.
+# A function that runs `gate_helper` in the sandbox's network, and in the directory that `GateSockets.open` was given.
+# It takes the arguments of `python -c`, and returns what the helper printed.
 RunHelper = Callable[[list[str]], Awaitable[str]]
 
 _HELPER_TIMEOUT_SEC = 60
-# The most that the kernel passes in one message.
+# The most descriptors that the kernel passes in one message.
 _MAX_SOCKETS = 253
+_MAX_QUERY_BYTES = 512
+_RESET_HEADER_BYTES = 64
 _SO_ATTACH_FILTER = 26
 # Classic BPF. It keeps only the packet that turns a connection away from a closed port: RST and ACK, sequence 0.
 _ONLY_RESETS = (
@@ -30,98 +35,138 @@ _ONLY_RESETS = (
     (0x15, 0, 3, 0x14),
     (0x40, 0, 0, 4),  # A = the sequence number
     (0x15, 0, 1, 0),
-    (0x06, 0, 0, 64),  # keep
+    (0x06, 0, 0, _RESET_HEADER_BYTES),  # keep
     (0x06, 0, 0, 0),  # drop
 )
 
 
 class GateFailedError(Exception):
-    pass
+    """The helper could not make the gate's sockets. The argument says why."""
 
 
-def lay_out_names(directory: Path, hostname: str) -> list[Path]:
-    """Write the files of /etc that send a sandbox's lookups to the gate."""
-    (directory / "resolv.conf").write_text("nameserver 127.0.0.1\n")
-    (directory / "hosts").write_text(f"127.0.0.1 localhost {hostname}\n::1 localhost\n")
-    return [directory / "resolv.conf", directory / "hosts"]
+@dataclass(frozen=True)
+class NameFiles:
+    """The files of a sandbox's /etc that send its lookups to the gate."""
+
+    resolv_conf: Path
+    hosts: Path
+
+
+def write_name_files(directory: Path, hostname: str) -> NameFiles:
+    """Write them into a directory of the daemon's, for the sandbox to mount."""
+    written = NameFiles(directory / "resolv.conf", directory / "hosts")
+    written.resolv_conf.write_text("nameserver 127.0.0.1\n")
+    written.hosts.write_text(f"127.0.0.1 localhost {hostname}\n::1 localhost\n")
+    return written
+
+
+def helper_orders(routes: EgressRoutes) -> list[str]:
+    """Return the arguments that make `gate_helper` set up these routes."""
+    orders = [f"address:{interface.ip}:{interface.netmask}" for interface in routes.addresses]
+    orders += [f"listen:{listener.address}:{listener.port}" for listener in routes.listeners]
+    return orders
 
 
 class GateSockets:
-    """Its sockets keep the namespace alive, so it must be closed with the sandbox."""
+    """The gate's sockets in one network namespace. They keep that namespace alive, so close them with the sandbox."""
 
-    def __init__(self, gate: Gate) -> None:
-        self._gate = gate
-        self._tasks = Tasks()
+    def __init__(self, egress: Egress) -> None:
+        self._egress = egress
+        self._connections = Tasks()
         self._held = contextlib.ExitStack()
 
     async def open(self, directory: Path, run_helper: RunHelper) -> bool:
-        """Tells whether it worked. If not, that is reported, and the sandbox is left with its loopback alone."""
+        """Have the helper make the sockets, start serving them, and return whether that worked.
+
+        If it did not, the gate is told why, and the sandbox is left with its loopback alone.
+        """
         try:
             async with asyncio.timeout(_HELPER_TIMEOUT_SEC):
-                names, resets, *listeners = await self._fetch_sockets(directory, run_helper)
-            _keep_only_resets(resets)
-            self._on_readable(names, self._answer)
-            self._on_readable(resets, self._overhear)
+                dns_socket, reset_socket, *listeners = await self._fetch_sockets(directory, run_helper)
+            _keep_only_resets(reset_socket)
+            self._serve(dns_socket, self._answer_query)
+            self._serve(reset_socket, self._note_reset)
             for listener in listeners:
-                self._on_readable(listener, self._accept)
+                self._serve(listener, self._accept)
         except (GateFailedError, BoxdError, OSError) as error:
             self._held.close()
-            why = (error.strerror or "it timed out") if isinstance(error, OSError) else str(error)
-            message = f"The gate could not start ({why}), so the session has no network. `boxd doctor` checks it."
-            self._gate.report(Refusal(message, is_total=True))
+            self._egress.note_failure(_reason_for(error))
             return False
         return True
 
     async def close(self) -> None:
+        """Close the sockets, and end the connections that they accepted."""
         self._held.close()
-        await self._tasks.close()
+        await self._connections.close()
 
     async def _fetch_sockets(self, directory: Path, run_helper: RunHelper) -> list[socket.socket]:
-        source, path = Path(__file__).with_name("gate_helper.py").read_text("utf-8"), directory / "gate.sock"
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as way_in:
+        helper_source = Path(__file__).with_name("gate_helper.py").read_text("utf-8")
+        path = directory / "gate.sock"
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as receiver:
             with short_path(path) as address:
-                way_in.bind(address)
+                receiver.bind(address)
             try:
-                path.chmod(0o666)  # For a helper of another uid. The state directory keeps the host's users out.
-                said = await run_helper([source, *self._gate.names.orders()])
-                _, descriptors, _, _ = socket.recv_fds(way_in, 1, _MAX_SOCKETS)
+                # The helper may have another uid. The state directory keeps the host's users out.
+                path.chmod(0o666)
+                output = await run_helper([helper_source, *helper_orders(self._egress.routes)])
+                _, descriptors, _, _ = socket.recv_fds(receiver, 1, _MAX_SOCKETS)
             except BlockingIOError:
-                raise GateFailedError(said.strip().rpartition("\n")[2] or "its helper gave no reason") from None
+                last_line = output.strip().rpartition("\n")[2]
+                raise GateFailedError(last_line or "its helper gave no reason") from None
             finally:
                 path.unlink()
+
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         return [self._held.enter_context(socket.socket(fileno=descriptor)) for descriptor in descriptors]
 
-    def _on_readable(self, held: socket.socket, handle: Callable[[socket.socket], None]) -> None:
-        def once() -> None:  # One packet to a turn of the loop, so that a flood keeps no other traffic waiting.
+    def _serve(self, held: socket.socket, handle: Callable[[socket.socket], None]) -> None:
+        """Handle one packet or connection in each turn of the loop, so that a flood keeps no other traffic waiting."""
+
+        def handle_one() -> None:
             with contextlib.suppress(OSError):
                 handle(held)
 
         loop = asyncio.get_running_loop()
         held.setblocking(False)
-        loop.add_reader(held.fileno(), once)
+        loop.add_reader(held.fileno(), handle_one)
         self._held.callback(loop.remove_reader, held.fileno())
 
-    def _answer(self, names: socket.socket) -> None:
-        packet, sender = names.recvfrom(512)
-        if reply := self._gate.look_up(packet):
-            names.sendto(reply, sender)
+    def _answer_query(self, dns_socket: socket.socket) -> None:
+        packet, sender = dns_socket.recvfrom(_MAX_QUERY_BYTES)
+        reply = answer_query(packet, self._egress.resolve)
+        if reply:
+            dns_socket.sendto(reply, sender)
 
-    def _overhear(self, resets: socket.socket) -> None:
-        packet = resets.recv(64)
-        tcp = packet[(packet[0] & 15) * 4 :]
-        self._gate.note_closed_port(socket.inet_ntoa(packet[12:16]), int.from_bytes(tcp[:2]))
+    def _note_reset(self, reset_socket: socket.socket) -> None:
+        """The source of a reset is the address and the port that the program tried to connect to."""
+        packet = reset_socket.recv(_RESET_HEADER_BYTES)
+        ip_header_bytes = (packet[0] & 0x0F) * 4
+        source_address = IPv4Address(packet[12:16])
+        source_port = int.from_bytes(packet[ip_header_bytes : ip_header_bytes + 2])
+        self._egress.note_closed_port(Endpoint(source_address, source_port))
 
     def _accept(self, listener: socket.socket) -> None:
         connection, _ = listener.accept()
-        self._tasks.spawn(self._carry(connection)).add_done_callback(lambda _: connection.close())
+        carrying = self._connections.spawn(self._carry(connection))
+        # The task may be cancelled before it has begun, so it cannot close the socket itself.
+        carrying.add_done_callback(lambda _: connection.close())
 
     async def _carry(self, connection: socket.socket) -> None:
         with contextlib.suppress(OSError):
-            await self._gate.carry(await asyncio.open_connection(sock=connection))
+            address, port = connection.getsockname()
+            reader, writer = await asyncio.open_connection(sock=connection)
+            with contextlib.closing(SocketStream(reader, writer)) as inside:
+                await self._egress.connect(Endpoint(IPv4Address(address), port), inside)
+
+
+def _reason_for(error: Exception) -> str:
+    if isinstance(error, OSError):
+        return error.strerror or "it timed out"
+    return str(error)
 
 
 def _keep_only_resets(raw: socket.socket) -> None:
     program = array.array("B", b"".join(struct.pack("HBBI", *step) for step in _ONLY_RESETS))
-    raw.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(_ONLY_RESETS), program.buffer_info()[0]))
+    program_address, _ = program.buffer_info()
+    raw.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(_ONLY_RESETS), program_address))

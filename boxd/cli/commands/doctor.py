@@ -243,7 +243,7 @@ class _SandboxChecks:
     async def _check_network(self) -> CheckResult:
         self._require_same_machine()
         async with self._sandbox(network="on") as online, self._sandbox(network="off") as offline:
-            host = (await online.attempt("gateway"))["done"] if self._backend["name"] == "docker" else "127.0.0.1"
+            host = "127.0.0.1" if self._backend["shares_loopback"] else (await online.attempt("gateway"))["done"]
             with socket.create_server((host, 0)) as listener:
                 attempt = await offline.attempt("connect", *listener.getsockname())
                 control = await online.attempt("connect", *listener.getsockname())

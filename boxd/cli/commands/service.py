@@ -5,47 +5,33 @@ import contextlib
 import os
 import re
 import shutil
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import platformdirs
 from typer import Option, Typer
 
+from boxd.backends.registry import BACKEND_VARIABLES, BackendName, ServiceChoice, choose_for_service
 from boxd.cli import output, systemd, units
 from boxd.cli.commands import daemon
 from boxd.cli.commands.run import DAEMON_VARIABLES
 from boxd.cli.connection import ask
 from boxd.cli.files import edit_config, replace_text
 from boxd.client import BoxError, daemons_variables, error_from_json
-from boxd.errors import BackendUnavailableError, ConflictError, ForbiddenError, InvalidRequestError
+from boxd.errors import ConflictError, ForbiddenError, InvalidRequestError
 from boxd.model.config import read_config
 from boxd.model.home import Home
 
 app = Typer(help="Run the daemon under systemd.", no_args_is_help=True)
 
 # systemd or the unit sets these for the service, so they are not copied from the user's shell.
-_SET_BY_SYSTEMD = re.compile(r"HOME|USER|LOGNAME|TMPDIR|XDG_\w+|DOCKER_HOST")
-
-
-class BackendOption(StrEnum):
-    """The values of --backend."""
-
-    DOCKER = "docker"
-    BUBBLEWRAP = "bubblewrap"
-
-
-class _ServiceBackend(NamedTuple):
-    """The backend that a service is to use, and the socket of its engine if it has one."""
-
-    name: BackendOption
-    engine: Path | None
+_SET_BY_SYSTEMD = re.compile("|".join((r"HOME|USER|LOGNAME|TMPDIR|XDG_\w+", *BACKEND_VARIABLES)))
 
 
 @app.command()
 def install(
     user: Annotated[bool, Option("--user", help="A service of your own, instead of the system's.")] = False,
-    backend: Annotated[BackendOption | None, Option(help="By default boxd.toml's, or Docker if it answers.")] = None,
+    backend: Annotated[BackendName | None, Option(help="By default boxd.toml's, or Docker if it answers.")] = None,
     start: Annotated[bool, Option("--start/--no-start", help="Also start it, or restart it.")] = True,
 ) -> None:
     """Set up the service, enable it and start it. Run this again after an upgrade."""
@@ -65,7 +51,8 @@ def install(
     if start:
         hint = "systemd must be running. --no-start only writes the files."
         systemd.run("systemctl", *scope, "show-environment", hint=hint)
-    chosen = _choose_backend(backend, home)
+    wanted = backend or read_config(home.config, required=False).backend
+    chosen = asyncio.run(choose_for_service(wanted, home, is_system=not user, note=output.note))
 
     # From here on, every request of this command must go to the service.
     os.environ["BOXD_URL"] = f"unix://{home.socket}"
@@ -82,35 +69,10 @@ def install(
             output.note("It is running. To make a user its admin, run `sudo usermod -aG boxd USER`.")
 
 
-def _choose_backend(asked: BackendOption | None, home: Home) -> _ServiceBackend:
-    """Settle the backend now. A service never has `auto`, since at boot the engine may start later than it does."""
-    from boxd.backends.docker.engine import Engine, engine_socket
-
-    wanted = asked or read_config(home.config, required=False).backend
-    if wanted != "bubblewrap":
-        try:
-            socket = engine_socket()
-            with contextlib.closing(Engine(socket)) as engine:
-                asyncio.run(engine.describe())
-            return _ServiceBackend(BackendOption.DOCKER, socket)
-        except BackendUnavailableError as error:
-            if wanted == "docker" or (home.state / "used-docker").exists():
-                raise BackendUnavailableError(error.message, "Start Docker, or pass --backend bubblewrap.") from None
-            output.note(f"Docker is not used. {error.message}")
-
-    if not shutil.which("bwrap"):
-        raise BackendUnavailableError(
-            "bubblewrap is not installed.", "Install it, like `sudo apt-get install bubblewrap`."
-        )
-    return _ServiceBackend(BackendOption.BUBBLEWRAP, None)
-
-
-def _write_files(home: Home, unit: Path, backend: _ServiceBackend, *, user: bool) -> None:
+def _write_files(home: Home, unit: Path, backend: ServiceChoice, *, user: bool) -> None:
     """Write the unit, its drop-ins and the backend's name in boxd.toml."""
     os.umask(0o022)
-    env = {}
-    if os.environ.get("DOCKER_HOST"):
-        env["DOCKER_HOST"] = os.environ["DOCKER_HOST"]
+    env = {name: os.environ[name] for name in BACKEND_VARIABLES if os.environ.get(name)}
 
     if user:
         for name in DAEMON_VARIABLES.values():
@@ -121,7 +83,7 @@ def _write_files(home: Home, unit: Path, backend: _ServiceBackend, *, user: bool
         drop_in = units.user_drop_in(env, home.variables)
         _set_up_for_user(home)
     else:
-        drop_in = units.system_drop_in(backend.engine, env)
+        drop_in = units.system_drop_in(backend, env)
         _set_up_for_system(home)
 
     edit_config(home.config, lambda document: document.update(backend=backend.name.value))

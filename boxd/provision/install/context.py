@@ -1,7 +1,7 @@
-"""The install's sandboxes, as a recipe's steps see them."""
+"""The sandboxes of an install, as the steps of a recipe see them."""
 
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 
@@ -10,18 +10,24 @@ from boxd.diagnostics import BoxKey, Fix, SetOption
 from boxd.errors import DiskFullError, InstallFailedError
 from boxd.policy.plan import Plan
 
+# Where an installer has its HOME, and where it finds the programs that boxd gives it.
 SCRATCH = f"{TREES}/scratch"
 TOOLS = f"{TREES}/tools"
+
+_KEPT_LINES = 20
+_COMMAND_NOT_FOUND = 127
+_SIGNS_OF_A_FULL_DISK = ("No space left on device", "ENOSPC")
+_SIGNS_OF_A_MISSING_PYTHON = ("No interpreter found", "Python requirement", "requires a different Python")
 
 
 @dataclass
 class Layout:
-    """What the steps made, and so how to start the server. It is saved with the environment."""
+    """What an install made, and so how to start the server. It is stored as the environment's metadata."""
 
     # Directories for PATH, relative to the environment and to the project.
     environment_bins: list[str] = field(default_factory=list)
     project_bins: list[str] = field(default_factory=list)
-    # Stands in for argv[0], where only the installed package could tell the executable's name.
+    # This stands in for argv[0], where only the installed package could tell the executable's name.
     program: str | None = None
     # A script of the project's that `program` is to run.
     script: str | None = None
@@ -31,6 +37,10 @@ class Layout:
     python_release: str | None = None
     # A digest of each index that the user's settings named at the install. None if that is not known.
     users_indexes: list[str] | None = None
+    # The release of Python that the virtual environment has, if there is one.
+    venv_release: str | None = None
+    # Those of `node_modules` that have links to local packages. None until this and `venv_release` are found out.
+    linked_node_modules: list[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -43,71 +53,74 @@ class Access:
 
 @dataclass
 class InstallContext:
-    """Where one part of a recipe is installed. Its steps run inside `sandbox`."""
+    """Where one part of a recipe is installed. Call `run` and `can_run` only inside `sandbox`."""
 
-    # Opens a sandbox whose HOME is new and holds the given files.
+    # This opens a sandbox whose HOME is new and holds the given files.
     open_session: Callable[[Mapping[str, str]], AbstractAsyncContextManager[Session]]
     plan: Plan
     # The recipe's files, by their paths in the project.
     manifests: Mapping[str, bytes]
     image: Image
-    # Where the environment and the project are, here and when the server runs.
+    # Where the environment and the project are, both here and when the server runs.
     environment: str
     project: str
     report: Report
-    is_disk_full: Callable[[], bool]
+    is_disk_full: Callable[[], Awaitable[bool]]
     layout: Layout
     _session: Session = field(init=False)
     _env: Mapping[str, str] = field(init=False, repr=False)
 
     @asynccontextmanager
     async def sandbox(self, access: Access, files: Mapping[str, str]) -> AsyncIterator[None]:
-        """No process of an earlier sandbox is left in this one, and no file but the project and the environment."""
+        """Open a sandbox for the steps in the block, with `files` in its HOME.
+
+        No process of an earlier sandbox is left in this one, and no file but the project and the environment.
+        """
         async with self.open_session({**access.files, **files}) as session:
             self._session = session
             self._env = {"LANG": "C.UTF-8", "PATH": self.image.path, "TMPDIR": f"{SCRATCH}/tmp", **access.env}
             yield
 
     async def can_run(self, *argv: str, cwd: str = SCRATCH) -> bool:
+        """Run a command whose output does not matter, and tell whether it succeeded."""
         ending = await self._session.run(Launch(argv, self._env, cwd, home=SCRATCH), lambda line: None)
         return ending.status == 0
 
     async def run(
         self, *argv: str, cwd: str = SCRATCH, env: Mapping[str, str] | None = None, quiet: bool = False
     ) -> str:
-        """Run one step, and give the last line of its output."""
-        tail: deque[str] = deque(maxlen=20)
+        """Run one step, and return the last line of its output. With `quiet`, that is reported only if it fails."""
+        last_lines: deque[str] = deque(maxlen=_KEPT_LINES)
 
         def report(line: str) -> None:
-            tail.append(line)
+            last_lines.append(line)
             if not quiet:
                 self.report(line)
 
         ending = await self._session.run(Launch(argv, {**self._env, **(env or {})}, cwd, home=SCRATCH), report)
-        if ending.status:
-            for line in tail if quiet else ():
+        if ending.status == 0:
+            return last_lines[-1] if last_lines else ""
+
+        if quiet:
+            for line in last_lines:
                 self.report(line)
-            if any("No space left on device" in line or "ENOSPC" in line for line in tail) and self.is_disk_full():
-                raise DiskFullError("install")
-            program = argv[0].rpartition("/")[2]
-            raise self._failure(program, ending, "\n".join(tail))
-        return tail[-1] if tail else ""
+        output = "\n".join(last_lines)
+        if any(sign in output for sign in _SIGNS_OF_A_FULL_DISK) and await self.is_disk_full():
+            raise DiskFullError("install")
+        raise self._failure(argv[0].rpartition("/")[2], ending, output)
 
     def _failure(self, program: str, ending: Exit, output: str) -> InstallFailedError:
         def failed(advice: str, *fixes: Fix) -> InstallFailedError:
             message = f"Installing the dependencies failed: {program} exited with status {ending.status}."
             return InstallFailedError(message, advice, fixes=fixes)
 
-        if ending.hit_memory_limit or ending.hit_pids_limit:
-            setting = "memory_mb" if ending.hit_memory_limit else "pids_limit"
+        if ending.limits_hit.memory or ending.limits_hit.pids:
+            setting = "memory_mb" if ending.limits_hit.memory else "pids_limit"
             return failed(f"The install ran into its own limit. Raise {setting} under [install] in boxd.toml.")
-        if ending.status == 127:
+        if ending.status == _COMMAND_NOT_FOUND:
             return failed(f"The sandbox ({self.image.name}) has no `{program}`.", *self.image.remedies)
-        if (
-            "No interpreter found" in output
-            or "Python requirement" in output
-            or "requires a different Python" in output
-        ):
+
+        if any(sign in output for sign in _SIGNS_OF_A_MISSING_PYTHON):
             return failed(f"The sandbox ({self.image.name}) lacks the Python that is needed.", *self.image.remedies)
         if "not a workspace member" in output:
             return failed(
@@ -123,6 +136,7 @@ class InstallContext:
                 "In this image a cutoff date needs pip 26 or later.",
                 SetOption(BoxKey.IMAGE, purpose="To use a newer image"),
             )
+
         if self.plan.install_indexes:
             return failed(
                 "The log has the installer's reason, and names any host that its install_network refused it. "

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
-from boxd.backends.bubblewrap.host import nvm_default
+from boxd.nvm import nvm_default
 
 _TIMEOUT_SEC = 20
 _ORIGIN = re.compile(r"https://[\w.-]+")

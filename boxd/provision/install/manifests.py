@@ -19,7 +19,7 @@ from boxd.errors import InstallFailedError
 from boxd.model.config import MEGABYTE
 from boxd.policy.paths import HostPath, opened_path, within
 from boxd.policy.project import relative_to
-from boxd.provision.staging import LEFT_OUT
+from boxd.provision.project_files import LEFT_OUT
 
 MAX_MANIFEST_MB = 32
 MAX_MANIFESTS = 1000

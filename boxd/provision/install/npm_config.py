@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from boxd.backends.bubblewrap.host import nvm_default
+from boxd.nvm import nvm_default
 from boxd.provision.install.sources import SettingsSource, SettingsSources
 
 # npm's settings, under the keys that an .npmrc gives them. The items of a list are joined by spaces.

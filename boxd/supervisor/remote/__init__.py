@@ -7,9 +7,11 @@ transports. Both make their requests through `http`, and exchange messages with 
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
+from signal import Signals
 from typing import Self
 
-from boxd import backends
+from boxd.backends import Exit, ExitReason
+from boxd.backends.streams import AsyncioWriter
 from boxd.errors import BoxdError, Phase, RemoteFailedError
 from boxd.policy.plan import RemotePlan
 from boxd.streams import open_pipe
@@ -20,14 +22,16 @@ from boxd.supervisor.remote.stdio import RemoteStdio
 from boxd.supervisor.remote.streamable import NoStreamableHttpError, StreamableTransport
 from boxd.tasks import first_of
 
+_OUTPUT_BUFFER_BYTES = 64 * 1024
+
 
 class Remote:
-    """A connection to a remote server, with the streams and methods of a sandbox's process.
+    """A connection to a remote server, which is a `backends.Process` like one in a sandbox.
 
     `mirrored` outlasts it, since a client that has listed the tools need not do so for each connection.
     """
 
-    stdin: asyncio.StreamWriter
+    stdin: AsyncioWriter
     stdout: asyncio.StreamReader
 
     def __init__(self, plan: RemotePlan, max_message_bytes: int, mirrored: MirroredArguments) -> None:
@@ -44,8 +48,9 @@ class Remote:
     async def opened(self) -> AsyncIterator[Self]:
         """Carry messages for as long as the block runs."""
         try:
-            self._input, self.stdin = await open_pipe(self._max_bytes, self._pipe_ends)
-            self.stdout, self._output = await open_pipe(2**16, self._pipe_ends)
+            self._input, stdin = await open_pipe(self._max_bytes, self._pipe_ends)
+            self.stdin = AsyncioWriter(stdin)
+            self.stdout, self._output = await open_pipe(_OUTPUT_BUFFER_BYTES, self._pipe_ends)
         except BaseException:
             self.close()
             raise
@@ -65,11 +70,11 @@ class Remote:
     async def wait(self) -> None:
         await self._over.wait()
 
-    async def signal(self, number: int) -> None:
+    async def signal(self, number: Signals) -> None:
         """Any signal ends the connection."""
         self._over.set()
 
-    async def stop(self, grace_sec: float) -> backends.Exit:
+    async def stop(self, grace_sec: float) -> Exit:
         """End the connection. The server has `grace_sec` to hear that its session is over."""
         self._over.set()
         await asyncio.wait([self._task], timeout=grace_sec)
@@ -77,7 +82,8 @@ class Remote:
         await asyncio.wait([self._task])
         self._output.close()
         self.stderr.feed_eof()
-        return backends.Exit(0 if self._input.at_eof() else None)
+        # Like a program, it has ended well if it has read all of its input.
+        return Exit(ExitReason.EXITED, 0) if self._input.at_eof() else Exit(ExitReason.SESSION_LOST)
 
     def close(self) -> None:
         while self._pipe_ends:

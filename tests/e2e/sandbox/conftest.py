@@ -1,4 +1,4 @@
-"""The contract of a backend: every test here runs on each, unless it is marked `only`."""
+"""These tests drive a real daemon. Each runs on every backend, unless it is marked `only`."""
 
 import contextlib
 import shutil

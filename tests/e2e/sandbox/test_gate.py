@@ -336,10 +336,10 @@ def test_where_the_gate_cannot_start_there_is_no_network_and_the_next_connection
 ):
     sabotage = f"""
         import os, boxd.cli
-        from boxd.gate.names import StandInNames
-        orders = StandInNames.orders
+        from boxd.backends.local import gate_sockets
+        orders = gate_sockets.helper_orders
         broken = {str(tmp_path / "broken")!r}
-        StandInNames.orders = lambda self: orders(self) + ["listen:192.0.2.1:1"] * os.path.exists(broken)
+        gate_sockets.helper_orders = lambda routes: orders(routes) + ["listen:192.0.2.1:1"] * os.path.exists(broken)
         boxd.cli.main()
     """
     daemon = start_daemon(program=[sys.executable, write(tmp_path, {"main.py": sabotage, "broken": ""}) / "main.py"])

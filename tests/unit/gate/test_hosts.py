@@ -1,5 +1,6 @@
 """Host lists and the address rules. No connection is made here."""
 
+import contextlib
 from ipaddress import IPv6Address, ip_address
 
 import dns.message
@@ -7,11 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from boxd.backends.local.dns_answers import answer_query
 from boxd.errors import InvalidSpecError, ProfileViolationError
-from boxd.gate import Refusal
+from boxd.gate import Gate, Refusal
 from boxd.gate.names import StandInNames
 from boxd.gate.upstream import Upstream
-from boxd.model.config import Config
+from boxd.model.config import Config, GateConfig
 from boxd.model.hosts import parse_rule
 from boxd.policy.addresses import hosts_in
 from boxd.policy.hosts import may_reach, rule_for
@@ -159,7 +161,8 @@ def test_names_that_a_wildcard_matches_are_bounded_and_no_address_comes_to_mean_
 @given(st.binary(max_size=40), st.integers(0, 30))
 def test_no_packet_makes_the_dns_fail(noise, at):
     query = dns.message.make_query("b.com", "A", id=1).to_wire()
-    reply = StandInNames([parse_rule("*")]).answer(query[:at] + noise + query[at + len(noise) :], lambda name: None)
+    with contextlib.closing(Gate([parse_rule("*")], GateConfig(), {}, lambda refusal: None)) as gate:
+        reply = answer_query(query[:at] + noise + query[at + len(noise) :], gate.resolve)
     assert reply is None or dns.message.from_wire(reply).flags & dns.flags.QR
 
 

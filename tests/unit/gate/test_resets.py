@@ -4,10 +4,13 @@ import asyncio
 import contextlib
 import socket
 import struct
+from ipaddress import IPv4Address
 
 import pytest
 import uvloop
 
+from boxd.backends import Endpoint
+from boxd.backends.streams import SocketStream
 from boxd.gate import Gate
 from boxd.model.config import GateConfig
 from boxd.model.hosts import parse_rule
@@ -38,10 +41,11 @@ def test_what_is_sent_to_a_stream_that_has_closed_is_dropped():
 def test_the_gate_hangs_up_on_the_host_when_the_sandbox_has_gone_before_the_host_answered():
     async def use():
         with socket.create_server(("127.0.0.1", 0)) as listener:
-            gate = Gate([parse_rule(f"localhost:{listener.getsockname()[1]}")], GateConfig(), {}, refusals.append)
+            _, port = listener.getsockname()
+            gate = Gate([parse_rule(f"localhost:{port}")], GateConfig(), {}, refusals.append)
             with contextlib.closing(gate):
                 async with connection_that_was_reset(listener) as inside:
-                    await gate.carry(inside)
+                    await gate.connect(Endpoint(IPv4Address("127.0.0.1"), port), SocketStream(*inside))
             await asyncio.sleep(0.01)
             with listener.accept()[0] as outside:
                 outside.settimeout(30)

@@ -74,6 +74,13 @@ async def test_what_ends_the_back_off(rig, relief):
     assert waited == (4 if relief == "none" else 0)
 
 
+async def test_a_client_is_told_why_the_backend_lost_its_session(rig):
+    await rig.save("a")
+    client = await rig.open("a")
+    rig.backend.sessions[-1].lose("Its machine was drained.")
+    assert (await client.ending()).message == "The server's session went away. Its machine was drained."
+
+
 async def test_a_session_that_goes_away_is_not_held_against_the_server(rig):
     await rig.save("a")
     began = clock.now()

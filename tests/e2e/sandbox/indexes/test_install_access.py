@@ -362,8 +362,8 @@ def test_a_host_that_the_command_names_is_reached_in_the_lan(daemon, lib, own_ad
 def test_where_the_gate_cannot_start_the_install_has_no_network_and_says_so(start_daemon, private, tool, tmp_path):
     sabotage = """
         import boxd.cli
-        from boxd.gate.names import StandInNames
-        StandInNames.orders = lambda self: ["listen:192.0.2.1:1"]
+        from boxd.backends.local import gate_sockets
+        gate_sockets.helper_orders = lambda routes: ["listen:192.0.2.1:1"]
         boxd.cli.main()
     """
     program = [sys.executable, write(tmp_path, {"main.py": sabotage}) / "main.py"]

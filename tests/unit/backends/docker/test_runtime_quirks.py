@@ -4,9 +4,11 @@ import json
 
 import pytest
 
+from boxd.backends import SessionFiles
 from boxd.backends.docker import DockerBackend
 from boxd.backends.docker.engine import EngineRefusedError
 from boxd.model.config import Config
+from boxd.model.home import Home
 from boxd.policy.paths import HostPath
 from boxd.policy.plan import Limits, Mount, SessionPlan
 
@@ -17,18 +19,21 @@ COMPLAINT = "unsafe procfs detected: openat2 fsmount:fscontext:proc/thread-self/
 
 @pytest.fixture
 def open_session(tmp_path, monkeypatch):
-    async def start_container(plan, image, trees, gate, profile):
+    async def start_container(plan, image, files, egress, profile):
         rules = json.loads(profile)["syscalls"]
         if not any("openat2" in rule["names"] and rule["action"] == "SCMP_ACT_ALLOW" for rule in rules):
             raise EngineRefusedError(COMPLAINT, 400)
         return "started"
 
-    backend = DockerBackend(tmp_path / "socket", tmp_path / "sessions", "id", Config, lambda: None, [])
+    home = Home(tmp_path / "boxd.toml", tmp_path / "boxd.sock", tmp_path)
+    backend = DockerBackend(tmp_path / "socket", home, Config, [], lambda: None)
     monkeypatch.setattr(backend, "_open", start_container)
 
     def open_with(*, writable):
         mount = Mount(HostPath("/srv", "/srv", 1, 1, 0, 0, is_directory=True), "/srv", writable)
-        return backend.open(SessionPlan(None, False, Limits(1, 64, 16), True, mounts=(mount,)), None, (), None)
+        return backend.open(
+            SessionPlan(None, False, Limits(1, 64, 16), True, mounts=(mount,)), None, SessionFiles(), None
+        )
 
     return open_with
 

@@ -1,0 +1,147 @@
+"""A session's container, and the scripts of boxd's own that run in it."""
+
+import asyncio
+import contextlib
+import logging
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from boxd.backends import Image, LimitsHit, Usage
+from boxd.backends.docker import host_tools, scripts
+from boxd.backends.docker.engine import Engine, EngineRefusedError, Stream
+from boxd.backends.docker.execs import Exec
+from boxd.errors import BoxdError, SessionFailedError
+from boxd.policy.plan import SessionPlan, User
+from boxd.telemetry.lines import last_words
+
+logger = logging.getLogger("boxd")
+
+CHORE_TIMEOUT_SEC = 10
+_MAX_CHORE_OUTPUT_BYTES = 4096
+_KILL_ATTEMPTS = 3
+# How long the engine may take to tell that a container has ended.
+_END_NOTICE_SEC = 1
+_LIMIT_COUNTER = re.compile(r"^(memory|pids)=(\d{1,18})$", re.MULTILINE)
+
+
+class RunningContainer:
+    """One container, from its start until it is removed."""
+
+    def __init__(self, engine: Engine, name: str, plan: SessionPlan, image: Image) -> None:
+        self.name = name
+        # This is set once no further process may be started in it.
+        self.is_retired = False
+        # This is set once it is known to have ended without boxd's doing.
+        self.is_lost = False
+        self._engine = engine
+        self._image = image
+        self._script_argv = host_tools.shell(plan)
+        # The container ends when this stream is closed, for whatever reason.
+        self._lifeline: Stream | None = None
+        # It ends when the container does, with the last that the main process printed.
+        self._main_output: asyncio.Task[str] | None = None
+        # How often the container has run into its "memory" and its "pids" limit, as last read.
+        self._limit_counts = Counter[str]()
+
+    @property
+    def is_usable(self) -> bool:
+        """Whether it runs, and may be given another process."""
+        return self._main_output is not None and not self._main_output.done() and not self.is_retired
+
+    async def start(self, config: Mapping[str, Any]) -> None:
+        """Make the container and start it. Call `remove` even if this fails."""
+        with_hostname = {**config, "Hostname": self.name}
+        await self._engine.call(lambda api: api.create_container_from_config(with_hostname, self.name))
+        self._lifeline = await self._engine.attach(f"/containers/{self.name}/attach?stream=1&stdin=1&stdout=1&stderr=1")
+        self._main_output = asyncio.create_task(last_words(self._lifeline))
+        await self._engine.call(lambda api: api.start(self.name))
+
+    async def remove(self) -> None:
+        """End the container with all that runs in it."""
+        self.is_retired = True
+        try:
+            await self._engine.remove(self.name)
+        finally:
+            if self._lifeline:
+                self._lifeline.close()
+            if self._main_output:
+                await asyncio.wait([self._main_output])
+
+    async def start_script(
+        self, user: User, script: str, args: Sequence[str], env: Mapping[str, str] | None = None, *, stdin: bool = False
+    ) -> Exec:
+        """Start one of boxd's scripts, or raise SessionFailedError if the container has stopped."""
+        try:
+            return await Exec.start(
+                self._engine, self.name, user, [*self._script_argv(script), *args], env, stdin=stdin
+            )
+        except EngineRefusedError as error:
+            raise await self.failure("The container has stopped.", error.explanation) from None
+
+    async def run_chore(self, user: User, script: str, *args: int) -> str:
+        """Run a short script, note the counters of limits that it prints, and return as much output as came in time.
+
+        It raises nothing, since a chore is often run in a container that is in trouble.
+        """
+        argv = [*self._script_argv(script), *map(str, args)]
+        output = b""
+        with contextlib.suppress(BoxdError, TimeoutError):
+            async with asyncio.timeout(CHORE_TIMEOUT_SEC):
+                command = await Exec.start(self._engine, self.name, user, argv)
+                with contextlib.closing(command.output):
+                    async for chunk in command.output:
+                        output = (output + chunk)[:_MAX_CHORE_OUTPUT_BYTES]
+
+        text = output.decode(errors="replace")
+        for limit, count in _LIMIT_COUNTER.findall(text):
+            self._limit_counts[limit] = max(self._limit_counts[limit], int(count))
+        return text
+
+    async def kill(self, user: User, script: str, *args: int) -> None:
+        """Run a script that kills processes. If it does not report success, remove the whole container."""
+        for _ in range(_KILL_ATTEMPTS):
+            if scripts.KILLED in await self.run_chore(user, script, *args):
+                return
+
+        self.is_lost = await self._has_ended()
+        # The script runs as the process's own user, so a hostile one can kill it first. It must not outlive that.
+        if self.is_usable:
+            logger.warning("A process in %s could not be killed, so its whole session is closed", self.name)
+        self.is_retired = True
+        await self._engine.discard(self.name)
+
+    def limit_counts(self) -> Counter[str]:
+        """Return how often each limit has been hit so far, for a later call of `limits_hit_since`."""
+        return self._limit_counts.copy()
+
+    def limits_hit_since(self, earlier: Counter[str]) -> LimitsHit:
+        """Tell which limits have been hit since then, as far as the last chore has read."""
+        increase = self._limit_counts - earlier
+        return LimitsHit(memory="memory" in increase, pids="pids" in increase)
+
+    async def usage(self) -> Usage | None:
+        """Measure the container, without the files that the kernel only caches for it."""
+        try:
+            stats: Any = await self._engine.call(lambda api: api.stats(self.name, stream=False, one_shot=True))
+            memory = stats["memory_stats"]
+            cache = memory["stats"].get("total_inactive_file", memory["stats"].get("inactive_file", 0))
+            return Usage(stats["cpu_stats"]["cpu_usage"]["total_usage"] / 1e9, memory["usage"] - cache)
+        except (BoxdError, KeyError):
+            return None
+
+    async def failure(self, message: str, output: str) -> SessionFailedError:
+        """Return the error for a script that did not run, with what it and the container's main process printed."""
+        assert self._main_output
+        main_output = self._main_output.result() if await self._has_ended() else ""
+        return SessionFailedError(
+            message,
+            f"Check that the image {self._image.name} has `sh` and the usual utilities, and that `cwd` exists.",
+            log="\n".join(filter(None, (main_output, output.strip()))),
+        )
+
+    async def _has_ended(self) -> bool:
+        assert self._main_output
+        await asyncio.wait([self._main_output], timeout=_END_NOTICE_SEC)
+        return self._main_output.done()

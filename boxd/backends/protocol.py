@@ -1,0 +1,310 @@
+"""What a backend, its sessions and their processes must do.
+
+A server's start goes through these calls, in this order:
+
+    image = await backend.images.find(plan)
+    session = await backend.open(plan.session, image, files, egress)
+    await session.place(launch.trees)
+    process = await session.exec(launch)
+    await process.wait()
+    ending = await process.stop(grace_sec)
+    process.close()
+    await session.aclose()
+
+An install opens a session with workspaces instead, calls `run` for each of its steps, and then calls `export`.
+
+Every path here is a path inside a sandbox. Files are named by the ids of `boxd.backends.storage`. A method that fails
+raises a BoxdError that says what to do about it. tests/contract holds each backend to what the docstrings promise.
+"""
+
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Protocol, Self
+
+from boxd.backends.egress import Egress
+from boxd.backends.storage import ArtifactId, Layer, Storage, VolumeLoan
+from boxd.backends.streams import ByteReader, ByteWriter
+from boxd.diagnostics import Fix
+from boxd.policy.plan import Abilities, Plan, SessionPlan
+
+# The directory of a sandbox in which trees appear, unless they must stand elsewhere.
+TREES = "/boxd"
+# The directory of a sandbox in which volumes appear.
+HOMES = f"{TREES}/homes"
+
+# A function that is given each line of a slow job's output.
+Report = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Health:
+    """The facts about a backend that works. `GET /v1/daemon` and `boxd doctor` show them."""
+
+    version: str
+    # What enforces the limits, such as "cgroups v2".
+    limits: str
+    # What `network = "on"` reaches, in words.
+    network: str
+    # Whether a sandbox with a network finds the daemon's machine at 127.0.0.1. If not, it finds it at its gateway.
+    shares_loopback: bool
+
+
+@dataclass(frozen=True)
+class Image:
+    """The programs that a sandbox has before anything is installed."""
+
+    # A digest that changes whenever the content does. An environment is used only with the image that built it.
+    id: str
+    name: str
+    # The value of PATH that finds its programs.
+    path: str
+    # What to do about a program that it lacks.
+    remedies: tuple[Fix, ...]
+    entrypoint: tuple[str, ...] = ()
+    default_args: tuple[str, ...] = ()
+    workdir: str | None = None
+    # The directories that it expects to be writable.
+    volumes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Tree:
+    """A read-only directory of a sandbox, which shows the merged content of some layers."""
+
+    target: str
+    # Where two layers have the same path, the earlier one wins.
+    layers: tuple[Layer, ...]
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """A writable directory of a private session, whose content comes back by `Session.export`."""
+
+    target: str
+    # What it holds at first. The session uses this artifact up, and afterwards the caller may only delete it.
+    content: ArtifactId
+
+
+@dataclass(frozen=True)
+class SessionFiles:
+    """The files that a backend must know of when it opens a session, because mounts cannot be added later."""
+
+    # The trees of the first process. Later processes may bring other trees, if those lie inside TREES.
+    trees: tuple[Tree, ...] = ()
+    workspaces: tuple[Workspace, ...] = ()
+    # The first process's kept HOME. A shared session also serves all the other volumes of its agent's group.
+    volume: VolumeLoan | None = None
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What to run in a session, and which files it gets."""
+
+    argv: tuple[str, ...]
+    env: Mapping[str, str] = field(repr=False)
+    # None stands for the process's HOME.
+    cwd: str | None
+    # The process can read these, and not the trees of the session's other processes.
+    trees: tuple[Tree, ...] = ()
+    # The path of its HOME. None gives it a new directory, which goes when the process does.
+    home: str | None = None
+    # The volume that `home` is on, if it is a kept one. No other server's process can read it.
+    volume: VolumeLoan | None = None
+
+
+class ExitReason(Enum):
+    """Why a process ended."""
+
+    # It exited, or a signal other than those below ended it.
+    EXITED = auto()
+    # It was killed because its session had reached the memory limit.
+    OUT_OF_MEMORY = auto()
+    # `Process.stop` had to kill it.
+    STOPPED = auto()
+    # Its sandbox went away, as when the engine is restarted.
+    SESSION_LOST = auto()
+
+
+@dataclass(frozen=True)
+class LimitsHit:
+    """The limits that a session ran into while one of its processes lived. Another process may have been the cause."""
+
+    memory: bool = False
+    pids: bool = False
+
+
+@dataclass(frozen=True)
+class Exit:
+    """How a process ended."""
+
+    reason: ExitReason
+    # The status as a shell gives it, with 128 added to the number of a signal. None if it is not known.
+    status: int | None = None
+    limits_hit: LimitsHit = LimitsHit()
+    # A sentence that says why the session was lost, if the backend knows.
+    cause: str = ""
+
+    @classmethod
+    def from_status(cls, status: int | None, limits_hit: LimitsHit) -> Self:
+        """Describe a process that ended without being killed by `stop`. With no status, its sandbox went away."""
+        if status is None:
+            return cls(ExitReason.SESSION_LOST, None, limits_hit)
+        if limits_hit.memory and status == 128 + signal.SIGKILL:
+            return cls(ExitReason.OUT_OF_MEMORY, status, limits_hit)
+        return cls(ExitReason.EXITED, status, limits_hit)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """The CPU time that something has used so far, and the memory that it uses now."""
+
+    cpu_seconds: float
+    memory_bytes: int
+
+
+class Process(Protocol):
+    """A running command, together with all the processes that it starts."""
+
+    @property
+    def stdin(self) -> ByteWriter:
+        """The command's input."""
+
+    @property
+    def stdout(self) -> ByteReader:
+        """The command's output. It ends after `stop` at the latest."""
+
+    @property
+    def stderr(self) -> ByteReader:
+        """The command's error output. The caller must read it, or the command may block."""
+
+    async def wait(self) -> None:
+        """Wait until the command itself has exited.
+
+        What it started may still run, so call `stop` afterwards, which also tells how it ended. It may be cancelled.
+        """
+
+    async def signal(self, number: signal.Signals) -> None:
+        """Send a signal to the command itself, and not to the processes that it started.
+
+        It does nothing if the command has exited.
+        """
+
+    async def stop(self, grace_sec: float) -> Exit:
+        """End the command and all that it started, and return how the command ended.
+
+        This closes stdin and waits for `grace_sec`, sends SIGTERM and waits again, and then kills what is left. Call it
+        once for every process, even for one that has exited, and do not cancel it.
+        """
+
+    def close(self) -> None:
+        """Drop the streams, with whatever was not read. Call it after `stop`."""
+
+    async def usage(self) -> Usage | None:
+        """Measure the command and all that it started. The result is None if they cannot be measured, or are gone."""
+
+
+class Session(Protocol):
+    """A sandbox that enforces one session plan, in which commands can run."""
+
+    @property
+    def accepting(self) -> bool:
+        """Whether it can take another process, after its first. Once this is false, it stays false."""
+
+    async def place(self, trees: Sequence[Tree]) -> None:
+        """Make the current content of these trees available to the commands that name them.
+
+        Call it before each `exec` or `run`. Once it has returned, deleting an artifact takes nothing from the session.
+        """
+
+    async def exec(self, launch: Launch) -> Process:
+        """Start a command, and return once it runs.
+
+        A program that does not exist gives a process that exits with status 127. If this fails or is cancelled, nothing
+        of the command is left running. In a session that is kept for a shell, whatever a command leaves running when
+        it exits lasts until `aclose`.
+        """
+
+    async def run(self, launch: Launch, report: Report) -> Exit:
+        """Run one step of an install to its end, and report each line that it prints on either stream.
+
+        Call it only in a session with workspaces, and give the launch a `cwd` and a `home`. It is cheaper than `exec`,
+        because the step gets no input and nothing is cleaned up after it. So if this is cancelled, the step may run
+        until `aclose`. It raises SessionFailedError if the sandbox goes away.
+        """
+
+    async def export(self, target: str, artifact: ArtifactId) -> None:
+        """Store the content of the workspace at `target` as a new artifact.
+
+        It first ends everything that runs in the session, so only `export` and `aclose` may follow. The artifact has
+        only directories, links and plain files, and none of them is setuid. It raises InstallFailedError if the
+        directories are nested too deeply.
+        """
+
+    async def usage(self) -> Usage | None:
+        """Measure the whole session. The result is None if it cannot be measured."""
+
+    async def aclose(self) -> None:
+        """End everything in the session, and remove what the session made.
+
+        Nothing of it runs once this has returned. Call it for every session, and do not cancel it.
+        """
+
+
+class Images(Protocol):
+    """The images that a backend can run."""
+
+    async def find(self, plan: Plan) -> Image | None:
+        """Look up the image that a plan needs. The result is None if it must be fetched first.
+
+        It is called before every start, so it must be quick. It raises ImageUnavailableError if no image can serve.
+        """
+
+    async def fetch(self, name: str | None, report: Report) -> Image:
+        """Get an image that `find` did not have, and report the progress. None stands for boxd's own image.
+
+        It may be cancelled. It raises ImageUnavailableError if the image cannot be had.
+        """
+
+    async def build(self, base: str | None, report: Report, *, fresh: bool) -> Image:
+        """Build boxd's own image, on `base` or else on the configured base. With `fresh`, no cached step is used.
+
+        It may be cancelled. It raises ImageUnavailableError if the build fails, or if the backend builds no images.
+        """
+
+
+class Backend(Protocol):
+    """A way to make sandboxes. A daemon has one, from its start until it stops."""
+
+    @property
+    def name(self) -> str:
+        """Its name in the registry. Show it to people, and use `capabilities` to decide anything."""
+
+    @property
+    def capabilities(self) -> Abilities:
+        """What it can do. Policy refuses a spec that needs more, so `open` never gets such a plan."""
+
+    @property
+    def images(self) -> Images:
+        """The images that it can run."""
+
+    @property
+    def storage(self) -> Storage:
+        """The files that it keeps for its sessions."""
+
+    async def health(self) -> Health:
+        """Check that sessions can be opened and their plans enforced, and return the facts for people to read.
+
+        It raises BackendUnavailableError if not. It may be called at any time, and may succeed after it has failed.
+        """
+
+    async def open(self, plan: SessionPlan, image: Image, files: SessionFiles, egress: Egress | None) -> Session:
+        """Open a session that enforces the plan.
+
+        A plan with a host list comes with an `egress`, which is then the session's only way out. If this fails or is
+        cancelled, it leaves nothing behind. Otherwise the caller must close the session.
+        """
+
+    async def aclose(self) -> None:
+        """Release what the backend holds. Call it last, once every session is closed."""

@@ -1,0 +1,242 @@
+"""Builds one environment: it gives each part of a recipe its files, runs its steps, and keeps what they made."""
+
+import contextlib
+import os
+import posixpath
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import PurePosixPath
+
+from uv import find_uv_bin
+
+from boxd.backends import (
+    ArtifactId,
+    ArtifactKind,
+    Backend,
+    DirectoryEntry,
+    DirectoryWriter,
+    Egress,
+    FileSource,
+    Image,
+    Layer,
+    Report,
+    Session,
+    SessionFiles,
+    Tree,
+    Workspace,
+)
+from boxd.backends.inline_files import InlineFiles
+from boxd.model.config import Config
+from boxd.policy.plan import Limits, Plan, SessionPlan
+from boxd.provision.environments import (
+    ADDITIONS_DIRECTORY,
+    ENVIRONMENT_DIRECTORY,
+    Environment,
+    Environments,
+    environment_path,
+    new_environment_id,
+    project_path,
+)
+from boxd.provision.install.context import SCRATCH, TOOLS, InstallContext, Layout
+from boxd.provision.install.node import NodeRecipe
+from boxd.provision.install.python import PythonRecipe
+from boxd.provision.install.recipe import Recipe
+from boxd.provision.install.settings import Settings
+from boxd.provision.project_files import ProjectFiles
+from boxd.tasks import run_uncancelled
+
+# What a Python build may leave in the project, and a server has no use for.
+_NOT_KEPT = ("build", "__pycache__", "uv.lock", "package-lock.json")
+# A project's own files that may hold a login, and that one ecosystem's installer has no use for.
+_HIDDEN_FROM = {"python": (".npmrc", ".yarnrc", ".yarnrc.yml"), "node": (".netrc", ".pypirc", "pip.conf", "uv.toml")}
+# All installs share this artifact, which lasts until the daemon stops.
+_TOOLS = ArtifactId(ArtifactKind.TEMPORARY, "tools")
+
+RecipePart = PythonRecipe | NodeRecipe
+
+
+@dataclass(frozen=True)
+class BuildRequest:
+    """All that one environment is built from."""
+
+    plan: Plan
+    recipe: Recipe
+    image: Image
+    config: Config
+    settings: Settings
+    # The way out of the install's sandboxes, if the install has a host list.
+    egress: Egress | None
+    report: Report
+
+
+@dataclass
+class _PartFiles:
+    """The two directories that one part's installer can write. Each of its sandboxes replaces them with its own."""
+
+    environment: ArtifactId
+    project: ArtifactId
+
+
+class EnvironmentBuild:
+    """One build of an environment. Call `run` once."""
+
+    def __init__(self, backend: Backend, environments: Environments, request: BuildRequest) -> None:
+        self._backend = backend
+        self._artifacts = backend.storage.artifacts
+        self._environments = environments
+        self._request = request
+
+        self._id = new_environment_id()
+        self._environment_path = environment_path(self._id)
+        self._project_path = project_path(request.plan.project, self._id)
+        users_indexes = request.settings.users_indexes(request.recipe.ecosystems)
+        self._layout = Layout(python_release=request.plan.python_release, users_indexes=sorted(users_indexes))
+        self._cleanup = contextlib.AsyncExitStack()
+
+    async def run(self) -> Environment:
+        """Install the recipe and publish the result. Nothing is left behind if this fails or is cancelled."""
+        async with self._cleanup:
+            await self._artifacts.put(_TOOLS, _UvProgram())
+            result = await self._put_temporary(InlineFiles(directories=(ENVIRONMENT_DIRECTORY, ADDITIONS_DIRECTORY)))
+            for part in self._request.recipe.parts:
+                await self._install_part(part, result)
+            return await self._environments.publish(result, self._id, self._layout)
+
+    async def _install_part(self, part: RecipePart, result: ArtifactId) -> None:
+        """Each part has files of its own, so that its code can plant nothing for the other's installer to run."""
+        request = self._request
+        files = _PartFiles(environment=await self._put_temporary(InlineFiles()), project=await self._put_project(part))
+        given = {entry.path for entry in await self._walk(files.project, enters=lambda path: True)}
+
+        context = InstallContext(
+            open_session=partial(self._session, files),
+            plan=request.plan,
+            manifests=request.recipe.files,
+            image=request.image,
+            environment=self._environment_path,
+            project=self._project_path,
+            report=request.report,
+            is_disk_full=self._artifacts.is_nearly_full,
+            layout=self._layout,
+        )
+        await part.install(context, request.settings)
+
+        await self._artifacts.move(files.environment, result, {part.FOLDER: f"{ENVIRONMENT_DIRECTORY}/{part.FOLDER}"})
+        await self._keep_additions(part, files.project, given, result)
+
+    async def _put_project(self, part: RecipePart) -> ArtifactId:
+        """Make the project as one part's installer sees it: the manifests, and the rest only if it needs that."""
+        plan = self._request.plan
+        recipe = self._request.recipe
+        hidden = _HIDDEN_FROM[part.ECOSYSTEM]
+        contents = {path: text for path, text in recipe.files.items() if set(hidden).isdisjoint(path.split("/"))}
+        directory = posixpath.normpath(part.directory or ".")
+        manifests = await self._put_temporary(InlineFiles(contents, directories=[directory]))
+        if not (recipe.sees_project and plan.project):
+            return manifests
+
+        max_mb = self._request.config.limits.max_project_mb
+        mounts = [mount.source for mount in plan.session.mounts]
+        project = await self._put_temporary(
+            ProjectFiles.for_an_installer(plan.project.source, max_mb, also_left_out=hidden, mounts=mounts)
+        )
+
+        # The project may have changed since it was read, and the installer must get the very bytes that were hashed.
+        replaced = list(contents)
+        if not await self._is_directory(project, directory):
+            replaced.insert(0, directory)
+        await self._artifacts.move(manifests, project, {path: path for path in replaced})
+        return project
+
+    @contextlib.asynccontextmanager
+    async def _session(self, files: _PartFiles, home_files: Mapping[str, str]) -> AsyncIterator[Session]:
+        """Open a sandbox on a part's files, with a new HOME. If the block succeeds, `files` has what it wrote."""
+        request = self._request
+        home_contents = {path: text.encode() for path, text in home_files.items()}
+        home = await self._put_temporary(InlineFiles(home_contents, directories=["tmp"]))
+        session_files = SessionFiles(
+            trees=(Tree(TOOLS, (Layer(_TOOLS),)),),
+            workspaces=(
+                Workspace(self._environment_path, files.environment),
+                Workspace(self._project_path, files.project),
+                Workspace(SCRATCH, home),
+            ),
+        )
+
+        session = await self._backend.open(_session_plan(request), request.image, session_files, request.egress)
+        try:
+            await session.place(session_files.trees)
+            yield session
+            files.environment = self._new_temporary()
+            files.project = self._new_temporary()
+            await session.export(self._environment_path, files.environment)
+            await session.export(self._project_path, files.project)
+        finally:
+            await run_uncancelled(session.aclose())
+
+    async def _keep_additions(self, part: RecipePart, project: ArtifactId, given: set[str], result: ArtifactId) -> None:
+        """Keep each new node_modules, and what a Python build made in place, such as a compiled extension."""
+        keeps_generated_files = self._request.recipe.sees_project and isinstance(part, PythonRecipe)
+        not_kept = (*_NOT_KEPT, *_HIDDEN_FROM[part.ECOSYSTEM])
+        kept = []
+        for entry in await self._walk(project, enters=given.__contains__):
+            if entry.path in given:
+                continue
+            name = posixpath.basename(entry.path)
+            is_node_modules = name == "node_modules" and entry.is_directory
+            if is_node_modules or (keeps_generated_files and name not in not_kept):
+                kept.append(entry.path)
+            if is_node_modules and entry.path not in self._layout.node_modules:
+                self._layout.node_modules.append(entry.path)
+        await self._artifacts.move(project, result, {path: f"{ADDITIONS_DIRECTORY}/{path}" for path in kept})
+
+    async def _walk(self, artifact: ArtifactId, enters: Callable[[str], bool]) -> list[DirectoryEntry]:
+        """List an artifact from its top down, going only into the directories whose paths `enters` accepts."""
+        found = []
+        directories = ["."]
+        while directories:
+            entries = await self._artifacts.list_directories(artifact, directories)
+            found += entries
+            directories = [entry.path for entry in entries if entry.is_directory and enters(entry.path)]
+        return found
+
+    async def _is_directory(self, artifact: ArtifactId, path: str) -> bool:
+        if path == ".":
+            return True
+        neighbours = await self._artifacts.list_directories(artifact, [str(PurePosixPath(path).parent)])
+        return any(entry.path == path and entry.is_directory for entry in neighbours)
+
+    def _new_temporary(self) -> ArtifactId:
+        """Return the id for an artifact that is deleted when the build ends."""
+        artifact = ArtifactId.new_temporary()
+        self._cleanup.push_async_callback(self._artifacts.delete, artifact)
+        return artifact
+
+    async def _put_temporary(self, source: FileSource) -> ArtifactId:
+        artifact = self._new_temporary()
+        await self._artifacts.put(artifact, source)
+        return artifact
+
+
+class _UvProgram:
+    """A `FileSource` with the daemon's own `uv`, so that an image need not have one."""
+
+    def write_to(self, directory: DirectoryWriter) -> None:
+        with open(find_uv_bin(), "rb", 0) as program:
+            status = os.fstat(program.fileno())
+            version = (status.st_ino, status.st_size, status.st_mtime_ns)
+            if not directory.keep("uv", version):
+                directory.copy_file("uv", program, status.st_size, version)
+
+
+def _session_plan(request: BuildRequest) -> SessionPlan:
+    install = request.config.install
+    return SessionPlan(
+        image=request.plan.session.image,
+        network=request.plan.install_network,
+        limits=Limits(install.cpus, install.memory_mb, install.pids_limit),
+        private=True,
+        hosts=request.plan.install_hosts,
+        is_install=True,
+    )

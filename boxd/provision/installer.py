@@ -1,0 +1,152 @@
+"""Runs installs, each once for all who need it, with the user's settings and behind a gate of its own."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable
+from functools import partial
+
+from boxd.backends import Backend, Image, Report
+from boxd.diagnostics import BoxKey, SetOption, Step
+from boxd.errors import InstallFailedError
+from boxd.gate import Gate, Refusal, first_of_each
+from boxd.model.config import Config
+from boxd.policy.plan import Plan
+from boxd.provision.build import BuildRequest, EnvironmentBuild
+from boxd.provision.environments import Environment, Environments
+from boxd.provision.install.reach import install_reach
+from boxd.provision.install.recipe import Recipe, check_settings, check_that_no_index_was_skipped, unset_in_the_project
+from boxd.provision.install.settings import Settings, index_settings, install_settings
+from boxd.provision.jobs import Jobs
+from boxd.provision.records import make_binding
+from boxd.provision.request import ProvisionRequest
+from boxd.store import UNCLAIMED, Bindings
+from boxd.tasks import in_thread
+from boxd.telemetry.monitor import Monitor
+from boxd.telemetry.redactor import Redactor
+
+# These all name the default index for Python.
+_DEFAULT_INDEX_VARIABLES = {"UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL"}
+
+
+class Installer:
+    """Makes new environments. An install goes on when its client leaves, so that a later start finds it done."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        environments: Environments,
+        bindings: Bindings,
+        config: Callable[[], Config],
+        monitor: Monitor,
+    ) -> None:
+        self._backend = backend
+        self._environments = environments
+        self._bindings = bindings
+        self._config = config
+        self._monitor = monitor
+        self._jobs = Jobs[Environment]()
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether an install is running."""
+        return self._jobs.is_busy
+
+    async def install(self, request: ProvisionRequest, recipe: Recipe, image: Image) -> Environment | None:
+        """Install a recipe, or wait for the same install if it runs already. A recipe with no parts gives None."""
+        if not recipe.parts:
+            return None
+        plan = request.plan
+        request.progress.enter_phase("install")
+        request.progress.report_step(Step.INSTALLING, "Installing the dependencies")
+
+        network = (plan.install_network, plan.install_hosts, plan.install_indexes)
+        key = (recipe.digest, image.id, plan.python_release, network, request.renews_dependencies)
+        work = partial(self._install, request, recipe, image)
+        return await self._jobs.join(key, work, request.progress.report_job_line, request.deadline.seconds_left())
+
+    async def users_indexes(self, plan: Plan, recipe: Recipe) -> set[str]:
+        """Return a digest of each index that the user's settings would give an install of this recipe now."""
+        if not recipe.parts:
+            return set()
+        settings = await in_thread(index_settings, self._config().install, _host_env(plan), plan.installer_env)
+        return settings.users_indexes(recipe.ecosystems)
+
+    async def close(self) -> None:
+        """Cancel the installs that are running."""
+        await self._jobs.close()
+
+    async def _install(self, request: ProvisionRequest, recipe: Recipe, image: Image, report: Report) -> Environment:
+        plan = request.plan
+        config = self._config()
+        settings = await in_thread(install_settings, config.install, _host_env(plan), plan.installer_env)
+        check_settings(recipe, settings)
+        log = _InstallLog(request, Redactor(settings.secrets), report, self._monitor)
+
+        with contextlib.ExitStack() as opened:
+            gate = None
+            if plan.install_hosts is not None:
+                reach = await in_thread(install_reach, plan, recipe, settings)
+                if not reach.installer_uses_proxy:
+                    settings.drop_proxies()
+                gate = Gate(reach.rules, config.gate, reach.proxies, first_of_each(log.note_refusal))
+                opened.callback(gate.close)
+
+            build = BuildRequest(plan, recipe, image, config, settings, gate, log.report_line)
+            try:
+                environment = await EnvironmentBuild(self._backend, self._environments, build).run()
+            except InstallFailedError as error:
+                _add_advice(error, recipe, settings, log.gate_failure)
+                raise
+
+        check_that_no_index_was_skipped(recipe, log.refused_hosts)
+        # The result of an update is on trial, and no other server may find it yet.
+        if not request.renews_dependencies:
+            await self._bindings.put(make_binding(UNCLAIMED, plan, recipe, image, environment))
+        return environment
+
+
+class _InstallLog:
+    """Passes on what one install prints and what its gate refuses, without the logins, and remembers the refusals."""
+
+    def __init__(self, request: ProvisionRequest, redactor: Redactor, report: Report, monitor: Monitor) -> None:
+        self.refused_hosts: set[str] = set()
+        # Why the gate could not start, if it could not.
+        self.gate_failure: str | None = None
+        self._request = request
+        self._redactor = redactor
+        self._report = report
+        self._monitor = monitor
+
+    def report_line(self, line: str) -> None:
+        self._report(self._redactor.redact_without_cutting(line))
+
+    def note_refusal(self, refusal: Refusal) -> None:
+        if refusal.is_total and self.gate_failure is None:
+            self.gate_failure = refusal.message
+        if refusal.entry:
+            self.refused_hosts.add(re.split("[:=]", refusal.entry)[0])
+
+        plan = self._request.plan
+        notice = refusal.explained(plan.leeway["install_network"], plan.name if self._request.is_saved else None)
+        self._report(self._redactor.redact(notice.text))
+        message = self._request.progress.redactor.redact(self._redactor.redact(refusal.message))
+        self._monitor.refused(refusal.code, message, server=plan.name)
+
+
+def _add_advice(error: InstallFailedError, recipe: Recipe, settings: Settings, gate_failure: str | None) -> None:
+    """Tell of the causes that the installer cannot know."""
+    for name in unset_in_the_project(recipe, settings):
+        error.advice += f" The project's .npmrc needs {name}: set it in `env` under [install] in boxd.toml."
+    if gate_failure:
+        error.advice = gate_failure
+        error.fixes = (SetOption(BoxKey.INSTALL_NETWORK, "on", purpose="To install without the gate"),)
+
+
+def _host_env(plan: Plan) -> dict[str, str]:
+    """Return the daemon's variables, as if it had been started where `boxd run` was."""
+    env = dict(os.environ)
+    # The daemon's default index must not win over the user's by being under the name that ranks higher.
+    if plan.users_variables.keys() & _DEFAULT_INDEX_VARIABLES:
+        env = {name: value for name, value in env.items() if name not in _DEFAULT_INDEX_VARIABLES}
+    return env | dict(plan.users_variables)
