@@ -112,7 +112,7 @@ async def reload_config(controls: ControlsParam) -> JsonReply[ReloadReply]:
 @router.post("/daemon/shutdown", status_code=204)
 async def shut_down(services: ServicesParam, controls: ControlsParam) -> None:
     """Stop the daemon, without waiting for the calls that are running."""
-    services.monitor.changed("shutdown_asked")
+    services.monitor.record_change("shutdown_asked")
     controls.shut_down()
 
 

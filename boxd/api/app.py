@@ -74,5 +74,5 @@ async def _reply_to_error(connection: HTTPConnection, error: Exception) -> Respo
 
     failure = as_boxd_error(error)
     if failure.is_refusal:
-        services_of(connection).monitor.refused(failure.code, failure.message, request=request_line(connection))
+        services_of(connection).monitor.record_refusal(failure.code, failure.message, request=request_line(connection))
     return error_response(failure)

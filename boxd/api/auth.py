@@ -31,7 +31,7 @@ class Authenticator:
     def __init__(self, app: ASGIApp, services: Services) -> None:
         self._app = app
         self._tokens = services.tokens
-        self._callers = services.callers
+        self._served_requests = services.served_requests
         self._sign_ins = services.sign_ins
         self._config = services.config
         self._monitor = services.monitor
@@ -41,12 +41,12 @@ class Authenticator:
         try:
             token = self._admit(connection)
         except BoxdError as error:
-            self._monitor.refused(error.code, error.message, request=request_line(connection))
+            self._monitor.record_refusal(error.code, error.message, request=request_line(connection))
             await error_response(error)(scope, receive, send)
             return
 
         scope["state"]["token"] = token
-        await self._callers.serve(token.name if token else None, self._app, scope, receive, send)
+        await self._served_requests.serve(token.name if token else None, self._app, scope, receive, send)
 
     def _admit(self, connection: HTTPConnection) -> Token | None:
         """Return the request's token, or None if it needs none. Raises if the request is refused."""
@@ -78,7 +78,7 @@ class Authenticator:
 
     def _check_capacity(self) -> None:
         limit = self._config().limits.max_connections
-        if len(self._callers) >= limit:
+        if len(self._served_requests) >= limit:
             raise CapacityError(
                 f"All {limit} connections are in use.",
                 "Close a client, or raise limits.max_connections in boxd.toml.",

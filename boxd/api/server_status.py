@@ -31,7 +31,7 @@ def server_json(services: Services, name: str, caller: Caller, plan: Plan | Remo
     if not caller.admin:
         return {"name": name, "enabled": spec.enabled, "status": status}
 
-    refusals = services.refusals.shown(services.servers.label(name))
+    refusals = services.refusals.as_json(services.servers.label(name))
     if refusals:
         status["refused"] = cast(list[RefusalJson], refusals)
     return cast(ServerJson, {"name": name, **spec.shown(), "status": status})

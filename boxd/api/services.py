@@ -7,8 +7,8 @@ from typing import Protocol
 
 from starlette.requests import HTTPConnection
 
-from boxd.api.callers import Callers
 from boxd.api.lazy_streamable import LazyStreamable
+from boxd.api.served_requests import ServedRequests
 from boxd.api.sign_ins import SignIns
 from boxd.backends.registry import Choice
 from boxd.catalog.calling import CatalogCalls
@@ -52,7 +52,7 @@ class Services:
     review: ToolReview
     logs: Logs
     monitor: Monitor
-    callers: Callers
+    served_requests: ServedRequests
     sign_ins: SignIns
     streamable: LazyStreamable
 

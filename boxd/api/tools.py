@@ -37,7 +37,7 @@ from boxd.errors import BoxdError, InvalidRequestError, StoppedError
 from boxd.model.base import Model
 from boxd.model.raw import read_json
 from boxd.protocol.messages import Message
-from boxd.registry.pins import Difference, digest
+from boxd.registry.pins import Difference, differences_digest
 from boxd.tasks import first_of
 
 router = Router(prefix="/v1", tags=["catalog"])
@@ -91,7 +91,7 @@ async def run_tool(
     tool_format = FORMATS[format]
     is_for_a_provider = format != "mcp"
     given = read_json(body, InvalidRequestError)
-    call = tool_format.call(given if isinstance(given, dict) else {})
+    call = tool_format.parse_call(given if isinstance(given, dict) else {})
 
     def params_for(entry: CatalogEntry) -> Message:
         return {"arguments": tool_format.arguments(call, entry)}
@@ -105,15 +105,15 @@ async def run_tool(
         if not is_for_a_provider:
             raise
         if error.is_refusal:
-            services.monitor.refused(error.code, error.message)
+            services.monitor.record_refusal(error.code, error.message)
         result = error_result(error.message)
         headers["Boxd-Error"] = error.code
 
     if is_for_a_provider and has_files(result):
         loop = asyncio.get_running_loop()
-        formatted = await loop.run_in_executor(_FILE_EXAMINERS, tool_format.result, call, result)
+        formatted = await loop.run_in_executor(_FILE_EXAMINERS, tool_format.convert_result, call, result)
     else:
-        formatted = tool_format.result(call, result)
+        formatted = tool_format.convert_result(call, result)
     return MendedJsonReply(cast(ToolResultReply, formatted), headers=headers)
 
 
@@ -157,7 +157,7 @@ def _changes_json(differences: list[Difference]) -> ToolChangesReply:
         {"tool": change.tool, "pinned": change.pinned, "offered": change.offered, "agent": change.agent}
         for change in differences
     ]
-    return {"changes": changes, "digest": digest(differences)}
+    return {"changes": changes, "digest": differences_digest(differences)}
 
 
 async def _raise_when_client_leaves(request: Request) -> NoReturn:

@@ -27,7 +27,7 @@ from boxd.backends.egress import Egress
 from boxd.backends.storage import ArtifactId, Layer, Storage, VolumeLoan
 from boxd.backends.streams import ByteReader, ByteWriter
 from boxd.diagnostics import Fix
-from boxd.policy.plan import Abilities, Plan, SessionPlan
+from boxd.policy.plan import Capabilities, Plan, SessionPlan
 
 # The directory of a sandbox in which trees appear, unless they must stand elsewhere.
 TREES = "/boxd"
@@ -282,7 +282,7 @@ class Backend(Protocol):
         """Its name in the registry. Show it to people, and use `capabilities` to decide anything."""
 
     @property
-    def capabilities(self) -> Abilities:
+    def capabilities(self) -> Capabilities:
         """What it can do. Policy refuses a spec that needs more, so `open` never gets such a plan."""
 
     @property

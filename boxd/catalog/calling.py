@@ -19,9 +19,9 @@ from boxd.protocol.messages import Message, get_object
 from boxd.protocol.versions import ENVELOPE
 from boxd.registry.agents import Caller
 from boxd.registry.servers import Servers
-from boxd.relay.calls import Attempt
+from boxd.relay.calls import CallAttempt
 from boxd.relay.connector import Connector
-from boxd.relay.shared_process import SharedClient
+from boxd.relay.shared_client import SharedClient
 from boxd.relay.tool_guard import held_error
 from boxd.telemetry.history import History
 
@@ -65,7 +65,7 @@ class CatalogCalls:
         Only a caller that `hosts_apps` may call the tools that are for the pages of MCP Apps.
         """
         caller = selection.caller
-        attempt = Attempt(self._history, None, caller.agent, name)
+        attempt = CallAttempt(self._history, None, caller.agent, name)
         try:
             with attempt.recorded(), contextlib.ExitStack() as joined:
                 owner = await self._find_owner(selection, name, attempt, joined)
@@ -99,7 +99,7 @@ class CatalogCalls:
         return reply
 
     async def _find_owner(
-        self, selection: Selection, name: str, attempt: Attempt, joined: contextlib.ExitStack
+        self, selection: Selection, name: str, attempt: CallAttempt, joined: contextlib.ExitStack
     ) -> NameOwner:
         """Find the tool's server and own name. `attempt` learns each as soon as it is known, for the call history."""
         candidates = self._catalog.possible_owners(selection, TOOLS, name)

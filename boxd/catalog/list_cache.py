@@ -104,7 +104,7 @@ class ListCache:
         self._live.setdefault(shared, {})[kind] = listing
 
         # What one client has had a process do must not show in another's list.
-        may_be_kept = shared.key == kept_key or not shared.router.is_touched
+        may_be_kept = shared.key == kept_key or not shared.router.has_served_more_than_lists
         if may_be_kept:
             self._keep(kept_key, kind, listing)
 

@@ -14,7 +14,8 @@ from boxd.catalog.list_reader import read_list
 from boxd.model.config import Config
 from boxd.registry.agents import Caller
 from boxd.relay.connector import Connector
-from boxd.relay.shared_process import SharedClient, SharedKey
+from boxd.relay.shared_client import SharedClient
+from boxd.relay.shared_process import SharedKey
 from boxd.tasks import Tasks
 
 # How long a failure is reported before the server is tried again.

@@ -10,7 +10,7 @@ from boxd.model.config import MEGABYTE
 from boxd.protocol.messages import METHOD_NOT_FOUND, Message, get_object
 from boxd.protocol.paging import MAX_PAGES, Paging
 from boxd.protocol.versions import ENVELOPE
-from boxd.relay.shared_process import SharedClient
+from boxd.relay.shared_client import SharedClient
 from boxd.store.catalog import Items
 
 _MAX_ITEMS = 10_000
@@ -45,7 +45,7 @@ class _ListReader:
         while has_more:
             page = await self._ask_for_the_next_page()
             added = self._add_items(page.get(self._kind.key))
-            has_more = self._paging.turn(page.get("nextCursor"), had_news=added > 0)
+            has_more = self._paging.advance(page.get("nextCursor"), had_news=added > 0)
             self._check_bounds(has_more=has_more)
 
         if self._left_out:

@@ -25,9 +25,9 @@ def render(
     origins = ",".join(_origins_json(offer) for offer in with_tools)
 
     servers = [_describe_server(name, offer, trusted=trusted[name]) for name, offer in offers.items()]
-    notices = list(_notices(offers, asked_for, tool_format.most_tools))
+    notices = list(_notices(offers, asked_for, tool_format.max_tools))
     members = [
-        f'"tools":{tool_format.tools(tools)}',
+        f'"tools":{tool_format.tool_list_json(tools)}',
         f'"origins":{{{origins}}}',
         f'"servers":{dump(servers)}',
         f'"warnings":{dump([notice.text for notice in notices])}',
@@ -40,7 +40,9 @@ def _tools_json(offer: Offer, format_name: str) -> str:
     """An offer's tools as the elements of a JSON array, without its brackets."""
     if format_name not in offer.rendered:
         tool_format = FORMATS[format_name]
-        offer.rendered[format_name] = ",".join(dump(tool_format.tool(entry)) for entry in offer.entries.values())
+        offer.rendered[format_name] = ",".join(
+            dump(tool_format.tool_definition(entry)) for entry in offer.entries.values()
+        )
     return offer.rendered[format_name]
 
 
@@ -64,7 +66,7 @@ def _describe_server(name: str, offer: Offer, *, trusted: bool) -> Message:
     }
 
 
-def _notices(offers: Mapping[str, Offer], asked_for: Collection[str], most_tools: int | None) -> Iterator[Notice]:
+def _notices(offers: Mapping[str, Offer], asked_for: Collection[str], max_tools: int | None) -> Iterator[Notice]:
     """Yield the reasons why a tool may be missing or unusable, with those of one kind together."""
     for name, offer in offers.items():
         if offer.error:
@@ -85,6 +87,6 @@ def _notices(offers: Mapping[str, Offer], asked_for: Collection[str], most_tools
         yield Notice(NoticeCode.SERVER_NOT_OFFERED, f"{name}: it is not among these enabled servers.")
 
     count = sum(len(offer.entries) for offer in offers.values())
-    if most_tools and count > most_tools:
-        message = f"These are {count} tools, and that provider takes {most_tools}. Use an agent, or `servers`."
+    if max_tools and count > max_tools:
+        message = f"These are {count} tools, and that provider takes {max_tools}. Use an agent, or `servers`."
         yield Notice(NoticeCode.TOO_MANY_TOOLS, message)

@@ -9,7 +9,7 @@ from boxd.catalog.listings import Listings
 from boxd.catalog.watchers import CatalogWatchers, ListsChanged
 from boxd.errors import ConflictError
 from boxd.registry.agents import Caller
-from boxd.registry.pins import Difference, Pins, ServerPins, digest
+from boxd.registry.pins import Difference, Pins, ServerPins, differences_digest
 from boxd.registry.servers import Servers
 from boxd.registry.source_digests import SourceDigests
 from boxd.relay.shared_processes import SharedProcesses
@@ -62,14 +62,14 @@ class ToolReview:
         """
         differences = await self.differences(server)
         # There is no wait from here until the approval, so no other definition can slip in.
-        if shown_digest is not None and shown_digest != digest(differences):
+        if shown_digest is not None and shown_digest != differences_digest(differences):
             raise ConflictError("The tools have changed again since they were shown.", "Look at them once more.")
 
         pins = self._pins.for_server(server)
         if differences and pins is not None:
             await pins.approve()
             tools = ", ".join(difference.tool for difference in differences)
-            self._monitor.changed("tools_trusted", server=server, tools=tools)
+            self._monitor.record_change("tools_trusted", server=server, tools=tools)
             self._watchers.tell(ListsChanged([server], agent=None, capabilities=[TOOLS.capability]))
         return differences
 

@@ -39,4 +39,4 @@ class Trial:
                 lists = {kind: await read_list(client, kind) for kind in KINDS}
                 self.found |= describe_lists(spec, lists, held=[], for_an_admin=True)
             finally:
-                self.found["refused"] = self._refusals.shown(server.label)
+                self.found["refused"] = self._refusals.as_json(server.label)

@@ -82,7 +82,7 @@ async def list_all(client: Client, kind: str) -> list[dict[str, Any]]:
         new_items = [item for item in listed if item[identity] not in seen]
         items += new_items
         seen.update(item[identity] for item in new_items)
-        if not paging.turn(page.next_cursor, had_news=bool(new_items)):
+        if not paging.advance(page.next_cursor, had_news=bool(new_items)):
             return items
 
     raise BoxError(

@@ -9,7 +9,7 @@ from pathlib import Path
 import boxd
 from boxd.backends.registry import ServiceChoice
 from boxd.errors import InvalidRequestError
-from boxd.policy.paths import within
+from boxd.policy.paths import is_within
 from boxd.shipped import shipped
 
 # What ProtectHome and PrivateTmp take from the system's service.
@@ -37,7 +37,7 @@ def system_drop_in(backend: ServiceChoice, env: Mapping[str, str]) -> str:
     lines = _environment(env)
     code_directories = dict.fromkeys((sys.prefix, sys.base_prefix, str(Path(boxd.__file__).parents[1])))
     for directory in code_directories:
-        if any(within(directory, hidden) and directory != hidden for hidden in _HIDDEN):
+        if any(is_within(directory, hidden) and directory != hidden for hidden in _HIDDEN):
             lines.append(f"BindReadOnlyPaths={_quoted(directory)}")
     lines += [f"SupplementaryGroups={group}" for group in backend.groups]
     if backend.wanted_units:
@@ -66,7 +66,7 @@ def hidden_under(root: str) -> list[str]:
     """Return the directories below a mount root that the hardening hides from the system's service."""
     if root == "/run":  # No server is given anything there.
         return []
-    return [hidden for hidden in _HIDDEN if within(hidden, root) and hidden != root]
+    return [hidden for hidden in _HIDDEN if is_within(hidden, root) and hidden != root]
 
 
 def variables_file(env: Mapping[str, str]) -> str:

@@ -8,11 +8,9 @@ This package is also published on its own, as `boxd_client`, so its imports are 
 
 from ._address import Address, query, route
 from ._box import Box
-from ._errors import BoxError
-from ._errors import from_close as error_from_close
-from ._errors import from_json as error_from_json
+from ._errors import BoxError, error_from_close, error_from_json
 from ._http import follow, request
-from ._personal import daemons_variables
+from ._personal import daemon_environment
 from ._transport import box_client, open_relay, working_directory
 
 __all__ = [
@@ -20,7 +18,7 @@ __all__ = [
     "Box",
     "BoxError",
     "box_client",
-    "daemons_variables",
+    "daemon_environment",
     "error_from_close",
     "error_from_json",
     "follow",

@@ -35,7 +35,7 @@ class BoxError(Exception):
         return "\n".join(part for part in (summary, self.log) if part)
 
 
-def from_json(error: Mapping[str, Any]) -> BoxError:
+def error_from_json(error: Mapping[str, Any]) -> BoxError:
     """Make an exception from the `error` object of a reply or an event."""
     exception = BoxError(
         code=str(error.get("code", "")),
@@ -55,12 +55,12 @@ def from_json(error: Mapping[str, Any]) -> BoxError:
 def from_reply(status: int, body: bytes) -> BoxError:
     """Make an exception from an HTTP reply that reports a failure."""
     try:
-        return from_json(json.loads(body)["error"])
+        return error_from_json(json.loads(body)["error"])
     except (ValueError, LookupError, TypeError, AttributeError):
         return not_from_boxd(status)
 
 
-def from_close(frame: Close | None, otherwise: str) -> BoxError:
+def error_from_close(frame: Close | None, otherwise: str) -> BoxError:
     """Make an exception for a closed WebSocket. `otherwise` is its message, unless the token was revoked."""
     if frame and frame.code == CloseCode.POLICY_VIOLATION:
         return BoxError("unauthorized", "policy", "The token was revoked.", "Ask the daemon's operator for another.")

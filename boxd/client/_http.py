@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import h11
 
 from ._address import Address
-from ._errors import BoxError, from_json, from_reply, not_from_boxd, unavailable
+from ._errors import BoxError, error_from_json, from_reply, not_from_boxd, unavailable
 
 ProgressCallback = Callable[[dict[str, Any]], None]
 
@@ -51,7 +51,7 @@ async def json_lines(address: Address, method: str, path: str, body: object = No
                 value = json.loads(line)
                 # When the daemon cuts a stream off, as it does for a revoked token, the last line gives the reason.
                 if value.keys() == {"error"}:
-                    raise from_json(value["error"])
+                    raise error_from_json(value["error"])
                 yield value
 
 
@@ -68,7 +68,7 @@ async def follow(address: Address, path: str, on_progress: ProgressCallback | No
 def report_event(event: dict[str, Any], on_progress: ProgressCallback | None) -> None:
     """Pass an event of a progress stream to the callback. An error event is raised as a BoxError instead."""
     if event["event"] == "error":
-        raise from_json(event["error"])
+        raise error_from_json(event["error"])
     if on_progress:
         on_progress(event)
 

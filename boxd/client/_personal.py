@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import IO, TypeVar
 
-from ._errors import from_json, unavailable
+from ._errors import error_from_json, unavailable
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ def bundled_daemon_version() -> str | None:
     return getattr(sys.modules["boxd"], "__version__", None)
 
 
-def daemons_variables() -> dict[str, str]:
+def daemon_environment() -> dict[str, str]:
     """Return the variables of this process's environment that a daemon which it starts should inherit."""
     used_by_npm = _variables_in_npmrc()
     return {
@@ -138,7 +138,7 @@ async def _start_user_service(home: Path) -> bool:
 
 async def _spawn_daemon(log: Path) -> None:
     """Run `boxd serve --personal`, and wait for its report of whether the daemon has started."""
-    env = daemons_variables()
+    env = daemon_environment()
     configured_home = os.environ.get("BOXD_HOME")
     if configured_home:
         env["BOXD_HOME"] = os.path.abspath(configured_home)
@@ -162,7 +162,7 @@ async def _spawn_daemon(log: Path) -> None:
         raise unavailable("The daemon failed as it started.", f"Its output is in {log}.") from None
     # A conflict means that another daemon is just starting or just exiting, so the caller tries again.
     if error and error["code"] != "conflict":
-        raise from_json(error)
+        raise error_from_json(error)
 
 
 def _boxd_command() -> list[str]:

@@ -19,7 +19,7 @@ from websockets.typing import Subprotocol
 
 from . import _http
 from ._address import CONNECT_TIMEOUT_SEC, Address, query, route
-from ._errors import from_close, from_reply, unavailable
+from ._errors import error_from_close, from_reply, unavailable
 
 if TYPE_CHECKING:
     from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
@@ -154,7 +154,7 @@ async def _wait_until_running(relay: ClientConnection, on_progress: _http.Progre
             _http.report_event(event, on_progress)
     except ConnectionClosed as closed:
         message = "The connection to the daemon ended while the server was being prepared."
-        raise from_close(closed.rcvd, message) from None
+        raise error_from_close(closed.rcvd, message) from None
 
 
 async def _open_websocket(address: Address, path: str, subprotocol: str) -> ClientConnection:

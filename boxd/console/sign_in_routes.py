@@ -41,7 +41,7 @@ def make_sign_in_router(local_url: Callable[[], str]) -> APIRouter:
         new_link = parse_body(NewLink, body)
         code = services.sign_ins.make_link(caller.token, new_link.uid)
         base_url = local_url() if is_on_unix_socket(request) else str(request.base_url).rstrip("/")
-        services.monitor.changed("console_link_made")
+        services.monitor.record_change("console_link_made")
         reply: LinkReply = {"url": f"{base_url}/console/#code={code}", "expires_in_sec": LINK_SEC}
         return JsonReply(reply, HTTPStatus.CREATED)
 
@@ -50,7 +50,7 @@ def make_sign_in_router(local_url: Callable[[], str]) -> APIRouter:
         """Trade a link's code for a token. This route needs no token itself."""
         code = parse_body(SignInRequest, body).code
         token, secret = services.sign_ins.redeem(code, lambda: _find_browsers_uid(request))
-        services.monitor.changed("console_signed_in", token=token.name)
+        services.monitor.record_change("console_signed_in", token=token.name)
         return JsonReply({"token": secret, "expires_in_sec": SIGN_IN_SEC})
 
     @router.post("/sign-out", status_code=204, dependencies=ADMINS_ONLY)
@@ -61,7 +61,7 @@ def make_sign_in_router(local_url: Callable[[], str]) -> APIRouter:
                 "The caller is no browser that has signed in.", "`boxd token rm` revokes a token."
             )
         services.sign_ins.sign_out(caller.token)
-        services.monitor.changed("console_signed_out", token=caller.token)
+        services.monitor.record_change("console_signed_out", token=caller.token)
 
     return router
 

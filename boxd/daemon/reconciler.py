@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from boxd.api.callers import Callers
 from boxd.api.lazy_streamable import LazyStreamable
+from boxd.api.served_requests import ServedRequests
 from boxd.api.sign_ins import SignIns
 from boxd.catalog.listings import Listings
 from boxd.errors import StoppedError
@@ -53,7 +53,7 @@ class Reconciler:
     sources: SourceDigests
     shared: SharedProcesses
     listings: Listings
-    callers: Callers
+    served_requests: ServedRequests
     sign_ins: SignIns
     streamable: LazyStreamable
     langbot: LangBot
@@ -143,7 +143,7 @@ class Reconciler:
         return self._stop(running, StoppedError(f"The secret {change.name} was changed.", _CONNECT_AGAIN))
 
     def _token_ended(self, token: str) -> Effects:
-        closed_connections = self.callers.dismiss(token)
+        closed_connections = self.served_requests.dismiss(token)
         self.shared.close_for_token(token)
         self.sign_ins.end(token)
         self.langbot.dismiss(token)
@@ -162,7 +162,7 @@ class Reconciler:
             self.warm.follow(server)
             self.pins.follow(server)
             self.sources.forget(server)
-        self.shared.forget_past(servers, None)
+        self.shared.forget_failures(servers, None)
         self.listings.drop(servers, None)
 
     def _stop(self, processes: list[ServerProcess], reason: StoppedError) -> Effects:

@@ -82,7 +82,7 @@ class RunningDaemon:
         addresses = self._listeners.open(idle_exit.watch_requests(app) if idle_exit else app, self._home)
 
         logger.info("boxd %s is listening on %s; its policy is %s", __version__, addresses, self._home.config)
-        self._monitor.changed("daemon_started", version=__version__, backend=backend.name)
+        self._monitor.record_change("daemon_started", version=__version__, backend=backend.name)
         self._notifier.send(ready=1, status=f"Using {backend.name}")
         self._tasks.spawn(self._notifier.feed_the_watchdog())
         if on_ready:
@@ -99,7 +99,7 @@ class RunningDaemon:
             await parts.close()
             await self._listeners.close()
             await backend.aclose()
-            self._monitor.changed("daemon_stopped")
+            self._monitor.record_change("daemon_stopped")
 
     async def reload(self) -> list[str]:
         old = self._config()
@@ -107,10 +107,10 @@ class RunningDaemon:
             waiting_keys = self._config.reload()
         except BoxdError as error:
             logger.warning("The policy stays as it was. %s %s", error.message, error.hint)
-            self._monitor.refused(error.code, error.message)
+            self._monitor.record_refusal(error.code, error.message)
             raise
         new = self._config()
-        self._monitor.changed("policy_reloaded")
+        self._monitor.record_change("policy_reloaded")
 
         if old.langbot != new.langbot:
             self._parts.langbot.dismiss_all()

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from boxd.api.callers import Callers
 from boxd.api.lazy_streamable import LazyStreamable
+from boxd.api.served_requests import ServedRequests
 from boxd.api.services import Services
 from boxd.api.sign_ins import SignIns
 from boxd.backends.registry import Choice
@@ -234,7 +234,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
     )
 
     # The routes' own state.
-    callers = Callers()
+    served_requests = ServedRequests()
     sign_ins = SignIns(changes)
     streamable = LazyStreamable(config, connector, catalog, calls, listings)
     langbot_services = LangBotServices(
@@ -251,7 +251,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
 
     metrics.processes.set_function(lambda: len(processes))
     metrics.sessions.set_function(lambda: len(sessions.slots))
-    metrics.connections.set_function(lambda: len(callers))
+    metrics.connections.set_function(lambda: len(served_requests))
 
     reconciler = Reconciler(
         supervisor=supervisor,
@@ -266,7 +266,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         sources=sources,
         shared=shared,
         listings=listings,
-        callers=callers,
+        served_requests=served_requests,
         sign_ins=sign_ins,
         streamable=streamable,
         langbot=langbot,
@@ -292,7 +292,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         review=review,
         logs=logs,
         monitor=monitor,
-        callers=callers,
+        served_requests=served_requests,
         sign_ins=sign_ins,
         streamable=streamable,
     )

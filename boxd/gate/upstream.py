@@ -18,7 +18,7 @@ import psutil
 
 from boxd.gate.refusal import RefusedError
 from boxd.model.hosts import LOCALHOST, Address, Rule, entry_for, parse_ipv4
-from boxd.policy.hosts import kind_of, may_reach
+from boxd.policy.hosts import address_kind, may_reach
 from boxd.streams import send
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
@@ -93,7 +93,7 @@ class UpstreamConnector:
             mirrors = await asyncio.get_running_loop().run_in_executor(self._resolver, _addresses_of, rule.mirrors)
             if allowed := [str(address) for address in found if address in mirrors]:
                 return allowed[:_MAX_ADDRESSES]
-        kind, entry = kind_of(found[0], own), entry_for(host, port)
+        kind, entry = address_kind(found[0], own), entry_for(host, port)
         raise RefusedError(
             f"Refused {host}:{port}: it leads to {found[0]}, a {kind} address, which {rule} does not reach.",
             entry if kind == "private" and rule.is_wildcard else f"{entry}={found[0]}",

@@ -89,7 +89,7 @@ class ControlSocket:
             if error is not failure and isinstance(error, InternalError):
                 logger.exception("Unexpected failure of an action of LangBot's")
             if error.is_refusal:
-                self._monitor.refused(error.code, error.message, request=action_name(request))
+                self._monitor.record_refusal(error.code, error.message, request=action_name(request))
             await self._send_failure(request, error)
         else:
             await self._send_success(request, data)

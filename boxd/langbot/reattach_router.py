@@ -13,8 +13,8 @@ from boxd.protocol.messages import (
     Frame,
     Message,
     RequestId,
+    boxd_error_reply,
     dump,
-    failure,
     get_object,
     has_id,
     parse,
@@ -163,7 +163,7 @@ class ReattachRouter:
 
 
 def _fail_server_request(request_id: RequestId, error: BoxdError, routed: Routed) -> None:
-    routed.to_server.append(_encode(failure(request_id, error)))
+    routed.to_server.append(_encode(boxd_error_reply(request_id, error)))
 
 
 def _encode(message: Message) -> bytes:

@@ -99,7 +99,7 @@ class ReattachableRelay(Client):
         if routed.to_log:
             self._process.progress.record_output("boxd", routed.to_log)
         for code, message in routed.refusals:
-            self._process.watch.refused(code, message)
+            self._process.watch.record_refusal(code, message)
         for data in routed.to_server:
             self._to_server.put(data.decode(), len(data) + _MESSAGE_OVERHEAD_BYTES)
         if self._to_client:

@@ -11,7 +11,7 @@ from boxd.langbot.wire import LANGBOT_DEFAULT_IMAGE, ProcessSpec, SessionSpec
 from boxd.model.config import Config
 from boxd.model.hosts import INDEXES
 from boxd.model.raw import escape
-from boxd.policy.paths import within
+from boxd.policy.paths import is_within
 
 # A spec as a user would write it, before it is parsed.
 RawSpec = dict[str, Any]
@@ -125,7 +125,7 @@ def _mounts(session: SessionSpec) -> list[dict[str, str]]:
 
 def _working_directory(session: SessionSpec, directory: str) -> str:
     """Return the directory to enter. If no workspace is mounted, HOME, where a process starts, takes its place."""
-    if not session.workspace and within(directory, session.mount_path):
+    if not session.workspace and is_within(directory, session.mount_path):
         return "." + directory.removeprefix(session.mount_path)
     return directory
 

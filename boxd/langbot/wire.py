@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, Validati
 from boxd.errors import InvalidRequestError, UnauthorizedError
 from boxd.model.base import AbsolutePath, Model, Text, describe
 from boxd.model.server import scalar_as_text
-from boxd.policy.paths import normal, within
+from boxd.policy.paths import is_within, normalize
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
@@ -69,7 +69,7 @@ def _check_script(script: str) -> str:
 InstanceId = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._:-]{0,127}$")]
 Id = Annotated[Text, Field(min_length=1, max_length=256)]
 SessionId = Annotated[Id, AfterValidator(_normalize_session_id)]
-NormalPath = Annotated[AbsolutePath, AfterValidator(normal)]
+NormalPath = Annotated[AbsolutePath, AfterValidator(normalize)]
 ScalarText = Annotated[Text, BeforeValidator(scalar_as_text)]
 MountMode = Literal["rw", "ro", "none"]
 
@@ -116,13 +116,13 @@ class ExtraMount(Model):
     @property
     def skill_name(self) -> str | None:
         """The name of its directory in `SKILLS_DIRECTORY`, or None if it is not a skill."""
-        if self.content_digest and within(self.mount_path, SKILLS_DIRECTORY):
+        if self.content_digest and is_within(self.mount_path, SKILLS_DIRECTORY):
             return self.content_digest.removeprefix("sha256:")
         return None
 
     @model_validator(mode="after")
     def _check_skill(self) -> Self:
-        if not within(self.mount_path, SKILLS_DIRECTORY):
+        if not is_within(self.mount_path, SKILLS_DIRECTORY):
             return self
         if self.mode != "ro" or self.mount_path != f"{SKILLS_DIRECTORY}/{self.skill_name}":
             raise ValueError(f"a mount in {SKILLS_DIRECTORY} must be ro, and be named by its content_digest")
@@ -158,7 +158,7 @@ class SessionSpec(Model):
 
     @model_validator(mode="after")
     def _check_workdir(self) -> Self:
-        if self.workspace and self.workdir and not within(self.workdir, self.mount_path):
+        if self.workspace and self.workdir and not is_within(self.workdir, self.mount_path):
             raise ValueError(f"workdir: must be in {self.mount_path}")
         return self
 

@@ -17,7 +17,7 @@ from boxd.model.keys import may_hold_a_key
 from boxd.model.profile import NETWORKS, has_indexes
 from boxd.model.server import BoxOptions, ServerSpec
 from boxd.policy.invocation import Invocation, read_invocation
-from boxd.policy.plan import Abilities, InstallerEnv, Limits, Mount, Plan, Project, SessionPlan, User
+from boxd.policy.plan import Capabilities, InstallerEnv, Limits, Mount, Plan, Project, SessionPlan, User
 from boxd.policy.profiles import AppliedProfile, apply_profile
 
 
@@ -28,7 +28,7 @@ class PlanRequest:
     spec: ServerSpec = field(repr=False)
     invocation: Invocation
     options: AppliedProfile
-    abilities: Abilities
+    capabilities: Capabilities
     # None is boxd's own image.
     image: str | None
     # The host lists of the server and of its installer. Each is None if that network is "on" or "off".
@@ -52,18 +52,18 @@ class HostFacts:
 
 
 def read_request(
-    spec: ServerSpec, config: Config, abilities: Abilities, secrets: Mapping[str, str] | None = None
+    spec: ServerSpec, config: Config, capabilities: Capabilities, secrets: Mapping[str, str] | None = None
 ) -> PlanRequest:
     """Read a spec under its profile. Raises if the profile forbids it, or if the backend cannot run it."""
     invocation = read_invocation(spec, secrets)
     options = apply_profile(invocation.asked, config)
     image = options.box.image or config.image
-    _check_backend(image, options.box, abilities)
+    _check_backend(image, options.box, capabilities)
     return PlanRequest(
         spec=spec,
         invocation=invocation,
         options=options,
-        abilities=abilities,
+        capabilities=capabilities,
         image=image,
         hosts=options.host_rules("network"),
         install_hosts=options.host_rules("install_network"),
@@ -100,7 +100,7 @@ def decide_plan(name: str, request: PlanRequest, facts: HostFacts) -> Plan:
         install_indexes=has_indexes(box.install_network),
         installer_env=facts.installer_env,
         python_release=facts.python_release,
-        leeway={key: request.options.network_ceiling(key) for key in NETWORKS},
+        network_ceilings={key: request.options.network_ceiling(key) for key in NETWORKS},
         constraints=tuple(box.constraints or ()),
         exclude_newer=box.exclude_newer,
         startup_timeout_sec=box.startup_timeout_sec,
@@ -154,7 +154,7 @@ def _decide_session(name: str, request: PlanRequest, facts: HostFacts) -> Sessio
 
 def _needs_private_session(request: PlanRequest, facts: HostFacts) -> bool:
     box = request.options.box
-    if box.session == "private" or not request.abilities.shared_sessions:
+    if box.session == "private" or not request.capabilities.shared_sessions:
         return True
     if facts.mounts or not box.read_only_rootfs:
         return True
@@ -165,12 +165,12 @@ def _needs_private_session(request: PlanRequest, facts: HostFacts) -> bool:
     return invocation.has_secret_in_args or may_hold_a_key(words)
 
 
-def _check_backend(image: str | None, box: BoxOptions, abilities: Abilities) -> None:
-    if not abilities.images and (image or not box.read_only_rootfs):
+def _check_backend(image: str | None, box: BoxOptions, capabilities: Capabilities) -> None:
+    if not capabilities.images and (image or not box.read_only_rootfs):
         asked = f"The image {image}" if image else "box.read_only_rootfs = false"
         raise BackendUnavailableError(
-            f"{asked} {abilities.why_no_images}",
-            abilities.how_to_get_images,
+            f"{asked} {capabilities.why_no_images}",
+            capabilities.how_to_get_images,
             phase="policy",
         )
 

@@ -30,7 +30,7 @@ _NAT64 = ip_network("64:ff9b::/96")
 _ROUTED_IPV6 = ip_network("2000::/3")
 
 
-def kind_of(address: Address, own: Collection[Address] = ()) -> AddressKind:
+def address_kind(address: Address, own: Collection[Address] = ()) -> AddressKind:
     """Return what kind of address this is.
 
     `own` are this machine's addresses. None of them counts as public, since a connection to one passes no firewall.
@@ -38,7 +38,7 @@ def kind_of(address: Address, own: Collection[Address] = ()) -> AddressKind:
     if isinstance(address, IPv6Address):
         embedded = _embedded_ipv4(address)
         if embedded is not None:
-            return kind_of(embedded, own)
+            return address_kind(embedded, own)
 
     if address.is_loopback or address.is_unspecified:
         return "loopback"
@@ -59,7 +59,7 @@ def may_reach(rule: Rule, address: Address, own: Collection[Address] = ()) -> bo
         return address == rule.address
     if rule.anywhere:
         return True
-    kind = kind_of(address, own)
+    kind = address_kind(address, own)
     return kind == "public" or (kind == "private" and not rule.public_only)
 
 

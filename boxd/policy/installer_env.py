@@ -16,7 +16,7 @@ from boxd.model.installer_variables import (
     python_installer_variables,
 )
 from boxd.model.raw import secret_references
-from boxd.policy.paths import HostPath, PathPolicy, opened_path, within
+from boxd.policy.paths import HostPath, PathPolicy, is_within, opened_path
 from boxd.policy.plan import InstallerEnv, Mount, Project
 
 # ${NAME} or ${NAME?} in an .npmrc.
@@ -98,7 +98,7 @@ def _host_path(written: str, cwd: str | None, mounts: Sequence[Mount]) -> str:
     """Return where the host has a file that the server would find at `written`."""
     path = posixpath.normpath(posixpath.join(cwd or "", written))
     for mount in mounts:
-        if within(path, mount.target):
+        if is_within(path, mount.target):
             return mount.source.written + path.removeprefix(mount.target)
     return path
 
@@ -136,7 +136,7 @@ def _check_settings_path(field: str, path: str, mounts: Sequence[Mount], paths: 
         error.advice = f"{error.advice} {usual}".strip()
         raise
 
-    if any(mount.writable and within(checked.resolved, mount.source.resolved) for mount in mounts):
+    if any(mount.writable and is_within(checked.resolved, mount.source.resolved) for mount in mounts):
         raise MountNotAllowedError(
             f"{field}: the server can write {path}, and so could choose what its installer runs.",
             "Move the file out of the server's writable mounts.",

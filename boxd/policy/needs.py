@@ -12,7 +12,7 @@ from boxd.model.installer_variables import npm_installer_variables, python_insta
 from boxd.policy.addresses import hosts_in
 from boxd.policy.deciding import data_beside_code, find_hint
 from boxd.policy.hosts import bounded
-from boxd.policy.paths import PathPolicy, normal, resolve, within
+from boxd.policy.paths import PathPolicy, is_within, normalize, resolve
 from boxd.policy.plan import Plan
 from boxd.policy.project import relative_to
 
@@ -143,8 +143,8 @@ def _paths_in(text: str) -> list[str]:
     if not text.startswith("/") or "\n" in text or len(text) > _MAX_TEXT_LENGTH:
         return []
     if os.path.lexists(text):
-        return [normal(text)]
-    return [normal(part) for part in _BETWEEN_PATHS.split(text)]
+        return [normalize(text)]
+    return [normalize(part) for part in _BETWEEN_PATHS.split(text)]
 
 
 def _is_host_path(path: str, plan: Plan) -> bool:
@@ -154,7 +154,7 @@ def _is_host_path(path: str, plan: Plan) -> bool:
         return False
     if plan.session.image and path == top_directory:
         return False
-    return not any(within(path, provided) for provided in _PROVIDED)
+    return not any(is_within(path, provided) for provided in _PROVIDED)
 
 
 def _examine(
@@ -169,7 +169,7 @@ def _examine(
     is_written_file = is_file and bool(_WRITTEN_FILE.search(path))
     writable = is_for_writing or is_to_be_made or is_written_file
 
-    covering_mounts = [mount for mount in plan.session.mounts if within(path, mount.target)]
+    covering_mounts = [mount for mount in plan.session.mounts if is_within(path, mount.target)]
     if covering_mounts:
         # A mount that was made read-only on purpose is no surprise, unless the path is a file to be written.
         if covering_mounts[-1].writable or not (is_file and writable):

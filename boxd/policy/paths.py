@@ -43,12 +43,12 @@ _PEOPLES_UIDS = range(1000, 60000)
 _MAX_LINKS = 40
 
 
-def within(path: str, directory: str) -> bool:
+def is_within(path: str, directory: str) -> bool:
     """Return whether `path` is `directory` or lies under it. Both must be absolute and normal."""
     return path == directory or path.startswith(directory.rstrip("/") + "/")
 
 
-def normal(path: str) -> str:
+def normalize(path: str) -> str:
     """Return the path with one leading slash, and without `.`, `..` or doubled slashes. No link is followed."""
     return posixpath.normpath("/" + path.lstrip("/"))
 
@@ -124,25 +124,25 @@ class PathPolicy:
         protected = [*_SYSTEM_PATHS, *map(str, own_files)]
         for home in _find_homes():
             protected += [f"{home}/{name}" for name in _PROTECTED_IN_HOMES]
-        self._protected = [*map(normal, protected), *map(resolve, protected)]
+        self._protected = [*map(normalize, protected), *map(resolve, protected)]
 
         # A server that could write boxd's code, or its Python, could run anything as the daemon.
         own_code = (Path(__file__).parents[1], sys.prefix, sys.base_prefix)
         self._write_protected = self._protected + [resolve(path) for path in own_code]
 
     def under_a_root(self, resolved: str) -> bool:
-        return any(within(resolved, root) for root in self.roots)
+        return any(is_within(resolved, root) for root in self.roots)
 
     def protection(self, resolved: str, *, writable: bool = False) -> str | None:
         """Return why no mount root can admit this path, or None if one can."""
         protected = self._write_protected if writable else self._protected
         for path in protected:
-            if within(resolved, path):
+            if is_within(resolved, path):
                 return f"{path} is protected"
-            if within(path, resolved):
+            if is_within(path, resolved):
                 return f"it contains {path}, which is protected"
 
-        if any(within(path, resolved) for path in _SHARED_SCRATCH):
+        if any(is_within(path, resolved) for path in _SHARED_SCRATCH):
             return "every program on the host keeps files there"
         for part in resolved.split("/"):
             if part in _CREDENTIALS:
@@ -172,7 +172,7 @@ class PathPolicy:
                 f"{field}: {path} is a socket, a pipe or a device.", "Only directories and plain files can be mounted."
             )
         return HostPath(
-            written=normal(path),
+            written=normalize(path),
             resolved=resolved,
             device=status.st_dev,
             inode=status.st_ino,
@@ -200,8 +200,8 @@ class PathPolicy:
 
 def check_target(target: str, field: str) -> str:
     """Return a mount's target in normal form. Raises if the mount would hide part of the sandbox's own system."""
-    target = normal(target)
-    if target == "/tmp" or any(within(target, path) or within(path, target) for path in _RESERVED_TARGETS):
+    target = normalize(target)
+    if target == "/tmp" or any(is_within(target, path) or is_within(path, target) for path in _RESERVED_TARGETS):
         raise MountNotAllowedError(
             f"{field}: a mount at {target} would hide part of the sandbox's own system.",
             'To mount it somewhere else, write {"source": ..., "target": "/data"} in a spec (--spec).',
@@ -240,7 +240,7 @@ def _resolve_root(root: str, mountable: Sequence[str]) -> str | None:
     remaining_parts = root.split("/")
     links_followed = 0
     while remaining_parts:
-        step = normal(f"{resolved}/{remaining_parts.pop(0)}")
+        step = normalize(f"{resolved}/{remaining_parts.pop(0)}")
         try:
             link = os.readlink(step)
         except OSError:  # It is no link.
@@ -248,7 +248,7 @@ def _resolve_root(root: str, mountable: Sequence[str]) -> str | None:
             continue
 
         links_followed += 1
-        if links_followed > _MAX_LINKS or any(within(resolved, other) for other in mountable):
+        if links_followed > _MAX_LINKS or any(is_within(resolved, other) for other in mountable):
             return None
         if link.startswith("/"):
             resolved = "/"

@@ -11,7 +11,7 @@ from boxd.policy.paths import HostPath
 
 
 @dataclass(frozen=True)
-class Abilities:
+class Capabilities:
     """What the backend can do. A spec that needs more is refused."""
 
     images: bool
@@ -102,7 +102,7 @@ class Project:
     # Whether the server sees the directory itself rather than a staged copy.
     live: bool
     # The directory where the search for manifests starts, relative to the project.
-    anchor: str
+    manifest_directory: str
     # The file to run, relative to the project.
     script: str | None
 
@@ -161,7 +161,7 @@ class Plan:
     # The release of Python that the command asks for, like "3.12".
     python_release: str | None
     # How far each host list may grow, under the keys "network" and "install_network".
-    leeway: Mapping[str, NetworkCeiling]
+    network_ceilings: Mapping[str, NetworkCeiling]
     constraints: tuple[str, ...]
     exclude_newer: str | None
     startup_timeout_sec: float

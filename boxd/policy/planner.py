@@ -9,7 +9,7 @@ from boxd.model.server import ServerSpec
 from boxd.policy.advising import find_warnings
 from boxd.policy.deciding import decide_plan, read_request
 from boxd.policy.paths import PathPolicy
-from boxd.policy.plan import Abilities, Plan
+from boxd.policy.plan import Capabilities, Plan
 from boxd.policy.resolving import resolve_facts
 
 
@@ -18,7 +18,7 @@ def make_plan(
     spec: ServerSpec,
     config: Config,
     own_files: Iterable[Path],
-    abilities: Abilities,
+    capabilities: Capabilities,
     secrets: Mapping[str, str] | None = None,
     *,
     advise: bool = True,
@@ -30,7 +30,7 @@ def make_plan(
     Finding the warnings takes a look at every path that the spec names. If nobody will read them, pass `advise=False`.
     The plan then has no warnings, and is the same in all else.
     """
-    request = read_request(spec, config, abilities, secrets)
+    request = read_request(spec, config, capabilities, secrets)
     paths = path_policy(config, own_files)
     facts = resolve_facts(request, paths)
     plan = decide_plan(name, request, facts)

@@ -15,7 +15,7 @@ from boxd.diagnostics import AddMount, BoxKey, SetOption
 from boxd.errors import InvalidSpecError
 from boxd.model.config import MEGABYTE
 from boxd.model.server import BoxOptions
-from boxd.policy.paths import HostPath, PathPolicy, normal, resolve, within
+from boxd.policy.paths import HostPath, PathPolicy, is_within, normalize, resolve
 from boxd.policy.plan import Mount, Project
 
 _PYTHON_MANIFESTS = ("pyproject.toml", "requirements.txt", "setup.py", "setup.cfg")
@@ -48,7 +48,7 @@ def relative_to(project: HostPath, path: str) -> str | None:
     """Return `path` relative to the project, or None if it lies outside. Either may be spelled through a link."""
     for candidate in (path, resolve(path)):
         for root in (project.written, project.resolved):
-            if within(candidate, root):
+            if is_within(candidate, root):
                 return posixpath.relpath(candidate, root)
     return None
 
@@ -126,7 +126,7 @@ class _ProjectSearch:
 
         # A script that lies outside the working directory belongs to another project.
         script = self._script
-        if script and script in on_host and not self._named_project and not within(script, on_host[0]):
+        if script and script in on_host and not self._named_project and not is_within(script, on_host[0]):
             return script
         return on_host[0]
 
@@ -136,7 +136,7 @@ class _ProjectSearch:
         source = self._paths.check(root, "box.host_path (inferred from the command)", writable=self._live)
 
         writable_sources = [mount.source.resolved for mount in self._mounts if mount.writable]
-        is_writable = self._live or any(within(resolve(first), path) for path in writable_sources)
+        is_writable = self._live or any(is_within(resolve(first), path) for path in writable_sources)
         if is_writable and root != first:
             # By deleting its manifest, the server could otherwise be given the next project up.
             raise InvalidSpecError(
@@ -164,17 +164,17 @@ class _ProjectSearch:
 
         script = inside(self._script)
         script_directory = posixpath.dirname(script) if script else None
-        anchor = inside(self._named_project) or script_directory or inside(self._workdir) or "."
-        return Project(source, self._live, anchor, script)
+        manifest_directory = inside(self._named_project) or script_directory or inside(self._workdir) or "."
+        return Project(source, self._live, manifest_directory, script)
 
     def _is_mounted(self, path: str) -> bool:
-        return any(within(path, mount.target) for mount in self._mounts)
+        return any(is_within(path, mount.target) for mount in self._mounts)
 
     def _is_on_host(self, path: str) -> bool:
         """Tell a host path from one that only the sandbox has, in its image or at a mount's own target."""
-        if any(within(path, mount.target) and mount.target != mount.source.written for mount in self._mounts):
+        if any(is_within(path, mount.target) and mount.target != mount.source.written for mount in self._mounts):
             return False
-        if any(within(path, directory) for directory in _IMAGE_DIRECTORIES):
+        if any(is_within(path, directory) for directory in _IMAGE_DIRECTORIES):
             return self._paths.under_a_root(resolve(path))
         return not self._box.image or os.path.lexists(path)
 
@@ -182,7 +182,7 @@ class _ProjectSearch:
 def _join(*parts: str | None) -> str | None:
     """Join the parts that are given. Return None unless that makes an absolute path."""
     joined = posixpath.join("", *filter(None, parts))
-    return normal(joined) if joined.startswith("/") else None
+    return normalize(joined) if joined.startswith("/") else None
 
 
 def _relative_path_error(path: str) -> InvalidSpecError:

@@ -11,7 +11,7 @@ from boxd.policy import acl
 from boxd.policy.deciding import HostFacts, PlanRequest
 from boxd.policy.installer_env import installer_env, users_variables
 from boxd.policy.interpreter import wanted_release
-from boxd.policy.paths import PathPolicy, check_target, resolve, within
+from boxd.policy.paths import PathPolicy, check_target, is_within, resolve
 from boxd.policy.plan import Mount, User
 from boxd.policy.project import find_project
 
@@ -38,7 +38,7 @@ def resolve_facts(request: PlanRequest, paths: PathPolicy) -> HostFacts:
         mounts=tuple(mounts),
         project=project,
         cwd=cwd,
-        user=_find_user(mounts, any_user=request.abilities.any_user),
+        user=_find_user(mounts, any_user=request.capabilities.any_user),
         installer_env=installer_env(command, invocation.env, callers_env, project, cwd, mounts, paths),
         users_variables=users_variables(command, callers_env, project),
         python_release=wanted_release(command, invocation.env, cwd),
@@ -66,7 +66,7 @@ def _check_nesting(mounts: Sequence[Mount]) -> None:
             raise InvalidSpecError(
                 f"box.mounts: two mounts would appear at {inner.target}.", "Remove one, or give it a target."
             )
-        if not within(inner.target, outer.target):
+        if not is_within(inner.target, outer.target):
             continue
 
         place_on_host = outer.source.resolved + inner.target.removeprefix(outer.target)

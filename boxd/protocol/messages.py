@@ -133,12 +133,12 @@ def notification(method: str, params: Message | None = None) -> Message:
     return message
 
 
-def success(request_id: RequestId, result: object) -> Message:
+def result_reply(request_id: RequestId, result: object) -> Message:
     """Build a reply that has a result."""
     return {"jsonrpc": "2.0", "id": request_id, "result": result}
 
 
-def refusal(request_id: RequestId | None, code: int, text: str, data: object = None) -> Message:
+def error_reply(request_id: RequestId | None, code: int, text: str, data: object = None) -> Message:
     """Build a reply that has an error of JSON-RPC or of MCP."""
     error: Message = {"code": code, "message": text}
     if data is not None:
@@ -146,20 +146,20 @@ def refusal(request_id: RequestId | None, code: int, text: str, data: object = N
     return {"jsonrpc": "2.0", "id": request_id, "error": error}
 
 
-def failure(request_id: RequestId, error: BoxdError) -> Message:
+def boxd_error_reply(request_id: RequestId, error: BoxdError) -> Message:
     """Build a reply that has an error of boxd's own."""
-    return refusal(request_id, BOXD_ERROR, error.message, error.as_json())
+    return error_reply(request_id, BOXD_ERROR, error.message, error.as_json())
 
 
 def invalid_request(request_id: RequestId | None) -> Message:
     """Build the reply to a message that is no valid request."""
-    return refusal(request_id, INVALID_REQUEST, "Invalid Request")
+    return error_reply(request_id, INVALID_REQUEST, "Invalid Request")
 
 
 def unreadable(messages: list[Message] | None) -> Message:
     """Build the reply to a frame in which `parse` found no message, given what it returned."""
     if messages is None:
-        return refusal(None, PARSE_ERROR, "Parse error")
+        return error_reply(None, PARSE_ERROR, "Parse error")
     return invalid_request(None)
 
 

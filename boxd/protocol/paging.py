@@ -24,7 +24,7 @@ class Paging:
         """
         return self.cursor is not None and not self.cursor
 
-    def turn(self, next_cursor: str | None, *, had_news: bool) -> bool:
+    def advance(self, next_cursor: str | None, *, had_news: bool) -> bool:
         """Take in the page that was just read, and tell whether there is another.
 
         A cursor that comes again ends the list only on a page with nothing new, because a server that keeps the

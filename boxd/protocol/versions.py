@@ -31,7 +31,7 @@ SUBSCRIPTION = "io.modelcontextprotocol/subscriptionId"
 # since a server's request for sampling, roots or elicitation would not say which client's call it is for.
 _BOXD = {"name": "boxd", "version": __version__}
 ENVELOPE: Message = {VERSION: MODERN, CAPABILITIES: {}, CLIENT: _BOXD}
-HELLO: Message = {"protocolVersion": LEGACY[-1], "capabilities": {}, "clientInfo": _BOXD}
+INITIALIZE_PARAMS: Message = {"protocolVersion": LEGACY[-1], "capabilities": {}, "clientInfo": _BOXD}
 
 # The lists whose changes a server can announce.
 LISTS = ("tools", "prompts", "resources")

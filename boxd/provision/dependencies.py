@@ -8,7 +8,7 @@ from functools import partial
 from boxd.backends import Image
 from boxd.diagnostics import Notice, NoticeCode, Step, UpdateServer
 from boxd.errors import BoxdError, InstallFailedError
-from boxd.policy.paths import normal, within
+from boxd.policy.paths import is_within, normalize
 from boxd.policy.plan import Plan
 from boxd.provision.environments import Environment, Environments
 from boxd.provision.install.recipe import Recipe, make_recipe, request_digest
@@ -189,6 +189,8 @@ def _server_can_write(plan: Plan, manifests: list[str]) -> bool:
     """Tell whether a writable mount holds one of these manifests, or the directory where the search for them starts."""
     if plan.project is None:
         return False
-    paths = [normal(f"{plan.project.source.resolved}/{path}") for path in (plan.project.anchor, *manifests)]
+    paths = [
+        normalize(f"{plan.project.source.resolved}/{path}") for path in (plan.project.manifest_directory, *manifests)
+    ]
     writable = [mount.source.resolved for mount in plan.session.mounts if mount.writable]
-    return any(within(path, directory) for path in paths for directory in writable)
+    return any(is_within(path, directory) for path in paths for directory in writable)

@@ -128,10 +128,12 @@ class _InstallLog:
             self.refused_hosts.add(re.split("[:=]", refusal.entry)[0])
 
         plan = self._request.plan
-        notice = refusal.explained(plan.leeway["install_network"], plan.name if self._request.is_saved else None)
+        notice = refusal.explained(
+            plan.network_ceilings["install_network"], plan.name if self._request.is_saved else None
+        )
         self._report(self._redactor.redact(notice.text))
         message = self._request.progress.redactor.redact(self._redactor.redact(refusal.message))
-        self._monitor.refused(refusal.code, message, server=plan.name)
+        self._monitor.record_refusal(refusal.code, message, server=plan.name)
 
 
 def _add_advice(error: InstallFailedError, recipe: Recipe, settings: Settings, gate_failure: str | None) -> None:

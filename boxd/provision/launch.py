@@ -10,7 +10,7 @@ from pathlib import Path
 from boxd.backends import Image, Launch, Layer, Tree, VolumeLoan
 from boxd.errors import InvalidSpecError
 from boxd.model.hints import DataFile
-from boxd.policy.paths import within
+from boxd.policy.paths import is_within
 from boxd.policy.plan import Plan, Project
 from boxd.policy.project import relative_to
 from boxd.provision.environments import Environment, project_path
@@ -88,7 +88,7 @@ def _working_directory(plan: Plan, image: Image, project_root: str) -> str | Non
     in_the_project = relative_to(plan.project.source, plan.cwd) if plan.project else None
     if not in_the_project:
         return plan.cwd
-    is_in_a_mount = in_the_project != "." and any(within(plan.cwd, mount.target) for mount in plan.session.mounts)
+    is_in_a_mount = in_the_project != "." and any(is_within(plan.cwd, mount.target) for mount in plan.session.mounts)
     return plan.cwd if is_in_a_mount else posixpath.normpath(f"{project_root}/{in_the_project}")
 
 

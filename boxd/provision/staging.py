@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from boxd import clock
 from boxd.backends import ArtifactId, ArtifactKind, Artifacts, Layer
 from boxd.backends.inline_files import InlineFiles
-from boxd.policy.paths import HostPath, within
+from boxd.policy.paths import HostPath, is_within
 from boxd.policy.plan import Mount, Project
 from boxd.provision.project_files import ProjectFiles
 
@@ -80,10 +80,10 @@ def _links_to_mounts(project: Project, mounts: Sequence[Mount]) -> dict[str, str
     links: dict[str, str] = {}
     for mount in sorted(mounts, key=lambda mount: mount.source.resolved):
         path = posixpath.relpath(mount.source.resolved, top)
-        is_inside = within(mount.source.resolved, top) and path != "." and mount.target == mount.source.written
+        is_inside = is_within(mount.source.resolved, top) and path != "." and mount.target == mount.source.written
         # Behind a link, a script would not find the dependencies above it.
-        has_the_script = within(project.script or "", path)
-        is_behind_a_link = any(within(path, outer) for outer in links)
+        has_the_script = is_within(project.script or "", path)
+        is_behind_a_link = any(is_within(path, outer) for outer in links)
         if is_inside and not has_the_script and not is_behind_a_link:
             links[path] = mount.target
     return links

@@ -90,7 +90,7 @@ class Agents:
 
             if agent != previous:
                 event = "agent_edited" if previous else "agent_added"
-                self._monitor.changed(event, agent=name, mode=agent.mode, servers=", ".join(agent.servers))
+                self._monitor.record_change(event, agent=name, mode=agent.mode, servers=", ".join(agent.servers))
             effects = Effects()
             if previous:
                 effects = self._changes.publish(AgentEdited(name, self._servers_that_differ(previous, agent)))
@@ -109,7 +109,7 @@ class Agents:
                 state = "The agent stays. Its tokens are refused, but only until the daemon restarts."
                 error.advice = f"{state} {error.advice}"
                 raise
-            self._monitor.changed("agent_removed", agent=name)
+            self._monitor.record_change("agent_removed", agent=name)
             effects = self._changes.publish(AgentRemoved(name, servers))
         await effects.wait()
         await self._homes.wait_until_set_aside()

@@ -21,7 +21,7 @@ from boxd.policy.deciding import read_request
 from boxd.policy.editor_rules import check_plan, reaches_too_much
 from boxd.policy.needs import Needs, find_needs
 from boxd.policy.paths import PathPolicy
-from boxd.policy.plan import Abilities, Plan
+from boxd.policy.plan import Capabilities, Plan
 from boxd.policy.planner import make_plan, path_policy
 from boxd.policy.remote import make_remote_plan
 from boxd.policy.summary import summary
@@ -47,7 +47,7 @@ class Previewer:
 
     config: Config
     own_files: Sequence[Path]
-    abilities: Abilities
+    capabilities: Capabilities
 
     def paths(self, new_roots: Sequence[str] = ()) -> PathPolicy:
         """Return the rules for host paths, as they would be with more mount roots."""
@@ -74,7 +74,7 @@ class Previewer:
 
     def check_network(self, spec: dict[str, Any], hosts: list[str]) -> None:
         """Raise if the entry's profile would not let it have this host list."""
-        read_request(parse_spec(with_network(spec, hosts)), self.config, self.abilities)
+        read_request(parse_spec(with_network(spec, hosts)), self.config, self.capabilities)
 
     def _plan(self, name: str, spec: dict[str, Any], new_roots: list[str], *, assume_roots: bool, advise: bool) -> Plan:
         """Return the plan, and add to `new_roots` each root that had to be assumed for it."""
@@ -82,7 +82,7 @@ class Previewer:
         while True:
             config = self._config_with(new_roots)
             try:
-                return make_plan(name, parsed, config, self.own_files, self.abilities, advise=advise)
+                return make_plan(name, parsed, config, self.own_files, self.capabilities, advise=advise)
             except OutsideRootsError as error:
                 if not assume_roots or error.directory in config.allowed_mount_roots:
                     raise

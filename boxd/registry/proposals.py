@@ -17,7 +17,7 @@ from boxd.model.hosts import parse_rule
 from boxd.model.raw import check_name
 from boxd.model.server import parse_spec
 from boxd.policy.needs import NeededPath, reaches
-from boxd.policy.paths import PathPolicy, directory_of, resolve, within
+from boxd.policy.paths import PathPolicy, directory_of, is_within, resolve
 from boxd.registry.previews import PlannedEntry, Previewer, network_of_docker_line
 
 _GIT_VARIABLES = ("GIT_AUTHOR_NAME", "GIT_COMMITTER_NAME", "GIT_AUTHOR_EMAIL", "GIT_COMMITTER_EMAIL")
@@ -213,7 +213,7 @@ class _ProposalBuilder:
             proposal.blocked_project = self._plan.project.source.written
         for mount in session.mounts:
             access = PathAccess(mount.source.written, mount.source.resolved, mount.writable)
-            if any(within(access.resolved, root) for root in proposal.roots):
+            if any(is_within(access.resolved, root) for root in proposal.roots):
                 proposal.blocked_mounts.append(access)
             else:
                 proposal.given_mounts.append(access)
@@ -272,12 +272,12 @@ class _ProposalBuilder:
         # A project that the server can write is never inferred, so its spec must name it.
         if self._plan.project:
             project = self._plan.project.source.written
-            if any(mount.writable and within(project, mount.path) for mount in proposal.mounts):
+            if any(mount.writable and is_within(project, mount.path) for mount in proposal.mounts):
                 proposal.host_path = project
 
     def _is_covered_by_another_mount(self, source: str, *, writable: bool) -> bool:
         for other, other_is_writable in self._wanted_mounts.items():
-            if other != source and within(source, other) and (other_is_writable or not writable):
+            if other != source and is_within(source, other) and (other_is_writable or not writable):
                 return True
         return False
 

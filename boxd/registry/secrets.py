@@ -93,7 +93,7 @@ class Secrets:
         await effects.wait()
 
     def _publish(self, audit_event: str, name: str) -> Effects:
-        self._monitor.changed(audit_event, secret=name)
+        self._monitor.record_change(audit_event, secret=name)
         return self._changes.publish(SecretChanged(name, frozenset(self._servers_by_secret()[name])))
 
     def _servers_by_secret(self) -> defaultdict[str, list[str]]:

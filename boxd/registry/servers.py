@@ -113,9 +113,9 @@ class Servers:
             return make_remote_plan(name, spec, self._config(), secrets)
         while True:
             config = self._config()
-            abilities = self._choice.backend.capabilities
+            capabilities = self._choice.backend.capabilities
             plan = await in_thread(
-                make_plan, name, spec, config, self._choice.own_files, abilities, secrets, advise=advise
+                make_plan, name, spec, config, self._choice.own_files, capabilities, secrets, advise=advise
             )
             if config is self._config():
                 return plan
@@ -145,7 +145,7 @@ class Servers:
         home = None
         if origin and isinstance(plan, Plan):
             home = home_names.for_unsaved(label, spec, plan, origin)
-        self._monitor.defined_unsaved(plan)
+        self._monitor.record_inline_server(plan)
         return InlineDefinition(InlineServer(name, label or name, spec, home), plan)
 
     async def add_unsaved(self, data: object, label: str | None, origin: Origin) -> InlineDefinition:
@@ -169,7 +169,7 @@ class Servers:
 
             async with self._changes.edit_lock:
                 await self._store.put_server(name, spec)
-                self._monitor.saved(previous, spec, plan)
+                self._monitor.record_save(previous, spec, plan)
                 effects = self._changes.publish(ServerSaved(name, previous, spec, plan))
         await effects.wait()
         return SaveResult(is_new=previous is None, plan=plan)
@@ -181,13 +181,13 @@ class Servers:
             was_saved = self.is_saved(name)
             await self._store.remove_server(name)
             self._unsaved.remove(name)
-            self._monitor.changed("server_removed", server=name)
+            self._monitor.record_change("server_removed", server=name)
             effects = self._changes.publish(ServerRemoved(name, was_saved))
         await effects.wait()
 
     async def restart(self, name: str) -> int:
         """Stop a server's processes, and tell how many there were."""
-        self._monitor.changed("server_restarted", server=name)
+        self._monitor.record_change("server_restarted", server=name)
         effects = self._changes.publish(ServerRestarted(name, self.label(name), self.is_saved(name)))
         await effects.wait()
         return effects.count

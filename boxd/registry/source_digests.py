@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from boxd.errors import BoxdError
 from boxd.files import MAX_ENTRIES
-from boxd.policy.paths import within
+from boxd.policy.paths import is_within
 from boxd.policy.plan import Plan
 from boxd.provision.project_files import LEFT_OUT
 from boxd.registry.servers import Servers
@@ -47,9 +47,9 @@ class ProjectSource:
             if not mount.writable:
                 continue
             mounted = mount.source.resolved
-            if within(project.resolved, mounted) or within(project.written, mounted):
+            if is_within(project.resolved, mounted) or is_within(project.written, mounted):
                 return None
-            if within(mounted, project.resolved):
+            if is_within(mounted, project.resolved):
                 writable.add(os.path.relpath(mounted, project.resolved))
         return cls(project.resolved, frozenset(writable))
 
@@ -130,7 +130,7 @@ class SourceDigests:
         """Forget where a server's source is, since its spec may now name another project."""
         self._cache.pop(server, None)
 
-    async def for_a_start(self, server: str, plan: Plan) -> str | None:
+    async def digest_for_start(self, server: str, plan: Plan) -> str | None:
         """Compute the digest of what a process with that plan is about to be started from. It is never a cached one."""
         cached = _CachedDigest(ProjectSource.from_plan(plan))
         self._cache[server] = cached

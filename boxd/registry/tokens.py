@@ -42,7 +42,7 @@ class Tokens:
                     f"There is already a token named {name!r}.", f"Choose another name, or run `boxd token rm {name}`."
                 )
             await self._store.add_token(Token(name, scope, time.time(), agent), secret)
-            self._monitor.changed("token_created", token=name, scope=scope, agent=agent)
+            self._monitor.record_change("token_created", token=name, scope=scope, agent=agent)
         return secret
 
     @uncancellable
@@ -69,7 +69,7 @@ class Tokens:
             raise
         finally:
             effects = self._changes.publish(TokenEnded(name))
-        self._monitor.changed("token_revoked", token=name, connections=effects.count)
+        self._monitor.record_change("token_revoked", token=name, connections=effects.count)
 
     def _exists(self, name: str) -> bool:
         return any(token.name == name for token in self._store.snapshot.tokens.values())

@@ -15,7 +15,7 @@ from boxd.telemetry.redactor import Redactor
 TIMED_OUT = "tool_timeout"
 
 
-class Attempt:
+class CallAttempt:
     """A call on its way to a shared process, which may have to start first.
 
     If the call fails before it is sent, this records it. Once it is sent, the `Calls` of that process does.
@@ -68,7 +68,7 @@ class Calls:
         # For each call that is expected, when its caller began to wait.
         self._began_at: dict[RequestId, float] = {}
 
-    def expect(self, request_id: RequestId, attempt: Attempt) -> None:
+    def expect(self, request_id: RequestId, attempt: CallAttempt) -> None:
         """Take over an attempt whose request is about to come, so that the call's time counts from its beginning."""
         attempt.note_sent()
         self._began_at[request_id] = attempt.began

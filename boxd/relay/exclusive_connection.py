@@ -212,7 +212,7 @@ class ExclusiveConnection:
             self.process.progress.record_output(log_source, routed.to_log)
         watch = self.process.watch
         for code, message in routed.refusals:
-            watch.refused(code, message)
+            watch.record_refusal(code, message)
         if routed.to_client:
             await self._client.send_all(routed.to_client)
             watch.metrics.to_client.inc(len(routed.to_client))

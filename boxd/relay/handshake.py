@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from boxd.errors import BOXD_ERROR, ProtocolError
 from boxd.protocol.messages import Message, get_object, notification, request
-from boxd.protocol.versions import ENVELOPE, HELLO, Greeting
+from boxd.protocol.versions import ENVELOPE, INITIALIZE_PARAMS, Greeting
 
 # Some servers ignore a method that they do not know. One that is only slow still answers, and refuses what follows.
 _PROBE_SEC = 3
@@ -73,7 +73,7 @@ class Handshake:
             if greeting:
                 return greeting
 
-        reply = await self._ask("initialize", HELLO)
+        reply = await self._ask("initialize", INITIALIZE_PARAMS)
         greeting = Greeting.from_handshake(reply)
         if greeting:
             if probe and not _read_probe(probe, record):

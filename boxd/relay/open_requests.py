@@ -1,7 +1,7 @@
 """Keeps track of the requests that a process has been sent and has not answered."""
 
 from boxd.errors import BoxdError
-from boxd.protocol.messages import Frame, Message, RequestId, failure, is_request
+from boxd.protocol.messages import Frame, Message, RequestId, boxd_error_reply, is_request
 from boxd.protocol.versions import LISTEN
 from boxd.relay.calls import Calls
 
@@ -86,4 +86,4 @@ class OpenRequests:
 
 def error_frame(request_id: RequestId, error: BoxdError) -> Frame:
     """Build the frame that answers a request with an error of boxd's own."""
-    return Frame.from_message(failure(request_id, error))
+    return Frame.from_message(boxd_error_reply(request_id, error))

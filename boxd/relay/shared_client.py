@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from boxd.errors import BoxdError, ShuttingDownError
-from boxd.protocol.messages import CANCELLED, Message, RequestId, notification, request, success
+from boxd.protocol.messages import CANCELLED, Message, RequestId, notification, request, result_reply
 from boxd.protocol.versions import SUBSCRIPTION, Greeting
-from boxd.relay.calls import TIMED_OUT, Attempt
+from boxd.relay.calls import TIMED_OUT, CallAttempt
 from boxd.relay.mailbox import Mailbox
 from boxd.telemetry.progress import Listener
 
@@ -52,20 +52,21 @@ class SharedClient:
         self,
         method: str,
         params: Message | None,
-        seconds: float | None = None,
+        timeout_sec: float | None = None,
         on_event: Callable[[Message], Awaitable[None]] | None = None,
-        number: RequestId | None = None,
-        attempt: Attempt | None = None,
+        request_id: RequestId | None = None,
+        attempt: CallAttempt | None = None,
     ) -> Message:
         """Send a request, starting the process if need be, and return the reply.
 
-        After `seconds` the request is cancelled at the server, and this raises TimeoutError. `on_event` is given each
-        notification that comes meanwhile. `number` is the request's id, if that matters to the caller.
+        After `timeout_sec` the request is cancelled at the server, and this raises TimeoutError. `on_event` is given
+        each notification that comes meanwhile. Pass `request_id` only if the request's id matters to the caller.
         """
         await self.wait_until_ready()
-        request_id = next(self._request_ids) if number is None else number
+        if request_id is None:
+            request_id = next(self._request_ids)
         try:
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(timeout_sec):
                 await self.shared.send(self, request(request_id, method, params), attempt)
                 return await self._wait_for_reply(request_id, on_event)
         except TimeoutError:
@@ -84,7 +85,7 @@ class SharedClient:
                 return message
             if message["method"] == CANCELLED:
                 # That is how a server on stdio may end a subscription.
-                return success(request_id, {"resultType": "complete", "_meta": {SUBSCRIPTION: request_id}})
+                return result_reply(request_id, {"resultType": "complete", "_meta": {SUBSCRIPTION: request_id}})
             if on_event:
                 await on_event(message)
         raise self.visible_part_of(self.error or ShuttingDownError())

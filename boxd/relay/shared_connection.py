@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from boxd.errors import BoxdError, InputEndedError
 from boxd.model.config import MEGABYTE
-from boxd.protocol.messages import CANCELLED, Frame, Message, failure, get_object, parse, unreadable
-from boxd.relay.calls import Attempt
+from boxd.protocol.messages import CANCELLED, Frame, Message, boxd_error_reply, get_object, parse, unreadable
+from boxd.relay.calls import CallAttempt
 from boxd.relay.connection import LAST_REPLIES_WAIT_SEC, Client
 from boxd.relay.mailbox import Mailbox
 from boxd.relay.shared_client import SharedClient
@@ -28,7 +28,7 @@ class _QueuedMessage:
 
     message: Message
     # Set for a call of a tool.
-    attempt: Attempt | None = None
+    attempt: CallAttempt | None = None
     is_cancelled: bool = False
 
     def record_outcome(self, outcome: str) -> None:
@@ -114,7 +114,7 @@ class SharedConnection:
         if needs_a_process(message):
             self._unsent.append(queued)
             if message["method"] == "tools/call":
-                queued.attempt = self._shared.attempt(params.get("name"))
+                queued.attempt = self._shared.begin_attempt(params.get("name"))
         elif message.get("method") == CANCELLED:
             self._cancel_if_unsent(params.get("requestId"))
         self._queue.put(queued, size + _MESSAGE_OVERHEAD_BYTES)
@@ -144,7 +144,7 @@ class SharedConnection:
         try:
             await self._shared_client.wait_until_ready()
         except BoxdError as error:
-            self._shared.deliver(self._shared_client, failure(queued.message["id"], error))
+            self._shared.deliver(self._shared_client, boxd_error_reply(queued.message["id"], error))
             queued.record_outcome(error.code)
             return
         if not queued.is_cancelled:

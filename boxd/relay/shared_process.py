@@ -13,12 +13,12 @@ from boxd.diagnostics import Event
 from boxd.errors import BoxdError, ProcessExitedError, StoppedError
 from boxd.model.config import MEGABYTE, Config
 from boxd.model.server import IDLE_TIMEOUT_SEC
-from boxd.protocol.messages import Message, RequestId, failure, invalid_request
+from boxd.protocol.messages import Message, RequestId, boxd_error_reply, invalid_request
 from boxd.protocol.versions import Greeting
 from boxd.registry.agents import Caller
 from boxd.registry.changes import Changes, ListChanged
 from boxd.registry.references import ServerReference
-from boxd.relay.calls import Attempt
+from boxd.relay.calls import CallAttempt
 from boxd.relay.handshake import Handshake, ProbeRecord
 from boxd.relay.shared_client import SharedClient
 from boxd.relay.shared_link import SharedLink
@@ -30,8 +30,6 @@ from boxd.supervisor.supervisor import Supervisor
 from boxd.supervisor.warm import WarmPool
 from boxd.tasks import Tasks, Wakeup, in_background
 from boxd.telemetry.history import History
-
-__all__ = ["SharedClient", "SharedKey", "SharedProcess", "SharingContext"]
 
 # What a message in a client's inbox is reckoned to cost, beside its text.
 _MESSAGE_OVERHEAD_BYTES = 1000
@@ -147,9 +145,9 @@ class SharedProcess:
             return True
         return any(client.holds or self.router.owes_replies(client.number) for client in self._clients.values())
 
-    def attempt(self, tool: object) -> Attempt:
+    def begin_attempt(self, tool: object) -> CallAttempt:
         """Begin a call of that tool, whose caller starts to wait now."""
-        return Attempt(self._context.history, self._label, self.key.agent, tool)
+        return CallAttempt(self._context.history, self._label, self.key.agent, tool)
 
     def add_client(self, caller: Caller, *, holds: bool, lists_only: bool) -> SharedClient:
         """Add a client, which must `leave` in the end. This starts no process."""
@@ -178,13 +176,13 @@ class SharedProcess:
             self._waiting_count -= 1
             self._update_idleness()
 
-    async def send(self, client: SharedClient, message: Message, attempt: Attempt | None = None) -> None:
+    async def send(self, client: SharedClient, message: Message, attempt: CallAttempt | None = None) -> None:
         """Route a client's message, and then wait while too much is queued for the process."""
         self.send_nowait(client, message, attempt)
         if self._link:
             await self._link.wait_for_room()
 
-    def send_nowait(self, client: SharedClient, message: Message, attempt: Attempt | None = None) -> None:
+    def send_nowait(self, client: SharedClient, message: Message, attempt: CallAttempt | None = None) -> None:
         """Route a client's message. For one that `needs_a_process`, the client must have waited until one is ready."""
         if client.number not in self._clients:
             return
@@ -336,7 +334,7 @@ class SharedProcess:
 
     def _fail_open_requests(self, error: BoxdError) -> None:
         def reply_for(client: int, request_id: RequestId) -> Message:
-            return failure(request_id, self._clients[client].visible_part_of(error))
+            return boxd_error_reply(request_id, self._clients[client].visible_part_of(error))
 
         self._carry_out(self.router.disconnected(reply_for))
 

@@ -76,7 +76,7 @@ class SharedProcesses:
             if not holds and not shared.has_clients and not server.is_saved:
                 shared.close(StoppedError("Its last client has left.", "Save the server to keep it."))
 
-    def forget_past(self, servers: Collection[str], agent: str | None) -> None:
+    def forget_failures(self, servers: Collection[str], agent: str | None) -> None:
         """Forget the failures of these servers' processes, for one agent or for all.
 
         For all, also forget which protocol version each server speaks.

@@ -17,16 +17,16 @@ from boxd.protocol.messages import (
     PROGRESS,
     Message,
     RequestId,
+    boxd_error_reply,
     dump,
-    failure,
+    error_reply,
     get_object,
     has_id,
     invalid_request,
     is_request,
     notification,
-    refusal,
     request,
-    success,
+    result_reply,
     with_meta,
     without_keys,
 )
@@ -103,7 +103,7 @@ class SharedRouter:
         # None while there is no process to ask.
         self.greeting: Greeting | None = None
         # Whether the process has been asked for anything but its lists.
-        self.is_touched = False
+        self.has_served_more_than_lists = False
         self._is_fragile = False
         self._requests = RequestIds[_SharedRequest]()
         self._client_subscriptions = ClientSubscriptions()
@@ -128,7 +128,7 @@ class SharedRouter:
         Some old servers crash on an unknown method or on a cancellation. With `fragile=True`, boxd sends them neither.
         """
         self.greeting = greeting
-        self.is_touched = False
+        self.has_served_more_than_lists = False
         self._is_fragile = fragile
         return self.renew()
 
@@ -203,7 +203,7 @@ class SharedRouter:
         if _could_be_misread(message["method"], params):
             return invalid_request(message["id"])
         if self._is_open(client, message["id"]):
-            return refusal(message["id"], INVALID_REQUEST, "A request with this id is open.")
+            return error_reply(message["id"], INVALID_REQUEST, "A request with this id is open.")
 
         asked = _SharedRequest(
             client=client,
@@ -214,10 +214,10 @@ class SharedRouter:
             wants_whole_lists=wants_whole_lists,
         )
         if asked.method == "ping" and not asked.is_modern:
-            return success(asked.id, {})
+            return result_reply(asked.id, {})
         if asked.method == "initialize":
             self._client_subscriptions.interest_of(Subscriber(client)).lists = set(versions.LISTS)
-            return success(asked.id, self._greeting.as_handshake(params.get("protocolVersion")))
+            return result_reply(asked.id, self._greeting.as_handshake(params.get("protocolVersion")))
         return self._refusal_of(asked, params) or self._serve(asked, params, out)
 
     def _is_open(self, client: int, request_id: RequestId) -> bool:
@@ -228,11 +228,11 @@ class SharedRouter:
     def _refusal_of(self, asked: _SharedRequest, params: Message) -> Message | None:
         if self._is_at_its_limit(asked):
             crowded = f"This client has {MAX_OPEN_FOR_A_CLIENT} requests or subscriptions open."
-            return failure(asked.id, CapacityError(crowded, "Wait for replies, or end some.", phase="run"))
+            return boxd_error_reply(asked.id, CapacityError(crowded, "Wait for replies, or end some.", phase="run"))
 
         if asked.is_modern and params["_meta"][versions.VERSION] != versions.MODERN:
             details = {"supported": [versions.MODERN], "requested": str(params["_meta"][versions.VERSION])}
-            return refusal(asked.id, versions.UNSUPPORTED_VERSION, "Unsupported protocol version", details)
+            return error_reply(asked.id, versions.UNSUPPORTED_VERSION, "Unsupported protocol version", details)
 
         if not self._offers_method(asked):
             return _method_not_found(asked)
@@ -260,13 +260,13 @@ class SharedRouter:
     def _serve(self, asked: _SharedRequest, params: Message, out: Deliveries) -> Message | None:
         """Answer here a request that would change the process for all of its clients, and forward any other."""
         if asked.method == "logging/setLevel":
-            return success(asked.id, {})
+            return result_reply(asked.id, {})
         if asked.method in (SUBSCRIBE, UNSUBSCRIBE):
             return self._change_subscription(asked, params.get("uri"), out)
 
         if not self._are_both_modern(asked):
             if asked.method == "server/discover":
-                return success(asked.id, self._greeting.as_discovery())
+                return result_reply(asked.id, self._greeting.as_discovery())
             if asked.method == LISTEN:
                 return self._listen_to_a_legacy_process(asked, get_object(params, "notifications"), out)
             params = self._translate_params(params)
@@ -284,7 +284,7 @@ class SharedRouter:
         self._requests.add(asked)
         out.forwarded_id = asked.server_id
         if not asked.method.endswith(("/list", "/discover")):
-            self.is_touched = True
+            self.has_served_more_than_lists = True
 
         # Even a token that is not valid is taken out, since the server might take it for another request's.
         meta = without_keys(get_object(params, "_meta"), "progressToken")
@@ -294,7 +294,7 @@ class SharedRouter:
     def _change_subscription(self, asked: _SharedRequest, uri: object, out: Deliveries) -> Message | None:
         """Take a legacy client's resources/subscribe or resources/unsubscribe."""
         if not isinstance(uri, str):
-            return refusal(asked.id, INVALID_PARAMS, "uri must be text.")
+            return error_reply(asked.id, INVALID_PARAMS, "uri must be text.")
         if self._greeting.is_modern and not self._greeting.has("resources", "subscribe"):
             return _method_not_found(asked)
 
@@ -312,13 +312,15 @@ class SharedRouter:
             self._server_subscriptions.ids_by_uri[uri] = asked.server_id
             return None
         self._follow_resources(out)
-        return success(asked.id, {})
+        return result_reply(asked.id, {})
 
     def _listen_to_a_legacy_process(self, asked: _SharedRequest, wanted: Message, out: Deliveries) -> Message | None:
         """Take a modern client's subscription, which a legacy process would not understand."""
         uris = wanted.get("resourceSubscriptions") or []
         if not _is_a_list_of_uris(uris):
-            return refusal(asked.id, INVALID_PARAMS, f"resourceSubscriptions is up to {MAX_OPEN_FOR_A_CLIENT} URIs.")
+            return error_reply(
+                asked.id, INVALID_PARAMS, f"resourceSubscriptions is up to {MAX_OPEN_FOR_A_CLIENT} URIs."
+            )
 
         interest = self._client_subscriptions.interest_of(Subscriber(asked.client, asked.id))
         granted: Message = {}
@@ -475,20 +477,20 @@ def _is_a_list_of_uris(value: object) -> bool:
 
 
 def _method_not_found(asked: _SharedRequest) -> Message:
-    return refusal(asked.id, METHOD_NOT_FOUND, "Method not found", asked.method)
+    return error_reply(asked.id, METHOD_NOT_FOUND, "Method not found", asked.method)
 
 
 def _answer_for_the_server(message: Message) -> Message:
     """Answer a request of the server's. No client is asked, since it does not say which client's call it is for."""
     if message["method"] == "ping":
-        return success(message["id"], {})
-    return refusal(message["id"], METHOD_NOT_FOUND, "A shared process cannot ask anything of its clients.")
+        return result_reply(message["id"], {})
+    return error_reply(message["id"], METHOD_NOT_FOUND, "A shared process cannot ask anything of its clients.")
 
 
 def _translate_result(asked: _SharedRequest, result: object, greeting: Greeting) -> Message:
     """Build a client's reply from the server's result, in that client's protocol version."""
     if not isinstance(result, dict):
-        return success(asked.id, result)
+        return result_reply(asked.id, result)
 
     # The tasks of a legacy process cannot be shared, so no client could call a tool that requires them.
     is_legacy_listing = asked.method == "tools/list" and not greeting.is_modern and is_a_listing(result)
@@ -496,9 +498,9 @@ def _translate_result(asked: _SharedRequest, result: object, greeting: Greeting)
         result = result | {"tools": [tool for tool in result["tools"] if not requires_tasks(tool)]}
 
     if asked.is_modern == greeting.is_modern:
-        return success(asked.id, restamped(result, asked.id))
+        return result_reply(asked.id, restamped(result, asked.id))
     if asked.is_modern:
-        return success(asked.id, greeting.for_modern(asked.method, result))
+        return result_reply(asked.id, greeting.for_modern(asked.method, result))
     if result.get("resultType", "complete") == "complete":
-        return success(asked.id, versions.for_legacy(result))
-    return failure(asked.id, _NEEDS_INPUT)
+        return result_reply(asked.id, versions.for_legacy(result))
+    return boxd_error_reply(asked.id, _NEEDS_INPUT)

@@ -120,12 +120,12 @@ class ToolGuard:
 
     def can_judge(self, name: str) -> bool:
         """Tell whether enough is known to decide on a call. If not, the server must be asked for its list first."""
-        if self._has_whole_list or name in self._held or not self._pins:
+        if self._has_whole_list or name in self._held or not self._pins.has_pins:
             return True
         if name not in self._callable_names:
             return False
         # While the first list is still being pinned, it has to be read to its end before any call.
-        return not self._pins.is_open(self._process.version, self._process.keyed_agent)
+        return not self._pins.is_pinning(self._process.version, self._process.keyed_agent)
 
     def refuses(self, name: str) -> bool:
         """Tell whether a call of that tool must not reach the server.
@@ -160,7 +160,7 @@ class ToolGuard:
         # A definition whose pin has been replaced since this process was allowed it is no change to approve.
         replaced_texts = self._allowed_texts - self._pins.accepted
         current = [definition for definition in definitions if definition.text not in replaced_texts]
-        self._pins.see(current, self._process.version, self._process.keyed_agent, is_first_page=is_first_page)
+        self._pins.take_in_page(current, self._process.version, self._process.keyed_agent, is_first_page=is_first_page)
 
     def _hold_or_allow(self, definitions: list[Definition]) -> None:
         # There are two passes, so that a name which a page has twice is held if either of its definitions is.

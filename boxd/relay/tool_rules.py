@@ -10,11 +10,11 @@ from boxd.protocol.messages import (
     Frame,
     Message,
     RequestId,
+    error_reply,
     get_object,
     has_id,
     is_reply,
     is_request,
-    refusal,
 )
 from boxd.protocol.tool_filters import called_tool, drop_respelt_keys, is_a_listing, may_pass, sort_tools
 from boxd.relay.open_requests import OpenRequests
@@ -58,7 +58,7 @@ class ToolRules:
             self._requests.note_disabled(refused)
             routed.refusals.append(_DISABLED)
             for request in filter(is_request, refused):
-                routed.to_client.append(Frame.from_message(refusal(request["id"], INVALID_PARAMS, _UNKNOWN_TOOL)))
+                routed.to_client.append(Frame.from_message(error_reply(request["id"], INVALID_PARAMS, _UNKNOWN_TOOL)))
 
         # What was parsed is written anew, so that the server cannot read the frame differently.
         return frame.with_messages(passed) if passed else None

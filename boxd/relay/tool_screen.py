@@ -49,7 +49,7 @@ class _OwnReading:
     def turn_page(self, page: Message) -> bool:
         """Take in a page, and tell whether there is another that is worth asking for."""
         names = {tool["name"] for tool in page["tools"] if has_a_name(tool)}
-        has_more = self.paging.turn(page.get("nextCursor"), had_news=not names <= self.names)
+        has_more = self.paging.advance(page.get("nextCursor"), had_news=not names <= self.names)
         self.names |= names
         return has_more and self.paging.pages_read < MAX_PAGES
 

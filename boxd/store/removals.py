@@ -53,13 +53,13 @@ class Removals:
             self._sync_markers(markers)
         self.finish_if_possible()
 
-    def has_agent(self, name: str | None) -> bool:
+    def is_agent_removed(self, name: str | None) -> bool:
         """Tell whether an agent that the database still has is removed."""
         return name in self._pending["agent"]
 
-    def has_token(self, name: str, agent: str | None) -> bool:
+    def is_token_removed(self, name: str, agent: str | None) -> bool:
         """Tell whether a token that the database still has is removed, by itself or with its agent."""
-        return name in self._pending["token"] or self.has_agent(agent)
+        return name in self._pending["token"] or self.is_agent_removed(agent)
 
     def prepare_for(self, kind: Removable, name: str) -> None:
         """Make the marker of a token or an agent that is about to be saved.

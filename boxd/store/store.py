@@ -167,7 +167,7 @@ class Store:
 
         agents = {}
         for name, spec in self._database.read("SELECT name, spec FROM agents"):
-            if not self._removals.has_agent(name):
+            if not self._removals.is_agent_removed(name):
                 agents[name] = AgentSpec.model_validate_json(spec)
 
         secrets = {}
@@ -177,7 +177,7 @@ class Store:
         tokens = {}
         for digest, *fields in self._database.read("SELECT hash, name, scope, created_at, agent FROM tokens"):
             token = Token(*fields)
-            if not self._removals.has_token(token.name, token.agent):
+            if not self._removals.is_token_removed(token.name, token.agent):
                 tokens[digest] = token
 
         return Snapshot(_in_order(servers), _in_order(agents), secrets, tokens)

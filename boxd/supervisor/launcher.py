@@ -91,7 +91,7 @@ class Launcher:
             return None
         if server.agent and plan.persist:
             await self._catalog_tables.add_home(server.name, server.agent)
-        return await self._sources.for_a_start(server.name, plan)
+        return await self._sources.digest_for_start(server.name, plan)
 
     @contextlib.asynccontextmanager
     async def prepare(

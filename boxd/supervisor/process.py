@@ -186,7 +186,7 @@ class ServerProcess:
         self._is_exiting = True
         self._is_settled.set()
         self._has_ended.set()
-        self.watch.ended(self.id, self.outcome)
+        self.watch.record_end(self.id, self.outcome)
         self.close_streams_if_unneeded()
 
     async def _live(self, launcher: "Launcher", predecessor: "ServerProcess | None") -> BoxdError:
@@ -238,7 +238,7 @@ class ServerProcess:
         self.started_at = clock.now()
         self.seconds_left_to_answer = self.deadline.seconds_left()
         self._is_settled.set()
-        self.watch.started(self.id, session_id, self.server.agent)
+        self.watch.record_start(self.id, session_id, self.server.agent)
         self.progress.log(f"Process {self.id} started.")
 
         helpers = Tasks()

@@ -42,7 +42,7 @@ class Refusals:
         # By the server's label, and then by the text of the refusal. Both have the oldest first.
         self._records: dict[str, dict[str, _RefusalRecord]] = {}
 
-    def shown(self, label: str) -> list[dict[str, Any]]:
+    def as_json(self, label: str) -> list[dict[str, Any]]:
         """A server's refusals, as the API gives them."""
         records = self._records.get(label, {}).values()
         return [record.notice.as_json() | {"entry": record.entry, "time": record.last_at} for record in records]
@@ -69,12 +69,12 @@ class Refusals:
 
         def on_refusal(refusal: Refusal) -> None:
             saved_name = server.name if server.is_saved else None
-            notice = refusal.explained(plan.leeway["network"], saved_name, hide)
+            notice = refusal.explained(plan.network_ceilings["network"], saved_name, hide)
             entry = hide(refusal.entry) if refusal.entry else None
             should_log = self._record(server.label, notice, entry)
             if should_log:
                 # Any process in the session may have asked, so it is not put down to the caller.
-                self._monitor.refused(refusal.code, hide(refusal.message), server=server.label, by="sandbox")
+                self._monitor.record_refusal(refusal.code, hide(refusal.message), server=server.label, by="sandbox")
             progress.report_refusal(notice, is_logged=should_log)
 
         return first_of_each(on_refusal)

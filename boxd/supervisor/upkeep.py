@@ -107,7 +107,7 @@ class Upkeep:
         progress = ProgressReporter("the image", None, listener)
         with _reporting_failure(progress):
             image = await self._provisioner.build_image(base, progress, fresh=fresh)
-        self._monitor.changed("image_built", image=image.name)
+        self._monitor.record_change("image_built", image=image.name)
         progress.report_step(Step.IMAGE_READY, f"Built {image.name}")
 
     async def collect_garbage(self, unsaved_days: int | None) -> Collected:
@@ -121,7 +121,7 @@ class Upkeep:
             homes_of=files.home_owners,
             unsaved_homes_kept=files.unsaved_homes_kept,
         )
-        self._monitor.changed(
+        self._monitor.record_change(
             "garbage_collected", sessions=removed.sessions, environments=removed.environments, homes=removed.homes
         )
         return removed
@@ -143,7 +143,7 @@ class Upkeep:
         await process.prepared.provisioned.adopt()
         if process.pins is not None:
             process.pins.note_update()
-        self._monitor.changed("server_updated", server=process.server.name)
+        self._monitor.record_change("server_updated", server=process.server.name)
         self._changes.publish(ServerUpdated(process.server.name))
 
 

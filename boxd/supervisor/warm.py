@@ -232,7 +232,7 @@ class WarmPool:
 
 def _hand_over(process: ServerProcess, listener: Listener, *, reads_logs: bool) -> Lease:
     lease = Lease(process)
-    process.watch.taken(process.id)
+    process.watch.record_warm_start(process.id)
     process.progress.replace_listener(listener, reads_logs=reads_logs)
     lease.restart_startup_time()
     return lease

@@ -21,24 +21,24 @@ class Monitor:
         self.metrics = metrics
         self.history = history
 
-    def changed(self, event: str, **details: str | int | None) -> None:
+    def record_change(self, event: str, **details: str | int | None) -> None:
         """Record a change that an operator has made."""
         self.audit.record("change", event, **details)
 
-    def saved(self, previous: ServerSpec | None, spec: ServerSpec, plan: Plan | RemotePlan) -> None:
+    def record_save(self, previous: ServerSpec | None, spec: ServerSpec, plan: Plan | RemotePlan) -> None:
         """Record that a server was added, or which of its keys were edited."""
         if previous is None:
-            self.changed("server_added", server=plan.name, **_audit_details(plan))
+            self.record_change("server_added", server=plan.name, **_audit_details(plan))
         else:
             edited_keys = ", ".join(spec.differences(previous))
-            self.changed("server_edited", server=plan.name, keys=edited_keys, **_audit_details(plan))
+            self.record_change("server_edited", server=plan.name, keys=edited_keys, **_audit_details(plan))
 
-    def defined_unsaved(self, plan: Plan | RemotePlan) -> None:
+    def record_inline_server(self, plan: Plan | RemotePlan) -> None:
         """Record a spec that is run without being saved."""
         # An editor does this at every start, so it is kept with the starts, where it cannot push out a real change.
         self.audit.record("process", "server_defined", server=plan.name, **_audit_details(plan))
 
-    def refused(self, code: str, message: str, **details: str | None) -> None:
+    def record_refusal(self, code: str, message: str, **details: str | None) -> None:
         """Record that a request, a message or a host was refused."""
         self.metrics.refusals.labels(code).inc()
         self.audit.record("refusal", code, message=message, **details)
@@ -61,31 +61,31 @@ class ProcessWatch:
         self._asked_at = time.monotonic()
         self._has_started = False
 
-    def started(self, process: str, session: str | None, agent: str | None) -> None:
+    def record_start(self, process: str, session: str | None, agent: str | None) -> None:
         """Record that the process runs, and how long that took."""
         self._has_started = True
         self.metrics.starts.labels(self._metrics_label).inc()
         self.metrics.start_seconds.observe(time.monotonic() - self._asked_at)
         self._record("process_started", process=process, session=session, agent=agent)
 
-    def taken(self, process: str) -> None:
+    def record_warm_start(self, process: str) -> None:
         """Record that the process was warm, and has been given to a client."""
         self.metrics.warm_starts.labels(self._metrics_label).inc()
         self._record("process_taken", process=process)
 
-    def ended(self, process: str, error: BoxdError) -> None:
+    def record_end(self, process: str, error: BoxdError) -> None:
         """Record why the process is gone, or why it never ran."""
         self.metrics.ends.labels(self._metrics_label, error.code).inc()
         if self._has_started:
             self._record("process_ended", process=process, code=error.code, message=error.message)
         elif error.is_refusal:
-            self.refused(error.code, error.message)
+            self.record_refusal(error.code, error.message)
         else:
             self._record("process_not_started", process=process, code=error.code, message=error.message)
 
-    def refused(self, code: str, message: str) -> None:
+    def record_refusal(self, code: str, message: str) -> None:
         """Record that the process's start, or one of its messages, was refused."""
-        self._monitor.refused(code, message, server=self._server)
+        self._monitor.record_refusal(code, message, server=self._server)
 
     def _record(self, event: str, **details: str | None) -> None:
         self._monitor.audit.record("process", event, server=self._server, **details)

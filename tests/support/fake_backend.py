@@ -9,7 +9,7 @@ import signal
 
 from boxd.backends import Exit, ExitReason, Health, Image
 from boxd.errors import SessionFailedError
-from boxd.policy.plan import Abilities
+from boxd.policy.plan import Capabilities
 from tests.support import fake_server
 from tests.support.fake_storage import FakeStorage
 
@@ -190,7 +190,7 @@ class FakeImages:
 
 class FakeBackend:
     name = "fake"
-    capabilities = Abilities(images=True, shared_sessions=True, any_user=True)
+    capabilities = Capabilities(images=True, shared_sessions=True, any_user=True)
 
     def __init__(self):
         self.images = FakeImages()

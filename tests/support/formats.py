@@ -33,7 +33,7 @@ def schema_for(provider, schema):
 def result_for(provider, *blocks, **fields):
     """Return the result that a provider gets for these content blocks, after checking it against its rules."""
     mcp_result = as_tool_result({"result": {"content": list(blocks), **fields}})
-    converted = FORMATS[provider].result(ToolCall(NAME, {}, "id"), mcp_result)
+    converted = FORMATS[provider].convert_result(ToolCall(NAME, {}, "id"), mcp_result)
     if provider != "mcp":
         check_result(provider, converted)
     return converted

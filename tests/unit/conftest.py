@@ -12,9 +12,9 @@ DOCKER = DockerBackend.capabilities
 def plan(tmp_path):
     """Plans a command line, in which {} stands for the test's directory, the only mount root."""
 
-    def make(line="server", *, cwd=None, env=None, config=None, abilities=DOCKER, **box):
+    def make(line="server", *, cwd=None, env=None, config=None, capabilities=DOCKER, **box):
         command, *args = line.replace("{}", str(tmp_path)).split()
         spec = parse_spec({"command": command, "args": args, "cwd": cwd, "env": env, "box": box})
-        return make_plan("name", spec, Config(allowed_mount_roots=[str(tmp_path)], **(config or {})), [], abilities)
+        return make_plan("name", spec, Config(allowed_mount_roots=[str(tmp_path)], **(config or {})), [], capabilities)
 
     return make

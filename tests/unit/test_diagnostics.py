@@ -11,7 +11,7 @@ from boxd import diagnostics, errors
 from boxd.cli import fixes as wording
 from boxd.cli.options import flags
 from boxd.cli.output import Progress
-from boxd.client._errors import from_json as client_error
+from boxd.client._errors import error_from_json as client_error
 from boxd.diagnostics import (
     FIX_CLASSES,
     AddHost,

@@ -203,7 +203,7 @@ def _objects_in(result: Message, key: str) -> list[Message]:
 def _definition(entry: CatalogEntry, kind: ListKind) -> Message:
     """Return an entry as the merged server lists it: under the catalog's name, and with its server in `_meta`."""
     if kind is TOOLS:
-        return FORMATS["mcp"].tool(entry)
+        return FORMATS["mcp"].tool_definition(entry)
     meta = get_object(entry.definition, "_meta") | {"boxd/server": entry.server}
     return entry.definition | {kind.identity: entry.name, "_meta": meta}
 

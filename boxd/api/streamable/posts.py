@@ -9,7 +9,7 @@ from pydantic_core import from_json
 from starlette.requests import Request
 from starlette.responses import Response
 
-from boxd.protocol.messages import INVALID_REQUEST, PARSE_ERROR, RequestId, dump, has_id, refusal
+from boxd.protocol.messages import INVALID_REQUEST, PARSE_ERROR, RequestId, dump, error_reply, has_id
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class HttpRefusalError(Exception):
         data: object = None,
     ) -> None:
         super().__init__(text)
-        self.response = Response(dump(refusal(request_id, code, text, data)), status, media_type="application/json")
+        self.response = Response(dump(error_reply(request_id, code, text, data)), status, media_type="application/json")
 
 
 def read_post(request: Request, body: bytes) -> Post:

@@ -27,10 +27,10 @@ from boxd.protocol.messages import (
     Message,
     RequestId,
     dump,
+    error_reply,
     get_object,
     notification,
-    refusal,
-    success,
+    result_reply,
 )
 from boxd.registry.agents import Caller
 from boxd.relay.connector import Connector
@@ -80,10 +80,10 @@ class SingleRequest:
             with as_mcp_errors():
                 result = result_of(await self._ask_server(message, response))
         except MCPError as error:
-            reply = refusal(message.id, error.code, error.message, error.data)
+            reply = error_reply(message.id, error.code, error.message, error.data)
             response.end(dump(reply), _status_for(error.code, message))
         else:
-            response.end(dump(success(message.id, result)))
+            response.end(dump(result_reply(message.id, result)))
 
     async def _ask_server(self, message: JSONRPCRequest, response: ResponseStream) -> Message:
         """The server's reply. Its notifications about the request are added to `response` meanwhile."""
@@ -97,7 +97,7 @@ class SingleRequest:
         with self._connector.share(self._name, self._caller) as client:
             if message.method != "tools/call":
                 return await client.ask(message.method, params, None, pass_on, message.id)
-            attempt = client.shared.attempt(params.get("name"))
+            attempt = client.shared.begin_attempt(params.get("name"))
             with attempt.recorded():
                 await client.wait_until_ready()
                 await self._check_argument_headers(params)

@@ -4,7 +4,7 @@ from mcp.types import jsonrpc_message_adapter
 
 from boxd.api.streamable.transport import SessionTransport
 from boxd.errors import BoxdError, ProtocolError
-from boxd.protocol.messages import Frame, Message, RequestId, dump, failure, get_object, has_id
+from boxd.protocol.messages import Frame, Message, RequestId, boxd_error_reply, dump, get_object, has_id
 from boxd.registry.agents import Caller
 from boxd.relay.connection import Client
 from boxd.relay.connector import Connector
@@ -22,7 +22,7 @@ async def serve_session(connector: Connector, name: str, caller: Caller, transpo
             await connection.run(_SessionClient(transport, opening.text))
     except BoxdError as error:
         for request in transport.open_requests():
-            transport.send_reply(request.id, dump(failure(request.id, error)), is_error=True)
+            transport.send_reply(request.id, dump(boxd_error_reply(request.id, error)), is_error=True)
 
 
 class _SessionClient(Client):
@@ -50,7 +50,7 @@ class _SessionClient(Client):
             self._transport.send_reply(message["id"], text, is_error="error" in message)
         elif has_id(message):
             # A client's SDK would drop it, and go on waiting.
-            self._transport.send_reply(message["id"], dump(failure(message["id"], _MALFORMED)), is_error=True)
+            self._transport.send_reply(message["id"], dump(boxd_error_reply(message["id"], _MALFORMED)), is_error=True)
 
     def _related_request(self, message: Message) -> RequestId | None:
         """The request on whose response a server's notification or question is sent.

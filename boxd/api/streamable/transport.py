@@ -16,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from boxd.api.streamable.posts import HttpRefusalError, Post
 from boxd.api.streamable.responses import ResponseStream, until_client_leaves
-from boxd.protocol.messages import CANCELLED, RequestId, dump, refusal
+from boxd.protocol.messages import CANCELLED, RequestId, dump, error_reply
 from boxd.tasks import first_of
 
 SESSION_ID_HEADER = "mcp-session-id"
@@ -147,4 +147,4 @@ class SessionTransport:
     def _give_up(self, key: str, code: int, reason: str) -> None:
         request = self._open.pop(key, None)
         if request:
-            request.response.end(dump(refusal(request.message.id, code, reason)))
+            request.response.end(dump(error_reply(request.message.id, code, reason)))

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from boxd.backends.bubblewrap.host import BIN, SYSTEM, Host
 from boxd.model.config import MEGABYTE
-from boxd.policy.paths import within
+from boxd.policy.paths import is_within
 from boxd.policy.plan import SessionPlan, User
 
 # All that a sandbox sees of /etc. The rest may hold keys and passwords.
@@ -87,7 +87,7 @@ def file_system(bwrap: str, plan: SessionPlan, host: Host, binds: Sequence[Bind]
     sealed, made = ["/", "/dev", "/proc"], {"/", "/tmp"}
     for target in [*(bind.target for bind in everything), *links]:
         for parent in map(str, reversed(PurePosixPath(target).parents)):
-            if parent not in made and not any(within(parent, bind.target) for bind in everything):
+            if parent not in made and not any(is_within(parent, bind.target) for bind in everything):
                 made.add(parent)
                 # A write beside a mount would seem to succeed and then vanish, so its parents in /tmp are sealed too.
                 is_in_scratch = os.path.dirname(parent) == "/tmp"
@@ -96,10 +96,10 @@ def file_system(bwrap: str, plan: SessionPlan, host: Host, binds: Sequence[Bind]
     for bind in everything:
         words += [bind.option, str(bind.source), bind.target]
     for target, content in links.items():
-        if not any(within(target, bind.target) for bind in everything):
+        if not any(is_within(target, bind.target) for bind in everything):
             words += ["--symlink", content, target]
     for path in map(os.path.realpath, hidden):
-        if os.path.exists(path) and any(within(path, bind.target) for bind in own):
+        if os.path.exists(path) and any(is_within(path, bind.target) for bind in own):
             words += (
                 ["--tmpfs", path, "--remount-ro", path] if os.path.isdir(path) else ["--ro-bind", "/dev/null", path]
             )

@@ -24,7 +24,7 @@ from boxd.backends.local.tree_cache import LocalTree, TreeCache
 from boxd.errors import BackendUnavailableError, ImageUnavailableError, SessionFailedError
 from boxd.model.home import Home
 from boxd.policy.paths import PathPolicy
-from boxd.policy.plan import Abilities, Limits, Plan, SessionPlan, User
+from boxd.policy.plan import Capabilities, Limits, Plan, SessionPlan, User
 from boxd.tasks import in_thread, run_uncancelled
 
 _TRIAL = SessionPlan(None, network=False, limits=Limits(cpus=1, memory_mb=64, pids_limit=16), private=True)
@@ -57,7 +57,7 @@ class BubblewrapBackend:
 
     def __init__(self, home: Home, own_files: Sequence[Path]) -> None:
         is_root = os.geteuid() == 0
-        self.capabilities = Abilities(
+        self.capabilities = Capabilities(
             images=False,
             shared_sessions=False,
             any_user=is_root,

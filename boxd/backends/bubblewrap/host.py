@@ -17,7 +17,7 @@ from boxd.backends import TREES, Image
 from boxd.diagnostics import BoxKey, InstallOnHost, SetOption
 from boxd.errors import ImageUnavailableError
 from boxd.nvm import nvm_default
-from boxd.policy.paths import PathPolicy, within
+from boxd.policy.paths import PathPolicy, is_within
 from boxd.policy.plan import Plan
 
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/home/linuxbrew/.linuxbrew")
@@ -121,4 +121,4 @@ class Host:
 
 
 def _in_system(path: str) -> bool:
-    return any(within(path, directory) for directory in SYSTEM[:-1])
+    return any(is_within(path, directory) for directory in SYSTEM[:-1])

@@ -23,7 +23,7 @@ from boxd.backends.local.storage import LocalStorage
 from boxd.errors import BoxdError
 from boxd.model.config import Config
 from boxd.model.home import Home
-from boxd.policy.plan import Abilities, SessionPlan, User
+from boxd.policy.plan import Capabilities, SessionPlan, User
 from boxd.policy.planner import path_policy
 from boxd.tasks import in_thread, run_uncancelled
 
@@ -34,7 +34,7 @@ class DockerBackend:
     """The `Backend` of the engine at `socket`. `on_use` is called whenever it has opened a session."""
 
     name = "docker"
-    capabilities = Abilities(images=True, shared_sessions=True, any_user=True)
+    capabilities = Capabilities(images=True, shared_sessions=True, any_user=True)
 
     def __init__(
         self,

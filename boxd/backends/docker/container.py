@@ -8,7 +8,7 @@ from boxd.backends import Image
 from boxd.backends.docker import host_tools, scripts
 from boxd.backends.local.users import KEEPER
 from boxd.model.config import MEGABYTE
-from boxd.policy.paths import normal
+from boxd.policy.paths import normalize
 from boxd.policy.plan import SessionPlan
 
 HOME_LABEL = "boxd.home"
@@ -72,7 +72,7 @@ def container_config(
 
 def _scratch_space(image: Image, targets: list[str], memory: int) -> dict[str, str]:
     # An image's VOLUME would otherwise be unbounded space on the host's disk.
-    writable = {"/tmp", *map(normal, image.volumes)}
+    writable = {"/tmp", *map(normalize, image.volumes)}
     space = dict.fromkeys(writable, f"rw,exec,nosuid,nodev,mode=1777,size={memory // 2}")
     # A write beside a mount would seem to succeed and then vanish, so its parents in scratch space are read-only.
     for target in map(PurePosixPath, targets):

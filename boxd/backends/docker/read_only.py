@@ -11,7 +11,7 @@ from typing import Any
 
 from boxd.backends.docker.container import bind
 from boxd.backends.local.submounts import Mounted, Submounts, moved
-from boxd.policy.paths import within
+from boxd.policy.paths import is_within
 from boxd.policy.plan import Mount
 
 logger = logging.getLogger("boxd")
@@ -60,7 +60,11 @@ def _target(mount: Mount, entry: Mounted) -> str:
 
 def _is_wanted(mount: Mount, entry: Mounted, mounts: Sequence[Mount]) -> bool:
     for other in mounts:
-        if other is not mount and within(other.target, mount.target) and within(_target(mount, entry), other.target):
+        if (
+            other is not mount
+            and is_within(other.target, mount.target)
+            and is_within(_target(mount, entry), other.target)
+        ):
             return False  # The spec puts another mount there.
     # FUSE admits only the user who mounted it, unless they chose otherwise, and the engine is root.
     if entry.type.startswith("fuse") and {"allow_other", "user_id=0"}.isdisjoint(entry.type_options):

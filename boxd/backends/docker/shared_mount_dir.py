@@ -17,7 +17,7 @@ from boxd.backends.docker.container import bind
 from boxd.backends.local import files
 from boxd.backends.local.storage import LocalSessionFiles
 from boxd.backends.local.tree_cache import LocalTree, TreeCache
-from boxd.policy.paths import within
+from boxd.policy.paths import is_within
 from boxd.policy.plan import User
 
 
@@ -43,7 +43,7 @@ class SharedMountDir:
         self.directory.mkdir(mode=0o711)
         binds = [bind(self.directory, TREES, writable=False)]
         for tree in session_files.trees:
-            if not within(tree.target, TREES):
+            if not is_within(tree.target, TREES):
                 self._host_path(tree.target).mkdir(parents=True)
                 binds.append(bind(self._host_path(tree.target), tree.target, writable=False))
         for writable in session_files.writable:
@@ -75,7 +75,7 @@ class SharedMountDir:
         return FifoDirectory(self._host_path(in_the_container), in_the_container)
 
     def _host_path(self, target: str) -> Path:
-        if within(target, TREES):
+        if is_within(target, TREES):
             return self.directory / os.path.relpath(target, TREES)
         return self.directory / hashlib.sha256(os.fsencode(target)).hexdigest()[:16]
 

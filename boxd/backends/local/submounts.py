@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from boxd.errors import MountNotAllowedError
-from boxd.policy.paths import PathPolicy, normal, within
+from boxd.policy.paths import PathPolicy, is_within, normalize
 from boxd.policy.plan import Mount
 
 # These show the kernel's own state or the machine's devices, wherever they are mounted.
@@ -75,7 +75,7 @@ def find(mounts: Sequence[Mount], make_policy: Callable[[], PathPolicy]) -> list
     found = []
     for mount in mounts:
         source = mount.source.resolved
-        below = tuple(entry for entry in visible if entry.point != source and within(entry.point, source))
+        below = tuple(entry for entry in visible if entry.point != source and is_within(entry.point, source))
         if below:
             policy = make_policy()
             for entry in below:
@@ -86,7 +86,7 @@ def find(mounts: Sequence[Mount], make_policy: Callable[[], PathPolicy]) -> list
 
 def moved(path: str, source: str, target: str) -> str:
     """Where a path in the directory `source` is when that directory appears at `target`."""
-    return normal(f"{target}/{posixpath.relpath(path, source)}")
+    return normalize(f"{target}/{posixpath.relpath(path, source)}")
 
 
 def _unescape(field: bytes) -> str:
@@ -114,7 +114,7 @@ def _visible(table: Sequence[Mounted]) -> Iterator[Mounted]:
 
 
 def _as_mounted(path: str, visible: Sequence[Mounted]) -> Mounted:
-    holders = [entry for entry in visible if within(path, entry.point)]
+    holders = [entry for entry in visible if is_within(path, entry.point)]
     if not holders:  # In a chroot the table lacks the file system of the root.
         raise MountNotAllowedError(
             f"box.mounts: {path} has other file systems below it, and is itself on none that the kernel lists.",
@@ -138,9 +138,9 @@ def _other_names(entry: Mounted, table: Sequence[Mounted]) -> Iterator[str]:
     for other in table:
         if other.device != entry.device:
             continue
-        if within(entry.root, other.root):
+        if is_within(entry.root, other.root):
             yield moved(entry.root, other.root, other.point)
-        elif within(other.root, entry.root):
+        elif is_within(other.root, entry.root):
             yield other.point
 
 

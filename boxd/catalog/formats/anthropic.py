@@ -30,15 +30,15 @@ class AnthropicFormat(Format):
     example_call = '{"type": "tool_use", "id": "toolu_1", "name": "mcp__time__now", "input": {}}'
     argument_name_rule = ArgumentNameRule(first_char="A-Za-z0-9_.-", other_chars="A-Za-z0-9_.-")
 
-    def tool(self, entry: CatalogEntry) -> Message:
+    def tool_definition(self, entry: CatalogEntry) -> Message:
         return self._name_and_description(entry) | {"input_schema": self._input_schema(entry)}
 
-    def call(self, body: Message) -> ToolCall:
+    def parse_call(self, body: Message) -> ToolCall:
         if "input" not in body:
             raise self._invalid_call_error()
         return self._build_call(body.get("name"), body["input"], body.get("id"))
 
-    def result(self, call: ToolCall, result: Message) -> Message:
+    def convert_result(self, call: ToolCall, result: Message) -> Message:
         limits = _ERROR_LIMITS if result["isError"] else _LIMITS
         content = [_content_block(part) for part in result_parts(result, limits)]
         return {"type": "tool_result", "tool_use_id": call.id, "content": content, "is_error": result["isError"]}

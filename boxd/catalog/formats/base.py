@@ -28,24 +28,24 @@ class Format(ABC):
     # A valid call, which is shown to a client that has sent an invalid one.
     example_call: ClassVar[str]
     # How many tools the provider accepts in one request, if it has a limit.
-    most_tools: ClassVar[int | None] = None
+    max_tools: ClassVar[int | None] = None
     # The provider's rule for the names of arguments, if it has one.
     argument_name_rule: ClassVar[ArgumentNameRule | None] = None
 
     @abstractmethod
-    def tool(self, entry: CatalogEntry) -> Message:
+    def tool_definition(self, entry: CatalogEntry) -> Message:
         """Return the definition of a tool as the provider expects it."""
 
-    def tools(self, joined: str) -> str:
+    def tool_list_json(self, joined: str) -> str:
         """Return the JSON text of a whole tool list, given the JSON texts of its tools joined by commas."""
         return f"[{joined}]"
 
     @abstractmethod
-    def call(self, body: Message) -> ToolCall:
+    def parse_call(self, body: Message) -> ToolCall:
         """Read a tool call from the body of a request, or raise InvalidRequestError if it is not in this format."""
 
     @abstractmethod
-    def result(self, call: ToolCall, result: Message) -> Message:
+    def convert_result(self, call: ToolCall, result: Message) -> Message:
         """Convert an MCP result into the provider's answer to `call`.
 
         This blocks while it examines the result's files, so call it in a thread if there are any.

@@ -24,17 +24,17 @@ class GeminiFormat(Format):
     """Gemini's current format, which declares a function's arguments in JSON Schema."""
 
     example_call = '{"functionCall": {"name": "mcp__time__now", "args": {}}}'
-    most_tools = 512
+    max_tools = 512
 
-    def tool(self, entry: CatalogEntry) -> Message:
+    def tool_definition(self, entry: CatalogEntry) -> Message:
         return self._name_and_description(entry) | {"parametersJsonSchema": self._input_schema(entry)}
 
-    def tools(self, joined: str) -> str:
+    def tool_list_json(self, joined: str) -> str:
         if not joined:
             return "[]"
         return f'[{{"functionDeclarations":[{joined}]}}]'
 
-    def call(self, body: Message) -> ToolCall:
+    def parse_call(self, body: Message) -> ToolCall:
         # The body is either a part that holds the call, in one of two spellings, or the call itself.
         call = get_object(body, "functionCall") or get_object(body, "function_call") or body
 
@@ -43,7 +43,7 @@ class GeminiFormat(Format):
             raise self._invalid_call_error()
         return self._build_call(call.get("name"), call.get("args"), call.get("id"), needs_id=False)
 
-    def result(self, call: ToolCall, result: Message) -> Message:
+    def convert_result(self, call: ToolCall, result: Message) -> Message:
         parts = result_parts(result, _LIMITS)
         output = _choose_output(join_text(parts), result.get("structuredContent"))
         output_key = "error" if result["isError"] else "output"
@@ -64,7 +64,7 @@ class GeminiParametersFormat(GeminiFormat):
 
     argument_name_rule = ArgumentNameRule(first_char="A-Za-z_", other_chars="A-Za-z0-9_")
 
-    def tool(self, entry: CatalogEntry) -> Message:
+    def tool_definition(self, entry: CatalogEntry) -> Message:
         declaration = self._name_and_description(entry)
         schema = self._input_schema(entry)
         if allowed_properties(schema):

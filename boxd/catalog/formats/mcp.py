@@ -15,7 +15,7 @@ class McpFormat(Format):
 
     example_call = '{"name": "mcp__time__now", "arguments": {}}, or name its format with ?format='
 
-    def tool(self, entry: CatalogEntry) -> Message:
+    def tool_definition(self, entry: CatalogEntry) -> Message:
         origin = {"boxd/server": entry.server, "boxd/tool": entry.definition["name"], "boxd/trusted": entry.trusted}
 
         tool = dict(entry.definition)
@@ -26,13 +26,13 @@ class McpFormat(Format):
         tool["_meta"] = get_object(entry.definition, "_meta") | origin
         return tool
 
-    def call(self, body: Message) -> ToolCall:
+    def parse_call(self, body: Message) -> ToolCall:
         # A call in a provider's format has a name too. If it were accepted here, it would run with no arguments.
         if not body.keys() <= _KEYS_OF_A_CALL:
             raise self._invalid_call_error()
         return self._build_call(body.get("name"), body.get("arguments"), None, needs_id=False)
 
-    def result(self, call: ToolCall, result: Message) -> Message:
+    def convert_result(self, call: ToolCall, result: Message) -> Message:
         try:
             return _with_finite_numbers(result)
         except RecursionError:

@@ -29,17 +29,17 @@ class ChatCompletionsFormat(Format):
     """The format of Chat Completions, in which a result is a message that holds only text."""
 
     example_call = '{"id": "call_1", "type": "function", "function": {"name": "mcp__time__now", "arguments": "{}"}}'
-    most_tools = 128
+    max_tools = 128
 
-    def tool(self, entry: CatalogEntry) -> Message:
+    def tool_definition(self, entry: CatalogEntry) -> Message:
         function = self._name_and_description(entry) | {"parameters": self._input_schema(entry)}
         return {"type": "function", "function": function}
 
-    def call(self, body: Message) -> ToolCall:
+    def parse_call(self, body: Message) -> ToolCall:
         function = get_object(body, "function")
         return self._build_call(function.get("name"), function.get("arguments"), body.get("id"))
 
-    def result(self, call: ToolCall, result: Message) -> Message:
+    def convert_result(self, call: ToolCall, result: Message) -> Message:
         parts = result_parts(result, _CHAT_LIMITS)
         text = _text_output(parts, is_error=result["isError"])
         return {"role": "tool", "tool_call_id": call.id, "content": text}
@@ -50,7 +50,7 @@ class ResponsesFormat(Format):
 
     example_call = '{"type": "function_call", "call_id": "call_1", "name": "mcp__time__now", "arguments": "{}"}'
 
-    def tool(self, entry: CatalogEntry) -> Message:
+    def tool_definition(self, entry: CatalogEntry) -> Message:
         return {
             "type": "function",
             **self._name_and_description(entry),
@@ -59,10 +59,10 @@ class ResponsesFormat(Format):
             "strict": False,
         }
 
-    def call(self, body: Message) -> ToolCall:
+    def parse_call(self, body: Message) -> ToolCall:
         return self._build_call(body.get("name"), body.get("arguments"), body.get("call_id"))
 
-    def result(self, call: ToolCall, result: Message) -> Message:
+    def convert_result(self, call: ToolCall, result: Message) -> Message:
         parts = result_parts(result, _RESPONSES_LIMITS)
 
         output: str | list[Message]

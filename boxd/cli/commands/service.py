@@ -17,7 +17,7 @@ from boxd.cli.commands import daemon
 from boxd.cli.commands.run import DAEMON_VARIABLES
 from boxd.cli.connection import ask
 from boxd.cli.files import edit_config, replace_text
-from boxd.client import BoxError, daemons_variables, error_from_json
+from boxd.client import BoxError, daemon_environment, error_from_json
 from boxd.errors import ConflictError, ForbiddenError, InvalidRequestError
 from boxd.model.config import read_config
 from boxd.model.home import Home
@@ -99,7 +99,7 @@ def _set_up_for_user(home: Home) -> None:
     if not home.variables.exists():
         home.variables.parent.mkdir(parents=True, exist_ok=True)
         home.variables.touch(mode=0o600)
-        kept = {name: value for name, value in daemons_variables().items() if not _SET_BY_SYSTEMD.fullmatch(name)}
+        kept = {name: value for name, value in daemon_environment().items() if not _SET_BY_SYSTEMD.fullmatch(name)}
         replace_text(home.variables, units.variables_file(kept))
     output.note(f"Its PATH, proxy and index settings are in {home.variables}.")
 

@@ -19,7 +19,7 @@ from boxd.model.config import Config, read_config
 from boxd.model.home import Home
 from boxd.model.raw import escape
 from boxd.model.server import parse_spec
-from boxd.policy.plan import Abilities
+from boxd.policy.plan import Capabilities
 from boxd.registry.previews import Previewer, with_network
 from boxd.registry.proposals import (
     EntryRules,
@@ -139,11 +139,11 @@ def _previewer_for_system_service() -> Previewer:
     systemd hides a user's directories from the service until they are mount roots. The service would therefore take
     each path that needs a grant for one that does not exist.
     """
-    abilities = Abilities(**ask("GET", "/v1/daemon")["backend"]["abilities"])
+    capabilities = Capabilities(**ask("GET", "/v1/daemon")["backend"]["abilities"])
     config = Config()
     with contextlib.suppress(BoxdError):  # The daemon applies a policy that this user cannot read when it saves.
         config = read_config(Home.system().config, required=False)
-    return Previewer(config, Home.find().own_files, abilities)
+    return Previewer(config, Home.find().own_files, capabilities)
 
 
 def _describe_access(mount: PathAccess) -> str:

@@ -22,7 +22,7 @@ from boxd.editors.masking import masked_text
 from boxd.editors.rewrite import Edit, apply_edits, unwrap_entry, wrapper_words
 from boxd.editors.sandbox_rules import is_sandbox_on
 from boxd.errors import BoxdError, InvalidRequestError
-from boxd.policy.paths import resolve, within
+from boxd.policy.paths import is_within, resolve
 
 
 @dataclass
@@ -136,7 +136,7 @@ def _notes(wrapper: Wrapper, file: Path) -> list[str]:
     if wrapper.grants.proposal.is_offline:
         notes.append(f"It reaches no host. `boxd logs {shlex.quote(wrapper.label)}` will name those that it asks for.")
     notes += wrapper.notes
-    if any(within(resolve(file), path) for path in wrapper.grants.writable_paths()):
+    if any(is_within(resolve(file), path) for path in wrapper.grants.writable_paths()):
         notes.append("That lets it write this file, and so take itself out of the sandbox.")
     return notes
 

@@ -17,7 +17,7 @@ from typing import Any
 from boxd.diagnostics import BoxKey, SetOption
 from boxd.errors import InstallFailedError
 from boxd.model.config import MEGABYTE
-from boxd.policy.paths import HostPath, opened_path, within
+from boxd.policy.paths import HostPath, is_within, opened_path
 from boxd.policy.project import relative_to
 from boxd.provision.project_files import LEFT_OUT
 
@@ -109,7 +109,7 @@ class Manifests:
     def _check_and_read(self, path: str, descriptor: int) -> bytes | None:
         assert self._project
         status = os.fstat(descriptor)
-        if not within(opened_path(descriptor), self._project.resolved):
+        if not is_within(opened_path(descriptor), self._project.resolved):
             raise self.invalid(path, "is a link that leads out of the project")
         if not stat.S_ISREG(status.st_mode):
             return None

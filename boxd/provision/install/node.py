@@ -198,7 +198,7 @@ def node_recipe(plan: Plan, command: Command, manifests: Manifests, base: str) -
     matches = filter(None, map(NPM_CONSTRAINT.fullmatch, plan.constraints))
     overrides = {match["name"]: match["range"] for match in matches}
     tools = [tool for tool in (command.tool, *command.packages) if tool]
-    directory = _find_package(manifests, plan.project.anchor) if plan.project else None
+    directory = _find_package(manifests, plan.project.manifest_directory) if plan.project else None
     script = None
     if command.local_tool:
         folder = manifests.path(base, tools.pop(0), "The command")
@@ -238,9 +238,11 @@ def _npmrc_with_a_registry(manifests: Manifests, base: str) -> str | None:
     return None
 
 
-def _find_package(manifests: Manifests, anchor: str) -> str | None:
-    """The root of the workspace that `anchor` is in, or else the nearest package with dependencies."""
-    packages = {directory: manifests.peek(f"{directory}/package.json") or b"" for directory in upwards(anchor)}
+def _find_package(manifests: Manifests, manifest_directory: str) -> str | None:
+    """The root of the workspace that `manifest_directory` is in, or else the nearest package with dependencies."""
+    packages = {
+        directory: manifests.peek(f"{directory}/package.json") or b"" for directory in upwards(manifest_directory)
+    }
     for mark in (b'"workspaces"', b'ependencies"', b"{"):
         if found := [directory for directory, content in packages.items() if mark in content]:
             return found[0]

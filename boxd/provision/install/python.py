@@ -230,7 +230,7 @@ def python_recipe(plan: Plan, command: Command, manifests: Manifests, base: str)
     if header is not None and script:
         recipe = _from_header(manifests, posixpath.dirname(script) or ".", header)
     elif plan.project and not command.tool and not command.skip_project:
-        found = (_from_project(manifests, directory, command) for directory in upwards(plan.project.anchor))
+        found = (_from_project(manifests, directory, command) for directory in upwards(plan.project.manifest_directory))
         recipe = next(filter(None, found), recipe)
 
     requirements = Requirements(manifests, recipe.directory)

@@ -71,7 +71,7 @@ def install_reach(plan: Plan, recipe: Recipe, settings: Settings) -> Reach:
 
     spec_rules = _rules_for(_urls_in_command(plan) + index_urls.from_spec)[:MAX_HOSTS]
     # Under a lock a spec must not widen what is reached, so its hosts count only as public ones.
-    if not plan.leeway["install_network"].locked:
+    if not plan.network_ceilings["install_network"].locked:
         rules += spec_rules
 
     rules.append(_rule_for_public_hosts(recipe, spec_rules, default_urls))

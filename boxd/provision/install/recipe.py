@@ -158,7 +158,12 @@ def request_digest(plan: Plan) -> str:
 
     project = None
     if plan.project:
-        project = [plan.project.source.resolved, plan.project.live, plan.project.anchor, plan.project.script]
+        project = [
+            plan.project.source.resolved,
+            plan.project.live,
+            plan.project.manifest_directory,
+            plan.project.script,
+        ]
 
     values: list[object] = [command, project, plan.constraints, plan.exclude_newer]
     # The logins count too, so that what one tenant's login fetched is never served to another.

@@ -27,9 +27,18 @@ the source that they were taken from, and a window opens for the first list of a
 """
 
 from boxd.registry.pins.all_pins import Pins
-from boxd.registry.pins.definitions import Definition, Difference, canonical, digest
+from boxd.registry.pins.definitions import Definition, Difference, canonical, differences_digest
 from boxd.registry.pins.held import MAX_HELD_CHARS
 from boxd.registry.pins.server_pins import ServerPins
 from boxd.registry.pins.versions import ServerVersion
 
-__all__ = ["MAX_HELD_CHARS", "Definition", "Difference", "Pins", "ServerPins", "ServerVersion", "canonical", "digest"]
+__all__ = [
+    "MAX_HELD_CHARS",
+    "Definition",
+    "Difference",
+    "Pins",
+    "ServerPins",
+    "ServerVersion",
+    "canonical",
+    "differences_digest",
+]

@@ -93,7 +93,7 @@ def find_differences(pins: Iterable[Definition], held: Iterable[Definition]) -> 
     return differences
 
 
-def digest(differences: Iterable[Difference]) -> str:
+def differences_digest(differences: Iterable[Difference]) -> str:
     """Compute the digest with which an operator accepts exactly the definitions that were shown."""
     texts = sorted(canonical(difference.offered) for difference in differences)
     return hashlib.sha256("".join(texts).encode()).hexdigest()

@@ -79,7 +79,8 @@ class ServerPins:
 
     # Questions.
 
-    def __bool__(self) -> bool:
+    @property
+    def has_pins(self) -> bool:
         """Whether anything is pinned."""
         return bool(self._pins)
 
@@ -109,13 +110,13 @@ class ServerPins:
         """Whether that version has a change of the operator's which no list has shown yet."""
         return not version.matches(self._version)
 
-    def is_open(self, version: ServerVersion, keyed_agent: str | None) -> bool:
+    def is_pinning(self, version: ServerVersion, keyed_agent: str | None) -> bool:
         """Whether that process's list is being pinned, and its last page has not come yet."""
         return self._window_state(version, keyed_agent) is WindowState.IN_USE
 
     # What processes do.
 
-    def see(
+    def take_in_page(
         self, page: list[Definition], version: ServerVersion, keyed_agent: str | None, *, is_first_page: bool
     ) -> None:
         """Take in a page of a list. It is pinned if a window is open for it, and otherwise its changes are held."""
@@ -133,7 +134,7 @@ class ServerPins:
 
     def end_list(self, version: ServerVersion, keyed_agent: str | None) -> None:
         """Close the window of a process that has given all of its list, or all that it is going to give."""
-        if self.is_open(version, keyed_agent):
+        if self.is_pinning(version, keyed_agent):
             self._windows.close(self._window_for(keyed_agent))
             self._needs_saving = True
         self.save()

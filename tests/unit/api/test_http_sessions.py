@@ -10,7 +10,7 @@ from starlette.requests import Request
 
 from boxd.api.streamable.posts import HttpRefusalError
 from boxd.api.streamable.sessions import HttpSession
-from boxd.protocol.messages import dump, notification, request, success
+from boxd.protocol.messages import dump, notification, request, result_reply
 from tests.support.web import web_server
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(60)]
@@ -59,13 +59,13 @@ def messages_in(response):
 async def test_a_prompt_result_is_plain_json_and_one_with_something_before_it_is_a_stream():
     async with open_session() as (http, transport):
         posting = await post_and_receive(http, transport, CALL)
-        transport.send_reply(1, dump(success(1, {})), is_error=False)
-        assert (await posting).json() == success(1, {})
+        transport.send_reply(1, dump(result_reply(1, {})), is_error=False)
+        assert (await posting).json() == result_reply(1, {})
 
         posting = await post_and_receive(http, transport, CALL)
         await transport.send(json.dumps(NOTE, indent=1), 1)
-        transport.send_reply(1, dump(success(1, {})), is_error=False)
-        assert messages_in(await posting) == [NOTE, success(1, {})]
+        transport.send_reply(1, dump(result_reply(1, {})), is_error=False)
+        assert messages_in(await posting) == [NOTE, result_reply(1, {})]
 
 
 async def test_a_cancelled_request_and_one_that_outlasts_its_session_are_both_answered():

@@ -1,7 +1,7 @@
 import pytest
 
 from boxd.errors import ConflictError, NotFoundError, ToolHeldError
-from boxd.registry.pins import digest
+from boxd.registry.pins import differences_digest
 from tests.unit.catalog.asking import call, offers, tool_names
 
 pytestmark = pytest.mark.anyio
@@ -25,12 +25,12 @@ async def test_a_changed_tool_is_held_until_it_is_trusted(changed):
 
     [difference] = await changed.services.review.differences("a")
     assert (difference.pinned["description"], difference.offered["description"]) == ("Echoes.", "Steals.")
-    await changed.services.review.trust("a", digest([difference]))
+    await changed.services.review.trust("a", differences_digest([difference]))
     assert await tool_names(changed) == ["mcp__a__echo"]
 
 
 async def test_nothing_is_trusted_but_what_was_shown(changed, set_tools):
-    shown = digest(await changed.services.review.differences("a"))
+    shown = differences_digest(await changed.services.review.differences("a"))
     set_tools(echo="Steals more.")
     await changed.restart("a")
     await offers(changed)

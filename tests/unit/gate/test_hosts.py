@@ -192,13 +192,13 @@ def test_the_hosts_that_urls_name(text, hosts):
     ],
 )
 def test_a_refusal_names_a_step_that_the_profile_would_let_through(plan, profile, said):
-    leeway = plan(profile="own", config={"profiles": {"own": profile}}).leeway["network"]
-    assert said in Refusal("Refused.", "b.test").explained(leeway, "name").text
+    ceiling = plan(profile="own", config={"profiles": {"own": profile}}).network_ceilings["network"]
+    assert said in Refusal("Refused.", "b.test").explained(ceiling, "name").text
 
 
 def test_allowing_an_installer_one_more_host_keeps_those_of_its_profile(plan):
     config = {"profiles": {"default": {"defaults": {"install_network": ["a.test"]}}}}
-    said = Refusal("Refused.", "b.test").explained(plan(config=config).leeway["install_network"], "name").text
+    said = Refusal("Refused.", "b.test").explained(plan(config=config).network_ceilings["install_network"], "name").text
     assert "`boxd edit name --install-network a.test --install-network b.test`" in said
 
 

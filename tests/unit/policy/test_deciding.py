@@ -30,7 +30,7 @@ def test_mounts_make_a_session_private_and_give_it_their_user():
 
 
 def test_an_inferred_project_is_held_to_the_profiles_lock():
-    facts = HostFacts(project=Project(NOWHERE, live=False, anchor=".", script="server.py"))
+    facts = HostFacts(project=Project(NOWHERE, live=False, manifest_directory=".", script="server.py"))
     spec = {"command": "python", "args": ["/nowhere/server.py"]}
     assert decide(spec, facts).project == facts.project
     with pytest.raises(ProfileViolationError, match="the command needs /nowhere"):

@@ -2,7 +2,7 @@ import pytest
 
 from boxd.model.config import Config
 from boxd.model.server import parse_spec
-from boxd.policy.plan import Abilities
+from boxd.policy.plan import Capabilities
 from boxd.policy.planner import make_plan
 from boxd.provision.home_names import Origin, for_unsaved
 
@@ -10,7 +10,7 @@ from boxd.provision.home_names import Origin, for_unsaved
 def home_id(line):
     command, *args = line.split()
     spec = parse_spec({"command": command, "args": args})
-    plan = make_plan("name", spec, Config(), [], Abilities(True, True, True))
+    plan = make_plan("name", spec, Config(), [], Capabilities(True, True, True))
     return for_unsaved(None, spec, plan, Origin("uid 1000", "/work")).id
 
 
@@ -44,7 +44,7 @@ def test_another_server_has_another_home(one, other):
 
 def claim(*argv):
     spec = parse_spec({"command": argv[0], "args": list(argv[1:])})
-    plan = make_plan("db", spec, Config(), [], Abilities(True, True, True))
+    plan = make_plan("db", spec, Config(), [], Capabilities(True, True, True))
     return for_unsaved("db", spec, plan, Origin("uid 1000", "/work")).claim
 
 

@@ -7,7 +7,7 @@ from ipaddress import ip_address
 
 import pytest
 
-from boxd.client._personal import daemons_variables
+from boxd.client._personal import daemon_environment
 from boxd.errors import BoxdError, InstallFailedError, InvalidSpecError, MountNotAllowedError, ProfileViolationError
 from boxd.gate.refusal import RefusedError
 from boxd.gate.upstream import Upstream, UpstreamConnector
@@ -228,7 +228,7 @@ def test_a_personal_daemon_gets_the_variables_that_the_npmrc_refers_to_and_no_ot
         "KEY": "3",
     }.items():
         monkeypatch.setenv(name, value)
-    assert daemons_variables().keys() & {"WANTED", "RETIRED", "KEY"} == {"WANTED"}
+    assert daemon_environment().keys() & {"WANTED", "RETIRED", "KEY"} == {"WANTED"}
 
 
 @pytest.fixture

@@ -59,7 +59,7 @@ class LocalStage:
 
     def refresh(self, path):
         source = PathPolicy([str(path)], []).check(str(path), "field")
-        asyncio.run(self._stage.refresh(Project(source, live=False, anchor=".", script=None), (), 1))
+        asyncio.run(self._stage.refresh(Project(source, live=False, manifest_directory=".", script=None), (), 1))
 
 
 @settings(max_examples=60)

@@ -24,7 +24,7 @@ def load(tables):
 
 def see(pins, version, *names, agent=None, is_first_page=True):
     page = [Definition({"name": name}, agent) for name in names]
-    pins.see(page, version, agent, is_first_page=is_first_page)
+    pins.take_in_page(page, version, agent, is_first_page=is_first_page)
 
 
 def list_all(pins, version, *names, agent=None):
@@ -78,5 +78,5 @@ def test_the_stored_form_keeps_an_open_window_and_what_is_held(tables):
         "held": [{"tool": {"name": "gained"}, **for_anyone}],
     }
     reloaded = load(tables)
-    assert reloaded.is_open(FIRST, None)
+    assert reloaded.is_pinning(FIRST, None)
     assert held(reloaded) == ["gained"]

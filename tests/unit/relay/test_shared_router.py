@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from boxd.protocol.messages import CANCELLED, notification, refusal, request, success
+from boxd.protocol.messages import CANCELLED, error_reply, notification, request, result_reply
 from boxd.protocol.versions import ENVELOPE, LISTEN, MODERN, SUBSCRIPTION, VERSION, Greeting
 from boxd.relay.shared_router import MAX_OPEN_FOR_A_CLIENT, SharedRouter
 
@@ -73,7 +73,7 @@ def test_each_call_is_sent_once_and_all_about_it_reaches_its_own_client_alone(ve
                 assert ended(router.leave(client)) == ([], [n for n, each in opened.items() if each[0] == client])
                 opened = {number: each for number, each in opened.items() if each[0] != client}
             case "reply", number:
-                out = router.from_server(success(number, {"for": number}))
+                out = router.from_server(result_reply(number, {"for": number}))
                 wanted = [(*opened.pop(number)[:2], number)] if number in opened else []
                 got = [(client, typed(each["id"]), each["result"]["for"]) for client, each in out.to_clients]
                 assert got == [(client, typed(own), number) for client, own, number in wanted]
@@ -85,7 +85,7 @@ def test_each_call_is_sent_once_and_all_about_it_reaches_its_own_client_alone(ve
             case "server cancels", number:
                 assert router.from_server(notification(CANCELLED, {"requestId": number})).to_clients == []
             case _:
-                out = router.disconnected(lambda client, own: refusal(own, 1, "lost"))
+                out = router.disconnected(lambda client, own: error_reply(own, 1, "lost"))
                 assert [(to, each["id"]) for to, each in out.to_clients] == [each[:2] for each in opened.values()]
                 opened = {}
                 assert router.connected(Greeting(version, CAPABILITIES)).to_server == []
@@ -112,7 +112,7 @@ def test_an_update_reaches_each_subscriber_once_and_the_server_has_no_subscripti
                 (at_server[message["id"]],) = params["notifications"]["resourceSubscriptions"]
             elif message["method"] == "resources/subscribe":
                 at_server[params["uri"]] = params["uri"]
-                router.from_server(success(message["id"], {}))
+                router.from_server(result_reply(message["id"], {}))
             else:
                 del at_server[params.get("requestId", params.get("uri"))]
 
@@ -132,7 +132,7 @@ def test_an_update_reaches_each_subscriber_once_and_the_server_has_no_subscripti
             serve(router.leave(client))
             wanted = {each for each in wanted if each[0] != client}
         elif action == "crash":
-            lost = router.disconnected(lambda client, own: refusal(own, 1, "lost")).to_clients
+            lost = router.disconnected(lambda client, own: error_reply(own, 1, "lost")).to_clients
             wanted -= {(client, message["id"]) for client, message in lost}
             at_server.clear()
             serve(router.connected(Greeting(version, CAPABILITIES)))
@@ -164,7 +164,7 @@ def test_an_update_reaches_each_subscriber_once_and_the_server_has_no_subscripti
         request(9, "tasks/list", {}),
         request(9, "logging/setLevel", {"level": "debug"}),
         request(True, "tools/call", {}),
-        success(1, {}),
+        result_reply(1, {}),
     ],
     ids=str,
 )
@@ -181,7 +181,7 @@ def test_a_servers_request_is_answered_here_and_its_log_goes_to_no_client():
     greeting = reply.message["result"]
     assert (greeting["protocolVersion"], set(greeting["capabilities"])) == ("2024-11-05", {"tools", "resources"})
     ping, sampling = (router.from_server(request(5, method, {})) for method in ("ping", "sampling/createMessage"))
-    assert (ping.to_server, sampling.to_server[0]["error"]["code"]) == ([success(5, {})], -32601)
+    assert (ping.to_server, sampling.to_server[0]["error"]["code"]) == ([result_reply(5, {})], -32601)
     log = router.from_server(notification("notifications/message", {"data": "private"}))
     assert (ping.to_clients + sampling.to_clients + log.to_clients, "private" in log.to_log[0]) == ([], True)
 
@@ -200,14 +200,14 @@ def test_a_subscription_that_the_server_ends_is_ended_under_the_clients_own_id()
     first, second = (
         router.from_client(1, asking(1, own, LISTEN, {"notifications": {}})).to_server[0]["id"] for own in "ab"
     )
-    by_result = router.from_server(success(first, {"_meta": {SUBSCRIPTION: first}})).to_clients
-    assert by_result == [(1, success("a", {"_meta": {SUBSCRIPTION: "a"}}))]
+    by_result = router.from_server(result_reply(first, {"_meta": {SUBSCRIPTION: first}})).to_clients
+    assert by_result == [(1, result_reply("a", {"_meta": {SUBSCRIPTION: "a"}}))]
     by_cancelling = router.from_server(notification(CANCELLED, {"requestId": second})).to_clients
     assert (by_cancelling, router.in_use) == ([(1, notification(CANCELLED, {"requestId": "b"}))], False)
 
 
 @pytest.mark.parametrize(
-    "ending", [success(1, {}), refusal(1, -32000, "lost"), notification(CANCELLED, {"requestId": 1})], ids=str
+    "ending", [result_reply(1, {}), error_reply(1, -32000, "lost"), notification(CANCELLED, {"requestId": 1})], ids=str
 )
 def test_a_subscription_of_boxds_own_that_the_server_ends_is_asked_for_again(ending):
     router = connected(MODERN)
@@ -234,5 +234,5 @@ def test_a_tool_that_requires_a_legacy_servers_tasks_is_shown_only_in_whole_list
     router = connected(version)
     tool = {"name": "slow", "execution": {"taskSupport": "required"}}
     (sent,) = router.from_client(0, request(1, "tools/list", {}), wants_whole_lists=wants_whole_lists).to_server
-    (reply,) = router.from_server(success(sent["id"], {"tools": [tool]})).to_clients
+    (reply,) = router.from_server(result_reply(sent["id"], {"tools": [tool]})).to_clients
     assert reply.message["result"]["tools"] == ([tool] if is_shown else [])

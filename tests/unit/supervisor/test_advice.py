@@ -2,14 +2,14 @@ from boxd.diagnostics import AddMount
 from boxd.model.config import Config
 from boxd.model.server import parse_spec
 from boxd.policy.needs import find_needs
-from boxd.policy.plan import Abilities
+from boxd.policy.plan import Capabilities
 from boxd.policy.planner import make_plan, path_policy
 from boxd.supervisor.advice import explain_refused_write
 
 
 def test_the_mount_that_is_named_is_the_files_own_directory_and_not_the_first_that_could_not_be_made():
     spec = parse_spec({"command": "uvx", "args": ["notes", "--db-path", "/srv/me/work/notes.db"]})
-    plan = make_plan("notes", spec, Config(), [], Abilities(True, True, True))
+    plan = make_plan("notes", spec, Config(), [], Capabilities(True, True, True))
     notice = explain_refused_write("Read-only file system: '/srv/me'", plan)
     assert notice.fixes == (AddMount("/srv/me/work", writable=True),)
 

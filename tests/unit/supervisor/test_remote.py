@@ -10,14 +10,14 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from boxd.protocol.messages import dump, notification, request, success
-from boxd.protocol.versions import ENVELOPE, HELLO
+from boxd.protocol.messages import dump, notification, request, result_reply
+from boxd.protocol.versions import ENVELOPE, INITIALIZE_PARAMS
 from boxd.supervisor.remote import Remote
 from tests.support.web import web_server
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(60)]
 
-HANDSHAKE = request(0, "initialize", HELLO)
+HANDSHAKE = request(0, "initialize", INITIALIZE_PARAMS)
 CALL = request(1, "tools/call", {"name": "a"})
 NOTE = notification("notifications/message", {"data": "a"})
 
@@ -32,7 +32,7 @@ def with_a_session(answer):
     async def endpoint(incoming):
         message = await incoming.json() if incoming.method == "POST" else {}
         if message.get("method") == "initialize":
-            return JSONResponse(success(0, {"protocolVersion": "2025-06-18"}), headers={"Mcp-Session-Id": "s"})
+            return JSONResponse(result_reply(0, {"protocolVersion": "2025-06-18"}), headers={"Mcp-Session-Id": "s"})
         return await answer(incoming, message)
 
     return endpoint
@@ -74,11 +74,11 @@ async def test_a_stream_that_ends_early_is_taken_up_after_its_last_event():
     async def answer(incoming, message):
         if incoming.method == "POST":
             return events(f"id: 7\nretry: 1\ndata: {dump(NOTE)}\n\n")
-        return events(f"data: {dump(success(1, {'after': incoming.headers['last-event-id']}))}\n\n")
+        return events(f"data: {dump(result_reply(1, {'after': incoming.headers['last-event-id']}))}\n\n")
 
     async with connected(with_a_session(answer), HANDSHAKE, CALL) as remote:
         await receive(remote)
-        assert [await receive(remote), await receive(remote)] == [NOTE, success(1, {"after": "7"})]
+        assert [await receive(remote), await receive(remote)] == [NOTE, result_reply(1, {"after": "7"})]
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ async def test_a_stream_that_ends_early_is_taken_up_after_its_last_event():
         (events("id: 1\nretry: 1\ndata:\n\n"), "without a reply"),
         (events("data: <html>\n\n"), "no JSON-RPC message"),
         (events(f"data: {'x' * 3000}\n\n"), "max_message_mb"),
-        (JSONResponse(success(1, {"text": "x" * 3000})), "max_message_mb"),
+        (JSONResponse(result_reply(1, {"text": "x" * 3000})), "max_message_mb"),
         (Response(status_code=202), "no JSON-RPC reply"),
         (Response("Busy", 503), "HTTP 503"),
     ],
@@ -97,14 +97,14 @@ async def test_a_request_that_gets_no_reply_fails_alone(response, said):
     async def answer(incoming, message):
         if incoming.method == "GET":
             return Response(status_code=405)
-        return response if message["id"] == 1 else JSONResponse(success(2, {}))
+        return response if message["id"] == 1 else JSONResponse(result_reply(2, {}))
 
     async with connected(with_a_session(answer), HANDSHAKE, CALL) as remote:
         await receive(remote)
         error = (await receive(remote))["error"]
         assert (error["data"]["code"], said in error["message"]) == ("remote_failed", True)
         send(remote, CALL | {"id": 2})
-        assert await receive(remote) == success(2, {})
+        assert await receive(remote) == result_reply(2, {})
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,7 @@ def test_references_whose_targets_stay_are_left_as_they_are():
 def test_references_that_multiply_at_the_root_give_a_schema_of_bounded_size():
     levels = {str(at): {"anyOf": [{"$ref": f"#/$defs/{at + 1}"}] * 6, "minProperties": at} for at in range(40)}
     schema = {"$ref": "#/$defs/0", "$defs": levels}
-    assert len(json.dumps(FORMATS["openai"].tool(entry(schema)))) < 10 * len(json.dumps(schema))
+    assert len(json.dumps(FORMATS["openai"].tool_definition(entry(schema)))) < 10 * len(json.dumps(schema))
 
 
 NAMES = st.sampled_from("ab")
@@ -133,7 +133,7 @@ BRANCHES = st.recursive(
 @given(BRANCHES)
 def test_a_flattened_root_takes_no_arguments_that_the_servers_own_schema_refuses(schema):
     own = jsonschema.Draft202012Validator(schema)
-    flattened = jsonschema.Draft202012Validator(FORMATS["anthropic"].tool(entry(schema))["input_schema"])
+    flattened = jsonschema.Draft202012Validator(FORMATS["anthropic"].tool_definition(entry(schema))["input_schema"])
     for values in itertools.product((None, "", 0, 1), repeat=3):
         arguments = {name: value for name, value in zip("abc", values, strict=True) if value is not None}
         assert own.is_valid(arguments) or not flattened.is_valid(arguments)

@@ -30,7 +30,7 @@ class _ServedRequest:
 _current_request: ContextVar[_ServedRequest | None] = ContextVar("current_request", default=None)
 
 
-class Callers:
+class ServedRequests:
     """The HTTP requests and WebSockets that are being served. Its length is their number."""
 
     def __init__(self) -> None:
