@@ -78,7 +78,7 @@ async def _show_preparation(client: SocketClient, connection: Connection, progre
             async for event in events:
                 if event["event"] in ("done", "error"):
                     break
-                await client.send(json.dumps(event))
+                await client.send_text(json.dumps(event))
         return event
 
     async def until_client_sends_or_leaves() -> None:
@@ -88,7 +88,7 @@ async def _show_preparation(client: SocketClient, connection: Connection, progre
     last_event = await first_of(send_all_but_the_last(), until_client_sends_or_leaves())
     if last_event is None:
         return False
-    await client.send(json.dumps(last_event))
+    await client.send_text(json.dumps(last_event))
     getting_ready.result()
     return True
 

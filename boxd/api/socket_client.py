@@ -50,12 +50,15 @@ class SocketClient(Client):
     def receive_buffered(self) -> list[str]:
         return self._connection.take_texts()
 
-    async def send(self, frame: Frame | str) -> None:
-        """Send a frame of the relay's, or any other text."""
-        await self._connection.send_texts([frame if isinstance(frame, str) else frame.text])
+    async def send(self, frame: Frame) -> None:
+        await self._connection.send_texts([frame.text])
 
     async def send_all(self, frames: list[Frame]) -> None:
         await self._connection.send_texts([frame.text for frame in frames])
+
+    async def send_text(self, text: str) -> None:
+        """Send text that does not come from the relay, such as a report of progress."""
+        await self._connection.send_texts([text])
 
     async def send_event(self, event: Mapping[str, object]) -> None:
         """Send `boxd run` something that is no message, such as a line of stderr."""

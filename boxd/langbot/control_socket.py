@@ -109,7 +109,7 @@ class ControlSocket:
             "data": data,
             "chunk_status": "continue",
         }
-        await self._client.send(json.dumps(reply))
+        await self._client.send_text(json.dumps(reply))
 
 
 def _parse_request(frame: str) -> Payload | None:

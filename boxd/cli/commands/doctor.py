@@ -1,7 +1,7 @@
 """The `boxd doctor` command. It shows what the daemon uses, tries what a sandbox is refused, and gives the fixes.
 
-The checks run `trial.py` in real sandboxes. An action can fail for many reasons, so each check has a control: the same
-action must succeed where it is allowed.
+The checks run `doctor_server.py` in real sandboxes. An action can fail for many reasons, so each check has a control:
+the same action must succeed where it is allowed.
 """
 
 import asyncio
@@ -13,6 +13,7 @@ import stat
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import asdict, dataclass
+from importlib import resources
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -168,7 +169,7 @@ def _describe_untried(check: _Check, error: BoxError) -> Finding:
 
 
 class _TrialServer:
-    """A process of `trial.py` in a sandbox."""
+    """A process of `doctor_server.py` in a sandbox."""
 
     def __init__(self, relay: ClientConnection) -> None:
         self._relay = relay
@@ -297,7 +298,7 @@ class _SandboxChecks:
 
     @contextlib.asynccontextmanager
     async def _sandbox(self, **box: object) -> AsyncIterator[_TrialServer]:
-        """Run `trial.py` in a sandbox with these options, until the block ends."""
+        """Run `doctor_server.py` in a sandbox with these options, until the block ends."""
         progress = output.Progress(always=False)
 
         def on_progress(event: dict[str, Any]) -> None:
@@ -305,7 +306,7 @@ class _SandboxChecks:
             if event.get("step") == Step.IMAGE_READY:
                 self._image = event["message"]
 
-        source = Path(__file__).with_name("trial.py").read_text("utf-8")
+        source = resources.files("boxd.cli").joinpath("doctor_server.py").read_text("utf-8")
         spec = {"command": "python3", "args": ["-c", source], "box": {"persist": False, **box}}
         async with open_relay(self._address, spec, on_progress) as relay:
             yield _TrialServer(relay)

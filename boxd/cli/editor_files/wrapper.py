@@ -55,7 +55,7 @@ def make_wrapper(file: EditorFile, entry: ConfigEntry, name: str, labels: Labels
     if reading.switches.is_denied_by_command:
         raise SkippedError("deniedMcpServers names its command, so a new command would switch it on.", "")
 
-    # These are taken before `anchored` changes the spec, since the entry keeps its own command and `env`.
+    # These are taken before the spec's paths are made absolute, since the entry keeps its own command and `env`.
     command = [reading.spec.get("command", ""), *map(unescape, reading.spec["args"])]
     env = {key: unescape(value) for key, value in reading.spec["env"].items()}
     _check_env(env)

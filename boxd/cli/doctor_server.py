@@ -1,4 +1,4 @@
-"""The server that `boxd doctor` runs in a sandbox. This is no command, and nothing imports it.
+"""The server that `boxd doctor` runs in a sandbox. Nothing imports it.
 
 Each request names one of the functions here, and the reply tells whether it worked. The source is passed to
 `python3 -c`, so it must run on whichever Python the sandbox has, with only the standard library.
