@@ -14,8 +14,9 @@ MAX_FILE_MB = 16
 MAX_ENTRIES = 1000
 
 
-# The MCP clients whose config files boxd can read. A docstring here would be published in the OpenAPI document.
 class Editor(StrEnum):
+    """An MCP client whose config files boxd can read."""
+
     CLAUDE_DESKTOP = "claude-desktop"
     CLAUDE_CODE = "claude-code"
     CURSOR = "cursor"
