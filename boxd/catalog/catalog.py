@@ -62,6 +62,10 @@ class Offer:
     # The cache of `rendering`: the entries as JSON, for each format that has been asked for.
     rendered: dict[str, str] = field(default_factory=dict)
 
+    def has_any_of(self, names: set[str]) -> bool:
+        """Whether it has an entry under one of these names."""
+        return not (names.isdisjoint(self.entries) and names.isdisjoint(self.for_apps))
+
 
 @dataclass(frozen=True)
 class _CachedOffer:
@@ -109,8 +113,9 @@ class Catalog:
                 offers[server] = self._offer_with_error(server, kind, results[server], caller)
 
         # A name is kept for good, so it must be on the disk before anyone sees it.
+        # On a full disk that fails, which must not affect a caller who is offered no new name.
         names = self._names.get(kind)
-        if names and names.needs_flushing:
+        if names and names.unflushed and any(offer.has_any_of(names.unflushed) for offer in offers.values()):
             await names.flush()
             return {server: offers[server] for server in self._selected(selection) if server in offers}
         return offers

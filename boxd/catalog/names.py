@@ -37,19 +37,14 @@ class CatalogNames:
         self._owners = {given.name: NameOwner(given.server, given.own) for given in tables.names(kind)}
         self._names = {owner: name for name, owner in self._owners.items()}
         self._count_by_server = Counter(owner.server for owner in self._names)
-        # No name is ever removed, so the number of names tells whether any is new.
-        self._flushed_count = len(self._owners)
-
-    @property
-    def needs_flushing(self) -> bool:
-        """Whether a name has been given that may not be on the disk yet."""
-        return len(self._owners) > self._flushed_count
+        # The names that may not be on the disk yet.
+        self.unflushed: set[str] = set()
 
     async def flush(self) -> None:
         """Return once all the names given so far are on the disk."""
-        count = len(self._owners)
+        flushed = set(self.unflushed)
         await self._tables.flush_names()
-        self._flushed_count = max(self._flushed_count, count)
+        self.unflushed -= flushed
 
     def owner(self, name: str) -> NameOwner | None:
         """What a name stands for, or None if it has never been given."""
@@ -72,6 +67,7 @@ class CatalogNames:
             name = self._free_hashed_name(owner)
 
         self._tables.add_name(self._kind, GivenName(name, owner.server, owner.own_name))
+        self.unflushed.add(name)
         self._owners[name] = owner
         self._names[owner] = name
         self._count_by_server[owner.server] += 1

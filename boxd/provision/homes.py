@@ -111,8 +111,11 @@ class KeptHomes:
         return described.labels.get("claim") if described else None
 
     async def _is_unwanted(self, volume: VolumeId, unsaved_days: int | None) -> bool:
+        # This is asked first, or a process that ends meanwhile would be judged by what its HOME was before.
+        if volume in self._borrower_counts:
+            return False
         described = await self._volumes.describe(volume)
-        if described is None or volume in self._borrower_counts:
+        if described is None:
             return False
         is_old = unsaved_days is not None and described.unused_for_sec >= unsaved_days * _DAY_SEC
         return is_old or described.is_empty

@@ -66,7 +66,6 @@ class Agents:
             )
         return binding
 
-    @uncancellable
     async def save(self, name: str, data: object, *, patch: bool = False, only_new: bool = False) -> bool:
         """Check an agent, or a merge patch of one, and store it. Tells whether it is new.
 
@@ -86,33 +85,38 @@ class Agents:
             if previous is None:
                 # An earlier agent of this name may have been removed on a full disk, which left its HOMEs in place.
                 await self._homes.set_aside_for_agent(name)
-            await self._store.put_agent(name, agent)
-
-            if agent != previous:
-                event = "agent_edited" if previous else "agent_added"
-                self._monitor.record_change(event, agent=name, mode=agent.mode, servers=", ".join(agent.servers))
-            effects = Effects()
-            if previous:
-                effects = self._changes.publish(AgentEdited(name, self._servers_that_differ(previous, agent)))
+            effects = await self._commit_save(name, previous, agent)
         await effects.wait()
         return previous is None
 
-    @uncancellable
     async def remove(self, name: str) -> None:
         """Remove an agent, with its keys and its tokens. Its processes are gone on return."""
         async with self._changes.edit_lock:
-            servers = frozenset(self.servers_of(name))
-            await self._tokens.revoke_all_of(name)
-            try:
-                await self._store.remove_agent(name)
-            except DiskFullError as error:
-                state = "The agent stays. Its tokens are refused, but only until the daemon restarts."
-                error.advice = f"{state} {error.advice}"
-                raise
-            self._monitor.record_change("agent_removed", agent=name)
-            effects = self._changes.publish(AgentRemoved(name, servers))
+            effects = await self._commit_removal(AgentRemoved(name, frozenset(self.servers_of(name))))
         await effects.wait()
         await self._homes.wait_until_set_aside()
+
+    @uncancellable
+    async def _commit_save(self, name: str, previous: AgentSpec | None, agent: AgentSpec) -> Effects:
+        await self._store.put_agent(name, agent)
+        if agent != previous:
+            event = "agent_edited" if previous else "agent_added"
+            self._monitor.record_change(event, agent=name, mode=agent.mode, servers=", ".join(agent.servers))
+        if previous is None:
+            return Effects()
+        return self._changes.publish(AgentEdited(name, self._servers_that_differ(previous, agent)))
+
+    @uncancellable
+    async def _commit_removal(self, change: AgentRemoved) -> Effects:
+        await self._tokens.revoke_all_of(change.name)
+        try:
+            await self._store.remove_agent(change.name)
+        except DiskFullError as error:
+            state = "The agent stays. Its tokens are refused, but only until the daemon restarts."
+            error.advice = f"{state} {error.advice}"
+            raise
+        self._monitor.record_change("agent_removed", agent=change.name)
+        return self._changes.publish(change)
 
     def _check_bindings(self, agent: AgentSpec) -> None:
         for server, binding in agent.servers.items():

@@ -63,7 +63,6 @@ class Secrets:
         """The value of each secret that a spec names. Raises if one is missing."""
         return {name: self._value(name) for name in sorted(spec.secret_names())}
 
-    @uncancellable
     async def put(self, name: str, value: str) -> int:
         """Store a secret. Tells how many processes were stopped, since none may run on with the old value."""
         if not re.fullmatch(SECRET_NAME, name):
@@ -73,24 +72,31 @@ class Secrets:
             )
         self._refuse_a_credential(name)
         async with self._changes.edit_lock:
-            previous = self._store.snapshot.secrets.get(name)
-            await self._store.put_secret(name, value)
-            if previous and previous.value == value:
-                return 0
-            effects = self._publish("secret_set", name)
+            effects = await self._commit_value(name, value)
         await effects.wait()
         return effects.count
 
-    @uncancellable
     async def remove(self, name: str) -> None:
         """Remove a stored secret. The processes that have its value are gone on return."""
         async with self._changes.edit_lock:
             if name not in self._store.snapshot.secrets:
                 self._refuse_a_credential(name)
                 raise NotFoundError(f"There is no secret named {name!r}.", "`boxd secret ls` lists them.")
-            await self._store.remove_secret(name)
-            effects = self._publish("secret_removed", name)
+            effects = await self._commit_removal(name)
         await effects.wait()
+
+    @uncancellable
+    async def _commit_value(self, name: str, value: str) -> Effects:
+        previous = self._store.snapshot.secrets.get(name)
+        await self._store.put_secret(name, value)
+        if previous and previous.value == value:
+            return Effects()
+        return self._publish("secret_set", name)
+
+    @uncancellable
+    async def _commit_removal(self, name: str) -> Effects:
+        await self._store.remove_secret(name)
+        return self._publish("secret_removed", name)
 
     def _publish(self, audit_event: str, name: str) -> Effects:
         self._monitor.record_change(audit_event, secret=name)

@@ -18,7 +18,7 @@ from boxd.policy.remote import make_remote_plan
 from boxd.provision import home_names
 from boxd.provision.home_names import Origin
 from boxd.registry.agents import Agents
-from boxd.registry.changes import Changes, ServerRemoved, ServerRestarted, ServerSaved
+from boxd.registry.changes import Changes, Effects, ServerRemoved, ServerRestarted, ServerSaved
 from boxd.registry.references import InlineServer, Server, ServerReference, generate_name
 from boxd.registry.unsaved import UnsavedServers
 from boxd.store import Store
@@ -154,7 +154,6 @@ class Servers:
         self._unsaved.add(definition.server)
         return definition
 
-    @uncancellable
     async def save(self, name: str, data: object, *, patch: bool = False, only_new: bool = False) -> SaveResult:
         """Check a spec, or a merge patch of one, and store it. The processes of the old spec are gone on return."""
         check_name(name)
@@ -168,21 +167,14 @@ class Servers:
                 return SaveResult(is_new=False, plan=plan)
 
             async with self._changes.edit_lock:
-                await self._store.put_server(name, spec)
-                self._monitor.record_save(previous, spec, plan)
-                effects = self._changes.publish(ServerSaved(name, previous, spec, plan))
+                effects = await self._commit_save(ServerSaved(name, previous, spec, plan))
         await effects.wait()
         return SaveResult(is_new=previous is None, plan=plan)
 
-    @uncancellable
     async def remove(self, name: str) -> None:
         """Remove a server, or what is kept under a label. Its processes and its log are gone on return."""
         async with self._editing, self._changes.edit_lock:
-            was_saved = self.is_saved(name)
-            await self._store.remove_server(name)
-            self._unsaved.remove(name)
-            self._monitor.record_change("server_removed", server=name)
-            effects = self._changes.publish(ServerRemoved(name, was_saved))
+            effects = await self._commit_removal(ServerRemoved(name, self.is_saved(name)))
         await effects.wait()
 
     async def restart(self, name: str) -> int:
@@ -191,6 +183,19 @@ class Servers:
         effects = self._changes.publish(ServerRestarted(name, self.label(name), self.is_saved(name)))
         await effects.wait()
         return effects.count
+
+    @uncancellable
+    async def _commit_save(self, change: ServerSaved) -> Effects:
+        await self._store.put_server(change.name, change.spec)
+        self._monitor.record_save(change.previous, change.spec, change.plan)
+        return self._changes.publish(change)
+
+    @uncancellable
+    async def _commit_removal(self, change: ServerRemoved) -> Effects:
+        await self._store.remove_server(change.name)
+        self._unsaved.remove(change.name)
+        self._monitor.record_change("server_removed", server=change.name)
+        return self._changes.publish(change)
 
     def _find_unsaved(self, name: str) -> InlineServer | None:
         if self.is_saved(name):

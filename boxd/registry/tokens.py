@@ -27,7 +27,6 @@ class Tokens:
         """The token that a caller has shown, if it is valid."""
         return self._store.snapshot.token_for(secret)
 
-    @uncancellable
     async def create(self, name: str, scope: TokenScope, agent: str | None = None) -> str:
         """Make a token, and give its secret."""
         secret = f"boxd_{secrets.token_urlsafe(32)}"
@@ -41,17 +40,15 @@ class Tokens:
                 raise ConflictError(
                     f"There is already a token named {name!r}.", f"Choose another name, or run `boxd token rm {name}`."
                 )
-            await self._store.add_token(Token(name, scope, time.time(), agent), secret)
-            self._monitor.record_change("token_created", token=name, scope=scope, agent=agent)
+            await self._commit_creation(Token(name, scope, time.time(), agent), secret)
         return secret
 
-    @uncancellable
     async def revoke(self, name: str) -> None:
         """Remove a token, and end all that it has open."""
         async with self._changes.edit_lock:
             if not self._exists(name):
                 raise NotFoundError(f"There is no token named {name!r}.", "`boxd token ls` lists them.")
-            await self._revoke(name)
+            await self._commit_revocation(name)
 
     async def revoke_all_of(self, agent: str) -> None:
         """Revoke the tokens of an agent that is about to be removed. The caller holds the edit lock."""
@@ -59,9 +56,15 @@ class Tokens:
             if token.agent == agent:
                 # The token is refused and its connections are closed even so. Removing the agent removes it for good.
                 with contextlib.suppress(DiskFullError):
-                    await self._revoke(token.name)
+                    await self._commit_revocation(token.name)
 
-    async def _revoke(self, name: str) -> None:
+    @uncancellable
+    async def _commit_creation(self, token: Token, secret: str) -> None:
+        await self._store.add_token(token, secret)
+        self._monitor.record_change("token_created", token=token.name, scope=token.scope, agent=token.agent)
+
+    @uncancellable
+    async def _commit_revocation(self, name: str) -> None:
         try:
             await self._store.remove_token(name)
         except DiskFullError as error:

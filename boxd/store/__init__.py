@@ -4,8 +4,8 @@ The event loop never waits for the disk. Everything is read into memory when the
 
 - What an operator edits (servers, agents, secrets and tokens) is read from a `Snapshot`. An edit is one transaction,
   and a new snapshot replaces the old one only when that is on the disk.
-- What boxd notes for itself (bindings, lists, pins and names) is in `MemoryTable`s. These change at once, and reach
-  the disk a moment later.
+- What boxd notes for itself (bindings, lists, pins and names) is in `MemoryTable`s. Most of it changes at once,
+  and reaches the disk a moment later.
 """
 
 from boxd.store.bindings import UNCLAIMED, UNSAVED, Binding, Bindings

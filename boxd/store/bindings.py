@@ -41,12 +41,11 @@ class Bindings:
         return None if values is None else Binding(UNSAVED, request, *values)
 
     async def put(self, binding: Binding) -> None:
-        """Record a binding. It is on the disk when this returns."""
-        if binding.server not in (UNSAVED, UNCLAIMED):
-            self._table.delete_group(binding.server)
+        """Record a binding on the disk. If this raises, the server keeps the one that it had."""
+        is_of_a_saved_server = binding.server not in (UNSAVED, UNCLAIMED)
+        key = (binding.server, binding.request)
         values = (binding.recipe, binding.image, binding.environment, binding.used_at)
-        self._table.put((binding.server, binding.request), values)
-        await self._table.flush()
+        await self._table.put_on_disk(key, values, replaces_its_group=is_of_a_saved_server)
 
     def forget_server(self, server: str) -> None:
         self._table.delete_group(server)

@@ -70,8 +70,7 @@ class CatalogTables:
     async def add_home(self, server: str, agent: str) -> None:
         """Record that a process is about to get that agent's kept HOME. It is on the disk when this returns."""
         if not self.has_home(server, agent):
-            self._agent_homes.put((server, agent), ())
-        await self._agent_homes.flush()
+            await self._agent_homes.put_on_disk((server, agent), ())
 
     def pins(self, server: str) -> Items:
         """The pinned definitions. Each has a `tool`, and says for whom it was accepted."""

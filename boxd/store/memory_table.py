@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from boxd.store.database import Database, Statement
+from boxd.tasks import uncancellable
 
 # The values of a row's key columns, and those of its other columns.
 Key = tuple[str, ...]
@@ -58,6 +59,20 @@ class MemoryTable:
     def put(self, key: Key, values: Values) -> None:
         self._groups.setdefault(key[0], {})[key] = values
         self._write_soon(key, Statement(self._replace_sql, (*key, *values)))
+
+    @uncancellable
+    async def put_on_disk(self, key: Key, values: Values, *, replaces_its_group: bool = False) -> None:
+        """Like `put`, but the row shows only once it is on the disk. If this raises, nothing has changed."""
+        async with self._flushing:
+            replaced = list(self.group(key[0])) if replaces_its_group else []
+            deletions = [Statement(self._delete_sql, each) for each in replaced]
+            await self._database.write(*deletions, Statement(self._replace_sql, (*key, *values)))
+
+            group = self._groups.setdefault(key[0], {})
+            for each in (*replaced, key):
+                group.pop(each, None)
+                self._unwritten.pop(each, None)
+            group[key] = values
 
     def delete(self, key: Key) -> None:
         """Delete the row, if there is one."""

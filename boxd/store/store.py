@@ -25,13 +25,15 @@ T = TypeVar("T")
 
 # The tables that have rows about a saved server, beside `servers` itself.
 _TABLES_ABOUT_A_SERVER = ("bindings", "listings", "pins", "agent_homes")
+# How long to wait before a failed write in the background is tried again.
+_RETRY_SEC = 5
 
 
 class Store:
     """The daemon's database.
 
     Read `snapshot`, `bindings` and `catalog`. Each edit is one transaction, and shows in `snapshot` once it is on the
-    disk. Make one edit at a time, and do not cancel it: `registry.Changes` sees to both.
+    disk. Make one edit at a time, and do not cancel it: the registry sees to both.
 
     Opening and closing block. In between, run `write_in_background` as a task.
     """
@@ -64,6 +66,10 @@ class Store:
             if failure and not was_failing:
                 logger.warning("Cannot write to the database: %s", failure)
             was_failing = failure is not None
+            if failure:
+                # Nothing tells when a full disk has room again.
+                await asyncio.sleep(_RETRY_SEC)
+                self._has_unwritten_rows.set()
 
     def close(self) -> None:
         self._removals.finish_if_possible()

@@ -65,8 +65,8 @@ class Rig:
         self.config = Config.model_validate(config)
         home = Home(folder / "boxd.toml", folder / "boxd.sock", folder / "state")
         home.state.mkdir()
-        self._store = Store(home.state / "boxd.db")
-        self._parts = wire(home, self._store, Choice(self.backend, []), lambda: self.config)
+        self.store = Store(home.state / "boxd.db")
+        self._parts = wire(home, self.store, Choice(self.backend, []), lambda: self.config)
         self._parts.start()
         self.services = self._parts.services
         self._clients = []
@@ -109,7 +109,7 @@ class Rig:
         await self._parts.close()
         for client in self._clients:
             await client.leave()
-        self._store.close()
+        self.store.close()
 
     async def _relay(self, client, name, caller):
         try:

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from boxd.errors import BoxdError, ConflictError
+from boxd.store.database import Database
 
 pytestmark = pytest.mark.anyio
 
@@ -16,15 +17,45 @@ async def outcomes(*edits):
     return [each.code if isinstance(each, BoxdError) else None for each in results]
 
 
-async def test_an_edit_whose_caller_leaves_is_still_stored_and_acted_on(rig):
+async def test_an_edit_that_is_cancelled_during_its_write_is_still_stored_and_acted_on(rig, monkeypatch):
     await rig.save("a", env={"KEY": "old"})
     await rig.open("a")
+    write = Database.write
+
+    async def cancel_and_write(self, *statements):
+        saving.cancel()
+        await write(self, *statements)
+
+    monkeypatch.setattr(Database, "write", cancel_and_write)
     saving = asyncio.create_task(rig.save("a", env={"KEY": "new"}))
-    await asyncio.sleep(0)
-    saving.cancel()
-    await asyncio.wait([saving])
+    await asyncio.sleep(1)
+    assert saving.cancelled()
     assert rig.services.servers.get("a").env == {"KEY": "new"}
     assert not rig.backend.running
+
+
+@pytest.mark.parametrize("revoked", ["admin", "another"])
+async def test_edits_that_wait_behind_their_tokens_revocation_are_not_carried_out(rig, revoked):
+    services = rig.services
+    await services.tokens.create("admin", "admin")
+    await services.tokens.create("another", "admin")
+
+    async def as_the_admin(edit):
+        async def send(message):
+            pass
+
+        await services.served_requests.serve("admin", lambda *_: edit, {"type": "http"}, None, send)
+
+    await asyncio.gather(
+        services.tokens.revoke(revoked),
+        as_the_admin(services.tokens.create("heir", "admin")),
+        as_the_admin(rig.save("a")),
+        as_the_admin(rig.save_agent("bot")),
+        as_the_admin(rig.set_secret("key", "value")),
+    )
+    has_an_heir = any(token.name == "heir" for token in services.tokens.all())
+    were_made = [has_an_heir, services.servers.saved(), services.agents.all(), services.secrets.summaries()]
+    assert list(map(bool, were_made)) == [revoked == "another"] * 4
 
 
 async def test_patches_that_come_together_all_take_effect(rig):
