@@ -223,7 +223,7 @@ class WebSocketConnection(asyncio.Protocol):
         self._protocol.receive_data(data)
         events = self._protocol.events_received()
         if self._protocol.handshake_exc:
-            self._flush()  # The library could not parse the request, and hangs up.
+            self._refuse_unreadable_request()
             self._request.set_result(None)
         elif events:
             request = cast(Request, events[0])
@@ -236,6 +236,14 @@ class WebSocketConnection(asyncio.Protocol):
             else:
                 self.reject(response)
                 self._request.set_result(None)
+
+    def _refuse_unreadable_request(self) -> None:
+        """Answer a request that the library could not parse. For some of those it would hang up without a word."""
+        answer = b"".join(self._protocol.data_to_send())
+        if not answer:
+            answer = self._protocol.reject(HTTPStatus.BAD_REQUEST, "This is no valid WebSocket request.\n").serialize()
+        self.transport.write(answer)
+        self.transport.close()
 
     def _read_frames(self, data: bytes) -> None:
         """Pass frames to the library, which itself answers a ping, a close frame or a frame that is not valid."""

@@ -232,6 +232,8 @@ def make_server(catalog: Catalog, calls: CatalogCalls) -> Server[Any]:
     """An MCP server that answers from the catalog. The HTTP request's `state.selection` says from which part."""
     # With no way to look up a tool's schema, the SDK would list every tool before each call to check its headers.
     server: Server[Any] = Server("boxd", version=__version__, get_tool_input_schema=lambda name: None)
+    # Its tracing would send tools' names and unmasked errors to whatever collector the host is set up for.
+    server.middleware.clear()
 
     def add(method: str, params_type: type[Any], answer: Callable[[_MergedRequest], Awaitable[Message]]) -> None:
         async def handle(context: Context, params: object) -> Message:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from http import HTTPStatus
 
-from mcp.server.streamable_http import check_accept_headers
 from mcp.types import JSONRPCMessage, JSONRPCNotification, JSONRPCRequest, jsonrpc_message_adapter
 from pydantic_core import from_json
 from starlette.requests import Request
@@ -42,7 +41,7 @@ def read_post(request: Request, body: bytes) -> Post:
 
     Raises HttpRefusalError unless the body is one valid message, and the client can take either kind of answer.
     """
-    if not all(check_accept_headers(request)):
+    if not (_accepts(request, "application/json") and _accepts(request, "text/event-stream")):
         raise HttpRefusalError(HTTPStatus.NOT_ACCEPTABLE, "Accept both application/json and text/event-stream.")
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise HttpRefusalError(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, "Send the Content-Type application/json.")
@@ -64,9 +63,17 @@ def read_post(request: Request, body: bytes) -> Post:
 
 def require_event_stream(request: Request) -> None:
     """Raises HttpRefusalError unless the client can take a stream of events."""
-    _, accepts_events = check_accept_headers(request)
-    if not accepts_events:
+    if not _accepts(request, "text/event-stream"):
         raise HttpRefusalError(HTTPStatus.NOT_ACCEPTABLE, "Accept text/event-stream.")
+
+
+def _accepts(request: Request, media_type: str) -> bool:
+    """Whether the Accept header names this type, or has a wildcard that covers it."""
+    family = media_type.partition("/")[0]
+    for entry in request.headers.get("accept", "").split(","):
+        if entry.partition(";")[0].strip().lower() in (media_type, f"{family}/*", "*/*"):
+            return True
+    return False
 
 
 def _as_message(value: object) -> JSONRPCMessage:

@@ -266,18 +266,20 @@ class StreamableTransport:
         failures = 0
         while position.last_event_id and failures < _RECONNECTIONS:
             await asyncio.sleep(position.reconnect_sec)
+            last_event_id = position.last_event_id
             try:
                 async with self._get_events(position) as response:
                     if not response.is_success:
                         failures += 1
                         continue
-                    failures = 0
                     reply = await self._read_until_reply(response, position)
             except BrokenConnectionError:
-                failures += 1
+                # A stream that breaks again and again is given up, unless it brings new events in between.
+                failures = failures + 1 if position.last_event_id == last_event_id else 0
                 continue
             if reply:
                 return reply
+            failures = 0
         raise MessageFailedError(self._http.failure("ended its event stream without a reply"))
 
     async def _listen(self) -> None:

@@ -80,6 +80,12 @@ async def test_a_new_connection_that_is_silent_or_slow_is_hung_up_on():
             assert await drip_headers_until_hung_up_on(reader, writer) == b""
 
 
+async def test_a_websocket_request_that_cannot_be_parsed_gets_an_answer():
+    chunked = UPGRADE.replace(b"Host: a", b"Host: a\r\nTransfer-Encoding: chunked")
+    async with web_server(app()) as (_, address), raw_connection(address, chunked) as (reader, _):
+        assert (await reader.read()).startswith(b"HTTP/1.1 400 ")
+
+
 async def test_a_kept_connection_that_is_slow_with_its_next_headers_is_hung_up_on():
     async with (
         web_server(app(), headers_timeout_sec=SHORT_SEC) as (_, address),

@@ -81,6 +81,30 @@ async def test_a_stream_that_ends_early_is_taken_up_after_its_last_event():
         assert [await receive(remote), await receive(remote)] == [NOTE, result_reply(1, {"after": "7"})]
 
 
+@pytest.mark.parametrize("brings_news", [False, True])
+async def test_a_stream_that_keeps_breaking_is_given_up_unless_it_brings_new_events(brings_news):
+    resumptions = []
+
+    async def broken_stream(event_id):
+        yield f"id: {event_id}\nretry: 1\ndata:\n\n"
+        raise ConnectionError
+
+    async def answer(incoming, message):
+        if incoming.method == "GET" and "last-event-id" not in incoming.headers:
+            return Response(status_code=405)
+        if incoming.method == "GET":
+            resumptions.append(incoming.headers["last-event-id"])
+        if len(resumptions) == 10:
+            return events(f"data: {dump(result_reply(1, {}))}\n\n")
+        event_id = len(resumptions) if brings_news else 0
+        return StreamingResponse(broken_stream(event_id), media_type="text/event-stream")
+
+    async with connected(with_a_session(answer), HANDSHAKE, CALL) as remote:
+        await receive(remote)
+        reply = await receive(remote)
+    assert ("result" in reply) == brings_news
+
+
 @pytest.mark.parametrize(
     ("response", "said"),
     [
