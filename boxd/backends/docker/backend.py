@@ -1,4 +1,4 @@
-"""Opens sessions on a Docker engine."""
+"""The Docker backend itself, which checks the engine and opens sessions on it."""
 
 import asyncio
 import contextlib
@@ -7,15 +7,15 @@ import re
 import secrets
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from boxd.backends import Egress, Health, Image, SessionFiles
 from boxd.backends.docker import read_only, seccomp
-from boxd.backends.docker.container import HOME_LABEL, container_config
+from boxd.backends.docker.container_config import HOME_LABEL, BindMount, ContainerConfig, session_config
 from boxd.backends.docker.engine import Engine, EngineRefusedError
-from boxd.backends.docker.helper import Helper
+from boxd.backends.docker.helper import SessionHelper
 from boxd.backends.docker.images import DockerImages
 from boxd.backends.docker.network import ensure_isolated_network
+from boxd.backends.docker.one_shot import OneShotRunner
 from boxd.backends.docker.ownership import OwnerChanger
 from boxd.backends.docker.session import DockerSession
 from boxd.backends.local import files, setuid, submounts
@@ -52,8 +52,9 @@ class DockerBackend:
         files.make_empty_directory(self._directory)
 
         self._engine = Engine(socket)
-        self._helper = Helper(self._engine, self._directory / "helper", home.id)
-        self._owner_changer = OwnerChanger(self._engine, self._directory / "chown", home.id)
+        one_shot_runner = OneShotRunner(self._engine, home.id)
+        self._helper = SessionHelper(one_shot_runner, self._directory / "helper")
+        self._owner_changer = OwnerChanger(one_shot_runner, self._directory / "chown")
         self.images = DockerImages(self._engine, config, self._check_engine_once)
         self.storage = LocalStorage(home.state, self._hand_over, any_user=True)
 
@@ -64,7 +65,7 @@ class DockerBackend:
 
     async def health(self) -> Health:
         async with self._engine_setup:
-            info = await self._engine.describe()
+            info = await self._engine.check()
             if not self._host_cpus:
                 await self._remove_old_containers()
             self._host_cpus = info["NCPU"]
@@ -99,13 +100,14 @@ class DockerBackend:
         return await self.open(plan, image, files, egress)
 
     async def aclose(self) -> None:
-        await self._engine.sweep()
+        await self._engine.retry_removals()
         self._engine.close()
 
     async def _open(
         self, plan: SessionPlan, image: Image, session_files: SessionFiles, egress: Egress | None, seccomp_profile: str
     ) -> DockerSession:
-        await self._engine.sweep()
+        """Open a session with this seccomp profile, and check its mounts. If that fails, nothing is left behind."""
+        await self._engine.retry_removals()
         network = "none"
         if plan.network:
             async with self._engine_setup:
@@ -114,11 +116,11 @@ class DockerBackend:
         found = await in_thread(submounts.find, plan.mounts, lambda: path_policy(self._config(), self._own_files))
         read_only_submounts = read_only.choose(found, plan.mounts)
 
-        def make_config(session_binds: list[dict[str, Any]]) -> dict[str, Any]:
-            return container_config(
+        def make_config(session_mounts: list[BindMount]) -> ContainerConfig:
+            return session_config(
                 plan,
                 image,
-                [*session_binds, *read_only.binds(read_only_submounts)],
+                [*session_mounts, *read_only.bind_mounts(read_only_submounts)],
                 home_id=self._home_id,
                 network=network,
                 host_cpus=self._host_cpus,
@@ -131,7 +133,7 @@ class DockerBackend:
         try:
             await session.open(make_config)
             if read_only_submounts:
-                mount_table = await self._helper.mount_table(session.container_name)
+                mount_table = await self._helper.read_mount_table(session.container_name)
                 read_only.verify(read_only_submounts, submounts.parse_table(mount_table))
             if egress:
                 await session.connect_to(egress, self._helper)
@@ -150,12 +152,16 @@ class DockerBackend:
             await self.health()
 
     async def _remove_old_containers(self) -> None:
-        """A daemon that died between making a container and starting it has left one that never ends."""
+        """Remove the containers that an earlier run of this daemon has left.
+
+        If it died between making a container and starting it, that container would never remove itself.
+        """
         of_this_daemon = {"label": f"{HOME_LABEL}={self._home_id}"}
         for container in await self._engine.call(lambda api: api.containers(all=True, filters=of_this_daemon)):
             await self._engine.remove(container["Id"])
 
     async def _hand_over(self, directory: Path, user: User) -> None:
+        """Make `user` the owner of a directory and of all that is in it, unless the directory is theirs already."""
         if directory.stat().st_uid == user.uid:
             return
         if os.geteuid() == 0:

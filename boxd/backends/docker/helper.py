@@ -1,56 +1,68 @@
-"""Runs boxd's own code for a moment beside a session, in a container that shares only its network or only its pids.
+"""Runs boxd's own Python code beside a session, in a container that shares only its network or only its processes.
 
 That container can have privileges over the network, so nothing of the session's image is in it. It runs a copy of the
 daemon's Python.
 """
 
-import threading
 from dataclasses import replace
 from pathlib import Path
 
 from boxd.backends.docker import interpreter
-from boxd.backends.docker.container import bind
-from boxd.backends.docker.engine import Engine
-from boxd.backends.docker.one_shot import OneShot
-from boxd.backends.local import files
+from boxd.backends.docker.container_config import bind_mount
+from boxd.backends.docker.host_programs import LazyCopy
+from boxd.backends.docker.one_shot import OneShot, OneShotRunner
 from boxd.errors import SessionFailedError
-from boxd.tasks import in_thread
 
-_KIT = "/kit"
+# These are paths in the helper's container.
+_PYTHON_DIRECTORY = "/kit"
+_GATE_DIRECTORY = "/gate"
+
+# The gate's helper gives the loopback device more addresses, binds low ports, and opens a raw socket.
+_GATE_CAPABILITIES = ("NET_ADMIN", "NET_BIND_SERVICE", "NET_RAW")
+# The helper sees the session's processes, so process 1 is the session's init.
 _PRINT_MOUNT_TABLE = "import sys; sys.stdout.buffer.write(open('/proc/1/mountinfo', 'rb').read())"
 
 
-class Helper:
-    """The short-lived containers that work beside a backend's sessions."""
+class SessionHelper:
+    """Does the jobs for which boxd must enter a namespace of a session. It keeps its copy of Python in `directory`."""
 
-    def __init__(self, engine: Engine, directory: Path, home_id: str) -> None:
-        self._engine = engine
-        self._directory = directory
-        self._home_id = home_id
-        self._lock = threading.Lock()
+    def __init__(self, runner: OneShotRunner, directory: Path) -> None:
+        self._runner = runner
+        self._python = LazyCopy(directory, interpreter.copy_to)
 
-    async def run(self, container: str, directory: Path, arguments: list[str]) -> str:
-        """Run the gate's helper in the container's network, and give the end of what it printed."""
-        python = await self._python(f"{container}-gate", arguments)
+    async def run_gate_helper(self, container: str, gate_directory: Path, arguments: list[str]) -> str:
+        """Run the program that opens the gate's sockets in a container's network, and return the end of its output.
+
+        `arguments` are those of `python -c`, and `gate_directory` becomes the program's working directory.
+        """
+        python_job = await self._python_job(f"{container}-gate", arguments)
         job = replace(
-            python,
-            capabilities=["NET_ADMIN", "NET_BIND_SERVICE", "NET_RAW"],
-            network=f"container:{container}",
-            mounts=[*python.mounts, bind(directory, "/gate", writable=False)],
-            working_directory="/gate",
+            python_job,
+            capabilities=_GATE_CAPABILITIES,
+            network_mode=f"container:{container}",
+            mounts=[*python_job.mounts, bind_mount(gate_directory, _GATE_DIRECTORY, writable=False)],
+            working_directory=_GATE_DIRECTORY,
         )
-        return await job.run(self._engine, self._home_id)
+        return await self._runner.run(job)
 
-    async def mount_table(self, container: str) -> bytes:
-        """The container's mountinfo. No program in it is asked, since a misplaced mount could have replaced that."""
-        python = await self._python(f"{container}-mounts", [_PRINT_MOUNT_TABLE])
-        job = replace(python, pids=f"container:{container}")
+    async def read_mount_table(self, container: str) -> bytes:
+        """Return a container's mount table, in the format of /proc/PID/mountinfo.
+
+        No program of that container is asked for it, because a misplaced mount could have replaced the program.
+        """
+        python_job = await self._python_job(f"{container}-mounts", [_PRINT_MOUNT_TABLE])
+        job = replace(python_job, pid_mode=f"container:{container}")
+
         table = bytearray()
         errors = bytearray()
-        async with job.started(self._engine, self._home_id) as output:
-            while frame := await output.read_frame():
-                is_error, data = frame
-                (errors if is_error else table).extend(data)
+        async with self._runner.start(job) as stream:
+            async for chunk in stream.chunks():
+                if chunk.is_stderr:
+                    errors += chunk.data
+                else:
+                    table += chunk.data
+
+        # A table that is empty or stops in the middle of a line shows that the program failed.
         if not table.endswith(b"\n"):
             raise SessionFailedError(
                 "The container's mounts could not be checked.",
@@ -59,21 +71,13 @@ class Helper:
             )
         return bytes(table)
 
-    async def _python(self, name: str, arguments: list[str]) -> OneShot:
-        """A run of `python -c` with these arguments, and with no privileges."""
-        await in_thread(self._copy_python)
+    async def _python_job(self, name: str, arguments: list[str]) -> OneShot:
+        """Describe a container that runs `python -c` with these arguments, and has no privileges."""
+        python_copy = await self._python.ensure()
         return OneShot(
             name=name,
-            argv=[*interpreter.command(_KIT), *arguments],
+            argv=[*interpreter.command(_PYTHON_DIRECTORY), *arguments],
             capabilities=[],
-            mounts=[bind(self._directory, _KIT, writable=False)],
-            env=interpreter.environment(_KIT),
+            mounts=[bind_mount(python_copy, _PYTHON_DIRECTORY, writable=False)],
+            env=interpreter.environment(_PYTHON_DIRECTORY),
         )
-
-    def _copy_python(self) -> None:
-        with self._lock:
-            if not self._directory.exists():
-                draft = self._directory.with_suffix(".draft")
-                files.remove(draft)
-                interpreter.copy_to(draft)
-                draft.rename(self._directory)

@@ -26,7 +26,7 @@ from boxd.shipped import shipped
 
 _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy")
-_SECONDS_BETWEEN_FIGURES = 1
+_PROGRESS_INTERVAL_SEC = 1
 _PULL_HINT = "Check the image's name, and that `docker pull` can get it as the daemon's user."
 _BUILD_HINT = (
     "The log has the builder's reason. Where no image registry can be reached, make a base with "
@@ -34,8 +34,9 @@ _BUILD_HINT = (
     'Or do without an image: set backend = "bubblewrap" there.'
 )
 
-# What the engine tells while it pulls or builds, and a function that asks it to.
+# The events that the engine sends while it pulls or builds an image.
 EngineEvents = Iterator[dict[str, Any]]
+# A function that starts a pull or a build.
 ImageRequest = Callable[[docker.APIClient], EngineEvents]
 
 
@@ -73,6 +74,7 @@ class DockerImages:
         return await self._get(name, partial(_build, name, arguments, fresh=fresh), report, _BUILD_HINT)
 
     async def _get(self, name: str, request: ImageRequest, report: Report, hint: str) -> Image:
+        """Pull or build an image, and return it. If that fails, the error gives `hint` as its advice."""
         failure = await _follow(self._engine, request, report)
         image = None if failure else await self._inspect(name)
         if image is None:
@@ -81,8 +83,9 @@ class DockerImages:
         return image
 
     async def _inspect(self, name: str) -> Image | None:
+        """Describe an image from what the engine knows of it. The result is None if the engine does not have it."""
         try:
-            found = await self._engine.find(lambda api: api.inspect_image(name))
+            found = await self._engine.call_if_found(lambda api: api.inspect_image(name))
         except EngineRefusedError as error:
             raise ImageUnavailableError(f"box.image: {name}: {error.explanation}", _PULL_HINT) from None
         if found is None:
@@ -113,6 +116,7 @@ def own_image_name(base: str | None) -> str:
 
 
 def _build(name: str, arguments: Mapping[str, str], api: docker.APIClient, *, fresh: bool) -> EngineEvents:
+    """Build boxd's own image from the shipped Dockerfile and the daemon's uv, and yield the events. This blocks."""
     with tempfile.TemporaryFile() as context:
         with tarfile.open(fileobj=context, mode="w", dereference=True) as archive:
             archive.add(shipped("images") / "Dockerfile", "Dockerfile")
@@ -155,7 +159,8 @@ async def _follow(engine: Engine, request: ImageRequest, report: Report) -> str 
         except Exception as error:
             outcome.set_exception(error)
 
-    # A silent engine would hold a pool's thread, and with it the daemon's exit, for as long as it liked.
+    # The daemon cannot exit while a thread of the pool is busy, and the engine may be silent for any length of time. So
+    # the request gets a thread of its own, which nothing waits for.
     outcome.set_running_or_notify_cancel()
     threading.Thread(target=work, daemon=True).start()
     try:
@@ -166,7 +171,7 @@ async def _follow(engine: Engine, request: ImageRequest, report: Report) -> str 
 
 def _report_events(events: EngineEvents, report: Report, abandoned: threading.Event) -> str | None:
     """Report the events as lines, and return the first error among them. This blocks."""
-    next_figure_at = 0.0
+    next_progress_at = 0.0
     for event in events:
         if abandoned.is_set():
             return None
@@ -176,9 +181,9 @@ def _report_events(events: EngineEvents, report: Report, abandoned: threading.Ev
         text = event.get("stream") or " ".join(filter(None, (event.get("id"), event.get("status"))))
         progress = event.get("progressDetail") or {}
         if progress.get("total"):
-            if time.monotonic() < next_figure_at:
+            if time.monotonic() < next_progress_at:
                 continue
-            next_figure_at = time.monotonic() + _SECONDS_BETWEEN_FIGURES
+            next_progress_at = time.monotonic() + _PROGRESS_INTERVAL_SEC
             text += f" {progress.get('current', 0) / 1e6:.1f} of {progress['total'] / 1e6:.1f} MB"
         for line in text.splitlines():
             report(line)

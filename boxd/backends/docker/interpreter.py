@@ -1,7 +1,11 @@
 """Makes a copy of the daemon's Python that runs in an empty container.
 
-Which modules Python loads on its way to running a script differs between versions and builds, so the copy has the
-whole standard library.
+The modules that Python loads on its way to running a script differ between versions and builds, so the copy has the
+whole standard library. It is laid out like a standalone build, because those look for their libpython in ../lib:
+
+    bin/python          the interpreter
+    lib/                its shared libraries, and the host's dynamic loader
+    lib/pythonX.Y/      the standard library
 """
 
 import _socket
@@ -13,66 +17,87 @@ import sys
 import zipfile
 from pathlib import Path
 
-from boxd.backends.docker import host_tools
+from boxd.backends.docker import host_programs
 from boxd.errors import SessionFailedError
 
-_PRINT_SEARCH_PATH = "import os, sys; sys.stdout.buffer.write(b'\\0'.join(map(os.fsencode, sys.path)))"
-_MODULES = f"lib/python{sys.version_info.major}.{sys.version_info.minor}"
+_STANDARD_LIBRARY = f"lib/python{sys.version_info.major}.{sys.version_info.minor}"
 _MODULE_SUFFIXES = (".py", ".pyc", ".so")
-_NOT_MODULES = {"__pycache__", "test", "tests", "idle_test"}
+_SKIPPED_DIRECTORIES = {"__pycache__", "test", "tests", "idle_test"}
+# The gate's helper imports these extension modules, so the libraries that they need are copied too.
+_NEEDED_EXTENSIONS = (_socket, fcntl)
+# These mean: import no `site`, write no bytecode, and keep the working directory out of the search path.
+_ISOLATING_OPTIONS = "-SBP"
+_PRINT_SEARCH_PATH = "import os, sys; sys.stdout.buffer.write(b'\\0'.join(map(os.fsencode, sys.path)))"
 
 
 def copy_to(directory: Path) -> None:
     """Make the copy in a new directory. This blocks."""
+    # In a virtual environment, the base executable is the interpreter that the environment was made from.
     python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
-    # Python warns if it finds no lib-dynload, even an empty one.
-    for name in ("bin", f"{_MODULES}/lib-dynload"):
-        (directory / name).mkdir(parents=True)
-    # The standalone builds look for their libpython in ../lib, so the copy is laid out as they are.
-    host_tools.copy_into(directory / "bin", {"python": python})
-    extensions = [module.__file__ for module in (_socket, fcntl) if hasattr(module, "__file__")]
-    host_tools.copy_into(directory / "lib", host_tools.libraries([python, *filter(None, extensions)]))
-    # Python prefers the earlier place, so that one is copied last.
-    for place in reversed(_search_path(python)):
-        if place.is_dir():
-            _copy_modules(place, directory / _MODULES)
-        elif zipfile.is_zipfile(place):
-            # It is unpacked, because reading it in the container would take zlib and its library.
-            shutil.unpack_archive(place, directory / _MODULES, "zip")
+
+    (directory / "bin").mkdir(parents=True)
+    # Python warns if it finds no lib-dynload, but an empty one will do.
+    (directory / _STANDARD_LIBRARY / "lib-dynload").mkdir(parents=True)
+
+    host_programs.copy_into(directory / "bin", {"python": python})
+    libraries = host_programs.find_libraries([python, *_extension_files()])
+    host_programs.copy_into(directory / "lib", libraries)
+    _copy_standard_library(python, directory / _STANDARD_LIBRARY)
 
 
 def command(directory: str) -> list[str]:
-    """What runs the copy that a container has at `directory`. The arguments of `python -c` follow."""
-    loader = [f"{directory}/lib/loader", "--library-path", f"{directory}/lib"]
-    return [*loader, f"{directory}/bin/python", "-SBPXutf8", "-c"]
+    """Return the command that runs the copy which a container has at `directory`. The code to run follows it."""
+    loader = host_programs.loader_argv(f"{directory}/lib")
+    return [*loader, f"{directory}/bin/python", f"{_ISOLATING_OPTIONS}Xutf8", "-c"]
 
 
 def environment(directory: str) -> list[str]:
-    return [f"PYTHONHOME={directory}", f"PYTHONPATH={directory}/{_MODULES}"]
+    """Return the variables that the copy at `directory` needs, each as NAME=VALUE."""
+    return [f"PYTHONHOME={directory}", f"PYTHONPATH={directory}/{_STANDARD_LIBRARY}"]
+
+
+def _extension_files() -> list[str]:
+    """Return the files of the needed extension modules. A module that is built into the interpreter has none."""
+    paths = [getattr(module, "__file__", None) for module in _NEEDED_EXTENSIONS]
+    return [path for path in paths if path]
+
+
+def _copy_standard_library(python: str, destination: Path) -> None:
+    """Merge all the parts of this Python's standard library into one directory."""
+    # Where two entries of the search path have the same module, Python uses the earlier. So that one is copied last.
+    for source in reversed(_search_path(python)):
+        if source.is_dir():
+            _copy_standard_modules(source, destination)
+        elif zipfile.is_zipfile(source):
+            # The archive is unpacked, because reading it in the container would take zlib and its library.
+            shutil.unpack_archive(source, destination, "zip")
 
 
 def _search_path(python: str) -> list[Path]:
-    """The folders and archives in which this Python looks for its standard library."""
-    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    asked = subprocess.run([python, "-SBP", "-c", _PRINT_SEARCH_PATH], env=env, capture_output=True)
-    if asked.returncode:
+    """Ask this Python for the directories and archives in which it looks for its standard library."""
+    env = dict(os.environ)
+    env.pop("PYTHONPATH", None)
+    result = subprocess.run([python, _ISOLATING_OPTIONS, "-c", _PRINT_SEARCH_PATH], env=env, capture_output=True)
+    if result.returncode != 0:
         raise SessionFailedError(
             f"{python} does not start, and boxd runs a copy of it beside the container.",
             "If that Python was changed or removed, restart the daemon.",
-            log=asked.stderr.decode(errors="replace"),
+            log=result.stderr.decode(errors="replace"),
         )
-    return [Path(os.fsdecode(place)) for place in asked.stdout.split(b"\0")]
+    return [Path(os.fsdecode(entry)) for entry in result.stdout.split(b"\0")]
 
 
-def _copy_modules(source: Path, destination: Path) -> None:
-    """Copy the standard library's own modules, and not the installed packages that lie among them."""
+def _copy_standard_modules(source: Path, destination: Path) -> None:
+    """Copy the standard library's own modules from a directory, and not the installed packages that lie among them."""
     for entry in source.iterdir():
-        if entry.name.partition(".")[0] in sys.stdlib_module_names:
+        module_name = entry.name.partition(".")[0]
+        if module_name in sys.stdlib_module_names:
             _copy_module(entry, destination / entry.name)
 
 
 def _copy_module(source: Path, destination: Path) -> None:
-    if source.is_dir() and source.name not in _NOT_MODULES:
+    """Copy a module or a whole package, without its tests, caches and data files."""
+    if source.is_dir() and source.name not in _SKIPPED_DIRECTORIES:
         destination.mkdir(exist_ok=True)
         for entry in source.iterdir():
             _copy_module(entry, destination / entry.name)

@@ -1,81 +1,108 @@
-"""Short-lived containers in which boxd does a privileged chore. They hold nothing of any image's code."""
+"""Runs short-lived containers, in which boxd does a job that needs privileges.
+
+Such a container is made from an empty image, and its program is mounted from the host. So no image's code ever gets
+those privileges.
+"""
 
 import contextlib
 import io
 import tarfile
 import threading
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import docker
 
-from boxd.backends.docker.container import HOME_LABEL
-from boxd.backends.docker.engine import Engine, Stream
+from boxd.backends.docker.attached_stream import AttachedStream
+from boxd.backends.docker.container_config import HOME_LABEL, BindMount, ContainerConfig
+from boxd.backends.docker.engine import Engine
 from boxd.tasks import run_uncancelled
 from boxd.telemetry.lines import last_words
 
 _EMPTY_IMAGE = "boxd-empty"
-_image_lock = threading.Lock()
+# This keeps two threads from both importing the empty image.
+_empty_image_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
 class OneShot:
-    """One run of a program that the container gets through `mounts`, as root with only `capabilities`."""
+    """The description of a container that runs one program as root, and is then removed."""
 
     name: str
     argv: Sequence[str]
+    # It has these capabilities and no others. They are named without the prefix CAP_.
     capabilities: Sequence[str]
-    mounts: Sequence[dict[str, Any]]
-    env: Sequence[str] = field(default_factory=list)
+    # These must bring in the program, since the image has nothing.
+    mounts: Sequence[BindMount]
+    # Each entry has the form NAME=VALUE.
+    env: Sequence[str] = ()
     working_directory: str = "/"
-    network: str = "none"
-    # Like `network`, this can name another container, as "container:NAME".
-    pids: str = ""
+    # With "container:NAME", it joins the network of that container.
+    network_mode: str = "none"
+    # With "container:NAME", it sees the processes of that container. By default it sees only its own.
+    pid_mode: str = ""
 
-    async def run(self, engine: Engine, home_id: str) -> str:
-        """Gives the end of what it printed."""
-        async with self.started(engine, home_id) as output:
-            return await last_words(output)
+
+def one_shot_config(job: OneShot, home_id: str) -> ContainerConfig:
+    """Build the settings of a one-shot container, in the form that the engine's API takes."""
+    return {
+        "Image": _EMPTY_IMAGE,
+        "Entrypoint": list(job.argv),
+        "Env": list(job.env),
+        "WorkingDir": job.working_directory,
+        "Labels": {HOME_LABEL: home_id},
+        "HostConfig": {
+            "AutoRemove": True,
+            "CapDrop": ["ALL"],
+            "CapAdd": list(job.capabilities),
+            "SecurityOpt": ["no-new-privileges"],
+            "ReadonlyRootfs": True,
+            "NetworkMode": job.network_mode,
+            "PidMode": job.pid_mode,
+            "LogConfig": {"Type": "none"},
+            "Mounts": list(job.mounts),
+        },
+    }
+
+
+class OneShotRunner:
+    """Runs one-shot containers on an engine, and labels them as those of the daemon whose home has `home_id`."""
+
+    def __init__(self, engine: Engine, home_id: str) -> None:
+        self._engine = engine
+        self._home_id = home_id
+
+    async def run(self, job: OneShot) -> str:
+        """Run a container to its end, and return the last part of what it printed."""
+        async with self.start(job) as stream:
+            return await last_words(stream)
 
     @contextlib.asynccontextmanager
-    async def started(self, engine: Engine, home_id: str) -> AsyncIterator[Stream]:
-        await engine.call(_provide_empty_image)
+    async def start(self, job: OneShot) -> AsyncIterator[AttachedStream]:
+        """Start a container, and give the block its output, which the block should read to the end.
+
+        The container removes itself when its program exits. If the block fails or is cancelled, it is removed at once.
+        """
+        config = one_shot_config(job, self._home_id)
+        await self._engine.call(_ensure_empty_image)
         try:
-            await engine.call(lambda api: api.create_container_from_config(self._config(home_id), self.name))
-            output = await engine.attach(f"/containers/{self.name}/attach?stream=1&stdout=1&stderr=1")
-            with contextlib.closing(output):
-                await engine.call(lambda api: api.start(self.name))
-                yield output
+            await self._engine.call(lambda api: api.create_container_from_config(config, job.name))
+            # The engine keeps no log of it, so the stream is attached before the program can print anything.
+            stream = await self._engine.attach(f"/containers/{job.name}/attach?stream=1&stdout=1&stderr=1")
+            with contextlib.closing(stream):
+                await self._engine.call(lambda api: api.start(job.name))
+                yield stream
         except BaseException:
-            await run_uncancelled(engine.discard(self.name))
+            await run_uncancelled(self._engine.try_to_remove(job.name))
             raise
 
-    def _config(self, home_id: str) -> dict[str, Any]:
-        return {
-            "Image": _EMPTY_IMAGE,
-            "Entrypoint": list(self.argv),
-            "Env": list(self.env),
-            "WorkingDir": self.working_directory,
-            "Labels": {HOME_LABEL: home_id},
-            "HostConfig": {
-                "AutoRemove": True,
-                "CapDrop": ["ALL"],
-                "CapAdd": list(self.capabilities),
-                "SecurityOpt": ["no-new-privileges"],
-                "ReadonlyRootfs": True,
-                "NetworkMode": self.network,
-                "PidMode": self.pids,
-                "LogConfig": {"Type": "none"},
-                "Mounts": list(self.mounts),
-            },
-        }
 
-
-def _provide_empty_image(api: docker.APIClient) -> None:
-    with _image_lock:
-        if not api.images(_EMPTY_IMAGE, quiet=True):
-            content = io.BytesIO()
-            with tarfile.open(fileobj=content, mode="w") as archive:
-                archive.addfile(tarfile.TarInfo("empty"))
-            api.import_image_from_data(content.getvalue(), _EMPTY_IMAGE)
+def _ensure_empty_image(api: docker.APIClient) -> None:
+    """Import an image that has only one empty file, unless the engine has it already. This blocks."""
+    with _empty_image_lock:
+        if api.images(_EMPTY_IMAGE, quiet=True):
+            return
+        content = io.BytesIO()
+        with tarfile.open(fileobj=content, mode="w") as archive:
+            archive.addfile(tarfile.TarInfo("empty"))
+        api.import_image_from_data(content.getvalue(), _EMPTY_IMAGE)

@@ -1,4 +1,4 @@
-"""A process in a container."""
+"""A process in a container, from the moment that it has been launched until it has been stopped."""
 
 import asyncio
 import contextlib
@@ -48,7 +48,7 @@ class DockerProcess:
         self._has_exited = False
 
     async def wait(self) -> None:
-        await self._stdio.wait(self._command)
+        await self._stdio.wait_for_exit(self._command)
         self._has_exited = True
 
     async def signal(self, number: signal.Signals) -> None:
@@ -61,7 +61,7 @@ class DockerProcess:
             await self._exits_within(grace_sec)
 
         has_exited = self._has_exited
-        status = await self._command.status() if has_exited else None
+        status = await self._command.exit_status() if has_exited else None
         limits_hit = await self._reap()
         await self._stdio.finish(self._command)
 
@@ -73,11 +73,11 @@ class DockerProcess:
         return Exit.from_status(status, limits_hit)
 
     def close(self) -> None:
-        self._command.output.close()
+        self._command.stream.close()
         self._stdio.close()
 
     async def usage(self) -> Usage | None:
-        pid_on_the_host = (await self._command.inspect()).get("Pid")
+        pid_on_the_host = await self._command.pid_on_the_host()
         if not pid_on_the_host or self._has_exited:
             return None
         return await in_thread(ProcessTree(pid_on_the_host).usage)
@@ -88,7 +88,7 @@ class DockerProcess:
         if identity.is_in_a_shell:
             await self._container.run_chore(identity.user, scripts.SIGNAL, signal.SIGTERM.value, -identity.pid)
         else:
-            await self._container.run_chore(identity.user, scripts.SIGNAL_GROUP, signal.SIGTERM.value)
+            await self._container.run_chore(identity.user, scripts.SIGNAL_GID, signal.SIGTERM.value)
 
     async def _exits_within(self, seconds: float) -> bool:
         with contextlib.suppress(TimeoutError):

@@ -1,4 +1,7 @@
-"""A session's container, and the scripts of boxd's own that run in it."""
+"""A session's container, and the scripts of boxd's own that run in it.
+
+A *chore* is a short script that boxd runs to its end, such as one that sends a signal or kills a process.
+"""
 
 import asyncio
 import contextlib
@@ -10,7 +13,9 @@ from typing import Any
 
 from boxd.backends import Image, LimitsHit, Usage
 from boxd.backends.docker import host_tools, scripts
-from boxd.backends.docker.engine import Engine, EngineRefusedError, Stream
+from boxd.backends.docker.attached_stream import AttachedStream
+from boxd.backends.docker.container_config import ContainerConfig
+from boxd.backends.docker.engine import Engine, EngineRefusedError
 from boxd.backends.docker.execs import Exec
 from boxd.errors import BoxdError, SessionFailedError
 from boxd.policy.plan import SessionPlan, User
@@ -37,10 +42,10 @@ class RunningContainer:
         self.is_lost = False
         self._engine = engine
         self._image = image
-        self._script_argv = host_tools.shell(plan)
-        # The container ends when this stream is closed, for whatever reason.
-        self._lifeline: Stream | None = None
-        # It ends when the container does, with the last that the main process printed.
+        self._plan = plan
+        # This is the stdio of the main process. The container ends when it is closed, for whatever reason.
+        self._main_stream: AttachedStream | None = None
+        # This task ends when the container does. Its result is the last part of what the main process printed.
         self._main_output: asyncio.Task[str] | None = None
         # How often the container has run into its "memory" and its "pids" limit, as last read.
         self._limit_counts = Counter[str]()
@@ -50,12 +55,13 @@ class RunningContainer:
         """Whether it runs, and may be given another process."""
         return self._main_output is not None and not self._main_output.done() and not self.is_retired
 
-    async def start(self, config: Mapping[str, Any]) -> None:
+    async def start(self, config: ContainerConfig) -> None:
         """Make the container and start it. Call `remove` even if this fails."""
         with_hostname = {**config, "Hostname": self.name}
         await self._engine.call(lambda api: api.create_container_from_config(with_hostname, self.name))
-        self._lifeline = await self._engine.attach(f"/containers/{self.name}/attach?stream=1&stdin=1&stdout=1&stderr=1")
-        self._main_output = asyncio.create_task(last_words(self._lifeline))
+        attach_route = f"/containers/{self.name}/attach?stream=1&stdin=1&stdout=1&stderr=1"
+        self._main_stream = await self._engine.attach(attach_route)
+        self._main_output = asyncio.create_task(last_words(self._main_stream))
         await self._engine.call(lambda api: api.start(self.name))
 
     async def remove(self) -> None:
@@ -64,8 +70,8 @@ class RunningContainer:
         try:
             await self._engine.remove(self.name)
         finally:
-            if self._lifeline:
-                self._lifeline.close()
+            if self._main_stream:
+                self._main_stream.close()
             if self._main_output:
                 await asyncio.wait([self._main_output])
 
@@ -73,25 +79,24 @@ class RunningContainer:
         self, user: User, script: str, args: Sequence[str], env: Mapping[str, str] | None = None, *, stdin: bool = False
     ) -> Exec:
         """Start one of boxd's scripts, or raise SessionFailedError if the container has stopped."""
+        argv = [*host_tools.script_argv(self._plan, script), *args]
         try:
-            return await Exec.start(
-                self._engine, self.name, user, [*self._script_argv(script), *args], env, stdin=stdin
-            )
+            return await Exec.start(self._engine, self.name, user, argv, env, stdin=stdin)
         except EngineRefusedError as error:
             raise await self.failure("The container has stopped.", error.explanation) from None
 
     async def run_chore(self, user: User, script: str, *args: int) -> str:
         """Run a short script, note the counters of limits that it prints, and return as much output as came in time.
 
-        It raises nothing, since a chore is often run in a container that is in trouble.
+        It raises nothing, since such a script is often run in a container that is in trouble.
         """
-        argv = [*self._script_argv(script), *map(str, args)]
+        argv = [*host_tools.script_argv(self._plan, script), *map(str, args)]
         output = b""
         with contextlib.suppress(BoxdError, TimeoutError):
             async with asyncio.timeout(CHORE_TIMEOUT_SEC):
                 command = await Exec.start(self._engine, self.name, user, argv)
-                with contextlib.closing(command.output):
-                    async for chunk in command.output:
+                with contextlib.closing(command.stream):
+                    async for chunk in command.stream:
                         output = (output + chunk)[:_MAX_CHORE_OUTPUT_BYTES]
 
         text = output.decode(errors="replace")
@@ -110,7 +115,7 @@ class RunningContainer:
         if self.is_usable:
             logger.warning("A process in %s could not be killed, so its whole session is closed", self.name)
         self.is_retired = True
-        await self._engine.discard(self.name)
+        await self._engine.try_to_remove(self.name)
 
     def limit_counts(self) -> Counter[str]:
         """Return how often each limit has been hit so far, for a later call of `limits_hit_since`."""
@@ -142,6 +147,7 @@ class RunningContainer:
         )
 
     async def _has_ended(self) -> bool:
+        """Tell whether the container has ended, after giving the engine a moment to say so."""
         assert self._main_output
         await asyncio.wait([self._main_output], timeout=_END_NOTICE_SEC)
         return self._main_output.done()

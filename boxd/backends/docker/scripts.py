@@ -1,17 +1,40 @@
-"""The shell that boxd runs inside a container. These are constants: all else arrives as an argument.
+"""The shell scripts that boxd runs inside a session's container.
 
-`tool` runs one of the usual utilities, wherever the session has them (see `kit`).
+They are constants. Whatever varies is passed as an argument, so no value from a spec is ever parsed as shell code.
+
+A script runs as the user of the process that it concerns, and has no privileges. It may use the shell's built-in
+commands, and the function `tool`, which runs a utility from wherever the session has it (see `host_tools`).
 """
 
+# A launch script prints this after the pid, just before it becomes the process.
+STARTED = b"boxd-started\n"
+# A script that kills prints this once it has done so. Without it, the script itself may have been killed.
+KILLED = "boxd-killed"
+
+
+# Starting processes
+
+# This is the container's main process. It waits until its stdin is closed.
 KEEP_ALIVE = "read -r _"
 
-STARTED = b"boxd-started\n"
 
-# Arguments: the FIFOs' directory if it has one, the process's own directory, its working directory, its umask, then
-# its argv. It sets no variable, since that would overwrite one of the same name in the server's environment.
-_LAUNCH = f"""
+def _launch_script(mkdir: str) -> str:
+    """Return a script that prepares a process's directories and stdio, and then becomes that process.
+
+    Its arguments are:
+
+        $1      the directory of the FIFOs, or "" if stdio goes through the engine
+        $2      the process's own directory, which the script makes with the command `mkdir`
+        $3      the working directory
+        $4      the umask
+        $5...   the command
+
+    Descriptor 3 keeps the exec's own stdout, so that the script can report there after it has switched to the FIFOs.
+    The script sets no variable, since that would overwrite one of the same name in the server's environment.
+    """
+    return f"""
 umask 077
-tool %s "$2" "$2/home" "$2/tmp" || exit 125
+tool {mkdir} "$2" "$2/home" "$2/tmp" || exit 125
 umask "$4"
 cd "$3" || exit 125
 exec 3>&1
@@ -20,28 +43,25 @@ shift 4
 echo $$ {STARTED.decode().strip()} >&3
 exec "$@" 3>&-
 """
-LAUNCH = _LAUNCH % "mkdir"
-# For a shell's commands, which share their own directory.
-LAUNCH_BESIDE = _LAUNCH % "mkdir -p"
 
-# Arguments: the working directory, then the argv.
-RUN = 'cd "$1" && shift && exec "$@"'
 
-IDENTIFY = 'tool stat -c %d:%i -- "$@"'
+# This launches a process, and fails if the process's own directory exists already.
+LAUNCH = _launch_script("mkdir")
+# This launches a command of a shell. Those commands share one directory, so it may exist.
+LAUNCH_IN_A_SHELL = _launch_script("mkdir -p")
 
-# Arguments: the signal's number, and a pid. `-1` is every process of the caller's uid.
-SIGNAL = 'kill "-$1" "$2"'
+# This runs one step of an install. Its arguments are the working directory, and then the command.
+RUN_INSTALL_STEP = 'cd "$1" && shift && exec "$@"'
 
-# Argument: the signal's number. The processes of a server with a kept HOME have one uid, but each has a gid of its own,
-# which all that it starts inherit and none can change.
-SIGNAL_GROUP = """
-for process in /proc/[0-9]*; do
-    if [ -G "$process" ] && [ "$process" != "/proc/$$" ]; then kill "-$1" "${process#/proc/}"; fi
-done 2>/dev/null
-"""
 
-# How often the session ran into its limits, under either version of cgroups. It works where nothing can fork.
-COUNTERS = """
+# Looking at the container
+
+# This prints DEVICE:INODE for each path among its arguments.
+PRINT_INODES = 'tool stat -c %d:%i -- "$@"'
+
+# This prints how often the session has run into its limits, as "memory=COUNT" and "pids=COUNT". It knows the files of
+# both versions of cgroups. It uses only built-in commands, so it works in a session in which nothing can fork.
+PRINT_LIMIT_COUNTS = """
 for file in memory.events memory/memory.oom_control pids.events pids/pids.events; do
     [ -r "/sys/fs/cgroup/$file" ] || continue
     while read -r key count; do
@@ -53,11 +73,37 @@ for file in memory.events memory/memory.oom_control pids.events pids/pids.events
 done
 """
 
-KILLED = "boxd-killed"
-KILL = f"kill -KILL -1 2>/dev/null; echo {KILLED}; {COUNTERS}"
 
-# Like KILL, for the caller's gid alone. Each is stopped first, so that none forks meanwhile.
-KILL_GROUP = f"""
+# Sending signals
+#
+# The processes of a server with a kept HOME have one uid. But each has a gid of its own, which all that it starts
+# inherit and none can change. So the gid finds one such process with its descendants. The test `[ -G /proc/PID ]` is
+# true for a process that has the same gid as the script.
+
+# This sends the signal whose number is $1 to the pid $2. A negative pid stands for a process group.
+SIGNAL = 'kill "-$1" "$2"'
+
+# This sends the signal whose number is $1 to every other process that has the script's gid.
+SIGNAL_GID = """
+for process in /proc/[0-9]*; do
+    if [ -G "$process" ] && [ "$process" != "/proc/$$" ]; then kill "-$1" "${process#/proc/}"; fi
+done 2>/dev/null
+"""
+
+
+# Killing processes
+#
+# Each of these scripts ends by printing KILLED and the counts of the limits. Two of them must search for the processes.
+# They stop each one that they find, so that it cannot fork meanwhile, and collect its pid in `doomed`. When a whole
+# pass over /proc has found no more, they kill them all.
+
+_REPORT_KILL = f"echo {KILLED}; {PRINT_LIMIT_COUNTS}"
+
+# This kills every other process that has the script's uid, which is what the pid -1 stands for.
+KILL_UID = f"kill -KILL -1 2>/dev/null; {_REPORT_KILL}"
+
+# This kills every other process that has the script's gid.
+KILL_GID = f"""
 doomed=" " found=1
 while [ "$found" ]; do
     found=
@@ -70,12 +116,15 @@ while [ "$found" ]; do
     done
 done 2>/dev/null
 kill -KILL $doomed 2>/dev/null
-echo {KILLED}; {COUNTERS}
+{_REPORT_KILL}
 """
 
-# Argument: the pid of a shell's command. If that still runs, this kills it, its descendants and its orphans, which it
-# knows by their session id. Each is stopped first, so that none forks meanwhile.
-KILL_ONE = f"""
+# This kills the command of a shell whose pid is $1, if that still runs. It also kills the command's descendants, and
+# its orphans, which it knows by their session id.
+#
+# `set --` splits a line of /proc/PID/stat, leaving out the program's name, which may contain spaces. After that, $1 is
+# the pid, $3 is the parent's pid, and $5 is the session id.
+KILL_SHELL_COMMAND = f"""
 doomed=" $1 " found=
 kill -STOP "$1" 2>/dev/null && found=1
 while [ "$found" ]; do
@@ -90,11 +139,14 @@ while [ "$found" ]; do
     done
     [ "$found" ] || kill -KILL $doomed
 done 2>/dev/null
-echo {KILLED}; {COUNTERS}
+{_REPORT_KILL}
 """
 
-# To follow a kill. Never for a session with live mounts, which may lie under /tmp and belong to the caller.
-CLEAN = """
+# This is appended to a script that kills. It removes whatever has the script's gid at the top of /tmp and /dev/shm. It
+# collects the paths as its arguments and removes them 200 at a time, and the word `end` marks the last batch.
+#
+# Never run it in a session that has mounts from the host. One of those may lie under /tmp and belong to the same user.
+REMOVE_TEMPORARY_FILES = """
 exec >/dev/null 2>&1
 set --
 for path in /tmp/* /tmp/.[!.]* /tmp/..?* /dev/shm/* /dev/shm/.[!.]* /dev/shm/..?* end; do

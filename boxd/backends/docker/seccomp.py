@@ -1,4 +1,4 @@
-"""The seccomp profile of a session's container: the system calls that a server may make.
+"""Builds the seccomp profile of a session's container, which lists the system calls that a server may make.
 
 A profile replaces the engine's default instead of adding to it. So this one allows nothing that the default refuses to
 a container without capabilities, and it also holds the rule in `boxd.backends.local.setuid`.
@@ -16,8 +16,11 @@ from typing import Any
 
 from boxd.backends.local import setuid
 
-# Each purpose's calls, apart from those whose arguments are checked below.
-_ALLOWED = {
+# One entry in a profile's list of system calls. A call that has several rules is allowed if any of them holds.
+_Rule = dict[str, Any]
+
+# These calls are allowed with any arguments. The keys only group them for the reader.
+_ALLOWED_CALLS = {
     "opening and closing": "close close_range dup dup2 dup3 fcntl flock ioctl pipe pipe2 memfd_create",
     "reading and writing": """
         read readv pread64 preadv preadv2 write writev pwrite64 pwritev pwritev2 lseek
@@ -90,60 +93,86 @@ _ALLOWED = {
         recvmmsg_time64 rt_sigtimedwait_time64 semtimedop_time64
     """,
 }
-# These answer ENOSYS, so that programs fall back to older calls. A filter cannot read clone3's flags.
-_ABSENT = ("clone3", "cachestat", "memfd_secret", "io_uring_setup", "io_uring_enter", "io_uring_register")
+
+# These answer ENOSYS, as on an older kernel, so that programs fall back to older calls. clone3 is among them because
+# it takes its flags in memory, where a filter cannot read them.
+_ABSENT_CALLS = ("clone3", "cachestat", "memfd_secret", "io_uring_setup", "io_uring_enter", "io_uring_register")
+
+# The engine picks its own machine's architecture from these. For a call that is newer than the profile, an older runc
+# answers ENOSYS only on an architecture that is named. Elsewhere it answers EPERM, and programs do not fall back.
 _ARCHITECTURES = ("X86_64", "AARCH64", "ARM", "S390X")
-# Mount, cgroup, UTS, IPC, user, pid and network.
+
+# These are the flags with which `clone` makes a new mount, cgroup, UTS, IPC, user, pid or network namespace.
 _NEW_NAMESPACE_FLAGS = 0x7E020000
 _SOCKET_FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
-# Plain Linux, and the value that only asks. Other values switch off protections such as address randomisation.
+# The first value selects plain Linux, and the second only asks for the current one. Other values would switch off
+# protections such as address randomisation.
 _PERSONALITIES = (0, 0xFFFFFFFF)
 
 
 @functools.cache
 def profile(*, setuid_rule: bool, openat2: bool) -> str:
-    """As the engine takes it, after `seccomp=`. `openat2` allows that call, which is a way around the setuid rule."""
-    rules = [{"names": names.split(), "action": "SCMP_ACT_ALLOW"} for names in _ALLOWED.values()]
-    rules += _checked_calls()
-    rules += _mode_calls(setuid_rule)
-    missing = {*_ABSENT, *setuid.UNREADABLE_CALLS}
+    """Build the profile, as the JSON text that the engine takes after `seccomp=`.
+
+    With `setuid_rule`, a call that would make a setuid or setgid file is refused. With `openat2`, that call is allowed,
+    although it is a way around the setuid rule.
+    """
+    rules = [_allow(names.split()) for names in _ALLOWED_CALLS.values()]
+    rules += _argument_rules()
+
+    if setuid_rule:
+        rules += _setuid_rules()
+    else:
+        rules.append(_allow([call.name for call in setuid.MODE_CALLS]))
+
+    absent_calls = {*_ABSENT_CALLS, *setuid.UNREADABLE_CALLS}
     if openat2:
-        missing.remove("openat2")
-        rules.append({"names": ["openat2"], "action": "SCMP_ACT_ALLOW"})
-    absent = {"names": sorted(missing), "action": "SCMP_ACT_ERRNO", "errnoRet": errno.ENOSYS}
-    # The engine picks its own machine's. Only for one that is named does an older runc answer ENOSYS, and not EPERM,
-    # to the calls that are newer than this list.
-    machines = [{"architecture": f"SCMP_ARCH_{name}"} for name in _ARCHITECTURES]
-    return json.dumps({"defaultAction": "SCMP_ACT_ERRNO", "archMap": machines, "syscalls": [*rules, absent]})
+        absent_calls.remove("openat2")
+        rules.append(_allow(["openat2"]))
+    rules.append({"names": sorted(absent_calls), "action": "SCMP_ACT_ERRNO", "errnoRet": errno.ENOSYS})
+
+    architectures = [{"architecture": f"SCMP_ARCH_{name}"} for name in _ARCHITECTURES]
+    return json.dumps({"defaultAction": "SCMP_ACT_ERRNO", "archMap": architectures, "syscalls": rules})
 
 
-def _checked_calls() -> list[dict[str, Any]]:
-    """A call that has several rules is allowed if any of them holds."""
-    flags_at = 1 if os.uname().machine.startswith("s390") else 0
-    rules = [_allow_without("clone", flags_at, _NEW_NAMESPACE_FLAGS)]
+def _argument_rules() -> list[_Rule]:
+    """Return the rules for the calls that are harmless only with certain arguments."""
+    # On s390, the first two arguments of `clone` are swapped.
+    clone_flags_at = 1 if os.uname().machine.startswith("s390") else 0
+    rules = [_allow_without_bits("clone", position=clone_flags_at, bits=_NEW_NAMESPACE_FLAGS)]
+
     for family in _SOCKET_FAMILIES:
-        rules.append(_allow_with("socket", 0, family))
-        rules.append(_allow_with("socketpair", 0, family))
-    rules += [_allow_with("personality", 0, value) for value in _PERSONALITIES]
+        rules.append(_allow_with_value("socket", position=0, value=family))
+        rules.append(_allow_with_value("socketpair", position=0, value=family))
+    for personality in _PERSONALITIES:
+        rules.append(_allow_with_value("personality", position=0, value=personality))
     return rules
 
 
-def _mode_calls(setuid_rule: bool) -> list[dict[str, Any]]:
-    if not setuid_rule:
-        return [{"names": [call.name for call in setuid.MODE_CALLS], "action": "SCMP_ACT_ALLOW"}]
+def _setuid_rules() -> list[_Rule]:
+    """Return the rules that allow a call which takes a file mode, unless it would make a setuid or setgid file."""
     rules = []
     for call in setuid.MODE_CALLS:
-        rules.append(_allow_without(call.name, call.mode_at, sum(setuid.FORBIDDEN_BITS)))
+        rules.append(_allow_without_bits(call.name, position=call.mode_at, bits=sum(setuid.FORBIDDEN_BITS)))
+        # An `open` that creates no file ignores its mode, so it is allowed whatever that argument holds.
         if call.flags_at is not None:
-            rules.append(_allow_without(call.name, call.flags_at, sum(setuid.CREATING_FLAGS)))
+            rules.append(_allow_without_bits(call.name, position=call.flags_at, bits=sum(setuid.CREATING_FLAGS)))
     return rules
 
 
-def _allow_without(name: str, position: int, bits: int) -> dict[str, Any]:
+def _allow(names: list[str]) -> _Rule:
+    """Return a rule that allows these calls with any arguments."""
+    return {"names": names, "action": "SCMP_ACT_ALLOW"}
+
+
+def _allow_without_bits(name: str, *, position: int, bits: int) -> _Rule:
+    """Return a rule that allows a call if its argument at `position` has none of these bits."""
+    # The engine masks the argument with `value`, and compares the result with `valueTwo`.
     condition = {"index": position, "op": "SCMP_CMP_MASKED_EQ", "value": bits, "valueTwo": 0}
-    return {"names": [name], "action": "SCMP_ACT_ALLOW", "args": [condition]}
+    return {**_allow([name]), "args": [condition]}
 
 
-def _allow_with(name: str, position: int, value: int) -> dict[str, Any]:
+def _allow_with_value(name: str, *, position: int, value: int) -> _Rule:
+    """Return a rule that allows a call if its argument at `position` has this value."""
     condition = {"index": position, "op": "SCMP_CMP_EQ", "value": value}
-    return {"names": [name], "action": "SCMP_ACT_ALLOW", "args": [condition]}
+    return {**_allow([name]), "args": [condition]}

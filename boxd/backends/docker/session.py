@@ -12,14 +12,14 @@ from typing import Any
 
 from boxd.backends import ArtifactId, Egress, Exit, Image, Launch, LimitsHit, Report, SessionFiles, Tree, Usage
 from boxd.backends.docker import host_tools, scripts
-from boxd.backends.docker.container import bind
+from boxd.backends.docker.container_config import BindMount, ContainerConfig, bind_mount
 from boxd.backends.docker.engine import Engine
-from boxd.backends.docker.helper import Helper
+from boxd.backends.docker.helper import SessionHelper
 from boxd.backends.docker.process import DockerProcess, ProcessIdentity
 from boxd.backends.docker.running_container import CHORE_TIMEOUT_SEC, RunningContainer
 from boxd.backends.docker.shared_mount_dir import FifoDirectory, SharedMountDir
 from boxd.backends.docker.siblings import Siblings
-from boxd.backends.docker.stdio import ExecSocket, Fifos, Stdio
+from boxd.backends.docker.stdio import EngineStdio, FifoStdio, Stdio
 from boxd.backends.local import files, users
 from boxd.backends.local.gate_sockets import GateSockets, write_name_files
 from boxd.backends.local.storage import LocalSessionFiles, LocalStorage
@@ -91,26 +91,27 @@ class DockerSession:
 
     @property
     def accepting(self) -> bool:
-        is_worn = self._start_count >= _MAX_STARTS and not self._shell_login
-        return self._container.is_usable and not is_worn
+        has_reached_max_starts = self._start_count >= _MAX_STARTS and not self._shell_login
+        return self._container.is_usable and not has_reached_max_starts
 
     @property
     def container_name(self) -> str:
         """The name by which the engine knows its container."""
         return self._container.name
 
-    async def open(self, make_config: Callable[[list[dict[str, Any]]], dict[str, Any]]) -> None:
+    async def open(self, make_config: Callable[[list[BindMount]], ContainerConfig]) -> None:
         """Start the container, whose settings `make_config` makes from its mounts. Call `aclose` even if this fails."""
-        binds = await in_thread(self._lay_out)
-        await self._container.start(make_config(binds))
+        mounts = await in_thread(self._lay_out)
+        await self._container.start(make_config(mounts))
         await self._check_mounts()
 
-    async def connect_to(self, egress: Egress, helper: Helper) -> None:
+    async def connect_to(self, egress: Egress, helper: SessionHelper) -> None:
         """Carry the container's lookups and connections to its gate."""
         directory = self._directory / "gate"
         directory.mkdir()
         self._gate_sockets = GateSockets(egress)
-        if not await self._gate_sockets.open(directory, partial(helper.run, self._container.name, directory)):
+        run_helper = partial(helper.run_gate_helper, self._container.name, directory)
+        if not await self._gate_sockets.open(directory, run_helper):
             # The next connection then gets a new session, and so another try.
             self._container.is_retired = True
 
@@ -122,6 +123,7 @@ class DockerSession:
         await self._siblings_by_uid[occupant.user.uid].join()
 
         with contextlib.ExitStack() as on_failure:
+            # The launch has a task of its own, so that a cancellation cannot leave a command half started.
             launching = asyncio.create_task(self._launch(launch, occupant, on_failure))
             try:
                 outcome = await asyncio.shield(launching)
@@ -132,6 +134,7 @@ class DockerSession:
                 on_failure.pop_all()
                 return outcome
 
+        # The launch script failed, and `outcome` is what it printed.
         limits_hit = await run_uncancelled(self._reap(occupant))
         raise await self._launch_failure(limits_hit, outcome)
 
@@ -142,15 +145,16 @@ class DockerSession:
         limit_counts_before = self._container.limit_counts()
         env = {"HOME": launch.home, "USER": self._accounts.add(self._user, launch.home), **launch.env}
 
-        command = await self._container.start_script(self._user, scripts.RUN, [launch.cwd, *launch.argv], env)
-        with contextlib.closing(command.output):
-            await report_lines(command.output, report)
+        args = [launch.cwd, *launch.argv]
+        command = await self._container.start_script(self._user, scripts.RUN_INSTALL_STEP, args, env)
+        with contextlib.closing(command.stream):
+            await report_lines(command.stream, report)
 
-        status = await command.status()
+        status = await command.exit_status()
         if status is None:
             raise await self._container.failure("The sandbox ended while a command ran.", "")
         if status:
-            await self._container.run_chore(self._user, scripts.COUNTERS)
+            await self._container.run_chore(self._user, scripts.PRINT_LIMIT_COUNTS)
         return Exit.from_status(status, self._container.limits_hit_since(limit_counts_before))
 
     async def export(self, target: str, artifact: ArtifactId) -> None:
@@ -172,7 +176,7 @@ class DockerSession:
             await in_thread(files.remove, self._directory)
         self._is_closed = True
 
-    def _lay_out(self) -> list[dict[str, Any]]:
+    def _lay_out(self) -> list[BindMount]:
         """Make the session's files on the host, and return the mounts that bring them in. This blocks."""
         self._directory.mkdir()
         self._accounts = users.Accounts(self._directory, runs_as_root=bool(self._user and self._user.uid == 0))
@@ -183,33 +187,37 @@ class DockerSession:
             for writable in self._files.writable:
                 files.hand_over(writable.source, self._user)
 
-        binds = self._mount_dir.lay_out(self._files)
+        mounts = self._mount_dir.lay_out(self._files)
         if self._plan.entry_point:
-            host_tools.lay_out(self._mount_dir.directory)
+            host_tools.copy_to(self._mount_dir.directory)
 
         etc_files = [self._accounts.passwd, self._accounts.group]
         if self._plan.hosts is not None:
             name_files = write_name_files(self._directory, self._container.name)
             etc_files += [name_files.resolv_conf, name_files.hosts]
-        return binds + [bind(file, f"/etc/{file.name}", writable=False) for file in etc_files]
+        return mounts + [bind_mount(file, f"/etc/{file.name}", writable=False) for file in etc_files]
 
     async def _check_mounts(self) -> None:
-        """The engine looked each path up again, and a link may have been swapped in since the policy did."""
+        """Check that each mount shows the very file or directory that the policy allowed.
+
+        The engine looked each path up again, and a link may have been swapped in since the policy did.
+        """
         if not self._plan.mounts:
             return
         assert self._user
         targets = [mount.target for mount in self._plan.mounts]
-        command = await self._container.start_script(self._user, scripts.IDENTIFY, targets)
-        status, output = await command.finish()
-        if status != 0:
-            raise await self._container.failure("The mounts could not be checked with `stat`.", output)
+        command = await self._container.start_script(self._user, scripts.PRINT_INODES, targets)
+        result = await command.finish()
+        if result.status != 0:
+            raise await self._container.failure("The mounts could not be checked with `stat`.", result.output)
 
-        identities = iter(output.split())
+        identities = iter(result.output.split())
         for mount in self._plan.mounts:
             if next(identities, None) != f"{mount.source.device}:{mount.source.inode}":
                 raise mount.source.changed()
 
     def _new_occupant(self, launch: Launch) -> _Occupant:
+        """Choose the user and the directories for a process that is about to be launched."""
         self._start_count += 1
         user = self._user or users.new_user()
         if launch.volume and not self._plan.private:
@@ -227,11 +235,11 @@ class DockerSession:
     ) -> DockerProcess | str:
         """Run the launch script, and return the process, or else what the script printed before it failed."""
         fifos = await in_thread(self._admit, occupant, self._storage.artifacts.locate(launch.trees))
-        stdio: Stdio = Fifos(fifos.on_the_host) if fifos else ExecSocket()
+        stdio: Stdio = FifoStdio(fifos.on_the_host) if fifos else EngineStdio()
         on_failure.callback(stdio.close)
 
         is_in_a_shell = self._shell_login is not None
-        script = scripts.LAUNCH_BESIDE if is_in_a_shell else scripts.LAUNCH
+        script = scripts.LAUNCH_IN_A_SHELL if is_in_a_shell else scripts.LAUNCH
         args = [
             fifos.in_the_container if fifos else "",
             occupant.login.own_directory,
@@ -241,9 +249,9 @@ class DockerSession:
         ]
         env = {**occupant.login.env, **launch.env}
         command = await self._container.start_script(occupant.user, script, args, env, stdin=fifos is None)
-        on_failure.callback(command.output.close)
+        on_failure.callback(command.stream.close)
 
-        output = await stdio.launched(command)
+        output = await stdio.read_launch_output(command)
         launched = _LAUNCHED_PID.search(output)
         if not launched:
             return output.decode(errors="replace")
@@ -259,7 +267,10 @@ class DockerSession:
         return self._mount_dir.make_fifos(occupant.user, occupant.number) if self._has_fifos else None
 
     async def _abandon(self, launching: asyncio.Task[Any], occupant: _Occupant) -> None:
-        """A command that the engine is still starting would escape the kill, so let the launch finish first."""
+        """Kill a process whose launch has failed or was cancelled.
+
+        A command that the engine is still starting would escape the kill, so the launch is given time to finish first.
+        """
         await asyncio.wait([launching], timeout=CHORE_TIMEOUT_SEC / 2)
         if launching.cancel():
             self._container.is_retired = True
@@ -271,18 +282,19 @@ class DockerSession:
         user = occupant.user
         async with self._siblings_by_uid[user.uid].leave() as is_last:
             if shell_command_pid is not None:
-                await self._container.kill(user, scripts.KILL_ONE, shell_command_pid)
+                await self._container.kill(user, scripts.KILL_SHELL_COMMAND, shell_command_pid)
             elif self._plan.private:
-                await self._container.kill(user, scripts.KILL)
+                await self._container.kill(user, scripts.KILL_UID)
             elif is_last:
-                await self._container.kill(user, scripts.KILL + scripts.CLEAN)
+                await self._container.kill(user, scripts.KILL_UID + scripts.REMOVE_TEMPORARY_FILES)
             else:
-                await self._container.kill(user, scripts.KILL_GROUP + scripts.CLEAN)
+                await self._container.kill(user, scripts.KILL_GID + scripts.REMOVE_TEMPORARY_FILES)
 
         await in_thread(self._mount_dir.dismiss, user, occupant.number)
         return self._container.limits_hit_since(occupant.limit_counts_before)
 
     async def _launch_failure(self, limits_hit: LimitsHit, output: str) -> BoxdError:
+        """Return the error for a launch script that failed. A session that is at its pids limit is retired."""
         if not limits_hit.pids and not _CANNOT_FORK.search(output):
             return await self._container.failure("The process could not be launched.", output)
 

@@ -10,10 +10,9 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from boxd.backends import TREES
-from boxd.backends.docker.container import bind
+from boxd.backends.docker.container_config import BindMount, bind_mount
 from boxd.backends.local import files
 from boxd.backends.local.storage import LocalSessionFiles
 from boxd.backends.local.tree_cache import LocalTree, TreeCache
@@ -38,18 +37,18 @@ class SharedMountDir:
         self._mode = 0o755 if private else 0o700
         self.cache = TreeCache(lambda tree: self._host_path(tree.target), self._mode, self._restrict)
 
-    def lay_out(self, session_files: LocalSessionFiles) -> list[dict[str, Any]]:
+    def lay_out(self, session_files: LocalSessionFiles) -> list[BindMount]:
         """Make the directory with its mount points, and return the mounts that the container needs."""
         self.directory.mkdir(mode=0o711)
-        binds = [bind(self.directory, TREES, writable=False)]
+        mounts = [bind_mount(self.directory, TREES, writable=False)]
         for tree in session_files.trees:
             if not is_within(tree.target, TREES):
                 self._host_path(tree.target).mkdir(parents=True)
-                binds.append(bind(self._host_path(tree.target), tree.target, writable=False))
+                mounts.append(bind_mount(self._host_path(tree.target), tree.target, writable=False))
         for writable in session_files.writable:
             self._host_path(writable.target).mkdir(parents=True)
-            binds.append(bind(writable.source, writable.target, writable=True))
-        return binds
+            mounts.append(bind_mount(writable.source, writable.target, writable=True))
+        return mounts
 
     def admit(self, user: User, trees: Sequence[LocalTree]) -> None:
         """Let the process that runs as this user read these trees, until it is dismissed."""
@@ -75,10 +74,12 @@ class SharedMountDir:
         return FifoDirectory(self._host_path(in_the_container), in_the_container)
 
     def _host_path(self, target: str) -> Path:
+        """Return where the host has a directory of the container. One outside TREES is named by a hash of its path."""
         if is_within(target, TREES):
             return self.directory / os.path.relpath(target, TREES)
         return self.directory / hashlib.sha256(os.fsencode(target)).hexdigest()[:16]
 
     def _restrict(self, directory: Path, gids: set[int]) -> None:
+        """Admit only these gids to a directory. A private session has no neighbours to keep out."""
         if not self._private:
             files.admit_only(directory, gids=gids)

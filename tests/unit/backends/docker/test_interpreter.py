@@ -6,9 +6,7 @@ import sysconfig
 import zipfile
 from pathlib import Path
 
-import pytest
-
-from boxd.backends.docker import host_tools, interpreter
+from boxd.backends.docker import interpreter
 
 MODULES = f"lib/python{sysconfig.get_python_version()}"
 # The helper imports none of these, as some later Python may before it runs a script.
@@ -42,19 +40,3 @@ def test_a_zipped_standard_library_is_copied_too(tmp_path, monkeypatch):
     interpreter.copy_to(tmp_path / "kit")
     assert run_copy(tmp_path / "kit") == f"{tmp_path}/kit/{MODULES}/encodings/idna.py"
     assert not (tmp_path / "kit" / MODULES / "asyncio").exists()
-
-
-@pytest.mark.parametrize(
-    "line",
-    ["/opt/py/bin/../lib/libpython3.so.1", "$ORIGIN/../lib/libpython3.so.1 => /opt/py/bin/../lib/libpython3.so.1"],
-)
-def test_a_library_that_is_asked_for_by_its_path_is_not_taken_for_the_loader(tmp_path, monkeypatch, line):
-    listing = f"\t{line} (0x1)\n\tlibc.so.6 => /lib/libc.so.6 (0x2)\n\t/lib64/ld-linux-x86-64.so.2 (0x3)\n"
-    (tmp_path / "ldd").write_text(f"#!/bin/sh\nprintf '{listing}'\n")
-    (tmp_path / "ldd").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}:/usr/bin:/bin")
-    assert host_tools.libraries(["python"]) == {
-        "libpython3.so.1": "/opt/py/bin/../lib/libpython3.so.1",
-        "libc.so.6": "/lib/libc.so.6",
-        "loader": "/lib64/ld-linux-x86-64.so.2",
-    }

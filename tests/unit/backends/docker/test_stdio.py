@@ -1,10 +1,12 @@
+"""The daemon's ends of the FIFOs that carry a process's stdio."""
+
 import asyncio
 import io
 import os
 
 import uvloop
 
-from boxd.backends.docker.stdio import Fifos
+from boxd.backends.docker.stdio import FifoStdio
 
 
 def test_each_descriptor_is_closed_exactly_once(tmp_path, monkeypatch):
@@ -23,7 +25,7 @@ def test_each_descriptor_is_closed_exactly_once(tmp_path, monkeypatch):
         return [path for path in paths if path.startswith(str(tmp_path))]
 
     async def use():
-        fifos = Fifos(tmp_path)
+        fifos = FifoStdio(tmp_path)
         with open(tmp_path / "stdin"), open(tmp_path / "stdout", "w"), open(tmp_path / "stderr", "w"):
             await fifos.connect(None)
             assert len(held()) == 2 * 3

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from boxd.backends.docker.engine import shortcoming
+from boxd.backends.docker.requirements import find_shortcoming
 
 DOCKER = {
     "KernelVersion": os.uname().release,
@@ -17,8 +17,8 @@ PODMAN = {"BuildahVersion": "1.28.2", "Rootless": False}
 
 
 def test_a_default_docker_engine_is_accepted_from_20_10_on():
-    assert shortcoming(DOCKER, "1.41") is None
-    assert "older" in shortcoming(DOCKER, "1.40")
+    assert find_shortcoming(DOCKER, "1.41") is None
+    assert "older" in find_shortcoming(DOCKER, "1.40")
 
 
 @pytest.mark.parametrize(
@@ -36,4 +36,4 @@ def test_a_default_docker_engine_is_accepted_from_20_10_on():
     ],
 )
 def test_an_engine_that_cannot_enforce_a_plan_is_refused_with_the_reason(differences, said):
-    assert said in shortcoming(DOCKER | differences, "1.41")
+    assert said in find_shortcoming(DOCKER | differences, "1.41")
