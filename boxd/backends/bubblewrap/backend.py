@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 from boxd.backends import Egress, Health, Image, Launch, Report, SessionFiles
-from boxd.backends.bubblewrap import filters
+from boxd.backends.bubblewrap import abstract_sockets, filters
 from boxd.backends.bubblewrap.cgroups import Cgroups
 from boxd.backends.bubblewrap.failures import explain_failed_trial
 from boxd.backends.bubblewrap.host import SYSTEM_PATH, Host
@@ -27,7 +27,7 @@ from boxd.policy.paths import PathPolicy
 from boxd.policy.plan import Capabilities, Limits, Plan, SessionPlan, User
 from boxd.tasks import in_thread, run_uncancelled
 
-_TRIAL = SessionPlan(None, network=False, limits=Limits(cpus=1, memory_mb=64, pids_limit=16), private=True)
+_TRIAL_PLAN = SessionPlan(None, network=False, limits=Limits(cpus=1, memory_mb=64, pids_limit=16), private=True)
 
 
 class HostImages:
@@ -110,20 +110,23 @@ class BubblewrapBackend:
         return session
 
     async def _shared_parts(self) -> SharedParts:
-        """Set the backend up. That is tried until it works, so that installing what is missing needs no restart."""
+        """Return what all sessions use, and set the backend up first if that has not yet worked.
+
+        Each call tries again after a failure, so that installing what is missing needs no restart.
+        """
         async with self._setting_up:
             if self._parts is None:
                 parts = await in_thread(self._gather_parts)
-                # Shutting them out takes no-new-privileges, under which a setuid bwrap cannot work.
+                # Shutting abstract sockets out also disables setuid programs, so a setuid bwrap would not work.
                 is_setuid = os.stat(parts.bwrap).st_mode & stat.S_ISUID
-                shuts_out_abstract_sockets = not is_setuid and filters.shut_out_abstract_sockets()
+                shuts_out_abstract_sockets = not is_setuid and abstract_sockets.shut_out()
                 await self._try_a_sandbox(parts)
                 self._health = await _describe(parts, shuts_out_abstract_sockets=shuts_out_abstract_sockets)
                 self._parts = parts
         return self._parts
 
     def _gather_parts(self) -> SharedParts:
-        """This blocks."""
+        """Find bwrap and the host's programs, and compile the filters. This blocks."""
         bwrap = shutil.which("bwrap", path=SYSTEM_PATH) or shutil.which("bwrap")
         if bwrap is None:
             raise BackendUnavailableError(
@@ -142,7 +145,8 @@ class BubblewrapBackend:
         )
 
     async def _try_a_sandbox(self, parts: SharedParts) -> None:
-        session = await self._open(parts, _TRIAL, SessionFiles(), None)
+        """Run `true` in a sandbox, and raise BackendUnavailableError with the reason if that fails."""
+        session = await self._open(parts, _TRIAL_PLAN, SessionFiles(), None)
         try:
             await session.run(Launch(("true",), {}, None), lambda line: None)
         except SessionFailedError as error:
@@ -151,16 +155,19 @@ class BubblewrapBackend:
             await session.aclose()
 
     def _path_of_copy(self, tree: LocalTree) -> Path:
-        """All the sessions that show the same layers share one copy of them."""
+        """Return where the copy of a tree belongs. All the sessions that show the same layers share one copy."""
         digest = hashlib.sha256(ascii(tree.layers).encode()).hexdigest()
         return self._directory / f"tree-{digest[:16]}"
 
 
 def _best_enforcer(home_id: str) -> Enforcer:
+    """Return cgroups if the daemon may make them, and otherwise a running watchdog."""
     try:
         return Cgroups(home_id)
     except OSError:
-        return Watchdog()
+        watchdog = Watchdog()
+        watchdog.start()
+        return watchdog
 
 
 async def _hand_over(directory: Path, user: User) -> None:
@@ -172,4 +179,5 @@ async def _describe(parts: SharedParts, *, shuts_out_abstract_sockets: bool) -> 
     network = "the host's own network, loopback included"
     if not shuts_out_abstract_sockets:
         network += ", and its abstract Unix sockets, such as the X server's"
-    return Health(version_line.decode().split()[-1], parts.enforcer.name, network, shares_loopback=True)
+    version = version_line.decode().split()[-1]
+    return Health(version, parts.enforcer.name, network, shares_loopback=True)

@@ -18,6 +18,7 @@ class _Sysctl:
     remedy: str = "Allow"
 
     def forbids(self) -> bool:
+        """Return whether this machine has the setting, and has it at the forbidding value."""
         try:
             return Path("/proc/sys", self.name.replace(".", "/")).read_text().strip() == self.forbidding_value
         except OSError:

@@ -1,105 +1,157 @@
-"""What the kernel refuses a sandbox beyond its namespaces: system calls, and the host's abstract sockets."""
+"""Builds the seccomp filter, with which the kernel refuses some of a sandbox's system calls. It allows all the rest."""
 
-import ctypes
 import errno
 import os
 import socket
-import struct
 import tempfile
 import termios
+from collections.abc import Iterable
+from types import ModuleType
 from typing import Any
 
 from boxd.backends.local import setuid
 from boxd.errors import BackendUnavailableError
 
-_DENIED = (
-    # Other processes' memory and descriptors.
+# These calls fail with EPERM.
+_DENIED_CALLS = (
+    # These reach the memory and the descriptors of other processes.
     *("ptrace", "process_vm_readv", "process_vm_writev", "process_madvise", "kcmp", "pidfd_getfd"),
-    # Namespaces and mounts.
+    # These change namespaces and mounts, or get around them.
     *("unshare", "setns", "mount", "umount", "umount2", "pivot_root", "chroot", "open_tree", "move_mount"),
     *("fsopen", "fsconfig", "fsmount", "fspick", "mount_setattr", "open_by_handle_at", "name_to_handle_at"),
-    # Large parts of the kernel that a server has no use for, and that exploits do.
+    # These lead into large parts of the kernel, which exploits use and servers do not need.
     *("bpf", "perf_event_open", "userfaultfd", "fanotify_init", "add_key", "request_key", "keyctl"),
     *("modify_ldt", "move_pages", "migrate_pages", "uselib", "lookup_dcookie"),
-    # The machine as a whole.
+    # These act on the machine as a whole.
     *("kexec_load", "kexec_file_load", "init_module", "finit_module", "delete_module", "reboot", "swapon", "swapoff"),
     *("syslog", "acct", "quotactl", "quotactl_fd", "settimeofday", "clock_settime", "iopl", "ioperm", "vhangup"),
 )
-# Programs fall back to older calls when these are missing. A filter cannot read clone3's flags.
-_ABSENT = ("clone3", "io_uring_setup", "io_uring_enter", "io_uring_register")
-# libseccomp before 2.5.5 does not know this call by name. Its number is the same on all but Alpha and MIPS.
-_NUMBERS = {"fchmodat2": 452}
-# Mount, cgroup, UTS, IPC, user, pid and network.
-_NEW_NAMESPACE_FLAGS = (0x20000, 0x2000000, 0x4000000, 0x8000000, 0x10000000, 0x20000000, 0x40000000)
-_SOCKET_FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
+# These calls fail with ENOSYS, as on an older kernel, so that programs fall back to older calls.
+# clone3 is here because it takes its flags in memory, where a filter cannot read them.
+_ABSENT_CALLS = ("clone3", "io_uring_setup", "io_uring_enter", "io_uring_register")
+# libseccomp before 2.5.5 does not know this call by name. Its number is the same everywhere but on Alpha and MIPS.
+_NUMBERS_OF_NEW_CALLS = {"fchmodat2": 452}
 
-_LANDLOCK_CREATE_RULESET, _LANDLOCK_RESTRICT_SELF, _PR_SET_NO_NEW_PRIVS = 444, 446, 38
-_SCOPE_ABSTRACT_SOCKETS = struct.pack("QQQ", 0, 0, 1)
+# With any of these flags, `clone` makes a new namespace.
+_NEW_NAMESPACE_FLAGS = {
+    "CLONE_NEWNS": 0x00020000,
+    "CLONE_NEWCGROUP": 0x02000000,
+    "CLONE_NEWUTS": 0x04000000,
+    "CLONE_NEWIPC": 0x08000000,
+    "CLONE_NEWUSER": 0x10000000,
+    "CLONE_NEWPID": 0x20000000,
+    "CLONE_NEWNET": 0x40000000,
+}
+# With these requests, `ioctl` can type into a terminal.
+_TERMINAL_INPUT_REQUESTS = (termios.TIOCSTI, termios.TIOCLINUX)
+_LOWER_32_BITS = 0xFFFFFFFF
+_ALLOWED_SOCKET_FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
 
 
 def seccomp_program(*, setuid_rule: bool) -> bytes:
-    """The filter, compiled for this machine. A call by another architecture's convention kills the caller."""
+    """Return the filter, compiled for this machine, in the form that bwrap's `--seccomp` reads.
+
+    With `setuid_rule`, it also enforces `boxd.backends.local.setuid`. A process that makes a call by the convention of
+    another architecture is killed.
+    """
+    builder = _FilterBuilder(_import_seccomp())
+    absent_calls = set(_ABSENT_CALLS)
+    if setuid_rule:
+        absent_calls.update(setuid.UNREADABLE_CALLS)
+
+    builder.refuse_calls(_DENIED_CALLS, errno.EPERM)
+    builder.refuse_calls(sorted(absent_calls), errno.ENOSYS)
+    if setuid_rule:
+        for call in setuid.MODE_CALLS:
+            builder.refuse_setuid_modes(call)
+    builder.refuse_new_namespaces()
+    builder.refuse_terminal_input()
+    builder.refuse_other_socket_families()
+    return builder.compile()
+
+
+class _FilterBuilder:
+    """A seccomp filter that is being put together. It allows every call at first, and each method adds refusals."""
+
+    def __init__(self, seccomp: ModuleType) -> None:
+        self._seccomp = seccomp
+        self._filter = seccomp.SyscallFilter(seccomp.ALLOW)
+
+    def refuse_calls(self, names: Iterable[str], error_number: int) -> None:
+        """Refuse these calls whatever their arguments. Those that this architecture lacks are skipped."""
+        for name in names:
+            if self._number_of(name) is not None:
+                self._refuse(name, error_number)
+
+    def refuse_setuid_modes(self, call: setuid.ModeCall) -> None:
+        """Refuse a call when it would give a file the setuid or the setgid bit."""
+        number = self._number_of(call.name)
+        if number is None:
+            # This architecture has only the call's newer form, such as `openat` for `open`.
+            return
+
+        for bit in setuid.FORBIDDEN_BITS:
+            mode_has_bit = self._has_bits(call.mode_at, bit)
+            if call.flags_at is None:
+                self._refuse(number, errno.EPERM, mode_has_bit)
+            else:
+                for flag in setuid.CREATING_FLAGS:
+                    self._refuse(number, errno.EPERM, mode_has_bit, self._has_bits(call.flags_at, flag))
+
+    def refuse_new_namespaces(self) -> None:
+        """Refuse `clone` when it would make a namespace."""
+        # On s390, the first two arguments of `clone` are swapped.
+        flags_at = 1 if os.uname().machine.startswith("s390") else 0
+        for flag in _NEW_NAMESPACE_FLAGS.values():
+            self._refuse("clone", errno.EPERM, self._has_bits(flags_at, flag))
+
+    def refuse_terminal_input(self) -> None:
+        """Refuse `ioctl` when it would type into a terminal."""
+        for request in _TERMINAL_INPUT_REQUESTS:
+            # The kernel ignores the upper half of a request, so the filter must ignore it too.
+            is_the_request = self._seccomp.Arg(1, self._seccomp.MASKED_EQ, _LOWER_32_BITS, request)
+            self._refuse("ioctl", errno.EPERM, is_the_request)
+
+    def refuse_other_socket_families(self) -> None:
+        """Refuse to make a socket of any family but the allowed ones."""
+        # A rule can compare an argument only once. So one rule refuses all that is above the highest allowed family,
+        # and each refused family below it has a rule of its own.
+        highest = max(_ALLOWED_SOCKET_FAMILIES)
+        for call in ("socket", "socketpair"):
+            self._refuse(call, errno.EAFNOSUPPORT, self._seccomp.Arg(0, self._seccomp.GT, highest))
+            for family in range(highest):
+                if family not in _ALLOWED_SOCKET_FAMILIES:
+                    self._refuse(call, errno.EAFNOSUPPORT, self._seccomp.Arg(0, self._seccomp.EQ, family))
+
+    def compile(self) -> bytes:
+        """Return the filter as a BPF program."""
+        with tempfile.TemporaryFile() as file:
+            self._filter.export_bpf(file)
+            file.seek(0)
+            return file.read()
+
+    def _refuse(self, call: str | int, error_number: int, *conditions: Any) -> None:
+        """Make a call fail with this error when its arguments meet all the conditions."""
+        self._filter.add_rule(self._seccomp.ERRNO(error_number), call, *conditions)
+
+    def _has_bits(self, position: int, bits: int) -> Any:
+        """Return the condition that the argument at this position has all of these bits set."""
+        return self._seccomp.Arg(position, self._seccomp.MASKED_EQ, bits, bits)
+
+    def _number_of(self, name: str) -> int | None:
+        """Return the number of a call, or None if this architecture lacks it."""
+        number: int = self._seccomp.resolve_syscall(self._seccomp.Arch.NATIVE, name)
+        return number if number >= 0 else _NUMBERS_OF_NEW_CALLS.get(name)
+
+
+def _import_seccomp() -> ModuleType:
+    """Import pyseccomp. That loads libseccomp, which a daemon that uses Docker must not need, so it is done late."""
     try:
-        import pyseccomp as seccomp  # It loads libseccomp, which the Docker backend must not need.
+        import pyseccomp
     except RuntimeError:
         raise BackendUnavailableError(
             "libseccomp is missing, and the bubblewrap backend needs it.",
             "Install it with the system's package manager, like `sudo apt-get install libseccomp2`.",
         ) from None
-
-    rules, refuse = seccomp.SyscallFilter(seccomp.ALLOW), seccomp.ERRNO(errno.EPERM)
-    absent = {*_ABSENT, *setuid.UNREADABLE_CALLS} if setuid_rule else _ABSENT
-    for names, action in (_DENIED, refuse), (sorted(absent), seccomp.ERRNO(errno.ENOSYS)):
-        for name in names:
-            if seccomp.resolve_syscall(seccomp.Arch.NATIVE, name) >= 0:
-                rules.add_rule(action, name)
-    if setuid_rule:
-        _refuse_setuid_modes(seccomp, rules)
-    flags_at = 1 if os.uname().machine.startswith("s390") else 0
-    for flag in _NEW_NAMESPACE_FLAGS:
-        rules.add_rule(refuse, "clone", seccomp.Arg(flags_at, seccomp.MASKED_EQ, flag, flag))
-    for request in (termios.TIOCSTI, termios.TIOCLINUX):  # The kernel ignores a request's upper half.
-        rules.add_rule(refuse, "ioctl", seccomp.Arg(1, seccomp.MASKED_EQ, 0xFFFFFFFF, request))
-    no_family, last = seccomp.ERRNO(errno.EAFNOSUPPORT), max(_SOCKET_FAMILIES)
-    for call in ("socket", "socketpair"):
-        rules.add_rule(no_family, call, seccomp.Arg(0, seccomp.GT, last))
-        for family in set(range(last)) - set(_SOCKET_FAMILIES):
-            rules.add_rule(no_family, call, seccomp.Arg(0, seccomp.EQ, family))
-    with tempfile.TemporaryFile() as file:
-        rules.export_bpf(file)
-        file.seek(0)
-        return file.read()
-
-
-def _refuse_setuid_modes(seccomp: Any, rules: Any) -> None:
-    refuse = seccomp.ERRNO(errno.EPERM)
-    for mode_call in setuid.MODE_CALLS:
-        number = seccomp.resolve_syscall(seccomp.Arch.NATIVE, mode_call.name)
-        if number < 0:
-            number = _NUMBERS.get(mode_call.name, number)
-        if number < 0:  # This architecture has only the call's newer form.
-            continue
-        for bit in setuid.FORBIDDEN_BITS:
-            has_bit = seccomp.Arg(mode_call.mode_at, seccomp.MASKED_EQ, bit, bit)
-            if mode_call.flags_at is None:
-                rules.add_rule(refuse, number, has_bit)
-                continue
-            for flag in setuid.CREATING_FLAGS:
-                rules.add_rule(refuse, number, has_bit, seccomp.Arg(mode_call.flags_at, seccomp.MASKED_EQ, flag, flag))
-
-
-def shut_out_abstract_sockets() -> bool:
-    """Keep this thread, and all that it starts, from other programs' abstract Unix sockets. Needs Linux 6.12.
-
-    Those belong to the network, not the file system, and one of them is a desktop's X server.
-    """
-    libc = ctypes.CDLL(None)
-    size = ctypes.c_size_t(len(_SCOPE_ABSTRACT_SOCKETS))
-    ruleset = libc.syscall(_LANDLOCK_CREATE_RULESET, _SCOPE_ABSTRACT_SOCKETS, size, 0)
-    if ruleset < 0:
-        return False
-    try:
-        libc.prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-        return bool(libc.syscall(_LANDLOCK_RESTRICT_SELF, ruleset, 0) == 0)
-    finally:
-        os.close(ruleset)
+    module: ModuleType = pyseccomp
+    return module

@@ -1,6 +1,5 @@
-"""The host's programs, which stand in for an image: the system's, and the Python and the Node in use."""
+"""Finds the host's programs, which stand in for an image: the system's own, and the Python and the Node in use."""
 
-import contextlib
 import hashlib
 import os
 import re
@@ -20,105 +19,199 @@ from boxd.nvm import nvm_default
 from boxd.policy.paths import PathPolicy, is_within
 from boxd.policy.plan import Plan
 
-SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/home/linuxbrew/.linuxbrew")
+_DISTRIBUTION_DIRECTORIES = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
+# Every sandbox sees these directories of the host, read-only.
+SYSTEM_DIRECTORIES = (*_DISTRIBUTION_DIRECTORIES, "/home/linuxbrew/.linuxbrew")
 SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin:/usr/local/sbin:/usr/sbin:/sbin"
+# The directory of a sandbox that has uv, and links to the daemon's Python.
 BIN = f"{TREES}/bin"
 
 _USE_AN_IMAGE = SetOption(BoxKey.IMAGE, purpose="To use Docker and an image that has it instead")
+# The system packages to suggest when a program is missing.
 _PACKAGES = {"node": "nodejs npm", "npm": "npm", "java": "default-jre-headless", "go": "golang", "php": "php-cli"}
-_RUNTIMES = ("java", "go", "php", "ruby", "dotnet", "cargo", "deno")
+# No install brings these programs, so the host must have them.
+_OTHER_RUNTIMES = ("java", "go", "php", "ruby", "dotnet", "cargo", "deno")
+
+# This prints Node's major version and then its path, as in "22/usr/bin/node".
+_DESCRIBE_NODE = "process.version.slice(1).split('.')[0] + process.execPath"
 _NODE_TIMEOUT_SEC = 20
+_NODE_ESSENTIALS = ("lib/node_modules/npm", "bin/np[mx]")
+
+
+@dataclass(frozen=True)
+class RuntimePart:
+    """A file or a directory of a runtime: where it is on the host, and where it appears in a sandbox."""
+
+    source: Path
+    target: Path
 
 
 @dataclass(frozen=True)
 class HostRuntime:
-    """An installation of Python or Node."""
+    """An installation of Python or Node on the host."""
 
     executable: Path
     # Environments are built again when this changes, so it leaves out the patch level.
     version: str
-    # What a sandbox needs of it beyond SYSTEM: where each part is, and where it appears.
-    parts: tuple[tuple[Path, Path], ...]
+    # What a sandbox needs of it. There is nothing if it came with the distribution, since every sandbox has that.
+    parts: tuple[RuntimePart, ...]
 
 
 class Host:
-    """Its methods block."""
+    """The programs of this machine that a bubblewrap sandbox may see.
+
+    Making one blocks and so does `image`, so do both in a thread. `own_files` are the daemon's own files, which no
+    sandbox may get along with a runtime.
+    """
 
     def __init__(self, own_files: Sequence[Path]) -> None:
         self._own_files = own_files
-        python = Path(os.path.realpath(getattr(sys, "_base_executable", sys.executable)))
-        version = "{}.{}".format(*sys.version_info)
-        self.python = self._runtime(python, version, "python3", [f"lib/python{version}", "lib/libpython*"])
+        self.python = self._find_python()
         self.node = self._find_node()
         self.uv = Path(find_uv_bin())
 
     @property
     def runtimes(self) -> list[HostRuntime]:
-        return [self.python, *filter(None, [self.node])]
+        """The daemon's Python, and Node if the host has it."""
+        return [self.python, self.node] if self.node else [self.python]
 
     def image(self, plan: Plan) -> Image:
-        """Raises if the host lacks what the plan's command needs."""
+        """Describe the host as the image for a plan. Raise ImageUnavailableError if it lacks a program for that."""
         assert plan.command
-        ecosystem, program = plan.command.ecosystem, plan.command.argv[0]
-        if ecosystem != "python" and not (self.node and self.node.executable.exists()):
-            self.node = self._find_node()  # It may have been installed or replaced since.
-        own = [str(runtime.executable.parent) for runtime in self.runtimes if runtime.parts]
-        path = ":".join((*own, BIN, SYSTEM_PATH))
-        if ecosystem == "node":
-            needed = ["node", *(["npm"] if plan.command.tool else [])]
-        else:
-            # A project's install may yet bring the program, but not a runtime.
-            is_the_hosts = program in _RUNTIMES or not (ecosystem or plan.project or "/" in program)
-            needed = [program] * is_the_hosts
-        if plan.python_release not in (None, self.python.version):
-            needed.append(f"python{plan.python_release}")
-        for name in needed:
-            if not shutil.which(name, path=path):
-                fixes = (InstallOnHost(_PACKAGES.get(name)), _USE_AN_IMAGE)
+        may_use_python = plan.command.ecosystem != "node"
+        may_use_node = plan.command.ecosystem != "python"
+        if may_use_node and not (self.node and self.node.executable.exists()):
+            # Node may have been installed or replaced since it was last looked for.
+            self.node = self._find_node()
+
+        search_path = self._search_path()
+        for program in self._required_programs(plan):
+            if not shutil.which(program, path=search_path):
                 raise ImageUnavailableError(
-                    f"command: bubblewrap runs the host's programs, and the system has no `{name}`.",
-                    fixes=fixes,
+                    f"command: bubblewrap runs the host's programs, and the system has no `{program}`.",
+                    fixes=(InstallOnHost(_PACKAGES.get(program)), _USE_AN_IMAGE),
                 )
-        used = {
-            "Python": self.python if ecosystem != "node" else None,
-            "Node": self.node if ecosystem != "python" else None,
-        }
-        name = " and ".join(f"{kind} {runtime.version}" for kind, runtime in used.items() if runtime)
-        # A Python environment links to its interpreter. Node's depends on the version alone.
-        identity = ascii((name, used["Python"] and self.python.executable))
-        remedies = (InstallOnHost(), _USE_AN_IMAGE)
-        return Image(f"host:{hashlib.sha256(identity.encode()).hexdigest()[:32]}", f"the host's {name}", path, remedies)
+
+        releases = []
+        if may_use_python:
+            releases.append(f"Python {self.python.version}")
+        if may_use_node and self.node:
+            releases.append(f"Node {self.node.version}")
+        description = " and ".join(releases)
+
+        return Image(
+            id=_image_id(description, self.python.executable if may_use_python else None),
+            name=f"the host's {description}",
+            path=search_path,
+            remedies=(InstallOnHost(), _USE_AN_IMAGE),
+        )
+
+    def _search_path(self) -> str:
+        """Return a sandbox's PATH, on which the runtimes in use come before the system's."""
+        directories = [str(runtime.executable.parent) for runtime in self.runtimes if runtime.parts]
+        return ":".join([*directories, BIN, SYSTEM_PATH])
+
+    def _required_programs(self, plan: Plan) -> list[str]:
+        """Return the programs that a plan needs, and that no install will bring."""
+        assert plan.command
+        program = plan.command.argv[0]
+        may_come_from_elsewhere = plan.command.ecosystem or plan.project or "/" in program
+
+        required = []
+        if plan.command.ecosystem == "node":
+            required.append("node")
+            if plan.command.tool:
+                required.append("npm")
+        elif program in _OTHER_RUNTIMES or not may_come_from_elsewhere:
+            required.append(program)
+
+        if plan.python_release not in (None, self.python.version):
+            required.append(f"python{plan.python_release}")
+        return required
+
+    def _find_python(self) -> HostRuntime:
+        """Return the Python that the daemon runs on, and not its virtual environment."""
+        executable = Path(os.path.realpath(getattr(sys, "_base_executable", sys.executable)))
+        version = f"{sys.version_info.major}.{sys.version_info.minor}"
+        essentials = [f"lib/python{version}", "lib/libpython*"]
+        return HostRuntime(executable, version, self._find_parts(executable, "python3", essentials))
 
     def _find_node(self) -> HostRuntime | None:
-        on_path = shutil.which("node")
-        # An editor's PATH has the system's Node at most, and a shell's has nvm's. Both should give the same.
-        chosen = on_path if on_path and not _in_system(os.path.realpath(on_path)) else None
-        for program in filter(None, (chosen, nvm_default(), on_path, shutil.which("node", path=SYSTEM_PATH))):
-            # Asked, because a version manager's shim says nothing of where Node is.
-            with contextlib.suppress(OSError, subprocess.SubprocessError, ValueError):
-                script = "process.version.slice(1).split('.')[0] + process.execPath"
-                said = subprocess.check_output([program, "-p", script], cwd="/", timeout=_NODE_TIMEOUT_SEC)
-                version, path = os.fsdecode(said).strip().split("/", 1)
-                return self._runtime(
-                    Path(os.path.realpath(f"/{path}")), version, "node", ["lib/node_modules/npm", "bin/np[mx]"]
-                )
+        """Return the first Node that works, or None if there is none."""
+        for program in _node_candidates():
+            try:
+                return self._describe_node(program)
+            except (OSError, subprocess.SubprocessError, ValueError):
+                continue
         return None
 
-    def _runtime(self, executable: Path, version: str, name: str, essentials: list[str]) -> HostRuntime:
+    def _describe_node(self, program: str) -> HostRuntime:
+        # The program may be a version manager's shim, whose path says nothing of where Node is. So Node is asked.
+        output = subprocess.check_output([program, "-p", _DESCRIBE_NODE], cwd="/", timeout=_NODE_TIMEOUT_SEC)
+        version, path_from_root = os.fsdecode(output).strip().split("/", 1)
+        executable = Path(os.path.realpath(f"/{path_from_root}"))
+        return HostRuntime(executable, version, self._find_parts(executable, "node", _NODE_ESSENTIALS))
+
+    def _find_parts(self, executable: Path, command_name: str, essentials: Sequence[str]) -> tuple[RuntimePart, ...]:
+        """Return what a sandbox needs to run an executable by the name `command_name`.
+
+        `essentials` are patterns for the least that it needs from its prefix, which is the directory above its `bin`.
+        """
+        if _is_in_distribution(executable):
+            return ()
+
         prefix = executable.parent.parent
-        if _in_system(str(executable)):
-            return HostRuntime(executable, version, ())
-        # A prefix like ~/.local or ~/dev holds much else of the user's. A version manager's is named after the version.
+        source_by_target = {}
+        for pattern in self._visible_patterns(prefix, essentials):
+            for path in prefix.glob(pattern):
+                source_by_target[path] = path
+
+        if executable.parent not in source_by_target:
+            source_by_target[executable] = executable
+            source_by_target[executable.with_name(command_name)] = executable
+        return tuple(RuntimePart(source, target) for target, source in source_by_target.items())
+
+    def _visible_patterns(self, prefix: Path, essentials: Sequence[str]) -> Sequence[str]:
+        """Return the patterns for what a sandbox may see of a runtime's prefix.
+
+        A prefix such as ~/.local holds much else of the user's, so only the essentials of it are shown. One that conda
+        made holds only the runtime, and so does a version manager's, which is named after the version.
+        """
         is_conda = (prefix / "conda-meta").is_dir()
-        is_its_own = is_conda or re.search(r"\d\.\d", prefix.name)
-        patterns = essentials
-        if is_its_own and not PathPolicy([], self._own_files).protection(str(prefix)):
-            patterns = ["bin", "lib", "lib64", "include", *["ssl", "share/zoneinfo"] * is_conda]
-        parts = {path: path for pattern in patterns for path in prefix.glob(pattern)}
-        if executable.parent not in parts:
-            parts |= {executable: executable, executable.with_name(name): executable}
-        return HostRuntime(executable, version, tuple((source, target) for target, source in parts.items()))
+        is_named_after_a_version = re.search(r"\d\.\d", prefix.name) is not None
+        if not (is_conda or is_named_after_a_version):
+            return essentials
+        if PathPolicy([], self._own_files).protection(str(prefix)):
+            return essentials
+
+        patterns = ["bin", "lib", "lib64", "include"]
+        if is_conda:
+            patterns += ["ssl", "share/zoneinfo"]
+        return patterns
 
 
-def _in_system(path: str) -> bool:
-    return any(is_within(path, directory) for directory in SYSTEM[:-1])
+def _node_candidates() -> list[str]:
+    """Return the programs that may be Node, the best first.
+
+    A shell's PATH has nvm's Node, and an editor's has the system's at most. A daemon should use the same Node whichever
+    of them started it, so nvm's default comes before the system's.
+    """
+    on_path = shutil.which("node")
+    candidates = [nvm_default(), on_path, shutil.which("node", path=SYSTEM_PATH)]
+    if on_path and not _is_in_distribution(os.path.realpath(on_path)):
+        candidates.insert(0, on_path)
+    return [os.fspath(candidate) for candidate in candidates if candidate]
+
+
+def _image_id(description: str, python: Path | None) -> str:
+    """Return an id that changes whenever environments must be built again.
+
+    A Python environment links to its interpreter, so that path counts. A Node environment depends on the version alone.
+    """
+    identity = ascii((description, python))
+    digest = hashlib.sha256(identity.encode()).hexdigest()
+    return f"host:{digest[:32]}"
+
+
+def _is_in_distribution(path: str | Path) -> bool:
+    return any(is_within(str(path), directory) for directory in _DISTRIBUTION_DIRECTORIES)

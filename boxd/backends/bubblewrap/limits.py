@@ -17,6 +17,7 @@ class Confinement(Protocol):
 class Enforcer(Protocol):
     """A way to enforce limits. Its methods block."""
 
+    # What `Health.limits` calls it.
     name: str
 
     def confine(self, sandbox: ProcessTree, limits: Limits, *, own_user: bool) -> Confinement:

@@ -1,4 +1,4 @@
-"""One run of bwrap, and all that is inside it."""
+"""Runs bwrap once, and watches and stops all that is inside its sandbox."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,11 @@ class _Pipe:
 
 
 class Sandbox:
-    """The `Process` of one run of bwrap. Its head is the sandbox's pid 1, whose death kills all the rest."""
+    """The `Process` of one run of bwrap.
+
+    The bwrap that the daemon starts stays outside the sandbox. Its child is pid 1 inside, and is called the *head*.
+    The head starts the command, and when the head dies, the kernel kills everything else in the sandbox.
+    """
 
     def __init__(self) -> None:
         self._pipes = Pipes()
@@ -104,7 +108,7 @@ class Sandbox:
         send_signal([member for member in members if _pid_inside(member.pid) == _PID_OF_THE_COMMAND], number)
 
     async def stop(self, grace_sec: float) -> Exit:
-        """Its session also calls this when it closes, and a later call gives the result of the first."""
+        """End the sandbox. Its session also calls this when it closes, so a later call gives the first one's result."""
         if self._stopping is None:
             self._stopping = asyncio.create_task(self._stop(grace_sec))
         return await asyncio.shield(self._stopping)
@@ -116,6 +120,7 @@ class Sandbox:
         return await in_thread(self._processes.usage) if self._processes else None
 
     async def _find_and_confine(self, confine: Callable[[ProcessTree], Confinement]) -> None:
+        """Learn the head's pid from bwrap, and put the head under its limits. If bwrap failed early, there is none."""
         first_line = await self._status.readline()
         self._watching = asyncio.create_task(self._watch())
         head_pid = json.loads(first_line).get("child-pid") if first_line else None
@@ -149,17 +154,19 @@ class Sandbox:
         else:
             self._bwrap.kill()
 
-        status = await in_thread(self._bwrap.wait)
+        return_code = await in_thread(self._bwrap.wait)
+        # A negative code means that a signal killed bwrap itself, so the command's status is not known.
+        status = return_code if return_code >= 0 else None
         if self._watching:
             await self._watching
         limits_hit = await in_thread(self._confinement.end) if self._confinement else LimitsHit()
 
         if not has_exited:
-            return Exit(ExitReason.STOPPED, status if status >= 0 else None, limits_hit)
-        # A negative status means that a signal killed bwrap itself, and not the command.
-        return Exit.from_status(status if status >= 0 else None, limits_hit)
+            return Exit(ExitReason.STOPPED, status, limits_hit)
+        return Exit.from_status(status, limits_hit)
 
     async def _ask_to_exit(self, processes: ProcessTree, grace_sec: float) -> None:
+        """Close stdin and then send SIGTERM, and give the command `grace_sec` to exit after each."""
         self.stdin.close()
         if grace_sec and not await self._exits_within(grace_sec):
             all_but_the_head = (await in_thread(processes.members))[1:]
@@ -173,6 +180,7 @@ class Sandbox:
 
 
 def _open_pipe(our_ends: contextlib.ExitStack, their_ends: contextlib.ExitStack, *, to_them: bool) -> _Pipe:
+    """Open a pipe to bwrap or from it, and leave the closing of each end to its stack."""
     reading, writing = os.pipe()
     pipe = _Pipe(ours=writing, theirs=reading) if to_them else _Pipe(ours=reading, theirs=writing)
     our_ends.callback(os.close, pipe.ours)
@@ -188,7 +196,7 @@ async def _kill_all(processes: ProcessTree) -> None:
     It is not the daemon's child, and before Linux 5.3 there is no event for the death of such a process.
     """
     processes.kill_head()
-    while processes.head_lives():
+    while processes.is_head_alive():
         await asyncio.sleep(_DEATH_CHECK_SEC)
 
 

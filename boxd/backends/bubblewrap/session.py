@@ -25,12 +25,17 @@ from boxd.tasks import in_thread, run_uncancelled
 from boxd.telemetry.lines import report_lines
 
 _READY = b"boxd-ready\n"
-# bwrap and setpriv run with privileges, so the server's variables (LD_PRELOAD!) pass them under other names.
-_CARRIED = "BOXD_CARRIED_"
-# Arguments: the process's own directory, its working directory and its umask; the mounts' targets, then `--`;
-# the variables' names, then `--`; its argv. Nothing of the server's runs until the daemon has answered.
-# It sets no variable, and only names are evaluated, never values.
-_LAUNCH = f"""
+# bwrap and setpriv run with privileges, and a variable such as LD_PRELOAD would let a server run code in them. So the
+# server's variables get this prefix, and the launch script takes it off again.
+_CARRIED_PREFIX = "BOXD_CARRIED_"
+# This script is the first thing to run in a sandbox. Its arguments are:
+#
+#     OWN_DIRECTORY CWD UMASK [MOUNT_TARGET...] -- [VARIABLE_NAME...] -- ARGV...
+#
+# It prints the device and inode of each mount, says that it is ready, and waits for a line on stdin. So nothing of the
+# server's runs until the daemon has checked the sandbox. The script has no variables of its own, which could clash with
+# the server's, and it evaluates only the names of variables, never their values.
+_LAUNCH_SCRIPT = f"""
 ulimit -c 0
 mkdir -m 700 "$1" "$1/home" "$1/tmp" || exit 125
 cd "$2" || exit 125
@@ -40,7 +45,7 @@ while [ "$1" != -- ]; do stat -c %d:%i -- "$1" || exit 125; shift; done
 shift
 echo {_READY.decode().strip()}
 read -r _ || exit 125
-while [ "$1" != -- ]; do eval "export $1=\\"\\${_CARRIED}$1\\"; unset {_CARRIED}$1"; shift; done
+while [ "$1" != -- ]; do eval "export $1=\\"\\${_CARRIED_PREFIX}$1\\"; unset {_CARRIED_PREFIX}$1"; shift; done
 shift
 exec "$@"
 """
@@ -83,9 +88,12 @@ class BubblewrapSession:
         self._gate_sockets: list[GateSockets] = []
         self._is_closed = False
 
-        # Only root can give it a uid that no other process has.
+        # Only a daemon that is root can give the session a uid that no other process has.
         self._has_own_user = os.geteuid() == 0 and plan.user is None and not self._files.writable
-        self._user = users.new_user() if self._has_own_user else plan.user or users.writer()
+        if self._has_own_user:
+            self._user = users.new_user()
+        else:
+            self._user = plan.user or users.writer()
 
     def lay_out(self) -> None:
         """Make the session's files on the host. This blocks. Call `aclose` even if it fails."""
@@ -144,6 +152,7 @@ class BubblewrapSession:
         self._is_closed = True
 
     def _write_name_files(self) -> None:
+        """Write the files of /etc that say how the sandbox looks up users and hosts."""
         name_files = write_name_files(self._directory, self._hostname)
         (self._directory / "nsswitch.conf").write_text(_NAME_SERVICES)
         if self._plan.network:
@@ -153,6 +162,7 @@ class BubblewrapSession:
                 name_files.hosts.write_bytes(name_files.hosts.read_bytes() + Path("/etc/hosts").read_bytes())
 
     async def _launch(self, launch: Launch, umask: str, *, merge_output: bool) -> Sandbox:
+        """Make a sandbox, check it and connect it to its gate, and only then let the command run in it."""
         own_directory = users.own_directory()
         home = launch.home or f"{own_directory}/home"
         env = {**self._accounts.log_in(self._user, home, own_directory), **launch.env}
@@ -164,12 +174,14 @@ class BubblewrapSession:
         sandbox = Sandbox()
         self._sandboxes.append(sandbox)
         try:
-            await run_uncancelled(sandbox.spawn(argv, _carried(env), self._seccomp, confine, merge_output=merge_output))
+            await run_uncancelled(
+                sandbox.spawn(argv, _bwrap_environment(env), self._seccomp, confine, merge_output=merge_output)
+            )
             await self._await_launch_script(sandbox)
             if any(not mount.writable for mount in self._plan.mounts):
                 await in_thread(propagation.stop, sandbox.pid)
             if self._egress:
-                await self._connect(sandbox, self._egress)
+                await self._connect_to_gate(sandbox, self._egress)
         except BaseException:
             await run_uncancelled(sandbox.stop(0))
             sandbox.close()
@@ -188,8 +200,8 @@ class BubblewrapSession:
             *("--hostname", self._hostname),
             *arguments.file_system(parts.bwrap, self._plan, parts.host, self._binds, parts.own_files),
             "--",
-            *arguments.become(self._user),
-            *("/bin/sh", "-c", _LAUNCH, "boxd"),
+            *arguments.switch_user(self._user),
+            *("/bin/sh", "-c", _LAUNCH_SCRIPT, "boxd"),
             *script_args,
         ]
 
@@ -211,15 +223,15 @@ class BubblewrapSession:
             if identity != f"{mount.source.device}:{mount.source.inode}":
                 raise mount.source.changed()
 
-    async def _connect(self, sandbox: Sandbox, egress: Egress) -> None:
+    async def _connect_to_gate(self, sandbox: Sandbox, egress: Egress) -> None:
         gate_sockets = GateSockets(egress)
         self._gate_sockets.append(gate_sockets)
         await gate_sockets.open(self._directory, partial(run_helper, sandbox.pid, self._directory))
 
 
-def _carried(env: Mapping[str, str]) -> dict[str, str]:
+def _bwrap_environment(env: Mapping[str, str]) -> dict[str, str]:
     """Return bwrap's own variables, from which the launch script takes the command's."""
-    return {"PATH": SYSTEM_PATH} | {_CARRIED + name: value for name, value in env.items()}
+    return {"PATH": SYSTEM_PATH} | {_CARRIED_PREFIX + name: value for name, value in env.items()}
 
 
 async def _chunks(reader: ByteReader) -> AsyncIterator[bytes]:

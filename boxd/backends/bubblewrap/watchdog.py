@@ -1,5 +1,8 @@
-"""Enforces limits without cgroups: it measures each sandbox often, pauses one over its CPU share, and kills one over
-its memory or pids. A sandbox can overshoot between two measurements."""
+"""Enforces limits where the daemon may not make cgroups.
+
+A thread measures each sandbox several times a second. It pauses one that is over its share of the CPU, and kills one
+that is over its limit on memory or on pids. A sandbox can overshoot between two measurements.
+"""
 
 import contextlib
 import logging
@@ -8,6 +11,7 @@ import re
 import signal
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -20,109 +24,190 @@ from boxd.policy.plan import Limits
 logger = logging.getLogger("boxd")
 
 _INTERVAL_SEC = 0.2
-# Room for the others that the kernel counts with a sandbox, such as the processes that share its kept HOME.
-_THREADS_OF_THE_SAME_USER = 8192
-# The kernel counts a user's processes apart in each user namespace from this release on.
-_COUNTS_BY_NAMESPACE = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (5, 14)
+
+# The kernel's cap on threads lies this far above a sandbox's limit, so that the watchdog sees the limit passed and can
+# report it.
+_THREAD_MARGIN = 256
+# The margin is wider if the kernel counts other processes with the sandbox's, such as those that share its kept HOME.
+_THREAD_MARGIN_FOR_A_SHARED_USER = 8192
+# From this release on, Linux counts a user's processes separately in each user namespace.
+_FIRST_LINUX_TO_COUNT_BY_NAMESPACE = (5, 14)
+
+# The files in these directories of a sandbox are kept in memory.
+_SCRATCH_DIRECTORIES = ("/tmp", "/dev/shm")
+# These lines of /proc/PID/smaps_rollup give a process's share of the memory that no file backs, in KiB.
+_ANONYMOUS_MEMORY_LINE = re.compile(r"^(?:Pss_Anon|Pss_Shmem|SwapPss): +(\d+)", re.MULTILINE)
 
 
 class Watchdog:
+    """The `Enforcer` that measures sandboxes itself. Call `start` before anything else."""
+
     name = "watchdog"
 
     def __init__(self) -> None:
-        self._watches: set[_Watch] = set()
+        self._watched: set[_WatchedSandbox] = set()
         self._closing = threading.Event()
-        # A thread, so that a server which keeps the event loop busy is still watched.
-        self._thread = threading.Thread(target=self._patrol, daemon=True)
+        # A server can keep the event loop busy, and must be watched even then. So this is a thread, and not a task.
+        self._thread = threading.Thread(target=self._check_until_closed, daemon=True)
+
+    def start(self) -> None:
+        """Start the thread that measures the sandboxes."""
         self._thread.start()
 
-    def confine(self, sandbox: ProcessTree, limits: Limits, *, own_user: bool) -> "_Watch":
-        # A fork bomb is quicker than any watchdog. Above the limit, so that it is the watchdog that tells why.
-        is_counted_alone = own_user or (os.geteuid() and _COUNTS_BY_NAMESPACE)
-        most = limits.pids_limit + (256 if is_counted_alone else _THREADS_OF_THE_SAME_USER)
-        with contextlib.suppress(psutil.Error):  # The user's own limit is lower.
-            psutil.Process(sandbox.pid).rlimit(psutil.RLIMIT_NPROC, (most, most))
-        watch = _Watch(sandbox, limits, self._watches)
-        self._watches.add(watch)
-        return watch
+    def confine(self, sandbox: ProcessTree, limits: Limits, *, own_user: bool) -> "_WatchedSandbox":
+        """Watch a sandbox from now on."""
+        _cap_threads(sandbox.pid, limits, own_user=own_user)
+        watched = _WatchedSandbox(sandbox, limits, on_end=self._watched.discard)
+        self._watched.add(watched)
+        return watched
 
     def close(self) -> None:
+        """Stop the thread, and wait for it."""
         self._closing.set()
         self._thread.join()
 
-    def _patrol(self) -> None:
+    def _check_until_closed(self) -> None:
         while not self._closing.wait(_INTERVAL_SEC):
-            for watch in self._watches.copy():
+            # Other threads change the set meanwhile.
+            for watched in self._watched.copy():
                 try:
-                    watch.check()
+                    watched.check()
                 except Exception:
                     logger.exception("A sandbox could not be measured, so it is killed")
-                    watch.sandbox.kill_head()
+                    watched.sandbox.kill_head()
 
 
-class _Watch:
-    def __init__(self, sandbox: ProcessTree, limits: Limits, watches: "set[_Watch]") -> None:
+class _CpuBudget:
+    """The CPU time that a sandbox may still use. It earns `cpus` seconds each second, and can save up very little."""
+
+    def __init__(self, cpus: float) -> None:
+        self._cpus = cpus
+        self._max_balance_sec = cpus * _INTERVAL_SEC
+        self._balance_sec = self._max_balance_sec
+        self._updated_at = time.monotonic()
+        self._used_sec = 0.0
+
+    @property
+    def is_overdrawn(self) -> bool:
+        """Whether the sandbox has used more than it has earned."""
+        return self._balance_sec < 0
+
+    def update(self, used_sec: float) -> None:
+        """Bring the balance up to date, given all the CPU time that the sandbox has used so far."""
+        now = time.monotonic()
+        earned_sec = (now - self._updated_at) * self._cpus
+        # The total can fall when a process exits, and that earns nothing.
+        spent_sec = max(used_sec - self._used_sec, 0)
+
+        self._balance_sec = min(self._balance_sec + earned_sec - spent_sec, self._max_balance_sec)
+        self._updated_at = now
+        self._used_sec = used_sec
+
+
+class _WatchedSandbox:
+    """One sandbox that the watchdog measures, which is its `Confinement`."""
+
+    def __init__(self, sandbox: ProcessTree, limits: Limits, on_end: Callable[["_WatchedSandbox"], None]) -> None:
         self.sandbox = sandbox
         self._limits = limits
-        self._watches = watches
+        self._on_end = on_end
+        self._cpu_budget = _CpuBudget(limits.cpus)
+        self._limits_hit = LimitsHit()
+        # The sandbox's root directory, as the daemon reaches it.
         self._root = f"/proc/{sandbox.pid}/root"
-        self._listing: list[str] | None = None
+        # The sandbox's processes, and what its own /proc listed when they were found.
         self._members: list[psutil.Process] = []
-        self._hit = LimitsHit()
-        self._measured_at, self._cpu_used = time.monotonic(), 0.0
-        self._cpu_credit = limits.cpus * _INTERVAL_SEC
+        self._proc_listing: list[str] | None = None
 
     def end(self) -> LimitsHit:
-        self._watches.discard(self)
-        return self._hit
+        """Stop watching the sandbox, and return the limits for which it was killed."""
+        self._on_end(self)
+        return self._limits_hit
 
     def check(self) -> None:
-        self._find_members()
-        usage, threads = measure(self._members), 0
-        for member in self._members:
-            with contextlib.suppress(psutil.Error):
-                threads += member.num_threads()
-        room = self._limits.memory_mb * MEGABYTE - self._scratch_bytes()
-        # Resident sizes are quick to read, but count a page once for each process that has it.
-        hit = LimitsHit(
-            memory=usage.memory_bytes > room and sum(map(_own_bytes, self._members)) > room,
-            pids=threads > self._limits.pids_limit,
-        )
-        if hit.memory or hit.pids:
-            self._hit = hit
+        """Measure the sandbox once, and kill, pause or resume it as its limits demand."""
+        self._refresh_members()
+        usage = measure(self._members)
+        is_over_pids = self._count_threads() > self._limits.pids_limit
+        is_over_memory = self._is_over_memory(usage.memory_bytes)
+
+        if is_over_memory or is_over_pids:
+            self._limits_hit = LimitsHit(memory=is_over_memory, pids=is_over_pids)
             self.sandbox.kill_head()
         else:
             self._throttle(usage.cpu_seconds)
 
-    def _find_members(self) -> None:
-        """Finding them reads every process on the host, so it is done only when the sandbox's own list has changed."""
-        listing = None
-        with contextlib.suppress(OSError):
+    def _refresh_members(self) -> None:
+        # Finding the members reads every process on the host, so it is done only when the sandbox's /proc has changed.
+        try:
             listing = os.listdir(f"{self._root}/proc")
-        if listing is None or listing != self._listing:
-            self._listing, self._members = listing, self.sandbox.members()
+        except OSError:
+            listing = None
+
+        if listing is None or listing != self._proc_listing:
+            self._members = self.sandbox.members()
+            self._proc_listing = listing
+
+    def _count_threads(self) -> int:
+        threads = 0
+        for member in self._members:
+            with contextlib.suppress(psutil.Error):
+                threads += member.num_threads()
+        return threads
+
+    def _is_over_memory(self, resident_bytes: int) -> bool:
+        allowed_bytes = self._limits.memory_mb * MEGABYTE - self._scratch_bytes()
+        # Resident sizes are quick to read, but count a shared page once for each process that has it. So they can only
+        # show that the sandbox is within its limit. Otherwise the slower and exact measure decides.
+        if resident_bytes <= allowed_bytes:
+            return False
+        return sum(_anonymous_bytes(member) for member in self._members) > allowed_bytes
 
     def _scratch_bytes(self) -> int:
-        used = 0
-        with contextlib.suppress(OSError):
-            # Until bwrap has changed its root, these are the host's directories.
-            if os.stat(self._root).st_dev != os.stat("/").st_dev:
-                used = sum(psutil.disk_usage(f"{self._root}{path}").used for path in ("/tmp", "/dev/shm"))
-        return used
+        """Return the memory that the sandbox's temporary files take."""
+        try:
+            # Until bwrap has changed its root, these paths lead to the host's directories.
+            if os.stat(self._root).st_dev == os.stat("/").st_dev:
+                return 0
+            return sum(psutil.disk_usage(self._root + path).used for path in _SCRATCH_DIRECTORIES)
+        except OSError:
+            return 0
 
-    def _throttle(self, cpu_used: float) -> None:
-        now, was_paused = time.monotonic(), self._cpu_credit < 0
-        earned, spent = (now - self._measured_at) * self._limits.cpus, max(cpu_used - self._cpu_used, 0)
-        self._measured_at, self._cpu_used = now, cpu_used
-        self._cpu_credit = min(self._cpu_credit + earned - spent, self._limits.cpus * _INTERVAL_SEC)
-        if self._cpu_credit < 0 or was_paused:
-            send_signal(self._members[1:], signal.SIGSTOP if self._cpu_credit < 0 else signal.SIGCONT)
+    def _throttle(self, cpu_used_sec: float) -> None:
+        """Keep the sandbox paused for as long as it has used more than its share of the CPU."""
+        was_paused = self._cpu_budget.is_overdrawn
+        self._cpu_budget.update(cpu_used_sec)
+
+        all_but_the_head = self._members[1:]
+        if self._cpu_budget.is_overdrawn:
+            send_signal(all_but_the_head, signal.SIGSTOP)
+        elif was_paused:
+            send_signal(all_but_the_head, signal.SIGCONT)
 
 
-def _own_bytes(process: psutil.Process) -> int:
-    """Its share of the memory that no file backs."""
+def _cap_threads(pid: int, limits: Limits, *, own_user: bool) -> None:
+    """Have the kernel cap the threads of a sandbox's user, because a fork bomb is quicker than any watchdog."""
+    has_user_namespace = os.geteuid() != 0
+    is_counted_alone = own_user or (has_user_namespace and _linux_release() >= _FIRST_LINUX_TO_COUNT_BY_NAMESPACE)
+    margin = _THREAD_MARGIN if is_counted_alone else _THREAD_MARGIN_FOR_A_SHARED_USER
+    cap = limits.pids_limit + margin
+
+    # This fails if the user's own limit is lower, and that limit then serves.
+    with contextlib.suppress(psutil.Error):
+        psutil.Process(pid).rlimit(psutil.RLIMIT_NPROC, (cap, cap))
+
+
+def _linux_release() -> tuple[int, ...]:
+    """Return the kernel's major and minor version."""
+    numbers = re.findall(r"\d+", os.uname().release)
+    return tuple(int(number) for number in numbers[:2])
+
+
+def _anonymous_bytes(process: psutil.Process) -> int:
+    """Return a process's share of the memory that no file backs, or its resident size if the kernel does not tell."""
     with contextlib.suppress(OSError):
         rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
         if "Pss_Anon" in rollup:
-            return 1024 * sum(map(int, re.findall(r"^(?:Pss_Anon|Pss_Shmem|SwapPss): +(\d+)", rollup, re.MULTILINE)))
+            kibibytes = sum(int(size) for size in _ANONYMOUS_MEMORY_LINE.findall(rollup))
+            return kibibytes * 1024
     return measure([process]).memory_bytes

@@ -76,7 +76,8 @@ class LocalArtifacts:
     async def publish(self, draft: ArtifactId, environment: ArtifactId, metadata: Mapping[str, Any]) -> None:
         async with self._locked([draft]):
             directory = self._directory(draft)
-            for name, content in (_METADATA, json.dumps(metadata).encode()), (_UNFLUSHED, self._boot_id):
+            added_files = {_METADATA: json.dumps(metadata).encode(), _UNFLUSHED: self._boot_id}
+            for name, content in added_files.items():
                 with (directory / name).open("xb") as file:
                     file.write(content)
             directory.rename(self._directory(environment))
@@ -169,7 +170,7 @@ class LocalArtifacts:
             yield
 
     def _discard_damaged_environments(self) -> None:
-        """If the machine went down before an environment was flushed, its files may be empty."""
+        """Remove the environments that an earlier boot left unflushed, because their files may be empty."""
         for mark in self._environments.glob(f"*/{_UNFLUSHED}"):
             if mark.read_bytes() != self._boot_id:
                 files.remove(mark.parent.rename(self._work / mark.parent.name))

@@ -28,13 +28,14 @@ _MAX_SOCKETS = 253
 _MAX_QUERY_BYTES = 512
 _RESET_HEADER_BYTES = 64
 _SO_ATTACH_FILTER = 26
-# Classic BPF. It keeps only the packet that turns a connection away from a closed port: RST and ACK, sequence 0.
+# This is a program in classic BPF, which keeps only the packets that turn a connection away from a closed port.
+# Each step has an operation, how many steps to skip if its test holds, how many if not, and an operand.
 _ONLY_RESETS = (
     (0xB1, 0, 0, 0),  # X = the length of the IP header
     (0x50, 0, 0, 13),  # A = TCP's flags
-    (0x15, 0, 3, 0x14),
+    (0x15, 0, 3, 0x14),  # drop unless A is RST and ACK
     (0x40, 0, 0, 4),  # A = the sequence number
-    (0x15, 0, 1, 0),
+    (0x15, 0, 1, 0),  # drop unless A is 0
     (0x06, 0, 0, _RESET_HEADER_BYTES),  # keep
     (0x06, 0, 0, 0),  # drop
 )
@@ -53,7 +54,7 @@ class NameFiles:
 
 
 def write_name_files(directory: Path, hostname: str) -> NameFiles:
-    """Write them into a directory of the daemon's, for the sandbox to mount."""
+    """Write resolv.conf and hosts into a directory of the daemon's, for the sandbox to mount."""
     written = NameFiles(directory / "resolv.conf", directory / "hosts")
     written.resolv_conf.write_text("nameserver 127.0.0.1\n")
     written.hosts.write_text(f"127.0.0.1 localhost {hostname}\n::1 localhost\n")
@@ -100,6 +101,7 @@ class GateSockets:
         await self._connections.close()
 
     async def _fetch_sockets(self, directory: Path, run_helper: RunHelper) -> list[socket.socket]:
+        """Run the helper, and return the sockets that it sent, in the order that `gate_helper` describes."""
         helper_source = Path(__file__).with_name("gate_helper.py").read_text("utf-8")
         path = directory / "gate.sock"
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as receiver:
@@ -139,7 +141,7 @@ class GateSockets:
             dns_socket.sendto(reply, sender)
 
     def _note_reset(self, reset_socket: socket.socket) -> None:
-        """The source of a reset is the address and the port that the program tried to connect to."""
+        """Tell the gate of a connection to a closed port. A reset comes from the endpoint that the program tried."""
         packet = reset_socket.recv(_RESET_HEADER_BYTES)
         ip_header_bytes = (packet[0] & 0x0F) * 4
         source_address = IPv4Address(packet[12:16])
@@ -153,6 +155,7 @@ class GateSockets:
         carrying.add_done_callback(lambda _: connection.close())
 
     async def _carry(self, connection: socket.socket) -> None:
+        """Hand an accepted connection to the gate. Its local address is the one that the program asked for."""
         with contextlib.suppress(OSError):
             address, port = connection.getsockname()
             reader, writer = await asyncio.open_connection(sock=connection)

@@ -1,4 +1,8 @@
-"""The file systems that are mounted below a directory that a server is given. They come with that directory."""
+"""Finds the *submounts* of a plan: the file systems that the host has mounted below a directory that a server is given.
+
+The server gets those along with the directory. Policy has checked only the directory's own path, so they are checked
+here.
+"""
 
 import os
 import posixpath
@@ -12,11 +16,13 @@ from boxd.errors import MountNotAllowedError
 from boxd.policy.paths import PathPolicy, is_within, normalize
 from boxd.policy.plan import Mount
 
-# These show the kernel's own state or the machine's devices, wherever they are mounted.
+# These file systems show the kernel's own state or the machine's devices, wherever they are mounted.
 _KERNEL_TYPES = {
     *("proc", "sysfs", "devtmpfs", "devpts", "mqueue", "cgroup", "cgroup2", "nsfs", "bpf", "debugfs", "tracefs"),
     *("securityfs", "selinuxfs", "configfs", "efivarfs", "pstore", "binfmt_misc", "fusectl", "rpc_pipefs", "nfsd"),
 }
+# The mount table writes a space, and a few other bytes, as a backslash and three octal digits.
+_OCTAL_ESCAPE = re.compile(rb"\\([0-3][0-7]{2})")
 
 
 @dataclass(frozen=True)
@@ -24,117 +30,148 @@ class Mounted:
     """One line of the kernel's mount table: the directory `root` of the file system `device` appears at `point`."""
 
     id: str
+    # The id of the mount that `point` lies on.
     parent_id: str
     device: str
     root: str
     point: str
     read_only: bool
+    # The type of the file system, such as "ext4", and the options of the file system as a whole.
     type: str
     type_options: tuple[str, ...]
 
     def shows_the_same_as(self, other: "Mounted") -> bool:
+        """Return whether both are mounts of the same directory, wherever each of them appears."""
         return self.device == other.device and self.root == other.root
 
 
 @dataclass(frozen=True)
 class Submounts:
-    """One of a plan's mounts that has other file systems below it."""
+    """One of a plan's mounts, together with the file systems that are mounted below its source."""
 
     mount: Mount
-    # What the table would say of the mount's source, if that were mounted by itself.
+    # What the mount table would say of the mount's source, if that were mounted by itself.
     top: Mounted
     below: tuple[Mounted, ...]
 
 
-def parse_table(table: bytes) -> list[Mounted]:
-    """Read a /proc/PID/mountinfo."""
-    entries = []
-    for line in filter(None, table.split(b"\n")):
-        fields = [_unescape(field) for field in line.split(b" ")]
-        of_type = fields[fields.index("-", 6) + 1 :]
-        entry = Mounted(
-            id=fields[0],
-            parent_id=fields[1],
-            device=fields[2],
-            root=fields[3],
-            point=fields[4],
-            read_only="ro" in fields[5].split(","),
-            type=of_type[0],
-            type_options=tuple(of_type[2].split(",")),
-        )
-        entries.append(entry)
-    return entries
-
-
 def find(mounts: Sequence[Mount], make_policy: Callable[[], PathPolicy]) -> list[Submounts]:
-    """What lies below these mounts on the host. It refuses a mount with a protected file system below it."""
+    """Return the submounts of those mounts that have any. This blocks.
+
+    It raises MountNotAllowedError if one of them is protected. `make_policy` is called only if there is one to check.
+    """
     if not mounts:
         return []
     table = parse_table(Path("/proc/self/mountinfo").read_bytes())
-    visible = list(_visible(table))
+    visible = list(_visible_entries(table))
+
     found = []
     for mount in mounts:
         source = mount.source.resolved
         below = tuple(entry for entry in visible if entry.point != source and is_within(entry.point, source))
-        if below:
-            policy = make_policy()
-            for entry in below:
-                _refuse_if_protected(mount, entry, table, policy)
-            found.append(Submounts(mount, _as_mounted(source, visible), below))
+        if not below:
+            continue
+
+        policy = make_policy()
+        for entry in below:
+            _refuse_if_protected(mount, entry, table, policy)
+        found.append(Submounts(mount, _entry_for_directory(source, visible), below))
     return found
 
 
+def parse_table(table: bytes) -> list[Mounted]:
+    """Parse a mount table, which is the content of /proc/PID/mountinfo."""
+    return [_parse_line(line) for line in table.split(b"\n") if line]
+
+
 def moved(path: str, source: str, target: str) -> str:
-    """Where a path in the directory `source` is when that directory appears at `target`."""
+    """Return where a path in the directory `source` is, when that directory appears at `target`."""
     return normalize(f"{target}/{posixpath.relpath(path, source)}")
 
 
+def _parse_line(line: bytes) -> Mounted:
+    """Parse one line of a mount table, whose fields are these:
+
+    ID PARENT_ID DEVICE ROOT POINT OPTIONS [OPTIONAL...] - TYPE SOURCE TYPE_OPTIONS
+    """
+    fields = [_unescape(field) for field in line.split(b" ")]
+    mount_id, parent_id, device, root, point, options, *rest = fields
+    after_the_dash = rest[rest.index("-") + 1 :]
+    type_name, _source, type_options, *_ = after_the_dash
+    return Mounted(
+        id=mount_id,
+        parent_id=parent_id,
+        device=device,
+        root=root,
+        point=point,
+        read_only="ro" in options.split(","),
+        type=type_name,
+        type_options=tuple(type_options.split(",")),
+    )
+
+
 def _unescape(field: bytes) -> str:
-    return os.fsdecode(re.sub(rb"\\([0-3][0-7]{2})", lambda digits: bytes([int(digits[1], 8)]), field))
+    def to_byte(escape: re.Match[bytes]) -> bytes:
+        return bytes([int(escape[1], 8)])
+
+    return os.fsdecode(_OCTAL_ESCAPE.sub(to_byte, field))
 
 
-def _visible(table: Sequence[Mounted]) -> Iterator[Mounted]:
-    """The table also lists mounts that a later one covers, at the same point or above it."""
+def _visible_entries(table: Sequence[Mounted]) -> Iterator[Mounted]:
+    """Yield the mounts that a path can reach. The table also lists those that a later mount has covered."""
     ids = {entry.id for entry in table}
-    children = defaultdict(list)
+    children_by_id = defaultdict(list)
     pending = []
     for entry in table:
-        if entry.parent_id in ids and entry.parent_id != entry.id:
-            children[entry.parent_id].append(entry)
+        has_parent = entry.parent_id in ids and entry.parent_id != entry.id
+        if has_parent:
+            children_by_id[entry.parent_id].append(entry)
         else:
             pending.append(entry)
+
     while pending:
         entry = pending.pop()
-        points = {child.point for child in children[entry.id]}
-        if entry.point not in points:
+        children = children_by_id[entry.id]
+        child_points = {child.point for child in children}
+        # A mount is covered by a child at its own point.
+        if entry.point not in child_points:
             yield entry
-        for child in children[entry.id]:
-            if points.isdisjoint(map(str, PurePosixPath(child.point).parents)):
+
+        # A child is covered, with all that is mounted on it, by another child at a directory above it.
+        for child in children:
+            directories_above = map(str, PurePosixPath(child.point).parents)
+            if child_points.isdisjoint(directories_above):
                 pending.append(child)
 
 
-def _as_mounted(path: str, visible: Sequence[Mounted]) -> Mounted:
-    holders = [entry for entry in visible if is_within(path, entry.point)]
-    if not holders:  # In a chroot the table lacks the file system of the root.
+def _entry_for_directory(path: str, visible: Sequence[Mounted]) -> Mounted:
+    """Return the line that the mount table would have for a directory, if that were mounted by itself."""
+    mounts_above = [entry for entry in visible if is_within(path, entry.point)]
+    if not mounts_above:
+        # In a chroot, the table lacks the file system that the root directory is on.
         raise MountNotAllowedError(
             f"box.mounts: {path} has other file systems below it, and is itself on none that the kernel lists.",
             "Name a narrower directory.",
         )
-    holder = max(holders, key=lambda entry: len(entry.point))
-    return replace(holder, root=moved(path, holder.point, holder.root), point=path)
+    nearest = max(mounts_above, key=lambda entry: len(entry.point))
+    return replace(nearest, root=moved(path, nearest.point, nearest.root), point=path)
 
 
 def _refuse_if_protected(mount: Mount, entry: Mounted, table: Sequence[Mounted], policy: PathPolicy) -> None:
+    """Raise MountNotAllowedError if `entry`, which lies below `mount`, shows something that no server may have."""
     if entry.type in _KERNEL_TYPES:
         raise _refusal(mount, entry, f"it is the kernel's {entry.type} file system")
-    for path in _other_names(entry, table):
+    for path in _paths_to_the_same_files(entry, table):
         reason = policy.protection(path, writable=mount.writable)
         if reason:
             raise _refusal(mount, entry, f"it shows {path}, and {reason}")
 
 
-def _other_names(entry: Mounted, table: Sequence[Mounted]) -> Iterator[str]:
-    """Each path at which the host has these files or some of them. A bind mount of /etc is still /etc."""
+def _paths_to_the_same_files(entry: Mounted, table: Sequence[Mounted]) -> Iterator[str]:
+    """Yield each path at which the host has a mount's files, or some of them.
+
+    Policy protects files by their paths, and a bind mount of /etc must be refused wherever it appears.
+    """
     for other in table:
         if other.device != entry.device:
             continue

@@ -25,7 +25,7 @@ class LocalTree:
 class _CachedCopy:
     """What is known about the copy of one tree."""
 
-    # Those of the layers that it was made from. None until it has been made.
+    # The versions of the layers that it was made from, or None until it has been made.
     versions: tuple[int, ...] | None = None
     used_at: float = 0
     readers: set[int] = field(default_factory=set)

@@ -1,4 +1,8 @@
-"""The users that processes run as."""
+"""Chooses the users that sandboxed processes run as, and writes their accounts.
+
+The ids that boxd makes up lie above the ranges that distributions, systemd and subordinate ids use. So no user of the
+host has one of them.
+"""
 
 import itertools
 import os
@@ -8,25 +12,30 @@ from pathlib import Path
 
 from boxd.policy.plan import SessionPlan, User
 
-# Above the ranges that distributions, systemd and subordinate ids use, so that no host user has one of these.
 _FIRST_ID = 1_900_000_000
 
+# The user of a container's main process, which does nothing but keep the container running.
 KEEPER = User(_FIRST_ID, _FIRST_ID)
+# The user that `writer` returns when the daemon is root.
 _WRITER = User(_FIRST_ID + 1, _FIRST_ID + 1)
 
-# An id is never used twice, so nothing that one process left behind is open to a later one.
-_ids = itertools.count(_FIRST_ID + 2)
-# The uids of kept HOMEs outlast the daemon, so they lie far above any that it counts up to.
+# The daemon never uses an id twice, so nothing that one process left behind is open to a later one.
+_unused_ids = itertools.count(_FIRST_ID + 2)
+# The uids of kept HOMEs outlast the daemon, so they lie far above any id that it counts up to.
 _HOME_UIDS = range(2_000_000_000, 2_100_000_000)
 
 
 def new_user() -> User:
-    number = next(_ids)
+    """Return a user whose uid and gid this daemon has given to no other process."""
+    number = next(_unused_ids)
     return User(number, number)
 
 
 def new_home_uid(taken: Collection[int]) -> int:
-    """Drawn at random, so that a new HOME does not get the uid of one that was just removed."""
+    """Return a uid for a new kept HOME.
+
+    It is drawn at random, so that a new HOME does not get the uid of one that was just removed.
+    """
     while True:
         uid = secrets.choice(_HOME_UIDS)
         if uid not in taken:
@@ -34,22 +43,35 @@ def new_home_uid(taken: Collection[int]) -> int:
 
 
 def writer() -> User:
-    """The user of a sandbox that writes files which the daemon must later read and delete."""
-    return User(os.geteuid(), os.getegid()) if os.geteuid() else _WRITER
+    """Return the user for a sandbox that writes files which the daemon must later read and delete.
+
+    Root can do that with anyone's files. Any other daemon can do it only with its own.
+    """
+    if os.geteuid() == 0:
+        return _WRITER
+    return User(os.geteuid(), os.getegid())
 
 
 def own_directory() -> str:
-    """Where a new process has its HOME and TMPDIR."""
+    """Return a new path in a sandbox, for the directory that holds one process's TMPDIR and temporary HOME."""
     return f"/tmp/.boxd-{secrets.token_hex(8)}"
 
 
 def umask(plan: SessionPlan) -> str:
-    # Files made in a live mount are the owner's ordinary files, and there is no neighbour to hide them from.
+    """Return the umask of a session's processes, in octal.
+
+    A process normally hides its files from the others in its session. A session with mounts has no others, and what is
+    written in a mount should be an ordinary file of the host's.
+    """
     return "022" if plan.mounts else "077"
 
 
 class Accounts:
-    """A session's /etc/passwd and /etc/group. Programs fail when they cannot look up their own user."""
+    """The /etc/passwd and /etc/group of a session. Many programs fail if they cannot look up their own user.
+
+    The two files are made in `directory`, for the session to mount. They have an account for root from the start,
+    unless the session `runs_as_root`, in which case `log_in` adds it with the right HOME.
+    """
 
     def __init__(self, directory: Path, *, runs_as_root: bool) -> None:
         self.passwd = directory / "passwd"
@@ -60,17 +82,25 @@ class Accounts:
             self.add(User(0, 0), "/root")
 
     def add(self, user: User, home: str) -> str:
-        name = _name_of(user.uid)
+        """Add an account and its group, and return the account's name."""
+        user_name = _name_for_id(user.uid)
+        group_name = _name_for_id(user.gid)
         with self.passwd.open("a") as passwd, self.group.open("a") as group:
-            passwd.write(f"{name}:x:{user.uid}:{user.gid}::{home}:/bin/sh\n")
-            group.write(f"{_name_of(user.gid)}:x:{user.gid}:\n")
-        return name
+            passwd.write(f"{user_name}:x:{user.uid}:{user.gid}::{home}:/bin/sh\n")
+            group.write(f"{group_name}:x:{user.gid}:\n")
+        return user_name
 
-    def log_in(self, user: User, home: str, own: str) -> dict[str, str]:
-        """Add the account of a process whose `own_directory` is `own`, and give its variables."""
+    def log_in(self, user: User, home: str, process_directory: str) -> dict[str, str]:
+        """Add the account of a new process, and return the variables that tell the process about it.
+
+        `process_directory` is the path that `own_directory` returned for that process.
+        """
         name = self.add(user, home)
-        return {"HOME": home, "TMPDIR": f"{own}/tmp", "USER": name, "LOGNAME": name}
+        return {"HOME": home, "TMPDIR": f"{process_directory}/tmp", "USER": name, "LOGNAME": name}
 
 
-def _name_of(number: int) -> str:
-    return f"box{number % _FIRST_ID}" if number else "root"
+def _name_for_id(number: int) -> str:
+    """Return the name of a user or a group, such as `box2`."""
+    if number == 0:
+        return "root"
+    return f"box{number % _FIRST_ID}"

@@ -63,7 +63,7 @@ def files_of(directory: Path) -> Path:
 
 
 def read_record(directory: Path) -> VolumeRecord | None:
-    """Return None if there is no record, or if a crash has damaged it. A new one then serves the same files."""
+    """Return a volume's record, or None if it is missing or damaged. A new record then serves the same files."""
     try:
         stored = dict(json.loads((directory / _RECORD).read_bytes()))
         uid = stored.pop("uid")
@@ -140,7 +140,7 @@ def migrate(homes: Path) -> None:
 
 
 def _is_empty(directory: Path) -> bool:
-    """Files that cannot be listed are not known to be absent."""
+    """Return whether a volume is known to have no files. One that cannot be listed may have some."""
     try:
         with os.scandir(files_of(directory)) as entries:
             return next(entries, None) is None
