@@ -93,7 +93,7 @@ class BubblewrapSession:
         if self._has_own_user:
             self._user = users.new_user()
         else:
-            self._user = plan.user or users.writer()
+            self._user = plan.user or users.user_for_writable_files()
 
     def lay_out(self) -> None:
         """Make the session's files on the host. This blocks. Call `aclose` even if it fails."""
@@ -163,7 +163,7 @@ class BubblewrapSession:
 
     async def _launch(self, launch: Launch, umask: str, *, merge_output: bool) -> Sandbox:
         """Make a sandbox, check it and connect it to its gate, and only then let the command run in it."""
-        own_directory = users.own_directory()
+        own_directory = users.new_process_directory()
         home = launch.home or f"{own_directory}/home"
         env = {**self._accounts.log_in(self._user, home, own_directory), **launch.env}
         mount_targets = [mount.target for mount in self._plan.mounts]

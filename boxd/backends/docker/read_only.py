@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from boxd.backends.docker.container_config import BindMount, bind_mount
-from boxd.backends.local.submounts import Mounted, Submounts, moved
+from boxd.backends.local.submounts import MountTableEntry, Submounts, relocate
 from boxd.policy.paths import is_within
 from boxd.policy.plan import Mount
 
@@ -43,7 +43,7 @@ def bind_mounts(chosen: Sequence[Submounts]) -> list[BindMount]:
     return mounts
 
 
-def verify(chosen: Sequence[Submounts], container_table: Sequence[Mounted]) -> None:
+def verify(chosen: Sequence[Submounts], container_table: Sequence[MountTableEntry]) -> None:
     """Check in a container's mount table that each chosen file system is in its place, and is read-only.
 
     The engine looked up each source and each target by name, through directories that someone may be able to write
@@ -57,7 +57,7 @@ def verify(chosen: Sequence[Submounts], container_table: Sequence[Mounted]) -> N
             raise submounts.mount.source.changed()
 
 
-def _find_locations(submounts: Submounts, container_table: Sequence[Mounted]) -> list[str]:
+def _find_locations(submounts: Submounts, container_table: Sequence[MountTableEntry]) -> list[str]:
     """Return the paths at which the container may have one of the plan's mounts.
 
     If the image has a link on the way to the mount's target, the whole mount is somewhere else. So it is recognised by
@@ -69,17 +69,17 @@ def _find_locations(submounts: Submounts, container_table: Sequence[Mounted]) ->
     return locations
 
 
-def _has_all_below(location: str, submounts: Submounts, read_only_by_path: Mapping[str, Mounted]) -> bool:
+def _has_all_below(location: str, submounts: Submounts, read_only_by_path: Mapping[str, MountTableEntry]) -> bool:
     """Tell whether each of the file systems is mounted read-only where it belongs, if their mount is at `location`."""
     for expected in submounts.below:
-        path = moved(expected.point, submounts.top.point, location)
+        path = relocate(expected.point, submounts.top.point, location)
         actual = read_only_by_path.get(path)
         if actual is None or not actual.shows_the_same_as(expected):
             return False
     return True
 
 
-def _is_wanted(entry: Mounted, mount: Mount, plan_mounts: Sequence[Mount]) -> bool:
+def _is_wanted(entry: MountTableEntry, mount: Mount, plan_mounts: Sequence[Mount]) -> bool:
     """Tell whether a file system that lies below `mount` on the host should appear in the container."""
     if _is_covered(entry, mount, plan_mounts):
         return False
@@ -90,12 +90,12 @@ def _is_wanted(entry: Mounted, mount: Mount, plan_mounts: Sequence[Mount]) -> bo
     return entry.type != "autofs"
 
 
-def _is_covered(entry: Mounted, mount: Mount, plan_mounts: Sequence[Mount]) -> bool:
+def _is_covered(entry: MountTableEntry, mount: Mount, plan_mounts: Sequence[Mount]) -> bool:
     """Tell whether the plan puts another mount inside `mount`, over the place where this file system would appear."""
     path = _path_in_the_container(entry, mount)
     inner_mounts = [other for other in plan_mounts if other is not mount and is_within(other.target, mount.target)]
     return any(is_within(path, inner.target) for inner in inner_mounts)
 
 
-def _path_in_the_container(entry: Mounted, mount: Mount) -> str:
-    return moved(entry.point, mount.source.resolved, mount.target)
+def _path_in_the_container(entry: MountTableEntry, mount: Mount) -> str:
+    return relocate(entry.point, mount.source.resolved, mount.target)

@@ -81,7 +81,7 @@ class DockerSession:
         # The user of all its processes. With None, each gets a user of its own.
         self._user = plan.user
         if self._user is None and plan.private and self._files.writable:
-            self._user = users.writer()
+            self._user = users.user_for_writable_files()
         if self._user is None and plan.kept_for:
             self._user = users.new_user()
         # This is set in a shell's session, whose commands share it.
@@ -227,7 +227,7 @@ class DockerSession:
         return _Occupant(self._start_count, user, login, self._container.limit_counts())
 
     def _log_in(self, user: User, home: str | None) -> _Login:
-        own_directory = users.own_directory()
+        own_directory = users.new_process_directory()
         return _Login(own_directory, self._accounts.log_in(user, home or f"{own_directory}/home", own_directory))
 
     async def _launch(

@@ -26,7 +26,7 @@ _OCTAL_ESCAPE = re.compile(rb"\\([0-3][0-7]{2})")
 
 
 @dataclass(frozen=True)
-class Mounted:
+class MountTableEntry:
     """One line of the kernel's mount table: the directory `root` of the file system `device` appears at `point`."""
 
     id: str
@@ -40,7 +40,7 @@ class Mounted:
     type: str
     type_options: tuple[str, ...]
 
-    def shows_the_same_as(self, other: "Mounted") -> bool:
+    def shows_the_same_as(self, other: "MountTableEntry") -> bool:
         """Return whether both are mounts of the same directory, wherever each of them appears."""
         return self.device == other.device and self.root == other.root
 
@@ -51,8 +51,8 @@ class Submounts:
 
     mount: Mount
     # What the mount table would say of the mount's source, if that were mounted by itself.
-    top: Mounted
-    below: tuple[Mounted, ...]
+    top: MountTableEntry
+    below: tuple[MountTableEntry, ...]
 
 
 def find(mounts: Sequence[Mount], make_policy: Callable[[], PathPolicy]) -> list[Submounts]:
@@ -79,17 +79,17 @@ def find(mounts: Sequence[Mount], make_policy: Callable[[], PathPolicy]) -> list
     return found
 
 
-def parse_table(table: bytes) -> list[Mounted]:
+def parse_table(table: bytes) -> list[MountTableEntry]:
     """Parse a mount table, which is the content of /proc/PID/mountinfo."""
     return [_parse_line(line) for line in table.split(b"\n") if line]
 
 
-def moved(path: str, source: str, target: str) -> str:
+def relocate(path: str, source: str, target: str) -> str:
     """Return where a path in the directory `source` is, when that directory appears at `target`."""
     return normalize(f"{target}/{posixpath.relpath(path, source)}")
 
 
-def _parse_line(line: bytes) -> Mounted:
+def _parse_line(line: bytes) -> MountTableEntry:
     """Parse one line of a mount table, whose fields are these:
 
     ID PARENT_ID DEVICE ROOT POINT OPTIONS [OPTIONAL...] - TYPE SOURCE TYPE_OPTIONS
@@ -98,7 +98,7 @@ def _parse_line(line: bytes) -> Mounted:
     mount_id, parent_id, device, root, point, options, *rest = fields
     after_the_dash = rest[rest.index("-") + 1 :]
     type_name, _source, type_options, *_ = after_the_dash
-    return Mounted(
+    return MountTableEntry(
         id=mount_id,
         parent_id=parent_id,
         device=device,
@@ -117,7 +117,7 @@ def _unescape(field: bytes) -> str:
     return os.fsdecode(_OCTAL_ESCAPE.sub(to_byte, field))
 
 
-def _visible_entries(table: Sequence[Mounted]) -> Iterator[Mounted]:
+def _visible_entries(table: Sequence[MountTableEntry]) -> Iterator[MountTableEntry]:
     """Yield the mounts that a path can reach. The table also lists those that a later mount has covered."""
     ids = {entry.id for entry in table}
     children_by_id = defaultdict(list)
@@ -144,7 +144,7 @@ def _visible_entries(table: Sequence[Mounted]) -> Iterator[Mounted]:
                 pending.append(child)
 
 
-def _entry_for_directory(path: str, visible: Sequence[Mounted]) -> Mounted:
+def _entry_for_directory(path: str, visible: Sequence[MountTableEntry]) -> MountTableEntry:
     """Return the line that the mount table would have for a directory, if that were mounted by itself."""
     mounts_above = [entry for entry in visible if is_within(path, entry.point)]
     if not mounts_above:
@@ -154,10 +154,12 @@ def _entry_for_directory(path: str, visible: Sequence[Mounted]) -> Mounted:
             "Name a narrower directory.",
         )
     nearest = max(mounts_above, key=lambda entry: len(entry.point))
-    return replace(nearest, root=moved(path, nearest.point, nearest.root), point=path)
+    return replace(nearest, root=relocate(path, nearest.point, nearest.root), point=path)
 
 
-def _refuse_if_protected(mount: Mount, entry: Mounted, table: Sequence[Mounted], policy: PathPolicy) -> None:
+def _refuse_if_protected(
+    mount: Mount, entry: MountTableEntry, table: Sequence[MountTableEntry], policy: PathPolicy
+) -> None:
     """Raise MountNotAllowedError if `entry`, which lies below `mount`, shows something that no server may have."""
     if entry.type in _KERNEL_TYPES:
         raise _refusal(mount, entry, f"it is the kernel's {entry.type} file system")
@@ -167,7 +169,7 @@ def _refuse_if_protected(mount: Mount, entry: Mounted, table: Sequence[Mounted],
             raise _refusal(mount, entry, f"it shows {path}, and {reason}")
 
 
-def _paths_to_the_same_files(entry: Mounted, table: Sequence[Mounted]) -> Iterator[str]:
+def _paths_to_the_same_files(entry: MountTableEntry, table: Sequence[MountTableEntry]) -> Iterator[str]:
     """Yield each path at which the host has a mount's files, or some of them.
 
     Policy protects files by their paths, and a bind mount of /etc must be refused wherever it appears.
@@ -176,12 +178,12 @@ def _paths_to_the_same_files(entry: Mounted, table: Sequence[Mounted]) -> Iterat
         if other.device != entry.device:
             continue
         if is_within(entry.root, other.root):
-            yield moved(entry.root, other.root, other.point)
+            yield relocate(entry.root, other.root, other.point)
         elif is_within(other.root, entry.root):
             yield other.point
 
 
-def _refusal(mount: Mount, entry: Mounted, reason: str) -> MountNotAllowedError:
+def _refusal(mount: Mount, entry: MountTableEntry, reason: str) -> MountNotAllowedError:
     return MountNotAllowedError(
         f"box.mounts: {mount.source.written} contains {entry.point}, which is never given to a server: {reason}.",
         "Name a narrower directory, or unmount that.",

@@ -42,7 +42,7 @@ def new_home_uid(taken: Collection[int]) -> int:
             return uid
 
 
-def writer() -> User:
+def user_for_writable_files() -> User:
     """Return the user for a sandbox that writes files which the daemon must later read and delete.
 
     Root can do that with anyone's files. Any other daemon can do it only with its own.
@@ -52,7 +52,7 @@ def writer() -> User:
     return User(os.geteuid(), os.getegid())
 
 
-def own_directory() -> str:
+def new_process_directory() -> str:
     """Return a new path in a sandbox, for the directory that holds one process's TMPDIR and temporary HOME."""
     return f"/tmp/.boxd-{secrets.token_hex(8)}"
 
@@ -93,7 +93,7 @@ class Accounts:
     def log_in(self, user: User, home: str, process_directory: str) -> dict[str, str]:
         """Add the account of a new process, and return the variables that tell the process about it.
 
-        `process_directory` is the path that `own_directory` returned for that process.
+        `process_directory` is the path that `new_process_directory` returned for that process.
         """
         name = self.add(user, home)
         return {"HOME": home, "TMPDIR": f"{process_directory}/tmp", "USER": name, "LOGNAME": name}
