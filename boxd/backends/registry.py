@@ -76,11 +76,13 @@ async def choose_backend(home: Home, config: Callable[[], Config]) -> Choice:
             docker = DockerBackend(socket, home, config, own_files, on_use=_docker_mark(home).touch)
             docker_problem = await _log_health(docker)
             if must_use_docker or docker_problem is None:
+                docker.storage.artifacts.discard_leftovers()
                 return Choice(docker, own_files)
             await docker.aclose()
 
     bubblewrap = BubblewrapBackend(home, own_files)
     await _log_health(bubblewrap)
+    bubblewrap.storage.artifacts.discard_leftovers()
     if wanted == "auto" and docker_problem:
         fixes = [fix for fix in docker_problem.fixes if not isinstance(fix, UseBubblewrap)]
         passed_over = BackendUnavailableError(docker_problem.message, docker_problem.advice, fixes=fixes)

@@ -55,8 +55,15 @@ class LocalArtifacts:
 
         self._environments.mkdir(exist_ok=True)
         files.make_empty_directory(self._roots[ArtifactKind.STAGE])
-        files.make_empty_directory(self._work)
+        self._work.mkdir(exist_ok=True)
         self._discard_damaged_environments()
+
+    def discard_leftovers(self) -> None:
+        """Delete the temporary artifacts of an earlier daemon. Call it before making any.
+
+        An install of a daemon that crashed may still write to one, so first remove that daemon's sandboxes.
+        """
+        files.make_empty_directory(self._work)
 
     async def put(self, artifact: ArtifactId, source: FileSource) -> None:
         async with self._locked([artifact]):
