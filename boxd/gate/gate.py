@@ -9,8 +9,9 @@ from ipaddress import IPv4Address
 from boxd.backends import ByteStream, EgressRoutes, Endpoint
 from boxd.backends.streams import SocketStream
 from boxd.gate.names import StandInNames
+from boxd.gate.proxy import ProxySettings
 from boxd.gate.refusal import Refusal, RefusedError
-from boxd.gate.upstream import Upstream, UpstreamConnector
+from boxd.gate.upstream import UpstreamConnector
 from boxd.model.config import GateConfig
 from boxd.model.hosts import Rule, entry_for, is_host_name
 from boxd.policy.hosts import rule_for
@@ -31,7 +32,7 @@ class Gate:
         self._rules = rules
         self._report = report
         self._names = StandInNames(rules)
-        self._connector = UpstreamConnector(Upstream(proxies, config.proxy_resolves))
+        self._connector = UpstreamConnector(ProxySettings(proxies, config.proxy_resolves))
         self._max_connections = config.max_connections
         self._connection_count = 0
 
@@ -46,7 +47,7 @@ class Gate:
             return None
         address = self._names.address_of(name)
         if address is None:
-            self._report(_not_listed(name, None))
+            self._report(_unlisted_host_refusal(name, None))
             return None
         return IPv4Address(address)
 
@@ -67,7 +68,7 @@ class Gate:
         """Report an attempt on a port of an allowed host that the host list does not open."""
         host = self._names.host_at(str(destination.address))
         if host and destination.port and not rule_for(self._rules, host, destination.port):
-            self._report(self._closed_port(host, destination.port))
+            self._report(self._closed_port_refusal(host, destination.port))
 
     def note_failure(self, reason: str) -> None:
         """Report that the session has no network, because the backend could not set up the routes."""
@@ -92,14 +93,15 @@ class Gate:
             inside.reset()
 
     async def _connect_outward(self, destination: Endpoint) -> SocketStream:
-        """The address that a connection was made to tells which name the program looked up."""
+        """Connect to the host that the sandbox means, or raise RefusedError."""
+        # The address that the program connected to tells which name it looked up.
         host = self._names.host_at(str(destination.address))
         if host is None:
             raise RefusedError("Refused a connection to an address that stands for no allowed name.")
 
         rule = rule_for(self._rules, host, destination.port)
         if rule is None:
-            refusal = self._closed_port(host, destination.port)
+            refusal = self._closed_port_refusal(host, destination.port)
             raise RefusedError(refusal.message, refusal.entry)
 
         if self._connection_count > self._max_connections:
@@ -107,11 +109,10 @@ class Gate:
                 f"Refused a connection: {self._max_connections} are open. "
                 "Raise max_connections under [gate] in boxd.toml."
             )
-        reader, writer = await self._connector.connect(rule, host, destination.port)
-        return SocketStream(reader, writer)
+        return await self._connector.connect(rule, host, destination.port)
 
-    def _closed_port(self, host: str, port: int) -> Refusal:
-        refusal = _not_listed(host, port)
+    def _closed_port_refusal(self, host: str, port: int) -> Refusal:
+        refusal = _unlisted_host_refusal(host, port)
         if host == "localhost":
             return replace(
                 refusal, message=f"{refusal.message} A server that only looks for a free port needs nothing."
@@ -124,7 +125,7 @@ class Gate:
         return refusal
 
 
-def _not_listed(host: str, port: int | None) -> Refusal:
+def _unlisted_host_refusal(host: str, port: int | None) -> Refusal:
     destination = f"{host}:{port}" if port else host
     return Refusal(f"Refused {destination}, which is not among its hosts.", entry_for(host, port))
 

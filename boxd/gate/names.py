@@ -1,6 +1,8 @@
-"""The addresses that stand for allowed hosts inside a sandbox. This module does no I/O."""
+"""The addresses that stand for allowed hosts inside a sandbox. This module does no I/O.
 
-import itertools
+Such an address is called a stand-in. A lookup in the sandbox returns it, and a connection to it arrives at the gate.
+"""
+
 from collections.abc import Iterator, Sequence
 from ipaddress import IPv4Address, IPv4Interface, IPv4Network, summarize_address_range
 
@@ -22,9 +24,9 @@ class StandInNames:
 
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._rules = rules
-        self._takes_addresses = any(rule.matches_addresses for rule in rules)
+        self._allows_any_address = any(rule.matches_addresses for rule in rules)
         named_hosts = {rule.host for rule in rules}
-        self._free_addresses = (address for address in _stand_ins_in_turn() if address not in named_hosts)
+        self._free_addresses = (address for address in _cycle_stand_ins() if address not in named_hosts)
 
         # The addresses of the hosts that the rules name, and of those that a wildcard has matched so far.
         self._listed = {"localhost": str(LOCALHOST)}
@@ -36,13 +38,17 @@ class StandInNames:
 
     def routes(self) -> EgressRoutes:
         """Return what a sandbox's network needs. Only a wildcard's ports are open on every address."""
-        if self._takes_addresses:
+        if self._allows_any_address:
             # With every address on the loopback device, the gate hears of a connection to any of them.
             literals = [_whole_block(block) for block in _ALL_ADDRESSES]
         else:
             literals = [IPv4Interface(host) for host in self._listed if parse_ipv4(host)]
 
-        wildcard_ports = {port for rule in self._rules if rule.is_wildcard for port in rule.ports}
+        wildcard_ports: set[int] = set()
+        for rule in self._rules:
+            if rule.is_wildcard:
+                wildcard_ports.update(rule.ports)
+
         listeners = set()
         for rule in self._rules:
             for port in rule.ports:
@@ -52,7 +58,7 @@ class StandInNames:
 
     def host_at(self, address: str) -> str | None:
         """Return the host that an address stands for, or None if it stands for none."""
-        if self._takes_addresses and IPv4Address(address) not in _STAND_INS:
+        if self._allows_any_address and IPv4Address(address) not in _STAND_INS:
             return self._hosts_by_address.get(address, address)
         return self._hosts_by_address.get(address)
 
@@ -73,12 +79,15 @@ class StandInNames:
         return address
 
 
-def _stand_ins_in_turn() -> Iterator[str]:
-    """Go round the block for ever, leaving out its own address, the device's and that for broadcasts."""
-    for number in itertools.count():
-        yield str(_STAND_INS[2 + number % (_STAND_INS.num_addresses - 3)])
+def _cycle_stand_ins() -> Iterator[str]:
+    """Yield the stand-ins in order, and start again after the last."""
+    # The block's first address is its own, the second is the device's, and the last is for broadcasts.
+    usable_offsets = range(2, _STAND_INS.num_addresses - 1)
+    while True:
+        for offset in usable_offsets:
+            yield str(_STAND_INS[offset])
 
 
 def _whole_block(block: IPv4Network) -> IPv4Interface:
-    """A loopback device that has this answers at every address of the block."""
+    """Return the address that makes a loopback device answer at every address of a block."""
     return IPv4Interface((block[1], block.prefixlen))

@@ -8,6 +8,7 @@ from boxd.model.hosts import parse_rule
 from boxd.policy.hosts import bounded
 from boxd.policy.plan import NetworkCeiling
 
+# How many different refusals are reported for one sandbox.
 MAX_REFUSALS = 100
 
 
@@ -23,7 +24,7 @@ class Refusal:
 
     @property
     def code(self) -> NoticeCode:
-        """The code of the warning that tells of it."""
+        """The code of the warning for this refusal."""
         return NoticeCode.HOST_REFUSED if self.entry else NoticeCode.GATE_ERROR
 
     def explained(self, ceiling: NetworkCeiling, server: str | None, hide: Callable[[str], str] = str) -> Notice:
@@ -43,7 +44,7 @@ class Refusal:
             BoxKey(ceiling.key),
             ceiling.profile,
             ceiling.inherited,
-            _is_beyond(self.entry, ceiling),
+            _exceeds_ceiling(self.entry, ceiling),
             server=server,
             purpose="To allow it",
         )
@@ -74,7 +75,7 @@ def first_of_each(report: Callable[[Refusal], None]) -> Callable[[Refusal], None
     return report_if_new
 
 
-def _is_beyond(entry: str, ceiling: NetworkCeiling) -> bool:
+def _exceeds_ceiling(entry: str, ceiling: NetworkCeiling) -> bool:
     """Tell whether the profile would refuse a host list that has this entry."""
     if ceiling.ceiling is None:
         return False

@@ -1,164 +1,185 @@
-"""Makes the connection that a sandbox asked for: to an address that was checked, directly or through a proxy."""
+"""Makes the connection that a sandbox asked for: to an address that was checked, directly or through a proxy.
+
+The gate resolves a name itself, checks the addresses, and connects to one of those. So a name cannot pass the check
+with a public address and then lead to a private one.
+"""
 
 import asyncio
-import base64
 import contextlib
 import os
-import re
 import socket
-import urllib.request
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from functools import partial
-from ipaddress import ip_address, ip_network
-from urllib.parse import unquote, urlsplit
+from dataclasses import dataclass
+from ipaddress import ip_address
 
 import psutil
 
+from boxd.backends.streams import SocketStream
+from boxd.gate.proxy import HTTPS_PORT, ProxySettings, open_tunnel
 from boxd.gate.refusal import RefusedError
-from boxd.model.hosts import LOCALHOST, Address, Rule, entry_for, parse_ipv4
+from boxd.model.hosts import LOCALHOST, Address, Rule, entry_for
 from boxd.policy.hosts import address_kind, may_reach
-from boxd.streams import send
 
-Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
-
-_CONNECT_TIMEOUT_SEC = 10
+# How many of a name's addresses are tried, and for how long each.
 _MAX_ADDRESSES = 6
-_HTTPS_PORT = 443
+_CONNECT_TIMEOUT_SEC = 10
+_RESOLVER_THREADS = 4
 
 
 @dataclass(frozen=True)
-class Upstream:
-    """The proxy settings that the gate's own connections follow."""
+class _Lookup:
+    """The addresses of a name, with those that this machine had at the time, none of which counts as public."""
 
-    env: Mapping[str, str] = field(repr=False)
-    # Whether the proxy is given names, and so is trusted to keep them from private addresses.
-    resolves: bool = False
-
-    def proxy_for(self, host: str, port: int) -> str | None:
-        def setting(name: str) -> str:
-            return self.env.get(f"{name}_proxy") or self.env.get(f"{name.upper()}_PROXY", "")
-
-        if urllib.request.proxy_bypass_environment(f"{host}:{port}", {"no": setting("no")}):  # type: ignore[attr-defined]
-            return None
-        for exception in setting("no").split(",") if (address := parse_ipv4(host)) else ():
-            with contextlib.suppress(ValueError):
-                if address in ip_network(exception.strip(), strict=False):
-                    return None
-        return setting("http" if port == 80 else "https") or setting("all") or None
+    addresses: list[Address]
+    own_addresses: set[Address]
 
 
 class UpstreamConnector:
-    def __init__(self, upstream: Upstream) -> None:
-        self._upstream = upstream
-        # Its own threads, so that a server whose names resolve slowly holds up no other.
-        self._resolver = ThreadPoolExecutor(4)
+    """Opens the outward connections of one gate, and only to addresses that the host's rule may reach."""
+
+    def __init__(self, proxies: ProxySettings) -> None:
+        self._proxies = proxies
+        # Each gate has its own threads, so that a server whose names resolve slowly holds up no other.
+        self._resolver = ThreadPoolExecutor(_RESOLVER_THREADS)
 
     def close(self) -> None:
+        """Release the threads that resolve names, without waiting for a lookup that is under way."""
         self._resolver.shutdown(wait=False, cancel_futures=True)
 
-    async def connect(self, rule: Rule, host: str, port: int) -> Streams:
-        """Raises RefusedError."""
-        proxy = None if rule.address else self._upstream.proxy_for(host, port)
-        dial: Callable[[str, int], Awaitable[Streams]] = partial(_tunnel, proxy) if proxy else asyncio.open_connection
-        reason = ""
-        for target in await self._targets(rule, host, port, has_proxy=bool(proxy)):
-            try:
-                async with asyncio.timeout(_CONNECT_TIMEOUT_SEC):
-                    return await dial(target, port)
-            except OSError as error:
-                reason = _reason(error)
-        raise RefusedError(f"{host}:{port} is allowed, but could not be reached{' by proxy' * bool(proxy)}: {reason}.")
+    async def connect(self, rule: Rule, host: str, port: int) -> SocketStream:
+        """Connect to a host that `rule` matches, trying its addresses in turn.
 
-    async def _targets(self, rule: Rule, host: str, port: int, *, has_proxy: bool) -> list[str]:
+        This raises RefusedError if the rule allows none of them, and also if none can be reached.
+        """
+        proxy = None if rule.address else self._proxies.proxy_for(host, port)
+        targets = await self._choose_targets(rule, host, port, has_proxy=bool(proxy))
+
+        last_failure = ""
+        for target in targets:
+            try:
+                return await _open_connection(target, port, proxy)
+            except OSError as error:
+                last_failure = _describe_error(error)
+
+        route = " by proxy" if proxy else ""
+        raise RefusedError(f"{host}:{port} is allowed, but could not be reached{route}: {last_failure}.")
+
+    async def _choose_targets(self, rule: Rule, host: str, port: int, *, has_proxy: bool) -> list[str]:
+        """Return the addresses to try, or only the host's name if the proxy is to resolve it."""
         if rule.address:
             return [str(rule.address)]
-        spelt = _address_in(host)
-        # An index has no address to be checked, so a proxy gets its name, as it would from the installer.
-        if has_proxy and (rule.anywhere or (self._upstream.resolves and not spelt)):
-            return [host]
-        try:
-            found, own = await asyncio.get_running_loop().run_in_executor(self._resolver, _resolve, spelt or host)
-        except OSError as error:
-            if has_proxy and not rule.public_only:  # Behind a proxy there is often no DNS, and the operator named it.
+
+        literal_address = _literal_address(host)
+        if has_proxy:
+            # An index may be at any address, so there is nothing to check. The proxy gets its name, as it would from
+            # the installer.
+            if rule.anywhere:
                 return [host]
-            hint = " If the proxy may resolve a wildcard's names, set proxy_resolves under [gate] in boxd.toml."
-            raise RefusedError(
-                f"{host} is allowed, but does not resolve: {_reason(error)}.{hint * has_proxy}"
-            ) from None
-        if allowed := [str(address) for address in found if may_reach(rule, address, own)]:
-            return allowed[:_MAX_ADDRESSES]
-        if port == _HTTPS_PORT:
-            mirrors = await asyncio.get_running_loop().run_in_executor(self._resolver, _addresses_of, rule.mirrors)
-            if allowed := [str(address) for address in found if address in mirrors]:
-                return allowed[:_MAX_ADDRESSES]
-        kind, entry = address_kind(found[0], own), entry_for(host, port)
-        raise RefusedError(
-            f"Refused {host}:{port}: it leads to {found[0]}, a {kind} address, which {rule} does not reach.",
-            entry if kind == "private" and rule.is_wildcard else f"{entry}={found[0]}",
-        )
+            if self._proxies.resolves_names and not literal_address:
+                return [host]
+
+        try:
+            lookup = await asyncio.get_running_loop().run_in_executor(self._resolver, _look_up, literal_address or host)
+        except OSError as error:
+            # Behind a proxy there is often no DNS. A host that the operator has named is then left to the proxy.
+            if has_proxy and not rule.public_only:
+                return [host]
+            raise _unresolved_error(host, error, has_proxy=has_proxy) from None
+
+        allowed = await self._allowed_addresses(rule, port, lookup)
+        if not allowed:
+            raise _forbidden_address_error(rule, host, port, lookup)
+        return [str(address) for address in allowed[:_MAX_ADDRESSES]]
+
+    async def _allowed_addresses(self, rule: Rule, port: int, lookup: _Lookup) -> list[Address]:
+        """Return the addresses that the rule may reach, or else, for HTTPS, those that are one of its mirrors'."""
+        allowed = [address for address in lookup.addresses if may_reach(rule, address, lookup.own_addresses)]
+        if allowed or port != HTTPS_PORT:
+            return allowed
+
+        mirrors = await asyncio.get_running_loop().run_in_executor(self._resolver, _resolve_all, rule.mirrors)
+        return [address for address in lookup.addresses if address in mirrors]
 
 
-def _address_in(host: str) -> str | None:
-    """The address that a host means to any resolver, like 0x7f000001 or a.localhost."""
+async def _open_connection(target: str, port: int, proxy: str | None) -> SocketStream:
+    async with asyncio.timeout(_CONNECT_TIMEOUT_SEC):
+        if proxy:
+            return await open_tunnel(proxy, target, port)
+        reader, writer = await asyncio.open_connection(target, port)
+        return SocketStream(reader, writer)
+
+
+def _literal_address(host: str) -> str | None:
+    """Return the address that a host like 0x7f000001 or a.localhost means to any resolver. None for other names."""
     with contextlib.suppress(OSError):
         return socket.inet_ntoa(socket.inet_aton(host))
     return str(LOCALHOST) if host.endswith(".localhost") else None
 
 
-def _resolve(host: str) -> tuple[list[Address], set[Address]]:
-    """The host's addresses, and this machine's."""
-    found = [str(info[4][0]) for info in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
-    families = (socket.AF_INET, socket.AF_INET6)
-    own = [each.address for card in psutil.net_if_addrs().values() for each in card if each.family in families]
-    return list(map(_without_zone, dict.fromkeys(found))), set(map(_without_zone, own))
+def _look_up(host: str) -> _Lookup:
+    """Resolve a name, and list this machine's addresses. This blocks."""
+    return _Lookup(_resolve(host), _own_addresses())
 
 
-def _addresses_of(hosts: Iterable[str]) -> set[Address]:
+def _resolve(host: str) -> list[Address]:
+    """Return a host's addresses in the resolver's order, each once. This blocks."""
+    results = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    texts = [str(socket_address[0]) for *_, socket_address in results]
+    return [_parse_address(text) for text in dict.fromkeys(texts)]
+
+
+def _resolve_all(hosts: Iterable[str]) -> set[Address]:
+    """Return the addresses of those hosts that resolve. This blocks."""
     addresses: set[Address] = set()
     for host in hosts:
         with contextlib.suppress(OSError):
-            addresses.update(_resolve(host)[0])
+            addresses.update(_resolve(host))
     return addresses
 
 
-def _without_zone(address: str) -> Address:
-    return ip_address(address.partition("%")[0])
+def _own_addresses() -> set[Address]:
+    addresses = set()
+    for interface_addresses in psutil.net_if_addrs().values():
+        for entry in interface_addresses:
+            if entry.family in (socket.AF_INET, socket.AF_INET6):
+                addresses.add(_parse_address(entry.address))
+    return addresses
 
 
-async def _tunnel(proxy: str, target: str, port: int) -> Streams:
-    try:
-        parts = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
-        where = parts.hostname or "", parts.port or {"http": 80, "https": 443}.get(parts.scheme)
-    except ValueError:
-        raise ConnectionError("the proxy's address is not valid") from None
-    if parts.scheme not in ("http", "https"):
-        raise ConnectionError("the gate speaks only to http:// and https:// proxies")
-    authority = f"[{target}]:{port}" if ":" in target else f"{target}:{port}"
-    request = f"CONNECT {authority} HTTP/1.1\r\nHost: {authority}\r\n"
-    if parts.username:
-        login = base64.b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode()).decode()
-        request += f"Proxy-Authorization: Basic {login}\r\n"
-    reader, writer = await asyncio.open_connection(*where, ssl=parts.scheme == "https")
-    try:
-        send(writer, f"{request}\r\n".encode())
-        try:
-            status = re.match(rb"HTTP/1\.\d (\d{3})", await reader.readuntil(b"\r\n\r\n"))
-        except (asyncio.IncompleteReadError, asyncio.LimitOverrunError):
-            status = None
-        if not status:
-            raise ConnectionError("the proxy's reply is not HTTP")
-        if not status[1].startswith(b"2"):
-            hint = ". If it wants names, set proxy_resolves under [gate] in boxd.toml" * (status[1] == b"403")
-            raise ConnectionError(f"it answered {status[1].decode()} to CONNECT {authority}{hint}")
-    except BaseException:
-        writer.close()
-        raise
-    return reader, writer
+def _parse_address(text: str) -> Address:
+    """Parse an address, leaving out the zone that an IPv6 one may have, as in fe80::1%eth0."""
+    address, _, _zone = text.partition("%")
+    return ip_address(address)
 
 
-def _reason(error: OSError) -> str:
+def _unresolved_error(host: str, cause: OSError, *, has_proxy: bool) -> RefusedError:
+    message = f"{host} is allowed, but does not resolve: {_describe_error(cause)}."
+    if has_proxy:
+        message += " If the proxy may resolve a wildcard's names, set proxy_resolves under [gate] in boxd.toml."
+    return RefusedError(message)
+
+
+def _forbidden_address_error(rule: Rule, host: str, port: int, lookup: _Lookup) -> RefusedError:
+    """Make the error for a host that has no address which its rule may reach, with the entry that would allow it."""
+    address = lookup.addresses[0]
+    kind = address_kind(address, lookup.own_addresses)
+
+    # A host that is listed by name may have a private address, so naming it is enough if only a wildcard matched it.
+    # In every other case the entry must give the address too.
+    entry = entry_for(host, port)
+    naming_is_enough = kind == "private" and rule.is_wildcard
+    if not naming_is_enough:
+        entry = f"{entry}={address}"
+
+    message = f"Refused {host}:{port}: it leads to {address}, a {kind} address, which {rule} does not reach."
+    return RefusedError(message, entry)
+
+
+def _describe_error(error: OSError) -> str:
+    """Return the reason for a failed lookup or connection, in words that can end a sentence."""
+    # asyncio's own text for such an error gives the address and not the reason.
     if isinstance(error, ConnectionError) and error.errno:
         return os.strerror(error.errno)
+    # A timeout has no text at all.
     return error.strerror or str(error) or f"no answer in {_CONNECT_TIMEOUT_SEC} s"

@@ -12,7 +12,7 @@ from boxd.backends.local.dns_answers import answer_query
 from boxd.errors import InvalidSpecError, ProfileViolationError
 from boxd.gate import Gate, Refusal
 from boxd.gate.names import StandInNames
-from boxd.gate.upstream import Upstream
+from boxd.gate.proxy import ProxySettings
 from boxd.model.config import Config, GateConfig
 from boxd.model.hosts import parse_rule
 from boxd.policy.addresses import hosts_in
@@ -203,5 +203,5 @@ def test_allowing_an_installer_one_more_host_keeps_those_of_its_profile(plan):
 
 
 def test_no_proxy_takes_a_range_of_addresses():
-    upstream = Upstream({"HTTPS_PROXY": "proxy", "NO_PROXY": "a.test, 10.0.0.0/8"})
-    assert [upstream.proxy_for(host, 5432) for host in ("10.0.0.5", "11.0.0.5", "a.test")] == [None, "proxy", None]
+    proxies = ProxySettings({"HTTPS_PROXY": "proxy", "NO_PROXY": "a.test, 10.0.0.0/8"})
+    assert [proxies.proxy_for(host, 5432) for host in ("10.0.0.5", "11.0.0.5", "a.test")] == [None, "proxy", None]

@@ -4,13 +4,15 @@ import contextlib
 import os
 from datetime import UTC, datetime, timedelta
 from ipaddress import ip_address
+from unittest.mock import Mock
 
 import pytest
 
 from boxd.client._personal import daemon_environment
 from boxd.errors import BoxdError, InstallFailedError, InvalidSpecError, MountNotAllowedError, ProfileViolationError
+from boxd.gate.proxy import ProxySettings
 from boxd.gate.refusal import RefusedError
-from boxd.gate.upstream import Upstream, UpstreamConnector
+from boxd.gate.upstream import UpstreamConnector
 from boxd.model.config import Config, InstallConfig
 from boxd.model.installer_variables import CallersEnv, as_headers, from_header
 from boxd.model.server import parse_spec
@@ -294,13 +296,14 @@ async def test_another_name_may_lead_to_the_default_indexs_own_address(plan, set
 
     async def dial(address, port):
         dialled.append((address, port))
+        return Mock(), Mock()
 
     def resolve(host, *_, **__):
         return [(0, 0, 0, "", ("10.0.0.6" if host == "other.test" else "10.0.0.5", 0))]
 
     monkeypatch.setattr("socket.getaddrinfo", resolve)
     monkeypatch.setattr("asyncio.open_connection", dial)
-    with contextlib.closing(UpstreamConnector(Upstream({}))) as outward:
+    with contextlib.closing(UpstreamConnector(ProxySettings({}))) as outward:
         await outward.connect(rule, "files.test", 443)
         for host, port in ("other.test", 443), ("files.test", 22):
             with pytest.raises(RefusedError):
