@@ -1,4 +1,7 @@
-"""Decides which environment a server gets: the one it had, one that is cached, or a new one."""
+"""Decides which environment a server gets: the one it had, one that is cached, or a new one.
+
+A binding is the stored record of the environment that a server last started with, and of the digests that it had then.
+"""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -21,8 +24,8 @@ from boxd.telemetry.logs import UNSAVED_PREFIX
 
 # A binding's time of use is written no more often than this, so that most starts write nothing.
 _NOTE_USE_EVERY_SEC = 86400
-_NEW_INDEX = "Your settings name a package index that this server was not installed with."
-_DUE = "An install is due. The server can write its project, so boxd does not start one unasked."
+_NEW_INDEX_MESSAGE = "Your settings name a package index that this server was not installed with."
+_INSTALL_DUE_MESSAGE = "An install is due. The server can write its project, so boxd does not start one unasked."
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,7 @@ class Dependencies:
         elif earlier.binding and _may_be_tampered_with(plan, recipe, earlier.binding):
             # An install would let a server with no network have code of its choice run where there is one.
             if not earlier.is_usable:
-                raise InstallFailedError(_DUE, fixes=[_update_fix(plan)])
+                raise InstallFailedError(_INSTALL_DUE_MESSAGE, fixes=[_update_fix(plan)])
             request.progress.warn(_install_is_due(plan))
             return earlier.environment
         else:
@@ -145,7 +148,7 @@ class Dependencies:
         # A saved server keeps its versions until it is told otherwise. An unsaved one may have no name to be told by.
         if request.is_saved:
             update = UpdateServer(plan.name, purpose="To use it")
-            request.progress.warn(Notice(NoticeCode.NEW_INDEX, _NEW_INDEX, (update,)))
+            request.progress.warn(Notice(NoticeCode.NEW_INDEX, _NEW_INDEX_MESSAGE, (update,)))
         return request.is_saved
 
     async def _lacks_a_new_index(self, environment: Environment, plan: Plan, recipe: Recipe) -> bool:
@@ -158,7 +161,10 @@ class Dependencies:
             return False
 
     async def _find_cached(self, plan: Plan, recipe: Recipe, image: Image) -> Environment | None:
-        """One from before the user named an index may hold a public package in place of a private one."""
+        """Return an environment that was installed for the same recipe and image, and with the user's indexes.
+
+        One from before the user named an index may hold a public package in place of a private one.
+        """
         indexes = await self._installer.users_indexes(plan, recipe)
         for environment_id in self._bindings.environments_for(recipe.digest, image.id):
             environment = await self._environments.find(environment_id)
@@ -168,7 +174,7 @@ class Dependencies:
 
 
 def _install_is_due(plan: Plan) -> Notice:
-    return Notice(NoticeCode.INSTALL_DUE, _DUE, (_update_fix(plan),))
+    return Notice(NoticeCode.INSTALL_DUE, _INSTALL_DUE_MESSAGE, (_update_fix(plan),))
 
 
 def _update_fix(plan: Plan) -> UpdateServer:
@@ -181,8 +187,9 @@ def _may_be_tampered_with(plan: Plan, recipe: Recipe, last: Binding) -> bool:
     recipe_reads_project = bool(recipe.parts and (recipe.files or recipe.sees_project))
     # If the spec asks for the same as before, only the project can be why an install is due.
     reads_project = recipe_reads_project or last.request == request_digest(plan)
-    is_vouched_for = last.recipe == recipe.digest and not recipe.sees_project
-    return reads_project and not is_vouched_for and _server_can_write(plan, list(recipe.files))
+    # The digest covers only the manifests, so it proves nothing about an install that sees the whole project.
+    inputs_are_unchanged = last.recipe == recipe.digest and not recipe.sees_project
+    return reads_project and not inputs_are_unchanged and _server_can_write(plan, list(recipe.files))
 
 
 def _server_can_write(plan: Plan, manifests: list[str]) -> bool:

@@ -12,7 +12,7 @@ from boxd.provision.project_files import LEFT_OUT
 def fingerprint(plan: Plan) -> int | None:
     """Return a number that changes when a plan's project or writable mounts do, or None if that cannot be told.
 
-    This blocks. The numbers hold until the daemon stops.
+    This blocks. Two numbers can be compared only within one run of the daemon, so do not store them.
     """
     total = 0
     try:

@@ -1,4 +1,10 @@
-"""Decides which kept HOME is a server's. Free of I/O."""
+"""Decides which kept HOME belongs to a server. This module does no I/O.
+
+A saved server's HOME is found by the server's name. That of an unsaved server is found by its `--name` if it has one,
+and otherwise by who runs which command in which directory.
+
+The ids and the claims are stored. If what goes into them changed, even in its order, servers would lose their data.
+"""
 
 import itertools
 import json
@@ -13,95 +19,133 @@ from boxd.model.server import ServerSpec
 from boxd.policy.plan import Plan
 from boxd.telemetry.logs import file_name
 
-NAMED_RUN_PREFIX = "run-"
+# How the id of an unsaved server's HOME starts, with a `--name` and without one.
+_LABELLED_PREFIX = "run-"
 _UNNAMED_PREFIX = "unnamed-"
+
 _INTERPRETER = re.compile(r"python3|node|[a-z]{0,2}sh")
-_BEFORE_THE_CODE = re.compile(r"-m|-e|--eval|-[eil]*c|run")
-_PYTHON_PACKAGE = re.compile(r"[\w.-]+(?=$|[\[=<>!~])")
+# A word after which an interpreter or a runner is told what to run, as in `python3 -m`, `bash -lc` and `npm run`.
+_WORD_BEFORE_CODE = re.compile(r"-m|-e|--eval|-[eil]*c|run")
+# The name at the start of a requirement like "notes[cli]>=1".
+_PYTHON_PACKAGE_NAME = re.compile(r"[\w.-]+(?=$|[\[=<>!~])")
+# The tag and the digest at the end of an image's name.
 _IMAGE_VERSION = re.compile(r"(:[\w.-]+)?(@[\w:]+)?$")
 
 
 @dataclass(frozen=True)
 class Origin:
-    """Who asked for a server that is not saved, from which directory, and with which installers' variables."""
+    """Where the request for an unsaved server came from."""
 
     # A token's name, or the user at the other end of the socket.
     caller: str
+    # The caller's working directory, if it is known.
     directory: str | None
+    # The caller's variables for the installers.
     env: CallersEnv = field(default_factory=CallersEnv)
 
 
 @dataclass(frozen=True)
 class HomeName:
-    """What a kept HOME is found by, among those of one agent."""
+    """The name by which a kept HOME is found among those of one agent."""
 
     id: str
-    # What people are told it belongs to. It holds no argument, since those may be keys.
+    # The server that it belongs to, as people are shown it. This holds no argument, since those may be keys.
     server: str
-    # Editors' files give names like "db" to unrelated servers, so a HOME that a `--name` opens is claimed by the
-    # first program and caller to use it. Any other gets a HOME of its own.
+    # Editors' files give names like "db" to unrelated servers. So a HOME that a `--name` opens is claimed by the first
+    # program and caller to use it, and this is a digest of those two. Any other gets a HOME of its own.
     claim: str | None = None
-    # Set where the spec itself says `persist`. The name alone then opens the HOME, whoever has claimed it.
+    # Whether the name alone opens the HOME, whoever has claimed it. That holds if the spec itself says `persist`.
     overrides_claims: bool = False
 
 
 def for_saved(name: str) -> HomeName:
-    return HomeName(file_name(name), name)
-
-
-def label_id(label: str) -> str:
-    """The prefix keeps a label that happens to be a saved server's name from opening that server's data."""
-    return NAMED_RUN_PREFIX + file_name(label)
+    """Return the name of a saved server's HOME."""
+    return HomeName(id=file_name(name), server=name)
 
 
 def for_unsaved(label: str | None, spec: ServerSpec, plan: Plan, origin: Origin) -> HomeName:
-    """`plan` must have been made without secrets, so that changing one does not change the HOME."""
-    program = _program(plan)
+    """Return the name of an unsaved server's HOME. `label` is its `--name`, if it has one.
+
+    `plan` must have been made without secrets, so that changing a secret does not change the HOME.
+    """
+    program = _program_identity(plan)
     if label:
-        claim = _digest(origin.caller, program)
-        return HomeName(label_id(label), f"{label} (run with --name)", claim, overrides_claims=bool(spec.box.persist))
+        return HomeName(
+            id=label_id(label),
+            server=f"{label} (run with --name)",
+            claim=_digest(origin.caller, program),
+            overrides_claims=bool(spec.box.persist),
+        )
+
     directory = spec.cwd or spec.box.host_path or origin.directory
     arguments = plan.command.argv[1:] if plan.command else plan.args
-    mounts = sorted(mount.source.written for mount in plan.session.mounts if mount.target != mount.source.written)
-    identity = _digest(origin.caller, directory, program, arguments, mounts)
-    place = f" in {directory}" if directory else ""
+    identity = _digest(origin.caller, directory, program, arguments, _sources_of_moved_mounts(plan))
+
     executable = plan.command.argv[0] if plan.command else plan.session.image
-    return HomeName(_UNNAMED_PREFIX + identity, f"{executable} (run{place})")
+    description = f"{executable} (run in {directory})" if directory else f"{executable} (run)"
+    return HomeName(id=_UNNAMED_PREFIX + identity, server=description)
+
+
+def label_id(label: str) -> str:
+    """Return the id of the HOME that a `--name` opens.
+
+    It has a prefix, so that a label which happens to be a saved server's name does not open that server's data.
+    """
+    return _LABELLED_PREFIX + file_name(label)
 
 
 def is_of_an_unsaved_server(home_id: str) -> bool:
-    return home_id.startswith((NAMED_RUN_PREFIX, _UNNAMED_PREFIX))
+    """Tell whether the HOME with this id belongs to an unsaved server."""
+    return home_id.startswith((_LABELLED_PREFIX, _UNNAMED_PREFIX))
 
 
-def _program(plan: Plan) -> list[str | None]:
-    """What is run, without its version, since a server's data must survive an upgrade."""
+def _sources_of_moved_mounts(plan: Plan) -> list[str]:
+    """Return the host's paths that the sandbox sees at another path, and that the arguments therefore do not show."""
+    moved = [mount for mount in plan.session.mounts if mount.target != mount.source.written]
+    return sorted(mount.source.written for mount in moved)
+
+
+def _program_identity(plan: Plan) -> list[str | None]:
+    """Return the values that tell which program a plan runs. They have no version, so that data survives an upgrade."""
     command = plan.command
     if command is None:
-        return [_IMAGE_VERSION.sub("", plan.session.image or "", count=1), plan.entrypoint]
+        image = _IMAGE_VERSION.sub("", plan.session.image or "", count=1)
+        return [image, plan.entrypoint]
+
     project = plan.project.source.resolved if plan.project else None
     if command.tool:
-        return [command.ecosystem, _package_name(command.tool, command.ecosystem), command.argv[0], project]
+        package = _package_name(command.tool, command.ecosystem)
+        return [command.ecosystem, package, command.argv[0], project]
     if plan.project and plan.project.script:
         return [project, plan.project.script]
-    return [project, command.argv[0], command.script, *_inline_code(command)]
+    return [project, command.argv[0], command.script, *_words_that_name_the_code(command)]
 
 
-def _inline_code(command: Command) -> Sequence[str]:
-    """The words that say what an interpreter or a runner runs, as in `python3 -u -m notes` and `npm run notes`."""
-    words = command.argv[1:]
-    if not _INTERPRETER.fullmatch(program_name(command.argv[0])) or command.script_index:
-        words = words[:2]
-    return next((pair for pair in itertools.pairwise(words) if _BEFORE_THE_CODE.fullmatch(pair[0])), ())
+def _words_that_name_the_code(command: Command) -> Sequence[str]:
+    """Return the two words that say what is run, like `-m notes` or `run notes`. Return none if there are none."""
+    arguments = command.argv[1:]
+
+    # An interpreter's own options may come first, as in `python3 -u -m notes`. Any other program, and a script, may
+    # have a later `-c` that means something else, so only the first two arguments count.
+    is_interpreter = _INTERPRETER.fullmatch(program_name(command.argv[0]))
+    if not is_interpreter or command.script_index:
+        arguments = arguments[:2]
+
+    for word, next_word in itertools.pairwise(arguments):
+        if _WORD_BEFORE_CODE.fullmatch(word):
+            return [word, next_word]
+    return []
 
 
 def _package_name(tool: str, ecosystem: Ecosystem | None) -> str:
-    """A package that is given by its address is known by all of it, since anyone can make one of the same name."""
+    """Return a tool's package without its version."""
+    # A package that is given by its address is known by all of it, since anyone can make one of the same name.
     if ":" in tool:
         return tool
     if ecosystem == "node":
         return npm_name(tool)
-    found = _PYTHON_PACKAGE.match(tool)
-    return found[0] if found else tool
+    name = _PYTHON_PACKAGE_NAME.match(tool)
+    return name[0] if name else tool
 
 
 def _digest(*values: object) -> str:

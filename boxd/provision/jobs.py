@@ -1,4 +1,7 @@
-"""Slow work, such as a pull or an install, that is done once for all who need it and outlives any of them."""
+"""Slow work, such as a pull or an install, that is done once for all who need it and outlives any of them.
+
+A caller that waits for a job is one of its followers, and is told each line of progress that the job reports.
+"""
 
 import asyncio
 from collections import deque
@@ -64,7 +67,7 @@ class Jobs(Generic[T]):
         """Start the work, or follow it if it runs already, and return its result. This raises TimeoutError.
 
         A job gets the longest time that any follower allows, counted from its own start. So a client that keeps coming
-        back cannot keep a hanging one alive.
+        back cannot keep a hanging job alive.
         """
         job = await self._find_or_start(key, work, seconds)
         job.deadline = max(job.deadline, job.started_at + seconds)

@@ -15,6 +15,7 @@ from boxd.policy.plan import Plan, Project
 from boxd.policy.project import relative_to
 from boxd.provision.environments import Environment, project_path
 
+# What may stand on each side of a path inside an argument or a variable, as in "--db=/a/b" or "/a:/b".
 _BEFORE_A_PATH = r"(?:^|(?<=[\s=:,;\"'])|(?<=file://))"
 _AFTER_A_PATH = r"(?=$|[\s/:,;\"'])"
 
@@ -40,7 +41,8 @@ def make_launch(plan: Plan, image: Image, environment: Environment | None, stage
     rewrite_paths = _path_rewriter(plan, project_root)
     env = {"LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1", **_time_zone(), **_safe_directories(plan)}
     env |= {name: rewrite_paths(value) for name, value in plan.env.items()}
-    env["PATH"] = ":".join(filter(None, (*program_directories, env.get("PATH"), image.path)))
+    search_path = [*program_directories, env.get("PATH"), image.path]
+    env["PATH"] = ":".join(part for part in search_path if part)
 
     argv = _argv(plan, image, environment, project_root, rewrite_paths)
     return Launch(argv, env, _working_directory(plan, image, project_root), tuple(trees))
@@ -57,9 +59,11 @@ def with_kept_home(launch: Launch, home: VolumeLoan, data: DataFile | None) -> L
 def _argv(
     plan: Plan, image: Image, environment: Environment | None, project_root: str, rewrite_paths: Callable[[str], str]
 ) -> tuple[str, ...]:
+    """Return the command line, with the paths and the program's name that hold inside the sandbox."""
     if plan.entrypoint:
         return plan.entrypoint, *plan.args
     if plan.entrypoint is not None:
+        # An empty entry point removes the image's, so the arguments are the whole command.
         if not plan.args:
             raise InvalidSpecError("args: with an empty --entrypoint there is nothing to run.", "Add a command.")
         return plan.args
@@ -83,13 +87,17 @@ def _argv(
 
 
 def _working_directory(plan: Plan, image: Image, project_root: str) -> str | None:
+    """Return where the server starts. A directory of the project moves to the copy, except a mounted subfolder."""
     if not plan.cwd:
         return image.workdir
     in_the_project = relative_to(plan.project.source, plan.cwd) if plan.project else None
     if not in_the_project:
         return plan.cwd
-    is_in_a_mount = in_the_project != "." and any(is_within(plan.cwd, mount.target) for mount in plan.session.mounts)
-    return plan.cwd if is_in_a_mount else posixpath.normpath(f"{project_root}/{in_the_project}")
+
+    is_in_a_mount = any(is_within(plan.cwd, mount.target) for mount in plan.session.mounts)
+    if is_in_a_mount and in_the_project != ".":
+        return plan.cwd
+    return posixpath.normpath(f"{project_root}/{in_the_project}")
 
 
 def _path_rewriter(plan: Plan, project_root: str) -> Callable[[str], str]:
@@ -132,7 +140,10 @@ def _time_zone() -> dict[str, str]:
 
 
 def _safe_directories(plan: Plan) -> dict[str, str]:
-    """git refuses a repository that another user owns, as one admitted by an access control list is."""
+    """Return the variables that make git trust the repositories in the mounts.
+
+    git refuses a repository that another user owns, which is so when an access control list lets the sandbox in.
+    """
     paths = []
     for mount in plan.session.mounts:
         paths += [mount.target, f"{mount.target}/*"]
