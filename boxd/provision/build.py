@@ -40,9 +40,11 @@ from boxd.provision.environments import (
 )
 from boxd.provision.install.context import SCRATCH, TOOLS, InstallContext, Layout
 from boxd.provision.install.node import NodeRecipe
+from boxd.provision.install.node_install import install_node
 from boxd.provision.install.python import PythonRecipe
+from boxd.provision.install.python_install import install_python
 from boxd.provision.install.recipe import Recipe
-from boxd.provision.install.settings import Settings
+from boxd.provision.install.settings import InstallSettings
 from boxd.provision.project_files import ProjectFiles
 from boxd.tasks import run_uncancelled
 
@@ -64,7 +66,7 @@ class BuildRequest:
     recipe: Recipe
     image: Image
     config: Config
-    settings: Settings
+    settings: InstallSettings
     # The way out of the install's sandboxes, if the install has a host list.
     egress: Egress | None
     report: Report
@@ -120,7 +122,10 @@ class EnvironmentBuild:
             is_disk_full=self._artifacts.is_nearly_full,
             layout=self._layout,
         )
-        await part.install(context, request.settings)
+        if isinstance(part, PythonRecipe):
+            await install_python(part, context, request.settings)
+        else:
+            await install_node(part, context, request.settings)
 
         await self._artifacts.move(files.environment, result, {part.FOLDER: f"{ENVIRONMENT_DIRECTORY}/{part.FOLDER}"})
         await self._keep_additions(part, files.project, given, result)

@@ -15,8 +15,8 @@ from boxd.policy.plan import Plan
 from boxd.provision.build import BuildRequest, EnvironmentBuild
 from boxd.provision.environments import Environment, Environments
 from boxd.provision.install.reach import install_reach
-from boxd.provision.install.recipe import Recipe, check_settings, check_that_no_index_was_skipped, unset_in_the_project
-from boxd.provision.install.settings import Settings, index_settings, install_settings
+from boxd.provision.install.recipe import Recipe, check_settings, check_that_no_index_was_skipped, unset_npmrc_variables
+from boxd.provision.install.settings import InstallSettings, index_settings, install_settings
 from boxd.provision.jobs import Jobs
 from boxd.provision.records import make_binding
 from boxd.provision.request import ProvisionRequest
@@ -136,9 +136,9 @@ class _InstallLog:
         self._monitor.record_refusal(refusal.code, message, server=plan.name)
 
 
-def _add_advice(error: InstallFailedError, recipe: Recipe, settings: Settings, gate_failure: str | None) -> None:
+def _add_advice(error: InstallFailedError, recipe: Recipe, settings: InstallSettings, gate_failure: str | None) -> None:
     """Tell of the causes that the installer cannot know."""
-    for name in unset_in_the_project(recipe, settings):
+    for name in unset_npmrc_variables(recipe, settings):
         error.advice += f" The project's .npmrc needs {name}: set it in `env` under [install] in boxd.toml."
     if gate_failure:
         error.advice = gate_failure

@@ -6,7 +6,7 @@ has three inputs, and each has its own group of modules.
 What to install is a *recipe*, which is made from the plan and from the project's files.
 
     recipe            makes the recipe, and the digests by which an installed environment is found again
-    python, node      the part of a recipe for each ecosystem, and the commands that install it
+    python, node      make the part of a recipe for each ecosystem
     manifests         reads the project's files that decide what is installed, such as package.json
     requirements      follows what a Python manifest refers to, such as an included file or a local package
     project_indexes   finds the Python indexes that the manifests name
@@ -31,6 +31,8 @@ have three sources. The *host* is the daemon's user, with their variables and th
 Where the install runs is a sandbox, which usually reaches the network only through a gate.
 
     context           opens that sandbox, and runs one command in it
+    python_install    the commands that install the Python part of a recipe, with uv or with pip
+    node_install      the commands that install the Node part, with npm
     reach             the rules of its gate
     default_indexes   asks uv and npm which index they use when none is set
 

@@ -19,7 +19,7 @@ from string import Template
 
 from boxd.errors import InstallFailedError
 from boxd.provision.install import default_indexes
-from boxd.provision.install.project_indexes import ProjectIndex, place_of
+from boxd.provision.install.project_indexes import ProjectIndex, comparable_url
 from boxd.provision.install.python_config import parse_index_entry
 from boxd.provision.install.python_logins import login_prefix
 from boxd.provision.install.python_settings import Index, PythonSettings
@@ -33,7 +33,7 @@ _COMMAND_SOURCE = SettingsSource(env={}, files={})
 _PROJECT_SOURCE = SettingsSource(env={})
 
 
-def with_all_named(
+def add_command_and_project_indexes(
     configured: PythonSettings, options: Sequence[str], project: Sequence[ProjectIndex], env: Mapping[str, str]
 ) -> PythonSettings:
     """Return the configured settings, with the command's indexes and the project's default index added.
@@ -47,10 +47,8 @@ def with_all_named(
     return _drop_borrowed_logins(settings, configured, project)
 
 
-def in_order_for_uv(
-    settings: PythonSettings, project: Sequence[ProjectIndex], env: Mapping[str, str]
-) -> PythonSettings:
-    """Return the result of `with_all_named` with the project's extra indexes added, and all in their final order."""
+def order_for_uv(settings: PythonSettings, project: Sequence[ProjectIndex], env: Mapping[str, str]) -> PythonSettings:
+    """Add the project's extra indexes to the result of `add_command_and_project_indexes`, and put all in order."""
     project_extras = []
     for index in project:
         # uv reads the project's [[index]] tables itself, and puts them before the indexes that are added here.
@@ -116,7 +114,7 @@ def _add_project_default(
     for index in project:
         if not index.is_default or index.is_partial:
             continue
-        if current and place_of(index.url) == place_of(current.url):
+        if current and comparable_url(index.url) == comparable_url(current.url):
             continue
         # Tools write the public index into a project unasked, so naming that one does not get around the user's.
         if _is_public(index.url):
@@ -151,11 +149,11 @@ def _check_partial_sources(settings: PythonSettings, project: Sequence[ProjectIn
 
     uv does not read which packages those are, so the source can neither be left out nor be asked for everything.
     """
-    in_use = {place_of(index.url) for index in settings.indexes}
-    in_use |= {place_of(index.url) for index in project if not index.is_partial}
+    in_use = {comparable_url(index.url) for index in settings.indexes}
+    in_use |= {comparable_url(index.url) for index in project if not index.is_partial}
 
     for index in project:
-        if index.is_partial and place_of(index.url) not in in_use:
+        if index.is_partial and comparable_url(index.url) not in in_use:
             raise InstallFailedError(
                 f"{index.path} takes only some packages from the source {index.name}, in a form that uv does not read.",
                 "Export the project's lock file to requirements.txt. Or give the server that source's address as "
@@ -176,7 +174,7 @@ def _to_index(index: ProjectIndex, env: Mapping[str, str]) -> Index:
 
 def _origin(url: str) -> str:
     """Return the scheme, the host and the port of an address."""
-    segments = place_of(url).split("/")
+    segments = comparable_url(url).split("/")
     return "/".join(segments[:3])
 
 

@@ -27,7 +27,7 @@ MAX_MANIFESTS = 1000
 _RECURSIVE_WILDCARD_EXPANSIONS = ("*", "*/*", "*/*/*")
 
 
-def field(data: object, *keys: str) -> dict[str, Any]:
+def get_table(data: object, *keys: str) -> dict[str, Any]:
     """Return the table that these keys lead to in a parsed manifest, or an empty table if there is none."""
     for key in keys:
         if not isinstance(data, dict):
@@ -36,20 +36,20 @@ def field(data: object, *keys: str) -> dict[str, Any]:
     return data if isinstance(data, dict) else {}
 
 
-def tables(value: object) -> list[dict[str, Any]]:
+def as_tables(value: object) -> list[dict[str, Any]]:
     """Return a value as a list of tables. An item that is no table becomes an empty one."""
     if not isinstance(value, list):
         return []
-    return [field(item) for item in value]
+    return [get_table(item) for item in value]
 
 
-def strings(value: object) -> list[str]:
+def as_strings(value: object) -> list[str]:
     """Return the strings in a value that may be one string or a list."""
     items = value if isinstance(value, list) else [value]
     return [item for item in items if isinstance(item, str)]
 
 
-def upwards(directory: str) -> list[str]:
+def directory_and_parents(directory: str) -> list[str]:
     """Return a directory of the project and its parents: "a/b" gives "a/b", "a" and "."."""
     path = PurePosixPath(directory)
     return [str(path), *(str(parent) for parent in path.parents)]
@@ -71,7 +71,7 @@ class Manifests:
         # Whether the installer needs the whole project, as it does to build a local package.
         self.sees_project = False
 
-    def path(self, directory: str, written: str, where: str) -> str:
+    def resolve_path(self, directory: str, written: str, where: str) -> str:
         """Resolve a path that a manifest or a command has written, and raise if it leads out of the project.
 
         A relative path starts at `directory`. `where` names that manifest or command in the error.
@@ -139,7 +139,7 @@ class Manifests:
         """Give the installer this text as the file. The project itself is not changed, and need not have the file."""
         self.files[_join(directory, name)] = text.encode()
 
-    def toml(self, directory: str, name: str) -> dict[str, Any]:
+    def read_toml(self, directory: str, name: str) -> dict[str, Any]:
         """Record a TOML file as a manifest and parse it. A missing file gives an empty table."""
         try:
             content = self.read(directory, name) or b""
@@ -147,11 +147,11 @@ class Manifests:
         except (ValueError, RecursionError) as error:
             raise self.invalid(_join(directory, name), f"is not valid TOML in UTF-8: {error}") from None
 
-    def json(self, directory: str, name: str) -> dict[str, Any]:
+    def read_json(self, directory: str, name: str) -> dict[str, Any]:
         """Record a JSON file as a manifest and parse it. A missing file gives an empty table."""
         try:
             content = self.read(directory, name) or b"{}"
-            return field(json.loads(content))
+            return get_table(json.loads(content))
         except (ValueError, RecursionError) as error:
             raise self.invalid(_join(directory, name), f"is not valid JSON: {error}") from None
 
@@ -167,12 +167,12 @@ class Manifests:
             return False
         return os.path.isdir(os.path.join(self._project.resolved, path))
 
-    def matches(self, directory: str, pattern: str) -> list[str]:
+    def glob(self, directory: str, pattern: str) -> list[str]:
         """Return the paths that match a glob pattern in `directory`, such as the members of a workspace.
 
         What a copy of the project leaves out, such as .git, is left out here too.
         """
-        full_pattern = self.path(glob.escape(directory), pattern, f"The pattern in {directory}")
+        full_pattern = self.resolve_path(glob.escape(directory), pattern, f"The pattern in {directory}")
         assert self._project
 
         patterns = {full_pattern.replace("**", expansion, 1) for expansion in _RECURSIVE_WILDCARD_EXPANSIONS}
@@ -181,7 +181,7 @@ class Manifests:
             paths.update(glob.glob(expanded, root_dir=self._project.resolved))
         return sorted(path for path in paths if LEFT_OUT.isdisjoint(path.split("/")))
 
-    def note_archive(self, path: str) -> None:
+    def add_archive(self, path: str) -> None:
         """Record that the install needs a wheel or a tarball in the project.
 
         It is too large to read at each start, so its size and its time of change serve as its fingerprint.

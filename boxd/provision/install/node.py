@@ -1,8 +1,9 @@
-"""The recipe for a Node environment, and its steps."""
+"""Makes the Node part of a recipe, from a server's command and its project. `node_install` installs it."""
 
 import json
 import posixpath
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -10,288 +11,244 @@ from boxd.commandline.command import Command, Ecosystem, npm_name
 from boxd.errors import InstallFailedError
 from boxd.model.server import NPM_CONSTRAINT
 from boxd.policy.plan import Plan
-from boxd.provision.install.context import SCRATCH, InstallContext
-from boxd.provision.install.cutoffs import as_date, earliest
-from boxd.provision.install.manifests import Manifests, field, strings, upwards
-from boxd.provision.install.npm_settings import NpmSettings
-from boxd.provision.install.settings import Settings
+from boxd.provision.install.manifests import Manifests, as_strings, directory_and_parents, get_table
+
+# npm's option for the date after which a release is too new to install.
+CUTOFF_OPTION = "--before"
 
 _DEPENDENCY_KINDS = ("dependencies", "devDependencies", "optionalDependencies", "peerDependencies")
+_LOCAL_DEPENDENCY_PREFIXES = ("file:", "./", "../", "/")
+# The files that npm reads beside a package.json.
+_LOCKS_AND_SETTINGS = ("package-lock.json", "npm-shrinkwrap.json", "yarn.lock", ".npmrc")
 _INSTALL_HOOKS = {"preinstall", "install", "postinstall"}
 # These build the project's own code, which must come from the current source and never from an environment.
 _BUILD_HOOKS = {"prepublish", "preprepare", "prepare", "postprepare"}
-# Run where one package was installed: its name and its `bin`.
-_DESCRIBE_TOOL = """
-const [name] = Object.keys(require("./package.json").dependencies);
-const tool = JSON.parse(require("fs").readFileSync(`node_modules/${name}/package.json`, "utf8"));
-console.log(JSON.stringify({name: tool.name, bin: tool.bin}));
-"""
-# Run after an install without scripts. It prints the fields of a _Scripts.
-# A package from git is built as it is fetched, so to run its scripts it must be fetched again.
-_LIST_SCRIPTS = """
-const fs = require("fs");
-const read = path => fs.existsSync(path) ? JSON.parse(fs.readFileSync(path, "utf8")) : {};
-const has = (path, hooks) => hooks.some(hook => read(`${path}/package.json`).scripts?.[hook]);
-const isBuilt = path => has(path, ["preinstall", "install", "postinstall"]) || fs.existsSync(`${path}/binding.gyp`);
-const left = {refetched: [], required: [], optional: [], own: isBuilt(".")};
-for (const [path, entry] of Object.entries(read("node_modules/.package-lock.json").packages ?? {})) {
-    if (entry.link || !path) continue;
-    if (entry.resolved?.startsWith("git") && (isBuilt(path) || has(path, ["prepare", "prepack", "build"]))) {
-        left.refetched.push(`./${path}`);
-    } else if (isBuilt(path)) {
-        (entry.optional ? left.optional : left.required).push(`./${path}`);
-    }
-}
-console.log(JSON.stringify(left));
-"""
-_LOGIN_FROM_A_VARIABLE = re.compile(r"""[^=]*_(?:authToken|auth|password)\s*=\s*["']?\$\{(?P<variable>\w+)\}""")
-_CUTOFF = "--before="
-# Every npm knows these. It ignores a setting that it does not know, so the others are checked for.
-_LONG_KNOWN = ("ignore-scripts", "engine-strict")
-
-
-@dataclass(frozen=True)
-class _Scripts:
-    """The packages in one directory whose install scripts have yet to run, each as a relative path."""
-
-    refetched: list[str]
-    required: list[str]
-    optional: list[str]
-    # Whether the directory's own package has any.
-    own: bool
-
-    @property
-    def are_due(self) -> bool:
-        return bool(self.refetched or self.required or self.optional or self.own)
+# What to look for in a package.json, best first: a workspace, any kind of dependencies, and any content at all.
+_PACKAGE_MARKS = (b'"workspaces"', b'ependencies"', b"{")
+# A line of an .npmrc that sets the default registry or that of a scope.
+_REGISTRY_LINE = re.compile(rb"(?m)^[^#;=]*registry\s*=")
+# Where the manifests hold the .npmrc of the directory in which `boxd run` was called.
+_CALLERS_NPMRC = "boxd-settings/.npmrc"
 
 
 @dataclass(frozen=True)
 class NodeRecipe:
-    """What to install with npm."""
+    """What to install with npm: the project's dependencies, the packages of an npx command, or both.
+
+    The names and the values of the fields go into the recipe's digest, which is stored. Do not rename a field.
+    """
 
     ECOSYSTEM: ClassVar[Ecosystem] = "node"
-    # Its directory in the environment.
+    # The directory in the environment where the tools are installed.
     FOLDER: ClassVar[str] = "npx"
 
-    # Where npm installs the project's dependencies, if it has any.
+    # Where npm installs the project's dependencies, relative to the project. None if there are none.
     directory: str | None
     # The packages of an npx command, which are installed apart from the project's.
     tools: tuple[str, ...]
     # Whether the executable's name must be read from the installed tool.
     guessed: bool
-    # The executable, where the project's own manifest tells it.
+    # The file to run, if the command names a package in the project.
     script: str | None
+    # The range of versions that `box.constraints` allows, by the name of the package.
     overrides: dict[str, str]
+    # The command's options for npm.
     options: tuple[str, ...]
-    # The project's .npmrc, if it names a registry and so applies to the tools too.
+    # The path of the project's .npmrc, if it names a registry and so applies to the tools too.
     npmrc: str | None = None
 
-    async def install(self, shop: InstallContext, settings: Settings) -> None:
-        for note in settings.npm.notes:
-            shop.report(note)
-        try:
-            await self._install(shop, settings)
-        except InstallFailedError as error:
-            # A package may depend on one of a scope whose login is missing.
-            for unset in settings.npm.unset[:1]:
-                error.advice += f" {unset.message} {unset.hint}"
-            raise
-        if self.directory is not None:
-            shop.layout.project_bins.append(posixpath.normpath(f"{self.directory}/node_modules/.bin"))
-        if self.tools:
-            shop.layout.environment_bins.append(f"{self.FOLDER}/node_modules/.bin")
-        if self.script:
-            shop.layout.program = "node"
-            shop.layout.script = self.script
 
-    async def _install(self, shop: InstallContext, settings: Settings) -> None:
-        """With a login, packages are fetched without their scripts, which then run in a sandbox that has none."""
-        options = self._options(settings.npm)
-        defers_scripts = settings.has_npm_login and "ignore-scripts" not in settings.npm.restrictions
-        # A project's .npmrc could name a program of its own as git.
-        fetch = ("npm", "install", *options, *(("--ignore-scripts", "--git=git") if defers_scripts else ()))
-        tools = f"{shop.environment}/{self.FOLDER}"
-        files = {"tools.json": json.dumps({"private": True, "overrides": self.overrides})}
-        if self.npmrc:
-            files["tools.npmrc"] = _without_unset_logins(shop.manifests[self.npmrc], settings)
-        installed_in = []
-        left: dict[str, _Scripts] = {}
-        async with shop.sandbox(settings.for_npm(with_logins=True), files):
-            await _check_that_npm_knows(shop, settings.npm)
-            if self.directory is not None:
-                installed_in.append(f"{shop.project}/{self.directory}")
-                await shop.run(*fetch, cwd=installed_in[-1])
-            if self.tools:
-                installed_in.append(tools)
-                await self._install_tools(shop, fetch, tools)
-            for directory in installed_in if defers_scripts else ():
-                left[directory] = await _scripts_left(shop, directory)
-        if any(scripts.are_due for scripts in left.values()):
-            shop.report("Running the install scripts, without the registry's login")
-            async with shop.sandbox(settings.for_npm(with_logins=False), files):
-                for directory, scripts in left.items():
-                    await _run_scripts(shop, directory, scripts, options)
+@dataclass(frozen=True)
+class NpmExecutable:
+    """One entry of `bin` in a package.json."""
 
-    async def _install_tools(self, shop: InstallContext, fetch: tuple[str, ...], tools: str) -> None:
-        await shop.run("mkdir", tools)
-        await shop.run("cp", f"{SCRATCH}/tools.json", f"{tools}/package.json")
-        if self.npmrc:
-            # A link, so that no login of the project's is copied into the environment.
-            await shop.run("ln", "-s", f"{SCRATCH}/tools.npmrc", f"{tools}/.npmrc")
-        await shop.run(*fetch, "--", *self.tools, cwd=tools)
-        if self.guessed:
-            described = await shop.run("node", "-e", _DESCRIBE_TOOL, cwd=tools, quiet=True)
-            shop.layout.program, _ = _executable(field(json.loads(described)))
-
-    def _options(self, settings: NpmSettings) -> list[str]:
-        options = [word for word in self.options if not word.startswith(_CUTOFF)]
-        own = [word.removeprefix(_CUTOFF) for word in self.options if word.startswith(_CUTOFF)]
-        cutoff = earliest(own + settings.cutoffs)
-        if cutoff:
-            options.append(_CUTOFF + as_date(cutoff))
-        return options + [f"--{key}={value}" for key, value in settings.restrictions.items()]
+    name: str
+    # The file that it runs, relative to the package.
+    file: str
 
 
-def _without_unset_logins(npmrc: bytes, settings: Settings) -> str:
-    """A project's line like `_authToken=${NPM_TOKEN}` would replace the user's own login with that very text."""
-    kept = []
-    for line in npmrc.decode("utf-8-sig", "replace").splitlines():
-        login = _LOGIN_FROM_A_VARIABLE.match(line)
-        if not login or login["variable"] in settings.env:
-            kept.append(line)
-    return "\n".join(kept)
+def make_node_recipe(plan: Plan, command: Command, manifests: Manifests, cwd: str) -> NodeRecipe | None:
+    """Return what a command needs installed for Node, or None if it needs nothing.
 
-
-async def _check_that_npm_knows(shop: InstallContext, settings: NpmSettings) -> None:
-    for key in settings.restrictions:
-        if key not in _LONG_KNOWN and await shop.run("npm", "config", "get", key, quiet=True) == "undefined":
-            variable = "npm_config_" + key.replace("-", "_")
-            lifted = "all" if key.startswith("allow-") else "false"
-            raise InstallFailedError(
-                f"Your npm settings have {key}, and the npm of the sandbox ({shop.image.name}) is too old to apply it.",
-                f'Use a newer npm, or set {variable} = "{lifted}" in `env` under [install] in boxd.toml.',
-            )
-
-
-async def _scripts_left(shop: InstallContext, directory: str) -> _Scripts:
-    return _Scripts(**json.loads(await shop.run("node", "-e", _LIST_SCRIPTS, cwd=directory, quiet=True)))
-
-
-async def _run_scripts(shop: InstallContext, directory: str, scripts: _Scripts, options: list[str]) -> None:
-    """As `npm install` would: an optional package whose script fails is left out, and the project's own run last."""
-    rebuild = ("npm", "rebuild", *options)
-    for path in scripts.optional:
-        if not await shop.can_run(*rebuild, path, cwd=directory):
-            shop.report(f"Leaving out the optional {path}, whose install script failed")
-            await shop.run("rm", "-rf", path, cwd=directory)
-    if scripts.required:
-        await shop.run(*rebuild, *scripts.required, cwd=directory)
-    if scripts.refetched:
-        await shop.run("rm", "-rf", *scripts.refetched, cwd=directory)
-        await shop.run("npm", "install", *options, cwd=directory)  # This runs the project's own scripts too.
-    elif scripts.own:
-        await shop.run(*rebuild, ".", cwd=directory)
-
-
-def node_recipe(plan: Plan, command: Command, manifests: Manifests, base: str) -> NodeRecipe | None:
-    """None if there is nothing to install. `base` is the command's working directory in the project."""
-    matches = filter(None, map(NPM_CONSTRAINT.fullmatch, plan.constraints))
-    overrides = {match["name"]: match["range"] for match in matches}
+    `cwd` is the command's working directory, relative to the project. The files that are read are added to `manifests`.
+    """
+    overrides = _overrides(plan.constraints)
     tools = [tool for tool in (command.tool, *command.packages) if tool]
     directory = _find_package(manifests, plan.project.manifest_directory) if plan.project else None
+
     script = None
     if command.local_tool:
-        folder = manifests.path(base, tools.pop(0), "The command")
-        _, file = _executable(manifests.json(folder, "package.json"))
-        script = manifests.path(folder, file, "package.json")
+        script = _script_of_local_tool(manifests, cwd, tools.pop(0))
     elif command.tool and directory is not None:
-        # As with npx itself, a program that the project depends on is the project's copy.
-        if command.tool in _dependencies(manifests.json(directory, "package.json")):
+        if command.tool in _dependencies(manifests.read_json(directory, "package.json")):
+            # As with npx itself, a program that the project depends on is the project's copy.
             tools.pop(0)
         elif not command.script:
+            # The tool runs no file of the project, so it needs none of the project's dependencies.
             directory = None
-    if directory is not None and not _take_in(manifests, directory, overrides, set()):
-        directory = None
+
+    if directory is not None:
+        has_dependencies = _add_project(manifests, directory, overrides)
+        if not has_dependencies:
+            directory = None
     if directory is None and not tools and not script:
         return None
-    if directory is not None:
-        for name in ("package-lock.json", "npm-shrinkwrap.json", "yarn.lock", ".npmrc"):
-            manifests.read(directory, name)
-    pinned = [
-        f"{npm_name(tool)}@{overrides.pop(npm_name(tool))}" if npm_name(tool) in overrides else tool for tool in tools
-    ]
-    options = (*command.installer_options, *([f"--before={plan.exclude_newer}"] if plan.exclude_newer else ()))
-    npmrc = _npmrc_with_a_registry(manifests, base) if tools else None
-    if tools and not npmrc and ".npmrc" in plan.project_settings:
-        npmrc = "boxd-settings/.npmrc"
-        manifests.replace(".", npmrc, plan.project_settings[".npmrc"])
-    return NodeRecipe(directory, tuple(pinned), command.guessed, script, overrides, options, npmrc)
+
+    # npm refuses an override that differs from a direct dependency, so a tool's override becomes its version.
+    for position, tool in enumerate(tools):
+        name = npm_name(tool)
+        if name in overrides:
+            tools[position] = f"{name}@{overrides.pop(name)}"
+
+    options = list(command.installer_options)
+    if plan.exclude_newer:
+        options.append(f"{CUTOFF_OPTION}={plan.exclude_newer}")
+
+    return NodeRecipe(
+        directory=directory,
+        tools=tuple(tools),
+        guessed=command.guessed,
+        script=script,
+        overrides=overrides,
+        options=tuple(options),
+        npmrc=_add_npmrc_for_tools(plan, manifests, cwd) if tools else None,
+    )
 
 
-def _npmrc_with_a_registry(manifests: Manifests, base: str) -> str | None:
-    """npx follows the .npmrc of the project that it is run in."""
-    for directory in upwards(base):
+def choose_executable(package: dict[str, Any]) -> NpmExecutable:
+    """Return the executable that npx would choose from a parsed package.json: its only one, or the one of its name."""
+    package_name = _without_scope(str(package.get("name", "")))
+    if isinstance(package.get("bin"), str):
+        files = {package_name: package["bin"]}
+    else:
+        files = {_without_scope(name): str(file) for name, file in get_table(package, "bin").items()}
+
+    # Several names for one file count as one executable.
+    if len(set(files.values())) == 1:
+        first_name = next(iter(files))
+        return NpmExecutable(first_name, files[first_name])
+    if package_name in files:
+        return NpmExecutable(package_name, files[package_name])
+    raise InstallFailedError(
+        f"The package has no executable named {package_name!r}. It has: {', '.join(files) or 'none'}.",
+        "Name the one to run: `npx -p PACKAGE EXECUTABLE`.",
+    )
+
+
+def _without_scope(name: str) -> str:
+    return name.rpartition("/")[2]
+
+
+def _overrides(constraints: Sequence[str]) -> dict[str, str]:
+    """Return the constraints that are written for npm, in the shape of `overrides` in a package.json."""
+    overrides = {}
+    for constraint in constraints:
+        match = NPM_CONSTRAINT.fullmatch(constraint)
+        if match:
+            overrides[match["name"]] = match["range"]
+    return overrides
+
+
+def _find_package(manifests: Manifests, start: str) -> str | None:
+    """Return the root of the workspace around `start`, or else the nearest package, preferably with dependencies."""
+    contents = {}
+    for directory in directory_and_parents(start):
+        contents[directory] = manifests.peek(f"{directory}/package.json") or b""
+
+    for mark in _PACKAGE_MARKS:
+        for directory, content in contents.items():
+            if mark in content:
+                return directory
+    return None
+
+
+def _script_of_local_tool(manifests: Manifests, cwd: str, written_path: str) -> str:
+    """Return the path of the file that a command like `npx ./tool` runs."""
+    directory = manifests.resolve_path(cwd, written_path, "The command")
+    executable = choose_executable(manifests.read_json(directory, "package.json"))
+    return manifests.resolve_path(directory, executable.file, "package.json")
+
+
+def _add_npmrc_for_tools(plan: Plan, manifests: Manifests, cwd: str) -> str | None:
+    """Add the .npmrc whose registry npx would use in `cwd`, and return its path. Return None if there is none."""
+    for directory in directory_and_parents(cwd):
         path = posixpath.normpath(f"{directory}/.npmrc")
-        if re.search(rb"(?m)^[^#;=]*registry\s*=", manifests.peek(path) or b""):
+        if _REGISTRY_LINE.search(manifests.peek(path) or b""):
             manifests.read(".", path)
             return path
+
+    if ".npmrc" in plan.project_settings:
+        manifests.replace(".", _CALLERS_NPMRC, plan.project_settings[".npmrc"])
+        return _CALLERS_NPMRC
     return None
 
 
-def _find_package(manifests: Manifests, manifest_directory: str) -> str | None:
-    """The root of the workspace that `manifest_directory` is in, or else the nearest package with dependencies."""
-    packages = {
-        directory: manifests.peek(f"{directory}/package.json") or b"" for directory in upwards(manifest_directory)
-    }
-    for mark in (b'"workspaces"', b'ependencies"', b"{"):
-        if found := [directory for directory, content in packages.items() if mark in content]:
-            return found[0]
-    return None
+def _add_project(manifests: Manifests, directory: str, overrides: dict[str, str]) -> bool:
+    """Add the manifests that `npm install` reads in a directory, and tell whether it has anything to install."""
+    has_dependencies = _add_package(manifests, directory, overrides, visited=set())
+    if has_dependencies:
+        for name in _LOCKS_AND_SETTINGS:
+            manifests.read(directory, name)
+    return has_dependencies
+
+
+def _add_package(manifests: Manifests, directory: str, overrides: dict[str, str], visited: set[str]) -> bool:
+    """Add a package.json and the local packages that it refers to, and tell whether it has anything to install.
+
+    `visited` holds the directories that were added already, since packages may refer to each other in a circle.
+    """
+    package = manifests.read_json(directory, "package.json")
+    if directory in visited or not package:
+        return False
+    visited.add(directory)
+
+    local_paths = _local_packages(manifests, directory, package)
+    scripts = get_table(package, "scripts")
+    if local_paths or not _INSTALL_HOOKS.isdisjoint(scripts):
+        manifests.sees_project = True
+    for path in local_paths:
+        if manifests.is_directory(path):
+            _add_package(manifests, path, overrides, visited)
+        else:
+            manifests.add_archive(path)
+
+    package["scripts"] = {name: script for name, script in scripts.items() if name not in _BUILD_HOOKS}
+    if overrides:
+        _apply_overrides(package, overrides)
+    manifests.replace(directory, "package.json", json.dumps(package))
+    return bool(local_paths or _dependencies(package))
+
+
+def _local_packages(manifests: Manifests, directory: str, package: dict[str, Any]) -> list[str]:
+    """Return the paths of a package's workspace members, and of the directories and archives that it depends on."""
+    # `workspaces` is a list of patterns, or a table that has that list under `packages`.
+    patterns = get_table(package, "workspaces").get("packages", package.get("workspaces"))
+    paths = []
+    for pattern in as_strings(patterns):
+        paths += manifests.glob(directory, pattern)
+
+    for source in _dependencies(package).values():
+        if isinstance(source, str) and source.startswith(_LOCAL_DEPENDENCY_PREFIXES):
+            written_path = source.removeprefix("file:")
+            paths.append(manifests.resolve_path(directory, written_path, f"{directory}/package.json"))
+    return paths
+
+
+def _apply_overrides(package: dict[str, Any], overrides: dict[str, str]) -> None:
+    """Write the overrides into a parsed package.json."""
+    package["overrides"] = get_table(package, "overrides") | overrides
+
+    # npm refuses an override that differs from a direct dependency, so those get the same range.
+    for kind in _DEPENDENCY_KINDS:
+        dependencies = get_table(package, kind)
+        for name, version_range in overrides.items():
+            if name in dependencies:
+                dependencies[name] = version_range
 
 
 def _dependencies(package: dict[str, Any]) -> dict[str, Any]:
-    return {name: source for kind in _DEPENDENCY_KINDS for name, source in field(package, kind).items()}
-
-
-def _take_in(manifests: Manifests, directory: str, overrides: dict[str, str], seen: set[str]) -> bool:
-    """Read a package and the local ones it refers to. Tells whether there is anything to install."""
-    package = manifests.json(directory, "package.json")
-    if directory in seen or not package:
-        return False
-    seen.add(directory)
-    patterns = strings(field(package, "workspaces").get("packages", package.get("workspaces")))
-    local = [member for pattern in patterns for member in manifests.matches(directory, pattern)]
-    for source in strings(list(_dependencies(package).values())):
-        if source.startswith(("file:", "./", "../", "/")):
-            local.append(manifests.path(directory, source.removeprefix("file:"), f"{directory}/package.json"))
-    scripts = field(package, "scripts")
-    if local or _INSTALL_HOOKS & scripts.keys():
-        manifests.sees_project = True
-    for path in local:
-        if manifests.is_directory(path):
-            _take_in(manifests, path, overrides, seen)
-        else:
-            manifests.note_archive(path)
-
-    package["scripts"] = {name: line for name, line in scripts.items() if name not in _BUILD_HOOKS}
-    if overrides:
-        package["overrides"] = field(package, "overrides") | overrides
-        for kind in _DEPENDENCY_KINDS:  # npm refuses an override that differs from a direct dependency.
-            field(package, kind).update({name: overrides[name] for name in overrides if name in field(package, kind)})
-    manifests.replace(directory, "package.json", json.dumps(package))
-    return bool(local or _dependencies(package))
-
-
-def _executable(package: dict[str, Any]) -> tuple[str, str]:
-    """The name and the file of the executable that npx would choose."""
-    name = str(package.get("name", "")).rpartition("/")[2]
-    listed = {name: package["bin"]} if isinstance(package.get("bin"), str) else field(package, "bin")
-    files = {key.rpartition("/")[2]: str(file) for key, file in listed.items()}
-    if len(set(files.values())) == 1:
-        return next(iter(files.items()))
-    if name in files:
-        return name, files[name]
-    raise InstallFailedError(
-        f"The package has no executable named {name!r}. It has: {', '.join(files) or 'none'}.",
-        "Name the one to run: `npx -p PACKAGE EXECUTABLE`.",
-    )
+    """Return the dependencies of every kind in a parsed package.json."""
+    dependencies: dict[str, Any] = {}
+    for kind in _DEPENDENCY_KINDS:
+        dependencies |= get_table(package, kind)
+    return dependencies

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from boxd.provision.install.manifests import field as table
-from boxd.provision.install.manifests import strings, tables
+from boxd.provision.install.manifests import as_strings, as_tables, get_table
 from boxd.provision.install.requirements import decode_manifest
 
 # The manifest that boxd makes from a script's `# /// script` header.
@@ -68,7 +67,7 @@ def project_indexes(manifests: Mapping[str, bytes]) -> list[ProjectIndex]:
 
 def indexes_for_uv(settings: dict[str, Any], path: str) -> Iterator[ProjectIndex]:
     """Yield the indexes in uv's settings, which are a whole uv.toml or the table [tool.uv]."""
-    for entry in tables(settings.get("index")):
+    for entry in as_tables(settings.get("index")):
         yield ProjectIndex(
             str(entry.get("url")),
             path,
@@ -78,7 +77,7 @@ def indexes_for_uv(settings: dict[str, Any], path: str) -> Iterator[ProjectIndex
             is_flat=entry.get("format") == "flat",
         )
     yield from _indexes_in_options(settings, path, form="option")
-    yield from _indexes_in_options(table(settings, "pip"), path, form="pip section")
+    yield from _indexes_in_options(get_table(settings, "pip"), path, form="pip section")
 
 
 def index_settings_in(pyproject: bytes) -> dict[str, Any]:
@@ -91,13 +90,13 @@ def index_settings_in(pyproject: bytes) -> dict[str, Any]:
     except (tomllib.TOMLDecodeError, RecursionError):
         return {}
 
-    uv_settings = table(document, "tool", "uv")
+    uv_settings = get_table(document, "tool", "uv")
     settings = {key: uv_settings.get(key) for key in ("index-url", "extra-index-url", "index-strategy")}
-    settings["index"] = [entry for entry in tables(uv_settings.get("index")) if not entry.get("explicit")]
+    settings["index"] = [entry for entry in as_tables(uv_settings.get("index")) if not entry.get("explicit")]
     return {key: value for key, value in settings.items() if value}
 
 
-def place_of(url: str) -> str:
+def comparable_url(url: str) -> str:
     """Return an address without its login and its last slash, for telling whether two name the same index."""
     return re.sub(r"://[^/]*@", "://", url).rstrip("/")
 
@@ -121,28 +120,28 @@ def _indexes_in_toml(text: str, path: str) -> Iterator[ProjectIndex]:
         return
 
     is_uv_toml = posixpath.basename(path) == "uv.toml"
-    uv_settings = document if is_uv_toml else table(document, "tool", "uv")
+    uv_settings = document if is_uv_toml else get_table(document, "tool", "uv")
     yield from indexes_for_uv(uv_settings, path)
-    yield from _poetry_sources(table(document, "tool", "poetry"), path)
-    yield from _pdm_sources(table(document, "tool", "pdm"), path)
+    yield from _poetry_sources(get_table(document, "tool", "poetry"), path)
+    yield from _pdm_sources(get_table(document, "tool", "pdm"), path)
 
 
 def _indexes_in_options(section: dict[str, Any], path: str, form: IndexForm) -> Iterator[ProjectIndex]:
-    for url in strings(section.get("index-url")):
+    for url in as_strings(section.get("index-url")):
         yield ProjectIndex(url, path, form, is_default=True)
-    for url in strings(section.get("extra-index-url")):
+    for url in as_strings(section.get("extra-index-url")):
         yield ProjectIndex(url, path, form, is_default=False)
 
 
 def _poetry_sources(settings: dict[str, Any], path: str) -> Iterator[ProjectIndex]:
     """Yield the sources that Poetry asks before the public index: the primary ones, and those a dependency names."""
     named_by_dependencies = []
-    for dependency in table(settings, "dependencies").values():
+    for dependency in get_table(settings, "dependencies").values():
         # A dependency is a list of tables where it differs between platforms.
-        for variant in (table(dependency), *tables(dependency)):
+        for variant in (get_table(dependency), *as_tables(dependency)):
             named_by_dependencies.append(variant.get("source"))
 
-    for entry in tables(settings.get("source")):
+    for entry in as_tables(settings.get("source")):
         if "url" not in entry:
             continue
         is_primary = entry.get("priority", "primary") in ("primary", "default")
@@ -158,7 +157,7 @@ def _poetry_sources(settings: dict[str, Any], path: str) -> Iterator[ProjectInde
 
 
 def _pdm_sources(settings: dict[str, Any], path: str) -> Iterator[ProjectIndex]:
-    for entry in tables(settings.get("source")):
+    for entry in as_tables(settings.get("source")):
         if "url" not in entry or entry.get("type", "index") != "index":
             continue
         yield ProjectIndex(

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from boxd.errors import BoxdError
-from boxd.provision.install.manifests import field as table
-from boxd.provision.install.manifests import strings, tables
-from boxd.provision.install.python_settings import ALL, Index
+from boxd.provision.install.manifests import as_strings, as_tables, get_table
+from boxd.provision.install.python_settings import ALL_PACKAGES, Index
 from boxd.provision.install.sources import SettingsSource, SettingsSources, is_true
 
 T = TypeVar("T")
@@ -151,7 +150,7 @@ def _parse_switch(settings: Mapping[str, Any], key: str) -> bool | None:
 
 def _add_constraints(config: PythonConfig, settings: Mapping[str, Any], named_by: str, source: SettingsSource) -> None:
     """Read the constraints files that the settings name, since the installer's sandbox will not have them."""
-    paths = " ".join(strings(settings.get("constraint"))).split()
+    paths = " ".join(as_strings(settings.get("constraint"))).split()
     for path in paths:
         # The installer fetches an address itself.
         text = f"-c {path}" if "://" in path else source.read(path)
@@ -185,7 +184,7 @@ def _read_uv_files(source: SettingsSource, usual_paths: Sequence[Path]) -> list[
             settings = tomllib.loads(source.read(path) or "")
         except (tomllib.TOMLDecodeError, RecursionError) as error:
             raise source.parse_error(path, error) from None
-        configs.append(_parse_uv(table(settings, "pip"), str(path), source))
+        configs.append(_parse_uv(get_table(settings, "pip"), str(path), source))
         configs.append(_parse_uv(settings, str(path), source))
     return configs
 
@@ -212,11 +211,11 @@ def _parse_uv(settings: Mapping[str, Any], named_by: str, source: SettingsSource
     """Parse the top level of a uv.toml, or its [pip] section."""
 
     def indexes_at(key: str) -> list[Index]:
-        return _plain_indexes(strings(settings.get(key)), named_by, source, is_pip_style=False)
+        return _plain_indexes(as_strings(settings.get(key)), named_by, source, is_pip_style=False)
 
     defaults = []
     extras = []
-    for entry in tables(settings.get("index")):
+    for entry in as_tables(settings.get("index")):
         if entry.get("default"):
             defaults.append(_parse_uv_index(entry, named_by, source))
         elif not entry.get("explicit"):
@@ -226,7 +225,7 @@ def _parse_uv(settings: Mapping[str, Any], named_by: str, source: SettingsSource
         default=_first_set(defaults + indexes_at("index-url")),
         extras=extras + indexes_at("extra-index-url"),
         links=indexes_at("find-links"),
-        insecure_hosts=strings(settings.get("allow-insecure-host")),
+        insecure_hosts=as_strings(settings.get("allow-insecure-host")),
         no_index=_parse_switch(settings, "no-index"),
         require_hashes=_parse_switch(settings, "require-hashes"),
         only_binary=_parse_uv_packages(settings, switch_key="no-build", list_keys=("no-build-package", "only-binary")),
@@ -260,13 +259,13 @@ def _parse_uv_packages(settings: Mapping[str, Any], switch_key: str, list_keys: 
     if not any(key in settings for key in (switch_key, *list_keys)):
         return None
     if is_true(settings.get(switch_key)):
-        return [ALL]
+        return [ALL_PACKAGES]
 
     names = []
     for key in list_keys:
         # `no-binary` is a switch at the top level of a uv.toml, and a list under [pip].
         if isinstance(settings.get(key), list):
-            names += strings(settings[key])
+            names += as_strings(settings[key])
     return _parse_pip_packages(",".join(names)) or []
 
 

@@ -9,7 +9,7 @@ from boxd.errors import BoxdError
 from boxd.provision.install.sources import SettingsSource
 
 # In a list of packages, this stands for every package. It is pip's spelling.
-ALL = ":all:"
+ALL_PACKAGES = ":all:"
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class PythonSettings:
     cutoffs: list[str]
     # Entries like NAME=DATE, which replace the cutoff for one package.
     package_cutoffs: list[str]
-    # The packages that must not be built, and those that must be. Each list holds names, or ALL.
+    # The packages that must not be built, and those that must be. Each list holds names, or ALL_PACKAGES.
     only_binary: list[str]
     no_binary: list[str]
     # The text of each constraints file.

@@ -14,7 +14,7 @@ from boxd.policy.plan import Plan
 from boxd.provision.install import default_indexes
 from boxd.provision.install.npm_settings import DEFAULT_REGISTRY
 from boxd.provision.install.recipe import Recipe
-from boxd.provision.install.settings import CA_FILE, Settings
+from boxd.provision.install.settings import CA_FILE, InstallSettings
 
 _PORT_BY_SCHEME = {"http": 80, "https": 443, "ssh": 22, "git": 9418}
 _SOCKS_PORT = 1080
@@ -48,7 +48,7 @@ class _IndexUrls:
     from_spec: list[str] = field(default_factory=list)
 
 
-def install_reach(plan: Plan, recipe: Recipe, settings: Settings) -> Reach:
+def install_reach(plan: Plan, recipe: Recipe, settings: InstallSettings) -> Reach:
     """Work out what an install that has a gate may reach. This may run uv and npm, so call it in a thread."""
     proxies = settings.proxies(for_npm="node" in recipe.ecosystems)
     rules = list(plan.install_hosts or ())
@@ -80,14 +80,14 @@ def install_reach(plan: Plan, recipe: Recipe, settings: Settings) -> Reach:
     return Reach(tuple(rules), proxies)
 
 
-def _default_index_urls(recipe: Recipe, settings: Settings) -> list[str]:
+def _default_index_urls(recipe: Recipe, settings: InstallSettings) -> list[str]:
     urls = list(default_indexes.python_index())
     if "node" in recipe.ecosystems and DEFAULT_REGISTRY not in settings.npm.registries:
         urls += default_indexes.npm_registry()
     return urls
 
 
-def _configured_index_urls(recipe: Recipe, settings: Settings) -> _IndexUrls:
+def _configured_index_urls(recipe: Recipe, settings: InstallSettings) -> _IndexUrls:
     urls = _IndexUrls()
     if "python" in recipe.ecosystems:
         for index in settings.python.indexes:

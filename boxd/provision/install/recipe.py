@@ -20,10 +20,10 @@ from boxd.model.server import NPM_CONSTRAINT
 from boxd.policy.plan import Plan
 from boxd.policy.project import relative_to
 from boxd.provision.install.manifests import Manifests
-from boxd.provision.install.node import NodeRecipe, node_recipe
+from boxd.provision.install.node import NodeRecipe, make_node_recipe
 from boxd.provision.install.project_indexes import project_indexes
-from boxd.provision.install.python import PythonRecipe, python_recipe
-from boxd.provision.install.settings import Settings
+from boxd.provision.install.python import PythonRecipe, make_python_recipe
+from boxd.provision.install.settings import InstallSettings
 
 RecipePart = PythonRecipe | NodeRecipe
 
@@ -70,16 +70,16 @@ def _read_parts(plan: Plan, manifests: Manifests) -> list[RecipePart]:
         return []
 
     # The command's working directory, relative to the project.
-    base = "."
+    cwd = "."
     if plan.project and plan.cwd:
-        base = relative_to(plan.project.source, plan.cwd) or "."
+        cwd = relative_to(plan.project.source, plan.cwd) or "."
 
     # A command of no known ecosystem, such as a shell script, may need both.
     parts: list[RecipePart | None] = []
     if command.ecosystem in ("python", None):
-        parts.append(python_recipe(plan, command, manifests, base))
+        parts.append(make_python_recipe(plan, command, manifests, cwd))
     if command.ecosystem in ("node", None):
-        parts.append(node_recipe(plan, command, manifests, base))
+        parts.append(make_node_recipe(plan, command, manifests, cwd))
     return [part for part in parts if part is not None]
 
 
@@ -96,7 +96,7 @@ def _check_constraints(plan: Plan, parts: Sequence[RecipePart]) -> None:
             )
 
 
-def check_settings(recipe: Recipe, settings: Settings) -> None:
+def check_settings(recipe: Recipe, settings: InstallSettings) -> None:
     """Raise if a setting that this recipe depends on cannot be followed, since another index must never stand in."""
     for part in recipe.parts:
         if isinstance(part, NodeRecipe):
@@ -105,7 +105,7 @@ def check_settings(recipe: Recipe, settings: Settings) -> None:
             raise settings.python.problems[0]
 
 
-def _check_npm_variables(recipe: Recipe, part: NodeRecipe, settings: Settings) -> None:
+def _check_npm_variables(recipe: Recipe, part: NodeRecipe, settings: InstallSettings) -> None:
     """Raise if a variable is missing for the default registry, or for that of a scope that the recipe mentions."""
     manifests = [content for path, content in recipe.files.items() if path.endswith(".json")]
     tools = [tool.encode() for tool in part.tools]
@@ -137,7 +137,7 @@ def check_that_no_index_was_skipped(recipe: Recipe, refused_hosts: Collection[st
             )
 
 
-def unset_in_the_project(recipe: Recipe, settings: Settings) -> list[str]:
+def unset_npmrc_variables(recipe: Recipe, settings: InstallSettings) -> list[str]:
     """Return the variables that a project's .npmrc refers to and that the installer lacks.
 
     A project gets none of the host's variables, so only the operator can set them.

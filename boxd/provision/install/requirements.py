@@ -11,8 +11,7 @@ from urllib.parse import unquote
 import tomlkit
 
 from boxd.errors import InstallFailedError
-from boxd.provision.install.manifests import Manifests, strings, tables
-from boxd.provision.install.manifests import field as table
+from boxd.provision.install.manifests import Manifests, as_strings, as_tables, get_table
 
 _COMMENT = re.compile(r"(^|\s)#.*")
 # A line of a requirements file whose option may name something in the project.
@@ -56,7 +55,7 @@ def decode_manifest(content: bytes) -> str:
     return "\n".join(text.splitlines())
 
 
-class Requirements:
+class RequirementsReader:
     """A reader of Python requirements, which adds every file that they lead to to `manifests`.
 
     It also rewrites them for an installer that runs in `directory` of the project. Paths become relative, since the
@@ -73,21 +72,21 @@ class Requirements:
         # The local packages that [tool.uv.sources] names, by the paths that the installer must use.
         self.sources: list[str] = []
 
-    def file(self, path: str, where: str) -> str:
+    def add_file(self, path: str, where: str) -> str:
         """Add a requirements file and those that it includes. Return the path that the installer must use for it."""
         if path not in self._visited:
             self._visited.add(path)
             self._rewrite_file(path, where)
         return self._path_for_installer(path)
 
-    def requirement(self, text: str, where: str) -> list[str]:
+    def add_requirement(self, text: str, where: str) -> list[str]:
         """Return the installer's arguments for one requirement. If it is a path, add what it names."""
         local = _LOCAL_REQUIREMENT.fullmatch(text)
         if not local:
             return [text]
 
         written_path = unquote(local["path"]) if "file:" in text else local["path"]
-        path = self._manifests.path(self._directory, written_path.strip(), where)
+        path = self._manifests.resolve_path(self._directory, written_path.strip(), where)
 
         extras = local["extras"] or local["named_extras"] or ""
         argument = self._path_for_installer(path) + extras
@@ -95,19 +94,19 @@ class Requirements:
             argument += f" {local['marker']}"
 
         if self._manifests.is_directory(path):
-            self.package(path)
+            self.add_package(path)
             return ["-e", argument]
-        self._manifests.note_archive(path)
+        self._manifests.add_archive(path)
         return [argument]
 
-    def package(self, directory: str) -> None:
+    def add_package(self, directory: str) -> None:
         """Add the manifests of a local package, which the installer is going to build."""
         self._manifests.sees_project = True
         if directory in self._visited:
             return
         self._visited.add(directory)
 
-        pyproject = self._manifests.toml(directory, "pyproject.toml")
+        pyproject = self._manifests.read_toml(directory, "pyproject.toml")
         setup_py = self._manifests.read(directory, "setup.py")
         setup_cfg = self._manifests.read(directory, "setup.cfg")
         # An installer refuses to build a directory that has only a setup.cfg.
@@ -115,55 +114,55 @@ class Requirements:
             self._manifests.replace(directory, "pyproject.toml", _SETUPTOOLS_PYPROJECT)
 
         has_setup_file = setup_py is not None or setup_cfg is not None
-        dynamic_fields = strings(table(pyproject, "project").get("dynamic"))
+        dynamic_fields = as_strings(get_table(pyproject, "project").get("dynamic"))
         if has_setup_file or "dependencies" in dynamic_fields:
             self._add_files_read_by_build(directory, pyproject)
 
-        self.pyproject(directory, pyproject)
+        self.add_pyproject(directory, pyproject)
 
-    def pyproject(self, directory: str, content: dict[str, Any]) -> None:
+    def add_pyproject(self, directory: str, content: dict[str, Any]) -> None:
         """Add the local packages that a parsed pyproject.toml refers to, and make them editable in its copy."""
         original = copy.deepcopy(content)
-        self.references(directory, content)
+        self.add_references(directory, content)
 
         # A change would put uv.lock out of date, and a sync makes local packages editable anyway.
         if content != original and not self._manifests.exists(directory, "uv.lock"):
             self._manifests.replace(directory, "pyproject.toml", tomlkit.dumps(content))
 
-    def references(self, directory: str, pyproject: dict[str, Any]) -> None:
+    def add_references(self, directory: str, pyproject: dict[str, Any]) -> None:
         """Add the local packages that a parsed pyproject.toml or script header refers to.
 
         This changes `pyproject`, in which it marks those packages as editable.
         """
-        uv_settings = table(pyproject, "tool", "uv")
+        uv_settings = get_table(pyproject, "tool", "uv")
         _check_index_tables(uv_settings, directory)
 
-        for pattern in strings(table(uv_settings, "workspace").get("members")):
-            for member in self._manifests.matches(directory, pattern):
+        for pattern in as_strings(get_table(uv_settings, "workspace").get("members")):
+            for member in self._manifests.glob(directory, pattern):
                 if self._manifests.is_directory(member):
-                    self.package(member)
+                    self.add_package(member)
 
-        for entry in table(uv_settings, "sources").values():
+        for entry in get_table(uv_settings, "sources").values():
             # An entry is a list of tables where the source differs between platforms.
-            for source in (table(entry), *tables(entry)):
+            for source in (get_table(entry), *as_tables(entry)):
                 self._add_source(directory, source)
 
     def _add_source(self, directory: str, source: dict[str, Any]) -> None:
         """Add the package or the archive that one table in [tool.uv.sources] names, if it names a path."""
-        for written_path in strings(source.get("path")):
-            path = self._manifests.path(directory, written_path, posixpath.join(directory, "pyproject.toml"))
+        for written_path in as_strings(source.get("path")):
+            path = self._manifests.resolve_path(directory, written_path, posixpath.join(directory, "pyproject.toml"))
             if self._manifests.is_directory(path):
-                self.package(path)
+                self.add_package(path)
                 self.sources.append(self._path_for_installer(path))
                 source["editable"] = True
             else:
-                self._manifests.note_archive(path)
+                self._manifests.add_archive(path)
 
     def _add_files_read_by_build(self, directory: str, pyproject: dict[str, Any]) -> None:
         """Add the files that a build may read its dependencies from, so that an edit to one causes an install."""
-        declared = table(pyproject, "tool", "setuptools", "dynamic", "dependencies").get("file")
-        for pattern in (*_USUAL_REQUIREMENTS_FILES, *strings(declared)):
-            for path in self._manifests.matches(directory, pattern):
+        declared = get_table(pyproject, "tool", "setuptools", "dynamic", "dependencies").get("file")
+        for pattern in (*_USUAL_REQUIREMENTS_FILES, *as_strings(declared)):
+            for path in self._manifests.glob(directory, pattern):
                 self._manifests.read(".", path)
 
     def _rewrite_file(self, path: str, where: str) -> None:
@@ -184,7 +183,7 @@ class Requirements:
         check_index_option(line, file_path)
         match = _PATH_OPTION.fullmatch(line)
         if not match:
-            return " ".join(self.requirement(line, file_path))
+            return " ".join(self.add_requirement(line, file_path))
 
         option = _SHORT_OPTIONS.get(match["option"], match["option"])
         value = match["value"].strip("'\"")
@@ -192,19 +191,19 @@ class Requirements:
             # After -e, a bare name is a directory and not a package on an index.
             if "/" not in value and not value.startswith("."):
                 value = f"./{value}"
-            return " ".join(self.requirement(value, file_path))
+            return " ".join(self.add_requirement(value, file_path))
         if "://" in value:
             return line
 
         # The other options take a path that is relative to the file, and not to where the installer runs.
         file_directory = posixpath.dirname(file_path) or "."
-        target = self._manifests.path(file_directory, value, file_path)
+        target = self._manifests.resolve_path(file_directory, value, file_path)
         if option == "-f":
-            for archive in self._manifests.matches(target, "*"):
-                self._manifests.note_archive(archive)
+            for archive in self._manifests.glob(target, "*"):
+                self._manifests.add_archive(archive)
             return line
 
-        self.file(target, file_path)
+        self.add_file(target, file_path)
         if value.startswith("/"):
             return f"{option} {posixpath.relpath(target, file_directory)}"
         return line
@@ -219,7 +218,7 @@ class Requirements:
 
 def _check_index_tables(uv_settings: dict[str, Any], directory: str) -> None:
     """Raise if one of uv's [[index]] tables names an index on the host's disk that any package may come from."""
-    for index in tables(uv_settings.get("index")):
+    for index in as_tables(uv_settings.get("index")):
         url = str(index.get("url"))
         if url.startswith(("file:", "/")) and not index.get("explicit"):
             check_index_option(f"--index={url}", posixpath.normpath(f"{directory}/pyproject.toml"))

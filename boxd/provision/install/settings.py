@@ -17,10 +17,10 @@ from boxd.provision.install.certificates import certificate_bundle
 from boxd.provision.install.context import SCRATCH, Access
 from boxd.provision.install.cutoffs import as_date, earliest
 from boxd.provision.install.npm_settings import DEFAULT_REGISTRY, NpmSettings, read_npm_settings
-from boxd.provision.install.project_indexes import place_of
+from boxd.provision.install.project_indexes import comparable_url
 from boxd.provision.install.python_config import read_host_pip_options
 from boxd.provision.install.python_merge import read_python_settings
-from boxd.provision.install.python_settings import ALL, PythonSettings
+from boxd.provision.install.python_settings import ALL_PACKAGES, PythonSettings
 from boxd.provision.install.sources import SettingsSource, SettingsSources
 
 # The name of the file of certificates in the installer's HOME.
@@ -73,7 +73,7 @@ _INDEX_DIGEST_CHARS = 32
 
 
 @dataclass
-class Settings:
+class InstallSettings:
     """All settings of one install, for both ecosystems."""
 
     python: PythonSettings
@@ -138,7 +138,7 @@ class Settings:
         if "python" in ecosystems:
             for index in self.python.indexes:
                 if not index.source.is_from_spec:
-                    addresses.append(place_of(index.url))
+                    addresses.append(comparable_url(index.url))
         if "node" in ecosystems:
             for key, url in self.npm.registries.items():
                 if key not in self.npm.server_registry_keys:
@@ -204,14 +204,14 @@ class Settings:
 
         if self.python.only_binary:
             env["PIP_ONLY_BINARY"] = ",".join(self.python.only_binary)
-        if ALL in self.python.only_binary:
+        if ALL_PACKAGES in self.python.only_binary:
             env["UV_NO_BUILD"] = "1"
         return env
 
 
 def install_settings(
     config: InstallConfig, host_env: Mapping[str, str], servers: Mapping[Ecosystem, InstallerEnv] | None = None
-) -> Settings:
+) -> InstallSettings:
     """Read all settings of an install. This reads files, so call it in a thread.
 
     `host_env` has the variables of the daemon's user. `servers` is what the server's `env` says to each installer.
@@ -229,14 +229,14 @@ def install_settings(
 
 def index_settings(
     config: InstallConfig, host_env: Mapping[str, str], servers: Mapping[Ecosystem, InstallerEnv]
-) -> Settings:
+) -> InstallSettings:
     """Read only the indexes, logins and restrictions, for a caller that installs nothing.
 
     This is the quick part of `install_settings`, without the proxies, the certificates and the operator's variables.
     """
     python = read_python_settings(_make_sources(config, host_env, servers.get("python")))
     npm = read_npm_settings(_make_sources(config, host_env, servers.get("node")))
-    return Settings(python, npm)
+    return InstallSettings(python, npm)
 
 
 def _make_sources(
@@ -251,7 +251,7 @@ def _make_sources(
     return SettingsSources(host, operator, server)
 
 
-def _add_proxies(settings: Settings, sources: SettingsSources, pip_proxy: str | None) -> None:
+def _add_proxies(settings: InstallSettings, sources: SettingsSources, pip_proxy: str | None) -> None:
     """Set the proxy variables. The operator's win over the host's, and those over pip's own setting."""
     from_pip = {"HTTP_PROXY": pip_proxy, "HTTPS_PROXY": pip_proxy}
     for variables in (from_pip, sources.host.env, sources.operator.env):
@@ -263,7 +263,9 @@ def _add_proxies(settings: Settings, sources: SettingsSources, pip_proxy: str | 
                 settings.env[name.lower()] = value
 
 
-def _add_certificates(settings: Settings, sources: SettingsSources, ca_file: str | None, pip_cert: str | None) -> None:
+def _add_certificates(
+    settings: InstallSettings, sources: SettingsSources, ca_file: str | None, pip_cert: str | None
+) -> None:
     """Put all certificates that the host trusts into one file, and point every tool at it."""
     named_by_variables = [sources.host.env.get(name) for name in _HOST_CA_VARIABLES]
     bundle = certificate_bundle(ca_file, [*named_by_variables, pip_cert, settings.npm.cafile])
@@ -275,7 +277,7 @@ def _add_certificates(settings: Settings, sources: SettingsSources, ca_file: str
         settings.env[name] = f"{SCRATCH}/{CA_FILE}"
 
 
-def _add_operator_variables(settings: Settings, operator_env: Mapping[str, str]) -> None:
+def _add_operator_variables(settings: InstallSettings, operator_env: Mapping[str, str]) -> None:
     """Pass on those of the operator's variables that have not been taken into account yet."""
     for name, value in operator_env.items():
         is_proxy_or_certificate = name in settings.env and name not in _DEFAULT_VARIABLES
@@ -283,7 +285,7 @@ def _add_operator_variables(settings: Settings, operator_env: Mapping[str, str])
             settings.env[name] = value
 
 
-def _collect_secrets(settings: Settings) -> None:
+def _collect_secrets(settings: InstallSettings) -> None:
     settings.secrets |= settings.python.secrets | settings.npm.secrets
 
     variables = settings.env | settings.python.variables
