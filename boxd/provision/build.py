@@ -43,7 +43,7 @@ from boxd.provision.install.node import NodeRecipe
 from boxd.provision.install.node_install import install_node
 from boxd.provision.install.python import PythonRecipe
 from boxd.provision.install.python_install import install_python
-from boxd.provision.install.recipe import Recipe
+from boxd.provision.install.recipe import Recipe, RecipePart
 from boxd.provision.install.settings import InstallSettings
 from boxd.provision.project_files import ProjectFiles
 from boxd.tasks import run_uncancelled
@@ -55,7 +55,6 @@ _HIDDEN_FROM = {"python": (".npmrc", ".yarnrc", ".yarnrc.yml"), "node": (".netrc
 # All installs share this artifact, which lasts until the daemon stops.
 _TOOLS = ArtifactId(ArtifactKind.TEMPORARY, "tools")
 
-RecipePart = PythonRecipe | NodeRecipe
 
 
 @dataclass(frozen=True)
