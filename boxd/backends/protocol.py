@@ -297,6 +297,7 @@ class Backend(Protocol):
         """Check that sessions can be opened and their plans enforced, and return the facts for people to read.
 
         It raises BackendUnavailableError if not. It may be called at any time, and may succeed after it has failed.
+        The first time that it succeeds, it also removes any sandboxes that an earlier daemon of this home has left.
         """
 
     async def open(self, plan: SessionPlan, image: Image, files: SessionFiles, egress: Egress | None) -> Session:
@@ -304,6 +305,8 @@ class Backend(Protocol):
 
         A plan with a host list comes with an `egress`, which is then the session's only way out. If this fails or is
         cancelled, it leaves nothing behind. Otherwise the caller must close the session.
+
+        It raises BackendUnavailableError for a plan that it cannot enforce in full. It never opens a weaker session.
         """
 
     async def aclose(self) -> None:

@@ -5,7 +5,7 @@ This is the only module that imports a backend. It does so only when one is used
 
 import logging
 import shutil
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -50,69 +50,44 @@ class ServiceChoice:
     wanted_units: tuple[str, ...] = ()
 
 
-async def choose_backend(home: Home, config: Callable[[], Config]) -> Choice:
-    """Make the backend that boxd.toml names. With `auto`, that is Docker if it works and otherwise bubblewrap.
+@dataclass(frozen=True)
+class _Registration:
+    """How to make one backend, and how to choose it for a service.
 
-    The backend may not work yet. Until it does, /readyz and every start say so.
+    Both raise BackendUnavailableError if it cannot be used at all.
     """
-    from boxd.backends.bubblewrap import BubblewrapBackend
+
+    # It is given the daemon's home, the config in force, and the files that no server may be given.
+    make: Callable[[Home, Callable[[], Config], list[Path]], Backend]
+    # It is told whether the service is the system's.
+    choose_for_service: Callable[[bool], Awaitable[ServiceChoice]]
+
+
+def _make_docker(home: Home, config: Callable[[], Config], own_files: list[Path]) -> Backend:
     from boxd.backends.docker import DockerBackend, engine_socket
 
-    wanted: str = config().backend
-    must_use_docker = _must_use_docker(wanted, home)
-    own_files = home.own_files
-    docker_problem: BoxdError | None = None
-
-    try:
-        socket = engine_socket()
-    except BackendUnavailableError as error:
-        if must_use_docker:
-            raise
-        docker_problem = error
-    else:
-        # Whoever can open the socket controls the machine, even while the daemon uses another backend.
-        own_files.append(socket)
-        if wanted != BackendName.BUBBLEWRAP:
-            docker = DockerBackend(socket, home, config, own_files, on_use=_docker_mark(home).touch)
-            docker_problem = await _log_health(docker)
-            if must_use_docker or docker_problem is None:
-                docker.storage.artifacts.discard_leftovers()
-                return Choice(docker, own_files)
-            await docker.aclose()
-
-    bubblewrap = BubblewrapBackend(home, own_files)
-    await _log_health(bubblewrap)
-    bubblewrap.storage.artifacts.discard_leftovers()
-    if wanted == "auto" and docker_problem:
-        fixes = [fix for fix in docker_problem.fixes if not isinstance(fix, UseBubblewrap)]
-        passed_over = BackendUnavailableError(docker_problem.message, docker_problem.advice, fixes=fixes)
-    else:
-        passed_over = BackendUnavailableError(
-            f'{home.config} says backend = "bubblewrap".',
-            "To use Docker, remove that line and run `boxd shutdown`; for a service, `boxd service install` instead.",
-        )
-    return Choice(bubblewrap, own_files, passed_over)
+    return DockerBackend(engine_socket(), home, config, own_files, on_use=_docker_mark(home).touch)
 
 
-async def choose_for_service(wanted: str, home: Home, *, is_system: bool, note: Callable[[str], None]) -> ServiceChoice:
-    """Choose the backend of a service, or raise BackendUnavailableError. `note` is told if one is passed over.
-
-    `wanted` may be `auto`, but a service never has that setting, because at boot an engine may start later than it.
-    """
+async def _choose_docker_for_service(is_system: bool) -> ServiceChoice:
     from boxd.backends.docker import check_engine, group_of_socket
 
-    if wanted != BackendName.BUBBLEWRAP:
-        try:
-            socket = await check_engine()
-        except BackendUnavailableError as error:
-            if _must_use_docker(wanted, home):
-                raise BackendUnavailableError(error.message, "Start Docker, or pass --backend bubblewrap.") from None
-            note(f"Docker is not used. {error.message}")
-        else:
-            if not is_system:
-                return ServiceChoice(BackendName.DOCKER)
-            return ServiceChoice(BackendName.DOCKER, (group_of_socket(socket),), ("docker.service",))
+    try:
+        socket = await check_engine()
+    except BackendUnavailableError as error:
+        raise BackendUnavailableError(error.message, "Start Docker, or pass --backend bubblewrap.") from None
+    if not is_system:
+        return ServiceChoice(BackendName.DOCKER)
+    return ServiceChoice(BackendName.DOCKER, (group_of_socket(socket),), ("docker.service",))
 
+
+def _make_bubblewrap(home: Home, config: Callable[[], Config], own_files: list[Path]) -> Backend:
+    from boxd.backends.bubblewrap import BubblewrapBackend
+
+    return BubblewrapBackend(home, own_files)
+
+
+async def _choose_bubblewrap_for_service(is_system: bool) -> ServiceChoice:
     if not shutil.which("bwrap"):
         raise BackendUnavailableError(
             "bubblewrap is not installed.", "Install it, like `sudo apt-get install bubblewrap`."
@@ -120,11 +95,88 @@ async def choose_for_service(wanted: str, home: Home, *, is_system: bool, note: 
     return ServiceChoice(BackendName.BUBBLEWRAP)
 
 
-def _must_use_docker(wanted: str, home: Home) -> bool:
-    """Once `auto` has used Docker, an engine that is down is an error, and never a quiet change to a weaker sandbox."""
-    if wanted == "auto":
-        return _docker_mark(home).exists()
-    return wanted == BackendName.DOCKER
+_REGISTRY = {
+    BackendName.DOCKER: _Registration(_make_docker, _choose_docker_for_service),
+    BackendName.BUBBLEWRAP: _Registration(_make_bubblewrap, _choose_bubblewrap_for_service),
+}
+
+
+async def choose_backend(home: Home, config: Callable[[], Config]) -> Choice:
+    """Make the backend that boxd.toml names. With `auto`, that is Docker if it works and otherwise bubblewrap.
+
+    The backend may not work yet. Until it does, /readyz and every start say so.
+    """
+    own_files = _protected_files(home)
+    name = _required_backend(config().backend, home)
+    if name is None:
+        choice = await _choose_automatically(home, config, own_files)
+    else:
+        backend = _REGISTRY[name].make(home, config, own_files)
+        await _log_health(backend)
+        choice = Choice(backend, own_files, None if name == BackendName.DOCKER else _chosen_instead(name, home))
+    await choice.backend.storage.discard_leftovers()
+    return choice
+
+
+async def choose_for_service(wanted: str, home: Home, *, is_system: bool, note: Callable[[str], None]) -> ServiceChoice:
+    """Choose the backend of a service, or raise BackendUnavailableError. `note` is told if one is passed over.
+
+    `wanted` may be `auto`, but a service never has that setting, because at boot an engine may start later than it.
+    """
+    name = _required_backend(wanted, home)
+    if name:
+        return await _REGISTRY[name].choose_for_service(is_system)
+    try:
+        return await _choose_docker_for_service(is_system)
+    except BackendUnavailableError as error:
+        note(f"Docker is not used. {error.message}")
+    return await _choose_bubblewrap_for_service(is_system)
+
+
+def _required_backend(wanted: str, home: Home) -> BackendName | None:
+    """The one backend that may be used, or None if `auto` is free to choose.
+
+    Once `auto` has used Docker, an engine that is down is an error, and never a quiet change to a weaker sandbox.
+    """
+    if wanted != "auto":
+        return BackendName(wanted)
+    return BackendName.DOCKER if _docker_mark(home).exists() else None
+
+
+async def _choose_automatically(home: Home, config: Callable[[], Config], own_files: list[Path]) -> Choice:
+    problem: BoxdError | None
+    try:
+        docker = _make_docker(home, config, own_files)
+    except BackendUnavailableError as error:
+        problem = error
+    else:
+        problem = await _log_health(docker)
+        if problem is None:
+            return Choice(docker, own_files)
+        await docker.aclose()
+
+    bubblewrap = _make_bubblewrap(home, config, own_files)
+    await _log_health(bubblewrap)
+    fixes = [fix for fix in problem.fixes if not isinstance(fix, UseBubblewrap)]
+    return Choice(bubblewrap, own_files, BackendUnavailableError(problem.message, problem.advice, fixes=fixes))
+
+
+def _chosen_instead(name: BackendName, home: Home) -> BoxdError:
+    """Why Docker is not in use, when boxd.toml names another backend."""
+    return BackendUnavailableError(
+        f'{home.config} says backend = "{name}".',
+        "To use Docker, remove that line and run `boxd shutdown`; for a service, `boxd service install` instead.",
+    )
+
+
+def _protected_files(home: Home) -> list[Path]:
+    """The daemon's own files and Docker's socket. That socket controls the machine, whichever backend is in use."""
+    from boxd.backends.docker import engine_socket
+
+    try:
+        return [*home.own_files, engine_socket()]
+    except BackendUnavailableError:
+        return home.own_files
 
 
 def _docker_mark(home: Home) -> Path:

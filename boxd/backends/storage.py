@@ -212,5 +212,12 @@ class Storage(Protocol):
     def volumes(self) -> Volumes:
         """The directories that servers write and keep."""
 
+    async def discard_leftovers(self) -> None:
+        """Delete the temporary artifacts that an earlier daemon left.
+
+        It is called once, before any artifact is made. That is after the first `Backend.health`, because an install of
+        a daemon that crashed could write to its workspace until then.
+        """
+
     async def collect(self) -> None:
         """Give up whatever is kept only to make later starts quicker. `boxd gc` calls it, at any time."""

@@ -39,7 +39,6 @@ from boxd.provision.environments import (
     project_path,
 )
 from boxd.provision.install.context import SCRATCH, TOOLS, InstallContext, Layout
-from boxd.provision.install.node import NodeRecipe
 from boxd.provision.install.node_install import install_node
 from boxd.provision.install.python import PythonRecipe
 from boxd.provision.install.python_install import install_python
@@ -54,7 +53,6 @@ _NOT_KEPT = ("build", "__pycache__", "uv.lock", "package-lock.json")
 _HIDDEN_FROM = {"python": (".npmrc", ".yarnrc", ".yarnrc.yml"), "node": (".netrc", ".pypirc", "pip.conf", "uv.toml")}
 # All installs share this artifact, which lasts until the daemon stops.
 _TOOLS = ArtifactId(ArtifactKind.TEMPORARY, "tools")
-
 
 
 @dataclass(frozen=True)

@@ -95,7 +95,9 @@ class Driver:
         if self._name == "fake":
             return FakeBackend()
         config = Config(backend=self._name, docker_stdio="fifo" if HAS_FIFOS else "exec")
-        return (await choose_backend(self._home, lambda: config)).backend
+        backend = (await choose_backend(self._home, lambda: config)).backend
+        assert backend.name == config.backend
+        return backend
 
 
 async def read_all(reader):

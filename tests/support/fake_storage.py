@@ -156,5 +156,8 @@ class FakeStorage:
         self.artifacts = FakeArtifacts()
         self.volumes = FakeVolumes()
 
+    async def discard_leftovers(self):
+        pass
+
     async def collect(self):
         pass

@@ -59,10 +59,7 @@ class LocalArtifacts:
         self._discard_damaged_environments()
 
     def discard_leftovers(self) -> None:
-        """Delete the temporary artifacts of an earlier daemon. Call it before making any.
-
-        An install of a daemon that crashed may still write to one, so first remove that daemon's sandboxes.
-        """
+        """Delete all temporary artifacts. This blocks."""
         files.make_empty_directory(self._work)
 
     async def put(self, artifact: ArtifactId, source: FileSource) -> None:

@@ -25,6 +25,9 @@ class LocalStorage:
         self.volumes = LocalVolumes(state / "homes", hand_over, any_user=any_user)
         self._tree_cache = tree_cache
 
+    async def discard_leftovers(self) -> None:
+        await in_thread(self.artifacts.discard_leftovers)
+
     async def collect(self) -> None:
         """Remove the unused copies of trees, and the folders that hold no volume."""
         if self._tree_cache:
