@@ -34,7 +34,7 @@ class RuntimeStatus:
         sessions = table.all()
 
         # `max_sessions` limits both LangBot's sessions and boxd's own, so the larger number counts.
-        busy_daemon_sessions = sum(1 for slot in self._daemon_sessions.slots if slot.leases)
+        busy_daemon_sessions = sum(1 for slot in self._daemon_sessions.slots if slot.occupants)
         used = max(len(sessions), busy_daemon_sessions)
 
         return count_activity(sessions) | {

@@ -4,7 +4,6 @@ import asyncio
 from signal import Signals
 
 from boxd import backends, clock
-from boxd.diagnostics import Step
 from boxd.errors import StoppedError
 from boxd.supervisor.process import ServerProcess, read_fairly
 from boxd.tasks import is_done_within
@@ -29,17 +28,8 @@ class Lease:
         # The holder sets this once its client has been sent all that it is owed.
         self.drained = asyncio.Event()
 
-        self._has_all_its_startup_time = False
         self._answer_timer: asyncio.TimerHandle | None = None
-        process.lease = self
-
-    def restart_startup_time(self) -> None:
-        """Give a warm process all of its start-up time again, since it may have waited for hours."""
-        process = self.process
-        if process.handle is not None:
-            self._has_all_its_startup_time = True
-            process.deadline.start(process.deadline.timeout_sec)
-            process.progress.report_step(Step.WAS_WARM, f"Process {process.id} was warm")
+        process.attach(self)
 
     async def read_stdout(self) -> bytes:
         """The next piece of the process's stdout. It is empty at the end."""
@@ -80,13 +70,12 @@ class Lease:
         """
         process = self.process
         if process.state == "starting" and self._answer_timer is None:
-            seconds = process.deadline.timeout_sec if self._has_all_its_startup_time else process.seconds_left_to_answer
+            seconds = process.seconds_left_to_answer
             self._answer_timer = asyncio.get_running_loop().call_later(seconds, self._time_out)
 
     def note_answer(self) -> None:
         """Say that the server has spoken MCP, which ends its start."""
-        if self.process.state == "starting":
-            self.process.progress.enter_run_phase()
+        self.process.note_answer()
 
     def set_idle(self, is_idle: bool) -> None:
         """Say whether the process could be stopped now with no harm to a call."""

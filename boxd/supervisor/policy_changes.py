@@ -12,7 +12,7 @@ from boxd.supervisor.sessions import Sessions
 async def enforce_policy(servers: Servers, processes: ProcessTable, sessions: Sessions) -> None:
     """Stop each process that the policy now refuses, or would give less. They may still be ending after this."""
     # There is no process to tell whether an idle session would still be allowed.
-    outdated = [slot.plan for slot in sessions.slots if not slot.leases]
+    outdated = [slot.plan for slot in sessions.slots if not slot.occupants]
     for process in processes:
         plan = process.plan
         # A process that has no plan yet will get it under the new policy.

@@ -22,7 +22,7 @@ class Prepared:
 
 
 class Preparer:
-    """Has a start's files provisioned, and leases a session for them."""
+    """Has a start's files provisioned, and finds it a place in a session for them."""
 
     def __init__(self, provisioner: Provisioner, sessions: Sessions) -> None:
         self._provisioner = provisioner
@@ -49,12 +49,12 @@ class Preparer:
             with self._provisioner.hold_files():
                 async with request.deadline.enforced():
                     provisioned = await held.enter_async_context(self._provisioner.provision(request, image))
-                    leasing = self._sessions.lease(
+                    holding_a_place = self._sessions.hold_place(
                         provisioned.session_plan, image, provisioned.session_files, on_refusal
                     )
-                    leased = await held.enter_async_context(leasing)
-                    await leased.session.place(provisioned.launch.trees)
+                    place = await held.enter_async_context(holding_a_place)
+                    await place.session.place(provisioned.launch.trees)
 
             kind = "private" if provisioned.session_plan.private else "shared"
-            progress.report_step(Step.SESSION_READY, f"Session {leased.id} ({kind})")
-            yield Prepared(leased.id, leased.session, provisioned)
+            progress.report_step(Step.SESSION_READY, f"Session {place.id} ({kind})")
+            yield Prepared(place.id, place.session, provisioned)

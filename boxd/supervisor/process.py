@@ -37,8 +37,9 @@ class _SessionWentAwayError(Exception):
 class ServerProcess:
     """One process of a server.
 
-    The coroutine `run` alone takes it through its life. Everyone else reads its attributes, waits for it with `started`
-    and `ended`, or asks it to `stop`. Its client does so through a `Lease`.
+    The coroutine `run` alone takes it through its life: it prepares, starts and ends the program. Others write none of
+    its attributes. They wait for it with `started` and `ended`, and may ask it to `stop`. Its client reads and writes
+    through a `Lease`, which tells it of two things: that it has a client, and that the server has answered.
     """
 
     def __init__(
@@ -58,12 +59,15 @@ class ServerProcess:
         self.watch = watch
         # None for a server that is trusted or not saved.
         self.pins = pins
-        # None while it is warm.
+        # What the operator had made of the server. `run` adds the digest of its source, once there is a plan.
+        self.version = version
+
+        # Its lease reports these. It has none while it is warm.
         self.lease: Lease | None = None
+        self.has_answered = False
 
         # `run` sets these, in this order. A remote server has no plan here, and nothing is prepared for it.
         self.plan: Plan | None = None
-        self.version = version
         self.prepared: Prepared | None = None
         self.handle: backends.Process | None = None
         self.started_at: float | None = None
@@ -72,7 +76,7 @@ class ServerProcess:
         self.exit_status: int | None = None
         self._is_exiting = False
         self._outcome: BoxdError | None = None
-        self._is_settled = asyncio.Event()
+        self._has_started_or_failed = asyncio.Event()
         self._has_ended = asyncio.Event()
         self._task: asyncio.Task[object] | None = None
 
@@ -93,10 +97,6 @@ class ServerProcess:
         return "running" if self.has_answered else "starting"
 
     @property
-    def has_answered(self) -> bool:
-        return self.progress.phase == "run"
-
-    @property
     def has_ended(self) -> bool:
         return self._has_ended.is_set()
 
@@ -114,12 +114,15 @@ class ServerProcess:
 
     @property
     def keyed_agent(self) -> str | None:
-        """Its agent, if that has given it keys of its own."""
+        """Its agent, if that has given it keys of its own. Only such an agent gets a first list pinned for itself."""
         return self.server.agent if self.server.has_agents_keys else None
 
     @property
     def own_agent(self) -> str | None:
-        """Its agent, if that agent's keys or HOME can make it offer other tools than the rest get."""
+        """Its agent, if that agent's keys or HOME can make it offer other tools than the rest get.
+
+        The definitions that it offers are then recorded as that agent's.
+        """
         keeps_a_home = self.plan is not None and self.plan.persist
         return self.server.agent if self.server.has_agents_keys or keeps_a_home else None
 
@@ -131,7 +134,7 @@ class ServerProcess:
 
     async def started(self) -> bool:
         """Wait until its program runs, or never will, and tell which."""
-        await self._is_settled.wait()
+        await self._has_started_or_failed.wait()
         return self.handle is not None
 
     async def ended(self) -> BoxdError:
@@ -149,6 +152,19 @@ class ServerProcess:
         self._is_stop_requested.set()
         if self._task and self.handle is None:
             self._task.cancel()
+
+    def attach(self, lease: "Lease") -> None:
+        """Take its one client. A warm process may have waited for hours, so its start-up time begins again."""
+        self.lease = lease
+        if self.handle is not None:
+            self.deadline.start(self.deadline.timeout_sec)
+            self.seconds_left_to_answer = self.deadline.timeout_sec
+            self.progress.report_step(Step.WAS_WARM, f"Process {self.id} was warm")
+
+    def note_answer(self) -> None:
+        """Take note that the server has spoken MCP, which ends its start."""
+        if self.state == "starting":
+            self._begin_to_run()
 
     def check_for_write_error(self, text: str) -> None:
         """Warn, once, if what the server said tells of a write that the sandbox refused."""
@@ -177,14 +193,16 @@ class ServerProcess:
             if self.stop_reason:
                 self._outcome = self.stop_reason
             else:
-                self._outcome = self.progress.report_failure(await self._live(launcher, predecessor))
+                # Even a clean exit is an error, since that is what a request that is still open must be told.
+                ending = await self._live(launcher, predecessor)
+                self._outcome = self.progress.report_failure(ending)
         except asyncio.CancelledError:
             self._outcome = self.stop_reason or ShuttingDownError()
         except Exception as failure:
             self._outcome = self.progress.report_failure(failure)
 
         self._is_exiting = True
-        self._is_settled.set()
+        self._has_started_or_failed.set()
         self._has_ended.set()
         self.watch.record_end(self.id, self.outcome)
         self.close_streams_if_unneeded()
@@ -195,7 +213,7 @@ class ServerProcess:
             await predecessor.ended()
         plan = await launcher.plan(self.request, self.progress)
         if isinstance(plan, RemotePlan):
-            return await self._live_as_a_connection(launcher, plan)
+            return await self._live_as_a_remote_server(launcher, plan)
 
         self.plan = plan
         source = await launcher.record_start(self.server, plan)
@@ -224,7 +242,7 @@ class ServerProcess:
             who = "command" if self.request.purpose is Purpose.COMMAND else "server"
             return self.stop_reason or explain_exit(who, ending, plan, prepared.provisioned, self.progress)
 
-    async def _live_as_a_connection(self, launcher: "Launcher", plan: RemotePlan) -> BoxdError:
+    async def _live_as_a_remote_server(self, launcher: "Launcher", plan: RemotePlan) -> BoxdError:
         self.deadline.start(plan.startup_timeout_sec)
         self.progress.enter_phase("start")
         self.progress.report_step(Step.CONNECTING, f"Connecting to {plan.host}")
@@ -237,14 +255,15 @@ class ServerProcess:
         self.handle = handle
         self.started_at = clock.now()
         self.seconds_left_to_answer = self.deadline.seconds_left()
-        self._is_settled.set()
+        self._has_started_or_failed.set()
         self.watch.record_start(self.id, session_id, self.server.agent)
         self.progress.log(f"Process {self.id} started.")
 
         helpers = Tasks()
         logging_stderr = None
         if self.request.purpose is Purpose.COMMAND:
-            self.progress.enter_run_phase()
+            # A command has no first answer to wait for.
+            self._begin_to_run()
         else:
             logging_stderr = helpers.spawn(self._log_stderr(handle.stderr))
         try:
@@ -259,6 +278,10 @@ class ServerProcess:
             return ending
         finally:
             await helpers.close()
+
+    def _begin_to_run(self) -> None:
+        self.has_answered = True
+        self.progress.enter_run_phase()
 
     async def _until_stop_is_requested(self) -> None:
         await self._is_stop_requested.wait()

@@ -22,7 +22,7 @@ RefusalListener = Callable[[Refusal], None]
 
 
 @dataclass(frozen=True)
-class LeasedSession:
+class SessionPlace:
     """A session in which one process has a place, and the id that people see for it."""
 
     id: str
@@ -37,7 +37,7 @@ class Slot:
     image: Image
     opening: asyncio.Task[Session]
     gate: Gate | None
-    # There is one for each lease. They are told of what the gate refuses.
+    # There is one for each process that has a place. They are told of what the gate refuses.
     listeners: list[RefusalListener]
     id: str = field(default_factory=lambda: secrets.token_hex(4))
     created_at: float = field(default_factory=time.time)
@@ -45,7 +45,7 @@ class Slot:
     is_expired: bool = False
 
     @property
-    def leases(self) -> int:
+    def occupants(self) -> int:
         """How many processes have a place in it."""
         return len(self.listeners)
 
@@ -77,9 +77,9 @@ class Sessions:
         self._tasks = Tasks()
 
     @asynccontextmanager
-    async def lease(
+    async def hold_place(
         self, plan: SessionPlan, image: Image, files: SessionFiles, on_refusal: RefusalListener
-    ) -> AsyncIterator[LeasedSession]:
+    ) -> AsyncIterator[SessionPlace]:
         """Hold a place for one process until the block ends. A new session is opened with `files` if none has room.
 
         It raises CapacityError if a new one is needed, and all that the limit allows are in use.
@@ -91,14 +91,14 @@ class Sessions:
             slot.idle_timer.cancel()
 
         try:
-            yield LeasedSession(slot.id, await asyncio.shield(slot.opening))
+            yield SessionPlace(slot.id, await asyncio.shield(slot.opening))
         finally:
             slot.listeners.remove(on_refusal)
-            if not slot.leases:
+            if not slot.occupants:
                 await self._close_now_or_later(slot)
 
     def has_room(self, plan: SessionPlan | None = None, image: Image | None = None) -> bool:
-        """Tell whether a lease would close no other session. Without a plan and an image, none counts as reusable."""
+        """Tell whether one more process would close no other session. Without a plan and an image, none counts as reusable."""
         if len(self.slots) < self._config().limits.max_sessions:
             return True
         return plan is not None and image is not None and self._find(plan, image) is not None
@@ -106,7 +106,7 @@ class Sessions:
     def close_lost(self) -> None:
         """Close the sessions that went away while they were idle, as when the engine was restarted."""
         for slot in list(self.slots):
-            if not slot.leases and not slot.is_reusable:
+            if not slot.occupants and not slot.is_reusable:
                 self._retire(slot)
 
     def expire(self, is_outdated: Callable[[Slot], bool]) -> None:
@@ -120,7 +120,7 @@ class Sessions:
 
     async def close_idle(self, is_chosen: Callable[[Slot], bool] = lambda slot: True) -> int:
         """Close the chosen sessions that have no process, and return how many they were."""
-        idle = [slot for slot in self.slots if not slot.leases and is_chosen(slot)]
+        idle = [slot for slot in self.slots if not slot.occupants and is_chosen(slot)]
         closing = [self._retire(slot) for slot in idle]
         await run_uncancelled(asyncio.gather(*closing))
         return len(idle)
@@ -133,7 +133,7 @@ class Sessions:
     def _find(self, plan: SessionPlan, image: Image) -> Slot | None:
         for slot in self.slots:
             is_alike = slot.plan == plan and slot.image.id == image.id
-            if is_alike and slot.is_reusable and slot.leases < plan.max_processes:
+            if is_alike and slot.is_reusable and slot.occupants < plan.max_processes:
                 return slot
         return None
 
@@ -155,7 +155,7 @@ class Sessions:
         limit = self._config().limits.max_sessions
         if len(self.slots) < limit:
             return
-        idle = [slot for slot in self.slots if not slot.leases]
+        idle = [slot for slot in self.slots if not slot.occupants]
         if not idle:
             raise CapacityError(
                 f"All {limit} sessions are in use.", "Close a client, or raise limits.max_sessions in boxd.toml."

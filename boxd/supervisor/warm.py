@@ -231,8 +231,6 @@ class WarmPool:
 
 
 def _hand_over(process: ServerProcess, listener: Listener, *, reads_logs: bool) -> Lease:
-    lease = Lease(process)
     process.watch.record_warm_start(process.id)
     process.progress.replace_listener(listener, reads_logs=reads_logs)
-    lease.restart_startup_time()
-    return lease
+    return Lease(process)
