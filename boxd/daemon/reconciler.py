@@ -10,15 +10,18 @@ from boxd.api.sign_ins import SignIns
 from boxd.catalog.listings import Listings
 from boxd.errors import StoppedError
 from boxd.langbot import LangBot
+from boxd.policy.narrowing import may_narrow
 from boxd.policy.plan import Plan
 from boxd.provision.homes import KeptHomes
 from boxd.registry import changes
 from boxd.registry.changes import Change, Effects
 from boxd.registry.pins import Pins
+from boxd.registry.servers import Servers
 from boxd.registry.source_digests import SourceDigests
 from boxd.relay.shared_process import SharedKey
 from boxd.relay.shared_processes import SharedProcesses
 from boxd.supervisor.crash_loops import CrashLoops
+from boxd.supervisor.policy_changes import enforce_policy
 from boxd.supervisor.process import ServerProcess
 from boxd.supervisor.process_table import ProcessTable, stop_all, wait_for_all
 from boxd.supervisor.refusals import Refusals
@@ -41,6 +44,7 @@ class Reconciler:
     has outdated. Stopping a process takes time, so `apply` only asks for that, and its result can be awaited.
     """
 
+    servers: Servers
     supervisor: Supervisor
     processes: ProcessTable
     sessions: Sessions
@@ -74,6 +78,8 @@ class Reconciler:
                 return self._agent_removed(change)
             case changes.SecretChanged():
                 return self._secret_changed(change)
+            case changes.ConfigReloaded():
+                return self._config_reloaded(change)
             case changes.TokenEnded():
                 return self._token_ended(change.name)
             case changes.ServerUpdated():
@@ -141,6 +147,18 @@ class Reconciler:
         self._outdate(change.servers)
         running = [process for process in self.processes if change.name in process.server.spec.secret_names()]
         return self._stop(running, StoppedError(f"The secret {change.name} was changed.", _CONNECT_AGAIN))
+
+    def _config_reloaded(self, change: changes.ConfigReloaded) -> Effects:
+        if change.old.langbot != change.new.langbot:
+            self.langbot.dismiss_all()
+        # Planning each process again reads files, so that part cannot be done at once.
+        return Effects(pending=self._tasks.spawn_cleanup(self._follow_the_new_policy(change)))
+
+    async def _follow_the_new_policy(self, change: changes.ConfigReloaded) -> None:
+        # Without this test, a server whose project has moved since its start would be stopped for nothing.
+        if may_narrow(change.old, change.new):
+            await enforce_policy(self.servers, self.processes, self.sessions)
+        self.warm.check_all()
 
     def _token_ended(self, token: str) -> Effects:
         closed_connections = self.served_requests.dismiss(token)

@@ -16,8 +16,7 @@ from boxd.daemon.notify import Notifier
 from boxd.daemon.wiring import Parts
 from boxd.errors import BoxdError
 from boxd.model.home import Home
-from boxd.policy.narrowing import may_narrow
-from boxd.supervisor.policy_changes import enforce_policy
+from boxd.registry.changes import ConfigReloaded
 from boxd.tasks import Tasks, first_of, is_done_within
 
 logger = logging.getLogger("boxd")
@@ -109,16 +108,8 @@ class RunningDaemon:
             logger.warning("The policy stays as it was. %s %s", error.message, error.hint)
             self._monitor.record_refusal(error.code, error.message)
             raise
-        new = self._config()
         self._monitor.record_change("policy_reloaded")
-
-        if old.langbot != new.langbot:
-            self._parts.langbot.dismiss_all()
-        # Without this test, a server whose project has moved since its start would be stopped for nothing.
-        if may_narrow(old, new):
-            services = self._parts.services
-            await enforce_policy(services.servers, services.processes, services.sessions)
-        self._parts.warm.check_all()
+        await self._parts.changes.publish(ConfigReloaded(old, self._config())).wait()
         return waiting_keys
 
     def shut_down(self) -> None:

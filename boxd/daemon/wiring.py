@@ -64,6 +64,7 @@ class Parts:
     services: Services
     langbot: LangBot
     store: Store
+    changes: Changes
     images: ImageFetcher
     installer: Installer
     cache: Cache
@@ -254,6 +255,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
     metrics.connections.set_function(lambda: len(served_requests))
 
     reconciler = Reconciler(
+        servers=servers,
         supervisor=supervisor,
         processes=processes,
         sessions=sessions,
@@ -300,6 +302,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         services=services,
         langbot=langbot,
         store=store,
+        changes=changes,
         images=images,
         installer=installer,
         cache=cache,

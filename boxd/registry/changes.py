@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from boxd.model.config import Config
 from boxd.model.server import ServerSpec
 from boxd.policy.plan import Plan, RemotePlan
 
@@ -75,6 +76,14 @@ class SecretChanged:
 
 
 @dataclass(frozen=True)
+class ConfigReloaded:
+    """boxd.toml was read again, and `new` is in force."""
+
+    old: Config
+    new: Config
+
+
+@dataclass(frozen=True)
 class TokenEnded:
     """A token was revoked, or a browser's sign-in is over."""
 
@@ -124,6 +133,7 @@ Change = (
     | AgentEdited
     | AgentRemoved
     | SecretChanged
+    | ConfigReloaded
     | TokenEnded
     | PinsChanged
     | ListChanged
@@ -137,13 +147,13 @@ class Effects:
 
     # How many processes it is stopping, or for a token how many connections it has closed.
     count: int = 0
-    # The task that ends when those processes are gone.
-    stopping: asyncio.Task[None] | None = None
+    # The task that does what takes time, such as waiting until those processes are gone.
+    pending: asyncio.Task[None] | None = None
 
     async def wait(self) -> None:
         """Return once all of it is over."""
-        if self.stopping:
-            await asyncio.shield(self.stopping)
+        if self.pending:
+            await asyncio.shield(self.pending)
 
 
 class Changes:

@@ -11,9 +11,9 @@ from boxd.errors import BoxdError
 from boxd.model.config import Config
 from boxd.model.home import Home
 from boxd.registry.agents import Caller
+from boxd.registry.changes import ConfigReloaded
 from boxd.relay.connection import Client
 from boxd.store import Store
-from boxd.supervisor.policy_changes import enforce_policy
 from tests.support.fake_backend import FakeBackend
 from tests.support.harness import RefusedError
 
@@ -87,8 +87,9 @@ class Rig:
         return await self.services.secrets.put(name, value)
 
     async def reload(self, **config):
+        old = self.config
         self.config = Config.model_validate(config)
-        await enforce_policy(self.services.servers, self.services.processes, self.services.sessions)
+        await self._parts.changes.publish(ConfigReloaded(old, self.config)).wait()
 
     async def drain(self):
         await self._parts.drain()
