@@ -18,7 +18,7 @@ from boxd.protocol.messages import (
     with_meta,
     without_keys,
 )
-from boxd.protocol.versions import ENVELOPE, LISTEN, LISTS, SUBSCRIPTION, Greeting
+from boxd.protocol.versions import ENVELOPE, LISTEN, LISTS, SUBSCRIPTION_KEY, Greeting
 
 SUBSCRIBE = "resources/subscribe"
 UNSUBSCRIBE = "resources/unsubscribe"
@@ -87,7 +87,7 @@ class ClientSubscriptions:
         uri = str(params.get("uri"))
         if subscribed_uri is None and method == UPDATED and uri in self.uris():
             subscribed_uri = uri
-        meta = without_keys(get_object(params, "_meta"), SUBSCRIPTION)
+        meta = without_keys(get_object(params, "_meta"), SUBSCRIPTION_KEY)
 
         for subscriber, interest in self._interests.items():
             if method != UPDATED:
@@ -99,7 +99,7 @@ class ClientSubscriptions:
                 is_wanted = any(uri.startswith(parent.rstrip("/") + "/") for parent in interest.uris)
 
             if is_wanted:
-                stamp = {} if subscriber.listen_id is None else {SUBSCRIPTION: subscriber.listen_id}
+                stamp = {} if subscriber.listen_id is None else {SUBSCRIPTION_KEY: subscriber.listen_id}
                 yield Addressed(subscriber.client, notification(method, with_meta(params, meta | stamp)))
 
 
@@ -157,9 +157,9 @@ def changed_list(method: str) -> str | None:
 def restamped(body: Message, listen_id: RequestId) -> Message:
     """Return some params or a result with that id as its subscription's, if it is stamped with one at all."""
     meta = get_object(body, "_meta")
-    if SUBSCRIPTION not in meta:
+    if SUBSCRIPTION_KEY not in meta:
         return body
-    return body | {"_meta": meta | {SUBSCRIPTION: listen_id}}
+    return body | {"_meta": meta | {SUBSCRIPTION_KEY: listen_id}}
 
 
 def _listen(request_id: int, notifications: Message) -> Message:

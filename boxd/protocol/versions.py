@@ -20,17 +20,17 @@ UNSUPPORTED_VERSION = -32022
 LISTEN = "subscriptions/listen"
 
 # The keys that the modern version puts in `_meta`.
-VERSION = "io.modelcontextprotocol/protocolVersion"
-CAPABILITIES = "io.modelcontextprotocol/clientCapabilities"
-CLIENT = "io.modelcontextprotocol/clientInfo"
-LOG_LEVEL = "io.modelcontextprotocol/logLevel"
-SERVER = "io.modelcontextprotocol/serverInfo"
-SUBSCRIPTION = "io.modelcontextprotocol/subscriptionId"
+VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
+CAPABILITIES_KEY = "io.modelcontextprotocol/clientCapabilities"
+CLIENT_KEY = "io.modelcontextprotocol/clientInfo"
+LOG_LEVEL_KEY = "io.modelcontextprotocol/logLevel"
+SERVER_KEY = "io.modelcontextprotocol/serverInfo"
+SUBSCRIPTION_KEY = "io.modelcontextprotocol/subscriptionId"
 
 # How boxd presents itself as a client: its envelope, and the params of its `initialize`. It declares no capabilities,
 # since a server's request for sampling, roots or elicitation would not say which client's call it is for.
 _BOXD = {"name": "boxd", "version": __version__}
-ENVELOPE: Message = {VERSION: MODERN, CAPABILITIES: {}, CLIENT: _BOXD}
+ENVELOPE: Message = {VERSION_KEY: MODERN, CAPABILITIES_KEY: {}, CLIENT_KEY: _BOXD}
 INITIALIZE_PARAMS: Message = {"protocolVersion": LEGACY[-1], "capabilities": {}, "clientInfo": _BOXD}
 
 # The lists whose changes a server can announce.
@@ -89,7 +89,7 @@ class Greeting:
         """Return the result of `initialize` for a legacy client that shares the process."""
         version = LEGACY[-1] if self.is_modern else self.version
         if asked_version in LEGACY:
-            # A client leaves if it is offered a newer version than it knows.
+            # A client leaves if it is offered a newer version than it knows. Versions are dates, so they sort as text.
             version = min(str(asked_version), version)
         return self._shared_offer() | {"protocolVersion": version, "serverInfo": self._server_info()}
 
@@ -100,7 +100,7 @@ class Greeting:
     def for_modern(self, method: str, result: Message) -> Message:
         """Translate a legacy server's result for a modern client."""
         cache_hints = {"ttlMs": 0, "cacheScope": "private"} if method in _CACHEABLE_METHODS else {}
-        meta = {SERVER: self._server_info()} | get_object(result, "_meta")
+        meta = {SERVER_KEY: self._server_info()} | get_object(result, "_meta")
         return {"resultType": "complete", **cache_hints, **result, "_meta": meta}
 
     def _shared_offer(self) -> Message:
@@ -113,17 +113,17 @@ class Greeting:
 
     def _server_info(self) -> Message:
         legacy_info = get_object(self.result, "serverInfo")
-        modern_info = get_object(get_object(self.result, "_meta"), SERVER)
+        modern_info = get_object(get_object(self.result, "_meta"), SERVER_KEY)
         return legacy_info or modern_info or _BOXD
 
 
 def has_envelope(params: Message) -> bool:
     """Tell whether a request's params are a modern client's."""
-    return VERSION in get_object(params, "_meta")
+    return VERSION_KEY in get_object(params, "_meta")
 
 
 def without_envelope(meta: Message) -> Message:
-    return without_keys(meta, VERSION, CAPABILITIES, CLIENT, LOG_LEVEL)
+    return without_keys(meta, VERSION_KEY, CAPABILITIES_KEY, CLIENT_KEY, LOG_LEVEL_KEY)
 
 
 def for_legacy(result: Message) -> Message:

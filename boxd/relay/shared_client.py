@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from boxd.errors import BoxdError, ShuttingDownError
 from boxd.protocol.messages import CANCELLED, Message, RequestId, notification, request, result_reply
-from boxd.protocol.versions import SUBSCRIPTION, Greeting
+from boxd.protocol.versions import SUBSCRIPTION_KEY, Greeting
 from boxd.relay.calls import TIMED_OUT, CallAttempt
 from boxd.relay.mailbox import Mailbox
 from boxd.telemetry.progress import Listener
@@ -85,7 +85,7 @@ class SharedClient:
                 return message
             if message["method"] == CANCELLED:
                 # That is how a server on stdio may end a subscription.
-                return result_reply(request_id, {"resultType": "complete", "_meta": {SUBSCRIPTION: request_id}})
+                return result_reply(request_id, {"resultType": "complete", "_meta": {SUBSCRIPTION_KEY: request_id}})
             if on_event:
                 await on_event(message)
         raise self.visible_part_of(self.error or ShuttingDownError())

@@ -43,7 +43,7 @@ from boxd.protocol.subscriptions import (
     restamped,
 )
 from boxd.protocol.tool_filters import has_respelt_key, is_a_listing, requires_tasks
-from boxd.protocol.versions import LISTEN, SUBSCRIPTION, Greeting
+from boxd.protocol.versions import LISTEN, SUBSCRIPTION_KEY, Greeting
 
 MAX_OPEN_FOR_A_CLIENT = 1000
 
@@ -230,8 +230,8 @@ class SharedRouter:
             crowded = f"This client has {MAX_OPEN_FOR_A_CLIENT} requests or subscriptions open."
             return boxd_error_reply(asked.id, CapacityError(crowded, "Wait for replies, or end some.", phase="run"))
 
-        if asked.is_modern and params["_meta"][versions.VERSION] != versions.MODERN:
-            details = {"supported": [versions.MODERN], "requested": str(params["_meta"][versions.VERSION])}
+        if asked.is_modern and params["_meta"][versions.VERSION_KEY] != versions.MODERN:
+            details = {"supported": [versions.MODERN], "requested": str(params["_meta"][versions.VERSION_KEY])}
             return error_reply(asked.id, versions.UNSUPPORTED_VERSION, "Unsupported protocol version", details)
 
         if not self._offers_method(asked):
@@ -332,7 +332,7 @@ class SharedRouter:
             interest.uris = set(uris)
             granted["resourceSubscriptions"] = uris
 
-        params = {"notifications": granted, "_meta": {SUBSCRIPTION: asked.id}}
+        params = {"notifications": granted, "_meta": {SUBSCRIPTION_KEY: asked.id}}
         out.to_clients.append(Addressed(asked.client, notification("notifications/subscriptions/acknowledged", params)))
         self._follow_resources(out)
         return None
@@ -413,7 +413,7 @@ class SharedRouter:
         out.to_clients.append(Addressed(listen.client, notification(CANCELLED, params)))
 
     def _take_event(self, method: str, params: Message, out: Deliveries) -> None:
-        stamp = get_object(params, "_meta").get(SUBSCRIPTION)
+        stamp = get_object(params, "_meta").get(SUBSCRIPTION_KEY)
         listen = self._find_listen(stamp)
         if listen:
             out.to_clients.append(Addressed(listen.client, notification(method, restamped(params, listen.id))))

@@ -80,9 +80,11 @@ class ToolGuard:
         if request["method"] == "initialize":
             self.is_modern = False
             self._kind_of_client = _describe_client(params.get("protocolVersion"), get_object(params, "capabilities"))
-        elif versions.VERSION in meta:
+        elif versions.VERSION_KEY in meta:
             self.is_modern = True
-            self._kind_of_client = _describe_client(meta[versions.VERSION], get_object(meta, versions.CAPABILITIES))
+            self._kind_of_client = _describe_client(
+                meta[versions.VERSION_KEY], get_object(meta, versions.CAPABILITIES_KEY)
+            )
 
     def note_call(self) -> None:
         """Note that the process is sent a call of a tool."""

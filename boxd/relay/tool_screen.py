@@ -165,7 +165,7 @@ class ToolScreen:
         if not self.guard.is_modern or (even_unasked and not self._subscriptions):
             return [Frame.from_message(notification(TOOLS_CHANGED))]
         return [
-            Frame.from_message(notification(TOOLS_CHANGED, {"_meta": {versions.SUBSCRIPTION: listen_id}}))
+            Frame.from_message(notification(TOOLS_CHANGED, {"_meta": {versions.SUBSCRIPTION_KEY: listen_id}}))
             for listen_id in self._subscriptions
         ]
 

@@ -22,7 +22,7 @@ class Prepared:
 
 
 class Preparer:
-    """Has a start's files provisioned, and finds it a place in a session for them."""
+    """Has a start's files provisioned, and gets the start a place in a session that has them."""
 
     def __init__(self, provisioner: Provisioner, sessions: Sessions) -> None:
         self._provisioner = provisioner
@@ -52,9 +52,9 @@ class Preparer:
                     holding_a_place = self._sessions.hold_place(
                         provisioned.session_plan, image, provisioned.session_files, on_refusal
                     )
-                    place = await held.enter_async_context(holding_a_place)
-                    await place.session.place(provisioned.launch.trees)
+                    found = await held.enter_async_context(holding_a_place)
+                    await found.session.place(provisioned.launch.trees)
 
             kind = "private" if provisioned.session_plan.private else "shared"
-            progress.report_step(Step.SESSION_READY, f"Session {place.id} ({kind})")
-            yield Prepared(place.id, place.session, provisioned)
+            progress.report_step(Step.SESSION_READY, f"Session {found.id} ({kind})")
+            yield Prepared(found.id, found.session, provisioned)

@@ -98,7 +98,7 @@ class Sessions:
                 await self._close_now_or_later(slot)
 
     def has_room(self, plan: SessionPlan | None = None, image: Image | None = None) -> bool:
-        """Tell whether one more process would close no other session. Without a plan and an image, none counts as reusable."""
+        """Tell whether a new process would close no session. Without a plan and an image, none counts as reusable."""
         if len(self.slots) < self._config().limits.max_sessions:
             return True
         return plan is not None and image is not None and self._find(plan, image) is not None

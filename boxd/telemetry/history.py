@@ -46,6 +46,7 @@ class _EndedCall:
     call: Call
     # By `time.monotonic`.
     ended: float
+    # `ok`, `error`, `input_required`, `cancelled`, `disabled` or a code of boxd's. None of these needs escaping.
     outcome: str
     # Its arguments and its result, as further members of a JSON object. Empty if those are not kept.
     contents: str

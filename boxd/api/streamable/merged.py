@@ -190,7 +190,7 @@ class _MergedRequest:
         """The result as the client's protocol version wants it, and without the name of the server behind it."""
         if self._context.protocol_version != versions.MODERN:
             return versions.for_legacy(result)
-        meta = {key: value for key, value in get_object(result, "_meta").items() if key != versions.SERVER}
+        meta = {key: value for key, value in get_object(result, "_meta").items() if key != versions.SERVER_KEY}
         return result | {"_meta": meta}
 
 

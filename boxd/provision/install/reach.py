@@ -70,7 +70,7 @@ def install_reach(plan: Plan, recipe: Recipe, settings: InstallSettings) -> Reac
     rules += _rules_for(trusted_urls)
 
     spec_rules = _rules_for(_urls_in_command(plan) + index_urls.from_spec)[:MAX_HOSTS]
-    # Under a lock a spec must not widen what is reached, so its hosts count only as public ones.
+    # If the profile locks `install_network`, a spec must not widen it. Its hosts then count only as public ones.
     if not plan.network_ceilings["install_network"].locked:
         rules += spec_rules
 

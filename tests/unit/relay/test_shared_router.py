@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from boxd.protocol.messages import CANCELLED, error_reply, notification, request, result_reply
-from boxd.protocol.versions import ENVELOPE, LISTEN, MODERN, SUBSCRIPTION, VERSION, Greeting
+from boxd.protocol.versions import ENVELOPE, LISTEN, MODERN, SUBSCRIPTION_KEY, VERSION_KEY, Greeting
 from boxd.relay.shared_router import MAX_OPEN_FOR_A_CLIENT, SharedRouter
 
 UPDATED = "notifications/resources/updated"
@@ -61,7 +61,7 @@ def test_each_call_is_sent_once_and_all_about_it_reaches_its_own_client_alone(ve
                     continue
                 (message,) = out.to_server
                 seen = message["params"].get("_meta", {})
-                assert (message["id"] in sent, VERSION in seen, out.to_clients) == (False, version == MODERN, [])
+                assert (message["id"] in sent, VERSION_KEY in seen, out.to_clients) == (False, version == MODERN, [])
                 assert seen.get("progressToken") == (None if token is None else message["id"])
                 sent.add(message["id"])
                 opened[message["id"]] = client, own, token
@@ -138,7 +138,7 @@ def test_an_update_reaches_each_subscriber_once_and_the_server_has_no_subscripti
             serve(router.connected(Greeting(version, CAPABILITIES)))
         elif action == "update":
             stamps = [
-                {"_meta": {SUBSCRIPTION: key}} if version == MODERN else {}
+                {"_meta": {SUBSCRIPTION_KEY: key}} if version == MODERN else {}
                 for key in at_server
                 if at_server[key] == uri
             ]
@@ -147,7 +147,9 @@ def test_an_update_reaches_each_subscriber_once_and_the_server_has_no_subscripti
                 for stamp in stamps
                 for each in router.from_server(notification(UPDATED, {"uri": uri} | stamp)).to_clients
             ]
-            got = sorted((client, message["params"].get("_meta", {}).get(SUBSCRIPTION)) for client, message in heard)
+            got = sorted(
+                (client, message["params"].get("_meta", {}).get(SUBSCRIPTION_KEY)) for client, message in heard
+            )
             assert got == sorted((client, uri if client % 2 else None) for client, each in wanted if each == uri)
         assert set(at_server.values()) == {each for _, each in wanted}
 
@@ -200,8 +202,8 @@ def test_a_subscription_that_the_server_ends_is_ended_under_the_clients_own_id()
     first, second = (
         router.from_client(1, asking(1, own, LISTEN, {"notifications": {}})).to_server[0]["id"] for own in "ab"
     )
-    by_result = router.from_server(result_reply(first, {"_meta": {SUBSCRIPTION: first}})).to_clients
-    assert by_result == [(1, result_reply("a", {"_meta": {SUBSCRIPTION: "a"}}))]
+    by_result = router.from_server(result_reply(first, {"_meta": {SUBSCRIPTION_KEY: first}})).to_clients
+    assert by_result == [(1, result_reply("a", {"_meta": {SUBSCRIPTION_KEY: "a"}}))]
     by_cancelling = router.from_server(notification(CANCELLED, {"requestId": second})).to_clients
     assert (by_cancelling, router.in_use) == ([(1, notification(CANCELLED, {"requestId": "b"}))], False)
 
