@@ -273,6 +273,24 @@ class EnableServer(Fix):
 
 
 @dataclass(frozen=True)
+class GiveServer(Fix):
+    """Give an agent one more server."""
+
+    kind = "give_server"
+
+    agent: str
+    server: str
+    # The servers that it has. `boxd agent set` switches off each that is not named, so it must repeat them.
+    kept: tuple[str, ...] = ()
+
+    def action(self) -> str:
+        words = ["boxd", "agent", "set", self.agent]
+        for server in (*self.kept, self.server):
+            words += ["--server", server]
+        return f"an admin can run `{shlex.join(words)}`"
+
+
+@dataclass(frozen=True)
 class TrustTools(Fix):
     """Review and accept a server's new or changed tools."""
 
@@ -342,7 +360,7 @@ FIX_CLASSES: dict[str, type[Fix]] = {
     each.kind: each
     for each in (
         *(AddHost, GiveNetwork, AddMount, RaiseLimit, SetOption, UnsetOption),
-        *(AllowRoot, SetSecret, UpdateServer, EnableServer, TrustTools),
+        *(AllowRoot, SetSecret, UpdateServer, EnableServer, GiveServer, TrustTools),
         *(InstallOnHost, UseBubblewrap, NameClient, NameWorkspace),
     )
 }

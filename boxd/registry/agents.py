@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from boxd.diagnostics import GiveServer
 from boxd.errors import ConflictError, DiskFullError, InvalidSpecError, NotFoundError
 from boxd.model.agent import AgentBinding, AgentSpec, parse_agent
 from boxd.model.raw import check_name, merge_patch
@@ -60,10 +61,7 @@ class Agents:
         """How an agent has a server. A server that the agent lacks is refused just as one that does not exist."""
         binding = self.get(agent).binding_for(server)
         if binding is None or server not in self._store.snapshot.servers:
-            raise NotFoundError(
-                f"The agent {agent!r} has no server named {server!r}.",
-                f"An admin can give it one with `boxd agent set {shlex.quote(agent)}`.",
-            )
+            raise _lacks_server_error(agent, self.get(agent), server)
         return binding
 
     async def save(self, name: str, data: object, *, patch: bool = False, only_new: bool = False) -> bool:
@@ -131,3 +129,16 @@ class Agents:
     def _servers_that_differ(self, before: AgentSpec, after: AgentSpec) -> frozenset[str]:
         servers = self._store.snapshot.servers
         return frozenset(name for name in servers if before.binding_for(name) != after.binding_for(name))
+
+
+def _lacks_server_error(name: str, agent: AgentSpec, server: str) -> NotFoundError:
+    """An agent's token may read this error, so it must not depend on which servers are saved."""
+    message = f"The agent {name!r} has no server named {server!r}."
+    if agent.mode == "auto":
+        return NotFoundError(message, "It has every saved server. `boxd ls` lists them.")
+    if agent.mode == "disabled":
+        command = shlex.join(["boxd", "agent", "set", name, "--mode", "manual"])
+        return NotFoundError(message, f"The agent is disabled. To switch it on, an admin can run `{command}`.")
+
+    kept = tuple(each for each, binding in agent.servers.items() if binding.enabled)
+    return NotFoundError(message, fixes=[GiveServer(name, server, kept, purpose="If such a server is saved")])
