@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from boxd.cli import output
 from boxd.client import BoxError, error_from_json
 from boxd.errors import BOXD_ERROR, HELD_TOOLS
+from boxd.protocol.messages import METHOD_NOT_FOUND
 from boxd.protocol.paging import MAX_PAGES, Paging
 
 if TYPE_CHECKING:
@@ -73,6 +74,9 @@ async def list_all(client: Client, kind: str) -> list[dict[str, Any]]:
             async with asyncio.timeout(REPLY_TIMEOUT_SEC):
                 page = await list_page(cursor=paging.cursor)
         except MCPError as error:
+            # Some servers declare a capability and lack its list. The catalog takes that for an empty list too.
+            if paging.cursor is None and error.code == METHOD_NOT_FOUND:
+                return items
             if paging.may_be_past_the_end and _is_the_servers_answer(error):
                 return items
             raise
