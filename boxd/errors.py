@@ -11,6 +11,8 @@ from boxd.diagnostics import Phase as Phase
 BOXD_ERROR = -31000
 # The key in a list's `_meta` under which a client is told which tools are held back.
 HELD_TOOLS = "boxd/held"
+# The `data` of the JSON-RPC error for a call of a disabled tool, whose code a server may use too.
+TOOL_DISABLED = "boxd/tool_disabled"
 
 
 class BoxdError(Exception):

@@ -24,13 +24,17 @@ T = TypeVar("T")
 REPLY_TIMEOUT_SEC = 120.0
 
 
+class ConnectionEndedError(BoxError):
+    """The transport closed while a request was waiting for its reply."""
+
+
 def with_client(name: str, open_transport: Callable[[], Any], use: Callable[[Client], Awaitable[T]]) -> T:
     """Connect to the server `name` in whichever protocol version it speaks, and return what `use` gives.
 
     `open_transport` is called once for each attempt. Every failure is raised as a BoxError.
     """
     from mcp import Client
-    from mcp.shared.exceptions import RequestTimeoutError
+    from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError
 
     has_connected = False
 
@@ -53,7 +57,9 @@ def with_client(name: str, open_transport: Callable[[], Any], use: Callable[[Cli
 
     hint = f"See `boxd logs {shlex.quote(name)}`."
     if isinstance(error, TimeoutError | RequestTimeoutError):
-        raise BoxError("mcp_error", "run", "No reply came in time.", f"{hint} `boxd call` takes a --timeout.")
+        raise BoxError("mcp_error", "run", "No reply came in time.", hint)
+    if isinstance(error, ConnectionClosedError):
+        raise ConnectionEndedError("mcp_error", "run", "The connection ended before the server answered.", hint)
     raise BoxError("mcp_error", "run", f"The server failed: {error}", hint)
 
 

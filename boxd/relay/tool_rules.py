@@ -5,6 +5,7 @@ A tool is disabled by its server's spec. It is held if its definition is new or 
 
 from collections.abc import Callable
 
+from boxd.errors import TOOL_DISABLED
 from boxd.protocol.messages import (
     INVALID_PARAMS,
     Frame,
@@ -58,7 +59,8 @@ class ToolRules:
             self._requests.note_disabled(refused)
             routed.refusals.append(_DISABLED)
             for request in filter(is_request, refused):
-                routed.to_client.append(Frame.from_message(error_reply(request["id"], INVALID_PARAMS, _UNKNOWN_TOOL)))
+                reply = error_reply(request["id"], INVALID_PARAMS, _UNKNOWN_TOOL, TOOL_DISABLED)
+                routed.to_client.append(Frame.from_message(reply))
 
         # What was parsed is written anew, so that the server cannot read the frame differently.
         return frame.with_messages(passed) if passed else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import shlex
 import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
@@ -11,18 +12,22 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 from typer import Argument, Exit, Option
 
 from boxd.cli import fixes, output
+from boxd.cli.connection import ask_if_running
 from boxd.cli.listings import print_lists, print_tool_table
-from boxd.cli.mcp_client import REPLY_TIMEOUT_SEC, list_all, to_json, with_client
+from boxd.cli.mcp_client import REPLY_TIMEOUT_SEC, ConnectionEndedError, list_all, to_json, with_client
 from boxd.cli.parameters import AsAgent, AsJson, ServerName
-from boxd.client import Box, BoxError, box_client
+from boxd.client import Box, BoxError, box_client, route
 from boxd.diagnostics import NoticeCode, ProgressEvent, Step
-from boxd.errors import InvalidRequestError
+from boxd.errors import TOOL_DISABLED, InvalidRequestError
 from boxd.model.raw import read_json
 
 if TYPE_CHECKING:
     from mcp import Client
 
 T = TypeVar("T")
+
+# The highest `tool_timeout_sec` that a spec can have.
+_MAX_TOOL_TIMEOUT_SEC = 86400
 
 
 def test(name: ServerName, agent: AsAgent = None, as_json: AsJson = False) -> None:
@@ -90,11 +95,19 @@ def call(
         raise InvalidRequestError("A tool's arguments are a JSON object.", """Write them like '{"name": "value"}'.""")
 
     started_at = time.time()
-    if timeout is None:
-        timeout = asyncio.run(Box().get(name)).get("tool_timeout_sec", REPLY_TIMEOUT_SEC)
+    seconds = timeout or asyncio.run(Box().get(name)).get("tool_timeout_sec", REPLY_TIMEOUT_SEC)
 
     async def call_tool(client: Client) -> dict[str, Any]:
-        return to_json(await client.call_tool(tool, parsed, read_timeout_seconds=timeout))
+        from mcp.shared.exceptions import MCPError, RequestTimeoutError
+
+        try:
+            return to_json(await client.call_tool(tool, parsed, read_timeout_seconds=seconds))
+        except RequestTimeoutError:
+            raise _no_reply_error(name, seconds, is_saved_limit=timeout is None) from None
+        except MCPError as error:
+            if error.data == TOOL_DISABLED:
+                raise _disabled_tool_error(name, tool) from None
+            raise
 
     progress = output.Progress(always=False)
     result = _with_server(name, agent, progress, call_tool)
@@ -110,7 +123,38 @@ def call(
 
 
 def _with_server(name: str, agent: str | None, progress: output.Progress, use: Callable[[Client], Awaitable[T]]) -> T:
-    return with_client(name, lambda: box_client(name, agent=agent, on_progress=progress), use)
+    try:
+        return with_client(name, lambda: box_client(name, agent=agent, on_progress=progress), use)
+    except ConnectionEndedError as error:
+        # The daemon also closes the connection when the server exits between two requests.
+        if _daemon_answers(name):
+            raise
+        hint = "`boxd doctor` checks the daemon. The server may have acted on the request."
+        raise BoxError(error.code, error.phase, "The connection to the daemon was lost.", hint) from None
+
+
+def _daemon_answers(name: str) -> bool:
+    try:
+        return ask_if_running("GET", route("servers", name)) is not None
+    except BoxError as error:
+        return error.code != "daemon_unavailable"
+
+
+def _no_reply_error(name: str, seconds: float, *, is_saved_limit: bool) -> BoxError:
+    longer = f"{min(2 * seconds, _MAX_TOOL_TIMEOUT_SEC):g}"
+    if is_saved_limit:
+        limit = "the server's --tool-timeout"
+        action = f"run `boxd edit {shlex.quote(name)} --tool-timeout {longer}`"
+    else:
+        limit = "this call's --timeout"
+        action = f"call it again with `--timeout {longer}`"
+    hint = f"If the tool is only slow, {action}. Otherwise see `boxd logs {shlex.quote(name)}`."
+    return BoxError("mcp_error", "run", f"No reply came within {seconds:g} s, which is {limit}.", hint)
+
+
+def _disabled_tool_error(name: str, tool: str) -> BoxError:
+    command = shlex.join(["boxd", "enable", name, tool])
+    return BoxError("mcp_error", "run", f"The tool {tool!r} of {name} is not enabled.", f"Run `{command}`.")
 
 
 def _print_result(result: dict[str, Any]) -> None:

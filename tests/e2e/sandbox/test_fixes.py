@@ -65,3 +65,21 @@ def test_the_command_for_an_unseen_path_allows_it_and_keeps_the_other_mounts(dae
     tested = daemon.cli("test", "reader")
     assert "Tools: 0" in tested.stdout
     assert "will not see" not in tested.stderr
+
+
+def test_a_call_of_a_disabled_tool_gets_the_command_that_enables_it(daemon):
+    daemon.cli("add", "muted", "--disable-tool", "say", "--", "python3", daemon.project() / "probe.py")
+    call = ("call", "muted", "say", '{"text": "hello"}')
+    failed = daemon.cli(*call, check=False)
+    assert failed.returncode == 1
+    assert "server failed" not in failed.stderr
+    assert first_command(failed.stderr, "hint") == "boxd enable muted say"
+    paste(daemon, "boxd enable muted say")
+    assert daemon.cli(*call).stdout == "hello\n"
+
+
+def test_a_call_that_runs_out_of_time_gets_the_limit_and_the_command_that_raises_it(daemon):
+    daemon.cli("add", "silent", "--tool-timeout", 0.5, "--", *needy(daemon, 0))
+    failed = daemon.cli("call", "silent", "anything", check=False)
+    assert "within 0.5 s" in failed.stderr
+    assert first_command(failed.stderr, "hint") == "boxd edit silent --tool-timeout 1"
