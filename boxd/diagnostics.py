@@ -194,6 +194,24 @@ class RaiseLimit(SpecChange):
 
 
 @dataclass(frozen=True)
+class LowerLimit(SpecChange):
+    """Ask for no more than the profile's ceiling."""
+
+    kind = "lower_limit"
+
+    key: BoxKey
+    ceiling: int | float
+    profile: str
+
+    def alternative(self) -> str:
+        """What to do instead, if the server does need more."""
+        return f"raise {self.key} under [profiles.{self.profile}.ceilings] in boxd.toml"
+
+    def action(self) -> str:
+        return f"ask for at most {self.ceiling:g}, or {self.alternative()}"
+
+
+@dataclass(frozen=True)
 class SetOption(SpecChange):
     """Set one of the spec's `box` options."""
 
@@ -219,6 +237,19 @@ class UnsetOption(SpecChange):
 
     def action(self) -> str:
         return f"remove box.{self.key} from the spec"
+
+
+@dataclass(frozen=True)
+class CorrectFields(Fix):
+    """Correct the values that a spec cannot have. Only its author knows the right ones."""
+
+    kind = "correct_fields"
+
+    # As the error's message names them, such as `box.mounts.0`.
+    fields: tuple[str, ...]
+
+    def action(self) -> str:
+        return "correct those fields" if len(self.fields) > 1 else "correct that field"
 
 
 @dataclass(frozen=True)
@@ -359,7 +390,7 @@ class NameWorkspace(Fix):
 FIX_CLASSES: dict[str, type[Fix]] = {
     each.kind: each
     for each in (
-        *(AddHost, GiveNetwork, AddMount, RaiseLimit, SetOption, UnsetOption),
+        *(AddHost, GiveNetwork, AddMount, RaiseLimit, LowerLimit, SetOption, UnsetOption, CorrectFields),
         *(AllowRoot, SetSecret, UpdateServer, EnableServer, GiveServer, TrustTools),
         *(InstallOnHost, UseBubblewrap, NameClient, NameWorkspace),
     )

@@ -19,6 +19,8 @@ from websockets.exceptions import ConnectionClosed
 from websockets.frames import CloseCode
 
 from boxd.cli import fixes, output
+from boxd.cli.options import ServerOptions
+from boxd.cli.refusals import with_option_names
 from boxd.client import Address, BoxError, error_from_close, open_relay
 from boxd.errors import BOXD_ERROR, HELD_TOOLS
 
@@ -33,15 +35,17 @@ _FIRST_REQUEST_WAIT_SEC = 0.5
 _FIRST_REQUEST_MAX_BYTES = 65536
 
 
-def serve(server: str | Mapping[str, Any], label: str | None, headers: Mapping[str, str]) -> NoReturn:
-    """Stand in for a saved server, or for the server of a spec, and exit when it does."""
+def serve(
+    server: str | Mapping[str, Any], label: str | None, headers: Mapping[str, str], options: ServerOptions
+) -> NoReturn:
+    """Stand in for a saved server, or for the server of a spec that was made from `options`, and exit when it does."""
     # Until the server runs, Ctrl-C just ends this process. An install goes on without it.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.Thread(target=_exit_when_stdout_closes, daemon=True).start()
     try:
         asyncio.run(_serve(server, label, headers))
     except BoxError as error:
-        fail(vars(error))
+        fail(vars(with_option_names(error, options)))
 
 
 def fail(error: Mapping[str, Any], status: int = 1) -> NoReturn:

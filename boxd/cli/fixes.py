@@ -12,6 +12,7 @@ from boxd.diagnostics import (
     BoxKey,
     Fix,
     GiveNetwork,
+    LowerLimit,
     RaiseLimit,
     SetOption,
     SpecChange,
@@ -93,8 +94,10 @@ def sentence(fix: Fix) -> str:
     match fix:
         case RaiseLimit():
             return fix.sentence(_raise_limit(fix))
+        case LowerLimit():
+            return fix.sentence(f"{_apply(fix, option_for(fix))}, or {fix.alternative()}")
         case SetOption():
-            return fix.sentence(_set_option(fix))
+            return fix.sentence(_apply(fix, option_for(fix)))
         case UnsetOption(server=str()):
             return fix.sentence(_apply(fix, f"--unset {fix.key}"))
         case UnsetOption():
@@ -105,6 +108,19 @@ def sentence(fix: Fix) -> str:
             return fix.sentence(_apply(fix, fix.options()))
         case _:  # The daemon's own sentence has the command or the option already.
             return fix.sentence()
+
+
+def option_for(fix: SetOption | LowerLimit) -> str:
+    """Return the option, with its value, that carries out a fix."""
+    option = OPTIONS[fix.key]
+    if isinstance(fix, LowerLimit):
+        return f"{option.name} {str(fix.ceiling).removesuffix('.0')}"
+    if fix.key is BoxKey.HOST_PATH_MODE and fix.value == "ro":
+        return "--ro"
+    if option.placeholder is None:
+        return option.name
+    value = option.placeholder if fix.value is None else shlex.quote(fix.value)
+    return f"{option.name} {value}"
 
 
 def _as_json(error: BoxdError | BoxError) -> Mapping[str, Any]:
@@ -123,14 +139,6 @@ def _raise_limit(fix: RaiseLimit) -> str:
     if is_at_ceiling:
         return f"let its profile allow more, in boxd.toml, and then {action}"
     return action
-
-
-def _set_option(fix: SetOption) -> str:
-    option = OPTIONS[fix.key]
-    if option.placeholder is None:
-        return _apply(fix, option.name)
-    value = option.placeholder if fix.value is None else shlex.quote(fix.value)
-    return _apply(fix, f"{option.name} {value}")
 
 
 def _add_mount(fix: AddMount, server: str) -> str:

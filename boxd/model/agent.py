@@ -12,7 +12,7 @@ from boxd.model.base import Model, Text, describe
 from boxd.model.keys import HIDDEN
 from boxd.model.raw import check_name, escape
 from boxd.model.remote import HeaderName, header_value
-from boxd.model.server import SPEC_HINT, ServerSpec, VariableName, restore_hidden_values, scalar_as_text
+from boxd.model.server import ServerSpec, VariableName, restore_hidden_values, scalar_as_text
 
 _KeyText = Annotated[Text, BeforeValidator(scalar_as_text)]
 _HeaderValue = Annotated[_KeyText, AfterValidator(header_value)]
@@ -103,7 +103,7 @@ def parse_agent(data: object, previous: AgentSpec | None) -> AgentSpec:
     try:
         agent = AgentSpec.model_validate(data)
     except ValidationError as error:
-        raise InvalidSpecError(describe(error), SPEC_HINT) from None
+        raise InvalidSpecError(describe(error), "Correct that field. Nothing was changed.") from None
 
     stored_bindings = previous.servers if previous else {}
     servers = {}

@@ -57,6 +57,27 @@ Text = Annotated[str, AfterValidator(_check_text)]
 AbsolutePath = Annotated[Text, AfterValidator(_check_absolute)]
 
 
+class FieldError(ValueError):
+    """A check of a whole model has found one field at fault. Pydantic gives such an error no location."""
+
+    def __init__(self, field: str, rule: str) -> None:
+        super().__init__(f"{field}: {rule}")
+        self.field = field
+
+
+def wrong_fields(error: ValidationError) -> tuple[str, ...]:
+    """Return the fields that `describe` names."""
+    names = []
+    for problem in error.errors(include_input=False)[:_MAX_PROBLEMS_SHOWN]:
+        cause = problem.get("ctx", {}).get("error")
+        names.append(cause.field if isinstance(cause, FieldError) else _field_name(problem["loc"]))
+    return tuple(name for name in dict.fromkeys(names) if name)
+
+
+def _field_name(location: tuple[int | str, ...]) -> str:
+    return ".".join(str(part) for part in location if part != "[key]")
+
+
 def describe(error: ValidationError) -> str:
     """Word a validation error as one sentence that names each wrong field and its rule.
 
@@ -64,7 +85,7 @@ def describe(error: ValidationError) -> str:
     """
     problems = []
     for problem in error.errors(include_input=False)[:_MAX_PROBLEMS_SHOWN]:
-        field = ".".join(str(part) for part in problem["loc"] if part != "[key]")
+        field = _field_name(problem["loc"])
         rule = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "model_type":  # Pydantic's own message names a Python class.
             rule = "must be an object"

@@ -20,8 +20,9 @@ from pydantic import (
     model_validator,
 )
 
+from boxd.diagnostics import CorrectFields
 from boxd.errors import InvalidSpecError
-from boxd.model.base import AbsolutePath, Model, Text, describe
+from boxd.model.base import AbsolutePath, FieldError, Model, Text, describe, wrong_fields
 from boxd.model.hosts import INDEXES, MAX_HOSTS, parse_rule
 from boxd.model.installer_variables import CallersEnv
 from boxd.model.keys import HIDDEN, keys_in, restored_args, shown_args
@@ -34,7 +35,6 @@ NPM_CONSTRAINT = re.compile(r"(?P<name>(?:@[\w.-]+/)?[\w.-]+)@(?P<range>[\w.<>=^
 # What a spec gets if it leaves out `idle_timeout_sec` or `tool_timeout_sec`.
 IDLE_TIMEOUT_SEC = 300
 TOOL_TIMEOUT_SEC = 120
-SPEC_HINT = "Correct that field. Nothing was changed."
 
 
 def scalar_as_text(value: Any) -> Any:
@@ -205,11 +205,11 @@ class ServerSpec(Model):
         if self.url:
             local_keys = self._keys_only_for_local_servers()
             if local_keys:
-                raise ValueError(
-                    f"{local_keys[0]}: a server with a url runs elsewhere, so it takes none; keep one of the two"
+                raise FieldError(
+                    local_keys[0], "a server with a url runs elsewhere, so it takes none; keep one of the two"
                 )
         elif self.headers:
-            raise ValueError("headers: they are for a server with a url; a local one takes env")
+            raise FieldError("headers", "they are for a server with a url; a local one takes env")
         elif not self.command and not self.box.image:
             raise ValueError("command: required, unless there is a url, or a box.image whose entry point is the server")
         return self
@@ -300,7 +300,8 @@ def parse_spec(data: object, previous: ServerSpec | None = None) -> ServerSpec:
     try:
         spec = ServerSpec.model_validate(fields)
     except ValidationError as error:
-        raise InvalidSpecError(describe(error), SPEC_HINT) from None
+        correction = CorrectFields(wrong_fields(error))
+        raise InvalidSpecError(describe(error), "Nothing was changed.", fixes=[correction]) from None
     return _restore_hidden(spec, previous)
 
 

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 
-from boxd.diagnostics import BoxKey, UnsetOption
+from boxd.diagnostics import BoxKey, LowerLimit, UnsetOption
 from boxd.errors import InvalidSpecError, ProfileViolationError
 from boxd.model.config import Config
 from boxd.model.hosts import INDEXES, Rule, parse_rule
@@ -109,7 +109,7 @@ def apply_profile(asked: BoxOptions, config: Config) -> AppliedProfile:
         if given.get(key, 0) > ceiling:
             raise ProfileViolationError(
                 f"box.{key}: {given[key]} is above the ceiling of {ceiling:g} in the profile {name!r}.",
-                f"Ask for at most {ceiling:g}, or raise {key} under [profiles.{name}.ceilings] in boxd.toml.",
+                fixes=[LowerLimit(BoxKey(key), ceiling, name)],
             )
     return AppliedProfile(name, profile, asked, profile.defaults.model_copy(update=given))
 

@@ -5,6 +5,7 @@ import os
 import shlex
 from collections.abc import Sequence
 
+from boxd.diagnostics import BoxKey, Fix, SetOption, UnsetOption
 from boxd.errors import InvalidSpecError, MountNotAllowedError
 from boxd.model.server import BoxOptions
 from boxd.policy import acl
@@ -12,7 +13,7 @@ from boxd.policy.deciding import HostFacts, PlanRequest
 from boxd.policy.installer_env import installer_env, users_variables
 from boxd.policy.interpreter import wanted_release
 from boxd.policy.paths import PathPolicy, check_target, is_within, resolve
-from boxd.policy.plan import Mount, User
+from boxd.policy.plan import Mount, Project, User
 from boxd.policy.project import find_project
 
 
@@ -31,7 +32,7 @@ def resolve_facts(request: PlanRequest, paths: PathPolicy) -> HostFacts:
     if project and project.live:
         target = check_target(project.source.written, "box.host_path")
         mounts.insert(0, Mount(project.source, target, writable=True))
-    _check_nesting(mounts)
+    _check_nesting(mounts, project)
 
     callers_env = request.spec.callers_env
     return HostFacts(
@@ -56,7 +57,7 @@ def _resolve_mounts(box: BoxOptions, paths: PathPolicy) -> list[Mount]:
     return mounts
 
 
-def _check_nesting(mounts: Sequence[Mount]) -> None:
+def _check_nesting(mounts: Sequence[Mount], project: Project | None) -> None:
     """Refuse a mount whose way to its target leads through a link, or could be made to.
 
     The engine follows links on the way to a target, so a link inside one mount could put another mount anywhere.
@@ -78,8 +79,21 @@ def _check_nesting(mounts: Sequence[Mount]) -> None:
             continue
         raise MountNotAllowedError(
             f"box.mounts: {inner.target} would lie inside the mount {outer.target}, {danger}.",
-            'Remove it, or mount it somewhere else with {"source": ..., "target": ...}.',
+            "Keep only one of the two.",
+            fixes=_fixes_for_nesting(outer, mounts, project),
         )
+
+
+def _fixes_for_nesting(outer: Mount, mounts: Sequence[Mount], project: Project | None) -> list[Fix]:
+    """Return the ways out if the outer mount is the writable project, which stands first among the mounts."""
+    if not (project and project.live and outer is mounts[0]):
+        return []
+
+    fixes: list[Fix] = [SetOption(BoxKey.HOST_PATH_MODE, "ro", purpose="To keep the rest of the project read-only")]
+    has_other_mounts = len(mounts[1:]) > 1
+    if not has_other_mounts:
+        fixes.append(UnsetOption(BoxKey.MOUNTS, purpose="To let it write in all of the project"))
+    return fixes
 
 
 def _find_user(mounts: Sequence[Mount], *, any_user: bool) -> User | None:

@@ -44,7 +44,7 @@ def run(words: list[str]) -> NoReturn:
         bridge.fail(error.as_json())
 
     # A daemon that runs already lacks the index settings that this command would have followed without boxd.
-    bridge.serve(server, arguments.name, as_headers(os.environ))
+    bridge.serve(server, arguments.name, as_headers(os.environ), options)
 
 
 class _RunParser(argparse.ArgumentParser):

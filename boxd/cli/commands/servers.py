@@ -12,6 +12,7 @@ from boxd.cli import fixes, output
 from boxd.cli.connection import save_server
 from boxd.cli.options import ServerOptions
 from boxd.cli.parameters import ServerCommand, ServerName, with_server_options
+from boxd.cli.refusals import SaveCommand
 from boxd.client import Box
 from boxd.commandline.absolute_paths import make_paths_absolute
 from boxd.errors import InvalidSpecError
@@ -28,7 +29,9 @@ def add(name: ServerName, command: ServerCommand = None, *, options: ServerOptio
     spec = options.to_spec(command)
     if command:
         make_paths_absolute(spec, os.getcwd())
-    _report_saved(save_server(name, spec, only_new=True), spec["env"])
+    with SaveCommand("add", name, options, command or ()).wording_refusals():
+        saved = save_server(name, spec, only_new=True)
+    _report_saved(saved, spec["env"])
 
 
 @with_server_options
@@ -51,7 +54,9 @@ def edit(
     _extend_stored_lists(patch, stored, options, unset_keys)
     for key in unset_keys:
         _unset(patch, stored, key)
-    _report_saved(asyncio.run(Box().patch(name, patch)), patch["env"])
+    with SaveCommand("edit", name, options, command or (), unset or ()).wording_refusals():
+        saved = asyncio.run(Box().patch(name, patch))
+    _report_saved(saved, patch["env"])
 
     for key in NETWORKS:
         if key in unset_keys and patch["box"][key] is None:

@@ -5,6 +5,8 @@ import re
 import shlex
 import subprocess
 
+import pytest
+
 # A server that needs the memory and the files that its arguments name before it can answer.
 SERVER = """
 import json, os, sys, time
@@ -83,3 +85,52 @@ def test_a_call_that_runs_out_of_time_gets_the_limit_and_the_command_that_raises
     failed = daemon.cli("call", "silent", "anything", check=False)
     assert "within 0.5 s" in failed.stderr
     assert first_command(failed.stderr, "hint") == "boxd edit silent --tool-timeout 1"
+
+
+def refused(daemon, *words):
+    done = daemon.cli(*words, check=False)
+    assert done.returncode == 1
+    return done.stderr
+
+
+def test_a_refused_edit_gets_the_same_edit_with_what_it_lacks(daemon):
+    project = daemon.project({"data/a": ""})
+    data = f"{project}/data:rw"
+    daemon.cli("add", "own", "--", "python3", project / "probe.py")
+    edits = [
+        (["--memory-mb", 999999], "--memory-mb 8192"),
+        (["--rw", "--mount", data], f"--mount {data} --ro"),
+        (["--unset", "memory_mb", "--profile", "strict"], "--profile strict --unset memory_mb --unset mounts"),
+    ]
+    for typed, fixed in edits:
+        said = refused(daemon, "edit", "own", *typed)
+        assert "{" not in said
+        assert first_command(said, "hint") == f"boxd edit own {fixed}"
+        paste(daemon, f"boxd edit own {fixed}")
+
+    said = refused(daemon, "edit", "own", "--cwd", "/elsewhere")
+    assert first_command(said, "hint").startswith("boxd edit own --cwd /elsewhere --")
+
+
+def test_a_refused_add_is_repeated_unless_it_may_hold_a_key(daemon):
+    said = refused(daemon, "add", "big", "--memory-mb", 999999, "--", "uvx", "tool")
+    assert first_command(said, "hint") == "boxd add big --memory-mb 8192 -- uvx tool"
+    said = refused(daemon, "add", "big", "--memory-mb", 999999, "-e", "KEY=hunter2", "--", "uvx", "tool")
+    assert "`--memory-mb 8192`" in said
+    assert "hunter2" not in said
+
+
+@pytest.mark.parametrize(
+    ("line", "option"),
+    [
+        ("add wrong --pids-limit 1 -- true", "--pids-limit"),
+        ("add wrong --network 'a b' -- true", "--network"),
+        ("add wrong --url https://a.test --network on", "--network"),
+        ("run --pids-limit 1 -- true", "--pids-limit"),
+    ],
+)
+def test_a_wrong_value_is_named_by_the_option_that_was_typed(daemon, line, option):
+    said = refused(daemon, *shlex.split(line))
+    assert f"error: {option}: " in said
+    assert "box." not in said
+    assert first_command(said, "hint") == option
