@@ -1,5 +1,6 @@
 """Puts into words why a server ended, or why it could not write, and what to change."""
 
+import os
 import posixpath
 import re
 from dataclasses import dataclass
@@ -7,12 +8,13 @@ from dataclasses import dataclass
 from boxd.backends import TREES, Exit, ExitReason
 from boxd.diagnostics import AddMount, BoxKey, Fix, Notice, NoticeCode, RaiseLimit, SetOption
 from boxd.errors import BoxdError, OutOfMemoryError, ProcessExitedError
+from boxd.policy.paths import is_within
 from boxd.policy.plan import Plan
 from boxd.provision.provisioner import Provisioned
 from boxd.telemetry.progress import ProgressReporter
 
 _REFUSED_WRITE = re.compile(r"EROFS|Read-only file system|readonly database|(?:EACCES|Permission denied).{0,40}/boxd/")
-_QUOTED_PATH = re.compile(r"""['"`‘](/[^'"`’\\]+|[\w.][\w./ -]*\.\w+)\\?['"`’]""")  # noqa: RUF001
+_QUOTED_PATH = re.compile(r"""['"`‘](/[^'"`’\\]+|[\w.][\w./ -]*\.\w+|[\w.][\w.-]*/[\w./-]+)\\?['"`’]""")  # noqa: RUF001
 _BROKEN_IMPORT = re.compile("ImportError|ModuleNotFound|AttributeError|MODULE_NOT_FOUND")
 _MISSING_MODULE = re.compile("ModuleNotFound|MODULE_NOT_FOUND")
 _COMMAND_NOT_FOUND = 127
@@ -46,10 +48,7 @@ def explain_refused_write(text: str, plan: Plan) -> Notice | None:
         return Notice(
             NoticeCode.WRITE_REFUSED,
             "The server tried to write in its project, of which it has a read-only copy.",
-            (
-                SetOption(BoxKey.HOST_PATH_MODE, "rw", purpose=f"To give it {plan.project.source.written} itself"),
-                AddMount(None, writable=True, purpose="If you can point it at another directory"),
-            ),
+            _fixes_for_a_write_in_the_project(path, plan.project.source.written, plan.cwd),
         )
 
     path = _argument_below(path, plan) or path
@@ -90,6 +89,24 @@ def explain_exit(who: str, ending: Exit, plan: Plan, provisioned: Provisioned, p
     else:
         advice = _advise_from_the_output(progress.recent_output(), plan, provisioned, is_starting=phase == "start")
     return ProcessExitedError(message, advice.text, fixes=advice.fixes, phase=phase)
+
+
+def _fixes_for_a_write_in_the_project(path: str, project: str, cwd: str | None) -> tuple[Fix, ...]:
+    """Return the ways to let the server write `path`. If the path tells which directory to mount, that comes first."""
+    whole_project = SetOption(BoxKey.HOST_PATH_MODE, "rw", purpose=f"To give it {project} itself")
+    if path.startswith(f"{TREES}/"):
+        _, _, below_the_copy = path.removeprefix(f"{TREES}/").partition("/")
+        on_host = posixpath.join(project, below_the_copy)
+    else:
+        on_host = posixpath.join(cwd or project, path)
+
+    # The server chose the path, so no mount is proposed that leads out of the project, or through a link.
+    directory = posixpath.normpath(posixpath.dirname(on_host))
+    is_inside = directory != project and is_within(directory, project)
+    without_links = os.path.realpath(project) + directory.removeprefix(project)
+    if path and is_inside and os.path.isdir(directory) and os.path.realpath(directory) == without_links:
+        return (AddMount(directory, writable=True, purpose="To let it write in that directory alone"), whole_project)
+    return (whole_project, AddMount(None, writable=True, purpose="If you can point it at another directory"))
 
 
 def _argument_below(directory: str, plan: Plan) -> str | None:
