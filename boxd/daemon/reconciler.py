@@ -73,7 +73,8 @@ class Reconciler:
             case changes.ServerRestarted():
                 return self._server_restarted(change)
             case changes.AgentEdited():
-                return self._agent_changed(change.name, change.servers)
+                reason = StoppedError(f"The agent {change.name} was changed.", _CONNECT_AGAIN)
+                return self._stop_for_agent(change.name, change.servers, reason)
             case changes.AgentRemoved():
                 return self._agent_removed(change)
             case changes.SecretChanged():
@@ -131,15 +132,15 @@ class Reconciler:
         # On a full disk this fails, and is done when a new agent of this name is saved.
         self.homes.set_aside_for_agent(change.name)
         self.sessions.expire(lambda slot: slot.plan.agent == change.name)
-        return self._agent_changed(change.name, change.servers)
+        reason = StoppedError(f"The agent {change.name} was removed.", "Save it again, or use another.")
+        return self._stop_for_agent(change.name, change.servers, reason)
 
-    def _agent_changed(self, agent: str, servers: Collection[str]) -> Effects:
+    def _stop_for_agent(self, agent: str, servers: Collection[str], reason: StoppedError) -> Effects:
         """Stop the processes that the agent may no longer have, or that have its old keys."""
         running = [each for each in self.processes if each.server.agent == agent and each.server.name in servers]
-        reason = StoppedError(f"The agent {agent} was edited or removed.", "Connect again.")
         self.shared.close_for(servers, agent, reason)
         self.listings.drop(servers, agent)
-        return self._stop(running, StoppedError(f"The agent {agent} was changed.", _CONNECT_AGAIN))
+        return self._stop(running, reason)
 
     def _secret_changed(self, change: changes.SecretChanged) -> Effects:
         # The old value may be why a server kept failing.

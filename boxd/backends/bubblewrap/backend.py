@@ -63,9 +63,10 @@ class BubblewrapBackend:
             any_user=is_root,
             why_no_images="needs Docker, and this daemon uses bubblewrap, which runs the host's own programs.",
             how_to_get_images=(
-                "Install Docker Engine (on Debian, `sudo apt-get install docker.io`), join the docker group and run "
-                "`boxd shutdown`; for a service, `boxd service install --backend docker` instead. "
-                "`boxd doctor` tells why it is not in use."
+                'If boxd.toml has backend = "bubblewrap", change that to "docker". '
+                "If Docker Engine is missing, install it (on Debian, `sudo apt-get install docker.io`) and join the "
+                "docker group. Then run `boxd shutdown`; for a service, `boxd service install --backend docker` "
+                "instead. `boxd doctor` tells why Docker is not in use."
             ),
         )
         self._own_files = own_files

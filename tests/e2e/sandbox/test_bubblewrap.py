@@ -138,11 +138,12 @@ def test_each_process_is_alone(daemon):
     ("spec", "said"),
     [
         ({"command": "python3", "box": {"image": "python:3.11-slim"}}, "Docker"),
+        ({"command": "python3", "box": {"image": "foo"}}, 'If boxd.toml has backend = "bubblewrap"'),
         ({"command": "docker", "args": ["run", "-i", "mcp/time"]}, "Docker"),
         ({"command": "python3", "box": {"read_only_rootfs": False}}, "Docker"),
         ({"command": "no-such-runtime", "args": ["-jar", "x"]}, "no `no-such-runtime`. Install it"),
     ],
-    ids=["image", "docker run", "writable root", "runtime"],
+    ids=["image", "chosen backend", "docker run", "writable root", "runtime"],
 )
 def test_what_the_host_cannot_give_is_refused_with_what_to_install(daemon, spec, said):
     with pytest.raises(RefusedError) as error:

@@ -85,3 +85,12 @@ async def test_a_new_policy_stops_a_process_only_if_it_gives_less(rig, memory_mb
     await rig.reload(profiles={"default": {"defaults": {"memory_mb": memory_mb}}})
     await asyncio.sleep(5)
     assert bool(rig.backend.running) == stays
+
+
+@pytest.mark.parametrize("sharing", ["per_client", "shared"])
+async def test_the_client_of_a_removed_agent_is_told_that_it_was_removed(rig, sharing):
+    await rig.save("a", sharing=sharing)
+    await rig.save_agent("bot", a={})
+    client = await rig.open("a", "bot")
+    await rig.services.agents.remove("bot")
+    assert (await client.ending()).message == "The agent bot was removed."
