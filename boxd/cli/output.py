@@ -6,12 +6,14 @@ characters that could drive the terminal.
 
 import contextlib
 import json
+import os
 import re
 import sys
+import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TextIO
 
 from boxd.cli import fixes
 from boxd.diagnostics import Step
@@ -20,6 +22,10 @@ from boxd.diagnostics import Step
 _UNSAFE_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 # The last lines that `Progress` printed, which an error's log need not repeat.
 _recent_lines: deque[str] = deque(maxlen=100)
+# The last warnings that were printed, which an error's hint need not repeat.
+_recent_warnings: deque[str] = deque(maxlen=10)
+# A process that the child left behind may hold the pipe open for ever.
+_LAST_LINES_WAIT_SEC = 2
 
 
 def plain(text: object) -> str:
@@ -41,6 +47,7 @@ def note(text: object) -> None:
 
 
 def warning(text: str) -> None:
+    _recent_warnings.append(text)
     note(f"warning: {text}")
 
 
@@ -50,8 +57,28 @@ def failure(message: str, hint: str, log: str = "") -> None:
         if line not in _recent_lines:
             note(f"  | {line}")
     note(f"error: {message}")
-    if hint:
+    if hint and hint not in _recent_warnings:
         note(f"hint: {hint}")
+
+
+@contextlib.contextmanager
+def child_stderr(recent_lines: deque[str]) -> Iterator[TextIO]:
+    """Yield a file for a child's stderr. Each of its lines is printed as it comes, and added to `recent_lines`."""
+    read_end, write_end = os.pipe()
+
+    def copy_lines() -> None:
+        with open(read_end, errors="replace") as lines:
+            for line in lines:
+                recent_lines.append(line)
+                note(line.removesuffix("\n"))
+
+    copier = threading.Thread(target=copy_lines, daemon=True)
+    copier.start()
+    try:
+        with open(write_end, "w") as file:
+            yield file
+    finally:
+        copier.join(_LAST_LINES_WAIT_SEC)
 
 
 def as_json(value: object) -> None:

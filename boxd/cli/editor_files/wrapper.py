@@ -2,10 +2,11 @@
 
 import os
 import shlex
+from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
-from boxd.cli import fixes
+from boxd.cli import fixes, output
 from boxd.cli.editor_files.entries import EditorFile, report
 from boxd.cli.editor_files.grants import Grants, find_grants
 from boxd.cli.editor_files.labels import Labels
@@ -23,6 +24,8 @@ from boxd.model.raw import unescape
 
 # An entry's `env` is that of `boxd run` too. Outside the sandbox, these would load code or pick another daemon.
 _STEERING_PREFIXES = ("LD_", "BOXD_", "XDG_CONFIG_HOME", "XDG_STATE_HOME", "GCONV_PATH", "OPENSSL_")
+# How much of a trial's stderr is searched for a hint that it has shown already.
+_REMEMBERED_LINES = 100
 
 
 @dataclass(frozen=True)
@@ -102,12 +105,18 @@ def try_wrapper(wrapper: Wrapper, file: Path) -> bool:
     directory = wrapper.directory if wrapper.directory and os.path.isdir(wrapper.directory) else "/"
     command, *args = wrapper.argv
     server = StdioServerParameters(command=command, args=args, env=daemon_variables | wrapper.env, cwd=directory)
+    printed: deque[str] = deque(maxlen=_REMEMBERED_LINES)
     try:
-        tools = with_client(wrapper.label, lambda: stdio_client(server), lambda client: list_all(client, "tools"))
+        with output.child_stderr(printed) as stderr:
+            tools = with_client(
+                wrapper.label, lambda: stdio_client(server, stderr), lambda client: list_all(client, "tools")
+            )
     except BoxError as error:
         undo = shlex.join(["boxd", "unwrap", str(file), "--only", wrapper.entry.name])
         what_next = f"Its options stand before `--` in the file. `{undo}` takes it out of the sandbox again."
         hint = fixes.hint_for_exception(error)
+        if hint in "".join(printed):  # `boxd run` has printed it already.
+            hint = ""
         report(wrapper.entry, f"wrapped, but it does not work. {error.message}", hint, what_next)
         return False
 

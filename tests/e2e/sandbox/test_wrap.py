@@ -120,3 +120,14 @@ def test_an_entry_of_vs_codes_sandbox_starts_and_sees_only_what_its_rules_allow(
     said = daemon.cli("run", *options, "--", "sh", "-c", script, site, input="", check=False).stderr
     assert "text for all" in said
     assert "text for none" not in said
+
+
+@pytest.mark.parametrize(
+    ("code", "hint"), [("raise SystemExit(3)", "Its log has"), ("open('notes.db', 'w')", "`--rw`")]
+)
+def test_the_hint_for_an_entry_that_fails_is_printed_once(daemon, code, hint):
+    project = daemon.project({"broken.py": code})
+    entries = {"broken": {"command": "python3", "args": [f"{project}/broken.py"]}}
+    config = write(project, {"mcp.json": json.dumps({"mcpServers": entries})}) / "mcp.json"
+    done = daemon.cli("wrap", config, check=False)
+    assert (done.stdout + done.stderr).count(hint) == 1
