@@ -70,7 +70,8 @@ def test_bad_input_gets_a_whole_error_and_changes_nothing(daemon, method, body, 
     before = daemon.request("GET", path)
     reply = daemon.http.request(method, path, content=body)
     error = reply.json()["error"]
-    assert (reply.status_code, error["code"], list(error)) == (
+    keys = [key for key in error if key not in ("advice", "fixes")]  # Only some errors have typed fixes.
+    assert (reply.status_code, error["code"], keys) == (
         status,
         code,
         ["code", "phase", "message", "hint", "log"],
