@@ -1,8 +1,4 @@
-"""Fixes, warnings and progress as typed data, so that no program has to read a sentence to act on them.
-
-Each fix can say itself in a sentence, which is what logs and plain clients get. The CLI words a fix as a command
-(`cli/fixes.py`), and the console as a button.
-"""
+"""The things that a user can do about an error or a warning, and their form in JSON."""
 
 import json
 import shlex
@@ -10,9 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, asdict, dataclass, fields, replace
 from enum import StrEnum
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
-Phase = Literal["policy", "image", "session", "stage", "install", "start", "run"]
 # Takes the secrets out of a text.
 Mask = Callable[[str], str]
 
@@ -432,108 +427,3 @@ def with_fixes(text: str, fixes: Iterable[Fix], word: Callable[[Fix], str] = Fix
 def for_saved_server(fixes: Iterable[Fix], server: str) -> tuple[Fix, ...]:
     """The same fixes, with the name of the saved server in those that change its spec."""
     return tuple(replace(fix, server=server) if isinstance(fix, SpecChange) else fix for fix in fixes)
-
-
-class NoticeCode(StrEnum):
-    """What a warning is about."""
-
-    CRASH_LOOP = "crash_loop"
-    DATA_BESIDE_CODE = "data_beside_code"
-    GATE_ERROR = "gate_error"
-    HOST_REFUSED = "host_refused"
-    INSTALL_DUE = "install_due"
-    NEEDS_NETWORK = "needs_network"
-    NEEDS_TASKS = "needs_tasks"
-    NEW_INDEX = "new_index"
-    OPTION_IGNORED = "option_ignored"
-    PATH_MISSING = "path_missing"
-    PATH_NOT_MOUNTED = "path_not_mounted"
-    PATH_PROTECTED = "path_protected"
-    RUNS_AS_ROOT = "runs_as_root"
-    SECRET_IN_ARGS = "secret_in_args"
-    SECRET_MISSING = "secret_missing"
-    SERVER_FAILED = "server_failed"
-    SERVER_NOT_OFFERED = "server_not_offered"
-    STOPPED_AFTER_INPUT = "stopped_after_input"
-    TOOL_NAME_MISTAKEN = "tool_name_mistaken"
-    TOOLS_HELD = "tools_held"
-    TOO_MANY_TOOLS = "too_many_tools"
-    UNENCRYPTED = "unencrypted"
-    WRITE_REFUSED = "write_refused"
-
-
-@dataclass(frozen=True)
-class Notice:
-    """A warning. `message` says what is wrong, and leaves what to do about it to `fixes`."""
-
-    code: NoticeCode
-    message: str
-    fixes: tuple[Fix, ...] = ()
-
-    @property
-    def text(self) -> str:
-        """All of it in words."""
-        return with_fixes(self.message, self.fixes)
-
-    def masked(self, mask: Mask) -> "Notice":
-        return Notice(self.code, mask(self.message), tuple(fix.masked(mask) for fix in self.fixes))
-
-    def for_saved_server(self, server: str) -> "Notice":
-        return replace(self, fixes=for_saved_server(self.fixes, server))
-
-    def as_json(self) -> dict[str, Any]:
-        """In JSON, `message` is the whole text. A client that words the fixes itself starts from `cause`."""
-        fixes = [fix.as_json() for fix in self.fixes]
-        return {"code": self.code, "message": self.text, "cause": self.message, "fixes": fixes}
-
-
-class Step(StrEnum):
-    """What a progress event tells of."""
-
-    IMAGE_READY = "image_ready"
-    STAGING = "staging"
-    INSTALLING = "installing"
-    # A line from a pull, a build or an install.
-    LOG_LINE = "log_line"
-    DEPENDENCIES_READY = "dependencies_ready"
-    SESSION_READY = "session_ready"
-    STARTING = "starting"
-    CONNECTING = "connecting"
-    WAS_WARM = "was_warm"
-    ANSWERED = "answered"
-
-
-@dataclass(frozen=True)
-class ProgressEvent:
-    """A start has come to a step."""
-
-    phase: Phase
-    step: Step
-    message: str
-
-    def as_json(self) -> dict[str, Any]:
-        return {"event": "progress", "phase": self.phase, "step": self.step, "message": self.message}
-
-
-@dataclass(frozen=True)
-class WarningEvent:
-    """A warning about a server that is starting or running."""
-
-    phase: Phase
-    notice: Notice
-
-    def as_json(self) -> dict[str, Any]:
-        return {"event": "warning", "phase": self.phase, **self.notice.as_json()}
-
-
-@dataclass(frozen=True)
-class OutputEvent:
-    """Lines that a server wrote to its stderr."""
-
-    lines: tuple[str, ...]
-
-    def as_json(self) -> dict[str, Any]:
-        return {"event": "output", "lines": list(self.lines)}
-
-
-Event = ProgressEvent | WarningEvent | OutputEvent

@@ -1,0 +1,73 @@
+"""Fixes, warnings and progress as typed data, so that no program has to read a sentence to act on them.
+
+Each fix can say itself in a sentence, which is what logs and plain clients get. The CLI words a fix as a command
+(`cli/fixes.py`), and the console as a button.
+"""
+
+from boxd.diagnostics.events import Event, OutputEvent, Phase, ProgressEvent, Step, WarningEvent
+from boxd.diagnostics.fixes import (
+    FIX_CLASSES,
+    AddHost,
+    AddMount,
+    AllowRoot,
+    BoxKey,
+    CorrectFields,
+    EnableServer,
+    Fix,
+    GiveNetwork,
+    GiveServer,
+    InstallOnHost,
+    LowerLimit,
+    Mask,
+    NameClient,
+    NameWorkspace,
+    RaiseLimit,
+    SetOption,
+    SetSecret,
+    SpecChange,
+    TrustTools,
+    UnsetOption,
+    UpdateServer,
+    UseBubblewrap,
+    fixes_from_json,
+    for_saved_server,
+    with_fixes,
+)
+from boxd.diagnostics.notices import Notice, NoticeCode
+
+__all__ = [
+    "FIX_CLASSES",
+    "AddHost",
+    "AddMount",
+    "AllowRoot",
+    "BoxKey",
+    "CorrectFields",
+    "EnableServer",
+    "Event",
+    "Fix",
+    "GiveNetwork",
+    "GiveServer",
+    "InstallOnHost",
+    "LowerLimit",
+    "Mask",
+    "NameClient",
+    "NameWorkspace",
+    "Notice",
+    "NoticeCode",
+    "OutputEvent",
+    "Phase",
+    "ProgressEvent",
+    "RaiseLimit",
+    "SetOption",
+    "SetSecret",
+    "SpecChange",
+    "Step",
+    "TrustTools",
+    "UnsetOption",
+    "UpdateServer",
+    "UseBubblewrap",
+    "WarningEvent",
+    "fixes_from_json",
+    "for_saved_server",
+    "with_fixes",
+]
