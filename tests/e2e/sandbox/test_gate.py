@@ -1,6 +1,7 @@
 """Host lists, seen from inside. All that is asked for is a mock on this machine."""
 
 import base64
+import contextlib
 import json
 import os
 import shlex
@@ -357,10 +358,10 @@ def test_connections_are_bounded_and_all_of_a_gate_goes_with_its_session(start_d
     eventually(lambda: not daemon.sandboxes() and not daemon.request("GET", "/v1/sessions")["sessions"])
 
     def held():
-        links = (
-            os.path.realpath(f"/proc/{daemon.process.pid}/fd/{fd}")
-            for fd in os.listdir(f"/proc/{daemon.process.pid}/fd")
-        )
+        links = []
+        for fd in os.listdir(f"/proc/{daemon.process.pid}/fd"):
+            with contextlib.suppress(FileNotFoundError):  # The daemon has closed it meanwhile.
+                links.append(os.readlink(f"/proc/{daemon.process.pid}/fd/{fd}"))
         unix = {each.fd for each in psutil.Process(daemon.process.pid).net_connections("unix")}
         return sum("socket:" in link for link in links) - len(unix)
 
