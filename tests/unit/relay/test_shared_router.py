@@ -238,3 +238,20 @@ def test_a_tool_that_requires_a_legacy_servers_tasks_is_shown_only_in_whole_list
     (sent,) = router.from_client(0, request(1, "tools/list", {}), wants_whole_lists=wants_whole_lists).to_server
     (reply,) = router.from_server(result_reply(sent["id"], {"tools": [tool]})).to_clients
     assert reply.message["result"]["tools"] == ([tool] if is_shown else [])
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_a_subscription_that_the_server_refuses_brings_no_updates(is_refused):
+    router = connected("2025-06-18")
+    (sent,) = router.from_client(0, request(7, "resources/subscribe", {"uri": "x://a"})).to_server
+    reply = error_reply(sent["id"], -32602, "No such resource") if is_refused else result_reply(sent["id"], {})
+    ((client, passed_on),) = router.from_server(reply).to_clients
+    assert (client, passed_on["id"], "error" in passed_on) == (0, 7, is_refused)
+    assert bool(router.from_server(notification(UPDATED, {"uri": "x://a"})).to_clients) != is_refused
+
+
+def test_a_request_in_an_unknown_version_is_told_which_is_supported_and_goes_no_further():
+    out = connected(MODERN).from_client(1, request(7, "tools/list", {"_meta": ENVELOPE | {VERSION_KEY: "2099-01-01"}}))
+    ((_, reply),) = out.to_clients
+    assert reply["error"]["data"] == {"supported": [MODERN], "requested": "2099-01-01"}
+    assert out.to_server == []

@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from boxd import clock
+from boxd.supervisor.request import StartRequest
 from tests.support.harness import RefusedError
 
 pytestmark = pytest.mark.anyio
@@ -105,3 +106,27 @@ async def test_a_shared_process_serves_all_and_stops_after_its_idle_timeout(rig)
     await asyncio.sleep(2)
     assert not rig.backend.running
     assert (await second.call())["process"] == 1
+
+
+async def test_a_process_that_is_given_up_before_its_task_has_run_starts_nothing(rig):
+    await rig.save("a")
+    lease = rig.services.supervisor.start(StartRequest(rig.services.servers.require_enabled("a")))
+    lease.release()
+    assert (await lease.process.ended()).code == "stopped"
+    assert not rig.backend.sessions
+    assert not list(rig.services.processes)
+
+
+@pytest.mark.parametrize(("deaf_sec", "is_stopped"), [(29, False), (31, True)])
+async def test_a_server_that_stops_reading_its_input_is_stopped(rig, deaf_sec, is_stopped):
+    await rig.reload(limits={"client_timeout_sec": 30})
+    await rig.save("a", box={"startup_timeout_sec": 5})
+    client = await rig.open("a")
+    (process,) = rig.backend.running
+    process.stdin.has_backlog = lambda: True
+    process.stdin.drain = lambda: asyncio.sleep(deaf_sec)
+    await client.call()
+    await asyncio.sleep(60)
+    assert process.is_running != is_stopped
+    if is_stopped:
+        assert "stopped reading" in (await client.ending()).message
