@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from websockets.exceptions import ConnectionClosed
 
-from boxd.protocol.versions import SUBSCRIPTION
+from boxd.protocol.versions import SUBSCRIPTION_KEY
 from tests.support.harness import RefusedError, bubblewrap_only, eventually
 from tests.support.stage import HELLO, Talker, add_stage, names, run, said, starts, tool
 
@@ -50,7 +50,9 @@ def test_an_event_reaches_just_those_who_subscribed_in_either_era(daemon, server
     def after(method, **params):
         old.call("emit", method=method, params=params)
         heard = (talker.heard() for talker in (old, new, other))
-        return [[(e["method"], e.get("params", {}).get("_meta", {}).get(SUBSCRIPTION)) for e in each] for each in heard]
+        return [
+            [(e["method"], e.get("params", {}).get("_meta", {}).get(SUBSCRIPTION_KEY)) for e in each] for each in heard
+        ]
 
     assert [each["method"] for each in new.heard() + other.heard()] == ["notifications/subscriptions/acknowledged"] * 2
     assert after(UPDATED, uri="x://a") == [[(UPDATED, None)], [(UPDATED, 1)], []]
