@@ -110,7 +110,10 @@ async def test_a_writer_waits_for_a_command_that_is_behind_and_loses_nothing(dri
 async def test_stopping_kills_what_a_command_left_running(driver):
     process = await driver.exec(await driver.open(), "sh", "-c", "setsid sleep 1000 & echo started; exec cat")
     assert await read_line(process.stdout) == b"started\n"
-    assert (await process.usage()).memory_bytes > 0
+    # An engine may let a command run a moment before it can say which process that is.
+    while (usage := await process.usage()) is None:
+        await asyncio.sleep(0.05)
+    assert usage.memory_bytes > 0
 
     await process.stop(30)
     # The child has the same stdout, which therefore ends only once it is dead.
