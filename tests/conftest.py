@@ -68,7 +68,8 @@ def add_derived_markers(item):
         item.add_marker("sandbox")
     if backend:
         item.add_marker(pytest.mark.on(backend=backend))
-    if backend == "docker" and item.get_closest_marker("backend_independent") and not item.get_closest_marker("only"):
+    may_wait = item.get_closest_marker("backend_independent") or item.get_closest_marker("slow_on_docker")
+    if backend == "docker" and may_wait and not item.get_closest_marker("only"):
         item.add_marker("integration")
     # A module's daemon is started once for each backend, on one worker.
     item.add_marker(pytest.mark.xdist_group(f"{item.module.__name__}-{backend}"))

@@ -7,6 +7,8 @@ import subprocess
 
 import pytest
 
+pytestmark = pytest.mark.slow_on_docker
+
 # A server that needs the memory and the files that its arguments name before it can answer.
 SERVER = """
 import json, os, sys, time

@@ -13,6 +13,8 @@ from tests.support.harness import PROBE, Daemon, RefusedError, docker_only, even
 from tests.support.images import PIP_ONLY_IMAGE, PYTHON_IMAGE
 from tests.support.index import TOKEN, Index, wheel
 
+pytestmark = pytest.mark.slow_on_docker
+
 WITH_PIP = pytest.param(PIP_ONLY_IMAGE, marks=docker_only)
 VERSION = "__import__(name).VERSION"
 RUN_PROBE = f"def main():\n    exec({PROBE.read_text()!r}, {{}})"

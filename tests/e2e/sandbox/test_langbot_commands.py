@@ -8,6 +8,8 @@ import pytest
 from tests.support.harness import HAS_FIFOS, docker_only, engine, eventually, marker, running, write
 from tests.support.langbot import CONFIG, Box, BoxError
 
+pytestmark = pytest.mark.slow_on_docker
+
 AGENT = {"session_id": "runner-" + "a" * 64, "persistent": False, "memory_mb": 512, "read_only_rootfs": True}
 
 

@@ -13,6 +13,8 @@ from tests.support.harness import RefusedError, as_root, docker_only, eventually
 from tests.support.langbot import CONFIG, Box, BoxError
 from tests.support.mocks import web
 
+pytestmark = pytest.mark.slow_on_docker
+
 STUBBORN = """
     import signal, time
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

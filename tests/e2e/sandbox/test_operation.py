@@ -9,6 +9,8 @@ from websockets.exceptions import InvalidStatus
 
 from tests.support.harness import RefusedError, eventually
 
+pytestmark = pytest.mark.slow_on_docker
+
 # The probe answers this only once it is sent the notification below.
 HELD = "sys.stderr.write('working\\n'); sys.stdin.buffer.readline(); result = 'finished'"
 RELEASE = '{"jsonrpc": "2.0", "method": "notifications/progress"}'

@@ -5,6 +5,8 @@ import pytest
 from tests.support.harness import PROBE, RefusedError, docker_only, write
 from tests.support.images import PIP_ONLY_IMAGE
 
+pytestmark = pytest.mark.slow_on_docker
+
 SERVER = f"ANSWER = 'old'\ndef main():\n    exec({PROBE.read_text()!r}, {{}})\n"
 PROJECT = '[project]\nname = "app"\n{version}\ndependencies = ["six"]\nscripts = {{ app-server = "app:main" }}\n'
 HATCH = '[build-system]\nrequires = ["hatchling", "hatch-vcs"]\nbuild-backend = "hatchling.build"\n'

@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.harness import RefusedError
 
+pytestmark = pytest.mark.slow_on_docker
+
 KEY = "QWERTYZXCVBNM"
 CAUSE = "fatal: no database"
 

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.harness import RefusedError, eventually
 
+pytestmark = pytest.mark.slow_on_docker
+
 KEY = "hunter-of-keys"
 COMMAND_LINES = "sh('cat /proc/[0-9]*/cmdline')"
 
