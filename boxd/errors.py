@@ -135,6 +135,13 @@ class NotFoundError(BoxdError):
     status = 404
 
 
+def no_such_agent(name: str) -> NotFoundError:
+    """Return the error for a request that names an agent that is not saved."""
+    return NotFoundError(
+        f"There is no agent named {name!r}.", "`boxd agent ls` lists them, and `boxd agent set` saves one."
+    )
+
+
 class ConflictError(BoxdError):
     """The request does not fit the present state, as when a name is taken."""
 

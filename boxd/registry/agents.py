@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from boxd.diagnostics import GiveServer
-from boxd.errors import ConflictError, DiskFullError, InvalidSpecError, NotFoundError
+from boxd.errors import ConflictError, DiskFullError, InvalidSpecError, NotFoundError, no_such_agent
 from boxd.model.agent import AgentBinding, AgentSpec, parse_agent
 from boxd.model.raw import check_name, merge_patch
 from boxd.model.server import ServerSpec
@@ -44,9 +44,7 @@ class Agents:
     def get(self, name: str) -> AgentSpec:
         agent = self.all().get(name)
         if agent is None:
-            raise NotFoundError(
-                f"There is no agent named {name!r}.", "`boxd agent ls` lists them, and `boxd agent set` saves one."
-            )
+            raise no_such_agent(name)
         return agent
 
     def servers_of(self, agent: str | None) -> Mapping[str, ServerSpec]:

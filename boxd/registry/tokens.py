@@ -4,7 +4,7 @@ import contextlib
 import secrets
 import time
 
-from boxd.errors import ConflictError, DiskFullError, NotFoundError
+from boxd.errors import ConflictError, DiskFullError, NotFoundError, no_such_agent
 from boxd.registry.changes import Changes, TokenEnded
 from boxd.store import Store, Token, TokenScope
 from boxd.tasks import uncancellable
@@ -33,9 +33,7 @@ class Tokens:
         async with self._changes.edit_lock:
             # A token of an agent that has just been removed would open a later agent of the same name.
             if agent is not None and agent not in self._store.snapshot.agents:
-                raise NotFoundError(
-                    f"There is no agent named {agent!r}.", "`boxd agent ls` lists them, and `boxd agent set` saves one."
-                )
+                raise no_such_agent(agent)
             if self._exists(name):
                 raise ConflictError(
                     f"There is already a token named {name!r}.", f"Choose another name, or run `boxd token rm {name}`."

@@ -1,12 +1,10 @@
 """Finds out whether a new process speaks MCP."""
 
-from boxd import __version__
 from boxd.model.config import MEGABYTE, DaemonLimits
 from boxd.protocol.messages import dump, request
+from boxd.protocol.versions import INITIALIZE_PARAMS
 from boxd.relay.exchange import Exchange
 from boxd.supervisor.lease import Lease
-
-_HELLO = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "boxd", "version": __version__}}
 
 
 async def try_out(lease: Lease, limits: DaemonLimits) -> None:
@@ -16,7 +14,7 @@ async def try_out(lease: Lease, limits: DaemonLimits) -> None:
         raise await process.ended()
 
     exchange = Exchange(limits.max_message_mb * MEGABYTE)
-    routed = exchange.from_client(dump(request(0, "initialize", _HELLO)))
+    routed = exchange.from_client(dump(request(0, "initialize", INITIALIZE_PARAMS)))
     lease.expect_answer()
     await lease.write(b"".join(routed.to_server), None)
 

@@ -13,7 +13,7 @@ from boxd.backends import ByteWriter, Exit, ExitReason, LimitsHit, Usage
 from boxd.backends.bubblewrap.limits import Confinement
 from boxd.backends.local.pipes import Pipes
 from boxd.backends.local.process_tree import ProcessTree, send_signal
-from boxd.tasks import in_thread
+from boxd.tasks import in_thread, is_done_within
 
 # Inside the sandbox, bwrap's own process has pid 1, and the command has this one.
 _PID_OF_THE_COMMAND = 2
@@ -174,9 +174,7 @@ class Sandbox:
             await self._exits_within(grace_sec)
 
     async def _exits_within(self, seconds: float) -> bool:
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.wait(), seconds)
-        return self._exited.is_set()
+        return await is_done_within(seconds, self.wait())
 
 
 def _open_pipe(our_ends: contextlib.ExitStack, their_ends: contextlib.ExitStack, *, to_them: bool) -> _Pipe:

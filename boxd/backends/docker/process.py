@@ -1,7 +1,5 @@
 """A process in a container, from the moment that it has been launched until it has been stopped."""
 
-import asyncio
-import contextlib
 import signal
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -13,7 +11,7 @@ from boxd.backends.docker.running_container import RunningContainer
 from boxd.backends.docker.stdio import Stdio
 from boxd.backends.local.process_tree import ProcessTree
 from boxd.policy.plan import User
-from boxd.tasks import in_thread
+from boxd.tasks import in_thread, is_done_within
 
 
 @dataclass(frozen=True)
@@ -91,6 +89,5 @@ class DockerProcess:
             await self._container.run_chore(identity.user, scripts.SIGNAL_GID, signal.SIGTERM.value)
 
     async def _exits_within(self, seconds: float) -> bool:
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.wait(), seconds)
+        await is_done_within(seconds, self.wait())
         return self._has_exited
