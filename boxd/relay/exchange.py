@@ -72,6 +72,11 @@ class Exchange:
         return self._requests.owed_replies
 
     @property
+    def has_running_calls(self) -> bool:
+        """Whether the client has any request open, apart from subscriptions and the handshake."""
+        return self._requests.has_running_calls
+
+    @property
     def overflowed(self) -> bool:
         """Whether a line of stdout has been too long to keep. Nothing more from the server can then be understood."""
         return self._lines.overflowed

@@ -225,7 +225,8 @@ class ExclusiveConnection:
         await self._input_ended.wait()
         await self._start_settled.wait()
         # A server on the official SDKs drops the calls it is working on when its stdin ends, so that must wait.
-        await is_done_within(LAST_REPLIES_WAIT_SEC, self._until_no_reply_is_owed())
+        all_answered = self._traffic.wait_until(lambda: not self._exchange.owed_replies)
+        await is_done_within(LAST_REPLIES_WAIT_SEC, all_answered)
         self._lease.close_stdin()
 
         await is_done_within(_OWN_EXIT_WAIT_SEC, self.process.ended())
@@ -237,14 +238,11 @@ class ExclusiveConnection:
     async def _finish_at_a_drain(self) -> None:
         await self._lease.drain_requested.wait()
         self._exchange.closed_with = ShuttingDownError()
-        await self._until_no_reply_is_owed()
+        await self._traffic.wait_until(lambda: not self._exchange.has_running_calls)
         if self._outlasts_a_drain:
             self._lease.drained.set()
         else:
             self.process.stop(ShuttingDownError())
-
-    async def _until_no_reply_is_owed(self) -> None:
-        await self._traffic.wait_until(lambda: not self._exchange.owed_replies)
 
     async def _announce_approvals(self, screen: ToolScreen) -> None:
         """Tell the client that its tools have changed, whenever one that was held back from it is accepted."""

@@ -6,6 +6,7 @@ from boxd.protocol.versions import LISTEN
 from boxd.relay.calls import Calls
 
 MAX_OPEN_REQUESTS = 10_000
+_NOT_CALLS = (LISTEN, "initialize", "server/discover")
 
 
 class OpenRequests:
@@ -25,6 +26,11 @@ class OpenRequests:
     def owed_replies(self) -> bool:
         """Whether any is open apart from subscriptions, which stay open for as long as the client does."""
         return any(method != LISTEN for method in self.methods.values())
+
+    @property
+    def has_running_calls(self) -> bool:
+        """Whether any is open apart from subscriptions and the handshake, in which a server does no work."""
+        return any(method not in _NOT_CALLS for method in self.methods.values())
 
     def has_room_for(self, messages: list[Message]) -> bool:
         """Tell whether the requests among these messages may all be opened."""

@@ -133,6 +133,8 @@ def test_a_server_that_died_of_the_probe_is_spared_what_else_would_kill_it(daemo
     with pytest.raises(RefusedError, match="Method not found"):
         ada.ask("made/up", {})
     assert {each["method"] for each in ada.call("seen")[2:]} == {"tools/call"}
+    # The server was never told of the cancellation, so the daemon would wait for that call when it stops.
+    ada.call("release")
 
 
 @bubblewrap_only

@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from boxd import clock
+from boxd.supervisor.process import GRACE_SEC
 from tests.support.harness import RefusedError
 
 pytestmark = pytest.mark.anyio
@@ -41,3 +42,17 @@ async def test_a_drain_does_not_wait_for_idle_warm_or_unprepared_processes(rig):
     assert [(await client.ending()).code for client in (idle, unprepared)] == ["stopped", "stopped"]
     await asyncio.sleep(10)
     assert not rig.backend.running
+
+
+@pytest.mark.parametrize("sharing", ["per_client", "shared"])
+async def test_a_drain_does_not_wait_for_a_server_to_answer_its_handshake(rig, sharing):
+    await rig.save("silent", "600", command="sleep", sharing=sharing)
+    opening = asyncio.create_task(rig.open("silent"))
+    await asyncio.sleep(10)
+    began = clock.now()
+    await rig.drain()
+    # This program does not exit at the end of its input, so stopping it takes the grace time.
+    assert clock.now() - began == pytest.approx(GRACE_SEC, abs=0.1)
+    with pytest.raises(RefusedError) as error:
+        await opening
+    assert error.value.code == "stopped"
