@@ -52,6 +52,15 @@ class Health:
 
 
 @dataclass(frozen=True)
+class Tree:
+    """A read-only directory of a sandbox, which shows the merged content of some layers."""
+
+    target: str
+    # Where two layers have the same path, the earlier one wins.
+    layers: tuple[Layer, ...]
+
+
+@dataclass(frozen=True)
 class Image:
     """The programs that a sandbox has before anything is installed."""
 
@@ -67,15 +76,10 @@ class Image:
     workdir: str | None = None
     # The directories that it expects to be writable.
     volumes: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Tree:
-    """A read-only directory of a sandbox, which shows the merged content of some layers."""
-
-    target: str
-    # Where two layers have the same path, the earlier one wins.
-    layers: tuple[Layer, ...]
+    # The variables that its programs need. A server's own `env` wins over them.
+    env: Mapping[str, str] = field(default_factory=dict)
+    # The programs that boxd has added to it, such as another version of Node. Installs and servers both get them.
+    trees: tuple[Tree, ...] = ()
 
 
 @dataclass(frozen=True)

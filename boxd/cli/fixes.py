@@ -33,6 +33,8 @@ class OptionUsage:
 
 
 OPTIONS = {
+    BoxKey.BROWSER: OptionUsage("--browser"),
+    BoxKey.BUILD: OptionUsage("--build", "'COMMAND'"),
     BoxKey.CONSTRAINTS: OptionUsage("--constraint", "'PACKAGE<VERSION'"),
     BoxKey.CPUS: OptionUsage("--cpus", "N"),
     BoxKey.EXCLUDE_NEWER: OptionUsage("--exclude-newer", "YYYY-MM-DD"),
@@ -43,12 +45,16 @@ OPTIONS = {
     BoxKey.MEMORY_MB: OptionUsage("--memory-mb", "N"),
     BoxKey.MOUNTS: OptionUsage("--mount", "DIR"),
     BoxKey.NETWORK: OptionUsage("--network", "HOST"),
+    BoxKey.NODE: OptionUsage("--node", "VERSION"),
+    BoxKey.PACKAGES: OptionUsage("--package", "NAME"),
     BoxKey.PERSIST: OptionUsage("--persist"),
     BoxKey.PIDS_LIMIT: OptionUsage("--pids-limit", "N"),
     BoxKey.PROFILE: OptionUsage("--profile", "NAME"),
+    BoxKey.PYTHON: OptionUsage("--python", "VERSION"),
     BoxKey.READ_ONLY_ROOTFS: OptionUsage("--writable-rootfs"),
     BoxKey.SESSION: OptionUsage("--session", "private"),
     BoxKey.SESSION_GROUP: OptionUsage("--session-group", "NAME"),
+    BoxKey.SETUP: OptionUsage("--setup", "'COMMAND'"),
     BoxKey.STARTUP_TIMEOUT_SEC: OptionUsage("--startup-timeout", "SECONDS"),
 }
 

@@ -79,6 +79,12 @@ class ServerOptions:
     persist: Annotated[bool | None, Flag("--persist/--no-persist", "Keep HOME across restarts.")]
     constraint: Annotated[list[str] | None, Flag("--constraint SPEC", "Hold a dependency back, like 'mcp<2'.")]
     exclude_newer: Annotated[str | None, Flag("--exclude-newer DATE", "Ignore later releases.")]
+    python: Annotated[str | None, Flag("--python VERSION", "Like 3.12. Inferred from the command and the project.")]
+    node: Annotated[str | None, Flag("--node VERSION", "Like 22. Inferred from the package or the project.")]
+    package: Annotated[list[str] | None, Flag("--package NAME", "A Debian package. Repeat it for more.")]
+    browser: Annotated[bool | None, Flag("--browser/--no-browser", "Give it Chromium.")]
+    build: Annotated[str | None, Flag("--build COMMAND", "Builds a copy of the project, after the install.")]
+    setup: Annotated[str | None, Flag("--setup COMMAND", "Runs once after the install, for first-run downloads.")]
     disable_tool: Annotated[list[str] | None, Flag("--disable-tool TOOL", "Hide a tool. Repeat it for more.")]
     sharing: Annotated[str | None, Flag("--sharing per_client|shared", "Whether clients share one process.")]
     warm: Annotated[int | None, Flag("--warm N", "Keep this many processes started ahead of clients.")]
@@ -141,6 +147,12 @@ class ServerOptions:
             "install_network": install_network,
             "startup_timeout_sec": self.startup_timeout,
             "constraints": self.constraint or None,
+            "python": self.python,
+            "node": self.node,
+            "packages": self.package or None,
+            "browser": self.browser,
+            "build": self.build,
+            "setup": self.setup,
         }
 
 

@@ -15,6 +15,7 @@ from boxd.model.keys import keys_in
 # The fields of ServerOptions that have another name than their key in a spec.
 _RENAMED = {
     "constraint": "constraints",
+    "package": "packages",
     "disable_tool": "disabled_tools",
     "enable": "enabled",
     "header": "headers",

@@ -15,6 +15,8 @@ Mask = Callable[[str], str]
 class BoxKey(StrEnum):
     """The keys under a spec's `box`."""
 
+    BROWSER = "browser"
+    BUILD = "build"
     CONSTRAINTS = "constraints"
     CPUS = "cpus"
     EXCLUDE_NEWER = "exclude_newer"
@@ -25,12 +27,16 @@ class BoxKey(StrEnum):
     MEMORY_MB = "memory_mb"
     MOUNTS = "mounts"
     NETWORK = "network"
+    NODE = "node"
+    PACKAGES = "packages"
     PERSIST = "persist"
     PIDS_LIMIT = "pids_limit"
     PROFILE = "profile"
+    PYTHON = "python"
     READ_ONLY_ROOTFS = "read_only_rootfs"
     SESSION = "session"
     SESSION_GROUP = "session_group"
+    SETUP = "setup"
     STARTUP_TIMEOUT_SEC = "startup_timeout_sec"
 
 

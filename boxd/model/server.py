@@ -28,9 +28,12 @@ from boxd.model.installer_variables import CallersEnv
 from boxd.model.keys import HIDDEN, keys_in, restored_args, shown_args
 from boxd.model.raw import flatten_spec, secret_references, split_mount
 from boxd.model.remote import HeaderName, Url, header_value
+from boxd.model.software import InstallCommand, NodeVersion, PackageNames, PythonVersion
 
 # The only `box` options that a server with a url can have.
 _REMOTE_BOX_OPTIONS = ("profile", "startup_timeout_sec")
+_UNSET_IF_BLANK = {"host_path", "image", "profile", "session_group", "exclude_newer"}
+_UNSET_IF_BLANK |= {"python", "node", "build", "setup"}
 NPM_CONSTRAINT = re.compile(r"(?P<name>(?:@[\w.-]+/)?[\w.-]+)@(?P<range>[\w.<>=^~*| +-]+)")
 # What a spec gets if it leaves out `idle_timeout_sec` or `tool_timeout_sec`.
 IDLE_TIMEOUT_SEC = 300
@@ -161,8 +164,14 @@ class BoxOptions(Model):
     persist: bool | None = None
     constraints: list[Annotated[str, AfterValidator(_check_constraint)]] | None = None
     exclude_newer: Annotated[str, AfterValidator(_check_date_or_time)] | None = None
+    python: PythonVersion | None = None
+    node: NodeVersion | None = None
+    packages: PackageNames | None = None
+    browser: bool | None = None
+    build: InstallCommand | None = None
+    setup: InstallCommand | None = None
 
-    @field_validator("host_path", "image", "profile", "session_group", "exclude_newer", mode="before")
+    @field_validator(*_UNSET_IF_BLANK, mode="before")
     @classmethod
     def _blank_is_unset(cls, value: Any) -> Any:
         return None if value == "" else value

@@ -16,6 +16,7 @@ from boxd.model.hosts import Rule
 from boxd.model.keys import may_hold_a_key
 from boxd.model.profile import NETWORKS, has_indexes
 from boxd.model.server import BoxOptions, ServerSpec
+from boxd.model.software import command_words
 from boxd.policy.invocation import Invocation, read_invocation
 from boxd.policy.plan import Capabilities, InstallerEnv, Limits, Mount, Plan, Project, SessionPlan, User
 from boxd.policy.profiles import AppliedProfile, apply_profile
@@ -106,6 +107,8 @@ def decide_plan(name: str, request: PlanRequest, facts: HostFacts) -> Plan:
         startup_timeout_sec=box.startup_timeout_sec,
         warnings=(),
         data_in_home=data_in_home,
+        build=command_words(box.build),
+        setup=command_words(box.setup),
         ceilings=request.options.limit_ceilings(),
     )
 
@@ -149,6 +152,8 @@ def _decide_session(name: str, request: PlanRequest, facts: HostFacts) -> Sessio
         mounts=facts.mounts,
         user=facts.user,
         entry_point=request.invocation.command is None,
+        packages=tuple(sorted(set(box.packages or ()))),
+        browser=bool(box.browser),
     )
 
 

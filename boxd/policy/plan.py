@@ -78,6 +78,9 @@ class SessionPlan:
     kept_for: str | None = None
     # Whether it runs an installer, which writes only in the daemon's state.
     is_install: bool = False
+    # The Debian packages that its image must have, in the order of their names, and whether that must have a browser.
+    packages: tuple[str, ...] = ()
+    browser: bool = False
 
     @property
     def takes_many(self) -> bool:
@@ -169,6 +172,9 @@ class Plan:
     warnings: tuple[Notice, ...]
     # A file that the server would keep beside its own code, where it cannot write. It is pointed at its kept HOME.
     data_in_home: DataFile | None = None
+    # The commands of `box.build` and `box.setup`, each as a program and its arguments.
+    build: tuple[str, ...] | None = None
+    setup: tuple[str, ...] | None = None
     # The most that the profile allows of each limit. It is only for advice, so it does not make two plans differ.
     ceilings: Mapping[str, float] = field(default_factory=dict, compare=False)
 

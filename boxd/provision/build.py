@@ -158,7 +158,7 @@ class EnvironmentBuild:
         home_contents = {path: text.encode() for path, text in home_files.items()}
         home = await self._put_temporary(InlineFiles(home_contents, directories=["tmp"]))
         session_files = SessionFiles(
-            trees=(Tree(TOOLS, (Layer(_TOOLS),)),),
+            trees=(Tree(TOOLS, (Layer(_TOOLS),)), *request.image.trees),
             workspaces=(
                 Workspace(self._environment_path, files.environment),
                 Workspace(self._project_path, files.project),

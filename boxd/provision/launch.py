@@ -23,7 +23,7 @@ _AFTER_A_PATH = r"(?=$|[\s/:,;\"'])"
 def make_launch(plan: Plan, image: Image, environment: Environment | None, staged: Sequence[Layer]) -> Launch:
     """Return the launch of a plan's server. `staged` is the copy of its project, and is empty if there is none."""
     project_root = project_path(plan.project, environment.id if environment else None)
-    trees = []
+    trees = list(image.trees)
     program_directories = []
     if environment:
         trees.append(environment.tree)
@@ -39,7 +39,7 @@ def make_launch(plan: Plan, image: Image, environment: Environment | None, stage
             program_directories.append(f"{node_modules.target}/.bin")
 
     rewrite_paths = _path_rewriter(plan, project_root)
-    env = {"LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1", **_time_zone(), **_safe_directories(plan)}
+    env = {"LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1", **_time_zone(), **_safe_directories(plan), **image.env}
     env |= {name: rewrite_paths(value) for name, value in plan.env.items()}
     search_path = [*program_directories, env.get("PATH"), image.path]
     env["PATH"] = ":".join(part for part in search_path if part)

@@ -123,6 +123,8 @@ def _extend_stored_lists(
     stored_box = stored["box"]
     if options.constraint and "constraints" not in unset_keys:
         box["constraints"] = _merge(stored_box.get("constraints", []), box["constraints"])
+    if options.package and "packages" not in unset_keys:
+        box["packages"] = _merge(stored_box.get("packages", []), box["packages"])
     if options.disable_tool and "disabled_tools" not in unset_keys:
         patch["disabled_tools"] = _merge(stored.get("disabled_tools", []), options.disable_tool)
 

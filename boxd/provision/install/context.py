@@ -78,7 +78,8 @@ class InstallContext:
         """
         async with self.open_session({**access.files, **files}) as session:
             self._session = session
-            self._env = {"LANG": "C.UTF-8", "PATH": self.image.path, "TMPDIR": f"{SCRATCH}/tmp", **access.env}
+            usual_env = {"LANG": "C.UTF-8", "PATH": self.image.path, "TMPDIR": f"{SCRATCH}/tmp"}
+            self._env = {**usual_env, **self.image.env, **access.env}
             yield
 
     async def can_run(self, *argv: str, cwd: str = SCRATCH) -> bool:
