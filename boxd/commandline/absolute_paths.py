@@ -10,9 +10,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from boxd.commandline.command import Command, parse_command
+from boxd.commandline.command import Command
 from boxd.commandline.docker_run import is_docker, read_docker_run
 from boxd.commandline.forms import plain_line
+from boxd.commandline.parsing import parse_command
 from boxd.commandline.project_settings import VARIABLE_OF, find_settings, read_settings_file
 from boxd.model.raw import escape, split_mount
 

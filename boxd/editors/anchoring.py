@@ -4,8 +4,8 @@ from functools import partial
 from typing import Any
 
 from boxd.commandline.absolute_paths import find_relative_path, make_paths_absolute
-from boxd.commandline.command import parse_command
 from boxd.commandline.docker_run import is_docker, read_docker_run
+from boxd.commandline.parsing import parse_command
 from boxd.diagnostics import NameWorkspace
 from boxd.editors.entry import Reading
 from boxd.editors.variables import Variables

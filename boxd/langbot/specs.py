@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from boxd.backends import Backend
-from boxd.commandline.command import parse_command
+from boxd.commandline.parsing import parse_command
 from boxd.errors import InvalidSpecError
 from boxd.langbot.wire import LANGBOT_DEFAULT_IMAGE, ProcessSpec, SessionSpec
 from boxd.model.config import Config

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 
 from pydantic import ValidationError
 
-from boxd.commandline.command import Command, parse_command
+from boxd.commandline.command import Command
 from boxd.commandline.docker_run import DockerRun, is_docker, read_docker_run
 from boxd.commandline.forms import Line, plain_line, shell_scripts
+from boxd.commandline.parsing import parse_command
 from boxd.commandline.project_settings import VARIABLE_OF
 from boxd.errors import InvalidSpecError
 from boxd.model.base import describe

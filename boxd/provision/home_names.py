@@ -12,8 +12,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from boxd.commandline.command import Command, Ecosystem, npm_name
+from boxd.commandline.command import Command, Ecosystem
 from boxd.commandline.forms import program_name
+from boxd.commandline.node_launchers import npm_name
 from boxd.model.installer_variables import CallersEnv
 from boxd.model.server import ServerSpec
 from boxd.policy.plan import Plan

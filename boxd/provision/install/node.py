@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from boxd.commandline.command import Command, Ecosystem, npm_name
+from boxd.commandline.command import Command, Ecosystem
+from boxd.commandline.node_launchers import npm_name
 from boxd.errors import InstallFailedError
 from boxd.model.server import NPM_CONSTRAINT
 from boxd.policy.plan import Plan

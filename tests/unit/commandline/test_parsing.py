@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from boxd.commandline.command import parse_command
+from boxd.commandline.parsing import parse_command
 from boxd.errors import InvalidSpecError
 
 
