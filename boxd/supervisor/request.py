@@ -1,9 +1,9 @@
 """What the supervisor is asked for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from boxd.backends import Tree
+from boxd.backends import Launch, Tree
 from boxd.registry.references import Server
 
 
@@ -30,3 +30,9 @@ class StartRequest:
     extra_trees: tuple[Tree, ...] = ()
     # For a command: the shell in whose lasting session it runs. None gives it a session of its own.
     shell: str | None = None
+    # For a command: what to run in the place of the server's own program. None runs that program.
+    argv: tuple[str, ...] | None = None
+
+    def launch_from(self, servers_launch: Launch) -> Launch:
+        """Return what to start, given the launch that would start the server."""
+        return replace(servers_launch, argv=self.argv) if self.argv else servers_launch

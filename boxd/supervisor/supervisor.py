@@ -141,7 +141,7 @@ class Supervisor:
             self._crash_loops.note_failure(FailureKey.for_server(process.server), began_at, clock.now(), healthy_sec)
 
     def _remember_how_it_ended(self, process: ServerProcess) -> None:
-        if not process.server.is_saved or process.request.purpose is Purpose.UPDATE:
+        if not process.server.is_saved or process.request.purpose in (Purpose.UPDATE, Purpose.COMMAND):
             return
         was_stopped = isinstance(process.outcome, StoppedError)
         has_finished = process.has_answered and process.exit_status == 0
