@@ -7,6 +7,7 @@ Each fix can say itself in a sentence, which is what logs and plain clients get.
 from boxd.diagnostics.events import Event, OutputEvent, Phase, ProgressEvent, Step, WarningEvent
 from boxd.diagnostics.fixes import (
     FIX_CLASSES,
+    AddArguments,
     AddHost,
     AddMount,
     AllowRoot,
@@ -24,6 +25,7 @@ from boxd.diagnostics.fixes import (
     RaiseLimit,
     SetOption,
     SetSecret,
+    SetVariable,
     SpecChange,
     TrustTools,
     UnsetOption,
@@ -37,6 +39,7 @@ from boxd.diagnostics.notices import Notice, NoticeCode
 
 __all__ = [
     "FIX_CLASSES",
+    "AddArguments",
     "AddHost",
     "AddMount",
     "AllowRoot",
@@ -60,6 +63,7 @@ __all__ = [
     "RaiseLimit",
     "SetOption",
     "SetSecret",
+    "SetVariable",
     "SpecChange",
     "Step",
     "TrustTools",

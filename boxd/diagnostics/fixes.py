@@ -241,6 +241,40 @@ class UnsetOption(SpecChange):
 
 
 @dataclass(frozen=True)
+class SetVariable(SpecChange):
+    """Give the server a variable that it asks for. Only the user knows its value."""
+
+    kind = "set_variable"
+
+    name: str
+
+    def action(self) -> str:
+        option = f"--env {shlex.quote(self.name)}=VALUE"
+        if self.server:
+            return f"run `boxd edit {shlex.quote(self.server)} {option}`"
+        return f"pass `{option}` to boxd, before any `--`"
+
+
+@dataclass(frozen=True)
+class AddArguments(SpecChange):
+    """Add arguments to the end of the server's command."""
+
+    kind = "add_arguments"
+
+    # A word in capitals stands for a value that the user must choose.
+    arguments: tuple[str, ...]
+    # The command as it is now. It is empty where that is not known, or has a key in it.
+    command: tuple[str, ...] = ()
+
+    def action(self) -> str:
+        if self.server is None:
+            return f"add `{shlex.join(self.arguments)}` to its command"
+        words = ["boxd", "edit", self.server, "--", *(self.command or ["COMMAND"]), *self.arguments]
+        action = f"run `{shlex.join(words)}`"
+        return action if self.command else f"{action}, with its present command for COMMAND"
+
+
+@dataclass(frozen=True)
 class CorrectFields(Fix):
     """Correct the values that a spec cannot have. Only its author knows the right ones."""
 
@@ -392,6 +426,7 @@ FIX_CLASSES: dict[str, type[Fix]] = {
     each.kind: each
     for each in (
         *(AddHost, GiveNetwork, AddMount, RaiseLimit, LowerLimit, SetOption, UnsetOption, CorrectFields),
+        *(SetVariable, AddArguments),
         *(AllowRoot, SetSecret, UpdateServer, EnableServer, GiveServer, TrustTools),
         *(InstallOnHost, UseBubblewrap, NameClient, NameWorkspace),
     )

@@ -14,6 +14,7 @@ from boxd.cli.output import Progress
 from boxd.client._errors import error_from_json as client_error
 from boxd.diagnostics import (
     FIX_CLASSES,
+    AddArguments,
     AddHost,
     AddMount,
     AllowRoot,
@@ -33,6 +34,7 @@ from boxd.diagnostics import (
     RaiseLimit,
     SetOption,
     SetSecret,
+    SetVariable,
     SpecChange,
     Step,
     TrustTools,
@@ -53,6 +55,9 @@ WORDED = [
     ),
     (AddHost("b.test"), "Add `--network b.test` before the `--` of its `boxd run`."),
     (GiveNetwork(("a.test", "*"), server="notes"), "Run `boxd edit notes --network a.test --network '*'`."),
+    (SetVariable("API_KEY", server="notes"), "Run `boxd edit notes --env API_KEY=VALUE`."),
+    (AddArguments(("stdio",), ("uvx", "a b"), server="notes"), "Run `boxd edit notes -- uvx 'a b' stdio`."),
+    (AddArguments(("stdio",)), "Add `stdio` to its command."),
     (GiveNetwork(("a.test",)), "Add --network a.test."),
     (
         AddMount("/my data/db", writable=True, must_be_created=True, new_root="/my data", server="notes"),

@@ -34,7 +34,9 @@ class FixJson(TypedDict, total=False):
     agent: Annotated[str, about("`give_server`: the agent that lacks the server.")]
     kept: Annotated[list[str], about("`give_server`: the servers that the agent has, and is to keep.")]
     path: Annotated[str, about("`allow_root`: the directory to add to the mount roots.")]
-    name: Annotated[str, about("`set_secret`: the name of the secret to store.")]
+    name: Annotated[str, about("`set_secret`, `set_variable`: the name of the secret or of the variable.")]
+    arguments: Annotated[list[str], about("`add_arguments`: the words to add to the server's command.")]
+    command: Annotated[list[str], about("`add_arguments`: the server's present command, if it may be shown.")]
     packages: Annotated[str | None, about("`install_on_host`: the Debian packages to install, if they are known.")]
     candidates: Annotated[list[str], about("`name_client`: the clients that the file may belong to.")]
 
