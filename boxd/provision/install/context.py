@@ -31,6 +31,8 @@ class Layout:
     program: str | None = None
     # A script of the project's that `program` is to run.
     script: str | None = None
+    # Whether a setup has left files in its HOME, which the server's HOME must get.
+    fills_home: bool = False
     # The project's node_modules directories.
     node_modules: list[str] = field(default_factory=list)
     # The release of Python that the command asked for, if it asked for one.
