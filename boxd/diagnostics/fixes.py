@@ -268,7 +268,7 @@ class AddArguments(SpecChange):
 
     def action(self) -> str:
         if self.server is None:
-            return f"add `{shlex.join(self.arguments)}` to its command"
+            return f"add `{shlex.join(self.arguments)}` to the end of the command that follows the `--`"
         words = ["boxd", "edit", self.server, "--", *(self.command or ["COMMAND"]), *self.arguments]
         action = f"run `{shlex.join(words)}`"
         return action if self.command else f"{action}, with its present command for COMMAND"

@@ -57,7 +57,7 @@ WORDED = [
     (GiveNetwork(("a.test", "*"), server="notes"), "Run `boxd edit notes --network a.test --network '*'`."),
     (SetVariable("API_KEY", server="notes"), "Run `boxd edit notes --env API_KEY=VALUE`."),
     (AddArguments(("stdio",), ("uvx", "a b"), server="notes"), "Run `boxd edit notes -- uvx 'a b' stdio`."),
-    (AddArguments(("stdio",)), "Add `stdio` to its command."),
+    (AddArguments(("stdio",)), "Add `stdio` to the end of the command that follows the `--`."),
     (GiveNetwork(("a.test",)), "Add --network a.test."),
     (
         AddMount("/my data/db", writable=True, must_be_created=True, new_root="/my data", server="notes"),
@@ -144,7 +144,7 @@ def test_every_key_of_a_spec_has_an_option_that_exists():
     for option in wording.OPTIONS.values():
         assert takes_a_value[option.name] == (option.placeholder is not None)
     commands = [words.split("`")[1] for fix, words in WORDED if isinstance(fix, SpecChange) and fix.server]
-    named = {word for command in commands for word in shlex.split(command) if word.startswith("--")}
+    named = {word for command in commands for word in shlex.split(command) if word.startswith("--")} - {"--"}
     assert named - takes_a_value.keys() == {"--unset"}  # Only `boxd edit` has that one.
 
 
