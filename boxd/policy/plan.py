@@ -81,6 +81,8 @@ class SessionPlan:
     # The Debian packages that its image must have, in the order of their names, and whether that must have a browser.
     packages: tuple[str, ...] = ()
     browser: bool = False
+    # The build of the project that its servers run. Every build has the same path, so two cannot share a session.
+    project_build: str | None = None
 
     @property
     def takes_many(self) -> bool:
