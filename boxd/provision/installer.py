@@ -3,7 +3,8 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from dataclasses import dataclass
 from functools import partial
 
 from boxd.backends import Backend, Image, Report
@@ -65,6 +66,22 @@ class Installer:
         work = partial(self._install, request, recipe, image)
         return await self._jobs.join(key, work, request.progress.report_job_line, request.deadline.seconds_left())
 
+    async def run_step(
+        self,
+        key: Hashable,
+        request: ProvisionRequest,
+        recipe: Recipe,
+        image: Image,
+        work: Callable[[BuildRequest], Awaitable[Environment]],
+    ) -> Environment:
+        """Do other work with an install's settings and gate, once for all who ask with the same key."""
+
+        async def job(report: Report) -> Environment:
+            async with self._prepare(request, recipe, image, report) as prepared:
+                return await work(prepared.build)
+
+        return await self._jobs.join(key, job, request.progress.report_job_line, request.deadline.seconds_left())
+
     async def users_indexes(self, plan: Plan, recipe: Recipe) -> set[str]:
         """Return a digest of each index that the user's settings would give an install of this recipe now."""
         if not recipe.parts:
@@ -77,10 +94,29 @@ class Installer:
         await self._jobs.close()
 
     async def _install(self, request: ProvisionRequest, recipe: Recipe, image: Image, report: Report) -> Environment:
+        async with self._prepare(request, recipe, image, report) as prepared:
+            settings = prepared.build.settings
+            check_settings(recipe, settings)
+            try:
+                environment = await EnvironmentBuild(self._backend, self._environments, prepared.build).run()
+            except InstallFailedError as error:
+                _add_advice(error, recipe, settings, prepared.log.gate_failure)
+                raise
+
+        check_that_no_index_was_skipped(recipe, prepared.log.refused_hosts)
+        # The result of an update is on trial, and no other server may find it yet.
+        if not request.renews_dependencies:
+            await self._bindings.put(make_binding(UNCLAIMED, request.plan, recipe, image, environment))
+        return environment
+
+    @contextlib.asynccontextmanager
+    async def _prepare(
+        self, request: ProvisionRequest, recipe: Recipe, image: Image, report: Report
+    ) -> AsyncIterator["_PreparedInstall"]:
+        """Read an install's settings, and keep its gate open until the block ends."""
         plan = request.plan
         config = self._config()
         settings = await in_thread(install_settings, config.install, _host_env(plan), plan.installer_env)
-        check_settings(recipe, settings)
         log = _InstallLog(request, Redactor(settings.secrets), report, self._monitor)
 
         with contextlib.ExitStack() as opened:
@@ -91,19 +127,15 @@ class Installer:
                     settings.drop_proxies()
                 gate = Gate(reach.rules, config.gate, reach.proxies, first_of_each(log.note_refusal))
                 opened.callback(gate.close)
+            yield _PreparedInstall(BuildRequest(plan, recipe, image, config, settings, gate, log.report_line), log)
 
-            build = BuildRequest(plan, recipe, image, config, settings, gate, log.report_line)
-            try:
-                environment = await EnvironmentBuild(self._backend, self._environments, build).run()
-            except InstallFailedError as error:
-                _add_advice(error, recipe, settings, log.gate_failure)
-                raise
 
-        check_that_no_index_was_skipped(recipe, log.refused_hosts)
-        # The result of an update is on trial, and no other server may find it yet.
-        if not request.renews_dependencies:
-            await self._bindings.put(make_binding(UNCLAIMED, plan, recipe, image, environment))
-        return environment
+@dataclass(frozen=True)
+class _PreparedInstall:
+    """What an install is built from, and the log that it reports to."""
+
+    build: BuildRequest
+    log: "_InstallLog"
 
 
 class _InstallLog:
