@@ -27,6 +27,7 @@ class NoticeCode(StrEnum):
     SECRET_MISSING = "secret_missing"
     SERVER_FAILED = "server_failed"
     SERVER_NOT_OFFERED = "server_not_offered"
+    SOFTWARE_MISSING = "software_missing"
     STOPPED_AFTER_INPUT = "stopped_after_input"
     TOOL_NAME_MISTAKEN = "tool_name_mistaken"
     TOOLS_HELD = "tools_held"

@@ -177,6 +177,12 @@ class Plan:
     # The commands of `box.build` and `box.setup`, each as a program and its arguments.
     build: tuple[str, ...] | None = None
     setup: tuple[str, ...] | None = None
+    # When its image is pulled, as `docker run --pull` says it: "missing", "always" or "never".
+    pull: str = "missing"
+    # The platform of its image, like "linux/arm64". None is the engine's own.
+    platform: str | None = None
+    # Whether its profile lets it have any Debian package.
+    may_add_packages: bool = True
     # The most that the profile allows of each limit. It is only for advice, so it does not make two plans differ.
     ceilings: Mapping[str, float] = field(default_factory=dict, compare=False)
 
