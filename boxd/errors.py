@@ -235,6 +235,8 @@ class InstallFailedError(BoxdError):
 
     code = "install_failed"
     phase = "install"
+    # The range of versions that the installer said a package needs, under the keys "python" and "node".
+    unmet_runtimes: Mapping[str, str] = {}
 
 
 class StartupTimeoutError(BoxdError):

@@ -23,6 +23,7 @@ class NoticeCode(StrEnum):
     PATH_NOT_MOUNTED = "path_not_mounted"
     PATH_PROTECTED = "path_protected"
     RUNS_AS_ROOT = "runs_as_root"
+    RUNTIME_VERSION = "runtime_version"
     SECRET_IN_ARGS = "secret_in_args"
     SECRET_MISSING = "secret_missing"
     SERVER_FAILED = "server_failed"

@@ -57,6 +57,10 @@ class InstallConfig(Model):
 
     ca_file: AbsolutePath | None = None
     env: dict[VariableName, Text] = {}
+    # Where other versions of Python and Node come from, and a list of Python's builds to use instead of uv's own.
+    python_mirror: Text | None = None
+    python_downloads: Text | None = None
+    node_mirror: Text | None = None
     cpus: Cpus = 4
     memory_mb: Megabytes = 2048
     pids_limit: Pids = 1024

@@ -107,6 +107,8 @@ def decide_plan(name: str, request: PlanRequest, facts: HostFacts) -> Plan:
         startup_timeout_sec=box.startup_timeout_sec,
         warnings=(),
         data_in_home=data_in_home,
+        python=box.python,
+        node=box.node,
         build=command_words(box.build),
         setup=command_words(box.setup),
         ceilings=request.options.limit_ceilings(),

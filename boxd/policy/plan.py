@@ -174,6 +174,9 @@ class Plan:
     warnings: tuple[Notice, ...]
     # A file that the server would keep beside its own code, where it cannot write. It is pointed at its kept HOME.
     data_in_home: DataFile | None = None
+    # The versions in `box.python` and `box.node`.
+    python: str | None = None
+    node: str | None = None
     # The commands of `box.build` and `box.setup`, each as a program and its arguments.
     build: tuple[str, ...] | None = None
     setup: tuple[str, ...] | None = None

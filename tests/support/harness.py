@@ -145,7 +145,9 @@ class Daemon:
         self.root.mkdir(exist_ok=True)
         self.configure(**(config or {}))
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("BOXD_")}
-        self.env = inherited | {"BOXD_HOME": str(self.home)} | (env or {})
+        # With these, no test asks the makers of Python or Node for a version.
+        no_mirrors = dict.fromkeys(("UV_PYTHON_INSTALL_MIRROR", "NODEJS_ORG_MIRROR"), (folder / "no-mirror").as_uri())
+        self.env = inherited | no_mirrors | {"BOXD_HOME": str(self.home)} | (env or {})
         self.program = [str(word) for word in program or NEW_INTERPRETER]
         self._may_fork = program is None and not as_user
         self.process = None

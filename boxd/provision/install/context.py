@@ -9,6 +9,7 @@ from boxd.backends import TREES, Exit, Image, Launch, Report, Session
 from boxd.diagnostics import BoxKey, Fix, SetOption
 from boxd.errors import DiskFullError, InstallFailedError
 from boxd.policy.plan import Plan
+from boxd.provision.install.runtime_signs import unmet_runtimes
 
 # Where an installer has its HOME, and where it finds the programs that boxd gives it.
 SCRATCH = f"{TREES}/scratch"
@@ -69,6 +70,7 @@ class InstallContext:
     report: Report
     is_disk_full: Callable[[], Awaitable[bool]]
     layout: Layout
+    _unmet_runtimes: dict[str, str] = field(init=False, default_factory=dict)
     _session: Session = field(init=False)
     _env: Mapping[str, str] = field(init=False, repr=False)
 
@@ -97,6 +99,7 @@ class InstallContext:
 
         def report(line: str) -> None:
             last_lines.append(line)
+            self._unmet_runtimes.update(unmet_runtimes(line).items())
             if not quiet:
                 self.report(line)
 
@@ -110,7 +113,9 @@ class InstallContext:
         output = "\n".join(last_lines)
         if any(sign in output for sign in _SIGNS_OF_A_FULL_DISK) and await self.is_disk_full():
             raise DiskFullError("install")
-        raise self._failure(argv[0].rpartition("/")[2], ending, output)
+        error = self._failure(argv[0].rpartition("/")[2], ending, output)
+        error.unmet_runtimes = self._unmet_runtimes
+        raise error
 
     def _failure(self, program: str, ending: Exit, output: str) -> InstallFailedError:
         def failed(advice: str, *fixes: Fix) -> InstallFailedError:
@@ -124,7 +129,10 @@ class InstallContext:
             return failed(f"The sandbox ({self.image.name}) has no `{program}`.", *self.image.remedies)
 
         if any(sign in output for sign in _SIGNS_OF_A_MISSING_PYTHON):
-            return failed(f"The sandbox ({self.image.name}) lacks the Python that is needed.", *self.image.remedies)
+            return failed(
+                f"The sandbox ({self.image.name}) lacks the Python that is needed.",
+                SetOption(BoxKey.PYTHON, purpose="To run it on another version"),
+            )
         if "not a workspace member" in output:
             return failed(
                 "The project must be the root of the workspace, and that must be under a mount root.",
