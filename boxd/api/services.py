@@ -21,6 +21,7 @@ from boxd.registry.secrets import Secrets
 from boxd.registry.servers import Servers
 from boxd.registry.tokens import Tokens
 from boxd.relay.connector import Connector
+from boxd.store import Bindings
 from boxd.supervisor.process_table import ProcessTable
 from boxd.supervisor.refusals import Refusals
 from boxd.supervisor.sessions import Sessions
@@ -40,6 +41,7 @@ class Services:
     agents: Agents
     secrets: Secrets
     tokens: Tokens
+    bindings: Bindings
     supervisor: Supervisor
     processes: ProcessTable
     sessions: Sessions

@@ -282,6 +282,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         agents=agents,
         secrets=secrets,
         tokens=tokens,
+        bindings=store.bindings,
         supervisor=supervisor,
         processes=processes,
         sessions=sessions,

@@ -12,6 +12,7 @@ class NoticeCode(StrEnum):
 
     CRASH_LOOP = "crash_loop"
     DATA_BESIDE_CODE = "data_beside_code"
+    DEPENDENCIES_HELD_BACK = "dependencies_held_back"
     GATE_ERROR = "gate_error"
     HOST_REFUSED = "host_refused"
     INSTALL_DUE = "install_due"

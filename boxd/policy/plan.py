@@ -180,6 +180,9 @@ class Plan:
     # The commands of `box.build` and `box.setup`, each as a program and its arguments.
     build: tuple[str, ...] | None = None
     setup: tuple[str, ...] | None = None
+    # Set for the second try of a package that has drifted: a constraint, like "name==1.0" or "name@1.0.0", for the
+    # release as of which its dependencies are resolved.
+    as_of_release: str | None = None
     # When its image is pulled, as `docker run --pull` says it: "missing", "always" or "never".
     pull: str = "missing"
     # The platform of its image, like "linux/arm64". None is the engine's own.

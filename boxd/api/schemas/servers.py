@@ -112,6 +112,7 @@ class ServerStatusJson(TypedDict, total=False):
     warnings: Annotated[list[str], about("The warnings about its spec, when it is saved and with `details`.")]
     notices: Annotated[list[NoticeJson], about("The same warnings as data.")]
     refused: Annotated[list[RefusalJson], about("What its gate has refused, if anything. Only an admin sees this.")]
+    held_back_to: Annotated[str, about("The day as of which its dependencies were resolved, if newer ones broke it.")]
     state: Annotated[ServerState, about("The first of these that is true of it.")]
     error: Annotated[ErrorJson | None, about("Why the policy now refuses it, or why its last process failed.")]
     sandbox: Annotated[SandboxJson | None, about("What the policy gives it, or null if the policy refuses it.")]

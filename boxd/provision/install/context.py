@@ -44,6 +44,8 @@ class Layout:
     venv_release: str | None = None
     # Those of `node_modules` that have links to local packages. None until this and `venv_release` are found out.
     linked_node_modules: list[str] | None = None
+    # The day of the package's release, like "2025-04-25", if its dependencies were resolved as of then.
+    held_back_to: str | None = None
 
 
 @dataclass(frozen=True)
