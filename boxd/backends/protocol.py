@@ -80,6 +80,13 @@ class Image:
     env: Mapping[str, str] = field(default_factory=dict)
     # The programs that boxd has added to it, such as another version of Node. Installs and servers both get them.
     trees: tuple[Tree, ...] = ()
+    # The id of the image that the backend is to run, if that is not `id`. It differs where `id` counts the programs
+    # that boxd has added, and where an install has a compiler.
+    base_id: str | None = None
+    # On a backend without images: the host's other installations of Python or Node that it uses, by their executables.
+    host_runtimes: tuple[str, ...] = ()
+    # The words that go before each command of a session. They name a program in `trees`, which becomes that command.
+    wrapper: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ def session_config(
     cpus = min(plan.limits.cpus, host_cpus)
 
     return {
-        "Image": image.id,
+        "Image": image.base_id or image.id,
         # The main process only waits for the end of its stdin, which the daemon holds.
         # However the daemon dies, the container then ends and removes itself.
         "Entrypoint": host_tools.script_argv(plan, scripts.KEEP_ALIVE),
