@@ -86,8 +86,12 @@ class Installer:
         """Return a digest of each index that the user's settings would give an install of this recipe now."""
         if not recipe.parts:
             return set()
-        settings = await in_thread(index_settings, self._config().install, _host_env(plan), plan.installer_env)
+        settings = await self.users_settings(plan)
         return settings.users_indexes(recipe.ecosystems)
+
+    async def users_settings(self, plan: Plan) -> InstallSettings:
+        """Return the indexes, logins and restrictions that an install for this plan would get now."""
+        return await in_thread(index_settings, self._config().install, _host_env(plan), plan.installer_env)
 
     async def close(self) -> None:
         """Cancel the installs that are running."""
