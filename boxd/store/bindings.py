@@ -63,6 +63,16 @@ class Bindings:
         uses = self.environment_uses()
         return {environment for environment, used_at in uses.items() if used_at is None or used_at >= unsaved_since}
 
+    def images_in_use(self, *, unsaved_since: float) -> set[str]:
+        """The ids of the images that a saved server has, or that an unsaved one has used since that time."""
+        saved = self._saved_servers()
+        images = set()
+        for binding in self._all():
+            is_recent = binding.server == UNSAVED and binding.used_at >= unsaved_since
+            if is_recent or binding.server in saved:
+                images.add(binding.image)
+        return images
+
     def environment_uses(self) -> dict[str, float | None]:
         """When an unsaved server last used each environment, or None where a saved one has it."""
         saved = self._saved_servers()

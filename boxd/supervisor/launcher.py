@@ -68,7 +68,7 @@ class Launcher:
     async def plan(self, request: StartRequest, progress: ProgressReporter) -> Plan | RemotePlan:
         """Plan a start under the policy in force. If the server keeps failing, wait before that."""
         server = request.server
-        if request.purpose is not Purpose.UPDATE:
+        if request.purpose not in (Purpose.UPDATE, Purpose.COMMAND):
             await self._wait_out_a_crash_loop(server, progress)
 
         secrets = self._secrets.values_for(server.spec)

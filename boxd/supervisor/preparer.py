@@ -50,7 +50,7 @@ class Preparer:
                 async with request.deadline.enforced():
                     provisioned = await held.enter_async_context(self._provisioner.provision(request, image))
                     holding_a_place = self._sessions.hold_place(
-                        provisioned.session_plan, image, provisioned.session_files, on_refusal
+                        provisioned.session_plan, provisioned.image, provisioned.session_files, on_refusal
                     )
                     found = await held.enter_async_context(holding_a_place)
                     await found.session.place(provisioned.launch.trees)

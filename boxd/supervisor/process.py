@@ -232,7 +232,7 @@ class ServerProcess:
             self.progress.report_step(Step.STARTING, "Starting the server")
             try:
                 async with self.deadline.enforced():
-                    handle = await prepared.session.exec(prepared.provisioned.launch)
+                    handle = await prepared.session.exec(self.request.launch_from(prepared.provisioned.launch))
             except SessionFailedError:
                 if may_retry and plan.session.takes_many and not prepared.session.accepting:
                     raise _SessionWentAwayError from None
