@@ -142,7 +142,7 @@ class ServerOptions:
             "exclude_newer": self.exclude_newer,
             "host_path": _absolute(self.host_path) if self.host_path else self.host_path,
             "host_path_mode": host_path_mode,
-            "mounts": [_absolute(mount) for mount in self.mount] if self.mount else None,
+            "mounts": _parse_mounts(self.mount) if self.mount else None,
             "network": _parse_network("--network", self.network),
             "install_network": install_network,
             "startup_timeout_sec": self.startup_timeout,
@@ -189,6 +189,12 @@ def _parse_network(option: str, values: list[str] | None) -> str | list[str] | N
     if len(words) > 1:
         raise InvalidSpecError(f"{option}: {settings[0]} cannot stand beside another value.", "Keep one or the other.")
     return settings[0]
+
+
+def _parse_mounts(values: list[str]) -> list[str]:
+    """Make the paths absolute. The last mount of a path wins, so that `--mount DIR:rw` can be added to a line."""
+    mounts = [_absolute(value) for value in values]
+    return list({split_mount(mount)[0]: mount for mount in mounts}.values())
 
 
 def _absolute(text: str) -> str:

@@ -17,6 +17,7 @@ class NoticeCode(StrEnum):
     HOST_REFUSED = "host_refused"
     INSTALL_DUE = "install_due"
     NEEDS_NETWORK = "needs_network"
+    NEEDS_SOFTWARE = "needs_software"
     NEEDS_TASKS = "needs_tasks"
     NEW_INDEX = "new_index"
     OPTION_IGNORED = "option_ignored"
