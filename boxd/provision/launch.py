@@ -14,6 +14,9 @@ from boxd.policy.paths import is_within
 from boxd.policy.plan import Plan, Project
 from boxd.policy.project import relative_to
 from boxd.provision.environments import Environment, project_path
+from boxd.provision.install.context import Layout
+from boxd.provision.install.setup_home import fill_home_first
+from boxd.provision.late_installs import installer_variables
 
 # What may stand on each side of a path inside an argument or a variable, as in "--db=/a/b" or "/a:/b".
 _BEFORE_A_PATH = r"(?:^|(?<=[\s=:,;\"'])|(?<=file://))"
@@ -24,11 +27,10 @@ def make_launch(plan: Plan, image: Image, environment: Environment | None, stage
     """Return the launch of a plan's server. `staged` is the copy of its project, and is empty if there is none."""
     project_root = project_path(plan.project, environment.id if environment else None)
     trees = list(image.trees)
-    program_directories = []
+    installed_programs = []
     if environment:
         trees.append(environment.tree)
-        program_directories += [f"{environment.tree.target}/{path}" for path in environment.layout.environment_bins]
-        program_directories += [f"{project_root}/{path}" for path in environment.layout.project_bins]
+        installed_programs += program_directories(environment.layout, environment.tree.target, project_root)
     if staged:
         additions = [environment.additions()] if environment else []
         trees.append(Tree(project_root, (*staged, *additions)))
@@ -36,16 +38,27 @@ def make_launch(plan: Plan, image: Image, environment: Environment | None, stage
         node_modules = _node_modules_for_a_live_project(plan.project, environment)
         if node_modules:
             trees.append(node_modules)
-            program_directories.append(f"{node_modules.target}/.bin")
+            installed_programs.append(f"{node_modules.target}/.bin")
 
-    rewrite_paths = _path_rewriter(plan, project_root)
-    env = {"LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1", **_time_zone(), **_safe_directories(plan), **image.env}
+    rewrite_paths = path_rewriter(plan, project_root)
+    env = {"LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1", **_time_zone(), **_safe_directories(plan)}
+    env |= installer_variables(plan.session)
+    env |= image.env
     env |= {name: rewrite_paths(value) for name, value in plan.env.items()}
-    search_path = [*program_directories, env.get("PATH"), image.path]
+    search_path = [*installed_programs, env.get("PATH"), image.path]
     env["PATH"] = ":".join(part for part in search_path if part)
 
     argv = _argv(plan, image, environment, project_root, rewrite_paths)
+    if environment and environment.layout.fills_home:
+        argv = fill_home_first(argv, environment.tree.target)
     return Launch(argv, env, _working_directory(plan, image, project_root), tuple(trees))
+
+
+def program_directories(layout: Layout, environment_root: str, project_root: str) -> list[str]:
+    """Return the directories of the programs that an install has made, for the start of PATH."""
+    in_the_environment = [f"{environment_root}/{path}" for path in layout.environment_bins]
+    in_the_project = [f"{project_root}/{path}" for path in layout.project_bins]
+    return in_the_environment + in_the_project
 
 
 def with_kept_home(launch: Launch, home: VolumeLoan, data: DataFile | None) -> Launch:
@@ -100,7 +113,7 @@ def _working_directory(plan: Plan, image: Image, project_root: str) -> str | Non
     return posixpath.normpath(f"{project_root}/{in_the_project}")
 
 
-def _path_rewriter(plan: Plan, project_root: str) -> Callable[[str], str]:
+def path_rewriter(plan: Plan, project_root: str) -> Callable[[str], str]:
     """Return a function that points the project's paths in a text at the sandbox's copy. Paths in a mount stay."""
     if plan.project is None:
         return lambda text: text

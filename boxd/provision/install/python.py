@@ -73,7 +73,9 @@ def make_python_recipe(plan: Plan, command: Command, manifests: Manifests, cwd: 
     has_dependencies = bool(recipe.for_uv or extra) or recipe.sync is not None
     # Only uv can tell which interpreter a request like `>=3.12` means, so that takes an environment, if an empty one.
     must_choose_python = command.python is not None and plan.python_release is None
-    if not has_dependencies and not must_choose_python:
+    # A setup may install packages itself, and needs a place for them.
+    has_python_setup = plan.setup is not None and command.ecosystem == "python"
+    if not (has_dependencies or must_choose_python or has_python_setup):
         return None
 
     if not command.tool:

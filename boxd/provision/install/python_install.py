@@ -12,6 +12,7 @@ from boxd.provision.install.cutoffs import as_date, earliest
 from boxd.provision.install.manifests import as_strings, directory_and_parents
 from boxd.provision.install.project_indexes import HEADER_FILE, ProjectIndex, comparable_url, project_indexes
 from boxd.provision.install.python import CUTOFF_OPTION, PythonRecipe
+from boxd.provision.install.python_npm_use import guard_against_npm_install
 from boxd.provision.install.python_settings import ALL_PACKAGES, PythonSettings
 from boxd.provision.install.settings import InstallSettings
 from boxd.tasks import in_thread
@@ -58,11 +59,14 @@ async def install_python(recipe: PythonRecipe, context: InstallContext, settings
     async with context.sandbox(access, files):
         if await context.can_run(_UV, "--version"):
             await _install_with_uv(recipe, context, uv_settings)
+            if context.plan.setup:
+                await _add_pip(context)
         else:
             context.report("uv does not run in this image, so pip is used")
             await _install_with_pip(recipe, context, pip_settings)
 
         context.layout.environment_bins.append(f"{recipe.FOLDER}/bin")
+        await guard_against_npm_install(context, f"{_venv_path(context)}/bin/python")
         if recipe.guess is not None:
             context.layout.program = await _find_executable(context, recipe.guess)
 
@@ -117,6 +121,11 @@ async def _install_with_uv(recipe: PythonRecipe, context: InstallContext, settin
         options += ["-c", f"{SCRATCH}/{_CONSTRAINTS_FILE}"]
     options += _format_and_hash_options(settings, requirements)
     await context.run(_UV, "pip", "install", *options, *requirements, cwd=cwd, env=env)
+
+
+async def _add_pip(context: InstallContext) -> None:
+    """Install pip for a setup, since many tools download their data with it. An index need not have it, though."""
+    await context.can_run(_UV, "pip", "install", f"--python={_venv_path(context)}/bin/python", "pip")
 
 
 def _uv_options(recipe: PythonRecipe, settings: PythonSettings, venv: str) -> list[str]:

@@ -106,10 +106,11 @@ def _configured_index_urls(recipe: Recipe, settings: InstallSettings) -> _IndexU
 
 
 def _urls_in_command(plan: Plan) -> list[str]:
-    """Return the addresses in what the command installs. Those in the server's own arguments are left out."""
-    command = plan.command
-    assert command
-    text = " ".join((command.tool or "", *command.packages, *command.installer_options))
+    """Return the addresses in the setup, and in what the command installs. The server's arguments do not count."""
+    words = list(plan.setup or ())
+    if plan.command:
+        words += [plan.command.tool or "", *plan.command.packages, *plan.command.installer_options]
+    text = " ".join(words)
 
     ssh_urls = [f"ssh://{host}" for host in _HOST_IN_SCP_FORM.findall(text)]
     return _URL.findall(text) + ssh_urls
