@@ -3,13 +3,15 @@
 import os
 import posixpath
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from boxd.backends import TREES, Exit, ExitReason
 from boxd.diagnostics import AddMount, BoxKey, Fix, Notice, NoticeCode, RaiseLimit, SetOption
 from boxd.errors import BoxdError, OutOfMemoryError, ProcessExitedError
 from boxd.policy.paths import is_within
 from boxd.policy.plan import Plan
+from boxd.provision.install.setup_home import servers_own_command
+from boxd.provision.late_installs import USE_A_SETUP, explain_late_install
 from boxd.provision.provisioner import Provisioned
 from boxd.telemetry.progress import ProgressReporter
 
@@ -33,7 +35,7 @@ def explain_refused_write(text: str, plan: Plan) -> Notice | None:
     """If `text` tells of a write that the sandbox refused, return what would let the server keep its data."""
     refused = _REFUSED_WRITE.search(text)
     if not refused:
-        return None
+        return explain_late_install(text)
     quoted = _QUOTED_PATH.search(text, refused.start())
     path = quoted[1] if quoted else ""
 
@@ -42,7 +44,7 @@ def explain_refused_write(text: str, plan: Plan) -> Notice | None:
             NoticeCode.WRITE_REFUSED,
             "The server tried to write beside its own code, which is read-only. "
             "Point it at a mount, with the option or the variable that it has for its data.",
-            (AddMount(None, writable=True),),
+            (AddMount(None, writable=True), replace(USE_A_SETUP, purpose="If it installs or downloads there")),
         )
     if plan.project and (path.startswith(f"{TREES}/project-") or not path.startswith("/")):
         return Notice(
@@ -119,7 +121,7 @@ def _argument_below(directory: str, plan: Plan) -> str | None:
 
 
 def _advise_on_a_missing_program(provisioned: Provisioned) -> _Advice:
-    program = provisioned.launch.argv[0]
+    program = servers_own_command(provisioned.launch.argv)[0]
     lacking = "program that the shell was to run" if program == "sh" else f"`{program}`"
     return _Advice(f"The sandbox seems to have no {lacking}. Check the command.", provisioned.image.remedies)
 
