@@ -14,6 +14,7 @@ from boxd.provision.install.project_indexes import HEADER_FILE, ProjectIndex, co
 from boxd.provision.install.python import CUTOFF_OPTION, PythonRecipe
 from boxd.provision.install.python_npm_use import guard_against_npm_install
 from boxd.provision.install.python_settings import ALL_PACKAGES, PythonSettings
+from boxd.provision.install.release_dates import uv_release_cutoff
 from boxd.provision.install.settings import InstallSettings
 from boxd.tasks import in_thread
 
@@ -104,6 +105,7 @@ async def _install_with_uv(recipe: PythonRecipe, context: InstallContext, settin
     await context.run(_UV, "venv", "--system-site-packages", f"--python={python}", venv, quiet=True)
 
     options = _uv_options(recipe, settings, venv)
+    options += await uv_release_cutoff(context, _UV, venv, options)
     if recipe.sync is not None:
         formats = _sync_format_options(settings)
         await context.run(_UV, "sync", "--editable", *options, *formats, *recipe.sync, cwd=cwd, env=env)
