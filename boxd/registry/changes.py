@@ -17,7 +17,8 @@ class ServerSaved:
     # None if it is new.
     previous: ServerSpec | None
     spec: ServerSpec
-    plan: Plan | RemotePlan
+    # None if the policy refuses the spec, which an edit that only takes away does not change.
+    plan: Plan | RemotePlan | None
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from boxd.backends.registry import Choice
 from boxd.diagnostics import EnableServer
-from boxd.errors import ConflictError, DisabledError, InvalidSpecError, NotFoundError
+from boxd.errors import BoxdError, ConflictError, DisabledError, InvalidSpecError, NotFoundError
 from boxd.model.config import Config
 from boxd.model.raw import check_name, flatten_spec, merge_patch
 from boxd.model.server import ServerSpec, parse_spec
@@ -19,6 +19,7 @@ from boxd.provision import home_names
 from boxd.provision.home_names import Origin
 from boxd.registry.agents import Agents
 from boxd.registry.changes import Changes, Effects, ServerRemoved, ServerRestarted, ServerSaved
+from boxd.registry.reductions import only_takes_away
 from boxd.registry.references import InlineServer, Server, ServerReference, generate_name
 from boxd.registry.unsaved import UnsavedServers
 from boxd.store import Store
@@ -31,7 +32,8 @@ class SaveResult:
     """What came of saving a server."""
 
     is_new: bool
-    plan: Plan | RemotePlan
+    # None if the edit only took away from a server that the policy refuses.
+    plan: Plan | RemotePlan | None
 
 
 @dataclass(frozen=True)
@@ -162,7 +164,7 @@ class Servers:
             if patch and previous:
                 data = merge_patch(previous.stored(), flatten_spec(data))
             spec = parse_spec(data, previous)
-            plan = await self.plan(name, spec)
+            plan = await self._plan_to_save(name, spec, previous, is_patch=patch)
             if spec == previous:
                 return SaveResult(is_new=False, plan=plan)
 
@@ -184,10 +186,37 @@ class Servers:
         await effects.wait()
         return effects.count
 
+    async def _plan_to_save(
+        self, name: str, spec: ServerSpec, previous: ServerSpec | None, *, is_patch: bool
+    ) -> Plan | RemotePlan | None:
+        """Plan a spec that is to be saved, or return None if it may be saved without a plan.
+
+        A server that can no longer be planned, say because its folder was moved, must still let itself be switched off
+        or be given less. That is safe, since each start is planned afresh.
+        """
+        try:
+            return await self.plan(name, spec)
+        except BoxdError:
+            if previous is None or not only_takes_away(previous, spec):
+                raise
+            # A user who saves an unchanged spec hears why it does not work, unless they switch it off once more.
+            if spec == previous and not (is_patch and (not spec.enabled or spec.disabled_tools)):
+                raise
+            if await self._can_be_planned(name, previous):
+                raise
+            return None
+
+    async def _can_be_planned(self, name: str, spec: ServerSpec) -> bool:
+        try:
+            await self.plan(name, spec, advise=False)
+        except BoxdError:
+            return False
+        return True
+
     @uncancellable
     async def _commit_save(self, change: ServerSaved) -> Effects:
         await self._store.put_server(change.name, change.spec)
-        self._monitor.record_save(change.previous, change.spec, change.plan)
+        self._monitor.record_save(change.name, change.previous, change.spec, change.plan)
         return self._changes.publish(change)
 
     @uncancellable

@@ -25,13 +25,16 @@ class Monitor:
         """Record a change that an operator has made."""
         self.audit.record("change", event, **details)
 
-    def record_save(self, previous: ServerSpec | None, spec: ServerSpec, plan: Plan | RemotePlan) -> None:
+    def record_save(
+        self, name: str, previous: ServerSpec | None, spec: ServerSpec, plan: Plan | RemotePlan | None
+    ) -> None:
         """Record that a server was added, or which of its keys were edited."""
+        details = _audit_details(plan) if plan else {}
         if previous is None:
-            self.record_change("server_added", server=plan.name, **_audit_details(plan))
+            self.record_change("server_added", server=name, **details)
         else:
             edited_keys = ", ".join(spec.differences(previous))
-            self.record_change("server_edited", server=plan.name, keys=edited_keys, **_audit_details(plan))
+            self.record_change("server_edited", server=name, keys=edited_keys, **details)
 
     def record_inline_server(self, plan: Plan | RemotePlan) -> None:
         """Record a spec that is run without being saved."""
