@@ -57,6 +57,7 @@ def make_paths_absolute(
         _anchor_local_command(words, spec, here, read)
 
     if not is_docker(words):
+        _add_settings_of_mounted_cwd(words, spec, read)
         words = [_expand_home(word) for word in words]
     spec["command"] = words[0]
     spec["args"] = words[1:]
@@ -104,7 +105,7 @@ def _anchor_local_command(words: list[str], spec: dict[str, Any], here: str, rea
             spec["env"][VARIABLE_OF[settings.name]] = escape(read(str(settings)))
 
     # These commands work in their project, so that is where their relative paths start.
-    if command.directory or command.argv[0] == "npm":
+    if command.directory or _runs_a_package_script(command):
         return
 
     # The server's own arguments are the last words of the line, after those of any launcher.
@@ -113,6 +114,18 @@ def _anchor_local_command(words: list[str], spec: dict[str, Any], here: str, rea
         if words[index - 1] not in _CODE_OPTIONS:
             words[index] = _anchor_data(words[index], here, mounts)
     spec["env"] = {name: _anchor_data(value, here, None) for name, value in spec["env"].items()}
+
+
+def _add_settings_of_mounted_cwd(words: list[str], spec: dict[str, Any], read: Callable[[str], str]) -> None:
+    """A folder that is only mounted is no project, so the installer would miss the registry that it names."""
+    cwd = spec.get("cwd")
+    mounts = [path for path, _ in written_mounts(spec)]
+    if not isinstance(cwd, str) or spec["box"].get("host_path") or not _is_mounted(cwd, mounts):
+        return
+    command = parse_command(words)
+    settings = find_settings(command, Path(cwd)) if command.tool else None
+    if settings and VARIABLE_OF[settings.name] not in spec["env"]:
+        spec["env"][VARIABLE_OF[settings.name]] = escape(read(str(settings)))
 
 
 def _anchor_code(words: list[str], here: str, *, has_image: bool) -> None:
@@ -151,11 +164,15 @@ def _should_work_here(command: Command, here: str, mounts: list[str]) -> bool:
         return False
     if command.script and Path(command.script).is_relative_to(here):
         return os.path.dirname(command.script) == here
-    if command.argv[0] == "npm" or command.project == "." or _runs_module_from(command, here):
+    if _runs_a_package_script(command) or command.project == "." or _runs_module_from(command, here):
         return True
 
     is_uv_project = command.uv_run is not None and not command.script and os.path.exists(f"{here}/pyproject.toml")
     return is_uv_project or _is_mounted(here, mounts)
+
+
+def _runs_a_package_script(command: Command) -> bool:
+    return command.argv[0] in ("npm", "pnpm", "yarn") or command.argv[:2] == ("node", "--run")
 
 
 def _runs_module_from(command: Command, here: str) -> bool:

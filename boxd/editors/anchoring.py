@@ -16,7 +16,7 @@ from boxd.model.raw import secret_references
 def spec_with_absolute_paths(reading: Reading) -> dict[str, Any]:
     """Return the spec that `boxd run` would make of the entry's command, in the directory where its client starts it.
 
-    This changes `reading.spec` in place, and may add to the reading's notes.
+    This changes `reading.spec` in place.
     """
     spec = reading.spec
     if not spec.get("command"):
@@ -36,12 +36,9 @@ def spec_with_absolute_paths(reading: Reading) -> dict[str, Any]:
         # For `-e NAME`, the value has just been taken from the user's environment.
         added_names = spec["env"].keys() - names_before
         variables.taken += [name for name in read_docker_run(words).passed if name in added_names]
-    elif reading.has_cwd:
-        if variables.entry.is_spec or not parse_command(words).tool:
-            spec["cwd"] = reading.directory
-        else:
-            # A package from an index has no use for the directory as a project, and it may be the user's whole HOME.
-            reading.notes.append(f"It is not given its cwd. If it works there, add --mount {reading.directory}.")
+    elif reading.has_cwd and (variables.entry.is_spec or not parse_command(words).tool):
+        # A package from an index has no use for the directory as a project. A proposal may give it that as a mount.
+        spec["cwd"] = reading.directory
     return spec
 
 

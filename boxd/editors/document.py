@@ -54,6 +54,7 @@ _SERVER_KEYS = ("command", "url", "serverUrl", "httpUrl", "extra_args", "box")
 _LIKE_A_SERVER_TABLE = re.compile(r"(?i)(.*\.)?mcp([._-]?servers?)?")
 # A file in one of these folders belongs to the project that has the folder.
 _PROJECT_FOLDERS = (".vscode", ".cursor", ".gemini", ".codex", ".roo", ".zed")
+_PROJECT_FILES = (".mcp.json", "opencode.json", "opencode.jsonc")
 _USER_LEVEL_FILE = re.compile(
     r"(?i).*(/\.config/.*|/\.codeium/.*|/\.claude\.json|claude_desktop_config.*|mcp_settings\.json)"
 )
@@ -69,6 +70,8 @@ class ConfigSource:
     root: Node
     # Pasted text must get nothing from this machine's files.
     is_pasted: bool
+    # Whether a client reads this file only for the project that it lies in.
+    is_project_file: bool = False
     _parsed_files: dict[Path, Node | None] = field(default_factory=dict)
 
     def other_file(self, path: Path) -> Node | None:
@@ -106,6 +109,11 @@ class ConfigEntry:
             if servers and servers.start <= self.node.start < servers.end:
                 return project.key
         return None
+
+    @property
+    def is_of_a_project(self) -> bool:
+        """Whether its client runs it for one project only."""
+        return self.source.is_project_file or self.project is not None
 
     @property
     def is_spec(self) -> bool:
@@ -190,7 +198,7 @@ def parse_document(
 
     # A file may be one bare server, which is then named after the file.
     default_name = path.stem if path and str(path) != "-" else "server"
-    source = ConfigSource(root, is_pasted=path is None)
+    source = ConfigSource(root, is_pasted=path is None, is_project_file=path is not None and _is_project_file(path))
     entries = []
     for table in _find_tables(root, default_name, workspace):
         entries += _entries_of_table(table, client, source)
@@ -260,6 +268,12 @@ def _workspace_of_file(file: Path) -> str | None:
     if _USER_LEVEL_FILE.fullmatch(str(file)):
         return None
     return str(file.parent)
+
+
+def _is_project_file(path: Path) -> bool:
+    file = Path(os.path.abspath(path))
+    has_such_a_name = file.parent.name in _PROJECT_FOLDERS or file.name in _PROJECT_FILES
+    return has_such_a_name and _workspace_of_file(file) is not None
 
 
 def _top_levels(root: Node) -> list[Node]:

@@ -81,6 +81,11 @@ class Reading:
     # Whether the spec has HIDDEN in the place of keys that the saved server of its name is to keep.
     keeps_stored_keys: bool = False
 
+    @property
+    def belongs_to_folder(self) -> bool:
+        """Whether the entry is meant for `directory` alone, and not for whichever folder its client has open."""
+        return self.has_cwd or self.variables.entry.is_of_a_project
+
 
 def server_names(entries: Sequence[ConfigEntry]) -> list[str]:
     """Return a valid server name for each entry of a file, in the order of the entries."""

@@ -1,7 +1,7 @@
 """Finds the URLs in a text, and gives their hosts as entries of a host list."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from urllib.parse import urlsplit
 
 from boxd.model.hosts import LOCALHOST, entry_for, parse_rule
@@ -24,6 +24,8 @@ _USUAL_PORTS = {
     "nats": 4222,
     "mssql": 1433,
 }
+# A variable like MYSQL_HOST or PGHOST. One like MCP_HOST says where the server itself would listen.
+_HOST_VARIABLE = re.compile(r"(?P<prefix>(?!(?:\w*_)?(?:MCP|FASTMCP|SERVER|HTTP|SSE|BIND|LISTEN)_HOST)\w+?)HOST(NAME)?")
 
 
 def hosts_in(text: str) -> Iterator[str]:
@@ -38,6 +40,19 @@ def hosts_in(text: str) -> Iterator[str]:
             entry = _host_entry(host_and_port, _usual_port(scheme.lower()))
             if entry:
                 yield entry
+
+
+def host_in_variable(name: str, env: Mapping[str, str]) -> str | None:
+    """Return the entry for a variable that holds a bare host, if its name or a variable beside it tells the port."""
+    variable = _HOST_VARIABLE.fullmatch(name)
+    if not variable or not re.fullmatch(r"[\w.:-]+", env[name]) or env[name] == "0.0.0.0":
+        return None
+
+    port = env.get(f"{variable['prefix']}PORT")
+    if port and ":" not in env[name]:
+        return _host_entry(f"{env[name]}:{port}", None)
+    service = variable["prefix"].rstrip("_").lower()
+    return _host_entry(env[name], _usual_port("postgres" if service == "pg" else service))
 
 
 def _usual_port(scheme: str) -> int | None:

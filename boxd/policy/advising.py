@@ -1,14 +1,15 @@
 """Words the warnings about a plan. A warning never changes what a server gets."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from boxd.diagnostics import AddMount, GiveNetwork, Notice, NoticeCode
+from boxd.diagnostics import AddMount, BoxKey, GiveNetwork, Notice, NoticeCode, SetOption
 from boxd.model.hints import DataFile
 from boxd.policy.invocation import Invocation
 from boxd.policy.needs import NeededPath, find_needs
-from boxd.policy.paths import PathPolicy, directory_of, resolve
+from boxd.policy.paths import PathPolicy, directory_of, is_within, resolve
 from boxd.policy.plan import Plan, Project
+from boxd.policy.software_needs import NeededSoftware, software_for_hint
 
 _RUNS_AS_ROOT = (
     "This server runs as root (without capabilities), because root owns its mounts. "
@@ -17,8 +18,10 @@ _RUNS_AS_ROOT = (
 _SECRET_IN_ARGS = "A secret in `args` shows in the host's process list. If the server can, have it read `env` instead."
 
 
-def find_warnings(plan: Plan, invocation: Invocation, paths: PathPolicy) -> tuple[Notice, ...]:
-    """Return all that a user should know before the plan runs. This blocks."""
+def find_warnings(
+    plan: Plan, invocation: Invocation, paths: PathPolicy, locked: Collection[str] = ()
+) -> tuple[Notice, ...]:
+    """Return all that a user should know before the plan runs. Its profile has `locked` these options. This blocks."""
     warnings = [Notice(NoticeCode.OPTION_IGNORED, message) for message in invocation.docker.warnings]
     if plan.session.user and plan.session.user.uid == 0:
         warnings.append(Notice(NoticeCode.RUNS_AS_ROOT, _RUNS_AS_ROOT))
@@ -29,6 +32,9 @@ def find_warnings(plan: Plan, invocation: Invocation, paths: PathPolicy) -> tupl
     warnings += [path_warning(needed, paths) for needed in needs.paths]
     if needs.is_offline and needs.hint.hosts:
         warnings.append(_network_warning(needs.hint.hosts))
+    if not invocation.asked.image:
+        lacking = software_for_hint(plan, needs.hint)
+        warnings += [_software_warning(each, locked) for each in lacking if _is_left_open(each.key, invocation)]
     # A server that keeps its HOME is pointed at that instead.
     if needs.data_beside_code and not plan.data_in_home:
         warnings.append(_data_warning(needs.data_beside_code))
@@ -70,6 +76,21 @@ def path_warning(needed: NeededPath, paths: PathPolicy) -> Notice:
     return Notice(NoticeCode.PATH_NOT_MOUNTED, f"{subject} the server will not {verb}.", (fix,))
 
 
+def mount_for_a_write(directory: str, plan: Plan) -> AddMount:
+    """Return the mount that lets the server write in a directory of the host, in a form that can be pasted."""
+    mounted = [mount.target for mount in plan.session.mounts if mount.target == mount.source.written]
+    if not os.path.isdir(directory):
+        directory = next((path for path in reversed(mounted) if is_within(directory, path)), directory)
+
+    for name, value in plan.env.items():
+        # A value of `env` is masked unless it is a mount's path as well, so its variable must stand for it.
+        named = value.rstrip("/")
+        is_public = any(is_within(path, named) for path in mounted)
+        if named.count("/") > 1 and is_within(directory, named) and not is_public:
+            return AddMount(f"${name}", writable=True)
+    return AddMount(directory, writable=True)
+
+
 def _check_script(project: Project) -> list[Notice]:
     # A script under node_modules appears only with the install.
     if not project.script or "node_modules" in project.script:
@@ -84,6 +105,19 @@ def _check_script(project: Project) -> list[Notice]:
 def _network_warning(hosts: Sequence[str]) -> Notice:
     message = "This server is known to need a network, and has none."
     return Notice(NoticeCode.NEEDS_NETWORK, message, (GiveNetwork(tuple(hosts)),))
+
+
+def _is_left_open(key: BoxKey, invocation: Invocation) -> bool:
+    """Tell whether the spec says nothing of an option. A list of packages may still lack one."""
+    return key == BoxKey.PACKAGES or getattr(invocation.asked, key) is None
+
+
+def _software_warning(needed: NeededSoftware, locked: Collection[str]) -> Notice:
+    if needed.key in locked:
+        message = f"This server is known to need {needed.describe()}, and its profile locks box.{needed.key}."
+        return Notice(NoticeCode.NEEDS_SOFTWARE, message, (SetOption(BoxKey.PROFILE, purpose="To use another"),))
+    message = f"This server is known to need {needed.describe()}, and does not ask for that."
+    return Notice(NoticeCode.NEEDS_SOFTWARE, message, (SetOption(needed.key, needed.value),))
 
 
 def _data_warning(data: DataFile) -> Notice:

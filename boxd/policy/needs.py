@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from boxd.model.hints import DataFile, Hint
 from boxd.model.hosts import parse_rule
 from boxd.model.installer_variables import npm_installer_variables, python_installer_variables
-from boxd.policy.addresses import hosts_in
+from boxd.policy.addresses import host_in_variable, hosts_in
 from boxd.policy.deciding import data_beside_code, find_hint
 from boxd.policy.hosts import bounded
 from boxd.policy.paths import PathPolicy, is_within, normalize, resolve
 from boxd.policy.plan import Plan
 from boxd.policy.project import relative_to
+from boxd.policy.software_needs import KNOWN_NEED
 
 # Every sandbox has these directories of its own.
 _PROVIDED = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/dev", "/proc", "/etc/ssl/certs", "/boxd")
@@ -115,11 +116,14 @@ def _arguments(plan: Plan) -> Iterator[_Setting]:
 
 
 def _needed_hosts(plan: Plan, settings: Sequence[_Setting], hint: Hint) -> dict[str, str]:
-    reasons = dict.fromkeys(hint.hosts, "it is known to need that")
+    reasons = dict.fromkeys(hint.hosts, KNOWN_NEED)
     for setting in settings:
         where = f"env.{setting.variable}" if setting.variable else "an argument"
         for entry in hosts_in(setting.text[:_MAX_TEXT_LENGTH]):
             reasons[entry] = f"{where} names it"
+        bare_host = host_in_variable(setting.variable, plan.env) if setting.variable else None
+        if bare_host:
+            reasons[bare_host] = f"{where} names it"
     return {entry: reason for entry, reason in reasons.items() if not reaches(plan, entry)}
 
 

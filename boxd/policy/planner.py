@@ -36,7 +36,7 @@ def make_plan(
     plan = decide_plan(name, request, facts)
     if not advise:
         return plan
-    return replace(plan, warnings=find_warnings(plan, request.invocation, paths))
+    return replace(plan, warnings=find_warnings(plan, request.invocation, paths, request.options.profile.locked))
 
 
 def path_policy(config: Config, own_files: Iterable[Path]) -> PathPolicy:

@@ -3,7 +3,7 @@
 The console, `boxd import` and `boxd wrap` all get their answers from here. Every function and method blocks.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from boxd.policy.plan import Capabilities, Plan
 from boxd.policy.planner import make_plan, path_policy
 from boxd.policy.remote import make_remote_plan
 from boxd.policy.summary import summary
+from boxd.registry.software_proposals import SoftwareProposal, propose_software
 
 _RULED_OUT = "It seems to need a path or a host that its `sandbox` rules do not allow, and is not given that."
 
@@ -72,9 +73,14 @@ class Previewer:
         """Raise if the entry, just as it is, would be given something that the rules deny."""
         check_plan(self._plan(name, spec, [], assume_roots=True, advise=False), rules)
 
-    def check_network(self, spec: dict[str, Any], hosts: list[str]) -> None:
-        """Raise if the entry's profile would not let it have this host list."""
-        read_request(parse_spec(with_network(spec, hosts)), self.config, self.capabilities)
+    def check_options(self, spec: dict[str, Any], **options: object) -> None:
+        """Raise if the entry's profile would not let it have these `box` options."""
+        read_request(parse_spec(spec | {"box": spec["box"] | options}), self.config, self.capabilities)
+
+    def software_for(self, planned: PlannedEntry, looked_up: Collection[str] = ()) -> SoftwareProposal:
+        """Return the software that a planned entry should be given. `looked_up` are more of its dependencies."""
+        hint = planned.needs.hint
+        return propose_software(planned.spec, planned.plan, hint, self.config, self.capabilities, looked_up)
 
     def _plan(self, name: str, spec: dict[str, Any], new_roots: list[str], *, assume_roots: bool, advise: bool) -> Plan:
         """Return the plan, and add to `new_roots` each root that had to be assumed for it."""
@@ -136,7 +142,14 @@ def preview_pasted(previewer: Previewer, entry: PastedEntry, *, exists: bool) ->
             warnings = [notice.text for notice in plan.warnings]
             return replace(preview, sandbox=summary(plan), notes=entry.notes + warnings)
         planned = previewer.plan_entry(entry.name, entry.spec, entry.rules, advise=True)
-        return _with_plan(preview, entry, planned, previewer.paths())
+        software = previewer.software_for(planned)
+        if software.options:
+            spec = planned.spec | {"box": planned.spec["box"] | software.options}
+            planned = previewer.plan_entry(entry.name, spec, entry.rules, advise=True)
+
+        preview = _with_plan(preview, entry, planned, previewer.paths())
+        given = [f"It is given {needed.describe()}, since {needed.reason}." for needed in software.software]
+        return replace(preview, notes=preview.notes + given + software.notes)
     except RuleViolationError as error:
         # The route that saves a spec does not know the file's rules, and so would accept this one.
         return replace(preview, spec=None, error=error.as_json())

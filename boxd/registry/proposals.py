@@ -1,4 +1,4 @@
-"""Works out which grants an entry of an editor's file needs, for `boxd import` and `boxd wrap`.
+"""Works out which grants an entry of an editor's file needs, for `boxd import`, `wrap` and `add`.
 
 A proposal is data, and grants nothing. The CLI words it, asks the user, and makes the changes.
 """
@@ -18,7 +18,10 @@ from boxd.model.raw import check_name
 from boxd.model.server import parse_spec
 from boxd.policy.needs import NeededPath, reaches
 from boxd.policy.paths import PathPolicy, directory_of, is_within, resolve
+from boxd.policy.software_needs import NeededSoftware
+from boxd.provision.lookup import MAX_DEPENDENCIES
 from boxd.registry.previews import PlannedEntry, Previewer, network_of_docker_line
+from boxd.registry.software_proposals import has_own_image
 
 _GIT_VARIABLES = ("GIT_AUTHOR_NAME", "GIT_COMMITTER_NAME", "GIT_AUTHOR_EMAIL", "GIT_COMMITTER_EMAIL")
 
@@ -76,6 +79,12 @@ class ProposalRequest(Model):
     rules: EntryRules = Field(default_factory=EntryRules)
     # Where the server is to keep its data, if it would keep that beside its own code.
     data_directory: AbsolutePath
+    # The folder in which its client starts it.
+    folder: AbsolutePath | None = None
+    # Whether the entry is meant for that folder alone, as one in a project's own file is.
+    belongs_to_folder: bool = False
+    # What the index says that its package depends on.
+    dependencies: list[Text] = Field(default_factory=list, max_length=MAX_DEPENDENCIES)
     # Only check the spec against the rules, and propose nothing.
     check_only: bool = False
 
@@ -122,6 +131,13 @@ class Proposal:
     host_path: str | None = None
     env: dict[str, str] = field(default_factory=dict)
     git_identity: GitIdentityRequest | None = None
+    # The folder to work in, which is among the mounts.
+    cwd: str | None = None
+    # The software that it lacks, and the `box` options that give all of it.
+    software: list[NeededSoftware] = field(default_factory=list)
+    software_options: dict[str, Any] = field(default_factory=dict)
+    # Whether it is a published package that boxd does not know, whose `dependencies` could add to this proposal.
+    needs_lookup: bool = False
 
     # The writable mounts to take out of its spec, since they do not exist yet. They are among `mounts` instead.
     deferred_mounts: list[str] = field(default_factory=list)
@@ -152,7 +168,7 @@ def propose(previewer: Previewer, request: ProposalRequest) -> Proposal:
 
     deferred = _mounts_to_create(spec, previewer.paths())
     planned = previewer.plan_entry(name, _without_mounts(spec, deferred), rules, assume_roots=True)
-    proposal = _ProposalBuilder(previewer, planned, rules, deferred).build(request.data_directory)
+    proposal = _ProposalBuilder(previewer, planned, rules, deferred).build(request)
     proposal.must_deny_network = "network" in planned.spec["box"] and "network" not in spec["box"]
     return proposal
 
@@ -176,6 +192,7 @@ class _ProposalBuilder:
 
     def __init__(self, previewer: Previewer, planned: PlannedEntry, rules: SandboxRules, deferred: list[str]) -> None:
         self._previewer = previewer
+        self._planned = planned
         self._spec = planned.spec
         self._plan = planned.plan
         self._needs = planned.needs
@@ -184,12 +201,14 @@ class _ProposalBuilder:
         # Whether each path that is to be mounted is written.
         self._wanted_mounts = dict.fromkeys(deferred, True)
 
-    def build(self, data_directory: str) -> Proposal:
+    def build(self, request: ProposalRequest) -> Proposal:
         self._describe_plan()
         for needed in self._needs.paths:
             self._want_path(needed)
-        self._want_data_directory(data_directory)
+        self._want_folder(request.folder, belongs_to_folder=request.belongs_to_folder)
+        self._want_data_directory(request.data_directory)
         self._grant_mounts()
+        self._grant_software(request.dependencies)
         if self._needs.hint.git_identity:
             self._request_git_identity()
         self._grant_hosts()
@@ -247,9 +266,67 @@ class _ProposalBuilder:
         elif os.path.exists(source):
             self._wanted_mounts.setdefault(source, False)
 
+    def _is_published(self) -> bool:
+        """Tell whether the server is a package from an index, and so has no project to work in."""
+        command = self._plan.command
+        return bool(command and command.tool) and self._plan.project is None and not has_own_image(self._spec)
+
+    def _want_folder(self, folder: str | None, *, belongs_to_folder: bool) -> None:
+        """Plan to give a published server the folder that its client starts it in, if it seems to work on that.
+
+        Without the folder such a server starts all the same, and answers as if the project were empty.
+        """
+        hint = self._needs.hint
+        # A server that is told which paths to work on needs no others.
+        has_paths = bool(self._plan.session.mounts or self._needs.paths)
+        names_paths = bool(self._plan.session.mounts) or any(path.variable is None for path in self._needs.paths)
+        may_need_it = (hint.folder and not names_paths) if hint.names else (belongs_to_folder and not has_paths)
+        if not may_need_it or not self._is_published() or self._plan.cwd:
+            return
+        if not (folder and belongs_to_folder):
+            mount = "DIR:rw" if hint.folder == "write" else "DIR"
+            self._note(f"It works on a folder, and sees none until you add --mount {mount} --cwd DIR.")
+            return
+
+        writable = hint.folder == "write" and self._rules.may_write(folder)
+        refusal = self._why_not_given(folder, writable=writable)
+        if refusal:
+            self._note(f"It is not given {folder}, in which its client starts it: {refusal}")
+            return
+        self._wanted_mounts[folder] = writable or self._wanted_mounts.get(folder, False)
+        self._proposal.cwd = folder
+        if os.path.lexists(os.path.join(folder, ".env")):
+            self._note(f"With {folder} it can also read the keys in its .env file.")
+
+    def _why_not_given(self, folder: str, *, writable: bool) -> str | None:
+        if not os.path.isdir(folder):
+            return "that is no folder."
+        protection = self._previewer.paths().protection(resolve(folder), writable=writable)
+        if protection:
+            return f"{protection}."
+        denied = self._rules.denied_path(folder, writable=False)
+        if denied:
+            return f"its `sandbox` rules deny {denied}."
+        return self._why_not_mounted(folder)
+
+    def _why_not_mounted(self, path: str) -> str | None:
+        """Return the profile's reason, if it would refuse the entry another mount."""
+        try:
+            self._previewer.check_options(self._spec, mounts=[*(self._spec["box"].get("mounts") or ()), path])
+        except BoxdError as error:
+            return error.message
+        return None
+
+    def _grant_software(self, looked_up: list[str]) -> None:
+        proposed = self._previewer.software_for(self._planned, looked_up)
+        self._proposal.software = proposed.software
+        self._proposal.software_options = proposed.options
+        self._proposal.notes += proposed.notes
+        self._proposal.needs_lookup = self._is_published() and not self._needs.hint.names
+
     def _want_data_directory(self, directory: str) -> None:
         data = self._needs.data_beside_code
-        if data is None:
+        if data is None or self._why_not_mounted(directory):
             return
         self._rules.check_path(directory, writable=True)
         file = os.path.join(directory, data.file)
@@ -261,6 +338,10 @@ class _ProposalBuilder:
         proposal = self._proposal
         for source, writable in self._wanted_mounts.items():
             if self._is_covered_by_another_mount(source, writable=writable):
+                continue
+            refusal = self._why_not_mounted(source)
+            if refusal:
+                self._note(f"It seems to need {source}, and cannot have that. {refusal}")
                 continue
             resolved = resolve(source)
             proposal.mounts.append(PathAccess(source, resolved, writable))
@@ -295,7 +376,7 @@ class _ProposalBuilder:
                 self._note(f"It seems to need {describe_host(entry)}, which its `sandbox` rules do not allow.")
                 continue
             try:
-                self._previewer.check_network(self._spec, [*proposal.given_hosts, *proposal.hosts, entry])
+                self._previewer.check_options(self._spec, network=[*proposal.given_hosts, *proposal.hosts, entry])
             except BoxdError as error:
                 self._note(f"It seems to need {entry}, and cannot have that. {error.message}")
             else:

@@ -76,6 +76,21 @@ class GitIdentityJson(TypedDict):
     variables: Annotated[list[str], about("The variables that the entry does not set itself.")]
 
 
+class NeededSoftwareJson(TypedDict):
+    """One piece of software that a server lacks."""
+
+    key: Annotated[str, about("The `box` option that gives it.")]
+    value: Annotated[str | None, about("A package, a version or a command. It is null for the browser.")]
+    reason: Annotated[str, about("Why the server seems to need it.")]
+    is_optional: Annotated[bool, about("Whether the server may well do without it.")]
+
+
+class DependenciesReply(TypedDict):
+    """What a published server depends on. Nothing has been installed."""
+
+    dependencies: Annotated[list[str], about("The names of the packages. There are none if the lookup failed.")]
+
+
 class ProposalJson(TypedDict):
     """What an entry has, and what it should be granted."""
 
@@ -91,6 +106,10 @@ class ProposalJson(TypedDict):
     host_path: Annotated[str | None, about("The project to add to its spec, if any.")]
     env: Annotated[dict[str, str], about("The variables to add to its spec.")]
     git_identity: Annotated[GitIdentityJson | None, about("What it needs to make commits, if it makes any.")]
+    cwd: Annotated[str | None, about("The folder to add to its spec as `cwd`, if any. It is among `mounts`.")]
+    software: Annotated[list[NeededSoftwareJson], about("The software that it lacks.")]
+    software_options: Annotated[dict[str, Any], about("The `box` options that give it all that software.")]
+    needs_lookup: Annotated[bool, about("Whether the `dependencies` of its package could add to this proposal.")]
     deferred_mounts: Annotated[
         list[str], about("Writable mounts to take out of its spec, as they do not exist yet. They are among `mounts`.")
     ]

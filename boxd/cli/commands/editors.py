@@ -10,6 +10,7 @@ from typer import Argument, Exit, Option
 
 from boxd.cli.editor_files import exporting, importing, wrapping
 from boxd.cli.editor_files.entries import EditorFile
+from boxd.cli.editor_files.lookup import Lookups
 from boxd.editors.document import Editor
 from boxd.errors import InvalidRequestError
 
@@ -18,6 +19,7 @@ Only = Annotated[list[str] | None, Option(metavar="NAME", help="Just this entry.
 WhichClient = Annotated[Editor | None, Option(help="Whose file it is, where its path does not tell.")]
 Workspace = Annotated[str | None, Option(metavar="DIR", help="The folder that the client has open.")]
 Inputs = Annotated[list[str] | None, Option("--input", metavar="ID=VALUE", help="For VS Code's ${input:ID}.")]
+LookUp = Annotated[bool, Option("--lookup/--no-lookup", help="Ask the index what an unknown package depends on.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Show the diff, and change nothing.")]
 
 
@@ -29,10 +31,11 @@ def wrap(
     inputs: Inputs = None,
     yes: Annotated[bool, Option("--yes", "-y", help="Grant what is proposed without asking.")] = False,
     dry_run: DryRun = False,
+    lookup: LookUp = True,
 ) -> None:
     """Make a client's own config file start its servers through boxd. Exits with 1 if any is left out or fails."""
     _check_can_be_rewritten(file)
-    editor_file = EditorFile(file, only, client, workspace, inputs)
+    editor_file = EditorFile(file, only, client, workspace, inputs, Lookups(is_patient=not dry_run) if lookup else None)
     if not wrapping.wrap_file(editor_file, yes=yes, dry_run=dry_run):
         raise Exit(1)
 
@@ -51,9 +54,10 @@ def import_(
     inputs: Inputs = None,
     replace: Annotated[bool, Option("--replace", help="Replace saved servers of the same names.")] = False,
     yes: Annotated[bool, Option("--yes", "-y", help="Let entries have the files and secrets they name.")] = False,
+    lookup: LookUp = True,
 ) -> None:
     """Save the servers of another client's config file; - is stdin. Exits with 1 if any is refused."""
-    editor_file = EditorFile(file, only, client, workspace, inputs)
+    editor_file = EditorFile(file, only, client, workspace, inputs, Lookups() if lookup else None)
     if not importing.import_file(editor_file, replace=replace, yes=yes):
         raise Exit(1)
 

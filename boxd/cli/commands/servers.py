@@ -9,13 +9,18 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from boxd.cli import fixes, output
+from boxd.cli.commands.editors import LookUp
 from boxd.cli.connection import save_server
+from boxd.cli.editor_files.grants import find_grants
+from boxd.cli.editor_files.lookup import Lookups
 from boxd.cli.options import ServerOptions
 from boxd.cli.parameters import ServerCommand, ServerName, with_server_options
 from boxd.cli.refusals import SaveCommand
-from boxd.client import Box
+from boxd.client import Box, BoxError
 from boxd.commandline.absolute_paths import make_paths_absolute
-from boxd.errors import InvalidSpecError
+from boxd.diagnostics import NoticeCode
+from boxd.editors.sandbox_rules import SandboxRules
+from boxd.errors import BoxdError, InvalidSpecError
 from boxd.model.profile import NETWORKS
 from boxd.model.raw import split_mount
 from boxd.model.server import BoxOptions, ServerSpec
@@ -24,14 +29,14 @@ ToolNames = Annotated[list[str] | None, Argument(metavar="[TOOL]...", help="By t
 
 
 @with_server_options
-def add(name: ServerName, command: ServerCommand = None, *, options: ServerOptions) -> None:
-    """Save a server."""
+def add(name: ServerName, command: ServerCommand = None, lookup: LookUp = True, *, options: ServerOptions) -> None:
+    """Save a server, and say what else it seems to need."""
     spec = options.to_spec(command)
     if command:
         make_paths_absolute(spec, os.getcwd())
     with SaveCommand("add", name, options, command or ()).wording_refusals():
         saved = save_server(name, spec, only_new=True)
-    _report_saved(saved, spec["env"])
+    _report_saved(saved, spec["env"], _advice_for_new_server(saved, spec, lookup=lookup))
 
 
 @with_server_options
@@ -95,7 +100,7 @@ def disable(name: ServerName, tools: ToolNames = None) -> None:
         patch["enabled"] = False
 
     server = asyncio.run(Box().patch(name, patch))
-    for notice in server["status"]["notices"]:
+    for notice in server["status"].get("notices", ()):
         output.warning(fixes.text_of(notice))
     output.note(f"Disabled {_describe_selection(name, tools)}.")
 
@@ -159,9 +164,33 @@ def _merge(first: list[str], second: list[str]) -> list[str]:
     return list(dict.fromkeys(first + second))
 
 
-def _report_saved(server: dict[str, Any], env: dict[str, str]) -> None:
-    for notice in server["status"]["notices"]:
-        output.warning(fixes.text_of(notice, env))
+def _advice_for_new_server(server: dict[str, Any], spec: dict[str, Any], *, lookup: bool) -> list[str]:
+    """Say what the server seems to need beyond what its warnings say, and give one command that grants it all."""
+    if spec.get("url"):
+        return []
+    try:
+        grants = find_grants(server["name"], spec, SandboxRules(), Lookups() if lookup else None)
+    except (BoxdError, BoxError):
+        return []  # The server is saved, and this is only advice.
+
+    proposal = grants.proposal
+    warned_of = {notice["code"] for notice in server["status"]["notices"]} - {NoticeCode.NEEDS_SOFTWARE}
+    lacks_hosts = proposal.hosts and proposal.should_deny_network and NoticeCode.NEEDS_NETWORK not in warned_of
+    if proposal.software or lacks_hosts:
+        needs = [f"It needs to {phrase}." for phrase in grants.describe_needed()]
+        return [*needs, *proposal.notes, f"To grant that, run `{grants.shell_command(server['name'])}`."]
+    # The notes on paths would repeat the warnings, or speak of grants that are not shown.
+    return [] if grants.options() or warned_of else proposal.notes
+
+
+def _report_saved(server: dict[str, Any], env: dict[str, str], advice: Collection[str] = ()) -> None:
+    # A server that was saved without a plan has no warnings.
+    for notice in server["status"].get("notices", ()):
+        # The advice names the same software, and knows the profile's locks as well.
+        if not (advice and notice["code"] == NoticeCode.NEEDS_SOFTWARE):
+            output.warning(fixes.text_of(notice, env))
+    for line in advice:
+        output.note(line)
     output.note(f"Saved {server['name']}. Try it with `boxd test {shlex.quote(server['name'])}`.")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from boxd.cli import fixes, output
+from boxd.cli.editor_files.lookup import Lookups
 from boxd.client import BoxError
 from boxd.diagnostics import SpecChange
 from boxd.editors.document import ConfigEntry, Editor, parse_document, read_text, unrecognised_servers
@@ -25,8 +26,11 @@ class EditorFile:
         client: Editor | None = None,
         workspace: str | None = None,
         inputs: list[str] | None = None,
+        lookups: Lookups | None = None,
     ) -> None:
         self.path = path
+        # None if no package index is to be asked about its entries.
+        self.lookups = lookups
         self._only = only or []
         if workspace:
             workspace = os.path.abspath(workspace)

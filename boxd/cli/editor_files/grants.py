@@ -4,7 +4,7 @@ import contextlib
 import os
 import shlex
 import subprocess
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,10 @@ import platformdirs
 from pydantic import TypeAdapter
 
 from boxd import errors
+from boxd.cli import fixes
 from boxd.cli.connection import ask, is_system_service
+from boxd.cli.editor_files.lookup import Lookups
+from boxd.diagnostics import BoxKey
 from boxd.editors.sandbox_rules import SandboxRules
 from boxd.errors import BoxdError
 from boxd.model.config import Config, read_config
@@ -42,6 +45,10 @@ class Grants:
     # The user's name and address, as git's variables.
     git_identity: dict[str, str] = field(default_factory=dict)
 
+    def without_software(self) -> "Grants":
+        """Return the same grants, but for the software."""
+        return replace(self, proposal=replace(self.proposal, software=[], software_options={}))
+
     def describe_given(self) -> list[str]:
         """Return what the entry can do without any grant, each as a phrase like "read /data"."""
         phrases = [_describe_access(mount) for mount in self.proposal.given_mounts]
@@ -56,6 +63,9 @@ class Grants:
         if proposal.blocked_project:
             phrases.append(f"read its project, {proposal.blocked_project}")
         phrases += [_describe_access(mount) for mount in proposal.blocked_mounts + proposal.mounts]
+        if proposal.cwd:
+            phrases.append(f"work in {proposal.cwd} (its client starts it there)")
+        phrases += [f"have {needed.describe()} ({needed.reason})" for needed in proposal.software]
         if "GIT_AUTHOR_NAME" in self.git_identity:
             phrases.append(f"commit as {self.git_identity['GIT_AUTHOR_NAME']}")
         return phrases + [f"reach {describe_host(entry)} ({reason})" for entry, reason in proposal.hosts.items()]
@@ -73,6 +83,9 @@ class Grants:
             options += ["--mount", f"{mount.path}:rw" if mount.writable else mount.path]
         if proposal.host_path:
             options += ["--host-path", proposal.host_path]
+        if proposal.cwd:
+            options += ["--cwd", proposal.cwd]
+        options += _software_words(proposal.software_options)
         for name, value in (proposal.env | self.git_identity).items():
             options += ["--env", f"{name}={escape(value)}"]
         if proposal.hosts:
@@ -89,9 +102,26 @@ class Grants:
         return " && ".join(shlex.join(step) for step in steps)
 
 
-def find_grants(name: str, spec: dict[str, Any], rules: SandboxRules) -> Grants:
-    """Return what a local entry needs. Raises if the policy or the rules refuse it whatever is granted."""
-    proposal = _preview(name, spec, rules, check_only=False)
+def find_grants(
+    name: str,
+    spec: dict[str, Any],
+    rules: SandboxRules,
+    lookups: Lookups | None = None,
+    *,
+    folder: str | None = None,
+    belongs_to_folder: bool = False,
+) -> Grants:
+    """Return what a local entry needs. Raises if the policy or the rules refuse it whatever is granted.
+
+    Its client starts it in `folder`. Without `lookups`, no package index is asked.
+    """
+    request = _make_request(name, spec, rules)
+    request = request.model_copy(update={"folder": folder, "belongs_to_folder": belongs_to_folder})
+    proposal = _preview(request)
+    if lookups and proposal.needs_lookup and spec.get("enabled", True):
+        dependencies = lookups.dependencies(spec)
+        if dependencies:
+            proposal = _preview(request.model_copy(update={"dependencies": dependencies}))
 
     if proposal.deferred_mounts:
         deferred = [f"{path}:rw" for path in proposal.deferred_mounts]
@@ -105,7 +135,7 @@ def find_grants(name: str, spec: dict[str, Any], rules: SandboxRules) -> Grants:
 
 def check_against_rules(name: str, spec: dict[str, Any], rules: SandboxRules) -> None:
     """Raise if the spec, just as it is, would be given something that the rules deny."""
-    _preview(name, spec, rules, check_only=True)
+    _preview(_make_request(name, spec, rules).model_copy(update={"check_only": True}))
 
 
 def data_directory() -> Path:
@@ -114,19 +144,21 @@ def data_directory() -> Path:
     return Path(home).absolute() / "data" if home else platformdirs.user_data_path("boxd")
 
 
-def _preview(name: str, spec: dict[str, Any], rules: SandboxRules, *, check_only: bool) -> Proposal:
+def _make_request(name: str, spec: dict[str, Any], rules: SandboxRules) -> ProposalRequest:
     parse_spec(spec)  # A TOML file can hold values, such as dates, that cannot be sent as JSON.
-    request = ProposalRequest.model_construct(
+    return ProposalRequest.model_construct(
         name=name,
         spec=spec,
         rules=EntryRules.from_rules(rules),
         data_directory=str(data_directory() / name),
-        check_only=check_only,
     )
+
+
+def _preview(request: ProposalRequest) -> Proposal:
     if is_system_service():
         return propose(_previewer_for_system_service(), request)
 
-    reply = ask("POST", "/v1/drafts/preview", request.model_dump())
+    reply = ask("POST", "/v1/drafts/preview", request.model_dump(exclude_defaults=True))
     refusal = reply["error"]
     if refusal:
         raise errors.from_json(refusal) or errors.InvalidSpecError(refusal["message"], refusal["hint"])
@@ -144,6 +176,20 @@ def _previewer_for_system_service() -> Previewer:
     with contextlib.suppress(BoxdError):  # The daemon applies a policy that this user cannot read when it saves.
         config = read_config(Home.system().config, required=False)
     return Previewer(config, Home.find().own_files, capabilities)
+
+
+def _software_words(box: dict[str, Any]) -> list[str]:
+    """Spell the `box` options that ask for software as options of a command."""
+    words = []
+    for key, value in box.items():
+        option = fixes.OPTIONS[BoxKey(key)].name
+        if value is True:
+            words.append(option)
+        elif isinstance(value, list):
+            words += [word for each in value for word in (option, each)]
+        else:
+            words += [option, value]
+    return words
 
 
 def _describe_access(mount: PathAccess) -> str:

@@ -13,6 +13,7 @@ from boxd.cli import fixes, output
 from boxd.cli.connection import ask, fetch_outline, save_server
 from boxd.cli.editor_files.entries import EditorFile, affects_every_entry, hint_for_refusal, report
 from boxd.cli.editor_files.grants import Grants, find_grants
+from boxd.cli.editor_files.lookup import Lookups
 from boxd.client import BoxError, route
 from boxd.diagnostics import AllowRoot
 from boxd.editors.anchoring import spec_with_absolute_paths
@@ -21,11 +22,16 @@ from boxd.editors.entry import Reading, SkippedError, read_any_entry
 from boxd.editors.exported import Saved
 from boxd.editors.variables import Variables
 from boxd.errors import BoxdError
+from boxd.model.installer_variables import npm_installer_variables, python_installer_variables
+from boxd.model.raw import escape
 from boxd.model.server import parse_spec
 from boxd.registry.previews import with_network
 
 # The options of `box` with which a file can give its own server more, and which the report therefore shows.
-_WIDENING_KEYS = ("profile", "network", "host_path", "host_path_mode", "mounts", "read_only_rootfs")
+_WIDENING_KEYS = (
+    *("profile", "network", "host_path", "host_path_mode", "mounts", "read_only_rootfs"),
+    *("packages", "browser", "build", "setup"),
+)
 
 
 def import_file(file: EditorFile, *, replace: bool, yes: bool) -> bool:
@@ -35,7 +41,7 @@ def import_file(file: EditorFile, *, replace: bool, yes: bool) -> bool:
 
     for entry, name in file.named_entries():
         try:
-            _import_entry(_make_variables(file, entry, yes=yes), name, replace=replace)
+            _import_entry(_make_variables(file, entry, yes=yes), name, file.lookups, replace=replace)
         except SkippedError as error:
             report(entry, f"skipped. {error.message} {error.hint}".strip())
         except (BoxdError, BoxError) as error:
@@ -63,9 +69,9 @@ def _make_variables(file: EditorFile, entry: ConfigEntry, *, yes: bool) -> Varia
     return Variables(entry, look_up_input, confirm)
 
 
-def _import_entry(variables: Variables, name: str, *, replace: bool) -> None:
+def _import_entry(variables: Variables, name: str, lookups: Lookups | None, *, replace: bool) -> None:
     reading = read_any_entry(variables, _fetch_saved(name) if replace else None)
-    grants = _find_grants_if_possible(name, spec_with_absolute_paths(reading), reading)
+    grants = _find_grants_if_possible(name, spec_with_absolute_paths(reading), reading, lookups)
 
     # An entry with a `box` has described its own sandbox, and is saved as it is.
     logs_hosts = grants.proposal.should_deny_network and not reading.has_box
@@ -89,13 +95,24 @@ def _fetch_saved(name: str) -> Saved | None:
         return None
 
 
-def _find_grants_if_possible(name: str, spec: dict[str, Any], reading: Reading) -> Grants:
+def _find_grants_if_possible(name: str, spec: dict[str, Any], reading: Reading, lookups: Lookups | None) -> Grants:
     if reading.keeps_stored_keys and not reading.rules.denies_anything:
         return Grants(spec)  # It has hidden values in the place of its keys, and cannot be planned without them.
     if "url" in spec:
         parse_spec(spec)  # This refuses a hidden value, which would send the replaced server's key to this address.
         return Grants(spec)
-    return find_grants(name, spec, reading.rules)
+    if _gives_the_installer_a_variable(spec, reading.variables):
+        lookups = None
+    return find_grants(
+        name, spec, reading.rules, lookups, folder=reading.directory, belongs_to_folder=reading.belongs_to_folder
+    )
+
+
+def _gives_the_installer_a_variable(spec: dict[str, Any], variables: Variables) -> bool:
+    """Tell whether a lookup could send a value of the user's to an index of the file's choice, before any review."""
+    settings = python_installer_variables(spec["env"]) | npm_installer_variables(spec["env"])
+    texts = [spec.get("command", ""), *spec["args"], *settings.values()]
+    return any(escape(variables.environment[name]) in text for name in variables.taken for text in texts)
 
 
 def _describe_access(name: str, grants: Grants, *, logs_hosts: bool) -> list[str]:

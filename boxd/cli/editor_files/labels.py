@@ -35,7 +35,7 @@ class Labels:
         owner = self._identify(entry)
         taken: set[str] = set()
         label = name
-        while label in self._chosen or self._read_owner(label) not in (None, owner):
+        while self._chosen.get(label, owner) != owner or self._read_owner(label) not in (None, owner):
             taken.add(label)
             label = server_name(name, taken)
         self._chosen[label] = owner

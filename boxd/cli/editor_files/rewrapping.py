@@ -79,12 +79,17 @@ def _mend_options(words: list[Node], reading: Reading, mending: Mending) -> None
     """Take what the rules deny out of the options, and put what is left into the spec of `reading`."""
     box = reading.spec["box"]
     network: list[str] = []
+    lost_paths = []
     for option in _find_options(words):
         value = reading.variables.fill(option.value)
         path = os.path.normpath(os.path.join(reading.directory or "/", as_path(value)))
         if option.name == "--mount":
             kept = _mend_mount(option, path, reading.rules, mending)
             box["mounts"] = [*box.get("mounts", ()), *kept]
+            if not kept:
+                lost_paths.append(split_mount(path)[0])
+        elif option.name == "--cwd" and path in lost_paths:
+            mending.edits.append(option.removed())
         elif option.name == "--network":
             network += _mend_network(option, value, reading.rules, mending)
             settings = [word for word in network if word in ("on", "off")]

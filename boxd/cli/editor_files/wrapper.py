@@ -51,8 +51,13 @@ def make_variables(file: EditorFile, entry: ConfigEntry, unresolved: list[Unreso
     return Variables(entry, file.inputs.get, lambda action: True, unresolved.append)
 
 
-def make_wrapper(file: EditorFile, entry: ConfigEntry, name: str, labels: Labels) -> Wrapper:
-    """Return how to wrap an entry, and change nothing. Raises SkippedError for one that needs no new wrapper."""
+def make_wrapper(
+    file: EditorFile, entry: ConfigEntry, name: str, labels: Labels, *, with_extras: bool = True
+) -> Wrapper:
+    """Return how to wrap an entry, and change nothing. Raises SkippedError for one that needs no new wrapper.
+
+    The extras are its client's folder and the software that it seems to need, without which it may well start.
+    """
     unresolved: list[UnresolvedError] = []
     reading = read_entry(make_variables(file, entry, unresolved))
     if reading.switches.is_denied_by_command:
@@ -69,7 +74,13 @@ def make_wrapper(file: EditorFile, entry: ConfigEntry, name: str, labels: Labels
 
     spec = spec_with_absolute_paths(reading)
     label = labels.choose(name, entry)
-    grants = find_grants(label, spec, reading.rules)
+    if with_extras:
+        belongs = reading.belongs_to_folder
+        grants = find_grants(
+            label, spec, reading.rules, file.lookups, folder=reading.directory, belongs_to_folder=belongs
+        )
+    else:
+        grants = find_grants(label, spec, reading.rules).without_software()
     if grants.proposal.obstacle:
         raise InvalidSpecError(grants.proposal.obstacle, "Name a directory of its own, and wrap it again.")
 

@@ -109,17 +109,30 @@ def _review_entry(
         review.already_wrapped += 1
         return
 
-    needs = [f"It needs to {phrase}" for phrase in wrapper.grants.describe_needed()]
-    needs += [f"That adds the mount root {root}" for root in wrapper.grants.proposal.roots]
     outcome = "to be wrapped" if wrapper.label == entry.name else f"to be wrapped as {wrapper.label}"
-    report(entry, outcome, *needs, *_notes(wrapper, file.path))
+    is_granted = _offer(wrapper, outcome, file.path, ask=ask)
+    proposal = wrapper.grants.proposal
+    if not is_granted and (proposal.cwd or proposal.software):
+        # To decline a guess must not leave the server outside the sandbox.
+        wrapper = make_wrapper(file, entry, name, labels, with_extras=False)
+        extras = [proposal.cwd] if proposal.cwd else []
+        extras += [needed.describe() for needed in proposal.software]
+        is_granted = _offer(wrapper, f"{outcome}, without {' or '.join(extras)}", file.path, ask=ask)
 
-    if ask and needs and not output.confirm("Grant that?"):
+    if not is_granted:
         output.result(f"  Not granted, so {_what_remains(entry)}. --yes grants all that is proposed.")
         review.left_out += 1
         return
     review.wrappers.append(wrapper)
     review.edits += wrapper.edits
+
+
+def _offer(wrapper: Wrapper, outcome: str, file: Path, *, ask: bool) -> bool:
+    """Show what an entry needs, and return whether it is to have that."""
+    needs = [f"It needs to {phrase}" for phrase in wrapper.grants.describe_needed()]
+    needs += [f"That adds the mount root {root}" for root in wrapper.grants.proposal.roots]
+    report(wrapper.entry, outcome, *needs, *_notes(wrapper, file))
+    return not (ask and needs) or output.confirm("Grant that?")
 
 
 def _mend_wrapped_entry(file: EditorFile, entry: ConfigEntry, fields: dict[str, Any]) -> list[Edit]:

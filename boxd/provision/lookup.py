@@ -1,0 +1,100 @@
+"""Asks the package index what a published server depends on, without installing it.
+
+The question is an install's dry run. So it is asked in the install's sandbox, behind its gate and with its settings,
+and a private index is followed just as an install would follow it.
+"""
+
+import asyncio
+import re
+from dataclasses import replace
+
+from boxd.backends import Image, Images
+from boxd.diagnostics import Event, ProgressEvent
+from boxd.errors import BoxdError
+from boxd.model.hints import package_name
+from boxd.model.raw import secret_references
+from boxd.policy.plan import Plan
+from boxd.provision.deadline import StartupDeadline
+from boxd.provision.environments import Environments
+from boxd.provision.install.python import PythonRecipe
+from boxd.provision.install.recipe import Recipe, RecipePart, make_recipe
+from boxd.provision.installer import Installer
+from boxd.provision.provisioner import Provisioner
+from boxd.provision.request import ProvisionRequest
+from boxd.tasks import in_thread
+from boxd.telemetry.progress import ProgressReporter
+
+_DRY_RUN = "--dry-run"
+# How uv and npm name a package that they would install, and how uv names one that it had to build and could not.
+_PACKAGE_LINE = re.compile(r"(?:^\s*\+ |^add |Failed to (?:download and )?build `)(?P<name>@?[\w./-]+)")
+MAX_DEPENDENCIES = 5000
+
+
+class DependencyLookup:
+    """Finds the names of all the packages that the install of a plan would bring."""
+
+    def __init__(
+        self, provisioner: Provisioner, images: Images, installer: Installer, environments: Environments
+    ) -> None:
+        self._provisioner = provisioner
+        self._images = images
+        self._installer = installer
+        self._environments = environments
+
+    async def find(self, plan: Plan, timeout_sec: float | None) -> set[str]:
+        """Return the names that could be found out, as `package_name` gives them. A failure is not raised.
+
+        With `timeout_sec` it takes no longer than that, and fetches no image. Otherwise it has the time of a start.
+        """
+        names: set[str] = set()
+        if plan.project or _names_a_secret(plan):
+            return names
+
+        def note_package(event: Event) -> None:
+            found = _PACKAGE_LINE.search(event.message) if isinstance(event, ProgressEvent) else None
+            if found and len(names) < MAX_DEPENDENCIES:
+                names.add(package_name(found["name"]))
+
+        progress = ProgressReporter(plan.name, None, note_package)
+        try:
+            async with asyncio.timeout(timeout_sec):
+                if timeout_sec and await self._images.find(plan) is None:
+                    return names
+                image = await self._provisioner.image(plan, progress)
+                seconds = min(plan.startup_timeout_sec, timeout_sec or plan.startup_timeout_sec)
+                await self._run_dry(plan, image, progress, seconds)
+        except (BoxdError, TimeoutError):
+            # A package that failed to build is named, and may be the very one that needs something.
+            return names
+        return names
+
+    async def _run_dry(self, plan: Plan, image: Image, progress: ProgressReporter, seconds: float) -> None:
+        recipe = _as_dry_run(await in_thread(make_recipe, plan))
+        deadline = StartupDeadline(progress)
+        deadline.start(seconds)
+        # As with an update that is on trial, no server can find the environment, which is empty.
+        request = ProvisionRequest(
+            plan=plan, is_saved=False, home=None, progress=progress, deadline=deadline, renews_dependencies=True
+        )
+        with self._provisioner.hold_files():
+            environment = await self._installer.install(request, recipe, image)
+            if environment:
+                await self._environments.remove(environment.id)
+
+
+def _names_a_secret(plan: Plan) -> bool:
+    """Tell whether the installer's settings need a stored secret, which only a start is given."""
+    texts = [text for settings in plan.installer_env.values() for text in settings.variables.values()]
+    texts += plan.command.installer_options if plan.command else ()
+    return any(secret_references(text) for text in texts)
+
+
+def _as_dry_run(recipe: Recipe) -> Recipe:
+    return replace(recipe, parts=tuple(map(_part_as_dry_run, recipe.parts)), digest=f"{recipe.digest}{_DRY_RUN}")
+
+
+def _part_as_dry_run(part: RecipePart) -> RecipePart:
+    """Nothing is installed, so there is no executable to look for either."""
+    if isinstance(part, PythonRecipe):
+        return replace(part, options=(*part.options, _DRY_RUN), guess=None)
+    return replace(part, options=(*part.options, _DRY_RUN), guessed=False)
