@@ -10,7 +10,7 @@ from boxd.diagnostics import Step
 from boxd.model.config import Config
 from boxd.policy.plan import Plan, SessionPlan
 from boxd.provision.cache import Cache
-from boxd.provision.dependencies import Dependencies
+from boxd.provision.dependencies import ChosenEnvironment, Dependencies
 from boxd.provision.homes import KeptHomes
 from boxd.provision.images import ImageFetcher
 from boxd.provision.launch import make_launch, with_kept_home
@@ -27,9 +27,12 @@ class Provisioned:
     launch: Launch
     # The plan of the session to run it in. A kept HOME may have changed the server's own.
     session_plan: SessionPlan
-    has_environment: bool
-    # This is set if its dependencies are on trial for an update. It makes them the server's.
-    adopt: Callable[[], Awaitable[None]] | None
+    chosen: ChosenEnvironment
+
+    @property
+    def adopt(self) -> Callable[[], Awaitable[None]] | None:
+        """If its dependencies are on trial for an update, the function that makes them the server's."""
+        return self.chosen.adopt
 
     @property
     def session_files(self) -> SessionFiles:
@@ -94,7 +97,7 @@ class Provisioner:
         request.progress.enter_phase("session")
         launch = make_launch(plan, image, chosen.environment, staged)
         launch = replace(launch, trees=(*launch.trees, *request.extra_trees))
-        provisioned = Provisioned(image, launch, plan.session, chosen.environment is not None, chosen.adopt)
+        provisioned = Provisioned(image, launch, plan.session, chosen)
 
         if not (plan.persist and request.home):
             yield provisioned

@@ -133,7 +133,7 @@ def _advise_from_the_output(output: str, plan: Plan, provisioned: Provisioned, *
     if not is_starting:
         return _Advice(_SEE_THE_LOG)
 
-    if provisioned.has_environment and _BROKEN_IMPORT.search(output):
+    if provisioned.chosen.environment and _BROKEN_IMPORT.search(output):
         hold_one_back = SetOption(BoxKey.CONSTRAINTS, purpose="If a newer dependency broke it")
         hold_all_back = SetOption(BoxKey.EXCLUDE_NEWER, purpose="To hold all of them back")
         return _Advice(_SEE_THE_LOG, (hold_one_back, hold_all_back))
