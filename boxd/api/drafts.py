@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import AsyncGenerator
 from dataclasses import asdict
-from typing import Annotated, cast
+from typing import Annotated, Any, cast
 
 from fastapi import Depends
 from pydantic import Field
@@ -18,6 +18,7 @@ from boxd.api.parameters import (
 from boxd.api.replies import EventQueue, JsonLines, JsonReply, MendedJsonReply
 from boxd.api.schemas.diagnostics import error_json
 from boxd.api.schemas.drafts import (
+    DependenciesReply,
     OutlineReply,
     PastedConfigReply,
     PastedEntryJson,
@@ -32,6 +33,7 @@ from boxd.editors.pasted import read_pasted
 from boxd.errors import BoxdError
 from boxd.model.base import AbsolutePath, Model, Text
 from boxd.model.server import ServerSpec, parse_spec
+from boxd.policy.plan import Plan
 from boxd.registry.previews import Previewer, preview_pasted
 from boxd.registry.proposals import ProposalRequest, propose
 from boxd.tasks import in_thread
@@ -57,6 +59,13 @@ class ClientConfig(Model):
     client: Annotated[Editor, Field(strict=False)] | None = None
     workspace: AbsolutePath | None = None
     values: dict[str, Text] = Field(default_factory=dict)
+
+
+class LookupRequest(Model):
+    """The spec of a published server. Without `timeout_sec`, the lookup may take as long as a start."""
+
+    spec: dict[str, Any]
+    timeout_sec: Annotated[float, Field(gt=0, le=3600)] | None = None
 
 
 @router.post("/test", openapi_extra=describe_body(ServerSpec))
@@ -112,3 +121,17 @@ async def preview_entry(previewer: _PreviewerParam, body: JsonBody) -> MendedJso
         # The caller only asked what would happen, so this is an answer and not a refusal.
         return MendedJsonReply({"proposal": None, "error": error_json(error)})
     return MendedJsonReply({"proposal": cast(ProposalJson, asdict(proposal)), "error": None})
+
+
+@router.post("/dependencies", openapi_extra=describe_body(LookupRequest))
+async def look_up_dependencies(services: ServicesParam, body: JsonBody) -> JsonReply[DependenciesReply]:
+    """Ask the package index what a published server depends on, in an install's sandbox and with its settings."""
+    request = parse_body(LookupRequest, body)
+    services.supervisor.require_open()
+    spec = parse_spec(request.spec)
+    # An install sees no mounts, and they may not have been granted yet.
+    spec = spec.model_copy(update={"box": spec.box.model_copy(update={"mounts": None})})
+
+    plan = await services.servers.plan("lookup", spec, advise=False)
+    names = await services.lookup.find(plan, request.timeout_sec) if isinstance(plan, Plan) else set()
+    return JsonReply({"dependencies": sorted(names)})
