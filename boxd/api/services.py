@@ -16,6 +16,7 @@ from boxd.catalog.catalog import Catalog
 from boxd.catalog.discovery import Discovery
 from boxd.catalog.review import ToolReview
 from boxd.model.config import Config
+from boxd.provision.lookup import DependencyLookup
 from boxd.registry.agents import Agents
 from boxd.registry.secrets import Secrets
 from boxd.registry.servers import Servers
@@ -47,6 +48,7 @@ class Services:
     sessions: Sessions
     refusals: Refusals
     upkeep: Upkeep
+    lookup: DependencyLookup
     connector: Connector
     catalog: Catalog
     calls: CatalogCalls

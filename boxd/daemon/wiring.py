@@ -26,6 +26,7 @@ from boxd.provision.environments import Environments
 from boxd.provision.homes import KeptHomes
 from boxd.provision.images import ImageFetcher
 from boxd.provision.installer import Installer
+from boxd.provision.lookup import DependencyLookup
 from boxd.provision.provisioner import Provisioner
 from boxd.provision.staging import Stages
 from boxd.registry.agents import Agents
@@ -288,6 +289,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         sessions=sessions,
         refusals=refusals,
         upkeep=upkeep,
+        lookup=DependencyLookup(provisioner, backend.images, installer, environments),
         connector=connector,
         catalog=catalog,
         calls=calls,

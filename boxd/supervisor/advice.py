@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from boxd.backends import TREES, Exit, ExitReason
 from boxd.diagnostics import AddMount, BoxKey, Fix, Notice, NoticeCode, RaiseLimit, SetOption
 from boxd.errors import BoxdError, OutOfMemoryError, ProcessExitedError
+from boxd.policy.advising import mount_for_a_write
 from boxd.policy.paths import is_within
 from boxd.policy.plan import Plan
 from boxd.provision.install.setup_home import servers_own_command
@@ -59,7 +60,7 @@ def explain_refused_write(text: str, plan: Plan) -> Notice | None:
     return Notice(
         NoticeCode.WRITE_REFUSED,
         f"The server tried to write {path or 'a file'}, outside its writable mounts.",
-        (AddMount(directory if is_narrow_enough else None, writable=True),),
+        (mount_for_a_write(directory, plan) if is_narrow_enough else AddMount(None, writable=True),),
     )
 
 
