@@ -34,6 +34,8 @@ class Layout:
     script: str | None = None
     # Whether a setup has left files in its HOME, which the server's HOME must get.
     fills_home: bool = False
+    # The project's files that the server must see as the install left them.
+    replaced_files: list[str] = field(default_factory=list)
     # The project's node_modules directories.
     node_modules: list[str] = field(default_factory=list)
     # The release of Python that the command asked for, if it asked for one.
