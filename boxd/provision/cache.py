@@ -80,7 +80,8 @@ class Cache:
         for environment_id in await self._environments.ids():
             await self._wait_until_free()
             in_use = self._bindings.environments_in_use(unsaved_since=time.time() - _UNSAVED_KEPT_SEC)
-            if environment_id not in in_use:
+            # The result of a build is named after the environment that it was built with, and is kept along with that.
+            if environment_id.partition("-build-")[0] not in in_use:
                 await self._environments.remove(environment_id)
                 removed_count += 1
 

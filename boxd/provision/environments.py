@@ -18,6 +18,9 @@ from boxd.provision.install.python import PythonRecipe
 
 ENVIRONMENT_DIRECTORY = "environment"
 ADDITIONS_DIRECTORY = "additions"
+# The storage keeps downloaded runtimes as it keeps environments, under names that begin with this.
+RUNTIME_PREFIX = "runtime-"
+_HELD_TO_ITS_RUNTIME = "is_held_to_its_runtime"
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Environment:
 
     id: str
     layout: Layout
+    # Whether it must have the runtime that its package asks for. One from a release that did not check keeps running.
+    is_held_to_its_runtime: bool = True
 
     @property
     def tree(self) -> Tree:
@@ -81,7 +86,7 @@ class Environments:
     async def publish(self, draft: ArtifactId, environment_id: str, layout: Layout) -> Environment:
         """Turn the result of an install into an environment, and record what later starts must know about it."""
         layout = await self._complete(layout, draft)
-        await self._artifacts.publish(draft, _artifact(environment_id), asdict(layout))
+        await self._artifacts.publish(draft, _artifact(environment_id), asdict(layout) | {_HELD_TO_ITS_RUNTIME: True})
         return Environment(environment_id, layout)
 
     async def find(self, environment_id: str) -> Environment | None:
@@ -92,15 +97,26 @@ class Environments:
         if metadata is None:
             return None
 
-        layout = self._completed_layouts.get(environment_id) or Layout(**metadata)
+        layout_fields = {key: value for key, value in metadata.items() if key != _HELD_TO_ITS_RUNTIME}
+        layout = self._completed_layouts.get(environment_id) or Layout(**layout_fields)
         if layout.linked_node_modules is None:
             layout = await self._complete(layout, _artifact(environment_id))
             self._completed_layouts[environment_id] = layout
-        return Environment(environment_id, layout)
+        return Environment(environment_id, layout, is_held_to_its_runtime=_HELD_TO_ITS_RUNTIME in metadata)
+
+    async def list_directory(self, environment: Environment, path: str) -> list[str]:
+        """Return the names in a directory of what was installed apart from the project."""
+        entries = await self._artifacts.list_directories(_artifact(environment.id), [f"{ENVIRONMENT_DIRECTORY}/{path}"])
+        return [posixpath.basename(entry.path) for entry in entries]
+
+    async def read_file(self, environment: Environment, path: str, max_bytes: int) -> bytes | None:
+        """Return the start of a file that was installed apart from the project, or None if there is none."""
+        return await self._artifacts.read_file(_artifact(environment.id), f"{ENVIRONMENT_DIRECTORY}/{path}", max_bytes)
 
     async def ids(self) -> set[str]:
         """Return the ids of all the environments."""
-        return {artifact.name for artifact in await self._artifacts.environments()} - self._being_removed
+        names = {artifact.name for artifact in await self._artifacts.environments()}
+        return {name for name in names if not name.startswith(RUNTIME_PREFIX)} - self._being_removed
 
     async def size_bytes(self, environment_id: str) -> int:
         """Measure an environment, which may be slow."""

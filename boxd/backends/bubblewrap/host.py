@@ -1,5 +1,6 @@
 """Finds the host's programs, which stand in for an image: the system's own, and the Python and the Node in use."""
 
+import copy
 import hashlib
 import os
 import re
@@ -35,7 +36,7 @@ _OTHER_RUNTIMES = ("java", "go", "php", "ruby", "dotnet", "cargo", "deno")
 # This prints Node's major version and then its path, as in "22/usr/bin/node".
 _DESCRIBE_NODE = "process.version.slice(1).split('.')[0] + process.execPath"
 _NODE_TIMEOUT_SEC = 20
-_NODE_ESSENTIALS = ("lib/node_modules/npm", "bin/np[mx]")
+_NODE_ESSENTIALS = ("lib/node_modules/npm", "bin/np[mx]", "include/node")
 
 
 @dataclass(frozen=True)
@@ -69,11 +70,19 @@ class Host:
         self.python = self._find_python()
         self.node = self._find_node()
         self.uv = Path(find_uv_bin())
+        self._others: list[HostRuntime] = []
 
     @property
     def runtimes(self) -> list[HostRuntime]:
-        """The daemon's Python, and Node if the host has it."""
-        return [self.python, self.node] if self.node else [self.python]
+        """The daemon's Python, Node if the host has it, and any others that were asked for."""
+        usual = [self.python, self.node] if self.node else [self.python]
+        return usual + self._others
+
+    def including(self, executables: Sequence[str]) -> "Host":
+        """Return the host as it is for a sandbox that also gets these installations of Python or Node. This blocks."""
+        host = copy.copy(self)
+        host._others = [self._describe_other(Path(executable)) for executable in executables]
+        return host
 
     def image(self, plan: Plan) -> Image:
         """Describe the host as the image for a plan. Raise ImageUnavailableError if it lacks a program for that."""
@@ -144,6 +153,13 @@ class Host:
             except (OSError, subprocess.SubprocessError, ValueError):
                 continue
         return None
+
+    def _describe_other(self, executable: Path) -> HostRuntime:
+        if executable.name.startswith("node"):
+            parts = self._find_parts(executable, "node", _NODE_ESSENTIALS)
+        else:
+            parts = self._find_parts(executable, "python3", ["lib/python3.*", "lib/libpython*", "include/python3.*"])
+        return HostRuntime(executable, version="", parts=parts)
 
     def _describe_node(self, program: str) -> HostRuntime:
         # The program may be a version manager's shim, whose path says nothing of where Node is. So Node is asked.
