@@ -11,7 +11,7 @@ from boxd.errors import ConflictError, InvalidConfigError, is_disk_full
 from boxd.model.config import parse_config, read_config_text
 
 
-def replace_text(file: Path, text: str, *, was: str | None = None) -> None:
+def replace_text(file: Path, text: str, *, was: str | None = None, encoding: str = "utf-8") -> None:
     """Replace a file's content atomically. The file keeps its mode and its owner, and a link stays a link.
 
     If `was` is given and the file no longer holds that text, this raises ConflictError and changes nothing.
@@ -22,9 +22,9 @@ def replace_text(file: Path, text: str, *, was: str | None = None) -> None:
         # Only this user can enter the directory, so nobody reads the draft before it has the file's mode.
         with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
             draft = Path(scratch, target.name)
-            _write_to_disk(draft, text)
+            _write_to_disk(draft, text.encode(encoding))
             _copy_permissions(target, draft)
-            if was is not None and target.read_bytes() != was.encode():
+            if was is not None and target.read_bytes() != was.encode(encoding):
                 raise ConflictError(f"{file} was changed meanwhile, so it is left as it is.", "Run this again.")
             draft.replace(target)
     except OSError as error:
@@ -50,9 +50,9 @@ def edit_config(file: Path, change: Callable[[Any], object]) -> None:
         replace_text(file, changed)
 
 
-def _write_to_disk(file: Path, text: str) -> None:
+def _write_to_disk(file: Path, content: bytes) -> None:
     with file.open("xb") as writer:
-        writer.write(text.encode())
+        writer.write(content)
         writer.flush()
         os.fsync(writer.fileno())
 

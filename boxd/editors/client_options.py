@@ -51,7 +51,7 @@ def _move_tool_lists(fields: dict[str, Any], spec: dict[str, Any]) -> None:
 
 
 def _move_startup_timeout(fields: dict[str, Any], spec: dict[str, Any]) -> None:
-    units_per_second = {"startup_timeout_ms": _MS_PER_SECOND, "startup_timeout_sec": 1}
+    units_per_second = {"initTimeout": _MS_PER_SECOND, "startup_timeout_ms": _MS_PER_SECOND, "startup_timeout_sec": 1}
     for key, units in units_per_second.items():
         if key in fields:
             spec["box"]["startup_timeout_sec"] = as_number(fields.pop(key), key) / units
@@ -65,10 +65,10 @@ def _move_tool_timeout(fields: dict[str, Any], spec: dict[str, Any], client: Edi
 
 
 def _timeout_in_seconds(number: float, client: Editor | None) -> float:
-    """Convert the value of `timeout`, which is seconds to Cline and milliseconds to Gemini CLI."""
+    """Convert the value of `timeout`, which is seconds to Cline and milliseconds to the other clients that have it."""
     if client == Editor.CLINE:
         return number
-    if client == Editor.GEMINI:
+    if client in (Editor.GEMINI, Editor.OPENCODE, Editor.LIBRECHAT):
         return number / _MS_PER_SECOND
 
     # For any other client the size tells the unit. Nobody gives a call less than a second, and Cline allows an hour.

@@ -1,10 +1,12 @@
 """Finds the servers in a client's config file, and tells which client's it is."""
 
+import codecs
 import os
 import re
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
+from typing import Literal
 
 from boxd.editors.syntax import Member, Node, parse_json, parse_toml
 from boxd.errors import InvalidConfigError
@@ -12,6 +14,9 @@ from boxd.model.config import MEGABYTE
 
 MAX_FILE_MB = 16
 MAX_ENTRIES = 1000
+WHERE_SERVERS_STAND = "They stand under mcpServers, servers, context_servers, mcp_servers or mcp."
+
+Language = Literal["JSON", "TOML", "YAML"]
 
 
 class Editor(StrEnum):
@@ -26,6 +31,8 @@ class Editor(StrEnum):
     ZED = "zed"
     CODEX = "codex"
     GEMINI = "gemini"
+    OPENCODE = "opencode"
+    LIBRECHAT = "librechat"
     LANGBOT = "langbot"
 
 
@@ -38,6 +45,8 @@ _CLIENT_BY_PATH = {
     r"\.codeium/.+": Editor.WINDSURF,
     r"(cline_)?mcp_settings\.json|\.roo/[^/]+": Editor.CLINE,
     r"\.gemini/[^/]+": Editor.GEMINI,
+    r"opencode\.jsonc?": Editor.OPENCODE,
+    r"librechat[^/]*\.ya?ml": Editor.LIBRECHAT,
 }
 _CLIENT_BY_TABLE = {
     "servers": Editor.VSCODE,
@@ -48,17 +57,22 @@ _CLIENT_BY_TABLE = {
 _CLIENT_BY_KEY = {
     **dict.fromkeys(("autoApprove", "alwaysAllow", "transportType"), Editor.CLINE),
     **dict.fromkeys(("trust", "includeTools", "excludeTools", "httpUrl"), Editor.GEMINI),
+    **dict.fromkeys(("initTimeout", "customUserVars", "serverInstructions", "chatMenu"), Editor.LIBRECHAT),
+    "environment": Editor.OPENCODE,
 }
 # An object with one of these keys is a server.
 _SERVER_KEYS = ("command", "url", "serverUrl", "httpUrl", "extra_args", "box")
 _LIKE_A_SERVER_TABLE = re.compile(r"(?i)(.*\.)?mcp([._-]?servers?)?")
 # A file in one of these folders belongs to the project that has the folder.
-_PROJECT_FOLDERS = (".vscode", ".cursor", ".gemini", ".codex", ".roo", ".zed")
+_PROJECT_FOLDERS = (".vscode", ".cursor", ".gemini", ".codex", ".roo", ".zed", ".opencode")
 _PROJECT_FILES = (".mcp.json", "opencode.json", "opencode.jsonc")
 _USER_LEVEL_FILE = re.compile(
     r"(?i).*(/\.config/.*|/\.codeium/.*|/\.claude\.json|claude_desktop_config.*|mcp_settings\.json)"
 )
 _CODEX_TABLE_HEADER = re.compile(r"^[ \t\ufeff]*\[[ \t]*mcp_servers\b", re.MULTILINE)
+_YAML_SERVERS_KEY = re.compile(r"^\ufeff?mcpServers:[ \t]*(#.*)?\r?\n\s*+(?![{\[]|/[/*])", re.MULTILINE)
+# Windows PowerShell writes UTF-16, with a BOM.
+_ENCODING_BY_BOM = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 _CODE_FENCE = re.compile(r"^[ \t\ufeff]*```", re.MULTILINE)
 _STDIN_FD = 0
 
@@ -68,15 +82,14 @@ class ConfigSource:
     """The file that entries come from. It also reads and caches their client's other settings files."""
 
     root: Node
-    # Pasted text must get nothing from this machine's files.
-    is_pasted: bool
-    # Whether a client reads this file only for the project that it lies in.
-    is_project_file: bool = False
+    language: Language
+    # None for pasted text, which must get nothing from this machine's files.
+    path: Path | None
     _parsed_files: dict[Path, Node | None] = field(default_factory=dict)
 
     def other_file(self, path: Path) -> Node | None:
         """Return another JSON file of the client, parsed, or None if it does not exist."""
-        if self.is_pasted:
+        if self.path is None:
             return None
         if path not in self._parsed_files:
             try:
@@ -113,7 +126,8 @@ class ConfigEntry:
     @property
     def is_of_a_project(self) -> bool:
         """Whether its client runs it for one project only."""
-        return self.source.is_project_file or self.project is not None
+        path = self.source.path
+        return self.project is not None or (path is not None and _is_project_file(path))
 
     @property
     def is_spec(self) -> bool:
@@ -133,7 +147,7 @@ class Document:
     """A client's file, and the servers in it."""
 
     text: str
-    is_toml: bool
+    language: Language
     root: Node
     entries: list[ConfigEntry]
     # VS Code's defaults for ${input:ID}.
@@ -158,8 +172,21 @@ class _ServerTable:
     workspace: str | None
 
 
+@dataclass(frozen=True)
+class FileText:
+    """A file's text with its BOM and its line ends, and the encoding that turns it into the same bytes again."""
+
+    text: str
+    encoding: str
+
+
 def read_text(path: Path) -> str:
-    """Read a client's file, or stdin for `-`. The BOM and the line ends are kept, so that it can be written back."""
+    """Return the text of a client's file, or of stdin for `-`."""
+    return read_file(path).text
+
+
+def read_file(path: Path) -> FileText:
+    """Read a client's file, or stdin for `-`, so that it can be written back."""
     max_bytes = MAX_FILE_MB * MEGABYTE
     try:
         with open(_STDIN_FD if str(path) == "-" else path, "rb") as file:
@@ -171,13 +198,14 @@ def read_text(path: Path) -> str:
             f"{path} is larger than {MAX_FILE_MB} MB.", "Copy its servers into a file of their own."
         )
 
+    encoding = _ENCODING_BY_BOM.get(content[:2], "utf-8")
     try:
-        text = content.decode()
+        text = content.decode(encoding)
     except UnicodeDecodeError:
         text = None
     if text is None or "\0" in text:
-        raise InvalidConfigError(f"{path} is not UTF-8 text.", "Save it as UTF-8.")
-    return text
+        raise InvalidConfigError(f"{path} is not UTF-8 text, nor UTF-16 with a BOM.", "Save it as UTF-8.")
+    return FileText(text, encoding)
 
 
 def parse_document(
@@ -187,9 +215,8 @@ def parse_document(
 
     `path` is None for pasted text. `client` and `workspace` are worked out from the file unless they are given.
     """
-    has_toml_suffix = path is not None and path.suffix == ".toml"
-    is_toml = has_toml_suffix or bool(_CODEX_TABLE_HEADER.search(text))
-    root = _parse(text, path, is_toml=is_toml)
+    language = _language_of(text, path)
+    root = _parse(text, path, language)
 
     if path:
         absolute_path = os.path.abspath(path)
@@ -198,13 +225,13 @@ def parse_document(
 
     # A file may be one bare server, which is then named after the file.
     default_name = path.stem if path and str(path) != "-" else "server"
-    source = ConfigSource(root, is_pasted=path is None, is_project_file=path is not None and _is_project_file(path))
+    source = ConfigSource(root, language, path)
     entries = []
     for table in _find_tables(root, default_name, workspace):
         entries += _entries_of_table(table, client, source)
     if len(entries) > MAX_ENTRIES:
         raise InvalidConfigError(f"{path or 'The text'} has more than {MAX_ENTRIES} servers.", "Split it.")
-    return Document(text, is_toml, root, entries, _input_defaults(root))
+    return Document(text, language, root, entries, _input_defaults(root))
 
 
 def unrecognised_servers(document: Document) -> list[str]:
@@ -227,9 +254,22 @@ def unrecognised_servers(document: Document) -> list[str]:
     return names
 
 
-def _parse(text: str, path: Path | None, *, is_toml: bool) -> Node:
+def _language_of(text: str, path: Path | None) -> Language:
+    suffix = path.suffix if path else ""
+    if suffix in (".yaml", ".yml"):
+        return "YAML"
+    if suffix == ".toml" or _CODEX_TABLE_HEADER.search(text):
+        return "TOML"
+    return "YAML" if _YAML_SERVERS_KEY.search(text) else "JSON"
+
+
+def _parse(text: str, path: Path | None, language: Language) -> Node:
     try:
-        return parse_toml(text) if is_toml else parse_json(text)
+        if language == "YAML":
+            from boxd.editors.yaml_syntax import parse_yaml
+
+            return parse_yaml(text)
+        return parse_toml(text) if language == "TOML" else parse_json(text)
     except ValueError as error:
         problem = str(error)
     except RecursionError:
@@ -237,11 +277,8 @@ def _parse(text: str, path: Path | None, *, is_toml: bool) -> Node:
 
     if _CODE_FENCE.search(text):
         hint = "It has a Markdown code fence: remove the lines with ```, and any text outside them."
-    elif path and path.suffix in (".yaml", ".yml"):
-        hint = "YAML is not read: convert it to JSON."
     else:
         hint = "Correct that line."
-    language = "TOML" if is_toml else "JSON"
     raise InvalidConfigError(f"{path or 'The text'} is not valid {language}: {problem}.", hint)
 
 
@@ -254,6 +291,8 @@ def _client_by_path(absolute_path: str) -> Editor | None:
 
 def _client_by_keys(table: _ServerTable) -> Editor | None:
     for server in table.servers:
+        if nested_transport(server.node):
+            return Editor.CLINE
         for member in server.node.members:
             if member.key in _CLIENT_BY_KEY:
                 return _CLIENT_BY_KEY[member.key]
@@ -292,6 +331,10 @@ def _find_tables(root: Node, default_name: str, workspace: str | None) -> list[_
         if member.key in _CLIENT_BY_TABLE and not _is_server(member.node):
             client = _CLIENT_BY_TABLE[member.key] if member.node.kind == "object" else None
             tables.append(_ServerTable(_named_children(member.node), client, workspace))
+    # opencode has its servers directly under `mcp`, where other clients have settings.
+    opencode_servers = [_NamedServer(each.key, each.node) for each in root.members_of("mcp") if _is_server(each.node)]
+    if opencode_servers:
+        tables.append(_ServerTable(opencode_servers, Editor.OPENCODE, workspace))
     for project in root.members_of("projects"):
         project_servers = project.node.get("mcpServers")
         if project_servers:
@@ -303,8 +346,17 @@ def _find_tables(root: Node, default_name: str, workspace: str | None) -> list[_
     if _is_server(root):
         servers = [_NamedServer(_text_at(root, "name") or default_name, root)]
     else:
-        servers = [child for child in _named_children(root) if _is_server(child.node)]
+        servers = [child for child in _named_children(root) if _is_entry(child.node)]
     return [_ServerTable(servers, None, workspace)]
+
+
+def nested_transport(entry: Node) -> Node | None:
+    """Return the `transport` object in which Cline has an entry's command or URL, if the entry has that form."""
+    transport = entry.get("transport")
+    has_its_own = entry.get("command") or entry.get("url")
+    if transport and not has_its_own and _text_at(transport, "command") + _text_at(transport, "url"):
+        return transport
+    return None
 
 
 def _is_server(node: Node) -> bool:
@@ -317,6 +369,11 @@ def _is_server(node: Node) -> bool:
         if not is_server_with_that_name:
             return True
     return False
+
+
+def _is_entry(node: Node) -> bool:
+    """Unlike `_is_server`, this takes Cline's nested form too, which looks like a table with a server "transport"."""
+    return _is_server(node) or nested_transport(node) is not None
 
 
 def _named_children(node: Node) -> list[_NamedServer]:

@@ -10,7 +10,7 @@ from typing import Any
 from boxd.commandline.forms import DRIVE, program_name
 from boxd.diagnostics import NameWorkspace
 from boxd.editors.client_options import move_client_options
-from boxd.editors.document import ConfigEntry, Editor
+from boxd.editors.document import ConfigEntry, Editor, nested_transport
 from boxd.editors.exported import Saved, with_stored_keys
 from boxd.editors.fields import as_list, as_path, as_table, as_text, unquoted
 from boxd.editors.sandbox_rules import SandboxRules, read_rules
@@ -127,11 +127,11 @@ def is_boxd_run(argv: list[Any]) -> bool:
 
 
 def flat_fields(entry: ConfigEntry) -> dict[str, Any]:
-    """Return the fields of a local server's entry, without LangBot's and Zed's nesting.
+    """Return the fields of a local server's entry, in the form that most clients have.
 
     Raises a SkippedError for an entry that is remote or already wrapped, and InvalidSpecError for a broken one.
     """
-    fields = _flatten(_entry_object(entry))
+    fields = _flatten(_entry_object(entry), entry)
     if _is_remote(fields):
         raise RemoteEntryError(fields)
     if not fields.get("command") and "box" not in fields:
@@ -161,15 +161,30 @@ def _entry_object(entry: ConfigEntry) -> dict[str, Any]:
     return value
 
 
-def _flatten(fields: dict[str, Any]) -> dict[str, Any]:
+def _flatten(fields: dict[str, Any], entry: ConfigEntry) -> dict[str, Any]:
     """Move nested fields to the top, and drop those that are null."""
     if isinstance(fields.get("extra_args"), dict):  # LangBot's form.
         fields = fields["extra_args"] | without(fields, "extra_args")
+
+    if nested_transport(entry.node):
+        fields = without(fields, "transport") | fields["transport"]
+    if entry.client == Editor.OPENCODE:
+        fields = _from_opencode(fields)
 
     nested = fields.get("command")
     if isinstance(nested, dict):  # Zed's older form, which calls the program `path`.
         fields = fields | {"command": nested.get("path")} | without(nested, "path")
     return {key: value for key, value in fields.items() if value is not None}
+
+
+def _from_opencode(fields: dict[str, Any]) -> dict[str, Any]:
+    """opencode has the program and its arguments in one list, and calls the variables `environment`."""
+    words = fields.get("command")
+    if isinstance(words, list) and words:
+        fields = fields | {"command": words[0], "args": words[1:]}
+    if "environment" in fields:
+        fields = without(fields, "environment") | {"env": fields["environment"]}
+    return fields
 
 
 def _is_remote(fields: dict[str, Any]) -> bool:
@@ -290,8 +305,8 @@ def _take_env(
         text = variables.read_file(variables.fill(as_text(env_file, "envFile")))
         env = {name: escape(value) for name, value in parse_env_file(text).items()}
 
-    for name in as_list(fields.pop("env_vars", []), "env_vars"):
-        env[as_text(name, "env_vars")] = variables.for_spec(f"${{env:{name}}}")
+    for name in _passed_on_names(as_list(fields.pop("env_vars", []), "env_vars"), notes):
+        env[name] = variables.for_spec(f"${{env:{name}}}")
 
     written = box_env | as_table(fields.pop("env", {}), "env")
     for name, value in written.items():
@@ -305,6 +320,22 @@ def _take_env(
     dropped = [name for name in env if _describes_the_host(name, variables.entry)]
     notes += _notes_on_env(env, dropped)
     return without(env, *dropped)
+
+
+def _passed_on_names(env_vars: list[Any], notes: list[str]) -> list[str]:
+    """Return the names in Codex's `env_vars`. Each is text, or an object that also says whose variable it is."""
+    names = []
+    for item in env_vars:
+        variable = item if isinstance(item, dict) else {"name": item}
+        name = as_text(variable.get("name"), "env_vars: each name")
+        source = variable.get("source", "local")
+        if source == "local":
+            names.append(name)
+        elif source == "remote":
+            notes.append(f"It does not get {name}, which Codex takes from a remote machine.")
+        else:
+            raise InvalidSpecError('env_vars: a source must be "local" or "remote".', "Correct it.")
+    return names
 
 
 def _describes_the_host(name: str, entry: ConfigEntry) -> bool:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from boxd.editors.document import ConfigEntry, Document
+from boxd.editors.document import ConfigEntry, Document, nested_transport
 from boxd.editors.rewrite import Edit, apply_edits
 from boxd.editors.syntax import Node, comments
 from boxd.model.keys import HIDDEN, keys_in, shown_args
@@ -33,14 +33,23 @@ def masked_text(document: Document) -> str:
     The whole file is masked, because a diff shows all of a file that is written on one line.
     """
     shown_by_position = _shown_words(document)
-    edits = [Edit(span.start, span.stop, "") for span in comments(document.text, is_toml=document.is_toml)]
+    edits = [Edit(span.start, span.stop, "") for span in _comments(document)]
     for node in _scalars(document.root):
         shown = shown_by_position.get(node.start)
         if shown is None and not isinstance(node.scalar, bool | None):
             edits.append(Edit(node.start, node.end, f'"{HIDDEN}"'))
         elif shown is not None and shown != str(node.scalar):
             edits.append(Edit(node.start, node.end, json.dumps(shown, ensure_ascii=False)))
-    return apply_edits(document.text, edits)
+    # With YAML's aliases, several values may stand in one place.
+    return apply_edits(document.text, set(edits))
+
+
+def _comments(document: Document) -> Iterator[range]:
+    if document.language == "YAML":
+        from boxd.editors.yaml_syntax import yaml_comments
+
+        return yaml_comments(document.text)
+    return comments(document.text, is_toml=document.language == "TOML")
 
 
 def _shown_words(document: Document) -> dict[int, str]:
@@ -54,8 +63,8 @@ def _shown_words(document: Document) -> dict[int, str]:
 
 
 def _word_lists(entry: Node) -> Iterator[list[Node]]:
-    """Yield the values of each field that says what the entry runs. Zed and LangBot nest those fields."""
-    for parent in (entry, entry.get("command"), entry.get("extra_args")):
+    """Yield the values of each field that says what the entry runs. Some clients nest those fields."""
+    for parent in (entry, entry.get("command"), entry.get("extra_args"), nested_transport(entry)):
         if parent is None:
             continue
         for member in parent.members:

@@ -10,7 +10,7 @@ from typing import Any
 from boxd.commandline.docker_run import is_docker, read_docker_run
 from boxd.diagnostics import Fix, NameClient, NameWorkspace
 from boxd.editors.anchoring import spec_with_absolute_paths
-from boxd.editors.document import ConfigEntry, Editor, parse_document
+from boxd.editors.document import WHERE_SERVERS_STAND, ConfigEntry, Editor, parse_document
 from boxd.editors.entry import read_any_entry, server_names
 from boxd.editors.sandbox_rules import SandboxRules
 from boxd.editors.variables import UnresolvedError, Variables
@@ -60,9 +60,7 @@ def read_pasted(
     """Yield each entry of the text. Raises if the text as a whole cannot be read, or has no servers."""
     document = parse_document(text, None, client, workspace)
     if not document.entries:
-        raise InvalidConfigError(
-            "The text has no servers.", "They stand under mcpServers, servers, context_servers or mcp_servers."
-        )
+        raise InvalidConfigError("The text has no servers.", WHERE_SERVERS_STAND)
     for entry, name in zip(document.entries, server_names(document.entries), strict=True):
         yield _read_entry(entry, name, values, document.input_defaults)
 

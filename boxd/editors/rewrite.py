@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from boxd.editors.document import ConfigEntry, Editor
+from boxd.editors.document import ConfigEntry, Editor, nested_transport
 from boxd.editors.entry import is_boxd_run
 from boxd.editors.sandbox_rules import PARKED, SWITCH, is_sandbox_on
 from boxd.editors.syntax import Member, Node
@@ -18,6 +18,10 @@ from boxd.errors import InvalidSpecError
 _MAX_INDENT_CHARS = 200
 # What is removed after the last item of a list: a trailing comma, or the one space that `wrap_entry` may add.
 _AFTER_LAST_ITEM = re.compile(r"\s*,| ?")
+# The line break, the indent and the dash before an item of a YAML list that has one item to a line.
+_BEFORE_A_BLOCK_ITEM = re.compile(r"(?:\r\n|\n|\r) *- +\Z")
+# A YAML value that means the same as an item of any list: it is on one line, and has no anchor, tag or bare comma.
+_MOVABLE_YAML_VALUE = re.compile(r"""["'].*|[^&*!|>\s][^,\[\]{}?\r\n]*""")
 
 
 class Edit(NamedTuple):
@@ -47,13 +51,17 @@ def wrap_entry(text: str, entry: ConfigEntry, words: Sequence[str]) -> list[Edit
     args = _command_parent(entry).get("args")
     if command is None or entry.node.get("extra_args") or entry.node.get("box"):
         raise InvalidSpecError("It is a spec of boxd's or LangBot's, not an editor's entry.", "Use `boxd import`.")
+    if command.node.items:
+        # opencode has the whole command in one list.
+        return [_prepend_args(text, command.node, [json.dumps(word, ensure_ascii=False) for word in words])]
     if args and args.kind != "array":
         raise InvalidSpecError("args: must be a list.", "Write [] or remove it.")
+    _check_yaml_is_editable(text, entry, command, args)
 
     program, *options = (json.dumps(word, ensure_ascii=False) for word in words)
     # The old command moves into the arguments exactly as it is spelt, with its quotes and escapes.
     old_command = text[command.node.start : command.node.end]
-    new_items = ", ".join([*options, old_command])
+    new_items = [*options, old_command]
     return [
         Edit(command.node.start, command.node.end, program),
         *park_sandbox_switch(text, entry),
@@ -61,9 +69,44 @@ def wrap_entry(text: str, entry: ConfigEntry, words: Sequence[str]) -> list[Edit
     ]
 
 
-def _prepend_args(text: str, args: Node, new_items: str) -> Edit:
+def _check_yaml_is_editable(text: str, entry: ConfigEntry, command: Member, args: Node | None) -> None:
+    """Raise if the edits would change another value too, or could not be undone."""
+    if entry.source.language != "YAML":
+        return
+    nodes = [command.node, args, *args.items[:1]] if args else [command.node]
+    if any(node.is_shared for node in nodes):
+        raise InvalidSpecError(
+            "A YAML alias shares its command or its arguments with another entry.", "Write them out in each entry."
+        )
+
+    is_movable = _MOVABLE_YAML_VALUE.fullmatch(text, command.node.start, command.node.end)
+    if args is None:
+        has_a_place = command.is_comma_separated or bool(_line_break_before(text, command.start))
+    else:
+        has_a_place = text[args.start] == "[" or bool(_before_block_item(text, args))
+    if not (is_movable and has_a_place):
+        raise InvalidSpecError(
+            "Its YAML has a form that boxd cannot edit safely.",
+            "Write its command in quotes on one line, and its `args` as a plain list.",
+        )
+
+
+def _before_block_item(text: str, array: Node) -> str:
+    """Return what starts each item of a YAML list with one item to a line. It is empty for any other list."""
+    if not array.items or text[array.start] != "-":
+        return ""
+    position = array.items[0].start
+    found = _BEFORE_A_BLOCK_ITEM.search(text, max(position - _MAX_INDENT_CHARS, 0), position)
+    return found[0] if found else ""
+
+
+def _prepend_args(text: str, args: Node, items: list[str]) -> Edit:
+    new_items = ", ".join(items)
     if args.items:
         position = args.items[0].start
+        dash = _before_block_item(text, args)
+        if dash:
+            return Edit(position, position, "".join(item + dash for item in items))
         gap = _line_break_before(text, position) or " "
         return Edit(position, position, f"{new_items},{gap}")
 
@@ -72,7 +115,7 @@ def _prepend_args(text: str, args: Node, new_items: str) -> Edit:
     return Edit(position, position, f"{new_items} ")
 
 
-def _add_args(text: str, command: Member, new_items: str) -> Edit:
+def _add_args(text: str, command: Member, items: list[str]) -> Edit:
     """Add an `args` member after the command, with the same quotes, spacing and indent as the command has."""
     # The last match is the one to replace, since a dotted key in TOML has the server's name before it.
     around_name = text[command.start : command.node.start].rsplit(command.key, 1)
@@ -82,7 +125,7 @@ def _add_args(text: str, command: Member, new_items: str) -> Edit:
     separator = line_break or _newline(text)
     if command.is_comma_separated:
         separator = "," + (line_break or " ")
-    return Edit(command.node.end, command.node.end, f"{separator}{key}[{new_items}]")
+    return Edit(command.node.end, command.node.end, f"{separator}{key}[{', '.join(items)}]")
 
 
 def park_sandbox_switch(text: str, entry: ConfigEntry) -> list[Edit]:
@@ -114,13 +157,14 @@ def wrapper_words(entry: ConfigEntry) -> list[Node]:
     """Return the arguments of `boxd run ... -- COMMAND` up to and including `--`. Any other entry has none."""
     command = _command_member(entry)
     args = _command_parent(entry).get("args")
-    if command is None or args is None:
+    if command is None:
         return []
 
-    words = [item.scalar for item in args.items]
-    if not is_boxd_run([command.node.scalar, *words]) or "--" not in words[:-1]:
+    program, *arguments = command.node.items or [command.node, *(args.items if args else ())]
+    words = [item.scalar for item in arguments]
+    if not is_boxd_run([program.scalar, *words]) or "--" not in words[:-1]:
         return []
-    return args.items[: words.index("--") + 1]
+    return arguments[: words.index("--") + 1]
 
 
 def unwrap_entry(text: str, entry: ConfigEntry) -> list[Edit]:
@@ -128,8 +172,11 @@ def unwrap_entry(text: str, entry: ConfigEntry) -> list[Edit]:
     command = _command_member(entry)
     args = _command_parent(entry).member("args")
     wrapper = wrapper_words(entry)
+    if command and command.node.items and wrapper:
+        return [Edit(command.node.items[0].start, command.node.items[len(wrapper) + 1].start, "")]
     if command is None or args is None or not wrapper:
         return []
+    _check_yaml_is_editable(text, entry, command, args.node)
 
     old_command = args.node.items[len(wrapper)]
     return [
@@ -146,6 +193,8 @@ def _remove_args(text: str, command: Member, args: Member, *, count: int) -> Edi
         return Edit(items[0].start, items[count].start, "")
 
     end = items[-1].end
+    if _before_block_item(text, args.node):
+        return Edit(args.start, end, "args: []")
     follows_command = command.start < args.start and re.fullmatch(r",?\s*", text[command.node.end : args.start])
     if follows_command and text[end] == "]":
         return Edit(command.node.end, args.node.end, "")
@@ -155,15 +204,17 @@ def _remove_args(text: str, command: Member, args: Member, *, count: int) -> Edi
 
 
 def _command_parent(entry: ConfigEntry) -> Node:
-    """Return the object that has the command and its `args`. Zed's older form nests them under `command`."""
+    """Return the object that has the command and its `args`. Cline and Zed's older form nest them."""
     nested = entry.node.get("command")
-    return nested if nested and nested.kind == "object" else entry.node
+    if nested and nested.kind == "object":
+        return nested
+    return nested_transport(entry.node) or entry.node
 
 
 def _command_member(entry: ConfigEntry) -> Member | None:
     """Return the member that names the program. Zed's older form calls it `path`."""
     parent = _command_parent(entry)
-    return parent.member("command" if parent is entry.node else "path")
+    return parent.member("path" if parent is entry.node.get("command") else "command")
 
 
 def _line_break_before(text: str, position: int) -> str:

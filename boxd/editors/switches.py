@@ -18,6 +18,7 @@ from boxd.errors import InvalidSpecError
 _GEMINI_FILES = ["/etc/gemini-cli/settings.json", "~/.gemini/settings.json", ".gemini/settings.json"]
 _GEMINI_ENABLEMENT_FILES = ["~/.gemini/mcp-server-enablement.json"]
 _CURSOR_FILES = ["~/.cursor/cli-config.json", ".cursor/cli.json"]
+_OPENCODE_FILES = ["~/.config/opencode/opencode.json", "~/.config/opencode/opencode.jsonc"]
 _ZED_FILES = ["~/.config/zed/settings.json"]
 
 
@@ -114,6 +115,9 @@ def read_switches(entry: ConfigEntry, fields: dict[str, Any]) -> Switches:
 
     for settings in [own, *_other_settings(entry, Editor.ZED, _ZED_FILES)]:
         _apply_zed(switches, entry.name, settings)
+
+    if entry.client == Editor.OPENCODE:
+        _apply_opencode(switches, entry.name, [*_other_settings(entry, Editor.OPENCODE, _OPENCODE_FILES), own])
     return switches
 
 
@@ -274,3 +278,20 @@ def _apply_zed(switches: Switches, name: str, settings: _Settings) -> None:
     server = settings.find("agent", "profiles", profile, "context_servers", name)
     if server:
         switches.denied_tools += [tool.key for tool in server.members_of("tools") if tool.node.scalar is False]
+
+
+def _apply_opencode(switches: Switches, name: str, files: list[_Settings]) -> None:
+    """opencode calls a tool SERVER_TOOL, and denies it by a pattern under `tools` or `permission`.
+
+    A later file wins for the same pattern. A rule that allows a part of what another denies is not followed.
+    """
+    prefix = re.sub("[^A-Za-z0-9_-]", "_", name) + "_"
+    for key in ("tools", "permission"):
+        rules = {rule.key: (rule.node.scalar, file) for file in files for rule in file.node.members_of(key)}
+        for pattern, (value, settings) in rules.items():
+            if value not in (False, "deny"):
+                continue
+            if pattern.startswith(prefix):
+                switches.deny_tool(pattern.removeprefix(prefix).replace("?", "*"), key, settings)
+            elif pattern.endswith("*") and fnmatchcase(prefix, pattern):
+                switches.switch_off(key, settings)

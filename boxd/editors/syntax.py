@@ -64,6 +64,8 @@ class Node:
     members: list[Member] = field(default_factory=list)
     # The items of an array.
     items: list["Node"] = field(default_factory=list)
+    # Whether a YAML alias makes the same text stand for another value too.
+    is_shared: bool = False
 
     def member(self, key: str) -> Member | None:
         """Return the member with this key. If there are several, the last one wins, as it does in the clients."""
@@ -250,7 +252,7 @@ def _read_toml_header(tokens: _Tokens, root: Node) -> Node:
     tokens.accept("]")
     if is_array_of_tables:
         tokens.accept("]")
-        return Node("object")  # No client keeps its servers in such a table, so it is left out of the tree.
+        return _append_table(_ensure_table(root, path[:-1]), path[-1])
     return _ensure_table(root, path)
 
 
@@ -274,8 +276,19 @@ def _ensure_table(table: Node, path: list[str]) -> Node:
         if child is None:
             child = Node("object")
             table.members.append(Member(key, 0, child))
-        table = child
+        # A key after the name of an array of tables belongs to the last of them.
+        table = child.items[-1] if child.items else child
     return table
+
+
+def _append_table(parent: Node, key: str) -> Node:
+    """Add a table to an array of tables, and return it."""
+    array = parent.get(key)
+    if array is None:
+        array = Node("array")
+        parent.members.append(Member(key, 0, array))
+    array.items.append(Node("object"))
+    return array.items[-1]
 
 
 def _read_toml_pair(tokens: _Tokens, table: Node, *, is_comma_separated: bool) -> None:

@@ -15,10 +15,15 @@ from boxd.errors import InvalidSpecError
 from boxd.model.raw import escape
 
 _VARIABLE = re.compile(r"\$\{(?P<braced>[^{}]*)\}|\$(?P<bare>[A-Za-z_]\w*)", re.ASCII)
+# opencode writes {env:NAME} and {file:PATH}. LibreChat has {{NAME}} for what it knows of each of its users.
+_VARIABLE_OF_CLIENT: dict[Editor | None, re.Pattern[str]] = {
+    Editor.OPENCODE: re.compile(r"\$?\{(?P<braced>(?:env|file):[^{}]*)\}"),
+    Editor.LIBRECHAT: re.compile(r"\$\{(?P<braced>[^{}]*)\}|\{\{(?P<per_user>\w+)\}\}", re.ASCII),
+}
 # What stands between the braces of ${NAME} or ${NAME:-fallback}.
 _SHELL_STYLE = re.compile(r"(?P<name>[A-Za-z_]\w*)(?::-(?P<fallback>.*))?", re.ASCII | re.DOTALL)
 # The clients that fill those in. None is an unknown client, which may be one of them.
-_CLIENTS_WITH_SHELL_STYLE = (None, Editor.CLAUDE_CODE, Editor.GEMINI)
+_CLIENTS_WITH_SHELL_STYLE = (None, Editor.CLAUDE_CODE, Editor.GEMINI, Editor.LIBRECHAT)
 
 
 class UnresolvedError(InvalidSpecError):
@@ -109,7 +114,7 @@ class Variables:
     def _fill_pieces(self, text: str, for_server: Collection[str], *, is_path: bool) -> list[_Piece]:
         pieces = []
         position = 0
-        for found in _VARIABLE.finditer(text):
+        for found in _VARIABLE_OF_CLIENT.get(self.entry.client, _VARIABLE).finditer(text):
             try:
                 value = self._resolve(found, for_server)
             except UnresolvedError as error:
@@ -128,7 +133,9 @@ class Variables:
     def _resolve(self, found: re.Match[str], for_server: Collection[str]) -> str:
         """Return the value of one variable, or the variable as it is written if the client would leave it alone."""
         written = found[0]
-        if found["bare"]:
+        if found.lastgroup == "per_user":
+            return self._from_input(found["per_user"], written)
+        if found.lastgroup == "bare":
             return self._resolve_bare(found, for_server)
 
         match found["braced"].split(":", 1):
@@ -143,7 +150,7 @@ class Variables:
             case ["env", name]:
                 return self._from_environment(name)
             case ["file", path]:
-                return self.read_file(path).strip()
+                return self.read_file(self._from_its_config(path)).strip()
             case ["input", name]:
                 return self._from_input(name, written)
             case ["config" | "command" | "workspaceFolder", _]:
@@ -172,6 +179,13 @@ class Variables:
         if variable["fallback"] is not None and not self.environment.get(variable["name"]):
             return variable["fallback"]
         return self._from_environment(variable["name"])
+
+    def _from_its_config(self, path: str) -> str:
+        """To opencode, a relative path starts beside its config file."""
+        config = self.entry.source.path
+        if self.entry.client != Editor.OPENCODE or config is None:
+            return path
+        return os.path.join(config.absolute().parent, os.path.expanduser(path))
 
     def _require_workspace(self, written: str) -> str:
         if self.entry.workspace is None:

@@ -8,12 +8,17 @@ from boxd.cli import fixes, output
 from boxd.cli.editor_files.lookup import Lookups
 from boxd.client import BoxError
 from boxd.diagnostics import SpecChange
-from boxd.editors.document import ConfigEntry, Editor, parse_document, read_text, unrecognised_servers
+from boxd.editors.document import (
+    WHERE_SERVERS_STAND,
+    ConfigEntry,
+    Editor,
+    parse_document,
+    read_file,
+    unrecognised_servers,
+)
 from boxd.editors.entry import server_names
 from boxd.editors.masking import without_keys
 from boxd.errors import BoxdError, InvalidConfigError, NotFoundError
-
-_WHERE_SERVERS_STAND = "They stand under mcpServers, servers, context_servers or mcp_servers."
 
 
 class EditorFile:
@@ -34,7 +39,9 @@ class EditorFile:
         self._only = only or []
         if workspace:
             workspace = os.path.abspath(workspace)
-        self.document = parse_document(read_text(path), path, client, workspace)
+        content = read_file(path)
+        self.encoding = content.encoding
+        self.document = parse_document(content.text, path, client, workspace)
 
         names = [entry.name for entry in self.document.entries]
         for name in self._only:
@@ -52,7 +59,7 @@ class EditorFile:
         """Raise if the file has no entry. `consequence` ends the error's sentence."""
         if not self.entries:
             raise InvalidConfigError(
-                f"{self.path} has no servers that boxd recognises, so {consequence}.", _WHERE_SERVERS_STAND
+                f"{self.path} has no servers that boxd recognises, so {consequence}.", WHERE_SERVERS_STAND
             )
 
     def named_entries(self) -> Iterator[tuple[ConfigEntry, str]]:
@@ -68,7 +75,7 @@ class EditorFile:
         """
         names = [] if self._only else unrecognised_servers(self.document)
         for name in names:
-            output.result(_on_one_line(f"{name}: not recognised, so {consequence}. {_WHERE_SERVERS_STAND}"))
+            output.result(_on_one_line(f"{name}: not recognised, so {consequence}. {WHERE_SERVERS_STAND}"))
         return len(names)
 
     def _is_chosen(self, entry: ConfigEntry) -> bool:

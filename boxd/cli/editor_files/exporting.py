@@ -33,6 +33,13 @@ def print_entries(servers: Iterable[dict[str, Any]], client: Editor | None) -> N
         case Editor.ZED:
             custom = {name: {"source": "custom", **entry} for name, entry in entries.items()}
             output.as_json({"context_servers": custom})
+        case Editor.OPENCODE:
+            local = {name: {"type": "local", "command": [program, *entry["args"]]} for name, entry in entries.items()}
+            output.as_json({"mcp": local})
+        case Editor.LIBRECHAT:
+            import yaml
+
+            output.result(yaml.safe_dump({"mcpServers": entries}, allow_unicode=True, sort_keys=False).rstrip())
         case _:
             output.as_json({"mcpServers": entries})
 

@@ -187,7 +187,9 @@ def _try_all(wrappers: Sequence[Wrapper], file: Path) -> bool:
 
 def _write(file: EditorFile, edits: list[Edit]) -> None:
     if edits:
-        replace_text(file.path, apply_edits(file.document.text, edits), was=file.document.text)
+        text = apply_edits(file.document.text, edits)
+        parse_document(text, file.path)  # A file that its client could not read must never be written.
+        replace_text(file.path, text, was=file.document.text, encoding=file.encoding)
 
 
 def _print_diff(file: EditorFile, edits: list[Edit]) -> None:

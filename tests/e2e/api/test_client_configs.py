@@ -8,6 +8,7 @@ import sys
 import tomllib
 
 import pytest
+import yaml
 
 from boxd.editors.document import Editor
 from tests.support.harness import write
@@ -91,10 +92,12 @@ def test_a_file_of_the_users_is_given_to_an_entry_only_on_confirmation(daemon, t
 def test_export_writes_each_clients_form_with_no_secret(daemon, client):
     name = daemon.add({"command": "uvx", "args": ["notes"], "env": {"KEY": "private-value"}})
     text = daemon.cli("export", name, "--client", client).stdout
-    table = {"vscode": "servers", "zed": "context_servers", "codex": "mcp_servers"}.get(client, "mcpServers")
-    entry = (tomllib if client == "codex" else json).loads(text)[table][name]
-    assert entry["args"][-4:] == ["run", "--home", str(daemon.home), name]
-    assert os.access(entry["command"], os.X_OK)
+    tables = {"vscode": "servers", "zed": "context_servers", "codex": "mcp_servers", "opencode": "mcp"}
+    parse = {"codex": tomllib.loads, "librechat": yaml.safe_load}.get(client, json.loads)
+    entry = parse(text)[tables.get(client, "mcpServers")][name]
+    program, *args = entry["command"] if client == "opencode" else [entry["command"], *entry["args"]]
+    assert args[-4:] == ["run", "--home", str(daemon.home), name]
+    assert os.access(program, os.X_OK)
     assert "private-value" not in text
     assert "already runs through boxd" in daemon.cli("import", "-", input=text).stdout
 
@@ -293,7 +296,6 @@ OFF = {"command": "uvx", "args": ["x"], "disabled": True}
 @pytest.mark.parametrize(
     "content",
     [
-        {"mcp": {"notes": {"type": "local", "command": ["uvx", "notes"]}}},
         {"amp.mcpServers": {"notes": {"command": "uvx"}}},
         {"mcpServers": {"far": {"url": "https://far.test/mcp"}}},
         {"context_servers": {"extension": {"settings": {}}}},

@@ -24,6 +24,8 @@ const CLIENT_OPTIONS = [
   { value: "zed", label: "Zed" },
   { value: "codex", label: "Codex" },
   { value: "gemini", label: "Gemini CLI" },
+  { value: "opencode", label: "opencode" },
+  { value: "librechat", label: "LibreChat" },
   { value: "langbot", label: "LangBot" },
 ];
 const TYPING_PAUSE_MS = 400;
