@@ -44,6 +44,8 @@ from boxd.provision.install.python import PythonRecipe
 from boxd.provision.install.python_install import install_python
 from boxd.provision.install.recipe import Recipe, RecipePart
 from boxd.provision.install.settings import InstallSettings
+from boxd.provision.install.setup import SetupRecipe
+from boxd.provision.install.setup_run import SetupContext, SetupRun
 from boxd.provision.project_files import ProjectFiles
 from boxd.tasks import run_uncancelled
 
@@ -99,8 +101,27 @@ class EnvironmentBuild:
             await self._artifacts.put(_TOOLS, _UvProgram())
             result = await self._put_temporary(InlineFiles(directories=(ENVIRONMENT_DIRECTORY, ADDITIONS_DIRECTORY)))
             for part in self._request.recipe.parts:
-                await self._install_part(part, result)
+                if isinstance(part, SetupRecipe):
+                    await SetupRun(part, self._setup_context()).run(result)
+                else:
+                    await self._install_part(part, result)
             return await self._environments.publish(result, self._id, self._layout)
+
+    def _setup_context(self) -> SetupContext:
+        request = self._request
+        return SetupContext(
+            plan=request.plan,
+            image=request.image,
+            settings=request.settings,
+            artifacts=self._artifacts,
+            open_session=lambda files: self._backend.open(_session_plan(request), request.image, files, request.egress),
+            tools=Tree(TOOLS, (Layer(_TOOLS),)),
+            environment=self._environment_path,
+            project=self._project_path,
+            max_project_mb=request.config.limits.max_project_mb,
+            layout=self._layout,
+            report=request.report,
+        )
 
     async def _install_part(self, part: RecipePart, result: ArtifactId) -> None:
         """Each part has files of its own, so that its code can plant nothing for the other's installer to run."""

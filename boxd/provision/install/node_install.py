@@ -17,6 +17,7 @@ from boxd.provision.install.cutoffs import as_date, earliest
 from boxd.provision.install.manifests import get_table
 from boxd.provision.install.node import CUTOFF_OPTION, NodeRecipe, choose_executable
 from boxd.provision.install.npm_settings import NpmSettings
+from boxd.provision.install.release_dates import npm_release_cutoff
 from boxd.provision.install.settings import InstallSettings
 
 # Two files in the installer's HOME, which become the package.json and the .npmrc of the tools' directory.
@@ -190,7 +191,8 @@ async def _fetch_tools(recipe: NodeRecipe, context: InstallContext, npm_install:
     if recipe.npmrc:
         # This is a link, so that no login of the project's is copied into the environment.
         await context.run("ln", "-s", f"{SCRATCH}/{_TOOLS_NPMRC_FILE}", f"{directory}/.npmrc")
-    await context.run(*npm_install, "--", *recipe.tools, cwd=directory)
+    cutoff = await npm_release_cutoff(context, directory, npm_install)
+    await context.run(*npm_install, *cutoff, "--", *recipe.tools, cwd=directory)
 
     if recipe.guessed:
         output = await context.run("node", "-e", _DESCRIBE_TOOL, cwd=directory, quiet=True)
