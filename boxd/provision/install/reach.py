@@ -67,9 +67,9 @@ def install_reach(plan: Plan, recipe: Recipe, settings: InstallSettings) -> Reac
     trusted_urls += index_urls.trusted
     if uses_socks:
         trusted_urls.append(https_proxy)
-    rules += _rules_for(trusted_urls)
+    rules += rules_for_indexes(trusted_urls)
 
-    spec_rules = _rules_for(_urls_in_command(plan) + index_urls.from_spec)[:MAX_HOSTS]
+    spec_rules = rules_for_indexes(_urls_in_command(plan) + index_urls.from_spec)[:MAX_HOSTS]
     # If the profile locks `install_network`, a spec must not widen it. Its hosts then count only as public ones.
     if not plan.network_ceilings["install_network"].locked:
         rules += spec_rules
@@ -124,7 +124,7 @@ def _rule_for_public_hosts(recipe: Recipe, spec_rules: Iterable[Rule], default_u
     ports += _ports_in_manifests(recipe)
     open_ports = tuple(dict.fromkeys(ports))[:_MAX_PORTS]
 
-    mirrors = tuple(rule.host for rule in _rules_for(default_urls))
+    mirrors = tuple(rule.host for rule in rules_for_indexes(default_urls))
     return Rule("*", open_ports, public_only=True, matches_addresses=True, mirrors=mirrors)
 
 
@@ -135,7 +135,7 @@ def _ports_in_manifests(recipe: Recipe) -> list[int]:
     return sorted(port for port in ports if 0 < port <= _HIGHEST_PORT)
 
 
-def _rules_for(urls: Iterable[str]) -> list[Rule]:
+def rules_for_indexes(urls: Iterable[str]) -> list[Rule]:
     """Return the rules that allow these addresses, in order and without repeats."""
     rules = []
     for url in urls:
