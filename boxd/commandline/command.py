@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from boxd.commandline.launcher_options import LauncherOption
+
 Ecosystem = Literal["python", "node"]
 
 _SCRIPT_SUFFIXES = (".py", ".js", ".mjs", ".cjs", ".ts", ".mts", ".sh")
@@ -28,6 +30,14 @@ class Command:
     # The other packages to install, as `--with` or a second `--package` names them.
     packages: tuple[str, ...] = ()
     requirement_files: tuple[str, ...] = ()
+    # The local packages that `--with-editable` names.
+    editables: tuple[str, ...] = ()
+    # The options that name a file for the installer, such as `--constraints`. It need not be in a project.
+    file_options: tuple[LauncherOption, ...] = ()
+    # The files of variables for the server, as `--env-file` names them.
+    env_files: tuple[str, ...] = ()
+    # "poetry", "pdm" or "pipenv", if the command is that program's `run`.
+    manager: str | None = None
     # The launcher's options that are passed on to the installer, such as an index.
     installer_options: tuple[str, ...] = ()
     # The Python that the command asks for, such as "3.12".
@@ -57,6 +67,12 @@ class Command:
             return ""
         found = _SCRIPT_OBJECT.search(self.argv[self.script_index])
         return found[0] if found else ""
+
+    @property
+    def paths_in_options(self) -> tuple[str, ...]:
+        """The paths that `editables`, `file_options` and `env_files` name, as they are written."""
+        files = (option.value for option in self.file_options if option.value)
+        return *self.editables, *files, *self.env_files
 
     @property
     def local_tool(self) -> str | None:

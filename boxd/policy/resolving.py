@@ -15,6 +15,7 @@ from boxd.policy.interpreter import wanted_release
 from boxd.policy.paths import PathPolicy, check_target, is_within, resolve
 from boxd.policy.plan import Mount, Project, User
 from boxd.policy.project import find_project
+from boxd.policy.worktrees import mounts_for_git
 
 
 def resolve_facts(request: PlanRequest, paths: PathPolicy) -> HostFacts:
@@ -33,6 +34,8 @@ def resolve_facts(request: PlanRequest, paths: PathPolicy) -> HostFacts:
         target = check_target(project.source.written, "box.host_path")
         mounts.insert(0, Mount(project.source, target, writable=True))
     _check_nesting(mounts, project)
+    if "mounts" not in request.options.profile.locked:
+        mounts += mounts_for_git(mounts, paths)
 
     callers_env = request.spec.callers_env
     return HostFacts(

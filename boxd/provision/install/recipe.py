@@ -155,6 +155,7 @@ def request_digest(plan: Plan) -> str:
     if plan.command:
         # The server's own arguments have no effect on what is installed.
         command = replace(plan.command, argv=plan.command.argv[:1], script_index=None, interpreter=None)
+        command = replace(command, env_files=(), manager=None)
 
     project = None
     if plan.project:
