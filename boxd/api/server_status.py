@@ -11,6 +11,7 @@ from boxd.errors import BoxdError
 from boxd.model.server import ServerSpec
 from boxd.policy.plan import Plan, RemotePlan
 from boxd.policy.summary import summary
+from boxd.provision.drift import held_back_notice
 from boxd.registry.agents import Caller
 from boxd.registry.warnings import warnings_about
 from boxd.supervisor.process import ServerProcess
@@ -31,6 +32,9 @@ def server_json(services: Services, name: str, caller: Caller, plan: Plan | Remo
     if not caller.admin:
         return {"name": name, "enabled": spec.enabled, "status": status}
 
+    binding = services.bindings.for_saved_server(name)
+    if binding and binding.held_back_to:
+        status["held_back_to"] = binding.held_back_to
     refusals = services.refusals.as_json(services.servers.label(name))
     if refusals:
         status["refused"] = cast(list[RefusalJson], refusals)
@@ -56,6 +60,8 @@ async def add_details(services: Services, server: ServerJson) -> None:
         error = refusal
 
     status = server["status"]
+    if "held_back_to" in status:
+        notices.append(held_back_notice(status["held_back_to"], name))
     status["state"] = _state_of(spec, processes, has_failed=error is not None)
     status["error"] = error_json(error) if error else None
     status["sandbox"] = sandbox

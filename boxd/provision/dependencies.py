@@ -5,7 +5,7 @@ A binding is the stored record of the environment that a server last started wit
 
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from boxd.backends import Image
@@ -13,10 +13,12 @@ from boxd.diagnostics import Notice, NoticeCode, Step, UpdateServer
 from boxd.errors import BoxdError, InstallFailedError
 from boxd.policy.paths import is_within, normalize
 from boxd.policy.plan import Plan
+from boxd.provision.drift import Fallback, held_back_notice, make_held_back_recipe, pinned_to_its_release
 from boxd.provision.environments import Environment, Environments
 from boxd.provision.install.recipe import Recipe, make_recipe, request_digest
 from boxd.provision.installer import Installer
 from boxd.provision.records import make_binding
+from boxd.provision.releases import find_freely_resolved_package
 from boxd.provision.request import ProvisionRequest
 from boxd.store import UNSAVED, Binding, Bindings
 from boxd.tasks import in_thread
@@ -34,8 +36,15 @@ class ChosenEnvironment:
 
     # None if there is nothing to install.
     environment: Environment | None
-    # This is set if the environment is on trial for an update. It makes the environment the server's.
+    # This is set if the environment is on trial, for an update or after drift. It makes the environment the server's.
     adopt: Callable[[], Awaitable[None]] | None = None
+    # This is set if older dependencies may be tried, should the server die before its first message.
+    fallback: Fallback | None = None
+
+    @property
+    def held_back_to(self) -> str | None:
+        """The day of the package's release, if the dependencies are those of that day."""
+        return self.environment.layout.held_back_to if self.environment else None
 
 
 @dataclass(frozen=True)
@@ -60,11 +69,13 @@ class Dependencies:
 
     async def choose(self, request: ProvisionRequest, image: Image) -> ChosenEnvironment:
         """Return the environment that a start gets, and install it if need be."""
+        if request.plan.as_of_release:
+            return await self._hold_back(request, image)
         if request.renews_dependencies:
             return await self._renew(request, image)
-        return ChosenEnvironment(await self._reuse_or_install(request, image))
+        return await self._reuse_or_install(request, image)
 
-    async def _reuse_or_install(self, request: ProvisionRequest, image: Image) -> Environment | None:
+    async def _reuse_or_install(self, request: ProvisionRequest, image: Image) -> ChosenEnvironment:
         plan = request.plan
         earlier = await self._find_earlier_start(request, image)
         try:
@@ -74,45 +85,95 @@ class Dependencies:
             if not (earlier.is_usable and _server_can_write(plan, [])):
                 raise
             request.progress.warn(_install_is_due(plan))
-            return earlier.environment
+            return ChosenEnvironment(earlier.environment)
 
+        was_just_installed = False
         if await self._is_current(earlier, request, recipe):
             assert earlier.binding
             environment = earlier.environment
-            needs_a_record = time.time() - earlier.binding.used_at > _NOTE_USE_EVERY_SEC
+            binding = replace(earlier.binding, image=image.id, used_at=time.time())
+            is_dated = binding.used_at - earlier.binding.used_at > _NOTE_USE_EVERY_SEC
+            needs_a_record = is_dated or earlier.binding.image != image.id
         elif earlier.binding and _may_be_tampered_with(plan, recipe, earlier.binding):
             # An install would let a server with no network have code of its choice run where there is one.
             if not earlier.is_usable:
                 raise InstallFailedError(_INSTALL_DUE_MESSAGE, fixes=[_update_fix(plan)])
             request.progress.warn(_install_is_due(plan))
-            return earlier.environment
+            return ChosenEnvironment(earlier.environment)
         else:
             environment = await self._find_cached(plan, recipe, image)
+            was_just_installed = environment is None
             environment = environment or await self._installer.install(request, recipe, image)
+            binding = make_binding(earlier.bound_as, plan, recipe, image, environment)
             needs_a_record = True
 
-        if needs_a_record and (environment or plan.project):
-            await self._bindings.put(make_binding(earlier.bound_as, plan, recipe, image, environment))
+        # With nothing to install, the record still tells which downloaded Python or Node the server uses.
+        if needs_a_record and (environment or plan.project or image.base_id or earlier.binding):
+            await self._bindings.put(binding)
         outcome = "The dependencies are installed" if environment else "There is nothing to install"
         request.progress.enter_phase("install")
         request.progress.report_step(Step.DEPENDENCIES_READY, outcome)
-        return environment
+        if binding.held_back_to:
+            request.progress.warn(held_back_notice(binding.held_back_to, plan.name if request.is_saved else None))
+
+        fallback = None if binding.has_answered else self._find_fallback(plan, recipe, environment)
+        if fallback:
+            fallback = replace(fallback, binding=binding, was_just_installed=was_just_installed)
+        return ChosenEnvironment(environment, fallback=fallback)
 
     async def _renew(self, request: ProvisionRequest, image: Image) -> ChosenEnvironment:
         """Resolve the dependencies afresh. No server gets the result until it is adopted."""
         recipe = await in_thread(make_recipe, request.plan)
         environment = await self._installer.install(request, recipe, image)
-        return ChosenEnvironment(environment, adopt=partial(self._adopt, request, recipe, image, environment))
+
+        fallback = self._find_fallback(request.plan, recipe, environment)
+        earlier = await self._find_earlier_start(request, image)
+        has_worked = earlier.binding and earlier.binding.has_answered and not earlier.binding.held_back_to
+        if fallback and earlier.is_usable and has_worked:
+            fallback = replace(fallback, working_environment=earlier.environment)
+        return ChosenEnvironment(environment, partial(self._adopt, request, recipe, image, environment), fallback)
+
+    async def _hold_back(self, request: ProvisionRequest, image: Image) -> ChosenEnvironment:
+        """Find or install the plan's release with the dependencies of its day. It must be adopted to be kept."""
+        # An update would resolve the same again, so it too takes what another start has installed.
+        pinned = replace(request, plan=pinned_to_its_release(request.plan), renews_dependencies=False)
+        pinned_recipe = await in_thread(make_held_back_recipe, pinned.plan)
+        environment = await self._find_cached(pinned.plan, pinned_recipe, image)
+        environment = environment or await self._installer.install(pinned, pinned_recipe, image)
+        if not (environment and environment.layout.held_back_to):
+            raise InstallFailedError(f"Only uv can tell when a package was released, and {image.name} cannot run it.")
+
+        # The binding has the digests of the spec itself, so that the next start finds it current.
+        earlier = await self._find_earlier_start(request, image)
+        recipe = await in_thread(make_recipe, request.plan)
+        binding = make_binding(earlier.bound_as, request.plan, recipe, image, environment)
+        binding = replace(binding, has_answered=True, held_back_to=environment.layout.held_back_to)
+        return ChosenEnvironment(environment, adopt=partial(self._bindings.put, binding))
+
+    def _find_fallback(self, plan: Plan, recipe: Recipe, environment: Environment | None) -> Fallback | None:
+        package = find_freely_resolved_package(plan, recipe)
+        # A server decides when it exits, so it must not also be able to write what the second install would read.
+        if package is None or environment is None or _server_can_write(plan, list(recipe.files)):
+            return None
+        return Fallback(
+            environments=self._environments,
+            installer=self._installer,
+            bindings=self._bindings,
+            plan=plan,
+            package=package,
+            environment=environment,
+        )
 
     async def _adopt(
         self, request: ProvisionRequest, recipe: Recipe, image: Image, environment: Environment | None
     ) -> None:
         plan = request.plan
+        binding = make_binding(UNSAVED, plan, recipe, image, environment)
         if request.is_saved:
-            await self._bindings.put(make_binding(plan.name, plan, recipe, image, environment))
+            await self._bindings.put(replace(binding, server=plan.name, has_answered=True))
         # An unsaved server may have no name to update it by, so it follows a saved one with the same request.
         if not request.is_saved or self._bindings.for_unsaved_request(request_digest(plan)):
-            await self._bindings.put(make_binding(UNSAVED, plan, recipe, image, environment))
+            await self._bindings.put(binding)
 
     async def _find_earlier_start(self, request: ProvisionRequest, image: Image) -> _EarlierStart:
         plan = request.plan

@@ -7,9 +7,11 @@ from boxd.model.config import MEGABYTE
 from boxd.protocol.error_masking import mask_errors
 from boxd.protocol.messages import (
     CANCELLED,
+    METHOD_NOT_FOUND,
     Frame,
     Message,
     RequestId,
+    error_reply,
     get_object,
     has_id,
     is_reply,
@@ -18,10 +20,10 @@ from boxd.protocol.messages import (
     parse_mended,
     unreadable,
 )
+from boxd.protocol.stdout_lines import StdoutLines
 from boxd.relay.calls import Calls
 from boxd.relay.open_requests import MAX_OPEN_REQUESTS, OpenRequests, error_frame
 from boxd.relay.routed import Routed
-from boxd.relay.stdout_lines import StdoutLines
 from boxd.relay.tool_rules import ToolRules
 from boxd.relay.tool_screen import ToolScreen
 
@@ -116,6 +118,27 @@ class Exchange:
         if self._tool_rules and self.server_spoke:
             self._tool_rules.stop_waiting(routed)
         return routed
+
+    def refuse_probes(self, routed: Routed) -> None:
+        """Take each `server/discover` out of what is routed to the server, and refuse it as a legacy server should.
+
+        The cancellation of a probe is taken out too. A client sends one if the server has been slow to start.
+        """
+        probe_ids = []
+        for line in list(routed.to_server):
+            match parse(line.decode()):
+                case [{"method": "server/discover", "id": request_id}]:
+                    probe_ids.append(request_id)
+                    routed.to_server.remove(line)
+                case [{"method": "notifications/cancelled", "params": {"requestId": cancelled}}]:
+                    if cancelled in probe_ids:
+                        routed.to_server.remove(line)
+
+        for request_id in probe_ids:
+            if request_id in self._requests.methods:
+                refusal = error_reply(request_id, METHOD_NOT_FOUND, "Method not found")
+                self._requests.answer(refusal)
+                routed.to_client.append(Frame.from_message(refusal))
 
     def too_large(self, sender: str) -> MessageTooLargeError:
         """Build the error for an oversized message from the "client" or the "server"."""

@@ -146,8 +146,10 @@ class ExclusiveConnection:
                 routed.to_server.clear()
                 if early_bytes > _MAX_WAITING_BYTES:
                     await self._start_settled.wait()
-            elif not self._exchange.server_spoke and self._exchange.waiting:
-                self._lease.expect_answer()
+            elif not self._exchange.server_spoke:
+                self._keep_probes_from_an_old_server(routed)
+                if self._exchange.waiting:
+                    self._lease.expect_answer()
             await self._deliver(routed, "boxd")
             if self._is_too_much_screened():
                 await self._traffic.wait_until(lambda: not self._is_too_much_screened())
@@ -174,10 +176,23 @@ class ExclusiveConnection:
         lines = self._early_lines or []
         self._early_lines = None
         self._start_settled.set()
+        self.process.watch.metrics.to_server.inc(len(lines))
+        await self._send_first_lines(lines)
+
+    async def _send_first_lines(self, lines: list[bytes]) -> None:
+        """Give a program that has just started all that the client has sent so far."""
+        routed = Routed(to_server=lines)
+        self._keep_probes_from_an_old_server(routed)
         if self._exchange.waiting:
             self._lease.expect_answer()
-        self.process.watch.metrics.to_server.inc(len(lines))
-        await self._lease.write(b"".join(lines), None)
+        await self._lease.write(b"".join(routed.to_server), None)
+        await self._deliver(Routed(to_client=routed.to_client), "boxd")
+
+    def _keep_probes_from_an_old_server(self, routed: Routed) -> None:
+        """Some old SDKs die of a modern client's first message. If boxd chose such an SDK, it answers in its place."""
+        # A shared process finds out for itself what its server survives.
+        if not self._exchange.server_spoke and self.process.is_too_old_for_a_probe and not self._lease.is_probing:
+            self._exchange.refuse_probes(routed)
 
     async def _carry_stdout(self) -> None:
         while True:
@@ -196,7 +211,13 @@ class ExclusiveConnection:
                 self.process.stop(self._exchange.too_large("server"))
                 return
             if not data:
-                break
+                unanswered = await self._lease.follow_second_program()
+                if unanswered is None:
+                    break
+                await self._send_first_lines(unanswered)
+                # The end of the input was passed on already, but to the first program.
+                if self._input_ended.is_set() and not self._exchange.owed_replies:
+                    self._lease.close_stdin()
 
         # It may well have exited even so, since a busy engine can take longer than this to tell.
         if not await is_done_within(GRACE_SEC, self.process.ended()):

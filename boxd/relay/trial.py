@@ -20,7 +20,12 @@ async def try_out(lease: Lease, limits: DaemonLimits) -> None:
 
     while exchange.waiting:
         data = await lease.read_stdout()
-        if not data:
-            raise await process.ended()
         process.progress.record_output("stdout", exchange.from_server(data).to_log)
+        if data or not exchange.waiting:
+            continue
+        unanswered = await lease.follow_second_program()
+        if unanswered is None:
+            raise await process.ended()
+        lease.expect_answer()
+        await lease.write(b"".join(unanswered), None)
     lease.note_answer()

@@ -1,9 +1,9 @@
 """Which environment each server has."""
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
-from boxd.store.memory_table import MemoryTable
+from boxd.store.memory_table import MemoryTable, Values
 
 # Stands for the server's name in the bindings of unsaved servers, whose own names do not last.
 UNSAVED = ""
@@ -22,6 +22,18 @@ class Binding:
     # None records that there was nothing to install.
     environment: str | None
     used_at: float
+    # Whether the server has answered on this environment. It is recorded only where drift could be looked for.
+    has_answered: bool = False
+    # The day of the package's release, if the dependencies are those of that day because the newest broke it.
+    held_back_to: str | None = None
+    # If those were tried in vain: a digest of what the server was given then, and the sentences that say what happened.
+    tried_with: str | None = None
+    try_failure: str | None = None
+
+
+# The table has a column for each field.
+BINDING_KEY_COLUMNS = ("server", "request")
+BINDING_VALUE_COLUMNS = tuple(field.name for field in fields(Binding) if field.name not in BINDING_KEY_COLUMNS)
 
 
 class Bindings:
@@ -44,16 +56,33 @@ class Bindings:
         """Record a binding on the disk. If this raises, the server keeps the one that it had."""
         is_of_a_saved_server = binding.server not in (UNSAVED, UNCLAIMED)
         key = (binding.server, binding.request)
-        values = (binding.recipe, binding.image, binding.environment, binding.used_at)
-        await self._table.put_on_disk(key, values, replaces_its_group=is_of_a_saved_server)
+        await self._table.put_on_disk(key, _values_of(binding), replaces_its_group=is_of_a_saved_server)
+
+    def amend(self, binding: Binding) -> None:
+        """Record more about a binding, a moment later on the disk. It does nothing once that is out of date.
+
+        It is out of date if the server has another environment by now, or has answered on this one.
+        """
+        key = (binding.server, binding.request)
+        values = self._table.get(key)
+        if values is None:
+            return
+        current = Binding(*key, *values)
+        if current.environment == binding.environment and not current.has_answered:
+            self._table.put(key, _values_of(binding))
 
     def forget_server(self, server: str) -> None:
         self._table.delete_group(server)
 
     def environments_for(self, recipe: str, image: str) -> list[str]:
-        """The environments that any server got for this recipe and image, the newest first."""
+        """The environments that any server got for this recipe and image, the newest first.
+
+        One that a server was held back to is left out, since another server may work on newer dependencies.
+        """
         found = set()
         for binding in self._all():
+            if binding.held_back_to:
+                continue
             if binding.environment and binding.recipe == recipe and binding.image == image:
                 found.add(binding.environment)
         return sorted(found, reverse=True)
@@ -90,3 +119,7 @@ class Bindings:
     def _all(self) -> Iterator[Binding]:
         for key, values in self._table.rows():
             yield Binding(key[0], key[1], *values)
+
+
+def _values_of(binding: Binding) -> Values:
+    return tuple(getattr(binding, column) for column in BINDING_VALUE_COLUMNS)

@@ -51,6 +51,13 @@ MIGRATIONS = (
     CREATE TABLE agent_homes (server TEXT NOT NULL, agent TEXT NOT NULL, PRIMARY KEY (server, agent));
     INSERT INTO agent_homes SELECT DISTINCT server, agent FROM listings WHERE agent != '';
     """,
+    # 5: what is known about the drift of a server's dependencies.
+    """
+    ALTER TABLE bindings ADD COLUMN has_answered INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE bindings ADD COLUMN held_back_to TEXT;
+    ALTER TABLE bindings ADD COLUMN tried_with TEXT;
+    ALTER TABLE bindings ADD COLUMN try_failure TEXT;
+    """,
 )
 
 

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from boxd.model.agent import AgentSpec
 from boxd.model.server import ServerSpec
-from boxd.store.bindings import Bindings
+from boxd.store.bindings import BINDING_KEY_COLUMNS, BINDING_VALUE_COLUMNS, Bindings
 from boxd.store.catalog import CatalogTables
 from boxd.store.database import WRITE_FAILURES, Database, Statement
 from boxd.store.memory_table import MemoryTable
@@ -46,7 +46,7 @@ class Store:
 
         self.snapshot = self._read_snapshot()
         self.bindings = Bindings(
-            self._load("bindings", ["server", "request"], ["recipe", "image", "environment", "used_at"]),
+            self._load("bindings", BINDING_KEY_COLUMNS, BINDING_VALUE_COLUMNS),
             saved_servers=lambda: self.snapshot.servers,
         )
         self.catalog = CatalogTables(

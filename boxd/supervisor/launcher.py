@@ -13,6 +13,7 @@ from boxd.errors import CapacityError
 from boxd.model.config import MEGABYTE, Config
 from boxd.model.raw import unescape
 from boxd.model.server import ServerSpec
+from boxd.policy.paths import is_within
 from boxd.policy.plan import Plan, RemotePlan
 from boxd.provision.deadline import StartupDeadline
 from boxd.provision.request import ProvisionRequest
@@ -152,8 +153,16 @@ class Launcher:
 def _values_to_mask(spec: ServerSpec, secrets: Mapping[str, str]) -> list[str]:
     """Every value in a spec that may be a key."""
     values = [unescape(value, secrets) for value in (*spec.env.values(), *spec.written_keys())]
+    # The mounts are shown to whoever may read a log, and a hint about one must be able to name it.
+    values = [value for value in values if not _leads_to_a_mount(value, spec)]
     for written in (spec.headers or {}).values():
         header = unescape(written, secrets)
         # A server may print the token without the "Bearer" before it.
         values += [header, header.rpartition(" ")[2]]
     return values
+
+
+def _leads_to_a_mount(value: str, spec: ServerSpec) -> bool:
+    """Tell whether a value is the path of one of the spec's mounts, or of a directory above one."""
+    directory = value.rstrip("/")
+    return directory.startswith("/") and any(is_within(mount.source, directory) for mount in spec.box.mounts or ())

@@ -5,15 +5,21 @@ from signal import Signals
 
 from boxd import backends, clock
 from boxd.errors import StoppedError
-from boxd.supervisor.process import ServerProcess, read_fairly
+from boxd.model.config import MEGABYTE
+from boxd.supervisor.output import read_fairly
+from boxd.supervisor.process import ServerProcess
+from boxd.supervisor.request import Purpose
 from boxd.tasks import is_done_within
+
+# How much of a client's first input is kept, for a second program that may have to be sent it again.
+_MAX_KEPT_BYTES = 8 * MEGABYTE
 
 
 class Lease:
     """The right to talk to one process, which has no other client. Its holder must call `release`, which stops it.
 
     The holder also says here how it uses the process. The supervisor goes by that to evict, to drain and to back off.
-    Read and write only once `process.started()` has given true.
+    Read and write only once `process.started()` has given true. At the end of stdout, call `follow_second_program`.
     """
 
     def __init__(self, process: ServerProcess) -> None:
@@ -29,7 +35,16 @@ class Lease:
         self.drained = asyncio.Event()
 
         self._answer_timer: asyncio.TimerHandle | None = None
+        # The program that the holder talks to, from its first read or write on.
+        self._program: backends.Process | None = None
+        # What has been written so far. None once no second program can be given it.
+        self._kept_input: bytearray | None = None if process.request.purpose is Purpose.COMMAND else bytearray()
         process.attach(self)
+
+    @property
+    def has_all_its_input(self) -> bool:
+        """Whether all that was written to the process could be written to a second program."""
+        return self._kept_input is not None
 
     async def read_stdout(self) -> bytes:
         """The next piece of the process's stdout. It is empty at the end."""
@@ -46,6 +61,10 @@ class Lease:
         """
         stdin = self._handle.stdin
         stdin.write(data)
+        if self._kept_input is not None:
+            self._kept_input += data
+            if len(self._kept_input) > _MAX_KEPT_BYTES:
+                await self._limit_kept_input()
         if not patience_sec or not stdin.has_backlog():
             return
         # A server that is still starting reads nothing, so it has at least its start-up time.
@@ -53,6 +72,23 @@ class Lease:
         if not await is_done_within(seconds, stdin.drain()):
             reason = StoppedError("The server has stopped reading its input.", "Look at its log, and connect again.")
             self.process.stop(reason)
+
+    async def follow_second_program(self) -> list[bytes] | None:
+        """Turn to the program that takes the place of the one whose stdout has ended. None says that there is none.
+
+        The result is the lines that the first was sent and never answered. Write them at once, before any other.
+        """
+        program = await self.process.last_program()
+        if program is self._program or self._kept_input is None:
+            return None
+
+        lines = bytes(self._kept_input).splitlines(keepends=True)
+        self._program = program
+        self._kept_input = None
+        if self._answer_timer:
+            self._answer_timer.cancel()
+            self._answer_timer = None
+        return lines
 
     def close_stdin(self) -> None:
         if self.process.handle:
@@ -75,6 +111,7 @@ class Lease:
 
     def note_answer(self) -> None:
         """Say that the server has spoken MCP, which ends its start."""
+        self._kept_input = None
         self.process.note_answer()
 
     def set_idle(self, is_idle: bool) -> None:
@@ -95,8 +132,16 @@ class Lease:
 
     @property
     def _handle(self) -> backends.Process:
-        assert self.process.handle
-        return self.process.handle
+        self._program = self._program or self.process.handle
+        assert self._program
+        return self._program
+
+    async def _limit_kept_input(self) -> None:
+        """Hold the writer up if a second program is on its way. Otherwise do without one."""
+        if self.process.state == "preparing" or self._program is not self.process.handle:
+            await self.process.last_program()
+        else:
+            self._kept_input = None
 
     def _time_out(self) -> None:
         if self.process.state == "starting":

@@ -43,7 +43,9 @@ class Preparer:
             progress.warn(warning)
 
         image = await self._provisioner.image(plan, progress)
-        request.deadline.start(plan.startup_timeout_sec)
+        # A second try has only the time that the first has left.
+        if not plan.as_of_release:
+            request.deadline.start(plan.startup_timeout_sec)
 
         async with contextlib.AsyncExitStack() as held:
             with self._provisioner.hold_files():

@@ -3,19 +3,25 @@
 import asyncio
 import secrets
 import time
+from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from boxd import backends, clock
 from boxd.diagnostics import Step
-from boxd.errors import BoxdError, SessionFailedError, ShuttingDownError
+from boxd.errors import BoxdError, SessionFailedError, ShuttingDownError, StartupTimeoutError
 from boxd.policy.plan import Plan, RemotePlan
+from boxd.protocol.versions import MODERN
 from boxd.provision.deadline import StartupDeadline
+from boxd.provision.drift import Fallback
 from boxd.registry.pins import ServerPins, ServerVersion
 from boxd.supervisor.advice import explain_exit, explain_refused_write
+from boxd.supervisor.drift_signs import looks_like_drift
+from boxd.supervisor.output import read_lines
 from boxd.supervisor.preparer import Prepared
 from boxd.supervisor.request import Purpose, StartRequest
+from boxd.supervisor.second_try import SecondTry
 from boxd.tasks import Tasks, first_of, run_uncancelled
-from boxd.telemetry.lines import OutputLines
 from boxd.telemetry.monitor import ProcessWatch
 from boxd.telemetry.progress import ProgressReporter
 
@@ -25,7 +31,6 @@ if TYPE_CHECKING:
 
 # How long a process has to exit after the end of its stdin, and again after SIGTERM.
 GRACE_SEC = 2.0
-_READ_BYTES = 16 * 1024
 
 State = Literal["preparing", "starting", "running", "stopping"]
 
@@ -40,6 +45,9 @@ class ServerProcess:
     The coroutine `run` alone takes it through its life: it prepares, starts and ends the program. Others write none of
     its attributes. They wait for it with `started` and `ended`, and may ask it to `stop`. Its client reads and writes
     through a `Lease`, which tells it of two things: that it has a client, and that the server has answered.
+
+    If the program dies of drifted dependencies before its first message, a second program takes its place. The process
+    is then `preparing` once more, and gets another `handle`.
     """
 
     def __init__(
@@ -80,6 +88,13 @@ class ServerProcess:
         self._has_ended = asyncio.Event()
         self._task: asyncio.Task[object] | None = None
 
+        # `run` sets these for drifted dependencies. There is a fallback for as long as it could be used.
+        self._fallback: Fallback | None = None
+        self._seems_drifted = False
+        self._is_between_programs = False
+        self._has_its_last_program = asyncio.Event()
+        self._all_handles: list[backends.Process] = []
+
         # `stop` sets these, and `run` acts on them.
         self.stop_reason: BoxdError | None = None
         self._is_stop_requested = asyncio.Event()
@@ -92,7 +107,7 @@ class ServerProcess:
         """`starting` lasts from when the program runs until it first answers. `stopping` is for good."""
         if self.stop_reason or self._is_exiting:
             return "stopping"
-        if self.handle is None:
+        if self.handle is None or self._is_between_programs:
             return "preparing"
         return "running" if self.has_answered else "starting"
 
@@ -111,6 +126,13 @@ class ServerProcess:
         if self.handle and (self.handle.stdin.is_closed() or self.handle.stdout.at_eof()):
             return False
         return self.state != "stopping"
+
+    @property
+    def is_too_old_for_a_probe(self) -> bool:
+        """Whether its dependencies are held back to a day when MCP had no `server/discover`."""
+        day = self.prepared.provisioned.chosen.held_back_to if self.prepared else None
+        # A version of MCP is named by its date.
+        return day is not None and day < MODERN
 
     @property
     def keyed_agent(self) -> str | None:
@@ -137,6 +159,11 @@ class ServerProcess:
         await self._has_started_or_failed.wait()
         return self.handle is not None
 
+    async def last_program(self) -> backends.Process | None:
+        """Wait until no other program can take the place of its present one, and return that one."""
+        await self._has_its_last_program.wait()
+        return self.handle
+
     async def ended(self) -> BoxdError:
         """Wait until it is gone, and tell why."""
         await self._has_ended.wait()
@@ -146,11 +173,15 @@ class ServerProcess:
         """Ask it to end. Only the first reason counts. With `at_once` it gets no time to exit by itself."""
         if self.state == "stopping":
             return
+        if self._is_between_programs and isinstance(reason, StartupTimeoutError):
+            # The second try has the same deadline, and then reports the error that matters: why the server died.
+            return
+        is_preparing = self.state == "preparing"
         self.stop_reason = reason
         if at_once:
             self._grace_sec = 0
         self._is_stop_requested.set()
-        if self._task and self.handle is None:
+        if self._task and is_preparing:
             self._task.cancel()
 
     def attach(self, lease: "Lease") -> None:
@@ -163,8 +194,13 @@ class ServerProcess:
 
     def note_answer(self) -> None:
         """Take note that the server has spoken MCP, which ends its start."""
-        if self.state == "starting":
-            self._begin_to_run()
+        if self.state != "starting":
+            return
+        self._begin_to_run()
+        if self._fallback:
+            self._fallback.note_answer()
+            self._fallback = None
+            self._has_its_last_program.set()
 
     def check_for_write_error(self, text: str) -> None:
         """Warn, once, if what the server said tells of a write that the sandbox refused."""
@@ -180,8 +216,9 @@ class ServerProcess:
 
     def close_streams_if_unneeded(self) -> None:
         """Close its streams once it has ended and no client can still read what is left in them."""
-        if self.handle and self.has_ended and (self.lease is None or self.lease.is_released):
-            self.handle.close()
+        if self.has_ended and (self.lease is None or self.lease.is_released):
+            for handle in self._all_handles:
+                handle.close()
 
     async def run(self, launcher: "Launcher", predecessor: "ServerProcess | None") -> None:
         """Prepare the process, start it, and wait for its end. `predecessor` is the process whose place it takes.
@@ -203,6 +240,7 @@ class ServerProcess:
 
         self._is_exiting = True
         self._has_started_or_failed.set()
+        self._has_its_last_program.set()
         self._has_ended.set()
         self.watch.record_end(self.id, self.outcome)
         self.close_streams_if_unneeded()
@@ -218,6 +256,25 @@ class ServerProcess:
         self.plan = plan
         source = await launcher.record_start(self.server, plan)
         self.version = ServerVersion(self.version.spec, source, self.version.order)
+        ending = await self._live_in_any_session(launcher, plan)
+        if not (self._fallback and self._deserves_a_second_try()):
+            return ending
+
+        self._is_between_programs = True
+        prepare = partial(self._prepare, launcher)
+        held_back = await SecondTry(self.request, self._fallback, prepare, self.progress, self.deadline).run(ending)
+        return await self._live_in_any_session(launcher, held_back)
+
+    def _deserves_a_second_try(self) -> bool:
+        if self.stop_reason or not self._seems_drifted:
+            return False
+        # A server that dies while it is probed is started again without the probe, and that start decides.
+        return self.lease is None or (self.lease.has_all_its_input and not self.lease.is_probing)
+
+    def _prepare(self, launcher: "Launcher", plan: Plan) -> AbstractAsyncContextManager[Prepared]:
+        return launcher.prepare(self.request, plan, self.progress, self.deadline, lambda: not self.is_warm)
+
+    async def _live_in_any_session(self, launcher: "Launcher", plan: Plan) -> BoxdError:
         try:
             return await self._live_in_a_sandbox(launcher, plan, may_retry=True)
         except _SessionWentAwayError:
@@ -225,9 +282,10 @@ class ServerProcess:
             return await self._live_in_a_sandbox(launcher, plan, may_retry=False)
 
     async def _live_in_a_sandbox(self, launcher: "Launcher", plan: Plan, *, may_retry: bool) -> BoxdError:
-        preparing = launcher.prepare(self.request, plan, self.progress, self.deadline, lambda: not self.is_warm)
-        async with preparing as prepared:
+        async with self._prepare(launcher, plan) as prepared:
             self.prepared = prepared
+            if self.request.purpose is not Purpose.COMMAND:
+                self._fallback = prepared.provisioned.chosen.fallback
             self.progress.enter_phase("start")
             self.progress.report_step(Step.STARTING, "Starting the server")
             try:
@@ -239,6 +297,7 @@ class ServerProcess:
                 raise
 
             ending = await self._watch_until_exit(handle, prepared.session_id)
+            self._seems_drifted = self._fallback is not None and looks_like_drift(ending, self.progress.recent_output())
             who = "command" if self.request.purpose is Purpose.COMMAND else "server"
             return self.stop_reason or explain_exit(who, ending, plan, prepared.provisioned, self.progress)
 
@@ -253,6 +312,10 @@ class ServerProcess:
     async def _watch_until_exit(self, handle: backends.Process, session_id: str | None) -> backends.Exit:
         """Wait until the program exits or is to be stopped, and then end all that it started."""
         self.handle = handle
+        self._all_handles.append(handle)
+        self._is_between_programs = False
+        if self._fallback is None:
+            self._has_its_last_program.set()
         self.started_at = clock.now()
         self.seconds_left_to_answer = self.deadline.seconds_left()
         self._has_started_or_failed.set()
@@ -270,7 +333,8 @@ class ServerProcess:
             try:
                 await first_of(handle.wait(), self._until_stop_is_requested())
             finally:
-                self._is_exiting = True
+                # While a second program may follow, a request to stop must still be heard.
+                self._is_exiting = self._fallback is None
                 ending = await run_uncancelled(handle.stop(self._grace_sec))
             self.exit_status = ending.status
             if logging_stderr:
@@ -287,17 +351,6 @@ class ServerProcess:
         await self._is_stop_requested.wait()
 
     async def _log_stderr(self, stderr: backends.ByteReader) -> None:
-        lines = OutputLines()
-        while chunk := await read_fairly(stderr):
-            kept = self.progress.record_output("stderr", lines.feed(chunk))
+        async for lines in read_lines(stderr):
+            kept = self.progress.record_output("stderr", lines)
             self.check_for_write_error("\n".join(kept))
-        self.progress.record_output("stderr", lines.finish())
-
-
-async def read_fairly(stream: backends.ByteReader) -> bytes:
-    """Read the next piece of a process's output. It is empty at the end."""
-    chunk = await stream.read(_READ_BYTES)
-    # A read of buffered data never yields, so a flood would keep every other server's traffic waiting.
-    if len(chunk) == _READ_BYTES:
-        await asyncio.sleep(0)
-    return chunk

@@ -107,6 +107,10 @@ class Index:
         entry = {"filename": filename, "url": f"/files/{filename}", "hashes": hashes, "size": len(content)}
         page["files"].append(entry | {"upload-time": f"{date}T00:00:00Z"})
 
+    def hide_dates(self, name):
+        for entry in self._pages[f"/simple/{name}/"]["files"]:
+            del entry["upload-time"]
+
     def publish_npm(self, name, version, *, date="2026-01-01", code="", **fields):
         package = {"name": name, "version": version, **fields}
         source = f"#!/usr/bin/env node\nexports.version = {version!r};\n{code}"

@@ -71,6 +71,12 @@ def _server_row(server: dict[str, Any]) -> list[str]:
 
 
 def _describe_state(server: dict[str, Any]) -> str:
+    state = _describe_processes(server)
+    day = server["status"].get("held_back_to")
+    return f"{state}, dependencies as of {day}" if day else state
+
+
+def _describe_processes(server: dict[str, Any]) -> str:
     running = server["status"]["processes"]
     warm = server["status"].get("warm")
     if warm and not running:
