@@ -34,6 +34,8 @@ class Layout:
     script: str | None = None
     # Whether a setup has left files in its HOME, which the server's HOME must get.
     fills_home: bool = False
+    # Whether the project's own package manager was asked for. Earlier releases installed every project with npm.
+    follows_manager: bool = False
     # The project's files that the server must see as the install left them.
     replaced_files: list[str] = field(default_factory=list)
     # The project's node_modules directories.
