@@ -277,11 +277,10 @@ class _ProposalBuilder:
         Without the folder such a server starts all the same, and answers as if the project were empty.
         """
         hint = self._needs.hint
-        # A server that is told which paths to work on needs no others.
-        has_paths = bool(self._plan.session.mounts or self._needs.paths)
-        names_paths = bool(self._plan.session.mounts) or any(path.variable is None for path in self._needs.paths)
-        may_need_it = (hint.folder and not names_paths) if hint.names else (belongs_to_folder and not has_paths)
-        if not may_need_it or not self._is_published() or self._plan.cwd:
+        may_need_it = bool(hint.folder) if hint.names else belongs_to_folder
+        # A server whose arguments say which paths to work on needs no others.
+        has_paths = self._plan.cwd or self._plan.session.mounts or any(not path.variable for path in self._needs.paths)
+        if has_paths or not may_need_it or not self._is_published():
             return
         if not (folder and belongs_to_folder):
             mount = "DIR:rw" if hint.folder == "write" else "DIR"
@@ -291,7 +290,7 @@ class _ProposalBuilder:
         writable = hint.folder == "write" and self._rules.may_write(folder)
         refusal = self._why_not_given(folder, writable=writable)
         if refusal:
-            self._note(f"It is not given {folder}, in which its client starts it: {refusal}")
+            self._note(f"It is not given {folder} to work in: {refusal}")
             return
         self._wanted_mounts[folder] = writable or self._wanted_mounts.get(folder, False)
         self._proposal.cwd = folder

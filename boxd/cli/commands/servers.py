@@ -170,13 +170,16 @@ def _advice_for_new_server(server: dict[str, Any], spec: dict[str, Any], *, look
         return []
     try:
         grants = find_grants(server["name"], spec, SandboxRules(), Lookups() if lookup else None)
-    except (BoxdError, BoxError):
+        if not grants.proposal.needs_lookup:
+            # A server that is known to work on a folder is most likely meant for the one that it is added in.
+            grants = find_grants(server["name"], spec, SandboxRules(), folder=os.getcwd(), belongs_to_folder=True)
+    except (BoxdError, BoxError, OSError):
         return []  # The server is saved, and this is only advice.
 
     proposal = grants.proposal
     warned_of = {notice["code"] for notice in server["status"]["notices"]} - {NoticeCode.NEEDS_SOFTWARE}
     lacks_hosts = proposal.hosts and proposal.should_deny_network and NoticeCode.NEEDS_NETWORK not in warned_of
-    if proposal.software or lacks_hosts:
+    if proposal.software or proposal.cwd or lacks_hosts:
         needs = [f"It needs to {phrase}." for phrase in grants.describe_needed()]
         return [*needs, *proposal.notes, f"To grant that, run `{grants.shell_command(server['name'])}`."]
     # The notes on paths would repeat the warnings, or speak of grants that are not shown.

@@ -64,7 +64,7 @@ class Grants:
             phrases.append(f"read its project, {proposal.blocked_project}")
         phrases += [_describe_access(mount) for mount in proposal.blocked_mounts + proposal.mounts]
         if proposal.cwd:
-            phrases.append(f"work in {proposal.cwd} (its client starts it there)")
+            phrases.append(f"work in {proposal.cwd} (without it, it sees no project)")
         phrases += [f"have {needed.describe()} ({needed.reason})" for needed in proposal.software]
         if "GIT_AUTHOR_NAME" in self.git_identity:
             phrases.append(f"commit as {self.git_identity['GIT_AUTHOR_NAME']}")

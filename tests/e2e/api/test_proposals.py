@@ -142,6 +142,12 @@ def test_add_and_import_print_a_command_that_grants_it_and_a_paste_has_it(daemon
     assert daemon.request("POST", "/v1/drafts/read", {"text": text})["servers"][0]["spec"]["box"]["browser"]
 
 
+def test_add_proposes_the_current_folder_only_to_a_server_that_is_known_to_work_on_one(daemon):
+    site = daemon.project()
+    assert f"--mount {site} --cwd {site}" in daemon.cli("add", "known", "--", "npx", "shadcn", "mcp", cwd=site).stderr
+    assert "--mount" not in daemon.cli("add", "other", "--no-lookup", "--", "npx", "unheard-of", cwd=site).stderr
+
+
 def test_a_mounted_folder_keeps_its_registry(daemon):
     site = daemon.project({".npmrc": "registry=https://npm.example.test/\n"})
     daemon.cli("add", "mounted", "--no-lookup", "--mount", site, "--cwd", site, "--", "npx", "private")
