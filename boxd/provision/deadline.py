@@ -1,13 +1,16 @@
 """The time that a start has."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 from boxd import clock
 from boxd.diagnostics import BoxKey, RaiseLimit
 from boxd.errors import StartupTimeoutError
 from boxd.telemetry.progress import ProgressReporter
+from boxd.telemetry.symptoms import Diagnosis, diagnose_silence
+
+_NO_ANSWER = Diagnosis("It has not answered. Check that the command is an MCP server on stdio.")
 
 
 class StartupDeadline:
@@ -20,6 +23,8 @@ class StartupDeadline:
         self.timeout_sec = 0.0
         self._progress = progress
         self._ends_at = 0.0
+        # This is set while `enforced` runs.
+        self._timeout: asyncio.Timeout | None = None
 
     def start(self, timeout_sec: float) -> None:
         """Count from now."""
@@ -33,17 +38,38 @@ class StartupDeadline:
     async def enforced(self) -> AsyncIterator[None]:
         """Cancel the block at the deadline, and raise StartupTimeoutError."""
         try:
-            async with asyncio.timeout(self.seconds_left()):
+            async with asyncio.timeout(self.seconds_left()) as self._timeout:
                 yield
         except TimeoutError:
             raise self.error() from None
+        finally:
+            self._timeout = None
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Stop the count while the block runs, for work that has a time limit of its own."""
+        seconds_left = self.seconds_left()
+        self._reschedule(None)
+        try:
+            yield
+        finally:
+            self._ends_at = clock.now() + seconds_left
+            self._reschedule(asyncio.get_running_loop().time() + seconds_left)
 
     def error(self) -> StartupTimeoutError:
         """The error of a start whose time has run out."""
         phase = self._progress.phase
+        diagnosis = Diagnosis("")
+        if phase == "start":
+            diagnosis = diagnose_silence(self._progress.recent_output()) or _NO_ANSWER
+        wait_longer = RaiseLimit(BoxKey.STARTUP_TIMEOUT_SEC, self.timeout_sec, purpose="If it is only slow")
         return StartupTimeoutError(
             f"The {phase} phase had not ended after startup_timeout_sec ({self.timeout_sec:g} s).",
-            "Check that the command is an MCP server on stdio." if phase == "start" else "",
-            fixes=[RaiseLimit(BoxKey.STARTUP_TIMEOUT_SEC, self.timeout_sec, purpose="If it is only slow")],
+            diagnosis.cause,
+            fixes=[*diagnosis.fixes, wait_longer],
             phase=phase,
         )
+
+    def _reschedule(self, when: float | None) -> None:
+        if self._timeout and not self._timeout.expired():
+            self._timeout.reschedule(when)
