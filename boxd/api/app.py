@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp
 
-from boxd.api import access, admin, agents, drafts, mcp, relay, servers, tools
+from boxd.api import access, admin, agents, drafts, files, mcp, relay, servers, shell, tools
 from boxd.api.auth import Authenticator, request_line
 from boxd.api.openapi import build_document, describe_json
 from boxd.api.replies import error_response
@@ -28,6 +28,8 @@ ROUTERS = (
     relay.router,
     tools.router,
     agents.router,
+    files.router,
+    shell.router,
 )
 _SEE_THE_ROUTES = "GET /openapi.json lists the routes."
 

@@ -9,7 +9,7 @@ import contextlib
 import json
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from http import HTTPStatus
-from typing import Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 from pydantic_core import to_json
 from starlette.responses import Response, StreamingResponse
@@ -52,22 +52,33 @@ class RenderedJsonReply(Response, Generic[Shape]):
     media_type = "application/json"
 
 
-class JsonLines(StreamingResponse, Generic[Shape]):
-    """A response that streams one JSON object a line.
+class ClosingStream(StreamingResponse):
+    """A streamed response whose generator is closed as soon as the client leaves, even while it has nothing to send."""
 
-    Its generator is closed as soon as the client leaves, even while it has nothing to send.
-    """
+    def __init__(
+        self,
+        source: AsyncGenerator[Any],
+        encode: Callable[[Any], bytes] = bytes,
+        *,
+        headers: Mapping[str, str] | None = None,
+        media_type: str | None = None,
+    ) -> None:
+        super().__init__((encode(value) async for value in source), headers=headers, media_type=media_type)
+        self._source = source
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with contextlib.aclosing(self._source):
+            with contextlib.suppress(OSError):  # The client has left in the middle of a write.
+                await first_of(self.stream_response(send), self.listen_for_disconnect(receive))
+
+
+class JsonLines(ClosingStream, Generic[Shape]):
+    """A response that streams one JSON object a line."""
 
     media_type = "application/x-ndjson"
 
     def __init__(self, objects: AsyncGenerator[Shape]) -> None:
-        super().__init__(json.dumps(value) + "\n" async for value in objects)
-        self._objects = objects
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with contextlib.aclosing(self._objects):
-            with contextlib.suppress(OSError):  # The client has left in the middle of a write.
-                await first_of(self.stream_response(send), self.listen_for_disconnect(receive))
+        super().__init__(objects, lambda value: json.dumps(value).encode() + b"\n")
 
 
 def error_response(error: BoxdError, status: int | None = None) -> Response:

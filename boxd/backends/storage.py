@@ -6,10 +6,10 @@ of each. A path inside an artifact is relative, with "." for the top, and no met
 """
 
 import secrets
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import AsyncGenerator, Collection, Hashable, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum, StrEnum, auto
 from typing import Any, BinaryIO, Protocol, Self
 
 from boxd.policy.plan import SessionPlan
@@ -157,6 +157,31 @@ class Volume:
     unused_for_sec: float
     # This is false where it cannot be told.
     is_empty: bool
+    # Where sandboxes have it. None if that was lost.
+    path: str | None = None
+
+
+class FileKind(StrEnum):
+    """What an entry of a directory is. A `special` one is a FIFO, a socket or a device."""
+
+    FILE = "file"
+    DIRECTORY = "directory"
+    LINK = "link"
+    SPECIAL = "special"
+
+
+@dataclass(frozen=True)
+class VolumeEntry:
+    """A file, a directory or another entry in a volume."""
+
+    # Its path from the top of the volume, with "." for the top. Bytes that are not UTF-8 are surrogate escapes.
+    path: str
+    kind: FileKind
+    # This is 0 for all but a file.
+    size: int
+    modified_at: float
+    # For a directory whose entries are left out: a sentence that says why.
+    why_not_listed: str = ""
 
 
 @dataclass(frozen=True)
@@ -192,6 +217,19 @@ class Volumes(Protocol):
         """Return a number that changes when the volume's files do, or None if that cannot be told just now.
 
         A volume that does not exist has the number of an empty one. The numbers hold until the daemon stops.
+        """
+
+    def walk(self, volume: VolumeId, path: str) -> AsyncGenerator[VolumeEntry]:
+        """Yield the entry at `path`, and then all those below it. Each directory is followed by its entries, by name.
+
+        A server may be changing the volume meanwhile. No link is followed, and the walk keeps to the bounds in
+        `boxd.files`. If there is no such entry, it raises NotFoundError before it yields anything.
+        """
+
+    def read_file(self, volume: VolumeId, path: str) -> AsyncGenerator[bytes]:
+        """Yield a plain file in pieces, up to the length that it had when it was opened.
+
+        No link is followed. If there is no plain file at `path`, it raises a BoxdError before it yields anything.
         """
 
     async def set_aside(self, volume: VolumeId) -> None:

@@ -27,8 +27,8 @@ from boxd.errors import BOXD_ERROR, HELD_TOOLS
 _STDIN = 0
 _STDOUT = 1
 # A shell reports a process that a signal ended as this number plus the signal's.
-_SIGNAL_STATUS = 128
-_FORWARDED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+SIGNAL_STATUS = 128
+FORWARDED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 # A client that probes for the server's protocol version sends two requests before it gives up.
 _FIRST_REQUESTS = 2
 _FIRST_REQUEST_WAIT_SEC = 0.5
@@ -116,7 +116,7 @@ def _held_tool_notices(frame: str) -> list[str]:
 
 def _exit_like_the_server(status: int | None, error: Mapping[str, Any] | None, forwarded_signals: set[int]) -> NoReturn:
     was_stopped_by_boxd = error is not None and error["code"] not in ("process_exited", "out_of_memory")
-    was_signalled_by_client = status is not None and status - _SIGNAL_STATUS in forwarded_signals
+    was_signalled_by_client = status is not None and status - SIGNAL_STATUS in forwarded_signals
     has_failed = status != 0 and not was_signalled_by_client
     if error and (was_stopped_by_boxd or has_failed):
         output.failure(error["message"], fixes.hint_of(error), error["log"])
@@ -134,11 +134,11 @@ def _forward_signals(relay: ClientConnection) -> set[int]:
     def forward(number: signal.Signals) -> None:
         if number in forwarded and number in (signal.SIGINT, signal.SIGTERM):
             # The server ignored the first one. The daemon stops it once this process has gone.
-            _exit(_SIGNAL_STATUS + number)
+            _exit(SIGNAL_STATUS + number)
         forwarded.add(number)
         asyncio.run_coroutine_threadsafe(_send(relay, number.name.encode()), loop)
 
-    for number in _FORWARDED_SIGNALS:
+    for number in FORWARDED_SIGNALS:
         loop.add_signal_handler(number, forward, number)
     return forwarded
 
@@ -163,17 +163,21 @@ async def _send(relay: ClientConnection, frame: str | bytes) -> None:
         await relay.send(frame)
 
 
+def write_all(descriptor: int, data: bytes) -> None:
+    """Write all of the data to a descriptor, which the client may have made non-blocking."""
+    unwritten = memoryview(data)
+    while unwritten:
+        with contextlib.suppress(BlockingIOError):
+            select.select([], [descriptor], [])
+            count = os.write(descriptor, unwritten)
+            unwritten = unwritten[count:]
+
+
 def _write_line(message: str) -> None:
-    """Write all of a message to stdout, which the client may have made non-blocking."""
-    unwritten = memoryview(message.encode() + b"\n")
     try:
-        while unwritten:
-            with contextlib.suppress(BlockingIOError):
-                select.select([], [_STDOUT], [])
-                count = os.write(_STDOUT, unwritten)
-                unwritten = unwritten[count:]
+        write_all(_STDOUT, message.encode() + b"\n")
     except OSError:
-        _exit(_SIGNAL_STATUS + signal.SIGPIPE)
+        _exit(SIGNAL_STATUS + signal.SIGPIPE)
 
 
 def _exit_when_stdout_closes() -> None:
@@ -181,7 +185,7 @@ def _exit_when_stdout_closes() -> None:
     watcher = select.poll()
     watcher.register(_STDOUT, 0)  # With no events asked for, only an error or a hang-up is reported.
     watcher.poll()
-    _exit(_SIGNAL_STATUS + signal.SIGPIPE)
+    _exit(SIGNAL_STATUS + signal.SIGPIPE)
 
 
 def _exit(status: int) -> NoReturn:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from boxd.cli import output
 from boxd.client import BoxError, error_from_json
-from boxd.errors import BOXD_ERROR, HELD_TOOLS
+from boxd.errors import BOXD_ERROR, HELD_TOOLS, BoxdError
 from boxd.protocol.messages import METHOD_NOT_FOUND
 from boxd.protocol.paging import MAX_PAGES, Paging
 
@@ -31,7 +31,7 @@ class ConnectionEndedError(BoxError):
 def with_client(name: str, open_transport: Callable[[], Any], use: Callable[[Client], Awaitable[T]]) -> T:
     """Connect to the server `name` in whichever protocol version it speaks, and return what `use` gives.
 
-    `open_transport` is called once for each attempt. Every failure is raised as a BoxError.
+    `open_transport` is called once for each attempt. Every failure is raised as a BoxError or a BoxdError.
     """
     from mcp import Client
     from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError
@@ -50,7 +50,7 @@ def with_client(name: str, open_transport: Callable[[], Any], use: Callable[[Cli
             return asyncio.run(attempt(mode))
         except Exception as raised:
             error = _underlying_error(raised)
-        if isinstance(error, BoxError):
+        if isinstance(error, BoxError | BoxdError):
             raise error
         if has_connected:
             break
@@ -60,7 +60,12 @@ def with_client(name: str, open_transport: Callable[[], Any], use: Callable[[Cli
         raise BoxError("mcp_error", "run", "No reply came in time.", hint)
     if isinstance(error, ConnectionClosedError):
         raise ConnectionEndedError("mcp_error", "run", "The connection ended before the server answered.", hint)
-    raise BoxError("mcp_error", "run", f"The server failed: {error}", hint)
+    raise servers_failure(name, error)
+
+
+def servers_failure(name: str, error: BaseException) -> BoxError:
+    """Return the error for a request that the server `name` has refused, or has answered wrongly."""
+    return BoxError("mcp_error", "run", f"The server failed: {error}", f"See `boxd logs {shlex.quote(name)}`.")
 
 
 async def list_all(client: Client, kind: str) -> list[dict[str, Any]]:
@@ -83,7 +88,7 @@ async def list_all(client: Client, kind: str) -> list[dict[str, Any]]:
             # Some servers declare a capability and lack its list. The catalog takes that for an empty list too.
             if paging.cursor is None and error.code == METHOD_NOT_FOUND:
                 return items
-            if paging.may_be_past_the_end and _is_the_servers_answer(error):
+            if paging.may_be_past_the_end and is_the_servers_answer(error):
                 return items
             raise
 
@@ -116,7 +121,7 @@ def _underlying_error(error: BaseException) -> BaseException:
     return error
 
 
-def _is_the_servers_answer(error: MCPError) -> bool:
+def is_the_servers_answer(error: MCPError) -> bool:
     """Tell the server's own error from a lost connection or a failure that boxd reports, which share its class."""
     from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError
 

@@ -33,6 +33,11 @@ def plain(text: object) -> str:
     return _UNSAFE_CHARACTER.sub(lambda found: ascii(found[0])[1:-1], str(text).replace("\r\n", "\n"))
 
 
+def one_line(text: object) -> str:
+    """Like `plain`, but escape tabs and line breaks too, so that a name cannot pass for two."""
+    return plain(str(text).replace("\n", "\\n").replace("\t", "\\t"))
+
+
 def result(text: object) -> None:
     """Print a line to stdout."""
     print(plain(text), flush=True)
@@ -81,10 +86,10 @@ def child_stderr(recent_lines: deque[str]) -> Iterator[TextIO]:
         copier.join(_LAST_LINES_WAIT_SEC)
 
 
-def as_json(value: object) -> None:
-    """Print a value to stdout as JSON."""
-    text = json.dumps(value, indent=2, ensure_ascii=False)
-    print(_UNSAFE_CHARACTER.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
+def as_json(value: object, *, indent: int | None = 2) -> None:
+    """Print a value to stdout as JSON. Without an `indent` it takes one line."""
+    text = json.dumps(value, indent=indent, ensure_ascii=False)
+    print(_UNSAFE_CHARACTER.sub(lambda found: f"\\u{ord(found[0]):04x}", text), flush=True)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

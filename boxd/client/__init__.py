@@ -9,9 +9,9 @@ This package is also published on its own, as `boxd_client`, so its imports are 
 from ._address import Address, query, route
 from ._box import Box
 from ._errors import BoxError, error_from_close, error_from_json
-from ._http import follow, request
+from ._http import follow, json_lines, request, stream_reply
 from ._personal import daemon_environment
-from ._transport import box_client, open_relay, working_directory
+from ._transport import box_client, open_relay, open_websocket, working_directory
 
 __all__ = [
     "Address",
@@ -22,9 +22,12 @@ __all__ = [
     "error_from_close",
     "error_from_json",
     "follow",
+    "json_lines",
     "open_relay",
+    "open_websocket",
     "query",
     "request",
     "route",
+    "stream_reply",
     "working_directory",
 ]

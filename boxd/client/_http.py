@@ -30,7 +30,7 @@ async def request(
     address: Address, method: str, path: str, body: object = None, headers: Mapping[str, str] | None = None
 ) -> Any:
     """Send a request and return the JSON of its reply, or None if the reply is empty. A failure raises BoxError."""
-    chunks = [chunk async for chunk in _stream_reply(address, method, path, body, headers or {})]
+    chunks = [chunk async for chunk in stream_reply(address, method, path, body, headers or {})]
     reply = b"".join(chunks)
     if not reply:
         return None
@@ -44,7 +44,7 @@ async def request(
 async def json_lines(address: Address, method: str, path: str, body: object = None) -> AsyncGenerator[dict[str, Any]]:
     """Send a request whose reply has a JSON object on each line, and yield the objects as they arrive."""
     unfinished_line = b""
-    async with contextlib.aclosing(_stream_reply(address, method, path, body, {})) as chunks:
+    async with contextlib.aclosing(stream_reply(address, method, path, body, {})) as chunks:
         async for chunk in chunks:
             *lines, unfinished_line = (unfinished_line + chunk).split(b"\n")
             for line in lines:
@@ -73,7 +73,7 @@ def report_event(event: dict[str, Any], on_progress: ProgressCallback | None) ->
         on_progress(event)
 
 
-async def _stream_reply(
+async def stream_reply(
     address: Address, method: str, path: str, body: object, headers: Mapping[str, str]
 ) -> AsyncGenerator[bytes]:
     """Send a request, and yield the body of a successful reply in chunks."""

@@ -115,7 +115,7 @@ async def open_relay(
         name = await _post_spec(address, server, label, headers)
 
     path = route("servers", name) + "/ws" + query(events="true", agent=agent)
-    relay = await _open_websocket(address, path, subprotocol)
+    relay = await open_websocket(address, path, subprotocol)
     try:
         await _wait_until_running(relay, on_progress)
         yield relay
@@ -157,7 +157,8 @@ async def _wait_until_running(relay: ClientConnection, on_progress: _http.Progre
         raise error_from_close(closed.rcvd, message) from None
 
 
-async def _open_websocket(address: Address, path: str, subprotocol: str) -> ClientConnection:
+async def open_websocket(address: Address, path: str, subprotocol: str | None = None) -> ClientConnection:
+    """Open a WebSocket to a route of the daemon. A refusal raises BoxError."""
     # This turns http:// into ws://, and https:// into wss://.
     uri = "ws" + address.base_url.removeprefix("http") + path
     try:
@@ -166,7 +167,7 @@ async def _open_websocket(address: Address, path: str, subprotocol: str) -> Clie
             open_connection = partial(unix_connect, sock=await address.open_unix_socket())
         return await open_connection(
             uri=uri,
-            subprotocols=[Subprotocol(subprotocol)],
+            subprotocols=[Subprotocol(subprotocol)] if subprotocol else None,
             additional_headers=address.headers,
             compression=None,
             proxy=None,

@@ -85,6 +85,7 @@ class AuditEntryJson(TypedDict, total=False):
     scope: Annotated[TokenScope, about("The scope of a new token.")]
     connections: Annotated[int, about("How many connections were closed when a token was revoked.")]
     secret: Annotated[str, about("The name of a secret.")]
+    path: Annotated[str, about("A file that was read from a kept HOME.")]
     image: Annotated[str, about("The name of an image that was built.")]
     sessions: Annotated[int, about("How many sessions were removed as garbage.")]
     environments: Annotated[int, about("How many environments were removed as garbage.")]

@@ -98,7 +98,9 @@ def describe(directory: Path) -> Volume | None:
     except FileNotFoundError:
         return None
     record = read_record(directory)
-    return Volume(record.labels if record else {}, unused_for_sec, _is_empty(directory))
+    if record is None:
+        return Volume({}, unused_for_sec, _is_empty(directory))
+    return Volume(record.labels, unused_for_sec, _is_empty(directory), record.path)
 
 
 def note_use(directory: Path) -> None:

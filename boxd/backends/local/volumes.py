@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TypeVar
 
-from boxd.backends import Volume, VolumeId, VolumeLoan
-from boxd.backends.local import files, volume_files
+from boxd.backends import Volume, VolumeEntry, VolumeId, VolumeLoan
+from boxd.backends.local import files, volume_files, volume_reading
 from boxd.errors import ConflictError, SessionFailedError
 from boxd.files import CACHES, UnknownFingerprintError, fingerprint_directory
 from boxd.policy.plan import SessionPlan, User
@@ -20,6 +22,9 @@ HandOver = Callable[[Path, User], Awaitable[None]]
 
 # This is long enough for the processes that an edit has stopped to end.
 _OTHER_USER_WAIT_SEC = 15
+_ENTRIES_AT_ONCE = 200
+
+Item = TypeVar("Item")
 
 
 @dataclass
@@ -85,6 +90,12 @@ class LocalVolumes:
 
     async def fingerprint(self, volume: VolumeId) -> int | None:
         return await in_thread(_fingerprint, self.files_of(volume))
+
+    def walk(self, volume: VolumeId, path: str) -> AsyncGenerator[VolumeEntry]:
+        return _from_a_thread(volume_reading.walk(self.files_of(volume), path), at_once=_ENTRIES_AT_ONCE)
+
+    def read_file(self, volume: VolumeId, path: str) -> AsyncGenerator[bytes]:
+        return _from_a_thread(volume_reading.read(self.files_of(volume), path), at_once=1)
 
     async def set_aside(self, volume: VolumeId) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -152,6 +163,14 @@ class LocalVolumes:
             if borrowers.count == 0:
                 del self._borrowers[volume]
                 borrowers.all_gone.set()
+
+
+async def _from_a_thread(items: Generator[Item], *, at_once: int) -> AsyncGenerator[Item]:
+    """Yield the items of a generator that blocks. A thread is taken only while the next few are fetched."""
+    with contextlib.closing(items):
+        while batch := await in_thread(lambda: list(itertools.islice(items, at_once))):
+            for item in batch:
+                yield item
 
 
 async def _wait_until_gone(borrowers: _Borrowers) -> None:

@@ -4,13 +4,15 @@ An editor waits for this module's imports at every start of a server, so it does
 """
 
 import argparse
+import asyncio
 import os
 from dataclasses import fields, replace
 from typing import Any, NoReturn, get_args, get_origin
 
 from boxd.cli import bridge, output
 from boxd.cli.options import OptionField, ServerOptions, flags
-from boxd.client import working_directory
+from boxd.cli.run_words import RunGrammar
+from boxd.client import Box, BoxError, working_directory
 from boxd.commandline.absolute_paths import make_paths_absolute
 from boxd.errors import BoxdError, InvalidRequestError
 from boxd.model.installer_variables import as_headers
@@ -25,21 +27,22 @@ _USAGE = "boxd run [OPTIONS] -- COMMAND [ARGS]...\n       boxd run NAME"
 
 def run(words: list[str]) -> NoReturn:
     """Stand in for the server that the words after `boxd run` describe, and exit when it does."""
-    separator = words.index("--") if "--" in words else len(words)
-    arguments = _make_parser().parse_args(words[:separator])
-    options = ServerOptions(**{field.name: getattr(arguments, field.name) for field in fields(ServerOptions)})
-    _choose_daemon(arguments)
-
-    has_command = separator < len(words)
-    has_options = arguments.name or any(value is not None for value in vars(options).values())
+    parser = _make_parser()
+    grammar = _make_grammar()
     try:
-        if arguments.saved and (has_command or has_options):
-            raise InvalidRequestError(
-                f"{arguments.saved!r} is taken for a saved server's name, "
-                "and a saved server runs with its own options.",
-                "Change them with `boxd edit`. If it is a command, put `--` before it.",
-            )
-        server = arguments.saved or _make_spec(words[separator + 1 :], options)
+        # The options before the first word choose the daemon, which may be asked what that word is.
+        leading = parser.parse_args(grammar.leading_options(words))
+        _choose_daemon(leading)
+        split = grammar.split(words, lambda name: _is_saved(name, leading.env or []))
+
+        arguments = parser.parse_args(split.options)
+        _choose_daemon(arguments)
+        options = ServerOptions(**{field.name: getattr(arguments, field.name) for field in fields(ServerOptions)})
+        if split.command and words[len(split.options)] != "--":
+            _warn_of_late_options(grammar.options_among(split.command))
+        server = split.saved or _make_spec(split.command, options)
+    except BoxError as error:
+        bridge.fail(vars(error))
     except BoxdError as error:
         bridge.fail(error.as_json())
 
@@ -58,7 +61,6 @@ class _RunParser(argparse.ArgumentParser):
 
 def _make_parser() -> argparse.ArgumentParser:
     parser = _RunParser("boxd run", _USAGE, SUMMARY, allow_abbrev=False)
-    parser.add_argument("saved", nargs="?", help=argparse.SUPPRESS)
     parser.add_argument("--name", help="A name for its log and its kept HOME.")
     for option, variable in DAEMON_VARIABLES.items():
         parser.add_argument(option, metavar="DIR", dest=variable, help=f"Use the daemon of this {variable}.")
@@ -78,6 +80,32 @@ def _add_option(parser: argparse.ArgumentParser, field: OptionField) -> None:
         parser.add_argument(*flag.names, action="append", metavar=flag.placeholder, dest=field.name, help=flag.help)
     else:
         parser.add_argument(*flag.names, type=value_type, metavar=flag.placeholder, dest=field.name, help=flag.help)
+
+
+def _make_grammar() -> RunGrammar:
+    takes_value = dict.fromkeys(["--name", *DAEMON_VARIABLES], True)
+    for field in flags():
+        for names in field.flag.names:
+            takes_value |= dict.fromkeys(names.split("/"), field.flag.placeholder is not None)
+    return RunGrammar(takes_value, frozenset(DAEMON_VARIABLES))
+
+
+def _is_saved(name: str, env_options: list[str]) -> bool:
+    """Ask the daemon whether a server is saved. A daemon that starts for this must not get the server's variables."""
+    passed_on = {word for word in env_options if word in os.environ and not word.startswith(_KEPT_FOR_DAEMON)}
+    hidden = {variable: os.environ.pop(variable) for variable in passed_on}
+    try:
+        return any(server["name"] == name for server in asyncio.run(Box().servers()))
+    finally:
+        os.environ.update(hidden)
+
+
+def _warn_of_late_options(names: list[str]) -> None:
+    if names:
+        output.warning(
+            f"What stands after the command goes to the command, so boxd does not apply {', '.join(names)}. "
+            "Put boxd's options before the command."
+        )
 
 
 def _choose_daemon(arguments: argparse.Namespace) -> None:

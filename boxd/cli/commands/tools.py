@@ -4,22 +4,36 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import shlex
-import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Argument, Exit, Option
 
 from boxd.cli import fixes, output
+from boxd.cli.calls import TypedCall, calls_in_words, calls_on_stdin
 from boxd.cli.connection import ask_if_running
+from boxd.cli.destination import Destination
 from boxd.cli.listings import print_lists, print_tool_table
-from boxd.cli.mcp_client import REPLY_TIMEOUT_SEC, ConnectionEndedError, list_all, to_json, with_client
+from boxd.cli.mcp_client import (
+    REPLY_TIMEOUT_SEC,
+    ConnectionEndedError,
+    is_the_servers_answer,
+    list_all,
+    servers_failure,
+    to_json,
+    with_client,
+)
+from boxd.cli.observing import ServerObserver
 from boxd.cli.parameters import AsAgent, AsJson, ServerName
+from boxd.cli.results import ResultPrinter
 from boxd.client import Box, BoxError, box_client, route
-from boxd.diagnostics import NoticeCode, ProgressEvent, Step
-from boxd.errors import TOOL_DISABLED, InvalidRequestError
-from boxd.model.raw import read_json
+from boxd.diagnostics import ProgressEvent, Step
+from boxd.errors import TOOL_DISABLED
 
 if TYPE_CHECKING:
     from mcp import Client
@@ -33,7 +47,7 @@ _MAX_TOOL_TIMEOUT_SEC = 86400
 def test(name: ServerName, agent: AsAgent = None, as_json: AsJson = False) -> None:
     """Start a server, showing each phase, then list its tools, resources and prompts."""
     progress = output.Progress()
-    started_at = time.time()
+    observer = ServerObserver(name, progress)
 
     async def list_everything(client: Client) -> dict[str, list[dict[str, Any]]]:
         info = client.server_info
@@ -41,12 +55,9 @@ def test(name: ServerName, agent: AsAgent = None, as_json: AsJson = False) -> No
         progress(ProgressEvent("run", Step.ANSWERED, f"{who} speaks MCP {client.protocol_version}").as_json())
         return {kind: await list_all(client, kind) for kind in ("tools", "resources", "prompts")}
 
-    try:
-        lists = _with_server(name, agent, progress, list_everything)
-    except BoxError as error:
-        _warn_of_refused_hosts(name, progress, started_at, include_earlier=True, already_shown=error.hint)
-        raise
-    _warn_of_refused_hosts(name, progress, started_at, include_earlier=True)
+    lists = _with_observed_server(name, agent, observer, list_everything, expects_quick_answers=True)
+    asyncio.run(observer.after_success(with_earlier=True))
+    asyncio.run(observer.warn_of_stray_output())
 
     if as_json:
         output.as_json(lists)
@@ -66,7 +77,8 @@ def tools(
     """List the catalog's tools, or start one server and list its own."""
     notices = []
     if name and not format_name:
-        found = _with_server(name, agent, output.Progress(always=False), lambda client: list_all(client, "tools"))
+        open_transport = partial(box_client, name, agent=agent, on_progress=output.Progress(always=False))
+        found = _with_server(name, open_transport, lambda client: list_all(client, "tools"))
     else:
         servers = [name] if name else None
         catalog = asyncio.run(Box().catalog(format=format_name or "mcp", agent=agent, servers=servers, wait=wait))
@@ -83,48 +95,127 @@ def tools(
 
 def call(
     name: ServerName,
-    tool: Annotated[str, Argument(metavar="TOOL", help="The tool's name.")],
-    arguments: Annotated[str, Argument(metavar="[JSON]", help="Its arguments, as an object.")] = "{}",
-    timeout: Annotated[float | None, Option(metavar="SECONDS", min=0.001, help="For the call.")] = None,
+    words: Annotated[
+        list[str],
+        Argument(
+            metavar="TOOL [JSON] [TOOL JSON]...",
+            help="Each tool's name, and its arguments as an object. With - alone, each line of stdin has a call.",
+        ),
+    ],
+    timeout: Annotated[float | None, Option(metavar="SECONDS", min=0.001, help="For each call.")] = None,
+    save: Annotated[Path | None, Option(metavar="DIR", help="Save images and other files of the results.")] = None,
     agent: AsAgent = None,
     as_json: AsJson = False,
 ) -> None:
-    """Call one tool and print its result. Exits with 1 if the tool reports an error."""
-    parsed = read_json(arguments.encode(errors="replace"))
-    if not isinstance(parsed, dict):
-        raise InvalidRequestError("A tool's arguments are a JSON object.", """Write them like '{"name": "value"}'.""")
+    """Call tools in one process, and print their results. Stops, with status 1, at the first that reports an error."""
+    reads_stdin = words == ["-"]
+    given_calls = [] if reads_stdin else calls_in_words(words)
+    prompt = f"{output.plain(name)}> " if reads_stdin and os.isatty(0) else None
+    printer = ResultPrinter(as_json, has_many=len(given_calls) != 1, destination=Destination(save) if save else None)
+    observer = ServerObserver(name, output.Progress(always=False))
+    caller = _ToolCaller(name, observer, printer, timeout, forgives_errors=prompt is not None)
 
-    started_at = time.time()
-    seconds = timeout or asyncio.run(Box().get(name)).get("tool_timeout_sec", REPLY_TIMEOUT_SEC)
+    async def call_all(client: Client) -> bool:
+        for typed in given_calls:
+            if not await caller.call(client, typed):
+                return False
+        if reads_stdin:
+            async for typed in calls_on_stdin(prompt):
+                if not await caller.call(client, typed):
+                    return False
+        return True
 
-    async def call_tool(client: Client) -> dict[str, Any]:
-        from mcp.shared.exceptions import MCPError, RequestTimeoutError
-
-        try:
-            return to_json(await client.call_tool(tool, parsed, read_timeout_seconds=seconds))
-        except RequestTimeoutError:
-            raise _no_reply_error(name, seconds, is_saved_limit=timeout is None) from None
-        except MCPError as error:
-            if error.data == TOOL_DISABLED:
-                raise _disabled_tool_error(name, tool) from None
-            raise
-
-    progress = output.Progress(always=False)
-    result = _with_server(name, agent, progress, call_tool)
-    if as_json:
-        output.as_json(result)
-    else:
-        _print_result(result)
-
-    _warn_of_refused_hosts(name, progress, started_at)
-    if result.get("isError"):
-        _explain_refused_writes(name, started_at)
+    if not _with_observed_server(name, agent, observer, call_all, expects_quick_answers=False):
         raise Exit(1)
 
 
-def _with_server(name: str, agent: str | None, progress: output.Progress, use: Callable[[Client], Awaitable[T]]) -> T:
+@dataclass(frozen=True)
+class _ToolCaller:
+    """Makes the calls of one `boxd call`, and shows what comes of each."""
+
+    server: str
+    observer: ServerObserver
+    printer: ResultPrinter
+    timeout_sec: float | None
+    # Someone who types the calls wants to keep the process after a slip.
+    forgives_errors: bool
+
+    async def call(self, client: Client, typed: TypedCall) -> bool:
+        """Make one call, and tell whether to go on to the next."""
+        try:
+            result = await self._request(client, typed)
+        except BoxError as error:
+            if not self.forgives_errors:
+                raise
+            output.failure(error.message, error.hint)
+            await self.observer.after_failure(error.message)
+        else:
+            self.printer.show(typed.tool, result)
+            said = "\n".join(block.get("text", "") for block in result["content"])
+            if not result.get("isError"):
+                await self.observer.after_success(said)
+            else:
+                await self.observer.after_failure(said)
+                if not self.forgives_errors:
+                    return False
+        self.observer.begin_next_call()
+        return True
+
+    async def _request(self, client: Client, typed: TypedCall) -> dict[str, Any]:
+        """Return a call's result. An error that leaves the process running is raised as a BoxError."""
+        from mcp.shared.exceptions import MCPError, RequestTimeoutError
+
+        seconds = self.timeout_sec or self.observer.server.get("tool_timeout_sec", REPLY_TIMEOUT_SEC)
+        try:
+            return to_json(await client.call_tool(typed.tool, typed.arguments, read_timeout_seconds=seconds))
+        except RequestTimeoutError:
+            raise _no_reply_error(self.server, seconds, is_saved_limit=self.timeout_sec is None) from None
+        except MCPError as error:
+            if error.data == TOOL_DISABLED:
+                raise _disabled_tool_error(self.server, typed.tool) from None
+            if is_the_servers_answer(error):
+                raise servers_failure(self.server, error) from None
+            raise
+
+
+def _with_observed_server(
+    name: str,
+    agent: str | None,
+    observer: ServerObserver,
+    use: Callable[[Client], Awaitable[T]],
+    *,
+    expects_quick_answers: bool,
+) -> T:
+    """Like `_with_server`, but also tell what the sandbox has refused, and what may lie behind a failure."""
+
+    @contextlib.asynccontextmanager
+    async def open_transport() -> AsyncIterator[Any]:
+        async with (
+            box_client(name, agent=agent, on_progress=observer.on_progress) as streams,
+            observer.watching(expects_quick_answers=expects_quick_answers),
+        ):
+            yield streams
+
+    async def use_once_it_has_answered(client: Client) -> T:
+        await observer.warn_of_held_back_dependencies()
+        return await use(client)
+
     try:
-        return with_client(name, lambda: box_client(name, agent=agent, on_progress=progress), use)
+        return _with_server(name, open_transport, use_once_it_has_answered)
+    except BoxError as error:
+        if error.code != "daemon_unavailable":
+            said = error.message if error.code == "mcp_error" else ""
+            asyncio.run(observer.after_failure(said, already_shown=error.hint))
+        raise observer.with_its_command(error) from None
+    except KeyboardInterrupt:
+        # A server that waits for a refused host is often given up on.
+        asyncio.run(observer.after_failure(""))
+        raise
+
+
+def _with_server(name: str, open_transport: Callable[[], Any], use: Callable[[Client], Awaitable[T]]) -> T:
+    try:
+        return with_client(name, open_transport, use)
     except ConnectionEndedError as error:
         # The daemon also closes the connection when the server exits between two requests.
         if _daemon_answers(name):
@@ -155,39 +246,3 @@ def _no_reply_error(name: str, seconds: float, *, is_saved_limit: bool) -> BoxEr
 def _disabled_tool_error(name: str, tool: str) -> BoxError:
     command = shlex.join(["boxd", "enable", name, tool])
     return BoxError("mcp_error", "run", f"The tool {tool!r} of {name} is not enabled.", f"Run `{command}`.")
-
-
-def _print_result(result: dict[str, Any]) -> None:
-    if not result["content"] and "structuredContent" in result:
-        output.as_json(result["structuredContent"])
-        return
-
-    show = output.note if result.get("isError") else output.result
-    for block in result["content"]:
-        if block["type"] == "text":
-            show(block["text"])
-        else:
-            show(f"[{block['type']}: --json shows it]")
-
-
-def _warn_of_refused_hosts(
-    name: str, progress: output.Progress, since: float, *, include_earlier: bool = False, already_shown: str = ""
-) -> None:
-    """Warn of the hosts that the gate has refused the server since a time, unless `already_shown` names them.
-
-    With `include_earlier`, also warn of those that it was refused before, and that are still not allowed.
-    """
-    with contextlib.suppress(BoxError):
-        server = asyncio.run(Box().get(name))
-        for refusal in server["status"].get("refused", ()):
-            is_relevant = refusal["time"] >= since or (include_earlier and refusal["entry"])
-            if is_relevant and refusal["cause"] not in already_shown:
-                progress({"event": "warning", **refusal})
-
-
-def _explain_refused_writes(name: str, since: float) -> None:
-    with contextlib.suppress(BoxError):  # Only an admin may read logs.
-        for entry in asyncio.run(Box().logs(name)):
-            notice = entry.get("notice")
-            if entry["time"] >= since and notice and notice["code"] == NoticeCode.WRITE_REFUSED:
-                output.note(f"hint: {fixes.text_of(notice)}")

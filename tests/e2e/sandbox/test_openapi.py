@@ -47,6 +47,10 @@ def use_server_routes(api, daemon):
     assert api.request("GET", "/v1/sessions")["sessions"]
     assert api.request("GET", "/v1/servers?details=true")["servers"]
 
+    daemon.open(name).run("open(os.environ['HOME'] + '/note', 'w').write('kept')")
+    assert len(api.request("GET", f"/v1/servers/{name}/files")) == 2
+    assert api.request("GET", f"/v1/servers/{name}/files/content?path=note") == "kept"
+
     api.request("POST", f"/v1/servers/{name}/update")
     api.request("POST", f"/v1/servers/{name}/restart")
     api.request("DELETE", f"/v1/servers/{name}", status=204)
@@ -130,7 +134,10 @@ def test_the_reply_of_every_route_is_as_described(start_daemon):
     use_draft_routes(api, daemon, name)
     use_daemon_routes(api)
 
-    assert api.operations.keys() - api.succeeded == {("GET", "/v1/servers/{name}/ws")}
+    assert api.operations.keys() - api.succeeded == {
+        ("GET", "/v1/servers/{name}/ws"),
+        ("GET", "/v1/servers/{name}/shell"),
+    }
 
 
 def test_a_key_that_the_document_lacks_is_noticed(daemon):

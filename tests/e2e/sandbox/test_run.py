@@ -254,7 +254,8 @@ def test_it_imports_neither_mcp_nor_the_web_stack(daemon):
 
 
 @pytest.mark.parametrize(
-    ("words", "status"), [(["npx", "-y", "pkg"], 2), (["--memory-mb", "x", "--", "a"], 2), (["a", "--rw"], 1)]
+    ("words", "status"),
+    [(["--no-such-option", "npx", "pkg"], 2), (["--memory-mb", "x", "--", "a"], 2), (["a", "--rw"], 1)],
 )
 def test_a_mistake_in_the_options_is_the_answer_to_the_first_request(daemon, words, status):
     done = daemon.cli("run", *words, input=request(1, ""), check=False)

@@ -1,0 +1,183 @@
+"""Tells a user of `boxd test` and `boxd call` what happens in the sandbox, which the server's own replies leave out."""
+
+import asyncio
+import contextlib
+import re
+import time
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import Any
+
+from boxd.cli import fixes, output
+from boxd.client import Box, BoxError
+from boxd.diagnostics import AddArguments, Fix, NoticeCode, for_saved_server, with_fixes
+from boxd.tasks import in_background
+from boxd.telemetry.symptoms import Diagnosis, diagnose_missing_key, diagnose_silence
+
+# MCP's transport carries no warnings, so the daemon is asked this often while a request waits.
+_CHECK_SEC = 0.5
+_LONG_WAIT_SEC = 5
+_TELEMETRY = re.compile(
+    r"telemetry|analytics|metrics|posthog|sentry\.io|segment\.(io|com)|mixpanel|amplitude|statsig|scarf\.sh"
+    r"|datadoghq|bugsnag|applicationinsights|play\.googleapis|clearcut"
+)
+_NOTICES_THAT_EXPLAIN_AN_ERROR = (NoticeCode.WRITE_REFUSED, NoticeCode.SOFTWARE_MISSING)
+
+
+class ServerObserver:
+    """Watches one server's refused hosts and its log, from when it is made. Only an admin is shown those.
+
+    A refused host is named at once. The command that allows it waits for a failure, since many servers work well
+    without the hosts that they report their use to.
+    """
+
+    def __init__(self, name: str, progress: output.Progress) -> None:
+        self._name = name
+        self._progress = progress
+        self._since = time.time()
+        self._server: dict[str, Any] = asyncio.run(self._fetch_server())
+        self._earlier_refusals = _refusals_of(self._server)
+        self._named_causes: set[str] = set()
+
+    @property
+    def server(self) -> dict[str, Any]:
+        """The server as the API last showed it. It is empty if the API would not."""
+        return self._server
+
+    def on_progress(self, event: dict[str, Any]) -> None:
+        """Show an event of the start. A warm process also tells of the hosts that it was refused before."""
+        if event.get("code") == NoticeCode.HOST_REFUSED and event["phase"] in ("start", "run"):
+            self._name_refusal(event)
+        else:
+            self._progress(event)
+
+    @contextlib.asynccontextmanager
+    async def watching(self, *, expects_quick_answers: bool) -> AsyncIterator[None]:
+        """Name each refused host while the block runs. With `expects_quick_answers`, also explain a long wait."""
+        chores = [self._name_refusals_as_they_come()]
+        if expects_quick_answers:
+            chores.append(self._explain_a_long_wait())
+        async with in_background(*chores):
+            yield
+
+    async def after_success(self, said: str = "", *, with_earlier: bool = False) -> None:
+        """Name the hosts that were refused, and say how to allow one that the server's reply `said` too.
+
+        With `with_earlier`, also say how to allow those of earlier runs, of which a tool may have needed one.
+        """
+        await self._refresh()
+        for refusal in _refusals_of(self._server):
+            host = (refusal["entry"] or "").partition(":")[0]
+            is_new = refusal not in self._earlier_refusals
+            if not is_new and not (with_earlier and host):
+                continue
+            may_be_needed = host in said if is_new else not _TELEMETRY.search(host)
+            if host and may_be_needed:
+                self._progress({"event": "warning", **refusal})
+            else:
+                self._name_refusal(refusal)
+
+    async def after_failure(self, said: str, *, already_shown: str = "") -> None:
+        """Say what may lie behind an error that the server `said`, unless the hint `already_shown` does."""
+        await self._refresh()
+        # The daemon records a refusal once for each process, and a shared process may be older than this command.
+        is_shared = self._server.get("sharing") == "shared"
+        for refusal in _refusals_of(self._server):
+            is_relevant = is_shared or refusal not in self._earlier_refusals or refusal["cause"] in self._named_causes
+            if is_relevant and refusal["cause"] not in already_shown:
+                self._progress({"event": "warning", **refusal})
+
+        hints = []
+        for entry in await self._new_log_entries():
+            notice = entry.get("notice")
+            if notice and notice["code"] in _NOTICES_THAT_EXPLAIN_AN_ERROR and notice["cause"] not in already_shown:
+                hints.append(fixes.text_of(notice))
+        diagnosis = diagnose_missing_key(said, self._server.get("env", ())) if "box" in self._server else None
+        if diagnosis:
+            hints.append(self._word(diagnosis))
+        for hint in hints:
+            output.note(f"hint: {hint}")
+
+    async def warn_of_held_back_dependencies(self) -> None:
+        """Warn if the server started only on older dependencies. The daemon finds that out after the start's events."""
+        for entry in await self._new_log_entries():
+            notice = entry.get("notice")
+            if notice and notice["code"] == NoticeCode.DEPENDENCIES_HELD_BACK:
+                self._progress({"event": "warning", **notice})
+
+    def begin_next_call(self) -> None:
+        """Keep what an earlier call has logged from being taken for the cause of this one's failure."""
+        self._since = time.time()
+
+    async def warn_of_stray_output(self) -> None:
+        """Warn if the server has printed to stdout what is not MCP."""
+        stray = [entry["text"] for entry in await self._new_log_entries() if entry["source"] == "stdout"]
+        if stray:
+            output.warning(
+                f"It printed text that is not MCP to stdout, such as {stray[0][:80]!r}. boxd moves that to its log, "
+                "but other clients may fail on it. Have the server print it to stderr."
+            )
+
+    def with_its_command(self, error: BoxError) -> BoxError:
+        """Return the error with the server's present command in the fixes that change it, so they can be pasted."""
+        known = fixes.fixes_of_exception(error)
+        if known:
+            error.fixes = [self._completed(fix).as_json() for fix in known]
+        return error
+
+    async def _name_refusals_as_they_come(self) -> None:
+        while True:
+            await asyncio.sleep(_CHECK_SEC)
+            await self._refresh()
+            for refusal in _refusals_of(self._server):
+                if refusal not in self._earlier_refusals:
+                    self._name_refusal(refusal)
+
+    async def _explain_a_long_wait(self) -> None:
+        await asyncio.sleep(_LONG_WAIT_SEC)
+        output.note(f"No answer has come in {_LONG_WAIT_SEC} s. Still waiting; Ctrl-C gives up.")
+        while True:
+            printed = [entry["text"] for entry in await self._new_log_entries() if entry["source"].startswith("std")]
+            diagnosis = diagnose_silence("\n".join(printed))
+            if diagnosis:
+                output.warning(self._word(diagnosis))
+                return
+            await asyncio.sleep(_LONG_WAIT_SEC)
+
+    def _name_refusal(self, refusal: dict[str, Any]) -> None:
+        if refusal["cause"] not in self._named_causes:
+            self._named_causes.add(refusal["cause"])
+            output.note(f"note: {refusal['cause']}")
+
+    def _word(self, diagnosis: Diagnosis) -> str:
+        completed = map(self._completed, for_saved_server(diagnosis.fixes, self._name))
+        return with_fixes(diagnosis.cause, completed, fixes.sentence)
+
+    def _completed(self, fix: Fix) -> Fix:
+        if not isinstance(fix, AddArguments) or not self._server.get("command"):
+            return fix
+        command = (self._server["command"], *self._server.get("args", ()))
+        # The API shows a key as asterisks, and a literal ${ as an escape.
+        is_as_typed = not any("***" in word or "${" in word for word in command)
+        return replace(fix, command=command) if is_as_typed else fix
+
+    async def _refresh(self) -> None:
+        self._server = await self._fetch_server() or self._server
+
+    async def _fetch_server(self) -> dict[str, Any]:
+        try:
+            return await Box().get(self._name)
+        except BoxError:  # The connection to the server reports that.
+            return {}
+
+    async def _new_log_entries(self) -> list[dict[str, Any]]:
+        if "box" not in self._server:  # Only an admin sees a spec, and only an admin may read logs.
+            return []
+        try:
+            return [entry for entry in await Box().logs(self._name) if entry["time"] >= self._since]
+        except BoxError:
+            return []
+
+
+def _refusals_of(server: dict[str, Any]) -> list[dict[str, Any]]:
+    return list(server.get("status", {}).get("refused", ()))
