@@ -128,6 +128,7 @@ async def collect_garbage(
     reply: GarbageReply = {
         "sessions": removed.sessions,
         "environments": removed.environments,
+        "images": removed.images,
         "homes": removed.homes,
         "homes_of": removed.homes_of,
         "unsaved_homes_kept": removed.unsaved_homes_kept,

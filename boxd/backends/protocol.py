@@ -18,12 +18,13 @@ raises a BoxdError that says what to do about it. tests/contract holds each back
 """
 
 import signal
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Protocol, Self
 
 from boxd.backends.egress import Egress
+from boxd.backends.packages import PackageInstall, Packages
 from boxd.backends.storage import ArtifactId, Layer, Storage, VolumeLoan
 from boxd.backends.streams import ByteReader, ByteWriter
 from boxd.diagnostics import Fix
@@ -272,17 +273,41 @@ class Images(Protocol):
         It is called before every start, so it must be quick. It raises ImageUnavailableError if no image can serve.
         """
 
-    async def fetch(self, name: str | None, report: Report) -> Image:
-        """Get an image that `find` did not have, and report the progress. None stands for boxd's own image.
+    async def fetch(self, name: str | None, report: Report, *, platform: str | None = None) -> Image:
+        """Get the newest image of a name, and report the progress. None stands for boxd's own image.
 
+        An image for another `platform` than the machine's must not become what `find` gives to a plan without one.
         It may be cancelled. It raises ImageUnavailableError if the image cannot be had.
         """
+
+    async def restore(self, image: Image) -> None:
+        """Undo a `fetch`, so that `find` again gives this image, which it gave before."""
 
     async def build(self, base: str | None, report: Report, *, fresh: bool) -> Image:
         """Build boxd's own image, on `base` or else on the configured base. With `fresh`, no cached step is used.
 
         It may be cancelled. It raises ImageUnavailableError if the build fails, or if the backend builds no images.
         """
+
+
+class PackageImages(Protocol):
+    """The images that are another image with Debian packages added. Only their `id` and `name` differ from its."""
+
+    async def find(self, base: Image, packages: Packages) -> Image | None:
+        """Look up such an image. The result is None if it must be made first.
+
+        It is called before every start that asks for packages, so it must be quick. A backend that cannot add packages
+        returns `base` if that has them, and otherwise raises ImageUnavailableError.
+        """
+
+    async def make(self, base: Image, install: PackageInstall, report: Report) -> Image:
+        """Make an image that `find` did not have, within the bounds of `install`, and report the progress.
+
+        It raises ImageUnavailableError. If it fails or is cancelled, it leaves nothing behind.
+        """
+
+    async def collect(self, kept_ids: Collection[str]) -> int:
+        """Remove the images that this daemon has made, except for these and those in use. Return how many went."""
 
 
 class Backend(Protocol):
@@ -299,6 +324,10 @@ class Backend(Protocol):
     @property
     def images(self) -> Images:
         """The images that it can run."""
+
+    @property
+    def package_images(self) -> PackageImages:
+        """The images to which it has added packages."""
 
     @property
     def storage(self) -> Storage:

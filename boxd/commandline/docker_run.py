@@ -28,11 +28,11 @@ _LONG_NAMES = {
 }
 # These options are ignored, because every session is made that way or because they make no difference to one.
 _IGNORED_FLAGS = {"--interactive", "--tty", "--quiet", "--rm", "--init", "--read-only", "--no-healthcheck"}
-_IGNORED_VALUED = {"--name", "--label", "--hostname", "--attach", "--pull", "--log-driver", "--cap-drop", "--platform"}
+_IGNORED_VALUED = {"--name", "--label", "--hostname", "--attach", "--log-driver", "--cap-drop"}
 # These options take a value, which goes into the spec or is checked.
 _APPLIED = {
     *("--env", "--volume", "--mount", "--user", "--workdir", "--entrypoint", "--network", "--net"),
-    *("--memory", "--cpus", "--pids-limit", "--security-opt", "--tmpfs"),
+    *("--memory", "--cpus", "--pids-limit", "--security-opt", "--tmpfs", "--pull", "--platform"),
 }
 # These options are refused, because they would weaken the sandbox.
 _WEAKENING = {
@@ -42,6 +42,10 @@ _WEAKENING = {
 }
 _HARMLESS_VOLUME_OPTIONS = {"rw", "z", "Z", "cached", "delegated", "consistent", "rprivate"}
 _ROOT_USER = re.compile(r"(root|\+?0+)(:.*)?")
+# The values of --pull, and what each means here. "newer" is Podman's.
+_PULL_POLICIES = {"missing": "missing", "always": "always", "newer": "always", "never": "never"}
+_PLATFORM = re.compile(r"(?:linux/)?(?P<architecture>(?!linux|windows|darwin)[a-z0-9_]{1,20})(?P<variant>/v\d{1,2})?")
+_ARCHITECTURE_ALIASES = {"x86_64": "amd64", "aarch64": "arm64", "i386": "386"}
 _MEMORY_SIZE = re.compile(r"(?P<number>\d{1,15}(?:\.\d+)?) ?(?P<unit>[kmgt]?)i?b?")
 _BYTES_PER_UNIT = {"": 1, "k": 1024, "m": 1024**2, "g": 1024**3, "t": 1024**4}
 
@@ -57,6 +61,9 @@ class DockerRun:
     args: list[str] = field(default_factory=list)
     entrypoint: str | None = None
     user: str | None = None
+    pull: str = "missing"
+    # In the form "linux/arm64" or "linux/arm/v7".
+    platform: str | None = None
     # The names given as `-e NAME`, whose values come from the caller's environment.
     passed: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -164,6 +171,27 @@ def _apply_value(run: DockerRun, option: str, value: str) -> None:
             run.box["cpus"] = value
         case "--pids-limit":
             run.box["pids_limit"] = value
+        case "--pull":
+            run.pull = _parse_pull_policy(value)
+        case "--platform":
+            run.platform = _parse_platform(value)
+
+
+def _parse_pull_policy(text: str) -> str:
+    if text not in _PULL_POLICIES:
+        raise InvalidSpecError(f"args: --pull cannot be {text!r}.", "Write always, missing or never.")
+    return _PULL_POLICIES[text]
+
+
+def _parse_platform(text: str) -> str | None:
+    """Return a platform as the engine spells it, or None if the text names no architecture."""
+    if text.lower() in ("", "linux"):
+        return None
+    platform = _PLATFORM.fullmatch(text.lower())
+    if not platform:
+        raise InvalidSpecError(f"args: --platform {text!r} is not a platform of Linux.", "Write one like linux/amd64.")
+    architecture = _ARCHITECTURE_ALIASES.get(platform["architecture"], platform["architecture"])
+    return f"linux/{architecture}{platform['variant'] or ''}"
 
 
 def _parse_megabytes(text: str) -> int:

@@ -10,6 +10,7 @@ from boxd.model.base import Model, describe
 from boxd.model.hosts import INDEXES
 from boxd.model.raw import merge_patch
 from boxd.model.server import BoxOptions, Cpus, Hosts, Megabytes, Pids, Seconds
+from boxd.model.software import PackageNames
 from boxd.shipped import shipped
 
 # The `box` options whose value can be a host list.
@@ -31,10 +32,12 @@ class Ceilings(Model):
     # The hosts that a spec may ask for. With these set, it cannot ask for "on" or "indexes".
     network: Hosts | None = None
     install_network: Hosts | None = None
+    # The Debian packages that a spec may ask for, beside the profile's defaults. `box.browser` counts as chromium.
+    packages: PackageNames | None = None
 
     def numbers(self) -> dict[str, float]:
         """Return the numeric ceilings, by the name of their option."""
-        return self.model_dump(exclude=set(NETWORKS))
+        return self.model_dump(exclude={*NETWORKS, "packages"})
 
     def hosts(self) -> dict[str, list[str]]:
         """Return the host lists that are set, by the name of their option."""

@@ -10,6 +10,7 @@ from boxd.model.hosts import INDEXES, Rule, parse_rule
 from boxd.model.profile import NETWORKS, Profile, has_indexes
 from boxd.model.server import BoxOptions
 from boxd.policy.hosts import bounded
+from boxd.policy.packages import check_packages
 from boxd.policy.plan import NetworkCeiling
 
 
@@ -111,11 +112,14 @@ def apply_profile(asked: BoxOptions, config: Config) -> AppliedProfile:
                 f"box.{key}: {given[key]} is above the ceiling of {ceiling:g} in the profile {name!r}.",
                 fixes=[LowerLimit(BoxKey(key), ceiling, name)],
             )
+    check_packages(asked, profile, name)
     return AppliedProfile(name, profile, asked, profile.defaults.model_copy(update=given))
 
 
 def _comparable(key: str, value: object) -> object:
     """Return an option's value as a lock sees it. Two ways to write one network, like "off" and [], are equal."""
+    if key == "packages" and isinstance(value, list):
+        return set(value)
     if key not in NETWORKS or value == "on":
         return value
     if value == INDEXES:

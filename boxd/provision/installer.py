@@ -4,21 +4,24 @@ import contextlib
 import os
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from boxd.backends import Backend, Image, Report
-from boxd.diagnostics import BoxKey, SetOption, Step
+from boxd.diagnostics import BoxKey, InstallOnHost, SetOption, Step
 from boxd.errors import InstallFailedError
 from boxd.gate import Gate, Refusal, first_of_each
 from boxd.model.config import Config
 from boxd.policy.plan import Plan
 from boxd.provision.build import BuildRequest, EnvironmentBuild
+from boxd.provision.compiler import COMPILER, BuildNeeds, CompilerNeededError, with_nodes_headers
 from boxd.provision.environments import Environment, Environments
+from boxd.provision.images import ImageFetcher
 from boxd.provision.install.reach import install_reach
 from boxd.provision.install.recipe import Recipe, check_settings, check_that_no_index_was_skipped, unset_npmrc_variables
 from boxd.provision.install.settings import InstallSettings, index_settings, install_settings
 from boxd.provision.jobs import Jobs
+from boxd.provision.packages import is_operators_image
 from boxd.provision.records import make_binding
 from boxd.provision.request import ProvisionRequest
 from boxd.store import UNCLAIMED, Bindings
@@ -29,6 +32,9 @@ from boxd.telemetry.redactor import Redactor
 # These all name the default index for Python.
 _DEFAULT_INDEX_VARIABLES = {"UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL"}
 
+# An install, or a step like one, which is given the image to run in.
+_Work = Callable[[Image, Report], Awaitable[Environment]]
+
 
 class Installer:
     """Makes new environments. An install goes on when its client leaves, so that a later start finds it done."""
@@ -36,12 +42,14 @@ class Installer:
     def __init__(
         self,
         backend: Backend,
+        images: ImageFetcher,
         environments: Environments,
         bindings: Bindings,
         config: Callable[[], Config],
         monitor: Monitor,
     ) -> None:
         self._backend = backend
+        self._images = images
         self._environments = environments
         self._bindings = bindings
         self._config = config
@@ -63,8 +71,7 @@ class Installer:
 
         network = (plan.install_network, plan.install_hosts, plan.install_indexes)
         key = (recipe.digest, image.id, plan.python_release, network, request.renews_dependencies)
-        work = partial(self._install, request, recipe, image)
-        return await self._jobs.join(key, work, request.progress.report_job_line, request.deadline.seconds_left())
+        return await self._join(key, request, image, partial(self._install, request, recipe))
 
     async def run_step(
         self,
@@ -76,11 +83,11 @@ class Installer:
     ) -> Environment:
         """Do other work with an install's settings and gate, once for all who ask with the same key."""
 
-        async def job(report: Report) -> Environment:
+        async def job(image: Image, report: Report) -> Environment:
             async with self._prepare(request, recipe, image, report) as prepared:
                 return await work(prepared.build)
 
-        return await self._jobs.join(key, job, request.progress.report_job_line, request.deadline.seconds_left())
+        return await self._join(key, request, image, job)
 
     async def users_indexes(self, plan: Plan, recipe: Recipe) -> set[str]:
         """Return a digest of each index that the user's settings would give an install of this recipe now."""
@@ -96,6 +103,41 @@ class Installer:
     async def close(self) -> None:
         """Cancel the installs that are running."""
         await self._jobs.close()
+
+    async def _join(self, key: Hashable, request: ProvisionRequest, image: Image, work: _Work) -> Environment:
+        """Do the work in an image, or follow it. If it fails for want of a compiler, do it once more with one."""
+
+        async def attempt(image: Image) -> Environment:
+            report = request.progress.report_job_line
+            seconds = request.deadline.seconds_left()
+            return await self._jobs.join((key, image.base_id), partial(work, image), report, seconds)
+
+        try:
+            return await attempt(image)
+        except CompilerNeededError as needed:
+            with_compiler = await self._add_compiler(request, image, needed.failure)
+        try:
+            return await attempt(with_compiler)
+        except CompilerNeededError as needed:
+            raise needed.failure from None
+
+    async def _add_compiler(self, request: ProvisionRequest, image: Image, failure: InstallFailedError) -> Image:
+        """Return an image that has a compiler, and that still has the id to which the environment will be bound."""
+        plan = request.plan
+        if not self._backend.capabilities.images:
+            advice = "A dependency must be compiled, and the host lacks a compiler or Python's headers."
+            raise InstallFailedError(failure.message, advice, fixes=[InstallOnHost(" ".join(COMPILER.names))])
+        # Adding a package runs the image's own programs as root.
+        if not (plan.may_add_packages or is_operators_image(plan, self._config())):
+            advice = "A dependency must be compiled, and the profile lets boxd add no compiler to this image."
+            fix = SetOption(BoxKey.IMAGE, purpose="To use an image that has one")
+            raise InstallFailedError(failure.message, advice, fixes=[fix])
+
+        request.progress.report_step(Step.INSTALLING, "A dependency must be compiled, so the install gets a compiler")
+        # Getting an image has a time limit of its own.
+        with request.deadline.paused():
+            with_compiler = await self._images.with_packages(image, COMPILER, plan, request.progress)
+        return replace(image, base_id=with_compiler.id)
 
     async def _install(self, request: ProvisionRequest, recipe: Recipe, image: Image, report: Report) -> Environment:
         async with self._prepare(request, recipe, image, report) as prepared:
@@ -131,7 +173,16 @@ class Installer:
                     settings.drop_proxies()
                 gate = Gate(reach.rules, config.gate, reach.proxies, first_of_each(log.note_refusal))
                 opened.callback(gate.close)
-            yield _PreparedInstall(BuildRequest(plan, recipe, image, config, settings, gate, log.report_line), log)
+
+            if "node" in recipe.ecosystems:
+                image = with_nodes_headers(image)
+            try:
+                yield _PreparedInstall(BuildRequest(plan, recipe, image, config, settings, gate, log.report_line), log)
+            except InstallFailedError as error:
+                log.needs.explain(error)
+                if log.needs.lacks_compiler:
+                    raise CompilerNeededError(error) from None
+                raise
 
 
 @dataclass(frozen=True)
@@ -149,13 +200,16 @@ class _InstallLog:
         self.refused_hosts: set[str] = set()
         # Why the gate could not start, if it could not.
         self.gate_failure: str | None = None
+        self.needs = BuildNeeds()
         self._request = request
         self._redactor = redactor
         self._report = report
         self._monitor = monitor
 
     def report_line(self, line: str) -> None:
-        self._report(self._redactor.redact_without_cutting(line))
+        line = self._redactor.redact_without_cutting(line)
+        self.needs.read_line(line)
+        self._report(line)
 
     def note_refusal(self, refusal: Refusal) -> None:
         if refusal.is_total and self.gate_failure is None:

@@ -1,7 +1,7 @@
 """Work on images, environments and sessions that serves no client directly."""
 
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
 
 from boxd.diagnostics import Step
@@ -9,6 +9,7 @@ from boxd.errors import BoxdError, InvalidRequestError
 from boxd.model.server import ServerSpec
 from boxd.policy.plan import Plan
 from boxd.provision.deadline import StartupDeadline
+from boxd.provision.images import ImageFetcher
 from boxd.provision.provisioner import Provisioner
 from boxd.registry.agents import Caller
 from boxd.registry.changes import Changes, ServerUpdated
@@ -31,6 +32,7 @@ class Collected:
 
     sessions: int
     environments: int
+    images: int
     homes: int
     # Whose each of those HOMEs was.
     homes_of: list[str]
@@ -48,6 +50,7 @@ class Upkeep:
         supervisor: Supervisor,
         launcher: Launcher,
         provisioner: Provisioner,
+        images: ImageFetcher,
         sessions: Sessions,
         changes: Changes,
         logs: Logs,
@@ -58,6 +61,7 @@ class Upkeep:
         self._supervisor = supervisor
         self._launcher = launcher
         self._provisioner = provisioner
+        self._images = images
         self._sessions = sessions
         self._changes = changes
         self._logs = logs
@@ -78,20 +82,22 @@ class Upkeep:
             await self._tasks.spawn(self._prepare(StartRequest(server), progress))
 
     async def update(self, name: str, listener: Listener, try_out: Callable[[Lease], Awaitable[None]]) -> None:
-        """Resolve a server's dependencies afresh, and adopt them only if `try_out` finds that it starts on them."""
+        """Get a server's image and dependencies afresh, and keep them only if `try_out` finds that it starts."""
         server = self._servers.require_enabled(name)
         if server.spec.url:
             raise InvalidRequestError(f"{name} is a remote server, so it has nothing to update.", "Name a local one.")
+        request = StartRequest(server, Purpose.UPDATE)
         with self._provisioner.hold_files():
-            lease = self._supervisor.start(StartRequest(server, Purpose.UPDATE), listener)
-            try:
-                await try_out(lease)
-                await self._adopt_its_environment(lease)
-            except BoxdError as error:
-                error.advice = f"The server keeps the environment it had. {error.advice}".strip()
-                raise
-            finally:
-                lease.release()
+            async with self._trying_the_newest_image(request, listener):
+                lease = self._supervisor.start(request, listener)
+                try:
+                    await try_out(lease)
+                    await self._adopt_its_environment(lease)
+                except BoxdError as error:
+                    error.advice = f"The server keeps the environment it had. {error.advice}".strip()
+                    raise
+                finally:
+                    lease.release()
             await lease.process.ended()
 
     async def fetch_image(self, label: str, spec: ServerSpec) -> None:
@@ -111,12 +117,13 @@ class Upkeep:
         progress.report_step(Step.IMAGE_READY, f"Built {image.name}")
 
     async def collect_garbage(self, unsaved_days: int | None) -> Collected:
-        """Remove idle sessions, staged copies, unused environments and the HOMEs of removed servers."""
+        """Remove idle sessions, staged copies, unused environments and images, and the HOMEs of removed servers."""
         session_count = await self._sessions.close_idle()
         files = await self._provisioner.collect(unsaved_days)
         removed = Collected(
             sessions=session_count,
             environments=files.environments,
+            images=await self._collect_images(unsaved_days),
             homes=len(files.home_owners),
             homes_of=files.home_owners,
             unsaved_homes_kept=files.unsaved_homes_kept,
@@ -128,6 +135,24 @@ class Upkeep:
 
     async def close(self) -> None:
         await self._tasks.close()
+
+    @contextlib.asynccontextmanager
+    async def _trying_the_newest_image(self, request: StartRequest, listener: Listener) -> AsyncIterator[None]:
+        progress = ProgressReporter(request.server.label, self._logs, listener, is_saved=request.server.is_saved)
+        async with contextlib.AsyncExitStack() as trial:
+            with _reporting_failure(progress):
+                plan = await self._launcher.plan(request, progress)
+                assert isinstance(plan, Plan)
+                await trial.enter_async_context(self._images.trying_the_newest(plan, progress))
+            yield
+
+    async def _collect_images(self, unsaved_days: int | None) -> int:
+        plans = []
+        for name, spec in list(self._servers.saved().items()):
+            # The image of a server that cannot be planned just now may go. It is made again when it is needed.
+            with contextlib.suppress(BoxdError):
+                plans.append(await self._servers.plan(name, spec, advise=False))
+        return await self._images.collect([plan for plan in plans if isinstance(plan, Plan)], unsaved_days)
 
     async def _prepare(self, request: StartRequest, progress: ProgressReporter) -> None:
         plan = await self._launcher.plan(request, progress)

@@ -48,6 +48,7 @@ class ProgressReporter:
         self, log_name: str, logs: Logs | None, listener: Listener, *, is_saved: bool = False, reads_logs: bool = True
     ) -> None:
         self.phase: Phase = "policy"
+        self.is_saved = is_saved
         # Masks the values of `env` and the secrets, in all that the server prints.
         self.redactor = Redactor()
         # Masks the secrets alone. A hint is boxd's own text, and may rightly name a path that is also a value of `env`.
@@ -55,7 +56,6 @@ class ProgressReporter:
 
         self._log_name = log_name
         self._logs = logs
-        self._is_saved = is_saved
         self._listener = listener
         self._reads_logs = reads_logs
         self._output_listener: Listener | None = None
@@ -212,4 +212,4 @@ class ProgressReporter:
             if isinstance(fix, RaiseLimit):
                 fix = replace(fix, ceiling=self._ceilings.get(fix.key))
             completed.append(fix)
-        return for_saved_server(completed, self._log_name) if self._is_saved else tuple(completed)
+        return for_saved_server(completed, self._log_name) if self.is_saved else tuple(completed)

@@ -5,6 +5,7 @@ It has `cat`, `false` and `sleep`. Any other command runs tests/support/fake_ser
 
 import asyncio
 import copy
+import dataclasses
 import signal
 
 from boxd.backends import Exit, ExitReason, Health, Image
@@ -181,11 +182,38 @@ class FakeImages:
     async def find(self, plan):
         return IMAGE
 
-    async def fetch(self, name, report):
+    async def fetch(self, name, report, *, platform=None):
         return IMAGE
+
+    async def restore(self, image):
+        pass
 
     async def build(self, base, report, *, fresh):
         return IMAGE
+
+
+class FakePackageImages:
+    def __init__(self):
+        # What each call of `make` was asked for.
+        self.installs = []
+        self.making_sec = 0
+        self._made = {}
+
+    async def find(self, base, packages):
+        return self._made.get((base.id, packages))
+
+    async def make(self, base, install, report):
+        self.installs.append(install)
+        await asyncio.sleep(self.making_sec)
+        name = f"{base.name} with {', '.join(install.packages.all_names)}"
+        self._made[base.id, install.packages] = dataclasses.replace(base, id=name, name=name)
+        return await self.find(base, install.packages)
+
+    async def collect(self, kept_ids):
+        unused = [key for key, image in self._made.items() if image.id not in kept_ids]
+        for key in unused:
+            del self._made[key]
+        return len(unused)
 
 
 class FakeBackend:
@@ -194,6 +222,7 @@ class FakeBackend:
 
     def __init__(self):
         self.images = FakeImages()
+        self.package_images = FakePackageImages()
         self.storage = FakeStorage()
         # All that there have been, in the order of their starts.
         self.sessions = []

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from boxd.backends.bubblewrap.host import BIN, SYSTEM_DIRECTORIES, Host
+from boxd.backends.bubblewrap.packages import GOOGLE_CHROME
+from boxd.backends.packages import HOST_CHROME
 from boxd.model.config import MEGABYTE
 from boxd.policy.paths import is_within
 from boxd.policy.plan import SessionPlan, User
@@ -91,6 +93,8 @@ def file_system(
     lies among the host's programs is covered up.
     """
     host_files = _find_host_files(host, has_network=plan.network)
+    if plan.browser and os.path.isdir(GOOGLE_CHROME):
+        host_files.binds.append(Bind(GOOGLE_CHROME, HOST_CHROME))
     plan_binds = [Bind(mount.source.resolved, mount.target, mount.writable) for mount in plan.mounts]
     binds = [*host_files.binds, *session_binds, *plan_binds]
     # A mount must be made before those inside it.

@@ -8,6 +8,7 @@ import shutil
 import stat
 import subprocess
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from boxd.backends import Egress, Health, Image, Launch, Report, SessionFiles
@@ -16,6 +17,7 @@ from boxd.backends.bubblewrap.cgroups import Cgroups
 from boxd.backends.bubblewrap.failures import explain_failed_trial
 from boxd.backends.bubblewrap.host import SYSTEM_PATH, Host
 from boxd.backends.bubblewrap.limits import Enforcer
+from boxd.backends.bubblewrap.packages import HostPackages
 from boxd.backends.bubblewrap.session import BubblewrapSession, SharedParts
 from boxd.backends.bubblewrap.watchdog import Watchdog
 from boxd.backends.local import files, submounts
@@ -28,6 +30,7 @@ from boxd.policy.plan import Capabilities, Limits, Plan, SessionPlan, User
 from boxd.tasks import in_thread, run_uncancelled
 
 _TRIAL_PLAN = SessionPlan(None, network=False, limits=Limits(cpus=1, memory_mb=64, pids_limit=16), private=True)
+_TRIAL_IMAGE = Image(id="host", name="the host", path=SYSTEM_PATH, remedies=())
 
 
 class HostImages:
@@ -40,8 +43,11 @@ class HostImages:
         parts = await self._shared_parts()
         return await in_thread(parts.host.image, plan)
 
-    async def fetch(self, name: str | None, report: Report) -> Image:
+    async def fetch(self, name: str | None, report: Report, *, platform: str | None = None) -> Image:
         return await self.build(None, report, fresh=False)
+
+    async def restore(self, image: Image) -> None:
+        """Nothing is ever fetched, so there is nothing to undo."""
 
     async def build(self, base: str | None, report: Report, *, fresh: bool) -> Image:
         raise ImageUnavailableError(
@@ -75,6 +81,7 @@ class BubblewrapBackend:
 
         self._tree_cache = TreeCache(self._path_of_copy)
         self.images = HostImages(self._shared_parts)
+        self.package_images = HostPackages()
         self.storage = LocalStorage(home.state, _hand_over, any_user=is_root, tree_cache=self._tree_cache)
         self._enforcer = _best_enforcer(home.id)
 
@@ -93,16 +100,20 @@ class BubblewrapBackend:
     ) -> BubblewrapSession:
         # bwrap brings along all that is mounted below a directory, so what is protected must be refused first.
         await in_thread(submounts.find, plan.mounts, lambda: PathPolicy([], self._own_files))
-        return await self._open(await self._shared_parts(), plan, files, egress)
+        parts = await self._shared_parts()
+        if image.host_runtimes:
+            parts = replace(parts, host=await in_thread(parts.host.including, image.host_runtimes))
+        return await self._open(parts, plan, image, files, egress)
 
     async def aclose(self) -> None:
         await in_thread(self._enforcer.close)
         await in_thread(self._tree_cache.drop_unused, 0)
 
     async def _open(
-        self, parts: SharedParts, plan: SessionPlan, session_files: SessionFiles, egress: Egress | None
+        self, parts: SharedParts, plan: SessionPlan, image: Image, session_files: SessionFiles, egress: Egress | None
     ) -> BubblewrapSession:
-        session = BubblewrapSession(parts, plan, session_files, egress, self._directory / secrets.token_hex(6))
+        directory = self._directory / secrets.token_hex(6)
+        session = BubblewrapSession(parts, plan, image, session_files, egress, directory)
         try:
             await in_thread(session.lay_out)
         except BaseException:
@@ -147,7 +158,7 @@ class BubblewrapBackend:
 
     async def _try_a_sandbox(self, parts: SharedParts) -> None:
         """Run `true` in a sandbox, and raise BackendUnavailableError with the reason if that fails."""
-        session = await self._open(parts, _TRIAL_PLAN, SessionFiles(), None)
+        session = await self._open(parts, _TRIAL_PLAN, _TRIAL_IMAGE, SessionFiles(), None)
         try:
             await session.run(Launch(("true",), {}, None), lambda line: None)
         except SessionFailedError as error:

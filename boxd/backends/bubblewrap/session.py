@@ -8,7 +8,19 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from boxd.backends import ArtifactId, ByteReader, Egress, Exit, ExitReason, Launch, Report, SessionFiles, Tree, Usage
+from boxd.backends import (
+    ArtifactId,
+    ByteReader,
+    Egress,
+    Exit,
+    ExitReason,
+    Image,
+    Launch,
+    Report,
+    SessionFiles,
+    Tree,
+    Usage,
+)
 from boxd.backends.bubblewrap import arguments, devices, propagation
 from boxd.backends.bubblewrap.arguments import Bind
 from boxd.backends.bubblewrap.helper import run_helper
@@ -75,10 +87,17 @@ class BubblewrapSession:
     accepting = False
 
     def __init__(
-        self, parts: SharedParts, plan: SessionPlan, session_files: SessionFiles, egress: Egress | None, directory: Path
+        self,
+        parts: SharedParts,
+        plan: SessionPlan,
+        image: Image,
+        session_files: SessionFiles,
+        egress: Egress | None,
+        directory: Path,
     ) -> None:
         self._parts = parts
         self._plan = plan
+        self._image = image
         self._files = LocalSessionFiles(parts.storage, plan, session_files)
         self._egress = egress
         self._directory = directory
@@ -167,7 +186,8 @@ class BubblewrapSession:
         home = launch.home or f"{own_directory}/home"
         env = {**self._accounts.log_in(self._user, home, own_directory), **launch.env}
         mount_targets = [mount.target for mount in self._plan.mounts]
-        script_args = [own_directory, launch.cwd or home, umask, *mount_targets, "--", *env, "--", *launch.argv]
+        command = (*self._image.wrapper, *launch.argv)
+        script_args = [own_directory, launch.cwd or home, umask, *mount_targets, "--", *env, "--", *command]
         argv = await in_thread(self._bwrap_argv, script_args)
         confine = partial(self._parts.enforcer.confine, limits=self._plan.limits, own_user=self._has_own_user)
 

@@ -10,6 +10,12 @@ These modules implement `boxd.backends.protocol`. Start with them, in this order
     process             DockerProcess, which is one exec
     images              DockerImages, which finds, pulls and builds images
 
+These add Debian packages to an image:
+
+    package_images      DockerPackageImages, which names, finds and removes the results
+    package_builder     the container in which they are installed, as root
+    apt                 the commands that run in it
+
 These decide what a container may do. Together they are the security boundary:
 
     container_config    the settings of a session's container

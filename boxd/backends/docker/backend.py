@@ -17,6 +17,8 @@ from boxd.backends.docker.images import DockerImages
 from boxd.backends.docker.network import ensure_isolated_network
 from boxd.backends.docker.one_shot import OneShotRunner
 from boxd.backends.docker.ownership import OwnerChanger
+from boxd.backends.docker.package_builder import PackageBuilder
+from boxd.backends.docker.package_images import DockerPackageImages
 from boxd.backends.docker.session import DockerSession
 from boxd.backends.local import files, setuid, submounts
 from boxd.backends.local.storage import LocalStorage
@@ -56,6 +58,8 @@ class DockerBackend:
         self._helper = SessionHelper(one_shot_runner, self._directory / "helper")
         self._owner_changer = OwnerChanger(one_shot_runner, self._directory / "chown")
         self.images = DockerImages(self._engine, config, self._check_engine_once)
+        builder = PackageBuilder(self._engine, self._helper, self._directory, home.id, self._network_for)
+        self.package_images = DockerPackageImages(self._engine, builder, home.id)
         self.storage = LocalStorage(home.state, self._hand_over, any_user=True)
 
         # This is 0 until the engine has first been found healthy.
@@ -108,10 +112,7 @@ class DockerBackend:
     ) -> DockerSession:
         """Open a session with this seccomp profile, and check its mounts. If that fails, nothing is left behind."""
         await self._engine.retry_removals()
-        network = "none"
-        if plan.network:
-            async with self._engine_setup:
-                network = await self._engine.call(ensure_isolated_network)
+        network = await self._network_for(plan)
 
         found = await in_thread(submounts.find, plan.mounts, lambda: path_policy(self._config(), self._own_files))
         read_only_submounts = read_only.choose(found, plan.mounts)
@@ -146,6 +147,13 @@ class DockerBackend:
 
         self._on_use()
         return session
+
+    async def _network_for(self, plan: SessionPlan) -> str:
+        """Return the id of the Docker network that a container with this plan joins, or "none"."""
+        if not plan.network:
+            return "none"
+        async with self._engine_setup:
+            return await self._engine.call(ensure_isolated_network)
 
     async def _check_engine_once(self) -> None:
         if not self._host_cpus:

@@ -104,6 +104,16 @@ class Engine:
         """Make a request in a thread, and return its result. A cancellation waits until the request is over."""
         return await in_thread(self.call_blocking, request)
 
+    async def call_with_timeout(self, request: Callable[[docker.APIClient], T], seconds: int) -> T:
+        """Do what `call` does, for a request whose reply may take longer than the SDK's usual minute."""
+
+        def request_on_a_new_client(usual: docker.APIClient) -> T:
+            api = docker.APIClient(f"unix://{self._socket}", version=usual.api_version, timeout=seconds)
+            with contextlib.closing(api):
+                return request(api)
+
+        return await self.call(request_on_a_new_client)
+
     def call_blocking(self, request: Callable[[docker.APIClient], T]) -> T:
         """Make a request in the calling thread, and return its result."""
         try:

@@ -9,11 +9,13 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import docker
+from docker.utils import parse_repository_tag
 from uv import find_uv_bin
 
 from boxd.backends import Image, Report
@@ -23,6 +25,7 @@ from boxd.errors import ImageUnavailableError
 from boxd.model.config import Config
 from boxd.policy.plan import Plan
 from boxd.shipped import shipped
+from boxd.tasks import run_uncancelled
 
 _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy")
@@ -52,13 +55,27 @@ class DockerImages:
 
     async def find(self, plan: Plan) -> Image | None:
         await self._check_engine()
-        return await self._inspect(plan.session.image or own_image_name(self._config().base_image))
+        name = plan.session.image or own_image_name(self._config().base_image)
+        if plan.platform is None:
+            return await self._inspect(name)
+        return await self._inspect(_platform_alias(name, plan.platform)) or await self._inspect(name, plan.platform)
 
-    async def fetch(self, name: str | None, report: Report) -> Image:
+    async def fetch(self, name: str | None, report: Report, *, platform: str | None = None) -> Image:
         if not name:
             return await self.build(None, report, fresh=False)
         report(f"Pulling {name}")
-        return await self._get(name, lambda api: api.pull(name, stream=True, decode=True), report, _PULL_HINT)
+        earlier = await self._inspect(name)
+        pulled = await self._get(
+            name, lambda api: api.pull(name, stream=True, decode=True, platform=platform), report, _PULL_HINT
+        )
+        if platform is None:
+            return pulled
+        return await run_uncancelled(self._file_under_its_platform(pulled, platform, earlier))
+
+    async def restore(self, image: Image) -> None:
+        # A name with a digest always leads to the same image.
+        if "@" not in image.name:
+            await self._tag(image.id, image.name)
 
     async def build(self, base: str | None, report: Report, *, fresh: bool) -> Image:
         config = self._config()
@@ -73,6 +90,35 @@ class DockerImages:
         report(f"Building {name}. This is done once, and takes a few minutes")
         return await self._get(name, partial(_build, name, arguments, fresh=fresh), report, _BUILD_HINT)
 
+    async def _file_under_its_platform(self, pulled: Image, platform: str, earlier: Image | None) -> Image:
+        """Check the platform of an image that was pulled, and give it a name of its own if that is not the engine's.
+
+        The engine has one image for each name. Servers that asked for no platform would otherwise get this one too.
+        """
+        name = pulled.name
+        has_the_platform = await self._inspect(name, platform) is not None
+        version = await self._engine.call(lambda api: api.version())
+        is_native = await self._inspect(name, f"{version['Os']}/{version['Arch']}") is not None
+
+        if has_the_platform and not is_native:
+            pulled = replace(pulled, name=_platform_alias(name, platform))
+            await self._tag(pulled.id, pulled.name)
+        if not is_native and "@" not in name:
+            if earlier:
+                await self.restore(earlier)
+            else:
+                await self._engine.call(lambda api: api.remove_image(name))
+
+        if not has_the_platform:
+            raise ImageUnavailableError(
+                f"The image {name} is not built for {platform}.", "Remove --platform, or name one that it has."
+            )
+        return pulled
+
+    async def _tag(self, image_id: str, name: str) -> None:
+        repository, tag = parse_repository_tag(name)
+        await self._engine.call(lambda api: api.tag(image_id, repository, tag))
+
     async def _get(self, name: str, request: ImageRequest, report: Report, hint: str) -> Image:
         """Pull or build an image, and return it. If that fails, the error gives `hint` as its advice."""
         failure = await _follow(self._engine, request, report)
@@ -82,13 +128,13 @@ class DockerImages:
             raise ImageUnavailableError(f"Could not get the image {name}: {reason}", hint)
         return image
 
-    async def _inspect(self, name: str) -> Image | None:
-        """Describe an image from what the engine knows of it. The result is None if the engine does not have it."""
+    async def _inspect(self, name: str, platform: str | None = None) -> Image | None:
+        """Describe an image from what the engine knows. The result is None if it has none, or none for `platform`."""
         try:
             found = await self._engine.call_if_found(lambda api: api.inspect_image(name))
         except EngineRefusedError as error:
             raise ImageUnavailableError(f"box.image: {name}: {error.explanation}", _PULL_HINT) from None
-        if found is None:
+        if found is None or (platform and not _is_for(platform, found)):
             return None
 
         config = found.get("Config") or {}
@@ -113,6 +159,18 @@ def own_image_name(base: str | None) -> str:
     """Return the name of boxd's own image. A new Dockerfile or another base gives a new name, and so a new build."""
     recipe = (shipped("images") / "Dockerfile").read_bytes() + (base or "").encode()
     return f"boxd-default:{hashlib.sha256(recipe).hexdigest()[:12]}"
+
+
+def _platform_alias(name: str, platform: str) -> str:
+    """Return the name under which the engine keeps an image for another platform than its own."""
+    return f"boxd-{platform.replace('/', '-')}:{hashlib.sha256(name.encode()).hexdigest()[:16]}"
+
+
+def _is_for(platform: str, image: Mapping[str, Any]) -> bool:
+    """Tell whether an image is for a platform like "linux/arm/v7". A variant counts only if both of them have one."""
+    wanted = platform.split("/")
+    actual = filter(None, (image.get("Os"), image.get("Architecture"), image.get("Variant")))
+    return all(part == other for part, other in zip(wanted, actual, strict=False))
 
 
 def _build(name: str, arguments: Mapping[str, str], api: docker.APIClient, *, fresh: bool) -> EngineEvents:

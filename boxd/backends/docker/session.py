@@ -70,6 +70,7 @@ class DockerSession:
     ) -> None:
         self._storage = storage
         self._plan = plan
+        self._wrapper = image.wrapper
         self._directory = directory
         self._has_fifos = has_fifos
         self._files = LocalSessionFiles(storage, plan, session_files)
@@ -145,7 +146,7 @@ class DockerSession:
         limit_counts_before = self._container.limit_counts()
         env = {"HOME": launch.home, "USER": self._accounts.add(self._user, launch.home), **launch.env}
 
-        args = [launch.cwd, *launch.argv]
+        args = [launch.cwd, *self._wrapper, *launch.argv]
         command = await self._container.start_script(self._user, scripts.RUN_INSTALL_STEP, args, env)
         with contextlib.closing(command.stream):
             await report_lines(command.stream, report)
@@ -245,6 +246,7 @@ class DockerSession:
             occupant.login.own_directory,
             launch.cwd or occupant.login.env["HOME"],
             users.umask(self._plan),
+            *self._wrapper,
             *launch.argv,
         ]
         env = {**occupant.login.env, **launch.env}
