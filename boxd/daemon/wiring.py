@@ -24,6 +24,7 @@ from boxd.provision.cache import Cache
 from boxd.provision.dependencies import Dependencies
 from boxd.provision.environments import Environments
 from boxd.provision.homes import KeptHomes
+from boxd.provision.image_uses import ImageUses
 from boxd.provision.images import ImageFetcher
 from boxd.provision.installer import Installer
 from boxd.provision.lookup import DependencyLookup
@@ -129,10 +130,10 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
     monitor = Monitor(Audit(home.state / "audit", config), metrics, history)
 
     # Provisioning.
-    images = ImageFetcher(backend.images, config)
+    images = ImageFetcher(backend, config, ImageUses(home.state / "images"), monitor)
     stages = Stages(backend.storage.artifacts)
     environments = Environments(backend.storage.artifacts)
-    installer = Installer(backend, environments, store.bindings, config, monitor)
+    installer = Installer(backend, images, environments, store.bindings, config, monitor)
     homes = KeptHomes(backend.storage.volumes)
     cache = Cache(backend.storage, environments, stages, store.bindings, config)
     provisioner = Provisioner(
@@ -194,6 +195,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         supervisor=supervisor,
         launcher=launcher,
         provisioner=provisioner,
+        images=images,
         sessions=sessions,
         changes=changes,
         logs=logs,

@@ -18,6 +18,7 @@ from boxd.model.profile import NETWORKS, has_indexes
 from boxd.model.server import BoxOptions, ServerSpec
 from boxd.model.software import command_words
 from boxd.policy.invocation import Invocation, read_invocation
+from boxd.policy.packages import may_add_any_package
 from boxd.policy.plan import Capabilities, InstallerEnv, Limits, Mount, Plan, Project, SessionPlan, User
 from boxd.policy.profiles import AppliedProfile, apply_profile
 
@@ -111,6 +112,9 @@ def decide_plan(name: str, request: PlanRequest, facts: HostFacts) -> Plan:
         node=box.node,
         build=command_words(box.build),
         setup=command_words(box.setup),
+        pull=invocation.docker.pull,
+        platform=invocation.docker.platform,
+        may_add_packages=may_add_any_package(request.options.profile),
         ceilings=request.options.limit_ceilings(),
     )
 

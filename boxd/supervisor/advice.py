@@ -14,6 +14,7 @@ from boxd.policy.plan import Plan
 from boxd.provision.install.setup_home import servers_own_command
 from boxd.provision.late_installs import USE_A_SETUP, explain_late_install
 from boxd.provision.provisioner import Provisioned
+from boxd.supervisor.missing_software import explain_missing_software, fixes_for_a_missing_command
 from boxd.telemetry.progress import ProgressReporter
 
 _REFUSED_WRITE = re.compile(r"EROFS|Read-only file system|readonly database|(?:EACCES|Permission denied).{0,40}/boxd/")
@@ -36,7 +37,7 @@ def explain_refused_write(text: str, plan: Plan) -> Notice | None:
     """If `text` tells of a write that the sandbox refused, return what would let the server keep its data."""
     refused = _REFUSED_WRITE.search(text)
     if not refused:
-        return explain_late_install(text)
+        return explain_missing_software(text, plan) or explain_late_install(text)
     quoted = _QUOTED_PATH.search(text, refused.start())
     path = quoted[1] if quoted else ""
 
@@ -88,7 +89,7 @@ def explain_exit(who: str, ending: Exit, plan: Plan, provisioned: Provisioned, p
         message += f" A process of its session was killed at memory_mb ({limits.memory_mb} MB)."
         advice = _Advice("", _fixes_for_a_limit(BoxKey.MEMORY_MB, limits.memory_mb, plan))
     elif ending.status == _COMMAND_NOT_FOUND and phase == "start":
-        advice = _advise_on_a_missing_program(provisioned)
+        advice = _advise_on_a_missing_program(progress.recent_output(), plan, provisioned)
     else:
         advice = _advise_from_the_output(progress.recent_output(), plan, provisioned, is_starting=phase == "start")
     return ProcessExitedError(message, advice.text, fixes=advice.fixes, phase=phase)
@@ -121,10 +122,11 @@ def _argument_below(directory: str, plan: Plan) -> str | None:
     return None
 
 
-def _advise_on_a_missing_program(provisioned: Provisioned) -> _Advice:
+def _advise_on_a_missing_program(output: str, plan: Plan, provisioned: Provisioned) -> _Advice:
     program = servers_own_command(provisioned.launch.argv)[0]
     lacking = "program that the shell was to run" if program == "sh" else f"`{program}`"
-    return _Advice(f"The sandbox seems to have no {lacking}. Check the command.", provisioned.image.remedies)
+    fixes = (*fixes_for_a_missing_command(program, output, plan), *provisioned.image.remedies)
+    return _Advice(f"The sandbox seems to have no {lacking}. Check the command.", fixes)
 
 
 def _advise_from_the_output(output: str, plan: Plan, provisioned: Provisioned, *, is_starting: bool) -> _Advice:
