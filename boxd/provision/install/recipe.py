@@ -24,6 +24,7 @@ from boxd.provision.install.node import NodeRecipe, make_node_recipe
 from boxd.provision.install.project_indexes import project_indexes
 from boxd.provision.install.python import PythonRecipe, make_python_recipe
 from boxd.provision.install.settings import InstallSettings
+from boxd.provision.install.setup import SetupRecipe, make_setup_recipe
 
 RecipePart = PythonRecipe | NodeRecipe
 
@@ -38,8 +39,8 @@ _ALWAYS_SET = {"HOME", "PATH"}
 class Recipe:
     """Everything that determines an environment, except for the image."""
 
-    # What to install for each ecosystem. A recipe with no parts installs nothing.
-    parts: tuple[RecipePart, ...]
+    # What to install for each ecosystem, and then the setup. A recipe with no parts installs nothing.
+    parts: tuple[RecipePart | SetupRecipe, ...]
     # The manifests as the installer gets them, by their paths in the project.
     files: dict[str, bytes]
     # Whether the installer needs the whole project too.
@@ -49,8 +50,10 @@ class Recipe:
 
     @property
     def ecosystems(self) -> set[Ecosystem]:
-        """The ecosystems that have something to install."""
-        return {part.ECOSYSTEM for part in self.parts}
+        """The ecosystems that have something to install. A setup may install for either."""
+        if any(isinstance(part, SetupRecipe) for part in self.parts):
+            return {"python", "node"}
+        return {part.ECOSYSTEM for part in self.parts if part.ECOSYSTEM}
 
 
 def make_recipe(plan: Plan) -> Recipe:
@@ -60,8 +63,10 @@ def make_recipe(plan: Plan) -> Recipe:
     if parts:
         _check_constraints(plan, parts)
 
-    digest = _recipe_digest(plan, parts, manifests)
-    return Recipe(tuple(parts), manifests.files, manifests.sees_project, digest)
+    setup = make_setup_recipe(plan, manifests)
+    all_parts = (*parts, setup) if setup else tuple(parts)
+    digest = _recipe_digest(plan, all_parts, manifests)
+    return Recipe(all_parts, manifests.files, manifests.sees_project, digest)
 
 
 def _read_parts(plan: Plan, manifests: Manifests) -> list[RecipePart]:
@@ -101,7 +106,7 @@ def check_settings(recipe: Recipe, settings: InstallSettings) -> None:
     for part in recipe.parts:
         if isinstance(part, NodeRecipe):
             _check_npm_variables(recipe, part, settings)
-        elif settings.python.problems:
+        elif isinstance(part, PythonRecipe) and settings.python.problems:
             raise settings.python.problems[0]
 
 
@@ -172,12 +177,14 @@ def request_digest(plan: Plan) -> str:
         values.append(installer_env.variables)
     if plan.project_settings:
         values.append(plan.project_settings)
+    if plan.setup:
+        values.append({"setup": plan.setup})
     if plan.users_variables:
         values.append(dict(plan.users_variables))
     return _digest(values)
 
 
-def _recipe_digest(plan: Plan, parts: Sequence[RecipePart], manifests: Manifests) -> str:
+def _recipe_digest(plan: Plan, parts: Sequence[RecipePart | SetupRecipe], manifests: Manifests) -> str:
     content = None
     if parts:
         content = [sorted(manifests.files.items()), sorted(manifests.fingerprints.items())]
@@ -191,7 +198,7 @@ def _recipe_digest(plan: Plan, parts: Sequence[RecipePart], manifests: Manifests
 
     values: list[object] = [parts, content, owner]
     for part in parts:
-        if part.ECOSYSTEM in plan.installer_env:
+        if part.ECOSYSTEM and part.ECOSYSTEM in plan.installer_env:
             values.append(plan.installer_env[part.ECOSYSTEM])
     if plan.users_variables:
         values.append(dict(plan.users_variables))
