@@ -16,6 +16,7 @@ from boxd.provision.late_installs import USE_A_SETUP, explain_late_install
 from boxd.provision.provisioner import Provisioned
 from boxd.supervisor.missing_software import explain_missing_software, fixes_for_a_missing_command
 from boxd.telemetry.progress import ProgressReporter
+from boxd.telemetry.symptoms import diagnose_exit
 
 _REFUSED_WRITE = re.compile(r"EROFS|Read-only file system|readonly database|(?:EACCES|Permission denied).{0,40}/boxd/")
 _QUOTED_PATH = re.compile(r"""['"`‘](/[^'"`’\\]+|[\w.][\w./ -]*\.\w+|[\w.][\w.-]*/[\w./-]+)\\?['"`’]""")  # noqa: RUF001
@@ -144,6 +145,10 @@ def _advise_from_the_output(output: str, plan: Plan, provisioned: Provisioned, *
         return _Advice(
             f"{_SEE_THE_LOG} Nothing was installed: no requirements.txt, pyproject.toml or package.json asks for it."
         )
+
+    diagnosis = diagnose_exit(output, plan.env)
+    if diagnosis:
+        return _Advice(diagnosis.cause, diagnosis.fixes)
 
     reach = "It sees no host path but its project and its mounts, which it must name in full"
     if not plan.session.network:
