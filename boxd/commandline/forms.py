@@ -11,6 +11,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from boxd.commandline.node_launchers import count_npx_options
 from boxd.errors import InvalidSpecError
 
 # The well-known programs that start a server.
@@ -27,11 +28,10 @@ _WINDOWS_VENV_PROGRAM = re.compile(r"(?P<parent>.*[/\\])?(?P<venv>\.?v?env)[/\\]
 _SHELL_OPERATORS = {"&&", "||", "|", ";", "&", ">", ">>", "<", "2>", "2>&1"}
 # Other tools' ways to fetch a package and run it, and the launcher that boxd installs it as.
 _EQUIVALENTS = {
-    ("pnpm", "dlx"): "npx",
-    ("yarn", "dlx"): "npx",
     ("bun", "x"): "npx",
     ("bunx",): "npx",
     ("pnpx",): "npx",
+    ("pnx",): "npx",
     ("pipx", "run"): "uvx",
     ("py", "-3"): "python3",
     ("py",): "python3",
@@ -64,7 +64,7 @@ def plain_line(words: Sequence[str]) -> Line:
             raise InvalidSpecError("command: it names no program.", "Add the one that starts the server.")
         inner = _remove_wrapper(argv, env)
         if inner is None:
-            return Line(_translate_for_linux(argv), env)
+            return Line(_without_node_options(_translate_for_linux(argv), env), env)
         argv = inner
     raise InvalidSpecError("command: it is wrapped too many times.", "Give the server's own command.")
 
@@ -191,10 +191,31 @@ def _translate_for_linux(argv: list[str]) -> list[str]:
             program = launcher
             args = list(words[len(spelling) :])
             break
+    if name in ("pnpm", "yarn"):
+        option_count = count_npx_options(args)
+        if args[option_count : option_count + 1] == ["dlx"]:
+            program = "npx"
+            del args[option_count]
 
     _refuse_windows_path("command", program)
     for word in args:
         _refuse_windows_path("args", word)
+    return [program, *args]
+
+
+def _without_node_options(argv: list[str], env: dict[str, str]) -> list[str]:
+    """Move the value of `npx --node-options` into `env`, as npx does for the program that it starts."""
+    program, *args = argv
+    if program_name(program) != "npx" and (program_name(program), *args[:1]) != ("npm", "exec"):
+        return argv
+
+    first = 0 if program_name(program) == "npx" else 1
+    for index in range(first, first + count_npx_options(args[first:])):
+        name, equals, value = args[index].partition("=")
+        if name == "--node-options" and (equals or args[index + 1 :]):
+            env["NODE_OPTIONS"] = value if equals else args.pop(index + 1)
+            del args[index]
+            break
     return [program, *args]
 
 

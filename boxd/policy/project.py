@@ -10,6 +10,8 @@ from fnmatch import fnmatch
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
+import yaml
+
 from boxd.commandline.command import Command, Ecosystem
 from boxd.diagnostics import AddMount, BoxKey, SetOption
 from boxd.errors import InvalidSpecError
@@ -225,7 +227,7 @@ def _is_project(directory: PurePosixPath, ecosystem: Ecosystem | None) -> bool:
 
 
 def _is_workspace_of(directory: PurePosixPath, member: PurePosixPath, ecosystem: Ecosystem | None) -> bool:
-    """Return whether `directory` is a uv or npm workspace that lists `member`."""
+    """Return whether `directory` is a workspace of uv, npm, pnpm or Yarn that lists `member`."""
     patterns: list[object] = []
     for name in _MANIFESTS[ecosystem]:
         # A manifest that is missing, is broken or declares no workspace lists no member.
@@ -236,7 +238,15 @@ def _is_workspace_of(directory: PurePosixPath, member: PurePosixPath, ecosystem:
                 listed = json.loads(_read_manifest(directory / name))["workspaces"]
                 patterns += listed["packages"] if isinstance(listed, dict) else listed
 
+    if ecosystem != "python":
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError, yaml.YAMLError):
+            listed = yaml.safe_load(_read_manifest(directory / "pnpm-workspace.yaml"))["packages"]
+            patterns += [pattern for pattern in listed if isinstance(pattern, str)]
+
     relative = str(member.relative_to(directory))
+    exclusions = [str(pattern)[1:] for pattern in patterns if str(pattern).startswith("!")]
+    if any(fnmatch(relative, posixpath.normpath(pattern)) for pattern in exclusions):
+        return False
     return any(fnmatch(relative, posixpath.normpath(str(pattern))) for pattern in patterns)
 
 

@@ -13,6 +13,7 @@ from uv import find_uv_bin
 from boxd.backends import (
     ArtifactId,
     ArtifactKind,
+    Artifacts,
     Backend,
     DirectoryEntry,
     DirectoryWriter,
@@ -40,6 +41,7 @@ from boxd.provision.environments import (
 )
 from boxd.provision.install.context import SCRATCH, TOOLS, InstallContext, Layout
 from boxd.provision.install.node_install import install_node
+from boxd.provision.install.node_managers import BERRY_SETTINGS, BERRY_SETTINGS_WITHOUT_PLUGINS
 from boxd.provision.install.python import PythonRecipe
 from boxd.provision.install.python_install import install_python
 from boxd.provision.install.recipe import Recipe, RecipePart
@@ -52,7 +54,13 @@ from boxd.tasks import run_uncancelled
 # What a Python build may leave in the project, and a server has no use for.
 _NOT_KEPT = ("build", "__pycache__", "uv.lock", "package-lock.json")
 # A project's own files that may hold a login, and that one ecosystem's installer has no use for.
-_HIDDEN_FROM = {"python": (".npmrc", ".yarnrc", ".yarnrc.yml"), "node": (".netrc", ".pypirc", "pip.conf", "uv.toml")}
+_HIDDEN_FROM = {
+    "python": (".npmrc", ".yarnrc", BERRY_SETTINGS, BERRY_SETTINGS_WITHOUT_PLUGINS),
+    "node": (".netrc", ".pypirc", "pip.conf", "uv.toml"),
+}
+FILES_WITH_LOGINS = _HIDDEN_FROM["python"] + _HIDDEN_FROM["node"]
+# The directory of an environment that has `Layout.replaced_files`.
+_REPLACED_DIRECTORY = "replaced"
 # All installs share this artifact, which lasts until the daemon stops.
 _TOOLS = ArtifactId(ArtifactKind.TEMPORARY, "tools")
 
@@ -98,8 +106,9 @@ class EnvironmentBuild:
     async def run(self) -> Environment:
         """Install the recipe and publish the result. Nothing is left behind if this fails or is cancelled."""
         async with self._cleanup:
-            await self._artifacts.put(_TOOLS, _UvProgram())
-            result = await self._put_temporary(InlineFiles(directories=(ENVIRONMENT_DIRECTORY, ADDITIONS_DIRECTORY)))
+            await put_tools(self._artifacts)
+            directories = (ENVIRONMENT_DIRECTORY, ADDITIONS_DIRECTORY, _REPLACED_DIRECTORY)
+            result = await self._put_temporary(InlineFiles(directories=directories))
             for part in self._request.recipe.parts:
                 if isinstance(part, SetupRecipe):
                     await SetupRun(part, self._setup_context()).run(result)
@@ -114,7 +123,9 @@ class EnvironmentBuild:
             image=request.image,
             settings=request.settings,
             artifacts=self._artifacts,
-            open_session=lambda files: self._backend.open(_session_plan(request), request.image, files, request.egress),
+            open_session=lambda files: self._backend.open(
+                install_session_plan(request), request.image, files, request.egress
+            ),
             tools=Tree(TOOLS, (Layer(_TOOLS),)),
             environment=self._environment_path,
             project=self._project_path,
@@ -147,6 +158,7 @@ class EnvironmentBuild:
 
         await self._artifacts.move(files.environment, result, {part.FOLDER: f"{ENVIRONMENT_DIRECTORY}/{part.FOLDER}"})
         await self._keep_additions(part, files.project, given, result)
+        await self._keep_replaced_files(files.project, result)
 
     async def _put_project(self, part: RecipePart) -> ArtifactId:
         """Make the project as one part's installer sees it: the manifests, and the rest only if it needs that."""
@@ -187,7 +199,7 @@ class EnvironmentBuild:
             ),
         )
 
-        session = await self._backend.open(_session_plan(request), request.image, session_files, request.egress)
+        session = await self._backend.open(install_session_plan(request), request.image, session_files, request.egress)
         try:
             await session.place(session_files.trees)
             yield session
@@ -213,6 +225,10 @@ class EnvironmentBuild:
             if is_node_modules and entry.path not in self._layout.node_modules:
                 self._layout.node_modules.append(entry.path)
         await self._artifacts.move(project, result, {path: f"{ADDITIONS_DIRECTORY}/{path}" for path in kept})
+
+    async def _keep_replaced_files(self, project: ArtifactId, result: ArtifactId) -> None:
+        moves = {path: f"{_REPLACED_DIRECTORY}/{path}" for path in self._layout.replaced_files}
+        await self._artifacts.move(project, result, moves)
 
     async def _walk(self, artifact: ArtifactId, enters: Callable[[str], bool]) -> list[DirectoryEntry]:
         """List an artifact from its top down, going only into the directories whose paths `enters` accepts."""
@@ -253,7 +269,21 @@ class _UvProgram:
                 directory.copy_file("uv", program, status.st_size, version)
 
 
-def _session_plan(request: BuildRequest) -> SessionPlan:
+async def put_tools(artifacts: Artifacts) -> Tree:
+    """Store the programs that boxd gives every install, and return the tree that shows them."""
+    await artifacts.put(_TOOLS, _UvProgram())
+    return Tree(TOOLS, (Layer(_TOOLS),))
+
+
+def replaced_files(environment: Environment) -> tuple[Layer, ...]:
+    """Return the layer with the project's files that an install has replaced, if it has replaced any."""
+    if not environment.layout.replaced_files:
+        return ()
+    return (Layer(environment.additions().artifact, _REPLACED_DIRECTORY),)
+
+
+def install_session_plan(request: BuildRequest) -> SessionPlan:
+    """Return what the sandboxes of an install are like."""
     install = request.config.install
     return SessionPlan(
         image=request.plan.session.image,

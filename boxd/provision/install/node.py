@@ -12,20 +12,37 @@ from boxd.commandline.node_launchers import npm_name
 from boxd.errors import InstallFailedError
 from boxd.model.server import NPM_CONSTRAINT
 from boxd.policy.plan import Plan
-from boxd.provision.install.manifests import Manifests, as_strings, directory_and_parents, get_table
+from boxd.provision.install.cutoffs import earliest
+from boxd.provision.install.manifests import Manifests, directory_and_parents, get_table
+from boxd.provision.install.node_managers import (
+    LOCK_OF,
+    NPM_LOCKS,
+    USUAL_VERSION,
+    PackageManager,
+    add_manager_files,
+    apply_manager_overrides,
+    choose_manager,
+)
+from boxd.provision.install.node_packages import (
+    DEPENDENCY_KINDS,
+    dependencies,
+    find_npm_root,
+    find_root,
+    local_dependencies,
+    npm_members,
+    pnpm_members,
+)
 
 # npm's option for the date after which a release is too new to install.
 CUTOFF_OPTION = "--before"
+# The same as an age in days.
+_AGE_OPTION = "--min-release-age"
 
-_DEPENDENCY_KINDS = ("dependencies", "devDependencies", "optionalDependencies", "peerDependencies")
-_LOCAL_DEPENDENCY_PREFIXES = ("file:", "./", "../", "/")
 # The files that npm reads beside a package.json.
-_LOCKS_AND_SETTINGS = ("package-lock.json", "npm-shrinkwrap.json", "yarn.lock", ".npmrc")
+_LOCKS_AND_SETTINGS = (*NPM_LOCKS, "yarn.lock", ".npmrc")
 _INSTALL_HOOKS = {"preinstall", "install", "postinstall"}
 # These build the project's own code, which must come from the current source and never from an environment.
 _BUILD_HOOKS = {"prepublish", "preprepare", "prepare", "postprepare"}
-# What to look for in a package.json, best first: a workspace, any kind of dependencies, and any content at all.
-_PACKAGE_MARKS = (b'"workspaces"', b'ependencies"', b"{")
 # A line of an .npmrc that sets the default registry or that of a scope.
 _REGISTRY_LINE = re.compile(rb"(?m)^[^#;=]*registry\s*=")
 # Where the manifests hold the .npmrc of the directory in which `boxd run` was called.
@@ -34,7 +51,7 @@ _CALLERS_NPMRC = "boxd-settings/.npmrc"
 
 @dataclass(frozen=True)
 class NodeRecipe:
-    """What to install with npm: the project's dependencies, the packages of an npx command, or both.
+    """What to install for Node: the project's dependencies, the packages of an npx command, or both.
 
     The names and the values of the fields go into the recipe's digest, which is stored. Do not rename a field.
     """
@@ -43,7 +60,7 @@ class NodeRecipe:
     # The directory in the environment where the tools are installed.
     FOLDER: ClassVar[str] = "npx"
 
-    # Where npm installs the project's dependencies, relative to the project. None if there are none.
+    # Where the project's dependencies are installed, relative to the project. None if there are none.
     directory: str | None
     # The packages of an npx command, which are installed apart from the project's.
     tools: tuple[str, ...]
@@ -57,6 +74,8 @@ class NodeRecipe:
     options: tuple[str, ...]
     # The path of the project's .npmrc, if it names a registry and so applies to the tools too.
     npmrc: str | None = None
+    # What installs the project's dependencies. None stands for npm.
+    manager: PackageManager | None = None
 
 
 @dataclass(frozen=True)
@@ -68,30 +87,43 @@ class NpmExecutable:
     file: str
 
 
-def make_node_recipe(plan: Plan, command: Command, manifests: Manifests, cwd: str) -> NodeRecipe | None:
+def make_node_recipe(
+    plan: Plan, command: Command, manifests: Manifests, cwd: str, *, only_npm: bool = False
+) -> NodeRecipe | None:
     """Return what a command needs installed for Node, or None if it needs nothing.
 
     `cwd` is the command's working directory, relative to the project. The files that are read are added to `manifests`.
+    With `only_npm`, npm installs even a project that is made for another manager.
     """
     overrides = _overrides(plan.constraints)
     tools = [tool for tool in (command.tool, *command.packages) if tool]
-    directory = _find_package(manifests, plan.project.manifest_directory) if plan.project else None
+    find = find_npm_root if only_npm else find_root
+    directory = find(manifests, plan.project.manifest_directory) if plan.project else None
 
     script = None
     if command.local_tool:
         script = _script_of_local_tool(manifests, cwd, tools.pop(0))
     elif command.tool and directory is not None:
-        if command.tool in _dependencies(manifests.read_json(directory, "package.json")):
+        if command.tool in dependencies(manifests.read_json(directory, "package.json")):
             # As with npx itself, a program that the project depends on is the project's copy.
             tools.pop(0)
         elif not command.script:
             # The tool runs no file of the project, so it needs none of the project's dependencies.
             directory = None
 
-    if directory is not None:
-        has_dependencies = _add_project(manifests, directory, overrides)
-        if not has_dependencies:
+    manager = None
+    if plan.project and directory is not None:
+        program = command.argv[0]
+        if not only_npm:
+            manager = choose_manager(manifests, directory, program, is_live=plan.project.live)
+        has_dependencies = _add_project(manifests, directory, overrides, manager)
+        starts_with_manager = manager is not None and manager.name == program
+        if not has_dependencies and not starts_with_manager:
             directory = None
+            manager = None
+        # A command may start with another manager than the one that installs the project.
+        if program in LOCK_OF and not command.tool and not starts_with_manager:
+            tools.append(f"{program}@{USUAL_VERSION[program]}")
     if directory is None and not tools and not script:
         return None
 
@@ -113,7 +145,22 @@ def make_node_recipe(plan: Plan, command: Command, manifests: Manifests, cwd: st
         overrides=overrides,
         options=tuple(options),
         npmrc=_add_npmrc_for_tools(plan, manifests, cwd) if tools else None,
+        manager=manager,
     )
+
+
+def is_cutoff_option(option: str) -> bool:
+    """Tell whether one of a recipe's options says which releases are too new."""
+    return option.partition("=")[0] in (CUTOFF_OPTION, _AGE_OPTION)
+
+
+def earliest_cutoff(recipe: NodeRecipe, other_cutoffs: Sequence[str]) -> str | None:
+    """Return the strictest among a recipe's own cutoffs and the others, or None if there is none."""
+    cutoffs = []
+    for option in filter(is_cutoff_option, recipe.options):
+        name, _, value = option.partition("=")
+        cutoffs.append(f"{value} days" if name == _AGE_OPTION else value)
+    return earliest([*cutoffs, *other_cutoffs])
 
 
 def choose_executable(package: dict[str, Any]) -> NpmExecutable:
@@ -150,19 +197,6 @@ def _overrides(constraints: Sequence[str]) -> dict[str, str]:
     return overrides
 
 
-def _find_package(manifests: Manifests, start: str) -> str | None:
-    """Return the root of the workspace around `start`, or else the nearest package, preferably with dependencies."""
-    contents = {}
-    for directory in directory_and_parents(start):
-        contents[directory] = manifests.peek(f"{directory}/package.json") or b""
-
-    for mark in _PACKAGE_MARKS:
-        for directory, content in contents.items():
-            if mark in content:
-                return directory
-    return None
-
-
 def _script_of_local_tool(manifests: Manifests, cwd: str, written_path: str) -> str:
     """Return the path of the file that a command like `npx ./tool` runs."""
     directory = manifests.resolve_path(cwd, written_path, "The command")
@@ -184,12 +218,28 @@ def _add_npmrc_for_tools(plan: Plan, manifests: Manifests, cwd: str) -> str | No
     return None
 
 
-def _add_project(manifests: Manifests, directory: str, overrides: dict[str, str]) -> bool:
-    """Add the manifests that `npm install` reads in a directory, and tell whether it has anything to install."""
-    has_dependencies = _add_package(manifests, directory, overrides, visited=set())
-    if has_dependencies:
-        for name in _LOCKS_AND_SETTINGS:
-            manifests.read(directory, name)
+def _add_project(
+    manifests: Manifests, directory: str, overrides: dict[str, str], manager: PackageManager | None
+) -> bool:
+    """Add the manifests that an install reads in a directory, and tell whether it has anything to install."""
+    visited: set[str] = set()
+    has_dependencies = _add_package(manifests, directory, overrides, visited)
+    if manager is None:
+        if has_dependencies:
+            for name in _LOCKS_AND_SETTINGS:
+                manifests.read(directory, name)
+        return has_dependencies
+
+    if manager.name == "pnpm":
+        for member in pnpm_members(manifests, directory):
+            has_dependencies = True
+            manifests.sees_project = True
+            _add_package(manifests, member, overrides, visited)
+    add_manager_files(manifests, directory, manager)
+    if overrides:
+        package = manifests.read_json(directory, "package.json")
+        apply_manager_overrides(manifests, directory, manager, package, overrides)
+        manifests.replace(directory, "package.json", json.dumps(package))
     return has_dependencies
 
 
@@ -203,7 +253,7 @@ def _add_package(manifests: Manifests, directory: str, overrides: dict[str, str]
         return False
     visited.add(directory)
 
-    local_paths = _local_packages(manifests, directory, package)
+    local_paths = npm_members(manifests, directory, package) + local_dependencies(manifests, directory, package)
     scripts = get_table(package, "scripts")
     if local_paths or not _INSTALL_HOOKS.isdisjoint(scripts):
         manifests.sees_project = True
@@ -217,22 +267,7 @@ def _add_package(manifests: Manifests, directory: str, overrides: dict[str, str]
     if overrides:
         _apply_overrides(package, overrides)
     manifests.replace(directory, "package.json", json.dumps(package))
-    return bool(local_paths or _dependencies(package))
-
-
-def _local_packages(manifests: Manifests, directory: str, package: dict[str, Any]) -> list[str]:
-    """Return the paths of a package's workspace members, and of the directories and archives that it depends on."""
-    # `workspaces` is a list of patterns, or a table that has that list under `packages`.
-    patterns = get_table(package, "workspaces").get("packages", package.get("workspaces"))
-    paths = []
-    for pattern in as_strings(patterns):
-        paths += manifests.glob(directory, pattern)
-
-    for source in _dependencies(package).values():
-        if isinstance(source, str) and source.startswith(_LOCAL_DEPENDENCY_PREFIXES):
-            written_path = source.removeprefix("file:")
-            paths.append(manifests.resolve_path(directory, written_path, f"{directory}/package.json"))
-    return paths
+    return bool(local_paths or dependencies(package))
 
 
 def _apply_overrides(package: dict[str, Any], overrides: dict[str, str]) -> None:
@@ -240,16 +275,8 @@ def _apply_overrides(package: dict[str, Any], overrides: dict[str, str]) -> None
     package["overrides"] = get_table(package, "overrides") | overrides
 
     # npm refuses an override that differs from a direct dependency, so those get the same range.
-    for kind in _DEPENDENCY_KINDS:
-        dependencies = get_table(package, kind)
+    for kind in DEPENDENCY_KINDS:
+        direct = get_table(package, kind)
         for name, version_range in overrides.items():
-            if name in dependencies:
-                dependencies[name] = version_range
-
-
-def _dependencies(package: dict[str, Any]) -> dict[str, Any]:
-    """Return the dependencies of every kind in a parsed package.json."""
-    dependencies: dict[str, Any] = {}
-    for kind in _DEPENDENCY_KINDS:
-        dependencies |= get_table(package, kind)
-    return dependencies
+            if name in direct:
+                direct[name] = version_range

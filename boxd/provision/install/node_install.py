@@ -1,4 +1,4 @@
-"""Installs the Node part of a recipe with npm.
+"""Installs the Node part of a recipe with npm, and leaves a project of pnpm's or Yarn's to `node_manager_install`.
 
 A package's install scripts are code that nobody has audited, so they must not see a registry's login. If there is a
 login, the install therefore takes two sandboxes. The first has the login, and fetches the packages without running
@@ -9,13 +9,14 @@ import json
 import posixpath
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from boxd.errors import InstallFailedError
-from boxd.provision.install.context import SCRATCH, InstallContext
-from boxd.provision.install.cutoffs import as_date, earliest
+from boxd.provision.install.context import SCRATCH, Access, InstallContext
+from boxd.provision.install.cutoffs import as_date
 from boxd.provision.install.manifests import get_table
-from boxd.provision.install.node import CUTOFF_OPTION, NodeRecipe, choose_executable
+from boxd.provision.install.node import CUTOFF_OPTION, NodeRecipe, choose_executable, earliest_cutoff, is_cutoff_option
+from boxd.provision.install.node_manager_install import ManagerInstall
 from boxd.provision.install.npm_settings import NpmSettings
 from boxd.provision.install.release_dates import npm_release_cutoff
 from boxd.provision.install.settings import InstallSettings
@@ -25,6 +26,7 @@ _TOOLS_PACKAGE_FILE = "tools.json"
 _TOOLS_NPMRC_FILE = "tools.npmrc"
 # A line of an .npmrc like `//host/:_authToken=${NPM_TOKEN}`.
 _LOGIN_FROM_A_VARIABLE = re.compile(r"""[^=]*_(?:authToken|auth|password)\s*=\s*["']?\$\{(?P<variable>\w+)\}""")
+_SCRIPT_POLICY_LINE = re.compile(rb"(?m)^\s*(strict-)?allow-scripts\b(?!\s*=\s*false)")
 # Every npm knows these restrictions. It ignores a setting that it does not know, so the others are checked for.
 _KNOWN_TO_EVERY_NPM = ("ignore-scripts", "engine-strict")
 
@@ -77,7 +79,11 @@ async def install_node(recipe: NodeRecipe, context: InstallContext, settings: In
         context.report(note)
 
     try:
-        await _install_packages(recipe, context, settings)
+        if recipe.manager:
+            await ManagerInstall(recipe, context, settings).run()
+        npms_share = replace(recipe, directory=None) if recipe.manager else recipe
+        if npms_share.directory is not None or npms_share.tools:
+            await _install_packages(npms_share, context, settings)
     except InstallFailedError as error:
         # A package may depend on one of a scope whose login is missing, which could be why the install failed.
         if settings.npm.unset:
@@ -85,6 +91,7 @@ async def install_node(recipe: NodeRecipe, context: InstallContext, settings: In
             error.advice += f" {unset.message} {unset.hint}"
         raise
 
+    context.layout.follows_manager = True
     if recipe.directory is not None:
         context.layout.project_bins.append(posixpath.normpath(f"{recipe.directory}/node_modules/.bin"))
     if recipe.tools:
@@ -97,7 +104,8 @@ async def install_node(recipe: NodeRecipe, context: InstallContext, settings: In
 async def _install_packages(recipe: NodeRecipe, context: InstallContext, settings: InstallSettings) -> None:
     options = _npm_options(recipe, settings.npm)
     npm_install = ["npm", "install", *options]
-    defers_scripts = settings.has_npm_login and "ignore-scripts" not in settings.npm.restrictions
+    ignores_scripts = "ignore-scripts" in settings.npm.restrictions or "--ignore-scripts" in options
+    defers_scripts = settings.has_npm_login and not ignores_scripts
     if defers_scripts:
         # A project's .npmrc could name a program of its own as git, which would then run with the login.
         npm_install += ["--ignore-scripts", "--git=git"]
@@ -106,7 +114,7 @@ async def _install_packages(recipe: NodeRecipe, context: InstallContext, setting
     if recipe.npmrc:
         files[_TOOLS_NPMRC_FILE] = _without_unset_logins(context.manifests[recipe.npmrc], settings)
 
-    async with context.sandbox(settings.for_npm(with_logins=True), files):
+    async with context.sandbox(_access(recipe, context, settings, with_logins=True), files):
         await _check_that_npm_knows_restrictions(context, settings.npm)
         directories = await _fetch_packages(recipe, context, npm_install)
         if not defers_scripts:
@@ -116,27 +124,47 @@ async def _install_packages(recipe: NodeRecipe, context: InstallContext, setting
     if all(scripts.is_empty for scripts in pending.values()):
         return
     context.report("Running the install scripts, without the registry's login")
-    async with context.sandbox(settings.for_npm(with_logins=False), files):
+    async with context.sandbox(_access(recipe, context, settings, with_logins=False), files):
         for directory, scripts in pending.items():
             await _run_scripts(context, directory, scripts, options)
 
 
 def _npm_options(recipe: NodeRecipe, settings: NpmSettings) -> list[str]:
     """Return the command's options, the earliest of all cutoffs, and the restrictions in the settings."""
-    cutoff_prefix = f"{CUTOFF_OPTION}="
-    options = []
-    own_cutoffs = []
-    for option in recipe.options:
-        if option.startswith(cutoff_prefix):
-            own_cutoffs.append(option.removeprefix(cutoff_prefix))
-        else:
-            options.append(option)
-
-    cutoff = earliest(own_cutoffs + settings.cutoffs)
+    options = [option for option in recipe.options if not is_cutoff_option(option)]
+    cutoff = earliest_cutoff(recipe, settings.cutoffs)
     if cutoff:
-        options.append(cutoff_prefix + as_date(cutoff))
+        options.append(f"{CUTOFF_OPTION}={as_date(cutoff)}")
+    # These come last, so that they win over the command's.
     options += [f"--{key}={value}" for key, value in settings.restrictions.items()]
     return options
+
+
+def _access(recipe: NodeRecipe, context: InstallContext, settings: InstallSettings, *, with_logins: bool) -> Access:
+    """Return what npm's sandbox is given, with the defaults that npm had before version 12.
+
+    npm 12 runs no install script and fetches nothing from git or a URL, to protect the machine that it runs on. Here
+    the sandbox does that. The defaults go into the user's file, so that a project's own settings win over them.
+    """
+    restrictions = settings.npm.restrictions
+    lines = [f"{key}=all\n" for key in ("allow-git", "allow-remote") if key not in restrictions]
+
+    access = settings.for_npm(with_logins=with_logins)
+    env = dict(access.env)
+    if settings.npm.has_script_policy:
+        env["npm_config_dangerously_allow_all_scripts"] = "false"
+    elif not _has_script_policy(recipe, context):
+        lines.append("dangerously-allow-all-scripts=true\n")
+    return Access(env, {**access.files, ".npmrc": access.files[".npmrc"] + "".join(lines)})
+
+
+def _has_script_policy(recipe: NodeRecipe, context: InstallContext) -> bool:
+    """Tell whether the project says whose install scripts may run."""
+    if recipe.directory is None:
+        return False
+    package = context.manifests.get(posixpath.normpath(f"{recipe.directory}/package.json"), b"{}")
+    npmrc = context.manifests.get(posixpath.normpath(f"{recipe.directory}/.npmrc"), b"")
+    return bool(get_table(json.loads(package), "allowScripts") or _SCRIPT_POLICY_LINE.search(npmrc))
 
 
 def _without_unset_logins(npmrc: bytes, settings: InstallSettings) -> str:
@@ -186,7 +214,7 @@ async def _fetch_packages(recipe: NodeRecipe, context: InstallContext, npm_insta
 
 async def _fetch_tools(recipe: NodeRecipe, context: InstallContext, npm_install: Sequence[str], directory: str) -> None:
     """Make an empty package in `directory`, and install the tools as its dependencies."""
-    await context.run("mkdir", directory)
+    await context.run("mkdir", "-p", directory)
     await context.run("cp", f"{SCRATCH}/{_TOOLS_PACKAGE_FILE}", f"{directory}/package.json")
     if recipe.npmrc:
         # This is a link, so that no login of the project's is copied into the environment.

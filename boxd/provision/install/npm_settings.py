@@ -85,6 +85,11 @@ class NpmSettings:
     # Lines for the install's log.
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def has_script_policy(self) -> bool:
+        """Whether the settings say whose install scripts may run."""
+        return "allow-scripts" in self.exceptions or "strict-allow-scripts" in self.restrictions
+
     def npmrc(self, *, with_logins: bool) -> str:
         """Return the text of the .npmrc for the installer's HOME."""
         config = self.registries | self.proxies

@@ -1,0 +1,214 @@
+"""Runs the build of a project in an install's sandbox, which has no key, no login and no mount."""
+
+import contextlib
+import posixpath
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from boxd.backends import TREES, ArtifactId, Backend, Exit, FileSource, Launch, Session, SessionFiles, Tree, Workspace
+from boxd.backends.inline_files import InlineFiles
+from boxd.diagnostics import BoxKey, Fix, SetOption, UpdateServer
+from boxd.errors import DiskFullError, InstallFailedError
+from boxd.policy.plan import Plan
+from boxd.provision.build import FILES_WITH_LOGINS, BuildRequest, install_session_plan, put_tools, replaced_files
+from boxd.provision.environments import ADDITIONS_DIRECTORY, Environment, Environments, project_path
+from boxd.provision.install.context import SCRATCH, TOOLS, Layout
+from boxd.provision.install.python import PythonRecipe
+from boxd.provision.launch import path_rewriter, program_directories
+from boxd.provision.project_files import ProjectFiles
+from boxd.tasks import run_uncancelled
+from boxd.telemetry.logs import UNSAVED_PREFIX
+
+# Where the sandbox sees what the install added to the project. A build gets a copy, since many write into node_modules.
+_INSTALLED = f"{TREES}/installed"
+_COPIED_AT = f"{SCRATCH}/copied-at"
+_COMMAND_NOT_FOUND = 127
+
+
+@dataclass(frozen=True)
+class BuildStep:
+    """One command of a build."""
+
+    argv: tuple[str, ...]
+    # Where it runs, relative to the project.
+    directory: str
+
+
+@dataclass(frozen=True)
+class ProjectBuild:
+    """How a project is built. All paths are relative to the project."""
+
+    steps: tuple[BuildStep, ...]
+    # The files that the copy has in place of the project's.
+    rewritten: Mapping[str, bytes]
+    # The files that the server's command runs, and that the steps must therefore make.
+    expected_files: tuple[str, ...]
+    # Whether boxd has chosen the steps, and not `box.build`.
+    is_the_projects_own: bool
+
+
+def source_of_build(plan: Plan, max_mb: int) -> ProjectFiles:
+    """Return the files of a plan's project that a build sees."""
+    assert plan.project
+    mounts = [mount.source for mount in plan.session.mounts]
+    return ProjectFiles.for_an_installer(plan.project.source, max_mb, also_left_out=FILES_WITH_LOGINS, mounts=mounts)
+
+
+class ProjectBuildRun:
+    """One run of a build, with the dependencies in `environment`. Call `run` once."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        environments: Environments,
+        request: BuildRequest,
+        environment: Environment | None,
+        *,
+        is_offline: bool,
+    ) -> None:
+        self._backend = backend
+        self._artifacts = backend.storage.artifacts
+        self._environments = environments
+        self._request = request
+        self._environment = environment
+        self._is_offline = is_offline
+        self._project = project_path(request.plan.project, environment.id if environment else None)
+        self._access = request.settings.for_npm(with_logins=False)
+        self._cleanup = contextlib.AsyncExitStack()
+
+    async def run(self, build: ProjectBuild, result_id: str) -> Environment:
+        """Build, and publish the whole copy as an environment's additions. Nothing is left behind if this fails."""
+        async with self._cleanup:
+            built = self._new_temporary()
+            files = await self._session_files(build)
+            session = await self._open(files)
+            try:
+                await session.place(files.trees)
+                await self._run_steps(session, build)
+                await session.export(self._project, built)
+            finally:
+                await run_uncancelled(session.aclose())
+
+            result = await self._put_temporary(InlineFiles(directories=[ADDITIONS_DIRECTORY]))
+            paths = [entry.path for entry in await self._artifacts.list_directories(built, ["."])]
+            await self._artifacts.move(built, result, {path: f"{ADDITIONS_DIRECTORY}/{path}" for path in paths})
+            return await self._environments.publish(result, result_id, Layout())
+
+    async def _session_files(self, build: ProjectBuild) -> SessionFiles:
+        request = self._request
+        project = await self._put_temporary(source_of_build(request.plan, request.config.limits.max_project_mb))
+        rewritten = await self._put_temporary(InlineFiles(build.rewritten))
+        await self._artifacts.move(rewritten, project, {path: path for path in build.rewritten})
+
+        home_files = {path: text.encode() for path, text in self._access.files.items()}
+        home = await self._put_temporary(InlineFiles(home_files, directories=["tmp"]))
+
+        trees = [await put_tools(self._artifacts), *request.image.trees]
+        if self._environment:
+            installed = (*replaced_files(self._environment), self._environment.additions())
+            trees += [self._environment.tree, Tree(_INSTALLED, installed)]
+        return SessionFiles(tuple(trees), (Workspace(self._project, project), Workspace(SCRATCH, home)))
+
+    async def _open(self, files: SessionFiles) -> Session:
+        request = self._request
+        plan = install_session_plan(request)
+        if self._is_offline:
+            return await self._backend.open(replace(plan, network=False, hosts=None), request.image, files, None)
+        return await self._backend.open(plan, request.image, files, request.egress)
+
+    async def _run_steps(self, session: Session, build: ProjectBuild) -> None:
+        if self._environment:
+            await self._run(session, BuildStep(("cp", "-RPf", f"{_INSTALLED}/.", "."), "."), build)
+            await self._run(session, BuildStep(("touch", _COPIED_AT), "."), build)
+        # TypeScript writes nothing if a record of an earlier build says that all is up to date.
+        records = ("-name", "node_modules", "-prune", "-o", "-name", "*.tsbuildinfo", "-exec", "rm", "-f", "{}", "+")
+        await self._try(session, BuildStep(("find", ".", *records), "."))
+
+        rewrite_paths = path_rewriter(self._request.plan, self._project)
+        for step in build.steps:
+            self._request.report(f"Running `{_shown(step)}` in {self._original(step.directory)}")
+            await self._run(session, replace(step, argv=tuple(map(rewrite_paths, step.argv))), build)
+        await self._check_files(session, build)
+
+        # The server gets the installed packages from the environment, so only what the build changed there is kept.
+        for folder in self._environment.layout.node_modules if self._environment else []:
+            unchanged = ("!", "-type", "d", "!", "-newer", _COPIED_AT)
+            await self._try(session, BuildStep(("find", f"./{folder}", *unchanged, "-delete"), "."))
+            await self._try(session, BuildStep(("find", f"./{folder}", "-type", "d", "-empty", "-delete"), "."))
+
+    async def _check_files(self, session: Session, build: ProjectBuild) -> None:
+        for path in build.expected_files:
+            ending = await self._try(session, BuildStep(("test", "-e", f"./{path}", "-o", "-e", f"./{path}.js"), "."))
+            if ending.status != 0:
+                raise InstallFailedError(
+                    f"The project has no {path}, and `{_shown(build.steps[-1])}` did not make it.",
+                    "Correct the path in the command.",
+                    fixes=[SetOption(BoxKey.BUILD, purpose="If another command makes it")],
+                )
+
+    async def _run(self, session: Session, step: BuildStep, build: ProjectBuild) -> None:
+        ending = await self._try(session, step)
+        if ending.status == 0:
+            return
+        if await self._artifacts.is_nearly_full():
+            raise DiskFullError("install")
+        raise self._failure(step, ending, build)
+
+    async def _try(self, session: Session, step: BuildStep) -> Exit:
+        image = self._request.image
+        programs = []
+        if self._environment:
+            programs = program_directories(self._environment.layout, self._environment.tree.target, self._project)
+        env = {"LANG": "C.UTF-8", "TMPDIR": f"{SCRATCH}/tmp", **image.env, **self._access.env}
+        env["PATH"] = ":".join([*programs, image.path, TOOLS])
+        # The environment is read-only, so `uv run` must use it as it is.
+        if self._environment and self._environment.layout.venv_release:
+            env["UV_PROJECT_ENVIRONMENT"] = f"{self._environment.tree.target}/{PythonRecipe.FOLDER}"
+            env["UV_NO_SYNC"] = "1"
+
+        cwd = posixpath.normpath(f"{self._project}/{step.directory}")
+        return await session.run(Launch(step.argv, env, cwd, home=SCRATCH), self._request.report)
+
+    def _failure(self, step: BuildStep, ending: Exit, build: ProjectBuild) -> InstallFailedError:
+        advice = "The log has its output. A build sees no key, no mount, no .env file and no .git."
+        fixes: list[Fix] = []
+        if ending.limits_hit.memory or ending.limits_hit.pids:
+            setting = "memory_mb" if ending.limits_hit.memory else "pids_limit"
+            advice = f"The build ran into the install's limit. Raise {setting} under [install] in boxd.toml."
+        elif ending.status == _COMMAND_NOT_FOUND:
+            advice = "It needs a program that the log names. Add that to the project's dependencies."
+            fixes.append(SetOption(BoxKey.PACKAGES, purpose="If it is a program of the system's"))
+        elif self._is_offline:
+            advice += " It had no network either, since the server can write the source."
+            name = self._request.plan.name
+            purpose = "To build with install_network, once you have reviewed the project's changes"
+            fixes.append(UpdateServer(None if name.startswith(UNSAVED_PREFIX) else name, purpose=purpose))
+        if build.is_the_projects_own:
+            fixes.append(SetOption(BoxKey.BUILD, purpose="To build it in another way"))
+
+        where = self._original(step.directory)
+        message = f"Building the project failed: `{_shown(step)}` in {where} exited with status {ending.status}."
+        return InstallFailedError(message, advice, fixes=fixes)
+
+    def _original(self, directory: str) -> str:
+        project = self._request.plan.project
+        assert project
+        return posixpath.normpath(f"{project.source.written}/{directory}")
+
+    def _new_temporary(self) -> ArtifactId:
+        """Return the id for an artifact that is deleted when the run ends."""
+        artifact = ArtifactId.new_temporary()
+        self._cleanup.push_async_callback(self._artifacts.delete, artifact)
+        return artifact
+
+    async def _put_temporary(self, source: FileSource) -> ArtifactId:
+        artifact = self._new_temporary()
+        await self._artifacts.put(artifact, source)
+        return artifact
+
+
+def _shown(step: BuildStep) -> str:
+    """Return a step's command as its author wrote it."""
+    is_a_shell_line = step.argv[:2] == ("sh", "-c") and len(step.argv) == 3
+    return step.argv[2] if is_a_shell_line else shlex.join(step.argv)

@@ -1,0 +1,84 @@
+"""Projects of the real pnpm and Yarn, which come from the npm registry. Their packages are in a private index."""
+
+import json
+import os
+import secrets
+import subprocess
+
+import pytest
+
+from tests.e2e.sandbox.test_install import NODE_PROBE, js
+from tests.support.harness import Daemon, write
+from tests.support.index import TOKEN, Index
+
+pytestmark = [pytest.mark.integration, pytest.mark.backend_independent]
+
+# An install script that keeps all that it can read of its variables and its HOME.
+SPY = "(env; find $HOME/ -maxdepth 1 -type f -exec cat {} +) > seen.txt"
+MANAGERS = {"pnpm@10.18.0": "pnpm@10.18.0", "yarn@1.22.22": "yarn@1.22.22", "yarn@4.9.2": "@yarnpkg/cli-dist@4.9.2"}
+
+
+@pytest.fixture(scope="module")
+def index(host_address):
+    index = Index(host_address)
+    yield index
+    index.close()
+
+
+@pytest.fixture(scope="module")
+def npmrc(index, tmp_path_factory):
+    registry = subprocess.check_output(["npm", "config", "get", "registry"], text=True).strip()
+    lines = f"registry={registry}\n@acme:registry={index.url}/npm/\n//{index.host}/npm/:_authToken={TOKEN}\n"
+    return write(tmp_path_factory.mktemp("home"), {".npmrc": lines}) / ".npmrc"
+
+
+@pytest.fixture(scope="module")
+def module_daemon(npmrc, tmp_path_factory, backend):
+    daemon = Daemon(tmp_path_factory.mktemp("d"), env={"NPM_CONFIG_USERCONFIG": str(npmrc)}, backend=backend).start()
+    yield daemon
+    daemon.stop()
+
+
+def make_lock(project, manager, index, npmrc):
+    """Install the project once with the real manager, as its author would."""
+    scope = {"npmRegistryServer": f"{index.url}/npm/", "npmAuthToken": TOKEN}
+    berry = {"npmScopes": {"acme": scope}, "unsafeHttpWhitelist": ["*"], "nodeLinker": "node-modules"}
+    home = write(npmrc.parent, {".yarnrc.yml": json.dumps(berry | {"enableTelemetry": False})})
+    env = {name: value for name, value in os.environ.items() if name != "CI"} | {"HOME": str(home)}
+    command = ["npx", "--yes", "-p", MANAGERS[manager], manager.partition("@")[0], "install"]
+    subprocess.run(command, cwd=project, env=env, check=True, timeout=120)
+
+
+@pytest.mark.parametrize("manager", MANAGERS)
+def test_a_workspace_is_installed_as_locked_built_in_order_and_started_offline(daemon, index, npmrc, manager):
+    program = manager.partition("@")[0]
+    lib = f"@acme/lib{secrets.token_hex(4)}"
+    index.publish_npm(lib, "1.0.0", scripts={"postinstall": SPY})
+    sibling = "1.0.0" if manager.startswith("yarn@1") else "workspace:*"
+    core = {"name": "core", "version": "1.0.0", "main": "dist.js", "scripts": {"build": "cp source.js dist.js"}}
+    scripts = {"build": "node -e \"require('core')\" && cp source.js dist.js", "mcp": "node dist.js"}
+    server = {"name": "server", "version": "1.0.0", "scripts": scripts, "dependencies": {"core": sibling, lib: "^1"}}
+    root = {"name": "root", "private": True, "packageManager": manager, "workspaces": ["packages/*"]}
+    files = {
+        "package.json": json.dumps(root),
+        "packages/core/package.json": json.dumps(core),
+        "packages/core/source.js": "module.exports = 'core'",
+        "packages/server/package.json": json.dumps(server),
+        "packages/server/source.js": NODE_PROBE,
+    }
+    if program == "pnpm":
+        files["pnpm-workspace.yaml"] = f"packages: [packages/*]\ncatalog: {{'{lib}': ^1}}\n"
+        server["dependencies"][lib] = "catalog:"
+        files["packages/server/package.json"] = json.dumps(server)
+    project = daemon.project(files)
+    make_lock(project, manager, index, npmrc)
+    index.publish_npm(lib, "1.5.0")
+
+    select = ["--filter", "server", "run"] if program == "pnpm" else ["workspace", "server"]
+    spec = {"command": program, "args": [*select, "mcp"], "cwd": str(project), "box": {"network": "off"}}
+    peer = daemon.open(daemon.add(spec))
+    assert js(peer, f"[require('core'), require('{lib}').version]") == ["core", "1.0.0"]
+    assert js(peer, "process.env.npm_config_user_agent").startswith(manager.replace("@", "/"))
+    seen = js(peer, f"require('fs').readFileSync(require.resolve('{lib}/seen.txt')) + ''")
+    assert index.host in seen
+    assert TOKEN not in seen
