@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from boxd.commandline.command import Command, find_script, parse_interpreter
-from boxd.commandline.node_launchers import parse_node, parse_npm, parse_npx
+from boxd.commandline.node_launchers import parse_manager, parse_node, parse_npx
 from boxd.commandline.python_launchers import parse_uv, parse_uvx
 
 _SHELLS = ("sh", "bash")
@@ -31,8 +31,8 @@ def parse_command(argv: Sequence[str]) -> Command:
             return replace(parse_command(inner), ecosystem="python", project=".")
         case "npx", _:
             return parse_npx(args)
-        case "npm", _:
-            return parse_npm(args)
+        case "npm" | "pnpm" | "yarn", _:
+            return parse_manager(name, args)
         case "node" | "nodejs", _:
             return parse_node(args)
     return _parse_other_program(program, args)

@@ -28,6 +28,7 @@ from boxd.provision.image_uses import ImageUses
 from boxd.provision.images import ImageFetcher
 from boxd.provision.installer import Installer
 from boxd.provision.lookup import DependencyLookup
+from boxd.provision.project_builds import ProjectBuilds
 from boxd.provision.provisioner import Provisioner
 from boxd.provision.staging import Stages
 from boxd.registry.agents import Agents
@@ -141,6 +142,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         images=images,
         stages=stages,
         dependencies=Dependencies(environments, installer, store.bindings),
+        builds=ProjectBuilds(backend, environments, installer, config),
         homes=homes,
         cache=cache,
     )

@@ -14,6 +14,7 @@ from boxd.provision.dependencies import ChosenEnvironment, Dependencies
 from boxd.provision.homes import KeptHomes
 from boxd.provision.images import ImageFetcher
 from boxd.provision.launch import make_launch, with_kept_home
+from boxd.provision.project_builds import ProjectBuilds, project_layers
 from boxd.provision.request import ProvisionRequest
 from boxd.provision.staging import Stages
 from boxd.telemetry.progress import ProgressReporter
@@ -60,6 +61,7 @@ class Provisioner:
         images: ImageFetcher,
         stages: Stages,
         dependencies: Dependencies,
+        builds: ProjectBuilds,
         homes: KeptHomes,
         cache: Cache,
     ) -> None:
@@ -67,6 +69,7 @@ class Provisioner:
         self._images = images
         self._stages = stages
         self._dependencies = dependencies
+        self._builds = builds
         self._homes = homes
         self._cache = cache
 
@@ -84,7 +87,7 @@ class Provisioner:
 
     @contextlib.asynccontextmanager
     async def provision(self, request: ProvisionRequest, image: Image) -> AsyncIterator[Provisioned]:
-        """Stage the project, choose or install the dependencies, and borrow the kept HOME until the block ends.
+        """Stage the project, get its dependencies and its build, and borrow the kept HOME until the block ends.
 
         Use `hold_files` from before this call until the launch's trees have been placed in a session.
         """
@@ -93,6 +96,11 @@ class Provisioner:
 
         request.progress.enter_phase("install")
         chosen = await self._dependencies.choose(request, image)
+
+        built = await self._builds.ensure(request, image, chosen.environment)
+        if built:
+            plan = replace(plan, session=replace(plan.session, project_build=built.id))
+        staged = project_layers(staged, chosen.environment, built)
 
         request.progress.enter_phase("session")
         launch = make_launch(plan, image, chosen.environment, staged)

@@ -56,10 +56,13 @@ class Recipe:
         return {part.ECOSYSTEM for part in self.parts if part.ECOSYSTEM}
 
 
-def make_recipe(plan: Plan) -> Recipe:
-    """Make the recipe from the project's manifests as they are now. This reads files, so call it in a thread."""
+def make_recipe(plan: Plan, *, only_npm: bool = False) -> Recipe:
+    """Make the recipe from the project's manifests as they are now. This reads files, so call it in a thread.
+
+    With `only_npm`, npm installs even a project that is made for pnpm or Yarn.
+    """
     manifests = Manifests(plan.project.source if plan.project else None)
-    parts = _read_parts(plan, manifests)
+    parts = _read_parts(plan, manifests, only_npm=only_npm)
     if parts:
         _check_constraints(plan, parts)
 
@@ -69,7 +72,7 @@ def make_recipe(plan: Plan) -> Recipe:
     return Recipe(all_parts, manifests.files, manifests.sees_project, digest)
 
 
-def _read_parts(plan: Plan, manifests: Manifests) -> list[RecipePart]:
+def _read_parts(plan: Plan, manifests: Manifests, *, only_npm: bool) -> list[RecipePart]:
     command = plan.command
     if not command:
         return []
@@ -84,7 +87,7 @@ def _read_parts(plan: Plan, manifests: Manifests) -> list[RecipePart]:
     if command.ecosystem in ("python", None):
         parts.append(make_python_recipe(plan, command, manifests, cwd))
     if command.ecosystem in ("node", None):
-        parts.append(make_node_recipe(plan, command, manifests, cwd))
+        parts.append(make_node_recipe(plan, command, manifests, cwd, only_npm=only_npm))
     return [part for part in parts if part is not None]
 
 
