@@ -6,7 +6,11 @@ import re
 import stat
 from collections.abc import Mapping
 
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
 from boxd.commandline.command import Command
+from boxd.diagnostics import BoxKey, UnsetOption
+from boxd.errors import InvalidSpecError
 
 # A plain `python3` in one of these means the system's Python, whichever release that is.
 _SYSTEM_DIRECTORIES = ("/bin", "/usr/bin", "/usr/local/bin")
@@ -15,13 +19,27 @@ _RELEASE = re.compile(r"(?:python|cpython[@-])?(3\.\d+)")
 _RELEASE_OF_VENV = re.compile(rb"^version(?:_info)?\s*=\s*(3\.\d+)", re.MULTILINE)
 # Version managers name a prefix like 3.12.1, cpython-3.12.1-linux or python@3.12.
 _RELEASE_OF_PREFIX = re.compile(r"/(?:c?python[@-]?)?(3\.\d+)(?:[.-][^/]*)?/bin/[^/]+$")
+# What uv takes as a request for CPython: 3.12.4, 312, python3.12, cpython>=3.12 or cpython-3.12.4-linux-x86_64-gnu.
+_REQUEST = re.compile(
+    r"(?:c?python|cp)?[@-]?"
+    r"(?:(?P<version>3(?:\.\d{1,3}){0,2})(?:-linux[\w-]*)?|3(?P<minor>\d\d?)|(?P<range>[<>=!~][<>=!~\d.,* ]{1,100}))"
+)
 MAX_VENV_CONFIG_BYTES = 64 * 1024
 
 
-def wanted_release(command: Command | None, env: Mapping[str, str], cwd: str | None) -> str | None:
-    """Return a release like "3.12", or None if the command names no particular one. This blocks."""
+def wanted_release(
+    command: Command | None, env: Mapping[str, str], cwd: str | None, option: str | None = None
+) -> str | None:
+    """Return a release like "3.12", or None if no particular one is named. This blocks.
+
+    `option` is `box.python`. It wins over a path and over UV_PYTHON, which tell of the host, but not over `--python`.
+    """
     if command is None or command.ecosystem != "python":
         return None
+    if option:
+        chosen = ".".join(option.split(".")[:2])
+        _check_that_they_agree(option, chosen, command.python)
+        return chosen
     if command.python:
         return _release_of(command.python, cwd)
 
@@ -31,6 +49,34 @@ def wanted_release(command: Command | None, env: Mapping[str, str], cwd: str | N
         without_patch_level = re.sub(r"^(3\.\d+)\.\d+$", r"\1", env["UV_PYTHON"])
         return _release_of(without_patch_level, cwd)
     return release
+
+
+def asked_version(request: str) -> str | None:
+    """Return the version or the range in one of uv's requests for CPython. None for any other, such as a path."""
+    found = _REQUEST.fullmatch(request.strip().lower())
+    if found is None:
+        return None
+    return f"3.{found['minor']}" if found["minor"] else found["version"] or found["range"]
+
+
+def _check_that_they_agree(option: str, release: str, request: str | None) -> None:
+    """Raise if the command asks for another release than `box.python`. Patch levels are compared at the start."""
+    asked = asked_version(request) if request else None
+    if asked is None:
+        return
+    if asked[0].isdigit():
+        agrees = f"{release}.".startswith(".".join(asked.split(".")[:2]) + ".")
+    else:
+        try:
+            agrees = any(SpecifierSet(asked).filter(f"{release}.{patch}" for patch in range(100)))
+        except InvalidSpecifier:
+            return
+    if not agrees:
+        raise InvalidSpecError(
+            f"box.python: it is {option}, and the command asks for Python {asked}.",
+            "Change one, so that they agree.",
+            fixes=[UnsetOption(BoxKey.PYTHON, purpose="To follow the command")],
+        )
 
 
 def release_of_venv(directory: str | os.PathLike[str]) -> str | None:

@@ -14,7 +14,7 @@ from pathlib import Path
 from uv import find_uv_bin
 
 from boxd.backends import TREES, Image
-from boxd.diagnostics import BoxKey, InstallOnHost, SetOption
+from boxd.diagnostics import BoxKey, Fix, InstallOnHost, SetOption
 from boxd.errors import ImageUnavailableError
 from boxd.nvm import nvm_default
 from boxd.policy.paths import PathPolicy, is_within
@@ -98,7 +98,7 @@ class Host:
             if not shutil.which(program, path=search_path):
                 raise ImageUnavailableError(
                     f"command: bubblewrap runs the host's programs, and the system has no `{program}`.",
-                    fixes=(InstallOnHost(_PACKAGES.get(program)), _USE_AN_IMAGE),
+                    fixes=_remedies(program),
                 )
 
         releases = []
@@ -112,7 +112,7 @@ class Host:
             id=_image_id(description, self.python.executable if may_use_python else None),
             name=f"the host's {description}",
             path=search_path,
-            remedies=(InstallOnHost(), _USE_AN_IMAGE),
+            remedies=_remedies("node" if plan.command.ecosystem == "node" and not self.node else None),
         )
 
     def _search_path(self) -> str:
@@ -126,17 +126,14 @@ class Host:
         program = plan.command.argv[0]
         may_come_from_elsewhere = plan.command.ecosystem or plan.project or "/" in program
 
-        required = []
         if plan.command.ecosystem == "node":
-            required.append("node")
-            if plan.command.tool:
-                required.append("npm")
-        elif program in _OTHER_RUNTIMES or not may_come_from_elsewhere:
-            required.append(program)
-
-        if plan.python_release not in (None, self.python.version):
-            required.append(f"python{plan.python_release}")
-        return required
+            # The spec or the project may name a version of Node, which boxd then gets by itself.
+            if plan.node or plan.project:
+                return []
+            return ["node", "npm"] if plan.command.tool else ["node"]
+        if program in _OTHER_RUNTIMES or not may_come_from_elsewhere:
+            return [program]
+        return []
 
     def _find_python(self) -> HostRuntime:
         """Return the Python that the daemon runs on, and not its virtual environment."""
@@ -204,6 +201,14 @@ class Host:
         if is_conda:
             patterns += ["ssl", "share/zoneinfo"]
         return patterns
+
+
+def _remedies(program: str | None) -> tuple[Fix, ...]:
+    """Return what to do about a program that the host lacks. None stands for one that is not known."""
+    fixes: list[Fix] = [InstallOnHost(_PACKAGES.get(program or ""))]
+    if program in ("node", "npm"):
+        fixes.append(SetOption(BoxKey.NODE, "22", purpose="To have boxd download Node instead"))
+    return *fixes, _USE_AN_IMAGE
 
 
 def _node_candidates() -> list[str]:

@@ -93,8 +93,7 @@ def test_projects_with_equal_manifests_never_get_each_others_build(daemon):
         assert daemon.probe(daemon.project(files)).value("__import__('app.built').built.TEXT") == text
 
 
-def test_a_python_that_the_image_lacks_is_named(daemon):
+def test_a_python_that_is_nowhere_to_be_had_is_named(daemon):
     with pytest.raises(RefusedError) as error:
-        daemon.open(daemon.add({"command": "uvx", "args": ["--python=3.8", "six"]}))
-    said = {"docker": "lacks the Python", "bubblewrap": "no `python3.8`. Install it"}[daemon.backend]
-    assert said in f"{error.value.message} {error.value.hint}"
+        daemon.open(daemon.add({"command": "uvx", "args": ["--python=3.99", "six"]}))
+    assert "the command asks for Python 3.99. No such version is released" in error.value.message

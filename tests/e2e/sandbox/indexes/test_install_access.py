@@ -2,8 +2,6 @@
 
 import contextlib
 import json
-import os
-import shutil
 import subprocess
 import sys
 import threading
@@ -375,7 +373,7 @@ def test_where_the_gate_cannot_start_the_install_has_no_network_and_says_so(star
 def test_a_path_to_a_python_gives_that_release_or_a_refusal(daemon, public, lib):
     public.publish(lib, "1.0")
     release = daemon.probe().value("'%d.%d' % sys.version_info[:2]")
-    lacking = next(each for each in ("3.6", "3.5", "3.4") if not shutil.which(f"python{each}", path=os.defpath))
+    lacking = "3.99"
     for manifests in ({}, {"requirements.txt": lib}):
         project = daemon.project(manifests | {".venv/bin/python": ""})
         name = daemon.add({"command": f"{project}/.venv/bin/python", "args": [f"{project}/probe.py"]})
