@@ -30,6 +30,10 @@ from boxd.provision.installer import Installer
 from boxd.provision.lookup import DependencyLookup
 from boxd.provision.project_builds import ProjectBuilds
 from boxd.provision.provisioner import Provisioner
+from boxd.provision.runtimes.choosing import Runtimes
+from boxd.provision.runtimes.inventory import Inventories
+from boxd.provision.runtimes.notes import RuntimeNotes
+from boxd.provision.runtimes.store import RuntimeStore
 from boxd.provision.staging import Stages
 from boxd.registry.agents import Agents
 from boxd.registry.changes import Changes
@@ -69,6 +73,7 @@ class Parts:
     store: Store
     changes: Changes
     images: ImageFetcher
+    runtimes: Runtimes
     installer: Installer
     cache: Cache
     unsaved: UnsavedServers
@@ -82,7 +87,8 @@ class Parts:
     def is_busy(self) -> bool:
         """Whether stopping now would cut something short, such as an install whose client may come back."""
         has_clients = any(not process.is_warm for process in self.services.processes)
-        return has_clients or bool(self.unsaved) or self.images.is_busy or self.installer.is_busy
+        is_provisioning = self.images.is_busy or self.runtimes.store.is_busy or self.installer.is_busy
+        return has_clients or bool(self.unsaved) or is_provisioning
 
     def start(self) -> None:
         """Begin the work that goes on in the background."""
@@ -106,6 +112,7 @@ class Parts:
         await services.upkeep.close()
         await self.reconciler.close()
         await self.images.close()
+        await self.runtimes.close()
         await self.installer.close()
         await services.sessions.close()
         await self.cache.flush()
@@ -136,10 +143,15 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
     environments = Environments(backend.storage.artifacts)
     installer = Installer(backend, images, environments, store.bindings, config, monitor)
     homes = KeptHomes(backend.storage.volumes)
-    cache = Cache(backend.storage, environments, stages, store.bindings, config)
+    runtime_notes = RuntimeNotes(home.state / "runtime-notes")
+    inventories = Inventories(backend, runtime_notes, config)
+    runtime_store = RuntimeStore(backend.storage.artifacts, inventories, config)
+    runtimes = Runtimes(environments, inventories, runtime_store, runtime_notes, store.bindings)
+    cache = Cache(backend.storage, environments, runtime_store, stages, store.bindings, config)
     provisioner = Provisioner(
         config=config,
         images=images,
+        runtimes=runtimes,
         stages=stages,
         dependencies=Dependencies(environments, installer, store.bindings),
         builds=ProjectBuilds(backend, environments, installer, config),
@@ -311,6 +323,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         store=store,
         changes=changes,
         images=images,
+        runtimes=runtimes,
         installer=installer,
         cache=cache,
         unsaved=unsaved,

@@ -45,7 +45,7 @@ def resolve_facts(request: PlanRequest, paths: PathPolicy) -> HostFacts:
         user=_find_user(mounts, any_user=request.capabilities.any_user),
         installer_env=installer_env(command, invocation.env, callers_env, project, cwd, mounts, paths),
         users_variables=users_variables(command, callers_env, project),
-        python_release=wanted_release(command, invocation.env, cwd),
+        python_release=wanted_release(command, invocation.env, cwd, box.python),
     )
 
 

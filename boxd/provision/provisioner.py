@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import partial
 
 from boxd.backends import Image, Launch, Layer, SessionFiles
 from boxd.diagnostics import Step
@@ -16,6 +17,7 @@ from boxd.provision.images import ImageFetcher
 from boxd.provision.launch import make_launch, with_kept_home
 from boxd.provision.project_builds import ProjectBuilds, project_layers
 from boxd.provision.request import ProvisionRequest
+from boxd.provision.runtimes.choosing import Runtimes
 from boxd.provision.staging import Stages
 from boxd.telemetry.progress import ProgressReporter
 
@@ -59,6 +61,7 @@ class Provisioner:
         *,
         config: Callable[[], Config],
         images: ImageFetcher,
+        runtimes: Runtimes,
         stages: Stages,
         dependencies: Dependencies,
         builds: ProjectBuilds,
@@ -67,6 +70,7 @@ class Provisioner:
     ) -> None:
         self._config = config
         self._images = images
+        self._runtimes = runtimes
         self._stages = stages
         self._dependencies = dependencies
         self._builds = builds
@@ -94,8 +98,9 @@ class Provisioner:
         plan = request.plan
         staged = await self._stage(plan, request.progress)
 
-        request.progress.enter_phase("install")
-        chosen = await self._dependencies.choose(request, image)
+        fitted = await self._runtimes.provide(request, image, partial(self._dependencies.choose, request))
+        image = fitted.image
+        chosen = fitted.dependencies
 
         built = await self._builds.ensure(request, image, chosen.environment)
         if built:
