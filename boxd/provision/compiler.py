@@ -61,12 +61,8 @@ _DEVELOPMENT_PACKAGES = {
 }
 
 
-class CompilerNeededError(Exception):
-    """An install has failed for want of a compiler, with the error `failure`."""
-
-    def __init__(self, failure: InstallFailedError) -> None:
-        super().__init__(failure.message)
-        self.failure = failure
+class CompilerNeededError(InstallFailedError):
+    """An install has failed for want of a compiler."""
 
 
 def with_nodes_headers(image: Image) -> Image:

@@ -114,12 +114,9 @@ class Installer:
 
         try:
             return await attempt(image)
-        except CompilerNeededError as needed:
-            with_compiler = await self._add_compiler(request, image, needed.failure)
-        try:
-            return await attempt(with_compiler)
-        except CompilerNeededError as needed:
-            raise needed.failure from None
+        except CompilerNeededError as error:
+            with_compiler = await self._add_compiler(request, image, error)
+        return await attempt(with_compiler)
 
     async def _add_compiler(self, request: ProvisionRequest, image: Image, failure: InstallFailedError) -> Image:
         """Return an image that has a compiler, and that still has the id to which the environment will be bound."""
@@ -181,7 +178,7 @@ class Installer:
             except InstallFailedError as error:
                 log.needs.explain(error)
                 if log.needs.lacks_compiler:
-                    raise CompilerNeededError(error) from None
+                    raise CompilerNeededError(error.message, error.advice, fixes=error.fixes) from None
                 raise
 
 
