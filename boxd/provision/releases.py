@@ -83,7 +83,7 @@ def find_freely_resolved_package(plan: Plan, recipe: Recipe) -> PublishedPackage
         return None
     if plan.constraints or plan.exclude_newer or any(map(_CHOOSES_VERSIONS.match, command.installer_options)):
         return None
-    if _involves_a_project(plan, recipe):
+    if command.file_options or command.editables or _involves_a_project(plan, recipe):
         return None
 
     published = _PUBLISHED[command.ecosystem]
