@@ -201,7 +201,9 @@ class Dependencies:
     async def _is_current(self, earlier: _EarlierStart, request: ProvisionRequest, recipe: Recipe) -> bool:
         """Tell whether a server should start with what it had. It is warned if that lacks one of the user's indexes."""
         plan = request.plan
-        if not (earlier.binding and earlier.is_usable and earlier.binding.recipe == recipe.digest):
+        if not (earlier.binding and earlier.is_usable):
+            return False
+        if earlier.binding.recipe != recipe.digest and not await _was_installed_with_npm(earlier, plan):
             return False
         if not (earlier.environment and await self._lacks_a_new_index(earlier.environment, plan, recipe)):
             return True
@@ -232,6 +234,14 @@ class Dependencies:
             if environment and environment.suits(plan.python_release) and environment.was_installed_with(indexes):
                 return environment
         return None
+
+
+async def _was_installed_with_npm(earlier: _EarlierStart, plan: Plan) -> bool:
+    """Tell whether a release that knew only npm installed the project, whose manifests are the same since."""
+    if not (earlier.binding and earlier.environment) or earlier.environment.layout.follows_manager:
+        return False
+    recipe = await in_thread(make_recipe, plan, only_npm=True)
+    return recipe.digest == earlier.binding.recipe
 
 
 def _install_is_due(plan: Plan) -> Notice:
