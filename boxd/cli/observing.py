@@ -12,7 +12,7 @@ from boxd.cli import fixes, output
 from boxd.client import Box, BoxError
 from boxd.diagnostics import AddArguments, Fix, NoticeCode, for_saved_server, with_fixes
 from boxd.tasks import in_background
-from boxd.telemetry.symptoms import Diagnosis, diagnose_missing_key, diagnose_silence
+from boxd.telemetry.symptoms import Diagnosis, diagnose_missing_key, diagnose_silence, in_the_place_of_http
 
 # MCP's transport carries no warnings, so the daemon is asked this often while a request waits.
 _CHECK_SEC = 0.5
@@ -158,8 +158,9 @@ class ServerObserver:
             return fix
         command = (self._server["command"], *self._server.get("args", ()))
         # The API shows a key as asterisks, and a literal ${ as an escape.
-        is_as_typed = not any("***" in word or "${" in word for word in command)
-        return replace(fix, command=command) if is_as_typed else fix
+        if any("***" in word or "${" in word for word in command):
+            return fix
+        return in_the_place_of_http(replace(fix, command=command))
 
     async def _refresh(self) -> None:
         self._server = await self._fetch_server() or self._server

@@ -5,7 +5,7 @@ The output is the server's own, so a fix takes from it only a word that is a pla
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from boxd.diagnostics import AddArguments, Fix, SetVariable
 
@@ -37,6 +37,8 @@ _SERVES_HTTP = re.compile(
     r"|\btransport\b.{0,12}\b(?:sse|streamable|http)\b"
 )
 _SERVES_STDIO = re.compile(r"(?i)\b(?:on|over|via|using|transport)\W{1,3}stdio\b|\bstdio (?:transport|mode|server)")
+_HTTP_ARGUMENT = re.compile(r"(?i)(?P<option>--?[\w-]+=)?(?:sse|http|streamable[-_]?http)")
+_USE_STDIO = ("--transport", "stdio")
 _SPOILED_REPLY = re.compile(r'^[^{].*\{\s*"(?:jsonrpc|id|result)".*"(?:jsonrpc|result)"|^\s+"jsonrpc"|^Content-Length:')
 
 
@@ -65,9 +67,19 @@ def diagnose_silence(output: str) -> Diagnosis | None:
         return Diagnosis(
             "It seems to serve HTTP, and boxd speaks to a command on stdin and stdout. "
             "If it has no stdio mode, run it elsewhere and give boxd its --url.",
-            (AddArguments(("--transport", "stdio"), purpose="If it has the usual option for that mode"),),
+            (AddArguments(_USE_STDIO, purpose="If it has the usual option for that mode"),),
         )
     return None
+
+
+def in_the_place_of_http(fix: AddArguments) -> AddArguments:
+    """If the fix is for a server of HTTP whose own command asks for that, have it ask for stdio in the same way."""
+    for index, word in enumerate(fix.command):
+        found = _HTTP_ARGUMENT.fullmatch(word)
+        if found and index and fix.arguments == _USE_STDIO:
+            arguments = (f"{found['option'] or ''}stdio", *fix.command[index + 1 :])
+            return replace(fix, command=fix.command[:index], arguments=arguments, purpose="To ask it for stdio")
+    return fix
 
 
 def diagnose_missing_key(output: str, variables: Collection[str]) -> Diagnosis | None:
@@ -105,8 +117,8 @@ def _diagnose_arguments(lines: list[str]) -> Diagnosis | None:
 def _diagnose_usage(output: str) -> Diagnosis | None:
     if not any(map(_USAGE.search, _lines(output))):
         return None
-    fix = AddArguments(("ARGUMENT",), purpose="If it lacks one")
-    return Diagnosis("It printed how it is used, so its arguments seem to be wrong.", (fix,))
+    fix = AddArguments(("ARGUMENT",), purpose="If one is missing")
+    return Diagnosis("By what it printed, an argument is missing or wrong.", (fix,))
 
 
 def _lines(output: str) -> list[str]:

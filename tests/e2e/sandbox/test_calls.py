@@ -6,6 +6,8 @@ import signal
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from tests.support.harness import PATIENCE_SEC, bubblewrap_only
 
 pytestmark = bubblewrap_only
@@ -47,14 +49,20 @@ def test_a_refused_host_is_named_at_once_and_is_urged_only_after_a_failure(daemo
         assert "--network slow.test" in waiting.stderr.read()
 
 
+@pytest.mark.integration
 def test_the_command_that_a_test_proposes_for_an_http_server_mends_it(daemon):
     name = add(daemon, "http", startup_timeout_sec=3)
     hint = daemon.cli("test", name, check=False).stderr.partition("hint: ")[2]
     assert "serve HTTP" in hint
-    (command,) = [text for text in hint.split("`") if text.endswith("http --transport stdio")]
+    (command,) = [text for text in hint.split("`") if text.endswith("probe.py stdio")]
     daemon.cli(*shlex.split(command)[1:])
     daemon.cli("edit", name, "--startup-timeout", PATIENCE_SEC)
     daemon.cli("test", name)
+
+
+def test_a_test_names_the_variable_that_a_server_lacks(daemon):
+    name = add(daemon, "key")
+    assert f"`boxd edit {name} --env WEATHER_API_KEY=VALUE`" in daemon.cli("test", name, check=False).stderr
 
 
 def test_a_test_warns_of_text_on_stdout(daemon):

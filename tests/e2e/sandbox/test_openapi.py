@@ -105,6 +105,8 @@ def use_draft_routes(api, daemon, name):
     text = '{"mcpServers": {"good": {"command": "true"}, "far": {"url": "https://far.test/mcp"}, "bad": {}}}'
     assert len(api.request("POST", "/v1/drafts/read", {"text": text})["servers"]) == 3
 
+    assert api.request("POST", "/v1/drafts/dependencies", {"spec": {"command": "true"}}) == {"dependencies": []}
+
     entry = {"name": "entry", "data_directory": str(daemon.root / "data")}
     box = {"mounts": [str(daemon.project())]}
     preview = api.request("POST", "/v1/drafts/preview", entry | {"spec": {"command": "true", "box": box}})

@@ -9,7 +9,7 @@ import sys
 habit = sys.argv[1] if len(sys.argv) > 1 else ""
 if habit == "key":
     os.environ["WEATHER_API_KEY"]
-elif habit == "http" and "stdio" not in sys.argv:
+elif habit == "http":
     print("INFO:     Uvicorn running on http://127.0.0.1:8000", file=sys.stderr)
     sys.stdin.read()
 elif habit == "chatty":

@@ -1,7 +1,9 @@
+from dataclasses import replace
+
 import pytest
 
 from boxd.diagnostics import AddArguments
-from boxd.telemetry.symptoms import diagnose_exit, diagnose_silence
+from boxd.telemetry.symptoms import diagnose_exit, diagnose_silence, in_the_place_of_http
 
 
 @pytest.mark.parametrize(
@@ -64,3 +66,17 @@ def test_a_silence_is_explained(output, cause):
 @pytest.mark.parametrize("output", ["", "Loading", "Dashboard running at http://localhost:80\nServer running on stdio"])
 def test_no_cause_is_made_up_for_a_silence(output):
     assert diagnose_silence(output) is None
+
+
+@pytest.mark.parametrize(
+    ("command", "mended"),
+    [
+        ("uvx notes", "uvx notes --transport stdio"),
+        ("npx notes streamableHttp", "npx notes stdio"),
+        ("uvx notes --mode=sse -v", "uvx notes --mode=stdio -v"),
+    ],
+)
+def test_a_server_of_http_is_asked_for_stdio_in_its_own_words(command, mended):
+    (fix,) = diagnose_silence("Listening on port 80").fixes
+    completed = in_the_place_of_http(replace(fix, server="a", command=tuple(command.split())))
+    assert completed.action() == f"run `boxd edit a -- {mended}`"
