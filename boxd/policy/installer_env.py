@@ -1,5 +1,6 @@
 """Picks the variables of a server's `env` that steer its installer, and reads the files that they name."""
 
+import codecs
 import os
 import posixpath
 import re
@@ -38,13 +39,17 @@ def installer_env(
     """
     if not callers.is_the_daemons_user:
         env = callers.without_paths() | dict(env)
+    file_options = command.file_options if command else ()
+    for option in file_options:
+        if option.name == "--config-file" and option.value:
+            env = {**env, "UV_CONFIG_FILE": option.value}
 
     settings: dict[Ecosystem, InstallerEnv] = {}
     for ecosystem, variables in _variables_by_ecosystem(command, project, env).items():
         files = {}
         for name, value in variables.items():
             for written in _files_named_by(name, value):
-                host_path = _host_path(written, cwd, mounts)
+                host_path = host_path_of(written, cwd, mounts)
                 files[written] = _read_settings(f"env.{name}", host_path, mounts, paths)
 
         if ecosystem == "node":
@@ -52,6 +57,12 @@ def installer_env(
             referred_to = _NPM_REFERENCE.findall("\n".join(files.values()))
             variables |= {name: env[name] for name in referred_to if name in env}
         settings[ecosystem] = InstallerEnv(variables, files)
+
+    for option in file_options:
+        assert option.value
+        text = _read_settings(f"args ({option.name})", host_path_of(option.value, cwd, mounts), mounts, paths)
+        python = settings.get("python", InstallerEnv({}, {}))
+        settings["python"] = InstallerEnv(python.variables, {**python.files, option.value: text})
     return settings
 
 
@@ -94,7 +105,7 @@ def _files_named_by(name: str, value: str) -> list[str]:
     return [value] if name.upper() in NAMES_A_FILE else []
 
 
-def _host_path(written: str, cwd: str | None, mounts: Sequence[Mount]) -> str:
+def host_path_of(written: str, cwd: str | None, mounts: Sequence[Mount]) -> str:
     """Return where the host has a file that the server would find at `written`."""
     path = posixpath.normpath(posixpath.join(cwd or "", written))
     for mount in mounts:
@@ -107,7 +118,12 @@ def _read_settings(field: str, path: str, mounts: Sequence[Mount], paths: PathPo
     if path == os.devnull:
         return ""
 
-    checked = _check_settings_path(field, path, mounts, paths)
+    return read_checked_file(field, _check_settings_path(field, path, mounts, paths))
+
+
+def read_checked_file(field: str, checked: HostPath) -> str:
+    """Return the text of a small file that the policy has accepted. An error names the spec's `field`."""
+    path = checked.written
     try:
         with open(os.open(checked.resolved, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             if opened_path(file.fileno()) != checked.resolved or os.fstat(file.fileno()).st_ino != checked.inode:
@@ -119,20 +135,26 @@ def _read_settings(field: str, path: str, mounts: Sequence[Mount], paths: PathPo
         ) from None
 
     if len(content) > MEGABYTE:
-        raise InvalidSpecError(f"{field}: {path} is larger than 1 MB.", "Name the installer's settings file.")
-    return content.decode("utf-8-sig", "replace")
+        raise InvalidSpecError(f"{field}: {path} is larger than 1 MB.", "Name a file of settings.")
+    # PowerShell saves text as UTF-16.
+    is_utf_16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return content.decode("utf-16" if is_utf_16 else "utf-8-sig", "replace")
 
 
-def _check_settings_path(field: str, path: str, mounts: Sequence[Mount], paths: PathPolicy) -> HostPath:
+def check_named_file(field: str, path: str, paths: PathPolicy) -> HostPath:
+    """Return the file that an option or a variable names, if the policy admits it."""
     if not path.startswith("/"):
         raise InvalidSpecError(
             f"{field}: it is a relative path, and nothing says where it starts.", "Write it in full."
         )
+    return paths.check(path, field)
 
+
+def _check_settings_path(field: str, path: str, mounts: Sequence[Mount], paths: PathPolicy) -> HostPath:
     try:
-        checked = paths.check(path, field)
+        checked = check_named_file(field, path, paths)
     except MountNotAllowedError as error:
-        usual = "If these are the usual settings of the daemon's user, remove the variable: boxd reads those."
+        usual = "If these are the usual settings of the daemon's user, do not name them: boxd reads those."
         error.advice = f"{error.advice} {usual}".strip()
         raise
 

@@ -43,7 +43,6 @@ def add_command_and_project_indexes(
     """
     settings = _add_command_indexes(configured, options)
     settings = _add_project_default(settings, project, env)
-    _check_partial_sources(settings, project)
     return _drop_borrowed_logins(settings, configured, project)
 
 
@@ -60,6 +59,22 @@ def order_for_uv(settings: PythonSettings, project: Sequence[ProjectIndex], env:
     below = [index for index in settings.extras if index.ranks_below_the_project]
     ordered = replace(settings, extras=above + project_extras + below)
     return _move_public_index_last(ordered)
+
+
+def index_for_locked(
+    url: str, settings: PythonSettings, project: Sequence[ProjectIndex], env: Mapping[str, str]
+) -> Index | None:
+    """Return the index at an address that a lock file names, with its login if it is one of those in use.
+
+    None stands for the public index, in whose place the user's default one is asked.
+    """
+    if _is_public(f"{url}/"):
+        return None
+    in_the_lock = _to_index(ProjectIndex(url, "the lock file", form="source", is_default=False), env)
+    for index in (*settings.indexes, *(_to_index(each, env) for each in project)):
+        if comparable_url(index.url) == comparable_url(in_the_lock.url):
+            return index
+    return in_the_lock
 
 
 def _move_public_index_last(settings: PythonSettings) -> PythonSettings:
@@ -144,7 +159,7 @@ def _drop_borrowed_logins(
     return replace(settings, variables=variables)
 
 
-def _check_partial_sources(settings: PythonSettings, project: Sequence[ProjectIndex]) -> None:
+def check_partial_sources(settings: PythonSettings, project: Sequence[ProjectIndex]) -> None:
     """Refuse a source of Poetry or PDM that serves only some packages, unless its index is in use anyway.
 
     uv does not read which packages those are, so the source can neither be left out nor be asked for everything.
@@ -156,8 +171,8 @@ def _check_partial_sources(settings: PythonSettings, project: Sequence[ProjectIn
         if index.is_partial and comparable_url(index.url) not in in_use:
             raise InstallFailedError(
                 f"{index.path} takes only some packages from the source {index.name}, in a form that uv does not read.",
-                "Export the project's lock file to requirements.txt. Or give the server that source's address as "
-                "UV_INDEX, which is then asked first for every package.",
+                "With Poetry, make a poetry.lock and start the server with `poetry run`. Or give the server that "
+                "source's address as UV_INDEX, which is then asked first for every package.",
             )
 
 

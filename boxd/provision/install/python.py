@@ -9,11 +9,13 @@ from typing import Any, ClassVar
 import tomlkit
 
 from boxd.commandline.command import Command, Ecosystem
+from boxd.commandline.launcher_options import LauncherOption
 from boxd.errors import InstallFailedError
 from boxd.model.server import NPM_CONSTRAINT
 from boxd.policy.plan import Plan
 from boxd.provision.install.manifests import Manifests, as_strings, directory_and_parents, get_table
 from boxd.provision.install.project_indexes import HEADER_FILE, index_settings_in, indexes_for_uv
+from boxd.provision.install.python_locks.finding import LockFormat, add_lock, choose_selection, find_lock
 from boxd.provision.install.requirements import RequirementsReader, check_index_option, script_header
 
 # uv's option for the date after which a release is too new to install.
@@ -26,6 +28,7 @@ _PACKAGE_SECTION = re.compile(rb"\[(metadata|options)\]")
 # The build requirements that take a package's version from git, and the variables that give them one instead.
 _VERSION_FROM_GIT = re.compile("scm|vcs|pdm|dynamic.versioning")
 _VERSION_VARIABLES = ("SETUPTOOLS_SCM_PRETEND_VERSION", "PDM_BUILD_SCM_VERSION", "UV_DYNAMIC_VERSIONING_BYPASS")
+_POETRY_BUILD_SYSTEM = {"requires": ["poetry-core"], "build-backend": "poetry.core.masonry.api"}
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,13 @@ class PythonRecipe:
     guess: str | None = None
     # The variables that the project's build needs.
     env: dict[str, str] = field(default_factory=dict)
+    # The name of a lock file in `directory` that uv does not read. It takes the place of `sync` and of `for_uv`.
+    lock_file: str | None = None
+    # The groups and the extras to take from it, as the options of `uv sync`, and whether the project is a package too.
+    lock_options: tuple[str, ...] = ()
+    installs_project: bool = False
+    # The options of `uv pip install` that name a file of constraints or of overrides.
+    file_options: tuple[str, ...] = ()
 
 
 def make_python_recipe(plan: Plan, command: Command, manifests: Manifests, cwd: str) -> PythonRecipe | None:
@@ -69,8 +79,14 @@ def make_python_recipe(plan: Plan, command: Command, manifests: Manifests, cwd: 
     """
     recipe = _from_header_or_project(plan, command, manifests) or PythonRecipe(directory=cwd)
     extra = (*recipe.extra, *_command_requirements(command, manifests, cwd, recipe.directory))
+    file_options = []
+    for file_option in _add_option_files(plan, command, manifests, recipe.directory):
+        if file_option.name == "--with-requirements":
+            extra = (*extra, "-r", str(file_option.value))
+        else:
+            file_options.append(str(file_option))
 
-    has_dependencies = bool(recipe.for_uv or extra) or recipe.sync is not None
+    has_dependencies = bool(recipe.for_uv or extra or recipe.lock_file) or recipe.sync is not None
     # Only uv can tell which interpreter a request like `>=3.12` means, so that takes an environment, if an empty one.
     must_choose_python = command.python is not None and plan.python_release is None
     # A setup may install packages itself, and needs a place for them.
@@ -87,6 +103,7 @@ def make_python_recipe(plan: Plan, command: Command, manifests: Manifests, cwd: 
         recipe,
         python=command.python,
         extra=extra,
+        file_options=tuple(file_options),
         options=_installer_options(command, plan.exclude_newer),
         constraints=tuple(text for text in plan.constraints if not NPM_CONSTRAINT.fullmatch(text)),
         guess=command.argv[0] if command.guessed else None,
@@ -117,7 +134,9 @@ def _command_requirements(command: Command, manifests: Manifests, cwd: str, dire
     """Return the arguments for the packages and files that the command names, for an installer in `directory`."""
     reader = RequirementsReader(manifests, directory)
     arguments = []
-    for package in (command.tool, *command.packages):
+    # After --with-editable, a bare name is a directory and not a package on an index.
+    editables = [path if path.startswith((".", "/", "file:")) else f"./{path}" for path in command.editables]
+    for package in (command.tool, *command.packages, *editables):
         if not package:
             continue
         # The command's paths start at its own working directory, which need not be the installer's.
@@ -130,6 +149,23 @@ def _command_requirements(command: Command, manifests: Manifests, cwd: str, dire
         path = manifests.resolve_path(cwd, written, "The command")
         arguments += ["-r", reader.add_file(path, "the command")]
     return arguments
+
+
+def _add_option_files(plan: Plan, command: Command, manifests: Manifests, directory: str) -> list[LauncherOption]:
+    """Give the installer the files that the command's options name, and return those options with the new paths.
+
+    The policy has read them, since they need not be in a project.
+    """
+    reader = RequirementsReader(manifests, directory)
+    options = []
+    for number, option in enumerate(command.file_options):
+        # This one has become one of the installer's settings.
+        if option.name == "--config-file":
+            continue
+        name = f"boxd-{option.name.removeprefix('--')}-{number}.txt"
+        manifests.replace(".", name, plan.installer_env["python"].files[str(option.value)])
+        options.append(LauncherOption(option.name, reader.add_file(name, "the command")))
+    return options
 
 
 def _installer_options(command: Command, exclude_newer: str | None) -> tuple[str, ...]:
@@ -187,6 +223,11 @@ def _from_project(manifests: Manifests, directory: str, command: Command) -> Pyt
     pyproject = manifests.read_toml(directory, "pyproject.toml")
     project = get_table(pyproject, "project")
 
+    is_uvs = manifests.exists(_workspace_root(manifests, directory), "uv.lock")
+    lock_format = find_lock(manifests, directory, command, is_uvs=is_uvs)
+    if lock_format:
+        return _from_lock_file(manifests, directory, command, lock_format)
+
     for_uv: list[str] = []
     for_pip: list[str] = []
     if _is_package(manifests, directory, pyproject):
@@ -213,6 +254,7 @@ def _from_project(manifests: Manifests, directory: str, command: Command) -> Pyt
 
     if not (extra or installs_itself or project.get("dependencies")):
         _refuse_poetry_dependencies(pyproject)
+        _refuse_pipfile(manifests, directory)
     if not for_uv and not extra:
         return None
 
@@ -223,6 +265,31 @@ def _from_project(manifests: Manifests, directory: str, command: Command) -> Pyt
         for_pip=tuple(for_pip),
         extra=tuple(extra),
         locked=_locked_versions(sync.lock) if sync else (),
+        env=_version_variables(pyproject),
+    )
+
+
+def _from_lock_file(manifests: Manifests, directory: str, command: Command, lock_format: LockFormat) -> PythonRecipe:
+    """Return the recipe for a lock file that uv does not read."""
+    add_lock(manifests, directory, lock_format)
+    pyproject = manifests.read_toml(directory, "pyproject.toml")
+    # Poetry builds a project itself, so one of its projects need not say how that is done.
+    lacks_build_system = lock_format.manager == "poetry" and "build-system" not in pyproject
+    if lacks_build_system:
+        pyproject["build-system"] = _POETRY_BUILD_SYSTEM
+
+    is_an_application = get_table(pyproject, "tool", "pdm").get("distribution") is False
+    installs_project = not is_an_application and _is_package(manifests, directory, pyproject)
+    if installs_project:
+        RequirementsReader(manifests, directory).add_package(directory)
+        if lacks_build_system:
+            manifests.replace(directory, "pyproject.toml", tomlkit.dumps(pyproject))
+
+    return PythonRecipe(
+        directory,
+        lock_file=lock_format.name,
+        lock_options=choose_selection(command),
+        installs_project=installs_project,
         env=_version_variables(pyproject),
     )
 
@@ -270,7 +337,15 @@ def _refuse_poetry_dependencies(pyproject: dict[str, Any]) -> None:
     if dependencies:
         raise InstallFailedError(
             "The project is not a package, and lists its dependencies in a form that only Poetry reads.",
-            "Run `poetry export -o requirements.txt` in it, or list them under [project] in pyproject.toml.",
+            "Run `poetry lock` in it, or list them under [project] in pyproject.toml.",
+        )
+
+
+def _refuse_pipfile(manifests: Manifests, directory: str) -> None:
+    """Raise if a Pipfile lists dependencies. Call this only if nothing else would install any."""
+    if get_table(manifests.read_toml(directory, "Pipfile"), "packages"):
+        raise InstallFailedError(
+            "The project lists its dependencies in a Pipfile, and has no Pipfile.lock.", "Run `pipenv lock` in it."
         )
 
 

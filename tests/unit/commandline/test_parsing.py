@@ -45,7 +45,7 @@ def test_commands_are_taken_apart(line, expected):
 @pytest.mark.parametrize(
     ("line", "said"),
     [
-        ("uvx --no-build t", "--no-build"),
+        ("uvx --no-such t", "--no-such"),
         ("npx -y", "nothing to run"),
         ("uv pip list", "uv pip"),
         ("uvx --from", "--from"),
