@@ -69,7 +69,7 @@ def test_options_are_read_as_the_launcher_reads_them(line, expected):
         ("uvx -c https://h/c.txt t", "a file on this machine"),
         ("pipx run --pip-args six t", "only options"),
         ("pipx run --pip-args --user t", "--user"),
-        ("poetry install", "poetry run"),
+        ("poetry install", "does not start a server"),
     ],
 )
 def test_what_cannot_be_applied_is_refused(line, said):

@@ -20,6 +20,7 @@ from boxd.provision.install.python_locks.packages import (
 # What Poetry's hash of a pyproject.toml covers: under [project], and under [tool.poetry].
 _HASHED_PROJECT_KEYS = ("requires-python", "dependencies", "optional-dependencies")
 _HASHED_POETRY_KEYS = ("dependencies", "source", "extras", "dev-dependencies")
+_FORMATS_OF_POETRY_1 = (None, "1.0", "1.1", "2.0")
 
 
 def read_poetry_lock(
@@ -30,9 +31,11 @@ def read_poetry_lock(
     if not str(metadata.get("lock-version", "1.0")).startswith(("1.", "2.")):
         raise ValueError(f"its format {metadata['lock-version']} is newer than boxd knows")
 
-    # Poetry's hash has covered [dependency-groups] only since its release 2.3.
-    without_groups = {key: value for key, value in pyproject.items() if key != "dependency-groups"}
-    if metadata.get("content-hash") not in (_content_hash(pyproject), _content_hash(without_groups)):
+    # Poetry's hash has covered [project] only since its release 2.0, and [dependency-groups] since 2.3.
+    as_once_hashed = {"tool": pyproject.get("tool")}
+    if metadata.get("lock-version") not in _FORMATS_OF_POETRY_1:
+        as_once_hashed["project"] = pyproject.get("project")
+    if metadata.get("content-hash") not in (content_hash(pyproject), content_hash(as_once_hashed)):
         raise StaleLockError
 
     poetry = get_table(pyproject, "tool", "poetry")
@@ -47,7 +50,7 @@ def read_poetry_lock(
     return [_to_package(entry, metadata) for entry in chosen]
 
 
-def _content_hash(pyproject: dict[str, Any]) -> str:
+def content_hash(pyproject: dict[str, Any]) -> str:
     """Return the hash by which Poetry tells whether its lock file was made from this pyproject.toml."""
     poetry = get_table(pyproject, "tool", "poetry")
     project = {key: value for key, value in get_table(pyproject, "project").items() if key in _HASHED_PROJECT_KEYS}
