@@ -9,9 +9,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from boxd.commandline import node_launchers, python_launchers
 from boxd.commandline.command import Command, find_script, parse_interpreter
-from boxd.commandline.node_launchers import parse_manager, parse_node, parse_npx
-from boxd.commandline.python_launchers import parse_uv, parse_uvx
 
 _SHELLS = ("sh", "bash")
 _PYTHON = re.compile(r"python(?P<release>3(?P<minor>\.\d+)?)?")
@@ -24,17 +23,17 @@ def parse_command(argv: Sequence[str]) -> Command:
     name = posixpath.basename(program)
     match name, args:
         case "uvx", _:
-            return parse_uvx(args)
+            return python_launchers.parse_uvx(args)
         case "uv", _:
-            return parse_uv(args, parse_command)
-        case "poetry" | "pdm", ["run", *inner] if inner:
-            return replace(parse_command(inner), ecosystem="python", project=".")
+            return python_launchers.parse_uv(args, parse_command)
+        case "poetry" | "pdm" | "pipenv", _:
+            return python_launchers.parse_manager(name, args, parse_command)
         case "npx", _:
-            return parse_npx(args)
+            return node_launchers.parse_npx(args)
         case "npm" | "pnpm" | "yarn", _:
-            return parse_manager(name, args)
+            return node_launchers.parse_manager(name, args)
         case "node" | "nodejs", _:
-            return parse_node(args)
+            return node_launchers.parse_node(args)
     return _parse_other_program(program, args)
 
 

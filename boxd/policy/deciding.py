@@ -51,6 +51,8 @@ class HostFacts:
     installer_env: Mapping[Ecosystem, InstallerEnv] = field(default_factory=dict)
     users_variables: Mapping[str, str] = field(default_factory=dict, repr=False)
     python_release: str | None = None
+    # The variables in the files that the command names with --env-file.
+    env_from_files: Mapping[str, str] = field(default_factory=dict, repr=False)
 
 
 def read_request(
@@ -81,16 +83,17 @@ def decide_plan(name: str, request: PlanRequest, facts: HostFacts) -> Plan:
     box = request.options.box
     assert box.startup_timeout_sec  # The default profile sets it, and every profile inherits from that one.
 
+    env = {**facts.env_from_files, **invocation.env}
     data_in_home = None
     if box.persist:
-        data_in_home = data_beside_code(find_hint(invocation.command, request.image), invocation.env)
+        data_in_home = data_beside_code(find_hint(invocation.command, request.image), env)
 
     return Plan(
         name=name,
         command=invocation.command,
         args=tuple(invocation.docker.args),
         entrypoint=invocation.docker.entrypoint,
-        env=invocation.env,
+        env=env,
         users_variables=facts.users_variables,
         project_settings=invocation.project_settings,
         cwd=invocation.docker.cwd or facts.cwd,

@@ -10,6 +10,7 @@ from boxd.errors import InvalidSpecError, MountNotAllowedError
 from boxd.model.server import BoxOptions
 from boxd.policy import acl
 from boxd.policy.deciding import HostFacts, PlanRequest
+from boxd.policy.env_files import read_env_files
 from boxd.policy.installer_env import installer_env, users_variables
 from boxd.policy.interpreter import wanted_release
 from boxd.policy.paths import PathPolicy, check_target, is_within, resolve
@@ -44,6 +45,7 @@ def resolve_facts(request: PlanRequest, paths: PathPolicy) -> HostFacts:
         cwd=cwd,
         user=_find_user(mounts, any_user=request.capabilities.any_user),
         installer_env=installer_env(command, invocation.env, callers_env, project, cwd, mounts, paths),
+        env_from_files=read_env_files(command, invocation.env, cwd, mounts, paths),
         users_variables=users_variables(command, callers_env, project),
         python_release=wanted_release(command, invocation.env, cwd, box.python),
     )
