@@ -79,6 +79,9 @@ class Launcher:
         plan = await self._servers.plan(server.label, server.spec, secrets, advise=advise)
         if isinstance(plan, RemotePlan):
             return plan
+        if plan.command and plan.command.env_files:
+            # The values in those files are keys too.
+            progress.set_keys([*_values_to_mask(server.spec, secrets), *plan.env.values()], secrets.values())
 
         # Sessions are shared by equal plans, so naming the agent in it keeps tenants apart.
         session = replace(plan.session, agent=server.agent)
