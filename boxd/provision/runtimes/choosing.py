@@ -8,6 +8,8 @@ image in the server's binding records the runtime that met it, and so later star
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+from packaging.version import Version
+
 from boxd.backends import Image, Layer
 from boxd.commandline.command import Ecosystem
 from boxd.diagnostics import BoxKey, Notice, NoticeCode, SetOption, Step
@@ -127,9 +129,6 @@ class Runtimes:
             except MakersOutOfReachError as error:
                 request.progress.report_job_line(f"{error.message} {error.hint}")
                 self._notes.write([], *note)
-            except ImageUnavailableError as error:
-                error.fixes += await choice.fixes_to_stay(need.language)
-                raise
         message = f"Although {need}, it runs on the sandbox's own version, since no other could be downloaded."
         fix = SetOption(BoxKey(need.language), purpose="To try again, or to settle on a version")
         request.progress.warn(Notice(NoticeCode.RUNTIME_VERSION, message, (fix,)))
@@ -215,14 +214,6 @@ class _RuntimeChoice:
         await self._choose(needs, {}, is_learned=True)
         return True
 
-    async def fixes_to_stay(self, language: Ecosystem) -> tuple[SetOption, ...]:
-        """Return the fix that runs a server on the image's usual version, whatever its package asks for."""
-        usual = (await self._inventory(language)).usual.get(language)
-        if usual is None:
-            return ()
-        release = f"{usual.major}.{usual.minor}" if language == "python" else str(usual.major)
-        return (SetOption(BoxKey(language), release, purpose="To run it on the sandbox's own version anyway"),)
-
     async def _choose(self, needs: RuntimeNeeds, earlier: dict[str, bool], *, is_learned: bool = False) -> None:
         language = needs.language
         inventory = await self._inventory(language)
@@ -250,9 +241,15 @@ class _RuntimeChoice:
                 trouble = error
         if trouble:
             self._request.progress.report_job_line(trouble.message)
-        if not usual_fits:
+        if usual_fits:
+            return
+
+        try:
             downloaded = await self._store.download(self._request, self._base, inventory, needs)
-            await self._add(downloaded, is_learned=is_learned)
+        except ImageUnavailableError as error:
+            error.fixes += _fixes_to_stay(needs, usual)
+            raise
+        await self._add(downloaded, is_learned=is_learned)
 
     async def _candidates(self, needs: RuntimeNeeds, inventory: Inventory) -> list[Runtime]:
         """Return the runtimes at hand that meet the needs, the best first."""
@@ -283,3 +280,11 @@ class _RuntimeChoice:
 
     async def _inventory(self, language: Ecosystem) -> Inventory:
         return await self._inventories.inventory(self._request, self._base, language)
+
+
+def _fixes_to_stay(needs: RuntimeNeeds, usual: Version | None) -> tuple[SetOption, ...]:
+    """Return the fix that runs a server on the image's usual version, if the option could overrule its needs."""
+    if usual is None or not all(need.yields_to_the_option or usual in need.versions for need in needs.needs):
+        return ()
+    release = f"{usual.major}.{usual.minor}" if needs.language == "python" else str(usual.major)
+    return (SetOption(BoxKey(needs.language), release, purpose="To run it on the sandbox's own version anyway"),)

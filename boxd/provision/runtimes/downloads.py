@@ -27,7 +27,7 @@ _SILENCE_TIMEOUT_SEC = 60
 
 
 class OutOfReachError(ImageUnavailableError):
-    """The host of a download did not answer, or `install_network` does not allow it."""
+    """The host of a download did not answer, it or a firewall refused, or `install_network` does not allow it."""
 
 
 class Downloader:
@@ -86,7 +86,8 @@ class Downloader:
                 if response.has_redirect_location:
                     return urljoin(url, response.headers["Location"])
                 if not response.is_success:
-                    raise self._failure(url, f"the answer was HTTP {response.status_code}")
+                    reason = f"the answer was HTTP {response.status_code}"
+                    raise OutOfReachError(_cannot_download(url, reason), self._advice)
                 with path.open("wb") as file:
                     async for chunk in response.aiter_bytes():
                         file.write(chunk)

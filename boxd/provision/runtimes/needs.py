@@ -44,6 +44,8 @@ class RuntimeNeed:
     versions: VersionRange
     # Who asks, as the subject of a sentence: "box.python", ".nvmrc" or "the package".
     source: str
+    # Whether `box.python` or `box.node` may name a version that goes against it.
+    yields_to_the_option: bool = False
 
     def __str__(self) -> str:
         return f"{self.source} asks for {self.language.title()} {self.versions.text}"
@@ -229,7 +231,7 @@ class _ProjectReader:
 
         versions = _python_request(text.partition("/envs/")[0]) if self._language == "python" else _node_pin(text)
         if versions:
-            return RuntimeNeed(self._language, versions, path)
+            return RuntimeNeed(self._language, versions, path, yields_to_the_option=True)
 
         problem = f"{path} has {word[:_MAX_QUOTED_CHARS]!r}, which is no version of {self._language.title()} to be had."
         fix = SetOption(BoxKey(self._language), purpose="To name the version in the spec")
@@ -243,7 +245,7 @@ class _ProjectReader:
         if not isinstance(text, str) or not text.strip():
             return []
         try:
-            return [RuntimeNeed(self._language, parse(text), source)]
+            return [RuntimeNeed(self._language, parse(text), source, yields_to_the_option=self._language == "node")]
         except ValueError:
             message = f"In {source}, {text[:_MAX_QUOTED_CHARS]!r} is not a range of versions. It is ignored."
             self._warnings.append(Notice(NoticeCode.RUNTIME_VERSION, message))

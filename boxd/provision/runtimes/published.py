@@ -31,9 +31,9 @@ async def published_need(environments: Environments, environment: Environment, c
     try:
         if command.ecosystem == "python":
             text = await _requires_python(environments, environment, command)
-            return RuntimeNeed("python", python_range(text), _SOURCE) if text else None
+            return RuntimeNeed("python", python_range(text), _SOURCE, yields_to_the_option=True) if text else None
         text = await _engines_node(environments, environment, command)
-        return RuntimeNeed("node", npm_range(text), _SOURCE) if text else None
+        return RuntimeNeed("node", npm_range(text), _SOURCE, yields_to_the_option=True) if text else None
     except (ValueError, RecursionError):
         return None
 

@@ -106,6 +106,9 @@ def test_a_runtime_that_may_not_be_fetched_or_does_not_run_is_never_replaced_by_
     mirror.requests.clear()
     with pytest.raises(RefusedError, match=r"asks for Node 70.*install_network does not allow"):
         daemon.open(daemon.add_probe(node="70", install_network="off"))
+    name, _ = add_node_project(daemon, {".nvmrc": "70"}, install_network="off")
+    with pytest.raises(RefusedError, match="own version anyway"):
+        node_of(daemon, name)
     assert not mirror.requests
 
     with pytest.raises(RefusedError, match=r"Node 70.0.0 does not run") as error:
