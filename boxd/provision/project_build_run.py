@@ -161,6 +161,8 @@ class ProjectBuildRun:
         if self._environment:
             programs = program_directories(self._environment.layout, self._environment.tree.target, self._project)
         env = {"LANG": "C.UTF-8", "TMPDIR": f"{SCRATCH}/tmp", **image.env, **self._access.env}
+        # A build may run an installer of its own, which must keep to the user's restrictions.
+        env |= self._request.settings.without_logins()
         env["PATH"] = ":".join([*programs, image.path, TOOLS])
         # The environment is read-only, so `uv run` must use it as it is.
         if self._environment and self._environment.layout.venv_release:

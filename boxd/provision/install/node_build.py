@@ -84,7 +84,8 @@ class _BuildSearch:
         self._packages: dict[str, dict[str, Any]] = {}
         self._members: dict[str, str] = {}
         self._followed: set[ScriptRun] = set()
-        self._visited: set[str] = set()
+        # The packages whose imports have been looked at, each with whether those for development were among them.
+        self._visited: dict[str, bool] = {}
 
     def run(self) -> NodeBuild:
         if self._root is None:
@@ -157,12 +158,13 @@ class _BuildSearch:
         if script in self._followed or len(self._followed) > _MAX_NESTING:
             return
         self._followed.add(script)
-        self._build_imports(script.directory)
 
         scripts = get_table(self._package(script.directory), "scripts")
         *earlier, last = str(scripts[script.name]).split("&&")
         before = as_strings(scripts.get(f"pre{script.name}"))
-        if any(_is_a_build(line) for line in before + earlier):
+        compiles_first = any(_is_a_build(line) for line in before + earlier)
+        self._build_imports(script.directory, for_development=compiles_first)
+        if compiles_first:
             self._split_off_build(script, [*before, *earlier], last)
 
         directory: str | None = script.directory
@@ -216,25 +218,33 @@ class _BuildSearch:
             path = self._inside(path, main) or path
 
         directory = self._package_around(path)
-        self._build_imports(directory)
-        if self._has_file(path):
+        is_there = self._has_file(path)
+        self._build_imports(directory, for_development=not is_there or path.endswith((".ts", ".mts")))
+        if is_there:
             return
         self._build.missing_files.append(path)
         if not self._build.rewritten and not self._add_build_script(directory):
             self._add_build_script(self._root or ".")
 
-    def _build_imports(self, directory: str, depth: int = 0) -> None:
-        """Add the builds of the project's packages that a package depends on, each after those of its own."""
-        if directory in self._visited or depth > _MAX_NESTING:
+    def _build_imports(self, directory: str, *, for_development: bool, depth: int = 0) -> None:
+        """Add the builds of the project's packages that a package depends on, each after those of its own.
+
+        Its `devDependencies` count only with `for_development`, which is for a package that is still source.
+        """
+        was_visited = directory in self._visited and (self._visited[directory] or not for_development)
+        if was_visited or depth > _MAX_NESTING:
             return
-        self._visited.add(directory)
+        self._visited[directory] = for_development
 
         package = self._package(directory)
+        if not for_development:
+            package = package | {"devDependencies": {}}
         imported = [self._members[name] for name in dependencies(package) if name in self._members]
         for other in imported + local_dependencies(self._manifests, directory, package):
-            self._build_imports(other, depth + 1)
             entries = [self._inside(other, entry) for entry in _entry_files(self._package(other))]
-            if not all(self._has_file(entry) for entry in entries if entry):
+            is_built = all(self._has_file(entry) for entry in entries if entry)
+            self._build_imports(other, for_development=not is_built, depth=depth + 1)
+            if not is_built:
                 self._add_build_script(other)
 
     def _add_build_script(self, directory: str) -> bool:

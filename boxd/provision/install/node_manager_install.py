@@ -22,8 +22,10 @@ from boxd.provision.install.npm_settings import DEFAULT_REGISTRY
 from boxd.provision.install.settings import InstallSettings
 
 _STARTER_FILE = "manager.sh"
-# The first versions that can leave out the releases after a date.
-_KNOWS_CUTOFFS_FROM = {"pnpm": (10, 16), "yarn": (4, 10)}
+_PLUG_AND_PLAY_FILES = (".pnp.cjs", ".pnp.js", ".pnp.loader.mjs")
+# The first pnpm that can leave out the releases after a date. Yarn has such a setting too, but it does not hold for a
+# scope that has settings of its own.
+_PNPM_WITH_CUTOFFS = (10, 16)
 # pnpm must neither fetch another version of itself, nor install before it runs a script.
 _PNPM_ALWAYS = (
     "--config.manage-package-manager-versions=false",
@@ -78,9 +80,6 @@ class ManagerInstall:
         self._cutoff = earliest_cutoff(recipe, settings.npm.cutoffs)
         self._ignores_scripts = "ignore-scripts" in self._restrictions or "--ignore-scripts" in recipe.options
 
-        # This is found out in the first sandbox.
-        self._knows_cutoffs = False
-
     async def run(self) -> None:
         """Install the manager and the dependencies, and record the result in the context's layout."""
         context = self._context
@@ -91,6 +90,7 @@ class ManagerInstall:
 
         async with context.sandbox(self._access(with_logins=True), {_STARTER_FILE: self._starter()}):
             await self._fetch_manager()
+            await self._check_cutoff()
             await self._point_at_the_registry()
             if has_login:
                 await self._fill_cache()
@@ -185,15 +185,18 @@ class ManagerInstall:
         await context.run("cp", f"{SCRATCH}/{_STARTER_FILE}", f"{self._bin}/{name}")
         await context.run("chmod", "755", f"{self._bin}/{name}")
 
-        if self._cutoff:
-            version = await context.run(f"{self._bin}/{name}", "--version", quiet=True)
-            numbers = tuple(int(number) for number in re.findall(r"\d+", version)[:2])
-            self._knows_cutoffs = numbers >= _KNOWS_CUTOFFS_FROM[name]
-            if not self._knows_cutoffs and not self._is_locked:
-                raise InstallFailedError(
-                    f"{name} {version} cannot leave out the releases after a date, and would have to choose versions.",
-                    "Give the project a lock file and no constraints, or name a newer version in `packageManager`.",
-                )
+    async def _check_cutoff(self) -> None:
+        """Raise if the manager would have to choose versions, and cannot keep to the cutoff."""
+        if not self._cutoff or self._is_locked:
+            return
+        name = self._manager.name
+        version = await self._context.run(f"{self._bin}/{name}", "--version", quiet=True)
+        numbers = tuple(int(number) for number in re.findall(r"\d+", version))
+        if name != "pnpm" or numbers < _PNPM_WITH_CUTOFFS:
+            raise InstallFailedError(
+                f"{name} {version} cannot leave out the releases after a date, and would have to choose versions.",
+                "Give the project a lock file and no constraints, or remove the cutoff.",
+            )
 
     async def _point_at_the_registry(self) -> None:
         """Have Yarn 1 fetch locked packages from the user's registry, as npm does, and not from the public one."""
@@ -232,6 +235,11 @@ class ManagerInstall:
     async def _install(self) -> None:
         await self._run_manager(self._install_args(with_scripts=not self._ignores_scripts), {})
         await self._context.run("rm", "-rf", self._cache)
+        if self._manager.is_berry and self._manager.major < 4:
+            # It loads these files of Plug'n'Play wherever they exist, so empty ones must hide the project's own.
+            paths = [posixpath.normpath(f"{self._recipe.directory}/{name}") for name in _PLUG_AND_PLAY_FILES]
+            await self._context.run("touch", "--", *paths, cwd=self._context.project)
+            self._context.layout.replaced_files += paths
 
     async def _run_manager(self, args: list[str], env: dict[str, str]) -> None:
         name = self._manager.name
@@ -245,8 +253,8 @@ class ManagerInstall:
             raise
 
     def _install_args(self, *, with_scripts: bool) -> list[str]:
-        # Yarn brings a lock file up to date by itself, which it must not do past a cutoff that it does not know.
-        freezes_yarn = self._cutoff and not self._knows_cutoffs
+        # Yarn brings a lock file up to date by itself, which it must not do when there is a cutoff.
+        freezes_yarn = bool(self._cutoff)
         if self._manager.name == "pnpm":
             frozen = "--frozen-lockfile" if self._is_locked else "--no-frozen-lockfile"
             args = ["install", frozen, "--prefer-offline", *self._pnpm_options()]
@@ -286,20 +294,17 @@ class ManagerInstall:
         return ["--reporter=append-only", *(f"--config.{key}={value}" for key, value in config.items())]
 
     def _berry_variables(self) -> dict[str, str]:
-        env = {
+        return {
             "YARN_GLOBAL_FOLDER": self._cache,
             "YARN_CACHE_FOLDER": f"{self._cache}/packages",
             "YARN_ENABLE_IMMUTABLE_INSTALLS": "false",
             "YARN_ENABLE_INLINE_BUILDS": "true",
             "YARN_ENABLE_COLORS": "false",
         }
-        if self._cutoff and self._knows_cutoffs:
-            env["YARN_NPM_MINIMAL_AGE_GATE"] = str(_age_in_minutes(self._cutoff))
-        return env
 
 
 def _age_in_minutes(cutoff: str) -> int:
-    """Return how long ago a cutoff is, which is the only form in which pnpm and Yarn take one."""
+    """Return how long ago a cutoff is, which is the only form in which pnpm takes one."""
     try:
         date = datetime.fromisoformat(as_date(cutoff))
     except ValueError:

@@ -33,7 +33,7 @@ _PNPM_FOR_LOCK = {"5.3": "6", "5.4": "7", "6.0": "8", "6.1": "8"}
 _PNPM_WITHOUT_PACKAGE_SETTINGS = 11
 # The pnpm for a lock file of several documents, which older ones cannot read.
 _PNPM_FOR_DOCUMENTS = "12"
-_YARN_FOR_LOCK = {"4": "2", "5": "3", "6": "3"}
+_YARN_FOR_LOCK = {"4": "2", "5": "3", "6": "3", "8": "4.9", "9": "4.14"}
 _NEWEST_YARN = "4"
 
 # A version or a range of them. It cannot be an address or a path, so the manager always comes from the registry.
@@ -168,7 +168,8 @@ def _pnpm_version(manifests: Manifests, directory: str, package: dict[str, Any])
 
 
 def _yarn_version(manifests: Manifests, directory: str) -> str:
-    in_path = _VERSION_IN_YARN_PATH.search(str(peek_yaml(manifests, directory, BERRY_SETTINGS).get("yarnPath")))
+    yarn_path = peek_yaml(manifests, directory, BERRY_SETTINGS).get("yarnPath")
+    in_path = _VERSION_IN_YARN_PATH.search(yarn_path) if isinstance(yarn_path, str) else None
     if in_path:
         return in_path[1]
 
