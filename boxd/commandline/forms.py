@@ -16,7 +16,8 @@ from boxd.errors import InvalidSpecError
 
 # The well-known programs that start a server.
 _LAUNCHERS = re.compile(
-    r"npx|npm|node|uvx?|python[\d.]*|py|pipx|pnpm|pnpx|yarn|bunx?|deno|java|docker|podman|env|cmd|wsl|(ba)?sh|poetry|pdm"
+    r"npx|npm|node|uvx?|python[\d.]*|py|pipx|pnpm|pnpx|yarn|bunx?|deno|java|docker|podman|env|cmd|wsl|(ba)?sh"
+    r"|poetry|pdm|pipenv"
 )
 # The start of a Windows path, alone or as an option's value.
 DRIVE = re.compile(r"(?:-[\w-]+=)?[A-Za-z]:(?:\\|/(?!/))")

@@ -20,13 +20,15 @@ from boxd.model.server import BoxOptions
 from boxd.policy.paths import HostPath, PathPolicy, is_within, normalize, resolve
 from boxd.policy.plan import Mount, Project
 
-_PYTHON_MANIFESTS = ("pyproject.toml", "requirements.txt", "setup.py", "setup.cfg")
+_PYTHON_MANIFESTS = ("pyproject.toml", "requirements.txt", "setup.py", "setup.cfg", "Pipfile", "pylock.toml")
 # The files that mark a directory as a project. None stands for a command of no known ecosystem.
 _MANIFESTS: dict[Ecosystem | None, tuple[str, ...]] = {
     "python": _PYTHON_MANIFESTS,
     "node": ("package.json",),
     None: (*_PYTHON_MANIFESTS, "package.json"),
 }
+# The names that a package's build script may have, best first.
+BUILD_SCRIPTS = ("build", "compile")
 _IMAGE_DIRECTORIES = ("/usr", "/bin", "/sbin", "/lib")
 # A build may put a package.json of its own into one of these, and that does not make it a project.
 _BUILD_DIRECTORIES = ("dist", "build", "out", "lib")
@@ -53,6 +55,16 @@ def relative_to(project: HostPath, path: str) -> str | None:
             if is_within(candidate, root):
                 return posixpath.relpath(candidate, root)
     return None
+
+
+def has_build_script(project: Project) -> bool:
+    """Tell whether a package.json around a project's script has a script that may make that file. This blocks."""
+    for directory in PurePosixPath(project.script or ".").parents:
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+            scripts = json.loads(_read_manifest(project.source.resolved / directory / "package.json"))["scripts"]
+            if any(name in scripts for name in BUILD_SCRIPTS):
+                return True
+    return False
 
 
 class _ProjectSearch:

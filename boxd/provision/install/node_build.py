@@ -15,7 +15,7 @@ from boxd.commandline.node_launchers import PACKAGE_MANAGERS, read_manager_call
 from boxd.commandline.parsing import parse_command
 from boxd.errors import InvalidSpecError
 from boxd.policy.plan import Plan
-from boxd.policy.project import relative_to
+from boxd.policy.project import BUILD_SCRIPTS, relative_to
 from boxd.provision.install.manifests import Manifests, as_strings, directory_and_parents, get_table
 from boxd.provision.install.node import choose_executable
 from boxd.provision.install.node_packages import (
@@ -27,9 +27,7 @@ from boxd.provision.install.node_packages import (
     pnpm_members,
 )
 
-# The names that a package's build script may have, best first.
-_BUILD_SCRIPTS = ("build", "compile")
-# A package that has neither often builds in this one, which an install by boxd does not run.
+# A package with none of BUILD_SCRIPTS often builds in this one, which an install by boxd does not run.
 _PREPARE_SCRIPT = "prepare"
 _COMPILERS = ("tsc", "tsup", "tsdown", "esbuild", "webpack", "rollup", "swc", "babel")
 # These set variables, and then run the rest of their line.
@@ -250,7 +248,7 @@ class _BuildSearch:
     def _add_build_script(self, directory: str) -> bool:
         """Add a package's build script, and tell whether it has one."""
         scripts = get_table(self._package(directory), "scripts")
-        names = [name for name in _BUILD_SCRIPTS if name in scripts]
+        names = [name for name in BUILD_SCRIPTS if name in scripts]
         if not names and _is_a_build(str(scripts.get(_PREPARE_SCRIPT, ""))):
             names = [_PREPARE_SCRIPT]
         if names and ScriptRun(directory, names[0]) not in self._build.scripts:
@@ -279,7 +277,7 @@ def _is_a_build(line: str) -> bool:
             return True
         if words and words[0] in PACKAGE_MANAGERS:
             name = read_manager_call(words[0], words[1:]).script_name or ""
-            if name.partition(":")[0] in _BUILD_SCRIPTS:
+            if name.partition(":")[0] in BUILD_SCRIPTS:
                 return True
     return False
 
