@@ -19,6 +19,7 @@ from boxd.model.server import parse_spec
 from boxd.policy.needs import NeededPath, reaches
 from boxd.policy.paths import PathPolicy, directory_of, is_within, resolve
 from boxd.policy.software_needs import NeededSoftware
+from boxd.policy.worktrees import missing_git_directory
 from boxd.provision.lookup import MAX_DEPENDENCIES
 from boxd.registry.previews import PlannedEntry, Previewer, network_of_docker_line
 from boxd.registry.software_proposals import has_own_image
@@ -208,6 +209,7 @@ class _ProposalBuilder:
         self._want_folder(request.folder, belongs_to_folder=request.belongs_to_folder)
         self._want_data_directory(request.data_directory)
         self._grant_mounts()
+        self._grant_git_directories()
         self._grant_software(request.dependencies)
         if self._needs.hint.git_identity:
             self._request_git_identity()
@@ -354,6 +356,30 @@ class _ProposalBuilder:
             project = self._plan.project.source.written
             if any(mount.writable and is_within(project, mount.path) for mount in proposal.mounts):
                 proposal.host_path = project
+
+    def _grant_git_directories(self) -> None:
+        """A linked worktree has its history elsewhere. The policy adds that mount itself, once a root admits it."""
+        proposal = self._proposal
+        checkouts = [*proposal.given_mounts, *proposal.blocked_mounts, *proposal.mounts]
+        for checkout in checkouts:
+            directory = missing_git_directory(checkout.path, self._plan.session.mounts)
+            listed = checkouts + proposal.blocked_mounts
+            if directory is None or any(is_within(directory, mount.resolved) for mount in listed):
+                continue
+
+            paths = self._previewer.paths(proposal.roots)
+            writable = checkout.writable
+            if paths.protection(directory, writable=writable):
+                self._note(f"It is never given {directory}, which has the history of {checkout.path}.")
+                continue
+            is_under_a_root = paths.under_a_root(directory)
+            if self._rules.denied_path(directory, writable=writable) and not is_under_a_root:
+                self._note(f"It is not given {directory}, which its `sandbox` rules deny.")
+                continue
+            self._rules.check_path(directory, writable=writable)
+            proposal.blocked_mounts.append(PathAccess(directory, directory, writable))
+            if not is_under_a_root:
+                proposal.roots.append(directory)
 
     def _is_covered_by_another_mount(self, source: str, *, writable: bool) -> bool:
         for other, other_is_writable in self._wanted_mounts.items():

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import subprocess
 
 import pytest
 
@@ -122,6 +123,16 @@ def test_a_proposal_obeys_locks_and_keeps_the_profiles_packages(start_daemon):
     assert (found["software_options"], found["mounts"]) == ({"packages": ["jq", "pandoc"]}, [])
     assert sum("locks it" in note for note in found["notes"]) == 2
     assert "--browser" not in daemon.cli("add", "locked", "--", "npx", "@playwright/mcp").stderr
+
+
+def test_a_linked_worktree_is_proposed_with_its_git_directory(daemon, tmp_path):
+    git = ["git", "-C", tmp_path / "main", "-c", "user.name=a", "-c", "user.email=a@a.test"]
+    (tmp_path / "main").mkdir()
+    for words in (["init"], ["commit", "--allow-empty", "-ma"], ["worktree", "add", "../linked"]):
+        subprocess.run([*git, *words], check=True, capture_output=True)
+    spec = {"command": "uvx", "args": ["mcp-server-git", "--repository", f"{tmp_path}/linked"]}
+    assert proposal(daemon, spec)["roots"] == [f"{tmp_path}/linked", f"{tmp_path}/main/.git"]
+    assert proposal(daemon, spec, rules={"unwritable": [f"{tmp_path}/main"]})["roots"] == [f"{tmp_path}/linked"]
 
 
 def test_a_bare_host_in_a_variable_is_proposed_with_its_port(daemon):
