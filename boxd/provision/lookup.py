@@ -7,6 +7,7 @@ and a private index is followed just as an install would follow it.
 import asyncio
 import re
 from dataclasses import replace
+from urllib.parse import unquote
 
 from boxd.backends import Image, Images
 from boxd.diagnostics import Event, ProgressEvent
@@ -25,8 +26,11 @@ from boxd.tasks import in_thread
 from boxd.telemetry.progress import ProgressReporter
 
 _DRY_RUN = "--dry-run"
-# How uv and npm name a package that they would install, and how uv names one that it had to build and could not.
-_PACKAGE_LINE = re.compile(r"(?:^\s*\+ |^add |Failed to (?:download and )?build `)(?P<name>@?[\w./-]+)")
+# uv names each package that it would install, or the one that it had to build and could not.
+_UV_LINE = re.compile(r"(?:^\s*\+ |Failed to (?:download and )?build `)(?P<name>[\w.-]+)")
+# An older npm only counts the packages of a dry run, but every npm can log each one that it asks the registry about.
+_NPM_LOG_OPTION = "--loglevel=http"
+_NPM_LINE = re.compile(r"http fetch GET (?:200|304) \S+/(?P<name>[\w@%.-]+) \d+ms")
 MAX_DEPENDENCIES = 5000
 
 
@@ -51,9 +55,10 @@ class DependencyLookup:
             return names
 
         def note_package(event: Event) -> None:
-            found = _PACKAGE_LINE.search(event.message) if isinstance(event, ProgressEvent) else None
+            line = event.message if isinstance(event, ProgressEvent) else ""
+            found = _UV_LINE.search(line) or _NPM_LINE.search(line)
             if found and len(names) < MAX_DEPENDENCIES:
-                names.add(package_name(found["name"]))
+                names.add(package_name(unquote(found["name"])))
 
         progress = ProgressReporter(plan.name, None, note_package)
         try:
@@ -97,4 +102,4 @@ def _part_as_dry_run(part: RecipePart) -> RecipePart:
     """Nothing is installed, so there is no executable to look for either."""
     if isinstance(part, PythonRecipe):
         return replace(part, options=(*part.options, _DRY_RUN), guess=None)
-    return replace(part, options=(*part.options, _DRY_RUN), guessed=False)
+    return replace(part, options=(*part.options, _DRY_RUN, _NPM_LOG_OPTION), guessed=False)
