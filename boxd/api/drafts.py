@@ -129,8 +129,9 @@ async def look_up_dependencies(services: ServicesParam, body: JsonBody) -> JsonR
     request = parse_body(LookupRequest, body)
     services.supervisor.require_open()
     spec = parse_spec(request.spec)
-    # An install sees no mounts, and they may not have been granted yet.
-    spec = spec.model_copy(update={"box": spec.box.model_copy(update={"mounts": None})})
+    # None of these has a say in the dependencies, and the mounts may not have been granted yet.
+    unneeded = dict.fromkeys(("mounts", "packages", "browser", "build", "setup"))
+    spec = spec.model_copy(update={"box": spec.box.model_copy(update=unneeded)})
 
     plan = await services.servers.plan("lookup", spec, advise=False)
     names = await services.lookup.find(plan, request.timeout_sec) if isinstance(plan, Plan) else set()

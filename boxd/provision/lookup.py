@@ -5,6 +5,7 @@ and a private index is followed just as an install would follow it.
 """
 
 import asyncio
+import contextlib
 import re
 from dataclasses import replace
 from urllib.parse import unquote
@@ -31,7 +32,26 @@ _UV_LINE = re.compile(r"(?:^\s*\+ |Failed to (?:download and )?build `)(?P<name>
 # An older npm only counts the packages of a dry run, but every npm can log each one that it asks the registry about.
 _NPM_LOG_OPTION = "--loglevel=http"
 _NPM_LINE = re.compile(r"http fetch GET (?:200|304) \S+/(?P<name>[\w@%.-]+) \d+ms")
+_NEWER_PYTHON = re.compile(r"Python ?>= ?(?P<release>3\.\d{1,2})")
 MAX_DEPENDENCIES = 5000
+
+
+class _Findings:
+    """What the output of a dry run has told so far."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+        # The release of Python that a package asks for, if uv has said that its own is too old.
+        self.wanted_python: str | None = None
+
+    def read(self, event: Event) -> None:
+        line = event.message if isinstance(event, ProgressEvent) else ""
+        package = _UV_LINE.search(line) or _NPM_LINE.search(line)
+        if package and len(self.names) < MAX_DEPENDENCIES:
+            self.names.add(package_name(unquote(package["name"])))
+        python = _NEWER_PYTHON.search(line)
+        if python:
+            self.wanted_python = python["release"]
 
 
 class DependencyLookup:
@@ -50,37 +70,37 @@ class DependencyLookup:
 
         With `timeout_sec` it takes no longer than that, and fetches no image. Otherwise it has the time of a start.
         """
-        names: set[str] = set()
         if plan.project or _names_a_secret(plan):
-            return names
+            return set()
 
-        def note_package(event: Event) -> None:
-            line = event.message if isinstance(event, ProgressEvent) else ""
-            found = _UV_LINE.search(line) or _NPM_LINE.search(line)
-            if found and len(names) < MAX_DEPENDENCIES:
-                names.add(package_name(unquote(found["name"])))
-
-        progress = ProgressReporter(plan.name, None, note_package)
-        try:
+        findings = _Findings()
+        progress = ProgressReporter(plan.name, None, findings.read)
+        # A package that failed to build is named all the same, and may be the very one that needs something.
+        with contextlib.suppress(BoxdError, TimeoutError):
             async with asyncio.timeout(timeout_sec):
                 if timeout_sec and await self._images.find(plan) is None:
-                    return names
+                    return set()
                 image = await self._provisioner.image(plan, progress)
-                seconds = min(plan.startup_timeout_sec, timeout_sec or plan.startup_timeout_sec)
-                await self._run_dry(plan, image, progress, seconds)
-        except (BoxdError, TimeoutError):
-            # A package that failed to build is named, and may be the very one that needs something.
-            return names
-        return names
+                deadline = StartupDeadline(progress)
+                deadline.start(min(plan.startup_timeout_sec, timeout_sec or plan.startup_timeout_sec))
+                # As with an update that is on trial, no server can find the environment, which is empty.
+                request = ProvisionRequest(
+                    plan=plan, is_saved=False, home=None, progress=progress, deadline=deadline, renews_dependencies=True
+                )
+                await self._resolve(request, image, findings)
+        return findings.names
 
-    async def _run_dry(self, plan: Plan, image: Image, progress: ProgressReporter, seconds: float) -> None:
-        recipe = _as_dry_run(await in_thread(make_recipe, plan))
-        deadline = StartupDeadline(progress)
-        deadline.start(seconds)
-        # As with an update that is on trial, no server can find the environment, which is empty.
-        request = ProvisionRequest(
-            plan=plan, is_saved=False, home=None, progress=progress, deadline=deadline, renews_dependencies=True
-        )
+    async def _resolve(self, request: ProvisionRequest, image: Image, findings: _Findings) -> None:
+        recipe = await in_thread(make_recipe, request.plan)
+        try:
+            await self._run(request, _as_dry_run(recipe, None), image)
+        except BoxdError:
+            if findings.wanted_python is None:
+                raise
+            # uv can resolve for a Python that the sandbox does not have.
+            await self._run(request, _as_dry_run(recipe, findings.wanted_python), image)
+
+    async def _run(self, request: ProvisionRequest, recipe: Recipe, image: Image) -> None:
         with self._provisioner.hold_files():
             environment = await self._installer.install(request, recipe, image)
             if environment:
@@ -94,12 +114,14 @@ def _names_a_secret(plan: Plan) -> bool:
     return any(secret_references(text) for text in texts)
 
 
-def _as_dry_run(recipe: Recipe) -> Recipe:
-    return replace(recipe, parts=tuple(map(_part_as_dry_run, recipe.parts)), digest=f"{recipe.digest}{_DRY_RUN}")
+def _as_dry_run(recipe: Recipe, python: str | None) -> Recipe:
+    parts = tuple(_part_as_dry_run(part, python) for part in recipe.parts)
+    return replace(recipe, parts=parts, digest=f"{recipe.digest}{_DRY_RUN}{python}")
 
 
-def _part_as_dry_run(part: RecipePart) -> RecipePart:
+def _part_as_dry_run(part: RecipePart, python: str | None) -> RecipePart:
     """Nothing is installed, so there is no executable to look for either."""
     if isinstance(part, PythonRecipe):
-        return replace(part, options=(*part.options, _DRY_RUN), guess=None)
+        version = [f"--python-version={python}"] if python else []
+        return replace(part, options=(*part.options, _DRY_RUN, *version), guess=None)
     return replace(part, options=(*part.options, _DRY_RUN, _NPM_LOG_OPTION), guessed=False)
