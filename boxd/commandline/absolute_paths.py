@@ -133,8 +133,9 @@ def _anchor_code(words: list[str], here: str, *, has_image: bool) -> None:
     words[:] = [_expand_home(word) for word in words]
     for path in _code_paths(parse_command(words), here, has_image=has_image):
         for index, word in enumerate(words):
-            is_option_value = word.startswith("--") and word.partition("=")[2] == path
-            if word == path or is_option_value:
+            is_after_an_equals_sign = word.startswith("-") and word.partition("=")[2] == path
+            is_joined_to_a_letter = re.fullmatch("-[A-Za-z]", word[:2]) and word[2:] == path
+            if word == path or is_after_an_equals_sign or is_joined_to_a_letter:
                 words[index] = word.removesuffix(path) + _join(here, path)
                 break
 
@@ -155,6 +156,8 @@ def _code_paths(command: Command, here: str, *, has_image: bool) -> list[str]:
     # With an image, a script that is not here may be the image's.
     if command.script and (not has_image or os.path.exists(_join(here, command.script))):
         paths.append(command.script + command.script_object)
+    # A path may be both the project and an option's value, and each word is changed once.
+    paths += [path for path in command.paths_in_options if path != command.project or command.uv_run is not None]
     return paths
 
 

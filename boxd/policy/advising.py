@@ -3,13 +3,14 @@
 import os
 from collections.abc import Collection, Sequence
 
-from boxd.diagnostics import AddMount, BoxKey, GiveNetwork, Notice, NoticeCode, SetOption
+from boxd.diagnostics import AddMount, AllowRoot, BoxKey, GiveNetwork, Notice, NoticeCode, SetOption
 from boxd.model.hints import DataFile
 from boxd.policy.invocation import Invocation
 from boxd.policy.needs import NeededPath, find_needs
 from boxd.policy.paths import PathPolicy, directory_of, is_within, resolve
 from boxd.policy.plan import Plan, Project
 from boxd.policy.software_needs import NeededSoftware, software_for_hint
+from boxd.policy.worktrees import missing_git_directory
 
 _RUNS_AS_ROOT = (
     "This server runs as root (without capabilities), because root owns its mounts. "
@@ -30,6 +31,7 @@ def find_warnings(
 
     needs = find_needs(plan, paths)
     warnings += [path_warning(needed, paths) for needed in needs.paths]
+    warnings += _git_directory_warnings(plan, paths)
     if needs.is_offline and needs.hint.hosts:
         warnings.append(_network_warning(needs.hint.hosts))
     if not invocation.asked.image:
@@ -89,6 +91,23 @@ def mount_for_a_write(directory: str, plan: Plan) -> AddMount:
         if named.count("/") > 1 and is_within(directory, named) and not is_public:
             return AddMount(f"${name}", writable=True)
     return AddMount(directory, writable=True)
+
+
+def _git_directory_warnings(plan: Plan, paths: PathPolicy) -> list[Notice]:
+    """Warn of each mounted worktree whose git directory the policy could not add."""
+    warnings = []
+    for mount in plan.session.mounts:
+        directory = missing_git_directory(mount.source.resolved, plan.session.mounts)
+        if directory is None:
+            continue
+        subject = f"{directory} is the git directory of {mount.source.written}"
+        protection = paths.protection(directory, writable=mount.writable)
+        if protection:
+            warnings.append(Notice(NoticeCode.PATH_PROTECTED, f"{subject}, and no server is given it ({protection})."))
+        else:
+            fix = AddMount(directory, mount.writable) if paths.under_a_root(directory) else AllowRoot(directory)
+            warnings.append(Notice(NoticeCode.PATH_NOT_MOUNTED, f"{subject}, and the server will not see it.", (fix,)))
+    return warnings
 
 
 def _check_script(project: Project) -> list[Notice]:

@@ -134,6 +134,10 @@ def test_a_linked_worktree_is_proposed_with_its_git_directory(daemon, tmp_path):
     assert proposal(daemon, spec)["roots"] == [f"{tmp_path}/linked", f"{tmp_path}/main/.git"]
     assert proposal(daemon, spec, rules={"unwritable": [f"{tmp_path}/main"]})["roots"] == [f"{tmp_path}/linked"]
 
+    subprocess.run([*git, "worktree", "add", daemon.root / "allowed"], check=True, capture_output=True)
+    said = daemon.cli("add", "worktree", "--mount", daemon.root / "allowed", "--", "x").stderr
+    assert f"boxd allow {tmp_path}/main/.git" in said
+
 
 def test_a_bare_host_in_a_variable_is_proposed_with_its_port(daemon):
     env = {"MYSQL_HOST": "db.test", "DATA_HOST": "b.test", "DATA_PORT": "81", "MCP_HOST": "c.test", "MCP_PORT": "82"}
