@@ -92,12 +92,14 @@ class DependencyLookup:
 
     async def _resolve(self, request: ProvisionRequest, image: Image, findings: _Findings) -> None:
         recipe = await in_thread(make_recipe, request.plan)
+        # uv can resolve for a Python that the sandbox does not have, so no runtime is fetched for a lookup.
+        release = request.plan.python_release
+        request = replace(request, plan=replace(request.plan, python_release=None))
         try:
-            await self._run(request, _as_dry_run(recipe, None), image)
+            await self._run(request, _as_dry_run(recipe, release), image)
         except BoxdError:
             if findings.wanted_python is None:
                 raise
-            # uv can resolve for a Python that the sandbox does not have.
             await self._run(request, _as_dry_run(recipe, findings.wanted_python), image)
 
     async def _run(self, request: ProvisionRequest, recipe: Recipe, image: Image) -> None:
@@ -115,7 +117,7 @@ def _names_a_secret(plan: Plan) -> bool:
 
 
 def _as_dry_run(recipe: Recipe, python: str | None) -> Recipe:
-    parts = tuple(_part_as_dry_run(part, python) for part in recipe.parts)
+    parts = tuple(_part_as_dry_run(part, python) for part in recipe.parts if isinstance(part, RecipePart))
     return replace(recipe, parts=parts, digest=f"{recipe.digest}{_DRY_RUN}{python}")
 
 
@@ -123,5 +125,5 @@ def _part_as_dry_run(part: RecipePart, python: str | None) -> RecipePart:
     """Nothing is installed, so there is no executable to look for either."""
     if isinstance(part, PythonRecipe):
         version = [f"--python-version={python}"] if python else []
-        return replace(part, options=(*part.options, _DRY_RUN, *version), guess=None)
+        return replace(part, options=(*part.options, _DRY_RUN, *version), python=None, guess=None)
     return replace(part, options=(*part.options, _DRY_RUN, _NPM_LOG_OPTION), guessed=False)

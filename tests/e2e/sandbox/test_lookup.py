@@ -52,7 +52,7 @@ def test_the_users_own_index_says_what_an_unknown_package_needs(daemon, index):
     index.publish_npm("surfer", "1.0.0", bin="index.js", dependencies={"puppeteer-core": "1"})
     environments = daemon.environments()
 
-    said = daemon.cli("add", "converter", "--", "uvx", "converter").stderr
+    said = daemon.cli("add", "converter", "--", "uvx", "--python", "3.9", "converter").stderr
     assert "`boxd edit converter --package pandoc`" in said
     said = daemon.cli("import", "-", input='{"surfer": {"command": "npx", "args": ["surfer"]}}').stdout
     assert "To grant: boxd edit surfer --browser" in said
