@@ -7,6 +7,9 @@ What to install is a *recipe*, which is made from the plan and from the project'
 
     recipe            makes the recipe, and the digests by which an installed environment is found again
     python, node      make the part of a recipe for each ecosystem
+    node_packages     reads how the packages of a Node project relate
+    node_managers     chooses between npm, pnpm and Yarn
+    node_build        finds the packages that must be built after the install
     manifests         reads the project's files that decide what is installed, such as package.json
     requirements      follows what a Python manifest refers to, such as an included file or a local package
     project_indexes   finds the Python indexes that the manifests name
@@ -32,7 +35,7 @@ Where the install runs is a sandbox, which usually reaches the network only thro
 
     context           opens that sandbox, and runs one command in it
     python_install    the commands that install the Python part of a recipe, with uv or with pip
-    node_install      the commands that install the Node part, with npm
+    node_install      the commands that install the Node part, with npm, or through node_manager_install
     reach             the rules of its gate
     default_indexes   asks uv and npm which index they use when none is set
 
