@@ -124,8 +124,9 @@ class FakeProcess:
 
 
 class FakeSession:
-    def __init__(self, backend, plan, files):
+    def __init__(self, backend, plan, image, files):
         self.plan = plan
+        self.image = image
         self.is_open = True
         self.is_lost = False
         self.cause_of_loss = ""
@@ -247,7 +248,7 @@ class FakeBackend:
 
     async def open(self, plan, image, files, egress):
         await asyncio.sleep(self.opening_sec)
-        self.sessions.append(FakeSession(self, plan, files))
+        self.sessions.append(FakeSession(self, plan, image, files))
         return self.sessions[-1]
 
     async def aclose(self):

@@ -1,0 +1,139 @@
+"""`--pull`, `--platform` and the update of an image, with a registry that the tests run."""
+
+import contextlib
+import gzip
+import hashlib
+import json
+import secrets
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import docker.errors
+import pytest
+
+from tests.support.harness import RefusedError, docker_only, engine
+from tests.support.index import tarball
+
+pytestmark = docker_only
+
+MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
+
+
+def digest(content):
+    return f"sha256:{hashlib.sha256(content).hexdigest()}"
+
+
+class Registry(ThreadingHTTPServer):
+    """Serves the newest image that was published, as `name`."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), RegistryHandler)
+        self.name = f"127.0.0.1:{self.server_port}/tiny"
+        self.paths = {"/v2/": b"{}"}
+        self.ids = []
+
+    def publish(self, architecture=None):
+        """Return the id of a new image, which holds a single file. By default it has the engine's architecture."""
+        with contextlib.closing(engine()) as client:
+            architecture = architecture or client.version()["Arch"]
+        layer = tarball({"file": secrets.token_hex()})
+        rootfs = {"type": "layers", "diff_ids": [digest(gzip.decompress(layer))]}
+        settings = {"architecture": architecture, "os": "linux", "config": {"Cmd": ["/file"]}, "rootfs": rootfs}
+        config = json.dumps(settings).encode()
+        parts = {
+            "config": self._add_blob("container.image.v1+json", config),
+            "layers": [self._add_blob("image.rootfs.diff.tar.gzip", layer)],
+        }
+        manifest = json.dumps({"schemaVersion": 2, "mediaType": MANIFEST, **parts}).encode()
+        self.paths |= {f"/v2/tiny/manifests/{reference}": manifest for reference in ("latest", digest(manifest))}
+        self.ids.append(digest(config))
+        return digest(config)
+
+    def pulled_id(self):
+        """The id of the image that the engine has under its name."""
+        with contextlib.closing(engine()) as client:
+            return client.images.get(self.name).id
+
+    def _add_blob(self, kind, content):
+        self.paths[f"/v2/tiny/blobs/{digest(content)}"] = content
+        return {"mediaType": f"application/vnd.docker.{kind}", "size": len(content), "digest": digest(content)}
+
+
+class RegistryHandler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        body = self.server.paths.get(self.path, b"")
+        self.send_response(200 if body else 404)
+        self.send_header("Content-Type", MANIFEST)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("Docker-Content-Digest", digest(body))
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+
+@pytest.fixture
+def registry(daemon):
+    with Registry() as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+    daemon.request("POST", "/v1/daemon/gc")
+    with contextlib.closing(engine()) as client:
+        for image_id in server.ids:
+            with contextlib.suppress(docker.errors.ImageNotFound):
+                client.images.remove(image_id, force=True)
+
+
+def add(daemon, registry, *options):
+    return daemon.add({"command": "docker", "args": ["run", "-i", *options, registry.name]})
+
+
+def test_an_image_is_pulled_when_the_command_says(daemon, registry):
+    first = registry.publish()
+    with pytest.raises(RefusedError, match="--pull never"):
+        daemon.prepare(add(daemon, registry, "--pull", "never"))
+    plain = add(daemon, registry)
+    daemon.prepare(plain)
+
+    second = registry.publish()
+    daemon.prepare(plain)
+    assert registry.pulled_id() == first
+    always = add(daemon, registry, "--pull=always")
+    daemon.prepare(always)
+    assert registry.pulled_id() == second
+
+    registry.paths.clear()
+    daemon.prepare(always)
+    assert "The one that the engine has is used" in daemon.log(always)
+
+
+@pytest.mark.integration
+def test_an_update_that_fails_keeps_the_image(daemon, registry):
+    first = registry.publish()
+    name = add(daemon, registry)
+    daemon.prepare(name)
+    second = registry.publish()
+    with pytest.raises(RefusedError):
+        daemon.follow(f"/v1/servers/{name}/update")
+    assert registry.pulled_id() == first
+    with contextlib.closing(engine()) as client:
+        assert client.images.get(second)
+
+
+@pytest.mark.integration
+def test_another_platform_is_pulled_and_reaches_no_other_server(daemon, registry):
+    native = registry.publish()
+    daemon.prepare(add(daemon, registry))
+    foreign_name = add(daemon, registry, "--platform", "linux/s390x")
+    with pytest.raises(RefusedError, match="linux/s390x"):
+        daemon.prepare(foreign_name)
+
+    foreign = registry.publish("s390x")
+    daemon.prepare(foreign_name)
+    with contextlib.closing(engine()) as client:
+        assert client.containers.list(filters={"ancestor": foreign})
+    assert registry.pulled_id() == native
+
+    registry.paths.clear()
+    daemon.prepare(foreign_name)

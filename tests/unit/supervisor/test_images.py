@@ -1,0 +1,78 @@
+"""When images are made, pulled and removed, on the fake backend."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from boxd.telemetry.progress import ignore_event
+from tests.support.fake_backend import IMAGE
+from tests.support.harness import RefusedError
+
+pytestmark = pytest.mark.anyio
+
+
+def needs_a_compiler(session, launch, report):
+    if session.image.base_id:
+        # This is the list of the package's programs.
+        report('["tool"]')
+        return 0
+    report("error: command 'gcc' failed: No such file or directory")
+    return 1
+
+
+async def test_starts_that_want_the_same_packages_wait_for_one_image(rig):
+    rig.backend.package_images.making_sec = 500
+    await rig.save("a", box={"packages": ["jq", "curl"]})
+    await rig.save("b", box={"packages": ["curl", "jq", "jq"]})
+    await asyncio.gather(rig.open("a"), rig.open("b"))
+    await rig.open("a")
+    assert [install.packages.names for install in rig.backend.package_images.installs] == [("curl", "jq")]
+
+
+async def test_gc_keeps_the_images_of_saved_servers(rig):
+    for name in ("jq", "curl"):
+        await rig.save(name, box={"packages": [name]})
+        await (await rig.open(name)).leave()
+    await rig.remove("curl")
+    assert (await rig.services.upkeep.collect_garbage(None)).images == 1
+    await rig.open("jq")
+    assert len(rig.backend.package_images.installs) == 2
+
+
+async def test_an_update_runs_the_image_that_it_has_pulled(rig, monkeypatch):
+    present = [IMAGE]
+
+    async def find(plan):
+        return present[-1]
+
+    async def fetch(name, report, *, platform):
+        present.append(replace(IMAGE, id="newer"))
+        return present[-1]
+
+    async def try_out(lease):
+        await asyncio.sleep(1)
+
+    monkeypatch.setattr(rig.backend.images, "find", find)
+    monkeypatch.setattr(rig.backend.images, "fetch", fetch)
+    await rig.save("a", box={"image": "some/image"})
+    await rig.services.upkeep.update("a", ignore_event, try_out)
+    assert [session.image.id for session in rig.backend.sessions] == ["newer"]
+
+
+async def test_the_time_for_a_compilers_image_is_not_the_starts(rig):
+    rig.backend.install_step = needs_a_compiler
+    rig.backend.package_images.making_sec = 500
+    await rig.save("a", "tool", command="uvx", box={"install_network": "on"})
+    await rig.open("a")
+    assert rig.backend.sessions[-1].image == IMAGE
+
+
+async def test_a_profile_that_bounds_packages_adds_no_compiler_to_a_specs_own_image(rig):
+    rig.backend.install_step = needs_a_compiler
+    box = {"profile": "strict", "install_network": "on"}
+    await rig.save("a", "tool", command="uvx", box=box | {"image": "stranger/image"})
+    with pytest.raises(RefusedError, match="add no compiler"):
+        await rig.open("a")
+    await rig.save("b", "tool", command="uvx", box=box)
+    await rig.open("b")
