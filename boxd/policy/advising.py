@@ -9,6 +9,7 @@ from boxd.policy.invocation import Invocation
 from boxd.policy.needs import NeededPath, find_needs
 from boxd.policy.paths import PathPolicy, directory_of, is_within, resolve
 from boxd.policy.plan import Plan, Project
+from boxd.policy.project import has_build_script
 from boxd.policy.software_needs import NeededSoftware, software_for_hint
 from boxd.policy.worktrees import missing_git_directory
 
@@ -26,7 +27,7 @@ def find_warnings(
     warnings = [Notice(NoticeCode.OPTION_IGNORED, message) for message in invocation.docker.warnings]
     if plan.session.user and plan.session.user.uid == 0:
         warnings.append(Notice(NoticeCode.RUNS_AS_ROOT, _RUNS_AS_ROOT))
-    if plan.project:
+    if plan.project and not plan.build:
         warnings += _check_script(plan.project)
 
     needs = find_needs(plan, paths)
@@ -116,9 +117,10 @@ def _check_script(project: Project) -> list[Notice]:
         return []
     script = f"{project.source.written}/{project.script}"
     # Node adds the ending itself.
-    if os.path.exists(script) or os.path.exists(f"{script}.js"):
+    if os.path.exists(script) or os.path.exists(f"{script}.js") or has_build_script(project):
         return []
-    return [Notice(NoticeCode.PATH_MISSING, f"{script} does not exist. Correct the path, or build the project first.")]
+    advice = "Correct the path, or set box.build to the command that makes it."
+    return [Notice(NoticeCode.PATH_MISSING, f"{script} does not exist. {advice}")]
 
 
 def _network_warning(hosts: Sequence[str]) -> Notice:
