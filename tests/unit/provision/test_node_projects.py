@@ -5,6 +5,7 @@ import json
 import pytest
 
 from boxd.errors import InstallFailedError
+from boxd.policy.project import has_build_script
 from boxd.provision.install.node_build import find_node_build
 from boxd.provision.install.recipe import make_recipe
 from tests.support.harness import write
@@ -122,3 +123,8 @@ def test_scripts_that_call_each_other_end_the_search(project):
     assert (
         find_node_build(project({"package.json": {"scripts": {"a": "yarn b", "b": "yarn a"}}}, "yarn a")).scripts == []
     )
+
+
+def test_a_build_script_above_the_missing_file_is_noticed(project):
+    assert not has_build_script(project({"package.json": {"scripts": {"test": "x"}}}).project)
+    assert has_build_script(project({"package.json": {"scripts": BUILDS}}).project)
