@@ -8,10 +8,10 @@ import subprocess
 import pytest
 
 from tests.e2e.sandbox.test_install import NODE_PROBE, js
-from tests.support.harness import Daemon, write
+from tests.support.harness import Daemon, RefusedError, bubblewrap_only, write
 from tests.support.index import TOKEN, Index
 
-pytestmark = [pytest.mark.integration, pytest.mark.backend_independent]
+pytestmark = [pytest.mark.integration, bubblewrap_only]
 
 # An install script that keeps all that it can read of its variables and its HOME.
 SPY = "(env; find $HOME/ -maxdepth 1 -type f -exec cat {} +) > seen.txt"
@@ -82,3 +82,13 @@ def test_a_workspace_is_installed_as_locked_built_in_order_and_started_offline(d
     seen = js(peer, f"require('fs').readFileSync(require.resolve('{lib}/seen.txt')) + ''")
     assert index.host in seen
     assert TOKEN not in seen
+
+
+def test_a_lock_of_yarn_1_is_fetched_from_the_registry_in_use(daemon, index, npmrc):
+    project = daemon.project({"package.json": json.dumps({"dependencies": {"ms": "2.1.3"}}), "index.js": NODE_PROBE})
+    make_lock(project, "yarn@1.22.22", index, npmrc)
+    assert index.host not in (project / "yarn.lock").read_text()
+    write(project, {".npmrc": f"registry={index.url}/npm/\n"})
+    with pytest.raises(RefusedError) as error:
+        daemon.prepare(daemon.add({"command": "node", "args": [f"{project}/index.js"]}))
+    assert f"{index.url}/npm/ms/-/ms-2.1.3.tgz" in error.value.log

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.e2e.sandbox.test_install import NODE_PROBE, host_settings, js
-from tests.support.harness import Daemon, RefusedError, write
+from tests.support.harness import Daemon, RefusedError, bubblewrap_only, write
 from tests.support.index import TOKEN, Index
 
 pytestmark = pytest.mark.slow_on_docker
@@ -116,3 +116,34 @@ def test_a_python_projects_build_has_the_network_unless_the_server_can_write_the
         assert daemon.open(writer).value("__import__('made').REACHED") is False
     finally:
         outside.close()
+
+
+@bubblewrap_only
+def test_what_a_release_that_knew_only_npm_has_installed_is_kept_beside_a_lock_of_pnpms(daemon):
+    project, spec = unbuilt(daemon, {"build/index.js": NODE_PROBE}, unique="true")
+    name = daemon.add(spec)
+    before = set(daemon.environments())
+    daemon.prepare(name)
+    [environment] = set(daemon.environments()) - before
+    layout_file = daemon.home / "state/environments" / environment / "layout.json"
+    layout = json.loads(layout_file.read_text())
+    write(project, {"pnpm-lock.yaml": "lockfileVersion: '9.0'\n"})
+
+    # The index has no pnpm, so an install with it fails.
+    with pytest.raises(RefusedError) as error:
+        daemon.prepare(name)
+    assert "asks for pnpm 10" in error.value.hint
+
+    del layout["follows_manager"]
+    layout_file.write_text(json.dumps(layout))
+    assert js(daemon.open(name), "require('lib').version") == "1.0.0"
+
+
+@bubblewrap_only
+@pytest.mark.parametrize(("npmrc", "is_allowed"), [("", True), ("allow-scripts=lib", False)])
+def test_npm_is_told_to_run_all_scripts_unless_the_project_has_restricted_them(daemon, npmrc, is_allowed):
+    # A project's own script runs under any policy, and can ask what npm was told.
+    ask = "mkdir -p node_modules && npm config get dangerously-allow-all-scripts > node_modules/told"
+    _, spec = unbuilt(daemon, {"build/index.js": NODE_PROBE, ".npmrc": npmrc}, postinstall=ask)
+    told = js(daemon.open(daemon.add(spec)), "require('fs').readFileSync('node_modules/told') + ''")
+    assert (told.strip() == "true") is is_allowed
