@@ -47,7 +47,7 @@ def poetry_files(pyproject, packages):
 
 def add(daemon, public, line, cwd=None, **box):
     command, *args = line.split()
-    env = {"PIP_INDEX_URL": f"{public.url}/simple"}
+    env = {"PIP_INDEX_URL": f"{public.url}/simple", "PIP_TRUSTED_HOST": public.host}
     return daemon.add({"command": command, "args": args, "cwd": cwd and str(cwd), "env": env, "box": box})
 
 

@@ -3,6 +3,7 @@
 import io
 import json
 import zipfile
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -107,18 +108,18 @@ def test_a_package_that_would_run_npm_install_does_without_node_unless_a_setup_h
 def test_an_install_at_run_time_is_not_tried_again_and_its_fix_is_a_setup(daemon, index):
     index.publish_npm("late", "1.0.0")
     project = daemon.project({"js/package.json": json.dumps({"dependencies": {"late": "1"}})})
-    npm = f"npm install --no-audit --loglevel=http --registry={index.url}/npm/ 2>&1"
+    npm = "npm install --no-audit --loglevel=http --registry={}/npm/ 2>&1"
 
     name = daemon.add_probe(project, network="deny")
     peer = daemon.open(name)
-    output = peer.value("sh(line)", line=f"cd js; {npm}")
+    output = peer.value("sh(line)", line="cd js; " + npm.format(f"http://localhost:{urlsplit(index.url).port}"))
     assert "attempt 1 failed" in output
     assert "attempt 2" not in output
     peer.run("print(output, file=sys.stderr, flush=True)", output=output)
     eventually(lambda: "box.setup" in daemon.log(name))
 
     allowed = daemon.probe(project, network="on")
-    assert "added 1 package" in allowed.value("sh(line)", line=f"cp js/package.json ~; cd; {npm}")
+    assert "added 1 package" in allowed.value("sh(line)", line="cp js/package.json ~; cd; " + npm.format(index.url))
 
 
 def wheel_with(name, files):
