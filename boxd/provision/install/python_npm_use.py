@@ -75,6 +75,6 @@ async def guard_against_npm_install(context: InstallContext, python: str) -> Non
     for folder in folders:
         in_environment = folder.replace(context.environment, "$BOXD_ENVIRONMENT", 1)
         context.report(
-            f"A package would run `npm install` beside its code, so it is told that there is no Node. "
+            "A package would run `npm install` beside its code, so it is told that there is no Node. "
             f"To let it use Node, add --setup 'cd {in_environment} && npm install'."
         )

@@ -73,3 +73,9 @@ def servers_own_command(argv: Sequence[str]) -> Sequence[str]:
     """Return a command without what `fill_home_first` may have put before it."""
     wrapper = fill_home_first((), environment="")
     return argv[len(wrapper) :] if _FILL_HOME in argv else argv
+
+
+def with_another_command(argv: Sequence[str], command: Sequence[str]) -> tuple[str, ...]:
+    """Return what runs `command` in the place of a server's own, and fills HOME first if the server's `argv` does."""
+    wrapper_length = len(argv) - len(servers_own_command(argv))
+    return *argv[:wrapper_length], *command

@@ -81,6 +81,11 @@ def test_a_new_setup_renews_a_kept_home_but_leaves_what_the_server_wrote(daemon)
     assert lines.splitlines() == ["edited mine", "large two", "own mine", "two two", "untouched two"]
 
 
+def test_a_shell_finds_what_a_setup_made_for_a_server_with_nothing_to_install(daemon):
+    name = daemon.add({"command": "sh", "args": ["-c", "cat"], "box": {"setup": ["touch", "made"], "persist": False}})
+    assert daemon.cli("shell", name, "--", "ls", input="").stdout == "made\n"
+
+
 def test_a_setup_that_fails_says_so_and_leaves_no_environment(daemon):
     before = daemon.environments()
     name = daemon.add({"command": "sh", "args": ["-c", "cat"], "box": {"setup": "echo no such model; exit 3"}})
