@@ -15,7 +15,7 @@ from boxd.model.server import NPM_CONSTRAINT
 from boxd.policy.plan import Plan
 from boxd.provision.install.manifests import Manifests, as_strings, directory_and_parents, get_table
 from boxd.provision.install.project_indexes import HEADER_FILE, index_settings_in, indexes_for_uv
-from boxd.provision.install.python_locks.finding import LockFormat, add_lock, choose_selection, find_lock
+from boxd.provision.install.python_locks.finding import LockFormat, add_lock, find_lock, group_options
 from boxd.provision.install.requirements import RequirementsReader, check_index_option, script_header
 
 # uv's option for the date after which a release is too new to install.
@@ -288,7 +288,7 @@ def _from_lock_file(manifests: Manifests, directory: str, command: Command, lock
     return PythonRecipe(
         directory,
         lock_file=lock_format.name,
-        lock_options=choose_selection(command),
+        lock_options=group_options(command),
         installs_project=installs_project,
         env=_version_variables(pyproject),
     )

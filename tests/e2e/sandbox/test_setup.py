@@ -3,7 +3,6 @@
 import io
 import json
 import zipfile
-from urllib.parse import urlsplit
 
 import pytest
 
@@ -21,6 +20,18 @@ DOWNLOAD = """
     (cache / "large").write_text("x" * 2_000_000)
     pathlib.Path(sys.prefix, "beside").write_text(repr(dict(os.environ)))
     pathlib.Path("made.txt").write_text(str(sorted(os.listdir())))
+"""
+# A registry inside the sandbox, whose answer an installer takes for a passing fault.
+SERVE_FAILURES = """
+    import http.server, threading
+    requests = []
+    class Failing(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(self.path)
+            self.send_error(503)
+    server = http.server.HTTPServer(("127.0.0.1", 0), Failing)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    result = f"http://127.0.0.1:{server.server_port}"
 """
 # As readabilipy does it.
 USES_NODE_IF_THERE = """
@@ -113,13 +124,16 @@ def test_a_package_that_would_run_npm_install_does_without_node_unless_a_setup_h
 def test_an_install_at_run_time_is_not_tried_again_and_its_fix_is_a_setup(daemon, index):
     index.publish_npm("late", "1.0.0")
     project = daemon.project({"js/package.json": json.dumps({"dependencies": {"late": "1"}})})
-    npm = "npm install --no-audit --loglevel=http --registry={}/npm/ 2>&1"
+    npm = "npm install --no-audit --no-update-notifier --registry={}/npm/ 2>&1"
 
     name = daemon.add_probe(project, network="deny")
     peer = daemon.open(name)
-    output = peer.value("sh(line)", line="cd js; " + npm.format(f"http://localhost:{urlsplit(index.url).port}"))
-    assert "attempt 1 failed" in output
-    assert "attempt 2" not in output
+    registry = peer.run(SERVE_FAILURES)
+    peer.value("sh(line)", line="cd js; " + npm.format(registry))
+    assert peer.value("requests") == ["/npm/late"]
+
+    peer.run("server.shutdown(); server.server_close()")
+    output = peer.value("sh(line)", line="cd js; " + npm.format(registry))
     peer.run("print(output, file=sys.stderr, flush=True)", output=output)
     eventually(lambda: "box.setup" in daemon.log(name))
 

@@ -13,7 +13,7 @@ from boxd.commandline.command import Command
 from boxd.errors import InstallFailedError
 from boxd.provision.install.manifests import Manifests
 from boxd.provision.install.python_locks.others import read_pdm_lock, read_pipfile_lock, read_pylock
-from boxd.provision.install.python_locks.packages import LockedPackage, MarkerValues, Selection
+from boxd.provision.install.python_locks.packages import GroupChoice, LockedPackage, MarkerValues
 from boxd.provision.install.python_locks.poetry import read_poetry_lock
 from boxd.provision.install.requirements import RequirementsReader, decode_manifest
 
@@ -36,7 +36,7 @@ class LockFormat:
     relock: str
     # The file that it is made from.
     manifest: str
-    read: Callable[[dict[str, Any], dict[str, Any], Selection, MarkerValues], list[LockedPackage]]
+    read: Callable[[dict[str, Any], dict[str, Any], GroupChoice, MarkerValues], list[LockedPackage]]
 
 
 # Where a project has several, the first is followed.
@@ -66,7 +66,7 @@ def find_lock(manifests: Manifests, directory: str, command: Command, *, is_uvs:
     return next(iter(present), None)
 
 
-def choose_selection(command: Command) -> tuple[str, ...]:
+def group_options(command: Command) -> tuple[str, ...]:
     """Return the options of `uv sync` that say which groups and extras a command gets."""
     if command.uv_run is not None:
         return command.uv_run

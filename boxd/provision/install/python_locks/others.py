@@ -12,9 +12,9 @@ from packaging.utils import canonicalize_name
 
 from boxd.provision.install.manifests import as_strings, get_table
 from boxd.provision.install.python_locks.packages import (
+    GroupChoice,
     LockedPackage,
     MarkerValues,
-    Selection,
     StaleLockError,
     git_url,
     marker_holds,
@@ -26,7 +26,7 @@ _PDM_MAIN_GROUP = "default"
 
 
 def read_pdm_lock(
-    lock: dict[str, Any], pyproject: dict[str, Any], selection: Selection, values: MarkerValues
+    lock: dict[str, Any], pyproject: dict[str, Any], choice: GroupChoice, values: MarkerValues
 ) -> list[LockedPackage]:
     """Return the packages that `pdm sync` would install."""
     metadata = lock["metadata"]
@@ -36,8 +36,8 @@ def read_pdm_lock(
     # PDM counts extras among the groups. It installs the others unasked, if they are locked.
     extras = normal_names(get_table(pyproject, "project", "optional-dependencies"))
     groups = normal_names(metadata["groups"]) - extras - {_PDM_MAIN_GROUP}
-    chosen = selection.groups(groups, usual=groups) | selection.extras(normal_names(metadata["groups"]) & extras)
-    if selection.has_main_dependencies:
+    chosen = choice.groups(groups, usual=groups) | choice.extras(normal_names(metadata["groups"]) & extras)
+    if choice.has_main_dependencies:
         chosen.add(_PDM_MAIN_GROUP)
 
     packages = {}
@@ -45,7 +45,7 @@ def read_pdm_lock(
         if normal_names(entry["groups"]) & chosen and marker_holds(entry.get("marker"), values):
             # A package has a further entry for each choice of its extras.
             packages[canonicalize_name(entry["name"])] = _from_pdm(entry)
-    _check_project_is_met(pyproject, list(packages.values()), selection, values)
+    _check_project_is_met(pyproject, list(packages.values()), choice, values)
     return list(packages.values())
 
 
@@ -64,12 +64,12 @@ def _from_pdm(entry: dict[str, Any]) -> LockedPackage:
 
 
 def read_pipfile_lock(
-    lock: dict[str, Any], pipfile: dict[str, Any], selection: Selection, values: MarkerValues
+    lock: dict[str, Any], pipfile: dict[str, Any], choice: GroupChoice, values: MarkerValues
 ) -> list[LockedPackage]:
     """Return the packages that `pipenv sync` would install."""
     index_by_name = {source["name"]: source["url"] for source in lock["_meta"]["sources"]}
     entries = dict(lock["default"])
-    if selection.groups(["dev"], usual=()):
+    if choice.groups(["dev"], usual=()):
         entries = lock["develop"] | entries
 
     packages = []
@@ -102,23 +102,23 @@ def _from_pipenv(name: str, entry: dict[str, Any], index_by_name: dict[str, str]
 
 
 def read_pylock(
-    lock: dict[str, Any], pyproject: dict[str, Any], selection: Selection, values: MarkerValues
+    lock: dict[str, Any], pyproject: dict[str, Any], choice: GroupChoice, values: MarkerValues
 ) -> list[LockedPackage]:
     """Return the packages of a pylock.toml that apply here."""
     if not lock["lock-version"].startswith("1."):
         raise ValueError(f"its format {lock['lock-version']} is newer than boxd knows")
 
-    groups = selection.groups(lock.get("dependency-groups", ()), usual=())
-    if selection.has_main_dependencies:
+    groups = choice.groups(lock.get("dependency-groups", ()), usual=())
+    if choice.has_main_dependencies:
         groups |= normal_names(lock.get("default-groups", ()))
-    extras = selection.extras(lock.get("extras", ()))
+    extras = choice.extras(lock.get("extras", ()))
     known: dict[str, str | set[str]] = {**values, "extras": extras, "dependency_groups": groups}
 
     packages = []
     for entry in lock.get("packages", []):
         if "marker" not in entry or Marker(entry["marker"]).evaluate(known, context="lock_file"):
             packages.append(_from_pylock(entry))
-    _check_project_is_met(pyproject, packages, selection, values)
+    _check_project_is_met(pyproject, packages, choice, values)
     return packages
 
 
@@ -149,10 +149,10 @@ def _hashes_of(files: Iterable[dict[str, Any]]) -> tuple[str, ...]:
 
 
 def _check_project_is_met(
-    pyproject: dict[str, Any], packages: Sequence[LockedPackage], selection: Selection, values: MarkerValues
+    pyproject: dict[str, Any], packages: Sequence[LockedPackage], choice: GroupChoice, values: MarkerValues
 ) -> None:
     """Raise StaleLockError unless the packages meet the dependencies under [project]."""
-    if not selection.has_main_dependencies:
+    if not choice.has_main_dependencies:
         return
     names = normal_names(package.name for package in packages)
     for text in as_strings(get_table(pyproject, "project").get("dependencies")):

@@ -34,7 +34,7 @@ class LockedPackage:
 
 
 @dataclass(frozen=True)
-class Selection:
+class GroupChoice:
     """The groups and the extras to install. They are written as the options of `uv sync`, like "--extra=cli"."""
 
     options: tuple[str, ...]

@@ -7,9 +7,9 @@ from typing import Any
 from boxd.provision.install.manifests import get_table
 from boxd.provision.install.python_locks import poetry_graph
 from boxd.provision.install.python_locks.packages import (
+    GroupChoice,
     LockedPackage,
     MarkerValues,
-    Selection,
     StaleLockError,
     git_url,
     marker_holds,
@@ -24,7 +24,7 @@ _FORMATS_OF_POETRY_1 = (None, "1.0", "1.1", "2.0")
 
 
 def read_poetry_lock(
-    lock: dict[str, Any], pyproject: dict[str, Any], selection: Selection, values: MarkerValues
+    lock: dict[str, Any], pyproject: dict[str, Any], choice: GroupChoice, values: MarkerValues
 ) -> list[LockedPackage]:
     """Return the packages that `poetry install` would install."""
     metadata = lock["metadata"]
@@ -39,8 +39,8 @@ def read_poetry_lock(
         raise StaleLockError
 
     poetry = get_table(pyproject, "tool", "poetry")
-    groups = _choose_groups(pyproject, selection)
-    extras = selection.extras([*get_table(poetry, "extras"), *get_table(pyproject, "project", "optional-dependencies")])
+    groups = _choose_groups(pyproject, choice)
+    extras = choice.extras([*get_table(poetry, "extras"), *get_table(pyproject, "project", "optional-dependencies")])
 
     entries = lock.get("package", [])
     if all("groups" in entry for entry in entries):
@@ -65,7 +65,7 @@ def content_hash(pyproject: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
-def _choose_groups(pyproject: dict[str, Any], selection: Selection) -> set[str]:
+def _choose_groups(pyproject: dict[str, Any], choice: GroupChoice) -> set[str]:
     poetry = get_table(pyproject, "tool", "poetry")
     settings = get_table(poetry, "group")
     available = {*settings, *get_table(pyproject, "dependency-groups")}
@@ -73,8 +73,8 @@ def _choose_groups(pyproject: dict[str, Any], selection: Selection) -> set[str]:
         available.add("dev")
 
     usual = [name for name in available if not get_table(settings, name).get("optional")]
-    groups = selection.groups(available, usual)
-    if selection.has_main_dependencies:
+    groups = choice.groups(available, usual)
+    if choice.has_main_dependencies:
         groups.add(poetry_graph.MAIN_GROUP)
     return groups
 

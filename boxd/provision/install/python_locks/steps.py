@@ -14,7 +14,7 @@ from boxd.policy.plan import Project
 from boxd.provision.install.manifests import Manifests
 from boxd.provision.install.python import PythonRecipe
 from boxd.provision.install.python_locks.finding import FORMATS, parse
-from boxd.provision.install.python_locks.packages import LockedPackage, MarkerValues, Selection, StaleLockError
+from boxd.provision.install.python_locks.packages import GroupChoice, LockedPackage, MarkerValues, StaleLockError
 
 # This runs in the new environment, and prints its `MarkerValues`.
 DESCRIBE_PYTHON = """
@@ -76,7 +76,7 @@ def plan_locked_install(
 
     try:
         lock = parse_file(lock_format.name)
-        packages = lock_format.read(lock, parse_file(lock_format.manifest), Selection(recipe.lock_options), values)
+        packages = lock_format.read(lock, parse_file(lock_format.manifest), GroupChoice(recipe.lock_options), values)
         return _arrange(packages, recipe, manifests)
     except StaleLockError:
         raise InstallFailedError(
