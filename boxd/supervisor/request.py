@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from boxd.backends import Launch, Tree
+from boxd.provision.install.setup_home import with_another_command
 from boxd.registry.references import Server
 
 
@@ -35,4 +36,6 @@ class StartRequest:
 
     def launch_from(self, servers_launch: Launch) -> Launch:
         """Return what to start, given the launch that would start the server."""
-        return replace(servers_launch, argv=self.argv) if self.argv else servers_launch
+        if not self.argv:
+            return servers_launch
+        return replace(servers_launch, argv=with_another_command(servers_launch.argv, self.argv))

@@ -12,6 +12,8 @@ What to install is a *recipe*, which is made from the plan and from the project'
     node_build        finds the packages that must be built after the install
     manifests         reads the project's files that decide what is installed, such as package.json
     requirements      follows what a Python manifest refers to, such as an included file or a local package
+    python_locks      follows the lock files that uv does not read, such as poetry.lock
+    setup             makes the part for `box.setup`
     project_indexes   finds the Python indexes that the manifests name
 
 Where packages come from is decided by the *settings*: indexes, logins, proxies, certificates and restrictions. They
@@ -22,6 +24,7 @@ have three sources. The *host* is the daemon's user, with their variables and th
     sources           the three sources
     python_config     reads what one source says to uv and to pip
     python_merge      combines the three sources for uv and pip
+    python_options    adds the restrictions in the command's options
     python_logins     chooses the logins for the Python indexes in use
     python_settings   holds the result, and writes it as variables and files
     index_order       adds the indexes of the command and of the project, and puts all of them in order
@@ -34,7 +37,9 @@ have three sources. The *host* is the daemon's user, with their variables and th
 Where the install runs is a sandbox, which usually reaches the network only through a gate.
 
     context           opens that sandbox, and runs one command in it
-    python_install    the commands that install the Python part of a recipe, with uv or with pip
+    python_install    installs the Python part of a recipe, with uv or pip from python_installers
+    python_npm_use    keeps a Python package from running `npm install` beside its code
+    setup_run         runs the setup, whose HOME setup_home carries over to the server
     node_install      the commands that install the Node part, with npm, or through node_manager_install
     reach             the rules of its gate
     default_indexes   asks uv and npm which index they use when none is set
