@@ -86,6 +86,8 @@ class Image:
     base_id: str | None = None
     # On a backend without images: the host's other installations of Python or Node that it uses, by their executables.
     host_runtimes: tuple[str, ...] = ()
+    # Whether it came from a registry, as far as the backend knows.
+    is_pulled: bool = False
     # The words that go before each command of a session. They name a program in `trees`, which becomes that command.
     wrapper: tuple[str, ...] = ()
 

@@ -81,7 +81,8 @@ class ImageFetcher:
     async def trying_the_newest(self, plan: Plan, progress: ProgressReporter) -> AsyncIterator[None]:
         """Pull a plan's image again. If the block fails, the image's name leads to the earlier one once more."""
         earlier = await self._images.find(plan) if plan.session.image and plan.pull != "never" else None
-        if earlier is None:
+        # An image that was built here must not be replaced by a stranger's that has the same name in a registry.
+        if earlier is None or not (earlier.is_pulled or plan.pull == "always"):
             yield
             return
 
@@ -131,7 +132,7 @@ class ImageFetcher:
         return await self._fetch(plan, progress)
 
     async def _pull_again(self, plan: Plan, present: Image, progress: ProgressReporter) -> Image:
-        """An image that was built here has no registry, and one that has may be out of reach. It then stays in use."""
+        """Pull an image that the backend has. If its registry is out of reach, `present` stays in use."""
         try:
             return await self._fetch(plan, progress)
         except ImageUnavailableError as error:

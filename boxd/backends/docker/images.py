@@ -58,7 +58,8 @@ class DockerImages:
         name = plan.session.image or own_image_name(self._config().base_image)
         if plan.platform is None:
             return await self._inspect(name)
-        return await self._inspect(_platform_alias(name, plan.platform)) or await self._inspect(name, plan.platform)
+        foreign = await self._inspect(_platform_alias(name, plan.platform))
+        return replace(foreign, is_pulled=True) if foreign else await self._inspect(name, plan.platform)
 
     async def fetch(self, name: str | None, report: Report, *, platform: str | None = None) -> Image:
         if not name:
@@ -152,6 +153,7 @@ class DockerImages:
             default_args=tuple(config.get("Cmd") or ()),
             workdir=config.get("WorkingDir") or None,
             volumes=tuple(config.get("Volumes") or ()),
+            is_pulled=bool(found.get("RepoDigests")),
         )
 
 

@@ -65,8 +65,7 @@ def test_the_browser_starts_unaided_and_reaches_only_its_hosts(daemon, port):
 def test_playwrights_server_opens_a_page_for_each_client_and_keeps_screenshots(daemon, port):
     name = add(daemon, port, PLAYWRIGHT)
     # Both have the same HOME, and so ask for the same profile.
-    for _ in range(2):
-        peer = connect(daemon, name)
+    for peer in [connect(daemon, name), connect(daemon, name)]:
         assert "Page Title: Served" in call(peer, "browser_navigate", url=f"http://site.test:{port}/")
     assert "A heading" in call(peer, "browser_snapshot")
     call(peer, "browser_take_screenshot", filename="playwright.png")

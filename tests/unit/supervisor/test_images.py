@@ -40,8 +40,9 @@ async def test_gc_keeps_the_images_of_saved_servers(rig):
     assert len(rig.backend.package_images.installs) == 2
 
 
-async def test_an_update_runs_the_image_that_it_has_pulled(rig, monkeypatch):
-    present = [IMAGE]
+@pytest.mark.parametrize(("is_pulled", "used"), [(True, "newer"), (False, IMAGE.id)])
+async def test_an_update_pulls_an_image_that_came_from_a_registry(rig, monkeypatch, is_pulled, used):
+    present = [replace(IMAGE, is_pulled=is_pulled)]
 
     async def find(plan):
         return present[-1]
@@ -57,7 +58,7 @@ async def test_an_update_runs_the_image_that_it_has_pulled(rig, monkeypatch):
     monkeypatch.setattr(rig.backend.images, "fetch", fetch)
     await rig.save("a", box={"image": "some/image"})
     await rig.services.upkeep.update("a", ignore_event, try_out)
-    assert [session.image.id for session in rig.backend.sessions] == ["newer"]
+    assert [session.image.id for session in rig.backend.sessions] == [used]
 
 
 async def test_the_time_for_a_compilers_image_is_not_the_starts(rig):
