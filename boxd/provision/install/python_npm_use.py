@@ -72,6 +72,9 @@ async def guard_against_npm_install(context: InstallContext, python: str) -> Non
     folders = as_strings(json.loads(output))
     if folders:
         context.layout.environment_bins.append(_GUARD_FOLDER)
+    # A setup may be about to install them.
+    if context.plan.setup:
+        return
     for folder in folders:
         in_environment = folder.replace(context.environment, "$BOXD_ENVIRONMENT", 1)
         context.report(
