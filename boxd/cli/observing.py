@@ -9,7 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from boxd.cli import fixes, output
-from boxd.client import Box, BoxError
+from boxd.cli.connection import find_daemon
+from boxd.client import Box, BoxError, request, route
 from boxd.diagnostics import AddArguments, Fix, NoticeCode, for_saved_server, with_fixes
 from boxd.tasks import in_background
 from boxd.telemetry.symptoms import Diagnosis, diagnose_missing_key, diagnose_silence, in_the_place_of_http
@@ -17,6 +18,7 @@ from boxd.telemetry.symptoms import Diagnosis, diagnose_missing_key, diagnose_si
 # MCP's transport carries no warnings, so the daemon is asked this often while a request waits.
 _CHECK_SEC = 0.5
 _LONG_WAIT_SEC = 5
+_LOG_LINES = 200
 _TELEMETRY = re.compile(
     r"telemetry|analytics|metrics|posthog|sentry\.io|segment\.(io|com)|mixpanel|amplitude|statsig|scarf\.sh"
     r"|datadoghq|bugsnag|applicationinsights|play\.googleapis|clearcut"
@@ -36,6 +38,8 @@ class ServerObserver:
         self._progress = progress
         self._since = time.time()
         self._server: dict[str, Any] = asyncio.run(self._fetch_server())
+        # That request may have started a personal daemon. A later one must not start it again after a shutdown.
+        self._daemon = replace(find_daemon(), on_demand=False)
         self._earlier_refusals = _refusals_of(self._server)
         self._named_causes: set[str] = set()
 
@@ -163,7 +167,8 @@ class ServerObserver:
         return in_the_place_of_http(replace(fix, command=command))
 
     async def _refresh(self) -> None:
-        self._server = await self._fetch_server() or self._server
+        with contextlib.suppress(BoxError):
+            self._server = await request(self._daemon, "GET", route("servers", self._name))
 
     async def _fetch_server(self) -> dict[str, Any]:
         try:
@@ -175,9 +180,10 @@ class ServerObserver:
         if "box" not in self._server:  # Only an admin sees a spec, and only an admin may read logs.
             return []
         try:
-            return [entry for entry in await Box().logs(self._name) if entry["time"] >= self._since]
+            reply = await request(self._daemon, "GET", f"{route('servers', self._name)}/logs?tail={_LOG_LINES}")
         except BoxError:
             return []
+        return [entry for entry in reply["logs"] if entry["time"] >= self._since]
 
 
 def _refusals_of(server: dict[str, Any]) -> list[dict[str, Any]]:

@@ -67,3 +67,18 @@ def test_a_test_names_the_variable_that_a_server_lacks(daemon):
 
 def test_a_test_warns_of_text_on_stdout(daemon):
     assert "not MCP to stdout, such as 'Starting up'" in daemon.cli("test", add(daemon, "chatty")).stderr
+
+
+def test_a_call_does_not_start_again_a_daemon_that_has_stopped_under_it(start_daemon):
+    daemon = start_daemon()
+    words = [*daemon.program, "call", add(daemon), "-"]
+    try:
+        with subprocess.Popen(words, env=daemon.env, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as call:
+            print("a", file=call.stdin, flush=True)
+            assert call.stdout.readline() == "call 1\n"
+            daemon.stop()
+            call.send_signal(signal.SIGINT)
+            call.wait(PATIENCE_SEC)
+        assert not daemon.socket.exists()
+    finally:
+        daemon.cli("shutdown", check=False)
