@@ -58,7 +58,6 @@ _CLIENT_BY_KEY = {
     **dict.fromkeys(("autoApprove", "alwaysAllow", "transportType"), Editor.CLINE),
     **dict.fromkeys(("trust", "includeTools", "excludeTools", "httpUrl"), Editor.GEMINI),
     **dict.fromkeys(("initTimeout", "customUserVars", "serverInstructions", "chatMenu"), Editor.LIBRECHAT),
-    "environment": Editor.OPENCODE,
 }
 # An object with one of these keys is a server.
 _SERVER_KEYS = ("command", "url", "serverUrl", "httpUrl", "extra_args", "box")
@@ -293,6 +292,9 @@ def _client_by_keys(table: _ServerTable) -> Editor | None:
     for server in table.servers:
         if nested_transport(server.node):
             return Editor.CLINE
+        command = server.node.get("command")
+        if command and command.items and _text_at(server.node, "type") == "local":
+            return Editor.OPENCODE
         for member in server.node.members:
             if member.key in _CLIENT_BY_KEY:
                 return _CLIENT_BY_KEY[member.key]
@@ -330,8 +332,13 @@ def _find_tables(root: Node, default_name: str, workspace: str | None) -> list[_
     for member in _top_level_members(root):
         if member.key in _CLIENT_BY_TABLE and not _is_server(member.node):
             client = _CLIENT_BY_TABLE[member.key] if member.node.kind == "object" else None
-            tables.append(_ServerTable(_named_children(member.node), client, workspace))
-    # opencode has its servers directly under `mcp`, where other clients have settings.
+            servers = _named_children(member.node)
+            # opencode 2 has its servers under `mcp.servers`, as VS Code's settings do, but calls their types otherwise.
+            has_its_types = any(_text_at(server.node, "type") in ("local", "remote") for server in servers)
+            if has_its_types and any(member is each for each in root.members_of("mcp")):
+                client = Editor.OPENCODE
+            tables.append(_ServerTable(servers, client, workspace))
+    # opencode 1 has them directly under `mcp`, where other clients have settings.
     opencode_servers = [_NamedServer(each.key, each.node) for each in root.members_of("mcp") if _is_server(each.node)]
     if opencode_servers:
         tables.append(_ServerTable(opencode_servers, Editor.OPENCODE, workspace))

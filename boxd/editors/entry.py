@@ -166,8 +166,12 @@ def _flatten(fields: dict[str, Any], entry: ConfigEntry) -> dict[str, Any]:
     if isinstance(fields.get("extra_args"), dict):  # LangBot's form.
         fields = fields["extra_args"] | without(fields, "extra_args")
 
+    transport = fields.get("transport")
     if nested_transport(entry.node):
         fields = without(fields, "transport") | fields["transport"]
+    elif isinstance(transport, dict) and transport.get("command"):
+        # Cline runs the one inside and other clients the one outside, so wrapping either could leave it unsandboxed.
+        raise InvalidSpecError("It has a command under `transport`, and a command or URL of its own.", "Remove one.")
     if entry.client == Editor.OPENCODE:
         fields = _from_opencode(fields)
 
@@ -184,6 +188,11 @@ def _from_opencode(fields: dict[str, Any]) -> dict[str, Any]:
         fields = fields | {"command": words[0], "args": words[1:]}
     if "environment" in fields:
         fields = without(fields, "environment") | {"env": fields["environment"]}
+
+    # opencode 2 has a timeout for each step.
+    timeouts = fields.get("timeout")
+    if isinstance(timeouts, dict):
+        fields = fields | {"timeout": timeouts.get("execution"), "startup_timeout_ms": timeouts.get("startup")}
     return fields
 
 

@@ -280,18 +280,60 @@ def _apply_zed(switches: Switches, name: str, settings: _Settings) -> None:
         switches.denied_tools += [tool.key for tool in server.members_of("tools") if tool.node.scalar is False]
 
 
-def _apply_opencode(switches: Switches, name: str, files: list[_Settings]) -> None:
-    """opencode calls a tool SERVER_TOOL, and denies it by a pattern under `tools` or `permission`.
+@dataclass(frozen=True)
+class _OpencodeRule:
+    """Whether opencode denies the tools whose names match a pattern."""
 
-    A later file wins for the same pattern. A rule that allows a part of what another denies is not followed.
+    pattern: str
+    denies: bool
+    # Where the rule is written.
+    key: str
+    settings: _Settings
+
+
+def _apply_opencode(switches: Switches, name: str, files: list[_Settings]) -> None:
+    """opencode calls a tool SERVER_TOOL, and the last rule that matches it wins.
+
+    A rule that allows only a part of what an earlier one denies is not followed.
     """
     prefix = re.sub("[^A-Za-z0-9_-]", "_", name) + "_"
+    denials: dict[str, _OpencodeRule] = {}
+    for rule in _opencode_rules(files):
+        if rule.pattern.endswith("*") and fnmatchcase(prefix, rule.pattern):
+            denials.clear()
+            tools = "*"
+        elif rule.pattern.startswith((prefix, "*")):
+            tools = rule.pattern.removeprefix(prefix).replace("?", "*")
+        else:
+            continue
+
+        if rule.denies:
+            denials[tools] = rule
+        else:
+            denials.pop(tools, None)
+
+    for tools, rule in denials.items():
+        switches.deny_tool(tools, rule.key, rule.settings)
+
+
+def _opencode_rules(files: list[_Settings]) -> list[_OpencodeRule]:
+    """Return the rules in their order: opencode 1's `tools` and `permission`, and then opencode 2's `permissions`."""
+    # opencode 1 merges these objects, so a pattern that is written again keeps its first place.
+    merged: dict[str, _OpencodeRule] = {}
     for key in ("tools", "permission"):
-        rules = {rule.key: (rule.node.scalar, file) for file in files for rule in file.node.members_of(key)}
-        for pattern, (value, settings) in rules.items():
-            if value not in (False, "deny"):
-                continue
-            if pattern.startswith(prefix):
-                switches.deny_tool(pattern.removeprefix(prefix).replace("?", "*"), key, settings)
-            elif pattern.endswith("*") and fnmatchcase(prefix, pattern):
-                switches.switch_off(key, settings)
+        for settings in files:
+            whole = settings.find(key)
+            if whole and whole.scalar == "deny":
+                merged["*"] = _OpencodeRule("*", denies=True, key=key, settings=settings)
+            for member in settings.node.members_of(key):
+                effect = (member.node.get("*") or member.node).scalar
+                merged[member.key] = _OpencodeRule(member.key, effect in (False, "deny"), key, settings)
+
+    rules = list(merged.values())
+    for settings in files:
+        for written in settings.get_list("permissions", dict) or ():
+            # The tools of a server have no resources, so a rule about certain ones is not about them.
+            if written.get("resource", "*") == "*":
+                denies = written.get("effect") == "deny"
+                rules.append(_OpencodeRule(str(written.get("action")), denies, "permissions", settings))
+    return rules

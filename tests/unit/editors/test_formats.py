@@ -22,6 +22,8 @@ FILES = {
     "opencode.json": """{"mcp": {
   // Mine.
   "a": {"type": "local", "command": ["npx", "-y", "pkg"], "environment": {"KEY": "{env:OWN}"}, "timeout": 2000}}}""",
+    "opencode.jsonc": """{"mcp": {"timeout": {"startup": 9000}, "servers": {"a": {"type": "local",
+  "command": ["npx", "-y", "pkg"], "environment": {"KEY": "{env:OWN}"}, "timeout": {"execution": 2000}}}}}""",
     "librechat.yaml": """version: 1.2.1  # Mine.
 mcpServers:
   a:
@@ -73,7 +75,8 @@ def test_each_form_gives_the_same_spec_from_a_file_or_a_paste(name):
     expected = {"command": "npx", "args": ["-y", "pkg"], "env": {"KEY": "value"}, "box": {}, "tool_timeout_sec": 2}
     assert spec(FILES[name], name) == expected
     assert spec("\ufeff" + FILES[name].replace("\n", "\r\n"), name) == expected
-    assert spec(FILES[name].replace("2000", "4000"), None)["args"] == ["-y", "pkg"]
+    pasted = spec(FILES[name].replace("2000", "4000"), None)
+    assert (pasted["args"], pasted["env"]) == (expected["args"], expected["env"])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
@@ -158,3 +161,35 @@ def test_opencodes_switches_and_remote_servers_are_read():
     assert read(local | {"enabled": False})["enabled"] is False
     remote = {"type": "remote", "url": "https://a.test/mcp", "headers": {"A": "Bearer {env:KEY}"}}
     assert read(remote)["headers"] == {"A": "Bearer value"}
+
+
+def permissions(*rules):
+    return {"permissions": [{"action": action, "resource": "*", "effect": effect} for action, effect in rules]}
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_enabled", "disabled_tools"),
+    [
+        ({"permission": {"*": "deny", "a_*": "allow", "a_drop": {"*": "deny"}}}, True, ["drop"]),
+        ({"permission": {"a_*": "allow", "*": "deny"}}, False, []),
+        ({"permission": "deny"}, False, []),
+        ({"permission": {"*_delete": "deny"}}, False, []),
+        (permissions(("*", "deny"), ("a_*", "ask"), ("a_drop", "deny"), ("b_*", "deny")), True, ["drop"]),
+        (permissions(("a_*", "deny")), False, []),
+        ({"permissions": [{"action": "*", "resource": "*.env", "effect": "deny"}]}, True, []),
+    ],
+)
+def test_the_last_of_opencodes_rules_that_matches_wins(settings, is_enabled, disabled_tools):
+    read = spec(json.dumps({"mcp": {"a": {"type": "local", "command": ["x"]}}, **settings}), "opencode.json")
+    assert (read.get("enabled", True), read.get("disabled_tools", [])) == (is_enabled, disabled_tools)
+
+
+def test_a_stray_key_of_opencodes_does_not_change_how_another_clients_file_is_read():
+    entry = {"command": "x", "env": {"KEY": "${OWN}"}, "environment": "production"}
+    assert spec(json.dumps({"mcpServers": {"a": entry}}), "servers.json")["env"] == {"KEY": "value"}
+
+
+def test_an_entry_with_two_commands_is_refused():
+    entry = {"command": "outer", "transport": {"type": "stdio", "command": "inner"}}
+    with pytest.raises(InvalidSpecError, match="under `transport`"):
+        spec(json.dumps({"mcpServers": {"a": entry}}), "cline_mcp_settings.json")
