@@ -23,13 +23,18 @@ class StartupDeadline:
         self.timeout_sec = 0.0
         self._progress = progress
         self._ends_at = 0.0
-        # This is set while `enforced` runs.
-        self._timeout: asyncio.Timeout | None = None
+        # There is one for each block that `enforced` runs now. A handshake and a second try may have one each.
+        self._timeouts: list[asyncio.Timeout] = []
 
     def start(self, timeout_sec: float) -> None:
         """Count from now."""
         self.timeout_sec = timeout_sec
         self._ends_at = clock.now() + timeout_sec
+
+    def end_with(self, earlier: "StartupDeadline") -> None:
+        """Keep only the time that an earlier process of the same start has left."""
+        self._ends_at = min(self._ends_at, earlier._ends_at)
+        self._reschedule(asyncio.get_running_loop().time() + self.seconds_left())
 
     def seconds_left(self) -> float:
         return self._ends_at - clock.now()
@@ -37,13 +42,15 @@ class StartupDeadline:
     @asynccontextmanager
     async def enforced(self) -> AsyncIterator[None]:
         """Cancel the block at the deadline, and raise StartupTimeoutError."""
+        timeout = asyncio.timeout(self.seconds_left())
+        self._timeouts.append(timeout)
         try:
-            async with asyncio.timeout(self.seconds_left()) as self._timeout:
+            async with timeout:
                 yield
         except TimeoutError:
             raise self.error() from None
         finally:
-            self._timeout = None
+            self._timeouts.remove(timeout)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -71,5 +78,6 @@ class StartupDeadline:
         )
 
     def _reschedule(self, when: float | None) -> None:
-        if self._timeout and not self._timeout.expired():
-            self._timeout.reschedule(when)
+        for timeout in self._timeouts:
+            if not timeout.expired():
+                timeout.reschedule(when)
