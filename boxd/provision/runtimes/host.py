@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from packaging.version import Version
 
 from boxd.backends import Image
 from boxd.commandline.command import Ecosystem
+from boxd.policy.paths import is_within
 from boxd.provision.runtimes.runtime import Inventory, Platform, Runtime, installed_runtime
 
 _TIMEOUT_SEC = 20
@@ -60,10 +61,13 @@ class HostInstallations:
         libc = "gnu" if "CS_GNU_LIBC_VERSION" in os.confstr_names and _has_glibc() else "musl"
         return Inventory(Platform(os.uname().machine, libc), {language: version} if version else {})
 
-    def others(self, image: Image, language: Ecosystem) -> list[Runtime]:
-        """Return all the installations of one runtime that work."""
+    def others(self, image: Image, language: Ecosystem, untrusted: Sequence[str]) -> list[Runtime]:
+        """Return all the installations of one runtime that work, except for those in the `untrusted` directories."""
         runtimes = []
         for executable in dict.fromkeys(map(os.path.realpath, _candidates(image, language))):
+            # Asking for the version runs the program outside any sandbox.
+            if any(is_within(executable, directory) for directory in untrusted):
+                continue
             version = self._version_of(executable) if _is_the_program_itself(executable, language) else None
             if version is None:
                 continue

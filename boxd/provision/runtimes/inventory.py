@@ -13,7 +13,7 @@ from boxd.commandline.command import Ecosystem
 from boxd.diagnostics import BoxKey, SetOption
 from boxd.errors import ImageUnavailableError
 from boxd.model.config import Config
-from boxd.policy.plan import Limits, SessionPlan
+from boxd.policy.plan import Limits, Plan, SessionPlan
 from boxd.provision.install.context import SCRATCH
 from boxd.provision.jobs import Jobs
 from boxd.provision.request import ProvisionRequest
@@ -64,7 +64,7 @@ class Inventories:
     async def others(self, request: ProvisionRequest, image: Image, language: Ecosystem) -> list[Runtime]:
         """Return the installations of a runtime that could be used instead of the usual one."""
         if self._host:
-            return await in_thread(self._host.others, image, language)
+            return await in_thread(self._host.others, image, language, _servers_own_paths(request.plan))
 
         runtimes = []
         for executable, output in (await self._describe(request, image)).items():
@@ -149,3 +149,9 @@ class Inventories:
             return await self.run(name, image, argv, home)
         finally:
             await run_uncancelled(artifacts.delete(home))
+
+
+def _servers_own_paths(plan: Plan) -> list[str]:
+    """Return the paths on the host whose files a server or its author decides. The daemon's PATH may lead into one."""
+    paths = [mount.source.resolved for mount in plan.session.mounts if mount.writable]
+    return [*paths, plan.project.source.resolved] if plan.project else paths
