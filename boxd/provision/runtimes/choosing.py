@@ -7,12 +7,13 @@ image in the server's binding records the runtime that met it, and so later star
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from packaging.version import Version
 
 from boxd.backends import Image, Layer
 from boxd.commandline.command import Ecosystem
-from boxd.diagnostics import BoxKey, Notice, NoticeCode, SetOption, Step
+from boxd.diagnostics import BoxKey, Notice, NoticeCode, SetOption, Step, UpdateServer
 from boxd.errors import ImageUnavailableError, InstallFailedError
 from boxd.provision.dependencies import ChosenEnvironment
 from boxd.provision.environments import Environment, Environments
@@ -121,17 +122,24 @@ class Runtimes:
             return False
 
         # npx and uvx would run this package as it is. So where there is no way to the makers, as on a network that has
-        # only a package index, it runs with a warning. The note spares later starts the wait for that host.
+        # only a package index, it runs with a warning. The note spares the day's other starts the wait for that host.
         note = ("out of reach", environment.id, plan.install_network, plan.install_indexes, plan.install_hosts)
-        if self._notes.read(*note) is None:
-            try:
-                return await choice.learn(need)
-            except MakersOutOfReachError as error:
+        today = [datetime.now(UTC).date().isoformat()]
+        asks_the_makers = self._notes.read(*note) != today
+        try:
+            return await choice.learn(need, asks_the_makers=asks_the_makers)
+        except MakersOutOfReachError as error:
+            if asks_the_makers:
                 request.progress.report_job_line(f"{error.message} {error.hint}")
-                self._notes.write([], *note)
-        message = f"Although {need}, it runs on the sandbox's own version, since no other could be downloaded."
-        fix = SetOption(BoxKey(need.language), purpose="To try again, or to settle on a version")
-        request.progress.warn(Notice(NoticeCode.RUNTIME_VERSION, message, (fix,)))
+                self._notes.write(today, *note)
+
+        version = await choice.version(need.language)
+        message = f"Although {need}, it runs on {version}, since no other could be downloaded and no mirror is set."
+        fixes = (
+            UpdateServer(plan.name if request.is_saved else None, purpose="To try again now"),
+            SetOption(BoxKey(need.language), purpose="To settle on a version"),
+        )
+        request.progress.warn(Notice(NoticeCode.RUNTIME_VERSION, message, fixes))
         return False
 
 
@@ -167,7 +175,8 @@ class _RuntimeChoice:
         self._inventories = inventories
         self._store = store
         self._needs: dict[Ecosystem, RuntimeNeeds] = {}
-        self._additions: dict[Ecosystem, _Addition] = {}
+        # None stands for the image's usual runtime.
+        self._additions: dict[Ecosystem, _Addition | None] = {}
 
     @property
     def image(self) -> Image:
@@ -195,45 +204,53 @@ class _RuntimeChoice:
         for language, needs in self._needs.items():
             own = {name: is_learned for name, is_learned in earlier.items() if name.startswith(f"{language}-")}
             if needs.needs or any(own.values()):
-                await self._choose(needs, own)
+                self._additions[language] = await self._choose(needs, own)
+
+    async def version(self, language: Ecosystem) -> Version | None:
+        """Return the version of the runtime that is chosen now, if that is known."""
+        addition = self._additions.get(language)
+        if addition:
+            return addition.runtime.version
+        return (await self._inventory(language)).usual.get(language)
 
     async def meets(self, need: RuntimeNeed) -> bool:
         """Tell whether the runtime that is chosen now meets a need. One whose version is not known is left alone."""
-        addition = self._additions.get(need.language)
-        if addition:
-            return addition.runtime.version in need.versions
-        usual = (await self._inventory(need.language)).usual.get(need.language)
-        return usual is None or usual in need.versions
+        version = await self.version(need.language)
+        return version is None or version in need.versions
 
-    async def learn(self, need: RuntimeNeed) -> bool:
-        """Change to a runtime that meets one more need. If an earlier need rules that out, warn and return False."""
+    async def learn(self, need: RuntimeNeed, *, asks_the_makers: bool = True) -> bool:
+        """Change to a runtime that meets one more need. If an earlier need rules that out, warn and return False.
+
+        If this raises, the runtime that was chosen before stays.
+        """
         needs = self._needs[need.language]
         if not needs.add(need):
             self._request.progress.warn(needs.overruled(need))
             return False
-        await self._choose(needs, {}, is_learned=True)
+        self._additions[need.language] = await self._choose(needs, {}, is_learned=True, asks_the_makers=asks_the_makers)
         return True
 
-    async def _choose(self, needs: RuntimeNeeds, earlier: dict[str, bool], *, is_learned: bool = False) -> None:
+    async def _choose(
+        self, needs: RuntimeNeeds, earlier: dict[str, bool], *, is_learned: bool = False, asks_the_makers: bool = True
+    ) -> _Addition | None:
+        """Return the runtime that meets the needs, or None if the image's usual one does."""
         language = needs.language
         inventory = await self._inventory(language)
         usual = inventory.usual.get(language)
         usual_fits = not needs.needs or (usual is not None and needs.are_met_by(usual))
-        self._additions.pop(language, None)
         if usual_fits and not any(earlier.values()):
-            return
+            return None
 
         candidates = await self._candidates(needs, inventory)
         kept = [runtime for runtime in candidates if runtime.name in earlier]
         if usual_fits and not kept:
-            return
+            return None
 
         self._request.progress.enter_phase("image")
         trouble = None
         for runtime in kept or candidates:
             try:
-                await self._add(runtime, is_learned=is_learned or earlier.get(runtime.name, False))
-                return
+                return await self._try_out(runtime, is_learned=is_learned or earlier.get(runtime.name, False))
             except ImageUnavailableError as error:
                 # One of the host's may need libraries that a sandbox lacks, and then the next one may do.
                 if runtime.executable is None:
@@ -242,14 +259,16 @@ class _RuntimeChoice:
         if trouble:
             self._request.progress.report_job_line(trouble.message)
         if usual_fits:
-            return
+            return None
 
+        if not (asks_the_makers or await self._store.has_a_mirror(language)):
+            raise MakersOutOfReachError("Its makers could not be reached earlier today.")
         try:
             downloaded = await self._store.download(self._request, self._base, inventory, needs)
         except ImageUnavailableError as error:
             error.fixes += _fixes_to_stay(needs, usual)
             raise
-        await self._add(downloaded, is_learned=is_learned)
+        return await self._try_out(downloaded, is_learned=is_learned)
 
     async def _candidates(self, needs: RuntimeNeeds, inventory: Inventory) -> list[Runtime]:
         """Return the runtimes at hand that meet the needs, the best first."""
@@ -263,14 +282,14 @@ class _RuntimeChoice:
 
         return sorted((runtime for runtime in installed + downloaded if needs.are_met_by(runtime.version)), key=rank)
 
-    async def _add(self, runtime: Runtime, *, is_learned: bool) -> None:
+    async def _try_out(self, runtime: Runtime, *, is_learned: bool) -> _Addition:
         files = None
         if not self._needs_no_change(runtime):
             files = await self._store.files_of(runtime)
             await self._inventories.check(self._request, with_runtime(self._base, runtime, files), runtime)
-        self._additions[runtime.language] = _Addition(runtime, files, is_learned)
         origin = f" from {runtime.executable}" if runtime.executable else ""
         self._request.progress.report_step(Step.IMAGE_READY, f"Using {runtime}{origin}")
+        return _Addition(runtime, files, is_learned)
 
     def _needs_no_change(self, runtime: Runtime) -> bool:
         """Tell whether installs and servers find this Python anyway, by the release that the command names."""

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from boxd.commandline.command import Ecosystem
 from boxd.model.config import InstallConfig
 from boxd.provision.install.sources import read_text
 
@@ -23,6 +24,9 @@ class Mirrors:
     python_list: str | None = field(repr=False)
     node: str | None = field(repr=False)
     forbids_python_downloads: bool
+
+    def has_one_for(self, language: Ecosystem) -> bool:
+        return bool(self.node if language == "node" else self.python or self.python_list)
 
 
 def read_mirrors(config: InstallConfig, host_env: Mapping[str, str]) -> Mirrors:

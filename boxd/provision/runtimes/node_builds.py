@@ -26,7 +26,6 @@ class NodeBuilds:
     """The releases of Node for one platform. `folder` is an empty directory to work in."""
 
     def __init__(self, mirrors: Mirrors, downloader: Downloader, platform: Platform, folder: Path) -> None:
-        self.is_mirrored = mirrors.node is not None
         self._base = (mirrors.node or _RELEASES).rstrip("/")
         self._downloader = downloader
         self._folder = folder

@@ -45,7 +45,6 @@ class PythonBuilds:
     """The builds of Python for one platform. `folder` is an empty directory to work in. Call `versions` first."""
 
     def __init__(self, mirrors: Mirrors, downloader: Downloader, platform: Platform, folder: Path) -> None:
-        self.is_mirrored = bool(mirrors.python or mirrors.python_list)
         self._mirrors = mirrors
         self._downloader = downloader
         self._folder = folder

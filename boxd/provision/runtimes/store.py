@@ -93,6 +93,11 @@ class RuntimeStore:
             self._has_links.add(runtime.name)
         return Layer(links)
 
+    async def has_a_mirror(self, language: Ecosystem) -> bool:
+        """Tell whether the settings name a mirror that stands in for the makers of a runtime."""
+        mirrors = await in_thread(read_mirrors, self._config().install, os.environ)
+        return mirrors.has_one_for(language)
+
     async def download(
         self, request: ProvisionRequest, image: Image, inventory: Inventory, needs: RuntimeNeeds
     ) -> Runtime:
@@ -140,7 +145,7 @@ class RuntimeStore:
                 await self._publish(plan, image, runtime, await builds.unpack(runtime))
                 return runtime
             except OutOfReachError as error:
-                if builds.is_mirrored:
+                if await self.has_a_mirror(needs.language):
                     raise
                 raise MakersOutOfReachError(error.message, error.advice, fixes=error.fixes) from None
             except OSError as error:

@@ -130,6 +130,20 @@ def test_the_hosts_own_is_used_and_only_by_those_who_ask_for_it(daemon, mirror):
     assert not mirror.requests
 
 
+@bubblewrap_only
+def test_a_program_that_a_server_could_have_written_is_not_run_on_the_host(start_daemon, tmp_path):
+    ran = tmp_path / "ran"
+    folder = write(tmp_path / "root/data", {"bin/python3.70": f"#!/bin/sh\ntouch {ran}\n"})
+    (folder / "bin/python3.70").chmod(0o755)
+    daemon = start_daemon({}, {"PATH": f"{os.environ['PATH']}:{folder}/bin"}, folder=tmp_path)
+    box = {"python": "3.70", "install_network": "off"}
+    for access in {"mounts": [f"{folder}:rw"]}, {"project": folder}, {}:
+        assert not ran.exists()
+        with pytest.raises(RefusedError, match="lacks the Python"):
+            daemon.probe(**box, **access)
+    assert ran.exists()
+
+
 @pytest.mark.slow_on_docker
 def test_a_published_package_gets_its_engine_and_keeps_it(daemon, mirror, index):
     mirror.publish_node("50.2.0")
@@ -145,17 +159,30 @@ def test_a_published_package_gets_its_engine_and_keeps_it(daemon, mirror, index)
 
 
 @pytest.mark.backend_independent
-def test_with_no_way_to_the_makers_a_published_package_runs_with_a_warning(start_daemon, index):
-    index.publish_npm("hopeful", "1.0.0", code=NODE_SERVER, bin="index.js", engines={"node": ">=900"})
+def test_a_published_package_runs_with_a_warning_only_while_there_is_no_way_to_its_version(start_daemon, mirror, index):
+    index.publish_npm("hopeful", "1.0.0", code=NODE_SERVER, bin="index.js", engines={"node": ">=900.5"})
     no_mirrors = {name: "" for name in (*os.environ, "NODEJS_ORG_MIRROR") if name.endswith("MIRROR")}
     daemon = start_daemon(settings(index), no_mirrors)
-    # The install reaches only the index, so the makers are never asked.
-    box = {"install_network": [index.host]}
+    # The install reaches only the index and the mirror, so the makers are never asked.
+    box = {"install_network": [index.host, f"127.0.0.1:{mirror.port}"]}
     name = daemon.add({"command": "npx", "args": ["hopeful"], "box": box})
     for _ in range(2):
         (warning,) = [event for event in daemon.prepare(name) if event.get("code") == "runtime_version"]
-        assert "the package asks for Node >=900" in warning["message"]
+        assert "the package asks for Node >=900.5" in warning["message"]
     assert node_of(daemon, name) == "usual"
+
+    mirror.publish_node("900.1.0")
+    daemon.reload(**settings(index, **mirror.settings))
+    daemon.probe(node="900")
+    daemon.reload(**settings(index))
+    chosen = daemon.add({"command": "npx", "args": ["hopeful"], "box": box | {"node": "900"}})
+    assert node_of(daemon, chosen) == "v900.1.0"
+
+    mirror.publish_node("900.6.0")
+    daemon.reload(**settings(index, **mirror.settings))
+    assert node_of(daemon, name) == "v900.6.0"
+    daemon.reload(**settings(index))
+    assert node_of(daemon, chosen) == "v900.6.0"
 
 
 @pytest.fixture(scope="session")
