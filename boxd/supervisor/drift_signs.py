@@ -4,14 +4,21 @@ This only decides whether a second install is worth its time. Older dependencies
 """
 
 import re
-import sys
 
 from boxd.backends import Exit, ExitReason
 
 # From this status on, a program could not be run or a signal has ended it.
 _FIRST_STATUS_OF_THE_SHELL = 126
-# An exception as Python and Node print it, like "ImportError: ..." or "Error [ERR_REQUIRE_ESM]: ...".
-_EXCEPTION = re.compile(r"\b(?:\w{0,60}(?:Error|Exception)|\w+NotFound)(?: \[\w+\])?: .*|No module named .*")
+# A server that catches an exception often prints only its message. These are Python's and Node's own words.
+_WORDS_OF_A_MISMATCH = (
+    "No module named|cannot import name|has no attribute|unexpected keyword argument"
+    "|is not a function|is not a constructor|does not provide an export"
+)
+# An exception as Python and Node print it, like "ImportError: ..." or "Error [ERR_REQUIRE_ESM]: ...", or its message.
+_EXCEPTION = re.compile(
+    r"\b(?:\w{0,60}(?:Error|Exception)|\w+NotFound)(?: \[\w+\])?: .*"
+    rf"|(?:'NoneType' object )?(?:{_WORDS_OF_A_MISMATCH}).*"
+)
 _STACK = re.compile(r"(?m)Traceback \(most recent call last\)|^\s+at .*:\d+:\d+")
 
 # What the sandbox lacks or refuses: a file, a program, a host, a right or memory.
@@ -21,21 +28,17 @@ _LACKS_SOMETHING = re.compile(
     r"|^\w*(Connect|Timeout|Proxy|SSL|URL|HTTP)\w*Error"
 )
 # A value that was never given, as the code that uses it complains.
-_LACKS_A_VALUE = re.compile(r"NoneType|not None\b|of (undefined|null)|Received undefined|Invalid URL|^(Key|Index)Error")
-# Syntax or a built-in that this version of Python or Node does not have.
-_WRONG_RUNTIME = re.compile(
-    r"^SyntaxError: (?!.*\bexport\b.*(named|not found)|Named export)|^ReferenceError: [A-Z]\w+ is not defined"
-    r"|ERR_UNKNOWN_BUILTIN_MODULE|'node:|NODE_MODULE_VERSION|unsupported operand type\(s\) for \|"
-    r"|(?i:\b(node(\.?js)?|python) (version|v?\d|[<>]))"
+_LACKS_A_VALUE = re.compile(
+    r"NoneType|not None\b|of (undefined|null)|Received undefined|Invalid URL|^(Key|Index)Error"
+    r"|(?i:environment variable|authentication method|(key|token)\b.{0,40}(is required|is missing|must be|not set))"
 )
-_MODULE_AT_FAULT = re.compile(r"(?:No module named|cannot import name '\w+' from|: module) '(\w+)")
-# The standard library differs by version, and the daemon's own Python knows only its own.
-_STANDARD_MODULES = sys.stdlib_module_names | {"annotationlib", "audioop", "cgi", "compression", "distutils", "imp"}
 
-# One piece of code has asked another for a name or a signature that it does not have.
+# One piece of code has asked another for a name or a signature that it does not have. That includes a dependency which
+# has moved on to the syntax or the library of a newer Python or Node.
 _MISMATCH = re.compile(
-    r"(Import|ModuleNotFound|Attribute|Type|Name|Syntax|Reference|Pydantic\w+)Error|No module named"
-    r"|.*(Cannot find (module|package)|ERR_REQUIRE_|ERR_PACKAGE_|ERR_UNSUPPORTED_DIR_IMPORT)"
+    r"(Import|ModuleNotFound|Attribute|Type|Name|Syntax|Reference|Pydantic\w+)Error"
+    r"|.*(Cannot find (module|package)|ERR_REQUIRE_|ERR_PACKAGE_|ERR_UNSUPPORTED_DIR_IMPORT|ERR_UNKNOWN_BUILTIN_MODULE)"
+    rf"|.*({_WORDS_OF_A_MISMATCH})"
 )
 # The words with which a server asks for a setting. Capitals with an underscore are the name of a variable.
 _ASKS_FOR_A_SETTING = re.compile(
@@ -54,15 +57,8 @@ def looks_like_drift(ending: Exit, output: str) -> bool:
 
     # Earlier exceptions were handled, or have led to the last.
     exceptions = _EXCEPTION.findall(output)
-    if not exceptions or _has_another_cause(exceptions[-1]):
+    if not exceptions or _LACKS_SOMETHING.search(exceptions[-1]) or _LACKS_A_VALUE.search(exceptions[-1]):
         return False
     if _MISMATCH.match(exceptions[-1]):
         return True
     return bool(_STACK.search(output)) and not _ASKS_FOR_A_SETTING.search(exceptions[-1])
-
-
-def _has_another_cause(exception: str) -> bool:
-    module = _MODULE_AT_FAULT.search(exception)
-    if module and module[1] in _STANDARD_MODULES:
-        return True
-    return any(sign.search(exception) for sign in (_LACKS_SOMETHING, _LACKS_A_VALUE, _WRONG_RUNTIME))

@@ -33,6 +33,18 @@ def node(line):
         node("Fatal error: TypeError: server.tool is not a function"),
         node("Error: Server does not support completions (required for completion/complete)"),
         node("Error: Schema method literal must be a string"),
+        "Error: 'Server' object has no attribute 'list_tools'",
+        "ERROR - Failed to start: cannot import name 'McpError' from 'mcp'",
+        "Fatal: server.tool is not a function",
+        python("TypeError: Client.__init__() got an unexpected keyword argument 'api_key'"),
+        # A dependency may have moved on to a newer Python or Node than the package asks for.
+        python("ImportError: cannot import name 'override' from 'typing' (/usr/lib/python3.11/typing.py)"),
+        python("ModuleNotFoundError: No module named 'distutils'"),
+        python("SyntaxError: invalid syntax"),
+        node("SyntaxError: Unexpected token 'with'"),
+        node("ReferenceError: File is not defined"),
+        node("Error [ERR_UNKNOWN_BUILTIN_MODULE]: No such built-in module: node:sqlite"),
+        node("Error: This needs Node 22 or later"),
     ],
 )
 def test_code_that_no_longer_fits_its_dependencies_is_drift(output):
@@ -62,16 +74,13 @@ def test_code_that_no_longer_fits_its_dependencies_is_drift(output):
         python("FileNotFoundError: [Errno 2] No such file or directory: 'pandoc'"),
         node("Error: spawn git ENOENT"),
         python("OSError: [Errno 30] Read-only file system: '/data'"),
-        python("ImportError: cannot import name 'override' from 'typing' (/usr/lib/python3.11/typing.py)"),
-        python("ModuleNotFoundError: No module named 'distutils'"),
-        python("SyntaxError: invalid syntax"),
-        node("SyntaxError: Unexpected token 'with'"),
-        node("ReferenceError: File is not defined"),
-        node("Error [ERR_UNKNOWN_BUILTIN_MODULE]: No such built-in module: node:sqlite"),
-        node("Error: This needs Node 22 or later"),
+        python("TypeError: Could not resolve authentication method. Expected either api_key or auth_token to be set"),
+        node("TypeError: The SERVICE_URL environment variable is missing"),
+        node("TypeError: apiKey is required"),
+        "Could not start: 'NoneType' object has no attribute 'strip'",
     ],
 )
-def test_a_missing_key_argument_network_program_or_runtime_is_not(output):
+def test_a_missing_key_argument_network_or_program_is_not(output):
     assert not looks_like_drift(FAILED, output)
 
 
