@@ -154,7 +154,7 @@ def _decide_session(name: str, request: PlanRequest, facts: HostFacts) -> Sessio
         limits=Limits(box.cpus, box.memory_mb, box.pids_limit),
         private=private,
         hosts=request.hosts,
-        only_for=None if request.hosts is None else name,
+        only_for=name if request.hosts is not None or box.browser else None,
         read_only_root=bool(box.read_only_rootfs),
         max_processes=1 if private else request.options.profile.processes_per_session,
         group=box.session_group,

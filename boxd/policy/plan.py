@@ -61,7 +61,8 @@ class SessionPlan:
     private: bool
     # What its gate allows. None if it has no gate.
     hosts: tuple[Rule, ...] | None = None
-    # The server's name, if it has a gate. No other server then shares the session, so a refusal is always its own.
+    # The server's name, if no other may share the session. With a gate, a refusal is then always its own. With a
+    # browser, no neighbour can take that over through its debugging port.
     only_for: str | None = None
     read_only_root: bool = True
     max_processes: int = 1
