@@ -19,9 +19,10 @@ from boxd.policy.plan import Mount
 
 _FIELD = "box.mounts"
 _MAX_FILE_BYTES = 256 * 1024
-_GIT_FILE = re.compile(r"gitdir: (?P<path>[^\0\r\n]+)\s*")
+# A server can write these files, so neither pattern may take quadratic time over a long run of spaces.
+_GIT_FILE = re.compile(r"gitdir: (?P<path>[^\0\r\n]++)\s*+")
 # The line of a submodule's config that names its checkout.
-_WORKTREE_SETTING = re.compile(r'^[ \t]*worktree[ \t]*=[ \t]*"?(?P<path>[^"\r\n]*[^"\s])', re.MULTILINE)
+_WORKTREE_SETTING = re.compile(r'^[ \t]*worktree[ \t]*=[ \t]*+"?(?P<path>[^"\r\n]*[^"\s])', re.MULTILINE)
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,16 @@ def test_a_git_file_that_names_another_repository_brings_nothing(main, mounts, t
     assert mounts("own:rw") == {"own": True}
 
 
+def test_long_runs_of_spaces_do_not_stall_the_daemon(mounts, tmp_path):
+    """A pattern that backtracks would need minutes for each of these."""
+    spaces = " " * 250_000
+    write(
+        tmp_path,
+        {"own/.git": f"gitdir: {spaces}\nx", "other/.git": "gitdir: ../dir", "dir/config": f"worktree={spaces}"},
+    )
+    assert mounts("own:rw", "other") == {"own": True, "other": False}
+
+
 def test_a_back_link_that_the_server_can_write_proves_nothing(main, mounts, tmp_path):
     forged = "main/.git/worktrees/linked"
     write(tmp_path, {"own/.git": f"gitdir: {tmp_path}/{forged}\n", f"{forged}/gitdir": f"{tmp_path}/own/.git\n"})
