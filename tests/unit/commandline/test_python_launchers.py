@@ -100,6 +100,21 @@ def test_an_env_file_must_be_under_a_root_and_no_link_that_the_server_could_have
         plan("uvx --env-file {}/data/link t", mounts=[f"{tmp_path}/data:rw"])
 
 
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("A=" + "x" * 50_000 + "".join(f"\nB{number}=${{A}}y" for number in range(100)), "longer than 128 KB"),
+        ("A=1\n" * 40_000, "larger than 128 KB"),
+        ("A=x" + " " * 1000 + "y", "spaces in a row"),
+    ],
+    ids=["references", "size", "spaces"],
+)
+def test_an_env_file_that_would_cost_much_memory_or_time_is_refused(plan, tmp_path, text, said):
+    write(tmp_path, {"vars": text})
+    with pytest.raises(InvalidSpecError, match=said):
+        plan("uvx --env-file {}/vars t")
+
+
 def test_an_edit_to_a_file_of_constraints_changes_the_recipe(plan, tmp_path):
     digests = set()
     for text in ("six<2", "six<1"):
