@@ -68,7 +68,8 @@ class UvInstaller:
 
         if self._context.plan.setup:
             # Many tools download their data with pip. A private index need not have it, so this may fail.
-            await self._context.can_run(UV, "pip", "install", f"--python={venv_python(self._context)}", "pip")
+            formats = _format_and_hash_options(self._settings, ["pip"])
+            await self._context.can_run(UV, "pip", "install", *options, *formats, "pip")
 
     async def install_exactly(self, requirements: Sequence[str], env: Mapping[str, str]) -> None:
         """Install some packages without their dependencies, with further variables."""
