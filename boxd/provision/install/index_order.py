@@ -19,7 +19,7 @@ from string import Template
 
 from boxd.errors import InstallFailedError
 from boxd.provision.install import default_indexes
-from boxd.provision.install.project_indexes import ProjectIndex, comparable_url
+from boxd.provision.install.project_indexes import ProjectIndex, comparable_url, is_index_name
 from boxd.provision.install.python_config import parse_index_entry
 from boxd.provision.install.python_logins import login_prefix
 from boxd.provision.install.python_settings import Index, PythonSettings
@@ -62,9 +62,9 @@ def order_for_uv(settings: PythonSettings, project: Sequence[ProjectIndex], env:
 
 
 def index_for_locked(
-    url: str, settings: PythonSettings, project: Sequence[ProjectIndex], env: Mapping[str, str]
+    url: str, name: str | None, settings: PythonSettings, project: Sequence[ProjectIndex], env: Mapping[str, str]
 ) -> Index | None:
-    """Return the index at an address that a lock file names, with its login if it is one of those in use.
+    """Return the index that a lock file names: one of those in use, with its login, or else a new one.
 
     None stands for the public index, in whose place the user's default one is asked.
     """
@@ -74,7 +74,14 @@ def index_for_locked(
     for index in (*settings.indexes, *(_to_index(each, env) for each in project)):
         if comparable_url(index.url) == comparable_url(in_the_lock.url):
             return index
-    return in_the_lock
+
+    # uv finds a login by an index's name, so a lock file could get one by taking the name of an index in use.
+    if not is_index_name(name):
+        return in_the_lock
+    namesakes = [index for index in settings.indexes if login_prefix(index.name or "") == login_prefix(name)]
+    if any(_origin(index.url) != _origin(in_the_lock.url) for index in namesakes):
+        return in_the_lock
+    return replace(in_the_lock, name=name)
 
 
 def _move_public_index_last(settings: PythonSettings) -> PythonSettings:

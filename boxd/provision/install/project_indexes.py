@@ -5,7 +5,7 @@ import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard
 
 from boxd.provision.install.manifests import as_strings, as_tables, get_table
 from boxd.provision.install.requirements import decode_manifest
@@ -101,6 +101,11 @@ def comparable_url(url: str) -> str:
     return re.sub(r"://[^/]*@", "://", url).rstrip("/")
 
 
+def is_index_name(name: object) -> TypeGuard[str]:
+    """Tell whether uv would accept this as the name of an index."""
+    return isinstance(name, str) and bool(_INDEX_NAME.fullmatch(name))
+
+
 def _toml_in_header(header: str) -> str:
     """Return the TOML between the first and the last line of a script's header."""
     inner_lines = header.splitlines()[1:-1]
@@ -174,6 +179,4 @@ def _pdm_sources(settings: dict[str, Any], path: str) -> Iterator[ProjectIndex]:
 def _index_name(entry: dict[str, Any]) -> str | None:
     """Return the name in an index's table, or None if it has none that uv would accept."""
     name = entry.get("name")
-    if isinstance(name, str) and _INDEX_NAME.fullmatch(name):
-        return name
-    return None
+    return name if is_index_name(name) else None

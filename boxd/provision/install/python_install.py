@@ -89,7 +89,9 @@ async def install_python(recipe: PythonRecipe, context: InstallContext, settings
         for name, step in step_by_file.items():
             env = {}
             if step.index:
-                index = await in_thread(index_order.index_for_locked, step.index, uv_settings, indexes, variables)
+                index = await in_thread(
+                    index_order.index_for_locked, step.index, step.index_name, uv_settings, indexes, variables
+                )
                 env = _variables_for_one_index(index, step) if index else {}
             await installer.install_exactly(["-r", f"{SCRATCH}/{name}"], env)
         if locked.local:
@@ -121,6 +123,8 @@ def _variables_for_one_index(index: Index, step: LockedStep) -> dict[str, str]:
         # No other package can stand in for these. So the default index stays, for what a build of one may need.
         return {"UV_INDEX": index.for_uv, "PIP_EXTRA_INDEX_URL": index.url}
     return {
+        # If this index lacks a package, uv would go on to those in its files of settings.
+        "UV_NO_CONFIG": "1",
         "UV_INDEX": index.for_uv,
         "UV_DEFAULT_INDEX": index.url,
         "PIP_INDEX_URL": index.url,

@@ -1,6 +1,8 @@
 """Python projects with the lock files of other tools, and uv's options, installed from indexes that the test runs."""
 
+import contextlib
 import hashlib
+import json
 import secrets
 import tomllib
 
@@ -10,7 +12,7 @@ import tomlkit
 from boxd.provision.install.python_locks.poetry import content_hash
 from tests.support.harness import PROBE, RefusedError, docker_only, write
 from tests.support.images import PIP_ONLY_IMAGE
-from tests.support.index import Index, build_files, wheel
+from tests.support.index import TOKEN, Index, build_files, wheel
 
 pytestmark = pytest.mark.slow_on_docker
 
@@ -45,9 +47,9 @@ def poetry_files(pyproject, packages):
     return {"pyproject.toml": pyproject, "poetry.lock": tomlkit.dumps({"package": packages, "metadata": metadata})}
 
 
-def add(daemon, public, line, cwd=None, **box):
+def add(daemon, public, line, cwd=None, env=None, **box):
     command, *args = line.split()
-    env = {"PIP_INDEX_URL": f"{public.url}/simple", "PIP_TRUSTED_HOST": public.host}
+    env = {"PIP_INDEX_URL": f"{public.url}/simple", "PIP_TRUSTED_HOST": public.host, **(env or {})}
     return daemon.add({"command": command, "args": args, "cwd": cwd and str(cwd), "env": env, "box": box})
 
 
@@ -100,6 +102,40 @@ def test_a_file_that_differs_from_the_lock_and_a_stale_lock_fail_the_install(dae
     write(project, {"pyproject.toml": pyproject.replace(package, f"{package}>=2")})
     with pytest.raises(RefusedError, match=r"poetry\.lock is out of date"):
         daemon.prepare(name)
+
+
+def pipfile_lock(source, packages):
+    return json.dumps({"_meta": {"sources": [source]}, "default": packages})
+
+
+def test_a_locked_source_gets_the_login_of_its_name_but_not_that_of_a_namesake(daemon, public, host_address):
+    with contextlib.closing(Index(host_address)) as guarded:
+        guarded.publish("secretive", "1.0")
+        lock = pipfile_lock({"name": "corp", "url": f"{guarded.url}/simple"}, {"secretive": {"version": "==1.0"}})
+        project = daemon.project({"Pipfile.lock": lock})
+        env = {"UV_INDEX_CORP_USERNAME": "user", "UV_INDEX_CORP_PASSWORD": TOKEN}
+
+        namesake = {"UV_INDEX": f"corp={public.url}/simple"}
+        name = add(daemon, public, "pipenv run python probe.py", project, env | namesake, install_network="on")
+        with pytest.raises(RefusedError, match="Installing the dependencies failed"):
+            daemon.prepare(name)
+        assert not guarded.requests
+
+        name = add(daemon, public, "pipenv run python probe.py", project, env, install_network="on")
+        assert versions(daemon, name, "secretive") == {"secretive": "1.0"}
+
+
+def test_no_other_index_stands_in_for_a_locked_source_that_lacks_a_package(daemon, public, private):
+    public.publish("withdrawn", "1.0")
+    lock = pipfile_lock({"name": "corp", "url": f"{private.url}/simple"}, {"withdrawn": {"version": "==1.0"}})
+    project = daemon.project({"Pipfile.lock": lock, "uv.toml": f'[[index]]\nurl = "{public.url}/simple"'})
+    name = add(daemon, public, "python probe.py", project, install_network="on")
+    with pytest.raises(RefusedError, match="Installing the dependencies failed"):
+        daemon.prepare(name)
+    assert not public.downloads("withdrawn")
+
+    private.publish("withdrawn", "1.0")
+    assert versions(daemon, name, "withdrawn") == {"withdrawn": "1.0"}
 
 
 def test_uvx_takes_files_that_are_in_no_project(daemon, public):

@@ -163,6 +163,14 @@ def test_the_other_formats_are_followed_until_they_are_stale(install, name):
         install(files)
 
 
+def test_a_pylock_that_would_let_any_index_supply_a_package_is_refused(install):
+    package = 'name = "a", version = "1", wheels = [{url = "https://corp.test/a.whl", hashes.md5 = "00"}]'
+    with pytest.raises(InstallFailedError, match="neither an index nor a SHA-256 hash for a"):
+        install({"pylock.toml": f'lock-version = "1.0"\npackages = [{{{package}}}]'})
+    with_index = f'lock-version = "1.0"\npackages = [{{{package}, index = "https://corp.test/simple"}}]'
+    assert install({"pylock.toml": with_index}) == ["a==1"]
+
+
 @pytest.mark.parametrize("other", ["requirements.txt", "uv.lock"])
 def test_only_poetry_run_prefers_its_lock_to_an_export_or_to_uvs(plan, tmp_path, other):
     write(tmp_path, lock_2() | {other: ""})

@@ -12,6 +12,7 @@ from packaging.utils import canonicalize_name
 
 from boxd.provision.install.manifests import as_strings, get_table
 from boxd.provision.install.python_locks.packages import (
+    STRONG_HASH,
     GroupChoice,
     LockedPackage,
     MarkerValues,
@@ -97,8 +98,9 @@ def _from_pipenv(name: str, entry: dict[str, Any], index_by_name: dict[str, str]
         return LockedPackage(name, path=location.removeprefix("file:"), hashes=hashes)
 
     # A package that names no index comes from the first.
-    index = index_by_name[entry["index"]] if "index" in entry else next(iter(index_by_name.values()), None)
-    return LockedPackage(name, entry["version"].removeprefix("=="), index=index, hashes=hashes)
+    index_name = entry.get("index") or next(iter(index_by_name), None)
+    index = index_by_name[index_name] if index_name else None
+    return LockedPackage(name, entry["version"].removeprefix("=="), index=index, index_name=index_name, hashes=hashes)
 
 
 def read_pylock(
@@ -141,7 +143,11 @@ def _from_pylock(entry: dict[str, Any]) -> LockedPackage:
     files = list(entry.get("wheels", ()))
     if "sdist" in entry:
         files.append(entry["sdist"])
-    return LockedPackage(name, entry["version"], index=entry.get("index"), hashes=_hashes_of(files))
+    hashes = _hashes_of(files)
+    # pip names no index. Then only a hash keeps a public package from standing in for a private one.
+    if files and "index" not in entry and not any(STRONG_HASH.fullmatch(text) for text in hashes):
+        raise ValueError(f"it has neither an index nor a SHA-256 hash for {name}")
+    return LockedPackage(name, entry["version"], index=entry.get("index"), hashes=hashes)
 
 
 def _hashes_of(files: Iterable[dict[str, Any]]) -> tuple[str, ...]:

@@ -10,6 +10,8 @@ from packaging.utils import canonicalize_name
 # What Python says of itself, under the names that environment markers use.
 MarkerValues = Mapping[str, str]
 
+# Both installers check these. Some lock files have only MD5, which proves nothing.
+STRONG_HASH = re.compile(r"sha(?:256|384|512):[0-9a-fA-F]+")
 _CONDITION_ON_AN_EXTRA = re.compile(r"""\bextra\s*(?P<operator>[=!]=)\s*["'](?P<name>[^"']*)["']""")
 
 
@@ -25,6 +27,8 @@ class LockedPackage:
     version: str | None = None
     # The address of the index. None stands for the usual ones.
     index: str | None = None
+    # What the project calls that index. uv finds a login by this name.
+    index_name: str | None = None
     # An archive, or a repository like "git+https://host/name@commit".
     url: str | None = None
     # A directory or an archive, relative to the lock file.

@@ -99,7 +99,9 @@ def _to_package(entry: dict[str, Any], metadata: dict[str, Any]) -> LockedPackag
     source = get_table(entry, "source")
     match source.get("type"):
         case None | "legacy":
-            return LockedPackage(name, entry["version"], index=source.get("url"), hashes=hashes)
+            return LockedPackage(
+                name, entry["version"], index=source.get("url"), index_name=source.get("reference"), hashes=hashes
+            )
         case "git":
             commit = source.get("resolved_reference") or source["reference"]
             return LockedPackage(name, url=git_url(source["url"], commit, source.get("subdirectory")))

@@ -16,7 +16,7 @@ from boxd.provision.install.python_locks.packages import MarkerValues, marker_ho
 MAIN_GROUP = "main"
 
 # One condition of a range, like `>= 1.2`, `^1.2` or `1.*`.
-_CONDITION = re.compile(r"(?P<operator>[<>=!~^]*)\s*(?P<version>\d[\w.*+!-]*)")
+_CONDITION = re.compile(r"(?P<operator>[<>=!~^]{0,3})\s{0,20}(?P<version>\d[\w.*+!-]*)")
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from packaging.utils import canonicalize_name
 from packaging.version import Version
@@ -14,7 +14,13 @@ from boxd.policy.plan import Project
 from boxd.provision.install.manifests import Manifests
 from boxd.provision.install.python import PythonRecipe
 from boxd.provision.install.python_locks.finding import FORMATS, parse
-from boxd.provision.install.python_locks.packages import GroupChoice, LockedPackage, MarkerValues, StaleLockError
+from boxd.provision.install.python_locks.packages import (
+    STRONG_HASH,
+    GroupChoice,
+    LockedPackage,
+    MarkerValues,
+    StaleLockError,
+)
 
 # This runs in the new environment, and prints its `MarkerValues`.
 DESCRIBE_PYTHON = """
@@ -34,8 +40,6 @@ print(json.dumps({
 }))
 """
 
-# Both installers check these. Some old lock files have only MD5, which proves nothing.
-_HASH = re.compile(r"sha(?:256|384|512):[0-9a-fA-F]+")
 # An address or a path that a line of a requirements file can hold as it is.
 _PLAIN_LOCATION = re.compile(r"[^\s\\;\0]+")
 _MAX_REASON_CHARS = 300
@@ -47,6 +51,7 @@ class LockedStep:
 
     # The address of the index that they come from. None stands for the usual ones.
     index: str | None
+    index_name: str | None
     # pip takes a file only if all of its packages have hashes, or none has.
     has_hashes: bool
     # The text of a requirements file.
@@ -98,10 +103,10 @@ def unused_lock_files(recipe: PythonRecipe, project: Project) -> list[str]:
 
 
 def _arrange(packages: Sequence[LockedPackage], recipe: PythonRecipe, manifests: Manifests) -> LockedInstall:
-    lines_by_kind: dict[tuple[str | None, bool], list[str]] = defaultdict(list)
+    lines_by_kind: dict[LockedStep, list[str]] = defaultdict(list)
     local = []
     for package in packages:
-        hashes = [text for text in package.hashes if _HASH.fullmatch(text)]
+        hashes = [text for text in package.hashes if STRONG_HASH.fullmatch(text)]
         if package.path is None:
             requirement = _remote_requirement(package)
         else:
@@ -113,11 +118,12 @@ def _arrange(packages: Sequence[LockedPackage], recipe: PythonRecipe, manifests:
             _check_location(requirement, package)
 
         index = _check_location(package.index, package) if package.index else None
-        lines_by_kind[index, bool(hashes)].append(" --hash=".join([requirement, *hashes]))
+        kind = LockedStep(index, package.index_name, bool(hashes), requirements="")
+        lines_by_kind[kind].append(" --hash=".join([requirement, *hashes]))
 
     if recipe.installs_project:
         local.append("--editable=./.")
-    steps = [LockedStep(index, has_hashes, "\n".join(lines)) for (index, has_hashes), lines in lines_by_kind.items()]
+    steps = [replace(kind, requirements="\n".join(lines)) for kind, lines in lines_by_kind.items()]
     return LockedInstall(steps, list(dict.fromkeys(local)))
 
 
