@@ -149,6 +149,11 @@ def make_node_recipe(
     )
 
 
+def manager_among(parts: Sequence[object]) -> PackageManager | None:
+    """Return the pnpm or the Yarn that installs a recipe with these parts, if one does."""
+    return next((part.manager for part in parts if isinstance(part, NodeRecipe)), None)
+
+
 def is_cutoff_option(option: str) -> bool:
     """Tell whether one of a recipe's options says which releases are too new."""
     return option.partition("=")[0] in (CUTOFF_OPTION, _AGE_OPTION)

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from boxd.nvm import nvm_default
@@ -26,18 +27,27 @@ _COMMENT_START = re.compile(r"\s[;#]")
 _REFERENCE = re.compile(r"\$\{(?P<name>\w+)(?P<optional>\?)?\}")
 
 
-def read_host_config(sources: SettingsSources) -> NpmConfig:
+@dataclass(frozen=True)
+class ManagerConfig:
+    """What the user has told pnpm or Yarn, in npm's keys, by whether that manager lets the user's .npmrc win."""
+
+    under_npmrc: NpmConfig = field(default_factory=dict, repr=False)
+    over_npmrc: NpmConfig = field(default_factory=dict, repr=False)
+
+
+def read_host_config(sources: SettingsSources, managers_own: ManagerConfig) -> NpmConfig:
     """Read the host's settings as npm would: the global files, then the user's file, then the variables."""
     host = sources.host
     from_variables = _parse_variables(host.env)
     user_file = from_variables.get("userconfig") or sources.home / ".npmrc"
-    user_config = _parse_npmrc(host.read(user_file)) | from_variables
+    from_files = managers_own.under_npmrc | parse_npmrc(host.read(user_file)) | managers_own.over_npmrc
+    user_config = from_files | from_variables
 
     # The user's settings may say where the global file is.
     global_files = _global_files(host, expand_variables(user_config, sources.trusted_env))
     config: NpmConfig = {}
     for path in (_DISTRIBUTION_NPMRC, *global_files):
-        config = _override(config, _parse_npmrc(host.read(path)))
+        config = _override(config, parse_npmrc(host.read(path)))
     return _override(config, user_config)
 
 
@@ -47,7 +57,7 @@ def read_config(source: SettingsSource) -> NpmConfig:
     config: NpmConfig = {}
     for key in ("globalconfig", "userconfig"):
         text = source.read(from_variables.get(key))
-        config = _override(config, _parse_npmrc(text))
+        config = _override(config, parse_npmrc(text))
     return _override(config, from_variables)
 
 
@@ -99,7 +109,8 @@ def _override(lower: NpmConfig, higher: NpmConfig) -> NpmConfig:
     return kept | higher
 
 
-def _parse_npmrc(text: str | None) -> NpmConfig:
+def parse_npmrc(text: str | None) -> NpmConfig:
+    """Return the settings in the text of an .npmrc."""
     config: NpmConfig = {}
     for line in _LINE.finditer(text or ""):
         key = line["key"]

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from urllib.parse import unquote
 
 from boxd.provision.install.addresses import basic_auth
+from boxd.provision.install.node_managers import PackageManager
 from boxd.provision.install.npm_config import NpmConfig, expand_variables, read_config, read_host_config, variables_in
+from boxd.provision.install.npm_manager_config import read_manager_config
 from boxd.provision.install.sources import SettingsSources, is_true
 
 # The key of the default registry. That of a scope's registry is like `@acme:registry`.
@@ -103,9 +105,10 @@ class NpmSettings:
         return "".join(lines)
 
 
-def read_npm_settings(sources: SettingsSources) -> NpmSettings:
+def read_npm_settings(sources: SettingsSources, manager: PackageManager | None) -> NpmSettings:
     """Read all three sources and combine them. This reads files, so call it in a thread."""
-    trusted_as_written = read_host_config(sources) | read_config(sources.operator)
+    managers_own = read_manager_config(sources, manager)
+    trusted_as_written = read_host_config(sources, managers_own) | read_config(sources.operator)
     # The host's files may use the operator's variables too, which can stand in for those that a daemon lacks.
     trusted = expand_variables(trusted_as_written, sources.trusted_env)
     server = expand_variables(read_config(sources.server), sources.server.env)
@@ -126,10 +129,10 @@ def read_npm_settings(sources: SettingsSources) -> NpmSettings:
 
 def _add_registries(settings: NpmSettings, trusted: NpmConfig, server: NpmConfig) -> None:
     """Add the registries and their logins. The server's registry for a scope replaces the user's."""
-    server_registries = _registries_in(server)
+    server_registries = registries_in(server)
     settings.server_registry_keys = set(server_registries)
 
-    for key, url in (_registries_in(trusted) | server_registries).items():
+    for key, url in (registries_in(trusted) | server_registries).items():
         for variable in variables_in(url):
             settings.unset.append(UnsetVariable(variable, _scope(key), is_from_spec=key in server_registries))
 
@@ -149,7 +152,7 @@ def _add_login(settings: NpmSettings, registry_key: str, url: str, trusted: NpmC
     trusted_login = _find_login(trusted, url, is_default=is_default and not is_from_spec)
 
     # The user's logins go only to the registries that the user names, or a spec could pick any of them to steal.
-    trusted_hosts = {_host(trusted_url) for trusted_url in _registries_in(trusted).values()}
+    trusted_hosts = {_host(trusted_url) for trusted_url in registries_in(trusted).values()}
     if trusted_login and _host(url) not in trusted_hosts:
         trusted_login = {}
         settings.notes.append(
@@ -170,7 +173,7 @@ def _add_login(settings: NpmSettings, registry_key: str, url: str, trusted: NpmC
             settings.secrets.add(value)
 
 
-def _registries_in(config: NpmConfig) -> NpmConfig:
+def registries_in(config: NpmConfig) -> NpmConfig:
     """Return the settings that name a registry, whether the default one or a scope's."""
     return {key: url for key, url in config.items() if url and key.rpartition(":")[2] == "registry"}
 

@@ -16,6 +16,7 @@ from boxd.provision.install.addresses import secrets_in, without_credentials
 from boxd.provision.install.certificates import certificate_bundle
 from boxd.provision.install.context import SCRATCH, Access
 from boxd.provision.install.cutoffs import as_date, earliest
+from boxd.provision.install.node_managers import PackageManager
 from boxd.provision.install.npm_settings import DEFAULT_REGISTRY, NpmSettings, read_npm_settings
 from boxd.provision.install.project_indexes import comparable_url
 from boxd.provision.install.python_config import read_host_pip_options
@@ -43,7 +44,7 @@ _SHARED_VARIABLES = (*_INSTALLER_CA_VARIABLES, *_PROXY_VARIABLES, *(name.lower()
 _SECRET_NAME = re.compile(r"(?i)token|password|secret|auth|key")
 _PROXY_NAME = re.compile(r"(?i)(npm_config_|pip_)?(https?|all|no)?[_-]?proxy")
 _PYTHON_TOOL_NAME = re.compile(r"(?i)(^|_)(uv|pip|pypi|poetry|pdm|twine)_")
-_NODE_TOOL_NAME = re.compile(r"(?i)(^|_)(npm|node|yarn)_")
+_NODE_TOOL_NAME = re.compile(r"(?i)(^|_)(p?npm|node|yarn)_")
 # These reach an installer in the form that PythonSettings or NpmSettings gives them, and not as they were written.
 _INTERPRETED_NAME = re.compile(
     r"NETRC|(UV|PIP)_(DEFAULT_INDEX|INDEX\w*|EXTRA_INDEX_URL|FIND_LINKS|CONFIG_FILE|CONSTRAINT|REQUIRE_HASHES)"
@@ -210,13 +211,17 @@ class InstallSettings:
 
 
 def install_settings(
-    config: InstallConfig, host_env: Mapping[str, str], servers: Mapping[Ecosystem, InstallerEnv] | None = None
+    config: InstallConfig,
+    host_env: Mapping[str, str],
+    servers: Mapping[Ecosystem, InstallerEnv] | None = None,
+    manager: PackageManager | None = None,
 ) -> InstallSettings:
     """Read all settings of an install. This reads files, so call it in a thread.
 
     `host_env` has the variables of the daemon's user. `servers` is what the server's `env` says to each installer.
+    If a `manager` installs the project, the user's settings of that one count too.
     """
-    settings = index_settings(config, host_env, servers or {})
+    settings = index_settings(config, host_env, servers or {}, manager)
     sources = _make_sources(config, host_env, server_env=None)
     pip_options = read_host_pip_options(sources)
 
@@ -228,14 +233,17 @@ def install_settings(
 
 
 def index_settings(
-    config: InstallConfig, host_env: Mapping[str, str], servers: Mapping[Ecosystem, InstallerEnv]
+    config: InstallConfig,
+    host_env: Mapping[str, str],
+    servers: Mapping[Ecosystem, InstallerEnv],
+    manager: PackageManager | None = None,
 ) -> InstallSettings:
     """Read only the indexes, logins and restrictions, for a caller that installs nothing.
 
     This is the quick part of `install_settings`, without the proxies, the certificates and the operator's variables.
     """
     python = read_python_settings(_make_sources(config, host_env, servers.get("python")))
-    npm = read_npm_settings(_make_sources(config, host_env, servers.get("node")))
+    npm = read_npm_settings(_make_sources(config, host_env, servers.get("node")), manager)
     return InstallSettings(python, npm)
 
 
