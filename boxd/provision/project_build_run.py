@@ -16,6 +16,7 @@ from boxd.provision.environments import ADDITIONS_DIRECTORY, Environment, Enviro
 from boxd.provision.install.context import SCRATCH, TOOLS, Layout
 from boxd.provision.install.python import PythonRecipe
 from boxd.provision.launch import path_rewriter, program_directories
+from boxd.provision.project_build_settings import access_of_build, yarn_settings_of_build
 from boxd.provision.project_files import ProjectFiles
 from boxd.tasks import run_uncancelled
 from boxd.telemetry.logs import UNSAVED_PREFIX
@@ -74,7 +75,7 @@ class ProjectBuildRun:
         self._environment = environment
         self._is_offline = is_offline
         self._project = project_path(request.plan.project, environment.id if environment else None)
-        self._access = request.settings.for_npm(with_logins=False)
+        self._access = access_of_build(request.recipe, request.settings)
         self._cleanup = contextlib.AsyncExitStack()
 
     async def run(self, build: ProjectBuild, result_id: str) -> Environment:
@@ -98,8 +99,9 @@ class ProjectBuildRun:
     async def _session_files(self, build: ProjectBuild) -> SessionFiles:
         request = self._request
         project = await self._put_temporary(source_of_build(request.plan, request.config.limits.max_project_mb))
-        rewritten = await self._put_temporary(InlineFiles(build.rewritten))
-        await self._artifacts.move(rewritten, project, {path: path for path in build.rewritten})
+        contents = {**yarn_settings_of_build(request.recipe), **build.rewritten}
+        rewritten = await self._put_temporary(InlineFiles(contents))
+        await self._artifacts.move(rewritten, project, {path: path for path in contents})
 
         home_files = {path: text.encode() for path, text in self._access.files.items()}
         home = await self._put_temporary(InlineFiles(home_files, directories=["tmp"]))
@@ -161,8 +163,6 @@ class ProjectBuildRun:
         if self._environment:
             programs = program_directories(self._environment.layout, self._environment.tree.target, self._project)
         env = {"LANG": "C.UTF-8", "TMPDIR": f"{SCRATCH}/tmp", **image.env, **self._access.env}
-        # A build may run an installer of its own, which must keep to the user's restrictions.
-        env |= self._request.settings.without_logins()
         env["PATH"] = ":".join([*programs, image.path, TOOLS])
         # The environment is read-only, so `uv run` must use it as it is.
         if self._environment and self._environment.layout.venv_release:
