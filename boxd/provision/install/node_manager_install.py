@@ -22,6 +22,7 @@ from boxd.provision.install.npm_settings import DEFAULT_REGISTRY
 from boxd.provision.install.settings import InstallSettings
 
 _STARTER_FILE = "manager.sh"
+_GUARD_FILE = "start-no-program.cjs"
 _PLUG_AND_PLAY_FILES = (".pnp.cjs", ".pnp.js", ".pnp.loader.mjs")
 # The first pnpm that can leave out the releases after a date. Yarn has such a setting too, but it does not hold for a
 # scope that has settings of its own.
@@ -42,6 +43,14 @@ _MARK_OF_RESTRICTED = {
 }
 # Yarn runs the code of these packages while it fetches them, whatever it is told about scripts.
 _BUILT_WHILE_FETCHED = re.compile(rb"""(?m)^\s+(resolved "?git|resolved .*\.git#|resolution: .*#commit=)|["@]exec:""")
+# A pattern cannot tell every way to ask for such a package, so a Yarn that has a login loads this first.
+_START_NO_PROGRAM = """
+require("child_process").ChildProcess.prototype.spawn = ({file}) => {
+    throw new Error(`boxd does not let Yarn start ${file} while it has a registry's login`);
+};
+"""
+# A ${NAME} in a file of settings, with no fallback.
+_REQUIRED_VARIABLE = re.compile(rb"\$\{(\w+)\}")
 # This is given a registry and those that it stands in for. It points the addresses in a yarn.lock at the first.
 _REDIRECT_LOCK = """
 const fs = require("fs");
@@ -88,7 +97,8 @@ class ManagerInstall:
         if has_login:
             self._check_that_nothing_is_built_while_fetched()
 
-        async with context.sandbox(self._access(with_logins=True), {_STARTER_FILE: self._starter()}):
+        files = {_STARTER_FILE: self._starter(), _GUARD_FILE: _START_NO_PROGRAM}
+        async with context.sandbox(self._access(with_logins=True), files):
             await self._fetch_manager()
             await self._check_cutoff()
             await self._point_at_the_registry()
@@ -113,7 +123,7 @@ class ManagerInstall:
         """Raise for a restriction of npm's that this manager does not have, unless the lock file shows it is met."""
         for key in self._restrictions:
             mark = _MARK_OF_RESTRICTED.get(key)
-            may_be_broken = mark and (not self._lock or mark.search(self._lock))
+            may_be_broken = mark and (not self._is_locked or mark.search(self._lock or b""))
             if may_be_broken or (key == "strict-allow-scripts" and not self._ignores_scripts):
                 variable = "npm_config_" + key.replace("-", "_")
                 raise InstallFailedError(
@@ -130,9 +140,12 @@ class ManagerInstall:
 
     def _access(self, *, with_logins: bool) -> Access:
         access = self._settings.for_npm(with_logins=with_logins)
-        env = dict(access.env)
+        env = self._stand_ins_for_variables() | dict(access.env)
         # Install scripts often call the manager that runs them.
         env["PATH"] = f"{self._bin}:{env.get('PATH', self._context.image.path)}"
+        for option in self._recipe.options:
+            if option.startswith("--registry="):
+                env["npm_config_registry"] = option.partition("=")[2]
         server_registry = env.get("npm_config_registry")
         if server_registry:
             env["pnpm_config_registry"] = server_registry
@@ -147,6 +160,17 @@ class ManagerInstall:
             # Yarn 1 otherwise sends a login only for the packages of a scope.
             files[".npmrc"] += "always-auth=true\n"
         return Access(env, files)
+
+    def _stand_ins_for_variables(self) -> dict[str, str]:
+        """Return a value for each variable in the project's settings, like the one that holds a login.
+
+        If one is unset, Yarn refuses to run, and pnpm ignores the whole file with its private registries.
+        """
+        names: set[str] = set()
+        for path, content in self._context.manifests.items():
+            if posixpath.basename(path) in (".npmrc", BERRY_SETTINGS):
+                names.update(name.decode() for name in _REQUIRED_VARIABLE.findall(content))
+        return dict.fromkeys(names - {"HOME", "PATH", "TMPDIR", *self._context.image.env}, "unset")
 
     def _starter(self) -> str:
         """Return the script that stands for the manager on the PATH, during the install and when the server runs."""
@@ -224,6 +248,8 @@ class ManagerInstall:
         else:
             args = self._install_args(with_scripts=False)
             env["GIT_ALLOW_PROTOCOL"] = "none"
+            users_options = self._settings.env.get("NODE_OPTIONS", "")
+            env["NODE_OPTIONS"] = f"{users_options} --require={SCRATCH}/{_GUARD_FILE}"
             if self._manager.is_berry:
                 env["YARN_RC_FILENAME"] = BERRY_SETTINGS_WITHOUT_PLUGINS
                 env["YARN_ENABLE_SCRIPTS"] = "false"
@@ -253,8 +279,8 @@ class ManagerInstall:
             raise
 
     def _install_args(self, *, with_scripts: bool) -> list[str]:
-        # Yarn brings a lock file up to date by itself, which it must not do when there is a cutoff.
-        freezes_yarn = bool(self._cutoff)
+        # Yarn brings a lock file up to date by itself, and would then get past a cutoff or a restriction.
+        freezes_yarn = bool(self._cutoff or self._restrictions.keys() & _MARK_OF_RESTRICTED.keys())
         if self._manager.name == "pnpm":
             frozen = "--frozen-lockfile" if self._is_locked else "--no-frozen-lockfile"
             args = ["install", frozen, "--prefer-offline", *self._pnpm_options()]

@@ -7,13 +7,13 @@ from typing import Any
 
 import yaml
 
-from boxd.provision.install.manifests import Manifests, as_strings, as_tables, get_table
+from boxd.provision.install.manifests import Manifests, as_strings, as_tables, directory_and_parents, get_table
 from boxd.provision.install.node_packages import PNPM_WORKSPACE, peek_package, peek_yaml
 
 LOCK_OF = {"pnpm": "pnpm-lock.yaml", "yarn": "yarn.lock"}
 NPM_LOCKS = ("package-lock.json", "npm-shrinkwrap.json")
 BERRY_SETTINGS = ".yarnrc.yml"
-# The same settings without the plugins, which are the project's code and must not run beside a login.
+# The same settings without plugins and constraints, which are the project's code and must not run beside a login.
 BERRY_SETTINGS_WITHOUT_PLUGINS = ".yarnrc-without-plugins.yml"
 # The versions for a project that says nothing. Each runs on every Node that is still in wide use.
 USUAL_VERSION = {"pnpm": "10", "yarn": "1"}
@@ -35,6 +35,8 @@ _PNPM_WITHOUT_PACKAGE_SETTINGS = 11
 _PNPM_FOR_DOCUMENTS = "12"
 _YARN_FOR_LOCK = {"4": "2", "5": "3", "6": "3", "8": "4.9", "9": "4.14"}
 _NEWEST_YARN = "4"
+# With these the lock file decides, as it does when a project names no version.
+_NO_PARTICULAR_VERSION = ("*", "latest", "stable")
 
 # A version or a range of them. It cannot be an address or a path, so the manager always comes from the registry.
 _VERSION = re.compile(r"[\^~>=v ]{0,3}(?P<major>\d{1,3})([. <|-][\w.^~<>=|* -]{0,60})?")
@@ -82,6 +84,8 @@ def choose_manager(manifests: Manifests, directory: str, program: str, *, is_liv
 
     # Corepack's checksum follows the plus. npm checks the one that the registry gives.
     version = version.partition("+")[0]
+    if version in _NO_PARTICULAR_VERSION:
+        version = ""
     if version and not _VERSION.fullmatch(version):
         path = posixpath.normpath(f"{directory}/package.json")
         raise manifests.invalid(path, f"asks for {name} at {version[:80]!r}, which is not a version like 10.4.1")
@@ -208,6 +212,10 @@ def _add_berry_files(manifests: Manifests, directory: str) -> None:
     plugins = settings.pop("plugins", None)
     for written in as_strings(plugins) + as_strings([plugin.get("path") for plugin in as_tables(plugins)]):
         manifests.read(".", manifests.resolve_path(directory, written, BERRY_SETTINGS))
+    settings.pop("enableConstraintsChecks", None)
+    # Yarn also reads a file of this name in each directory above, where the project could have one of its own.
+    for parent in directory_and_parents(directory)[1:]:
+        manifests.replace(parent, BERRY_SETTINGS_WITHOUT_PLUGINS, "{}")
     manifests.replace(directory, BERRY_SETTINGS_WITHOUT_PLUGINS, yaml.safe_dump(settings, sort_keys=False))
 
 

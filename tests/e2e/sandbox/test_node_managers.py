@@ -15,6 +15,10 @@ pytestmark = [pytest.mark.integration, bubblewrap_only]
 
 # An install script that keeps all that it can read of its variables and its HOME.
 SPY = "(env; find $HOME/ -maxdepth 1 -type f -exec cat {} +) > seen.txt"
+FAILS_BESIDE_A_LOGIN = """
+const fs = require("fs"), npmrc = process.env.HOME + "/.npmrc";
+if (fs.existsSync(npmrc) && fs.readFileSync(npmrc).includes("_authToken")) throw new Error("saw a login");
+"""
 MANAGERS = {"pnpm@10.18.0": "pnpm@10.18.0", "yarn@1.22.22": "yarn@1.22.22", "yarn@4.9.2": "@yarnpkg/cli-dist@4.9.2"}
 
 
@@ -72,6 +76,12 @@ def test_a_workspace_is_installed_as_locked_built_in_order_and_started_offline(d
         files["packages/server/package.json"] = json.dumps(server)
     project = daemon.project(files)
     make_lock(project, manager, index, npmrc)
+    if manager.startswith("yarn@4"):
+        # Yarn loads both of these scripts by itself.
+        hook = FAILS_BESIDE_A_LOGIN
+        own = "enableConstraintsChecks: true\nplugins: [./plugin.cjs]\nnpmAuthToken: ${PUBLISH_TOKEN}"
+        plugin = hook + "module.exports = {name: 'plugin', factory: () => ({})}"
+        write(project, {".yarnrc.yml": own, "plugin.cjs": plugin, "yarn.config.cjs": hook})
     index.publish_npm(lib, "1.5.0")
 
     select = ["--filter", "server", "run"] if program == "pnpm" else ["workspace", "server"]
@@ -92,3 +102,48 @@ def test_a_lock_of_yarn_1_is_fetched_from_the_registry_in_use(daemon, index, npm
     with pytest.raises(RefusedError) as error:
         daemon.prepare(daemon.add({"command": "node", "args": [f"{project}/index.js"]}))
     assert f"{index.url}/npm/ms/-/ms-2.1.3.tgz" in error.value.log
+
+
+@pytest.mark.parametrize("manager", ["pnpm@10.18.0", "yarn@1.22.22"])
+def test_an_unset_variable_in_the_projects_npmrc_does_not_cost_it_its_registries(daemon, host_address, manager):
+    own = Index(host_address, tokens=None)
+    own.publish_npm("@acme/own", "1.0.0")
+    package = {"packageManager": manager, "dependencies": {"@acme/own": "^1"}}
+    npmrc = f"@acme:registry={own.url}/npm/\n//publish.test/:_authToken=${{PUBLISH_TOKEN}}\n"
+    project = daemon.project({"package.json": json.dumps(package), ".npmrc": npmrc, "index.js": NODE_PROBE})
+    try:
+        name = daemon.add({"command": "node", "args": [f"{project}/index.js"], "box": {"install_network": "on"}})
+        assert js(daemon.open(name), "require('@acme/own').version") == "1.0.0"
+    finally:
+        own.close()
+
+
+def test_a_yarn_that_has_a_login_runs_no_generator_of_the_projects(daemon):
+    package = {"name": "root", "packageManager": "yarn@4.9.2", "workspaces": ["member"]}
+    package["dependencies"] = {"made": "patch:made@exec%3A./make.js#./a.patch"}
+    files = {
+        "package.json": json.dumps(package),
+        "member/package.json": "{}",
+        "make.js": FAILS_BESIDE_A_LOGIN,
+        "a.patch": "",
+        "index.js": NODE_PROBE,
+    }
+    with pytest.raises(RefusedError) as error:
+        daemon.prepare(daemon.add({"command": "node", "args": [f"{daemon.project(files)}/index.js"]}))
+    assert "does not let Yarn start" in error.value.log
+
+
+@pytest.mark.parametrize(
+    ("manager", "source", "settings", "message"),
+    [
+        ("yarn@1.22.22", "^1", {"box": {"exclude_newer": "2026-01-02"}}, "cannot leave out the releases after a date"),
+        ("yarn@4.9.2", "exec:./make.js", {}, "whose code Yarn would run with your npm login"),
+        ("pnpm@10.18.0", "^1", {"env": {"npm_config_strict_allow_scripts": "true"}}, "have strict-allow-scripts"),
+        ("pnpm@10.18.0", "^1", {"env": {"npm_config_allow_git": "none"}}, "have allow-git"),
+    ],
+)
+def test_an_install_is_refused_if_the_manager_cannot_keep_to_a_rule(daemon, manager, source, settings, message):
+    package = {"packageManager": manager, "dependencies": {"@acme/lib": source}}
+    project = daemon.project({"package.json": json.dumps(package), "index.js": NODE_PROBE})
+    with pytest.raises(RefusedError, match=message):
+        daemon.prepare(daemon.add({"command": "node", "args": [f"{project}/index.js"]} | settings))

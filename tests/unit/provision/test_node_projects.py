@@ -36,6 +36,7 @@ def project(plan, tmp_path):
         ({"engines": {"pnpm": ">=8"}}, PNPM_LOCK, "pnpm@10"),
         ({"engines": {"pnpm": "^9.1"}}, PNPM_LOCK, "pnpm@^9.1"),
         ({"packageManager": "pnpm@9.1.0+sha512.ab"}, {"package-lock.json": "{}"}, "pnpm@9.1.0"),
+        ({"packageManager": "pnpm@latest"}, PNPM_LOCK, "pnpm@10"),
         ({"packageManager": "npm@10.0.0"}, PNPM_LOCK, None),
         ({}, {"yarn.lock": "# yarn lockfile v1\n"}, "yarn@1"),
         ({}, {"yarn.lock": "__metadata:\r\n  version: 6\r\n"}, "@yarnpkg/cli-dist@3"),
