@@ -19,6 +19,7 @@ from boxd.model.server import BoxOptions, ServerSpec
 from boxd.model.software import command_words
 from boxd.policy.invocation import Invocation, read_invocation
 from boxd.policy.packages import may_add_any_package
+from boxd.policy.paths import HostPath
 from boxd.policy.plan import Capabilities, InstallerEnv, Limits, Mount, Plan, Project, SessionPlan, User
 from boxd.policy.profiles import AppliedProfile, apply_profile
 
@@ -53,6 +54,7 @@ class HostFacts:
     python_release: str | None = None
     # The variables in the files that the command names with --env-file.
     env_from_files: Mapping[str, str] = field(default_factory=dict, repr=False)
+    env_files: tuple[HostPath, ...] = ()
 
 
 def read_request(
@@ -111,6 +113,7 @@ def decide_plan(name: str, request: PlanRequest, facts: HostFacts) -> Plan:
         startup_timeout_sec=box.startup_timeout_sec,
         warnings=(),
         data_in_home=data_in_home,
+        env_files=facts.env_files,
         python=box.python,
         node=box.node,
         build=command_words(box.build),

@@ -192,6 +192,13 @@ class Plan:
     may_add_packages: bool = True
     # The most that the profile allows of each limit. It is only for advice, so it does not make two plans differ.
     ceilings: Mapping[str, float] = field(default_factory=dict, compare=False)
+    # The files that its command names with --env-file. Their variables are in `env`.
+    env_files: tuple[HostPath, ...] = field(default=(), compare=False)
+
+    @property
+    def hidden_from_installs(self) -> list[HostPath]:
+        """The server's data and keys, which no install, setup or build sees even if they lie in the project."""
+        return [*(mount.source for mount in self.session.mounts), *self.env_files]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Looks up the paths of a request on the host: its mounts, its project, their owner and its installer's files."""
 
+import contextlib
 import itertools
 import os
 import shlex
@@ -10,7 +11,7 @@ from boxd.errors import InvalidSpecError, MountNotAllowedError
 from boxd.model.server import BoxOptions
 from boxd.policy import acl
 from boxd.policy.deciding import HostFacts, PlanRequest
-from boxd.policy.env_files import read_env_files
+from boxd.policy.env_files import check_env_files, read_env_files
 from boxd.policy.installer_env import installer_env, users_variables
 from boxd.policy.interpreter import wanted_release
 from boxd.policy.paths import PathPolicy, check_target, is_within, resolve
@@ -36,7 +37,11 @@ def resolve_facts(request: PlanRequest, paths: PathPolicy) -> HostFacts:
         mounts.insert(0, Mount(project.source, target, writable=True))
     _check_nesting(mounts, project)
     if "mounts" not in request.options.profile.locked:
-        mounts += mounts_for_git(mounts, paths)
+        for git_mount in mounts_for_git(mounts, paths):
+            # If the server's user has no access to it, the server starts without it and is warned.
+            with contextlib.suppress(MountNotAllowedError):
+                _find_user([*mounts, git_mount], any_user=request.capabilities.any_user)
+                mounts.append(git_mount)
 
     callers_env = request.spec.callers_env
     return HostFacts(
@@ -46,6 +51,7 @@ def resolve_facts(request: PlanRequest, paths: PathPolicy) -> HostFacts:
         user=_find_user(mounts, any_user=request.capabilities.any_user),
         installer_env=installer_env(command, invocation.env, callers_env, project, cwd, mounts, paths),
         env_from_files=read_env_files(command, invocation.env, cwd, mounts, paths),
+        env_files=check_env_files(command, cwd, mounts, paths),
         users_variables=users_variables(command, callers_env, project),
         python_release=wanted_release(command, invocation.env, cwd, box.python),
     )
