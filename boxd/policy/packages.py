@@ -11,7 +11,7 @@ _BROWSER = "chromium"
 
 def may_add_any_package(profile: Profile) -> bool:
     """Tell whether a spec may ask for any package under this profile."""
-    return _allowed_packages(profile) is None and "packages" not in profile.locked
+    return _allowed_packages(profile) is None
 
 
 def check_packages(asked: BoxOptions, profile: Profile, name: str) -> None:
@@ -34,9 +34,10 @@ def check_packages(asked: BoxOptions, profile: Profile, name: str) -> None:
 def _allowed_packages(profile: Profile) -> set[str] | None:
     """Return the packages that a spec may ask for, or None if there is no such bound.
 
-    Whoever locks the image means to decide what is in it. So that lock counts as an empty ceiling, unless one is set.
+    Whoever locks the image or its packages means to decide what is in it, and a browser is a package too. So either
+    lock counts as an empty ceiling, unless one is set.
     """
-    if profile.ceilings.packages is None and "image" not in profile.locked:
+    if profile.ceilings.packages is None and {"image", "packages"}.isdisjoint(profile.locked):
         return None
     allowed = {*(profile.ceilings.packages or ()), *(profile.defaults.packages or ())}
     if profile.defaults.browser:

@@ -23,12 +23,19 @@ def test_a_ceiling_bounds_packages_and_the_browser(plan):
 
 
 @pytest.mark.parametrize("box", [{"packages": ["jq"]}, {"browser": True}])
-@pytest.mark.parametrize("limits", [{"profile": "strict"}, {"config": profile(locked=["image"])}])
-def test_a_strict_profile_or_a_locked_image_admits_nothing(plan, box, limits):
+@pytest.mark.parametrize(
+    "limits", [{"profile": "strict"}, {"config": profile(locked=["image"])}, {"config": profile(locked=["packages"])}]
+)
+def test_a_strict_profile_or_a_lock_admits_nothing(plan, box, limits):
     assert plan(**box).may_add_packages
     assert not plan(**limits).may_add_packages
     with pytest.raises(ProfileViolationError):
         plan(**limits, **box)
+
+
+def test_no_other_server_shares_the_session_of_a_browser(plan):
+    assert plan(browser=True, network="on").session.only_for == "name"
+    assert plan(packages=["jq"], network="on").session.only_for is None
 
 
 def test_a_lock_on_packages_ignores_their_order(plan):
