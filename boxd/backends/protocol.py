@@ -86,8 +86,6 @@ class Image:
     base_id: str | None = None
     # On a backend without images: the host's other installations of Python or Node that it uses, by their executables.
     host_runtimes: tuple[str, ...] = ()
-    # Whether it came from a registry, as far as the backend knows.
-    is_pulled: bool = False
     # The words that go before each command of a session. They name a program in `trees`, which becomes that command.
     wrapper: tuple[str, ...] = ()
 
@@ -281,6 +279,9 @@ class Images(Protocol):
         An image for another `platform` than the machine's must not become what `find` gives to a plan without one.
         It may be cancelled. It raises ImageUnavailableError if the image cannot be had.
         """
+
+    async def comes_from_its_registry(self, plan: Plan) -> bool:
+        """Tell whether the image that `find` gives came from the registry that `fetch` would ask. It may be slow."""
 
     async def restore(self, image: Image) -> None:
         """Undo a `fetch`, so that `find` again gives this image, which it gave before."""

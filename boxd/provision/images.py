@@ -81,8 +81,7 @@ class ImageFetcher:
     async def trying_the_newest(self, plan: Plan, progress: ProgressReporter) -> AsyncIterator[None]:
         """Pull a plan's image again. If the block fails, the image's name leads to the earlier one once more."""
         earlier = await self._images.find(plan) if plan.session.image and plan.pull != "never" else None
-        # An image that was built here must not be replaced by a stranger's that has the same name in a registry.
-        if earlier is None or not (earlier.is_pulled or plan.pull == "always"):
+        if earlier is None:
             yield
             return
 
@@ -90,7 +89,7 @@ class ImageFetcher:
         try:
             # With "always", the start in the block pulls it.
             if plan.pull != "always":
-                await self._pull_again(plan, earlier, progress)
+                await self._pull_unless_local(plan, earlier, progress)
             yield
         except BaseException:
             await run_uncancelled(self._images.restore(earlier))
@@ -130,6 +129,14 @@ class ImageFetcher:
                 "Pull or build it, or remove that option.",
             )
         return await self._fetch(plan, progress)
+
+    async def _pull_unless_local(self, plan: Plan, present: Image, progress: ProgressReporter) -> None:
+        """An image that was made here must not be replaced by a stranger's that has the same name in a registry."""
+        if await self._images.comes_from_its_registry(plan):
+            await self._pull_again(plan, present, progress)
+            return
+        message = f"The image {present.name} is not pulled again, since nothing shows that it came from a registry."
+        progress.warn(Notice(NoticeCode.OPTION_IGNORED, message))
 
     async def _pull_again(self, plan: Plan, present: Image, progress: ProgressReporter) -> Image:
         """Pull an image that the backend has. If its registry is out of reach, `present` stays in use."""

@@ -186,6 +186,9 @@ class FakeImages:
     async def fetch(self, name, report, *, platform=None):
         return IMAGE
 
+    async def comes_from_its_registry(self, plan):
+        return True
+
     async def restore(self, image):
         pass
 

@@ -46,6 +46,9 @@ class HostImages:
     async def fetch(self, name: str | None, report: Report, *, platform: str | None = None) -> Image:
         return await self.build(None, report, fresh=False)
 
+    async def comes_from_its_registry(self, plan: Plan) -> bool:
+        return False
+
     async def restore(self, image: Image) -> None:
         """Nothing is ever fetched, so there is nothing to undo."""
 

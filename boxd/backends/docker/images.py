@@ -30,6 +30,8 @@ from boxd.tasks import run_uncancelled
 _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy")
 _PROGRESS_INTERVAL_SEC = 1
+# This is in the engine's `info` if containerd stores its images, as it does by default from Docker 29.
+_CONTAINERD_STORE = ["driver-type", "io.containerd.snapshotter.v1"]
 _PULL_HINT = "Check the image's name, and that `docker pull` can get it as the daemon's user."
 _BUILD_HINT = (
     "The log has the builder's reason. Where no image registry can be reached, make a base with "
@@ -58,8 +60,7 @@ class DockerImages:
         name = plan.session.image or own_image_name(self._config().base_image)
         if plan.platform is None:
             return await self._inspect(name)
-        foreign = await self._inspect(_platform_alias(name, plan.platform))
-        return replace(foreign, is_pulled=True) if foreign else await self._inspect(name, plan.platform)
+        return await self._inspect(_platform_alias(name, plan.platform)) or await self._inspect(name, plan.platform)
 
     async def fetch(self, name: str | None, report: Report, *, platform: str | None = None) -> Image:
         if not name:
@@ -72,6 +73,22 @@ class DockerImages:
         if platform is None:
             return pulled
         return await run_uncancelled(self._file_under_its_platform(pulled, platform, earlier))
+
+    async def comes_from_its_registry(self, plan: Plan) -> bool:
+        name = plan.session.image
+        if name is None:
+            return False
+        if plan.platform and await self._inspect(_platform_alias(name, plan.platform)):
+            return True
+
+        repository, _ = parse_repository_tag(name)
+        found = await self._engine.call_if_found(lambda api: api.inspect_image(name)) or {}
+        for entry in found.get("RepoDigests") or ():
+            # The entry may be of another repository, if the image was given a new name with `docker tag`.
+            digest = entry.partition("@")[2]
+            if await self._was_in_a_registry(f"{repository}@{digest}"):
+                return True
+        return False
 
     async def restore(self, image: Image) -> None:
         # A name with a digest always leads to the same image.
@@ -116,6 +133,18 @@ class DockerImages:
             )
         return pulled
 
+    async def _was_in_a_registry(self, reference: str) -> bool:
+        """Tell whether the engine has pulled or pushed an image as REPOSITORY@DIGEST."""
+        info = await self._engine.check()
+        try:
+            await self._engine.call(lambda api: api.inspect_image(reference))
+            # This store gives a local build a digest too, so only the registry can tell.
+            if _CONTAINERD_STORE in (info.get("DriverStatus") or ()):
+                await self._engine.call(lambda api: api.inspect_distribution(reference))
+        except EngineRefusedError:
+            return False
+        return True
+
     async def _tag(self, image_id: str, name: str) -> None:
         repository, tag = parse_repository_tag(name)
         await self._engine.call(lambda api: api.tag(image_id, repository, tag))
@@ -153,7 +182,6 @@ class DockerImages:
             default_args=tuple(config.get("Cmd") or ()),
             workdir=config.get("WorkingDir") or None,
             volumes=tuple(config.get("Volumes") or ()),
-            is_pulled=bool(found.get("RepoDigests")),
         )
 
 

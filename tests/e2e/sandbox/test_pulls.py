@@ -6,11 +6,18 @@ import hashlib
 import json
 import secrets
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import docker.errors
 import pytest
 
+from boxd.backends.docker import DockerBackend
+from boxd.backends.docker.engine import Engine, engine_socket
+from boxd.backends.docker.images import DockerImages
+from boxd.model.config import Config
+from boxd.model.server import parse_spec
+from boxd.policy.planner import make_plan
 from tests.support.harness import RefusedError, docker_only, engine
 from tests.support.index import tarball
 
@@ -119,6 +126,39 @@ def test_an_update_that_fails_keeps_the_image(daemon, registry):
     assert registry.pulled_id() == first
     with contextlib.closing(engine()) as client:
         assert client.images.get(second)
+
+
+@pytest.mark.anyio
+async def test_only_an_image_that_its_own_registry_gave_is_pulled_at_an_update(registry, monkeypatch):
+    async def comes_from_its_registry(name):
+        spec = parse_spec({"command": "docker", "args": ["run", "-i", name]})
+        plan = make_plan("name", spec, Config(), [], DockerBackend.capabilities)
+        return await images.comes_from_its_registry(plan)
+
+    async def check_nothing():
+        pass
+
+    async def info_of_containerd():
+        return {"DriverStatus": [["driver-type", "io.containerd.snapshotter.v1"]]}
+
+    with contextlib.closing(Engine(engine_socket())) as docker_engine:
+        images = DockerImages(docker_engine, Config, check_nothing)
+        registry.publish()
+        pulled = await images.fetch(registry.name, lambda line: None)
+        renamed = f"{registry.name}-renamed"
+        await images.restore(replace(pulled, name=renamed))
+        assert await comes_from_its_registry(registry.name)
+        assert not await comes_from_its_registry(renamed)
+
+        # That store gives a local build a digest too. Such a digest is one that the registry does not have.
+        monkeypatch.setattr(docker_engine, "check", info_of_containerd)
+        assert await comes_from_its_registry(registry.name)
+        registry.paths = {"/v2/": b"{}"}
+        registry.publish()
+        assert not await comes_from_its_registry(registry.name)
+
+        monkeypatch.undo()
+        assert await comes_from_its_registry(registry.name)
 
 
 @pytest.mark.integration

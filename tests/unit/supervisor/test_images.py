@@ -42,7 +42,10 @@ async def test_gc_keeps_the_images_of_saved_servers(rig):
 
 @pytest.mark.parametrize(("is_pulled", "used"), [(True, "newer"), (False, IMAGE.id)])
 async def test_an_update_pulls_an_image_that_came_from_a_registry(rig, monkeypatch, is_pulled, used):
-    present = [replace(IMAGE, is_pulled=is_pulled)]
+    present = [IMAGE]
+
+    async def comes_from_its_registry(plan):
+        return is_pulled
 
     async def find(plan):
         return present[-1]
@@ -56,6 +59,7 @@ async def test_an_update_pulls_an_image_that_came_from_a_registry(rig, monkeypat
 
     monkeypatch.setattr(rig.backend.images, "find", find)
     monkeypatch.setattr(rig.backend.images, "fetch", fetch)
+    monkeypatch.setattr(rig.backend.images, "comes_from_its_registry", comes_from_its_registry)
     await rig.save("a", box={"image": "some/image"})
     await rig.services.upkeep.update("a", ignore_event, try_out)
     assert [session.image.id for session in rig.backend.sessions] == [used]
