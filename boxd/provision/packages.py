@@ -38,6 +38,7 @@ async def install_packages(
     settings = await in_thread(install_settings, config.install, dict(os.environ))
     redactor = Redactor(settings.secrets)
     proxies = settings.proxies(for_npm=False)
+    apt_proxies = _proxies_for_apt(proxies, plan, config)
 
     def report_line(line: str) -> None:
         report(redactor.redact_without_cutting(line))
@@ -46,7 +47,9 @@ async def install_packages(
 
         def open_gate(sources: Sequence[str]) -> Egress:
             note_refusal = first_of_each(lambda refusal: on_refusal(refusal, report_line))
-            gate = Gate(source_rules(sources, plan, config), config.gate, proxies, note_refusal)
+            rules = source_rules(sources, plan, config)
+            rules += rules_for_indexes(url for name, url in apt_proxies.items() if name != "no_proxy")
+            gate = Gate(rules, config.gate, {} if apt_proxies else proxies, note_refusal)
             opened.callback(gate.close)
             return gate
 
@@ -57,8 +60,7 @@ async def install_packages(
             max_silence_sec=plan.startup_timeout_sec,
             network=plan.install_network,
             open_gate=None if plan.install_hosts is None else open_gate,
-            # Behind a gate apt needs no proxy, since the gate goes through it.
-            proxies=_for_apt(proxies) if plan.install_network else {},
+            proxies=apt_proxies,
             certificates=settings.files.get(CA_FILE, ""),
         )
         return await images.make(base, install, report_line)
@@ -94,5 +96,17 @@ def _is_of_a_distribution(url: str) -> bool:
         return False
 
 
-def _for_apt(proxies: Mapping[str, str]) -> dict[str, str]:
-    return {name: proxies[name] for name in _APT_PROXY_VARIABLES if proxies.get(name)}
+def _proxies_for_apt(proxies: Mapping[str, str], plan: Plan, config: Config) -> dict[str, str]:
+    """Return the proxy variables that apt gets. If there are none, its gate goes through the proxy in its place.
+
+    Debian's sources speak plain HTTP, and most proxies refuse the gate a tunnel to that port. So apt speaks to the
+    proxy itself where that is safe: the operator has chosen the image, and no host list is to be enforced.
+    """
+    variables = {name: proxies[name] for name in _APT_PROXY_VARIABLES if proxies.get(name)}
+    if plan.install_network:
+        return variables
+    if not (plan.install_indexes and is_operators_image(plan, config) and "://" in variables.get("http_proxy", "")):
+        return {}
+    # Only the gate knows where these hosts are.
+    direct = ["localhost", *(rule.host.removeprefix("*") for rule in plan.install_hosts or () if rule.address)]
+    return variables | {"no_proxy": ",".join(filter(None, (variables.get("no_proxy"), *direct)))}

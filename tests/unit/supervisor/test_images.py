@@ -81,3 +81,18 @@ async def test_a_profile_that_bounds_packages_adds_no_compiler_to_a_specs_own_im
         await rig.open("a")
     await rig.save("b", "tool", command="uvx", box=box)
     await rig.open("b")
+
+
+@pytest.mark.parametrize(
+    ("box", "gets_the_proxy"),
+    [({}, True), ({"image": "stranger/image"}, False), ({"install_network": ["apt.example.test"]}, False)],
+)
+async def test_apt_is_given_the_proxy_only_in_the_operators_image_and_without_a_host_list(rig, box, gets_the_proxy):
+    proxy = "http://proxy.test:3128"
+    await rig.reload(install={"env": {"HTTP_PROXY": proxy}})
+    await rig.save("a", box={"packages": ["jq"], **box})
+    await rig.open("a")
+    (install,) = rig.backend.package_images.installs
+    assert install.proxies.get("http_proxy") == (proxy if gets_the_proxy else None)
+    open_ports = {listener.port for listener in install.open_gate([]).routes.listeners}
+    assert (3128 in open_ports) == gets_the_proxy
