@@ -17,6 +17,7 @@ from boxd.provision.build import BuildRequest, EnvironmentBuild
 from boxd.provision.compiler import COMPILER, BuildNeeds, CompilerNeededError, with_nodes_headers
 from boxd.provision.environments import Environment, Environments
 from boxd.provision.images import ImageFetcher
+from boxd.provision.install.node import manager_among
 from boxd.provision.install.reach import install_reach
 from boxd.provision.install.recipe import Recipe, check_settings, check_that_no_index_was_skipped, unset_npmrc_variables
 from boxd.provision.install.settings import InstallSettings, index_settings, install_settings
@@ -93,7 +94,8 @@ class Installer:
         """Return a digest of each index that the user's settings would give an install of this recipe now."""
         if not recipe.parts:
             return set()
-        settings = await self.users_settings(plan)
+        manager = manager_among(recipe.parts)
+        settings = await in_thread(index_settings, self._config().install, _host_env(plan), plan.installer_env, manager)
         return settings.users_indexes(recipe.ecosystems)
 
     async def users_settings(self, plan: Plan) -> InstallSettings:
@@ -159,7 +161,8 @@ class Installer:
         """Read an install's settings, and keep its gate open until the block ends."""
         plan = request.plan
         config = self._config()
-        settings = await in_thread(install_settings, config.install, _host_env(plan), plan.installer_env)
+        manager = manager_among(recipe.parts)
+        settings = await in_thread(install_settings, config.install, _host_env(plan), plan.installer_env, manager)
         log = _InstallLog(request, Redactor(settings.secrets), report, self._monitor)
 
         with contextlib.ExitStack() as opened:
