@@ -272,14 +272,19 @@ class SharedProcess:
         lease = self._lease
         if lease and lease.is_probing and isinstance(ending.error, ProcessExitedError) and not self._closed_with:
             lease.process.progress.log("It is started again, since some old servers die of `server/discover`.")
-            ending = await self._run_process(record, probes=False)
+            ending = await self._run_process(record, probes=False, probed=lease.process)
 
         if not ending.was_ready:
             raise ending.error
 
-    async def _run_process(self, record: ProbeRecord, *, probes: bool) -> _ProcessEnding:
+    async def _run_process(
+        self, record: ProbeRecord, *, probes: bool, probed: ServerProcess | None = None
+    ) -> _ProcessEnding:
+        """Run one process. `probed` is the one that has just died while it was probed."""
         lease = await self._context.warm.acquire(self._reference, Caller(agent=self.key.agent), self._report_progress)
         self._lease = lease
+        if probed:
+            lease.process.continue_start_of(probed)
         if self._closed_with:
             lease.process.stop(self._closed_with)
 

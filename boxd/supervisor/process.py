@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
@@ -94,6 +95,9 @@ class ServerProcess:
         self._is_between_programs = False
         self._has_its_last_program = asyncio.Event()
         self._all_handles: list[backends.Process] = []
+
+        # `continue_start_of` sets this.
+        self._probed: ServerProcess | None = None
 
         # `stop` sets these, and `run` acts on them.
         self.stop_reason: BoxdError | None = None
@@ -192,6 +196,10 @@ class ServerProcess:
             self.seconds_left_to_answer = self.deadline.timeout_sec
             self.progress.report_step(Step.WAS_WARM, f"Process {self.id} was warm")
 
+    def continue_start_of(self, probed: "ServerProcess") -> None:
+        """Take over from a process that died while it was probed. A second try gets only the time that is left."""
+        self._probed = probed
+
     def note_answer(self) -> None:
         """Take note that the server has spoken MCP, which ends its start."""
         if self.state != "starting":
@@ -261,8 +269,12 @@ class ServerProcess:
             return ending
 
         self._is_between_programs = True
+        fallback = self._fallback
+        if self._probed and self._probed._fallback:
+            self.deadline.end_with(self._probed.deadline)
+            fallback = replace(fallback, was_just_installed=self._probed._fallback.was_just_installed)
         prepare = partial(self._prepare, launcher)
-        held_back = await SecondTry(self.request, self._fallback, prepare, self.progress, self.deadline).run(ending)
+        held_back = await SecondTry(self.request, fallback, prepare, self.progress, self.deadline).run(ending)
         return await self._live_in_any_session(launcher, held_back)
 
     def _deserves_a_second_try(self) -> bool:

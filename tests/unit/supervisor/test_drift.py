@@ -258,13 +258,29 @@ async def test_time_that_runs_out_in_the_second_try_gives_the_first_error_and_a_
     assert await kind_of(rig, "a") == "old"
 
 
-async def test_a_start_that_spent_its_time_on_the_first_install_leaves_the_try_to_the_next(rig, package):
+@pytest.mark.parametrize("sharing", ["per_client", "shared"])
+async def test_a_start_that_spent_its_time_on_the_first_install_leaves_the_try_to_the_next(rig, package, sharing):
     rig.backend.opening_sec = 4
-    await save(rig, "a", box={"startup_timeout_sec": 10})
+    await save(rig, "a", sharing=sharing, box={"startup_timeout_sec": 10})
     began = clock.now()
     await failure_of(rig, "a")
     assert round(clock.now() - began) == 10 + 2
     assert await kind_of(rig, "a") == "old"
+
+
+@pytest.mark.parametrize("sharing", ["per_client", "shared"])
+async def test_the_time_for_a_compiler_that_only_the_old_dependencies_need_does_not_count(rig, package, sharing):
+    def install_step(session, launch, report):
+        if "--exclude-newer=2025-04-26T08:00:00Z" in launch.argv and not rig.backend.package_images.installs:
+            report("error: command 'gcc' failed: No such file or directory")
+            return 1
+        return package.install_step(session, launch, report)
+
+    rig.backend.install_step = install_step
+    rig.backend.package_images.making_sec = 60
+    await save(rig, "a", sharing=sharing, box={"startup_timeout_sec": 10})
+    assert await asyncio.wait_for(kind_of(rig, "a"), 100) == "old"
+    assert rig.backend.package_images.installs
 
 
 async def test_a_client_that_leaves_ends_its_process_and_the_next_finds_the_install_done(rig, package):
