@@ -1,5 +1,6 @@
 """Servers get the Python and the Node that they ask for, from the host or from a local mirror."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -156,6 +157,17 @@ def test_a_published_package_gets_its_engine_and_keeps_it(daemon, mirror, index)
     daemon.request("POST", "/v1/daemon/gc")
     assert node_of(daemon, name) == "v50.2.0"
     assert not index.requests + mirror.requests
+
+
+@pytest.mark.backend_independent
+def test_a_command_that_is_run_on_two_versions_in_turn_is_installed_once_for_each(daemon, mirror, index):
+    mirror.publish_node("40.0.0")
+    index.publish_npm("either", "1.0.0", code=NODE_SERVER, bin="index.js")
+    request = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "version"}) + "\n"
+    for options, version in [(["--node", "40"], "v40.0.0"), ([], "usual")] * 2:
+        ran = daemon.cli("run", *options, "--", "npx", "either", input=request)
+        assert json.loads(ran.stdout)["result"] == version
+    assert len(index.downloads("either")) == 2
 
 
 @pytest.mark.backend_independent
