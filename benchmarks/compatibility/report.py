@@ -43,10 +43,6 @@ def write_docs(outcomes: Sequence[Outcome], backend: str, page: Path) -> None:
 
 def _describe_result(outcome: Outcome) -> str:
     server = outcome.server
-    if not outcome.failure:
-        return server.result if server.calls else f"No call. {server.why_no_call}"
-
-    for sign, reason in server.known_failure.items():
-        if sign in outcome.failure:
-            return f"**Fails.** {reason}"
-    return f"**Fails.** {textwrap.shorten(outcome.failure, _MAX_FAILURE_LENGTH)}"
+    if outcome.failure:
+        return f"**Fails.** {textwrap.shorten(outcome.failure, _MAX_FAILURE_LENGTH)}"
+    return server.result if server.calls else f"No call. {server.why_no_call}"

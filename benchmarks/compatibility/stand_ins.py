@@ -5,7 +5,7 @@ import ssl
 import struct
 import subprocess
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
@@ -76,7 +76,8 @@ class _WebHandler(BaseHTTPRequestHandler):
         host, _, _ = self.path.rpartition(":")
         context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         self.server.stand_ins.authority.issue_cert(host).configure_cert(context)
-        with context.wrap_socket(self.connection, server_side=True) as tunnel:
+        # A client that does not trust the certificate, such as a check for updates, ends the handshake.
+        with suppress(ssl.SSLError), context.wrap_socket(self.connection, server_side=True) as tunnel:
             _WebHandler(tunnel, self.client_address, self.server)
 
     def log_message(self, *_: object) -> None:

@@ -1,5 +1,6 @@
 """Tries one server: wraps its entry, starts that as an editor would, and checks the answers."""
 
+import re
 import secrets
 import shutil
 from contextlib import ExitStack
@@ -18,6 +19,9 @@ from tests.support.harness import Daemon, write
 # boxd's own limit for a start is shorter, so this only ends the wait for something that hangs.
 _START_TIMEOUT_SEC = 900
 _CALL_TIMEOUT_SEC = 90
+# With these `boxd run` tells of a runtime that is not the sandbox's usual one, and of older dependencies.
+_OTHER_RUNTIME = re.compile(r"image +Using ((?:Python|Node) [\d.]+)")
+_HELD_BACK = re.compile(r"it runs on those of ([\d-]+)")
 
 
 class WrongResultError(Exception):
@@ -75,7 +79,10 @@ def try_server(daemon: Daemon, server: Server, folder: Path) -> Outcome:
         except* Exception as group:
             outcome.failure = _first_message(group)
 
-    outcome.additions = _find_additions(entry, (folder / "stderr.log").read_text())
+    printed = (folder / "stderr.log").read_text(errors="replace")
+    outcome.additions = _find_additions(entry, printed)
+    if outcome.failure:
+        outcome.failure = _explain(server, outcome.failure, printed)
     return outcome
 
 
@@ -110,8 +117,18 @@ def _first_message(error: BaseException) -> str:
     return str(error) or type(error).__name__
 
 
+def _explain(server: Server, error: str, printed: str) -> str:
+    """Return the reason for a failure if it is a known one, and otherwise the error itself."""
+    for sign, reason in server.known_failure.items():
+        if sign in error or sign in printed:
+            return reason
+    return error
+
+
 def _find_additions(entry: Entry, printed: str) -> list[str]:
     additions = entry.values_of("--package")
     if "--browser" in entry.options:
         additions.append("Chromium")
-    return additions
+    additions += _OTHER_RUNTIME.findall(printed)
+    additions += [f"dependencies of {day}" for day in _HELD_BACK.findall(printed)]
+    return list(dict.fromkeys(additions))
