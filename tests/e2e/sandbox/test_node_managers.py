@@ -37,8 +37,11 @@ def npmrc(index, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def module_daemon(npmrc, tmp_path_factory, backend):
-    daemon = Daemon(tmp_path_factory.mktemp("d"), env={"NPM_CONFIG_USERCONFIG": str(npmrc)}, backend=backend).start()
+def module_daemon(index, npmrc, tmp_path_factory, backend):
+    scope = {"npmRegistryServer": f"{index.url}/npm/"}
+    home = write(tmp_path_factory.mktemp("home"), {".yarnrc.yml": json.dumps({"npmScopes": {"only-yarn": scope}})})
+    env = {"NPM_CONFIG_USERCONFIG": str(npmrc), "HOME": str(home)}
+    daemon = Daemon(tmp_path_factory.mktemp("d"), env=env, backend=backend).start()
     yield daemon
     daemon.stop()
 
@@ -116,6 +119,14 @@ def test_an_unset_variable_in_the_projects_npmrc_does_not_cost_it_its_registries
         assert js(daemon.open(name), "require('@acme/own').version") == "1.0.0"
     finally:
         own.close()
+
+
+def test_a_registry_that_only_the_users_settings_of_yarn_name_is_used(daemon, index):
+    index.publish_npm("@only-yarn/lib", "1.0.0")
+    package = {"packageManager": "yarn@4.9.2", "dependencies": {"@only-yarn/lib": "^1"}}
+    project = daemon.project({"package.json": json.dumps(package), "index.js": NODE_PROBE})
+    peer = daemon.open(daemon.add({"command": "node", "args": [f"{project}/index.js"]}))
+    assert js(peer, "require('@only-yarn/lib').version") == "1.0.0"
 
 
 def test_a_yarn_that_has_a_login_runs_no_generator_of_the_projects(daemon):
