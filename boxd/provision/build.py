@@ -172,9 +172,10 @@ class EnvironmentBuild:
             return manifests
 
         max_mb = self._request.config.limits.max_project_mb
-        mounts = [mount.source for mount in plan.session.mounts]
         project = await self._put_temporary(
-            ProjectFiles.for_an_installer(plan.project.source, max_mb, also_left_out=hidden, mounts=mounts)
+            ProjectFiles.for_an_installer(
+                plan.project.source, max_mb, also_left_out=hidden, mounts=plan.hidden_from_installs
+            )
         )
 
         # The project may have changed since it was read, and the installer must get the very bytes that were hashed.

@@ -52,8 +52,9 @@ class ProjectBuild:
 def source_of_build(plan: Plan, max_mb: int) -> ProjectFiles:
     """Return the files of a plan's project that a build sees."""
     assert plan.project
-    mounts = [mount.source for mount in plan.session.mounts]
-    return ProjectFiles.for_an_installer(plan.project.source, max_mb, also_left_out=FILES_WITH_LOGINS, mounts=mounts)
+    return ProjectFiles.for_an_installer(
+        plan.project.source, max_mb, also_left_out=FILES_WITH_LOGINS, mounts=plan.hidden_from_installs
+    )
 
 
 class ProjectBuildRun:
