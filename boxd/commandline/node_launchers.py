@@ -1,5 +1,7 @@
 """Reads the command lines of Node, and of the programs that install and start a Node server."""
 
+import itertools
+import posixpath
 import re
 from dataclasses import dataclass
 
@@ -27,9 +29,10 @@ _NPX_ALIASES = {"-p": "--package", "-c": "--call", "-f": "--force"}
 _SCOPE_REGISTRY_OPTION = re.compile(r"--@[\w.-]+:registry")
 _SWITCHED_OFF = re.compile(r"--[\w-]+=false")
 
+_ENV_FILE_OPTIONS = ("--env-file", "--env-file-if-exists")
 _NODE_INLINE = {"-e", "--eval", "-p", "--print", "--run"}
 _NODE_VALUED = {"-r", "--require", "--import", "--loader", "--experimental-loader", "-C", "--conditions"}
-_NODE_VALUED |= {"--env-file", "--env-file-if-exists", "--disable-warning", "--redirect-warnings", "--title"}
+_NODE_VALUED |= {*_ENV_FILE_OPTIONS, "--disable-warning", "--redirect-warnings", "--title"}
 _NODE_VALUED |= {"--dns-result-order", "--unhandled-rejections", "--max-http-header-size", "--input-type"}
 _NODE_VALUED |= {"--inspect-port", "--watch-path", "--openssl-config", "--icu-data-dir", "--localstorage-file"}
 # These run a TypeScript file, which may follow options of their own.
@@ -161,6 +164,16 @@ def read_manager_call(manager: str, args: list[str]) -> ManagerCall:
         elif not word.startswith("-"):
             words.append(word)
     return ManagerCall(directory, member, words + rest, kept + rest)
+
+
+def names_of_env_files(command: Command | None) -> list[str]:
+    """Return the names, without their directories, of the files from which Node is told to read variables."""
+    names = []
+    for word, following in itertools.pairwise([*command.argv, ""] if command else []):
+        option, equals, value = word.partition("=")
+        if option in _ENV_FILE_OPTIONS:
+            names.append(posixpath.basename(value if equals else following))
+    return names
 
 
 def npm_name(package: str) -> str:

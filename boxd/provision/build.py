@@ -28,6 +28,7 @@ from boxd.backends import (
     Workspace,
 )
 from boxd.backends.inline_files import InlineFiles
+from boxd.commandline.node_launchers import names_of_env_files
 from boxd.model.config import Config
 from boxd.policy.plan import Limits, Plan, SessionPlan
 from boxd.provision.environments import (
@@ -172,9 +173,10 @@ class EnvironmentBuild:
             return manifests
 
         max_mb = self._request.config.limits.max_project_mb
+        left_out = (*hidden, *names_of_env_files(plan.command))
         project = await self._put_temporary(
             ProjectFiles.for_an_installer(
-                plan.project.source, max_mb, also_left_out=hidden, mounts=plan.hidden_from_installs
+                plan.project.source, max_mb, also_left_out=left_out, mounts=plan.hidden_from_installs
             )
         )
 

@@ -62,6 +62,8 @@ def facts(daemon, name):
 
 def test_a_project_is_built_once_on_a_copy_without_secrets_and_again_after_an_edit(daemon, index):
     project, spec = unbuilt(daemon, {".env": "A=in-dotenv", "data/notes": "in-a-mount", "plain": "in-the-source"})
+    write(project, {"prod.env": "B=in-env-file"})
+    spec["args"].insert(0, f"--env-file={project}/prod.env")
     name = daemon.add(spec | {"env": {"API_KEY": "in-a-key"}, "box": {"mounts": [f"{project}/data:rw"]}})
     before = sorted(project.rglob("*"))
 
@@ -70,7 +72,8 @@ def test_a_project_is_built_once_on_a_copy_without_secrets_and_again_after_an_ed
     assert first["run"] == second["run"]
     assert first["lib"] == "1.0.0"
     assert "in-the-source" in first["seen"]
-    assert not [secret for secret in ("in-dotenv", "in-a-mount", "in-a-key", TOKEN) if secret in first["seen"]]
+    secrets = ("in-dotenv", "in-env-file", "in-a-mount", "in-a-key", TOKEN)
+    assert not [secret for secret in secrets if secret in first["seen"]]
     assert sorted(project.rglob("*")) == before
 
     write(project, {"data/notes": "changed"})
@@ -78,6 +81,7 @@ def test_a_project_is_built_once_on_a_copy_without_secrets_and_again_after_an_ed
     assert js(peer, "require('./facts.json').run") == first["run"]
     assert js(peer, "require('lib/generated')") == "generated"
     assert js(peer, "require('fs').readFileSync('.env') + ''") == "A=in-dotenv"
+    assert js(peer, "process.env.B") == "in-env-file"
 
     downloads = index.downloads("lib")
     write(project, {"src/index.ts": f"const edited = true;{NODE_PROBE}"})
