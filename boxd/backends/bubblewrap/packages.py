@@ -42,7 +42,7 @@ class HostPackages:
         return 0
 
     def _check(self, packages: Packages) -> None:
-        has_dpkg = _DPKG_STATUS.exists() and shutil.which("dpkg-query", path=SYSTEM_PATH) is not None
+        has_dpkg = _is_managed_by_dpkg()
         missing = self._missing_by_dpkg(packages.names) if has_dpkg else self._missing_without_dpkg(packages.names)
         lacks_browser = packages.browser and not _has_browser()
         lacking = Packages(tuple(missing), lacks_browser).all_names
@@ -77,6 +77,11 @@ class HostPackages:
             if name not in self._installed and any(_query(*query, name) is not None for query in _OTHER_QUERIES):
                 self._installed.add(name)
         return [name for name in names if name not in self._installed and not _is_a_program(name)]
+
+
+def _is_managed_by_dpkg() -> bool:
+    """Another distribution may have dpkg for building packages. Its database is then empty."""
+    return _DPKG_STATUS.exists() and _DPKG_STATUS.stat().st_size > 0 and _is_a_program("dpkg-query")
 
 
 def _installed_names(listing: str) -> set[str]:
