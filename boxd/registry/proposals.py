@@ -3,7 +3,9 @@
 A proposal is data, and grants nothing. The CLI words it, asks the user, and makes the changes.
 """
 
+import glob
 import os
+import shlex
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -25,6 +27,7 @@ from boxd.registry.previews import PlannedEntry, Previewer, network_of_docker_li
 from boxd.registry.software_proposals import has_own_image
 
 _GIT_VARIABLES = ("GIT_AUTHOR_NAME", "GIT_COMMITTER_NAME", "GIT_AUTHOR_EMAIL", "GIT_COMMITTER_EMAIL")
+_SAMPLE_ENDINGS = (".example", ".sample", ".template", ".dist")
 
 
 def _parse_domain(text: str) -> Domain:
@@ -294,10 +297,21 @@ class _ProposalBuilder:
         if refusal:
             self._note(f"It is not given {folder} to work in: {refusal}")
             return
+
+        key_files = ", ".join(_key_files_in(folder))
+        if key_files and not hint.folder and self._may_use_the_network():
+            # That an unknown server needs the folder is only a guess, which must not let it send the keys away.
+            options = shlex.join(["--mount", folder, "--cwd", folder])
+            self._note(f"It is not given {folder}, which has keys in {key_files}. If it works there, add {options}.")
+            return
         self._wanted_mounts[folder] = writable or self._wanted_mounts.get(folder, False)
         self._proposal.cwd = folder
-        if os.path.lexists(os.path.join(folder, ".env")):
-            self._note(f"With {folder} it can also read the keys in its .env file.")
+        if key_files:
+            self._note(f"With {folder} it can also read the keys in {key_files}.")
+
+    def _may_use_the_network(self) -> bool:
+        """Tell whether it has hosts, is to be given some, or has a key to a service and so will ask for one."""
+        return not self._needs.is_offline or bool(self._wanted_hosts() or self._needs.credential)
 
     def _why_not_given(self, folder: str, *, writable: bool) -> str | None:
         if not os.path.isdir(folder):
@@ -417,6 +431,14 @@ class _ProposalBuilder:
         # An entry that lists its hosts has said all that it may reach, so nothing is guessed.
         listed = [str(rule) for rule in self._rules.granted_hosts]
         return {entry: "its entry lists it" for entry in listed if not reaches(self._plan, entry)}
+
+
+def _key_files_in(folder: str) -> list[str]:
+    """Return the names of the files like .env and .env.local that are directly in a folder."""
+    names = glob.glob(".env*", root_dir=folder) + glob.glob("*.env", root_dir=folder)
+    # A folder named .env is a virtual environment.
+    files = [name for name in names if os.path.isfile(os.path.join(folder, name))]
+    return sorted(name for name in files if not name.endswith(_SAMPLE_ENDINGS))
 
 
 def describe_host(entry: str) -> str:

@@ -183,3 +183,21 @@ def test_a_server_whose_folder_was_moved_can_be_given_less_but_not_more(daemon):
             daemon.request("PATCH", f"/v1/servers/{name}", more)
     saved = daemon.request("GET", f"/v1/servers/{name}")
     assert (saved["enabled"], saved["disabled_tools"], saved["box"]["network"]) == (False, ["run"], ["a.test"])
+
+
+@pytest.mark.parametrize(
+    ("files", "package", "entry", "is_given"),
+    [
+        ([".env.local"], "unheard-of", {}, True),
+        ([".env.local"], "unheard-of", {"env": {"API_URL": "https://api.test"}}, False),
+        (["prod.env"], "unheard-of", {"env": {"SERVICE_TOKEN": "a"}}, False),
+        ([".env"], "unheard-of", {"box": {"network": "on"}}, False),
+        ([".env.example", ".env/bin/python"], "unheard-of", {"box": {"network": "on"}}, True),
+        ([".env.local"], "shadcn", {}, True),
+    ],
+)
+def test_a_guess_never_gives_a_folder_with_keys_together_with_hosts(daemon, files, package, entry, is_given):
+    site = str(daemon.project(dict.fromkeys(files, "")))
+    found = proposal(daemon, {"command": "npx", "args": [package]} | entry, folder=site, belongs_to_folder=True)
+    assert [mount["path"] for mount in found["mounts"]] == ([site] if is_given else [])
+    assert any(f"keys in {files[0]}." in note for note in found["notes"]) == (files[0] != ".env.example")
