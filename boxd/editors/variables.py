@@ -59,6 +59,7 @@ class Variables:
     taken: list[str] = field(default_factory=list)
     environment: Mapping[str, str] = field(default_factory=lambda: os.environ)
     _confirmed: set[str] = field(default_factory=set, init=False)
+    _texts_from_files: list[str] = field(default_factory=list, init=False)
 
     def fill(self, text: str) -> str:
         """Return a path or a command with its variables filled in. Every variable must have a value."""
@@ -86,6 +87,11 @@ class Variables:
             else:
                 literal += piece.text
         return result + escape(literal)
+
+    def private_values(self) -> list[str]:
+        """Return the values of the user's variables and files that have been filled in so far."""
+        values = [self.environment.get(name, "") for name in self.taken] + self._texts_from_files
+        return [value for value in values if value]
 
     def describe_taken(self) -> str:
         """Name the variables whose values were used, in words for the user who is asked to agree."""
@@ -150,7 +156,9 @@ class Variables:
             case ["env", name]:
                 return self._from_environment(name)
             case ["file", path]:
-                return self.read_file(self._from_its_config(path)).strip()
+                text = self.read_file(self._from_its_config(path)).strip()
+                self._texts_from_files.append(text)
+                return text
             case ["input", name]:
                 return self._from_input(name, written)
             case ["config" | "command" | "workspaceFolder", _]:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shlex
 import subprocess
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from boxd.cli import fixes
 from boxd.cli.connection import ask, is_system_service
 from boxd.cli.editor_files.lookup import Lookups
 from boxd.diagnostics import BoxKey
+from boxd.editors.entry import Reading
 from boxd.editors.sandbox_rules import SandboxRules
 from boxd.errors import BoxdError
 from boxd.model.config import Config, read_config
@@ -33,6 +35,8 @@ from boxd.registry.proposals import (
     describe_host,
     propose,
 )
+
+_NOT_LOOKED_UP = "Its dependencies could not be looked up, so it may need a browser or a package that is not proposed."
 
 
 @dataclass(frozen=True)
@@ -110,18 +114,22 @@ def find_grants(
     *,
     folder: str | None = None,
     belongs_to_folder: bool = False,
+    private_values: Collection[str] = (),
 ) -> Grants:
     """Return what a local entry needs. Raises if the policy or the rules refuse it whatever is granted.
 
-    Its client starts it in `folder`. Without `lookups`, no package index is asked.
+    Its client starts it in `folder`. Without `lookups`, no package index is asked. `private_values` are those of the
+    user's own that were filled into the spec.
     """
     request = _make_request(name, spec, rules)
     request = request.model_copy(update={"folder": folder, "belongs_to_folder": belongs_to_folder})
     proposal = _preview(request)
     if lookups and proposal.needs_lookup and spec.get("enabled", True):
-        dependencies = lookups.dependencies(spec)
+        dependencies = lookups.dependencies(spec, private_values)
         if dependencies:
             proposal = _preview(request.model_copy(update={"dependencies": dependencies}))
+        else:
+            proposal.notes.append(_NOT_LOOKED_UP)
 
     if proposal.deferred_mounts:
         deferred = [f"{path}:rw" for path in proposal.deferred_mounts]
@@ -131,6 +139,19 @@ def find_grants(
         spec = with_network(spec, "deny")
     git_identity = _read_git_identity(proposal.git_identity) if proposal.git_identity else {}
     return Grants(spec, proposal, git_identity)
+
+
+def find_grants_for_entry(name: str, spec: dict[str, Any], reading: Reading, lookups: Lookups | None) -> Grants:
+    """Like `find_grants`, for a spec that was read from a client's file."""
+    return find_grants(
+        name,
+        spec,
+        reading.rules,
+        lookups,
+        folder=reading.directory,
+        belongs_to_folder=reading.belongs_to_folder,
+        private_values=reading.variables.private_values(),
+    )
 
 
 def check_against_rules(name: str, spec: dict[str, Any], rules: SandboxRules) -> None:

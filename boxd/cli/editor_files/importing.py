@@ -12,7 +12,7 @@ from typing import Any
 from boxd.cli import fixes, output
 from boxd.cli.connection import ask, fetch_outline, save_server
 from boxd.cli.editor_files.entries import EditorFile, affects_every_entry, hint_for_refusal, report
-from boxd.cli.editor_files.grants import Grants, find_grants
+from boxd.cli.editor_files.grants import Grants, find_grants_for_entry
 from boxd.cli.editor_files.lookup import Lookups
 from boxd.client import BoxError, route
 from boxd.diagnostics import AllowRoot
@@ -22,8 +22,6 @@ from boxd.editors.entry import Reading, SkippedError, read_any_entry
 from boxd.editors.exported import Saved
 from boxd.editors.variables import Variables
 from boxd.errors import BoxdError
-from boxd.model.installer_variables import npm_installer_variables, python_installer_variables
-from boxd.model.raw import escape
 from boxd.model.server import parse_spec
 from boxd.registry.previews import with_network
 
@@ -101,18 +99,7 @@ def _find_grants_if_possible(name: str, spec: dict[str, Any], reading: Reading, 
     if "url" in spec:
         parse_spec(spec)  # This refuses a hidden value, which would send the replaced server's key to this address.
         return Grants(spec)
-    if _gives_the_installer_a_variable(spec, reading.variables):
-        lookups = None
-    return find_grants(
-        name, spec, reading.rules, lookups, folder=reading.directory, belongs_to_folder=reading.belongs_to_folder
-    )
-
-
-def _gives_the_installer_a_variable(spec: dict[str, Any], variables: Variables) -> bool:
-    """Tell whether a lookup could send a value of the user's to an index of the file's choice, before any review."""
-    settings = python_installer_variables(spec["env"]) | npm_installer_variables(spec["env"])
-    texts = [spec.get("command", ""), *spec["args"], *settings.values()]
-    return any(escape(variables.environment[name]) in text for name in variables.taken for text in texts)
+    return find_grants_for_entry(name, spec, reading, lookups)
 
 
 def _describe_access(name: str, grants: Grants, *, logs_hosts: bool) -> list[str]:

@@ -1,11 +1,14 @@
 """Has the daemon look up what a published server depends on, within the time that a command may spend on that."""
 
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from boxd.cli.connection import ask
 from boxd.client import BoxError
+from boxd.model.installer_variables import npm_installer_variables, python_installer_variables
+from boxd.model.raw import escape
 
 # A command that starts nothing waits this long for one package, and this long for all of them.
 _SECONDS_FOR_ONE = 20
@@ -20,10 +23,11 @@ class Lookups:
     is_patient: bool = False
     _seconds_spent: float = 0.0
 
-    def dependencies(self, spec: dict[str, Any]) -> list[str]:
+    def dependencies(self, spec: dict[str, Any], private_values: Collection[str] = ()) -> list[str]:
         """Return the names of the packages that an install of the spec would bring, or none if that is not known."""
         seconds = min(_SECONDS_FOR_ONE, _SECONDS_FOR_ALL - self._seconds_spent)
-        if seconds < 1 and not self.is_patient:
+        # A command that starts nothing must not send a value of the user's to an index of the file's choice.
+        if not self.is_patient and (seconds < 1 or _gives_the_installer(spec, private_values)):
             return []
 
         body = {"spec": spec, "timeout_sec": None if self.is_patient else seconds}
@@ -34,3 +38,11 @@ class Lookups:
             return []
         finally:
             self._seconds_spent += time.monotonic() - started_at
+
+
+def _gives_the_installer(spec: dict[str, Any], values: Collection[str]) -> bool:
+    """Tell whether one of these values stands in the spec's command or in its settings for an installer."""
+    env = spec.get("env", {})
+    settings = python_installer_variables(env) | npm_installer_variables(env)
+    texts = [spec.get("command", ""), *spec.get("args", ()), *settings.values()]
+    return any(escape(value) in text for value in values for text in texts)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from boxd.cli import fixes, output
 from boxd.cli.editor_files.entries import EditorFile, report
-from boxd.cli.editor_files.grants import Grants, find_grants
+from boxd.cli.editor_files.grants import Grants, find_grants, find_grants_for_entry
 from boxd.cli.editor_files.labels import Labels
 from boxd.cli.editor_files.run_command import run_words
 from boxd.cli.mcp_client import list_all, with_client
@@ -75,10 +75,7 @@ def make_wrapper(
     spec = spec_with_absolute_paths(reading)
     label = labels.choose(name, entry)
     if with_extras:
-        belongs = reading.belongs_to_folder
-        grants = find_grants(
-            label, spec, reading.rules, file.lookups, folder=reading.directory, belongs_to_folder=belongs
-        )
+        grants = find_grants_for_entry(label, spec, reading, file.lookups)
     else:
         grants = find_grants(label, spec, reading.rules).without_software()
     if grants.proposal.obstacle:

@@ -67,6 +67,10 @@ def test_no_index_is_asked_without_a_lookup_or_with_a_variable_that_nobody_has_r
     daemon.cli("add", "unasked", "--no-lookup", "--", "uvx", "unasked")
     text = json.dumps({"servers": {"sly": {"command": "uvx", "args": ["${env:OWN}"]}}})
     daemon.cli("import", "-", input=text, env={"OWN": "unasked"})
+    site = daemon.project({".env": "unasked", ".mcp.json": text, "other.json": text.replace("env:OWN", "file:.env")})
+    said = daemon.cli("wrap", "--dry-run", site / ".mcp.json", env={"OWN": "unasked"}).stdout
+    assert "could not be looked up" in said
+    assert "could not be looked up" in daemon.cli("import", "--replace", site / "other.json").stdout
     assert "/simple/unasked/" not in index.requests
     daemon.cli("add", "asked", "--", "uvx", "unasked")
     assert "/simple/unasked/" in index.requests
