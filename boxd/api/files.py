@@ -1,7 +1,9 @@
 """The routes that list and read the files in a server's kept HOME."""
 
 import contextlib
-from collections.abc import AsyncGenerator, Callable
+import posixpath
+import shlex
+from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import Annotated, TypeVar
 from urllib.parse import parse_qs
 
@@ -12,6 +14,7 @@ from boxd.api.parameters import ADMINS_ONLY, CallerParam, NameParam, ServicesPar
 from boxd.api.replies import ClosingStream, JsonLines
 from boxd.api.schemas.files import FileJson
 from boxd.backends import VolumeEntry
+from boxd.errors import ForbiddenError
 from boxd.provision.home_files import FoundHome, find_home
 
 router = Router(prefix="/v1/servers/{name}/files", tags=["servers"], dependencies=ADMINS_ONLY)
@@ -41,10 +44,13 @@ _WrittenPathParam = Annotated[str, Depends(_get_written_path)]
 
 
 @router.get("")
-async def list_files(services: ServicesParam, home: _HomeParam, written: _WrittenPathParam) -> JsonLines[FileJson]:
+async def list_files(
+    services: ServicesParam, name: NameParam, caller: CallerParam, home: _HomeParam, written: _WrittenPathParam
+) -> JsonLines[FileJson]:
     """List `path` in a server's kept HOME, and all that is below it. A directory comes before its entries."""
-    entries = services.choice.backend.storage.volumes.walk(home.volume, home.relative_path(written))
-    return JsonLines(await _begun(entries, _file_json))
+    path = home.relative_path(written)
+    with _advising_a_shell(name, caller.agent, posixpath.join(home.path, path)):
+        return JsonLines(await _begun(services.choice.backend.storage.volumes.walk(home.volume, path), _file_json))
 
 
 @router.get("/content", responses={200: {"description": "The file's bytes.", "content": {_BYTES: {"schema": {}}}}})
@@ -53,12 +59,24 @@ async def read_file(
 ) -> ClosingStream:
     """Read a plain file of a server's kept HOME. No link is followed."""
     path = home.relative_path(written)
-    pieces = await _begun(services.choice.backend.storage.volumes.read_file(home.volume, path), bytes)
+    with _advising_a_shell(name, caller.agent, posixpath.join(home.path, path)):
+        pieces = await _begun(services.choice.backend.storage.volumes.read_file(home.volume, path), bytes)
     # A copy may have thousands of files, so this is kept where it cannot push out a change.
     services.monitor.audit.record("process", "file_read", server=name, agent=caller.agent, path=ascii(path)[1:-1])
     # A browser must never take a server's file for a page of the console's origin.
     headers = {"Content-Disposition": "attachment", "X-Content-Type-Options": "nosniff"}
     return ClosingStream(pieces, headers=headers, media_type=_BYTES)
+
+
+@contextlib.contextmanager
+def _advising_a_shell(name: str, agent: str | None, path_in_sandbox: str) -> Iterator[None]:
+    """If the server has closed a file to the daemon's user, give the command that reads it as the server."""
+    try:
+        yield
+    except ForbiddenError as error:
+        as_agent = ["--agent", agent] if agent else []
+        command = shlex.join(["boxd", "shell", name, *as_agent, "--", "cat", path_in_sandbox])
+        raise ForbiddenError(error.message, f"To read a file as the server, run `{command} > FILE`.") from None
 
 
 async def _begun(items: AsyncGenerator[Item], convert: Callable[[Item], Sent]) -> AsyncGenerator[Sent]:

@@ -112,10 +112,7 @@ def _explained(error: OSError, path: str) -> BoxdError:
         return NotFoundError(f"The HOME has no {path!r}.", _LIST_THE_FILES)
     if error.errno in (errno.ENOTDIR, errno.ELOOP):
         return NotFoundError(f"The way to {path!r} leads through a link or a file.", _LIST_THE_FILES)
-    return ForbiddenError(
-        f"The daemon cannot read {path!r}: {error.strerror}.",
-        "`boxd shell NAME -- cat PATH > FILE` reads it as the server's own user.",
-    )
+    return ForbiddenError(f"The daemon cannot read {path!r}: {error.strerror}.")
 
 
 def _kind_of(status: os.stat_result) -> FileKind:
