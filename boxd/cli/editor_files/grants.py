@@ -13,7 +13,7 @@ import platformdirs
 from pydantic import TypeAdapter
 
 from boxd import errors
-from boxd.cli import fixes
+from boxd.cli import fixes, output
 from boxd.cli.connection import ask, is_system_service
 from boxd.cli.editor_files.lookup import Lookups
 from boxd.diagnostics import BoxKey
@@ -125,6 +125,8 @@ def find_grants(
     request = request.model_copy(update={"folder": folder, "belongs_to_folder": belongs_to_folder})
     proposal = _preview(request)
     if lookups and proposal.needs_lookup and spec.get("enabled", True):
+        if lookups.is_patient:
+            output.note(f"Looking up what {name} depends on. If boxd must build its image first, that takes minutes.")
         dependencies = lookups.dependencies(spec, private_values)
         if dependencies:
             proposal = _preview(request.model_copy(update={"dependencies": dependencies}))
