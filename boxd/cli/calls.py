@@ -27,6 +27,8 @@ class TypedCall:
 
 def calls_in_words(words: list[str]) -> list[TypedCall]:
     """Read `TOOL JSON TOOL JSON ...`. Only the last tool may lack its JSON, so that a slip never becomes a call."""
+    if "-" in words:
+        raise InvalidRequestError("A - reads the calls from stdin, so it must stand alone.", "Give them all one way.")
     pairs = itertools.zip_longest(words[::2], words[1::2], fillvalue="{}")
     return [_parse_call(tool, arguments.encode(errors="replace")) for tool, arguments in pairs]
 
@@ -39,10 +41,13 @@ async def calls_on_stdin(prompt: str | None) -> AsyncIterator[TypedCall]:
     # The file is never closed, since a thread may still be waiting in it when the command ends.
     stdin = open(_STDIN, "rb", closefd=False)  # noqa: SIM115
     loop = asyncio.get_running_loop()
-    lines: asyncio.Queue[bytes] = asyncio.Queue()
+    lines: asyncio.Queue[bytes | OSError] = asyncio.Queue()
 
     def read_a_line() -> None:
-        loop.call_soon_threadsafe(lines.put_nowait, stdin.readline(_MAX_LINE_BYTES + 1))
+        try:
+            loop.call_soon_threadsafe(lines.put_nowait, stdin.readline(_MAX_LINE_BYTES + 1))
+        except OSError as error:
+            loop.call_soon_threadsafe(lines.put_nowait, error)
 
     while True:
         if prompt:
@@ -50,6 +55,8 @@ async def calls_on_stdin(prompt: str | None) -> AsyncIterator[TypedCall]:
         # asyncio would wait for a thread of its own before Ctrl-C could end the command.
         threading.Thread(target=read_a_line, daemon=True).start()
         line = await lines.get()
+        if isinstance(line, OSError):
+            raise InvalidRequestError(f"Cannot read stdin: {line.strerror}.", "Give the calls as arguments instead.")
         if not line:
             return
         try:

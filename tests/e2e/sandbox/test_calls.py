@@ -1,6 +1,7 @@
 """Several calls in one process, and what `boxd call` and `boxd test` say of a failure."""
 
 import json
+import os
 import shlex
 import signal
 import subprocess
@@ -31,6 +32,15 @@ def test_calls_share_a_process_and_stop_at_the_first_failure(daemon, tmp_path):
     )
     assert [json.loads(line)["content"][0]["text"] for line in done.stdout.splitlines()] == ["call 1", "call 2"]
     assert done.returncode == 1
+
+
+def test_a_stdin_that_cannot_be_read_and_a_misplaced_dash_are_refused(daemon):
+    name = add(daemon)
+    with open(os.devnull, "w") as write_only:  # As `nohup` leaves it.
+        done = daemon.cli("call", name, "-", stdin=write_only, timeout=PATIENCE_SEC, check=False)
+    assert (done.returncode, "Cannot read stdin" in done.stderr) == (1, True)
+    done = daemon.cli("call", name, "a", "{}", "-", check=False)
+    assert (done.stdout, "must stand alone" in done.stderr) == ("", True)
 
 
 def test_a_refused_host_is_named_at_once_and_is_urged_only_after_a_failure(daemon):
