@@ -33,8 +33,8 @@ exit 127
 """
 
 # This runs in the new environment, with the guard's directory and text as its arguments. It finds each package.json
-# whose dependencies are not installed, in a package whose code mentions `npm install`. If there are any, it writes the
-# guard. It prints their folders.
+# whose dependencies are not installed, in a package whose code mentions `npm install` and asks for Node's version. If
+# there are any, it writes the guard. It prints their folders.
 _GUARD_IF_NEEDED = """
 import json, pathlib, re, sys, sysconfig
 
@@ -44,9 +44,14 @@ def lacks_dependencies(manifest):
     except (OSError, ValueError, LookupError, TypeError):
         return False
 
-def runs_npm(package):
+def mentions(package, pattern):
     sources = (path for path in package.rglob("*.py") if path.is_file())
-    return any(re.search(rb'''["']npm["', ]+(install|ci)\\b''', path.read_bytes()) for path in sources)
+    return any(re.search(pattern, path.read_bytes()) for path in sources)
+
+def runs_npm(package):
+    installs = rb'''["']npm["', ]+(install|ci)\\b'''
+    asks_for_node = rb'''(?i)node\\w{0,20}["',\\s]+(-v|--version)\\b'''
+    return mentions(package, installs) and mentions(package, asks_for_node)
 
 folders = []
 for package in pathlib.Path(sysconfig.get_path("purelib")).glob("*/"):
