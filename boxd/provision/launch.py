@@ -82,7 +82,7 @@ def _argv(
         return plan.args
 
     if plan.command is None:
-        if not image.entrypoint and not image.default_args:
+        if not (image.entrypoint or image.default_args or plan.args):
             raise InvalidSpecError(f"command: the image {image.name} has no entry point.", "Give a command.")
         args = [rewrite_paths(arg) for arg in plan.args] or image.default_args
         return *image.entrypoint, *args
