@@ -102,9 +102,8 @@ class SetupRun:
         plan = self._context.plan
         if plan.project is None:
             return InlineFiles()
-        mounts = [mount.source for mount in plan.session.mounts]
         return ProjectFiles.for_an_installer(
-            plan.project.source, self._context.max_project_mb, also_left_out=_HIDDEN, mounts=mounts
+            plan.project.source, self._context.max_project_mb, also_left_out=_HIDDEN, mounts=plan.hidden_from_installs
         )
 
     async def _find_additions(self, draft: ArtifactId, own_directories: Collection[str]) -> dict[str, str]:

@@ -6,8 +6,9 @@ import zipfile
 
 import pytest
 
-from tests.support.harness import RefusedError, eventually, write
-from tests.support.index import Index, wheel
+from tests.support.harness import PROBE, RefusedError, docker_only, eventually, write
+from tests.support.images import PIP_ONLY_IMAGE
+from tests.support.index import Index, build_files, wheel
 
 pytestmark = pytest.mark.slow_on_docker
 
@@ -119,6 +120,34 @@ def test_a_package_that_would_run_npm_install_does_without_node_unless_a_setup_h
 
     setup = f"npm_config_registry={index.url}/npm/ python -c 'import reader; reader.engine()'"
     assert daemon.probe(project, env=env, setup=setup).value("__import__('reader').engine()") == "1.0.0"
+
+
+def test_a_package_that_never_asks_for_nodes_version_leaves_it_alone(daemon, index):
+    files = {"kit/__init__.py": "BUILD = ['npm', 'install']", "kit/js/package.json": '{"dependencies": {"a": "1"}}'}
+    index.publish_file("kit", *wheel_with("kit", files))
+    peer = daemon.probe(daemon.project({"requirements.txt": "kit"}), env={"UV_DEFAULT_INDEX": f"{index.url}/simple"})
+    assert peer.value("sh('node --version')").startswith("v")
+
+
+def test_a_file_of_variables_in_the_project_reaches_only_the_server(daemon, index):
+    near = {f"near/{path}": text for path, text in build_files("near", "SEEN = sorted(os.listdir())").items()}
+    project = daemon.project({**near, "near/prod.env": "API_KEY=key"})
+    args = ["run", "--env-file", "near/prod.env", "--with-editable", "near", "probe.py"]
+    spec = {"command": "uv", "args": args, "cwd": str(project), "env": {"UV_DEFAULT_INDEX": f"{index.url}/simple"}}
+    peer = daemon.open(daemon.add(spec | {"box": {"setup": "ls near >seen"}}))
+
+    assert peer.value("os.environ['API_KEY']") == "key"
+    for seen in (peer.value("open('seen').read().split()"), peer.value("__import__('near').SEEN")):
+        assert "backend.py" in seen
+        assert "prod.env" not in seen
+
+
+@docker_only
+@pytest.mark.integration
+def test_an_image_of_docker_run_gets_what_its_setup_made(daemon):
+    args = ["run", "-i", PIP_ONLY_IMAGE, "python3", "-c", PROBE.read_text()]
+    name = daemon.add({"command": "docker", "args": args, "box": {"setup": "echo hello >~/made"}})
+    assert daemon.open(name).value(READ_HOME, path="made") == "hello\n"
 
 
 def test_an_install_at_run_time_is_not_tried_again_and_its_fix_is_a_setup(daemon, index):

@@ -1,5 +1,9 @@
+import os
+from dataclasses import replace
+
 import pytest
 
+from boxd.backends.docker import DockerBackend
 from boxd.policy.worktrees import missing_git_directory
 from tests.support.git import git, repository
 from tests.support.harness import write
@@ -66,6 +70,13 @@ def test_a_git_directory_outside_the_roots_is_only_named(mounts, tmp_path, tmp_p
     git(main, "worktree", "add", tmp_path / "linked")
     assert mounts("linked:rw") == {"linked": True}
     assert missing_git_directory(f"{tmp_path}/linked", []) == f"{main}/.git"
+
+
+def test_a_git_directory_that_the_servers_user_may_not_use_is_left_out(main, mounts, monkeypatch):
+    as_the_daemon = replace(DockerBackend.capabilities, any_user=False)
+    assert mounts("linked:rw", capabilities=as_the_daemon) == {"linked": True, "main/.git": True}
+    monkeypatch.setattr(os, "access", lambda path, mode: path != f"{main}/.git")
+    assert mounts("linked:rw", capabilities=as_the_daemon) == {"linked": True}
 
 
 def test_a_profile_that_locks_the_mounts_gets_no_more(main, mounts, tmp_path):
