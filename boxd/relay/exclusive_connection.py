@@ -34,7 +34,7 @@ _NEXT_REQUEST_WAIT_SEC = 1.5
 _OWN_EXIT_WAIT_SEC = 10
 # How long boxd waits for a page of the list of tools, when it asks for that before it lets a call through.
 _LIST_WAIT_SEC = 10
-# A longer reply is no error message, and is not worth searching for a refused write.
+# A longer reply is no error message, and is not worth searching for a complaint.
 _MAX_ERROR_CHARS = 4096
 _KILLED_STATUSES = (128 + signal.SIGTERM, 128 + signal.SIGKILL)
 
@@ -204,7 +204,7 @@ class ExclusiveConnection:
             for frame in routed.to_client:
                 text = frame.text
                 if len(text) < _MAX_ERROR_CHARS and ('"error"' in text or '"isError"' in text):
-                    self.process.check_for_write_error(text)
+                    self.process.check_for_a_complaint(text)
             await self._deliver(routed, "stdout")
 
             if self._exchange.overflowed:

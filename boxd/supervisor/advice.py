@@ -1,4 +1,4 @@
-"""Puts into words why a server ended, or why it could not write, and what to change."""
+"""Puts into words why a server ended, or what it lacks in its sandbox, and what to change."""
 
 import os
 import posixpath
@@ -34,11 +34,16 @@ class _Advice:
     fixes: tuple[Fix, ...] = ()
 
 
+def explain_complaint(text: str, plan: Plan) -> Notice | None:
+    """If what a server said tells of something that its sandbox lacks or refuses, return how to mend that."""
+    return explain_refused_write(text, plan) or explain_missing_software(text, plan) or explain_late_install(text)
+
+
 def explain_refused_write(text: str, plan: Plan) -> Notice | None:
     """If `text` tells of a write that the sandbox refused, return what would let the server keep its data."""
     refused = _REFUSED_WRITE.search(text)
     if not refused:
-        return explain_missing_software(text, plan) or explain_late_install(text)
+        return None
     quoted = _QUOTED_PATH.search(text, refused.start())
     path = quoted[1] if quoted else ""
 
@@ -131,9 +136,9 @@ def _advise_on_a_missing_program(output: str, plan: Plan, provisioned: Provision
 
 
 def _advise_from_the_output(output: str, plan: Plan, provisioned: Provisioned, *, is_starting: bool) -> _Advice:
-    refused_write = explain_refused_write(output, plan)
-    if refused_write:
-        return _Advice(refused_write.message, refused_write.fixes)
+    complaint = explain_complaint(output, plan)
+    if complaint:
+        return _Advice(complaint.message, complaint.fixes)
     if not is_starting:
         return _Advice(_SEE_THE_LOG)
 

@@ -9,14 +9,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from boxd import backends, clock
-from boxd.diagnostics import Step
+from boxd.diagnostics import NoticeCode, Step
 from boxd.errors import BoxdError, SessionFailedError, ShuttingDownError, StartupTimeoutError
 from boxd.policy.plan import Plan, RemotePlan
 from boxd.protocol.versions import MODERN
 from boxd.provision.deadline import StartupDeadline
 from boxd.provision.drift import Fallback
 from boxd.registry.pins import ServerPins, ServerVersion
-from boxd.supervisor.advice import explain_exit, explain_refused_write
+from boxd.supervisor.advice import explain_complaint, explain_exit
 from boxd.supervisor.drift_signs import looks_like_drift
 from boxd.supervisor.output import read_lines
 from boxd.supervisor.preparer import Prepared
@@ -104,7 +104,7 @@ class ServerProcess:
         self._is_stop_requested = asyncio.Event()
         self._grace_sec = 0 if request.purpose is Purpose.COMMAND else GRACE_SEC
 
-        self._has_warned_of_a_write = False
+        self._complaints_warned_of: set[NoticeCode] = set()
 
     @property
     def state(self) -> State:
@@ -210,13 +210,13 @@ class ServerProcess:
             self._fallback = None
             self._has_its_last_program.set()
 
-    def check_for_write_error(self, text: str) -> None:
-        """Warn, once, if what the server said tells of a write that the sandbox refused."""
-        if self.plan is None or self._has_warned_of_a_write:
+    def check_for_a_complaint(self, text: str) -> None:
+        """Warn, once for each kind, if what the server said tells of something that its sandbox lacks or refuses."""
+        if self.plan is None:
             return
-        notice = explain_refused_write(text, self.plan)
-        if notice:
-            self._has_warned_of_a_write = True
+        notice = explain_complaint(text, self.plan)
+        if notice and notice.code not in self._complaints_warned_of:
+            self._complaints_warned_of.add(notice.code)
             self.progress.warn(notice)
 
     async def usage(self) -> backends.Usage | None:
@@ -365,4 +365,4 @@ class ServerProcess:
     async def _log_stderr(self, stderr: backends.ByteReader) -> None:
         async for lines in read_lines(stderr):
             kept = self.progress.record_output("stderr", lines)
-            self.check_for_write_error("\n".join(kept))
+            self.check_for_a_complaint("\n".join(kept))
