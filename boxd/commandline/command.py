@@ -36,7 +36,7 @@ class Command:
     file_options: tuple[LauncherOption, ...] = ()
     # The files of variables for the server, as `--env-file` names them.
     env_files: tuple[str, ...] = ()
-    # "poetry", "pdm" or "pipenv", if the command is that program's `run`.
+    # "poetry", "pdm" or "pipenv", if the command is that program's `run`. "pnpm" or "yarn", if it is its `dlx`.
     manager: str | None = None
     # The launcher's options that are passed on to the installer, such as an index.
     installer_options: tuple[str, ...] = ()

@@ -37,6 +37,8 @@ _EQUIVALENTS = {
     ("py", "-3"): "python3",
     ("py",): "python3",
 }
+# The manager behind each program that has a `dlx`, or is short for one.
+_DLX_MANAGERS = {"pnpm": "pnpm", "pnpx": "pnpm", "pnx": "pnpm", "yarn": "yarn"}
 _MAX_WRAPPERS = 10
 # `/c` is looked for among this many arguments of cmd, since switches like `/d /s` may come before it.
 _MAX_CMD_SWITCHES = 4
@@ -49,6 +51,8 @@ class Line:
     argv: list[str]
     # What `env NAME=VALUE` in front of the command sets.
     env: dict[str, str]
+    # "pnpm" or "yarn", if `npx` in `argv` stands for that manager's `dlx`.
+    dlx_of: str | None = None
 
 
 def program_name(program: str) -> str:
@@ -65,7 +69,9 @@ def plain_line(words: Sequence[str]) -> Line:
             raise InvalidSpecError("command: it names no program.", "Add the one that starts the server.")
         inner = _remove_wrapper(argv, env)
         if inner is None:
-            return Line(_without_node_options(_translate_for_linux(argv), env), env)
+            plain = _without_node_options(_translate_for_linux(argv), env)
+            dlx_of = _DLX_MANAGERS.get(program_name(argv[0])) if plain[0] == "npx" else None
+            return Line(plain, env, dlx_of)
         argv = inner
     raise InvalidSpecError("command: it is wrapped too many times.", "Give the server's own command.")
 

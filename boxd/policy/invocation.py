@@ -47,6 +47,8 @@ def read_invocation(spec: ServerSpec, secrets: Mapping[str, str] | None) -> Invo
         docker = read_docker_run(line.argv)
     else:
         command = parse_command(line.argv)
+        if line.dlx_of:
+            command = replace(command, manager=line.dlx_of)
         docker = DockerRun()
 
     env = line.env | docker.env
@@ -89,7 +91,7 @@ def _fill_in_secrets(spec: ServerSpec, secrets: Mapping[str, str] | None) -> Lin
 
     env = {name: unescape(value, secrets) for name, value in spec.env.items()}
     env |= {name: fill(value) for name, value in line.env.items()}
-    return Line([fill(word) for word in line.argv], env)
+    return Line([fill(word) for word in line.argv], env, line.dlx_of)
 
 
 def _merge_options(box: BoxOptions, docker: DockerRun, env: Mapping[str, str]) -> BoxOptions:

@@ -17,7 +17,7 @@ from boxd.provision.build import BuildRequest, EnvironmentBuild
 from boxd.provision.compiler import COMPILER, BuildNeeds, CompilerNeededError, with_nodes_headers
 from boxd.provision.environments import Environment, Environments
 from boxd.provision.images import ImageFetcher
-from boxd.provision.install.node import manager_among
+from boxd.provision.install.node import manager_for_settings
 from boxd.provision.install.reach import install_reach
 from boxd.provision.install.recipe import Recipe, check_settings, check_that_no_index_was_skipped, unset_npmrc_variables
 from boxd.provision.install.settings import InstallSettings, index_settings, install_settings
@@ -71,7 +71,8 @@ class Installer:
         request.progress.report_step(Step.INSTALLING, "Installing the dependencies")
 
         network = (plan.install_network, plan.install_hosts, plan.install_indexes)
-        key = (recipe.digest, image.id, plan.python_release, network, request.renews_dependencies)
+        manager = manager_for_settings(plan, recipe.parts)
+        key = (recipe.digest, image.id, plan.python_release, network, manager, request.renews_dependencies)
         return await self._join(key, request, image, partial(self._install, request, recipe))
 
     async def run_step(
@@ -94,7 +95,7 @@ class Installer:
         """Return a digest of each index that the user's settings would give an install of this recipe now."""
         if not recipe.parts:
             return set()
-        manager = manager_among(recipe.parts)
+        manager = manager_for_settings(plan, recipe.parts)
         settings = await in_thread(index_settings, self._config().install, _host_env(plan), plan.installer_env, manager)
         return settings.users_indexes(recipe.ecosystems)
 
@@ -161,7 +162,7 @@ class Installer:
         """Read an install's settings, and keep its gate open until the block ends."""
         plan = request.plan
         config = self._config()
-        manager = manager_among(recipe.parts)
+        manager = manager_for_settings(plan, recipe.parts)
         settings = await in_thread(install_settings, config.install, _host_env(plan), plan.installer_env, manager)
         log = _InstallLog(request, Redactor(settings.secrets), report, self._monitor)
 

@@ -45,6 +45,8 @@ _INSTALL_HOOKS = {"preinstall", "install", "postinstall"}
 _BUILD_HOOKS = {"prepublish", "preprepare", "prepare", "postprepare"}
 # A line of an .npmrc that sets the default registry or that of a scope.
 _REGISTRY_LINE = re.compile(rb"(?m)^[^#;=]*registry\s*=")
+# npm installs in the place of these. Yarn 1 has no `dlx`.
+_WITH_DLX = {"pnpm": PackageManager("pnpm", USUAL_VERSION["pnpm"]), "yarn": PackageManager("yarn", "4")}
 # Where the manifests hold the .npmrc of the directory in which `boxd run` was called.
 _CALLERS_NPMRC = "boxd-settings/.npmrc"
 
@@ -152,6 +154,12 @@ def make_node_recipe(
 def manager_among(parts: Sequence[object]) -> PackageManager | None:
     """Return the pnpm or the Yarn that installs a recipe with these parts, if one does."""
     return next((part.manager for part in parts if isinstance(part, NodeRecipe)), None)
+
+
+def manager_for_settings(plan: Plan, parts: Sequence[object]) -> PackageManager | None:
+    """Return the pnpm or the Yarn whose settings count for an install: the project's, or the one whose `dlx` is run."""
+    named = plan.command.manager if plan.command else None
+    return manager_among(parts) or _WITH_DLX.get(named or "")
 
 
 def is_cutoff_option(option: str) -> bool:

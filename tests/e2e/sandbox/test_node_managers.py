@@ -129,6 +129,16 @@ def test_a_registry_that_only_the_users_settings_of_yarn_name_is_used(daemon, in
     assert js(peer, "require('@only-yarn/lib').version") == "1.0.0"
 
 
+def test_yarn_dlx_asks_such_a_registry_and_npx_does_not(daemon, index):
+    index.publish_npm("@only-yarn/tool", "1.0.0")
+    # The default registry is the mock too, so that no public one is asked for this name.
+    words = [f"--registry={index.url}/nothing/", "--package", "@only-yarn/tool", "node"]
+    with pytest.raises(RefusedError) as error:
+        daemon.prepare(daemon.add({"command": "npx", "args": words, "box": {"install_network": "on"}}))
+    assert "/nothing/" in error.value.log
+    daemon.prepare(daemon.add({"command": "yarn", "args": ["dlx", *words], "box": {"install_network": "on"}}))
+
+
 def test_a_yarn_that_has_a_login_runs_no_generator_of_the_projects(daemon):
     package = {"name": "root", "packageManager": "yarn@4.9.2", "workspaces": ["member"]}
     package["dependencies"] = {"made": "patch:made@exec%3A./make.js#./a.patch"}
