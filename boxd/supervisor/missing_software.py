@@ -58,11 +58,17 @@ _MAY_LACK_A_PROGRAM = re.compile(
     rf"|(?<![\w./-]){_KNOWN}{_QUOTE} (?:executable |binary |command )?(?:is |was )?not (?:installed|found)",
     re.IGNORECASE,
 )
+# Every pattern above has one of these words. They are slow, and all that a server prints to stderr comes through here.
+_TELLING_WORDS = ("found", "find", "installed", "exist", "such file", "enoent", "shared object")
 _VERSIONED_LIBRARY = re.compile(r"(?P<name>.+)\.so\.(?P<version>\d+).*")
 
 
 def explain_missing_software(text: str, plan: Plan) -> Notice | None:
     """If `text` tells of a browser, a program or a library that the sandbox lacks, return what would add it."""
+    lower_text = text.lower()
+    if not any(word in lower_text for word in _TELLING_WORDS):
+        return None
+
     if not plan.session.browser and _LACKS_A_BROWSER.search(text):
         fix = SetOption(BoxKey.BROWSER, "true", purpose="To give it one")
         return Notice(NoticeCode.SOFTWARE_MISSING, "The server found no browser.", (fix,))
