@@ -65,6 +65,9 @@ def test_none_of_the_daemons_environment_gets_in_but_its_time_zone(start_daemon)
     daemon = start_daemon(env={"DAEMON_ONLY": "1", "TZ": "Asia/Tokyo", "HTTPS_PROXY": "http://127.0.0.1:9"})
     peer = daemon.probe()
     expected = {"HOME", "TMPDIR", "USER", "LOGNAME", "PATH", "LANG", "TZ", "PYTHONUNBUFFERED"}
+    # These tell installers not to wait for a network that the sandbox lacks.
+    expected |= {"npm_config_fetch_retries", "pnpm_config_fetch_retries", "YARN_HTTP_RETRY", "PIP_RETRIES"}
+    expected |= {"UV_HTTP_RETRIES", "UV_OFFLINE", "HF_HUB_OFFLINE"}
     assert set(peer.value("list(os.environ)")) - {"HOSTNAME", "PWD", "OLDPWD"} == expected
     assert peer.value("sh('date +%z')") == "+0900\n"
 

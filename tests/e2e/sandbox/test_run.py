@@ -303,6 +303,6 @@ def test_a_closed_stderr_puts_nothing_on_stdout(daemon):
 
 
 def test_a_python_that_the_sandbox_lacks_is_never_replaced_by_another(daemon):
-    done = daemon.cli("run", "--", "python3.7", "-c", "pass", input="", check=False)
+    done = daemon.cli("run", "--", "python3.99", "-c", "pass", input="", check=False)
     assert done.returncode
-    assert "no `python3.7`" in done.stderr
+    assert "Python 3.99" in done.stderr
