@@ -19,10 +19,15 @@ from boxd.supervisor.preparer import Prepared
 from boxd.supervisor.request import Purpose, StartRequest
 from boxd.tasks import Tasks, run_uncancelled
 from boxd.telemetry.progress import ProgressReporter
+from boxd.telemetry.symptoms import diagnose_exit
 
 _MAX_LINE_BYTES = MEGABYTE
 # How long the program that was tried has to exit by itself, and its last output to arrive.
 _EXIT_SEC = 1
+
+
+class _LacksSomethingError(ProcessExitedError):
+    """The older dependencies have helped, and the server has gone on to name a key or an argument that it lacks."""
 
 
 class SecondTry:
@@ -47,7 +52,10 @@ class SecondTry:
         self._deadline = deadline
 
     async def run(self, first_error: BoxdError) -> Plan:
-        """Return the plan on which the server answers. If there is none, raise `first_error`, with what was tried."""
+        """Return the plan on which the server answers. If there is none, raise `first_error`, with what was tried.
+
+        If the server says what else it lacks, that is raised instead, since it is what the user must mend.
+        """
         if self._fallback.earlier_failure:
             raise _with_more_advice(first_error, f"{self._fallback.earlier_failure} `boxd update` tries again.")
         plan = await self._fallback.held_back_plan()
@@ -60,6 +68,9 @@ class SecondTry:
         self._progress.report_step(Step.INSTALLING, message)
         try:
             await self._try_out(plan)
+        except _LacksSomethingError as error:
+            self._fallback.note_failure(f"It gets further on the dependencies of its release. {error.hint}")
+            raise
         except BoxdError as error:
             failure = f"boxd also tried the dependencies of its release, as `boxd logs` shows. {error.message}"
             if self._is_conclusive(error):
@@ -76,7 +87,7 @@ class SecondTry:
             self._progress.enter_phase("start")
             async with self._deadline.enforced():
                 handle = await prepared.session.exec(prepared.provisioned.launch)
-            await self._require_an_answer(handle)
+            await self._require_an_answer(handle, plan)
 
             chosen = prepared.provisioned.chosen
             assert chosen.adopt and chosen.held_back_to
@@ -86,7 +97,7 @@ class SecondTry:
             server = self._start.server
             self._progress.warn(held_back_notice(chosen.held_back_to, server.name if server.is_saved else None))
 
-    async def _require_an_answer(self, handle: backends.Process) -> None:
+    async def _require_an_answer(self, handle: backends.Process, plan: Plan) -> None:
         """Raise unless the program answers `initialize`. Either way it is gone afterwards."""
         helpers = Tasks()
         logging_stderr = helpers.spawn(self._log_stderr(handle.stderr))
@@ -103,10 +114,15 @@ class SecondTry:
             await helpers.close()
             handle.close()
 
-        if ending.reason is backends.ExitReason.SESSION_LOST and not has_answered:
+        if has_answered:
+            return
+        if ending.reason is backends.ExitReason.SESSION_LOST:
             raise SessionFailedError("Its session went away.", phase="start")
-        if not has_answered:
-            raise ProcessExitedError("It did not answer on those either, perhaps for another reason.", phase="start")
+        diagnosis = diagnose_exit(self._progress.recent_output(), plan.env)
+        if diagnosis:
+            message = "The server died on its newest dependencies, and exited by itself on those of its release."
+            raise _LacksSomethingError(message, diagnosis.cause, fixes=diagnosis.fixes, phase="start")
+        raise ProcessExitedError("It did not answer on those either, perhaps for another reason.", phase="start")
 
     async def _read_until_a_reply(self, stdout: backends.ByteReader) -> bool:
         """Tell whether a reply comes. Any will do, since a server that has no handshake refuses it."""

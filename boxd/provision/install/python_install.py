@@ -164,7 +164,11 @@ async def _find_executable(context: InstallContext, guess: str) -> str:
         return guess
     if len(executables) == 1:
         return executables[0]
+    if not executables:
+        raise InstallFailedError(
+            "The package has no executable.", "Name the module to run: `uvx --from PACKAGE python -m MODULE`."
+        )
     raise InstallFailedError(
-        f"The package has no executable named {guess!r}. It has: {', '.join(executables) or 'none'}.",
+        f"The package has no executable named {guess!r}. It has: {', '.join(executables)}.",
         "Name the one to run: `uvx --from PACKAGE EXECUTABLE`.",
     )

@@ -185,6 +185,15 @@ async def test_a_drifted_server_that_also_lacked_its_key_is_tried_again_once_it_
     assert package.installs == ["newest", "old"]
 
 
+async def test_a_key_that_only_the_second_try_gets_far_enough_to_ask_for_is_named(rig, package):
+    package.errors["old"] = "error: an API key must be provided in the TOOL_API_KEY environment variable"
+    await save(rig, "a")
+    first = await failure_of(rig, "a")
+    assert [(fix["kind"], fix["name"]) for fix in first.fixes] == [("set_variable", "TOOL_API_KEY")]
+    assert "must be provided" in first.log
+    assert "It asks for TOOL_API_KEY" in (await failure_of(rig, "a")).hint
+
+
 async def test_a_missing_key_alone_causes_no_second_install(rig, package):
     await save(rig, "a", "--plain", "--needs-key")
     await failure_of(rig, "a")
