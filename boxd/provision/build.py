@@ -18,7 +18,6 @@ from boxd.backends import (
     DirectoryEntry,
     DirectoryWriter,
     Egress,
-    FileSource,
     Image,
     Layer,
     Report,
@@ -50,6 +49,7 @@ from boxd.provision.install.settings import InstallSettings
 from boxd.provision.install.setup import SetupRecipe
 from boxd.provision.install.setup_run import SetupContext, SetupRun
 from boxd.provision.project_files import ProjectFiles
+from boxd.provision.temporary_artifacts import TemporaryArtifacts
 from boxd.tasks import run_uncancelled
 
 # What a Python build may leave in the project, and a server has no use for.
@@ -102,14 +102,14 @@ class EnvironmentBuild:
         self._project_path = project_path(request.plan.project, self._id)
         users_indexes = request.settings.users_indexes(request.recipe.ecosystems)
         self._layout = Layout(python_release=request.plan.python_release, users_indexes=sorted(users_indexes))
-        self._cleanup = contextlib.AsyncExitStack()
+        self._temporary = TemporaryArtifacts(self._artifacts)
 
     async def run(self) -> Environment:
         """Install the recipe and publish the result. Nothing is left behind if this fails or is cancelled."""
-        async with self._cleanup:
+        async with self._temporary:
             await put_tools(self._artifacts)
             directories = (ENVIRONMENT_DIRECTORY, ADDITIONS_DIRECTORY, _REPLACED_DIRECTORY)
-            result = await self._put_temporary(InlineFiles(directories=directories))
+            result = await self._temporary.put(InlineFiles(directories=directories))
             for part in self._request.recipe.parts:
                 if isinstance(part, SetupRecipe):
                     await SetupRun(part, self._setup_context()).run(result)
@@ -138,7 +138,7 @@ class EnvironmentBuild:
     async def _install_part(self, part: RecipePart, result: ArtifactId) -> None:
         """Each part has files of its own, so that its code can plant nothing for the other's installer to run."""
         request = self._request
-        files = _PartFiles(environment=await self._put_temporary(InlineFiles()), project=await self._put_project(part))
+        files = _PartFiles(environment=await self._temporary.put(InlineFiles()), project=await self._put_project(part))
         given = {entry.path for entry in await self._walk(files.project, enters=lambda path: True)}
 
         context = InstallContext(
@@ -168,13 +168,13 @@ class EnvironmentBuild:
         hidden = _HIDDEN_FROM[part.ECOSYSTEM]
         contents = {path: text for path, text in recipe.files.items() if set(hidden).isdisjoint(path.split("/"))}
         directory = posixpath.normpath(part.directory or ".")
-        manifests = await self._put_temporary(InlineFiles(contents, directories=[directory]))
+        manifests = await self._temporary.put(InlineFiles(contents, directories=[directory]))
         if not (recipe.sees_project and plan.project):
             return manifests
 
         max_mb = self._request.config.limits.max_project_mb
         left_out = (*hidden, *names_of_env_files(plan.command))
-        project = await self._put_temporary(
+        project = await self._temporary.put(
             ProjectFiles.for_an_installer(
                 plan.project.source, max_mb, also_left_out=left_out, mounts=plan.hidden_from_installs
             )
@@ -192,7 +192,7 @@ class EnvironmentBuild:
         """Open a sandbox on a part's files, with a new HOME. If the block succeeds, `files` has what it wrote."""
         request = self._request
         home_contents = {path: text.encode() for path, text in home_files.items()}
-        home = await self._put_temporary(InlineFiles(home_contents, directories=["tmp"]))
+        home = await self._temporary.put(InlineFiles(home_contents, directories=["tmp"]))
         session_files = SessionFiles(
             trees=(Tree(TOOLS, (Layer(_TOOLS),)), *request.image.trees),
             workspaces=(
@@ -206,8 +206,8 @@ class EnvironmentBuild:
         try:
             await session.place(session_files.trees)
             yield session
-            files.environment = self._new_temporary()
-            files.project = self._new_temporary()
+            files.environment = self._temporary.new_id()
+            files.project = self._temporary.new_id()
             await session.export(self._environment_path, files.environment)
             await session.export(self._project_path, files.project)
         finally:
@@ -248,17 +248,6 @@ class EnvironmentBuild:
             return True
         neighbours = await self._artifacts.list_directories(artifact, [str(PurePosixPath(path).parent)])
         return any(entry.path == path and entry.is_directory for entry in neighbours)
-
-    def _new_temporary(self) -> ArtifactId:
-        """Return the id for an artifact that is deleted when the build ends."""
-        artifact = ArtifactId.new_temporary()
-        self._cleanup.push_async_callback(self._artifacts.delete, artifact)
-        return artifact
-
-    async def _put_temporary(self, source: FileSource) -> ArtifactId:
-        artifact = self._new_temporary()
-        await self._artifacts.put(artifact, source)
-        return artifact
 
 
 class _UvProgram:

@@ -1,12 +1,11 @@
 """Runs the build of a project in an install's sandbox, which has no key, no login and no mount."""
 
-import contextlib
 import posixpath
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from boxd.backends import TREES, ArtifactId, Backend, Exit, FileSource, Launch, Session, SessionFiles, Tree, Workspace
+from boxd.backends import TREES, Backend, Exit, Launch, Session, SessionFiles, Tree, Workspace
 from boxd.backends.inline_files import InlineFiles
 from boxd.commandline.node_launchers import names_of_env_files
 from boxd.diagnostics import BoxKey, Fix, SetOption, UpdateServer
@@ -19,6 +18,7 @@ from boxd.provision.install.python import PythonRecipe
 from boxd.provision.launch import path_rewriter, program_directories
 from boxd.provision.project_build_settings import access_of_build, yarn_settings_of_build
 from boxd.provision.project_files import ProjectFiles
+from boxd.provision.temporary_artifacts import TemporaryArtifacts
 from boxd.tasks import run_uncancelled
 from boxd.telemetry.logs import UNSAVED_PREFIX
 
@@ -79,12 +79,12 @@ class ProjectBuildRun:
         self._is_offline = is_offline
         self._project = project_path(request.plan.project, environment.id if environment else None)
         self._access = access_of_build(request.recipe, request.settings)
-        self._cleanup = contextlib.AsyncExitStack()
+        self._temporary = TemporaryArtifacts(self._artifacts)
 
     async def run(self, build: ProjectBuild, result_id: str) -> Environment:
         """Build, and publish the whole copy as an environment's additions. Nothing is left behind if this fails."""
-        async with self._cleanup:
-            built = self._new_temporary()
+        async with self._temporary:
+            built = self._temporary.new_id()
             files = await self._session_files(build)
             session = await self._open(files)
             try:
@@ -94,20 +94,20 @@ class ProjectBuildRun:
             finally:
                 await run_uncancelled(session.aclose())
 
-            result = await self._put_temporary(InlineFiles(directories=[ADDITIONS_DIRECTORY]))
+            result = await self._temporary.put(InlineFiles(directories=[ADDITIONS_DIRECTORY]))
             paths = [entry.path for entry in await self._artifacts.list_directories(built, ["."])]
             await self._artifacts.move(built, result, {path: f"{ADDITIONS_DIRECTORY}/{path}" for path in paths})
             return await self._environments.publish(result, result_id, Layout())
 
     async def _session_files(self, build: ProjectBuild) -> SessionFiles:
         request = self._request
-        project = await self._put_temporary(source_of_build(request.plan, request.config.limits.max_project_mb))
+        project = await self._temporary.put(source_of_build(request.plan, request.config.limits.max_project_mb))
         contents = {**yarn_settings_of_build(request.recipe), **build.rewritten}
-        rewritten = await self._put_temporary(InlineFiles(contents))
+        rewritten = await self._temporary.put(InlineFiles(contents))
         await self._artifacts.move(rewritten, project, {path: path for path in contents})
 
         home_files = {path: text.encode() for path, text in self._access.files.items()}
-        home = await self._put_temporary(InlineFiles(home_files, directories=["tmp"]))
+        home = await self._temporary.put(InlineFiles(home_files, directories=["tmp"]))
 
         trees = [await put_tools(self._artifacts), *request.image.trees]
         if self._environment:
@@ -200,17 +200,6 @@ class ProjectBuildRun:
         project = self._request.plan.project
         assert project
         return posixpath.normpath(f"{project.source.written}/{directory}")
-
-    def _new_temporary(self) -> ArtifactId:
-        """Return the id for an artifact that is deleted when the run ends."""
-        artifact = ArtifactId.new_temporary()
-        self._cleanup.push_async_callback(self._artifacts.delete, artifact)
-        return artifact
-
-    async def _put_temporary(self, source: FileSource) -> ArtifactId:
-        artifact = self._new_temporary()
-        await self._artifacts.put(artifact, source)
-        return artifact
 
 
 def _shown(step: BuildStep) -> str:
