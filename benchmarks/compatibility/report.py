@@ -38,7 +38,7 @@ def write_docs(outcomes: Sequence[Outcome], backend: str, page: Path) -> None:
     rows = [table_row(outcome) for outcome in outcomes]
     section = "\n".join([summary(outcomes), "", TABLE_HEADER, *rows, ""])
     generated_part = re.compile(rf"(?s)(?<=<!-- {backend} -->\n).*?(?=<!-- end -->)")
-    page.write_text(generated_part.sub(lambda _: section, page.read_text()))
+    page.write_text(generated_part.sub(lambda _: section, page.read_text(), count=1))
 
 
 def _describe_result(outcome: Outcome) -> str:
