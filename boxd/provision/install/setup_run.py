@@ -1,6 +1,5 @@
 """Runs the command of `box.setup` on all that an install has made, before that becomes an environment."""
 
-import contextlib
 import posixpath
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
@@ -32,6 +31,7 @@ from boxd.provision.install.settings import InstallSettings
 from boxd.provision.install.setup import SetupRecipe
 from boxd.provision.launch import path_rewriter, program_directories
 from boxd.provision.project_files import ProjectFiles
+from boxd.provision.temporary_artifacts import TemporaryArtifacts
 from boxd.tasks import run_uncancelled
 
 # A project's own files that may hold a login.
@@ -66,24 +66,24 @@ class SetupRun:
         self._recipe = recipe
         self._context = context
         self._artifacts = context.artifacts
-        self._cleanup = contextlib.AsyncExitStack()
+        self._temporary = TemporaryArtifacts(self._artifacts)
 
     async def run(self, draft: ArtifactId) -> None:
         """Run the command on the draft of an environment, and add what it made to that draft."""
-        async with self._cleanup:
-            environment = await self._put(InlineFiles(directories=[setup_home.HOME_FOLDER]))
+        async with self._temporary:
+            environment = await self._temporary.put(InlineFiles(directories=[setup_home.HOME_FOLDER]))
             installed = await self._artifacts.list_directories(draft, [ENVIRONMENT_DIRECTORY])
             await self._artifacts.move(draft, environment, _from_folder(ENVIRONMENT_DIRECTORY, installed))
 
-            project = await self._put(self._project_files())
+            project = await self._temporary.put(self._project_files())
             own_entries = await self._walk(project, ".", enters=lambda path: True)
             own_paths = {entry.path for entry in own_entries}
             own_directories = {entry.path for entry in own_entries if entry.is_directory}
             additions = await self._find_additions(draft, own_directories)
             await self._artifacts.move(draft, project, additions)
 
-            new_environment = self._new_temporary()
-            new_project = self._new_temporary()
+            new_environment = self._temporary.new_id()
+            new_project = self._temporary.new_id()
             session = await self._open_session(environment, project)
             try:
                 await self._run_commands(session)
@@ -119,7 +119,7 @@ class SetupRun:
         context = self._context
         settings_files = context.settings.for_npm(with_logins=False).files
         contents = {path: text.encode() for path, text in settings_files.items()}
-        scratch = await self._put(InlineFiles(contents, directories=["tmp"]))
+        scratch = await self._temporary.put(InlineFiles(contents, directories=["tmp"]))
         workspaces = (
             Workspace(context.environment, environment),
             Workspace(context.project, project),
@@ -217,16 +217,6 @@ class SetupRun:
             found += entries
             directories = [entry.path for entry in entries if entry.is_directory and enters(entry.path)]
         return found
-
-    def _new_temporary(self) -> ArtifactId:
-        artifact = ArtifactId.new_temporary()
-        self._cleanup.push_async_callback(self._artifacts.delete, artifact)
-        return artifact
-
-    async def _put(self, source: FileSource) -> ArtifactId:
-        artifact = self._new_temporary()
-        await self._artifacts.put(artifact, source)
-        return artifact
 
 
 def _from_folder(folder: str, entries: list[DirectoryEntry]) -> dict[str, str]:
