@@ -66,7 +66,7 @@ def reaches_the_mock_alone(machine, user="root"):
     for where in ("api.example.test:8001", "other.example.test:8000", "127.0.0.1:8000"):
         said = call(machine, "get", user, url=f"http://{where}")
         assert "failed: " in said
-        assert "warning: Refused" in said
+        assert "note: Refused" in said
 
 
 @pytest.fixture(scope="module", params=["docker", "bubblewrap"])
