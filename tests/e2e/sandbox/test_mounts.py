@@ -64,12 +64,12 @@ def test_the_roots_are_checked_again_at_each_start(daemon, outside):
 
 
 @contextlib.contextmanager
-def swapping(first, second):
-    """Exchanges two names, atomically and without pause."""
+def swapping(first, second, pause_sec):
+    """Exchanges two names atomically, again and again. `pause_sec()` gives the time between two exchanges."""
     rename, done = ctypes.CDLL(None).renameat2, threading.Event()
 
     def swap():
-        while not done.wait(0.0005):
+        while not done.wait(pause_sec()):
             assert rename(-100, bytes(first), -100, bytes(second), 2) == 0
 
     thread = threading.Thread(target=swap)
@@ -91,10 +91,13 @@ def test_a_link_that_is_swapped_in_continuously_never_lets_a_server_out(daemon, 
     name = daemon.add_probe(daemon.project() if how == "mount" else project, **box.get(how, {}))
     path = {"mount": "/data/which", "staged subdirectory": "sub/which"}.get(how, "which")
     seen = Counter()
-    with swapping(swapped, link):
+    start_count = 0
+    # A start looks at the path many times, and few get through the fastest race. So it slows down after every 40.
+    with swapping(swapped, link, lambda: 0.0005 * 2 ** (start_count // 40)):
         # The control: the race is really run, so some starts get through and others are stopped.
         while not (seen["inside"] >= 2 and seen["stopped"] >= 2 and seen.total() >= 20):
             assert seen.total() < 400, seen
+            start_count += 1
             try:
                 peer = daemon.open(name)
                 seen[peer.value("open(path).read() if os.path.exists(path) else 'stopped'", path=path)] += 1
