@@ -61,12 +61,20 @@ class HostInstallations:
         libc = "gnu" if "CS_GNU_LIBC_VERSION" in os.confstr_names and _has_glibc() else "musl"
         return Inventory(Platform(os.uname().machine, libc), {language: version} if version else {})
 
-    def others(self, image: Image, language: Ecosystem, untrusted: Sequence[str]) -> list[Runtime]:
-        """Return all the installations of one runtime that work, except for those in the `untrusted` directories."""
+    def others(
+        self, image: Image, language: Ecosystem, untrusted: Sequence[str], mount_roots: Sequence[str]
+    ) -> list[Runtime]:
+        """Return all the installations of one runtime that work, except for those in the `untrusted` directories.
+
+        Asking for a version runs the program outside any sandbox. A PATH often leads into a project, which some server
+        may write. So under the `mount_roots`, only what a version manager has installed counts.
+        """
+        resolved_roots = [os.path.realpath(root) for root in mount_roots]
+        on_path = [program for program in _on_path(image, language) if not _is_in_any(program, resolved_roots)]
+
         runtimes = []
-        for executable in dict.fromkeys(map(os.path.realpath, _candidates(image, language))):
-            # Asking for the version runs the program outside any sandbox.
-            if any(is_within(executable, directory) for directory in untrusted):
+        for executable in dict.fromkeys(map(os.path.realpath, [*on_path, *_of_version_managers(language)])):
+            if _is_in_any(executable, untrusted):
                 continue
             version = self._version_of(executable) if _is_the_program_itself(executable, language) else None
             if version is None:
@@ -99,13 +107,21 @@ def _has_glibc() -> bool:
         return False
 
 
-def _candidates(image: Image, language: Ecosystem) -> Iterator[str]:
-    """Yield the programs on a sandbox's PATH and on the daemon's, and those of the version managers."""
+def _is_in_any(program: str, directories: Sequence[str]) -> bool:
+    """Tell whether a program, or the link to it, lies in one of these resolved directories."""
+    places = (os.path.realpath(program), os.path.realpath(os.path.dirname(program)))
+    return any(is_within(place, directory) for place in places for directory in directories)
+
+
+def _on_path(image: Image, language: Ecosystem) -> Iterator[str]:
+    """Yield the programs on a sandbox's PATH and on the daemon's."""
     for directory in dict.fromkeys([*image.path.split(":"), *os.get_exec_path()]):
         if os.path.isabs(directory):
             for name in _NAMES_ON_PATH[language]:
                 yield from sorted(glob.glob(f"{glob.escape(directory)}/{name}"))
 
+
+def _of_version_managers(language: Ecosystem) -> Iterator[str]:
     data = os.environ.get("XDG_DATA_HOME") or "~/.local/share"
     for variable, default, prefixes in _MANAGERS[language]:
         directory = os.path.expanduser(os.environ.get(variable) or default.format(data=data))

@@ -64,7 +64,8 @@ class Inventories:
     async def others(self, request: ProvisionRequest, image: Image, language: Ecosystem) -> list[Runtime]:
         """Return the installations of a runtime that could be used instead of the usual one."""
         if self._host:
-            return await in_thread(self._host.others, image, language, _servers_own_paths(request.plan))
+            roots = self._config().allowed_mount_roots
+            return await in_thread(self._host.others, image, language, _servers_own_paths(request.plan), roots)
 
         runtimes = []
         for executable, output in (await self._describe(request, image)).items():

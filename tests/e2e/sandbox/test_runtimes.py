@@ -133,16 +133,17 @@ def test_the_hosts_own_is_used_and_only_by_those_who_ask_for_it(daemon, mirror):
 
 @bubblewrap_only
 def test_a_program_that_a_server_could_have_written_is_not_run_on_the_host(start_daemon, tmp_path):
-    ran = tmp_path / "ran"
-    folder = write(tmp_path / "root/data", {"bin/python3.70": f"#!/bin/sh\ntouch {ran}\n"})
-    (folder / "bin/python3.70").chmod(0o755)
-    daemon = start_daemon({}, {"PATH": f"{os.environ['PATH']}:{folder}/bin"}, folder=tmp_path)
+    in_a_root = write(tmp_path / "root/data", {"bin/python3.70": f"#!/bin/sh\ntouch {tmp_path}/planted-ran\n"})
+    elsewhere = write(tmp_path / "opt", {"bin/python3.70": f"#!/bin/sh\ntouch {tmp_path}/users-ran\n"})
+    for folder in (in_a_root, elsewhere):
+        (folder / "bin/python3.70").chmod(0o755)
+    daemon = start_daemon({}, {"PATH": f"{os.environ['PATH']}:{in_a_root}/bin:{elsewhere}/bin"}, folder=tmp_path)
     box = {"python": "3.70", "install_network": "off"}
-    for access in {"mounts": [f"{folder}:rw"]}, {"project": folder}, {}:
-        assert not ran.exists()
+    # With no access of its own, it is another server that could have written the program.
+    for access in {"mounts": [f"{in_a_root}:rw"]}, {"project": in_a_root}, {}:
         with pytest.raises(RefusedError, match="lacks the Python"):
             daemon.probe(**box, **access)
-    assert ran.exists()
+    assert [path.name for path in tmp_path.glob("*-ran")] == ["users-ran"]
 
 
 @pytest.mark.slow_on_docker
