@@ -1,7 +1,7 @@
 """Takes a plan through the steps that give a process its files: image, project copy, dependencies and HOME."""
 
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -31,11 +31,6 @@ class Provisioned:
     # The plan of the session to run it in. A kept HOME may have changed the server's own.
     session_plan: SessionPlan
     chosen: ChosenEnvironment
-
-    @property
-    def adopt(self) -> Callable[[], Awaitable[None]] | None:
-        """If its dependencies are on trial for an update, the function that makes them the server's."""
-        return self.chosen.adopt
 
     @property
     def session_files(self) -> SessionFiles:

@@ -164,8 +164,8 @@ class Upkeep:
     @uncancellable
     async def _adopt_its_environment(self, lease: Lease) -> None:
         process = lease.process
-        assert process.prepared and process.prepared.provisioned.adopt
-        await process.prepared.provisioned.adopt()
+        assert process.prepared and process.prepared.provisioned.chosen.adopt
+        await process.prepared.provisioned.chosen.adopt()
         if process.pins is not None:
             process.pins.note_update()
         self._monitor.record_change("server_updated", server=process.server.name)
