@@ -1,72 +1,25 @@
 """Getting images: the default one, and pulls from a registry that the test runs."""
 
 import contextlib
-import gzip
-import hashlib
 import json
 import os
-import platform
-import secrets
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from tests.support import images
 from tests.support.harness import PROBE, RefusedError, as_root, docker_only, engine
-from tests.support.index import tarball
+from tests.support.registry import running_registry
 
 pytestmark = docker_only
-
-MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
-
-
-def digest(content):
-    return f"sha256:{hashlib.sha256(content).hexdigest()}"
 
 
 @pytest.fixture
 def registry():
-    """Serves one image, `tiny`, which holds a single file. Gives its address, and an event that holds it back."""
-    layer = tarball({"file": secrets.token_hex()})
-    architecture = {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()]
-    rootfs = {"type": "layers", "diff_ids": [digest(gzip.decompress(layer))]}
-    config = json.dumps({"architecture": architecture, "os": "linux", "config": {}, "rootfs": rootfs}).encode()
-
-    def described(kind, content):
-        return {"mediaType": f"application/vnd.docker.{kind}", "size": len(content), "digest": digest(content)}
-
-    parts = {
-        "config": described("container.image.v1+json", config),
-        "layers": [described("image.rootfs.diff.tar.gzip", layer)],
-    }
-    manifest = json.dumps({"schemaVersion": 2, "mediaType": MANIFEST, **parts}).encode()
-    paths = {"/v2/": b"{}", **{f"/v2/tiny/manifests/{name}": manifest for name in ("latest", digest(manifest))}}
-    paths |= {f"/v2/tiny/blobs/{digest(blob)}": blob for blob in (config, layer)}
-    flowing = threading.Event()
-    flowing.set()
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            if "blobs" in self.path:
-                flowing.wait()
-            body = paths.get(self.path, b"")
-            self.send_response(200 if body else 404)
-            self.send_header("Content-Type", MANIFEST)
-            self.send_header("Content-Length", str(len(body)))
-            self.send_header("Docker-Content-Digest", digest(body))
-            self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
-
-        do_HEAD = do_GET
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        address = f"127.0.0.1:{server.server_port}"
-        yield address, flowing
-        flowing.set()
-        server.shutdown()
-    remove(f"{address}/tiny")
+    """Serves one image, `tiny`, which holds a single file."""
+    with running_registry() as server:
+        server.publish()
+        yield server
+    remove(server.name)
 
 
 def remove(tag):
@@ -82,7 +35,7 @@ def test_the_default_image_has_python_uv_node_and_git(daemon):
 
 
 def test_a_pull_shows_progress_and_a_command_in_an_image_without_a_shell_is_explained(daemon, registry):
-    name = daemon.add({"command": "server", "box": {"image": f"{registry[0]}/tiny"}})
+    name = daemon.add({"command": "server", "box": {"image": registry.name}})
     tested = daemon.cli("test", name, check=False)
     assert tested.returncode == 1
     assert "Pull complete" in tested.stderr
@@ -91,15 +44,15 @@ def test_a_pull_shows_progress_and_a_command_in_an_image_without_a_shell_is_expl
 
 def test_an_image_that_does_not_exist_is_explained(daemon, registry):
     with pytest.raises(RefusedError) as error:
-        daemon.prepare(daemon.add({"command": "server", "box": {"image": f"{registry[0]}/missing:1"}}))
+        daemon.prepare(daemon.add({"command": "server", "box": {"image": f"{registry.address}/missing:1"}}))
     assert (error.value.code, error.value.phase) == ("image_unavailable", "image")
     assert "missing:1" in error.value.message
 
 
 def test_getting_the_image_has_its_own_deadline(start_daemon, registry):
     daemon = start_daemon({"limits": {"image_timeout_sec": 3}})
-    registry[1].clear()
-    spec = {"command": "server", "box": {"image": f"{registry[0]}/tiny", "startup_timeout_sec": 0.1}}
+    registry.flowing.clear()
+    spec = {"command": "server", "box": {"image": registry.name, "startup_timeout_sec": 0.1}}
     with pytest.raises(RefusedError) as error:
         daemon.prepare(daemon.add(spec))
     assert error.value.phase == "image"
@@ -108,7 +61,7 @@ def test_getting_the_image_has_its_own_deadline(start_daemon, registry):
 
 
 def test_image_build_takes_a_base_and_a_failure_names_the_way_out(start_daemon, registry):
-    daemon = start_daemon({"base_image": f"{registry[0]}/missing"})
+    daemon = start_daemon({"base_image": f"{registry.address}/missing"})
     name = daemon.add_probe()
     with pytest.raises(RefusedError) as error:
         daemon.prepare(name)
