@@ -11,6 +11,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from boxd.commandline.command import Command
 from boxd.diagnostics import BoxKey, UnsetOption
 from boxd.errors import InvalidSpecError
+from boxd.policy.paths import resolve
 
 # A plain `python3` in one of these means the system's Python, whichever release that is.
 _SYSTEM_DIRECTORIES = ("/bin", "/usr/bin", "/usr/local/bin")
@@ -118,6 +119,6 @@ def _release_of(asked: str, cwd: str | None) -> str | None:
     if venv_release:
         return venv_release
 
-    target = os.path.realpath(path)
+    target = resolve(path)
     found = _RELEASE.fullmatch(posixpath.basename(target)) or _RELEASE_OF_PREFIX.search(target)
     return found[1] if found else None

@@ -54,7 +54,10 @@ def normalize(path: str) -> str:
 
 
 def resolve(path: str | PurePath) -> str:
-    """Return the path with its links followed, as far as it exists."""
+    """Return the path with its links followed, as far as it exists.
+
+    Use this in place of `os.path.realpath` wherever a server may write, since that fails if a link goes away under it.
+    """
     try:
         return os.path.realpath(path)
     except OSError:  # What was a link a moment ago is none now.

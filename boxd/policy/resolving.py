@@ -14,7 +14,7 @@ from boxd.policy.deciding import HostFacts, PlanRequest
 from boxd.policy.env_files import check_env_files, read_env_files
 from boxd.policy.installer_env import installer_env, users_variables
 from boxd.policy.interpreter import wanted_release
-from boxd.policy.paths import PathPolicy, check_target, is_within, resolve
+from boxd.policy.paths import HostPath, PathPolicy, check_target, is_within, resolve
 from boxd.policy.plan import Mount, Project, User
 from boxd.policy.project import find_project
 from boxd.policy.worktrees import mounts_for_git
@@ -139,7 +139,7 @@ def _find_owner(mounts: Sequence[Mount]) -> User:
 
 def _check_daemons_access(mount: Mount) -> None:
     source = mount.source
-    if mount.writable and os.statvfs(source.resolved).f_flag & os.ST_RDONLY:
+    if mount.writable and _is_on_a_read_only_file_system(source):
         raise MountNotAllowedError(
             f"box.mounts: for the daemon, {source.written} is on a read-only file system.",
             "Mount it read-only. Or, if that is the service's own hardening, run `sudo systemctl reload boxd`.",
@@ -157,6 +157,13 @@ def _check_daemons_access(mount: Mount) -> None:
             f"box.mounts: the process runs as the daemon's user (uid {uid}), who may not {verb} {source.written}.",
             _how_to_give_access(mount, uid),
         )
+
+
+def _is_on_a_read_only_file_system(source: HostPath) -> bool:
+    try:
+        return bool(os.statvfs(source.resolved).f_flag & os.ST_RDONLY)
+    except OSError:  # It was there a moment ago.
+        raise source.changed() from None
 
 
 def _how_to_give_access(mount: Mount, uid: int) -> str:

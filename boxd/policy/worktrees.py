@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from boxd.errors import BoxdError
-from boxd.policy.paths import PathPolicy, check_target, is_within, normalize, opened_path
+from boxd.policy.paths import PathPolicy, check_target, is_within, normalize, opened_path, resolve
 from boxd.policy.plan import Mount
 
 _FIELD = "box.mounts"
@@ -59,7 +59,7 @@ def mounts_for_git(mounts: Sequence[Mount], paths: PathPolicy) -> list[Mount]:
 
 def missing_git_directory(checkout: str, mounts: Sequence[Mount]) -> str | None:
     """Return the git directory that a server needs beside a host directory, unless these mounts give it already."""
-    resolved = os.path.realpath(checkout)
+    resolved = resolve(checkout)
     found = _find(resolved, resolved, mounts)
     if found is None or any(is_within(found.source, mount.source.resolved) for mount in mounts):
         return None

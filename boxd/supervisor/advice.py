@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 from boxd.backends import TREES, Exit, ExitReason
 from boxd.diagnostics import AddMount, BoxKey, Fix, Notice, NoticeCode, RaiseLimit, SetOption
-from boxd.errors import BoxdError, OutOfMemoryError, ProcessExitedError
+from boxd.errors import BoxdError, MountNotAllowedError, OutOfMemoryError, ProcessExitedError
 from boxd.policy.advising import mount_for_a_write
-from boxd.policy.paths import is_within
+from boxd.policy.paths import is_within, resolve
 from boxd.policy.plan import Plan
 from boxd.provision.install.setup_home import servers_own_command
 from boxd.provision.late_installs import USE_A_SETUP, explain_late_install
@@ -112,11 +112,19 @@ def _fixes_for_a_write_in_the_project(path: str, project: str, cwd: str | None) 
 
     # The server chose the path, so no mount is proposed that leads out of the project, or through a link.
     directory = posixpath.normpath(posixpath.dirname(on_host))
-    is_inside = directory != project and is_within(directory, project)
-    without_links = os.path.realpath(project) + directory.removeprefix(project)
-    if path and is_inside and os.path.isdir(directory) and os.path.realpath(directory) == without_links:
+    if path and _is_a_real_subdirectory(directory, project):
         return (AddMount(directory, writable=True, purpose="To let it write in that directory alone"), whole_project)
     return (whole_project, AddMount(None, writable=True, purpose="If you can point it at another directory"))
+
+
+def _is_a_real_subdirectory(directory: str, project: str) -> bool:
+    """Tell whether a directory lies below the project, with no link on the way down to it."""
+    if directory == project or not is_within(directory, project) or not os.path.isdir(directory):
+        return False
+    try:
+        return resolve(directory) == resolve(project) + directory.removeprefix(project)
+    except MountNotAllowedError:  # A link on the way is changing.
+        return False
 
 
 def _argument_below(directory: str, plan: Plan) -> str | None:

@@ -14,7 +14,7 @@ from packaging.version import Version
 
 from boxd.backends import Image
 from boxd.commandline.command import Ecosystem
-from boxd.policy.paths import is_within
+from boxd.policy.paths import is_within, resolve
 from boxd.provision.runtimes.runtime import Inventory, Platform, Runtime, installed_runtime
 
 _TIMEOUT_SEC = 20
@@ -56,7 +56,7 @@ class HostInstallations:
             version: Version | None = Version(".".join(map(str, sys.version_info[:3])))
         else:
             node = shutil.which("node", path=image.path)
-            version = self._version_of(os.path.realpath(node)) if node else None
+            version = self._version_of(resolve(node)) if node else None
 
         libc = "gnu" if "CS_GNU_LIBC_VERSION" in os.confstr_names and _has_glibc() else "musl"
         return Inventory(Platform(os.uname().machine, libc), {language: version} if version else {})
@@ -69,11 +69,11 @@ class HostInstallations:
         Asking for a version runs the program outside any sandbox. A PATH often leads into a project, which some server
         may write. So under the `mount_roots`, only what a version manager has installed counts.
         """
-        resolved_roots = [os.path.realpath(root) for root in mount_roots]
+        resolved_roots = [resolve(root) for root in mount_roots]
         on_path = [program for program in _on_path(image, language) if not _is_in_any(program, resolved_roots)]
 
         runtimes = []
-        for executable in dict.fromkeys(map(os.path.realpath, [*on_path, *_of_version_managers(language)])):
+        for executable in dict.fromkeys(map(resolve, [*on_path, *_of_version_managers(language)])):
             if _is_in_any(executable, untrusted):
                 continue
             version = self._version_of(executable) if _is_the_program_itself(executable, language) else None
@@ -109,7 +109,7 @@ def _has_glibc() -> bool:
 
 def _is_in_any(program: str, directories: Sequence[str]) -> bool:
     """Tell whether a program, or the link to it, lies in one of these resolved directories."""
-    places = (os.path.realpath(program), os.path.realpath(os.path.dirname(program)))
+    places = (resolve(program), resolve(os.path.dirname(program)))
     return any(is_within(place, directory) for place in places for directory in directories)
 
 
@@ -138,7 +138,7 @@ def _is_the_program_itself(executable: str, language: Ecosystem) -> bool:
 
 def _describe_python(runtime: Runtime, image: Image) -> Runtime:
     on_path = shutil.which(f"python{runtime.version.major}.{runtime.version.minor}", path=image.path)
-    return replace(runtime, is_on_path=on_path is not None and os.path.realpath(on_path) == runtime.executable)
+    return replace(runtime, is_on_path=on_path is not None and resolve(on_path) == runtime.executable)
 
 
 def _describe_node(runtime: Runtime) -> Runtime:
