@@ -66,6 +66,38 @@ def resolve(path: str | PurePath) -> str:
         ) from None
 
 
+def follow_trusted_links(path: str, untrusted: Sequence[str]) -> str | None:
+    """Follow the links of an absolute path one at a time. Unlike `resolve`, this does not raise if one changes.
+
+    The result is None for a loop, and if a link lies in one of the resolved directories `untrusted`, where a server
+    could have put it.
+    """
+    resolved = "/"
+    remaining_parts = path.split("/")
+    links_followed = 0
+    while remaining_parts:
+        step = normalize(f"{resolved}/{remaining_parts.pop(0)}")
+        try:
+            link = os.readlink(step)
+        except OSError:  # It is no link.
+            resolved = step
+            continue
+
+        links_followed += 1
+        if links_followed > _MAX_LINKS or any(is_within(resolved, directory) for directory in untrusted):
+            return None
+        if link.startswith("/"):
+            resolved = "/"
+        remaining_parts = link.split("/") + remaining_parts
+    return resolved
+
+
+def follow_all_links(paths: Iterable[str]) -> list[str]:
+    """Return where each absolute path leads now, even if a server is changing it. One that loops is left out."""
+    resolved = [follow_trusted_links(path, untrusted=()) for path in paths]
+    return [path for path in resolved if path is not None]
+
+
 def directory_of(path: str) -> str:
     """Return the narrowest mount root that admits `path`."""
     resolved = resolve(path)
@@ -232,28 +264,6 @@ def _find_homes() -> set[str]:
 
 def _resolve_roots(roots: Sequence[str]) -> list[str]:
     """Follow the links of each root, and leave out those that cannot be trusted."""
-    mountable = [resolve(root) for root in roots]
-    resolved = [_resolve_root(root, mountable) for root in roots]
+    mountable = follow_all_links(roots)
+    resolved = [follow_trusted_links(root, mountable) for root in roots]
     return [root for root in resolved if root is not None]
-
-
-def _resolve_root(root: str, mountable: Sequence[str]) -> str | None:
-    """Follow a root's links one at a time. Return None if one lies inside a root, where a server could have put it."""
-    resolved = "/"
-    remaining_parts = root.split("/")
-    links_followed = 0
-    while remaining_parts:
-        step = normalize(f"{resolved}/{remaining_parts.pop(0)}")
-        try:
-            link = os.readlink(step)
-        except OSError:  # It is no link.
-            resolved = step
-            continue
-
-        links_followed += 1
-        if links_followed > _MAX_LINKS or any(is_within(resolved, other) for other in mountable):
-            return None
-        if link.startswith("/"):
-            resolved = "/"
-        remaining_parts = link.split("/") + remaining_parts
-    return resolved

@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from packaging.version import Version
 
 from boxd.backends import Image
 from boxd.commandline.command import Ecosystem
-from boxd.policy.paths import is_within, resolve
+from boxd.policy.paths import follow_all_links, follow_trusted_links, is_within, resolve
 from boxd.provision.runtimes.runtime import Inventory, Platform, Runtime, installed_runtime
 
 _TIMEOUT_SEC = 20
@@ -69,13 +69,11 @@ class HostInstallations:
         Asking for a version runs the program outside any sandbox. A PATH often leads into a project, which some server
         may write. So under the `mount_roots`, only what a version manager has installed counts.
         """
-        resolved_roots = [resolve(root) for root in mount_roots]
-        on_path = [program for program in _on_path(image, language) if not _is_in_any(program, resolved_roots)]
+        on_path = _trusted_files(_on_path(image, language), [*untrusted, *follow_all_links(mount_roots)])
+        managed = _trusted_files(_of_version_managers(language), untrusted)
 
         runtimes = []
-        for executable in dict.fromkeys(map(resolve, [*on_path, *_of_version_managers(language)])):
-            if _is_in_any(executable, untrusted):
-                continue
+        for executable in dict.fromkeys([*on_path, *managed]):
             version = self._version_of(executable) if _is_the_program_itself(executable, language) else None
             if version is None:
                 continue
@@ -107,10 +105,15 @@ def _has_glibc() -> bool:
         return False
 
 
-def _is_in_any(program: str, directories: Sequence[str]) -> bool:
-    """Tell whether a program, or the link to it, lies in one of these resolved directories."""
-    places = (resolve(program), resolve(os.path.dirname(program)))
-    return any(is_within(place, directory) for place in places for directory in directories)
+def _trusted_files(programs: Iterable[str], untrusted: Sequence[str]) -> Iterator[str]:
+    """Yield the file that each program is, unless that or a link on the way lies in an `untrusted` directory.
+
+    Such a link could lead to another place that a server can write, like its kept HOME.
+    """
+    for program in programs:
+        file = follow_trusted_links(os.path.abspath(program), untrusted)
+        if file and not any(is_within(file, directory) for directory in untrusted):
+            yield file
 
 
 def _on_path(image: Image, language: Ecosystem) -> Iterator[str]:

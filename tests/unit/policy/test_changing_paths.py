@@ -9,6 +9,7 @@ import pytest
 
 from boxd.backends.docker import DockerBackend
 from boxd.errors import BoxdError
+from boxd.policy.paths import PathPolicy
 from boxd.supervisor.advice import explain_refused_write
 from tests.support.harness import write
 
@@ -94,3 +95,13 @@ def test_a_refused_write_is_explained_whatever_becomes_of_the_directory(plan, pr
     assert {notice.code for notice in outcomes} == {"write_refused"}
     # Only a directory that was seen to be the project's own is proposed as a mount.
     assert {notice.fixes == explain().fixes for notice in outcomes} == {True, False}
+
+
+def test_a_root_that_changes_inside_another_is_no_reason_to_refuse_other_servers(project, tmp_path):
+    def find_roots():
+        return PathPolicy([str(tmp_path), str(project)], []).roots
+
+    outcomes = list(outcomes_at_each_moment(find_roots, replaced_by_a_link, project))
+
+    assert [each for each in outcomes if isinstance(each, BoxdError)] == []
+    assert {tuple(roots) for roots in outcomes} == {(str(tmp_path),), (str(tmp_path), str(project))}
