@@ -195,11 +195,6 @@ class Plan:
     # The files that its command names with --env-file. Their variables are in `env`.
     env_files: tuple[HostPath, ...] = field(default=(), compare=False)
 
-    @property
-    def hidden_from_installs(self) -> list[HostPath]:
-        """The server's data and keys, which no install, setup or build sees even if they lie in the project."""
-        return [*(mount.source for mount in self.session.mounts), *self.env_files]
-
 
 @dataclass(frozen=True)
 class RemotePlan:

@@ -27,7 +27,6 @@ from boxd.backends import (
     Workspace,
 )
 from boxd.backends.inline_files import InlineFiles
-from boxd.commandline.node_launchers import names_of_env_files
 from boxd.model.config import Config
 from boxd.policy.plan import Limits, Plan, SessionPlan
 from boxd.provision.environments import (
@@ -173,12 +172,7 @@ class EnvironmentBuild:
             return manifests
 
         max_mb = self._request.config.limits.max_project_mb
-        left_out = (*hidden, *names_of_env_files(plan.command))
-        project = await self._temporary.put(
-            ProjectFiles.for_an_installer(
-                plan.project.source, max_mb, also_left_out=left_out, mounts=plan.hidden_from_installs
-            )
-        )
+        project = await self._temporary.put(ProjectFiles.for_an_installer(plan, max_mb, also_left_out=hidden))
 
         # The project may have changed since it was read, and the installer must get the very bytes that were hashed.
         replaced = list(contents)

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from boxd.backends import TREES, Backend, Exit, Launch, Session, SessionFiles, Tree, Workspace
 from boxd.backends.inline_files import InlineFiles
-from boxd.commandline.node_launchers import names_of_env_files
 from boxd.diagnostics import BoxKey, Fix, SetOption, UpdateServer
 from boxd.errors import DiskFullError, InstallFailedError
 from boxd.policy.plan import Plan
@@ -52,11 +51,7 @@ class ProjectBuild:
 
 def source_of_build(plan: Plan, max_mb: int) -> ProjectFiles:
     """Return the files of a plan's project that a build sees."""
-    assert plan.project
-    left_out = (*FILES_WITH_LOGINS, *names_of_env_files(plan.command))
-    return ProjectFiles.for_an_installer(
-        plan.project.source, max_mb, also_left_out=left_out, mounts=plan.hidden_from_installs
-    )
+    return ProjectFiles.for_an_installer(plan, max_mb, also_left_out=FILES_WITH_LOGINS)
 
 
 class ProjectBuildRun:

@@ -11,11 +11,13 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Self
 
 from boxd.backends import DirectoryWriter
+from boxd.commandline.node_launchers import names_of_env_files
 from boxd.diagnostics import AddMount, BoxKey, SetOption
 from boxd.errors import DiskFullError, StageFailedError, is_disk_full
 from boxd.files import CACHES, MAX_DEPTH, MAX_ENTRIES, is_settled
 from boxd.model.config import MEGABYTE
 from boxd.policy.paths import HostPath
+from boxd.policy.plan import Plan
 
 # The names that no copy of a project has, at any depth.
 LEFT_OUT = frozenset((".git", ".hg", ".svn", ".venv", "node_modules", *CACHES))
@@ -51,16 +53,20 @@ class ProjectFiles:
         return cls(project, max_mb, LEFT_OUT.__contains__)
 
     @classmethod
-    def for_an_installer(
-        cls, project: HostPath, max_mb: int, *, also_left_out: Collection[str], mounts: Sequence[HostPath]
-    ) -> Self:
-        """The files that an installer gets. It may have a network, so it sees no file of variables and no mount."""
+    def for_an_installer(cls, plan: Plan, max_mb: int, *, also_left_out: Collection[str]) -> Self:
+        """The files that an install, a setup or a build gets of a plan's project.
+
+        It may have a network, so it sees no file of variables and no mount, even if they lie in the project.
+        """
+        assert plan.project
+        left_out = {*LEFT_OUT, *also_left_out, *names_of_env_files(plan.command)}
 
         def is_left_out(name: str) -> bool:
             holds_variables = name in (".env", ".envrc") or name.startswith(".env.")
-            return holds_variables or name in LEFT_OUT or name in also_left_out
+            return holds_variables or name in left_out
 
-        return cls(project, max_mb, is_left_out, without=mounts)
+        mounts = [mount.source for mount in plan.session.mounts]
+        return cls(plan.project.source, max_mb, is_left_out, without=[*mounts, *plan.env_files])
 
     @classmethod
     def whole(cls, directory: HostPath, max_mb: int) -> Self:

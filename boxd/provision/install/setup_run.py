@@ -102,9 +102,7 @@ class SetupRun:
         plan = self._context.plan
         if plan.project is None:
             return InlineFiles()
-        return ProjectFiles.for_an_installer(
-            plan.project.source, self._context.max_project_mb, also_left_out=_HIDDEN, mounts=plan.hidden_from_installs
-        )
+        return ProjectFiles.for_an_installer(plan, self._context.max_project_mb, also_left_out=_HIDDEN)
 
     async def _find_additions(self, draft: ArtifactId, own_directories: Collection[str]) -> dict[str, str]:
         """Return what the install added to the project. Each path in the draft maps to the path in the project."""

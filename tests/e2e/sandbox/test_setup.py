@@ -6,6 +6,7 @@ import zipfile
 
 import pytest
 
+from tests.e2e.sandbox.test_install import NODE_PROBE, js
 from tests.support.harness import PROBE, RefusedError, docker_only, eventually, write
 from tests.support.images import PIP_ONLY_IMAGE
 from tests.support.index import Index, build_files, wheel
@@ -140,6 +141,17 @@ def test_a_file_of_variables_in_the_project_reaches_only_the_server(daemon, inde
     for seen in (peer.value("open('seen').read().split()"), peer.value("__import__('near').SEEN")):
         assert "backend.py" in seen
         assert "prod.env" not in seen
+
+
+def test_the_file_of_nodes_env_file_option_reaches_only_the_server(daemon):
+    project = daemon.project({"package.json": "{}", "prod.env": "API_KEY=key", "index.js": NODE_PROBE})
+    spec = {"command": "node", "args": ["--env-file=prod.env", "index.js"], "cwd": str(project)}
+    peer = daemon.open(daemon.add(spec | {"box": {"setup": "ls >seen"}}))
+
+    assert js(peer, "process.env.API_KEY") == "key"
+    seen = js(peer, "require('fs').readFileSync('seen', 'utf8')").split()
+    assert "index.js" in seen
+    assert "prod.env" not in seen
 
 
 @docker_only
