@@ -47,6 +47,7 @@ from boxd.provision.install.recipe import Recipe, RecipePart
 from boxd.provision.install.settings import InstallSettings
 from boxd.provision.install.setup import SetupRecipe
 from boxd.provision.install.setup_run import SetupContext, SetupRun
+from boxd.provision.project_build_settings import access_of_build
 from boxd.provision.project_files import ProjectFiles
 from boxd.provision.temporary_artifacts import TemporaryArtifacts
 from boxd.tasks import run_uncancelled
@@ -121,7 +122,7 @@ class EnvironmentBuild:
         return SetupContext(
             plan=request.plan,
             image=request.image,
-            settings=request.settings,
+            access=access_of_build(request.recipe, request.settings),
             artifacts=self._artifacts,
             open_session=lambda files: self._backend.open(
                 install_session_plan(request), request.image, files, request.egress

@@ -1,6 +1,6 @@
-"""The installers' settings as a build gets them: with the registries and the restrictions, and with no login.
+"""The installers' settings as a build or a setup gets them: with registries and restrictions, and with no login.
 
-A build may run an installer of its own, which must not ask a public registry for a private package.
+Either may run an installer of its own, which must not ask a public registry for a private package.
 """
 
 import json
@@ -26,7 +26,7 @@ _NOT_FOR_A_BUILD = re.compile(r"npmAuth\w+|npmRegistries|https?Proxy|networkSett
 
 
 def access_of_build(recipe: Recipe, settings: InstallSettings) -> Access:
-    """Return the variables of a build, and the files in its HOME."""
+    """Return the variables of a build or a setup, and its files of settings."""
     access = settings.for_npm(with_logins=False)
     env = {**access.env, **settings.without_logins()}
     files = dict(access.files)

@@ -24,10 +24,9 @@ from boxd.errors import DiskFullError, InstallFailedError
 from boxd.policy.plan import Plan
 from boxd.provision.environments import ADDITIONS_DIRECTORY, ENVIRONMENT_DIRECTORY
 from boxd.provision.install import setup_home
-from boxd.provision.install.context import SCRATCH, Layout
+from boxd.provision.install.context import SCRATCH, Access, Layout
 from boxd.provision.install.node import NodeRecipe
 from boxd.provision.install.python import PythonRecipe
-from boxd.provision.install.settings import InstallSettings
 from boxd.provision.install.setup import SetupRecipe
 from boxd.provision.launch import path_rewriter, program_directories
 from boxd.provision.project_files import ProjectFiles
@@ -45,7 +44,8 @@ class SetupContext:
 
     plan: Plan
     image: Image
-    settings: InstallSettings
+    # The installers' variables and files, which name the indexes without their logins.
+    access: Access
     artifacts: Artifacts
     # This opens an install's sandbox with the given files.
     open_session: Callable[[SessionFiles], Awaitable[Session]]
@@ -115,8 +115,7 @@ class SetupRun:
 
     async def _open_session(self, environment: ArtifactId, project: ArtifactId) -> Session:
         context = self._context
-        settings_files = context.settings.for_npm(with_logins=False).files
-        contents = {path: text.encode() for path, text in settings_files.items()}
+        contents = {path: text.encode() for path, text in context.access.files.items()}
         scratch = await self._temporary.put(InlineFiles(contents, directories=["tmp"]))
         workspaces = (
             Workspace(context.environment, environment),
@@ -152,8 +151,7 @@ class SetupRun:
         """Return the variables of an install script, which name the indexes without their logins."""
         context = self._context
         env = {"LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1", "TMPDIR": f"{SCRATCH}/tmp", **context.image.env}
-        env |= context.settings.for_npm(with_logins=False).env
-        env |= context.settings.without_logins()
+        env |= context.access.env
         # The settings are not in HOME, since the server gets all that is there.
         env["npm_config_userconfig"] = f"{SCRATCH}/.npmrc"
         env["npm_config_logs_dir"] = f"{SCRATCH}/tmp"

@@ -154,6 +154,20 @@ def test_the_file_of_nodes_env_file_option_reaches_only_the_server(daemon):
     assert "prod.env" not in seen
 
 
+def test_a_setup_gets_the_projects_registries_without_their_logins(daemon, index):
+    index.publish_npm("lib", "1.0.0")
+    npmrc = f"registry={index.url}/npm/\n@acme:registry={index.url}/acme/\n//corp.test/:_authToken=t0ken\n"
+    package = json.dumps({"dependencies": {"lib": "1"}})
+    project = daemon.project({"package.json": package, ".npmrc": npmrc, "index.js": NODE_PROBE})
+    setup = "npm config get @acme:registry >seen; npm config get registry >>seen; cat $npm_config_userconfig >>seen"
+    spec = {"command": "node", "args": ["index.js"], "cwd": str(project)}
+    peer = daemon.open(daemon.add(spec | {"box": {"setup": setup, "install_network": [index.host]}}))
+
+    seen = js(peer, "require('fs').readFileSync('seen', 'utf8')")
+    assert seen.splitlines()[:2] == [f"{index.url}/acme/", f"{index.url}/npm/"]
+    assert "t0ken" not in seen
+
+
 @docker_only
 @pytest.mark.integration
 def test_an_image_of_docker_run_gets_what_its_setup_made(daemon):
