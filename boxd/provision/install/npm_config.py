@@ -33,6 +33,8 @@ class ManagerConfig:
 
     under_npmrc: NpmConfig = field(default_factory=dict, repr=False)
     over_npmrc: NpmConfig = field(default_factory=dict, repr=False)
+    # The variables that its logins refer to. Those settings need not show them, since a password is encoded there.
+    login_variables: frozenset[str] = frozenset()
 
 
 def read_host_config(sources: SettingsSources, managers_own: ManagerConfig) -> NpmConfig:

@@ -30,7 +30,7 @@ def read_manager_config(sources: SettingsSources, manager: PackageManager | None
     if manager.name == "pnpm":
         return _read_pnpm(sources)
     if manager.is_berry:
-        return ManagerConfig(over_npmrc=_read_berry(sources))
+        return _read_berry(sources)
     text = sources.host.read(sources.home / ".yarnrc") or ""
     return ManagerConfig(under_npmrc={line["key"]: line["value"] for line in _YARN_LINE.finditer(text)})
 
@@ -58,7 +58,7 @@ def _read_pnpm(sources: SettingsSources) -> ManagerConfig:
     return ManagerConfig(under_npmrc=parse_npmrc(sources.host.read(folder / "rc")), over_npmrc=config)
 
 
-def _read_berry(sources: SettingsSources) -> NpmConfig:
+def _read_berry(sources: SettingsSources) -> ManagerConfig:
     settings = _read_yaml(sources, sources.home / BERRY_SETTINGS)
     default_url = settings.get("npmRegistryServer")
     config = _setting("registry", default_url) | _berry_login(sources, default_url, settings)
@@ -71,7 +71,17 @@ def _read_berry(sources: SettingsSources) -> NpmConfig:
 
     if "enableScripts" in settings and not is_true(settings["enableScripts"]):
         config["ignore-scripts"] = "true"
-    return {_with_fallbacks(sources, key): _with_fallbacks(sources, value) for key, value in config.items()}
+    config = {_with_fallbacks(sources, key): _with_fallbacks(sources, value) for key, value in config.items()}
+    return ManagerConfig(over_npmrc=config, login_variables=_berry_login_variables(sources, settings))
+
+
+def _berry_login_variables(sources: SettingsSources, settings: dict[str, Any]) -> frozenset[str]:
+    entries = [settings, *get_table(settings, "npmRegistries").values(), *get_table(settings, "npmScopes").values()]
+    names = []
+    for entry in map(get_table, entries):
+        for login in as_strings([entry.get("npmAuthIdent"), entry.get("npmAuthToken")]):
+            names += variables_in(_with_fallbacks(sources, login))
+    return frozenset(names)
 
 
 def _berry_login(sources: SettingsSources, url: object, entry: dict[str, Any]) -> NpmConfig:

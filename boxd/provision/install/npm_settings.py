@@ -114,6 +114,7 @@ def read_npm_settings(sources: SettingsSources, manager: PackageManager | None) 
     server = expand_variables(read_config(sources.server), sources.server.env)
 
     settings = NpmSettings(cafile=trusted.get("cafile"))
+    settings.referenced_variables.update(managers_own.login_variables)
     for value in trusted_as_written.values():
         settings.referenced_variables.update(variables_in(value))
     for key in _PROXY_KEYS:

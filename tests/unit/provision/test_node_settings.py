@@ -93,6 +93,21 @@ def test_a_password_and_a_ban_on_scripts_are_taken_from_yarns_settings(settings)
     assert found.restrictions == {"ignore-scripts": "true"}
 
 
+@pytest.mark.parametrize(
+    "own",
+    [
+        f"npmRegistryServer: {URL}\nnpmAuthIdent: ${{COMPANY}}",
+        f"npmScopes: {{acme: {{npmRegistryServer: '{URL}', npmAuthIdent: '${{COMPANY:-}}'}}}}",
+        "npmAuthToken: ${COMPANY}",
+    ],
+)
+def test_a_variable_from_which_yarn_takes_a_login_is_kept_from_scripts(settings, own):
+    found = settings({".yarnrc.yml": own}, BERRY, COMPANY="me:passw0rd", OTHER="plain")
+    for access in (found.for_npm(with_logins=False), found.for_python()):
+        assert access.env["OTHER"] == "plain"
+        assert "COMPANY" not in access.env
+
+
 def test_settings_that_cannot_be_parsed_stop_the_install_and_are_not_quoted(settings):
     with pytest.raises(InvalidConfigError, match=r"\.yarnrc\.yml cannot be parsed") as error:
         settings({".yarnrc.yml": "npmAuthToken: [t0ken"}, BERRY)
