@@ -5,7 +5,6 @@ import posixpath
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from boxd.backends import Image, Launch, Layer, Tree, VolumeLoan
 from boxd.errors import InvalidSpecError
@@ -135,7 +134,7 @@ def _node_modules_for_a_live_project(project: Project, environment: Environment)
         return Tree("/node_modules", (environment.additions(folders[0]),))
 
     for folder in folders:
-        if not Path(project.source.resolved, folder).is_dir():
+        if not os.path.isdir(os.path.join(project.source.resolved, folder)):
             raise InvalidSpecError(
                 f"box.host_path_mode: with rw, a project that has local packages needs its own {folder}.",
                 f"Run `npm install` in {project.source.written}, or use ro.",

@@ -188,9 +188,11 @@ class Manifests:
         """
         assert self._project
         self.sees_project = True
-        if self.exists(".", path):
+        try:
             status = os.stat(os.path.join(self._project.resolved, path))
-            self.fingerprints[path] = f"{status.st_size}:{status.st_mtime_ns}"
+        except (OSError, ValueError):  # The installer says that it is missing.
+            return
+        self.fingerprints[path] = f"{status.st_size}:{status.st_mtime_ns}"
 
     def invalid(self, path: str, problem: str) -> InstallFailedError:
         """Make the error for a bad manifest. `problem` completes a sentence that starts with the file's path."""

@@ -7,9 +7,14 @@ from dataclasses import replace
 
 import pytest
 
+from boxd.backends import Image
 from boxd.backends.docker import DockerBackend
-from boxd.errors import BoxdError
+from boxd.errors import BoxdError, InvalidSpecError
 from boxd.policy.paths import PathPolicy
+from boxd.provision.environments import Environment
+from boxd.provision.install.context import Layout
+from boxd.provision.install.recipe import make_recipe
+from boxd.provision.launch import make_launch
 from boxd.supervisor.advice import explain_refused_write
 from tests.support.harness import write
 
@@ -105,3 +110,28 @@ def test_a_root_that_changes_inside_another_is_no_reason_to_refuse_other_servers
 
     assert [each for each in outcomes if isinstance(each, BoxdError)] == []
     assert {tuple(roots) for roots in outcomes} == {(str(tmp_path),), (str(tmp_path), str(project))}
+
+
+def test_an_archive_that_goes_away_while_a_recipe_is_made_counts_as_missing(plan, project):
+    write(project, {"requirements.txt": "./data/kit-1.0.tar.gz", "data/kit-1.0.tar.gz": ""})
+    made = plan("python {}/project/server.py")
+
+    def digest():
+        return make_recipe(made).digest
+
+    with missing(project / "data"):
+        without_the_archive = digest()
+    outcomes = set(outcomes_at_each_moment(digest, missing, project / "data"))
+
+    assert without_the_archive != digest()
+    assert outcomes - {digest()} == {without_the_archive}
+
+
+def test_a_live_project_whose_node_modules_cannot_be_looked_at_is_refused_with_a_reason(plan, project):
+    made = plan("node {}/project/index.js", host_path=str(project), host_path_mode="rw")
+    image = Image(id="image", name="image", path="/bin", remedies=())
+    environment = Environment("id", Layout(node_modules=["node_modules", "member/node_modules"]))
+    (project / "node_modules").symlink_to("too-long" * 100)
+
+    with pytest.raises(InvalidSpecError, match="needs its own node_modules"):
+        make_launch(made, image, environment, staged=())
