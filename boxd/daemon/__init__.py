@@ -1,8 +1,8 @@
 """The daemon as an operating-system process: it takes its home, makes its parts, and serves until it is told to stop.
 
 `serve` is the entry point. wiring.py makes the parts, running.py runs them behind the sockets of listeners.py, and
-reconciler.py acts on each change. config_in_force.py holds the config, output.py sets up the log, notify.py reports to
-systemd, and idle_exit.py ends a personal daemon.
+reconciler.py acts on each change. config_in_force.py holds the config, output.py sets up the log, search_path.py keeps
+servers' files off the PATH, notify.py reports to systemd, and idle_exit.py ends a personal daemon.
 """
 
 import asyncio
@@ -22,6 +22,7 @@ from boxd.daemon.config_in_force import ConfigInForce
 from boxd.daemon.notify import Notifier
 from boxd.daemon.output import start_logging
 from boxd.daemon.running import RunningDaemon, StopSignals
+from boxd.daemon.search_path import drop_mount_roots_from_path
 from boxd.daemon.wiring import wire
 from boxd.errors import ConflictError, DiskFullError, InvalidConfigError, is_disk_full
 from boxd.model.home import Home
@@ -44,6 +45,7 @@ def serve(home: Home, on_ready: Callable[[], None] | None = None) -> None:
 
     # Sandboxes read the daemon's trees as other users. It is the state directory that keeps the host's users out.
     os.umask(0o022)
+    drop_mount_roots_from_path(config().allowed_mount_roots)
     _reset_inherited_signals()
     _raise_open_file_limit()
 

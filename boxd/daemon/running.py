@@ -13,6 +13,7 @@ from boxd.daemon.config_in_force import ConfigInForce
 from boxd.daemon.idle_exit import IdleExit
 from boxd.daemon.listeners import Listeners
 from boxd.daemon.notify import Notifier
+from boxd.daemon.search_path import drop_mount_roots_from_path
 from boxd.daemon.wiring import Parts
 from boxd.errors import BoxdError
 from boxd.model.home import Home
@@ -108,6 +109,7 @@ class RunningDaemon:
             logger.warning("The policy stays as it was. %s %s", error.message, error.hint)
             self._monitor.record_refusal(error.code, error.message)
             raise
+        drop_mount_roots_from_path(self._config().allowed_mount_roots)
         self._monitor.record_change("policy_reloaded")
         await self._parts.changes.publish(ConfigReloaded(old, self._config())).wait()
         return waiting_keys

@@ -92,6 +92,17 @@ def follow_trusted_links(path: str, untrusted: Sequence[str]) -> str | None:
     return resolved
 
 
+def resolve_if_trusted(path: str, untrusted: Sequence[str]) -> str | None:
+    """Return where an absolute path leads, unless that or a link on the way lies in an `untrusted` directory.
+
+    Such a link could lead to another place that a server can write, like its kept HOME.
+    """
+    resolved = follow_trusted_links(path, untrusted)
+    if resolved is None or any(is_within(resolved, directory) for directory in untrusted):
+        return None
+    return resolved
+
+
 def follow_all_links(paths: Iterable[str]) -> list[str]:
     """Return where each absolute path leads now, even if a server is changing it. One that loops is left out."""
     resolved = [follow_trusted_links(path, untrusted=()) for path in paths]

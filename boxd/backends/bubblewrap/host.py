@@ -69,6 +69,7 @@ class Host:
         self._own_files = own_files
         self.python = self._find_python()
         self.node = self._find_node()
+        self._searched_for_node = os.get_exec_path()
         self.uv = Path(find_uv_bin())
         self._others: list[HostRuntime] = []
 
@@ -89,9 +90,12 @@ class Host:
         assert plan.command
         may_use_python = plan.command.ecosystem != "node"
         may_use_node = plan.command.ecosystem != "python"
-        if may_use_node and not (self.node and self.node.executable.exists()):
-            # Node may have been installed or replaced since it was last looked for.
+        # Node may have been installed or replaced since it was last looked for, or a new mount root may hold it.
+        lacks_node = may_use_node and not (self.node and self.node.executable.exists())
+        daemons_path = os.get_exec_path()
+        if lacks_node or daemons_path != self._searched_for_node:
             self.node = self._find_node()
+            self._searched_for_node = daemons_path
 
         search_path = self._search_path()
         for program in self._required_programs(plan):

@@ -14,7 +14,7 @@ from packaging.version import Version
 
 from boxd.backends import Image
 from boxd.commandline.command import Ecosystem
-from boxd.policy.paths import follow_all_links, follow_trusted_links, is_within, resolve
+from boxd.policy.paths import follow_all_links, resolve, resolve_if_trusted
 from boxd.provision.runtimes.runtime import Inventory, Platform, Runtime, installed_runtime
 
 _TIMEOUT_SEC = 20
@@ -106,13 +106,10 @@ def _has_glibc() -> bool:
 
 
 def _trusted_files(programs: Iterable[str], untrusted: Sequence[str]) -> Iterator[str]:
-    """Yield the file that each program is, unless that or a link on the way lies in an `untrusted` directory.
-
-    Such a link could lead to another place that a server can write, like its kept HOME.
-    """
+    """Yield the file that each program is, unless a server that writes in `untrusted` could have put it there."""
     for program in programs:
-        file = follow_trusted_links(os.path.abspath(program), untrusted)
-        if file and not any(is_within(file, directory) for directory in untrusted):
+        file = resolve_if_trusted(os.path.abspath(program), untrusted)
+        if file:
             yield file
 
 

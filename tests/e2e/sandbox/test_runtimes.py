@@ -147,6 +147,33 @@ def test_a_program_that_a_server_could_have_written_is_not_run_on_the_host(start
 
 
 @pytest.mark.slow_on_docker
+@pytest.mark.parametrize(("place", "is_run"), [("root/project", False), ("opt", True)])
+def test_the_daemon_runs_no_program_from_a_mount_root_on_its_path(start_daemon, tmp_path, index, place, is_run):
+    ran = tmp_path / "ran"
+    for name in ("node", "npm", "sh", "ldd"):
+        write(tmp_path / place, {name: f'#!/bin/sh\n: >{ran}\nexec {shutil.which(name)} "$@"\n'})
+        (tmp_path / place / name).chmod(0o755)
+    env = {"PATH": f"{tmp_path / place}:{os.environ['PATH']}"}
+    daemon = start_daemon(settings(index), env, folder=tmp_path)
+
+    index.publish_npm("any-library", "1.0.0")
+    name, _ = add_node_project(daemon, {"package.json": '{"dependencies": {"any-library": "1"}}'})
+    assert node_of(daemon, name) == "usual"
+    assert ran.exists() == is_run
+
+
+@bubblewrap_only
+def test_the_node_in_use_is_given_up_once_a_mount_root_holds_it(start_daemon, tmp_path):
+    (tmp_path / "project/bin").mkdir(parents=True)
+    node = shutil.copy(shutil.which("node"), tmp_path / "project/bin")
+    daemon = start_daemon({}, {"PATH": f"{tmp_path}/project/bin:{os.environ['PATH']}"})
+    assert daemon.probe().value("sh('node -p process.execPath')") == f"{node}\n"
+
+    daemon.reload(allowed_mount_roots=[str(daemon.root), str(tmp_path / "project")])
+    assert daemon.probe().value("sh('node -p process.execPath')") == f"{os.path.realpath(shutil.which('node'))}\n"
+
+
+@pytest.mark.slow_on_docker
 def test_a_published_package_gets_its_engine_and_keeps_it(daemon, mirror, index):
     mirror.publish_node("50.2.0")
     index.publish_npm("modern", "1.0.0", code=NODE_SERVER, bin="index.js", engines={"node": "^50"})
