@@ -1,7 +1,8 @@
 """Makes the Chromium of an image one that libraries find, and that starts inside a sandbox.
 
-Nothing of this is in the image, so it is the same on every backend. It is a few read-only trees around two scripts,
-which are in images/browser: `chrome` starts the browser, and `start` goes before each command of a session.
+Nothing of this is in the image, so it is the same on every backend. It is a few read-only trees around the scripts
+in images/browser: `chrome` starts the browser, `start` goes before each command of a session, and `sudo` answers
+Playwright's installer.
 """
 
 import os
@@ -83,7 +84,7 @@ class BrowserFiles:
 
 
 class _BrowserSource:
-    """A `FileSource` with the two scripts, and with the links that lead to `chrome`."""
+    """A `FileSource` with the scripts, and with the links that lead to `chrome`."""
 
     def write_to(self, directory: DirectoryWriter) -> None:
         scripts = shipped("images") / "browser"
@@ -91,8 +92,10 @@ class _BrowserSource:
         programs = " ".join((*CHROMIUM_PROGRAMS, f"{HOST_CHROME}/chrome"))
         _add_script(directory, "chrome", f'{first_line}\nprograms="{programs}"\n{rest}')
         _add_script(directory, "start", (scripts / "start").read_text())
+        _add_script(directory, "sudo", (scripts / "sudo").read_text())
 
         links = {"google/chrome": _LAUNCHER, "build/ffmpeg-linux": "/usr/bin/ffmpeg"}
+        links["bin/sudo"] = f"{_DIRECTORY}/sudo"
         links |= {f"bin/{command}": _LAUNCHER for command in _COMMANDS}
         links |= {f"build/{program}": _LAUNCHER for program in _PLAYWRIGHT_PROGRAMS}
         for name, revisions in _PLAYWRIGHT_REVISIONS.items():

@@ -73,6 +73,16 @@ def test_playwrights_server_opens_a_page_for_each_client_and_keeps_screenshots(d
     assert "Refused" not in daemon.log(name)
 
 
+@pytest.mark.integration
+def test_an_install_may_ask_playwright_for_the_browser_and_its_libraries_and_gets_no_root(daemon):
+    # Nothing listens at that address in the sandbox, so a download would fail the install.
+    install = "PLAYWRIGHT_DOWNLOAD_HOST=http://127.0.0.1:1 node_modules/.bin/playwright install --with-deps chromium"
+    box = {"browser": True, "setup": f"{install} && ! sudo -- sh -c id"}
+    name = daemon.add({"command": "npx", "args": ["-y", PLAYWRIGHT], "box": box})
+    daemon.prepare(name)
+    assert "a sandbox has no root" in daemon.log(name)
+
+
 @bubblewrap_only
 @pytest.mark.integration
 def test_the_devtools_server_opens_a_page_and_keeps_screenshots(daemon, port):
