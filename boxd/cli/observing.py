@@ -13,7 +13,13 @@ from boxd.cli.connection import find_daemon
 from boxd.client import Box, BoxError, request, route
 from boxd.diagnostics import AddArguments, Fix, NoticeCode, for_saved_server, with_fixes
 from boxd.tasks import in_background
-from boxd.telemetry.symptoms import Diagnosis, diagnose_missing_key, diagnose_silence, in_the_place_of_http
+from boxd.telemetry.symptoms import (
+    Diagnosis,
+    diagnose_missing_key,
+    diagnose_silence,
+    in_the_place_of_http,
+    mentions_a_refused_write,
+)
 
 # MCP's transport carries no warnings, so the daemon is asked this often while a request waits.
 _CHECK_SEC = 0.5
@@ -81,6 +87,9 @@ class ServerObserver:
             else:
                 self._name_refusal(refusal)
 
+        if mentions_a_refused_write(said):
+            await self._show_logged_hints()
+
     async def after_failure(self, said: str, *, already_shown: str = "") -> None:
         """Say what may lie behind an error that the server `said`, unless the hint `already_shown` does."""
         await self._refresh()
@@ -91,16 +100,10 @@ class ServerObserver:
             if is_relevant and refusal["cause"] not in already_shown:
                 self._progress({"event": "warning", **refusal})
 
-        hints = []
-        for entry in await self._new_log_entries():
-            notice = entry.get("notice")
-            if notice and notice["code"] in _NOTICES_THAT_EXPLAIN_AN_ERROR and notice["cause"] not in already_shown:
-                hints.append(fixes.text_of(notice))
+        await self._show_logged_hints(already_shown)
         diagnosis = diagnose_missing_key(said, self._server.get("env", ())) if "box" in self._server else None
         if diagnosis:
-            hints.append(self._word(diagnosis))
-        for hint in hints:
-            output.note(f"hint: {hint}")
+            output.note(f"hint: {self._word(diagnosis)}")
 
     async def warn_of_held_back_dependencies(self) -> None:
         """Warn if the server started only on older dependencies. The daemon finds that out after the start's events."""
@@ -147,6 +150,12 @@ class ServerObserver:
                 output.warning(self._word(diagnosis))
                 return
             await asyncio.sleep(_LONG_WAIT_SEC)
+
+    async def _show_logged_hints(self, already_shown: str = "") -> None:
+        for entry in await self._new_log_entries():
+            notice = entry.get("notice")
+            if notice and notice["code"] in _NOTICES_THAT_EXPLAIN_AN_ERROR and notice["cause"] not in already_shown:
+                output.note(f"hint: {fixes.text_of(notice)}")
 
     def _name_refusal(self, refusal: dict[str, Any]) -> None:
         if refusal["cause"] not in self._named_causes:

@@ -24,6 +24,7 @@ from boxd.supervisor.lease import Lease
 from boxd.supervisor.process import GRACE_SEC
 from boxd.tasks import Wakeup, first_of, in_background, is_done_within
 from boxd.telemetry.progress import Listener
+from boxd.telemetry.symptoms import mentions_a_refused_write
 
 # While this much of a client's input waits for the process or for its list of tools, no more is read.
 _MAX_WAITING_BYTES = 4 * MEGABYTE
@@ -202,9 +203,8 @@ class ExclusiveConnection:
             if self._exchange.server_spoke and not had_spoken:
                 self._lease.note_answer()
             for frame in routed.to_client:
-                text = frame.text
-                if len(text) < _MAX_ERROR_CHARS and ('"error"' in text or '"isError"' in text):
-                    self.process.check_for_a_complaint(text)
+                if _may_be_a_complaint(frame.text):
+                    self.process.check_for_a_complaint(frame.text)
             await self._deliver(routed, "stdout")
 
             if self._exchange.overflowed:
@@ -288,3 +288,10 @@ class ExclusiveConnection:
     def _mask_secrets(self, text: str) -> str:
         # The redactor is looked up each time, since it is replaced when the start has read the secrets.
         return self.process.progress.secrets_redactor.mask(text)
+
+
+def _may_be_a_complaint(reply: str) -> bool:
+    """Every reply comes through here, so this is much quicker than the search for what the complaint is."""
+    if len(reply) >= _MAX_ERROR_CHARS:
+        return False
+    return '"error"' in reply or '"isError"' in reply or mentions_a_refused_write(reply)

@@ -50,6 +50,11 @@ class Diagnosis:
     fixes: tuple[Fix, ...] = ()
 
 
+def mentions_a_refused_write(text: str) -> bool:
+    """Tell whether a reply has the system's words for a read-only file. Many servers give those as a good result."""
+    return "ead-only file system" in text  # Python writes the first letter as a capital, and Node does not.
+
+
 def diagnose_exit(output: str, variables: Collection[str]) -> Diagnosis | None:
     """Tell why a server exited before its first answer, if its output says. `variables` are those that it has."""
     return _diagnose_arguments(_lines(output)) or diagnose_missing_key(output, variables) or _diagnose_usage(output)

@@ -59,6 +59,18 @@ def test_a_refused_host_is_named_at_once_and_is_urged_only_after_a_failure(daemo
         assert "--network slow.test" in waiting.stderr.read()
 
 
+def test_a_refused_write_that_comes_as_a_good_result_gets_the_command_that_allows_it(daemon):
+    data = daemon.project()
+    name = add(daemon, env={"DATA_DIR": str(data)}, mounts=[str(data)])
+    command = f"boxd edit {name} --mount {data}:rw"
+    assert f"`{command}`" in daemon.cli("call", name, "write").stderr
+
+    daemon.cli(*shlex.split(command)[1:])
+    done = daemon.cli("call", name, "write")
+    assert (done.stdout, "hint" in done.stderr) == ("call 1\n", False)
+    assert (data / "notes").exists()
+
+
 @pytest.mark.integration
 def test_the_command_that_a_test_proposes_for_an_http_server_mends_it(daemon):
     name = add(daemon, "http", startup_timeout_sec=3)

@@ -28,7 +28,12 @@ for line in sys.stdin:
         if "host" in params["arguments"]:
             with contextlib.suppress(OSError):
                 socket.getaddrinfo(params["arguments"]["host"], 443)
-        if params["name"] == "picture":
+        if params["name"] == "write":
+            try:
+                open(os.environ["DATA_DIR"] + "/notes", "w").close()
+            except OSError as error:  # It reports that as a good result.
+                reply["result"]["content"][0]["text"] = str(error)
+        elif params["name"] == "picture":
             reply["result"]["content"] = [{"type": "image", "mimeType": "image/png", "data": "iVBORw=="}]
         elif params["name"] == "fail":
             reply = {"error": {"code": -32603, "message": "fetch failed"}}
