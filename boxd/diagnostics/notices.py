@@ -16,6 +16,7 @@ class NoticeCode(StrEnum):
     GATE_ERROR = "gate_error"
     HOST_REFUSED = "host_refused"
     INSTALL_DUE = "install_due"
+    LIMIT_REACHED = "limit_reached"
     NEEDS_NETWORK = "needs_network"
     NEEDS_SOFTWARE = "needs_software"
     NEEDS_TASKS = "needs_tasks"

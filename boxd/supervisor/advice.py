@@ -5,7 +5,7 @@ import posixpath
 import re
 from dataclasses import dataclass, replace
 
-from boxd.backends import TREES, Exit, ExitReason
+from boxd.backends import TREES, Exit, ExitReason, LimitsHit
 from boxd.diagnostics import AddMount, BoxKey, Fix, Notice, NoticeCode, RaiseLimit, SetOption
 from boxd.errors import BoxdError, MountNotAllowedError, OutOfMemoryError, ProcessExitedError
 from boxd.policy.advising import mount_for_a_write
@@ -71,6 +71,20 @@ def explain_refused_write(text: str, plan: Plan) -> Notice | None:
     )
 
 
+def explain_limit_reached(limits_hit: LimitsHit, plan: Plan) -> Notice | None:
+    """If the session of a process ran into a limit while the process lived, return which, and how to raise it."""
+    limits = plan.session.limits
+    if limits_hit.pids:
+        message = f"Its session had reached pids_limit ({limits.pids_limit})."
+        fixes = _fixes_for_a_limit(BoxKey.PIDS_LIMIT, limits.pids_limit, plan)
+    elif limits_hit.memory:
+        message = f"A process of its session was killed at memory_mb ({limits.memory_mb} MB)."
+        fixes = _fixes_for_a_limit(BoxKey.MEMORY_MB, limits.memory_mb, plan)
+    else:
+        return None
+    return Notice(NoticeCode.LIMIT_REACHED, message, fixes)
+
+
 def explain_exit(who: str, ending: Exit, plan: Plan, provisioned: Provisioned, progress: ProgressReporter) -> BoxdError:
     """Return the error for a process that ended by itself. `who` is the word for it: "server" or "command"."""
     limits = plan.session.limits
@@ -88,12 +102,10 @@ def explain_exit(who: str, ending: Exit, plan: Plan, provisioned: Provisioned, p
         )
 
     message = f"The {who} exited with status {ending.status}."
-    if ending.limits_hit.pids:
-        message += f" Its session had reached pids_limit ({limits.pids_limit})."
-        advice = _Advice("", _fixes_for_a_limit(BoxKey.PIDS_LIMIT, limits.pids_limit, plan))
-    elif ending.limits_hit.memory:
-        message += f" A process of its session was killed at memory_mb ({limits.memory_mb} MB)."
-        advice = _Advice("", _fixes_for_a_limit(BoxKey.MEMORY_MB, limits.memory_mb, plan))
+    limit_reached = explain_limit_reached(ending.limits_hit, plan)
+    if limit_reached:
+        message += f" {limit_reached.message}"
+        advice = _Advice("", limit_reached.fixes)
     elif ending.status == _COMMAND_NOT_FOUND and phase == "start":
         advice = _advise_on_a_missing_program(progress.recent_output(), plan, provisioned)
     else:

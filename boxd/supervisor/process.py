@@ -16,7 +16,7 @@ from boxd.protocol.versions import MODERN
 from boxd.provision.deadline import StartupDeadline
 from boxd.provision.drift import Fallback
 from boxd.registry.pins import ServerPins, ServerVersion
-from boxd.supervisor.advice import explain_complaint, explain_exit
+from boxd.supervisor.advice import explain_complaint, explain_exit, explain_limit_reached
 from boxd.supervisor.drift_signs import looks_like_drift
 from boxd.supervisor.output import read_lines
 from boxd.supervisor.preparer import Prepared
@@ -310,8 +310,14 @@ class ServerProcess:
 
             ending = await self._watch_until_exit(handle, prepared.session_id)
             self._seems_drifted = self._fallback is not None and looks_like_drift(ending, self.progress.recent_output())
+            if self.stop_reason:
+                # A server may outlive a limit and only hang, as one does whose browser cannot start a thread.
+                limit_reached = explain_limit_reached(ending.limits_hit, plan)
+                if limit_reached:
+                    self.progress.warn(limit_reached)
+                return self.stop_reason
             who = "command" if self.request.purpose is Purpose.COMMAND else "server"
-            return self.stop_reason or explain_exit(who, ending, plan, prepared.provisioned, self.progress)
+            return explain_exit(who, ending, plan, prepared.provisioned, self.progress)
 
     async def _live_as_a_remote_server(self, launcher: "Launcher", plan: RemotePlan) -> BoxdError:
         self.deadline.start(plan.startup_timeout_sec)

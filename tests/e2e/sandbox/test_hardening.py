@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.support import images
-from tests.support.harness import RefusedError, as_root, docker_only, engine
+from tests.support.harness import RefusedError, as_root, docker_only, engine, eventually
 
 SECRET = 'it\'s "$HOME" `id`\nsecond line $(id) 検索'
 
@@ -172,6 +172,28 @@ def test_the_pids_limit_bites_and_the_error_names_it(daemon):
         daemon.probe(pids_limit=32).run(spawn)
     assert "pids_limit (32)" in error.value.message
     assert "sleep" not in neighbour.value("sh('cat /proc/[0-9]*/comm')")
+
+
+@docker_only
+def test_a_limit_that_a_server_outlives_is_in_its_log_once_its_client_has_left(daemon):
+    within = daemon.add_probe(pids_limit=34)
+    daemon.open(within).close()
+    eventually(lambda: "The client has left." in daemon.log(within))
+    assert "pids_limit" not in daemon.log(within)
+
+    greedy = daemon.add_probe(pids_limit=34)
+    peer = daemon.open(greedy)
+    peer.run("""
+        children = []
+        while attempt(lambda: children.append(subprocess.Popen(["sleep", "600"]))) == "ok":
+            pass
+        for child in children:
+            child.kill()
+            child.wait()
+    """)
+    peer.close()
+    eventually(lambda: "The client has left." in daemon.log(greedy))
+    assert f"`boxd edit {greedy} --pids-limit 68`" in daemon.cli("logs", greedy).stdout
 
 
 @docker_only
