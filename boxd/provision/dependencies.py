@@ -22,7 +22,7 @@ from boxd.provision.releases import find_freely_resolved_package
 from boxd.provision.request import ProvisionRequest
 from boxd.store import UNSAVED, Binding, Bindings
 from boxd.tasks import in_thread
-from boxd.telemetry.logs import UNSAVED_PREFIX
+from boxd.telemetry.logs import given_name
 
 # A binding's time of use is written no more often than this, so that most starts write nothing.
 _NOTE_USE_EVERY_SEC = 86400
@@ -114,7 +114,7 @@ class Dependencies:
         request.progress.enter_phase("install")
         request.progress.report_step(Step.DEPENDENCIES_READY, outcome)
         if binding.held_back_to:
-            request.progress.warn(held_back_notice(binding.held_back_to, plan.name if request.is_saved else None))
+            request.progress.warn(held_back_notice(binding.held_back_to, plan.name))
 
         fallback = None if binding.has_answered else self._find_fallback(plan, recipe, environment)
         if fallback:
@@ -249,8 +249,7 @@ def _install_is_due(plan: Plan) -> Notice:
 
 
 def _update_fix(plan: Plan) -> UpdateServer:
-    name = None if plan.name.startswith(UNSAVED_PREFIX) else plan.name
-    return UpdateServer(name, purpose="Once you have reviewed the project's changes")
+    return UpdateServer(given_name(plan.name), purpose="Once you have reviewed the project's changes")
 
 
 def _may_be_tampered_with(plan: Plan, recipe: Recipe, last: Binding) -> bool:

@@ -13,6 +13,7 @@ from boxd.provision.install.recipe import Recipe, make_recipe
 from boxd.provision.installer import Installer
 from boxd.provision.releases import PublishedPackage
 from boxd.store import Binding, Bindings
+from boxd.telemetry.logs import given_name
 
 _DIGEST_CHARS = 32
 
@@ -80,13 +81,13 @@ def make_held_back_recipe(pinned_plan: Plan) -> Recipe:
     return replace(recipe, digest=f"{recipe.digest}-held-back")
 
 
-def held_back_notice(day: str, saved_server: str | None) -> Notice:
+def held_back_notice(day: str, label: str) -> Notice:
     """Return the warning for a server whose dependencies are those of that day."""
     return Notice(
         NoticeCode.DEPENDENCIES_HELD_BACK,
         f"The server does not start on its newest dependencies, so it runs on those of {day}, when it was released. "
         "They lack the security fixes that came later.",
-        (UpdateServer(saved_server, purpose="To try the newest again"),),
+        (UpdateServer(given_name(label), purpose="To try the newest again"),),
     )
 
 

@@ -19,7 +19,7 @@ from boxd.provision.project_build_settings import access_of_build, yarn_settings
 from boxd.provision.project_files import ProjectFiles
 from boxd.provision.temporary_artifacts import TemporaryArtifacts
 from boxd.tasks import run_uncancelled
-from boxd.telemetry.logs import UNSAVED_PREFIX
+from boxd.telemetry.logs import given_name
 
 # Where the sandbox sees what the install added to the project. A build gets a copy, since many write into node_modules.
 _INSTALLED = f"{TREES}/installed"
@@ -181,9 +181,8 @@ class ProjectBuildRun:
             fixes.append(SetOption(BoxKey.PACKAGES, purpose="If it is a program of the system's"))
         elif self._is_offline:
             advice += " It had no network either, since the server can write the source."
-            name = self._request.plan.name
             purpose = "To build with install_network, once you have reviewed the project's changes"
-            fixes.append(UpdateServer(None if name.startswith(UNSAVED_PREFIX) else name, purpose=purpose))
+            fixes.append(UpdateServer(given_name(self._request.plan.name), purpose=purpose))
         if build.is_the_projects_own:
             fixes.append(SetOption(BoxKey.BUILD, purpose="To build it in another way"))
 

@@ -5,7 +5,7 @@ from typing import Self
 
 from boxd.backoff import Backoff
 from boxd.registry.references import Server
-from boxd.telemetry.logs import UNSAVED_PREFIX
+from boxd.telemetry.logs import given_name
 
 _BACKOFF = Backoff(first_sec=1, longest_sec=30, free_failures=3)
 
@@ -21,8 +21,7 @@ class FailureKey:
 
     @classmethod
     def for_server(cls, server: Server) -> Self:
-        label = None if server.label.startswith(UNSAVED_PREFIX) else server.label
-        return cls(label, server.agent, hash(server.spec.model_dump_json()))
+        return cls(given_name(server.label), server.agent, hash(server.spec.model_dump_json()))
 
 
 @dataclass(frozen=True)

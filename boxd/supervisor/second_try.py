@@ -94,8 +94,7 @@ class SecondTry:
             # An update does its own adopting, which also replaces the server's processes.
             if self._start.purpose is not Purpose.UPDATE:
                 await chosen.adopt()
-            server = self._start.server
-            self._progress.warn(held_back_notice(chosen.held_back_to, server.name if server.is_saved else None))
+            self._progress.warn(held_back_notice(chosen.held_back_to, plan.name))
 
     async def _require_an_answer(self, handle: backends.Process, plan: Plan) -> None:
         """Raise unless the program answers `initialize`. Either way it is gone afterwards."""

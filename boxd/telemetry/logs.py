@@ -31,6 +31,11 @@ _FILE_NAME_CHARS = 24
 _Follower = asyncio.Queue[LogEntry | None]
 
 
+def given_name(label: str) -> str | None:
+    """Return the name that a user gave a server, by which commands find it. None if boxd has generated its label."""
+    return None if label.startswith(UNSAVED_PREFIX) else label
+
+
 class Logs:
     """Writes and reads each server's log.
 

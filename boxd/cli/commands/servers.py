@@ -107,8 +107,19 @@ def disable(name: ServerName, tools: ToolNames = None) -> None:
 
 def update(name: ServerName) -> None:
     """Resolve a server's dependencies afresh. It keeps the old ones if it does not start on the new."""
-    asyncio.run(Box().update(name, on_progress=output.Progress()))
-    output.note(f"Updated {name}. Processes that were running keep their versions until `boxd restart`.")
+    progress = output.Progress()
+    warning_codes = set()
+
+    def show(event: dict[str, Any]) -> None:
+        progress(event)
+        warning_codes.add(event.get("code"))
+
+    asyncio.run(Box().update(name, on_progress=show))
+    if NoticeCode.DEPENDENCIES_HELD_BACK in warning_codes:
+        outcome = f"{name} has its newest release, but only with the dependencies of that release's day."
+    else:
+        outcome = f"Updated {name}."
+    output.note(f"{outcome} Processes that were running keep their versions until `boxd restart`.")
 
 
 def restart(name: ServerName) -> None:

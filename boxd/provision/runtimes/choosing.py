@@ -28,6 +28,7 @@ from boxd.provision.runtimes.store import MakersOutOfReachError, RuntimeStore
 from boxd.provision.runtimes.versions import npm_range, python_range
 from boxd.store import Bindings
 from boxd.tasks import in_thread
+from boxd.telemetry.logs import given_name
 
 # An install may fail for a package's Python, then for a dependency's, and so on. Each try is on a version that is new.
 _MAX_FAILED_INSTALLS = 3
@@ -136,7 +137,7 @@ class Runtimes:
         version = await choice.version(need.language)
         message = f"Although {need}, it runs on {version}, since no other could be downloaded and no mirror is set."
         fixes = (
-            UpdateServer(plan.name if request.is_saved else None, purpose="To try again now"),
+            UpdateServer(given_name(plan.name), purpose="To try again now"),
             SetOption(BoxKey(need.language), purpose="To settle on a version"),
         )
         request.progress.warn(Notice(NoticeCode.RUNTIME_VERSION, message, fixes))

@@ -23,9 +23,10 @@ def test_a_python_package_runs_as_of_its_release_until_an_update_finds_that_the_
     assert daemon.open(name).value(VERSION, name=f"{lib}sdk") == "1.0"
     assert "runs on those of 2026-02-01" in daemon.log(name)
     assert "dependencies as of 2026-02-01" in daemon.cli("ls").stdout
+    assert "only with the dependencies of that release's day" in daemon.cli("update", name).stderr
 
     public.publish(f"{lib}sdk", "2.1", date="2026-07-01", code="old_name = 1")
-    daemon.cli("update", name)
+    assert f"Updated {name}." in daemon.cli("update", name).stderr
     assert daemon.open(name).value(VERSION, name=f"{lib}sdk") == "2.1"
     assert "held_back_to" not in daemon.request("GET", f"/v1/servers/{name}")["status"]
 
@@ -37,9 +38,10 @@ def test_boxd_run_answers_what_was_piped_to_an_npm_package_before_it_died(daemon
     public.publish_npm(lib, "1.0.0", date="2026-02-01", code=code, bin="index.js", dependencies={f"{lib}sdk": "^1"})
 
     request = {"jsonrpc": "2.0", "id": 7, "method": "eval", "params": {"js": f"require('{lib}sdk').version"}}
-    result = daemon.cli("run", "--", "npx", "-y", lib, input=json.dumps(request) + "\n")
+    result = daemon.cli("run", "--name", lib, "--", "npx", "-y", lib, input=json.dumps(request) + "\n")
     assert json.loads(result.stdout) == {"jsonrpc": "2.0", "id": 7, "result": "1.0.0"}
     assert "runs on those of 2026-02-01" in result.stderr
+    assert f"To try the newest again, run `boxd update {lib}`." in result.stderr
 
 
 def test_an_index_that_gives_no_dates_is_named_beside_the_real_error(daemon, public, lib):
