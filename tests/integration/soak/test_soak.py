@@ -127,8 +127,9 @@ def test_every_call_gets_its_own_reply_or_an_error_and_nothing_is_left(start_dae
     with mocks.echo() as service:
         kinds = [{}, {}, {}, {"session": "private"}, {"network": [f"localhost:{service.port}"]}]
         soak = Soak(daemon, [daemon.add_probe(args=[marked], **box) for box in kinds], marked)
-        # The first use starts threads and fills pools, which then stay.
-        asyncio.run(soak.run(CALLS // 10))
+        # The first use starts threads and fills pools, which then stay. Ended processes also wait for Python's garbage
+        # collector, and it takes a whole run for their number to level off.
+        asyncio.run(soak.run(CALLS))
         soak.outcomes.clear()
         soak.kills.clear()
         before, memory = at_rest(), process.memory_info().rss
