@@ -116,7 +116,7 @@ def update(name: ServerName) -> None:
 
     asyncio.run(Box().update(name, on_progress=show))
     if NoticeCode.DEPENDENCIES_HELD_BACK in warning_codes:
-        outcome = f"{name} has its newest release, but only with the dependencies of that release's day."
+        outcome = f"Updated {name}, but it stays on the dependencies of its release."
     else:
         outcome = f"Updated {name}."
     output.note(f"{outcome} Processes that were running keep their versions until `boxd restart`.")

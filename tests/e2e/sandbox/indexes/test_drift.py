@@ -23,7 +23,7 @@ def test_a_python_package_runs_as_of_its_release_until_an_update_finds_that_the_
     assert daemon.open(name).value(VERSION, name=f"{lib}sdk") == "1.0"
     assert "runs on those of 2026-02-01" in daemon.log(name)
     assert "dependencies as of 2026-02-01" in daemon.cli("ls").stdout
-    assert "only with the dependencies of that release's day" in daemon.cli("update", name).stderr
+    assert "but it stays on the dependencies of its release" in daemon.cli("update", name).stderr
 
     public.publish(f"{lib}sdk", "2.1", date="2026-07-01", code="old_name = 1")
     assert f"Updated {name}." in daemon.cli("update", name).stderr
