@@ -49,7 +49,7 @@ class BoxdError(Exception):
     @property
     def is_refusal(self) -> bool:
         """Whether policy, rights or a limit stood in the way, rather than a mistake or a fault."""
-        return self.status in (401, 403, 413) or isinstance(self, CapacityError | DisabledError)
+        return self.status in (401, 403, 413, 429) or isinstance(self, CapacityError | DisabledError)
 
     @classmethod
     def worded(cls, message: str, advice: str, *, fixes: Iterable[Fix] = (), phase: Phase, log: str = "") -> Self:
@@ -199,6 +199,14 @@ class CapacityError(BoxdError):
     code = "capacity"
     status = 503
     phase = "session"
+
+
+class RateLimitedError(BoxdError):
+    """An agent has made more calls than its `calls_per_minute` allows."""
+
+    code = "rate_limited"
+    status = 429
+    phase = "run"
 
 
 class BackendUnavailableError(BoxdError):

@@ -37,6 +37,7 @@ OPTIONS = {
     BoxKey.BUILD: OptionUsage("--build", "'COMMAND'"),
     BoxKey.CONSTRAINTS: OptionUsage("--constraint", "'PACKAGE<VERSION'"),
     BoxKey.CPUS: OptionUsage("--cpus", "N"),
+    BoxKey.DISK_MB: OptionUsage("--disk-mb", "N"),
     BoxKey.EXCLUDE_NEWER: OptionUsage("--exclude-newer", "YYYY-MM-DD"),
     BoxKey.HOST_PATH: OptionUsage("--host-path", "DIR"),
     BoxKey.HOST_PATH_MODE: OptionUsage("--rw"),

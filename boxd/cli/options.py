@@ -70,9 +70,10 @@ class ServerOptions:
     image: Annotated[str | None, Flag("--image IMAGE", "An image with sh and the command's runtime.")]
     profile: Annotated[str | None, Flag("--profile NAME", "Where the defaults and ceilings come from.")]
     startup_timeout: Annotated[float | None, Flag("--startup-timeout SECONDS", "For install and start together.")]
-    cpus: Annotated[float | None, Flag("--cpus N", "The session's CPU limit.")]
-    memory_mb: Annotated[int | None, Flag("--memory-mb N", "The session's memory limit.")]
-    pids_limit: Annotated[int | None, Flag("--pids-limit N", "The session's limit on processes and threads.")]
+    cpus: Annotated[float | None, Flag("--cpus N", "Each process's CPU limit.")]
+    memory_mb: Annotated[int | None, Flag("--memory-mb N", "Each process's memory limit.")]
+    pids_limit: Annotated[int | None, Flag("--pids-limit N", "Each process's limit on children and threads.")]
+    disk_mb: Annotated[int | None, Flag("--disk-mb N", "The most that its kept HOME may hold.")]
     read_only_rootfs: Annotated[bool | None, Flag("--read-only-rootfs/--writable-rootfs", "The image's own files.")]
     session: Annotated[str | None, Flag("--session shared|private", "Whether it may have neighbours.")]
     session_group: Annotated[str | None, Flag("--session-group NAME", "Share only with this group.")]
@@ -135,6 +136,7 @@ class ServerOptions:
             "cpus": self.cpus,
             "memory_mb": self.memory_mb,
             "pids_limit": self.pids_limit,
+            "disk_mb": self.disk_mb,
             "read_only_rootfs": self.read_only_rootfs,
             "session": self.session,
             "session_group": self.session_group,

@@ -19,6 +19,7 @@ class BoxKey(StrEnum):
     BUILD = "build"
     CONSTRAINTS = "constraints"
     CPUS = "cpus"
+    DISK_MB = "disk_mb"
     EXCLUDE_NEWER = "exclude_newer"
     HOST_PATH = "host_path"
     HOST_PATH_MODE = "host_path_mode"

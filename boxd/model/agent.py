@@ -5,14 +5,14 @@ The docstrings of the models are published in the OpenAPI document.
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, ValidationError, field_validator
 
 from boxd.errors import InvalidSpecError
 from boxd.model.base import Model, Text, describe
 from boxd.model.keys import HIDDEN
 from boxd.model.raw import check_name, escape
 from boxd.model.remote import HeaderName, header_value
-from boxd.model.server import ServerSpec, VariableName, restore_hidden_values, scalar_as_text
+from boxd.model.server import ServerSpec, ToolNames, VariableName, restore_hidden_values, scalar_as_text
 
 _KeyText = Annotated[Text, BeforeValidator(scalar_as_text)]
 _HeaderValue = Annotated[_KeyText, AfterValidator(header_value)]
@@ -22,11 +22,14 @@ class AgentBinding(Model):
     """How an agent uses one server.
 
     Its `env` and `headers` are added to the server's. Their values are taken literally, even `${secret:NAME}`.
+    `enabled_tools` and `disabled_tools` narrow the server's tools for this agent alone.
     """
 
     enabled: bool = True
     env: Annotated[dict[VariableName, _KeyText], Field(max_length=1000)] = {}
     headers: Annotated[dict[HeaderName, _HeaderValue], Field(max_length=100)] = {}
+    enabled_tools: ToolNames | None = None
+    disabled_tools: ToolNames | None = None
 
     @property
     def has_keys(self) -> bool:
@@ -61,6 +64,14 @@ def _escape_values(values: dict[str, str]) -> dict[str, str]:
     return {name: escape(value) for name, value in values.items()}
 
 
+class AgentLimits(Model):
+    """The most that one agent may use. Without a limit of its own, it has a fair share of the daemon's."""
+
+    calls_per_minute: PositiveInt | None = None
+    max_processes: PositiveInt | None = None
+    max_connections: PositiveInt | None = None
+
+
 class AgentSpec(Model):
     """An agent, which is a selection of the saved servers with the agent's own keys for them.
 
@@ -70,6 +81,7 @@ class AgentSpec(Model):
 
     mode: Literal["auto", "manual", "disabled"] = "manual"
     servers: Annotated[dict[str, AgentBinding], Field(max_length=10_000)] = {}
+    limits: AgentLimits = AgentLimits()
 
     @field_validator("servers")
     @classmethod
@@ -92,7 +104,13 @@ class AgentSpec(Model):
             servers[name] = {"enabled": binding.enabled, "env": dict.fromkeys(binding.env, HIDDEN)}
             if binding.headers:
                 servers[name]["headers"] = dict.fromkeys(binding.headers, HIDDEN)
-        return {"mode": self.mode, "servers": servers}
+            servers[name] |= binding.model_dump(include={"enabled_tools", "disabled_tools"}, exclude_none=True)
+
+        shown: dict[str, Any] = {"mode": self.mode, "servers": servers}
+        limits = self.limits.model_dump(exclude_none=True)
+        if limits:
+            shown["limits"] = limits
+        return shown
 
 
 def parse_agent(data: object, previous: AgentSpec | None) -> AgentSpec:

@@ -28,6 +28,7 @@ class Ceilings(Model):
     cpus: Cpus
     memory_mb: Megabytes
     pids_limit: Pids
+    disk_mb: Megabytes
     startup_timeout_sec: Seconds
     # The hosts that a spec may ask for. With these set, it cannot ask for "on" or "indexes".
     network: Hosts | None = None

@@ -157,6 +157,7 @@ class BoxOptions(Model):
     cpus: Cpus | None = None
     memory_mb: Megabytes | None = None
     pids_limit: Pids | None = None
+    disk_mb: Megabytes | None = None
     read_only_rootfs: bool | None = None
     profile: Text | None = None
     session: Literal["shared", "private"] | None = None

@@ -173,6 +173,8 @@ class Plan:
     startup_timeout_sec: float
     # Empty if the plan was made without advice.
     warnings: tuple[Notice, ...]
+    # The most that its kept HOME may hold. None if it keeps none.
+    disk_mb: int | None = None
     # A file that the server would keep beside its own code, where it cannot write. It is pointed at its kept HOME.
     data_in_home: DataFile | None = None
     # The versions in `box.python` and `box.node`.

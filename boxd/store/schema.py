@@ -58,6 +58,10 @@ MIGRATIONS = (
     ALTER TABLE bindings ADD COLUMN tried_with TEXT;
     ALTER TABLE bindings ADD COLUMN try_failure TEXT;
     """,
+    # 6: tokens that expire.
+    """
+    ALTER TABLE tokens ADD COLUMN expires_at REAL;
+    """,
 )
 
 

@@ -20,6 +20,8 @@ class Token:
     created_at: float
     # The one agent whose servers it may use.
     agent: str | None = None
+    # In seconds since 1970. None if it never expires.
+    expires_at: float | None = None
 
 
 @dataclass(frozen=True)

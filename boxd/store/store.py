@@ -135,9 +135,9 @@ class Store:
 
     async def add_token(self, token: Token, secret: str) -> None:
         digest = token_digest(secret)
-        row = (token.name, digest, token.scope, token.created_at, token.agent)
+        row = (token.name, digest, token.scope, token.created_at, token.agent, token.expires_at)
         await self._database.in_writer_thread(self._removals.prepare_for, "token", token.name)
-        await self._database.write(Statement("INSERT INTO tokens VALUES (?, ?, ?, ?, ?)", row))
+        await self._database.write(Statement("INSERT INTO tokens VALUES (?, ?, ?, ?, ?, ?)", row))
 
         self.snapshot = replace(
             self.snapshot,
@@ -181,7 +181,8 @@ class Store:
             secrets[name] = StoredSecret(value, updated_at)
 
         tokens = {}
-        for digest, *fields in self._database.read("SELECT hash, name, scope, created_at, agent FROM tokens"):
+        rows = self._database.read("SELECT hash, name, scope, created_at, agent, expires_at FROM tokens")
+        for digest, *fields in rows:
             token = Token(*fields)
             if not self._removals.is_token_removed(token.name, token.agent):
                 tokens[digest] = token

@@ -48,6 +48,11 @@ def test_nothing_private_is_imported(imported):
 
 def test_the_declared_dependencies_are_those_that_are_imported(imported):
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
-    declared = {canonicalize_name(Requirement(line).name) for line in project["dependencies"]}
+    lines = project["dependencies"] + [line for extra in project["optional-dependencies"].values() for line in extra]
+    declared = {canonicalize_name(Requirement(line).name) for line in lines}
     distributions = packages_distributions()
-    assert {canonicalize_name(distributions[name.partition(".")[0]][0]) for name in imported} == declared
+    # Several distributions may share one top-level package, as OpenTelemetry's do.
+    providers = [set(map(canonicalize_name, distributions[name.partition(".")[0]])) for name in imported]
+
+    assert [each for each in providers if not each & declared] == []
+    assert declared - set().union(*providers) == set()

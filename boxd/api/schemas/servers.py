@@ -29,9 +29,10 @@ class BoxJson(TypedDict, total=False):
     install_network: Annotated[Literal["indexes"] | NetworkJson, about("What its install may reach.")]
     startup_timeout_sec: Annotated[float, about("How long it has to start.")]
     image: Annotated[str, about("The image that it runs in.")]
-    cpus: Annotated[float, about("How many CPUs its session may use.")]
-    memory_mb: Annotated[int, about("How much memory its session may use.")]
-    pids_limit: Annotated[int, about("How many processes and threads its session may have.")]
+    cpus: Annotated[float, about("How many CPUs each process may use.")]
+    memory_mb: Annotated[int, about("How much memory each process may use.")]
+    pids_limit: Annotated[int, about("How many processes and threads each process may have, itself included.")]
+    disk_mb: Annotated[int, about("How much its kept HOME may hold.")]
     read_only_rootfs: Annotated[bool, about("Whether the sandbox's root file system is read-only.")]
     profile: Annotated[str, about("The profile that gives its defaults and its ceilings.")]
     session: Annotated[Literal["shared", "private"], about("Whether other processes may be in its session.")]
@@ -160,6 +161,16 @@ class BindingJson(TypedDict):
     enabled: Annotated[bool, about("Whether the agent has the server, in the mode `manual`.")]
     env: Annotated[dict[str, str], about("The agent's own variables for it, with their values hidden.")]
     headers: NotRequired[Annotated[dict[str, str], about("The agent's own headers, with their values hidden.")]]
+    enabled_tools: NotRequired[Annotated[list[str], about("If this is present, the agent gets only these tools.")]]
+    disabled_tools: NotRequired[Annotated[list[str], about("The tools that the agent does not get.")]]
+
+
+class AgentLimitsJson(TypedDict, total=False):
+    """The most that one agent may use."""
+
+    calls_per_minute: Annotated[int, about("How many calls it may make in a minute.")]
+    max_processes: Annotated[int, about("How many processes it may have at once.")]
+    max_connections: Annotated[int, about("How many WebSockets and requests it may have open at once.")]
 
 
 class AgentJson(TypedDict):
@@ -171,6 +182,7 @@ class AgentJson(TypedDict):
         about("Whether it has every enabled server, those whose bindings are enabled, or none."),
     ]
     servers: Annotated[dict[str, BindingJson], about("Its bindings, by the names of their servers.")]
+    limits: NotRequired[Annotated[AgentLimitsJson, about("Its own limits, if it has any.")]]
 
 
 class AgentsReply(TypedDict):
