@@ -75,8 +75,13 @@ class Reconciler:
             case changes.AgentEdited():
                 reason = StoppedError(f"The agent {change.name} was changed.", _CONNECT_AGAIN)
                 return self._stop_for_agent(change.name, change.servers, reason)
+            case changes.AgentSaved():
+                return self._agent_saved(change)
             case changes.AgentRemoved():
                 return self._agent_removed(change)
+            case changes.SeveralEdits():
+                effects = [self.apply(edit) for edit in change.edits]
+                return Effects(sum(each.count for each in effects), self._tasks.spawn_cleanup(_wait_for(effects)))
             case changes.SecretChanged():
                 return self._secret_changed(change)
             case changes.ConfigReloaded():
@@ -128,12 +133,20 @@ class Reconciler:
         running = self.processes.of_server(change.name, is_saved=change.is_saved)
         return self._stop(running, StoppedError("The server was restarted.", _CONNECT_AGAIN))
 
+    def _agent_saved(self, change: changes.AgentSaved) -> Effects:
+        before = change.previous
+        if before is None:
+            return Effects()
+        servers = {name for name in self.servers.saved() if before.binding_for(name) != change.spec.binding_for(name)}
+        reason = StoppedError(f"The agent {change.name} was changed.", _CONNECT_AGAIN)
+        return self._stop_for_agent(change.name, servers, reason)
+
     def _agent_removed(self, change: changes.AgentRemoved) -> Effects:
         # On a full disk this fails, and is done when a new agent of this name is saved.
         self.homes.set_aside_for_agent(change.name)
         self.sessions.expire(lambda slot: slot.plan.agent == change.name)
         reason = StoppedError(f"The agent {change.name} was removed.", "Save it again, or use another.")
-        return self._stop_for_agent(change.name, change.servers, reason)
+        return self._stop_for_agent(change.name, self.servers.saved(), reason)
 
     def _stop_for_agent(self, agent: str, servers: Collection[str], reason: StoppedError) -> Effects:
         """Stop the processes that the agent may no longer have, or that have its old keys."""
@@ -205,3 +218,8 @@ class Reconciler:
     def _expire_its_sessions(self, server: str) -> None:
         """A session with a host list serves one server, and its gate has that server's old list."""
         self.sessions.expire(lambda slot: slot.plan.only_for == server)
+
+
+async def _wait_for(effects: list[Effects]) -> None:
+    for each in effects:
+        await each.wait()

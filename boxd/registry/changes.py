@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from boxd.model.agent import AgentSpec
 from boxd.model.config import Config
 from boxd.model.server import ServerSpec
 from boxd.policy.plan import Plan, RemotePlan
@@ -61,11 +62,31 @@ class AgentEdited:
 
 
 @dataclass(frozen=True)
-class AgentRemoved:
-    """An agent was removed. `servers` are those that it had."""
+class AgentSaved:
+    """An agent was added, or its spec was changed."""
 
     name: str
-    servers: frozenset[str]
+    # None if it is new.
+    previous: AgentSpec | None
+    spec: AgentSpec
+
+
+@dataclass(frozen=True)
+class AgentRemoved:
+    """An agent was removed."""
+
+    name: str
+    servers: frozenset[str] = frozenset()
+
+
+Edit = ServerSaved | ServerRemoved | AgentSaved | AgentRemoved
+
+
+@dataclass(frozen=True)
+class SeveralEdits:
+    """Servers and agents were saved or removed in one transaction. Each is named at most once, in any order."""
+
+    edits: tuple[Edit, ...]
 
 
 @dataclass(frozen=True)
@@ -132,7 +153,9 @@ Change = (
     | ServerUpdated
     | ServerForgotten
     | AgentEdited
+    | AgentSaved
     | AgentRemoved
+    | SeveralEdits
     | SecretChanged
     | ConfigReloaded
     | TokenEnded
