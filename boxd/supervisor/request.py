@@ -1,11 +1,12 @@
 """What the supervisor is asked for."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from boxd.backends import Launch, Tree
 from boxd.provision.install.setup_home import with_another_command
 from boxd.registry.references import Server
+from boxd.tenants import DAEMON, Tenant, current_tenant
 
 
 class Purpose(Enum):
@@ -33,6 +34,15 @@ class StartRequest:
     shell: str | None = None
     # For a command: what to run in the place of the server's own program. None runs that program.
     argv: tuple[str, ...] | None = None
+    asked_by: Tenant = field(default_factory=current_tenant.get)
+
+    @property
+    def tenant(self) -> Tenant:
+        """The tenant in whose share the process counts."""
+        if self.server.agent is not None:
+            return Tenant("agent", self.server.agent)
+        # What an agent's request sets off for all, such as a new list of tools, is not that agent's.
+        return DAEMON if self.asked_by.kind == "agent" else self.asked_by
 
     def launch_from(self, servers_launch: Launch) -> Launch:
         """Return what to start, given the launch that would start the server."""

@@ -28,6 +28,7 @@ from boxd.tasks import Tasks
 from boxd.telemetry.logs import Logs
 from boxd.telemetry.monitor import Monitor
 from boxd.telemetry.progress import Listener, ProgressReporter, ignore_event
+from boxd.tenants import DAEMON, current_tenant
 
 
 class Supervisor:
@@ -74,7 +75,7 @@ class Supervisor:
 
     def start_warm(self, server: Server) -> ServerProcess:
         """Ask for a new process that has no client yet."""
-        return self._spawn(StartRequest(server, Purpose.WARM), ignore_event, reads_logs=True)
+        return self._spawn(StartRequest(server, Purpose.WARM, asked_by=DAEMON), ignore_event, reads_logs=True)
 
     def last_failure(self, name: str) -> BoxdError | None:
         """Why a saved server's last process ended, if that was a failure."""
@@ -123,6 +124,7 @@ class Supervisor:
     async def _supervise(
         self, process: ServerProcess, predecessor: ServerProcess | None, held: contextlib.ExitStack
     ) -> None:
+        current_tenant.set(process.request.tenant)
         began_at = clock.now()
         with held:
             try:
