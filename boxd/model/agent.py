@@ -26,8 +26,8 @@ class AgentBinding(Model):
     """
 
     enabled: bool = True
-    env: Annotated[dict[VariableName, _KeyText], Field(max_length=1000)] = {}
-    headers: Annotated[dict[HeaderName, _HeaderValue], Field(max_length=100)] = {}
+    env: Annotated[dict[VariableName, _KeyText], Field(max_length=1000, fail_fast=True)] = {}
+    headers: Annotated[dict[HeaderName, _HeaderValue], Field(max_length=100, fail_fast=True)] = {}
     enabled_tools: ToolNames | None = None
     disabled_tools: ToolNames | None = None
 
@@ -80,7 +80,7 @@ class AgentSpec(Model):
     """
 
     mode: Literal["auto", "manual", "disabled"] = "manual"
-    servers: Annotated[dict[str, AgentBinding], Field(max_length=10_000)] = {}
+    servers: Annotated[dict[str, AgentBinding], Field(max_length=10_000, fail_fast=True)] = {}
     limits: AgentLimits = AgentLimits()
 
     @field_validator("servers")

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, mod
 # The kernel refuses a longer argument or environment entry.
 MAX_TEXT_BYTES = 128_000
 _MAX_PROBLEMS_SHOWN = 5
+_MAX_PROBLEM_CHARS = 1000
 
 
 class Model(BaseModel):
@@ -78,6 +79,14 @@ def _field_name(location: tuple[int | str, ...]) -> str:
     return ".".join(str(part) for part in location if part != "[key]")
 
 
+def _shortened(problem: str) -> str:
+    """Cut the middle out of a problem that quotes a huge name. The field is at its start, and the rule at its end."""
+    if len(problem) <= _MAX_PROBLEM_CHARS:
+        return problem
+    half = _MAX_PROBLEM_CHARS // 2
+    return f"{problem[:half]}...{problem[-half:]}"
+
+
 def describe(error: ValidationError) -> str:
     """Word a validation error as one sentence that names each wrong field and its rule.
 
@@ -89,7 +98,7 @@ def describe(error: ValidationError) -> str:
         rule = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "model_type":  # Pydantic's own message names a Python class.
             rule = "must be an object"
-        problems.append(f"{field}: {rule}" if field else rule)
+        problems.append(_shortened(f"{field}: {rule}" if field else rule))
 
     text = "; ".join(problems)
     return text if text.endswith("?") else f"{text}."

@@ -17,6 +17,7 @@ MAX_NAME_CHARS = 64
 LANGBOT_HTTP_TIMEOUTS = ("timeout", "ssereadtimeout")
 # A secret's file may have a BOM of three bytes and a final line break of two, which are not part of the secret.
 _SECRET_FILE_EXTRA_BYTES = 5
+_MAX_PATCH_DEPTH = 32
 _REMOTE_MODES = ("remote", "http", "sse", "streamable-http", "streamable_http", "streamableHttp")
 # An escape, or the start of a reference, with its name if it is well formed.
 _REFERENCE = re.compile(rf"(?P<escape>\$\$\{{)|\$\{{secret:(?:(?P<name>{SECRET_NAME})\}})?")
@@ -148,10 +149,19 @@ def split_mount(text: str) -> tuple[str, str]:
 
 def merge_patch(target: object, patch: object) -> object:
     """Apply a JSON merge patch (RFC 7386): objects merge, null removes, anything else replaces."""
+    return _merge(target, patch, depth=1)
+
+
+def _merge(target: object, patch: object, depth: int) -> object:
     if not isinstance(patch, dict):
         return patch
+    if depth > _MAX_PATCH_DEPTH:
+        raise InvalidSpecError(
+            f"The objects in it are nested more than {_MAX_PATCH_DEPTH} deep, and no key takes that.",
+            "Correct it and send it again. Nothing was changed.",
+        )
     base = target if isinstance(target, dict) else {}
-    merged = base | {key: merge_patch(base.get(key), value) for key, value in patch.items()}
+    merged = base | {key: _merge(base.get(key), value, depth + 1) for key, value in patch.items()}
     return {key: value for key, value in merged.items() if value is not None}
 
 

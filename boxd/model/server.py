@@ -112,8 +112,11 @@ def _check_date_or_time(text: str) -> str:
 
 # An argument, or the value of a variable or a header. It may refer to stored secrets.
 Value = Annotated[Text, BeforeValidator(scalar_as_text), AfterValidator(_check_secret_references)]
-_Headers = Annotated[dict[HeaderName, Annotated[Value, AfterValidator(header_value)]], Field(max_length=100)]
+_Headers = Annotated[
+    dict[HeaderName, Annotated[Value, AfterValidator(header_value)]], Field(max_length=100, fail_fast=True)
+]
 VariableName = Annotated[str, AfterValidator(_check_variable_name)]
+_Constraint = Annotated[str, Field(max_length=1000), AfterValidator(_check_constraint)]
 Hosts = Annotated[list[str], BeforeValidator(_normalize_hosts)]
 Network = Annotated[Literal["on", "off", "deny"] | list[str], BeforeValidator(_normalize_network)]
 InstallNetwork = Annotated[
@@ -125,7 +128,7 @@ Seconds = Annotated[float, Field(gt=0, le=86400)]
 Cpus = Annotated[float, Field(ge=0.01)]
 Megabytes = Annotated[int, Field(ge=16)]
 Pids = Annotated[int, Field(ge=16)]
-ToolNames = Annotated[list[Text], Field(max_length=10_000)]
+ToolNames = Annotated[list[Text], Field(max_length=10_000, fail_fast=True)]
 
 
 class MountSpec(Model):
@@ -163,7 +166,7 @@ class BoxOptions(Model):
     session: Literal["shared", "private"] | None = None
     session_group: Text | None = None
     persist: bool | None = None
-    constraints: list[Annotated[str, AfterValidator(_check_constraint)]] | None = None
+    constraints: Annotated[list[_Constraint], Field(max_length=10_000, fail_fast=True)] | None = None
     exclude_newer: Annotated[str, AfterValidator(_check_date_or_time)] | None = None
     python: PythonVersion | None = None
     node: NodeVersion | None = None
@@ -182,8 +185,8 @@ class ServerSpec(Model):
     """What to run, as for any stdio MCP server, and the sandbox to run it in. Or the `url` of a remote server."""
 
     command: Text | None = None
-    args: Annotated[list[Value], Field(max_length=1000)] = []
-    env: Annotated[dict[VariableName, Value], Field(max_length=1000)] = {}
+    args: Annotated[list[Value], Field(max_length=1000, fail_fast=True)] = []
+    env: Annotated[dict[VariableName, Value], Field(max_length=1000, fail_fast=True)] = {}
     cwd: Text | None = None
     url: Annotated[Url, AfterValidator(_check_secret_references)] | None = None
     headers: _Headers | None = None

@@ -1,5 +1,6 @@
 """Guesses what a server needs and its plan does not give it. A guess only ever leads to a warning or a proposal."""
 
+import itertools
 import os
 import posixpath
 import re
@@ -12,7 +13,7 @@ from boxd.model.installer_variables import npm_installer_variables, python_insta
 from boxd.policy.addresses import host_in_variable, hosts_in
 from boxd.policy.deciding import data_beside_code, find_hint
 from boxd.policy.hosts import bounded
-from boxd.policy.paths import PathPolicy, is_within, normalize, resolve
+from boxd.policy.paths import PathPolicy, is_oversized, is_within, normalize, resolve
 from boxd.policy.plan import Plan
 from boxd.policy.project import relative_to
 from boxd.policy.software_needs import KNOWN_NEED
@@ -29,6 +30,7 @@ _CREDENTIAL_NAME = re.compile(r"(?i)(^|_)(key|apikey|token|secret|password)$")
 _BEFORE_A_PATH = re.compile(r"^(-[\w-]+=)?[\"']?(file://|sqlite:///)?")
 _BETWEEN_PATHS = re.compile(r"\s*[,:;]\s*(?=/)")
 _MAX_PATHS = 64
+_MAX_PATHS_EXAMINED = 1000
 _MAX_TEXT_LENGTH = 4096
 
 
@@ -130,14 +132,14 @@ def _needed_hosts(plan: Plan, settings: Sequence[_Setting], hint: Hint) -> dict[
 def _needed_paths(plan: Plan, paths: PathPolicy, settings: Sequence[_Setting], hint: Hint) -> list[NeededPath]:
     """Return one path for each mount that is missing."""
     by_mount: dict[tuple[str, bool], NeededPath] = {}
-    for setting in settings:
+    named = ((setting, path) for setting in settings for path in _paths_in(setting.text))
+    for setting, path in itertools.islice(named, _MAX_PATHS_EXAMINED):
+        if len(by_mount) >= _MAX_PATHS or is_oversized(path) or not _is_host_path(path, plan):
+            continue
         is_for_writing = hint.writes or bool(_WRITTEN_NAME.search(setting.label))
-        for path in _paths_in(setting.text):
-            if len(by_mount) >= _MAX_PATHS or not _is_host_path(path, plan):
-                continue
-            needed = _examine(plan, paths, path, setting.variable, is_for_writing=is_for_writing)
-            if needed:
-                by_mount.setdefault((needed.source, needed.writable), needed)
+        needed = _examine(plan, paths, path, setting.variable, is_for_writing=is_for_writing)
+        if needed:
+            by_mount.setdefault((needed.source, needed.writable), needed)
     return list(by_mount.values())
 
 

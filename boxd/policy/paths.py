@@ -41,6 +41,11 @@ _RESERVED_TARGETS = (
 _PEOPLES_UIDS = range(1000, 60000)
 # The kernel gives up on a path after as many links.
 _MAX_LINKS = 40
+# The kernel takes no longer path.
+_MAX_PATH_BYTES = 4095
+# Work on each directory above a path grows with the square of its depth.
+_MAX_PATH_DEPTH = 128
+_SHOWN_START_CHARS = 60
 
 
 def is_within(path: str, directory: str) -> bool:
@@ -51,6 +56,20 @@ def is_within(path: str, directory: str) -> bool:
 def normalize(path: str) -> str:
     """Return the path with one leading slash, and without `.`, `..` or doubled slashes. No link is followed."""
     return posixpath.normpath("/" + path.lstrip("/"))
+
+
+def is_oversized(path: str) -> bool:
+    """Return whether a path is longer or deeper than boxd takes."""
+    return len(os.fsencode(path)) > _MAX_PATH_BYTES or path.count("/") > _MAX_PATH_DEPTH
+
+
+def check_size(path: str, field: str) -> None:
+    """Raise if a path is longer or deeper than boxd takes. Call it before any other work on a path from a spec."""
+    if is_oversized(path):
+        raise InvalidSpecError(
+            f"{field}: the path that begins with {path[:_SHOWN_START_CHARS]!r} is too long.",
+            f"A path may have up to {_MAX_PATH_BYTES} bytes, and be up to {_MAX_PATH_DEPTH} directories deep.",
+        )
 
 
 def resolve(path: str | PurePath) -> str:
@@ -197,6 +216,7 @@ class PathPolicy:
 
     def check(self, path: str, field: str, *, writable: bool = False) -> HostPath:
         """Return the file that `path` names now, if a server may be given it. An error names the spec's `field`."""
+        check_size(path, field)
         try:
             descriptor = os.open(path, os.O_PATH)
         except OSError as error:
@@ -246,6 +266,7 @@ class PathPolicy:
 
 def check_target(target: str, field: str) -> str:
     """Return a mount's target in normal form. Raises if the mount would hide part of the sandbox's own system."""
+    check_size(target, field)
     target = normalize(target)
     if target == "/tmp" or any(is_within(target, path) or is_within(path, target) for path in _RESERVED_TARGETS):
         raise MountNotAllowedError(

@@ -17,7 +17,7 @@ from boxd.diagnostics import AddMount, BoxKey, SetOption
 from boxd.errors import InvalidSpecError
 from boxd.model.config import MEGABYTE
 from boxd.model.server import BoxOptions
-from boxd.policy.paths import HostPath, PathPolicy, is_within, normalize, resolve
+from boxd.policy.paths import HostPath, PathPolicy, check_size, is_within, normalize, resolve
 from boxd.policy.plan import Mount, Project
 
 _PYTHON_MANIFESTS = ("pyproject.toml", "requirements.txt", "setup.py", "setup.cfg", "Pipfile", "pylock.toml")
@@ -87,6 +87,9 @@ class _ProjectSearch:
         self._named_project = _join(self._workdir, self._written_project) if self._written_project else None
 
     def run(self) -> ProjectLocation:
+        check_size(self._workdir or "", "cwd")
+        check_size(self._script or self._command.script or "", "args")
+        check_size(self._named_project or self._written_project or "", "args")
         self._check_workdir_is_known()
         source: HostPath | None
         if self._box.host_path:
