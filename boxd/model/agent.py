@@ -3,6 +3,7 @@
 The docstrings of the models are published in the OpenAPI document.
 """
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt, ValidationError, field_validator
@@ -35,8 +36,26 @@ class AgentBinding(Model):
     def has_keys(self) -> bool:
         return bool(self.env or self.headers)
 
+    @property
+    def has_switches(self) -> bool:
+        return self.enabled_tools is not None or bool(self.disabled_tools)
+
+    def tool_filter(self, spec: ServerSpec) -> Callable[[str], bool] | None:
+        """Return a function that tells whether the agent has a tool of that server, or None if it has every tool."""
+        return self._with_switches(spec).tool_filter()
+
+    def _with_switches(self, spec: ServerSpec) -> ServerSpec:
+        """Return the spec with only those tools that both it and this binding allow."""
+        if not self.has_switches:
+            return spec
+        enabled = spec.enabled_tools if self.enabled_tools is None else self.enabled_tools
+        if enabled and spec.enabled_tools is not None:
+            enabled = sorted(set(enabled).intersection(spec.enabled_tools))
+        disabled = [*(spec.disabled_tools or ()), *(self.disabled_tools or ())]
+        return spec.model_copy(update={"enabled_tools": enabled, "disabled_tools": disabled})
+
     def applied_to(self, name: str, spec: ServerSpec) -> ServerSpec:
-        """Return the spec of the server `name` with the agent's keys added.
+        """Return the spec of the server `name` with the agent's keys added, and its tools narrowed to the agent's.
 
         A local server takes `env`, and a remote one takes `headers`. The wrong kind is refused, since ignoring it would
         quietly give the agent the operator's keys.
@@ -50,6 +69,7 @@ class AgentBinding(Model):
                 f"servers.{name}.headers: {name} is a local server.", "Give the agent's keys in `env`."
             )
 
+        spec = self._with_switches(spec)
         if self.env:
             return spec.model_copy(update={"env": spec.env | _escape_values(self.env)})
         if self.headers:
@@ -57,6 +77,10 @@ class AgentBinding(Model):
             kept = {key: value for key, value in (spec.headers or {}).items() if key.lower() not in replaced}
             return spec.model_copy(update={"headers": kept | _escape_values(self.headers)})
         return spec
+
+
+# How an agent in the mode `auto` uses a server that it does not name.
+_PLAIN_BINDING = AgentBinding()
 
 
 def _escape_values(values: dict[str, str]) -> dict[str, str]:
@@ -92,7 +116,7 @@ class AgentSpec(Model):
         """Return how the agent uses a server, or None if the agent does not have that server."""
         binding = self.servers.get(server)
         if self.mode == "auto":
-            return binding or AgentBinding()
+            return binding or _PLAIN_BINDING
         if self.mode == "manual" and binding and binding.enabled:
             return binding
         return None
