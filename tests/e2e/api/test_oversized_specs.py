@@ -43,9 +43,9 @@ def test_an_oversized_path_is_refused_wherever_it_stands(daemon, project, path):
 
 
 def test_a_deep_path_within_the_limit_is_taken(daemon, project):
-    name = daemon.add(specs_with("/a" * 100, project)["script"])
+    name = daemon.add(specs_with("/a" * 100, project)["relative script"])
 
-    assert daemon.request("GET", f"/v1/servers/{name}")["args"][0].endswith("/a.py")
+    assert daemon.request("GET", f"/v1/servers/{name}")["args"][0].endswith("/a.js")
 
 
 def test_an_argument_that_boxd_need_not_follow_may_look_like_such_a_path(daemon, project):
