@@ -81,7 +81,7 @@ class Store:
     async def put_server(self, name: str, spec: ServerSpec) -> None:
         """Save a server, and drop the lists of its old spec. A server that is trusted has no pins."""
         is_new = name not in self.snapshot.servers
-        statements = [Statement("REPLACE INTO servers VALUES (?, ?)", (name, json.dumps(spec.stored())))]
+        statements = [Statement("REPLACE INTO servers (name, spec) VALUES (?, ?)", (name, json.dumps(spec.stored())))]
         if is_new:
             # A crash just after a removal can leave rows of an earlier server that had this name.
             statements += _deletions_about(name, _TABLES_ABOUT_A_SERVER)
@@ -137,7 +137,11 @@ class Store:
         digest = token_digest(secret)
         row = (token.name, digest, token.scope, token.created_at, token.agent, token.expires_at)
         await self._database.in_writer_thread(self._removals.prepare_for, "token", token.name)
-        await self._database.write(Statement("INSERT INTO tokens VALUES (?, ?, ?, ?, ?, ?)", row))
+        await self._database.write(
+            Statement(
+                "INSERT INTO tokens (name, hash, scope, created_at, agent, expires_at) VALUES (?, ?, ?, ?, ?, ?)", row
+            )
+        )
 
         self.snapshot = replace(
             self.snapshot,
@@ -155,7 +159,11 @@ class Store:
 
     async def put_secret(self, name: str, value: str) -> None:
         secret = StoredSecret(value, time.time())
-        await self._database.write(Statement("REPLACE INTO secrets VALUES (?, ?, ?)", (name, value, secret.updated_at)))
+        await self._database.write(
+            Statement(
+                "REPLACE INTO secrets (name, value, updated_at) VALUES (?, ?, ?)", (name, value, secret.updated_at)
+            )
+        )
         await self._database.in_writer_thread(self._database.drop_old_pages)
 
         self.snapshot = replace(self.snapshot, secrets={**self.snapshot.secrets, name: secret})
@@ -214,7 +222,7 @@ def _deletions_about(server: str, tables: Sequence[str]) -> list[Statement]:
 
 
 def _replace_agent(name: str, agent: AgentSpec) -> Statement:
-    return Statement("REPLACE INTO agents VALUES (?, ?)", (name, agent.model_dump_json()))
+    return Statement("REPLACE INTO agents (name, spec) VALUES (?, ?)", (name, agent.model_dump_json()))
 
 
 def _without(mapping: Mapping[str, T], removed: str) -> dict[str, T]:
