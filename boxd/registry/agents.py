@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from boxd.diagnostics import GiveServer
 from boxd.errors import ConflictError, DiskFullError, InvalidSpecError, NotFoundError, no_such_agent
@@ -15,6 +15,7 @@ from boxd.registry.tokens import Tokens
 from boxd.store import Store
 from boxd.tasks import uncancellable
 from boxd.telemetry.monitor import Monitor
+from boxd.tenants import Tenant, tenant_of
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,12 @@ class Caller:
     # The name of the caller's token. None on the Unix socket.
     token: str | None = None
     agent: str | None = None
+    # Who is behind the Unix socket, as in "uid 1000". All its users have the same rights.
+    user: str | None = field(default=None, compare=False)
+
+    @property
+    def tenant(self) -> Tenant:
+        return tenant_of(self.agent, self.token, self.user)
 
 
 class Agents:
