@@ -344,6 +344,13 @@ class DiskFullError(BoxdError):
         )
 
 
+class DamagedError(BoxdError):
+    """The database, one of its records or a backup is not as boxd wrote it."""
+
+    code = "damaged"
+    status = 409
+
+
 class InternalError(BoxdError):
     """An exception that boxd did not expect."""
 

@@ -58,9 +58,22 @@ MIGRATIONS = (
     ALTER TABLE bindings ADD COLUMN tried_with TEXT;
     ALTER TABLE bindings ADD COLUMN try_failure TEXT;
     """,
-    # 6: tokens that expire.
+    # 6: tokens that expire, a checksum for each row, and the tokens that a restore must not bring back.
     """
     ALTER TABLE tokens ADD COLUMN expires_at REAL;
+    ALTER TABLE servers ADD COLUMN checksum INTEGER;
+    ALTER TABLE agents ADD COLUMN checksum INTEGER;
+    ALTER TABLE secrets ADD COLUMN checksum INTEGER;
+    ALTER TABLE tokens ADD COLUMN checksum INTEGER;
+    ALTER TABLE bindings ADD COLUMN checksum INTEGER;
+    ALTER TABLE listings ADD COLUMN checksum INTEGER;
+    ALTER TABLE agent_homes ADD COLUMN checksum INTEGER;
+    ALTER TABLE pins ADD COLUMN checksum INTEGER;
+    ALTER TABLE names ADD COLUMN checksum INTEGER;
+    CREATE TABLE revoked_tokens (hash TEXT PRIMARY KEY) WITHOUT ROWID;
+    CREATE TRIGGER note_revocation AFTER DELETE ON tokens
+    WHEN old.expires_at IS NULL OR old.expires_at > CAST(strftime('%s', 'now') AS REAL)
+    BEGIN INSERT OR IGNORE INTO revoked_tokens VALUES (old.hash); END;
     """,
 )
 
