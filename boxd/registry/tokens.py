@@ -4,11 +4,22 @@ import contextlib
 import secrets
 import time
 
-from boxd.errors import ConflictError, DiskFullError, NotFoundError, no_such_agent
+from boxd.errors import ConflictError, DiskFullError, NotFoundError, UnauthorizedError, no_such_agent
 from boxd.registry.changes import Changes, TokenEnded
 from boxd.store import Store, Token, TokenScope
 from boxd.tasks import uncancellable
 from boxd.telemetry.monitor import Monitor
+
+
+def has_expired(token: Token) -> bool:
+    """Tell whether a token's time is over, by the wall clock, which also runs while a laptop sleeps."""
+    return token.expires_at is not None and token.expires_at <= time.time()
+
+
+def ended_error(token: Token) -> UnauthorizedError:
+    """Build the error for a caller whose token has expired, or else has been revoked."""
+    message = "The token has expired." if has_expired(token) else "The token was revoked."
+    return UnauthorizedError(message, "Ask the daemon's operator for another.")
 
 
 class Tokens:

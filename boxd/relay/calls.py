@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from boxd.errors import BoxdError
 from boxd.protocol.messages import Message, RequestId, get_object, has_id
+from boxd.protocol.trace_context import TraceContext
 from boxd.supervisor.process import ServerProcess
 from boxd.telemetry.history import Call, History
 from boxd.telemetry.redactor import Redactor
@@ -26,6 +27,8 @@ class CallAttempt:
         self.server = server
         self.tool = tool
         self.began = time.monotonic()
+        # The caller's trace context. Whoever knows the call's params sets it.
+        self.context: TraceContext = {}
         self._history = history
         self._agent = agent
         self._is_accounted_for = False

@@ -18,6 +18,9 @@ _KINDS: tuple[AuditKind, ...] = get_args(AuditKind)
 
 # Whose request is being served. A task inherits it, so a process is put down to whoever asked for it.
 caller: ContextVar[str] = ContextVar("caller", default="daemon")
+# The name of that request's token, and the agent that it acts for. Both are set only once they are known to exist.
+caller_token: ContextVar[str | None] = ContextVar("caller_token", default=None)
+caller_agent: ContextVar[str | None] = ContextVar("caller_agent", default=None)
 
 
 class Audit:

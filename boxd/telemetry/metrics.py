@@ -12,6 +12,7 @@ from prometheus_client import (
 )
 
 from boxd import __version__
+from boxd.telemetry.loop_holds import LoopHolds
 
 # In seconds, from a quick start to a long first install.
 _START_BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 600)
@@ -30,6 +31,7 @@ class Metrics:
         ProcessCollector(registry=registry)
         about = Info("boxd", "The daemon.", registry=registry)
         about.info({"version": __version__, "backend": backend})
+        self.loop_holds = LoopHolds(registry)
 
         # What there is now. `daemon/wiring.py` gives each gauge the function that reads it.
         self.sessions = Gauge("boxd_sessions", "Open sessions, idle ones included.", registry=registry)

@@ -45,7 +45,14 @@ class ProgressReporter:
     """
 
     def __init__(
-        self, log_name: str, logs: Logs | None, listener: Listener, *, is_saved: bool = False, reads_logs: bool = True
+        self,
+        log_name: str,
+        logs: Logs | None,
+        listener: Listener,
+        *,
+        is_saved: bool = False,
+        reads_logs: bool = True,
+        agent: str | None = None,
     ) -> None:
         self.phase: Phase = "policy"
         self.is_saved = is_saved
@@ -56,6 +63,7 @@ class ProgressReporter:
 
         self._log_name = log_name
         self._logs = logs
+        self._agent = agent
         self._listener = listener
         self._reads_logs = reads_logs
         self._output_listener: Listener | None = None
