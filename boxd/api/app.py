@@ -11,6 +11,7 @@ from starlette.types import ASGIApp
 
 from boxd.api import access, admin, agents, drafts, files, mcp, relay, servers, shell, tools
 from boxd.api.auth import Authenticator, request_line
+from boxd.api.loop_watch import watch_the_loop
 from boxd.api.openapi import build_document, describe_json
 from boxd.api.replies import error_response
 from boxd.api.schemas.diagnostics import ErrorReply
@@ -60,7 +61,7 @@ def make_app(services: Services, controls: DaemonControls, *more_routers: APIRou
         app.include_router(router)
     for error_class in (BoxdError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(error_class, _reply_to_error)
-    return Authenticator(app, services)
+    return watch_the_loop(Authenticator(app, services), services.monitor.metrics.loop_holds)
 
 
 async def _reply_to_error(connection: HTTPConnection, error: Exception) -> Response:

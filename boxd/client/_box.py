@@ -172,9 +172,13 @@ class Box:
         """Delete an agent, and revoke its tokens."""
         await _http.request(self._address, "DELETE", route("agents", name))
 
-    async def create_token(self, name: str, *, agent: str | None = None) -> str:
-        """Create a token that can use the saved servers, and return it. With `agent`, it can use only that agent's."""
-        reply = await self._request_object("POST", "/v1/tokens", {"name": name, "agent": agent})
+    async def create_token(self, name: str, *, agent: str | None = None, expires_in_sec: float | None = None) -> str:
+        """Create a token that can use the saved servers, and return it. With `agent`, it can use only that agent's.
+
+        After `expires_in_sec` it is refused, and its connections are closed.
+        """
+        body = {"name": name, "agent": agent, "expires_in_sec": expires_in_sec}
+        reply = await self._request_object("POST", "/v1/tokens", body)
         return str(reply["token"])
 
     async def remove_token(self, name: str) -> None:

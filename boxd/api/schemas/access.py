@@ -1,6 +1,6 @@
 """The shapes of tokens, secrets, the audit log, and the console's sign-ins."""
 
-from typing import Annotated, Literal, Required
+from typing import Annotated, Literal, NotRequired, Required
 
 from typing_extensions import TypedDict
 
@@ -16,6 +16,7 @@ class TokenRightsJson(TypedDict):
     scope: Annotated[TokenScope, about("Which routes it may use.")]
     admin: Annotated[bool, about("Whether its scope is `admin`.")]
     agent: Annotated[str | None, about("The agent that it is tied to, if any.")]
+    expires_at: NotRequired[Annotated[float | None, about("When it expires, in seconds since 1970. Null if never.")]]
 
 
 class TokenJson(TokenRightsJson):
@@ -83,7 +84,8 @@ class AuditEntryJson(TypedDict, total=False):
     servers: Annotated[str, about("The servers that an agent has bindings for, with commas between them.")]
     token: Annotated[str, about("The name of a token.")]
     scope: Annotated[TokenScope, about("The scope of a new token.")]
-    connections: Annotated[int, about("How many connections were closed when a token was revoked.")]
+    connections: Annotated[int, about("How many connections were closed when a token ended.")]
+    expires_at: Annotated[int, about("When a new token expires, in seconds since 1970.")]
     secret: Annotated[str, about("The name of a secret.")]
     path: Annotated[str, about("A file that was read from a kept HOME.")]
     image: Annotated[str, about("The name of an image that was built.")]

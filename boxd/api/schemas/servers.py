@@ -146,6 +146,7 @@ class LogEntryJson(TypedDict):
     time: Annotated[float, about("When it was written, in seconds since 1970.")]
     source: Annotated[str, about("Where it comes from: `stderr`, `stdout`, `boxd`, or a phase such as `install`.")]
     text: Annotated[str, about("The line, with the server's keys masked.")]
+    agent: NotRequired[Annotated[str, about("The agent whose process it is about.")]]
     notice: NotRequired[Annotated[NoticeJson, about("The line as data, if it is a warning.")]]
 
 
