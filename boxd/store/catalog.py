@@ -9,6 +9,9 @@ from boxd.store.memory_table import MemoryTable
 
 Items = list[dict[str, Any]]
 
+LISTING_VALUE_COLUMNS = ("items", "source")
+PIN_VALUE_COLUMNS = ("tools", "state")
+
 # Stands in a list's key for all the agents that have no lists of their own. The methods below write it None.
 _EVERYONE = ""
 
