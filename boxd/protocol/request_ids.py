@@ -95,6 +95,9 @@ class RequestIds(Generic[RequestT]):
         requests = self._by_client.get(client, {}).get(request_id)
         return requests[0] if requests else None
 
+    def oldest_first(self) -> list[RequestT]:
+        return list(self._by_server_id.values())
+
     def requests_of(self, client: int) -> list[RequestT]:
         by_id = self._by_client.get(client, {})
         return list(itertools.chain.from_iterable(by_id.values()))

@@ -44,6 +44,7 @@ from boxd.protocol.subscriptions import (
 )
 from boxd.protocol.tool_filters import has_respelt_key, is_a_listing, requires_tasks
 from boxd.protocol.versions import LISTEN, SUBSCRIPTION_KEY, Greeting
+from boxd.relay.questions import ELICIT, Questions
 
 MAX_OPEN_FOR_A_CLIENT = 1000
 
@@ -104,6 +105,7 @@ class SharedRouter:
         self.greeting: Greeting | None = None
         # Whether the process has been asked for anything but its lists.
         self.has_served_more_than_lists = False
+        self.questions = Questions()
         self._is_fragile = False
         self._requests = RequestIds[_SharedRequest]()
         self._client_subscriptions = ClientSubscriptions()
@@ -144,6 +146,7 @@ class SharedRouter:
         """Fail every open request, with the reply that `error_for` gives for its client and id. None is sent again."""
         self.greeting = None
         self._server_subscriptions = ServerSubscriptions(self.next_id)
+        self.questions.forget_process()
 
         out = Deliveries()
         for lost in self._requests.remove_all():
@@ -156,6 +159,7 @@ class SharedRouter:
         out = Deliveries()
         for asked in self._requests.requests_of(client):
             self._cancel(asked, "The client has left.", out)
+        out.to_server += self.questions.leave(client)
         self._client_subscriptions.end_all_of(client)
         self._follow_resources(out)
         return out
@@ -175,6 +179,8 @@ class SharedRouter:
             reply = self._take_request(client, message, wants_whole_lists, out)
             if reply:
                 out.to_clients.append(Addressed(client, reply))
+        else:
+            out.to_server += self.questions.answer(client, message)
         return out
 
     def from_server(self, message: Message) -> Deliveries:
@@ -182,6 +188,8 @@ class SharedRouter:
         out = Deliveries()
         if "method" not in message:
             self._take_reply(message, out)
+        elif has_id(message) and message["method"] == ELICIT:
+            self._take_question(message, out)
         elif has_id(message):
             out.to_server.append(_answer_for_the_server(message))
         else:
@@ -216,6 +224,8 @@ class SharedRouter:
         if asked.method == "ping" and not asked.is_modern:
             return result_reply(asked.id, {})
         if asked.method == "initialize":
+            if "elicitation" in get_object(params, "capabilities"):
+                self.questions.admit(client, conversation=client)
             self._client_subscriptions.interest_of(Subscriber(client)).lists = set(versions.LISTS)
             return result_reply(asked.id, self._greeting.as_handshake(params.get("protocolVersion")))
         return self._refusal_of(asked, params) or self._serve(asked, params, out)
@@ -350,6 +360,9 @@ class SharedRouter:
 
     def _cancel(self, asked: _SharedRequest, reason: object, out: Deliveries) -> None:
         self._requests.remove(asked)
+        self.questions.note_cancellation(asked.client, asked.server_id, asked.method)
+        if not self._requests.count_for(asked.client):
+            out.to_server += self.questions.withdraw_from(asked.client)
         if self._is_fragile:
             return
         params: Message = {"requestId": asked.server_id}
@@ -385,7 +398,16 @@ class SharedRouter:
             reply = _translate_result(asked, message.get("result"), self._greeting)
         out.to_clients.append(Addressed(asked.client, reply))
 
+    def _take_question(self, message: Message, out: Deliveries) -> None:
+        methods_by_client: dict[int, list[str]] = {}
+        for asked in self._requests.oldest_first():
+            methods_by_client.setdefault(asked.client, []).append(asked.method)
+        routing = self.questions.ask(message, methods_by_client)
+        out.to_clients += routing.to_clients
+        out.to_server += routing.to_server
+
     def _take_reply_for_no_client(self, message: Message, out: Deliveries) -> None:
+        self.questions.note_late_reply(message)
         if message.get("id") is None:
             out.to_log.append(dump(message))
         elif get_object(message, "error").get("code") != METHOD_NOT_FOUND:
@@ -484,7 +506,7 @@ def _answer_for_the_server(message: Message) -> Message:
     """Answer a request of the server's. No client is asked, since it does not say which client's call it is for."""
     if message["method"] == "ping":
         return result_reply(message["id"], {})
-    return error_reply(message["id"], METHOD_NOT_FOUND, "A shared process cannot ask anything of its clients.")
+    return error_reply(message["id"], METHOD_NOT_FOUND, "A shared process cannot ask that of its clients.")
 
 
 def _translate_result(asked: _SharedRequest, result: object, greeting: Greeting) -> Message:
