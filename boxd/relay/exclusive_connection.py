@@ -85,6 +85,11 @@ class ExclusiveConnection:
             self.calls,
             self._screen,
         )
+        lease.has_calls = lambda: self._exchange.owed_replies
+
+    @property
+    def idle_since(self) -> float | None:
+        return None if self._exchange.owed_replies else self._lease.used_at
 
     async def wait_until_ready(self) -> None:
         if not await self.process.started():

@@ -30,6 +30,7 @@ from boxd.supervisor.supervisor import Supervisor
 from boxd.supervisor.warm import WarmPool
 from boxd.tasks import Tasks, Wakeup, in_background
 from boxd.telemetry.history import History
+from boxd.tenants import Tenant
 
 # What a message in a client's inbox is reckoned to cost, beside its text.
 _MESSAGE_OVERHEAD_BYTES = 1000
@@ -106,6 +107,7 @@ class SharedProcess:
 
         self._clients: dict[int, SharedClient] = {}
         self._client_numbers = itertools.count()
+        self._tenants: set[Tenant] = set()
         # How many clients wait for a process now.
         self._waiting_count = 0
 
@@ -154,6 +156,7 @@ class SharedProcess:
         number = next(self._client_numbers)
         client = SharedClient(self, number, is_admin=caller.admin, holds=holds, lists_only=lists_only)
         self._clients[number] = client
+        self._tenants.add(caller.tenant)
         if not lists_only:
             self.is_wanted = True
         self._update_idleness()
@@ -283,6 +286,7 @@ class SharedProcess:
         """Run one process. `probed` is the one that has just died while it was probed."""
         lease = await self._context.warm.acquire(self._reference, Caller(agent=self.key.agent), self._report_progress)
         self._lease = lease
+        lease.shared_by = self._tenants
         if probed:
             lease.process.continue_start_of(probed)
         if self._closed_with:

@@ -1,6 +1,7 @@
 """A client's hold on one process."""
 
 import asyncio
+from collections.abc import Callable, Collection
 from signal import Signals
 
 from boxd import backends, clock
@@ -10,6 +11,7 @@ from boxd.supervisor.output import read_fairly
 from boxd.supervisor.process import ServerProcess
 from boxd.supervisor.request import Purpose
 from boxd.tasks import is_done_within
+from boxd.tenants import Tenant, current_tenant
 
 # How much of a client's first input is kept, for a second program that may have to be sent it again.
 _MAX_KEPT_BYTES = 8 * MEGABYTE
@@ -25,6 +27,13 @@ class Lease:
     def __init__(self, process: ServerProcess) -> None:
         self.process = process
         self.is_released = False
+        # A warm process was asked for by the daemon, and is its client's from now on.
+        self.tenant = current_tenant.get() if process.request.purpose is Purpose.WARM else process.request.tenant
+        # For a shared process, the tenants that have used it.
+        self.shared_by: Collection[Tenant] = ()
+        # Whether the process owes a reply, and when it was last sent anything.
+        self.has_calls: Callable[[], bool] = lambda: True
+        self.used_at = clock.now()
         # Set while the process could be stopped with no harm to a call.
         self.idle_since: float | None = None
         # Set while the holder tries a method that old servers die of. An exit is then no sign of a crash loop.
@@ -61,6 +70,7 @@ class Lease:
         """
         stdin = self._handle.stdin
         stdin.write(data)
+        self.used_at = clock.now()
         if self._kept_input is not None:
             self._kept_input += data
             if len(self._kept_input) > _MAX_KEPT_BYTES:

@@ -349,7 +349,7 @@ class ServerProcess:
             logging_stderr = helpers.spawn(self._log_stderr(handle.stderr))
         try:
             try:
-                await first_of(handle.wait(), self._until_stop_is_requested())
+                await first_of(handle.wait(), self.until_stop_is_requested())
             finally:
                 # While a second program may follow, a request to stop must still be heard.
                 self._is_exiting = self._fallback is None
@@ -365,7 +365,7 @@ class ServerProcess:
         self.has_answered = True
         self.progress.enter_run_phase()
 
-    async def _until_stop_is_requested(self) -> None:
+    async def until_stop_is_requested(self) -> None:
         await self._is_stop_requested.wait()
 
     async def _log_stderr(self, stderr: backends.ByteReader) -> None:
