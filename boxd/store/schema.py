@@ -58,7 +58,7 @@ MIGRATIONS = (
     ALTER TABLE bindings ADD COLUMN tried_with TEXT;
     ALTER TABLE bindings ADD COLUMN try_failure TEXT;
     """,
-    # 6: tokens that expire, a checksum for each row, and the tokens that a restore must not bring back.
+    # 6: tokens that expire, a checksum for each row, pinned instructions, and the tokens that a restore must refuse.
     """
     ALTER TABLE tokens ADD COLUMN expires_at REAL;
     ALTER TABLE servers ADD COLUMN checksum INTEGER;
@@ -69,6 +69,7 @@ MIGRATIONS = (
     ALTER TABLE listings ADD COLUMN checksum INTEGER;
     ALTER TABLE agent_homes ADD COLUMN checksum INTEGER;
     ALTER TABLE pins ADD COLUMN checksum INTEGER;
+    ALTER TABLE pins ADD COLUMN instructions TEXT;
     ALTER TABLE names ADD COLUMN checksum INTEGER;
     CREATE TABLE revoked_tokens (hash TEXT PRIMARY KEY) WITHOUT ROWID;
     CREATE TRIGGER note_revocation AFTER DELETE ON tokens
