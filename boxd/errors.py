@@ -351,6 +351,14 @@ class DamagedError(BoxdError):
     status = 409
 
 
+class DiskLimitError(BoxdError):
+    """A server's files take more of the disk than its `disk_mb` allows."""
+
+    code = "disk_limit"
+    status = 507
+    phase = "run"
+
+
 class InternalError(BoxdError):
     """An exception that boxd did not expect."""
 

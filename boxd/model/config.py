@@ -39,6 +39,7 @@ class DaemonLimits(Model):
     max_body_mb: PositiveInt = 1
     max_project_mb: PositiveInt = 512
     max_cache_mb: PositiveInt = 10240
+    min_free_mb: PositiveInt = 1024
     max_logs_mb: PositiveInt = 256
     max_audit_mb: PositiveInt = 30
     session_idle_sec: Seconds = 300
@@ -64,6 +65,7 @@ class InstallConfig(Model):
     cpus: Cpus = 4
     memory_mb: Megabytes = 2048
     pids_limit: Pids = 1024
+    disk_mb: Megabytes = 16384
 
 
 class GateConfig(Model):

@@ -173,7 +173,7 @@ class Plan:
     startup_timeout_sec: float
     # Empty if the plan was made without advice.
     warnings: tuple[Notice, ...]
-    # The most that its kept HOME may hold. None if it keeps none.
+    # The most that its kept HOME may hold, and likewise its writable root. None if it has neither.
     disk_mb: int | None = None
     # A file that the server would keep beside its own code, where it cannot write. It is pointed at its kept HOME.
     data_in_home: DataFile | None = None
