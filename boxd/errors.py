@@ -282,6 +282,14 @@ class ProtocolError(BoxdError):
     phase = "run"
 
 
+class ServerFrozenError(BoxdError):
+    """A shared process answered nothing any more, and was killed."""
+
+    code = "server_frozen"
+    status = 504
+    phase = "run"
+
+
 class ToolTimeoutError(BoxdError):
     """A tool call was not answered in time."""
 
