@@ -207,6 +207,8 @@ class RateLimitedError(BoxdError):
     code = "rate_limited"
     status = 429
     phase = "run"
+    # The seconds until the agent may call again.
+    retry_after_sec = 1
 
 
 class BackendUnavailableError(BoxdError):
