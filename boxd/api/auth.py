@@ -46,7 +46,7 @@ class Authenticator:
             return
 
         scope["state"]["token"] = token
-        await self._served_requests.serve(token.name if token else None, self._app, scope, receive, send)
+        await self._served_requests.serve(token, self._app, scope, receive, send)
 
     def _admit(self, connection: HTTPConnection) -> Token | None:
         """Return the request's token, or None if it needs none. Raises if the request is refused."""

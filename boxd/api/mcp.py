@@ -20,6 +20,7 @@ from boxd.api.parameters import (
 from boxd.api.schemas.catalog import JsonRpcReply
 from boxd.api.schemas.diagnostics import ErrorReply
 from boxd.api.services import services_of
+from boxd.api.trace_headers import with_header_context
 
 router = Router(prefix="/v1", tags=["mcp"])
 
@@ -61,7 +62,7 @@ async def server_over_http(request: Request, name: str, agent: AgentQuery = None
     # Each tool call comes through here, and FastAPI would take long to resolve these as parameters one by one.
     caller = await get_caller(request, agent)
     name = await get_usable_name(request, name, caller)
-    body = await read_message_body(request)
+    body = with_header_context(request.headers, await read_message_body(request))
 
     streamable = await services_of(request).streamable.get()
     app = await streamable.for_server(request, body, name, caller)
@@ -72,6 +73,7 @@ async def catalog_over_http(
     services: ServicesParam, request: Request, selection: SelectionParam, body: MessageBody
 ) -> Response:
     """Speak MCP to one merged server, which has the tools, resources and prompts of every enabled server."""
+    body = with_header_context(request.headers, body)
     streamable = await services.streamable.get()
     app = await streamable.for_catalog(request, body, selection)
     return _DelegatedResponse(app, body)

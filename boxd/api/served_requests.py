@@ -11,6 +11,8 @@ from websockets.frames import CloseCode
 
 from boxd.api.replies import error_response
 from boxd.errors import UnauthorizedError
+from boxd.registry.tokens import ended_error
+from boxd.store import Token
 
 # How long a client has to take the message that its token was revoked.
 _CLOSE_WAIT_SEC = 5
@@ -51,20 +53,20 @@ class ServedRequests:
                 request.deadline.reschedule(0)
         return len(requests)
 
-    async def serve(self, token: str | None, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    async def serve(self, token: Token | None, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
         """Have the app serve one request. If its token is dismissed meanwhile, cancel it and tell the client why."""
         response = _WatchedResponse(send)
         try:
             async with asyncio.timeout(None) as deadline:
-                with self._tracking(_ServedRequest(token, deadline)):
+                with self._tracking(_ServedRequest(token.name if token else None, deadline)):
                     await app(scope, receive, response.send if token else send)
         except TimeoutError:
-            if not deadline.expired():
+            if token is None or not deadline.expired():
                 raise
             # The client may have left, may read nothing, or may have had its whole reply.
             with contextlib.suppress(OSError, RuntimeError):
                 async with asyncio.timeout(_CLOSE_WAIT_SEC):
-                    await response.end_as_revoked(scope, receive)
+                    await response.end_with(ended_error(token), scope, receive)
 
     @contextlib.contextmanager
     def _tracking(self, request: _ServedRequest) -> Iterator[None]:
@@ -91,9 +93,8 @@ class _WatchedResponse:
         await self._send(message)
         self._has_begun = True
 
-    async def end_as_revoked(self, scope: Scope, receive: Receive) -> None:
-        """Tell the client that its token was revoked, in whichever form the response still allows."""
-        error = UnauthorizedError("The token was revoked.", "Ask the daemon's operator for another.")
+    async def end_with(self, error: UnauthorizedError, scope: Scope, receive: Receive) -> None:
+        """Tell the client why its token has ended, in whichever form the response still allows."""
         reply = error_response(error)
         if not self._has_begun:
             await reply(scope, receive, self._send)

@@ -108,7 +108,9 @@ class Supervisor:
         server = request.server
         process = ServerProcess(
             request,
-            ProgressReporter(server.label, self._logs, listener, is_saved=server.is_saved, reads_logs=reads_logs),
+            ProgressReporter(
+                server.label, self._logs, listener, is_saved=server.is_saved, reads_logs=reads_logs, agent=server.agent
+            ),
             self._monitor.watch(server.label, saved=server.is_saved),
             pins=self._pins.for_server(server.name) if server.is_saved else None,
             version=self._pins.current_version(server.name) if server.is_saved else ServerVersion(""),
