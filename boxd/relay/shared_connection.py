@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import dataclass
 
+from boxd import clock
 from boxd.errors import BoxdError, InputEndedError
 from boxd.model.config import MEGABYTE
 from boxd.protocol.messages import CANCELLED, Frame, Message, boxd_error_reply, get_object, parse, unreadable
@@ -55,6 +56,11 @@ class SharedConnection:
         self._queue = Mailbox[_QueuedMessage]()
         # The requests that have been queued, until each is sent or cancelled.
         self._unsent: list[_QueuedMessage] = []
+        self._used_at = clock.now()
+
+    @property
+    def idle_since(self) -> float | None:
+        return self._used_at if self._has_had_all_replies() else None
 
     async def wait_until_ready(self) -> None:
         self._shared_client.listener = self._listener
@@ -100,6 +106,7 @@ class SharedConnection:
     async def _queue_from_client(self) -> None:
         """Run until the client leaves."""
         while (text := await self._client.receive()) is not None:
+            self._used_at = clock.now()
             messages = parse(text)
             if not messages:
                 self._shared.deliver(self._shared_client, unreadable(messages))
