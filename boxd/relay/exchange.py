@@ -45,11 +45,14 @@ class Exchange:
         mask: Callable[[str], str] | None = None,
         calls: Calls | None = None,
         screen: ToolScreen | None = None,
+        *,
+        is_editable: bool = False,
     ) -> None:
         """Each optional argument adds a rule.
 
         `is_enabled` tells which tools the client may have, and `mask` is applied to the text of the server's errors.
         `calls` records the calls of tools, and `screen` holds back the tools that are new or have changed.
+        A server that `is_editable` has `tool_rules` in any case, since an edit may give it some.
         """
         # Whether the server has sent any JSON-RPC yet.
         self.server_spoke = False
@@ -61,7 +64,16 @@ class Exchange:
         # A line of up to twice the limit is still parsed, so that only the request that it answers has to fail.
         self._lines = StdoutLines(2 * max_message_bytes)
         self._requests = OpenRequests(calls)
-        self._tool_rules = ToolRules(is_enabled, screen, self._requests) if is_enabled or screen else None
+        has_rules = is_enabled or screen or is_editable
+        self._tool_rules = ToolRules(is_enabled, screen, self._requests) if has_rules else None
+
+    @property
+    def tool_rules(self) -> ToolRules | None:
+        return self._tool_rules
+
+    def is_open(self, request_id: RequestId) -> bool:
+        """Tell whether the client has a request of that id open."""
+        return request_id in self._requests.methods
 
     @property
     def waiting(self) -> bool:

@@ -4,7 +4,7 @@ The process is given only messages that are built here, under ids that are chose
 a legacy protocol version (see `boxd.protocol.versions`), and a client of the other kind gets a translation.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from boxd.errors import CapacityError, ProtocolError
@@ -37,6 +37,7 @@ from boxd.protocol.subscriptions import (
     UPDATED,
     Addressed,
     ClientSubscriptions,
+    Interest,
     ServerSubscriptions,
     Subscriber,
     changed_list,
@@ -92,6 +93,8 @@ class _SharedRequest(ClientRequest):
     wants_whole_lists: bool
     # The resource that it subscribes to, if it is a resources/subscribe for a legacy process.
     subscribed_uri: str | None = None
+    # What it wants to hear of, if it is a subscriptions/listen for a modern process.
+    interest: Interest | None = None
 
 
 class SharedRouter:
@@ -152,6 +155,34 @@ class SharedRouter:
         for lost in self._requests.remove_all():
             self._undo_subscription(lost)
             out.to_clients.append(Addressed(lost.client, error_for(lost.client, lost.id)))
+        return out
+
+    def hand_over(self, clients: Iterable[int]) -> "SharedRouter":
+        """Return the router for a process that takes this one's place. It gets all the subscriptions of `clients`.
+
+        This router goes on with the other requests that are open.
+        """
+        successor = SharedRouter()
+        successor._client_subscriptions = self._client_subscriptions
+        self._client_subscriptions = ClientSubscriptions()
+        for asked in [asked for client in clients for asked in self._requests.requests_of(client)]:
+            if asked.interest is None:
+                continue
+            self._requests.remove(asked)
+            interest = successor._client_subscriptions.interest_of(Subscriber(asked.client, asked.id))
+            interest.lists = asked.interest.lists
+            interest.uris = asked.interest.uris
+        return successor
+
+    def announce_changed_tools(self, clients: Iterable[int]) -> Deliveries:
+        """Tell each subscriber that boxd has changed which tools it gets. `clients` are all that there are."""
+        method = "notifications/tools/list_changed"
+        out = Deliveries(to_clients=list(self._client_subscriptions.distribute(method, {}, None)))
+        for client in clients:
+            for asked in self._requests.requests_of(client):
+                if asked.interest and "tools" in asked.interest.lists:
+                    stamp = {"_meta": {SUBSCRIPTION_KEY: asked.id}}
+                    out.to_clients.append(Addressed(client, notification(method, stamp)))
         return out
 
     def leave(self, client: int) -> Deliveries:
@@ -280,6 +311,8 @@ class SharedRouter:
             if asked.method == LISTEN:
                 return self._listen_to_a_legacy_process(asked, get_object(params, "notifications"), out)
             params = self._translate_params(params)
+        elif asked.method == LISTEN:
+            asked.interest = _interest_in(get_object(params, "notifications"))
         self._forward(asked, params, out)
         return None
 
@@ -490,6 +523,13 @@ def _could_be_misread(method: object, params: Message) -> bool:
     if not isinstance(method, str) or method.strip().casefold().startswith("notifications/"):
         return True
     return has_respelt_key(params, "_meta") or has_respelt_key(get_object(params, "_meta"), "progressToken")
+
+
+def _interest_in(wanted: Message) -> Interest:
+    """Read what a `subscriptions/listen` asks for."""
+    uris = wanted.get("resourceSubscriptions") or []
+    lists = {kind for kind in versions.LISTS if wanted.get(f"{kind}ListChanged")}
+    return Interest(lists, set(uris) if _is_a_list_of_uris(uris) else set())
 
 
 def _is_a_list_of_uris(value: object) -> bool:
