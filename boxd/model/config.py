@@ -37,6 +37,7 @@ class DaemonLimits(Model):
     max_http_sessions: PositiveInt = 1024
     max_message_mb: PositiveInt = 64
     max_body_mb: PositiveInt = 1
+    max_buffer_mb: PositiveInt = 384
     max_project_mb: PositiveInt = 512
     max_cache_mb: PositiveInt = 10240
     min_free_mb: PositiveInt = 1024
