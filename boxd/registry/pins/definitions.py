@@ -5,7 +5,6 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 # One entry of a server's answer to `tools/list`.
@@ -20,26 +19,36 @@ class ToolKey(NamedTuple):
     client: str | None
 
 
-@dataclass(frozen=True)
+@dataclass(init=False, slots=True)
 class Definition:
-    """A tool as a server has offered it, and to whom. The names of its fields are stored."""
+    """A tool as a server has offered it, and to whom. The names of its constructor's arguments are stored.
 
-    tool: Tool
+    It keeps only the tool's text. Parsed, all the pins would be enough objects to make each garbage collection slow.
+    """
+
+    name: str
+    # The tool's canonical text. Whether a tool is accepted depends on this alone.
+    text: str
     # Set if the process had that agent's own keys or HOME.
-    agent: str | None = None
+    agent: str | None
     # The protocol version and the capabilities of the client, by which a server may choose what it offers.
-    client: str | None = None
+    client: str | None
     # Whether the process had run a call before. Its list then says nothing of what a new process would offer.
-    after_use: bool = False
+    after_use: bool
+
+    def __init__(
+        self, tool: Tool, agent: str | None = None, client: str | None = None, after_use: bool = False
+    ) -> None:
+        self.name = str(tool["name"])
+        self.text = canonical(tool)
+        self.agent = agent
+        self.client = client
+        self.after_use = after_use
 
     @property
-    def name(self) -> str:
-        return str(self.tool["name"])
-
-    @cached_property
-    def text(self) -> str:
-        """The tool's canonical text. Whether a tool is accepted depends on this alone."""
-        return canonical(self.tool)
+    def tool(self) -> Tool:
+        """All of the definition that counts for the pins."""
+        return dict(json.loads(self.text))
 
     @property
     def key(self) -> ToolKey:
