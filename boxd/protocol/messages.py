@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from boxd.errors import BOXD_ERROR, BoxdError
+from boxd.protocol.long_text import VALUE_BYTES
 from boxd.protocol.mending import mend, parse_strictly
 
 PARSE_ERROR = -32700
@@ -18,8 +19,13 @@ PROGRESS = "notifications/progress"
 # An id is remembered while its request is open, so a longer one does not count as an id.
 MAX_ID_CHARS = 1024
 
+_STRICT_ENCODER = json.JSONEncoder(allow_nan=False, default=repr)
+
 Message = dict[str, Any]
 RequestId = str | int | float
+# The text of a frame, and the same as a line for a server's stdin.
+Text = str
+Line = bytes
 
 
 @dataclass(slots=True)
@@ -82,6 +88,36 @@ def dump(value: object) -> str:
     except ValueError:
         # Even valid input can lead here, since a number such as 1e999 is parsed as infinity.
         return mend(json.dumps(value, separators=(",", ":")))
+
+
+def write(value: Message | list[Message]) -> Text:
+    """Write a message or a batch for its receiver."""
+    return dump(value)
+
+
+def line_of(text: Text) -> Line:
+    """Return a frame's text as a line for a server."""
+    # In valid JSON a raw line break can only stand between tokens, where a space means the same.
+    return text.replace("\n", " ").replace("\r", " ").encode() + b"\n"
+
+
+def pieces_of(text: Text) -> list[bytes]:
+    """Return a frame's text as UTF-8."""
+    return [text.encode()]
+
+
+def is_plain_json(message: Message) -> bool:
+    """Tell whether a message is free of NaN, infinities and nesting that is too deep to write."""
+    try:
+        _STRICT_ENCODER.encode(message)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def weight_of(text: Text) -> int:
+    """Return about how much memory a frame takes once it is parsed."""
+    return len(text) + VALUE_BYTES * (text.count(",") + text.count("[") + text.count("{"))
 
 
 def has_id(message: Message, key: str = "id") -> bool:

@@ -10,6 +10,10 @@ class StdoutLines:
         self._max_line_bytes = max_line_bytes
         self._unfinished = bytearray()
 
+    @property
+    def held_bytes(self) -> int:
+        return len(self._unfinished)
+
     def feed(self, data: bytes) -> list[bytes]:
         """Return the lines that this piece completes, without their line feeds. An empty piece ends the stream."""
         if self.overflowed:

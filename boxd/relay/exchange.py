@@ -11,6 +11,7 @@ from boxd.protocol.messages import (
     Frame,
     Message,
     RequestId,
+    Text,
     error_reply,
     get_object,
     has_id,
@@ -27,6 +28,8 @@ from boxd.relay.routed import Routed
 from boxd.relay.tool_rules import ToolRules
 from boxd.relay.tool_screen import ToolScreen
 
+# What an open request is reckoned to cost, with the longest id.
+_OPEN_REQUEST_BYTES = 1500
 _MENDED = (
     "A message had NaN, half of a surrogate pair or very deep nesting, and was mended so that clients can read it."
 )
@@ -95,7 +98,12 @@ class Exchange:
         """Whether a line of stdout has been too long to keep. Nothing more from the server can then be understood."""
         return self._lines.overflowed
 
-    def from_client(self, *texts: str) -> Routed:
+    @property
+    def held_bytes(self) -> int:
+        """About how much memory the unfinished line of stdout and the open requests take."""
+        return self._lines.held_bytes + _OPEN_REQUEST_BYTES * len(self._requests.methods)
+
+    def from_client(self, *texts: Text) -> Routed:
         """Take the text of the client's next frames."""
         routed = Routed()
         for text in texts:

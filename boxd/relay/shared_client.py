@@ -56,6 +56,8 @@ class SharedClient:
         on_event: Callable[[Message], Awaitable[None]] | None = None,
         request_id: RequestId | None = None,
         attempt: CallAttempt | None = None,
+        *,
+        keeps_bulk: bool = False,
     ) -> Message:
         """Send a request, starting the process if need be, and return the reply.
 
