@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from boxd.diagnostics import GiveServer
 from boxd.errors import ConflictError, DiskFullError, InvalidSpecError, NotFoundError, no_such_agent
-from boxd.model.agent import AgentBinding, AgentSpec, parse_agent
+from boxd.model.agent import AgentBinding, AgentLimits, AgentSpec, parse_agent
 from boxd.model.raw import check_name, merge_patch
 from boxd.model.server import ServerSpec
 from boxd.provision.homes import KeptHomes
@@ -53,6 +53,11 @@ class Agents:
         if agent is None:
             raise no_such_agent(name)
         return agent
+
+    def limits_of(self, name: str) -> AgentLimits:
+        """An agent's own limits as they are now. One that has just been removed has none."""
+        agent = self.all().get(name)
+        return agent.limits if agent else AgentLimits()
 
     def servers_of(self, agent: str | None) -> Mapping[str, ServerSpec]:
         """The servers that an agent has, enabled or not. Without an agent, every saved server."""
