@@ -46,6 +46,7 @@ from boxd.registry.unsaved import UnsavedServers
 from boxd.relay.connector import Connector
 from boxd.relay.shared_processes import SharedProcesses
 from boxd.store import Store
+from boxd.supervisor import buffers
 from boxd.supervisor.crash_loops import CrashLoops
 from boxd.supervisor.launcher import Launcher
 from boxd.supervisor.preparer import Preparer
@@ -135,6 +136,8 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
     logs = Logs(home.state / "logs", config)
     metrics = Metrics(backend.name)
     history = History(home.state / "calls", config)
+    buffers.budget.limits = lambda: config().limits
+    buffers.budget.on_cut_off = lambda error: monitor.record_refusal(error.code, error.message)
     monitor = Monitor(Audit(home.state / "audit", config), metrics, history)
 
     # Provisioning.
