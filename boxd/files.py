@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import stat
 import time
 from collections.abc import Iterator, Set
@@ -14,6 +15,8 @@ MAX_ENTRIES = 200_000
 CACHES = frozenset(("__pycache__", ".cache", ".tox", ".nox", ".mypy_cache", ".pytest_cache", ".ruff_cache"))
 
 _SETTLED_NS = 100_000_000
+_SPARE_ROOM = "spare-room"
+_SPARE_ROOM_BYTES = 8 * 1024 * 1024
 
 
 class UnknownFingerprintError(Exception):
@@ -70,3 +73,25 @@ def short_path(path: Path) -> Iterator[str]:
         yield f"/proc/self/fd/{directory}/{path.name}"
     finally:
         os.close(directory)
+
+
+def keep_spare_room(state: Path) -> None:
+    """Make a file that does nothing but take up some of the disk, if it is missing and the disk has room to spare."""
+    path = state / _SPARE_ROOM
+    if path.exists():
+        return
+    with contextlib.suppress(OSError):
+        disk = shutil.disk_usage(state)
+        size = min(_SPARE_ROOM_BYTES, disk.total // 32)
+        if disk.free > 4 * size:
+            with path.open("xb") as file:
+                os.posix_fallocate(file.fileno(), 0, size)
+
+
+def give_up_spare_room(state: Path) -> None:
+    """Delete that file if the disk is full. Starting the daemon and freeing the disk both take a little room."""
+    with contextlib.suppress(OSError):
+        disk = os.statvfs(state)
+        has_no_inodes = disk.f_files and not disk.f_favail
+        if disk.f_bavail * disk.f_frsize < _SPARE_ROOM_BYTES // 8 or has_no_inodes:
+            (state / _SPARE_ROOM).unlink()

@@ -40,12 +40,15 @@ from boxd.backends.storage import (
     FileKind,
     FileSource,
     Layer,
+    MeasuredSize,
+    Room,
     Storage,
     Volume,
     VolumeEntry,
     VolumeId,
     VolumeLoan,
     Volumes,
+    WritablePlaces,
     volume_group,
 )
 from boxd.backends.streams import ByteReader, ByteStream, ByteWriter
@@ -75,8 +78,10 @@ __all__ = [
     "Launch",
     "Layer",
     "LimitsHit",
+    "MeasuredSize",
     "Process",
     "Report",
+    "Room",
     "Session",
     "SessionFiles",
     "Storage",
@@ -88,5 +93,6 @@ __all__ = [
     "VolumeLoan",
     "Volumes",
     "Workspace",
+    "WritablePlaces",
     "volume_group",
 ]

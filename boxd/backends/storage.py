@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 from typing import Any, BinaryIO, Protocol, Self
 
+from boxd.policy.paths import HostPath
 from boxd.policy.plan import SessionPlan
 from boxd.telemetry.logs import file_name
 
@@ -117,6 +118,9 @@ class Artifacts(Protocol):
 
     async def environments(self) -> set[ArtifactId]:
         """Return the ids of all the environments."""
+
+    async def exists(self, artifact: ArtifactId) -> bool:
+        """Tell whether an artifact is there. Someone may have deleted it from under the daemon."""
 
     async def list_directories(self, artifact: ArtifactId, paths: Collection[str]) -> list[DirectoryEntry]:
         """Return the entries directly inside these directories. A path that is not a directory has none."""
@@ -239,6 +243,30 @@ class Volumes(Protocol):
         """Delete the volumes that were set aside, and return what was known about each."""
 
 
+@dataclass(frozen=True)
+class Room:
+    """How full the disk of a storage is. Where it has a fixed number of files, those count too."""
+
+    total_bytes: int
+    # What a server could still write.
+    free_bytes: int
+    # Only its changes mean anything. It rises by about as much as `Storage.measure` would find added.
+    used_bytes: int
+
+
+@dataclass(frozen=True)
+class MeasuredSize:
+    """How much of the disk some files take."""
+
+    size_bytes: int
+    # If this is false, there may be more.
+    is_complete: bool = True
+
+
+# The directories that a sandbox can write, by the paths at which it has them.
+WritablePlaces = Mapping[str, ArtifactId | VolumeId | HostPath]
+
+
 class Storage(Protocol):
     """The files that a backend keeps for its sessions."""
 
@@ -249,6 +277,22 @@ class Storage(Protocol):
     @property
     def volumes(self) -> Volumes:
         """The directories that servers write and keep."""
+
+    def room(self) -> Room | None:
+        """Return how full the disk is, or None if that cannot be told. It is called many times a second."""
+
+    async def measure(self, places: WritablePlaces, stop_at: float, *, thorough: bool) -> MeasuredSize:
+        """Measure what sandboxes have written, even while they run. It may stop once it has passed `stop_at` bytes.
+
+        A file counts by the blocks that it takes, even if it is deleted but still open, and each name counts as at
+        least 4 KB. Without `thorough`, whatever would take a sandbox of its own to measure is left out.
+        """
+
+    def mend(self) -> None:
+        """Make again whatever the storage needs and someone has deleted, or raise OSError if it cannot be written.
+
+        It is called before every start and for every check of readiness, so it must be quick.
+        """
 
     async def discard_leftovers(self) -> None:
         """Delete the temporary artifacts that an earlier daemon left.

@@ -53,10 +53,10 @@ class ShellFiles:
 
     async def add_skill(self, name: str, source: HostPath, *, path: str, field: str) -> None:
         """Copy a skill, unless there is one of that name already. `path` and `field` name it in an error."""
+        await self._put_once(self._skills, InlineFiles())
         if name in self._bytes_by_skill:
             return
 
-        await self._put_once(self._skills, InlineFiles())
         limit_mb = self._config().limits.max_project_mb
         files = ProjectFiles.whole(source, limit_mb)
 
@@ -92,6 +92,10 @@ class ShellFiles:
         return {name: escape(value) for name, value in settings.without_logins().items()}
 
     async def _put_once(self, artifact: ArtifactId, files: InlineFiles) -> None:
-        if artifact not in self._existing:
-            await self._artifacts.put(artifact, files)
-            self._existing.add(artifact)
+        """Write an artifact that is new, or that someone has deleted from under the daemon."""
+        if artifact in self._existing and await self._artifacts.exists(artifact):
+            return
+        await self._artifacts.put(artifact, files)
+        self._existing.add(artifact)
+        if artifact == self._skills:
+            self._bytes_by_skill.clear()

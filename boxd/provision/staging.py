@@ -50,7 +50,7 @@ class Stage:
 
     async def _link_layer(self, links: Mapping[str, str]) -> ArtifactId:
         artifact = ArtifactId(ArtifactKind.STAGE, f"{self._copy.name}-links-{_short_digest(ascii(links))}")
-        if artifact not in self._link_layers:
+        if artifact not in self._link_layers or not await self._artifacts.exists(artifact):
             await self._artifacts.put(artifact, InlineFiles(links=links))
             self._link_layers.add(artifact)
         return artifact

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from boxd import clock
-from boxd.backends import HOMES, ArtifactKind, DirectoryEntry, Volume, VolumeLoan
+from boxd.backends import HOMES, ArtifactKind, DirectoryEntry, MeasuredSize, Room, Volume, VolumeLoan
 
 
 class _Writer:
@@ -85,6 +85,9 @@ class FakeArtifacts:
     async def environments(self):
         return {artifact for artifact in self.contents if artifact.kind is ArtifactKind.ENVIRONMENT}
 
+    async def exists(self, artifact):
+        return artifact in self.contents
+
     async def list_directories(self, artifact, paths):
         entries = []
         for path in paths:
@@ -155,6 +158,23 @@ class FakeStorage:
     def __init__(self):
         self.artifacts = FakeArtifacts()
         self.volumes = FakeVolumes()
+        # A test that sets the size of the disk says in `written` how many bytes each writable place holds.
+        self.total_bytes = None
+        self.written = {}
+        self.measurement_count = 0
+
+    def room(self):
+        if self.total_bytes is None:
+            return None
+        used_bytes = sum(self.written.values())
+        return Room(self.total_bytes, self.total_bytes - used_bytes, used_bytes)
+
+    async def measure(self, places, stop_at, *, thorough):
+        self.measurement_count += 1
+        return MeasuredSize(sum(self.written.get(content, 0) for content in places.values()))
+
+    def mend(self):
+        pass
 
     async def discard_leftovers(self):
         pass

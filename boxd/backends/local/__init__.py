@@ -6,6 +6,7 @@ These keep a backend's `Storage` on the daemon's disk:
     artifacts.py         keeps artifacts as directories, which directory_update.py writes
     volumes.py           lends volumes to processes. volume_files.py says how they lie on the disk
     tree_cache.py        makes the copies of artifacts that sandboxes mount
+    disk_usage.py        measures what sandboxes have written
     files.py             works on directories that sandboxes wrote, without following their links
 
 These connect a sandbox to its gate:

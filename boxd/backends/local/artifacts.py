@@ -64,7 +64,7 @@ class LocalArtifacts:
 
     async def put(self, artifact: ArtifactId, source: FileSource) -> None:
         async with self._locked([artifact]):
-            update = DirectoryUpdate(self._directory(artifact), self._indexes.setdefault(artifact, {}))
+            update = DirectoryUpdate(self.directory_of(artifact), self._indexes.setdefault(artifact, {}))
             try:
                 await update.run(source)
             finally:
@@ -75,16 +75,20 @@ class LocalArtifacts:
         async with self._locked([source, destination]):
             self._note_change(source)
             self._note_change(destination)
-            await in_thread(_move_all, self._directory(source), self._directory(destination), paths)
+            await in_thread(_move_all, self.directory_of(source), self.directory_of(destination), paths)
 
     async def publish(self, draft: ArtifactId, environment: ArtifactId, metadata: Mapping[str, Any]) -> None:
         async with self._locked([draft]):
-            directory = self._directory(draft)
+            directory = self.directory_of(draft)
             added_files = {_METADATA: json.dumps(metadata).encode(), _UNFLUSHED: self._boot_id}
             for name, content in added_files.items():
                 with (directory / name).open("xb") as file:
                     file.write(content)
-            directory.rename(self._directory(environment))
+            destination = self.directory_of(environment)
+            if destination.exists() and await self.metadata(environment) is None:
+                # Someone has deleted files of an earlier one of this name.
+                await in_thread(files.remove, destination)
+            directory.rename(destination)
             self._forget(draft)
 
     async def flush(self) -> None:
@@ -93,21 +97,27 @@ class LocalArtifacts:
     async def metadata(self, environment: ArtifactId) -> dict[str, Any] | None:
         # Every start asks, and reading so small a file takes less time than handing it to a thread.
         try:
-            return dict(json.loads((self._directory(environment) / _METADATA).read_bytes()))
+            return dict(json.loads((self.directory_of(environment) / _METADATA).read_bytes()))
         except (FileNotFoundError, ValueError):
             return None
 
     async def environments(self) -> set[ArtifactId]:
-        return {ArtifactId(ArtifactKind.ENVIRONMENT, name) for name in os.listdir(self._environments)}
+        try:
+            return {ArtifactId(ArtifactKind.ENVIRONMENT, name) for name in os.listdir(self._environments)}
+        except FileNotFoundError:
+            return set()
+
+    async def exists(self, artifact: ArtifactId) -> bool:
+        return self.directory_of(artifact).exists()
 
     async def list_directories(self, artifact: ArtifactId, paths: Collection[str]) -> list[DirectoryEntry]:
-        return await in_thread(_list_directories, self._directory(artifact), paths)
+        return await in_thread(_list_directories, self.directory_of(artifact), paths)
 
     async def read_file(self, artifact: ArtifactId, path: str, max_bytes: int) -> bytes | None:
-        return await in_thread(_read_file, self._directory(artifact), path, max_bytes)
+        return await in_thread(_read_file, self.directory_of(artifact), path, max_bytes)
 
     async def size(self, artifact: ArtifactId) -> int:
-        return await in_thread(_disk_usage, self._directory(artifact))
+        return await in_thread(_disk_usage, self.directory_of(artifact))
 
     async def is_nearly_full(self) -> bool:
         return shutil.disk_usage(self._work).free < _NEARLY_FULL_BYTES
@@ -115,12 +125,16 @@ class LocalArtifacts:
     async def delete(self, artifact: ArtifactId) -> None:
         async with self._locked([artifact]):
             self._forget(artifact)
-            directory = self._directory(artifact)
+            directory = self.directory_of(artifact)
             if not directory.exists():
                 return
             if artifact.kind is ArtifactKind.ENVIRONMENT:
                 # It is moved first, so that a half-deleted environment is never found.
-                directory = directory.rename(self._work / f"deleted-{artifact.name}")
+                try:
+                    directory = directory.rename(self._work / f"deleted-{artifact.name}")
+                except OSError:
+                    # A full disk may have no room for the new name. Without its metadata it is not found either.
+                    (directory / _METADATA).unlink(missing_ok=True)
             await in_thread(files.remove, directory)
 
     async def place(self, trees: Sequence[Tree], cache: TreeCache) -> None:
@@ -135,7 +149,7 @@ class LocalArtifacts:
         """Return the same trees, with the directories that their layers are on the daemon's disk."""
         located = []
         for tree in trees:
-            directories = tuple(self._directory(layer.artifact) / layer.path for layer in tree.layers)
+            directories = tuple(self.directory_of(layer.artifact) / layer.path for layer in tree.layers)
             versions = tuple(self._versions.get(layer.artifact, 0) for layer in tree.layers)
             located.append(LocalTree(tree.target, directories, versions))
         return located
@@ -143,17 +157,18 @@ class LocalArtifacts:
     def use_as_workspace(self, artifact: ArtifactId) -> Path:
         """Return an artifact's directory, for a sandbox to write in. That saves making a copy."""
         self._note_change(artifact)
-        return self._directory(artifact)
+        return self.directory_of(artifact)
 
     async def export_workspace(self, workspace: ArtifactId, artifact: ArtifactId) -> None:
         """Turn what a sandbox wrote in a workspace into a new artifact. Nothing may run in that sandbox any more."""
         async with self._locked([workspace, artifact]):
-            await in_thread(files.seal, self._directory(workspace))
-            self._directory(workspace).rename(self._directory(artifact))
+            await in_thread(files.seal, self.directory_of(workspace))
+            self.directory_of(workspace).rename(self.directory_of(artifact))
             self._forget(workspace)
             self._note_change(artifact)
 
-    def _directory(self, artifact: ArtifactId) -> Path:
+    def directory_of(self, artifact: ArtifactId) -> Path:
+        """Return where an artifact is on the daemon's disk."""
         return self._roots[artifact.kind] / artifact.name
 
     def _note_change(self, artifact: ArtifactId) -> None:

@@ -60,6 +60,10 @@ class _LocalDirectoryWriter:
         self._path = path
         self._index = index
         self._wanted: set[str] = set()
+        # Someone may have deleted files from under the daemon.
+        for name in index.keys() - set(os.listdir(path)):
+            del index[name]
+            update.has_changed = True
 
     def keep(self, name: str, version: Hashable) -> bool:
         if version is None or self._index.get(name) != version:

@@ -56,7 +56,7 @@ class TreeCache:
             for tree in trees:
                 path = self.path_of(tree)
                 copy = self._copies.setdefault(path, _CachedCopy())
-                if copy.versions != tree.versions:
+                if copy.versions != tree.versions or not path.exists():
                     path.mkdir(mode=self._mode, exist_ok=True)
                     files.mirror(tree.layers, path)
                 copy.versions = tree.versions

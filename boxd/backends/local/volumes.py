@@ -13,7 +13,7 @@ from typing import TypeVar
 from boxd.backends import Volume, VolumeEntry, VolumeId, VolumeLoan
 from boxd.backends.local import files, volume_files, volume_reading
 from boxd.errors import ConflictError, SessionFailedError
-from boxd.files import CACHES, UnknownFingerprintError, fingerprint_directory
+from boxd.files import CACHES, UnknownFingerprintError, fingerprint_directory, give_up_spare_room
 from boxd.policy.plan import SessionPlan, User
 from boxd.tasks import in_thread, run_uncancelled
 
@@ -32,6 +32,8 @@ class _Borrowers:
     """The processes that have one volume now. They all run as the user who owns its files."""
 
     user: User
+    # The uid in the volume's record.
+    own_uid: int
     count: int = 0
     handing_over: asyncio.Lock = field(default_factory=asyncio.Lock)
     all_gone: asyncio.Event = field(default_factory=asyncio.Event)
@@ -66,7 +68,8 @@ class LocalVolumes:
 
     async def ensure(self, volume: VolumeId, labels: Mapping[str, str | None]) -> None:
         async with self._making:
-            await in_thread(_ensure, self._directory_of(volume), labels)
+            borrowers = self._borrowers.get(volume)
+            await in_thread(_ensure, self._directory_of(volume), labels, borrowers.own_uid if borrowers else None)
 
     @contextlib.asynccontextmanager
     async def lend(self, volume: VolumeId, plan: SessionPlan) -> AsyncIterator[VolumeLoan]:
@@ -79,7 +82,7 @@ class LocalVolumes:
         own_user = User(record.uid, record.uid) if self._any_user else _daemons_user()
         user = plan.user or own_user
 
-        async with self._borrowing(volume, user) as borrowers:
+        async with self._borrowing(volume, user, record.uid) as borrowers:
             async with borrowers.handing_over:
                 await run_uncancelled(self._hand_over(self.files_of(volume), user))
             if plan.private:
@@ -98,10 +101,12 @@ class LocalVolumes:
         return _from_a_thread(volume_reading.read(self.files_of(volume), path), at_once=1)
 
     async def set_aside(self, volume: VolumeId) -> None:
+        give_up_spare_room(self._directory.parent)
         with contextlib.suppress(FileNotFoundError):
             volume_files.set_aside(self._directory_of(volume), self._directory)
 
     async def delete_set_aside(self) -> list[Volume]:
+        give_up_spare_room(self._directory.parent)
         deleted = []
         for directory in volume_files.set_aside_directories(self._directory):
             # A daemon that is not root can neither list nor delete the files of another user.
@@ -144,15 +149,15 @@ class LocalVolumes:
         return self._directory / volume.group / volume.name
 
     @contextlib.asynccontextmanager
-    async def _borrowing(self, volume: VolumeId, user: User) -> AsyncIterator[_Borrowers]:
+    async def _borrowing(self, volume: VolumeId, user: User, own_uid: int) -> AsyncIterator[_Borrowers]:
         """Count a process among a volume's borrowers, once none of them runs as another user.
 
         Giving the files to another user would take them from under the processes that run.
         """
-        borrowers = self._borrowers.setdefault(volume, _Borrowers(user))
+        borrowers = self._borrowers.setdefault(volume, _Borrowers(user, own_uid))
         while borrowers.user.uid != user.uid:
             await _wait_until_gone(borrowers)
-            borrowers = self._borrowers.setdefault(volume, _Borrowers(user))
+            borrowers = self._borrowers.setdefault(volume, _Borrowers(user, own_uid))
 
         borrowers.count += 1
         try:
@@ -189,9 +194,12 @@ def _daemons_user() -> User:
     return User(os.geteuid(), os.getegid())
 
 
-def _ensure(directory: Path, labels: Mapping[str, str | None]) -> None:
+def _ensure(directory: Path, labels: Mapping[str, str | None], uid_in_use: int | None) -> None:
     stored = volume_files.read_record(directory)
     record = replace(stored or volume_files.new_record(directory), labels=dict(labels))
+    if stored is None and uid_in_use is not None:
+        # It was deleted from under its processes. With another uid, a new process would have to wait for their end.
+        record = replace(record, uid=uid_in_use)
     if record != stored:
         volume_files.write_record(directory, record)
     volume_files.files_of(directory).mkdir(mode=0o700, exist_ok=True)

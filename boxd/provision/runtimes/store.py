@@ -77,7 +77,8 @@ class RuntimeStore:
         for name in await self.names():
             numbers = _VERSION_IN_NAME.match(name)
             runtime = _downloaded(language, Version(".".join(numbers.groups())), platform) if numbers else None
-            if runtime and runtime.name == name:
+            # One whose files someone has deleted is downloaded again.
+            if runtime and runtime.name == name and await self._artifacts.metadata(_artifact(name)) is not None:
                 runtimes.append(runtime)
         return runtimes
 
@@ -87,7 +88,7 @@ class RuntimeStore:
             return Layer(_artifact(runtime.name), _FILES)
 
         links = ArtifactId(ArtifactKind.TEMPORARY, runtime.name)
-        if runtime.name not in self._has_links:
+        if runtime.name not in self._has_links or not await self._artifacts.exists(links):
             files = InlineFiles(links={f"bin/{name}": target for name, target in runtime.links.items()})
             await run_uncancelled(self._artifacts.put(links, files))
             self._has_links.add(runtime.name)
