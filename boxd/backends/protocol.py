@@ -131,7 +131,7 @@ class ExitReason(Enum):
 
     # It exited, or a signal other than those below ended it.
     EXITED = auto()
-    # It was killed because its session had reached the memory limit.
+    # It was killed because it had reached its memory limit.
     OUT_OF_MEMORY = auto()
     # `Process.stop` had to kill it.
     STOPPED = auto()
@@ -141,7 +141,7 @@ class ExitReason(Enum):
 
 @dataclass(frozen=True)
 class LimitsHit:
-    """The limits that a session ran into while one of its processes lived. Another process may have been the cause."""
+    """The limits that a process ran into, with all that it started. The commands of a shell share their limits."""
 
     memory: bool = False
     pids: bool = False
@@ -174,6 +174,8 @@ class Usage:
 
     cpu_seconds: float
     memory_bytes: int
+    # The limits that a process has run into so far. It may well have outlived them.
+    limits_hit: LimitsHit = LimitsHit()
 
 
 class Process(Protocol):
@@ -232,6 +234,9 @@ class Session(Protocol):
 
     async def exec(self, launch: Launch) -> Process:
         """Start a command, and return once it runs.
+
+        The plan's limits hold for it and all that it starts, whatever the session's other processes use. Only the
+        commands of a shell share them.
 
         A program that does not exist gives a process that exits with status 127. If this fails or is cancelled, nothing
         of the command is left running. In a session that is kept for a shell, whatever a command leaves running when

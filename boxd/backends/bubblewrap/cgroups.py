@@ -6,23 +6,17 @@ directory for each cgroup. Version 1 has a separate hierarchy, and so a separate
 
 import contextlib
 import os
-import re
 import secrets
 import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from boxd.backends import LimitsHit
+from boxd.backends import LimitsHit, cgroup_files
+from boxd.backends.cgroup_files import CONTROLLERS, V2_HIERARCHY
 from boxd.backends.local.process_tree import ProcessTree
-from boxd.model.config import MEGABYTE
 from boxd.policy.plan import Limits
 
-_ROOT = Path("/sys/fs/cgroup")
-_CONTROLLERS = ("memory", "pids", "cpu")
-# /proc/self/cgroup names no controller on the line for version 2.
-_V2_HIERARCHY = ""
-# The CPU limit is a quota of time in each period of this length.
-_CPU_PERIOD_USEC = 100_000
+_ROOT = Path(cgroup_files.ROOT)
 _TRIAL_LIMITS = Limits(cpus=1, memory_mb=16, pids_limit=16)
 _REMOVAL_ATTEMPTS = 200
 _REMOVAL_PAUSE_SEC = 0.01
@@ -63,11 +57,11 @@ class Cgroups:
         """Return, for each controller, the directory in which to make the sandboxes' cgroups."""
         own_paths = _daemons_cgroup_paths()
         if not self._is_v2:
-            return {controller: _ROOT / controller / own_paths.get(controller, "") for controller in _CONTROLLERS}
+            return {controller: _ROOT / controller / own_paths.get(controller, "") for controller in CONTROLLERS}
 
-        parent = _ROOT / own_paths[_V2_HIERARCHY]
+        parent = _ROOT / own_paths[V2_HIERARCHY]
         _enable_limits_for_children(parent)
-        return dict.fromkeys(_CONTROLLERS, parent)
+        return dict.fromkeys(CONTROLLERS, parent)
 
     def _remove_leftovers(self) -> None:
         """Remove the cgroups that a daemon with the same home left behind when it crashed."""
@@ -78,7 +72,8 @@ class Cgroups:
 
     def _make_cgroup(self, limits: Limits) -> "_SandboxCgroup":
         name = self._name_prefix + secrets.token_hex(4)
-        cgroup = _SandboxCgroup({controller: parent / name for controller, parent in self._parents.items()})
+        directories = {controller: parent / name for controller, parent in self._parents.items()}
+        cgroup = _SandboxCgroup(directories, is_v2=self._is_v2)
         try:
             cgroup.create()
             self._set_limits(cgroup, limits)
@@ -88,31 +83,19 @@ class Cgroups:
         return cgroup
 
     def _set_limits(self, cgroup: "_SandboxCgroup", limits: Limits) -> None:
-        memory_bytes = limits.memory_mb * MEGABYTE
-        cpus = min(limits.cpus, os.cpu_count() or 1)
-        quota_usec = int(cpus * _CPU_PERIOD_USEC)
-
-        cgroup.write("pids.max", limits.pids_limit)
-        if self._is_v2:
-            cgroup.write("cpu.max", f"{quota_usec} {_CPU_PERIOD_USEC}")
-            cgroup.write("memory.max", memory_bytes)
-        else:
-            cgroup.write("cpu.cfs_period_us", _CPU_PERIOD_USEC)
-            cgroup.write("cpu.cfs_quota_us", quota_usec)
-            cgroup.write("memory.limit_in_bytes", memory_bytes)
-
-        # A sandbox gets no swap on top of its memory. A kernel that does not count swap has neither of these files.
-        with contextlib.suppress(FileNotFoundError):
-            if self._is_v2:
-                cgroup.write("memory.swap.max", 0)
-            else:
-                cgroup.write("memory.memsw.limit_in_bytes", memory_bytes)
+        for setting in cgroup_files.settings_for(limits, os.cpu_count() or 1, is_v2=self._is_v2):
+            try:
+                cgroup.write(setting.file_name, setting.value)
+            except FileNotFoundError:
+                if not setting.is_optional:
+                    raise
 
 
 class _SandboxCgroup:
     """The cgroup of one sandbox, which is its `Confinement`. It is given its directory for each controller."""
 
-    def __init__(self, directory_by_controller: Mapping[str, Path]) -> None:
+    def __init__(self, directory_by_controller: Mapping[str, Path], *, is_v2: bool) -> None:
+        self._is_v2 = is_v2
         self._directory_by_controller = directory_by_controller
         self._directories = set(directory_by_controller.values())
 
@@ -130,28 +113,24 @@ class _SandboxCgroup:
         for directory in self._directories:
             _write_setting(directory / "cgroup.procs", pid)
 
+    def limits_hit(self) -> LimitsHit:
+        """Return the limits that its processes have run into."""
+        try:
+            memory_events = self._path_of(cgroup_files.memory_events_file(is_v2=self._is_v2)).read_text()
+            pids_events = self._path_of("pids.events").read_text()
+        except OSError:
+            return LimitsHit()
+        return cgroup_files.limits_hit_in(cgroup_files.count_limits_hit(memory_events, pids_events))
+
     def end(self) -> LimitsHit:
         """Remove the cgroup, and return the limits that its processes ran into."""
-        # The first file is that of version 2, and the second that of version 1.
-        hit_memory = any(self._has_counted(name, "oom_kill") for name in ("memory.events", "memory.oom_control"))
-        hit_pids = self._has_counted("pids.events", "max")
-
+        limits_hit = self.limits_hit()
         for directory in self._directories:
             _remove_when_idle(directory)
-        return LimitsHit(memory=hit_memory, pids=hit_pids)
-
-    def _has_counted(self, file_name: str, event: str) -> bool:
-        """Return whether a file of counters says that an event has happened at least once."""
-        try:
-            counters = self._path_of(file_name).read_text()
-        except OSError:
-            return False
-        return re.search(rf"^{event} [1-9]", counters, re.MULTILINE) is not None
+        return limits_hit
 
     def _path_of(self, file_name: str) -> Path:
-        # The name of each file begins with that of its controller.
-        controller = file_name.partition(".")[0]
-        return self._directory_by_controller[controller] / file_name
+        return self._directory_by_controller[cgroup_files.controller_of(file_name)] / file_name
 
 
 def _daemons_cgroup_paths() -> dict[str, str]:
@@ -178,7 +157,7 @@ def _enable_limits_for_children(cgroup: Path) -> None:
         (cgroup / "daemon").mkdir(exist_ok=True)
         _write_setting(cgroup / "daemon/cgroup.procs", os.getpid())
 
-    _write_setting(cgroup / "cgroup.subtree_control", " ".join(f"+{controller}" for controller in _CONTROLLERS))
+    _write_setting(cgroup / "cgroup.subtree_control", " ".join(f"+{controller}" for controller in CONTROLLERS))
 
 
 def _remove_when_idle(directory: Path) -> None:

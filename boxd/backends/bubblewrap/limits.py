@@ -10,6 +10,9 @@ from boxd.policy.plan import Limits
 class Confinement(Protocol):
     """The limits of one sandbox, while they are enforced."""
 
+    def limits_hit(self) -> LimitsHit:
+        """Return those that the sandbox has run into so far."""
+
     def end(self) -> LimitsHit:
         """Stop enforcing them, and return those that the sandbox ran into. Call it once the sandbox is gone."""
 

@@ -35,6 +35,8 @@ _FIRST_LINUX_TO_COUNT_BY_NAMESPACE = (5, 14)
 
 # The files in these directories of a sandbox are kept in memory.
 _SCRATCH_DIRECTORIES = ("/tmp", "/dev/shm")
+# The kernel needs about this much memory for a file there, even an empty one.
+_BYTES_FOR_A_FILE = 1024
 # These lines of /proc/PID/smaps_rollup give a process's share of the memory that no file backs, in KiB.
 _ANONYMOUS_MEMORY_LINE = re.compile(r"^(?:Pss_Anon|Pss_Shmem|SwapPss): +(\d+)", re.MULTILINE)
 
@@ -119,6 +121,10 @@ class _WatchedSandbox:
         self._members: list[psutil.Process] = []
         self._proc_listing: list[str] | None = None
 
+    def limits_hit(self) -> LimitsHit:
+        """Return the limits for which it was killed."""
+        return self._limits_hit
+
     def end(self) -> LimitsHit:
         """Stop watching the sandbox, and return the limits for which it was killed."""
         self._on_end(self)
@@ -169,7 +175,7 @@ class _WatchedSandbox:
             # Until bwrap has changed its root, these paths lead to the host's directories.
             if os.stat(self._root).st_dev == os.stat("/").st_dev:
                 return 0
-            return sum(psutil.disk_usage(self._root + path).used for path in _SCRATCH_DIRECTORIES)
+            return sum(_bytes_in_memory(self._root + path) for path in _SCRATCH_DIRECTORIES)
         except OSError:
             return 0
 
@@ -183,6 +189,13 @@ class _WatchedSandbox:
             send_signal(all_but_the_head, signal.SIGSTOP)
         elif was_paused:
             send_signal(all_but_the_head, signal.SIGCONT)
+
+
+def _bytes_in_memory(directory: str) -> int:
+    """Return what a file system in memory takes, for its files' content and for the files themselves."""
+    status = os.statvfs(directory)
+    content_bytes = (status.f_blocks - status.f_bfree) * status.f_frsize
+    return content_bytes + (status.f_files - status.f_ffree) * _BYTES_FOR_A_FILE
 
 
 def _cap_threads(pid: int, limits: Limits, *, own_user: bool) -> None:

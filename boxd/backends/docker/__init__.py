@@ -31,7 +31,13 @@ These are the parts of a session:
     host_tools          the shell for those scripts, where the image may have none
     shared_mount_dir    the host directory through which the container is given files
     stdio               the two ways for a process's stdio to travel
-    siblings            the count of the processes that share a uid
+
+These give each process limits of its own:
+
+    process_limits      which cgroup a process gets, and what the dead ones have left in memory
+    cgroups             the container's cgroup, and its children
+    cgroup_access       the ways to reach their files: directly, or through a helper container
+    cgroup_ways         which of those ways works
 
 These do the jobs that need privileges, in short-lived containers that hold no image's code:
 

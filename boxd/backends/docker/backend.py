@@ -6,11 +6,14 @@ import os
 import re
 import secrets
 from collections.abc import Callable, Sequence
+from operator import methodcaller
 from pathlib import Path
 
 from boxd.backends import Egress, Health, Image, SessionFiles
 from boxd.backends.docker import read_only, seccomp
-from boxd.backends.docker.container_config import HOME_LABEL, BindMount, ContainerConfig, session_config
+from boxd.backends.docker.cgroup_access import CgroupAccess
+from boxd.backends.docker.cgroup_ways import CgroupWays
+from boxd.backends.docker.container_config import HELPER_LABEL, HOME_LABEL, BindMount, ContainerConfig, session_config
 from boxd.backends.docker.engine import Engine, EngineRefusedError
 from boxd.backends.docker.helper import SessionHelper
 from boxd.backends.docker.images import DockerImages
@@ -19,7 +22,7 @@ from boxd.backends.docker.one_shot import OneShotRunner
 from boxd.backends.docker.ownership import OwnerChanger
 from boxd.backends.docker.package_builder import PackageBuilder
 from boxd.backends.docker.package_images import DockerPackageImages
-from boxd.backends.docker.session import DockerSession
+from boxd.backends.docker.session import CannotDivideError, DockerSession
 from boxd.backends.local import files, setuid, submounts
 from boxd.backends.local.storage import LocalStorage
 from boxd.errors import BoxdError
@@ -57,6 +60,7 @@ class DockerBackend:
         one_shot_runner = OneShotRunner(self._engine, home.id)
         self._helper = SessionHelper(one_shot_runner, self._directory / "helper")
         self._owner_changer = OwnerChanger(one_shot_runner, self._directory / "chown")
+        self._cgroup_ways = CgroupWays(one_shot_runner, self._directory / "limits")
         self.images = DockerImages(self._engine, config, self._check_engine_once)
         builder = PackageBuilder(self._engine, self._helper, self._directory, home.id, self._network_for)
         self.package_images = DockerPackageImages(self._engine, builder, home.id)
@@ -73,9 +77,12 @@ class DockerBackend:
             if not self._host_cpus:
                 await self._remove_old_containers()
             self._host_cpus = info["NCPU"]
+        limits = f"cgroups v{info.get('CgroupVersion', 1)}"
+        if not self._cgroup_ways.to_try():
+            limits += ", with a container for each process"
         return Health(
             version=str(info.get("ServerVersion")),
-            limits=f"cgroups v{info.get('CgroupVersion', 1)}",
+            limits=limits,
             network="a bridge of boxd's own: all that the host reaches, but not its loopback or other sessions",
             shares_loopback=False,
         )
@@ -92,7 +99,7 @@ class DockerBackend:
         has_openat2 = not has_setuid_rule or (may_have_openat2 and self._runtime_needs_openat2)
         try:
             profile = seccomp.profile(setuid_rule=has_setuid_rule, openat2=has_openat2)
-            return await self._open(plan, image, files, egress, profile)
+            return await self._open_divided_if_possible(plan, image, files, egress, profile)
         except EngineRefusedError as error:
             if has_openat2 or not _RUNTIME_NEEDS_OPENAT2.search(error.explanation):
                 raise
@@ -107,8 +114,27 @@ class DockerBackend:
         await self._engine.retry_removals()
         self._engine.close()
 
+    async def _open_divided_if_possible(
+        self, plan: SessionPlan, image: Image, files: SessionFiles, egress: Egress | None, seccomp_profile: str
+    ) -> DockerSession:
+        """Open a session whose processes get cgroups of their own, or else one that has the limits of one process."""
+        # The steps of an install share their limits, and end with their container.
+        is_for_an_install = plan.is_install or bool(files.workspaces)
+        for access in [] if is_for_an_install else self._cgroup_ways.to_try():
+            try:
+                return await self._open(plan, image, files, egress, seccomp_profile, access)
+            except CannotDivideError as error:
+                self._cgroup_ways.note_failure(access, error.message)
+        return await self._open(plan, image, files, egress, seccomp_profile, None)
+
     async def _open(
-        self, plan: SessionPlan, image: Image, session_files: SessionFiles, egress: Egress | None, seccomp_profile: str
+        self,
+        plan: SessionPlan,
+        image: Image,
+        session_files: SessionFiles,
+        egress: Egress | None,
+        seccomp_profile: str,
+        cgroup_access: CgroupAccess | None,
     ) -> DockerSession:
         """Open a session with this seccomp profile, and check its mounts. If that fails, nothing is left behind."""
         await self._engine.retry_removals()
@@ -126,11 +152,21 @@ class DockerBackend:
                 network=network,
                 host_cpus=self._host_cpus,
                 seccomp_profile=seccomp_profile,
+                is_divided=cgroup_access is not None,
             )
 
         directory = self._directory / secrets.token_hex(6)
-        has_fifos = self._config().docker_stdio == "fifo"
-        session = DockerSession(self._engine, self.storage, plan, image, session_files, directory, has_fifos=has_fifos)
+        session = DockerSession(
+            self._engine,
+            self.storage,
+            plan,
+            image,
+            session_files,
+            directory,
+            has_fifos=self._config().docker_stdio == "fifo",
+            cgroup_access=cgroup_access,
+            host_cpus=self._host_cpus,
+        )
         try:
             await session.open(make_config)
             if read_only_submounts:
@@ -164,9 +200,11 @@ class DockerBackend:
 
         If it died between making a container and starting it, that container would never remove itself.
         """
-        of_this_daemon = {"label": f"{HOME_LABEL}={self._home_id}"}
-        for container in await self._engine.call(lambda api: api.containers(all=True, filters=of_this_daemon)):
-            await self._engine.remove(container["Id"])
+        for label in (HOME_LABEL, HELPER_LABEL):
+            of_this_daemon = {"label": f"{label}={self._home_id}"}
+            listing = methodcaller("containers", all=True, filters=of_this_daemon)
+            for container in await self._engine.call(listing):
+                await self._engine.remove(container["Id"])
 
     async def _hand_over(self, directory: Path, user: User) -> None:
         """Make `user` the owner of a directory and of all that is in it, unless the directory is theirs already."""

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import docker
 
 from boxd.backends.docker.attached_stream import AttachedStream
-from boxd.backends.docker.container_config import HOME_LABEL, BindMount, ContainerConfig
+from boxd.backends.docker.container_config import HELPER_LABEL, HOME_LABEL, BindMount, ContainerConfig
 from boxd.backends.docker.engine import Engine
 from boxd.tasks import run_uncancelled
 from boxd.telemetry.lines import last_words
@@ -41,6 +41,10 @@ class OneShot:
     network_mode: str = "none"
     # With "container:NAME", it sees the processes of that container. By default it sees only its own.
     pid_mode: str = ""
+    # With "host", it sees cgroups by the paths that the host does.
+    cgroup_namespace_mode: str = ""
+    # Whether the program reads orders from its stream until that is closed. It must then exit.
+    takes_orders: bool = False
 
 
 def one_shot_config(job: OneShot, home_id: str) -> ContainerConfig:
@@ -50,7 +54,9 @@ def one_shot_config(job: OneShot, home_id: str) -> ContainerConfig:
         "Entrypoint": list(job.argv),
         "Env": list(job.env),
         "WorkingDir": job.working_directory,
-        "Labels": {HOME_LABEL: home_id},
+        "OpenStdin": job.takes_orders,
+        "StdinOnce": job.takes_orders,
+        "Labels": {HELPER_LABEL if job.takes_orders else HOME_LABEL: home_id},
         "HostConfig": {
             "AutoRemove": True,
             "CapDrop": ["ALL"],
@@ -59,6 +65,7 @@ def one_shot_config(job: OneShot, home_id: str) -> ContainerConfig:
             "ReadonlyRootfs": True,
             "NetworkMode": job.network_mode,
             "PidMode": job.pid_mode,
+            "CgroupnsMode": job.cgroup_namespace_mode,
             "LogConfig": {"Type": "none"},
             "Mounts": list(job.mounts),
         },
@@ -88,10 +95,13 @@ class OneShotRunner:
         try:
             await self._engine.call(lambda api: api.create_container_from_config(config, job.name))
             # The engine keeps no log of it, so the stream is attached before the program can print anything.
-            stream = await self._engine.attach(f"/containers/{job.name}/attach?stream=1&stdout=1&stderr=1")
+            streams = f"stream=1&stdin={int(job.takes_orders)}&stdout=1&stderr=1"
+            stream = await self._engine.attach(f"/containers/{job.name}/attach?{streams}")
             with contextlib.closing(stream):
                 await self._engine.call(lambda api: api.start(job.name))
                 yield stream
+            if job.takes_orders:
+                await self._engine.try_to_remove(job.name)
         except BaseException:
             await run_uncancelled(self._engine.try_to_remove(job.name))
             raise

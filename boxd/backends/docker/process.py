@@ -7,21 +7,28 @@ from dataclasses import dataclass
 from boxd.backends import Exit, ExitReason, LimitsHit, Usage
 from boxd.backends.docker import scripts
 from boxd.backends.docker.execs import Exec
+from boxd.backends.docker.process_limits import Allotment
 from boxd.backends.docker.running_container import RunningContainer
 from boxd.backends.docker.stdio import Stdio
 from boxd.backends.local.process_tree import ProcessTree
 from boxd.policy.plan import User
 from boxd.tasks import in_thread, is_done_within
 
+# As the target of a signal, this stands for every other process of the sender's user.
+_ALL_OF_THE_UID = -1
+
 
 @dataclass(frozen=True)
 class ProcessIdentity:
-    """How boxd's scripts find a process inside its container."""
+    """How boxd finds a process, inside its container and from outside."""
 
     user: User
     pid: int
     # A shell's commands all have one user, so they are told apart by their process groups.
     is_in_a_shell: bool
+    # These two are None in a container that is not divided.
+    allotment: Allotment | None
+    pid_on_the_host: int | None
 
 
 class DockerProcess:
@@ -50,7 +57,11 @@ class DockerProcess:
         self._has_exited = True
 
     async def signal(self, number: signal.Signals) -> None:
-        await self._container.run_chore(self._identity.user, scripts.SIGNAL, number.value, self._identity.pid)
+        identity = self._identity
+        if identity.allotment:
+            await identity.allotment.cgroup.signal(number, only=identity.pid_on_the_host)
+        else:
+            await self._container.run_chore(identity.user, scripts.SIGNAL, number.value, identity.pid)
 
     async def stop(self, grace_sec: float) -> Exit:
         self._stdio.begin_to_stop()
@@ -75,6 +86,10 @@ class DockerProcess:
         self._stdio.close()
 
     async def usage(self) -> Usage | None:
+        identity = self._identity
+        if identity.allotment and not identity.is_in_a_shell:
+            return None if self._has_exited else await identity.allotment.usage()
+
         pid_on_the_host = await self._command.pid_on_the_host()
         if not pid_on_the_host or self._has_exited:
             return None
@@ -85,8 +100,10 @@ class DockerProcess:
         identity = self._identity
         if identity.is_in_a_shell:
             await self._container.run_chore(identity.user, scripts.SIGNAL, signal.SIGTERM.value, -identity.pid)
+        elif identity.allotment:
+            await identity.allotment.cgroup.signal(signal.SIGTERM)
         else:
-            await self._container.run_chore(identity.user, scripts.SIGNAL_GID, signal.SIGTERM.value)
+            await self._container.run_chore(identity.user, scripts.SIGNAL, signal.SIGTERM.value, _ALL_OF_THE_UID)
 
     async def _exits_within(self, seconds: float) -> bool:
         await is_done_within(seconds, self.wait())

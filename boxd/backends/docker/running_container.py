@@ -9,6 +9,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from boxd.backends import Image, LimitsHit, Usage
@@ -26,9 +27,19 @@ logger = logging.getLogger("boxd")
 CHORE_TIMEOUT_SEC = 10
 _MAX_CHORE_OUTPUT_BYTES = 4096
 _KILL_ATTEMPTS = 3
+# The runtime needs several threads to start a script.
+_PIDS_FOR_A_SCRIPT = 6
 # How long the engine may take to tell that a container has ended.
 _END_NOTICE_SEC = 1
 _LIMIT_COUNTER = re.compile(r"^(memory|pids)=(\d{1,18})$", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class ContainerOnTheHost:
+    """How the engine's host knows a container that runs."""
+
+    id: str
+    init_pid: int
 
 
 class RunningContainer:
@@ -64,6 +75,11 @@ class RunningContainer:
         self._main_output = asyncio.create_task(last_words(self._main_stream))
         await self._engine.call(lambda api: api.start(self.name))
 
+    async def locate(self) -> ContainerOnTheHost:
+        """Ask the engine for the container's id and the pid of its init."""
+        found = await self._engine.call(lambda api: api.inspect_container(self.name))
+        return ContainerOnTheHost(found["Id"], found["State"]["Pid"])
+
     async def remove(self) -> None:
         """End the container with all that runs in it."""
         self.is_retired = True
@@ -85,7 +101,7 @@ class RunningContainer:
         except EngineRefusedError as error:
             raise await self.failure("The container has stopped.", error.explanation) from None
 
-    async def run_chore(self, user: User, script: str, *args: int) -> str:
+    async def run_chore(self, user: User, script: str, *args: int | str) -> str:
         """Run a short script, note the counters of limits that it prints, and return as much output as came in time.
 
         It raises nothing, since such a script is often run in a container that is in trouble.
@@ -105,13 +121,27 @@ class RunningContainer:
         return text
 
     async def kill(self, user: User, script: str, *args: int) -> None:
-        """Run a script that kills processes. If it does not report success, remove the whole container."""
+        """Run a script that kills processes. If it does not report success, remove the whole container.
+
+        The script runs as the process's own user, so a hostile one can kill it first. Nor can every runtime start it in
+        a container that is at its pids limit.
+        """
         for _ in range(_KILL_ATTEMPTS):
             if scripts.KILLED in await self.run_chore(user, script, *args):
                 return
 
-        self.is_lost = await self._has_ended()
-        # The script runs as the process's own user, so a hostile one can kill it first. It must not outlive that.
+        if await self._is_full_of_pids():
+            self._limit_counts["pids"] += 1
+        await self.give_up()
+
+    async def clean_up(self, user: User, directories: Sequence[str]) -> None:
+        """Remove a dead process's files from these directories, and find out whether the container went with it."""
+        if scripts.KILLED not in await self.run_chore(user, scripts.REMOVE_TEMPORARY_FILES, *directories):
+            self.is_lost = await self.has_ended()
+
+    async def give_up(self) -> None:
+        """Remove the container, because one of its processes cannot be killed in any other way."""
+        self.is_lost = await self.has_ended()
         if self.is_usable:
             logger.warning("A process in %s could not be killed, so its whole session is closed", self.name)
         self.is_retired = True
@@ -139,15 +169,23 @@ class RunningContainer:
     async def failure(self, message: str, output: str) -> SessionFailedError:
         """Return the error for a script that did not run, with what it and the container's main process printed."""
         assert self._main_output
-        main_output = self._main_output.result() if await self._has_ended() else ""
+        main_output = self._main_output.result() if await self.has_ended() else ""
         return SessionFailedError(
             message,
             f"Check that the image {self._image.name} has `sh` and the usual utilities, and that `cwd` exists.",
             log="\n".join(filter(None, (main_output, output.strip()))),
         )
 
-    async def _has_ended(self) -> bool:
+    async def has_ended(self) -> bool:
         """Tell whether the container has ended, after giving the engine a moment to say so."""
         assert self._main_output
         await asyncio.wait([self._main_output], timeout=_END_NOTICE_SEC)
         return self._main_output.done()
+
+    async def _is_full_of_pids(self) -> bool:
+        """Ask the engine whether the pids limit leaves no room to start a script, which could not tell that itself."""
+        try:
+            stats: Any = await self._engine.call(lambda api: api.stats(self.name, stream=False, one_shot=True))
+            return bool(stats["pids_stats"]["current"] + _PIDS_FOR_A_SCRIPT > stats["pids_stats"]["limit"])
+        except (BoxdError, KeyError):
+            return False

@@ -6,7 +6,7 @@ A script runs as the user of the process that it concerns, and has no privileges
 commands, and the function `tool`, which runs a utility from wherever the session has it (see `host_tools`).
 """
 
-# A launch script prints this after the pid, just before it becomes the process.
+# A launch script prints this after the pid, and then waits for a line on stdin before it becomes the process.
 STARTED = b"boxd-started\n"
 # A script that kills prints this once it has done so. Without it, the script itself may have been killed.
 KILLED = "boxd-killed"
@@ -30,6 +30,7 @@ def _launch_script(mkdir: str) -> str:
         $5...   the command
 
     Descriptor 3 keeps the exec's own stdout, so that the script can report there after it has switched to the FIFOs.
+    While it waits for its line, the daemon puts it under its limits.
     The script sets no variable, since that would overwrite one of the same name in the server's environment.
     """
     return f"""
@@ -41,6 +42,7 @@ exec 3>&1
 [ -z "$1" ] || exec <"$1/stdin" >"$1/stdout" 2>"$1/stderr"
 shift 4
 echo $$ {STARTED.decode().strip()} >&3
+read -r _ || exit 125
 exec "$@" 3>&-
 """
 
@@ -74,53 +76,23 @@ done
 """
 
 
-# Sending signals
+# Sending signals, and killing processes
 #
-# The processes of a server with a kept HOME have one uid. But each has a gid of its own, which all that it starts
-# inherit and none can change. So the gid finds one such process with its descendants. The test `[ -G /proc/PID ]` is
-# true for a process that has the same gid as the script.
+# A process that has a cgroup of its own is signalled and killed through that. These scripts are for the commands of a
+# shell, and for a process that has a container to itself.
 
 # This sends the signal whose number is $1 to the pid $2. A negative pid stands for a process group.
 SIGNAL = 'kill "-$1" "$2"'
 
-# This sends the signal whose number is $1 to every other process that has the script's gid.
-SIGNAL_GID = """
-for process in /proc/[0-9]*; do
-    if [ -G "$process" ] && [ "$process" != "/proc/$$" ]; then kill "-$1" "${process#/proc/}"; fi
-done 2>/dev/null
-"""
-
-
-# Killing processes
-#
-# Each of these scripts ends by printing KILLED and the counts of the limits. Two of them must search for the processes.
-# They stop each one that they find, so that it cannot fork meanwhile, and collect its pid in `doomed`. When a whole
-# pass over /proc has found no more, they kill them all.
-
+# Each script that kills ends by printing KILLED and the counts of the container's limits.
 _REPORT_KILL = f"echo {KILLED}; {PRINT_LIMIT_COUNTS}"
 
 # This kills every other process that has the script's uid, which is what the pid -1 stands for.
 KILL_UID = f"kill -KILL -1 2>/dev/null; {_REPORT_KILL}"
 
-# This kills every other process that has the script's gid.
-KILL_GID = f"""
-doomed=" " found=1
-while [ "$found" ]; do
-    found=
-    for process in /proc/[0-9]*; do
-        pid=${{process#/proc/}}
-        case "$doomed$$ " in
-            *" $pid "*) ;;
-            *) if [ -G "$process" ]; then kill -STOP "$pid"; doomed="$doomed$pid " found=1; fi ;;
-        esac
-    done
-done 2>/dev/null
-kill -KILL $doomed 2>/dev/null
-{_REPORT_KILL}
-"""
-
 # This kills the command of a shell whose pid is $1, if that still runs. It also kills the command's descendants, and
-# its orphans, which it knows by their session id.
+# its orphans, which it knows by their session id. It stops each one that it finds, so that it cannot fork meanwhile,
+# and collects its pid in `doomed`. When a whole pass over /proc has found no more, it kills them all.
 #
 # `set --` splits a line of /proc/PID/stat, leaving out the program's name, which may contain spaces. After that, $1 is
 # the pid, $3 is the parent's pid, and $5 is the session id.
@@ -142,19 +114,28 @@ done 2>/dev/null
 {_REPORT_KILL}
 """
 
-# This is appended to a script that kills. It removes whatever has the script's gid at the top of /tmp and /dev/shm. It
-# collects the paths as its arguments and removes them 200 at a time, and the word `end` marks the last batch.
+
+# Cleaning up
+
+# This removes whatever has the script's gid at the top of each directory among its arguments. Each process has a gid of
+# its own, even those that share a kept HOME and so a uid. The function collects the paths as its arguments and removes
+# them 200 at a time, and the word `end` marks the last batch.
 #
-# Never run it in a session that has mounts from the host. One of those may lie under /tmp and belong to the same user.
-REMOVE_TEMPORARY_FILES = """
+# Never give it a directory of a session that has mounts from the host. One may lie there and belong to the same user.
+REMOVE_TEMPORARY_FILES = f"""
+echo {KILLED}
 exec >/dev/null 2>&1
-set --
-for path in /tmp/* /tmp/.[!.]* /tmp/..?* /dev/shm/* /dev/shm/.[!.]* /dev/shm/..?* end; do
-    if [ -G "$path" ] && [ ! -L "$path" ] && [ "$path" != end ]; then set -- "$@" "$path"; fi
-    if [ $# = 200 ] || { [ "$path" = end ] && [ $# != 0 ]; }; then
-        tool chmod -R u+rwX "$@"
-        tool rm -rf "$@"
-        set --
-    fi
-done
+clear_directory() {{
+    directory=$1
+    set --
+    for path in "$directory"/* "$directory"/.[!.]* "$directory"/..?* end; do
+        if [ -G "$path" ] && [ ! -L "$path" ] && [ "$path" != end ]; then set -- "$@" "$path"; fi
+        if [ $# = 200 ] || {{ [ "$path" = end ] && [ $# != 0 ]; }}; then
+            tool chmod -R u+rwX "$@"
+            tool rm -rf "$@"
+            set --
+        fi
+    done
+}}
+for each; do clear_directory "$each"; done
 """

@@ -3,29 +3,31 @@
 import asyncio
 import contextlib
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from boxd.backends import ArtifactId, Egress, Exit, Image, Launch, LimitsHit, Report, SessionFiles, Tree, Usage
 from boxd.backends.docker import host_tools, scripts
-from boxd.backends.docker.container_config import BindMount, ContainerConfig, bind_mount
-from boxd.backends.docker.engine import Engine
+from boxd.backends.docker.cgroup_access import CgroupAccess
+from boxd.backends.docker.cgroups import DividedCgroup
+from boxd.backends.docker.container_config import BindMount, ContainerConfig, bind_mount, scratch_directories
+from boxd.backends.docker.engine import Engine, EngineRefusedError
 from boxd.backends.docker.helper import SessionHelper
 from boxd.backends.docker.process import DockerProcess, ProcessIdentity
+from boxd.backends.docker.process_limits import Allotment, ProcessLimits
 from boxd.backends.docker.running_container import CHORE_TIMEOUT_SEC, RunningContainer
 from boxd.backends.docker.shared_mount_dir import FifoDirectory, SharedMountDir
-from boxd.backends.docker.siblings import Siblings
 from boxd.backends.docker.stdio import EngineStdio, FifoStdio, Stdio
 from boxd.backends.local import files, users
 from boxd.backends.local.gate_sockets import GateSockets, write_name_files
 from boxd.backends.local.storage import LocalSessionFiles, LocalStorage
 from boxd.backends.local.tree_cache import LocalTree
-from boxd.diagnostics import BoxKey, RaiseLimit, SetOption
-from boxd.errors import BoxdError, ProcessExitedError
+from boxd.diagnostics import BoxKey, RaiseLimit
+from boxd.errors import BoxdError, ProcessExitedError, SessionFailedError
 from boxd.policy.plan import SessionPlan, User
 from boxd.tasks import in_thread, run_uncancelled
 from boxd.telemetry.lines import report_lines
@@ -51,11 +53,21 @@ class _Occupant:
     number: int
     user: User
     login: _Login
+    # The container's own counts, which are what tells of a process that has no allotment.
     limit_counts_before: Counter[str]
+    allotment: Allotment | None = None
+
+
+class CannotDivideError(SessionFailedError):
+    """A container's cgroup could not be given children."""
 
 
 class DockerSession:
-    """The `Session` of one container. `directory` is for the files that it mounts, and goes with it."""
+    """The `Session` of one container. `directory` is for the files that it mounts, and goes with it.
+
+    With `cgroup_access` the container is *divided*: each process gets a cgroup of its own. Without, the limits are the
+    container's, and so it takes only one process, or the commands of one shell or one install.
+    """
 
     def __init__(
         self,
@@ -67,7 +79,15 @@ class DockerSession:
         directory: Path,
         *,
         has_fifos: bool,
+        cgroup_access: CgroupAccess | None,
+        host_cpus: int,
     ) -> None:
+        self._cgroup_access = cgroup_access
+        self._host_cpus = host_cpus
+        self._limits: ProcessLimits | None = None
+        self._held = contextlib.AsyncExitStack()
+        # The directories from which the files of a dead process are removed.
+        self._scratch_directories: list[str] = []
         self._storage = storage
         self._plan = plan
         self._wrapper = image.wrapper
@@ -88,12 +108,12 @@ class DockerSession:
         # This is set in a shell's session, whose commands share it.
         self._shell_login: _Login | None = None
         self._start_count = 0
-        self._siblings_by_uid = defaultdict[int, Siblings](Siblings)
 
     @property
     def accepting(self) -> bool:
         has_reached_max_starts = self._start_count >= _MAX_STARTS and not self._shell_login
-        return self._container.is_usable and not has_reached_max_starts
+        has_room = self._plan.private or (self._limits is not None and self._limits.has_room)
+        return self._container.is_usable and has_room and not has_reached_max_starts
 
     @property
     def container_name(self) -> str:
@@ -101,9 +121,17 @@ class DockerSession:
         return self._container.name
 
     async def open(self, make_config: Callable[[list[BindMount]], ContainerConfig]) -> None:
-        """Start the container, whose settings `make_config` makes from its mounts. Call `aclose` even if this fails."""
-        mounts = await in_thread(self._lay_out)
-        await self._container.start(make_config(mounts))
+        """Start the container, whose settings `make_config` makes from its mounts. Call `aclose` even if this fails.
+
+        It raises CannotDivideError if its way to the cgroups does not work.
+        """
+        config = make_config(await in_thread(self._lay_out))
+        if not self._plan.private:
+            self._scratch_directories = scratch_directories(config)
+        if self._cgroup_access:
+            await self._start_divided(config, self._cgroup_access)
+        else:
+            await self._container.start(config)
         await self._check_mounts()
 
     async def connect_to(self, egress: Egress, helper: SessionHelper) -> None:
@@ -120,8 +148,9 @@ class DockerSession:
         await self._storage.artifacts.place(trees, self._mount_dir.cache)
 
     async def exec(self, launch: Launch) -> DockerProcess:
-        occupant = self._new_occupant(launch)
-        await self._siblings_by_uid[occupant.user.uid].join()
+        if self._start_count and not self._limits and not self._plan.private:
+            raise SessionFailedError("The session has no limits for another process.", "Connect again.")
+        occupant = await self._with_allotment(self._new_occupant(launch))
 
         with contextlib.ExitStack() as on_failure:
             # The launch has a task of its own, so that a cancellation cannot leave a command half started.
@@ -141,6 +170,7 @@ class DockerSession:
 
     async def run(self, launch: Launch, report: Report) -> Exit:
         assert self._user, "only a session with workspaces runs the steps of an install"
+        assert not self._limits
         assert launch.cwd
         assert launch.home
         limit_counts_before = self._container.limit_counts()
@@ -171,6 +201,7 @@ class DockerSession:
         try:
             await self._container.remove()
         finally:
+            await self._held.aclose()
             if self._gate_sockets:
                 await self._gate_sockets.close()
             self._files.close()
@@ -197,6 +228,41 @@ class DockerSession:
             name_files = write_name_files(self._directory, self._container.name)
             etc_files += [name_files.resolv_conf, name_files.hosts]
         return mounts + [bind_mount(file, f"/etc/{file.name}", writable=False) for file in etc_files]
+
+    async def _start_divided(self, config: ContainerConfig, access: CgroupAccess) -> None:
+        """Start the container, and make its cgroup ready for the first process."""
+        # A helper takes as long to start as the container does, so the two start together.
+        self._held.push_async_callback(access.release)
+        holding = asyncio.create_task(access.hold())
+        try:
+            await self._container.start(config)
+        finally:
+            await run_uncancelled(asyncio.gather(holding, return_exceptions=True))
+
+        try:
+            holding.result()
+            found = await self._container.locate()
+            divided = await DividedCgroup.divide(access, found.id, found.init_pid)
+            first = await divided.make_child(0, self._plan.limits, self._host_cpus)
+        except (OSError, EngineRefusedError) as error:
+            if await self._container.has_ended():
+                raise await self._container.failure("The container has stopped.", "") from None
+            raise CannotDivideError(str(error)) from None
+        self._limits = ProcessLimits(divided, first, self._plan, self._host_cpus)
+
+    async def _with_allotment(self, occupant: _Occupant) -> _Occupant:
+        """Give a process its cgroup, if the container is divided."""
+        if not self._limits:
+            return occupant
+        try:
+            allotment = await self._limits.allot(occupant.number)
+            is_full = self._shell_login and await allotment.cgroup.count_threads() >= self._plan.limits.pids_limit
+        except OSError as error:
+            self._container.is_retired = True
+            raise SessionFailedError(f"The process could not be given its limits: {error}.", "Connect again.") from None
+        if is_full:
+            raise await self._launch_failure(LimitsHit(pids=True), "")
+        return replace(occupant, allotment=allotment)
 
     async def _check_mounts(self) -> None:
         """Check that each mount shows the very file or directory that the policy allowed.
@@ -257,9 +323,19 @@ class DockerSession:
         launched = _LAUNCHED_PID.search(output)
         if not launched:
             return output.decode(errors="replace")
-        await stdio.connect(command)
+        pid = int(launched[1])
+        pid_on_the_host = None
+        if self._limits and occupant.allotment:
+            try:
+                pid_on_the_host = await self._limits.place(pid, occupant.allotment)
+            except OSError as error:
+                return f"It could not be put under its limits: {error}"
 
-        identity = ProcessIdentity(occupant.user, int(launched[1]), is_in_a_shell)
+        await stdio.connect(command)
+        # The launch script waits for this line, so nothing of the server's has run outside its limits.
+        stdio.stdin.write(b"\n")
+
+        identity = ProcessIdentity(occupant.user, pid, is_in_a_shell, occupant.allotment, pid_on_the_host)
         reap = partial(self._reap, occupant, shell_command_pid=identity.pid if is_in_a_shell else None)
         return DockerProcess(self._container, command, stdio, identity, reap)
 
@@ -282,18 +358,33 @@ class DockerSession:
     async def _reap(self, occupant: _Occupant, shell_command_pid: int | None = None) -> LimitsHit:
         """Kill a process and all that it started, and return the limits that were hit while it lived."""
         user = occupant.user
-        async with self._siblings_by_uid[user.uid].leave() as is_last:
-            if shell_command_pid is not None:
-                await self._container.kill(user, scripts.KILL_SHELL_COMMAND, shell_command_pid)
-            elif self._plan.private:
-                await self._container.kill(user, scripts.KILL_UID)
-            elif is_last:
-                await self._container.kill(user, scripts.KILL_UID + scripts.REMOVE_TEMPORARY_FILES)
-            else:
-                await self._container.kill(user, scripts.KILL_GID + scripts.REMOVE_TEMPORARY_FILES)
+        allotment = occupant.allotment
+        # This is read first, because the kill itself refuses forks.
+        limits_hit = await allotment.limits_hit() if allotment else None
+
+        if shell_command_pid is not None:
+            await self._container.kill(user, scripts.KILL_SHELL_COMMAND, shell_command_pid)
+        elif allotment and not self._shell_login:
+            await self._end_allotment(user, allotment)
+        else:
+            await self._container.kill(user, scripts.KILL_UID)
 
         await in_thread(self._mount_dir.dismiss, user, occupant.number)
-        return self._container.limits_hit_since(occupant.limit_counts_before)
+        return limits_hit or self._container.limits_hit_since(occupant.limit_counts_before)
+
+    async def _end_allotment(self, user: User, allotment: Allotment) -> None:
+        """Kill all that is in a process's cgroup, and remove its temporary files and then the cgroup."""
+        assert self._limits
+        try:
+            await allotment.cgroup.kill()
+        except TimeoutError:
+            # What is left has been sent SIGKILL and is stuck in the kernel. Ending its neighbours would not free it.
+            self._container.is_retired = True
+        except OSError:
+            await self._container.give_up()
+            return
+        await self._container.clean_up(user, self._scratch_directories)
+        await self._limits.take_back(allotment)
 
     async def _launch_failure(self, limits_hit: LimitsHit, output: str) -> BoxdError:
         """Return the error for a launch script that failed. A session that is at its pids limit is retired."""
@@ -305,10 +396,7 @@ class DockerSession:
         return ProcessExitedError(
             f"The process could not start: its session is at pids_limit ({pids_limit}).",
             "Connect again for a new session.",
-            fixes=[
-                RaiseLimit(BoxKey.PIDS_LIMIT, pids_limit),
-                SetOption(BoxKey.SESSION, "private", purpose="To give it a session of its own instead"),
-            ],
+            fixes=[RaiseLimit(BoxKey.PIDS_LIMIT, pids_limit)],
             phase="start",
             log=output,
         )
