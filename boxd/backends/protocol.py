@@ -262,6 +262,9 @@ class Session(Protocol):
     async def usage(self) -> Usage | None:
         """Measure the whole session. The result is None if it cannot be measured."""
 
+    async def root_size(self) -> int | None:
+        """Return the bytes that were written to a writable root. The result is None if it has none, or is gone."""
+
     async def aclose(self) -> None:
         """End everything in the session, and remove what the session made.
 

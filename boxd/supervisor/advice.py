@@ -72,17 +72,30 @@ def explain_refused_write(text: str, plan: Plan) -> Notice | None:
 
 
 def explain_limit_reached(limits_hit: LimitsHit, plan: Plan) -> Notice | None:
-    """If the session of a process ran into a limit while the process lived, return which, and how to raise it."""
+    """If a process has run into its limits, return which, and how to raise them. It may have outlived them."""
     limits = plan.session.limits
+    # The commands of a shell share their limits, so another of them may have been the cause.
+    who = "Its shell" if plan.session.kept_for else "It"
+    sentences = []
+    fixes = []
     if limits_hit.pids:
-        message = f"Its session had reached pids_limit ({limits.pids_limit})."
-        fixes = _fixes_for_a_limit(BoxKey.PIDS_LIMIT, limits.pids_limit, plan)
-    elif limits_hit.memory:
-        message = f"A process of its session was killed at memory_mb ({limits.memory_mb} MB)."
-        fixes = _fixes_for_a_limit(BoxKey.MEMORY_MB, limits.memory_mb, plan)
-    else:
-        return None
-    return Notice(NoticeCode.LIMIT_REACHED, message, fixes)
+        sentences.append(f"{who} had reached pids_limit ({limits.pids_limit}).")
+        fixes.append(RaiseLimit(BoxKey.PIDS_LIMIT, limits.pids_limit))
+    if limits_hit.memory:
+        sentences.append(f"{who} had reached memory_mb ({limits.memory_mb} MB), and one of its processes was killed.")
+        fixes.append(RaiseLimit(BoxKey.MEMORY_MB, limits.memory_mb))
+    return Notice(NoticeCode.LIMIT_REACHED, " ".join(sentences), tuple(fixes)) if sentences else None
+
+
+def with_limit_reached(error: BoxdError, limit_reached: Notice) -> BoxdError:
+    """Return an error that also names a limit, for a server that outlived the limit and then did not answer."""
+    return error.worded(
+        f"{error.message} {limit_reached.message}",
+        error.advice,
+        fixes=(*limit_reached.fixes, *error.fixes),
+        phase=error.phase,
+        log=error.log,
+    )
 
 
 def explain_exit(who: str, ending: Exit, plan: Plan, provisioned: Provisioned, progress: ProgressReporter) -> BoxdError:
@@ -95,9 +108,11 @@ def explain_exit(who: str, ending: Exit, plan: Plan, provisioned: Provisioned, p
             message += f" {ending.cause}"
         return ProcessExitedError(message, "Connect again for a new one.", phase=phase)
     if ending.reason is ExitReason.OUT_OF_MEMORY:
+        whose = "the session's" if plan.session.kept_for else "its"
         return OutOfMemoryError(
-            f"The {who} was killed at the session's memory_mb limit ({limits.memory_mb} MB).",
-            fixes=_fixes_for_a_limit(BoxKey.MEMORY_MB, limits.memory_mb, plan),
+            f"The {who} was killed at {whose} memory_mb limit ({limits.memory_mb} MB).",
+            "What it starts counts too, and so do its files in /tmp and /dev/shm.",
+            fixes=[RaiseLimit(BoxKey.MEMORY_MB, limits.memory_mb)],
             phase=phase,
         )
 
@@ -105,7 +120,11 @@ def explain_exit(who: str, ending: Exit, plan: Plan, provisioned: Provisioned, p
     limit_reached = explain_limit_reached(ending.limits_hit, plan)
     if limit_reached:
         message += f" {limit_reached.message}"
-        advice = _Advice("", limit_reached.fixes)
+        # It may have outlived the limit, and then have died of something that its last words tell.
+        complaint = explain_complaint(progress.recent_output(), plan)
+        advice = _Advice(_SEE_THE_LOG, limit_reached.fixes)
+        if complaint:
+            advice = _Advice(complaint.message, (*complaint.fixes, *limit_reached.fixes))
     elif ending.status == _COMMAND_NOT_FOUND and phase == "start":
         advice = _advise_on_a_missing_program(progress.recent_output(), plan, provisioned)
     else:
@@ -179,10 +198,3 @@ def _advise_from_the_output(output: str, plan: Plan, provisioned: Provisioned, *
     if not plan.session.network:
         reach += ", and reaches only the hosts that it was given"
     return _Advice(f"{_SEE_THE_LOG} {reach}.")
-
-
-def _fixes_for_a_limit(key: BoxKey, current: int, plan: Plan) -> tuple[Fix, ...]:
-    if plan.session.private:
-        return (RaiseLimit(key, current),)
-    set_apart = SetOption(BoxKey.SESSION, "private", purpose="To keep its neighbours from counting against the limit")
-    return (RaiseLimit(key, current), set_apart)

@@ -130,6 +130,7 @@ class FakeSession:
         self.is_open = True
         self.is_lost = False
         self.cause_of_loss = ""
+        self.root_bytes = None
         self._backend = backend
         self._contents = backend.storage.artifacts.contents
         # The directories that its commands can write, by their targets.
@@ -168,6 +169,9 @@ class FakeSession:
 
     async def usage(self):
         return None
+
+    async def root_size(self):
+        return self.root_bytes
 
     async def aclose(self):
         self.is_open = False

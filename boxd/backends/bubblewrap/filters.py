@@ -44,6 +44,8 @@ _NEW_NAMESPACE_FLAGS = {
 }
 # With these requests, `ioctl` can type into a terminal.
 _TERMINAL_INPUT_REQUESTS = (termios.TIOCSTI, termios.TIOCLINUX)
+# With this bit in its mode, `fallocate` frees space.
+_PUNCH_HOLE = 0x02
 _LOWER_32_BITS = 0xFFFFFFFF
 _ALLOWED_SOCKET_FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
 
@@ -66,6 +68,7 @@ def seccomp_program(*, setuid_rule: bool) -> bytes:
             builder.refuse_setuid_modes(call)
     builder.refuse_new_namespaces()
     builder.refuse_terminal_input()
+    builder.refuse_reserving_space()
     builder.refuse_other_socket_families()
     return builder.compile()
 
@@ -111,6 +114,13 @@ class _FilterBuilder:
             # The kernel ignores the upper half of a request, so the filter must ignore it too.
             is_the_request = self._seccomp.Arg(1, self._seccomp.MASKED_EQ, _LOWER_32_BITS, request)
             self._refuse("ioctl", errno.EPERM, is_the_request)
+
+    def refuse_reserving_space(self) -> None:
+        """Refuse `fallocate` unless it frees space, as a file system does that lacks the call.
+
+        One call could take a whole disk faster than anything can measure it. Programs then write instead.
+        """
+        self._refuse("fallocate", errno.EOPNOTSUPP, self._seccomp.Arg(1, self._seccomp.MASKED_EQ, _PUNCH_HOLE, 0))
 
     def refuse_other_socket_families(self) -> None:
         """Refuse to make a socket of any family but the allowed ones."""

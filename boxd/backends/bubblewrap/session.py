@@ -157,6 +157,9 @@ class BubblewrapSession:
     async def usage(self) -> Usage | None:
         return await self._sandboxes[-1].usage() if self._sandboxes else None
 
+    async def root_size(self) -> int | None:
+        return None
+
     async def aclose(self) -> None:
         if self._is_closed:
             return

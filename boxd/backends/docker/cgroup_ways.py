@@ -20,7 +20,7 @@ class CgroupWays:
 
     def __init__(self, runner: OneShotRunner, directory: Path) -> None:
         self._ways: list[CgroupAccess] = [HelperAccess(runner, directory)]
-        if os.geteuid() == 0 and os.path.isdir(cgroup_files.ROOT):
+        if _is_root_with_cgroups():
             self._ways.insert(0, DirectAccess())
         self._not_before: dict[CgroupAccess, float] = {}
 
@@ -33,3 +33,7 @@ class CgroupWays:
         self._not_before[way] = clock.now() + _RETRY_SEC
         if not self.to_try():
             logger.warning("A container's cgroup cannot be divided (%s), so each process gets its own container", cause)
+
+
+def _is_root_with_cgroups() -> bool:
+    return os.geteuid() == 0 and os.path.isdir(cgroup_files.ROOT)

@@ -166,6 +166,16 @@ class RunningContainer:
         except (BoxdError, KeyError):
             return None
 
+    async def root_size(self) -> int | None:
+        """Ask the engine how many bytes were written to the container's root. The result is None if it has gone."""
+        try:
+            found = await self._engine.call(lambda api: api.containers(size=True, filters={"name": self.name}))
+        except BoxdError:
+            return None
+        # The filter also finds the helpers, whose names begin with this one.
+        sizes = [int(each.get("SizeRw", 0)) for each in found if f"/{self.name}" in each["Names"]]
+        return sizes[0] if sizes else None
+
     async def failure(self, message: str, output: str) -> SessionFailedError:
         """Return the error for a script that did not run, with what it and the container's main process printed."""
         assert self._main_output

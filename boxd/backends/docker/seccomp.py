@@ -24,7 +24,7 @@ _ALLOWED_CALLS = {
     "opening and closing": "close close_range dup dup2 dup3 fcntl flock ioctl pipe pipe2 memfd_create",
     "reading and writing": """
         read readv pread64 preadv preadv2 write writev pwrite64 pwritev pwritev2 lseek
-        sendfile copy_file_range splice tee vmsplice truncate ftruncate fallocate
+        sendfile copy_file_range splice tee vmsplice truncate ftruncate
     """,
     "caching and flushing": "fsync fdatasync sync syncfs sync_file_range fadvise64 readahead",
     "asynchronous reading and writing": "io_setup io_submit io_getevents io_pgetevents io_cancel io_destroy",
@@ -104,6 +104,8 @@ _ARCHITECTURES = ("X86_64", "AARCH64", "ARM", "S390X")
 
 # These are the flags with which `clone` makes a new mount, cgroup, UTS, IPC, user, pid or network namespace.
 _NEW_NAMESPACE_FLAGS = 0x7E020000
+# With this bit in its mode, `fallocate` frees space.
+_PUNCH_HOLE = 0x02
 _SOCKET_FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
 # The first value selects plain Linux, and the second only asks for the current one. Other values would switch off
 # protections such as address randomisation.
@@ -119,6 +121,7 @@ def profile(*, setuid_rule: bool, openat2: bool) -> str:
     """
     rules = [_allow(names.split()) for names in _ALLOWED_CALLS.values()]
     rules += _argument_rules()
+    rules += _fallocate_rules()
 
     if setuid_rule:
         rules += _setuid_rules()
@@ -147,6 +150,19 @@ def _argument_rules() -> list[_Rule]:
     for personality in _PERSONALITIES:
         rules.append(_allow_with_value("personality", position=0, value=personality))
     return rules
+
+
+def _fallocate_rules() -> list[_Rule]:
+    """Return the rules that refuse `fallocate` unless it frees space, as a file system does that lacks the call.
+
+    One call could take a whole disk faster than anything can measure it. Programs then write instead.
+    """
+    frees_space = {"index": 1, "op": "SCMP_CMP_MASKED_EQ", "value": _PUNCH_HOLE, "valueTwo": _PUNCH_HOLE}
+    takes_space = {**frees_space, "valueTwo": 0}
+    return [
+        {**_allow(["fallocate"]), "args": [frees_space]},
+        {"names": ["fallocate"], "action": "SCMP_ACT_ERRNO", "errnoRet": errno.EOPNOTSUPP, "args": [takes_space]},
+    ]
 
 
 def _setuid_rules() -> list[_Rule]:

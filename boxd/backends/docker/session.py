@@ -195,6 +195,9 @@ class DockerSession:
     async def usage(self) -> Usage | None:
         return await self._container.usage()
 
+    async def root_size(self) -> int | None:
+        return None if self._plan.read_only_root else await self._container.root_size()
+
     async def aclose(self) -> None:
         if self._is_closed:
             return

@@ -197,14 +197,11 @@ def test_a_limit_that_a_server_outlives_is_in_its_log_once_its_client_has_left(d
 
 
 @docker_only
-def test_a_start_in_a_session_that_is_full_of_pids_names_the_limit_and_the_next_one_works(daemon):
+def test_a_start_beside_a_server_that_is_full_of_pids_works(daemon):
     greedy = daemon.probe(pids_limit=33)
     greedy.run("while attempt(lambda: subprocess.Popen(['sleep', '600'])) == 'ok': pass")
-    name = daemon.add_probe(pids_limit=33)
-    with pytest.raises(RefusedError) as error:
-        daemon.open(name)
-    assert "pids_limit (33)" in error.value.message
-    assert daemon.open(name).value("1 + 1") == greedy.value("1 + 1") == 2
+    neighbour = daemon.probe(pids_limit=33)
+    assert neighbour.value("sh('uname -n')").strip() == greedy.value("os.uname().nodename")
 
 
 def test_the_cpu_limit_holds_a_busy_process_back(daemon):
