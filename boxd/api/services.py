@@ -7,6 +7,7 @@ from typing import Protocol
 
 from starlette.requests import HTTPConnection
 
+from boxd.api.call_rates import CallRates
 from boxd.api.lazy_streamable import LazyStreamable
 from boxd.api.served_requests import ServedRequests
 from boxd.api.sign_ins import SignIns
@@ -57,6 +58,7 @@ class Services:
     logs: Logs
     monitor: Monitor
     served_requests: ServedRequests
+    call_rates: CallRates
     sign_ins: SignIns
     streamable: LazyStreamable
 

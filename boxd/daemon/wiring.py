@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from boxd.api.call_rates import CallRates
 from boxd.api.lazy_streamable import LazyStreamable
 from boxd.api.served_requests import ServedRequests
 from boxd.api.services import Services
@@ -317,6 +318,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         logs=logs,
         monitor=monitor,
         served_requests=served_requests,
+        call_rates=CallRates(agents, monitor),
         sign_ins=sign_ins,
         streamable=streamable,
     )
