@@ -7,13 +7,11 @@ servers' files off the PATH, notify.py reports to systemd, and idle_exit.py ends
 
 import asyncio
 import contextlib
-import fcntl
 import os
 import resource
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TextIO
 
 import uvloop
 
@@ -24,9 +22,11 @@ from boxd.daemon.output import start_logging
 from boxd.daemon.running import RunningDaemon, StopSignals
 from boxd.daemon.search_path import drop_mount_roots_from_path
 from boxd.daemon.wiring import wire
-from boxd.errors import ConflictError, DiskFullError, InvalidConfigError, is_disk_full
+from boxd.errors import DiskFullError, is_disk_full
 from boxd.model.home import Home
 from boxd.store import Store
+from boxd.store.database import DATABASE_NAME
+from boxd.store.home_lock import HomeLock
 
 # Nearly all threads only wait for the engine or the disk, so there are many more of them than there are cores.
 _MAX_THREADS = 64
@@ -50,7 +50,7 @@ def serve(home: Home, on_ready: Callable[[], None] | None = None) -> None:
     _raise_open_file_limit()
 
     try:
-        with _lock_home(home), contextlib.closing(Store(home.state / "boxd.db")) as store:
+        with HomeLock(home) as lock, contextlib.closing(Store(home.state / DATABASE_NAME, lock.take)) as store:
             uvloop.run(_run(home, config, store, on_ready))
     except OSError as error:
         if is_disk_full(error):
@@ -84,32 +84,3 @@ def _reset_inherited_signals() -> None:
 def _raise_open_file_limit() -> None:
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-
-
-@contextlib.contextmanager
-def _lock_home(home: Home) -> Iterator[None]:
-    """Be the only daemon of a home while the block runs, and remove the home's socket afterwards."""
-    with _open_lock_file(home) as lock_file:
-        try:
-            fcntl.flock(lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ConflictError(
-                f"A daemon is already running at {home.socket}.", "Use that one, or stop it with `boxd shutdown`."
-            ) from None
-
-        try:
-            yield
-        finally:
-            home.socket.unlink(missing_ok=True)
-
-
-def _open_lock_file(home: Home) -> TextIO:
-    """Make the state directory, private to the daemon's user, and open the lock file in it."""
-    try:
-        home.state.mkdir(mode=0o700, parents=True, exist_ok=True)
-        home.state.chmod(0o700)
-        return (home.state / "lock").open("w")
-    except OSError as error:
-        raise InvalidConfigError(
-            f"Cannot keep state in {home.state}: {error.strerror}.", "Set BOXD_HOME to a directory that you own."
-        ) from None

@@ -1,6 +1,7 @@
 """A daemon's life on its event loop: listening, reloading, draining and stopping."""
 
 import asyncio
+import gc
 import logging
 import signal
 from collections.abc import Callable
@@ -81,6 +82,12 @@ class RunningDaemon:
         idle_exit = IdleExit(self._home, parts, self.reload) if on_ready else None
         addresses = self._listeners.open(idle_exit.watch_requests(app) if idle_exit else app, self._home)
 
+        # A full collection holds the loop while it visits every object. Most are modules and records, which stay.
+        gc.freeze()
+
+        for record in parts.store.damaged():
+            error = record.error()
+            logger.warning("%s %s", error.message, error.hint)
         logger.info("boxd %s is listening on %s; its policy is %s", __version__, addresses, self._home.config)
         self._monitor.record_change("daemon_started", version=__version__, backend=backend.name)
         self._notifier.send(ready=1, status=f"Using {backend.name}")

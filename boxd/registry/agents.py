@@ -10,7 +10,7 @@ from boxd.model.agent import AgentBinding, AgentLimits, AgentSpec, parse_agent
 from boxd.model.raw import check_name, merge_patch
 from boxd.model.server import ServerSpec
 from boxd.provision.homes import KeptHomes
-from boxd.registry.changes import AgentEdited, AgentRemoved, Changes, Effects
+from boxd.registry.changes import AgentRemoved, AgentSaved, Changes, Effects
 from boxd.registry.tokens import Tokens
 from boxd.store import Store
 from boxd.tasks import uncancellable
@@ -51,6 +51,7 @@ class Agents:
     def get(self, name: str) -> AgentSpec:
         agent = self.all().get(name)
         if agent is None:
+            self._store.snapshot.refuse_damaged("agent", name)
             raise no_such_agent(name)
         return agent
 
@@ -65,11 +66,15 @@ class Agents:
         if agent is None:
             return servers
         found = self.get(agent)
-        return {name: spec for name, spec in servers.items() if found.binding_for(name)}
+        if found.mode == "auto":
+            return servers
+        return {name: servers[name] for name in sorted(found.servers) if name in servers and found.binding_for(name)}
 
     def binding(self, agent: str, server: str) -> AgentBinding:
         """How an agent has a server. A server that the agent lacks is refused just as one that does not exist."""
         binding = self.get(agent).binding_for(server)
+        if binding is not None:
+            self._store.snapshot.refuse_damaged("server", server)
         if binding is None or server not in self._store.snapshot.servers:
             raise _lacks_server_error(agent, self.get(agent), server)
         return binding
@@ -88,9 +93,11 @@ class Agents:
             if patch and previous:
                 data = merge_patch(previous.model_dump(), data)
             agent = parse_agent(data, previous)
-            self._check_bindings(agent)
+            for server, binding in agent.servers.items():
+                if not self._store.snapshot.is_damaged("server", server):
+                    check_binding(server, binding, self._store.snapshot.servers.get(server))
 
-            if previous is None:
+            if previous is None and not self._store.snapshot.is_damaged("agent", name):
                 # An earlier agent of this name may have been removed on a full disk, which left its HOMEs in place.
                 await self._homes.set_aside_for_agent(name)
             effects = await self._commit_save(name, previous, agent)
@@ -100,19 +107,26 @@ class Agents:
     async def remove(self, name: str) -> None:
         """Remove an agent, with its keys and its tokens. Its processes are gone on return."""
         async with self._changes.edit_lock:
-            effects = await self._commit_removal(AgentRemoved(name, frozenset(self.servers_of(name))))
+            if not self._store.snapshot.is_damaged("agent", name):
+                self.get(name)
+            effects = await self._commit_removal(AgentRemoved(name))
         await effects.wait()
         await self._homes.wait_until_set_aside()
+
+    def record_save(self, change: AgentSaved) -> None:
+        """Write the audit log's entry for an agent that was saved."""
+        event = "agent_edited" if change.previous else "agent_added"
+        servers = ", ".join(change.spec.servers)
+        self._monitor.record_change(event, agent=change.name, mode=change.spec.mode, servers=servers)
 
     @uncancellable
     async def _commit_save(self, name: str, previous: AgentSpec | None, agent: AgentSpec) -> Effects:
         await self._store.put_agent(name, agent)
-        if agent != previous:
-            event = "agent_edited" if previous else "agent_added"
-            self._monitor.record_change(event, agent=name, mode=agent.mode, servers=", ".join(agent.servers))
-        if previous is None:
+        if agent == previous:
             return Effects()
-        return self._changes.publish(AgentEdited(name, self._servers_that_differ(previous, agent)))
+        change = AgentSaved(name, previous, agent)
+        self.record_save(change)
+        return self._changes.publish(change)
 
     @uncancellable
     async def _commit_removal(self, change: AgentRemoved) -> Effects:
@@ -126,19 +140,16 @@ class Agents:
         self._monitor.record_change("agent_removed", agent=change.name)
         return self._changes.publish(change)
 
-    def _check_bindings(self, agent: AgentSpec) -> None:
-        for server, binding in agent.servers.items():
-            spec = self._store.snapshot.servers.get(server)
-            if spec is None:
-                raise InvalidSpecError(
-                    f"servers: there is no saved server named {server!r}.", "Save it first. `boxd ls` lists them."
-                )
-            # This raises if the agent's keys do not suit that server.
-            binding.applied_to(server, spec)
 
-    def _servers_that_differ(self, before: AgentSpec, after: AgentSpec) -> frozenset[str]:
-        servers = self._store.snapshot.servers
-        return frozenset(name for name in servers if before.binding_for(name) != after.binding_for(name))
+def check_binding(server: str, binding: AgentBinding, spec: ServerSpec | None) -> None:
+    """Raise unless an agent can have a server in this way. `spec` is None if there is no such server."""
+    if spec is None:
+        raise InvalidSpecError(
+            f"servers: there is no saved server named {server!r}.", "Save it first. `boxd ls` lists them."
+        )
+    if binding.has_keys:
+        # This raises if the agent's keys do not suit that server.
+        binding.applied_to(server, spec)
 
 
 def _lacks_server_error(name: str, agent: AgentSpec, server: str) -> NotFoundError:

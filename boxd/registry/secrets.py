@@ -57,7 +57,10 @@ class Secrets:
 
     def missing(self, spec: ServerSpec) -> list[str]:
         """The secrets that a spec names, and that do not exist."""
-        return sorted(spec.secret_names() - self._store.snapshot.secrets.keys() - self._credentials().keys())
+        not_stored = {name for name in spec.secret_names() if name not in self._store.snapshot.secrets}
+        if not not_stored:
+            return []
+        return sorted(not_stored - self._credentials().keys())
 
     def values_for(self, spec: ServerSpec) -> dict[str, str]:
         """The value of each secret that a spec names. Raises if one is missing."""
@@ -79,7 +82,8 @@ class Secrets:
     async def remove(self, name: str) -> None:
         """Remove a stored secret. The processes that have its value are gone on return."""
         async with self._changes.edit_lock:
-            if name not in self._store.snapshot.secrets:
+            snapshot = self._store.snapshot
+            if name not in snapshot.secrets and not snapshot.is_damaged("secret", name):
                 self._refuse_a_credential(name)
                 raise NotFoundError(f"There is no secret named {name!r}.", "`boxd secret ls` lists them.")
             effects = await self._commit_removal(name)
@@ -119,6 +123,7 @@ class Secrets:
                 raise SecretUnavailableError(f"The credential {name}: {error.message}", error.hint) from None
         stored = self._store.snapshot.secrets.get(name)
         if stored is None:
+            self._store.snapshot.refuse_damaged("secret", name)
             raise SecretUnavailableError(f"There is no secret named {name}.", fixes=[SetSecret(name)])
         return stored.value
 

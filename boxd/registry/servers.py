@@ -68,7 +68,7 @@ class Servers:
         self._changes = changes
         self._monitor = monitor
         # Planning reads files and may be slow. It happens under this lock, so that it holds up no other kind of edit.
-        self._editing = asyncio.Lock()
+        self.editing = asyncio.Lock()
 
     def saved(self) -> Mapping[str, ServerSpec]:
         """The saved servers, in the order of their names."""
@@ -79,6 +79,10 @@ class Servers:
 
     def is_saved(self, name: str) -> bool:
         return name in self.saved()
+
+    def is_damaged(self, name: str) -> bool:
+        """Whether a server of that name is saved and cannot be read. It can only be replaced or removed."""
+        return self._store.snapshot.is_damaged("server", name)
 
     def is_unsaved(self, name: str) -> bool:
         """Whether the name is an unsaved server's name or label. An unknown name is neither saved nor unsaved."""
@@ -94,6 +98,7 @@ class Servers:
         unsaved = self._find_unsaved(name)
         spec = unsaved.spec if unsaved else self.saved_spec(name)
         if spec is None:
+            self._store.snapshot.refuse_damaged("server", name)
             raise NotFoundError(
                 f"There is no server named {name!r}.",
                 "`boxd ls` lists them, and `boxd add` saves one. One from `boxd run --name` is known once it has run.",
@@ -157,14 +162,14 @@ class Servers:
         return definition
 
     async def save(self, name: str, data: object, *, patch: bool = False, only_new: bool = False) -> SaveResult:
-        """Check a spec, or a merge patch of one, and store it. The processes of the old spec are gone on return."""
+        """Check a spec, or a merge patch of one, and store it. Processes that must stop at once are gone on return."""
         check_name(name)
-        async with self._editing:
+        async with self.editing:
             previous = self._spec_to_replace(name, patch=patch, only_new=only_new)
             if patch and previous:
                 data = merge_patch(previous.stored(), flatten_spec(data))
             spec = parse_spec(data, previous)
-            plan = await self._plan_to_save(name, spec, previous, is_patch=patch)
+            plan = await self.plan_to_save(name, spec, previous, is_patch=patch)
             if spec == previous:
                 return SaveResult(is_new=False, plan=plan)
 
@@ -175,8 +180,8 @@ class Servers:
 
     async def remove(self, name: str) -> None:
         """Remove a server, or what is kept under a label. Its processes and its log are gone on return."""
-        async with self._editing, self._changes.edit_lock:
-            effects = await self._commit_removal(ServerRemoved(name, self.is_saved(name)))
+        async with self.editing, self._changes.edit_lock:
+            effects = await self._commit_removal(ServerRemoved(name, self.is_saved(name) or self.is_damaged(name)))
         await effects.wait()
 
     async def restart(self, name: str) -> int:
@@ -186,7 +191,7 @@ class Servers:
         await effects.wait()
         return effects.count
 
-    async def _plan_to_save(
+    async def plan_to_save(
         self, name: str, spec: ServerSpec, previous: ServerSpec | None, *, is_patch: bool
     ) -> Plan | RemotePlan | None:
         """Plan a spec that is to be saved, or return None if it may be saved without a plan.
@@ -227,7 +232,7 @@ class Servers:
         return self._changes.publish(change)
 
     def _find_unsaved(self, name: str) -> InlineServer | None:
-        if self.is_saved(name):
+        if self.is_saved(name) or self.is_damaged(name):
             return None
         return self._unsaved.by_name(name) or self._unsaved.by_label(name)
 

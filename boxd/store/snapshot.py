@@ -7,6 +7,7 @@ from typing import Literal
 
 from boxd.model.agent import AgentSpec
 from boxd.model.server import ServerSpec
+from boxd.store.damage import DamagedRecord, RecordKind
 
 TokenScope = Literal["admin", "use", "metrics", "langbot"]
 
@@ -44,6 +45,16 @@ class Snapshot:
     tokens: Mapping[str, Token]
     # The names of the tokens that were revoked, where the disk has not taken that yet.
     refused_tokens: frozenset[str] = frozenset()
+    # These are in none of the mappings above.
+    damaged: frozenset[DamagedRecord] = frozenset()
+
+    def is_damaged(self, kind: RecordKind, name: str) -> bool:
+        return bool(self.damaged) and DamagedRecord(kind, name) in self.damaged
+
+    def refuse_damaged(self, kind: RecordKind, name: str) -> None:
+        """Raise if there is such a record and it is damaged."""
+        if self.is_damaged(kind, name):
+            raise DamagedRecord(kind, name).error()
 
     def token_for(self, secret: str) -> Token | None:
         """The token that a caller has shown, if it is valid."""

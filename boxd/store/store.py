@@ -5,28 +5,43 @@ import contextlib
 import json
 import logging
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
 from boxd.model.agent import AgentSpec
+from boxd.model.edits import keeps_its_lists
 from boxd.model.server import ServerSpec
+from boxd.store import records, shapes
 from boxd.store.bindings import BINDING_KEY_COLUMNS, BINDING_VALUE_COLUMNS, Bindings
-from boxd.store.catalog import CatalogTables
-from boxd.store.database import WRITE_FAILURES, Database, Statement
+from boxd.store.catalog import LISTING_VALUE_COLUMNS, PIN_VALUE_COLUMNS, CatalogTables
+from boxd.store.damage import DamagedRecord, RecordKind
+from boxd.store.database import WRITE_FAILURES, Database, damaged_database_error
 from boxd.store.memory_table import MemoryTable
-from boxd.store.removals import Removals
-from boxd.store.snapshot import Snapshot, StoredSecret, Token, token_digest
+from boxd.store.removals import MARKERS_NAME, Removals
+from boxd.store.rows import Statement, is_text
+from boxd.store.snapshot import StoredSecret, Token, token_digest
 
 logger = logging.getLogger("boxd")
 
 T = TypeVar("T")
 
-# The tables that have rows about a saved server, beside `servers` itself.
-_TABLES_ABOUT_A_SERVER = ("bindings", "listings", "pins", "agent_homes")
 # How long to wait before a failed write in the background is tried again.
 _RETRY_SEC = 5
+# This takes the place of a server's damaged pins. With no pins at all, its next list would be accepted unseen.
+_STAND_IN_PINS = json.dumps([{"tool": {"name": "(damaged)"}, "agent": None, "client": None, "after_use": False}])
+_STAND_IN_PIN_STATE = json.dumps({"updates": 0})
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Servers and agents to save and to remove in one transaction. No saved agent may have a removed server."""
+
+    servers: Mapping[str, ServerSpec] = field(default_factory=dict)
+    agents: Mapping[str, AgentSpec] = field(default_factory=dict)
+    removed_servers: Set[str] = frozenset()
+    removed_agents: Set[str] = frozenset()
 
 
 class Store:
@@ -35,26 +50,47 @@ class Store:
     Read `snapshot`, `bindings` and `catalog`. Each edit is one transaction, and shows in `snapshot` once it is on the
     disk. Make one edit at a time, and do not cancel it: the registry sees to both.
 
-    Opening and closing block. In between, run `write_in_background` as a task.
+    Opening and closing block. In between, run `write_in_background` as a task. `Database` explains `reclaim_directory`.
     """
 
-    def __init__(self, path: Path) -> None:
-        self._database = Database(path)
-        self._removals = Removals(path.with_name("removals"), self._database)
+    def __init__(self, path: Path, reclaim_directory: Callable[[], None] | None = None) -> None:
+        markers = path.with_name(MARKERS_NAME)
+        # SQLite takes an empty file for a new database. The markers show that this one had records.
+        if path.exists() and path.stat().st_size == 0 and any(markers.glob("*")):
+            raise damaged_database_error(path, "it is empty")
+
+        self._database = Database(path, reclaim_directory)
+        records.mend_names(self._database)
+        self._removals = Removals(markers, self._database)
         self._tables: list[MemoryTable] = []
         self._has_unwritten_rows = asyncio.Event()
 
-        self.snapshot = self._read_snapshot()
+        self.snapshot = records.read_snapshot(self._database, self._removals.pending)
         self.bindings = Bindings(
-            self._load("bindings", BINDING_KEY_COLUMNS, BINDING_VALUE_COLUMNS),
-            saved_servers=lambda: self.snapshot.servers,
+            self._load_notes("bindings", BINDING_KEY_COLUMNS, BINDING_VALUE_COLUMNS), saved_servers=self._server_names
         )
+        self._listings = self._load_notes(
+            "listings", ["server", "agent", "kind"], LISTING_VALUE_COLUMNS, shapes.is_a_listing
+        )
+        self._agent_homes = self._load_notes("agent_homes", ["server", "agent"], [])
+        self._pins = self._load_pins()
         self.catalog = CatalogTables(
-            listings=self._load("listings", ["server", "agent", "kind"], ["items", "source"]),
-            agent_homes=self._load("agent_homes", ["server", "agent"], []),
-            pins=self._load("pins", ["server"], ["tools", "state"]),
-            names=self._load("names", ["kind", "name"], ["server", "own"]),
+            listings=self._listings,
+            agent_homes=self._agent_homes,
+            pins=self._pins,
+            names=self._load_notes("names", ["kind", "name"], ["server", "own"]),
         )
+
+    def damaged(self) -> list[DamagedRecord]:
+        """The damaged records that have not been replaced or removed yet."""
+        pins = [DamagedRecord("pins", key[0]) for key, values in self._pins.rows() if values[0] == _STAND_IN_PINS]
+        return sorted([*self.snapshot.damaged, *pins])
+
+    async def check_writable(self) -> None:
+        """Raise the error that a save would get now. It is cheap, and writes the database again if it was deleted."""
+        await self._database.in_writer_thread(self._database.check_writable)
+        if any(self._removals.pending.values()):
+            await self._database.in_writer_thread(self._removals.finish_if_possible)
 
     async def write_in_background(self) -> None:
         """Write the changes of `bindings` and `catalog` as they come, until this is cancelled."""
@@ -72,81 +108,52 @@ class Store:
                 self._has_unwritten_rows.set()
 
     def close(self) -> None:
-        self._removals.finish_if_possible()
-        for table in self._tables:
-            with contextlib.suppress(*WRITE_FAILURES):
-                table.flush_blocking()
+        # Whoever deletes the state and then stops the daemon wants it gone.
+        if self._database.is_in_place():
+            self._removals.finish_if_possible()
+            for table in self._tables:
+                with contextlib.suppress(*WRITE_FAILURES):
+                    table.flush_blocking()
         self._database.close()
 
     async def put_server(self, name: str, spec: ServerSpec) -> None:
-        """Save a server, and drop the lists of its old spec. A server that is trusted has no pins."""
-        is_new = name not in self.snapshot.servers
-        statements = [Statement("REPLACE INTO servers (name, spec) VALUES (?, ?)", (name, json.dumps(spec.stored())))]
-        if is_new:
-            # A crash just after a removal can leave rows of an earlier server that had this name.
-            statements += _deletions_about(name, _TABLES_ABOUT_A_SERVER)
-        else:
-            statements += _deletions_about(name, ["listings", "pins"] if spec.trusted else ["listings"])
-        await self._database.write(*statements)
-
-        if is_new:
-            self._forget_server(name)
-        self.catalog.drop_listings(name, None)
-        if spec.trusted:
-            self.catalog.drop_pins(name)
-        self.snapshot = replace(self.snapshot, servers=_in_order({**self.snapshot.servers, name: spec}))
-
-    async def remove_server(self, name: str) -> None:
-        """Remove a server, and its place in every agent. A later one of that name must not get those agents' keys."""
-        changed_agents = {}
-        for agent_name, agent in self.snapshot.agents.items():
-            if name in agent.servers:
-                changed_agents[agent_name] = agent.model_copy(update={"servers": _without(agent.servers, name)})
-
-        await self._database.write(
-            Statement("DELETE FROM servers WHERE name = ?", (name,)),
-            *_deletions_about(name, _TABLES_ABOUT_A_SERVER),
-            *(_replace_agent(agent_name, agent) for agent_name, agent in changed_agents.items()),
-        )
-
-        self._forget_server(name)
-        self.snapshot = replace(
-            self.snapshot,
-            servers=_without(self.snapshot.servers, name),
-            agents={**self.snapshot.agents, **changed_agents},
-        )
+        await self.put_batch(Batch(servers={name: spec}))
 
     async def put_agent(self, name: str, agent: AgentSpec) -> None:
-        await self._database.in_writer_thread(self._removals.prepare_for, "agent", name)
-        await self._database.write(_replace_agent(name, agent))
+        await self.put_batch(Batch(agents={name: agent}))
 
-        if name not in self.snapshot.agents:
-            # If an earlier agent of this name was removed on a full disk, its rows were loaded when the store opened.
-            self.catalog.forget_agent(name, self.snapshot.servers)
-        self.snapshot = replace(self.snapshot, agents=_in_order({**self.snapshot.agents, name: agent}))
+    async def put_batch(self, batch: Batch) -> None:
+        """Save and remove servers and agents, all or none.
+
+        A saved server loses its lists if they may have changed, and its pins if it is trusted.
+        """
+        database = self._database
+        outdated = await database.in_writer_thread(self._prepare_for, batch)
+        await database.write(self._statements_for(batch, outdated))
+        if batch.removed_servers or batch.removed_agents:
+            await database.in_writer_thread(self._clear_up_after, batch)
+        await self._take_in(batch, outdated)
+
+    async def remove_server(self, name: str) -> None:
+        """Remove a server, and its place in every agent. This works on a full disk."""
+        await self._database.in_writer_thread(self._removals.remove, "server", name)
+        await self._take_in(Batch(removed_servers={name}))
 
     async def remove_agent(self, name: str) -> None:
-        """Remove an agent. Its tokens go with it, or they would open a later agent of the same name."""
+        """Remove an agent and its tokens. This works on a full disk."""
         await self._database.in_writer_thread(self._removals.remove, "agent", name)
-
-        self.catalog.forget_agent(name, self.snapshot.servers)
-        tokens = {digest: token for digest, token in self.snapshot.tokens.items() if token.agent != name}
-        self.snapshot = replace(self.snapshot, agents=_without(self.snapshot.agents, name), tokens=tokens)
+        await self._take_in(Batch(removed_agents={name}))
 
     async def add_token(self, token: Token, secret: str) -> None:
         digest = token_digest(secret)
-        row = (token.name, digest, token.scope, token.created_at, token.agent, token.expires_at)
-        await self._database.in_writer_thread(self._removals.prepare_for, "token", token.name)
-        await self._database.write(
-            Statement(
-                "INSERT INTO tokens (name, hash, scope, created_at, agent, expires_at) VALUES (?, ?, ?, ?, ?, ?)", row
-            )
-        )
+        await self._database.in_writer_thread(self._removals.prepare_for, "token", [token.name])
+        await self._database.write([records.write_token(token, digest)])
 
         self.snapshot = replace(
             self.snapshot,
             tokens={**self.snapshot.tokens, digest: token},
             refused_tokens=self.snapshot.refused_tokens - {token.name},
+            damaged=self.snapshot.damaged - _as_damaged("token", [token.name]),
         )
 
     async def remove_token(self, name: str) -> None:
@@ -154,51 +161,141 @@ class Store:
         self.snapshot = replace(self.snapshot, refused_tokens=self.snapshot.refused_tokens | {name})
         await self._database.in_writer_thread(self._removals.remove, "token", name)
 
-        tokens = {digest: token for digest, token in self.snapshot.tokens.items() if token.name != name}
-        self.snapshot = replace(self.snapshot, tokens=tokens, refused_tokens=self.snapshot.refused_tokens - {name})
+        self.snapshot = replace(
+            self.snapshot,
+            tokens={digest: token for digest, token in self.snapshot.tokens.items() if token.name != name},
+            refused_tokens=self.snapshot.refused_tokens - {name},
+            damaged=self.snapshot.damaged - _as_damaged("token", [name]),
+        )
 
     async def put_secret(self, name: str, value: str) -> None:
         secret = StoredSecret(value, time.time())
-        await self._database.write(
-            Statement(
-                "REPLACE INTO secrets (name, value, updated_at) VALUES (?, ?, ?)", (name, value, secret.updated_at)
-            )
-        )
+        await self._database.in_writer_thread(self._removals.prepare_for, "secret", [name])
+        await self._database.write([records.write_secret(name, secret)])
         await self._database.in_writer_thread(self._database.drop_old_pages)
 
-        self.snapshot = replace(self.snapshot, secrets={**self.snapshot.secrets, name: secret})
+        damaged = self.snapshot.damaged - _as_damaged("secret", [name])
+        self.snapshot = replace(self.snapshot, secrets={**self.snapshot.secrets, name: secret}, damaged=damaged)
 
     async def remove_secret(self, name: str) -> None:
-        await self._database.write(Statement("DELETE FROM secrets WHERE name = ?", (name,)))
-        await self._database.in_writer_thread(self._database.drop_old_pages)
+        """Remove a secret. This works on a full disk."""
+        await self._database.in_writer_thread(self._removals.remove, "secret", name)
 
-        self.snapshot = replace(self.snapshot, secrets=_without(self.snapshot.secrets, name))
+        damaged = self.snapshot.damaged - _as_damaged("secret", [name])
+        self.snapshot = replace(self.snapshot, secrets=_edited(self.snapshot.secrets, {}, {name}), damaged=damaged)
 
-    def _read_snapshot(self) -> Snapshot:
-        servers = {}
-        for name, spec in self._database.read("SELECT name, spec FROM servers"):
-            servers[name] = ServerSpec.model_validate_json(spec)
+    def _prepare_for(self, batch: Batch) -> set[str]:
+        """Make a batch's markers, and give the servers whose lists it outdates. This blocks."""
+        self._removals.prepare_for("server", batch.servers)
+        self._removals.prepare_for("agent", batch.agents)
+        saved = self.snapshot.servers
+        return {
+            name for name, spec in batch.servers.items() if not (name in saved and keeps_its_lists(saved[name], spec))
+        }
 
-        agents = {}
-        for name, spec in self._database.read("SELECT name, spec FROM agents"):
-            if not self._removals.is_agent_removed(name):
-                agents[name] = AgentSpec.model_validate_json(spec)
+    def _statements_for(self, batch: Batch, outdated: Set[str]) -> Iterator[Statement]:
+        """The statements of a batch. They are made as the writer thread asks for them, and so not on the loop."""
+        yield from records.delete_records(self._database, "agent", batch.removed_agents)
+        yield from records.delete_records(self._database, "server", batch.removed_servers)
+        for name, spec in batch.servers.items():
+            yield records.write_server(name, spec)
+            if self._is_new_server(name):
+                # A crash just after a removal can leave rows of an earlier server that had this name.
+                yield from records.delete_about_server(name)
+                continue
+            if name in outdated:
+                yield from records.delete_about_server(name, ["listings"])
+            if spec.trusted:
+                yield from records.delete_about_server(name, ["pins"])
+        for name, agent in batch.agents.items():
+            yield records.write_agent(name, agent)
 
-        secrets = {}
-        for name, value, updated_at in self._database.read("SELECT name, value, updated_at FROM secrets"):
-            secrets[name] = StoredSecret(value, updated_at)
+    def _clear_up_after(self, batch: Batch) -> None:
+        """Delete the traces of what a batch has removed. This blocks."""
+        self._database.drop_old_pages()
+        self._removals.forget("server", batch.removed_servers)
+        self._removals.forget("agent", batch.removed_agents)
 
-        tokens = {}
-        rows = self._database.read("SELECT hash, name, scope, created_at, agent, expires_at FROM tokens")
-        for digest, *fields in rows:
-            token = Token(*fields)
-            if not self._removals.is_token_removed(token.name, token.agent):
-                tokens[digest] = token
+    async def _take_in(self, batch: Batch, outdated: Set[str] = frozenset()) -> None:
+        """Make memory agree with a batch that is on the disk. All of it shows at once."""
+        before = self.snapshot
+        saved_agents = batch.agents
+        if batch.removed_servers:
+            # Thousands of agents may have had them.
+            lessened = await self._database.in_writer_thread(
+                records.agents_without, before.agents, batch.removed_servers
+            )
+            saved_agents = {**lessened, **batch.agents}
 
-        return Snapshot(_in_order(servers), _in_order(agents), secrets, tokens)
+        for name in [*batch.removed_servers, *filter(self._is_new_server, batch.servers)]:
+            self.bindings.forget_server(name)
+            self.catalog.forget_server(name)
+        for name in outdated:
+            self.catalog.drop_listings(name, None)
+        for name, spec in batch.servers.items():
+            if spec.trusted:
+                self.catalog.drop_pins(name)
 
-    def _load(self, name: str, key_columns: Sequence[str], value_columns: Sequence[str]) -> MemoryTable:
-        table = MemoryTable(self._database, name, key_columns, value_columns, self._has_unwritten_rows.set)
+        # If an earlier agent of a new one's name was removed on a full disk, its rows were loaded at the start.
+        new_agents = {
+            name for name in batch.agents if name not in before.agents and not before.is_damaged("agent", name)
+        }
+        self._forget_agents(new_agents | batch.removed_agents)
+
+        tokens = self.snapshot.tokens
+        if batch.removed_agents:
+            tokens = {digest: token for digest, token in tokens.items() if token.agent not in batch.removed_agents}
+        damaged = before.damaged
+        if damaged:
+            damaged -= _as_damaged("server", [*batch.servers, *batch.removed_servers])
+            damaged -= _as_damaged("agent", [*batch.agents, *batch.removed_agents])
+        self.snapshot = replace(
+            self.snapshot,
+            servers=_edited(before.servers, batch.servers, batch.removed_servers),
+            agents=_edited(before.agents, saved_agents, batch.removed_agents),
+            tokens=tokens,
+            damaged=damaged,
+        )
+
+    def _forget_agents(self, agents: Set[str]) -> None:
+        if agents:
+            # In both tables, the agent is the second column of the key.
+            self._listings.delete_where(lambda key: key[1] in agents)
+            self._agent_homes.delete_where(lambda key: key[1] in agents)
+
+    def _is_new_server(self, name: str) -> bool:
+        """A server that replaces a damaged one is not new, and keeps its pins and its environment."""
+        return name not in self.snapshot.servers and not self.snapshot.is_damaged("server", name)
+
+    def _server_names(self) -> Collection[str]:
+        """The names of the saved servers, with those that are damaged."""
+        damaged = {record.name for record in self.snapshot.damaged if record.kind == "server"}
+        return self.snapshot.servers.keys() | damaged if damaged else self.snapshot.servers
+
+    def _load_notes(
+        self,
+        name: str,
+        key_columns: Sequence[str],
+        value_columns: Sequence[str],
+        has_right_shape: Callable[..., bool] | None = None,
+    ) -> MemoryTable:
+        """Load a table whose rows boxd can make again, and drop those that are damaged."""
+        on_change = self._has_unwritten_rows.set
+        table = MemoryTable(self._database, name, key_columns, value_columns, on_change, has_right_shape)
+        if table.damaged:
+            logger.warning("Dropped the damaged rows of %s, which boxd will make again: %d", name, len(table.damaged))
+            table.drop_damaged()
+        self._tables.append(table)
+        return table
+
+    def _load_pins(self) -> MemoryTable:
+        on_change = self._has_unwritten_rows.set
+        table = MemoryTable(self._database, "pins", ["server"], PIN_VALUE_COLUMNS, on_change, shapes.are_pins)
+        for (server,) in table.damaged.values():
+            if is_text(server):
+                table.stand_in((server,), (_STAND_IN_PINS, _STAND_IN_PIN_STATE))
+                # Its tools must be listed again, to be held back and shown to the operator.
+                self._listings.delete_group(server)
         self._tables.append(table)
         return table
 
@@ -212,22 +309,17 @@ class Store:
                 failure = error
         return failure
 
-    def _forget_server(self, name: str) -> None:
-        self.bindings.forget_server(name)
-        self.catalog.forget_server(name)
+
+def _edited(mapping: Mapping[str, T], saved: Mapping[str, T], removed: Set[str]) -> Mapping[str, T]:
+    """A mapping after an edit, in the order of its names. If the edit leaves it alone, it is the same object."""
+    if not saved and not removed:
+        return mapping
+    edited = {**mapping, **saved}
+    has_new_names = len(edited) > len(mapping)
+    for name in removed:
+        edited.pop(name, None)
+    return records.in_order(edited) if has_new_names else edited
 
 
-def _deletions_about(server: str, tables: Sequence[str]) -> list[Statement]:
-    return [Statement(f"DELETE FROM {table} WHERE server = ?", (server,)) for table in tables]
-
-
-def _replace_agent(name: str, agent: AgentSpec) -> Statement:
-    return Statement("REPLACE INTO agents (name, spec) VALUES (?, ?)", (name, agent.model_dump_json()))
-
-
-def _without(mapping: Mapping[str, T], removed: str) -> dict[str, T]:
-    return {name: value for name, value in mapping.items() if name != removed}
-
-
-def _in_order(mapping: Mapping[str, T]) -> dict[str, T]:
-    return {name: mapping[name] for name in sorted(mapping)}
+def _as_damaged(kind: RecordKind, names: Collection[str]) -> set[DamagedRecord]:
+    return {DamagedRecord(kind, name) for name in names}

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from boxd.errors import InvalidConfigError
+from boxd.errors import BoxdError
 from boxd.store import Binding, Store
 
 
@@ -27,7 +27,7 @@ def test_a_newer_or_damaged_database_is_refused_and_left_as_it_is(tmp_path, dama
     else:
         path.write_text("not a database " * 100)
     before = path.read_bytes()
-    with pytest.raises(InvalidConfigError) as error:
+    with pytest.raises(BoxdError) as error:
         Store(path)
     assert said in error.value.hint
     assert path.read_bytes() == before
