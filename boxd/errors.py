@@ -369,6 +369,13 @@ class DiskLimitError(BoxdError):
     phase = "run"
 
 
+class NotReadyError(BoxdError):
+    """The daemon could not save an edit or start a server now, because of its state or its disk."""
+
+    code = "not_ready"
+    status = 503
+
+
 class InternalError(BoxdError):
     """An exception that boxd did not expect."""
 

@@ -112,7 +112,7 @@ def decide_plan(name: str, request: PlanRequest, facts: HostFacts) -> Plan:
         exclude_newer=box.exclude_newer,
         startup_timeout_sec=box.startup_timeout_sec,
         warnings=(),
-        disk_mb=box.disk_mb if box.persist or not box.read_only_rootfs else None,
+        disk_mb=box.disk_mb or 0,
         data_in_home=data_in_home,
         env_files=facts.env_files,
         python=box.python,

@@ -173,8 +173,8 @@ class Plan:
     startup_timeout_sec: float
     # Empty if the plan was made without advice.
     warnings: tuple[Notice, ...]
-    # The most that its kept HOME may hold, and likewise its writable root. None if it has neither.
-    disk_mb: int | None = None
+    # The most that its kept HOME may hold, and likewise its writable root and its LangBot workspace.
+    disk_mb: int = 0
     # A file that the server would keep beside its own code, where it cannot write. It is pointed at its kept HOME.
     data_in_home: DataFile | None = None
     # The versions in `box.python` and `box.node`.

@@ -76,6 +76,12 @@ class LimitsJson(TypedDict):
     pids_limit: Annotated[int, about("How many processes and threads it may have.")]
 
 
+class ServerLimitsJson(LimitsJson):
+    """The limits of a server."""
+
+    disk_mb: Annotated[int, about("How much its kept HOME may hold, and likewise a writable root.")]
+
+
 class GrantedPathJson(TypedDict):
     """A host path that the policy gives a server."""
 
@@ -93,7 +99,7 @@ class LocalSandboxJson(TypedDict):
     persist: Annotated[bool, about("Whether its HOME is kept from one process to the next.")]
     private: Annotated[bool, about("Whether each of its processes has a session to itself.")]
     as_root: Annotated[bool, about("Whether it runs as root.")]
-    limits: Annotated[LimitsJson, about("The limits of its session.")]
+    limits: Annotated[ServerLimitsJson, about("The limits of its session.")]
 
 
 class RemoteSandboxJson(TypedDict):
