@@ -1,17 +1,18 @@
 """The routes for tokens, secrets and the audit log."""
 
+import time
 from http import HTTPStatus
-from typing import Annotated, cast
+from typing import Annotated
 
 from fastapi import Query
 from pydantic import Field
 
 from boxd.api.bodies import JsonBody, parse_body
+from boxd.api.log_replies import EntriesReply
 from boxd.api.openapi import Router, describe_body
 from boxd.api.parameters import ADMINS_ONLY, NameParam, ServicesParam, TailQuery
 from boxd.api.replies import JsonReply
 from boxd.api.schemas.access import (
-    AuditEntryJson,
     AuditReply,
     NewTokenReply,
     SecretJson,
@@ -30,19 +31,21 @@ from boxd.telemetry.audit import AuditKind
 router = Router(prefix="/v1", tags=["access"], dependencies=ADMINS_ONLY)
 
 _GIVE_ONE = "Give one of the two."
+_MAX_LIFETIME_SEC = 100 * 365 * 24 * 3600
 
 
 class NewToken(Model):
     """A request for a token.
 
     `"admin": true` is short for `"scope": "admin"`. With neither, the scope is `use`. Only a token of that scope can be
-    tied to an `agent`.
+    tied to an `agent`. After `expires_in_sec` it is refused, and its connections are closed.
     """
 
     name: str
     scope: TokenScope | None = None
     admin: bool | None = None
     agent: str | None = None
+    expires_in_sec: Annotated[float, Field(gt=0, le=_MAX_LIFETIME_SEC, strict=True)] | None = None
 
     def checked_scope(self) -> TokenScope:
         """Return the scope that is asked for. Raises if `admin` contradicts it."""
@@ -84,9 +87,17 @@ async def create_token(services: ServicesParam, body: JsonBody) -> JsonReply[New
     name = check_name(new_token.name)
     scope = new_token.checked_scope()
     agent = new_token.checked_agent()
+    expires_at = time.time() + new_token.expires_in_sec if new_token.expires_in_sec else None
 
-    secret = await services.tokens.create(name, scope, agent)
-    reply: NewTokenReply = {"name": name, "scope": scope, "admin": scope == "admin", "agent": agent, "token": secret}
+    secret = await services.tokens.create(name, scope, agent, expires_at)
+    reply: NewTokenReply = {
+        "name": name,
+        "scope": scope,
+        "admin": scope == "admin",
+        "agent": agent,
+        "expires_at": expires_at,
+        "token": secret,
+    }
     return JsonReply(reply, HTTPStatus.CREATED)
 
 
@@ -121,10 +132,10 @@ async def read_audit_log(
     services: ServicesParam,
     tail: TailQuery = 200,
     kind: Annotated[AuditKind | None, Query(description="Only entries of this kind.")] = None,
-) -> JsonReply[AuditReply]:
+    agent: Annotated[str | None, Query(description="Only entries that concern this agent.")] = None,
+) -> EntriesReply[AuditReply]:
     """Read the last entries of the audit log."""
-    entries = services.monitor.audit.tail(tail, kind)
-    return JsonReply({"audit": cast(list[AuditEntryJson], entries)})
+    return EntriesReply("audit", await services.monitor.audit.read(tail, kind, agent))
 
 
 def _token_json(token: Token) -> TokenJson:
@@ -132,6 +143,7 @@ def _token_json(token: Token) -> TokenJson:
         "name": token.name,
         "scope": token.scope,
         "created_at": token.created_at,
+        "expires_at": token.expires_at,
         "agent": token.agent,
         "admin": token.scope == "admin",
     }

@@ -22,7 +22,7 @@ _RETRY_SEC = 0.02
 # The daemon outlives this client and serves others, so it gets only what it needs, and none of the client's keys.
 _DAEMON_VARIABLE = re.compile(
     r"HOME|PATH|USER|LOGNAME|LANG|LC_\w+|TMPDIR|PYTHONPATH|PYTHONUSERBASE|LD_LIBRARY_PATH|NETRC"
-    r"|(XDG|DOCKER|NVM|ASDF|MISE|VOLTA|UV|PIP)_\w+|(?i:npm_config_.+|\w+_proxy)"
+    r"|(XDG|DOCKER|NVM|ASDF|MISE|VOLTA|UV|PIP|OTEL)_\w+|(?i:npm_config_.+|\w+_proxy)"
     r"|NODEJS_ORG_MIRROR|FNM_(DIR|NODE_DIST_MIRROR)|N_(PREFIX|NODE_MIRROR)|(PYENV|NODENV)_ROOT"
     r"|SSL_CERT_FILE|(REQUESTS|CURL)_CA_BUNDLE|NODE_EXTRA_CA_CERTS|GIT_SSL_CAINFO"
 )

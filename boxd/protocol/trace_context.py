@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 
@@ -23,6 +24,12 @@ _MAX_BAGGAGE_MEMBERS = 180
 
 _Members = dict[str, msgspec.Raw]
 _decode_members = msgspec.json.Decoder(_Members).decode
+
+
+class _Identified(msgspec.Struct):
+    """The id of a message, if it has one."""
+
+    id: str | int | float | None = None
 
 
 def read_context(carrier: Mapping[str, object]) -> TraceContext:
@@ -77,6 +84,22 @@ def with_context(request: bytes, context: TraceContext, *, keeps_own: bool = Fal
         return msgspec.json.encode({**message, "params": {**params, "_meta": {**meta, **context}}})
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return request
+
+
+def with_contexts(frame: bytes, contexts: Mapping[Any, TraceContext]) -> bytes:
+    """Like `with_context`, for one request or a batch. `contexts` has the new ones, by their requests' ids."""
+    if not frame.lstrip().startswith(b"["):
+        (context,) = contexts.values()
+        return with_context(frame, context)
+    try:
+        messages = [bytes(raw) for raw in msgspec.json.decode(frame, type=list[msgspec.Raw])]
+        for place, message in enumerate(messages):
+            request_id = msgspec.json.decode(message, type=_Identified).id
+            if request_id in contexts:
+                messages[place] = with_context(message, contexts[request_id])
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return frame
+    return b"[%s]" % b",".join(messages)
 
 
 def _object_in(parent: _Members, key: str) -> _Members:

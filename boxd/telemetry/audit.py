@@ -1,5 +1,7 @@
 """The audit log: who changed what, which processes started and stopped, and what was refused."""
 
+import heapq
+import itertools
 import logging
 import time
 from collections.abc import Callable
@@ -8,8 +10,10 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from boxd.model.config import MEGABYTE, Config
+from boxd.tasks import in_thread
 from boxd.telemetry.redactor import Redactor
-from boxd.telemetry.rolling import LogEntry, RollingFile, bytes_for_each_file
+from boxd.telemetry.rolling import EntryHead, LogEntry, RollingFile, json_line
+from boxd.telemetry.writer import LogWriter
 
 logger = logging.getLogger("boxd")
 
@@ -18,9 +22,21 @@ _KINDS: tuple[AuditKind, ...] = get_args(AuditKind)
 
 # Whose request is being served. A task inherits it, so a process is put down to whoever asked for it.
 caller: ContextVar[str] = ContextVar("caller", default="daemon")
-# The name of that request's token, and the agent that it acts for. Both are set only once they are known to exist.
-caller_token: ContextVar[str | None] = ContextVar("caller_token", default=None)
-caller_agent: ContextVar[str | None] = ContextVar("caller_agent", default=None)
+
+
+class _AuditHead(EntryHead, kw_only=True, gc=False):
+    """The keys that every entry of the audit log has."""
+
+    kind: AuditKind
+    event: str
+    by: str
+
+    def owner(self) -> str:
+        # A change names the agent that was changed, which is not who did it.
+        if self.agent and self.kind != "change":
+            return self.agent
+        # A token is one tenant, at whatever address. So are all who have shown none.
+        return self.by.rpartition(" at ")[0] or (self.by if self.by.startswith("uid ") else "")
 
 
 class Audit:
@@ -30,6 +46,7 @@ class Audit:
     """
 
     def __init__(self, directory: Path, config: Callable[[], Config]) -> None:
+        self.writer = LogWriter("the audit log", lambda kind, lines: self._file(kind).append(lines))
         self._directory = directory
         self._config = config
         # It knows no secrets. It only shortens a value, and makes it safe to print.
@@ -46,23 +63,23 @@ class Audit:
                 entry[key] = value
 
         logger.info("%s", event, extra={"fields": entry})
-        try:
-            self._file(kind).append([{"time": round(time.time(), 6), **entry}])
-        except OSError as error:
-            # The daemon's own output still has the entry.
-            logger.warning("Cannot write the audit log: %s", error.strerror)
+        line = json_line({"time": round(time.time(), 6), **entry})
+        self.writer.add(kind, line, (kind, entry["by"], entry.get("agent")))
+        if kind == "change":
+            # The change itself outlasts a crash, so its record waits for no batch.
+            self.writer.send_soon()
 
-    def tail(self, count: int, kind: AuditKind | None) -> list[LogEntry]:
-        """Read the last `count` entries of one kind, or of all kinds, oldest first."""
-        kinds = [kind] if kind else _KINDS
-        entries = []
-        for each in kinds:
-            entries += self._file(each).tail(count)
+    async def read(self, count: int, kind: AuditKind | None = None, agent: str | None = None) -> list[bytes]:
+        """Read the last `count` entries as JSON, oldest first. `kind` and `agent` choose among them."""
+        await self.writer.flush()
+        return await in_thread(self._read, count, (kind,) if kind else _KINDS, agent)
 
-        entries.sort(key=lambda entry: entry["time"])
-        surplus = max(len(entries) - count, 0)
-        return entries[surplus:]
+    def _read(self, count: int, kinds: tuple[AuditKind, ...], agent: str | None) -> list[bytes]:
+        logs = [self._file(kind).newest_first() for kind in kinds]
+        merged = heapq.merge(*logs, key=lambda entry: entry[0].time, reverse=True)
+        lines = (line for head, line in merged if agent in (None, head.agent))
+        return list(itertools.islice(lines, count))[::-1]
 
-    def _file(self, kind: AuditKind) -> RollingFile:
+    def _file(self, kind: str) -> RollingFile[_AuditHead]:
         bytes_for_each_kind = self._config().limits.max_audit_mb * MEGABYTE // len(_KINDS)
-        return RollingFile(self._directory / kind, bytes_for_each_file(bytes_for_each_kind))
+        return RollingFile(self._directory / kind, bytes_for_each_kind, _AuditHead)

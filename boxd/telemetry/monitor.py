@@ -7,10 +7,10 @@ from boxd.model.server import ServerSpec
 from boxd.policy.plan import Plan, RemotePlan
 from boxd.telemetry.audit import Audit
 from boxd.telemetry.history import History
-from boxd.telemetry.metrics import Metrics
-
-# Unsaved servers have names without end, and each would be a series for ever. So in the metrics they share this one.
-_UNSAVED_LABEL = "(unsaved)"
+from boxd.telemetry.logs import Logs
+from boxd.telemetry.metrics import UNSAVED_LABEL, Metrics
+from boxd.telemetry.refusal_floods import RefusalFloods
+from boxd.tenants import Tenant, current_tenant
 
 
 class Monitor:
@@ -20,6 +20,19 @@ class Monitor:
         self.audit = audit
         self.metrics = metrics
         self.history = history
+        self._floods = RefusalFloods(self._record_skipped_refusals)
+
+    async def metrics_text(self, logs: Logs) -> bytes:
+        """Write the metrics for Prometheus, with every call that has ended so far."""
+        self.history.flush()
+        writers = {"servers": logs.writer, "audit": self.audit.writer, "calls": self.history.writer}
+        return await self.metrics.text({log: writer.lost_lines for log, writer in writers.items()})
+
+    async def close(self) -> None:
+        """Write all that is still waiting."""
+        self._floods.end_period()
+        await self.history.close()
+        await self.audit.writer.close()
 
     def record_change(self, event: str, **details: str | int | None) -> None:
         """Record a change that an operator has made."""
@@ -43,12 +56,18 @@ class Monitor:
 
     def record_refusal(self, code: str, message: str, **details: str | None) -> None:
         """Record that a request, a message or a host was refused."""
-        self.metrics.refusals.labels(code).inc()
-        self.audit.record("refusal", code, message=message, **details)
+        tenant = current_tenant.get()
+        self.metrics.count_refusal(tenant, code)
+        if self._floods.admits(tenant, code):
+            self.audit.record("refusal", code, **{"message": message, "agent": _agent_of(tenant), **details})
 
     def watch(self, server: str, *, saved: bool) -> "ProcessWatch":
         """Begin to record the life of a process that has just been asked for."""
         return ProcessWatch(self, server, saved=saved)
+
+    def _record_skipped_refusals(self, tenant: Tenant, code: str, count: int) -> None:
+        message = f"{count} more refusals with this code have no entry of their own."
+        self.audit.record("refusal", code, message=message, agent=_agent_of(tenant), skipped=count)
 
 
 class ProcessWatch:
@@ -60,25 +79,27 @@ class ProcessWatch:
         self.history = monitor.history
         self._monitor = monitor
         self._server = server
-        self._metrics_label = server if saved else _UNSAVED_LABEL
+        self._metrics_label = server if saved else UNSAVED_LABEL
         self._asked_at = time.monotonic()
         self._has_started = False
+        self._agent: str | None = None
 
     def record_start(self, process: str, session: str | None, agent: str | None) -> None:
         """Record that the process runs, and how long that took."""
         self._has_started = True
-        self.metrics.starts.labels(self._metrics_label).inc()
+        self._agent = agent
+        self.metrics.starts.count(self._metrics_label)
         self.metrics.start_seconds.observe(time.monotonic() - self._asked_at)
-        self._record("process_started", process=process, session=session, agent=agent)
+        self._record("process_started", process=process, session=session)
 
     def record_warm_start(self, process: str) -> None:
         """Record that the process was warm, and has been given to a client."""
-        self.metrics.warm_starts.labels(self._metrics_label).inc()
+        self.metrics.warm_starts.count(self._metrics_label)
         self._record("process_taken", process=process)
 
     def record_end(self, process: str, error: BoxdError) -> None:
         """Record why the process is gone, or why it never ran."""
-        self.metrics.ends.labels(self._metrics_label, error.code).inc()
+        self.metrics.ends.count(self._metrics_label, error.code)
         if self._has_started:
             self._record("process_ended", process=process, code=error.code, message=error.message)
         elif error.is_refusal:
@@ -91,7 +112,12 @@ class ProcessWatch:
         self._monitor.record_refusal(code, message, server=self._server)
 
     def _record(self, event: str, **details: str | None) -> None:
-        self._monitor.audit.record("process", event, server=self._server, **details)
+        agent = self._agent if self._has_started else _agent_of(current_tenant.get())
+        self._monitor.audit.record("process", event, server=self._server, agent=agent, **details)
+
+
+def _agent_of(tenant: Tenant) -> str | None:
+    return tenant.name if tenant.kind == "agent" else None
 
 
 def _audit_details(plan: Plan | RemotePlan) -> dict[str, str | None]:

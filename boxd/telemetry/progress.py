@@ -134,7 +134,7 @@ class ProgressReporter:
     def log(self, message: str) -> None:
         """Write a line of boxd's own to the server's log."""
         if self._logs:
-            self._logs.write(self._log_name, "boxd", [self.redactor.redact(message)])
+            self._logs.write(self._log_name, "boxd", [self.redactor.redact(message)], self._agent)
 
     def record_output(self, source: str, lines: Sequence[str]) -> list[str]:
         """Log lines that a program has printed. Gives those that were kept, redacted."""
@@ -150,7 +150,7 @@ class ProgressReporter:
 
         self._recent_lines.extend(kept)
         if self._logs and kept:
-            self._logs.write(self._log_name, source, kept)
+            self._logs.write(self._log_name, source, kept, self._agent)
         if follower and redacted:
             follower(OutputEvent(tuple(redacted)))
         return kept
@@ -196,7 +196,7 @@ class ProgressReporter:
 
     def _log_warning(self, notice: Notice) -> None:
         if self._logs:
-            self._logs.write_warning(self._log_name, notice)
+            self._logs.write_warning(self._log_name, notice, self._agent)
 
     def _tell_warning(self, notice: Notice) -> None:
         self._recent_warnings.append(notice)

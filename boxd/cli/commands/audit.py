@@ -25,10 +25,11 @@ class AuditKindOption(StrEnum):
 def audit(
     tail: Annotated[int, Option("--tail", "-n", min=0, max=100_000, help="How many entries.")] = 200,
     kind: Annotated[AuditKindOption | None, Option(help="Only entries of this kind.")] = None,
+    agent: Annotated[str | None, Option(metavar="NAME", help="Only entries that concern this agent.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show who changed what, which processes started and stopped, and what was refused."""
-    entries = ask("GET", f"/v1/audit{query(tail=tail, kind=kind)}")["audit"]
+    entries = ask("GET", f"/v1/audit{query(tail=tail, kind=kind, agent=agent)}")["audit"]
     if as_json:
         output.as_json(entries)
     else:

@@ -1,5 +1,7 @@
 """The `boxd token` commands."""
 
+import re
+import time
 from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option, Typer
@@ -13,6 +15,9 @@ app = Typer(help="Manage the tokens that TCP clients need.", no_args_is_help=Tru
 
 TokenName = Annotated[str, Argument(metavar="NAME", help="A label for the token.")]
 
+_DURATION = re.compile(r"(?P<number>[0-9]+(\.[0-9]+)?)(?P<unit>[smhd]?)")
+_SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 24 * 3600}
+
 
 @app.command()
 def create(
@@ -21,6 +26,9 @@ def create(
     metrics: Annotated[bool, Option("--metrics", help="Let it read /metrics, and do nothing else.")] = False,
     langbot: Annotated[bool, Option("--langbot", help="Let it be LangBot's control token, and nothing else.")] = False,
     agent: Annotated[str | None, Option(metavar="NAME", help="Let it use this agent's servers only.")] = None,
+    expires_in: Annotated[
+        str | None, Option(metavar="TIME", help="End it after so many seconds, or after a time like 15m, 12h or 30d.")
+    ] = None,
 ) -> None:
     """Print a new token, which can use the saved servers. It cannot be shown again."""
     if metrics and langbot:
@@ -31,7 +39,10 @@ def create(
         scope = "metrics"
     elif langbot:
         scope = "langbot"
-    created = ask("POST", "/v1/tokens", {"name": name, "admin": admin, "scope": scope, "agent": agent})
+    body: dict[str, object] = {"name": name, "admin": admin, "scope": scope, "agent": agent}
+    if expires_in is not None:
+        body["expires_in_sec"] = _seconds_in(expires_in)
+    created = ask("POST", "/v1/tokens", body)
     output.result(created["token"])
 
 
@@ -42,7 +53,7 @@ def ls(as_json: AsJson = False) -> None:
     if as_json:
         output.as_json(tokens)
     else:
-        output.table(("NAME", "SCOPE", "AGENT", "CREATED"), map(_token_row, tokens))
+        output.table(("NAME", "SCOPE", "AGENT", "CREATED", "EXPIRES"), map(_token_row, tokens))
 
 
 @app.command()
@@ -52,5 +63,19 @@ def rm(name: TokenName) -> None:
     output.note(f"Revoked {name}.")
 
 
+def _seconds_in(duration: str) -> float:
+    found = _DURATION.fullmatch(duration)
+    if not found or not float(found["number"]):
+        raise BadParameter("--expires-in takes a time above zero, like 900, 15m, 12h or 30d.")
+    return float(found["number"]) * _SECONDS_IN[found["unit"]]
+
+
 def _token_row(token: dict[str, Any]) -> list[str]:
-    return [token["name"], token["scope"], token["agent"] or "-", output.format_date(token["created_at"])]
+    created = output.format_date(token["created_at"])
+    return [token["name"], token["scope"], token["agent"] or "-", created, _expiry_text(token.get("expires_at"))]
+
+
+def _expiry_text(expires_at: float | None) -> str:
+    if expires_at is None:
+        return "never"
+    return "expired" if expires_at <= time.time() else output.format_time(expires_at)
