@@ -65,7 +65,7 @@ async def is_ready(daemon: ServicesParam) -> JsonReply[ReadyReply]:
 @health_router.get("/metrics", dependencies=METRICS_READERS_ONLY, responses={200: _METRICS_REPLY})
 async def metrics(services: ServicesParam) -> Response:
     """Read the daemon's metrics."""
-    return Response(services.monitor.metrics.render(), media_type=_METRICS_MEDIA_TYPE)
+    return Response(await services.monitor.metrics_text(services.logs), media_type=_METRICS_MEDIA_TYPE)
 
 
 async def _backend_json(daemon: Services) -> BackendJson:

@@ -1,5 +1,6 @@
 """Makes the daemon's parts, and hands each one the others that it uses. No other code knows them all."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -64,6 +65,7 @@ from boxd.telemetry.history import History
 from boxd.telemetry.logs import Logs
 from boxd.telemetry.metrics import Metrics
 from boxd.telemetry.monitor import Monitor
+from boxd.telemetry.tracing import start_tracing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +98,7 @@ class Parts:
         """Begin the work that goes on in the background."""
         self._tasks.spawn(self.store.write_in_background())
         self._tasks.spawn(self.cache.maintain())
+        self._tasks.spawn(self.services.tokens.expire_in_background())
         for name in self.services.servers.saved():
             self.warm.follow(name)
 
@@ -124,8 +127,9 @@ class Parts:
         await self.listings.close()
         await services.streamable.close()
         await self.langbot.close()
-        services.monitor.history.flush()
         await self._tasks.close()
+        await services.logs.writer.close()
+        await services.monitor.close()
 
 
 def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config]) -> Parts:
@@ -135,8 +139,8 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
 
     # Telemetry.
     logs = Logs(home.state / "logs", config)
-    metrics = Metrics(backend.name)
-    history = History(home.state / "calls", config)
+    metrics = Metrics(backend.name, lambda: store.snapshot)
+    history = History(home.state / "calls", config, metrics, start_tracing(os.environ))
     buffers.budget.limits = lambda: config().limits
     buffers.budget.on_cut_off = lambda error: monitor.record_refusal(error.code, error.message)
     monitor = Monitor(Audit(home.state / "audit", config), metrics, history)
@@ -272,6 +276,9 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
     langbot = LangBot(langbot_services)
 
     metrics.processes.set_function(lambda: len(processes))
+    metrics.add_tenant_gauge(
+        "boxd_tenant_processes", "A tenant's processes.", lambda: (process.request.tenant for process in processes)
+    )
     metrics.sessions.set_function(lambda: len(sessions.slots))
     metrics.connections.set_function(lambda: len(served_requests))
 

@@ -1,6 +1,6 @@
 """The shapes of tokens, secrets, the audit log, and the console's sign-ins."""
 
-from typing import Annotated, Literal, NotRequired, Required
+from typing import Annotated, Literal, Required
 
 from typing_extensions import TypedDict
 
@@ -16,7 +16,7 @@ class TokenRightsJson(TypedDict):
     scope: Annotated[TokenScope, about("Which routes it may use.")]
     admin: Annotated[bool, about("Whether its scope is `admin`.")]
     agent: Annotated[str | None, about("The agent that it is tied to, if any.")]
-    expires_at: NotRequired[Annotated[float | None, about("When it expires, in seconds since 1970. Null if never.")]]
+    expires_at: Annotated[float | None, about("When it expires, in seconds since 1970. Null if never.")]
 
 
 class TokenJson(TokenRightsJson):
@@ -86,6 +86,7 @@ class AuditEntryJson(TypedDict, total=False):
     scope: Annotated[TokenScope, about("The scope of a new token.")]
     connections: Annotated[int, about("How many connections were closed when a token ended.")]
     expires_at: Annotated[int, about("When a new token expires, in seconds since 1970.")]
+    skipped: Annotated[int, about("How many refusals of a flood have no entry of their own.")]
     secret: Annotated[str, about("The name of a secret.")]
     path: Annotated[str, about("A file that was read from a kept HOME.")]
     image: Annotated[str, about("The name of an image that was built.")]
