@@ -113,7 +113,10 @@ class DockerSession:
     def accepting(self) -> bool:
         has_reached_max_starts = self._start_count >= _MAX_STARTS and not self._shell_login
         has_room = self._plan.private or (self._limits is not None and self._limits.has_room)
-        return self._container.is_usable and has_room and not has_reached_max_starts
+        if not self._container.is_usable or not has_room or has_reached_max_starts:
+            return False
+        # A container keeps the directories that it has mounted, and would not see new ones made in their place.
+        return self._directory.exists() and self._files.is_intact()
 
     @property
     def container_name(self) -> str:

@@ -19,7 +19,7 @@ COMPLAINT = "unsafe procfs detected: openat2 fsmount:fscontext:proc/thread-self/
 
 @pytest.fixture
 def open_session(tmp_path, monkeypatch):
-    async def start_container(plan, image, files, egress, profile):
+    async def start_container(plan, image, files, egress, profile, cgroup_access):
         rules = json.loads(profile)["syscalls"]
         if not any("openat2" in rule["names"] and rule["action"] == "SCMP_ACT_ALLOW" for rule in rules):
             raise EngineRefusedError(COMPLAINT, 400)
