@@ -4,15 +4,22 @@ import asyncio
 import contextlib
 import functools
 import logging
+import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar
 
 from boxd.errors import BoxdError
+from boxd.tenants import current_tenant
+from boxd.turns import Turns
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
 logger = logging.getLogger("boxd")
+
+# Nearly all threads only wait for the engine or the disk, so there are many more of them than there are cores.
+MAX_THREADS = 64
+_threads_of_loop = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Turns]()
 
 
 async def run_uncancelled(work: Awaitable[T]) -> T:
@@ -42,8 +49,19 @@ def uncancellable(function: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, 
 
 
 async def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """Run a blocking call off the event loop. It is over when this returns or raises."""
-    return await run_uncancelled(asyncio.to_thread(function, *args, **kwargs))
+    """Run a blocking call off the event loop. It is over when this returns or raises.
+
+    Tenants take turns at the threads, so that one's many calls keep no other's waiting.
+    """
+    loop = asyncio.get_running_loop()
+    if loop not in _threads_of_loop:
+        _threads_of_loop[loop] = Turns(MAX_THREADS)
+
+    async def run_in_its_turn() -> T:
+        async with _threads_of_loop[loop].take(current_tenant.get()):
+            return await asyncio.to_thread(function, *args, **kwargs)
+
+    return await run_uncancelled(run_in_its_turn())
 
 
 async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:

@@ -16,6 +16,8 @@ class Tenant(NamedTuple):
 
 # The tenant of what the daemon does of its own accord, such as starting warm processes.
 DAEMON = Tenant("user", "daemon")
+# The tenant of a request that has not been let in, or that needs no token.
+STRANGER = Tenant("user", "unknown")
 
 # The tenant of the request that is being served, or of the process that is being prepared. Tasks inherit it.
 current_tenant: ContextVar[Tenant] = ContextVar("current_tenant", default=DAEMON)

@@ -6,12 +6,16 @@ from urllib.parse import urlsplit
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from boxd.api.http_connection import HTTP_CONNECTION
 from boxd.api.replies import error_response
+from boxd.api.request_tenants import find_tenant, uses_a_server
+from boxd.api.served_requests import ServedRequest
 from boxd.api.services import Services
-from boxd.errors import BoxdError, CapacityError, ForbiddenError, UnauthorizedError
+from boxd.errors import BoxdError, ForbiddenError, UnauthorizedError
 from boxd.model.config import split_address
 from boxd.store import Token, TokenScope
 from boxd.telemetry import audit
+from boxd.tenants import STRANGER, current_tenant
 
 # These need no token. The console's files are the same for everyone, and signing in takes a link's code instead.
 _PUBLIC_PATHS = re.compile(r"/healthz|/readyz|/console(/.*)?|/v1/console/sign-in")
@@ -31,6 +35,7 @@ class Authenticator:
     def __init__(self, app: ASGIApp, services: Services) -> None:
         self._app = app
         self._tokens = services.tokens
+        self._agents = services.agents
         self._served_requests = services.served_requests
         self._sign_ins = services.sign_ins
         self._config = services.config
@@ -40,19 +45,21 @@ class Authenticator:
         connection = HTTPConnection(scope)
         try:
             token = self._admit(connection)
+            request = self._share_out(connection, token)
         except BoxdError as error:
             self._monitor.record_refusal(error.code, error.message, request=request_line(connection))
             await error_response(error)(scope, receive, send)
             return
 
         scope["state"]["token"] = token
-        await self._served_requests.serve(token, self._app, scope, receive, send)
+        await self._served_requests.serve(request, self._app, scope, receive, send)
 
     def _admit(self, connection: HTTPConnection) -> Token | None:
         """Return the request's token, or None if it needs none. Raises if the request is refused."""
         client = connection.scope["client"]
         peer = client[0] if client else "unknown"
         audit.caller.set(peer)
+        current_tenant.set(STRANGER)
 
         if not is_on_unix_socket(connection):
             self._check_host_and_origin(connection)
@@ -71,19 +78,33 @@ class Authenticator:
             if token.scope == "metrics" and connection.scope["path"] != "/metrics":
                 raise ForbiddenError("This token can only read /metrics.", _USE_ANOTHER_TOKEN)
 
-        # When every connection is in use, the operator and Prometheus must still get in to see why.
-        if _is_websocket(connection) or (token and token.scope != "metrics"):
-            self._check_capacity()
         return token
 
-    def _check_capacity(self) -> None:
-        limit = self._config().limits.max_connections
-        if len(self._served_requests) >= limit:
-            raise CapacityError(
-                f"All {limit} connections are in use.",
-                "Close a client, or raise limits.max_connections in boxd.toml.",
-                phase="policy",
-            )
+    def _share_out(self, connection: HTTPConnection, token: Token | None) -> ServedRequest:
+        """Put a request down to its tenant. Raises if the tenant may have no more connections."""
+        if token is None and not is_on_unix_socket(connection):
+            return ServedRequest(None)
+
+        is_admin = token is None or token.scope == "admin"
+        tenant = find_tenant(connection, token, self._agents, is_admin=is_admin)
+        current_tenant.set(tenant)
+        is_agent = tenant.kind == "agent"
+        is_operator = not is_agent and (is_admin or (token is not None and token.scope == "metrics"))
+        is_for_mcp = _MCP_PATHS.fullmatch(connection.scope["path"]) is not None
+
+        request = ServedRequest(token)
+        # When every connection is in use, the operator and Prometheus must still get in to see why.
+        if not is_operator or _is_websocket(connection) or uses_a_server(connection):
+            own_limit = self._agents.limits_of(tenant.name).max_connections if is_agent else None
+            limit = self._config().limits.max_connections
+            self._served_requests.make_room(tenant, limit, own_limit, is_admin=is_admin and not is_agent)
+            request.tenant = tenant
+        if is_for_mcp and connection.scope.get("method") == "GET":
+            # It only listens, and its client opens it again.
+            request.idle_since = lambda: request.began_at
+        if HTTP_CONNECTION in connection.scope["state"]:
+            connection.scope["state"][HTTP_CONNECTION].note_tenant(tenant)
+        return request
 
     def _require_token(self, connection: HTTPConnection) -> Token:
         secret = _read_secret(connection)

@@ -7,8 +7,13 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple, cast
 
+from boxd.api.waiting_room import WaitingRoom
+from boxd.tenants import Tenant
+
 # Linux's `struct ucred`: a pid, a uid and a gid.
 _CREDENTIALS = struct.Struct("iII")
+# The key of a request's HttpConnection in the state of its ASGI scope.
+HTTP_CONNECTION = "http_connection"
 
 
 class Peer(NamedTuple):
@@ -24,8 +29,9 @@ class Peer(NamedTuple):
 class HttpConnection(asyncio.Protocol):
     """One client's connection. It passes every event on to `inner`, the protocol that speaks HTTP.
 
-    A client that has not sent a request's headers has shown no token, and is counted against no limit. So whenever no
-    request is being served, the client has `headers_timeout_sec` to send the next one's, or is hung up on.
+    A client that has not sent a request's headers has shown no token, and is in no tenant's share. So whenever no
+    request is being served, the client has `headers_timeout_sec` to send the next one's, or is hung up on. It is in
+    `waiting_room` except while a tenant's request is served.
 
     It is a member of `open_connections` for as long as it is open and speaks HTTP.
     """
@@ -33,12 +39,18 @@ class HttpConnection(asyncio.Protocol):
     _transport: asyncio.Transport
 
     def __init__(
-        self, inner: asyncio.Protocol, headers_timeout_sec: float, open_connections: set["HttpConnection"]
+        self,
+        inner: asyncio.Protocol,
+        headers_timeout_sec: float,
+        open_connections: set["HttpConnection"],
+        waiting_room: WaitingRoom,
     ) -> None:
         self.peer: Peer | None = None
         self._inner = inner
         self._headers_timeout_sec = headers_timeout_sec
         self._open_connections = open_connections
+        self._waiting_room = waiting_room
+        self._tenant: Tenant | None = None
         self._open_requests = 0
         self._deadline: asyncio.TimerHandle | None = None
 
@@ -56,18 +68,24 @@ class HttpConnection(asyncio.Protocol):
         finally:
             self._open_requests -= 1
             if not self._open_requests and self in self._open_connections:
-                self._set_deadline()
+                self._wait_for_a_request()
+
+    def note_tenant(self, tenant: Tenant) -> None:
+        """Take note that the request which is being served counts in that tenant's share."""
+        self._tenant = tenant
+        self._waiting_room.leave(self._transport)
 
     def release(self) -> None:
         """Stop watching the connection, because it has closed or become a WebSocket."""
         self._open_connections.discard(self)
+        self._waiting_room.leave(self._transport)
         self._cancel_deadline()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self.peer = _peer_of(transport)
         self._open_connections.add(self)
-        self._set_deadline()
+        self._wait_for_a_request()
         self._inner.connection_made(transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -86,7 +104,9 @@ class HttpConnection(asyncio.Protocol):
     def resume_writing(self) -> None:
         self._inner.resume_writing()
 
-    def _set_deadline(self) -> None:
+    def _wait_for_a_request(self) -> None:
+        address = self.peer.host if self.peer else None
+        self._waiting_room.enter(self._transport, self._tenant or address)
         self._deadline = asyncio.get_running_loop().call_later(self._headers_timeout_sec, self._transport.close)
 
     def _cancel_deadline(self) -> None:

@@ -1,7 +1,7 @@
 """Puts off loading Streamable HTTP until a client asks for it."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from boxd.catalog.calling import CatalogCalls
@@ -48,6 +48,11 @@ class LazyStreamable:
         """End the HTTP sessions that were opened with this token."""
         if self._loaded:
             self._loaded.sessions.dismiss(token)
+
+    def follow_idle_timeouts(self, seconds: Mapping[str, float]) -> None:
+        """Apply servers' new `idle_timeout_sec`, by their names, to the HTTP sessions that are open."""
+        if self._loaded:
+            self._loaded.sessions.follow_idle_timeouts(seconds)
 
     async def close(self) -> None:
         """End every HTTP session."""

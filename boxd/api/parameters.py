@@ -11,6 +11,7 @@ from fastapi import Depends, Header, Query
 from starlette.requests import HTTPConnection
 
 from boxd.api.auth import granted_scope, presented_token
+from boxd.api.request_tenants import socket_user
 from boxd.api.services import DaemonControls, Services, services_of
 from boxd.catalog.catalog import Selection
 from boxd.errors import ForbiddenError, InvalidRequestError
@@ -59,7 +60,7 @@ async def get_caller(connection: HTTPConnection, agent: AgentQuery = None) -> Ca
     """Return on whose behalf the request is made, going by its token and its `agent` parameter."""
     is_admin = granted_scope(connection) == "admin"
     token = presented_token(connection)
-    caller = Caller(is_admin, token.name, token.agent) if token else Caller(is_admin)
+    caller = Caller(is_admin, token.name, token.agent) if token else Caller(is_admin, user=socket_user(connection))
     if agent:
         return act_as_agent(services_of(connection), caller, _normalize(agent[0]))
     return caller

@@ -7,6 +7,7 @@ import signal
 
 from fastapi import WebSocket
 
+from boxd.api.metered_client import MeteredClient
 from boxd.api.openapi import Router
 from boxd.api.parameters import (
     CallerParam,
@@ -15,6 +16,7 @@ from boxd.api.parameters import (
 )
 from boxd.api.replies import EventQueue
 from boxd.api.schemas.diagnostics import EventJson
+from boxd.api.served_requests import report_idleness
 from boxd.api.socket_client import STDIO_SUBPROTOCOL, SocketClient
 from boxd.errors import BoxdError, InputEndedError, InvalidRequestError
 from boxd.relay.connection import Connection
@@ -41,11 +43,12 @@ async def relay(
 
     With `events`, the client is first sent the progress of the start, and must wait for `done`.
     """
-    client = SocketClient(socket)
+    client = MeteredClient(socket, caller.agent, name) if caller.agent else SocketClient(socket)
     progress = EventQueue()
     output = EventQueue()
     listener = progress.add if events else ignore_event
     async with services.connector.connect(name, caller, listener) as connection:
+        report_idleness(lambda: connection.idle_since)
         is_boxd_run = client.subprotocol == STDIO_SUBPROTOCOL
         # Only an admin reads logs.
         if is_boxd_run and caller.admin:

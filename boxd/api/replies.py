@@ -17,7 +17,7 @@ from starlette.types import Receive, Scope, Send
 
 from boxd.api.schemas.diagnostics import ErrorReply, EventJson, error_json
 from boxd.diagnostics import Event
-from boxd.errors import BoxdError, ShuttingDownError
+from boxd.errors import BoxdError, RateLimitedError, ShuttingDownError
 from boxd.protocol.messages import dump
 from boxd.tasks import first_of
 from boxd.telemetry.progress import Listener
@@ -85,6 +85,8 @@ def error_response(error: BoxdError, status: int | None = None) -> Response:
     """Return the response for a failed request. It has the error's own status, unless `status` is given."""
     reply: ErrorReply = {"error": error_json(error)}
     headers = {"WWW-Authenticate": "Bearer"} if error.status == HTTPStatus.UNAUTHORIZED else None
+    if isinstance(error, RateLimitedError):
+        headers = {"Retry-After": str(error.retry_after_sec)}
     return Response(json.dumps(reply), status or error.status, headers, "application/json")
 
 

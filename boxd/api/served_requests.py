@@ -1,45 +1,99 @@
-"""Keeps track of the requests and WebSockets that are being served, to count them and to end a revoked token's."""
+"""Keeps track of the requests and WebSockets that are being served, to share them out and to end a revoked token's."""
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from websockets.frames import CloseCode
 
+from boxd import clock, shares
 from boxd.api.replies import error_response
-from boxd.errors import UnauthorizedError
+from boxd.errors import BoxdError, CapacityError
 from boxd.registry.tokens import ended_error
+from boxd.shares import Stake, Use
 from boxd.store import Token
+from boxd.tenants import Tenant
 
-# How long a client has to take the message that its token was revoked.
+# How long a client has to take the message that says why its request has been ended.
 _CLOSE_WAIT_SEC = 5
+# An admin may have this many connections even if nobody gives way.
+_ADMINS_OWN_CONNECTIONS = 16
+# Connections may have a third of the daemon's open files, since each may need a process too.
+_FILES_FOR_A_CONNECTION = 3
+# A close frame holds at most 125 bytes.
+_MAX_REASON_BYTES = 120
 
 
 @dataclass(eq=False)
-class _ServedRequest:
+class ServedRequest:
     """One HTTP request or WebSocket, while the app serves it."""
 
-    # The name of its token, if it has one.
-    token: str | None
+    token: Token | None
+    # None if it counts in no share. An admin's own requests never give way, and an edit is never cut short.
+    tenant: Tenant | None = None
+    began_at: float = field(default_factory=clock.now)
+    # Since when it has had no call running, or None while it has one.
+    idle_since: Callable[[], float | None] = lambda: None
     # This never runs out by itself. Making it run out is how the request is cancelled.
-    deadline: asyncio.Timeout
+    deadline: asyncio.Timeout = field(default_factory=lambda: asyncio.timeout(None))
+    ended_with: BoxdError | None = None
+
+    def use(self) -> Use:
+        since = self.idle_since()
+        return Use(Stake.CALL, self.began_at) if since is None else Use(Stake.CLIENT, since)
+
+    def end(self, error: BoxdError) -> None:
+        """Cancel the request, and have its client told why. Only the first reason counts."""
+        if self.ended_with is None:
+            self.ended_with = error
+            self.deadline.reschedule(0)
 
 
 # An edit runs in a task of its own, which inherits this from its request.
-_current_request: ContextVar[_ServedRequest | None] = ContextVar("current_request", default=None)
+_current_request: ContextVar[ServedRequest | None] = ContextVar("current_request", default=None)
+
+
+def report_idleness(idle_since: Callable[[], float | None]) -> None:
+    """Say how to tell that the request which is being served is idle. Otherwise it counts as a running call."""
+    request = _current_request.get()
+    if request:
+        request.idle_since = idle_since
 
 
 class ServedRequests:
     """The HTTP requests and WebSockets that are being served. Its length is their number."""
 
     def __init__(self) -> None:
-        self._requests: set[_ServedRequest] = set()
+        self._requests: set[ServedRequest] = set()
+        # Those that count against `limits.max_connections`, and how many they are.
+        self._by_tenant: dict[Tenant, set[ServedRequest]] = {}
+        self._in_shares = 0
 
     def __len__(self) -> int:
         return len(self._requests)
+
+    def make_room(self, tenant: Tenant, limit: int, own_limit: int | None, *, is_admin: bool) -> None:
+        """See that a tenant may have one more connection, or raise CapacityError. Call `serve` at once afterwards.
+
+        `own_limit` is the agent's `max_connections`.
+        """
+        held = len(self._by_tenant.get(tenant, ()))
+        if own_limit and held >= own_limit:
+            raise shares.own_limit_error("connections", "max_connections", own_limit, tenant.name, held)
+        places = shares.within_open_files(limit, _FILES_FOR_A_CONNECTION)
+        if self._in_shares < places:
+            return
+
+        chosen = shares.choose_in_use(self._by_tenant, tenant, ServedRequest.use)
+        if chosen and chosen.tenant:
+            loser = chosen.tenant
+            chosen.end(shares.gave_way_error("connections", "max_connections", loser, len(self._by_tenant[loser])))
+            self._take_out_of_its_share(chosen)
+        elif not is_admin or held >= min(places, _ADMINS_OWN_CONNECTIONS):
+            raise shares.full_error("connections", "max_connections", places, tenant, held, limit)
 
     def dismiss(self, token: str) -> int:
         """End the requests that were made with this token, and tell how many there were.
@@ -47,35 +101,49 @@ class ServedRequests:
         A token may revoke itself. The request in which it does so is spared, so that it is still answered.
         """
         current = _current_request.get()
-        requests = [request for request in self._requests if request.token == token and request is not current]
-        for request in requests:
-            if not request.deadline.expired():
-                request.deadline.reschedule(0)
-        return len(requests)
+        count = 0
+        for request in self._requests:
+            if request.token and request.token.name == token and request is not current:
+                request.end(ended_error(request.token))
+                count += 1
+        return count
 
-    async def serve(self, token: Token | None, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-        """Have the app serve one request. If its token is dismissed meanwhile, cancel it and tell the client why."""
+    async def serve(self, request: ServedRequest, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        """Have the app serve one request. If that is ended meanwhile, cancel it and tell the client why."""
         response = _WatchedResponse(send)
         try:
-            async with asyncio.timeout(None) as deadline:
-                with self._tracking(_ServedRequest(token.name if token else None, deadline)):
-                    await app(scope, receive, response.send if token else send)
+            async with request.deadline:
+                with self._tracking(request):
+                    await app(scope, receive, response.send if request.token or request.tenant else send)
         except TimeoutError:
-            if token is None or not deadline.expired():
+            if request.ended_with is None:
                 raise
             # The client may have left, may read nothing, or may have had its whole reply.
             with contextlib.suppress(OSError, RuntimeError):
                 async with asyncio.timeout(_CLOSE_WAIT_SEC):
-                    await response.end_with(ended_error(token), scope, receive)
+                    await response.end_with(request.ended_with, scope, receive)
 
     @contextlib.contextmanager
-    def _tracking(self, request: _ServedRequest) -> Iterator[None]:
+    def _tracking(self, request: ServedRequest) -> Iterator[None]:
         self._requests.add(request)
+        if request.tenant:
+            self._by_tenant.setdefault(request.tenant, set()).add(request)
+            self._in_shares += 1
         _current_request.set(request)
         try:
             yield
         finally:
             self._requests.remove(request)
+            self._take_out_of_its_share(request)
+
+    def _take_out_of_its_share(self, request: ServedRequest) -> None:
+        if request.tenant is None:
+            return
+        self._by_tenant[request.tenant].remove(request)
+        if not self._by_tenant[request.tenant]:
+            del self._by_tenant[request.tenant]
+        self._in_shares -= 1
+        request.tenant = None
 
 
 class _WatchedResponse:
@@ -93,14 +161,15 @@ class _WatchedResponse:
         await self._send(message)
         self._has_begun = True
 
-    async def end_with(self, error: UnauthorizedError, scope: Scope, receive: Receive) -> None:
-        """Tell the client why its token has ended, in whichever form the response still allows."""
+    async def end_with(self, error: BoxdError, scope: Scope, receive: Receive) -> None:
+        """Tell the client why its request has ended, in whichever form the response still allows."""
         reply = error_response(error)
         if not self._has_begun:
             await reply(scope, receive, self._send)
         elif scope["type"] == "websocket":
-            reason = f"{error.code}: {error.message}"
-            await self._send({"type": "websocket.close", "code": CloseCode.POLICY_VIOLATION, "reason": reason})
+            reason = f"{error.code}: {error.message}".encode()[:_MAX_REASON_BYTES].decode(errors="ignore")
+            code = CloseCode.TRY_AGAIN_LATER if isinstance(error, CapacityError) else CloseCode.POLICY_VIOLATION
+            await self._send({"type": "websocket.close", "code": code, "reason": reason})
         elif self._is_event_stream:
             # The error is no JSON-RPC message, so it is sent as a comment.
             await self._send({"type": "http.response.body", "body": b": %s\n\n" % reply.body})

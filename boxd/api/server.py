@@ -14,19 +14,22 @@ from typing import Any, cast
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from boxd.api.http_connection import HttpConnection
+from boxd.api.http_connection import HTTP_CONNECTION, HttpConnection
+from boxd.api.waiting_room import WaitingRoom
 from boxd.api.websocket_asgi import AsgiWebSocket
 from boxd.api.websocket_connection import WebSocketConnection
 from boxd.errors import InvalidConfigError
 from boxd.files import short_path
 from boxd.model.config import MEGABYTE, DaemonLimits, split_address
+from boxd.shares import within_open_files
 from boxd.tasks import Tasks
 
 HEADERS_TIMEOUT_SEC = 10
 # How long the requests that are still open have to end, once the server closes.
 _CLOSING_SEC = 1
-# The key of a request's HttpConnection in the state of its ASGI scope.
-_CONNECTION = "http_connection"
+# The connections that wait for a request may have an eighth of the daemon's open files.
+_MAX_WAITING_CONNECTIONS = 2048
+_FILES_FOR_A_WAITING_CONNECTION = 8
 
 
 class WebServer:
@@ -47,6 +50,7 @@ class WebServer:
         self._limits = limits
         self._headers_timeout_sec = headers_timeout_sec
         self._http_connections: set[HttpConnection] = set()
+        self._waiting_room = WaitingRoom(within_open_files(_MAX_WAITING_CONNECTIONS, _FILES_FOR_A_WAITING_CONNECTION))
         self._websockets: dict[WebSocketConnection, asyncio.Task[None]] = {}
         self._tasks = Tasks()
         self._make_uvicorn_protocol = _uvicorn_http_protocol(app)
@@ -95,18 +99,18 @@ class WebServer:
         # uvicorn copies this state into the scope of each request, which is how a request finds its connection.
         state = dict(app_state)
         inner = self._make_uvicorn_protocol(app_state=state, **arguments)
-        connection = HttpConnection(inner, self._headers_timeout_sec, self._http_connections)
-        state[_CONNECTION] = connection
+        connection = HttpConnection(inner, self._headers_timeout_sec, self._http_connections, self._waiting_room)
+        state[HTTP_CONNECTION] = connection
         return connection
 
     async def _serve_request(self, scope: Scope, receive: Receive, send: Send) -> None:
-        connection: HttpConnection = scope["state"].pop(_CONNECTION)
+        connection: HttpConnection = scope["state"][HTTP_CONNECTION]
         scope["client"] = connection.peer
         with connection.serving_request():
             await self._app(scope, receive, send)
 
     def _make_websocket(self, *, app_state: dict[str, Any], **_: Any) -> WebSocketConnection:
-        connection: HttpConnection = app_state[_CONNECTION]
+        connection: HttpConnection = app_state[HTTP_CONNECTION]
         connection.release()
 
         # A message over the limit fails alone, in the relay. Only one of twice that size closes the connection.

@@ -12,9 +12,11 @@ class ProcessTable:
     """Every process, from the request for it until it is gone, the oldest first. Only the supervisor changes it."""
 
     def __init__(self) -> None:
-        self._processes: list[ServerProcess] = []
-        # These are ending, and a newer process has their place under `limits.max_processes` already.
-        self._replaced: set[ServerProcess] = set()
+        # Each with the process whose place under `limits.max_processes` it has taken, while that one is ending.
+        self._processes: dict[ServerProcess, ServerProcess | None] = {}
+        self._successors: dict[ServerProcess, ServerProcess] = {}
+        # By the name of their server, and also by its label. The inner dicts are sets that keep their order.
+        self._by_name: dict[str, dict[ServerProcess, None]] = {}
         self._last_client_left_at: dict[str, float] = {}
 
     def __len__(self) -> int:
@@ -26,25 +28,43 @@ class ProcessTable:
 
     def add(self, process: ServerProcess, replaced: ServerProcess | None) -> None:
         """Add a process, which may take the place of one that is ending."""
-        self._processes.append(process)
+        self._processes[process] = replaced
         if replaced:
-            self._replaced.add(replaced)
+            self._successors[replaced] = process
+        for name in _names_of(process):
+            self._by_name.setdefault(name, {})[process] = None
 
     def remove(self, process: ServerProcess) -> None:
-        self._processes.remove(process)
-        self._replaced.discard(process)
+        # A process may be stopped while it still waits for its place. The place then stays with the one that has it,
+        # or a client that connects and leaves in a loop could have any number of processes that are ending.
+        replaced = self._processes.pop(process)
+        successor = self._successors.pop(process, None)
+        if successor:
+            self._processes[successor] = replaced
+        if replaced and successor:
+            self._successors[replaced] = successor
+        elif replaced:
+            del self._successors[replaced]
+
+        for name in _names_of(process):
+            del self._by_name[name][process]
+            if not self._by_name[name]:
+                del self._by_name[name]
         if _serves_with_the_usual_home(process):
             self._last_client_left_at[process.server.name] = clock.now()
 
     def holding_a_place(self) -> list[ServerProcess]:
         """The processes that count against `limits.max_processes`."""
-        return [process for process in self._processes if process not in self._replaced]
+        return [process for process in self._processes if process not in self._successors]
+
+    def replaced_by(self, process: ServerProcess) -> ServerProcess | None:
+        """The process that must end before this one may start."""
+        return self._processes[process]
 
     def of_server(self, name: str, *, is_saved: bool) -> list[ServerProcess]:
         """A server's processes. A name that is no saved server's may also be the label of unsaved ones."""
-        if is_saved:
-            return [process for process in self._processes if process.server.name == name]
-        return [process for process in self._processes if name in (process.server.name, process.server.label)]
+        named = self._by_name.get(name, ())
+        return [process for process in named if not is_saved or process.server.name == name]
 
     def has_had_a_client_since(self, name: str, moment: float) -> bool:
         """Whether a process that shares a HOME with a saved server's warm ones has served anyone since then."""
@@ -66,3 +86,7 @@ async def wait_for_all(processes: Iterable[ServerProcess]) -> None:
 
 def _serves_with_the_usual_home(process: ServerProcess) -> bool:
     return process.server.is_saved and process.server.agent is None and not process.is_warm
+
+
+def _names_of(process: ServerProcess) -> set[str]:
+    return {process.server.name, process.server.label}

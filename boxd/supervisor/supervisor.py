@@ -1,5 +1,6 @@
 """Starts processes, keeps count of their failures, and stops them all when the daemon does."""
 
+import asyncio
 import contextlib
 from collections.abc import Callable
 
@@ -12,23 +13,31 @@ from boxd.errors import (
     StartupTimeoutError,
     StoppedError,
 )
+from boxd.model.agent import AgentLimits
 from boxd.model.config import Config
 from boxd.registry.changes import Changes, ProcessEnded
 from boxd.registry.pins import Pins, ServerVersion
 from boxd.registry.references import Server
 from boxd.registry.unsaved import UnsavedServers
 from boxd.supervisor.crash_loops import CrashLoops, FailureKey
-from boxd.supervisor.eviction import find_a_place
+from boxd.supervisor.eviction import ProcessAsOccupant, find_a_place
 from boxd.supervisor.launcher import Launcher
 from boxd.supervisor.lease import Lease
+from boxd.supervisor.occupant import current_occupant
 from boxd.supervisor.process import ServerProcess
 from boxd.supervisor.process_table import ProcessTable, stop_all, wait_for_all
 from boxd.supervisor.request import Purpose, StartRequest
-from boxd.tasks import Tasks
+from boxd.tasks import Tasks, first_of, is_done_within
 from boxd.telemetry.logs import Logs
 from boxd.telemetry.monitor import Monitor
 from boxd.telemetry.progress import Listener, ProgressReporter, ignore_event
 from boxd.tenants import DAEMON, current_tenant
+from boxd.turns import Turns
+
+# A burst of starts takes turns, so that another tenant's start finds the engine and the threads free. A start that
+# takes longer than a turn is waiting for something else, such as an install, and goes on without one.
+_STARTS_AT_ONCE = 16
+_TURN_SEC = 1
 
 
 class Supervisor:
@@ -38,6 +47,7 @@ class Supervisor:
         self,
         *,
         config: Callable[[], Config],
+        agent_limits: Callable[[str], AgentLimits] = lambda _: AgentLimits(),
         processes: ProcessTable,
         launcher: Launcher,
         crash_loops: CrashLoops,
@@ -49,6 +59,7 @@ class Supervisor:
     ) -> None:
         self.is_closing = False
         self._config = config
+        self._agent_limits = agent_limits
         self._processes = processes
         self._launcher = launcher
         self._crash_loops = crash_loops
@@ -58,6 +69,7 @@ class Supervisor:
         self._logs = logs
         self._monitor = monitor
         self._tasks = Tasks()
+        self._starts = Turns(_STARTS_AT_ONCE)
         self._last_failures: dict[str, BoxdError] = {}
 
     def require_open(self) -> None:
@@ -103,9 +115,10 @@ class Supervisor:
 
     def _spawn(self, request: StartRequest, listener: Listener, *, reads_logs: bool) -> ServerProcess:
         self.require_open()
-        predecessor = find_a_place(self._processes, self._config().limits.max_processes)
-
         server = request.server
+        own_limit = self._agent_limits(server.agent).max_processes if server.agent else None
+        predecessor = find_a_place(self._processes, request.tenant, self._config().limits.max_processes, own_limit)
+
         process = ServerProcess(
             request,
             ProgressReporter(
@@ -120,22 +133,33 @@ class Supervisor:
         # The hold must begin now, since the caller's own may end before the task first runs.
         held = contextlib.ExitStack()
         held.enter_context(self._unsaved.holding(server))
-        self._tasks.spawn(self._supervise(process, predecessor, held))
+        self._tasks.spawn(self._supervise(process, held))
         return process
 
-    async def _supervise(
-        self, process: ServerProcess, predecessor: ServerProcess | None, held: contextlib.ExitStack
-    ) -> None:
+    async def _supervise(self, process: ServerProcess, held: contextlib.ExitStack) -> None:
+        current_occupant.set(ProcessAsOccupant(process))
         current_tenant.set(process.request.tenant)
         began_at = clock.now()
+        may_start = asyncio.Event()
+        turn = self._tasks.spawn(self._hold_a_turn(process, may_start))
         with held:
             try:
-                await process.run(self._launcher, predecessor)
+                await first_of(may_start.wait(), process.until_stop_is_requested())
+                await process.run(self._launcher, None)
             finally:
+                turn.cancel()
                 self._processes.remove(process)
             self._count_a_crash(process, began_at)
             self._remember_how_it_ended(process)
         self._changes.publish(ProcessEnded())
+
+    async def _hold_a_turn(self, process: ServerProcess, may_start: asyncio.Event) -> None:
+        """Wait for the process's place and for its turn, and then hold that turn while it starts."""
+        while predecessor := self._processes.replaced_by(process):
+            await predecessor.ended()
+        async with self._starts.take(process.request.tenant):
+            may_start.set()
+            await is_done_within(_TURN_SEC, process.started())
 
     def _count_a_crash(self, process: ServerProcess, began_at: float) -> None:
         # The warm pool has a back-off of its own, for the processes that no client has had.

@@ -11,22 +11,30 @@ The older versions have sessions, which are kept by `sessions` and carried by `t
 import asyncio
 from collections.abc import Callable, Hashable
 from functools import partial
+from http import HTTPStatus
 
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from mcp.shared.inbound import MCP_PROTOCOL_VERSION_HEADER
+from mcp.types import JSONRPCNotification, JSONRPCRequest
 from starlette import types as asgi
 from starlette.requests import Request
+from starlette.responses import Response
 
+from boxd.api.replies import error_response
+from boxd.api.services import services_of
 from boxd.api.streamable import merged, merged_session, single_session
-from boxd.api.streamable.posts import HttpRefusalError
+from boxd.api.streamable.posts import HttpRefusalError, read_post
 from boxd.api.streamable.sessions import HttpSessions, Serve
 from boxd.api.streamable.single_request import SingleRequest
 from boxd.api.streamable.transport import SESSION_ID_HEADER
 from boxd.catalog.calling import CatalogCalls
 from boxd.catalog.catalog import Catalog, Selection
 from boxd.catalog.listings import Listings
+from boxd.errors import RateLimitedError
 from boxd.model.config import MEGABYTE, Config
 from boxd.model.server import IDLE_TIMEOUT_SEC
+from boxd.protocol.messages import boxd_error_reply, dump
+from boxd.protocol.tool_filters import may_pass
 from boxd.protocol.versions import LEGACY
 from boxd.registry.agents import Caller
 from boxd.relay.connector import Connector
@@ -58,6 +66,9 @@ class Streamable:
     async def for_server(self, request: Request, body: bytes, name: str, caller: Caller) -> asgi.ASGIApp:
         """Return the app for a request to one server."""
         spec = self._connector.admit(name, caller).spec
+        refusal = _count_call(request, body, caller, name)
+        if refusal:
+            return refusal
         if _is_modern(request):
             return _answering_refusals(SingleRequest(self._connector, self._listings, name, caller, request, body))
 
@@ -71,6 +82,9 @@ class Streamable:
     async def for_catalog(self, request: Request, body: bytes, selection: Selection) -> asgi.ASGIApp:
         """Return the app for a request to the servers in `selection`, merged into one."""
         request.state.selection = selection
+        refusal = _count_call(request, body, selection.caller, None)
+        if refusal:
+            return refusal
         if _is_modern(request):
             if self._sdk_handler_task is None:
                 self._sdk_handler_task = self._tasks.spawn(self._run_sdk_handler())
@@ -100,6 +114,30 @@ class Streamable:
         async with self._sdk_handler.run():
             self._sdk_handler_runs.set()
             await asyncio.Event().wait()
+
+
+def _count_call(request: Request, body: bytes, caller: Caller, server: str | None) -> Response | None:
+    """Count a posted call against its agent's `calls_per_minute`. Return the response, if the call is refused."""
+    services = services_of(request)
+    if request.method != "POST" or not services.call_rates.is_limited(caller.agent):
+        return None
+    try:
+        message = read_post(request, body).message
+    except HttpRefusalError as refusal:
+        return refusal.response
+    if not isinstance(message, JSONRPCRequest | JSONRPCNotification) or may_pass({"method": message.method}, bool):
+        return None
+
+    try:
+        services.call_rates.count(caller.agent, server, (message.params or {}).get("name"))
+    except RateLimitedError as error:
+        services.monitor.record_refusal(error.code, error.message, server=server)
+        if isinstance(message, JSONRPCNotification):
+            return error_response(error)
+        # MCP's clients take an HTTP error for a broken connection, so this is an ordinary reply.
+        headers = {"Retry-After": str(error.retry_after_sec)}
+        return Response(dump(boxd_error_reply(message.id, error)), HTTPStatus.OK, headers, "application/json")
+    return None
 
 
 def _is_modern(request: Request) -> bool:

@@ -3,8 +3,7 @@
 import asyncio
 import contextlib
 import secrets
-from collections import Counter
-from collections.abc import Callable, Coroutine, Hashable, Iterator
+from collections.abc import Callable, Coroutine, Hashable, Iterator, Mapping
 from http import HTTPStatus
 from typing import Any
 
@@ -13,12 +12,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from boxd import clock, shares
+from boxd.api.services import services_of
 from boxd.api.streamable.posts import HttpRefusalError, read_post, require_event_stream
 from boxd.api.streamable.transport import SessionTransport
-from boxd.errors import CapacityError
 from boxd.model.config import Config
 from boxd.registry.agents import Caller
+from boxd.shares import Stake, Use
 from boxd.tasks import Tasks, first_of
+from boxd.tenants import Tenant
 
 # Answers the messages of a session, which ends when this returns.
 Serve = Callable[[SessionTransport], Coroutine[Any, Any, None]]
@@ -40,7 +42,17 @@ class HttpSession:
         self.transport = SessionTransport(self.id)
         self._idle_sec = idle_sec
         self._http_requests = 0
+        self._posts = 0
+        self._used_at = clock.now()
         self._idle_timer: asyncio.TimerHandle | None = None
+
+    def use(self) -> Use:
+        """What would be lost if it gave way. A GET that only listens is no running call."""
+        return Use(Stake.CALL if self._posts else Stake.CLIENT, self._used_at)
+
+    def set_idle_timeout(self, seconds: float) -> None:
+        self._idle_sec = seconds
+        self._restart_idle_timer()
 
     async def run(self, serve: Serve) -> None:
         """Serve the session until it ends."""
@@ -57,7 +69,8 @@ class HttpSession:
             raise HttpRefusalError(HTTPStatus.NOT_FOUND, _ENDED)
         with self._in_use():
             if request.method == "POST":
-                await self.transport.post(read_post(request, body), scope, receive, send)
+                with self._posting():
+                    await self.transport.post(read_post(request, body), scope, receive, send)
             elif request.method == "GET":
                 require_event_stream(request)
                 await self.transport.listen(receive, send)
@@ -78,6 +91,15 @@ class HttpSession:
             self._http_requests -= 1
             self._restart_idle_timer()
 
+    @contextlib.contextmanager
+    def _posting(self) -> Iterator[None]:
+        self._posts += 1
+        try:
+            yield
+        finally:
+            self._posts -= 1
+            self._used_at = clock.now()
+
     def _restart_idle_timer(self) -> None:
         """Stop the timer, and start it again if the session is idle."""
         if self._idle_timer:
@@ -95,6 +117,8 @@ class HttpSessions:
         self._tasks = tasks
         # By their ids, the oldest first.
         self._sessions: dict[str, HttpSession] = {}
+        self._by_tenant: dict[Tenant, set[HttpSession]] = {}
+        self._with_own_process: set[HttpSession] = set()
 
     def open(
         self, request: Request, body: bytes, caller: Caller, target: Hashable, serve: Serve, idle_sec: float | None
@@ -103,16 +127,16 @@ class HttpSessions:
         message = read_post(request, body).message if request.method == "POST" else None
         if not (isinstance(message, JSONRPCRequest) and message.method == "initialize"):
             raise HttpRefusalError(HTTPStatus.BAD_REQUEST, _NO_SESSION)
-        limits = self._config().limits
-        if len(self._sessions) >= limits.max_http_sessions and not self._make_room_for(caller):
-            raise CapacityError(
-                f"All {limits.max_http_sessions} HTTP sessions are in use.",
-                "Have clients end theirs, or raise limits.max_http_sessions in boxd.toml.",
-            )
-        session = HttpSession(caller, target, idle_sec or limits.http_session_idle_sec)
+        own_limit = services_of(request).agents.limits_of(caller.agent).max_connections if caller.agent else None
+        self._make_room_for(caller.tenant, own_limit)
+
+        session = HttpSession(caller, target, idle_sec or self._config().limits.http_session_idle_sec)
         self._sessions[session.id] = session
+        self._by_tenant.setdefault(caller.tenant, set()).add(session)
+        if idle_sec:
+            self._with_own_process.add(session)
         task = self._tasks.spawn(session.run(serve))
-        task.add_done_callback(lambda _: self._sessions.pop(session.id, None))
+        task.add_done_callback(lambda _: self._forget(session))
         return session
 
     def find(self, session_id: str, caller: Caller, target: Hashable) -> HttpSession:
@@ -128,13 +152,31 @@ class HttpSessions:
             if session.caller.token == token:
                 session.transport.close()
 
-    def _make_room_for(self, caller: Caller) -> bool:
-        """End the oldest session of whoever has far more than this caller, so that none can shut out the rest."""
-        counts = Counter(session.caller for session in self._sessions.values())
-        largest = max(counts, key=lambda each: counts[each])
-        if counts[largest] <= counts[caller] + 1:
-            return False
-        oldest = next(session for session in self._sessions.values() if session.caller == largest)
-        del self._sessions[oldest.id]
-        oldest.transport.close()
-        return True
+    def follow_idle_timeouts(self, seconds: Mapping[str, float]) -> None:
+        """Apply new timeouts, by the name of their server, to the sessions that have a process of their own."""
+        for session in self._with_own_process:
+            if isinstance(session.target, str) and session.target in seconds:
+                session.set_idle_timeout(seconds[session.target])
+
+    def _make_room_for(self, tenant: Tenant, own_limit: int | None) -> None:
+        """See that a tenant may have one more session, or raise. `own_limit` is the agent's `max_connections`."""
+        held = len(self._by_tenant.get(tenant, ()))
+        if own_limit and held >= own_limit:
+            raise shares.own_limit_error("HTTP sessions", "max_connections", own_limit, tenant.name, held)
+        limit = self._config().limits.max_http_sessions
+        if len(self._sessions) < limit:
+            return
+        chosen = shares.choose_in_use(self._by_tenant, tenant, HttpSession.use)
+        if chosen is None:
+            raise shares.full_error("HTTP sessions", "max_http_sessions", limit, tenant, held)
+        self._forget(chosen)
+        chosen.transport.close()
+
+    def _forget(self, session: HttpSession) -> None:
+        if self._sessions.pop(session.id, None) is None:
+            return
+        self._with_own_process.discard(session)
+        tenant = session.caller.tenant
+        self._by_tenant[tenant].remove(session)
+        if not self._by_tenant[tenant]:
+            del self._by_tenant[tenant]

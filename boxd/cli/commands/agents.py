@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -43,6 +44,18 @@ def set_(
         list[str] | None, Option("--header", metavar="SERVER:K:V", help="The same, for a remote server.")
     ] = None,
     unbind: Annotated[list[str] | None, Option(metavar="NAME", help="Remove a server, with its keys.")] = None,
+    enable_tool: Annotated[
+        list[str] | None, Option(metavar="SERVER:TOOL", help="Name each tool of that server that it is to have.")
+    ] = None,
+    disable_tool: Annotated[
+        list[str] | None, Option(metavar="SERVER:TOOL", help="Name each tool of that server that is hidden from it.")
+    ] = None,
+    all_tools: Annotated[list[str] | None, Option(metavar="SERVER", help="Undo those two for a server.")] = None,
+    calls_per_minute: Annotated[str | None, Option(metavar="N|none", help="The most calls of tools a minute.")] = None,
+    max_processes: Annotated[str | None, Option(metavar="N|none", help="The most processes at once.")] = None,
+    max_connections: Annotated[
+        str | None, Option(metavar="N|none", help="The most WebSockets and requests at once.")
+    ] = None,
 ) -> None:
     """Save an agent, or change it. With --server, a server that is not named is switched off, and keeps its keys."""
     name = check_name(name)
@@ -61,6 +74,18 @@ def set_(
         server_name, line = _split_off_server("--header", text)
         header, value = parse_header(line)
         bindings.setdefault(server_name, {}).setdefault("headers", {})[header] = value
+
+    for server_name in map(check_name, all_tools or ()):
+        binding = _require_binding("--all-tools", agent, server_name)
+        binding["enabled_tools"] = None
+        binding["disabled_tools"] = None
+    _set_tools(agent, "--enable-tool", "enabled_tools", enable_tool or [])
+    _set_tools(agent, "--disable-tool", "disabled_tools", disable_tool or [])
+
+    given = {"calls_per_minute": calls_per_minute, "max_processes": max_processes, "max_connections": max_connections}
+    for key, value_text in given.items():
+        if value_text is not None:
+            agent.setdefault("limits", {})[key] = _parse_limit(key, value_text)
 
     for server_name in map(check_name, unbind or ()):
         if server_name not in bindings:
@@ -81,8 +106,11 @@ def ls(as_json: AsJson = False) -> None:
         output.as_json(agents)
         return
 
-    rows = [(agent["name"], agent["mode"], _describe_servers(agent), _describe_keys(agent)) for agent in agents]
-    output.table(("NAME", "MODE", "SERVERS", "OWN KEYS"), rows)
+    rows = [
+        (agent["name"], agent["mode"], _describe_servers(agent), _describe_keys(agent), _describe_limits(agent))
+        for agent in agents
+    ]
+    output.table(("NAME", "MODE", "SERVERS", "OWN KEYS", "LIMITS"), rows)
 
 
 @app.command()
@@ -104,6 +132,35 @@ def _enable_only(bindings: Bindings, server_names: list[str]) -> None:
         bindings.setdefault(server_name, {})
     for server_name, binding in bindings.items():
         binding["enabled"] = server_name in server_names
+
+
+def _set_tools(agent: dict[str, Any], option: str, key: str, texts: list[str]) -> None:
+    """Replace a list of tools in the bindings of the servers that are named. The other bindings keep theirs."""
+    tools: dict[str, list[str]] = {}
+    for text in texts:
+        server_name, tool = _split_off_server(option, text)
+        if not tool:
+            raise InvalidRequestError(f"{option}: it names no tool.", "Write SERVER:TOOL.")
+        tools.setdefault(server_name, []).append(tool)
+    for server_name, names in tools.items():
+        _require_binding(option, agent, server_name)[key] = names
+
+
+def _require_binding(option: str, agent: dict[str, Any], server_name: str) -> dict[str, Any]:
+    """Return a server's binding. Choosing among its tools must not give an agent a server that it does not have."""
+    bindings: Bindings = agent["servers"]
+    if server_name not in bindings and agent.get("mode") != AgentModeOption.AUTO:
+        raise InvalidRequestError(f"{option}: the agent has no server {server_name!r}.", "Name it with --server too.")
+    return bindings.setdefault(server_name, {})
+
+
+def _parse_limit(key: str, text: str) -> int | None:
+    if text.lower() == "none":
+        return None
+    if not re.fullmatch("[1-9][0-9]{0,8}", text):
+        option = "--" + key.replace("_", "-")
+        raise InvalidRequestError(f"{option}: {text!r} is not a limit.", "Give a whole number above 0, or `none`.")
+    return int(text)
 
 
 def _split_off_server(option: str, text: str) -> tuple[str, str]:
@@ -138,3 +195,14 @@ def _describe_keys(agent: dict[str, Any]) -> str:
     for server_name, binding in agent["servers"].items():
         keys += [f"{server_name}:{key}" for key in (*binding["env"], *binding.get("headers", ()))]
     return " ".join(keys)
+
+
+def _describe_limits(agent: dict[str, Any]) -> str:
+    """The agent's own limits, and those on the tools of its servers."""
+    limits = [f"{key}={value}" for key, value in agent.get("limits", {}).items()]
+    for server_name, binding in agent["servers"].items():
+        if binding.get("enabled_tools") is not None:
+            limits.append(f"{server_name}:only({','.join(binding['enabled_tools'])})")
+        if binding.get("disabled_tools"):
+            limits.append(f"{server_name}:not({','.join(binding['disabled_tools'])})")
+    return " ".join(limits)

@@ -115,11 +115,10 @@ def test_past_the_limit_on_connections_a_client_is_refused_and_the_operator_is_n
     daemon = start_daemon({"listen": "127.0.0.1:0", "limits": {"max_connections": 2}})
     name, token = daemon.add_probe(), daemon.cli("token", "create", "use").stdout.strip()
     first, _ = daemon.open(name), daemon.open(name)
-    for options in ({}, {"token": token}):
-        with pytest.raises(InvalidStatus) as refusal:
-            daemon.connect(name, **options)
-        assert b"limits.max_connections" in refusal.value.response.body
-    assert [each["event"] for each in daemon.audit("refusal")] == ["capacity"] * 2
+    with pytest.raises(InvalidStatus) as refusal:
+        daemon.connect(name)
+    assert b"limits.max_connections" in refusal.value.response.body
+    assert [each["event"] for each in daemon.audit("refusal")] == ["capacity"]
     prometheus = {"Authorization": f"Bearer {daemon.cli('token', 'create', 'm', '--metrics').stdout.strip()}"}
     assert httpx2.get(f"http://{daemon.tcp}/metrics", headers=prometheus, trust_env=False).status_code == 200
     first.close()

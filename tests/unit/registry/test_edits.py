@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from boxd.api.served_requests import ServedRequest
 from boxd.errors import BoxdError, ConflictError
 from boxd.store.database import Database
 
@@ -37,14 +38,14 @@ async def test_an_edit_that_is_cancelled_during_its_write_is_still_stored_and_ac
 @pytest.mark.parametrize("revoked", ["admin", "another"])
 async def test_edits_that_wait_behind_their_tokens_revocation_are_not_carried_out(rig, revoked):
     services = rig.services
-    await services.tokens.create("admin", "admin")
+    token = services.tokens.find(await services.tokens.create("admin", "admin"))
     await services.tokens.create("another", "admin")
 
     async def as_the_admin(edit):
         async def send(message):
             pass
 
-        await services.served_requests.serve("admin", lambda *_: edit, {"type": "http"}, None, send)
+        await services.served_requests.serve(ServedRequest(token), lambda *_: edit, {"type": "http"}, None, send)
 
     await asyncio.gather(
         services.tokens.revoke(revoked),

@@ -1,0 +1,30 @@
+"""What the sessions need to know of a process, to choose one that gives way."""
+
+from contextvars import ContextVar
+from typing import Protocol
+
+from boxd.errors import BoxdError
+from boxd.shares import Use
+from boxd.tenants import Tenant
+
+
+class Occupant(Protocol):
+    """A process that has a place in a session, or asks for one."""
+
+    @property
+    def tenant(self) -> Tenant:
+        """The tenant in whose share it counts."""
+
+    @property
+    def use(self) -> Use:
+        """What would be lost if it gave way now."""
+
+    def give_way(self, reason: BoxdError | None) -> None:
+        """Begin to end. `reason` is for its client, if it has one that will notice."""
+
+    async def ended(self) -> object:
+        """Return once it is gone."""
+
+
+# The process whose task is running. The supervisor sets it, and it is None for a preparation that starts nothing.
+current_occupant: ContextVar[Occupant | None] = ContextVar("current_occupant", default=None)
