@@ -194,6 +194,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
     )
     supervisor = Supervisor(
         config=config,
+        agent_limits=agents.limits_of,
         processes=processes,
         launcher=launcher,
         crash_loops=crash_loops,
