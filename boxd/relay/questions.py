@@ -4,6 +4,7 @@ On stdio a question does not say which request it is part of. So it is passed on
 server may be working on belong to one conversation. Otherwise it is refused, since it could reach the wrong person.
 """
 
+import itertools
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
@@ -59,13 +60,18 @@ class Questions:
         self._conversations: dict[int, Hashable] = {}
         # For each client, the server's id of each open question, by the id that the client was given.
         self._open: dict[int, dict[RequestId, RequestId]] = {}
-        self._asked_count = 0
+        self._numbers = itertools.count(1)
         # By the ids that the server knows them by, the oldest first.
         self._cancelled: dict[RequestId, _CancelledRequest] = {}
 
     def admit(self, client: int, conversation: Hashable) -> None:
         """Note that a client can answer questions. Clients with an equal `conversation` speak for the same user."""
         self._conversations[client] = conversation
+
+    def take_over_from(self, earlier: "Questions") -> None:
+        """Go on from the questions of a process that is finishing its calls. No id is given to one of each."""
+        self._conversations = dict(earlier._conversations)
+        self._numbers = earlier._numbers
 
     def ask(self, question: Message, open_requests: Mapping[int, list[str]]) -> QuestionRouting:
         """Route a question. `open_requests` has the methods of each client's open requests."""
@@ -83,8 +89,7 @@ class Questions:
         if len(open_questions) >= _MAX_OPEN_FOR_A_CLIENT:
             return _refusal(question, _INTERNAL_ERROR, _TOO_MANY)
 
-        self._asked_count += 1
-        question_id = f"boxd-question-{self._asked_count}"
+        question_id = f"boxd-question-{next(self._numbers)}"
         open_questions[question_id] = question["id"]
         passed_on = request(question_id, ELICIT, get_object(question, "params"))
         return QuestionRouting(to_clients=[Addressed(client, passed_on)])
