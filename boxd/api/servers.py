@@ -153,5 +153,5 @@ def _identity_of(request: Request, caller: Caller) -> str:
 
 def _require_spec_or_log(services: Services, name: str) -> None:
     """Raise unless a server is known. A label's log and kept HOME outlast the daemon that knew its spec."""
-    if not services.logs.exists(name):
+    if not services.logs.exists(name) and not services.servers.is_damaged(name):
         services.servers.get(name)
