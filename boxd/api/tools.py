@@ -92,6 +92,7 @@ async def run_tool(
     is_for_a_provider = format != "mcp"
     given = read_json(body, InvalidRequestError)
     call = tool_format.parse_call(given if isinstance(given, dict) else {})
+    services.call_rates.count(selection.caller.agent, None, call.name)
 
     def params_for(entry: CatalogEntry) -> Message:
         return {"arguments": tool_format.arguments(call, entry)}
