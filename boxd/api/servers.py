@@ -8,6 +8,7 @@ from typing import Annotated, cast
 from fastapi import Header, Query, Request
 
 from boxd.api.bodies import JsonBody
+from boxd.api.log_replies import EntriesReply
 from boxd.api.openapi import Router, describe_body
 from boxd.api.parameters import ADMINS_ONLY, CallerParam, IfNoneMatchHeader, NameParam, ServicesParam, UsableNameParam
 from boxd.api.replies import JsonLines, JsonReply, MendedJsonReply, stream_progress
@@ -134,14 +135,13 @@ async def restart_server(services: ServicesParam, name: NameParam) -> JsonReply[
 @router.get("/{name}/logs", dependencies=ADMINS_ONLY)
 async def server_logs(
     services: ServicesParam, name: NameParam, tail: Annotated[int, Query(ge=0)] = 200, follow: bool = False
-) -> JsonReply[LogReply] | JsonLines[LogEntryJson]:
+) -> EntriesReply[LogReply] | JsonLines[LogEntryJson]:
     """Read the last `tail` lines of a server's log. With `follow`, stream those and then each new one."""
     _require_spec_or_log(services, name)
     label = services.servers.label(name)
     if follow:
         return JsonLines(cast(AsyncGenerator[LogEntryJson], services.logs.follow(label, tail)))
-    reply: LogReply = {"logs": cast(list[LogEntryJson], services.logs.tail(label, tail))}
-    return JsonReply(reply)
+    return EntriesReply("logs", await services.logs.read(label, tail))
 
 
 def _identity_of(request: Request, caller: Caller) -> str:

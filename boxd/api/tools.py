@@ -7,6 +7,7 @@ from typing import Annotated, Literal, NoReturn, cast
 from fastapi import Query, Request
 
 from boxd.api.bodies import JsonBody, MessageBody, parse_body
+from boxd.api.log_replies import EntriesReply
 from boxd.api.openapi import Router, describe_body
 from boxd.api.parameters import (
     ADMINS_ONLY,
@@ -19,7 +20,6 @@ from boxd.api.parameters import (
 )
 from boxd.api.replies import MendedJsonReply, RenderedJsonReply
 from boxd.api.schemas.catalog import (
-    CallJson,
     CallsReply,
     DiscoveryJson,
     ToolChangeJson,
@@ -27,6 +27,7 @@ from boxd.api.schemas.catalog import (
     ToolResultReply,
     ToolsReply,
 )
+from boxd.api.trace_headers import context_of_call
 from boxd.catalog.calling import as_tool_result, error_result
 from boxd.catalog.catalog import CatalogEntry
 from boxd.catalog.formats import FORMATS
@@ -99,7 +100,8 @@ async def run_tool(
 
     headers = {}
     try:
-        calling = services.calls.call_tool(selection, call.name, params_for)
+        context = context_of_call(request.headers, given)
+        calling = services.calls.call_tool(selection, call.name, params_for, context=context)
         _, reply = await first_of(calling, _raise_when_client_leaves(request))
         result = as_tool_result(reply)
     except BoxdError as error:
@@ -147,10 +149,9 @@ async def trust_changed_tools(
 @router.get("/calls", dependencies=ADMINS_ONLY)
 async def call_history(
     services: ServicesParam, tail: TailQuery = 200, server: str | None = None, agent: str | None = None
-) -> MendedJsonReply[CallsReply]:
+) -> EntriesReply[CallsReply]:
     """Read the last calls of tools, or only those of one `server` or one `agent`."""
-    calls = services.monitor.history.tail(tail, server=server, agent=agent)
-    return MendedJsonReply({"calls": cast(list[CallJson], calls)})
+    return EntriesReply("calls", await services.monitor.history.read(tail, server, agent))
 
 
 def _changes_json(differences: list[Difference]) -> ToolChangesReply:

@@ -16,6 +16,7 @@ from boxd.catalog.names import NameOwner
 from boxd.errors import BoxdError, NotFoundError, ToolTimeoutError
 from boxd.model.server import TOOL_TIMEOUT_SEC
 from boxd.protocol.messages import Message, get_object
+from boxd.protocol.trace_context import TraceContext
 from boxd.protocol.versions import ENVELOPE
 from boxd.registry.agents import Caller
 from boxd.registry.servers import Servers
@@ -59,6 +60,7 @@ class CatalogCalls:
         on_event: OnEvent | None = None,
         *,
         hosts_apps: bool = False,
+        context: TraceContext | None = None,
     ) -> ToolReply:
         """Run a tool, starting its server if need be. `params_for` makes the call's params once the tool is known.
 
@@ -66,6 +68,7 @@ class CatalogCalls:
         """
         caller = selection.caller
         attempt = CallAttempt(self._history, None, caller.agent, name)
+        attempt.context = context or {}
         try:
             with attempt.recorded(), contextlib.ExitStack() as joined:
                 owner = await self._find_owner(selection, name, attempt, joined)
@@ -84,6 +87,7 @@ class CatalogCalls:
                     entry = self._require_offered(live, name, owner, hosts_apps=hosts_apps)
 
                     params = _with_envelope(params_for(entry) | {"name": owner.own_name})
+                    params["_meta"] |= attempt.context
                     reply = await client.ask("tools/call", params, deadline - clock.now(), on_event, attempt=attempt)
 
                 raise_if_relay_failed(reply)

@@ -128,6 +128,7 @@ class CallJson(TypedDict):
     server: Annotated[str | None, about("The tool's server, or null if no server has that tool.")]
     tool: Annotated[str, about("The tool's name.")]
     agent: Annotated[str | None, about("The agent that called, if any.")]
+    token: NotRequired[Annotated[str, about("The name of the caller's token, if it called for no agent.")]]
     duration_ms: Annotated[float, about("How long it took, including any wait for the server to start.")]
     outcome: Annotated[str, about("`ok`, `error`, `cancelled`, `input_required`, or the code of an error of boxd's.")]
     arguments: NotRequired[Annotated[Any, about("Its arguments, if `history.contents` is on.")]]

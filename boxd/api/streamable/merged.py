@@ -22,6 +22,7 @@ from boxd.catalog.resources import Addresses, qualified
 from boxd.errors import HELD_TOOLS, BoxdError, NotFoundError, ToolHeldError
 from boxd.protocol import versions
 from boxd.protocol.messages import METHOD_NOT_FOUND, Message, get_object
+from boxd.protocol.trace_context import context_of
 from boxd.relay.tool_guard import APPS, held_notice
 
 _CHANGE_EVENTS = {"tools": ToolsListChanged, "prompts": PromptsListChanged, "resources": ResourcesListChanged}
@@ -83,7 +84,12 @@ class _MergedRequest:
         on_event = make_forwarder(self._context)
         try:
             server, reply = await self._calls.call_tool(
-                self._selection, name, lambda _: self._params, on_event, hosts_apps=self._hosts_apps()
+                self._selection,
+                name,
+                lambda _: self._params,
+                on_event,
+                hosts_apps=self._hosts_apps(),
+                context=context_of(self._params),
             )
         except (NotFoundError, ToolHeldError):
             raise
