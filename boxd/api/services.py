@@ -10,6 +10,7 @@ from starlette.requests import HTTPConnection
 from boxd.api.call_rates import CallRates
 from boxd.api.lazy_streamable import LazyStreamable
 from boxd.api.served_requests import ServedRequests
+from boxd.api.shown_plans import ShownPlans
 from boxd.api.sign_ins import SignIns
 from boxd.backends.registry import Choice
 from boxd.catalog.calling import CatalogCalls
@@ -61,6 +62,7 @@ class Services:
     call_rates: CallRates
     sign_ins: SignIns
     streamable: LazyStreamable
+    shown_plans: ShownPlans
 
 
 def services_of(connection: HTTPConnection) -> Services:

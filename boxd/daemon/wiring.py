@@ -8,6 +8,7 @@ from boxd.api.call_rates import CallRates
 from boxd.api.lazy_streamable import LazyStreamable
 from boxd.api.served_requests import ServedRequests
 from boxd.api.services import Services
+from boxd.api.shown_plans import ShownPlans
 from boxd.api.sign_ins import SignIns
 from boxd.backends.registry import Choice
 from boxd.catalog.calling import CatalogCalls
@@ -326,6 +327,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         logs=logs,
         monitor=monitor,
         served_requests=served_requests,
+        shown_plans=ShownPlans(),
         call_rates=CallRates(agents, monitor),
         sign_ins=sign_ins,
         streamable=streamable,
