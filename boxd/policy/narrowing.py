@@ -23,6 +23,7 @@ def excess(had: Plan, now: Plan) -> str | None:
         "network": _reaches_further(old, new),
         "image": old.image != new.image,
         "limits": _has_higher_limit(old.limits, new.limits),
+        "disk_mb": had.disk_mb > now.disk_mb,
         "read_only_rootfs": new.read_only_root and not old.read_only_root,
         "session": (new.private and not old.private) or old.group != new.group,
         "mounts": not all(_still_gives(new, mount) for mount in old.mounts),

@@ -27,5 +27,5 @@ def summary(plan: Plan | RemotePlan) -> dict[str, Any]:
         "persist": plan.persist,
         "private": session.private,
         "as_root": session.user is not None and session.user.uid == 0,
-        "limits": asdict(session.limits),
+        "limits": asdict(session.limits) | {"disk_mb": plan.disk_mb},
     }

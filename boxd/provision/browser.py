@@ -66,7 +66,7 @@ class BrowserFiles:
 
     async def add_to(self, image: Image, plan: Plan) -> Image:
         """Return the same image with those. Its id stays, since they change nothing that an install makes."""
-        if not self._is_stored:
+        if not (self._is_stored and await self._artifacts.exists(_FILES)):
             await self._artifacts.put(_FILES, _BrowserSource())
             self._is_stored = True
 

@@ -47,10 +47,10 @@ from boxd.provision.install.recipe import Recipe, RecipePart
 from boxd.provision.install.settings import InstallSettings
 from boxd.provision.install.setup import SetupRecipe
 from boxd.provision.install.setup_run import SetupContext, SetupRun
+from boxd.provision.install_sessions import InstallSessions
 from boxd.provision.project_build_settings import access_of_build
 from boxd.provision.project_files import ProjectFiles
 from boxd.provision.temporary_artifacts import TemporaryArtifacts
-from boxd.tasks import run_uncancelled
 
 # What a Python build may leave in the project, and a server has no use for.
 _NOT_KEPT = ("build", "__pycache__", "uv.lock", "package-lock.json")
@@ -78,6 +78,7 @@ class BuildRequest:
     # The way out of the install's sandboxes, if the install has a host list.
     egress: Egress | None
     report: Report
+    sessions: InstallSessions
 
 
 @dataclass
@@ -92,7 +93,6 @@ class EnvironmentBuild:
     """One build of an environment. Call `run` once."""
 
     def __init__(self, backend: Backend, environments: Environments, request: BuildRequest) -> None:
-        self._backend = backend
         self._artifacts = backend.storage.artifacts
         self._environments = environments
         self._request = request
@@ -124,7 +124,7 @@ class EnvironmentBuild:
             image=request.image,
             access=access_of_build(request.recipe, request.settings),
             artifacts=self._artifacts,
-            open_session=lambda files: self._backend.open(
+            open_session=lambda files: request.sessions.open(
                 install_session_plan(request), request.image, files, request.egress
             ),
             tools=Tree(TOOLS, (Layer(_TOOLS),)),
@@ -197,16 +197,14 @@ class EnvironmentBuild:
             ),
         )
 
-        session = await self._backend.open(install_session_plan(request), request.image, session_files, request.egress)
-        try:
+        plan = install_session_plan(request)
+        async with request.sessions.open(plan, request.image, session_files, request.egress) as session:
             await session.place(session_files.trees)
             yield session
             files.environment = self._temporary.new_id()
             files.project = self._temporary.new_id()
             await session.export(self._environment_path, files.environment)
             await session.export(self._project_path, files.project)
-        finally:
-            await run_uncancelled(session.aclose())
 
     async def _keep_additions(self, part: RecipePart, project: ArtifactId, given: set[str], result: ArtifactId) -> None:
         """Keep each new node_modules, and what a Python build made in place, such as a compiled extension."""

@@ -60,6 +60,10 @@ class Cache:
             self._hold_ended.notify()
             self._may_have_grown.set()
 
+    def mend(self) -> None:
+        """Make the storage's folders again if someone has deleted them. What they held is rebuilt when needed."""
+        self._storage.mend()
+
     async def maintain(self) -> None:
         """Flush and trim the cache a moment after each use. This runs until it is cancelled."""
         while True:

@@ -20,8 +20,8 @@ from boxd.provision.installer import Installer
 from boxd.provision.records import make_binding
 from boxd.provision.releases import find_freely_resolved_package
 from boxd.provision.request import ProvisionRequest
+from boxd.provision.threads import in_turn
 from boxd.store import UNSAVED, Binding, Bindings
-from boxd.tasks import in_thread
 from boxd.telemetry.logs import given_name
 
 # A binding's time of use is written no more often than this, so that most starts write nothing.
@@ -79,7 +79,7 @@ class Dependencies:
         plan = request.plan
         earlier = await self._find_earlier_start(request, image)
         try:
-            recipe = await in_thread(make_recipe, plan)
+            recipe = await in_turn(make_recipe, plan)
         except BoxdError:
             # A server that has spoilt its own manifests keeps the environment that it had.
             if not (earlier.is_usable and _server_can_write(plan, [])):
@@ -123,7 +123,7 @@ class Dependencies:
 
     async def _renew(self, request: ProvisionRequest, image: Image) -> ChosenEnvironment:
         """Resolve the dependencies afresh. No server gets the result until it is adopted."""
-        recipe = await in_thread(make_recipe, request.plan)
+        recipe = await in_turn(make_recipe, request.plan)
         environment = await self._installer.install(request, recipe, image)
 
         fallback = self._find_fallback(request.plan, recipe, environment)
@@ -137,7 +137,7 @@ class Dependencies:
         """Find or install the plan's release with the dependencies of its day. It must be adopted to be kept."""
         # An update would resolve the same again, so it too takes what another start has installed.
         pinned = replace(request, plan=pinned_to_its_release(request.plan), renews_dependencies=False)
-        pinned_recipe = await in_thread(make_held_back_recipe, pinned.plan)
+        pinned_recipe = await in_turn(make_held_back_recipe, pinned.plan)
         environment = await self._find_cached(pinned.plan, pinned_recipe, image)
         environment = environment or await self._installer.install(pinned, pinned_recipe, image)
         if not (environment and environment.layout.held_back_to):
@@ -145,7 +145,7 @@ class Dependencies:
 
         # The binding has the digests of the spec itself, so that the next start finds it current.
         earlier = await self._find_earlier_start(request, image)
-        recipe = await in_thread(make_recipe, request.plan)
+        recipe = await in_turn(make_recipe, request.plan)
         binding = make_binding(earlier.bound_as, request.plan, recipe, image, environment)
         binding = replace(binding, has_answered=True, held_back_to=environment.layout.held_back_to)
         return ChosenEnvironment(environment, adopt=partial(self._bindings.put, binding))
@@ -240,7 +240,7 @@ async def _was_installed_with_npm(earlier: _EarlierStart, plan: Plan) -> bool:
     """Tell whether a release that knew only npm installed the project, whose manifests are the same since."""
     if not (earlier.binding and earlier.environment) or earlier.environment.layout.follows_manager:
         return False
-    recipe = await in_thread(make_recipe, plan, only_npm=True)
+    recipe = await in_turn(make_recipe, plan, only_npm=True)
     return recipe.digest == earlier.binding.recipe
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Collection
 from dataclasses import dataclass
 
 from boxd.backends import Volume, VolumeId, VolumeLoan, Volumes, volume_group
@@ -14,6 +14,9 @@ from boxd.provision.home_names import HomeName
 from boxd.tasks import Tasks
 
 _DAY_SEC = 86400
+# This label has the bytes that a HOME held when it first got a bound, if that was too many, and otherwise 0. A HOME
+# of an earlier release lacks it until it has been measured.
+_OLDER_SIZE = "bytes_before_its_bound"
 _UNKNOWN_SERVER = "a server of an earlier release"
 
 
@@ -37,6 +40,8 @@ class KeptHomes:
         self._choosing = asyncio.Lock()
         self._tasks = Tasks()
         self._setting_aside: set[asyncio.Task[None]] = set()
+        # The labels of the HOMEs that are lent.
+        self._labels: dict[VolumeId, dict[str, str | None]] = {}
 
     @contextlib.asynccontextmanager
     async def lend(self, name: HomeName, session: SessionPlan) -> AsyncIterator[VolumeLoan]:
@@ -50,6 +55,22 @@ class KeptHomes:
                 yield loan
         finally:
             self._borrower_counts -= Counter([volume])
+            if volume not in self._borrower_counts:
+                self._labels.pop(volume, None)
+
+    def size_before_its_bound(self, volume: VolumeId) -> int | None:
+        """Return what was noted for a HOME that is lent. None means that it is older than bounds, and not measured."""
+        noted = str(self._labels[volume].get(_OLDER_SIZE))
+        return int(noted) if noted.isdecimal() else None
+
+    async def note_size_before_its_bound(self, volume: VolumeId, size_bytes: int) -> None:
+        """Store how large a lent HOME had grown without a bound, or 0 if it is within its bound."""
+        async with self._choosing:
+            self._labels[volume][_OLDER_SIZE] = str(size_bytes)
+            # It may have been set aside. On a full disk the note is lost, and the next start measures again.
+            with contextlib.suppress(OSError):
+                if await self._volumes.describe(volume):
+                    await self._volumes.ensure(volume, self._labels[volume])
 
     async def fingerprint_of_saved(self, server: str) -> int | None:
         """Return a number that changes with the HOME that a saved server has when no agent uses it, or else None."""
@@ -69,6 +90,12 @@ class KeptHomes:
     def set_aside_for_agent(self, agent: str) -> asyncio.Task[None]:
         """Begin to set all of an agent's HOMEs aside, and return the task that does so."""
         return self._begin_to_set_aside(lambda volume: volume.group == volume_group(agent))
+
+    def set_aside_for_all(self, servers: Collection[str], agents: Collection[str]) -> asyncio.Task[None]:
+        """Do the same for many saved servers and agents at once, in one pass over the HOMEs."""
+        names = {home_names.for_saved(server).id for server in servers}
+        groups = {volume_group(agent) for agent in agents}
+        return self._begin_to_set_aside(lambda volume: volume.name in names or volume.group in groups)
 
     async def wait_until_set_aside(self) -> None:
         """Wait until every task that sets HOMEs aside has ended."""
@@ -95,20 +122,24 @@ class KeptHomes:
 
     async def _find_or_make(self, name: HomeName, agent: str | None) -> VolumeId:
         volume = VolumeId(volume_group(agent), name.id)
-        claim = await self._claim_on(volume)
+        described = await self._volumes.describe(volume)
+        claim = described.labels.get("claim") if described else None
         if name.claim is not None:
             own_volume = VolumeId(volume.group, f"{name.id}-{name.claim}")
             is_anothers = claim not in (None, name.claim) and not name.overrides_claims
-            if is_anothers or await self._volumes.describe(own_volume):
+            own_described = await self._volumes.describe(own_volume)
+            if is_anothers or own_described:
                 volume = own_volume
+                described = own_described
                 claim = name.claim
 
-        await self._volumes.ensure(volume, {"server": name.server, "agent": agent, "claim": claim or name.claim})
+        labels = {"server": name.server, "agent": agent, "claim": claim or name.claim}
+        older_size = described.labels.get(_OLDER_SIZE) if described else "0"
+        if older_size is not None:
+            labels[_OLDER_SIZE] = older_size
+        await self._volumes.ensure(volume, labels)
+        self._labels[volume] = labels
         return volume
-
-    async def _claim_on(self, volume: VolumeId) -> str | None:
-        described = await self._volumes.describe(volume)
-        return described.labels.get("claim") if described else None
 
     async def _is_unwanted(self, volume: VolumeId, unsaved_days: int | None) -> bool:
         # This is asked first, or a process that ends meanwhile would be judged by what its HOME was before.
@@ -131,6 +162,8 @@ class KeptHomes:
             async with self._choosing:
                 for volume in filter(is_chosen, await self._volumes.ids()):
                     await self._volumes.set_aside(volume)
+                    # There may be thousands, and a backend need not wait for anything to set one aside.
+                    await asyncio.sleep(0)
         except OSError as error:
             if is_disk_full(error):
                 raise DiskFullError() from None

@@ -19,9 +19,11 @@ from boxd.provision.packages import install_packages
 from boxd.tasks import in_thread, run_uncancelled
 from boxd.telemetry.monitor import Monitor
 from boxd.telemetry.progress import ProgressReporter
+from boxd.turns import Turns
 
 # How long `gc` spares an image that only unsaved servers use, unless it is told otherwise.
 _UNSAVED_KEPT_DAYS = 30
+_FETCHES_AT_ONCE = 8
 _SECONDS_A_DAY = 86400
 
 
@@ -35,7 +37,7 @@ class ImageFetcher:
         self._config = config
         self._uses = uses
         self._monitor = monitor
-        self._jobs = Jobs[Image]()
+        self._jobs = Jobs[Image](Turns(_FETCHES_AT_ONCE))
 
     @property
     def is_busy(self) -> bool:

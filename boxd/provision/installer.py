@@ -15,23 +15,29 @@ from boxd.model.config import Config
 from boxd.policy.plan import Plan
 from boxd.provision.build import BuildRequest, EnvironmentBuild
 from boxd.provision.compiler import COMPILER, BuildNeeds, CompilerNeededError, with_nodes_headers
+from boxd.provision.disk_watch import DiskWatch
 from boxd.provision.environments import Environment, Environments
 from boxd.provision.images import ImageFetcher
 from boxd.provision.install.node import manager_for_settings
 from boxd.provision.install.reach import install_reach
 from boxd.provision.install.recipe import Recipe, check_settings, check_that_no_index_was_skipped, unset_npmrc_variables
 from boxd.provision.install.settings import InstallSettings, index_settings, install_settings
+from boxd.provision.install_sessions import InstallSessions
 from boxd.provision.jobs import Jobs
 from boxd.provision.packages import is_operators_image
 from boxd.provision.records import make_binding
 from boxd.provision.request import ProvisionRequest
+from boxd.provision.threads import in_turn
 from boxd.store import UNCLAIMED, Bindings
-from boxd.tasks import in_thread
 from boxd.telemetry.monitor import Monitor
 from boxd.telemetry.redactor import Redactor
+from boxd.turns import Turns
 
 # These all name the default index for Python.
 _DEFAULT_INDEX_VARIABLES = {"UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL"}
+
+# One tenant gets three quarters of these. The rest are for tenants that have no install running.
+_INSTALLS_AT_ONCE = 12
 
 # An install, or a step like one, which is given the image to run in.
 _Work = Callable[[Image, Report], Awaitable[Environment]]
@@ -48,6 +54,7 @@ class Installer:
         bindings: Bindings,
         config: Callable[[], Config],
         monitor: Monitor,
+        disk: DiskWatch | None = None,
     ) -> None:
         self._backend = backend
         self._images = images
@@ -55,7 +62,8 @@ class Installer:
         self._bindings = bindings
         self._config = config
         self._monitor = monitor
-        self._jobs = Jobs[Environment]()
+        self._disk = disk or DiskWatch(backend.storage, config)
+        self._jobs = Jobs[Environment](Turns(_INSTALLS_AT_ONCE))
 
     @property
     def is_busy(self) -> bool:
@@ -96,12 +104,12 @@ class Installer:
         if not recipe.parts:
             return set()
         manager = manager_for_settings(plan, recipe.parts)
-        settings = await in_thread(index_settings, self._config().install, _host_env(plan), plan.installer_env, manager)
+        settings = await in_turn(index_settings, self._config().install, _host_env(plan), plan.installer_env, manager)
         return settings.users_indexes(recipe.ecosystems)
 
     async def users_settings(self, plan: Plan) -> InstallSettings:
         """Return the indexes, logins and restrictions that an install for this plan would get now."""
-        return await in_thread(index_settings, self._config().install, _host_env(plan), plan.installer_env)
+        return await in_turn(index_settings, self._config().install, _host_env(plan), plan.installer_env)
 
     async def close(self) -> None:
         """Cancel the installs that are running."""
@@ -113,7 +121,9 @@ class Installer:
         async def attempt(image: Image) -> Environment:
             report = request.progress.report_job_line
             seconds = request.deadline.seconds_left()
-            return await self._jobs.join((key, image.base_id), partial(work, image), report, seconds)
+            return await self._jobs.join(
+                (key, image.base_id), partial(work, image), report, seconds, while_queued=request.deadline.paused
+            )
 
         try:
             return await attempt(image)
@@ -163,13 +173,13 @@ class Installer:
         plan = request.plan
         config = self._config()
         manager = manager_for_settings(plan, recipe.parts)
-        settings = await in_thread(install_settings, config.install, _host_env(plan), plan.installer_env, manager)
+        settings = await in_turn(install_settings, config.install, _host_env(plan), plan.installer_env, manager)
         log = _InstallLog(request, Redactor(settings.secrets), report, self._monitor)
 
         with contextlib.ExitStack() as opened:
             gate = None
             if plan.install_hosts is not None:
-                reach = await in_thread(install_reach, plan, recipe, settings)
+                reach = await in_turn(install_reach, plan, recipe, settings)
                 if not reach.installer_uses_proxy:
                     settings.drop_proxies()
                 gate = Gate(reach.rules, config.gate, reach.proxies, first_of_each(log.note_refusal))
@@ -177,8 +187,10 @@ class Installer:
 
             if "node" in recipe.ecosystems:
                 image = with_nodes_headers(image)
+            sessions = InstallSessions(self._backend, self._disk, config.install.disk_mb)
+            build = BuildRequest(plan, recipe, image, config, settings, gate, log.report_line, sessions)
             try:
-                yield _PreparedInstall(BuildRequest(plan, recipe, image, config, settings, gate, log.report_line), log)
+                yield _PreparedInstall(build, log)
             except InstallFailedError as error:
                 log.needs.explain(error)
                 if log.needs.lacks_compiler:

@@ -4,15 +4,19 @@ A caller that waits for a job is one of its followers, and is told each line of 
 """
 
 import asyncio
+import contextlib
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Generic, TypeVar
 
 from boxd import clock
 from boxd.backends import Report
-from boxd.tasks import Tasks
+from boxd.tasks import Tasks, Wakeup, first_of
+from boxd.tenants import current_tenant
+from boxd.turns import Turns
 
 T = TypeVar("T")
+WhileQueued = Callable[[], contextlib.AbstractContextManager[object]]
 
 # How many of a job's last lines a follower who comes late is told.
 _RECENT_LINES = 40
@@ -52,9 +56,11 @@ class _Job(Generic[T]):
 
 
 class Jobs(Generic[T]):
-    """The jobs of one kind that are running, each known by a key."""
+    """The jobs of one kind that are running, each known by a key. With `turns`, each job needs a turn of a tenant's."""
 
-    def __init__(self) -> None:
+    def __init__(self, turns: Turns | None = None) -> None:
+        self._turns = turns
+        self._has_started_one = Wakeup()
         self._tasks = Tasks()
         self._running: dict[Hashable, _Job[T]] = {}
 
@@ -63,13 +69,21 @@ class Jobs(Generic[T]):
         """Whether any job is running."""
         return bool(self._tasks)
 
-    async def join(self, key: Hashable, work: Callable[[Report], Awaitable[T]], report: Report, seconds: float) -> T:
+    async def join(
+        self,
+        key: Hashable,
+        work: Callable[[Report], Awaitable[T]],
+        report: Report,
+        seconds: float,
+        *,
+        while_queued: WhileQueued = contextlib.nullcontext,
+    ) -> T:
         """Start the work, or follow it if it runs already, and return its result. This raises TimeoutError.
 
         A job gets the longest time that any follower allows, counted from its own start. So a client that keeps coming
-        back cannot keep a hanging job alive.
+        back cannot keep a hanging job alive. `while_queued()` is entered for as long as the caller waits for a turn.
         """
-        job = await self._find_or_start(key, work, seconds)
+        job = await self._find_or_start(key, work, seconds, while_queued)
         job.deadline = max(job.deadline, job.started_at + seconds)
         for line in job.recent_lines:
             report(line)
@@ -89,14 +103,48 @@ class Jobs(Generic[T]):
         """Cancel the jobs, and wait until they are over."""
         await self._tasks.close()
 
-    async def _find_or_start(self, key: Hashable, work: Callable[[Report], Awaitable[T]], seconds: float) -> _Job[T]:
+    async def _find_or_start(
+        self, key: Hashable, work: Callable[[Report], Awaitable[T]], seconds: float, while_queued: WhileQueued
+    ) -> _Job[T]:
         # A job whose time has run out is ending, and cannot be joined.
         while key in self._running and self._running[key].deadline <= clock.now():
             await asyncio.wait([self._running[key].task])
 
-        if key not in self._running:
-            job = _Job[T](seconds)
-            job.task = self._tasks.spawn(job.run(work))
-            job.task.add_done_callback(lambda _: self._running.pop(key))
-            self._running[key] = job
-        return self._running[key]
+        async with contextlib.AsyncExitStack() as turn:
+            has_a_turn = self._turns is None
+            while key not in self._running and not has_a_turn:
+                has_a_turn = await self._wait_for_a_turn(key, turn, while_queued)
+            if key not in self._running:
+                job = _Job[T](seconds)
+                job.task = self._tasks.spawn(_holding(turn.pop_all(), job, work))
+                job.task.add_done_callback(lambda _: self._running.pop(key))
+                self._running[key] = job
+                self._has_started_one.notify()
+            return self._running[key]
+
+    async def _wait_for_a_turn(self, key: Hashable, turn: contextlib.AsyncExitStack, while_queued: WhileQueued) -> bool:
+        """Put a turn into `turn` and return True, or return False once someone else has started the same job.
+
+        Each caller queues as its own tenant, so nobody waits behind another's long line for work that both need.
+        """
+        assert self._turns
+        turns = self._turns
+        tenant = current_tenant.get()
+
+        async def take() -> bool:
+            await turn.enter_async_context(turns.take(tenant))
+            return True
+
+        async def find_it_started() -> bool:
+            await self._has_started_one.wait_until(lambda: key in self._running)
+            return False
+
+        if not turns.must_wait(tenant):
+            return await take()
+        with while_queued():
+            return await first_of(take(), find_it_started())
+
+
+async def _holding(turn: contextlib.AsyncExitStack, job: _Job[T], work: Callable[[Report], Awaitable[T]]) -> T:
+    async with turn:
+        return await job.run(work)

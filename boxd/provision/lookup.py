@@ -23,7 +23,7 @@ from boxd.provision.install.recipe import Recipe, RecipePart, make_recipe
 from boxd.provision.installer import Installer
 from boxd.provision.provisioner import Provisioner
 from boxd.provision.request import ProvisionRequest
-from boxd.tasks import in_thread
+from boxd.provision.threads import in_turn
 from boxd.telemetry.progress import ProgressReporter
 
 _DRY_RUN = "--dry-run"
@@ -91,7 +91,7 @@ class DependencyLookup:
         return findings.names
 
     async def _resolve(self, request: ProvisionRequest, image: Image, findings: _Findings) -> None:
-        recipe = await in_thread(make_recipe, request.plan)
+        recipe = await in_turn(make_recipe, request.plan)
         # uv can resolve for a Python that the sandbox does not have, so no runtime is fetched for a lookup.
         release = request.plan.python_release
         request = replace(request, plan=replace(request.plan, python_release=None))

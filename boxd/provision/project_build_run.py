@@ -3,6 +3,7 @@
 import posixpath
 import shlex
 from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 
 from boxd.backends import TREES, Backend, Exit, Launch, Session, SessionFiles, Tree, Workspace
@@ -18,7 +19,6 @@ from boxd.provision.launch import path_rewriter, program_directories
 from boxd.provision.project_build_settings import access_of_build, yarn_settings_of_build
 from boxd.provision.project_files import ProjectFiles
 from boxd.provision.temporary_artifacts import TemporaryArtifacts
-from boxd.tasks import run_uncancelled
 from boxd.telemetry.logs import given_name
 
 # Where the sandbox sees what the install added to the project. A build gets a copy, since many write into node_modules.
@@ -66,7 +66,6 @@ class ProjectBuildRun:
         *,
         is_offline: bool,
     ) -> None:
-        self._backend = backend
         self._artifacts = backend.storage.artifacts
         self._environments = environments
         self._request = request
@@ -81,13 +80,10 @@ class ProjectBuildRun:
         async with self._temporary:
             built = self._temporary.new_id()
             files = await self._session_files(build)
-            session = await self._open(files)
-            try:
+            async with self._open(files) as session:
                 await session.place(files.trees)
                 await self._run_steps(session, build)
                 await session.export(self._project, built)
-            finally:
-                await run_uncancelled(session.aclose())
 
             result = await self._temporary.put(InlineFiles(directories=[ADDITIONS_DIRECTORY]))
             paths = [entry.path for entry in await self._artifacts.list_directories(built, ["."])]
@@ -110,12 +106,12 @@ class ProjectBuildRun:
             trees += [self._environment.tree, Tree(_INSTALLED, installed)]
         return SessionFiles(tuple(trees), (Workspace(self._project, project), Workspace(SCRATCH, home)))
 
-    async def _open(self, files: SessionFiles) -> Session:
+    def _open(self, files: SessionFiles) -> AbstractAsyncContextManager[Session]:
         request = self._request
         plan = install_session_plan(request)
         if self._is_offline:
-            return await self._backend.open(replace(plan, network=False, hosts=None), request.image, files, None)
-        return await self._backend.open(plan, request.image, files, request.egress)
+            return request.sessions.open(replace(plan, network=False, hosts=None), request.image, files, None)
+        return request.sessions.open(plan, request.image, files, request.egress)
 
     async def _run_steps(self, session: Session, build: ProjectBuild) -> None:
         if self._environment:

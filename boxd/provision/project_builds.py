@@ -28,7 +28,7 @@ from boxd.provision.install.recipe import make_recipe
 from boxd.provision.installer import Installer
 from boxd.provision.project_build_run import BuildStep, ProjectBuild, ProjectBuildRun, source_of_build
 from boxd.provision.request import ProvisionRequest
-from boxd.tasks import in_thread
+from boxd.provision.threads import in_turn
 
 # How many results of the same steps are kept. A start that is under way may be about to use an older one.
 _KEPT_RESULTS = 3
@@ -70,14 +70,14 @@ class ProjectBuilds:
         plan = request.plan
         if plan.build is None and (plan.project is None or plan.command is None or plan.command.ecosystem == "python"):
             return None
-        build = await in_thread(_choose_build, plan, environment)
+        build = await in_turn(_choose_build, plan, environment)
         if build is None:
             return None
 
         assert plan.project
         steps_digest = _digest(ascii((plan.project.source.resolved, image.id, build)))
         family = f"{environment.id if environment else 'bare'}-build-{steps_digest}"
-        source_digest = await in_thread(_source_digest, plan, self._config().limits.max_project_mb)
+        source_digest = await in_turn(_source_digest, plan, self._config().limits.max_project_mb)
         result_id = f"{family}-{source_digest}"
         if result_id not in self._recent[family]:
             self._recent[family].append(result_id)
@@ -85,7 +85,7 @@ class ProjectBuilds:
         result = await self._environments.find(result_id)
         if result is None:
             request.progress.report_step(Step.INSTALLING, "Building the project")
-            recipe = await in_thread(make_recipe, plan)
+            recipe = await in_turn(make_recipe, plan)
             # The network would let a server that has none send out what it has put into its own source.
             is_offline = _server_can_write_source(plan) and not request.renews_dependencies
             work = partial(self._build, build, environment, result_id, is_offline=is_offline)

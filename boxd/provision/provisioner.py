@@ -20,6 +20,11 @@ from boxd.provision.request import ProvisionRequest
 from boxd.provision.runtimes.choosing import Runtimes
 from boxd.provision.staging import Stages
 from boxd.telemetry.progress import ProgressReporter
+from boxd.tenants import current_tenant
+from boxd.turns import Turns
+
+# Each copy of a project takes a thread for as long as it lasts.
+_COPIES_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -71,9 +76,12 @@ class Provisioner:
         self._builds = builds
         self._homes = homes
         self._cache = cache
+        self._copying = Turns(_COPIES_AT_ONCE)
 
     async def image(self, plan: Plan, progress: ProgressReporter) -> Image:
         """Return the image of a plan. It has a time limit of its own, so it is a step apart from `provision`."""
+        # This is the first step of every start.
+        self._cache.mend()
         return await self._images.ensure(plan, progress)
 
     async def build_image(self, base: str | None, progress: ProgressReporter, *, fresh: bool) -> Image:
@@ -128,4 +136,5 @@ class Provisioner:
         progress.enter_phase("stage")
         progress.report_step(Step.STAGING, f"Staging {plan.project.source.written}")
         stage = self._stages.for_project(plan.project.source)
-        return await stage.refresh(plan.project, plan.session.mounts, self._config().limits.max_project_mb)
+        async with self._copying.take(current_tenant.get()):
+            return await stage.refresh(plan.project, plan.session.mounts, self._config().limits.max_project_mb)

@@ -23,6 +23,7 @@ from boxd.registry.servers import Servers
 from boxd.registry.source_digests import SourceDigests
 from boxd.store.catalog import CatalogTables
 from boxd.supervisor.crash_loops import CrashLoops, FailureKey
+from boxd.supervisor.disk_bounds import DiskBounds
 from boxd.supervisor.eviction import make_room_for
 from boxd.supervisor.preparer import Prepared, Preparer
 from boxd.supervisor.process_table import ProcessTable
@@ -54,6 +55,7 @@ class Launcher:
         refusals: Refusals,
         crash_loops: CrashLoops,
         processes: ProcessTable,
+        disk_bounds: DiskBounds | None = None,
     ) -> None:
         self._config = config
         self._servers = servers
@@ -64,6 +66,7 @@ class Launcher:
         self._refusals = refusals
         self._crash_loops = crash_loops
         self._processes = processes
+        self._disk_bounds = disk_bounds
         self._mirrored_arguments: MirroredArguments = {}
 
     async def plan(self, request: StartRequest, progress: ProgressReporter) -> Plan | RemotePlan:
@@ -129,6 +132,8 @@ class Launcher:
                 except CapacityError:
                     if not may_evict() or not await make_room_for(plan.session, self._processes):
                         raise
+            if self._disk_bounds:
+                await held.enter_async_context(self._disk_bounds.enforced(request, plan, prepared, progress))
             yield prepared
 
     @contextlib.asynccontextmanager

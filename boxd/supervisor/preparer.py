@@ -10,6 +10,11 @@ from boxd.gate import Refusal
 from boxd.provision.provisioner import Provisioned, Provisioner
 from boxd.provision.request import ProvisionRequest
 from boxd.supervisor.sessions import Sessions
+from boxd.tenants import current_tenant
+from boxd.turns import Turns
+
+# Putting a start's files into a session takes a thread, and may have to wait for another start's.
+_PLACINGS_AT_ONCE = 4
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,7 @@ class Preparer:
     def __init__(self, provisioner: Provisioner, sessions: Sessions) -> None:
         self._provisioner = provisioner
         self._sessions = sessions
+        self._placing = Turns(_PLACINGS_AT_ONCE)
 
     @contextlib.asynccontextmanager
     async def prepare(
@@ -55,7 +61,8 @@ class Preparer:
                         provisioned.session_plan, provisioned.image, provisioned.session_files, on_refusal
                     )
                     found = await held.enter_async_context(holding_a_place)
-                    await found.session.place(provisioned.launch.trees)
+                    async with self._placing.take(current_tenant.get()):
+                        await found.session.place(provisioned.launch.trees)
 
             kind = "private" if provisioned.session_plan.private else "shared"
             progress.report_step(Step.SESSION_READY, f"Session {found.id} ({kind})")

@@ -58,10 +58,7 @@ class LocalVolumes:
         volume_files.migrate(directory)
 
     async def ids(self) -> list[VolumeId]:
-        found = []
-        for folder in volume_files.group_folders(self._directory):
-            found += [VolumeId(folder.name, name) for name in os.listdir(folder)]
-        return found
+        return await in_thread(_list_ids, self._directory)
 
     async def describe(self, volume: VolumeId) -> Volume | None:
         return await in_thread(volume_files.describe, self._directory_of(volume))
@@ -188,6 +185,15 @@ async def _wait_until_gone(borrowers: _Borrowers) -> None:
             "Close that process's client, or give this server a --name of its own, or --no-persist.",
             phase="session",
         ) from None
+
+
+def _list_ids(homes: Path) -> list[VolumeId]:
+    found = []
+    for folder in volume_files.group_folders(homes):
+        # An empty folder may be removed meanwhile.
+        with contextlib.suppress(FileNotFoundError):
+            found += [VolumeId(folder.name, name) for name in os.listdir(folder)]
+    return found
 
 
 def _daemons_user() -> User:

@@ -1,7 +1,8 @@
 """Runs the command of `box.setup` on all that an install has made, before that becomes an environment."""
 
 import posixpath
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Callable, Collection
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 
 from boxd.backends import (
@@ -31,7 +32,6 @@ from boxd.provision.install.setup import SetupRecipe
 from boxd.provision.launch import path_rewriter, program_directories
 from boxd.provision.project_files import ProjectFiles
 from boxd.provision.temporary_artifacts import TemporaryArtifacts
-from boxd.tasks import run_uncancelled
 
 # A project's own files that may hold a login.
 _HIDDEN = (".npmrc", ".yarnrc", ".yarnrc.yml", ".netrc", ".pypirc", "pip.conf", "uv.toml")
@@ -48,7 +48,7 @@ class SetupContext:
     access: Access
     artifacts: Artifacts
     # This opens an install's sandbox with the given files.
-    open_session: Callable[[SessionFiles], Awaitable[Session]]
+    open_session: Callable[[SessionFiles], AbstractAsyncContextManager[Session]]
     # The directory of the programs that boxd gives an installer.
     tools: Tree
     # Where the environment and the project are, both here and when the server runs.
@@ -84,13 +84,10 @@ class SetupRun:
 
             new_environment = self._temporary.new_id()
             new_project = self._temporary.new_id()
-            session = await self._open_session(environment, project)
-            try:
+            async with self._context.open_session(await self._session_files(environment, project)) as session:
                 await self._run_commands(session)
                 await session.export(self._context.environment, new_environment)
                 await session.export(self._context.project, new_project)
-            finally:
-                await run_uncancelled(session.aclose())
 
             await self._keep_environment(new_environment, draft)
             entries = await self._walk(new_project, ".", enters=own_directories.__contains__)
@@ -113,7 +110,7 @@ class SetupRun:
         entries = await self._walk(draft, ADDITIONS_DIRECTORY, enters=is_own_directory)
         return _from_folder(ADDITIONS_DIRECTORY, [entry for entry in entries if not is_own_directory(entry.path)])
 
-    async def _open_session(self, environment: ArtifactId, project: ArtifactId) -> Session:
+    async def _session_files(self, environment: ArtifactId, project: ArtifactId) -> SessionFiles:
         context = self._context
         contents = {path: text.encode() for path, text in context.access.files.items()}
         scratch = await self._temporary.put(InlineFiles(contents, directories=["tmp"]))
@@ -122,7 +119,7 @@ class SetupRun:
             Workspace(context.project, project),
             Workspace(SCRATCH, scratch),
         )
-        return await context.open_session(SessionFiles(self._trees(), workspaces))
+        return SessionFiles(self._trees(), workspaces)
 
     def _trees(self) -> tuple[Tree, ...]:
         return self._context.tools, *self._context.image.trees

@@ -26,8 +26,8 @@ from boxd.provision.runtimes.published import published_need
 from boxd.provision.runtimes.runtime import Inventory, Runtime, added_runtimes, preference, with_runtime
 from boxd.provision.runtimes.store import MakersOutOfReachError, RuntimeStore
 from boxd.provision.runtimes.versions import npm_range, python_range
+from boxd.provision.threads import in_turn
 from boxd.store import Bindings
-from boxd.tasks import in_thread
 from boxd.telemetry.logs import given_name
 
 # An install may fail for a package's Python, then for a dependency's, and so on. Each try is on a version that is new.
@@ -193,7 +193,7 @@ class _RuntimeChoice:
         """Choose by the spec, the command and the project. An `earlier` runtime is kept as long as it meets them."""
         plan = self._request.plan
         for language in LANGUAGES:
-            needs = await in_thread(read_needs, plan, language) if plan.project else read_needs(plan, language)
+            needs = await in_turn(read_needs, plan, language) if plan.project else read_needs(plan, language)
             self._needs[language] = needs
             if needs.needs and plan.command is None:
                 message = f"Although {needs}, the image's entry point runs on what the image has."

@@ -20,7 +20,8 @@ from boxd.provision.request import ProvisionRequest
 from boxd.provision.runtimes.host import HostInstallations, parse_printed_version
 from boxd.provision.runtimes.notes import RuntimeNotes
 from boxd.provision.runtimes.runtime import Inventory, Platform, Runtime, installed_runtime
-from boxd.tasks import in_thread, run_uncancelled
+from boxd.provision.threads import in_turn
+from boxd.tasks import run_uncancelled
 
 _KEPT_LINES = 100
 _PROGRAMS = {"python": "python3", "node": "node"}
@@ -51,7 +52,7 @@ class Inventories:
     async def inventory(self, request: ProvisionRequest, image: Image, language: Ecosystem) -> Inventory:
         """Return an image's platform, and the version of a runtime that it has under the plain name."""
         if self._host:
-            return await in_thread(self._host.inventory, image, language)
+            return await in_turn(self._host.inventory, image, language)
 
         facts = await self._describe(request, image)
         machine = facts.get("machine", "")
@@ -65,7 +66,7 @@ class Inventories:
         """Return the installations of a runtime that could be used instead of the usual one."""
         if self._host:
             roots = self._config().allowed_mount_roots
-            return await in_thread(self._host.others, image, language, _servers_own_paths(request.plan), roots)
+            return await in_turn(self._host.others, image, language, _servers_own_paths(request.plan), roots)
 
         runtimes = []
         for executable, output in (await self._describe(request, image)).items():
