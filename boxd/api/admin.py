@@ -56,9 +56,9 @@ async def is_alive() -> JsonReply[AliveReply]:
 
 @health_router.get("/readyz")
 async def is_ready(daemon: ServicesParam) -> JsonReply[ReadyReply]:
-    """Check that the backend can open sessions. If it cannot, the status is 503. This needs no token."""
+    """Check that the daemon can save edits and start servers. If not, the status is 503. This needs no token."""
     daemon.supervisor.require_open()
-    await daemon.choice.backend.health()
+    await daemon.readiness.require()
     return JsonReply({"status": "ok", "backend": daemon.choice.backend.name})
 
 

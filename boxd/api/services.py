@@ -26,6 +26,7 @@ from boxd.registry.tokens import Tokens
 from boxd.relay.connector import Connector
 from boxd.store import Bindings
 from boxd.supervisor.process_table import ProcessTable
+from boxd.supervisor.readiness import Readiness
 from boxd.supervisor.refusals import Refusals
 from boxd.supervisor.sessions import Sessions
 from boxd.supervisor.supervisor import Supervisor
@@ -50,6 +51,7 @@ class Services:
     sessions: Sessions
     refusals: Refusals
     upkeep: Upkeep
+    readiness: Readiness
     lookup: DependencyLookup
     connector: Connector
     catalog: Catalog

@@ -25,6 +25,7 @@ from boxd.model.config import Config
 from boxd.model.home import Home
 from boxd.provision.cache import Cache
 from boxd.provision.dependencies import Dependencies
+from boxd.provision.disk_watch import DiskWatch
 from boxd.provision.environments import Environments
 from boxd.provision.homes import KeptHomes
 from boxd.provision.image_uses import ImageUses
@@ -51,9 +52,11 @@ from boxd.relay.shared_processes import SharedProcesses
 from boxd.store import Store
 from boxd.supervisor import buffers
 from boxd.supervisor.crash_loops import CrashLoops
+from boxd.supervisor.disk_bounds import DiskBounds
 from boxd.supervisor.launcher import Launcher
 from boxd.supervisor.preparer import Preparer
 from boxd.supervisor.process_table import ProcessTable
+from boxd.supervisor.readiness import Readiness
 from boxd.supervisor.refusals import Refusals
 from boxd.supervisor.sessions import Sessions
 from boxd.supervisor.start_inputs import StartInputsReader
@@ -81,6 +84,7 @@ class Parts:
     runtimes: Runtimes
     installer: Installer
     cache: Cache
+    disk: DiskWatch
     unsaved: UnsavedServers
     warm: WarmPool
     shared: SharedProcesses
@@ -99,6 +103,7 @@ class Parts:
         """Begin the work that goes on in the background."""
         self._tasks.spawn(self.store.write_in_background())
         self._tasks.spawn(self.cache.maintain())
+        self._tasks.spawn(self.disk.run())
         self._tasks.spawn(self.services.tokens.expire_in_background())
         for name in self.services.servers.saved():
             self.warm.follow(name)
@@ -150,7 +155,8 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
     images = ImageFetcher(backend, config, ImageUses(home.state / "images"), monitor)
     stages = Stages(backend.storage.artifacts)
     environments = Environments(backend.storage.artifacts)
-    installer = Installer(backend, images, environments, store.bindings, config, monitor)
+    disk = DiskWatch(backend.storage, config)
+    installer = Installer(backend, images, environments, store.bindings, config, monitor, disk)
     homes = KeptHomes(backend.storage.volumes)
     runtime_notes = RuntimeNotes(home.state / "runtime-notes")
     inventories = Inventories(backend, runtime_notes, config)
@@ -182,6 +188,9 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
     processes = ProcessTable()
     crash_loops = CrashLoops()
     refusals = Refusals(monitor)
+    disk_bounds = DiskBounds(
+        config=config, storage=backend.storage, watch=disk, homes=homes, processes=processes, sessions=sessions
+    )
     launcher = Launcher(
         config=config,
         servers=servers,
@@ -189,6 +198,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         sources=sources,
         catalog_tables=store.catalog,
         preparer=Preparer(provisioner, sessions),
+        disk_bounds=disk_bounds,
         refusals=refusals,
         crash_loops=crash_loops,
         processes=processes,
@@ -318,6 +328,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         sessions=sessions,
         refusals=refusals,
         upkeep=upkeep,
+        readiness=Readiness(store, backend, disk),
         lookup=DependencyLookup(provisioner, backend.images, installer, environments),
         connector=connector,
         catalog=catalog,
@@ -341,6 +352,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         runtimes=runtimes,
         installer=installer,
         cache=cache,
+        disk=disk,
         unsaved=unsaved,
         warm=warm,
         shared=shared,
