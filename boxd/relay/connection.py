@@ -32,6 +32,10 @@ class Client(Protocol):
 class Connection(Protocol):
     """One client's way to a server, whether or not others share the process. `Connector.connect` gives one."""
 
+    @property
+    def idle_since(self) -> float | None:
+        """When the client last sent anything, or None while it is owed a reply."""
+
     async def wait_until_ready(self) -> None:
         """Wait until the server takes requests, or raise why it never will. Calling this is optional."""
 
