@@ -1,0 +1,50 @@
+"""Plans the saved servers for a list with details, which the console asks for every few seconds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from boxd.errors import BoxdError
+from boxd.model.config import Config
+from boxd.model.server import ServerSpec
+from boxd.policy.plan import Plan, RemotePlan
+from boxd.registry.servers import Servers
+
+# Planning reads files. With more servers than this, each list plans the next so many, and all that have been edited.
+_PLANNED_AGAIN_FOR_A_LIST = 50
+
+
+@dataclass(frozen=True)
+class _ShownPlan:
+    """What came of planning a spec under a config."""
+
+    spec: ServerSpec
+    config: Config
+    outcome: Plan | RemotePlan | BoxdError
+
+
+class ShownPlans:
+    """The latest plan of each saved server, only to be shown. A start always makes its own."""
+
+    def __init__(self) -> None:
+        # The oldest first.
+        self._plans: dict[str, _ShownPlan] = {}
+
+    def forget_the_oldest(self, saved: Mapping[str, ServerSpec]) -> None:
+        """Call this before each list, so that changes to the host's files come to show."""
+        names = [name for name in self._plans if name in saved]
+        self._plans = {name: self._plans[name] for name in names[_PLANNED_AGAIN_FOR_A_LIST:]}
+
+    async def get(self, servers: Servers, name: str, config: Config) -> Plan | RemotePlan | BoxdError:
+        """A server's plan, or why the policy refuses it."""
+        spec = servers.get(name)
+        shown = self._plans.get(name)
+        if shown and shown.spec is spec and shown.config is config:
+            return shown.outcome
+
+        outcome: Plan | RemotePlan | BoxdError
+        try:
+            outcome = await servers.plan(name, spec)
+        except BoxdError as refusal:
+            outcome = refusal.with_traceback(None)
+        self._plans[name] = _ShownPlan(spec, config, outcome)
+        return outcome
