@@ -18,6 +18,7 @@ class Post:
     # As the client wrote it.
     text: str
     message: JSONRPCMessage
+    request: Request
 
 
 class HttpRefusalError(Exception):
@@ -51,7 +52,7 @@ def read_post(request: Request, body: bytes) -> Post:
     except ValueError:
         raise HttpRefusalError(HTTPStatus.BAD_REQUEST, "Parse error", code=PARSE_ERROR) from None
     try:
-        return Post(text, _as_message(value))
+        return Post(text, _as_message(value), request)
     except ValueError:
         is_answerable = isinstance(value, dict) and "method" in value and has_id(value)
         raise HttpRefusalError(
