@@ -23,6 +23,7 @@ from starlette.responses import Response
 from boxd.api.replies import error_response
 from boxd.api.services import services_of
 from boxd.api.streamable import merged, merged_session, single_session
+from boxd.api.streamable.merged_insertions import with_insertions
 from boxd.api.streamable.posts import HttpRefusalError, read_post
 from boxd.api.streamable.sessions import HttpSessions, Serve
 from boxd.api.streamable.single_request import SingleRequest
@@ -89,9 +90,9 @@ class Streamable:
             if self._sdk_handler_task is None:
                 self._sdk_handler_task = self._tasks.spawn(self._run_sdk_handler())
             await self._sdk_handler_runs.wait()
-            return self._sdk_handler.handle_request
+            return with_insertions(self._sdk_handler.handle_request, request)
         serve = partial(merged_session.serve_session, self._merged, self._catalog, selection, request)
-        return self._in_session(request, body, selection.caller, selection, serve, None)
+        return with_insertions(self._in_session(request, body, selection.caller, selection, serve, None), request)
 
     async def close(self) -> None:
         """End every session."""
