@@ -75,6 +75,10 @@ class ServedRequests:
     def __len__(self) -> int:
         return len(self._requests)
 
+    def tenants(self) -> Iterator[Tenant]:
+        """The tenant of each connection that counts against `limits.max_connections`."""
+        return (request.tenant for request in self._requests if request.tenant)
+
     def make_room(self, tenant: Tenant, limit: int, own_limit: int | None, *, is_admin: bool) -> None:
         """See that a tenant may have one more connection, or raise CapacityError. Call `serve` at once afterwards.
 
@@ -110,7 +114,7 @@ class ServedRequests:
 
     async def serve(self, request: ServedRequest, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
         """Have the app serve one request. If that is ended meanwhile, cancel it and tell the client why."""
-        response = _WatchedResponse(send)
+        response = _WatchedResponse(request, send)
         try:
             async with request.deadline:
                 with self._tracking(request):
@@ -118,6 +122,7 @@ class ServedRequests:
         except TimeoutError:
             if request.ended_with is None:
                 raise
+        if request.ended_with:
             # The client may have left, may read nothing, or may have had its whole reply.
             with contextlib.suppress(OSError, RuntimeError):
                 async with asyncio.timeout(_CLOSE_WAIT_SEC):
@@ -149,12 +154,16 @@ class ServedRequests:
 class _WatchedResponse:
     """Passes a response on, and notes how far it has got, so that it can be ended with an error at any point."""
 
-    def __init__(self, send: Send) -> None:
+    def __init__(self, request: ServedRequest, send: Send) -> None:
+        self._request = request
         self._send = send
         self._has_begun = False
         self._is_event_stream = False
 
     async def send(self, message: Message) -> None:
+        if self._request.ended_with:
+            # The app may finish its response before the cancellation reaches it, and the reason must come last.
+            return
         for _, value in message.get("headers", ()):
             if value.startswith(b"text/event-stream"):
                 self._is_event_stream = True
