@@ -85,6 +85,8 @@ class SpecTranslator:
             "cpus": session.cpus,
             "memory_mb": session.memory_mb,
             "pids_limit": session.pids_limit,
+            # LangBot checks its own quota only between commands. One above the profile's bound must still be reachable.
+            "disk_mb": session.workspace_quota_mb if session.workspace_quota_mb > (defaults.disk_mb or 0) else None,
             "read_only_rootfs": has_read_only_root,
             "persist": False,
         }

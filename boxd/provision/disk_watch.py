@@ -34,7 +34,9 @@ _REST_PER_AREA_SEC = 0.01
 _REST_AFTER_A_FAILURE_SEC = 1
 # A sweep pauses for at least this long after each area, and for this many times as long as the area took.
 _SWEEP_PAUSE_SEC = 2
-_SWEEP_PAUSE_FACTOR = 500
+_SWEEP_PAUSE_FACTOR = 1000
+# Nothing else notices growth on another disk.
+_LONGEST_SWEEP_PAUSE_ELSEWHERE_SEC = 15
 # The reserve is at most this part of the disk, and installs may use all but this part of the reserve.
 _RESERVE_OF_THE_DISK = 1 / 10
 _LAST_OF_THE_RESERVE = 1 / 4
@@ -60,7 +62,7 @@ class Bound:
     """How much one writer may keep in an area. `stop` is called whenever a measurement finds more."""
 
     limit_bytes: int
-    stop: Callable[[Breach], object]
+    stop: Callable[[Breach], Awaitable[None]]
     # An install gives its room back if it fails, and another tenant may need one in order to start at all.
     may_use_the_reserve: bool = False
     # By how much the area has grown, since the disk has had less room than this writer must leave.
@@ -149,7 +151,7 @@ class DiskWatch:
                 self._watched.discard(area)
 
     async def run(self) -> None:
-        """Watch until this is cancelled. It sleeps while nothing is written."""
+        """Watch until this is cancelled. It sleeps while no sandbox can write."""
         try:
             async with in_background(self._sweep(elsewhere=False), self._sweep(elsewhere=True)):
                 while True:
@@ -209,6 +211,8 @@ class DiskWatch:
                 began_at = clock.now()
                 await self.measure(area, _highest_limit(area), thorough=False)
                 pause_sec = max(_SWEEP_PAUSE_SEC, (clock.now() - began_at) * _SWEEP_PAUSE_FACTOR)
+                if elsewhere:
+                    pause_sec = min(pause_sec, _LONGEST_SWEEP_PAUSE_ELSEWHERE_SEC)
 
     def _begin_to_measure(self, area: Area, stop_at: float, *, thorough: bool) -> asyncio.Task[None]:
         area.measuring = self._tasks.spawn(self._measure(area, stop_at, thorough=thorough))
@@ -247,20 +251,22 @@ class DiskWatch:
             return
         area.size_bytes = measured.size_bytes
         for bound in list(area.bounds):
-            self._judge(bound, measured.size_bytes, gain)
+            # A writer may have ended while another was being stopped.
+            if bound in area.bounds:
+                await self._judge(bound, measured.size_bytes, gain)
 
     def _rest_sec(self, area: Area, *, has_grown: bool) -> float:
         took_sec = clock.now() - area.measured_at
         return took_sec if has_grown else max(4 * took_sec, _REST_PER_AREA_SEC * len(self._watched))
 
-    def _judge(self, bound: Bound, size_bytes: int, gain: int) -> None:
+    async def _judge(self, bound: Bound, size_bytes: int, gain: int) -> None:
         room = self._read_room()
         is_short = room is not None and room.free_bytes < self._must_leave(bound)
         bound.grown_while_short = bound.grown_while_short + gain if is_short else 0
         if size_bytes > bound.limit_bytes:
-            bound.stop(Breach.OVER_ITS_LIMIT)
+            await bound.stop(Breach.OVER_ITS_LIMIT)
         elif bound.grown_while_short > self._allowance_while_short():
-            bound.stop(Breach.INTO_THE_RESERVE)
+            await bound.stop(Breach.INTO_THE_RESERVE)
 
     def _must_leave(self, bound: Bound) -> float:
         return self.reserve_bytes * (_LAST_OF_THE_RESERVE if bound.may_use_the_reserve else 1)

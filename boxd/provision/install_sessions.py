@@ -31,7 +31,7 @@ class InstallSessions:
         breaches: list[Breach] = []
         interruption = asyncio.timeout(None)
 
-        def interrupt(breach: Breach) -> None:
+        async def interrupt(breach: Breach) -> None:
             if not breaches:
                 interruption.reschedule(0)
             breaches.append(breach)

@@ -54,7 +54,7 @@ class Installer:
         bindings: Bindings,
         config: Callable[[], Config],
         monitor: Monitor,
-        disk: DiskWatch | None = None,
+        disk: DiskWatch,
     ) -> None:
         self._backend = backend
         self._images = images
@@ -62,7 +62,7 @@ class Installer:
         self._bindings = bindings
         self._config = config
         self._monitor = monitor
-        self._disk = disk or DiskWatch(backend.storage, config)
+        self._disk = disk
         self._jobs = Jobs[Environment](Turns(_INSTALLS_AT_ONCE))
 
     @property

@@ -126,6 +126,8 @@ class Provisioner:
 
         With `unsaved_days`, also remove the HOMEs of servers that are not saved and have not run for that long.
         """
+        with contextlib.suppress(OSError):
+            self._cache.mend()
         homes = await self._homes.collect(unsaved_days)
         environment_count = await self._cache.collect()
         return CollectedFiles(environment_count, homes.owners, homes.unsaved_kept)

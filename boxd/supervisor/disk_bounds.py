@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import signal
 from collections.abc import AsyncIterator, Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,7 @@ from boxd.policy.plan import Mount, Plan
 from boxd.provision.disk_watch import Area, Bound, Breach, DiskWatch, slack_above
 from boxd.provision.homes import KeptHomes
 from boxd.supervisor.preparer import Prepared
+from boxd.supervisor.process import ServerProcess
 from boxd.supervisor.process_table import ProcessTable
 from boxd.supervisor.request import Purpose, StartRequest
 from boxd.supervisor.sessions import Sessions
@@ -107,12 +109,12 @@ class DiskBounds:
             if await self._is_over(area, limit_bytes):
                 raise self._error(start, "kept HOME", Breach.OVER_ITS_LIMIT, _WAY_OUT)
 
-        def stop(breach: Breach) -> None:
+        async def stop(breach: Breach) -> None:
             if breach is Breach.INTO_THE_RESERVE:
                 self._barred.add(culprit)
-            for process in self._processes:
+            for process in list(self._processes):
                 if process.prepared is start.prepared:
-                    process.stop(self._error(start, "kept HOME", breach, _WAY_OUT), at_once=True)
+                    await _stop_at_once(process, self._error(start, "kept HOME", breach, _WAY_OUT))
 
         bounds.enter_context(self._watch.bounding(area, Bound(limit_bytes, stop)))
 
@@ -169,7 +171,7 @@ class DiskBounds:
     async def _limit_for_tidying_up(self, area: Area, limit_bytes: int) -> int:
         """Return a limit under which a command can run and remove files, however many there are."""
         if self._watch.may_be_over(area, limit_bytes):
-            await self._watch.measure(area, math.inf, thorough=area.size_bytes is not None)
+            await self._watch.measure(area, math.inf, thorough=True)
         return max(limit_bytes, (area.size_bytes or 0) + slack_above(limit_bytes))
 
     async def _is_over(self, area: Area, limit_bytes: int) -> bool:
@@ -193,11 +195,11 @@ class DiskBounds:
             return None
         return MeasuredSize(size_bytes)
 
-    def _stop_session(self, start: _Start, what: str, advice: str, breach: Breach) -> None:
+    async def _stop_session(self, start: _Start, what: str, advice: str, breach: Breach) -> None:
         session_id = start.prepared.session_id
-        for process in self._processes:
+        for process in list(self._processes):
             if process.prepared and process.prepared.session_id == session_id:
-                process.stop(self._error(start, what, breach, advice), at_once=True)
+                await _stop_at_once(process, self._error(start, what, breach, advice))
         self._sessions.expire(lambda slot: slot.id == session_id)
         self._forget_closed_shells()
 
@@ -219,3 +221,12 @@ class DiskBounds:
             f"{advice} `boxd gc` may free some space too. The reserve is limits.min_free_mb in boxd.toml.",
             phase="run",
         )
+
+
+async def _stop_at_once(process: ServerProcess, reason: BoxdError) -> None:
+    """Stop a process. If it is being stopped for another reason, it loses the seconds that it has left to exit."""
+    if process.state != "stopping":
+        process.stop(reason, at_once=True)
+    elif process.handle and not isinstance(process.stop_reason, DiskLimitError | DiskFullError):
+        with contextlib.suppress(BoxdError):
+            await process.handle.signal(signal.SIGKILL)

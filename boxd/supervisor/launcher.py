@@ -55,7 +55,7 @@ class Launcher:
         refusals: Refusals,
         crash_loops: CrashLoops,
         processes: ProcessTable,
-        disk_bounds: DiskBounds | None = None,
+        disk_bounds: DiskBounds,
     ) -> None:
         self._config = config
         self._servers = servers
@@ -132,8 +132,7 @@ class Launcher:
                 except CapacityError:
                     if not may_evict() or not await make_room_for(plan.session, self._processes):
                         raise
-            if self._disk_bounds:
-                await held.enter_async_context(self._disk_bounds.enforced(request, plan, prepared, progress))
+            await held.enter_async_context(self._disk_bounds.enforced(request, plan, prepared, progress))
             yield prepared
 
     @contextlib.asynccontextmanager

@@ -42,7 +42,7 @@ class Tally:
         self.total_bytes = 0
         # This is false if some directory or process is another user's, and could not be looked into.
         self.is_complete = True
-        self._stop_at = stop_at
+        self._stop_at = min(stop_at, sys.maxsize - 1)
         self._seen: set[tuple[int, int]] = set()
 
     @property
@@ -181,7 +181,7 @@ def _links_to_deleted_files(pid: str, prefix: str) -> Iterator[str]:
 
 def _processes_that_have(target: str, directory: os.stat_result) -> Iterator[str]:
     """Yield the pids of the processes that have a directory at this path, and run as its owner."""
-    for pids in _processes_by_mount_namespace(time.monotonic() // _PROCESS_LIST_SEC):
+    for pids in _processes_by_root(time.monotonic() // _PROCESS_LIST_SEC):
         if not _has_at(pids, target, directory):
             continue
         for pid in pids:
@@ -192,7 +192,7 @@ def _processes_that_have(target: str, directory: os.stat_result) -> Iterator[str
 
 
 def _has_at(pids: Sequence[str], target: str, directory: os.stat_result) -> bool:
-    """Tell whether the processes of one mount namespace have a directory at this path. The first that lives decides."""
+    """Tell whether processes with one root have a directory at this path. The first that lives decides."""
     for pid in pids:
         root = f"/proc/{pid}/root"
         try:
@@ -204,13 +204,14 @@ def _has_at(pids: Sequence[str], target: str, directory: os.stat_result) -> bool
 
 
 @functools.lru_cache(maxsize=1)
-def _processes_by_mount_namespace(moment: float) -> list[list[str]]:
-    """Group the host's processes. Many places may be measured at one `moment`, and they share the result."""
-    pids_by_namespace: dict[str, list[str]] = {}
+def _processes_by_root(moment: float) -> list[list[str]]:
+    """Group the host's processes by sandbox. All the places that are measured at one `moment` share the result."""
+    pids_by_root: dict[tuple[int, int], list[str]] = {}
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError):
-            pids_by_namespace.setdefault(os.readlink(f"/proc/{pid}/ns/mnt"), []).append(pid)
-    return list(pids_by_namespace.values())
+            root = os.stat(f"/proc/{pid}/root")
+            pids_by_root.setdefault((root.st_dev, root.st_ino), []).append(pid)
+    return list(pids_by_root.values())
 
 
 def _serve(path: str, idle_sec: float) -> None:

@@ -145,6 +145,10 @@ function listPermissions(sandbox) {
 
   const limits = { cpus: sandbox.limits.cpus, memory: formatMegabytes(sandbox.limits.memory_mb) };
   permissions.push({ icon: "chip", text: t("Up to {cpus} CPU and {memory}", limits) });
+  if (sandbox.persist || !sandbox.read_only_rootfs) {
+    const size = formatMegabytes(sandbox.limits.disk_mb);
+    permissions.push({ icon: "folder", text: t("Up to {size} of its own files", { size }) });
+  }
   return permissions;
 }
 
