@@ -124,6 +124,24 @@ def confirm(question: str) -> bool:
     return answer.lower() in ("y", "yes")
 
 
+def has_a_terminal() -> bool:
+    """Tell whether a user can be asked. A file that is piped in takes stdin, though its user is still there."""
+    return any(stream and stream.isatty() for stream in (sys.stdin, sys.stderr))
+
+
+def confirm_on_terminal(question: str) -> bool:
+    """Like `confirm`, but never take what is piped in for the answer."""
+    if sys.stdin and sys.stdin.isatty():
+        return confirm(question)
+    print(plain(f"  {question} [y/N] "), end="", file=sys.stderr, flush=True)
+    try:
+        with open("/dev/tty") as terminal:
+            return terminal.readline().strip().lower() in ("y", "yes")
+    except OSError:
+        note("(no answer)")
+        return False
+
+
 class Progress:
     """A callback that prints the events of a server's start: its steps, its warnings and what it writes to stderr.
 

@@ -1,6 +1,7 @@
 """Finds the servers in a client's config file, and tells which client's it is."""
 
 import codecs
+import contextlib
 import os
 import re
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import Literal
 from boxd.editors.syntax import Member, Node, parse_json, parse_toml
 from boxd.errors import InvalidConfigError
 from boxd.model.config import MEGABYTE
+from boxd.model.raw import read_json
 
 MAX_FILE_MB = 16
 MAX_ENTRIES = 1000
@@ -69,6 +71,7 @@ _USER_LEVEL_FILE = re.compile(
     r"(?i).*(/\.config/.*|/\.codeium/.*|/\.claude\.json|claude_desktop_config.*|mcp_settings\.json)"
 )
 _CODEX_TABLE_HEADER = re.compile(r"^[ \t\ufeff]*\[[ \t]*mcp_servers\b", re.MULTILINE)
+_YAML_LIST_KEY = re.compile(r"(?m)^\ufeff?(?:servers|agents):[ \t]*\r?$")
 _YAML_SERVERS_KEY = re.compile(r"^\ufeff?mcpServers:[ \t]*(#.*)?\r?\n\s*+(?![{\[]|/[/*])", re.MULTILINE)
 # Windows PowerShell writes UTF-16, with a BOM.
 _ENCODING_BY_BOM = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
@@ -231,6 +234,23 @@ def parse_document(
     if len(entries) > MAX_ENTRIES:
         raise InvalidConfigError(f"{path or 'The text'} has more than {MAX_ENTRIES} servers.", "Split it.")
     return Document(text, language, root, entries, _input_defaults(root))
+
+
+def parse_data(text: str, path: Path) -> object:
+    """Parse a file of boxd's own, in any of the forms that a client's file may have. Raises InvalidConfigError."""
+    # Plain JSON is parsed many times faster in this way.
+    with contextlib.suppress(InvalidConfigError):
+        return read_json(text.encode(), InvalidConfigError)
+
+    language = _language_of(text, path)
+    if language == "JSON" and _YAML_LIST_KEY.search(text):
+        language = "YAML"
+    try:
+        return _parse(text, path, language).value()
+    except ValueError as error:
+        raise InvalidConfigError(f"{path} is not valid {language}: {error}.", "Correct that.") from None
+    except RecursionError:
+        raise InvalidConfigError(f"{path} is nested too deeply.", "Correct that.") from None
 
 
 def unrecognised_servers(document: Document) -> list[str]:

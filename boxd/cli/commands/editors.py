@@ -66,8 +66,20 @@ def export(
     names: Annotated[list[str] | None, Argument(metavar="[NAME]...", help="By default, every enabled server.")] = None,
     client: Annotated[Editor | None, Option(help="Write this client's form, instead of mcpServers JSON.")] = None,
     specs: Annotated[bool, Option("--specs", help="Write the specs themselves, for `boxd import` elsewhere.")] = False,
+    everything: Annotated[bool, Option("--all", help="Write all servers and agents, for `boxd apply`.")] = False,
+    plain: Annotated[
+        list[str] | None, Option(metavar="NAME", help="With --all: show this variable's value. It may be a pattern.")
+    ] = None,
 ) -> None:
-    """Print the config that lets a client use saved servers. No key is in it."""
+    """Print the config that lets a client use saved servers, or with --all their whole list. No key is in it."""
+    if everything and (names or client or specs):
+        raise InvalidRequestError("--all takes no names, --client or --specs.", "Leave them out.")
+    if everything:
+        exporting.print_list(plain or [])
+        return
+    if plain:
+        raise InvalidRequestError("--plain is only for --all.", "Add that, or leave it out.")
+
     servers = exporting.fetch_servers(names)
     if client == Editor.LANGBOT:
         exporting.print_langbot_records(servers)

@@ -3,11 +3,12 @@
 import asyncio
 from collections.abc import Iterable
 from typing import Any
+from urllib.parse import urlencode
 
 import tomlkit
 
 from boxd.cli import output
-from boxd.cli.connection import fetch_outline
+from boxd.cli.connection import ask, fetch_outline
 from boxd.cli.editor_files.run_command import run_words
 from boxd.client import Box
 from boxd.editors.document import Editor
@@ -48,6 +49,11 @@ def print_specs(servers: Iterable[dict[str, Any]]) -> None:
     """Print the specs themselves, with a variable in the place of each key."""
     specs = {server["name"]: as_spec(fetch_outline(server["name"])) for server in servers}
     output.as_json({"mcpServers": specs})
+
+
+def print_list(plain: list[str]) -> None:
+    """Print every server and agent as `boxd apply` takes them. `plain` names the variables that are settings."""
+    output.as_json(ask("GET", f"/v1/export?{urlencode({'plain': plain}, doseq=True, errors='replace')}"))
 
 
 def print_langbot_records(servers: Iterable[dict[str, Any]]) -> None:
