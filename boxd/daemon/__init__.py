@@ -7,6 +7,7 @@ servers' files off the PATH, notify.py reports to systemd, and idle_exit.py ends
 
 import asyncio
 import contextlib
+import functools
 import os
 import resource
 import signal
@@ -16,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 import uvloop
 
 from boxd.backends.registry import choose_backend
+from boxd.backup.swapping import finish_restore
 from boxd.daemon.config_in_force import ConfigInForce
 from boxd.daemon.notify import Notifier
 from boxd.daemon.output import start_logging
@@ -23,6 +25,7 @@ from boxd.daemon.running import RunningDaemon, StopSignals
 from boxd.daemon.search_path import drop_mount_roots_from_path
 from boxd.daemon.wiring import wire
 from boxd.errors import DiskFullError, is_disk_full
+from boxd.files import give_up_spare_room
 from boxd.model.home import Home
 from boxd.store import Store
 from boxd.store.database import DATABASE_NAME
@@ -48,25 +51,47 @@ def serve(home: Home, on_ready: Callable[[], None] | None = None) -> None:
     drop_mount_roots_from_path(config().allowed_mount_roots)
     _reset_inherited_signals()
     _raise_open_file_limit()
+    if on_ready:
+        # After a restore it listens a second time, and by then nobody waits to hear of that.
+        on_ready = functools.cache(on_ready)
 
+    # Only a daemon that has started can be told to free a full disk.
+    give_up_spare_room(home.state)
     try:
-        with HomeLock(home) as lock, contextlib.closing(Store(home.state / DATABASE_NAME, lock.take)) as store:
-            uvloop.run(_run(home, config, store, on_ready))
+        with HomeLock(home) as lock, contextlib.closing(Notifier()) as notifier:
+            # A restore changes all that the parts remember, so they are stopped and made anew. The process stays.
+            is_restoring = True
+            while is_restoring:
+                lock.take()
+                has_restored = finish_restore(home.state)
+                with contextlib.closing(Store(home.state / DATABASE_NAME, lock.take)) as store:
+                    is_restoring = uvloop.run(_run(home, config, store, notifier, on_ready, has_restored=has_restored))
     except OSError as error:
         if is_disk_full(error):
             raise DiskFullError() from None
         raise
 
 
-async def _run(home: Home, config: ConfigInForce, store: Store, on_ready: Callable[[], None] | None) -> None:
+async def _run(
+    home: Home,
+    config: ConfigInForce,
+    store: Store,
+    notifier: Notifier,
+    on_ready: Callable[[], None] | None,
+    *,
+    has_restored: bool,
+) -> bool:
+    """Serve until it is time to stop, and tell whether that is only for a restore."""
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_MAX_THREADS))
     signals = StopSignals()
     signals.install()
 
-    with contextlib.closing(Notifier()) as notifier:
-        choice = await choose_backend(home, config)
-        parts = wire(home, store, choice, config)
-        await RunningDaemon(home, config, parts, notifier, signals).run(on_ready)
+    choice = await choose_backend(home, config)
+    parts = wire(home, store, choice, config)
+    if has_restored:
+        parts.services.monitor.record_change("backup_restored")
+    await RunningDaemon(home, config, parts, notifier, signals).run(on_ready)
+    return signals.is_only_for_a_restore
 
 
 def _reset_inherited_signals() -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from boxd import __version__
 from boxd.api.app import make_app
+from boxd.backup.swapping import is_decided
 from boxd.console import console_routes
 from boxd.daemon.config_in_force import ConfigInForce
 from boxd.daemon.idle_exit import IdleExit
@@ -16,7 +17,7 @@ from boxd.daemon.listeners import Listeners
 from boxd.daemon.notify import Notifier
 from boxd.daemon.search_path import drop_mount_roots_from_path
 from boxd.daemon.wiring import Parts
-from boxd.errors import BoxdError
+from boxd.errors import BoxdError, ConflictError
 from boxd.model.home import Home
 from boxd.registry.changes import ConfigReloaded
 from boxd.tasks import Tasks, first_of, is_done_within
@@ -36,6 +37,12 @@ class StopSignals:
     def __init__(self) -> None:
         self.drain = asyncio.Event()
         self.stop = asyncio.Event()
+        self.restore = asyncio.Event()
+
+    @property
+    def is_only_for_a_restore(self) -> bool:
+        """Whether the daemon is to start again once it has stopped."""
+        return self.restore.is_set() and not self.stop.is_set() and not self.drain.is_set()
 
     def install(self) -> None:
         loop = asyncio.get_running_loop()
@@ -96,17 +103,20 @@ class RunningDaemon:
             on_ready()
 
         reasons_to_stop = [self._until_told_to_stop(), self._until_drained(), self._listeners.until_one_ends()]
+        reasons_to_stop.append(self._until_told_to_restore())
         if idle_exit:
             reasons_to_stop.append(idle_exit.wait_until_due())
         try:
             await first_of(*reasons_to_stop)
         finally:
-            self._notifier.send(stopping=1, extend_timeout_usec=_STOPPING_SEC * _MICROSECONDS)
+            if not self._signals.is_only_for_a_restore:
+                self._notifier.send(stopping=1, extend_timeout_usec=_STOPPING_SEC * _MICROSECONDS)
             await self._tasks.close()
             await parts.close()
             await self._listeners.close()
             await backend.aclose()
             self._monitor.record_change("daemon_stopped")
+            gc.unfreeze()
 
     async def reload(self) -> list[str]:
         old = self._config()
@@ -123,6 +133,17 @@ class RunningDaemon:
 
     def shut_down(self) -> None:
         self._signals.stop.set()
+
+    def take_up_restore(self) -> None:
+        if not is_decided(self._home.state):
+            raise ConflictError(
+                "No backup is ready to be restored.", "Run `boxd restore FILE` on the daemon's machine."
+            )
+        self._monitor.record_change("restore_asked")
+        self._signals.restore.set()
+
+    async def _until_told_to_restore(self) -> None:
+        await self._signals.restore.wait()
 
     async def _until_told_to_stop(self) -> None:
         await self._signals.stop.wait()

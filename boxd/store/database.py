@@ -48,10 +48,14 @@ class Database:
     The plain methods block. Call them before the event loop starts, after it has ended, or through `in_writer_thread`.
     """
 
-    def __init__(self, path: Path, reclaim_directory: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self, path: Path, reclaim_directory: Callable[[], None] | None = None, *, shown_as: Path | None = None
+    ) -> None:
+        """`shown_as` is the file that errors name, if this one is only a copy of it."""
         # It is called when the files have been written again.
         self.on_rewritten: Callable[[], None] = lambda: None
         self._path = path
+        self._shown_path = shown_as or path
         self._log = Path(f"{path}-wal")
         self._reclaim_directory = reclaim_directory or (lambda: path.parent.mkdir(0o700, parents=True, exist_ok=True))
         self._writer = ThreadPoolExecutor(1, "boxd-store")
@@ -120,7 +124,7 @@ class Database:
             # One row that is not UTF-8 must not keep the others from being read.
             connection.text_factory = lambda text: text.decode(errors="surrogateescape")
             _check_structure(connection)
-            migrate(connection, self._path)
+            migrate(connection, self._shown_path)
             connection.execute("PRAGMA journal_mode = WAL")
             connection.execute("PRAGMA synchronous = FULL")
             connection.execute("PRAGMA secure_delete = ON")
@@ -169,7 +173,7 @@ class Database:
             yield
         except sqlite3.DatabaseError as error:
             if getattr(error, "sqlite_errorcode", None) in _DAMAGE_CODES:
-                raise damaged_database_error(self._path, error) from None
+                raise damaged_database_error(self._shown_path, error) from None
             if not isinstance(error, sqlite3.OperationalError):
                 raise
             self._raise_if_disk_is_full(error)
@@ -195,9 +199,9 @@ class Database:
             # The low byte of SQLite's code is the kind of failure.
             if getattr(error, "sqlite_errorcode", 0) & 0xFF in _ACCESS_CODES:
                 raise self._unwritable_error(error) from None
-            raise damaged_database_error(self._path, error) from None
+            raise damaged_database_error(self._shown_path, error) from None
         except UnicodeDecodeError:  # SQLite's own message has quoted the damage.
-            raise damaged_database_error(self._path, "its schema is malformed") from None
+            raise damaged_database_error(self._shown_path, "its schema is malformed") from None
 
     def _raise_if_disk_is_full(self, error: sqlite3.DatabaseError) -> None:
         # SQLite reports some failures to grow a file as errors of I/O, so its code alone does not tell.

@@ -38,6 +38,12 @@ def find_pending(directory: Path, database: Database) -> dict[RecordKind, set[st
     return pending
 
 
+def marks_as_removed(directory: Path, kind: RecordKind, name: str) -> bool:
+    """Tell whether the markers in `directory` say that a record is removed."""
+    marker = directory / _marker_name(kind, name)
+    return marker.exists() and marker.stat().st_size >= _REMOVED
+
+
 class Removals:
     """Records removals, in the database if it can and in the markers if it cannot.
 

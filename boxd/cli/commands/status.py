@@ -1,6 +1,7 @@
 """The commands that show how the servers stand: `ls`, `ps` and `logs`."""
 
 import asyncio
+import contextlib
 import json
 import shlex
 from typing import Annotated, Any
@@ -8,8 +9,9 @@ from typing import Annotated, Any
 from typer import Option
 
 from boxd.cli import fixes, output
+from boxd.cli.connection import ask
 from boxd.cli.parameters import AsJson, ServerName
-from boxd.client import Box
+from boxd.client import Box, BoxError
 from boxd.model.config import MEGABYTE
 
 
@@ -22,6 +24,11 @@ def ls(as_json: AsJson = False) -> None:
         output.table(("NAME", "STATE", "PROFILE", "NETWORK", "COMMAND"), map(_server_row, servers))
     else:
         output.note("There are no servers yet. Try `boxd add time -- uvx mcp-server-time`.")
+
+    # Only an admin may ask.
+    with contextlib.suppress(BoxError):
+        for record in ask("GET", "/v1/damage")["damaged"]:
+            output.warning(f"{record['message']} {record['hint']}")
 
 
 def ps(as_json: AsJson = False) -> None:

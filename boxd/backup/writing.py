@@ -1,0 +1,106 @@
+"""Makes a backup of a home, whose daemon may be running."""
+
+import contextlib
+import io
+import json
+import os
+import tarfile
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from boxd import __version__
+from boxd.backends.local import volume_files
+from boxd.backup import layout
+from boxd.backup.database_copy import copy_database
+from boxd.backup.home_packing import HomePacker, Omissions
+from boxd.errors import InvalidRequestError, NotFoundError
+from boxd.store.database import DATABASE_NAME, sync_directory
+
+# HOMEs are mostly caches that are compressed already, so more effort would gain little.
+_COMPRESSION_LEVEL = 1
+
+
+@dataclass(frozen=True)
+class BackupReport:
+    """What went into a backup."""
+
+    homes: int
+    omissions: Omissions
+
+
+def save_backup(state: Path, config: Path, file: Path) -> BackupReport:
+    """Write a backup that only its owner can read. `file` is replaced once the new one is whole and on the disk."""
+    target = file.resolve()
+    if target.is_relative_to(state):
+        raise InvalidRequestError(f"{file} is inside boxd's own state.", "Choose a place outside it.")
+    if target.exists() and not target.is_file():
+        raise InvalidRequestError(f"{file} is not a plain file.", "Name the file to write, or - for stdout.")
+
+    with tempfile.TemporaryDirectory(prefix=".boxd-backup-", dir=target.parent) as scratch:
+        draft = Path(scratch, "draft")
+        draft.touch(mode=0o600)
+        with draft.open("wb") as output:
+            report = write_backup(state, config, output, Path(scratch))
+            output.flush()
+            os.fsync(output.fileno())
+        draft.replace(target)
+    sync_directory(target.parent)
+    return report
+
+
+def write_backup(state: Path, config: Path | None, output: IO[bytes], scratch: Path) -> BackupReport:
+    """Write the archive of a state directory. `scratch` is a private directory for temporary copies."""
+    if not (state / DATABASE_NAME).exists():
+        raise NotFoundError(
+            f"There is no database in {state}.", "For the system's service add --system, or set BOXD_HOME."
+        )
+    database = scratch / DATABASE_NAME
+    copy_database(state, database)
+
+    omissions = Omissions()
+    homes = 0
+    with tarfile.open(name="", fileobj=output, mode="w:gz", compresslevel=_COMPRESSION_LEVEL) as archive:
+        manifest = {"format": layout.FORMAT, "version": __version__, "created_at": time.time()}
+        _add_bytes(archive, layout.MANIFEST, json.dumps(manifest).encode())
+        archive.add(database, DATABASE_NAME)
+        if config and config.exists():
+            _add_bytes(archive, layout.CONFIG, config.read_bytes())
+
+        for directory in _volume_directories(state / layout.HOMES):
+            _add_home(archive, directory, scratch, omissions)
+            homes += 1
+        _add_bytes(archive, layout.END, b"")
+    return BackupReport(homes, omissions)
+
+
+def _volume_directories(homes: Path) -> list[Path]:
+    directories: list[Path] = []
+    for folder in volume_files.group_folders(homes):
+        # A running daemon removes a folder that has become empty.
+        with contextlib.suppress(FileNotFoundError):
+            directories += folder.iterdir()
+    return sorted(directory for directory in directories if volume_files.files_of(directory).is_dir())
+
+
+def _add_home(archive: tarfile.TarFile, directory: Path, scratch: Path, omissions: Omissions) -> None:
+    top = f"{layout.HOMES}/{directory.parent.name}/{directory.name}"
+    record = volume_files.read_record(directory)
+    labels = dict(record.labels) if record else {}
+    written = {"path": record.path if record else None, "labels": labels}
+    _add_bytes(archive, f"{top}/{layout.RECORD}", json.dumps(written).encode())
+
+    owner = labels.get("server") or directory.name
+    if labels.get("agent"):
+        owner += f", for the agent {labels['agent']}"
+    HomePacker(archive, f"{top}/{layout.FILES}", owner, scratch, omissions).pack(volume_files.files_of(directory))
+
+
+def _add_bytes(archive: tarfile.TarFile, name: str, content: bytes) -> None:
+    member = tarfile.TarInfo(name)
+    member.size = len(content)
+    member.mode = 0o600
+    member.mtime = int(time.time())
+    archive.addfile(member, io.BytesIO(content))
