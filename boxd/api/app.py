@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp
 
-from boxd.api import access, admin, agents, drafts, files, mcp, relay, servers, shell, tools
+from boxd.api import access, admin, agents, apply, drafts, files, mcp, relay, servers, shell, tools
 from boxd.api.auth import Authenticator, request_line
 from boxd.api.loop_watch import watch_the_loop
 from boxd.api.openapi import build_document, describe_json
@@ -29,6 +29,7 @@ ROUTERS = (
     relay.router,
     tools.router,
     agents.router,
+    apply.router,
     files.router,
     shell.router,
 )

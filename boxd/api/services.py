@@ -20,6 +20,7 @@ from boxd.catalog.review import ToolReview
 from boxd.model.config import Config
 from boxd.provision.lookup import DependencyLookup
 from boxd.registry.agents import Agents
+from boxd.registry.apply import Applier
 from boxd.registry.secrets import Secrets
 from boxd.registry.servers import Servers
 from boxd.registry.tokens import Tokens
@@ -45,6 +46,7 @@ class Services:
     agents: Agents
     secrets: Secrets
     tokens: Tokens
+    applier: Applier
     bindings: Bindings
     supervisor: Supervisor
     processes: ProcessTable
@@ -86,6 +88,9 @@ class DaemonControls(Protocol):
 
     async def reload(self) -> list[str]:
         """Read boxd.toml again and enforce it. Return the keys whose change waits for a restart."""
+
+    def take_up_restore(self) -> None:
+        """Have the daemon stop its servers and start afresh from a backup. Raises if none has been made ready."""
 
     def shut_down(self) -> None:
         """Have the daemon stop, without waiting for the calls that are running."""

@@ -7,7 +7,9 @@ import typer
 from boxd import __version__
 from boxd.cli.commands import (
     agents,
+    apply,
     audit,
+    backup,
     catalog,
     console,
     daemon,
@@ -52,6 +54,9 @@ _COMMANDS = (
     catalog.calls,
     editors.import_,
     editors.export,
+    apply.apply,
+    backup.backup,
+    backup.restore,
     audit.audit,
     daemon.serve,
     daemon.reload,

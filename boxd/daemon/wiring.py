@@ -40,6 +40,7 @@ from boxd.provision.runtimes.notes import RuntimeNotes
 from boxd.provision.runtimes.store import RuntimeStore
 from boxd.provision.staging import Stages
 from boxd.registry.agents import Agents
+from boxd.registry.apply import Applier
 from boxd.registry.changes import Changes
 from boxd.registry.pins import Pins
 from boxd.registry.secrets import Secrets
@@ -182,6 +183,16 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
     servers = Servers(store, unsaved, agents, config, choice, changes, monitor)
     pins = Pins(store, changes)
     sources = SourceDigests(servers)
+    applier = Applier(
+        store=store,
+        servers=servers,
+        unsaved=unsaved,
+        agents=agents,
+        secrets=secrets,
+        homes=homes,
+        changes=changes,
+        monitor=monitor,
+    )
 
     # Supervision.
     sessions = Sessions(backend, config)
@@ -322,6 +333,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         agents=agents,
         secrets=secrets,
         tokens=tokens,
+        applier=applier,
         bindings=store.bindings,
         supervisor=supervisor,
         processes=processes,
