@@ -65,7 +65,7 @@ class Tokens:
             if agent is not None and agent not in self._store.snapshot.agents:
                 raise no_such_agent(agent)
             previous = self._named(name)
-            if previous and not has_expired(previous):
+            if (previous and not has_expired(previous)) or self._store.snapshot.is_damaged("token", name):
                 raise ConflictError(
                     f"There is already a token named {name!r}.", f"Choose another name, or run `boxd token rm {name}`."
                 )
@@ -90,7 +90,7 @@ class Tokens:
     async def revoke(self, name: str) -> None:
         """Remove a token, and end all that it has open."""
         async with self._changes.edit_lock:
-            if not self._named(name):
+            if not self._named(name) and not self._store.snapshot.is_damaged("token", name):
                 raise NotFoundError(f"There is no token named {name!r}.", "`boxd token ls` lists them.")
             await self._commit_revocation(name)
 

@@ -27,6 +27,8 @@ caller: ContextVar[str] = ContextVar("caller", default="daemon")
 class _AuditHead(EntryHead, kw_only=True, gc=False):
     """The keys that every entry of the audit log has."""
 
+    OWNER_MARKS = (b'"by": "',)
+
     kind: AuditKind
     event: str
     by: str

@@ -22,7 +22,7 @@ from boxd.tasks import in_thread
 from boxd.telemetry.lines import GAP
 from boxd.telemetry.metrics import Metrics
 from boxd.telemetry.redactor import Redactor
-from boxd.telemetry.rolling import EntryHead, LogEntry, RollingFile
+from boxd.telemetry.rolling import EntryHead, RollingFile
 from boxd.telemetry.writer import LogWriter
 from boxd.tenants import Tenant
 
@@ -76,6 +76,8 @@ class _EndedCall:
 class _CallHead(EntryHead, kw_only=True, gc=False):
     """The keys that every entry of the history has, and the token of a call that was for no agent."""
 
+    OWNER_MARKS = (b'"agent": "', b'"token": "')
+
     server: str | None
     tool: str
     duration_ms: float
@@ -89,18 +91,12 @@ class _CallHead(EntryHead, kw_only=True, gc=False):
 class History:
     """Records each call in the call history, in the metrics and as a span. It also reads the history."""
 
-    def __init__(
-        self,
-        stem: Path,
-        config: Callable[[], Config],
-        metrics: Metrics | None = None,
-        tracer: "CallTracer | None" = None,
-    ) -> None:
+    def __init__(self, stem: Path, config: Callable[[], Config], metrics: Metrics, tracer: "CallTracer | None") -> None:
         self.writer = LogWriter("the call history", lambda _, lines: self._file().append(lines))
         self._stem = stem
         self._config = config
-        self._metrics = metrics or Metrics("")
-        self._loop_holds = self._metrics.loop_holds
+        self._metrics = metrics
+        self._loop_holds = metrics.loop_holds
         self._tracer = tracer
         self._unwritten: list[_EndedCall] = []
         self._flush_timer: asyncio.TimerHandle | None = None
@@ -164,11 +160,6 @@ class History:
         self.flush()
         await self.writer.flush()
         return await in_thread(self._read, count, server, agent)
-
-    def tail(self, count: int, server: str | None = None, agent: str | None = None) -> list[LogEntry]:
-        self.flush()
-        self.writer.wait()
-        return [json.loads(line) for line in self._read(count, server, agent)]
 
     async def close(self) -> None:
         """Write the last entries, and send the last spans."""

@@ -67,10 +67,6 @@ class Logs:
         """Read the last `count` entries of a server's log as JSON, oldest first."""
         return await self.writer.afterwards(lambda: self._files.read(_stem_of(server), count))
 
-    def tail(self, server: str, count: int) -> list[LogEntry]:
-        self.writer.wait()
-        return [json.loads(line) for line in self._files.read(_stem_of(server), count)]
-
     async def follow(self, server: str, count: int) -> AsyncGenerator[LogEntry]:
         """Yield the last `count` entries and then each new one, until `dismiss_followers` is called."""
         follower = _Follower()

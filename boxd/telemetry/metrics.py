@@ -63,7 +63,7 @@ class Metrics:
     `saved()` gives what is saved now. The series of a server, an agent or a token go when that does.
     """
 
-    def __init__(self, backend: str, saved: Callable[[], Snapshot] = lambda: Snapshot({}, {}, {}, {})) -> None:
+    def __init__(self, backend: str, saved: Callable[[], Snapshot]) -> None:
         self._saved = saved
         # The library would otherwise add a `_created` series to each counter and histogram.
         disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -80,6 +80,7 @@ class Metrics:
         self.sessions = Gauge("boxd_sessions", "Open sessions, idle ones included.", registry=registry)
         self.processes = Gauge("boxd_processes", "Processes, from their preparation until gone.", registry=registry)
         self.connections = Gauge("boxd_connections", "Relays and requests being served.", registry=registry)
+        self.buffer_bytes = Gauge("boxd_buffer_bytes", "Messages that wait in the daemon.", registry=registry)
         self._holdings: list[_Holdings] = []
 
         # The lives of processes.
@@ -121,9 +122,6 @@ class Metrics:
     def count_refusal(self, tenant: Tenant, code: str) -> None:
         self._refusals.labels(code).inc()
         self._tenant_refusals.count(_tenant_label(tenant), code)
-
-    def render(self) -> bytes:
-        return generate_latest(self._registry) + "".join(self._texts({})).encode()
 
     async def text(self, lost_lines: Mapping[str, int]) -> bytes:
         """Write all the figures in Prometheus's text format. Other clients have their turn after each metric."""

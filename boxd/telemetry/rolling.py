@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, Generic, TypeVar
+from typing import Any, BinaryIO, ClassVar, Generic, TypeVar
 
 import msgspec
 
@@ -23,6 +23,9 @@ _PARTS_OF_A_FILE = 16
 
 class EntryHead(msgspec.Struct, kw_only=True, gc=False):
     """The keys by which an entry is sorted and chosen. A line that lacks them is damaged."""
+
+    # A line has an owner only if one of these is in it.
+    OWNER_MARKS: ClassVar[tuple[bytes, ...]] = (b'"agent": "',)
 
     time: float
     agent: str | None = None
@@ -113,18 +116,31 @@ class RollingFile(Generic[Head]):
         return size_before + len(lines)
 
     def _roll_over(self) -> None:
-        kept = self._fair_part_of(self._older, self._oldest)
-        if kept:
-            draft = self._oldest.with_suffix(".draft")
-            try:
-                draft.write_bytes(kept)
-                # Should the daemon die here, entries are lost rather than shown twice.
-                self._older.unlink(missing_ok=True)
-                draft.replace(self._oldest)
-            except OSError:
-                # On a full disk the log must still roll over, since that is what frees room.
-                draft.unlink(missing_ok=True)
+        # On a full disk the log must still roll over, since that is what frees room.
+        with contextlib.suppress(OSError):
+            if self._has_owners(self._older) or self._has_owners(self._oldest):
+                self._keep_fair_shares()
+            else:
+                # The log of a lone user is not worth parsing.
+                self._older.replace(self._oldest)
         self._newest.replace(self._older)
+
+    def _has_owners(self, path: Path) -> bool:
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+            while block := file.read(_BLOCK_BYTES) + file.readline(_BLOCK_BYTES):
+                if any(mark in block for mark in self._head.OWNER_MARKS):
+                    return True
+        return False
+
+    def _keep_fair_shares(self) -> None:
+        draft = self._oldest.with_suffix(".draft")
+        try:
+            draft.write_bytes(self._fair_part_of(self._older, self._oldest))
+            # Should the daemon die here, entries are lost rather than shown twice.
+            self._older.unlink(missing_ok=True)
+            draft.replace(self._oldest)
+        finally:
+            draft.unlink(missing_ok=True)
 
     def _fair_part_of(self, *paths: Path) -> bytes:
         """Join each owner's newest lines, up to an equal share of one file, with the oldest line first."""

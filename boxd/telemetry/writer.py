@@ -108,11 +108,6 @@ class LogWriter:
         """Return once all lines so far are written, or lost."""
         await self.afterwards(lambda: None)
 
-    def wait(self) -> None:
-        self.send()
-        if self._thread:
-            self._thread.submit(lambda: None).result()
-
     async def close(self) -> None:
         """Write what is waiting, and end the thread. The daemon's last few lines are then written as they come."""
         await self.flush()
