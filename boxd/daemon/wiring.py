@@ -149,8 +149,8 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
     metrics = Metrics(backend.name, lambda: store.snapshot)
     history = History(home.state / "calls", config, metrics, start_tracing(os.environ))
     buffers.budget.limits = lambda: config().limits
-    buffers.budget.on_cut_off = lambda error: monitor.record_refusal(error.code, error.message)
     monitor = Monitor(Audit(home.state / "audit", config), metrics, history)
+    buffers.budget.on_cut_off = lambda error: monitor.record_refusal(error.code, error.message)
 
     # Provisioning.
     images = ImageFetcher(backend, config, ImageUses(home.state / "images"), monitor)
@@ -302,6 +302,8 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
     metrics.add_tenant_gauge(
         "boxd_tenant_processes", "A tenant's processes.", lambda: (process.request.tenant for process in processes)
     )
+    metrics.add_tenant_gauge("boxd_tenant_connections", "A tenant's connections.", served_requests.tenants)
+    metrics.buffer_bytes.set_function(lambda: buffers.budget.total_bytes)
     metrics.sessions.set_function(lambda: len(sessions.slots))
     metrics.connections.set_function(lambda: len(served_requests))
 
