@@ -110,7 +110,8 @@ class AgentSpec(Model):
     @field_validator("servers")
     @classmethod
     def _normalize_server_names(cls, servers: dict[str, AgentBinding]) -> dict[str, AgentBinding]:
-        return {check_name(name): binding for name, binding in servers.items()}
+        # Thousands of equal objects would take memory, and hold the event loop at each full garbage collection.
+        return {check_name(name): _PLAIN_BINDING if each == _PLAIN_BINDING else each for name, each in servers.items()}
 
     def binding_for(self, server: str) -> AgentBinding | None:
         """Return how the agent uses a server, or None if the agent does not have that server."""
@@ -148,9 +149,11 @@ def parse_agent(data: object, previous: AgentSpec | None) -> AgentSpec:
         raise InvalidSpecError(describe(error), "Correct that field. Nothing was changed.") from None
 
     stored_bindings = previous.servers if previous else {}
-    servers = {}
+    servers = dict(agent.servers)
     for name, binding in agent.servers.items():
-        stored = stored_bindings.get(name) or AgentBinding()
+        if not binding.has_keys:
+            continue
+        stored = stored_bindings.get(name) or _PLAIN_BINDING
         env = restore_hidden_values(f"servers.{name}.env", binding.env, stored.env)
         headers = restore_hidden_values(f"servers.{name}.headers", binding.headers, stored.headers)
         servers[name] = binding.model_copy(update={"env": env, "headers": headers})
