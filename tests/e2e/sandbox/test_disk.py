@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 
+from tests.support import langbot
 from tests.support.harness import RefusedError, as_root, docker_only, eventually
 
 MEGABYTE = 1024 * 1024
@@ -106,7 +107,7 @@ def test_a_setup_that_writes_too_much_is_stopped_and_leaves_nothing(start_daemon
 
 
 @pytest.mark.slow_on_docker
-def test_the_next_start_rebuilds_whatever_was_deleted(start_daemon):
+def test_the_next_start_rebuilds_whatever_was_deleted(start_daemon, tmp_path):
     daemon = start_daemon()
     state = daemon.home / "state"
     name = add_with_setup(daemon, "echo made > ~/made")
@@ -118,7 +119,8 @@ def test_the_next_start_rebuilds_whatever_was_deleted(start_daemon):
 
     check()
     for folder in ("homes", "sessions", "stages", "environments", "work", "."):
-        shutil.rmtree(state / folder)
+        # It is moved first, since the daemon may write meanwhile, and some files may be another user's.
+        shutil.rmtree((state / folder).rename(tmp_path / f"deleted-{folder}"), ignore_errors=True)
         check()
     assert state.stat().st_mode & 0o777 == 0o700
     daemon.cli("gc")
@@ -164,3 +166,13 @@ def test_a_reserve_stays_free_and_removing_works_on_a_full_disk(small_disk, star
     assert f"Deleted the HOME of {hog}." in daemon.cli("gc").stderr
     eventually(lambda: daemon.http.get("/readyz").status_code == 200)
     assert quiet.value("open('notes').read()") == "kept"
+
+
+@pytest.mark.slow_on_docker
+def test_a_command_of_langbot_s_cannot_fill_its_workspace_and_the_next_can_tidy_up(start_daemon):
+    box = langbot.Box(start_daemon(langbot.CONFIG | {"profiles": {"langbot": {"defaults": {"disk_mb": 16}}}}))
+    assert box.run("head -c 4000000 /dev/zero > small")["exit_code"] == 0
+    with pytest.raises(langbot.BoxError, match="workspace holds more than disk_mb"):
+        box.run("head -c 40000000 /dev/zero > large; sleep 25")
+    assert box.run("rm large; ls")["stdout"] == "small"
+    box.close()
