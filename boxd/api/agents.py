@@ -1,10 +1,12 @@
 """The routes under /v1/agents, apart from the one that speaks MCP."""
 
+import itertools
 from http import HTTPStatus
 from typing import cast
 
 from boxd.api.bodies import JsonBody
 from boxd.api.openapi import Router, describe_body
+from boxd.api.paced_reply import PacedJsonReply, object_of_arrays
 from boxd.api.parameters import ADMINS_ONLY, CallerParam, IfNoneMatchHeader, NameParam, ServicesParam, act_as_agent
 from boxd.api.replies import JsonReply
 from boxd.api.schemas.servers import AgentJson, AgentsReply
@@ -14,11 +16,10 @@ router = Router(prefix="/v1/agents", tags=["agents"])
 
 
 @router.get("")
-async def list_agents(services: ServicesParam, caller: CallerParam) -> JsonReply[AgentsReply]:
+async def list_agents(services: ServicesParam, caller: CallerParam) -> PacedJsonReply[AgentsReply]:
     """List the agents. A token that is tied to an agent sees only that one."""
-    agents = services.agents.all()
-    visible = [_agent_json(name, agent) for name, agent in agents.items() if caller.agent in (None, name)]
-    return JsonReply({"agents": visible})
+    agents = services.agents.all() if caller.agent is None else {caller.agent: services.agents.get(caller.agent)}
+    return PacedJsonReply(object_of_arrays({"agents": itertools.starmap(_agent_json, agents.items())}))
 
 
 @router.get("/{name}")

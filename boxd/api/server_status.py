@@ -47,17 +47,17 @@ async def add_details(services: Services, server: ServerJson) -> None:
     spec = services.servers.get(name)
     error = services.supervisor.last_failure(name)
     processes = list(services.processes.of_server(name, is_saved=True))
-    offer = services.catalog.cached_offer(name, Caller(), TOOLS)
+    offer = await services.catalog.cached_offer(name, Caller(), TOOLS)
     held_tools = {difference.tool for difference in services.review.known_differences(name)}
 
     sandbox = None
     notices = []
-    try:
-        plan = await services.servers.plan(name, spec)
+    plan = await services.shown_plans.get(services.servers, name, services.config())
+    if isinstance(plan, BoxdError):
+        error = plan
+    else:
         sandbox = cast(SandboxJson, summary(plan))
         notices = warnings_about(spec, plan, services.secrets, is_saved=True)
-    except BoxdError as refusal:
-        error = refusal
 
     status = server["status"]
     if "held_back_to" in status:

@@ -1,7 +1,7 @@
 """The routes under /v1/servers that save, show, prepare and restart servers, and read their logs."""
 
 import os
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 from http import HTTPStatus
 from typing import Annotated, cast
 
@@ -10,15 +10,18 @@ from fastapi import Header, Query, Request
 from boxd.api.bodies import JsonBody
 from boxd.api.log_replies import EntriesReply
 from boxd.api.openapi import Router, describe_body
+from boxd.api.paced_reply import PacedJsonReply
 from boxd.api.parameters import ADMINS_ONLY, CallerParam, IfNoneMatchHeader, NameParam, ServicesParam, UsableNameParam
-from boxd.api.replies import JsonLines, JsonReply, MendedJsonReply, stream_progress
+from boxd.api.replies import JsonLines, JsonReply, stream_progress
 from boxd.api.schemas.diagnostics import EventJson
 from boxd.api.schemas.servers import LogEntryJson, LogReply, RestartReply, ServerJson, ServersReply
 from boxd.api.server_status import add_details, server_json
 from boxd.api.services import Services
+from boxd.catalog.pacing import Pace, json_elements
 from boxd.errors import NotFoundError
 from boxd.model.installer_variables import CallersEnv, from_header
 from boxd.model.server import ServerSpec
+from boxd.protocol.messages import dump
 from boxd.provision.home_names import Origin
 from boxd.registry.agents import Caller
 from boxd.relay.trial import try_out
@@ -33,16 +36,32 @@ _MAX_PATH_CHARS = 4096
 @router.get("")
 async def list_servers(
     services: ServicesParam, caller: CallerParam, details: bool = False
-) -> MendedJsonReply[ServersReply]:
+) -> PacedJsonReply[ServersReply]:
     """List the saved servers, or an agent's. Only an admin sees their specs, and with `details` more of each status."""
-    servers = [server_json(services, name, caller) for name in services.agents.servers_of(caller.agent)]
-    if details and caller.admin:
-        for server in list(servers):
+    names = list(services.agents.servers_of(caller.agent))
+    with_details = details and caller.admin
+    if with_details:
+        services.shown_plans.forget_the_oldest(services.servers.saved())
+
+    async def texts() -> AsyncIterator[list[bytes]]:
+        pace = Pace()
+        for name in names:
+            await pace.step()
             try:
-                await add_details(services, server)
-            except NotFoundError:  # It was removed while an earlier one was being planned.
-                servers.remove(server)
-    return MendedJsonReply({"servers": servers})
+                server = server_json(services, name, caller)
+                if with_details:
+                    await add_details(services, server)
+            except NotFoundError:  # It was removed after the list had begun.
+                continue
+            yield [dump(server).encode()]
+
+    async def pieces() -> AsyncIterator[bytes]:
+        yield b'{"servers":['
+        async for piece in json_elements(texts()):
+            yield piece
+        yield b"]}"
+
+    return PacedJsonReply(pieces())
 
 
 @router.post("", status_code=201, dependencies=ADMINS_ONLY, openapi_extra=describe_body(ServerSpec))

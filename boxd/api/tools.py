@@ -9,6 +9,7 @@ from fastapi import Query, Request
 from boxd.api.bodies import JsonBody, MessageBody, parse_body
 from boxd.api.log_replies import EntriesReply
 from boxd.api.openapi import Router, describe_body
+from boxd.api.paced_reply import PacedJsonReply, object_of_arrays
 from boxd.api.parameters import (
     ADMINS_ONLY,
     CallerParam,
@@ -18,7 +19,7 @@ from boxd.api.parameters import (
     TailQuery,
     UsableNameParam,
 )
-from boxd.api.replies import MendedJsonReply, RenderedJsonReply
+from boxd.api.replies import MendedJsonReply
 from boxd.api.schemas.catalog import (
     CallsReply,
     DiscoveryJson,
@@ -29,10 +30,10 @@ from boxd.api.schemas.catalog import (
 )
 from boxd.api.trace_headers import context_of_call
 from boxd.catalog.calling import as_tool_result, error_result
-from boxd.catalog.catalog import CatalogEntry
 from boxd.catalog.formats import FORMATS
 from boxd.catalog.formats.content import has_files
 from boxd.catalog.kinds import TOOLS
+from boxd.catalog.offers import CatalogEntry
 from boxd.catalog.rendering import render
 from boxd.errors import BoxdError, InvalidRequestError, StoppedError
 from boxd.model.base import Model
@@ -69,11 +70,10 @@ async def list_tools(
     selection: SelectionParam,
     format: FormatName = "mcp",
     wait: Annotated[float | None, Query(ge=0, le=_MAX_WAIT_SEC, description="How many seconds to wait.")] = None,
-) -> RenderedJsonReply[ToolsReply]:
+) -> PacedJsonReply[ToolsReply]:
     """List the tools of the caller's servers, in MCP's format or in that of a model's provider."""
     offers = await services.catalog.offers(selection, TOOLS, wait)
-    trusted = {name: services.servers.get(name).trusted for name in offers}
-    return RenderedJsonReply(render(offers, trusted, selection.only or (), format))
+    return PacedJsonReply(render(services.catalog.texts, offers, selection.only or (), format))
 
 
 @router.post(
@@ -123,10 +123,10 @@ async def run_tool(
 @router.post("/servers/{name}/discover")
 async def discover(
     services: ServicesParam, name: UsableNameParam, caller: CallerParam, cached: bool = False
-) -> MendedJsonReply[DiscoveryJson]:
+) -> PacedJsonReply[DiscoveryJson]:
     """Ask a server for its tools, resources and prompts. With `cached`, lists that boxd has kept are good enough."""
     lists = await services.discovery.discover(name, caller, cached=cached)
-    return MendedJsonReply(cast(DiscoveryJson, lists))
+    return PacedJsonReply(object_of_arrays(lists))
 
 
 @router.get("/servers/{name}/trust", dependencies=ADMINS_ONLY)

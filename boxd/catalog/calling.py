@@ -1,23 +1,23 @@
 """Runs a tool by the name that it has in the catalog, and passes other requests on to the catalog's servers."""
 
-import asyncio
 import contextlib
 import shlex
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
-from boxd import clock
-from boxd.catalog.catalog import Catalog, CatalogEntry, Selection, unknown_name_error
-from boxd.catalog.failures import raise_if_relay_failed
+from boxd.catalog.catalog import Catalog, Selection, unknown_name_error
+from boxd.catalog.entry_texts import work_on_entry
 from boxd.catalog.kinds import TOOLS
 from boxd.catalog.list_cache import Listing
 from boxd.catalog.listings import Listings
 from boxd.catalog.names import NameOwner
-from boxd.errors import BoxdError, NotFoundError, ToolTimeoutError
-from boxd.model.server import TOOL_TIMEOUT_SEC
+from boxd.catalog.offers import CatalogEntry, Offer
+from boxd.catalog.server_request import Audience, ServerRequest
+from boxd.catalog.server_request import OnEvent as OnEvent
+from boxd.catalog.time_limit import TimeLimit
+from boxd.errors import BoxdError, NotFoundError
 from boxd.protocol.messages import Message, get_object
 from boxd.protocol.trace_context import TraceContext
-from boxd.protocol.versions import ENVELOPE
 from boxd.registry.agents import Caller
 from boxd.registry.servers import Servers
 from boxd.relay.calls import CallAttempt
@@ -25,9 +25,6 @@ from boxd.relay.connector import Connector
 from boxd.relay.shared_client import SharedClient
 from boxd.relay.tool_guard import held_error
 from boxd.telemetry.history import History
-
-# It is given each notification that the server sends about a request before the reply, such as of its progress.
-OnEvent = Callable[[Message], Awaitable[None]]
 
 
 class ToolReply(NamedTuple):
@@ -38,7 +35,7 @@ class ToolReply(NamedTuple):
 
 
 class CatalogCalls:
-    """Sends the catalog's requests to servers. Each is bounded by its server's `tool_timeout_sec`.
+    """Sends the catalog's requests to servers. Each is bounded by a `TimeLimit`.
 
     An error of the server's is in the reply. Whatever keeps the server from answering is raised.
     """
@@ -57,14 +54,16 @@ class CatalogCalls:
         selection: Selection,
         name: str,
         params_for: Callable[[CatalogEntry], Message],
-        on_event: OnEvent | None = None,
+        audience: Audience | None = None,
         *,
         hosts_apps: bool = False,
         context: TraceContext | None = None,
+        keeps_bulk: bool = False,
     ) -> ToolReply:
         """Run a tool, starting its server if need be. `params_for` makes the call's params once the tool is known.
 
-        Only a caller that `hosts_apps` may call the tools that are for the pages of MCP Apps.
+        Only a caller that `hosts_apps` may call the tools that are for the pages of MCP Apps. With `keeps_bulk`,
+        the large parts of the result are left unparsed.
         """
         caller = selection.caller
         attempt = CallAttempt(self._history, None, caller.agent, name)
@@ -76,31 +75,29 @@ class CatalogCalls:
                 # The tool is checked twice. First by the kept list, so that a refusal starts nothing.
                 kept = await self._kept_tools(owner.server, caller)
                 if kept:
-                    self._require_offered(kept, name, owner, hosts_apps=hosts_apps)
+                    await self._require_offered(kept, name, owner, caller, hosts_apps=hosts_apps)
 
                 # Then by the list of the process that would run it. The time limit begins once that process runs.
                 client = await self._join(owner.server, caller, joined)
-                with self._time_limit(owner.server) as seconds:
-                    deadline = clock.now() + seconds
-                    async with asyncio.timeout_at(deadline):
-                        live = await self._listings.fetch(owner.server, caller, TOOLS)
-                    entry = self._require_offered(live, name, owner, hosts_apps=hosts_apps)
+                limit = TimeLimit(self._servers, owner.server)
+                async with limit.enforced():
+                    live = await self._listings.fetch(owner.server, caller, TOOLS)
+                    offer = await self._require_offered(live, name, owner, caller, hosts_apps=hosts_apps)
 
-                    params = _with_envelope(params_for(entry) | {"name": owner.own_name})
-                    params["_meta"] |= attempt.context
-                    reply = await client.ask("tools/call", params, deadline - clock.now(), on_event, attempt=attempt)
-
-                raise_if_relay_failed(reply)
-                return ToolReply(owner.server, reply)
+                    params = await work_on_entry(offer, name, params_for) | {"name": owner.own_name}
+                    params["_meta"] = get_object(params, "_meta") | attempt.context
+                    request = ServerRequest(client, limit, audience or Audience(), keeps_bulk=keeps_bulk)
+                    return ToolReply(owner.server, await request.send("tools/call", params, attempt))
         except BoxdError as error:
             raise error.shown(with_log=caller.admin) from None
 
-    async def ask(self, server: str, caller: Caller, method: str, params: Message, on_event: OnEvent | None) -> Message:
+    async def ask(self, server: str, caller: Caller, method: str, params: Message, audience: Audience) -> Message:
         """Send a server a request that is not a tool's call, such as `prompts/get`, and give its reply."""
-        with self._connector.share(server, caller) as client, self._time_limit(server) as seconds:
-            reply = await client.ask(method, _with_envelope(params), seconds, on_event)
-        raise_if_relay_failed(reply)
-        return reply
+        with self._connector.share(server, caller) as client:
+            await client.wait_until_ready()
+            limit = TimeLimit(self._servers, server)
+            async with limit.enforced():
+                return await ServerRequest(client, limit, audience).send(method, params)
 
     async def _find_owner(
         self, selection: Selection, name: str, attempt: CallAttempt, joined: contextlib.ExitStack
@@ -131,9 +128,14 @@ class CatalogCalls:
         await client.wait_until_ready()
         return client
 
-    def _require_offered(self, tools: Listing, name: str, owner: NameOwner, *, hosts_apps: bool) -> CatalogEntry:
-        """Give the tool's entry by that list, or raise why the caller may not run it."""
-        offer = self._catalog.offer(owner.server, TOOLS, tools)
+    async def _require_offered(
+        self, tools: Listing, name: str, owner: NameOwner, caller: Caller, *, hosts_apps: bool
+    ) -> Offer:
+        """Give the offer of that list, or raise why the caller may not run the tool by it."""
+        offer = await self._catalog.offer(owner.server, TOOLS, tools)
+        is_enabled = self._catalog.tool_filter(owner.server, caller)
+        if is_enabled and not is_enabled(owner.own_name):
+            raise unknown_name_error(TOOLS, name)
         if owner.own_name in offer.held:
             raise held_error(owner.server, name)
         if owner.own_name in offer.need_tasks:
@@ -142,23 +144,9 @@ class CatalogCalls:
                 f"The tool {name} can only be run as a task, and the catalog runs no tasks.",
                 f"Connect a client that has tasks to the server itself, as with `{command}`.",
             )
-        if hosts_apps and name in offer.for_apps:
-            return offer.for_apps[name]
-        if name not in offer.entries:
+        if name not in offer.entries and not (hosts_apps and name in offer.for_apps):
             raise unknown_name_error(TOOLS, name)
-        return offer.entries[name]
-
-    @contextlib.contextmanager
-    def _time_limit(self, server: str) -> Iterator[float]:
-        """Give the seconds that a request to the server may take. The block enforces them, and this words the error."""
-        seconds = self._servers.get(server).tool_timeout_sec or TOOL_TIMEOUT_SEC
-        try:
-            yield seconds
-        except TimeoutError:
-            raise ToolTimeoutError(
-                f"The call was cancelled, having had no answer in {seconds:g} s.",
-                f"If it is only slow, run `boxd edit {shlex.quote(server)} --tool-timeout {2 * seconds:g}`.",
-            ) from None
+        return offer
 
 
 def as_tool_result(reply: Message) -> Message:
@@ -182,8 +170,3 @@ def as_tool_result(reply: Message) -> Message:
 def error_result(text: str) -> Message:
     """Make the result of a tool that has failed, with that text for the model."""
     return {"content": [{"type": "text", "text": text}], "isError": True}
-
-
-def _with_envelope(params: Message) -> Message:
-    """Add boxd's own protocol version and capabilities to a request, where its caller has given none."""
-    return params | {"_meta": ENVELOPE | get_object(params, "_meta")}

@@ -1,25 +1,34 @@
 """What a caller is offered across its servers: which of their items, under which names, and what is held back."""
 
+import asyncio
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
 from boxd.catalog.apps import is_visible_to, page_of
-from boxd.catalog.kinds import PROMPTS, TOOLS, ListKind
-from boxd.catalog.list_cache import ListContents, Listing
+from boxd.catalog.contents import ListContents
+from boxd.catalog.entry_texts import EntryTexts
+from boxd.catalog.instructions import join_instructions
+from boxd.catalog.kinds import INSTRUCTIONS, PROMPTS, TOOLS, ListKind
+from boxd.catalog.list_cache import Listing
 from boxd.catalog.list_waiting import ListResult
 from boxd.catalog.listings import Listings
 from boxd.catalog.names import CatalogNames, NameOwner, could_name, plain_name
-from boxd.catalog.watchers import CatalogWatchers, ListsChanged
-from boxd.errors import BoxdError, NotFoundError
+from boxd.catalog.offers import Offer
+from boxd.catalog.pacing import Pace
+from boxd.catalog.watchers import CatalogWatchers, Watcher
+from boxd.errors import NotFoundError
+from boxd.model.server import ServerSpec
 from boxd.protocol.messages import Message
-from boxd.protocol.tool_filters import requires_tasks, sort_tools
+from boxd.protocol.tool_filters import requires_tasks
 from boxd.registry.agents import Agents, Caller
 from boxd.registry.pins import Pins
 from boxd.registry.servers import Servers
 from boxd.store.catalog import CatalogTables
 
+# A handshake waits no longer for a server's first start. The Python SDK gives up on `server/discover` after 10 s.
+_INSTRUCTIONS_WAIT_SEC = 8
 _MAX_QUOTED_CHARS = 200
 
 
@@ -32,48 +41,16 @@ class Selection:
     only: frozenset[str] | None = None
 
 
-@dataclass(frozen=True)
-class CatalogEntry:
-    """One tool, prompt, resource or template in the catalog."""
-
-    # Its name in the catalog. For a resource or a template, that is the URI which the server gave.
-    name: str
-    server: str
-    trusted: bool
-    # As the server gave it, with its own name.
-    definition: Message
-
-
-@dataclass(eq=False)
-class Offer:
-    """One server's part of one of the catalog's lists. Offers are cached, so callers must not change them."""
-
-    # By their names in the catalog.
-    entries: dict[str, CatalogEntry] = field(default_factory=dict)
-    # The tools that only the pages of MCP Apps may call, and that a model must not be offered.
-    for_apps: dict[str, CatalogEntry] = field(default_factory=dict)
-    # The URIs of the pages that its tools name.
-    pages: set[str] = field(default_factory=set)
-    # The server's own names for the tools that wait for approval, and for those that can only be run as tasks.
-    held: list[str] = field(default_factory=list)
-    need_tasks: list[str] = field(default_factory=list)
-    # Why the server has given no list, or no new one.
-    error: BoxdError | None = None
-    # The cache of `rendering`: the entries as JSON, for each format that has been asked for.
-    rendered: dict[str, str] = field(default_factory=dict)
-
-    def has_any_of(self, names: set[str]) -> bool:
-        """Whether it has an entry under one of these names."""
-        return not (names.isdisjoint(self.entries) and names.isdisjoint(self.for_apps))
-
-
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _CachedOffer:
-    """An offer, which holds for as long as its server's pins have that revision."""
+    """The offer of one list, which holds for as long as its server has that spec, and its pins have that revision."""
 
-    offer: Offer
+    offer: Offer | None = None
+    spec: ServerSpec | None = None
     # None for a server that has no pins.
-    pins_revision: int | None
+    pins_revision: int | None = None
+    # Held while the offer is being worked out, so that those who ask together do the work once.
+    making: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class Catalog:
@@ -95,7 +72,8 @@ class Catalog:
         self._listings = listings
         self._watchers = watchers
         self._names = {kind: CatalogNames(tables, kind.key) for kind in (TOOLS, PROMPTS)}
-        # An offer depends on its server's spec too. An edit of that drops the server's lists, and so their offers.
+        self.texts = EntryTexts()
+        # These lack their `contents`, since a value that refers to its key would keep that alive.
         self._offers: WeakKeyDictionary[ListContents, _CachedOffer] = WeakKeyDictionary()
 
     async def offers(self, selection: Selection, kind: ListKind, wait: float | None = None) -> dict[str, Offer]:
@@ -106,51 +84,78 @@ class Catalog:
         caller = selection.caller
         results = await self._listings.gather(self._selected(selection), caller, kind, wait)
 
-        # The caller may have gained or lost a server during any wait.
+        pace = Pace()
         offers = {}
-        for server in self._selected(selection):
-            if server in results:
-                offers[server] = self._offer_with_error(server, kind, results[server], caller)
+        for server, result in results.items():
+            await pace.step()
+            # The caller may lose a server during any wait.
+            with contextlib.suppress(NotFoundError):
+                offers[server] = await self._offer_with_error(server, kind, result, caller, pace)
 
         # A name is kept for good, so it must be on the disk before anyone sees it.
         # On a full disk that fails, which must not affect a caller who is offered no new name.
         names = self._names.get(kind)
         if names and names.unflushed and any(offer.has_any_of(names.unflushed) for offer in offers.values()):
             await names.flush()
-            return {server: offers[server] for server in self._selected(selection) if server in offers}
-        return offers
+        return {server: offers[server] for server in self._selected(selection) if server in offers}
 
-    def cached_offers(self, selection: Selection, kind: ListKind) -> dict[str, Offer]:
+    async def cached_offers(self, selection: Selection, kind: ListKind) -> dict[str, Offer]:
         """Like `offers`, but it starts nothing. A server that has no kept list has an empty offer."""
+        pace = Pace()
         offers = {}
         for server in self._selected(selection):
-            offers[server] = self.cached_offer(server, selection.caller, kind) or Offer()
+            await pace.step()
+            with contextlib.suppress(NotFoundError):
+                offers[server] = await self.cached_offer(server, selection.caller, kind) or Offer(server)
         return offers
 
-    def cached_offer(self, server: str, caller: Caller, kind: ListKind) -> Offer | None:
+    async def cached_offer(self, server: str, caller: Caller, kind: ListKind) -> Offer | None:
         """One server's offer by its kept list, or None if it has none."""
         listing = self._listings.cached(server, caller, kind)
-        return self.offer(server, kind, listing) if listing else None
+        return self._narrowed(await self.offer(server, kind, listing), kind, caller) if listing else None
 
-    def offer(self, server: str, kind: ListKind, listing: Listing) -> Offer:
-        """What is offered of one list of a saved server. It is worked out once for each list and state of the pins."""
-        pins = self._pins.for_server(server)
-        pins_revision = None if pins is None else pins.revision
-        cached = self._offers.get(listing.contents)
-        if cached and cached.pins_revision == pins_revision:
-            return cached.offer
+    async def offer(self, server: str, kind: ListKind, listing: Listing, pace: Pace | None = None) -> Offer:
+        """What is offered of one list of a saved server, before an agent's binding narrows that.
 
-        if kind is TOOLS:
-            offer = self._offer_tools(server, listing.contents)
-        else:
-            offer = Offer(self._make_entries(server, kind, listing.items))
-        self._offers[listing.contents] = _CachedOffer(offer, pins_revision)
-        return offer
+        It is worked out once for each list, spec and state of the pins.
+        """
+        contents = listing.contents
+        cached = self._offers.get(contents) or self._offers.setdefault(contents, _CachedOffer())
+        while cached.offer is None or not self._is_current(server, cached):
+            async with cached.making:
+                if not self._is_current(server, cached):
+                    spec = self._servers.get(server)
+                    pins_revision = self._pins_revision(server)
+                    cached.offer = await self._make_offer(server, kind, contents, pace or Pace())
+                    cached.spec = spec
+                    cached.pins_revision = pins_revision
+        return replace(cached.offer, contents=contents)
+
+    def tool_filter(self, server: str, caller: Caller) -> Callable[[str], bool] | None:
+        """Tells by their own names which tools the caller has. None unless its binding narrows the server's."""
+        if caller.agent is None:
+            return None
+        binding = self._agents.binding(caller.agent, server)
+        return binding.tool_filter(self._servers.get(server)) if binding.has_switches else None
+
+    async def instructions(self, selection: Selection) -> str | None:
+        """The instructions of the selected servers as one text. Those that have never been listed are started."""
+        selected = self._selected(selection)
+        results = await self._listings.gather(selected, selection.caller, INSTRUCTIONS, None, _INSTRUCTIONS_WAIT_SEC)
+
+        pace = Pace()
+        texts = {}
+        for server, result in results.items():
+            for text in result.listing.contents.identities if result.listing else ():
+                await pace.step()
+                if self._is_selected(selection, server) and self._accepts_instructions(server, text):
+                    texts[server] = text
+        return join_instructions(texts)
 
     async def owner(self, selection: Selection, kind: ListKind, name: str) -> NameOwner:
         """Find what the name of a tool or a prompt stands for. Raises unless that is one of the selected servers'."""
         owner = self._names[kind].owner(name)
-        if owner and owner.server in self._selected(selection):
+        if owner and self._is_selected(selection, owner.server):
             return owner
 
         # A caller can guess a name before it has been given, so the servers that might get it are listed first.
@@ -174,69 +179,82 @@ class Catalog:
 
     def watch(self, selection: Selection, on_change: Callable[[str], None]) -> Callable[[], None]:
         """Have `on_change` called with each capability whose list may have changed. Gives the function to stop that."""
-        # To lose a server is a change too, so this set only grows.
-        ever_selected = set(self._selected(selection))
-
-        def pass_on(change: ListsChanged) -> None:
-            if change.agent not in (None, selection.caller.agent):
-                return
-            if not ever_selected.issuperset(change.servers):
-                # The caller may have gained one of those servers. Its agent may also have been removed.
-                with contextlib.suppress(NotFoundError):
-                    ever_selected.update(self._selected(selection))
-            if not ever_selected.isdisjoint(change.servers):
-                for capability in change.capabilities:
-                    on_change(capability)
-
-        return self._watchers.add(pass_on)
+        return self._watchers.add(Watcher(self._agents, selection.caller.agent, selection.only, on_change))
 
     def _selected(self, selection: Selection) -> list[str]:
         """The enabled servers in a selection. A name in `only` that the caller lacks is passed over."""
-        only = selection.only
-        specs = self._agents.servers_of(selection.caller.agent)
-        return [name for name, spec in specs.items() if spec.enabled and (only is None or name in only)]
+        if selection.only is not None:
+            return [name for name in sorted(selection.only) if self._is_selected(selection, name)]
+        return [name for name, spec in self._agents.servers_of(selection.caller.agent).items() if spec.enabled]
 
-    def _offer_with_error(self, server: str, kind: ListKind, result: ListResult, caller: Caller) -> Offer:
-        offer = self.offer(server, kind, result.listing) if result.listing else Offer()
+    def _is_selected(self, selection: Selection, server: str) -> bool:
+        agent = selection.caller.agent
+        if agent is not None and self._agents.get(agent).binding_for(server) is None:
+            return False
+        spec = self._servers.saved_spec(server)
+        return spec is not None and spec.enabled and (selection.only is None or server in selection.only)
+
+    def _accepts_instructions(self, server: str, text: str) -> bool:
+        return self._servers.get(server).trusted or self._listings.instruction_pins.accepts(server, text)
+
+    def _pins_revision(self, server: str) -> int | None:
+        pins = self._pins.for_server(server)
+        return None if pins is None else pins.revision
+
+    def _is_current(self, server: str, cached: _CachedOffer) -> bool:
+        return cached.spec is self._servers.get(server) and cached.pins_revision == self._pins_revision(server)
+
+    async def _offer_with_error(
+        self, server: str, kind: ListKind, result: ListResult, caller: Caller, pace: Pace
+    ) -> Offer:
+        if result.listing:
+            offer = self._narrowed(await self.offer(server, kind, result.listing, pace), kind, caller)
+        else:
+            offer = Offer(server, self._servers.get(server).trusted)
         if result.error is None:
             return offer
         return replace(offer, error=result.error.shown(with_log=caller.admin))
 
-    def _offer_tools(self, server: str, contents: ListContents) -> Offer:
-        is_enabled = self._servers.get(server).tool_filter()
-        pins = self._pins.for_server(server)
+    def _narrowed(self, offer: Offer, kind: ListKind, caller: Caller) -> Offer:
+        is_enabled = self.tool_filter(offer.server, caller) if kind is TOOLS else None
+        return offer.narrowed(is_enabled) if is_enabled else offer
 
-        def is_accepted(tool: Message) -> bool:
-            return pins is None or tool["name"] in contents.allowed or pins.accepts(tool)
-
-        tools = sort_tools(contents.items, is_enabled, is_accepted)
-        offer = Offer(
-            held=[tool["name"] for tool in tools.held],
-            need_tasks=[tool["name"] for tool in tools.shown if requires_tasks(tool)],
-        )
-
-        usable = [tool for tool in tools.shown if not requires_tasks(tool)]
-        for name, entry in self._make_entries(server, TOOLS, usable).items():
-            if is_visible_to("model", entry.definition):
-                offer.entries[name] = entry
-            elif is_visible_to("app", entry.definition):
-                offer.for_apps[name] = entry
-            page = page_of(entry.definition)
-            if page:
-                offer.pages.add(page)
+    async def _make_offer(self, server: str, kind: ListKind, contents: ListContents, pace: Pace) -> Offer:
+        """Tools and prompts are given names here, and resources keep their URIs."""
+        spec = self._servers.get(server)
+        is_enabled = spec.tool_filter()
+        offer = Offer(server, spec.trusted)
+        for own_name in contents.identities:
+            await pace.step()
+            if kind is not TOOLS:
+                offer.entries[self._give_name(server, kind, own_name)] = own_name
+            elif is_enabled is None or is_enabled(own_name):
+                self._add_tool(offer, contents.item(own_name) or {}, is_allowed=own_name in contents.allowed)
         return offer
 
-    def _make_entries(self, server: str, kind: ListKind, items: list[Message]) -> dict[str, CatalogEntry]:
-        """Make an entry of each item. Tools and prompts are given names here, and resources keep their URIs."""
-        trusted = self._servers.get(server).trusted
-        own_names = [item[kind.identity] for item in items]
-        given_names = self._names[kind].give(server, own_names) if kind in self._names else {}
+    def _add_tool(self, offer: Offer, tool: Message, *, is_allowed: bool) -> None:
+        own_name = tool["name"]
+        pins = self._pins.for_server(offer.server)
+        if not (pins is None or is_allowed or pins.accepts(tool)):
+            offer.held.append(own_name)
+            return
+        if requires_tasks(tool):
+            offer.need_tasks.append(own_name)
+            return
 
-        entries = {}
-        for own_name, item in zip(own_names, items, strict=True):
-            name = given_names.get(own_name, own_name)
-            entries[name] = CatalogEntry(name, server, trusted, item)
-        return entries
+        name = self._give_name(offer.server, TOOLS, own_name)
+        if is_visible_to("model", tool):
+            offer.entries[name] = own_name
+        elif is_visible_to("app", tool):
+            offer.for_apps[name] = own_name
+        page = page_of(tool)
+        if page:
+            offer.pages[name] = page
+
+    def _give_name(self, server: str, kind: ListKind, own_name: str) -> str:
+        if kind not in self._names:
+            return own_name
+        return self._names[kind].give(server, [own_name])[own_name]
 
 
 def unknown_name_error(kind: ListKind, name: str) -> NotFoundError:
@@ -248,9 +266,8 @@ def unknown_name_error(kind: ListKind, name: str) -> NotFoundError:
 
 
 def _find_own_name(name: str, server: str, offer: Offer) -> str | None:
-    entry = offer.entries.get(name) or offer.for_apps.get(name)
-    if entry:
-        return str(entry.definition["name"])
+    if offer.own_name(name):
+        return offer.own_name(name)
 
     # A tool that was never offered has been given no name, and its caller should still hear why it cannot be run.
     for own_name in offer.held + offer.need_tasks:

@@ -1,6 +1,7 @@
 """Shows one server's lists under the server's own names, for `boxd discover` and the console."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from boxd.catalog.catalog import Catalog
 from boxd.catalog.kinds import KINDS, TOOLS, ListKind
@@ -28,7 +29,7 @@ class Discovery:
         self._listings = listings
         self._catalog = catalog
 
-    async def discover(self, server: str, caller: Caller, *, cached: bool = False) -> dict[str, object]:
+    async def discover(self, server: str, caller: Caller, *, cached: bool = False) -> dict[str, list[Any]]:
         """Get a server's lists, in the form of `describe_lists`. Unless `cached`, they are read again.
 
         When an admin has them read again, held definitions that no running process offers are forgotten.
@@ -42,10 +43,11 @@ class Discovery:
         except BoxdError as error:
             raise error.shown(with_log=caller.admin) from None
 
+        lists = {kind: await listing.contents.items() for kind, listing in listings.items()}
         held = []
         if self._servers.is_saved(server):
-            held = self._catalog.offer(server, TOOLS, listings[TOOLS]).held
-        lists = {kind: listing.items for kind, listing in listings.items()}
+            offer = await self._catalog.offer(server, TOOLS, listings[TOOLS])
+            held = list(filter(spec.tool_filter(), offer.held))
         return describe_lists(spec, lists, held=held, for_an_admin=caller.admin)
 
     async def _fetch_all(self, server: str, caller: Caller, *, cached: bool) -> dict[ListKind, Listing]:
@@ -65,14 +67,15 @@ class Discovery:
 
 def describe_lists(
     spec: ServerSpec, lists: Mapping[ListKind, list[Message]], *, held: list[str], for_an_admin: bool
-) -> dict[str, object]:
+) -> dict[str, list[Any]]:
     """Make the discover route's reply: each list, the names that are `held`, and the `disabled` tools.
 
     Only an admin sees the definitions of the held and the disabled tools.
     """
-    tools = sort_tools(lists[TOOLS], spec.tool_filter(), lambda tool: for_an_admin or tool["name"] not in held)
+    held_names = set(held)
+    tools = sort_tools(lists[TOOLS], spec.tool_filter(), lambda tool: for_an_admin or tool["name"] not in held_names)
 
-    description: dict[str, object] = {kind.key: items for kind, items in lists.items()}
+    description: dict[str, list[Any]] = {kind.key: items for kind, items in lists.items()}
     description[TOOLS.key] = tools.shown
     description["held"] = held
     description["disabled"] = tools.disabled if for_an_admin else []

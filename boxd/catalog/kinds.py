@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, eq=False)
 class ListKind:
-    """One of a server's lists, and the words that MCP uses for it. There are only the four instances below."""
+    """One of a server's lists, and the words that MCP uses for it. There are only the instances below."""
 
     # The key of the items in a result.
     key: str
@@ -25,4 +25,8 @@ TEMPLATES = ListKind(
 )
 
 KINDS = (TOOLS, RESOURCES, TEMPLATES, PROMPTS)
+# A server's instructions are fetched and kept like a list. It has one item, or none, and comes with the handshake.
+INSTRUCTIONS = ListKind(key="instructions", method="initialize", capability="instructions", identity="text")
+KEPT_KINDS = (*KINDS, INSTRUCTIONS)
+
 CAPABILITIES = (TOOLS.capability, RESOURCES.capability, PROMPTS.capability)

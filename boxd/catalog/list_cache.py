@@ -6,17 +6,22 @@ A *kept* list stands in for a server that is stopped, and is in the database too
 it has keys for the server or has run it with a kept HOME. All others share those of a process that no agent has used.
 """
 
+import logging
 import math
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Container, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from boxd.catalog.kinds import ListKind
+from boxd.catalog.contents import DamagedListError, ListContents
+from boxd.catalog.instructions import InstructionPins
+from boxd.catalog.kinds import INSTRUCTIONS, KEPT_KINDS, ListKind
 from boxd.catalog.watchers import CatalogWatchers, ListsChanged
 from boxd.registry.agents import Agents
 from boxd.relay.shared_process import SharedKey, SharedProcess
 from boxd.store.catalog import CatalogTables, Items, KeptList
+
+logger = logging.getLogger("boxd")
 
 
 class ListKey(NamedTuple):
@@ -26,19 +31,16 @@ class ListKey(NamedTuple):
     kind: ListKind
 
 
-@dataclass(frozen=True, eq=False)
-class ListContents:
-    """What a list has in it.
+class _ContentsKey(NamedTuple):
+    """All that makes two lists the same."""
 
-    A list that is read again and has not changed keeps the same object, so what is computed from it can be cached.
-    """
-
-    items: Items
-    # The tools that its process may offer, whatever has been pinned since.
-    allowed: frozenset[str] = frozenset()
+    server: str
+    kind: ListKind
+    text: str
+    allowed: frozenset[str]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Listing:
     """One of a server's lists, with where and when it was read."""
 
@@ -51,7 +53,7 @@ class Listing:
 
     @property
     def items(self) -> Items:
-        return self.contents.items
+        return KeptList(self.contents.text, self.source).items
 
 
 class ListCache:
@@ -61,8 +63,12 @@ class ListCache:
         self._agents = agents
         self._tables = tables
         self._watchers = watchers
-        # What has been looked up in the database so far. None records that it has no such list.
-        self._kept: dict[ListKey, Listing | None] = {}
+        self.instruction_pins = InstructionPins(tables)
+        # What has been read from the database or put there so far, by server.
+        self._kept: dict[str, dict[ListKey, Listing]] = {}
+        self._servers_by_agent = tables.servers_listed_by_agent()
+        # Thousands of agents may each have a list of their own, and nearly all of those are equal.
+        self._contents: WeakValueDictionary[_ContentsKey, ListContents] = WeakValueDictionary()
         self._live: WeakKeyDictionary[SharedProcess, dict[ListKind, Listing]] = WeakKeyDictionary()
 
     def kept_key(self, server: str, agent: str | None) -> SharedKey:
@@ -74,19 +80,37 @@ class ListCache:
             return SharedKey(server, agent, token=None)
         return SharedKey(server, agent=None, token=None)
 
+    def start_limit(self, agent: str | None) -> int | None:
+        """How many servers may run at once for an agent's lists, if it has a limit of its own."""
+        return None if agent is None else self._agents.limits_of(agent).max_processes
+
     def kept_keys(self, server: str) -> list[SharedKey]:
         """Every key under which a list of that server may be kept."""
-        agents = self._tables.listed_agents(server)
-        agents.update(key.agent for key, _ in self._kept if key.server == server)
-        return [SharedKey(server, agent, token=None) for agent in agents]
+        return [SharedKey(server, agent, token=None) for agent in self._tables.listed_agents(server)]
+
+    def contents(self, server: str, kind: ListKind, text: str, allowed: frozenset[str] = frozenset()) -> ListContents:
+        """The one object for all of a server's lists that have this text."""
+        key = _ContentsKey(server, kind, text, allowed)
+        return self._contents.get(key) or self._contents.setdefault(key, ListContents(kind, text, allowed))
 
     def kept(self, kept_key: SharedKey, kind: ListKind) -> Listing | None:
-        """The list that is kept under that key, if there is one."""
+        """The list that is kept under that key, if there is one. One that is damaged is dropped."""
         key = ListKey(kept_key, kind)
-        if key not in self._kept:
-            stored = self._tables.listing(kept_key.server, kept_key.agent, kind.key)
-            self._kept[key] = Listing(ListContents(stored.items), stored.source) if stored else None
-        return self._kept[key]
+        listing = self._kept.get(kept_key.server, {}).get(key)
+        if listing:
+            return listing
+
+        stored = self._tables.listing(kept_key.server, kept_key.agent, kind.key)
+        if stored is None:
+            return None
+        try:
+            listing = Listing(self.contents(kept_key.server, kind, stored.text), stored.source)
+        except DamagedListError:
+            logger.warning("The cached %s of %s were damaged, and will be read again.", kind.key, kept_key.server)
+            self.drop_kept(kept_key, kind)
+            return None
+        self._kept.setdefault(kept_key.server, {})[key] = listing
+        return listing
 
     def live(self, shared: SharedProcess, kind: ListKind) -> Listing | None:
         """The list of the process that runs there now. One from a process that it has replaced does not count."""
@@ -95,12 +119,10 @@ class ListCache:
             return listing
         return None
 
-    def add(self, shared: SharedProcess, kind: ListKind, listing: Listing, kept_key: SharedKey) -> Listing:
-        """Take in a list that has just been read, and tell the watchers if it has changed. Gives it as it is cached."""
+    def add(self, shared: SharedProcess, kind: ListKind, listing: Listing, kept_key: SharedKey) -> None:
+        """Take in a list that has just been read, and tell the watchers if it has changed."""
         previous = self._last_read_from(shared, kind) or self.kept(kept_key, kind)
-        has_changed = previous is None or previous.items != listing.items
-        if previous and not has_changed:
-            listing = _sharing_contents(listing, previous)
+        has_changed = previous is None or previous.contents.text != listing.contents.text
         self._live.setdefault(shared, {})[kind] = listing
 
         # What one client has had a process do must not show in another's list.
@@ -108,13 +130,13 @@ class ListCache:
         if may_be_kept:
             self._keep(kept_key, kind, listing)
 
-        if has_changed:
+        # MCP has no notification for instructions.
+        if has_changed and kind is not INSTRUCTIONS:
             agent = kept_key.agent if may_be_kept else shared.key.agent
             self._watchers.tell(ListsChanged([kept_key.server], agent, [kind.capability]))
-        return listing
 
     def drop_kept(self, kept_key: SharedKey, kind: ListKind) -> None:
-        self._kept[ListKey(kept_key, kind)] = None
+        self._kept.get(kept_key.server, {}).pop(ListKey(kept_key, kind), None)
         self._tables.drop_listing(kept_key.server, kept_key.agent, kind.key)
 
     def drop_live(self, shared: SharedProcess, kind: ListKind) -> bool:
@@ -123,29 +145,39 @@ class ListCache:
 
     def drop_all(self, servers: Collection[str], agent: str | None) -> None:
         """Drop these servers' live and kept lists, for one agent or for all."""
-        for key in list(self._kept):
-            if key.shared_key.is_for(servers, agent):
-                del self._kept[key]
+        if agent is not None:
+            self.drop_for_agents({agent: servers})
+            return
         for shared in list(self._live):
-            if shared.key.is_for(servers, agent):
+            if shared.key.server in servers:
                 del self._live[shared]
         for server in servers:
-            self._tables.drop_listings(server, agent)
+            self._kept.pop(server, None)
+            self._tables.drop_listings(server, None)
+
+    def drop_for_agents(self, affected: Mapping[str, Container[str]]) -> None:
+        """Drop each of these agents' own lists of those servers."""
+        for shared in list(self._live):
+            if shared.key.agent and shared.key.server in affected.get(shared.key.agent, ()):
+                del self._live[shared]
+
+        for agent, servers in affected.items():
+            listed = self._servers_by_agent.pop(agent, set())
+            for server in [server for server in listed if server in servers]:
+                listed.remove(server)
+                for kind in KEPT_KINDS:
+                    self.drop_kept(SharedKey(server, agent, token=None), kind)
+            if listed:
+                self._servers_by_agent[agent] = listed
 
     def _last_read_from(self, shared: SharedProcess, kind: ListKind) -> Listing | None:
         return self._live.get(shared, {}).get(kind)
 
     def _keep(self, kept_key: SharedKey, kind: ListKind, listing: Listing) -> None:
-        previous = self.kept(kept_key, kind)
-        self._kept[ListKey(kept_key, kind)] = listing
+        self._kept.setdefault(kept_key.server, {})[ListKey(kept_key, kind)] = listing
+        if kept_key.agent:
+            self._servers_by_agent.setdefault(kept_key.agent, set()).add(kept_key.server)
 
-        is_stored = previous and previous.items == listing.items and previous.source == listing.source
-        if not is_stored:
-            self._tables.put_listing(kept_key.server, kept_key.agent, kind.key, KeptList(listing.items, listing.source))
-
-
-def _sharing_contents(listing: Listing, previous: Listing) -> Listing:
-    """Make a list share what it can with an earlier one that has equal items."""
-    if listing.contents.allowed == previous.contents.allowed:
-        return replace(listing, contents=previous.contents)
-    return replace(listing, contents=ListContents(previous.items, listing.contents.allowed))
+        kept = KeptList(listing.contents.text, listing.source)
+        if kept != self._tables.listing(kept_key.server, kept_key.agent, kind.key):
+            self._tables.put_listing(kept_key.server, kept_key.agent, kind.key, kept)

@@ -2,28 +2,33 @@
 
 import asyncio
 import contextlib
+import json
 import math
 import os
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import Callable, Collection, Container, Mapping
 from dataclasses import dataclass, field
 
 from boxd import clock
-from boxd.catalog.kinds import KINDS, TOOLS, ListKind
-from boxd.catalog.list_cache import ListCache, ListContents, Listing, ListKey
+from boxd.catalog.contents import ListContents
+from boxd.catalog.instructions import instructions_in
+from boxd.catalog.kinds import INSTRUCTIONS, KEPT_KINDS, TOOLS, ListKind
+from boxd.catalog.list_cache import ListCache, Listing, ListKey
 from boxd.catalog.list_reader import read_list
+from boxd.catalog.list_starts import ListStart, ListStarts
+from boxd.catalog.pacing import Pace
+from boxd.errors import BoxdError, StoppedError
 from boxd.model.config import Config
 from boxd.registry.agents import Caller
 from boxd.relay.connector import Connector
 from boxd.relay.shared_client import SharedClient
 from boxd.relay.shared_process import SharedKey
+from boxd.relay.tool_guard import ToolGuard
 from boxd.tasks import Tasks
 
 # How long a failure is reported before the server is tried again.
 _FAILURE_SEC = 10
-# Servers are started for their lists a few at a time. One that is slow gives up its turn after `_TURN_SEC`, and goes on
-# starting without one, so that no server holds up another for long.
+# Servers are started for their lists a few at a time.
 _STARTS_AT_ONCE = max(4, 2 * (os.cpu_count() or 1))
-_TURN_SEC = 5
 # A list that changes while it is read is read again. A server can claim that for ever, so there is a bound.
 _MAX_READS = 3
 
@@ -37,10 +42,14 @@ class Fetch:
     kept_key: SharedKey
     # Whether the attempt before it took longer to fail than a listing is willing to wait.
     follows_a_slow_failure: bool
+    # Set if the server is started for it.
+    start: ListStart | None
     began_at: float = field(default_factory=clock.now)
     ended_at: float = math.inf
     # Set if the list has changed since the reading of it began.
     is_outdated: bool = False
+    # Set if the server has been edited since then, so that what its process says must not be kept.
+    is_superseded: bool = False
     task: asyncio.Task[Listing] = field(init=False)
 
     @property
@@ -60,8 +69,8 @@ class ListFetcher:
         self._cache = cache
         # Those that run, and those that have failed. One that succeeds removes itself.
         self._fetches: dict[ListKey, Fetch] = {}
-        self._turns = asyncio.Semaphore(_STARTS_AT_ONCE)
         self._tasks = Tasks()
+        self._starts = ListStarts(config, _STARTS_AT_ONCE, self._tasks)
 
     def from_running(self, key: ListKey, kept_key: SharedKey, *, retry_at_once: bool) -> Fetch:
         """Have a process that runs asked for a list. A recent failure is given instead, unless `retry_at_once`."""
@@ -70,10 +79,13 @@ class ListFetcher:
             return fetch
         return self._start(key, kept_key, starts_the_server=False)
 
-    def from_stopped(self, kept_key: SharedKey, kind: ListKind) -> Fetch:
-        """Have a server started for a list that is to be kept. A recent failure is given instead."""
+    def from_stopped(self, kept_key: SharedKey, kind: ListKind, caller: Caller) -> Fetch:
+        """Have a server started, in the caller's turn, for a list to keep. A recent failure is given instead."""
         key = ListKey(kept_key, kind)
-        return self._current_fetch(key) or self._start(key, kept_key, starts_the_server=True)
+        fetch = self._current_fetch(key) or self._start(key, kept_key, starts_the_server=True)
+        if fetch.start and fetch.is_running:
+            self._starts.want(fetch.start, caller.tenant, self._cache.start_limit(caller.agent))
+        return fetch
 
     def cancel(self, servers: Collection[str], agent: str | None) -> None:
         """Cancel the fetches of these servers' lists, for one agent or for all, and forget their failures."""
@@ -81,10 +93,18 @@ class ListFetcher:
             del self._fetches[fetch.key]
             fetch.task.cancel()
 
+    def cancel_for_agents(self, affected: Mapping[str, Container[str]]) -> None:
+        """Like `cancel`, for each of these agents' own fetches of those servers' lists."""
+        for key, fetch in list(self._fetches.items()):
+            if key.shared_key.agent and key.shared_key.server in affected.get(key.shared_key.agent, ()):
+                del self._fetches[key]
+                fetch.task.cancel()
+
     def outdate(self, servers: Collection[str], agent: str | None) -> None:
         """Have the running fetches of these servers' lists read them again, for one agent or for all."""
         for fetch in self._matching(servers, agent):
             fetch.is_outdated = True
+            fetch.is_superseded = True
 
     def outdate_list(self, key: ListKey) -> None:
         """Have that one list read again, if it is being read."""
@@ -113,47 +133,92 @@ class ListFetcher:
     def _start(self, key: ListKey, kept_key: SharedKey, *, starts_the_server: bool) -> Fetch:
         failed = self._fetches.get(key)
         failing_took_sec = failed.ended_at - failed.began_at if failed else 0
-        fetch = Fetch(key, kept_key, follows_a_slow_failure=failing_took_sec > self._config().limits.list_wait_sec)
+        follows_a_slow_failure = failing_took_sec > self._config().limits.list_wait_sec
+        start = self._starts.join(kept_key) if starts_the_server else None
+        fetch = Fetch(key, kept_key, follows_a_slow_failure, start)
 
-        fetch.task = self._tasks.spawn(self._run(fetch, starts_the_server=starts_the_server))
+        fetch.task = self._tasks.spawn(self._run(fetch))
         fetch.task.add_done_callback(fetch.note_end)
+        if start:
+            fetch.task.add_done_callback(lambda _: self._starts.leave(start))
         self._fetches[key] = fetch
         return fetch
 
-    async def _run(self, fetch: Fetch, *, starts_the_server: bool) -> Listing:
-        shared_key = fetch.key.shared_key
-        turn = self._turn() if starts_the_server else contextlib.nullcontext()
-        async with turn:
-            with self._connector.share(shared_key.server, admin_caller_for(shared_key), lists_only=True) as client:
-                await client.wait_until_ready()
-                if starts_the_server:
-                    self._fetch_the_other_lists(fetch)
-                # The process stops when its last client leaves, so the other fetches must get to join it first.
-                await asyncio.sleep(0)
+    async def _run(self, fetch: Fetch) -> Listing:
+        if fetch.start:
+            await fetch.start.may_begin.wait()
 
-                listing = await _read_until_current(client, fetch)
-                listing = self._cache.add(client.shared, fetch.key.kind, listing, fetch.kept_key)
+        with contextlib.ExitStack() as joined:
+            for reads_left in reversed(range(_MAX_READS)):
+                fetch.is_outdated = False
+                fetch.is_superseded = False
+                try:
+                    # After an edit, this waits for the process that follows the one that was asked before.
+                    client = await self._join(fetch, joined)
+                    listing = await self._read(client, fetch.key.kind)
+                except BoxdError:
+                    if fetch.is_superseded and reads_left:
+                        continue
+                    raise
+                if not fetch.is_outdated:
+                    break
+
+            if fetch.is_superseded:
+                raise changed_while_listed_error()
+            self._cache.add(client.shared, fetch.key.kind, listing, fetch.kept_key)
+            if fetch.key.kind is TOOLS and client.shared.is_running:
+                # Whoever has reviewed a process's tools has then seen its instructions too.
+                self._cache.add(client.shared, INSTRUCTIONS, await self._read(client, INSTRUCTIONS), fetch.kept_key)
 
         del self._fetches[fetch.key]
         return listing
 
+    async def _join(self, fetch: Fetch, joined: contextlib.ExitStack) -> SharedClient:
+        """Be a client of the list's process until `joined` is closed, and wait until that process runs."""
+        shared_key = fetch.key.shared_key
+        sharing = self._connector.share(shared_key.server, admin_caller_for(shared_key), lists_only=True)
+        client = joined.enter_context(sharing)
+        await client.wait_until_ready()
+
+        if fetch.start:
+            fetch.start.process = client.shared.process
+            self._fetch_the_other_lists(fetch)
+        # The process stops when its last client leaves, so the other fetches must get to join it first.
+        await asyncio.sleep(0)
+        return client
+
     def _fetch_the_other_lists(self, fetch: Fetch) -> None:
         """Get all of a server's missing lists while it runs. Otherwise each would take a start of its own."""
-        for kind in KINDS:
+        for kind in KEPT_KINDS:
             key = ListKey(fetch.key.shared_key, kind)
             if not self._cache.kept(fetch.kept_key, kind) and key not in self._fetches:
-                self._start(key, fetch.kept_key, starts_the_server=False)
+                self._start(key, fetch.kept_key, starts_the_server=True)
 
-    @contextlib.asynccontextmanager
-    async def _turn(self) -> AsyncIterator[None]:
-        """Wait for a turn, and hold it until the block ends or `_TURN_SEC` have passed, whichever comes first."""
-        await self._turns.acquire()
-        # An exit stack runs its callbacks only once, however often it is closed.
-        with contextlib.ExitStack() as turn:
-            turn.callback(self._turns.release)
-            timer = asyncio.get_running_loop().call_later(_TURN_SEC, turn.close)
-            turn.callback(timer.cancel)
-            yield
+    async def _read(self, client: SharedClient, kind: ListKind) -> Listing:
+        server = client.shared.key.server
+        process = client.shared.process
+        guard = client.shared.guard
+        text = await self._read_instructions(client) if kind is INSTRUCTIONS else await read_list(client, kind)
+        contents = self._cache.contents(server, kind, text)
+
+        if guard and kind is TOOLS:
+            # The last page may have named a next one that was not followed, so the guard cannot tell the list's end.
+            guard.end_list()
+            contents = self._cache.contents(server, kind, contents.text, await _allowed_by(guard, contents))
+
+        return Listing(
+            contents,
+            source=process.version.source if process else None,
+            process_id=process.id if process else None,
+            fetched_at=clock.now(),
+        )
+
+    async def _read_instructions(self, client: SharedClient) -> str:
+        text = instructions_in(await client.wait_until_ready())
+        process = client.shared.process
+        if process and client.shared.guard:
+            self._cache.instruction_pins.take_in(client.shared.key.server, text, process.version, process.own_agent)
+        return json.dumps([{INSTRUCTIONS.identity: text}] if text else [])
 
 
 def admin_caller_for(key: SharedKey) -> Caller:
@@ -161,29 +226,15 @@ def admin_caller_for(key: SharedKey) -> Caller:
     return Caller(admin=True, token=key.token, agent=key.agent)
 
 
-async def _read_until_current(client: SharedClient, fetch: Fetch) -> Listing:
-    for _ in range(_MAX_READS):
-        fetch.is_outdated = False
-        listing = await _read(client, fetch.key.kind)
-        if not fetch.is_outdated:
-            break
-    return listing
+def changed_while_listed_error() -> StoppedError:
+    return StoppedError("The server was changed while it was being listed.", "Ask again.")
 
 
-async def _read(client: SharedClient, kind: ListKind) -> Listing:
-    process = client.shared.process
-    guard = client.shared.guard
-    items = await read_list(client, kind)
-
-    allowed: frozenset[str] = frozenset()
-    if guard and kind is TOOLS:
-        # The last page may have named a next one that was not followed, so the guard cannot tell that the list is over.
-        guard.end_list()
-        allowed = frozenset(tool["name"] for tool in items if guard.allows(tool))
-
-    return Listing(
-        ListContents(items, allowed),
-        source=process.version.source if process else None,
-        process_id=process.id if process else None,
-        fetched_at=clock.now(),
-    )
+async def _allowed_by(guard: ToolGuard, tools: ListContents) -> frozenset[str]:
+    pace = Pace()
+    allowed = set()
+    for name in tools.identities:
+        await pace.step()
+        if guard.allows(tools.item(name) or {}):
+            allowed.add(name)
+    return frozenset(allowed)

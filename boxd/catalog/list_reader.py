@@ -5,26 +5,32 @@ from typing import Any
 
 from boxd.catalog.failures import raise_if_relay_failed
 from boxd.catalog.kinds import ListKind
+from boxd.catalog.pacing import Pace
 from boxd.errors import ProtocolError
 from boxd.model.config import MEGABYTE
 from boxd.protocol.messages import METHOD_NOT_FOUND, Message, get_object
 from boxd.protocol.paging import MAX_PAGES, Paging
 from boxd.protocol.versions import ENVELOPE
 from boxd.relay.shared_client import SharedClient
-from boxd.store.catalog import Items
 
 _MAX_ITEMS = 10_000
 _MAX_LIST_MB = 16
 _MAX_DEPTH = 64
+# An entry is parsed and written in one step, which must not hold the event loop for long.
+_MAX_ITEM_BYTES = 2 * MEGABYTE
+_MAX_ITEM_VALUES = 30_000
 _MAX_QUOTED_CHARS = 500
 _PAGE_TIMEOUT_SEC = 60
 
 
-async def read_list(client: SharedClient, kind: ListKind) -> Items:
-    """Ask a process for all of one list, starting it if need be. Malformed and repeated items are left out."""
+async def read_list(client: SharedClient, kind: ListKind) -> str:
+    """Ask a process for all of one list, starting it if need be, and give it as a JSON array.
+
+    Malformed, oversized and repeated items are left out.
+    """
     greeting = await client.wait_until_ready()
     if not greeting.has(kind.capability):
-        return []
+        return "[]"
     return await _ListReader(client, kind).read()
 
 
@@ -35,22 +41,23 @@ class _ListReader:
         self._client = client
         self._kind = kind
         self._paging = Paging()
-        # By the name or the URI of each.
-        self._items: dict[str, Message] = {}
+        self._pace = Pace()
+        # The text of each, by its name or its URI.
+        self._items: dict[str, str] = {}
         self._total_bytes = 0
         self._left_out = 0
 
-    async def read(self) -> Items:
+    async def read(self) -> str:
         has_more = True
         while has_more:
             page = await self._ask_for_the_next_page()
-            added = self._add_items(page.get(self._kind.key))
+            added = await self._add_items(page.get(self._kind.key))
             has_more = self._paging.advance(page.get("nextCursor"), had_news=added > 0)
             self._check_bounds(has_more=has_more)
 
         if self._left_out:
             self._log(f"{self._left_out} entries are left out, being malformed or repeated.")
-        return list(self._items.values())
+        return f"[{','.join(self._items.values())}]"
 
     async def _ask_for_the_next_page(self) -> Message:
         """Give the result. It is empty if the server's error only means that there is nothing, or nothing more."""
@@ -75,21 +82,27 @@ class _ListReader:
             return {}
         raise ProtocolError(f"It answered {method} with an error: {message[:_MAX_QUOTED_CHARS]}", "Look at its log.")
 
-    def _add_items(self, items: object) -> int:
+    async def _add_items(self, items: object) -> int:
         """Add a page's items that are usable and new, and tell how many those are."""
         if not isinstance(items, list):
             return 0
 
         added = 0
         for item in items:
+            await self._pace.step()
             identity = _identity_of(item, self._kind)
             if identity is None or identity in self._items:
                 continue
             size = _size_as_plain_json(item)
-            if size is not None:
-                self._items[identity] = item
-                self._total_bytes += size
+            if size is None:
+                continue
+            if size > _MAX_ITEM_BYTES:
+                self._log(f"{identity[:_MAX_QUOTED_CHARS]!r} is larger than {_MAX_ITEM_BYTES // MEGABYTE} MB.")
+            else:
+                self._items[identity] = json.dumps(item, separators=(",", ":"))
                 added += 1
+            self._total_bytes += size
+            self._check_bounds(has_more=False)
 
         # A page that only starts the list again is no fault worth a line in the log.
         starts_again = not added and self._paging.may_be_past_the_end
@@ -120,7 +133,7 @@ def _identity_of(item: object, kind: ListKind) -> str | None:
 
 def _size_as_plain_json(item: Message) -> int | None:
     """An item's size in bytes, or None if it would spoil a reply which has other servers' items too."""
-    if _is_too_deep(item):
+    if _is_too_intricate(item):
         return None
     try:
         return len(json.dumps(item, allow_nan=False, ensure_ascii=False).encode())
@@ -129,13 +142,18 @@ def _size_as_plain_json(item: Message) -> int | None:
         return None
 
 
-def _is_too_deep(item: Message) -> bool:
+def _is_too_intricate(item: Message) -> bool:
+    """Whether an item is nested too deeply, or has too many values."""
     containers: list[Any] = [item]
+    value_count = 0
     for _ in range(_MAX_DEPTH):
         next_level = []
         for container in containers:
+            value_count += len(container)
+            if value_count > _MAX_ITEM_VALUES:
+                return True
             values = container.values() if isinstance(container, dict) else container
-            next_level += [value for value in values if isinstance(value, dict | list)]
+            next_level += [value for value in values if isinstance(value, (dict, list))]
         if not next_level:
             return False
         containers = next_level

@@ -1,13 +1,14 @@
 """How long a request for several servers' lists waits for those that are being fetched, and what it gets then."""
 
+import asyncio
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from boxd import clock
 from boxd.catalog.list_cache import Listing
-from boxd.catalog.list_fetcher import Fetch
-from boxd.errors import BoxdError, StillListingError, StoppedError, as_boxd_error
+from boxd.catalog.list_fetcher import Fetch, changed_while_listed_error
+from boxd.errors import BoxdError, StillListingError, as_boxd_error
 from boxd.tasks import Wakeup, is_done_within
 
 # The wait for a list where there is an older one to give, or where the last try was slow to fail.
@@ -41,39 +42,52 @@ class ListLookup:
         if not task.done():
             return ListResult(self.cached) if self.cached else ListResult(error=StillListingError())
         if task.cancelled():
-            return ListResult(error=StoppedError("The server was changed while it was being listed.", "Ask again."))
+            return ListResult(error=changed_while_listed_error())
         error = task.exception()
         if error:
             return ListResult(self.cached, as_boxd_error(error))
         return ListResult(task.result())
 
 
-async def wait_for_fetches(lookups: Collection[ListLookup], *, fixed_sec: float | None, patience_sec: float) -> None:
+async def wait_for_fetches(
+    lookups: Collection[ListLookup], *, fixed_sec: float | None, patience_sec: float, longest_sec: float = math.inf
+) -> None:
     """Return when the lookups' fetches have ended, or are not worth waiting for any longer. They are not cancelled.
 
     With `fixed_sec`, that is the longest wait. Otherwise it waits for as long as servers keep answering: it gives up
-    `patience_sec` after the last answer, but never while there is nothing at all to give.
+    `patience_sec` after the last answer, but never while there is nothing at all to give. Nor does it wait for a fetch
+    that has run for `longest_sec`.
     """
-    tasks = [lookup.fetch.task for lookup in lookups if lookup.fetch and lookup.fetch.is_running]
-    if not tasks:
+    fetches = [lookup.fetch for lookup in lookups if lookup.fetch and lookup.fetch.is_running]
+    if not fetches:
         return
 
     asked_at = clock.now()
+    latest = max(fetch.began_at for fetch in fetches) + longest_sec
+    running = {fetch.task for fetch in fetches}
     fetch_ended = Wakeup()
+    wakes_below = len(running)
 
-    def wake(task: object) -> None:
-        fetch_ended.notify()
+    def note_end(task: asyncio.Task[Listing]) -> None:
+        # Working out the deadline goes through all the lookups, so it is not done for each of a thousand answers.
+        nonlocal wakes_below
+        running.discard(task)
+        if len(running) < wakes_below:
+            wakes_below = len(running) - len(running) // 8
+            fetch_ended.notify()
 
-    for task in tasks:
-        task.add_done_callback(wake)
+    for task in running:
+        task.add_done_callback(note_end)
     try:
-        while not all(task.done() for task in tasks):
+        while not all(task.done() for task in running):
             deadline = _patient_deadline(lookups, patience_sec) if fixed_sec is None else asked_at + fixed_sec
-            if not await _is_woken_before(deadline, fetch_ended):
+            seconds = min(deadline, latest) - clock.now()
+            if seconds <= 0:
                 return
+            await is_done_within(None if seconds == math.inf else seconds, fetch_ended.wait())
     finally:
-        for task in tasks:
-            task.remove_done_callback(wake)
+        for task in running:
+            task.remove_done_callback(note_end)
 
 
 def _patient_deadline(lookups: Collection[ListLookup], patience_sec: float) -> float:
@@ -101,10 +115,3 @@ def _last_answer_at(lookups: Collection[ListLookup]) -> float | None:
     if any(lookup.cached for lookup in lookups):
         return -math.inf
     return None
-
-
-async def _is_woken_before(deadline: float, wakeup: Wakeup) -> bool:
-    seconds = deadline - clock.now()
-    if seconds <= 0:
-        return False
-    return await is_done_within(None if seconds == math.inf else seconds, wakeup.wait())

@@ -7,13 +7,16 @@ request waits for that.
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Collection
+import math
+from collections.abc import Callable, Collection, Container, Mapping
 
 from boxd import clock
-from boxd.catalog.kinds import CAPABILITIES, KINDS, TOOLS, ListKind
+from boxd.catalog.contents import ListContents
+from boxd.catalog.kinds import CAPABILITIES, KEPT_KINDS, KINDS, TOOLS, ListKind
 from boxd.catalog.list_cache import ListCache, Listing, ListKey
 from boxd.catalog.list_fetcher import ListFetcher
 from boxd.catalog.list_waiting import ListLookup, ListResult, wait_for_fetches
+from boxd.catalog.pacing import Pace
 from boxd.catalog.watchers import CatalogWatchers, ListsChanged
 from boxd.errors import BoxdError, NotFoundError, StoppedError
 from boxd.model.config import Config
@@ -54,20 +57,27 @@ class Listings:
         self._cache = cache
         self._fetcher = fetcher
         self._watchers = watchers
+        self.instruction_pins = cache.instruction_pins
         # The digest of each server's source when it was last looked at.
         self._last_sources: dict[str, str] = {}
 
     async def gather(
-        self, servers: list[str], caller: Caller, kind: ListKind, wait: float | None
+        self, servers: list[str], caller: Caller, kind: ListKind, wait: float | None, longest_sec: float = math.inf
     ) -> dict[str, ListResult]:
         """Get one list of each of several servers. A server that fails or is slow has an error in its result.
 
         With `wait`, it waits for at most that many seconds. Without, it waits for as long as servers keep answering,
-        and for the first in any case.
+        and for the first in any case, but not for a server that was asked more than `longest_sec` ago.
         """
         await self.follow_sources(servers, caller)
-        lookups = {server: self._look_up(server, caller, kind) for server in servers}
-        await wait_for_fetches(lookups.values(), fixed_sec=wait, patience_sec=self._config().limits.list_wait_sec)
+        pace = Pace()
+        lookups = {}
+        for server in servers:
+            await pace.step()
+            lookups[server] = self._look_up(server, caller, kind)
+
+        patience_sec = self._config().limits.list_wait_sec
+        await wait_for_fetches(lookups.values(), fixed_sec=wait, patience_sec=patience_sec, longest_sec=longest_sec)
         return {server: lookup.result() for server, lookup in lookups.items()}
 
     async def fetch(self, server: str, caller: Caller, kind: ListKind) -> Listing:
@@ -100,7 +110,9 @@ class Listings:
     async def follow_sources(self, servers: list[str], caller: Caller) -> None:
         """Look for edits of these servers' sources, and drop what the caller would be given from before an edit."""
         sources = await self._sources.digests(servers)
+        pace = Pace()
         for server, source in sources.items():
+            await pace.step()
             # The server may have been removed meanwhile.
             with contextlib.suppress(NotFoundError):
                 self._stop_process_of_another_source(server, caller, source)
@@ -118,6 +130,15 @@ class Listings:
         self._fetcher.forget_failures(servers, agent)
         self._cache.drop_all(servers, agent)
         self._watchers.tell(ListsChanged(servers, agent, CAPABILITIES))
+
+    def drop_for_agents(self, affected: Mapping[str, Container[str]]) -> None:
+        """Drop each of these agents' own lists of those servers. It tells no client, so call `announce` afterwards."""
+        self._fetcher.cancel_for_agents(affected)
+        self._cache.drop_for_agents(affected)
+
+    def announce(self, servers: Collection[str], agents: Collection[str]) -> None:
+        """Tell the clients that are offered other things since an edit of these servers and agents."""
+        self._watchers.announce(servers, agents)
 
     def drop_changed(self, key: SharedKey, capability: str) -> None:
         """Drop the lists that a shared process says have changed."""
@@ -142,11 +163,15 @@ class Listings:
         A kept list of tools is out of date if it lacks one of those, or has one that is neither pinned nor held.
         """
         known = self._pinned_or_held(server)
+        texts_by_list: dict[ListContents, set[str]] = {}
         for kept_key in self._cache.kept_keys(server):
             kept = self._cache.kept(kept_key, TOOLS)
             if kept is None:
                 continue
-            listed = {canonical(tool) for tool in kept.items}
+            tools = kept.contents
+            if tools not in texts_by_list:
+                texts_by_list[tools] = {canonical(tools.item(name) or {}) for name in tools.identities}
+            listed = texts_by_list[tools]
             expected = {definition.text for definition in definitions if definition.agent in (None, kept_key.agent)}
             if not expected.issubset(listed) or not listed.issubset(known):
                 self._cache.drop_kept(kept_key, TOOLS)
@@ -171,7 +196,7 @@ class Listings:
         # A stopped server is not started just because its list is old. Asking a remote server starts nothing.
         if kept and (not spec.url or self._is_fresh(kept)):
             return ListLookup(kept)
-        return ListLookup(kept, self._fetcher.from_stopped(kept_key, kind))
+        return ListLookup(kept, self._fetcher.from_stopped(kept_key, kind, caller))
 
     def _look_up_running(self, shared: SharedProcess, kept_key: SharedKey, kind: ListKind) -> ListLookup:
         live = self._cache.live(shared, kind)
@@ -210,7 +235,7 @@ class Listings:
 
     def _drop_lists_of_another_source(self, server: str, caller: Caller, source: str) -> None:
         kept_key = self._cache.kept_key(server, caller.agent)
-        for kind in KINDS:
+        for kind in KEPT_KINDS:
             kept = self._cache.kept(kept_key, kind)
             if kept and kept.source != source:
                 self._cache.drop_kept(kept_key, kind)

@@ -4,6 +4,7 @@ Once given, a name is kept for good, and never comes to mean anything else. What
 prompt is here called its own name.
 """
 
+import functools
 import hashlib
 import re
 from collections import Counter
@@ -87,8 +88,12 @@ def plain_name(server: str, own_name: str) -> str:
 
 def could_name(name: str, server: str) -> bool:
     """Whether that could be the name of something of that server's, be it a plain name or one that was cut."""
-    beginning = f"{_with_underscores(server)}__"[:_SHORT_SERVER_CHARS]
-    return name.startswith(_PREFIX + beginning)
+    return name.startswith(_beginning_of_names(server))
+
+
+@functools.lru_cache(maxsize=10_000)
+def _beginning_of_names(server: str) -> str:
+    return _PREFIX + f"{_with_underscores(server)}__"[:_SHORT_SERVER_CHARS]
 
 
 def _hashed_name(owner: NameOwner, attempt: int) -> str:

@@ -1,65 +1,67 @@
-"""Writes the reply of `GET /v1/tools`: the catalog's tools in a provider's format, and what is known about them.
+"""Writes the reply of `GET /v1/tools`: the catalog's tools in a provider's format, and what is known about them."""
 
-A platform may ask for thousands of tools before every turn of a model. So each server's part is written as JSON once,
-and kept in its `Offer`, and a reply is joined together from those texts.
-"""
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping
 
-from collections.abc import Collection, Iterator, Mapping
-
-from boxd.catalog.catalog import Offer
+from boxd.catalog.entry_texts import EntryForm, EntryTexts
 from boxd.catalog.formats import FORMATS
+from boxd.catalog.offers import CatalogEntry, Offer
+from boxd.catalog.pacing import Pace, json_array, json_elements
 from boxd.diagnostics import Notice, NoticeCode
-from boxd.protocol.messages import Message, dump
-
-# The key in `Offer.rendered` of the origins, which are the same in every format.
-_ORIGINS = "origins"
+from boxd.protocol.messages import Message, dump, get_object
 
 
-def render(
-    offers: Mapping[str, Offer], trusted: Mapping[str, bool], asked_for: Collection[str], format_name: str
-) -> str:
-    """Write the reply. `trusted` says which servers are, and `asked_for` has those that the request named."""
+async def render(
+    texts: EntryTexts, offers: Mapping[str, Offer], asked_for: Collection[str], format_name: str
+) -> AsyncIterator[bytes]:
+    """Yield the reply in pieces. `asked_for` has the servers that the request named."""
+    pace = Pace()
     tool_format = FORMATS[format_name]
-    with_tools = [offer for offer in offers.values() if offer.entries]
-    tools = ",".join(_tools_json(offer, format_name) for offer in with_tools)
-    origins = ",".join(_origins_json(offer) for offer in with_tools)
+    tool_form = EntryForm(format_name, lambda entry: dump(tool_format.tool_definition(entry)).encode())
 
-    servers = [_describe_server(name, offer, trusted=trusted[name]) for name, offer in offers.items()]
+    async def texts_by_server(form: EntryForm) -> AsyncIterator[list[bytes]]:
+        for offer in offers.values():
+            await pace.step()
+            yield await texts.get(offer, offer.entries, form, pace)
+
+    has_tools = any(offer.entries for offer in offers.values())
+    opening, closing = tool_format.list_brackets if has_tools else ("[", "]")
+    yield f'{{"tools":{opening}'.encode()
+    async for piece in json_elements(texts_by_server(tool_form)):
+        yield piece
+
+    yield f'{closing},"origins":{{'.encode()
+    async for piece in json_elements(texts_by_server(EntryForm("origins", _write_origin))):
+        yield piece
+    yield b"}"
+
     notices = list(_notices(offers, asked_for, tool_format.max_tools))
-    members = [
-        f'"tools":{tool_format.tool_list_json(tools)}',
-        f'"origins":{{{origins}}}',
-        f'"servers":{dump(servers)}',
-        f'"warnings":{dump([notice.text for notice in notices])}',
-        f'"notices":{dump([notice.as_json() for notice in notices])}',
-    ]
-    return f"{{{','.join(members)}}}"
+    arrays: dict[str, Iterator[object]] = {
+        "servers": map(_describe_server, offers.values()),
+        "warnings": (notice.text for notice in notices),
+        "notices": (notice.as_json() for notice in notices),
+    }
+    for key, values in arrays.items():
+        yield f',"{key}":'.encode()
+        async for piece in json_array(values, pace):
+            yield piece
+    yield b"}"
 
 
-def _tools_json(offer: Offer, format_name: str) -> str:
-    """An offer's tools as the elements of a JSON array, without its brackets."""
-    if format_name not in offer.rendered:
-        tool_format = FORMATS[format_name]
-        offer.rendered[format_name] = ",".join(
-            dump(tool_format.tool_definition(entry)) for entry in offer.entries.values()
-        )
-    return offer.rendered[format_name]
+def _write_origin(entry: CatalogEntry) -> bytes:
+    """What a name stands for, as a member of a JSON object."""
+    origin = {
+        "server": entry.server,
+        "tool": entry.definition["name"],
+        "trusted": entry.trusted,
+        "annotations": get_object(entry.definition, "annotations"),
+    }
+    return f"{dump(entry.name)}:{dump(origin)}".encode()
 
 
-def _origins_json(offer: Offer) -> str:
-    """What each of an offer's names stands for, as the members of a JSON object, without its braces."""
-    if _ORIGINS not in offer.rendered:
-        origins = {}
-        for name, entry in offer.entries.items():
-            origins[name] = {"server": entry.server, "tool": entry.definition["name"], "trusted": entry.trusted}
-        offer.rendered[_ORIGINS] = dump(origins).removeprefix("{").removesuffix("}")
-    return offer.rendered[_ORIGINS]
-
-
-def _describe_server(name: str, offer: Offer, *, trusted: bool) -> Message:
+def _describe_server(offer: Offer) -> Message:
     return {
-        "name": name,
-        "trusted": trusted,
+        "name": offer.server,
+        "trusted": offer.trusted,
         "tools": len(offer.entries),
         "held": offer.held,
         "error": offer.error.as_json() if offer.error else None,

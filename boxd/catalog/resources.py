@@ -5,18 +5,21 @@ it. Otherwise it is qualified, as `boxd:SERVER:URI`. The page of an MCP App must
 qualified as `ui://boxd/SERVER/REST` instead.
 """
 
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from boxd.catalog.apps import UI_SCHEME
-from boxd.catalog.catalog import Offer
+from boxd.catalog.offers import Offer
+from boxd.catalog.pacing import Pace
 from boxd.errors import InvalidRequestError, NotFoundError
 
 _QUALIFIED = "boxd:"
 _QUALIFIED_PAGE = f"{UI_SCHEME}boxd/"
 _MAX_QUOTED_CHARS = 500
+_MAX_PREFIX_CHARS = 200
+# A URI that several servers have is qualified, however many they are. They are only counted for an error's advice.
+_MAX_SERVERS_NAMED = 10
 
 
 class ResourceOwner(NamedTuple):
@@ -27,26 +30,36 @@ class ResourceOwner(NamedTuple):
 
 
 class Addresses:
-    """Translates between URIs and addresses, for one caller's servers. It is made from their offers, by server."""
+    """Translates between URIs and addresses, for one caller's servers. `Addresses.of` makes one."""
 
-    def __init__(
-        self, resources: Mapping[str, Offer], templates: Mapping[str, Offer], tools: Mapping[str, Offer]
-    ) -> None:
-        self._servers = resources.keys()
-
-        self._servers_by_uri: defaultdict[str, set[str]] = defaultdict(set)
-        for server, offer in resources.items():
-            for uri in offer.entries:
-                self._servers_by_uri[uri].add(server)
-        for server, offer in tools.items():
-            for uri in offer.pages:
-                self._servers_by_uri[uri].add(server)
-
+    def __init__(self, servers: Collection[str]) -> None:
+        self._servers = servers
+        self._servers_by_uri: dict[str, tuple[str, ...]] = {}
         # A template is taken to cover every URI that begins with what it has before its first variable.
-        self._template_prefixes: dict[str, tuple[str, ...]] = {}
+        self._servers_by_prefix: dict[str, tuple[str, ...]] = {}
+        self._prefix_lengths: set[int] = set()
+
+    @classmethod
+    async def of(
+        cls,
+        resources: Mapping[str, Offer],
+        templates: Mapping[str, Offer],
+        tools: Mapping[str, Offer],
+        only: Collection[str] | None = None,
+    ) -> "Addresses":
+        """Index the servers' offers, which are given by server. With `only`, it may be asked for no other URIs."""
+        addresses = cls(resources.keys())
+        pace = Pace()
+        for server, offer in resources.items():
+            uris = offer.entries if only is None else offer.entries.keys() & only
+            await _add_server(addresses._servers_by_uri, uris, server, pace)
+        for server, offer in tools.items():
+            await _add_server(addresses._servers_by_uri, offer.pages.values(), server, pace)
         for server, offer in templates.items():
-            if offer.entries:
-                self._template_prefixes[server] = tuple(template.partition("{")[0] for template in offer.entries)
+            prefixes = {template.partition("{")[0][:_MAX_PREFIX_CHARS] for template in offer.entries}
+            addresses._prefix_lengths.update(map(len, prefixes))
+            await _add_server(addresses._servers_by_prefix, prefixes, server, pace)
+        return addresses
 
     def address(self, server: str, uri: str) -> str:
         """The address for one of a server's URIs."""
@@ -73,8 +86,19 @@ class Addresses:
         return ResourceOwner(servers[0], address)
 
     def _servers_with(self, uri: str) -> set[str]:
-        by_template = {server for server, prefixes in self._template_prefixes.items() if uri.startswith(prefixes)}
-        return by_template | self._servers_by_uri.get(uri, set())
+        servers = set(self._servers_by_uri.get(uri, ()))
+        for length in self._prefix_lengths:
+            servers.update(self._servers_by_prefix.get(uri[:length], ()))
+        return servers
+
+
+async def _add_server(index: dict[str, tuple[str, ...]], keys: Iterable[str], server: str, pace: Pace) -> None:
+    await pace.step()
+    for key in keys:
+        await pace.step()
+        servers = index.get(key, ())
+        if server not in servers and len(servers) < _MAX_SERVERS_NAMED:
+            index[key] = (*servers, server)
 
 
 def qualified(server: str, uri: str) -> str:

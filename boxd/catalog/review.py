@@ -53,7 +53,9 @@ class ToolReview:
     def known_differences(self, server: str) -> list[Difference]:
         """Like `differences`, but it starts nothing and asks no process."""
         pins = self._pins.for_server(server)
-        return [] if pins is None else pins.differences()
+        if pins is None:
+            return []
+        return pins.differences() + self._listings.instruction_pins.differences(server)
 
     async def trust(self, server: str, shown_digest: str | None) -> list[Difference]:
         """Accept the definitions that are held back, and give them.
@@ -67,6 +69,7 @@ class ToolReview:
 
         pins = self._pins.for_server(server)
         if differences and pins is not None:
+            self._listings.instruction_pins.approve(server)
             await pins.approve()
             tools = ", ".join(difference.tool for difference in differences)
             self._monitor.record_change("tools_trusted", server=server, tools=tools)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from boxd.catalog.contents import ListContents
 from boxd.catalog.discovery import describe_lists
 from boxd.catalog.kinds import KINDS
 from boxd.catalog.list_reader import read_list
@@ -36,7 +37,7 @@ class Trial:
             try:
                 await client.wait_until_ready()
                 listener(ProgressEvent("run", Step.ANSWERED, "The server has answered"))
-                lists = {kind: await read_list(client, kind) for kind in KINDS}
+                lists = {kind: await ListContents(kind, await read_list(client, kind)).items() for kind in KINDS}
                 self.found |= describe_lists(spec, lists, held=[], for_an_admin=True)
             finally:
                 self.found["refused"] = self._refusals.as_json(server.label)

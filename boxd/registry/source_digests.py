@@ -4,9 +4,11 @@ A server's source is its project, less all that the server itself can write. An 
 the catalog lists the server again, and the pins accept its tools without approval.
 """
 
+import asyncio
 import hashlib
 import os
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -125,10 +127,13 @@ class SourceDigests:
     def __init__(self, servers: Servers) -> None:
         self._servers = servers
         self._cache: dict[str, _CachedDigest] = {}
+        # Held while a server is planned, so that those who ask together plan it once.
+        self._planning: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     def forget(self, server: str) -> None:
         """Forget where a server's source is, since its spec may now name another project."""
         self._cache.pop(server, None)
+        self._planning.pop(server, None)
 
     async def digest_for_start(self, server: str, plan: Plan) -> str | None:
         """Compute the digest of what a process with that plan is about to be started from. It is never a cached one."""
@@ -142,7 +147,11 @@ class SourceDigests:
         """The digest of each server's source. A server that has no source, or an unreadable one, is left out."""
         by_server = {}
         for server in servers:
-            by_server[server] = self._cache.get(server) or await self._find_source(server)
+            cached = self._cache.get(server)
+            if cached is None:
+                async with self._planning[server]:
+                    cached = self._cache.get(server) or await self._find_source(server)
+            by_server[server] = cached
 
         due = [cached for cached in by_server.values() if cached.is_due]
         if due:

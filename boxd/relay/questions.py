@@ -5,10 +5,10 @@ server may be working on belong to one conversation. Otherwise it is refused, si
 """
 
 import itertools
+import time
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
-from boxd import clock
 from boxd.protocol.messages import (
     METHOD_NOT_FOUND,
     Message,
@@ -77,7 +77,9 @@ class Questions:
         """Route a question. `open_requests` has the methods of each client's open requests."""
         clients = [client for client, methods in open_requests.items() if any(map(_may_ask, methods))]
         conversations = {self._conversation_of(client) for client in clients}
-        conversations.update(each.conversation for each in self._cancelled.values() if clock.now() < each.forgotten_at)
+        conversations.update(
+            each.conversation for each in self._cancelled.values() if time.monotonic() < each.forgotten_at
+        )
         if len(conversations) > 1:
             return _refusal(question, _INTERNAL_ERROR, _SEVERAL_COULD_BE_MEANT)
         if not clients or clients[-1] not in self._conversations:
@@ -109,11 +111,11 @@ class Questions:
         if not _may_ask(method):
             return
         seconds = _CANCELLED_WAIT_SEC if self._open.get(client) else _CANCELLED_WORK_SEC
-        cancelled = _CancelledRequest(self._conversation_of(client), clock.now() + seconds)
+        cancelled = _CancelledRequest(self._conversation_of(client), time.monotonic() + seconds)
         if len(self._cancelled) >= _MAX_CANCELLED:
             # What is forgotten early could be anyone's, so the new record is of no conversation that there is.
             del self._cancelled[next(iter(self._cancelled))]
-            cancelled = _CancelledRequest(object(), clock.now() + _CANCELLED_WORK_SEC)
+            cancelled = _CancelledRequest(object(), time.monotonic() + _CANCELLED_WORK_SEC)
         self._cancelled[server_id] = cancelled
 
     def note_late_reply(self, reply: Message) -> None:

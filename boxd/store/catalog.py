@@ -1,7 +1,6 @@
 """What the catalog keeps: the lists of stopped servers, the pinned definitions, and the names that it has given."""
 
 import json
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ from boxd.store.memory_table import MemoryTable
 Items = list[dict[str, Any]]
 
 LISTING_VALUE_COLUMNS = ("items", "source")
-PIN_VALUE_COLUMNS = ("tools", "state")
+PIN_VALUE_COLUMNS = ("tools", "state", "instructions")
 
 # Stands in a list's key for all the agents that have no lists of their own. The methods below write it None.
 _EVERYONE = ""
@@ -20,9 +19,14 @@ _EVERYONE = ""
 class KeptList:
     """One of a server's lists, as a process gave it."""
 
-    items: Items
+    # A JSON array of its items.
+    text: str
     # The digest of the source that the process was started from.
     source: str | None
+
+    @property
+    def items(self) -> Items:
+        return list(json.loads(self.text))
 
 
 @dataclass(frozen=True)
@@ -47,15 +51,22 @@ class CatalogTables:
         values = self._listings.get((server, agent or _EVERYONE, kind))
         if values is None:
             return None
-        items, source = values
-        return KeptList(json.loads(items), source)
+        return KeptList(*values)
 
     def listed_agents(self, server: str) -> set[str | None]:
         """The agents for which any list of the server is kept."""
         return {agent or None for _, agent, _ in self._listings.group(server)}
 
+    def servers_listed_by_agent(self) -> dict[str, set[str]]:
+        """For each agent that has lists of its own, the servers that those are of."""
+        servers: dict[str, set[str]] = {}
+        for (server, agent, _), _ in self._listings.rows():
+            if agent != _EVERYONE:
+                servers.setdefault(agent, set()).add(server)
+        return servers
+
     def put_listing(self, server: str, agent: str | None, kind: str, kept: KeptList) -> None:
-        self._listings.put((server, agent or _EVERYONE, kind), (json.dumps(kept.items), kept.source))
+        self._listings.put((server, agent or _EVERYONE, kind), (kept.text, kept.source))
 
     def drop_listing(self, server: str, agent: str | None, kind: str) -> None:
         self._listings.delete((server, agent or _EVERYONE, kind))
@@ -80,7 +91,7 @@ class CatalogTables:
         values = self._pins.get((server,))
         if values is None:
             return []
-        tools, _ = values
+        tools, _, _ = values
         return list(json.loads(tools))
 
     def pin_state(self, server: str) -> dict[str, Any] | None:
@@ -88,15 +99,28 @@ class CatalogTables:
         values = self._pins.get((server,))
         if values is None:
             return None
-        _, state = values
+        _, state, _ = values
         return json.loads(state) if state else None
 
     def servers_without_pin_state(self) -> list[str]:
         """The servers whose pins are older than schema 4."""
-        return [server for (server,), (_, state) in self._pins.rows() if state is None]
+        return [server for (server,), (_, state, _) in self._pins.rows() if state is None]
 
     def put_pins(self, server: str, tools: Items, state: dict[str, Any]) -> None:
-        self._pins.put((server,), (json.dumps(tools), json.dumps(state)))
+        self._pins.put((server,), (json.dumps(tools), json.dumps(state), self.instruction_pins(server)))
+
+    def instruction_pins(self, server: str) -> str | None:
+        """The JSON that says which of the server's instructions are accepted, and which are held back."""
+        values = self._pins.get((server,))
+        if values is None:
+            return None
+        _, _, instructions = values
+        return str(instructions) if instructions else None
+
+    def put_instruction_pins(self, server: str, instructions: str) -> None:
+        tools, state, stored = self._pins.get((server,)) or ("[]", "{}", None)
+        if instructions != stored:
+            self._pins.put((server,), (tools, state, instructions))
 
     def drop_pins(self, server: str) -> None:
         self._pins.delete((server,))
@@ -120,8 +144,3 @@ class CatalogTables:
         self._listings.delete_group(server)
         self._agent_homes.delete_group(server)
         self.drop_pins(server)
-
-    def forget_agent(self, agent: str, servers: Collection[str]) -> None:
-        for server in servers:
-            self.drop_listings(server, agent)
-            self._agent_homes.delete((server, agent))

@@ -1,11 +1,15 @@
 """Converts tools and results to a provider's format, and checks them against that provider's rules."""
 
+import asyncio
 import json
 
 from boxd.catalog.calling import as_tool_result
-from boxd.catalog.catalog import CatalogEntry, Offer
+from boxd.catalog.contents import ListContents
+from boxd.catalog.entry_texts import EntryTexts
 from boxd.catalog.formats import FORMATS
 from boxd.catalog.formats.base import ToolCall
+from boxd.catalog.kinds import TOOLS
+from boxd.catalog.offers import CatalogEntry, Offer
 from boxd.catalog.rendering import render
 from tests.support.providers import check_result, check_tools
 
@@ -21,8 +25,15 @@ def entry(schema, name=NAME):
 
 def listed(provider, *entries):
     """Return the catalog of these tools in a provider's format."""
-    offer = Offer({each.name: each for each in entries})
-    return json.loads(render({"a": offer}, {"a": False}, (), provider))
+    tools = [each.definition | {"name": each.name} for each in entries]
+    offer = Offer(
+        "a", contents=ListContents(TOOLS, json.dumps(tools)), entries={each.name: each.name for each in entries}
+    )
+
+    async def whole_reply():
+        return b"".join([piece async for piece in render(EntryTexts(), {"a": offer}, (), provider)])
+
+    return json.loads(asyncio.run(whole_reply()))
 
 
 def schema_for(provider, schema):

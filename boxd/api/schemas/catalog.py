@@ -21,6 +21,7 @@ class ToolOriginJson(TypedDict):
     server: Annotated[str, about("The server that has it.")]
     tool: Annotated[str, about("The server's own name for it.")]
     trusted: Annotated[bool, about("Whether the server is trusted.")]
+    annotations: Annotated[ForeignJson, about("The hints that the server gives it, such as `destructiveHint`.")]
 
 
 class CatalogServerJson(TypedDict):

@@ -2,28 +2,34 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from mcp import types
 from mcp.server import Server
 from mcp.server.subscriptions import ListenHandler, PromptsListChanged, ResourcesListChanged, ToolsListChanged
-from mcp_types.methods import serialize_server_result
 
 from boxd import __version__
-from boxd.api.streamable.replies import Context, as_mcp_errors, make_forwarder, result_of
+from boxd.api.streamable.merged_insertions import Insertion, insert
+from boxd.api.streamable.merged_lists import UNCACHED, MergedList
+from boxd.api.streamable.merged_questions import InputRequiredError, MergedQuestions
+from boxd.api.streamable.replies import Context, as_mcp_errors, result_of
 from boxd.catalog import apps, calling
 from boxd.catalog.calling import CatalogCalls
-from boxd.catalog.catalog import Catalog, CatalogEntry, Offer, Selection
-from boxd.catalog.formats import FORMATS
+from boxd.catalog.catalog import Catalog, Selection
 from boxd.catalog.kinds import KINDS, PROMPTS, RESOURCES, TEMPLATES, TOOLS, ListKind
 from boxd.catalog.resources import Addresses, qualified
-from boxd.errors import HELD_TOOLS, BoxdError, NotFoundError, ToolHeldError
+from boxd.catalog.server_request import Audience
+from boxd.errors import HELD_TOOLS, BoxdError, InvalidRequestError, NotFoundError, ToolHeldError
 from boxd.protocol import versions
 from boxd.protocol.messages import METHOD_NOT_FOUND, Message, get_object
 from boxd.protocol.trace_context import context_of
 from boxd.relay.tool_guard import APPS, held_notice
+from boxd.tasks import Tasks
+
+T = TypeVar("T")
 
 _CHANGE_EVENTS = {"tools": ToolsListChanged, "prompts": PromptsListChanged, "resources": ResourcesListChanged}
 # Only these are passed on, since a server could take another key,
@@ -39,59 +45,66 @@ _FORWARDED_PARAMS = (
     "requestState",
     "_meta",
 )
-_UNCACHED = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
+_KINDS_WITH_URIS = (RESOURCES, TEMPLATES, TOOLS)
+_MAX_HELD_NOTICES = 100
 
 
 class _MergedRequest:
     """One request to the merged server. Its methods give the result for each kind of request."""
 
-    def __init__(self, catalog: Catalog, calls: CatalogCalls, context: Context) -> None:
+    def __init__(self, catalog: Catalog, calls: CatalogCalls, questions: MergedQuestions, context: Context) -> None:
         assert context.request
         self._catalog = catalog
         self._calls = calls
+        self._questions = questions
         self._context = context
+        self._request = context.request
         self._selection: Selection = context.request.state.selection
         self._params = {key: value for key, value in (context.params or {}).items() if key in _FORWARDED_PARAMS}
+
+    async def discover(self, capabilities: types.ServerCapabilities) -> Message:
+        """Answer `server/discover`."""
+        result: Message = UNCACHED | {
+            "supportedVersions": [versions.MODERN],
+            "capabilities": capabilities.model_dump(by_alias=True, mode="json", exclude_none=True),
+        }
+        instructions = await self._catalog.instructions(self._selection)
+        return result | {"instructions": instructions} if instructions else result
 
     async def list_entries(self, kind: ListKind) -> Message:
         """Answer a request for a list, with all of it on one page."""
         offers = await self._catalog.offers(self._selection, kind)
-        items_by_server = {server: list(self._valid_entries(offer, kind)) for server, offer in offers.items()}
+        has_uris = kind.capability == "resources" or any(offer.pages for offer in offers.values())
+        merged = MergedList(
+            texts=self._catalog.texts,
+            kind=kind,
+            offers=offers,
+            addresses=await self._addresses() if has_uris else None,
+            protocol_version=self._context.protocol_version,
+            hosts_apps=self._hosts_apps(),
+        )
+        insert(self._request, Insertion(re.compile(rb'"%b":\[\]' % kind.key.encode()), merged.pieces()))
 
-        # Two servers may have the same URI, so each URI is replaced by an address that tells whose it is.
-        is_of_resources = kind.capability == "resources"
-        has_uris = is_of_resources or any(offer.pages for offer in offers.values())
-        addresses = await self._addresses() if has_uris else None
-        items = []
-        for server, own_items in items_by_server.items():
-            for item in own_items:
-                if addresses is None:
-                    items.append(item)
-                elif is_of_resources:
-                    items.append(item | {kind.identity: addresses.address(server, item[kind.identity])})
-                else:
-                    items.append(_with_page_address(item, server, addresses))
-
-        page: Message = _UNCACHED | {kind.key: items}
+        page: Message = UNCACHED | {kind.key: []}
         notices = [held_notice(server, offer.held) for server, offer in offers.items() if offer.held]
         if notices:
-            page["_meta"] = {HELD_TOOLS: notices}
+            page["_meta"] = {HELD_TOOLS: notices[:_MAX_HELD_NOTICES]}
         return page
 
     async def call_tool(self) -> Message:
         """Answer `tools/call`."""
-        name = self._name_in_the_catalog(self._params["name"])
-        on_event = make_forwarder(self._context)
+        name = await self._name_in_the_catalog(self._params["name"])
+        call = partial(
+            self._calls.call_tool,
+            self._selection,
+            name,
+            lambda _: self._params,
+            hosts_apps=self._hosts_apps(),
+            context=context_of(self._params),
+        )
         try:
-            server, reply = await self._calls.call_tool(
-                self._selection,
-                name,
-                lambda _: self._params,
-                on_event,
-                hosts_apps=self._hosts_apps(),
-                context=context_of(self._params),
-            )
-        except (NotFoundError, ToolHeldError):
+            server, reply = await self._run(call)
+        except (InvalidRequestError, NotFoundError, ToolHeldError):
             raise
         except BoxdError as error:
             # As a result, the failure reaches the model, which can then go on without the tool.
@@ -101,7 +114,7 @@ class _MergedRequest:
         result = result_of(reply)
         if self._context.protocol_version != versions.MODERN:
             result = calling.as_tool_result(reply)
-        self._readdress_links(server, result)
+        await self._readdress_links(server, result)
         return result
 
     async def get_prompt(self) -> Message:
@@ -112,7 +125,7 @@ class _MergedRequest:
     async def read_resource(self) -> Message:
         """Answer `resources/read`."""
         address = self._params["uri"]
-        addresses = await self._addresses()
+        addresses = await self._addresses([address])
         server, uri = addresses.resolve(address)
         result = result_of(await self._ask(server, {"uri": uri}))
         if address != uri:
@@ -130,7 +143,7 @@ class _MergedRequest:
             server, own_name = await self._catalog.owner(self._selection, PROMPTS, reference["name"])
         else:
             key = "uri"
-            addresses = await self._addresses()
+            addresses = await self._addresses([reference["uri"]])
             server, own_name = addresses.resolve(reference["uri"])
         reply = await self._ask(server, {"ref": reference | {key: own_name}})
         if get_object(reply, "error").get("code") == METHOD_NOT_FOUND:
@@ -145,20 +158,26 @@ class _MergedRequest:
     async def _ask(self, server: str, changes: Message) -> Message:
         """Send the request on to a server, with these of its parameters replaced, and return the reply."""
         method = self._context.method
-        on_event = make_forwarder(self._context)
-        return await self._calls.ask(server, self._selection.caller, method, self._params | changes, on_event)
+        return await self._run(partial(self._calls.ask, server, self._selection.caller, method, self._params | changes))
 
-    async def _addresses(self) -> Addresses:
-        asked = (self._catalog.offers(self._selection, kind) for kind in (RESOURCES, TEMPLATES, TOOLS))
-        return Addresses(*await asyncio.gather(*asked))
+    async def _run(self, work: Callable[[Audience], Coroutine[Any, Any, T]]) -> T:
+        return await self._questions.run(self._context, self._selection, work)
 
-    def _readdress_links(self, server: str, result: Message) -> None:
+    async def _addresses(self, only: Collection[str] | None = None) -> Addresses:
+        resources, templates, tools = await asyncio.gather(
+            *(self._catalog.offers(self._selection, kind) for kind in _KINDS_WITH_URIS)
+        )
+        return await Addresses.of(resources, templates, tools, only)
+
+    async def _readdress_links(self, server: str, result: Message) -> None:
         """Give each resource link in a tool's result the address by which the client can read it."""
         links = [block for block in _objects_in(result, "content") if block.get("type") == "resource_link"]
         if not links:
             return
-        known = (self._catalog.cached_offers(self._selection, kind) for kind in (RESOURCES, TEMPLATES, TOOLS))
-        addresses = Addresses(*known)
+        resources, templates, tools = [
+            await self._catalog.cached_offers(self._selection, kind) for kind in _KINDS_WITH_URIS
+        ]
+        addresses = await Addresses.of(resources, templates, tools, {str(link.get("uri")) for link in links})
         for link in links:
             link["uri"] = addresses.address(server, str(link.get("uri")))
 
@@ -167,7 +186,7 @@ class _MergedRequest:
         capabilities = self._context.session.client_capabilities
         return bool(capabilities and APPS in (capabilities.extensions or {}))
 
-    def _name_in_the_catalog(self, name: str) -> str:
+    async def _name_in_the_catalog(self, name: str) -> str:
         """Return the catalog's name for the tool that a client calls.
 
         An app's page calls a tool by its server's own name. That is accepted if just one server with pages has it.
@@ -175,22 +194,16 @@ class _MergedRequest:
         if name.startswith("mcp__") or not self._hosts_apps():
             return name
 
-        matches: list[CatalogEntry] = []
-        for offer in self._catalog.cached_offers(self._selection, TOOLS).values():
+        offers = await self._catalog.cached_offers(self._selection, TOOLS)
+        matches = []
+        for offer in offers.values():
             if offer.pages:
                 entries = offer.entries | offer.for_apps
-                matches += [entry for entry in entries.values() if entry.definition["name"] == name]
-        if len(matches) == 1 and apps.is_visible_to("app", matches[0].definition):
-            return matches[0].name
-        return name
-
-    def _valid_entries(self, offer: Offer, kind: ListKind) -> Iterator[Message]:
-        """Yield the entries that are valid MCP. One that a client's SDK rejects would cost it the whole list."""
-        entries = offer.entries | offer.for_apps if self._hosts_apps() else offer.entries
-        for entry in entries.values():
-            page = self.fit_to_client(_UNCACHED | {kind.key: [_definition(entry, kind)]})
-            with contextlib.suppress(ValueError):
-                yield serialize_server_result(kind.method, self._context.protocol_version, page)[kind.key][0]
+                matches += [(offer, given) for given, own_name in entries.items() if own_name == name]
+        if len(matches) != 1:
+            return name
+        offer, given = matches[0]
+        return given if apps.is_visible_to("app", offer.entry(given).definition) else name
 
     def fit_to_client(self, result: Message) -> Message:
         """The result as the client's protocol version wants it, and without the name of the server behind it."""
@@ -204,20 +217,6 @@ def _objects_in(result: Message, key: str) -> list[Message]:
     """The objects in the list under `key`. A server may have put anything there."""
     items = result.get(key)
     return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
-
-
-def _definition(entry: CatalogEntry, kind: ListKind) -> Message:
-    """Return an entry as the merged server lists it: under the catalog's name, and with its server in `_meta`."""
-    if kind is TOOLS:
-        return FORMATS["mcp"].tool_definition(entry)
-    meta = get_object(entry.definition, "_meta") | {"boxd/server": entry.server}
-    return entry.definition | {kind.identity: entry.name, "_meta": meta}
-
-
-def _with_page_address(tool: Message, server: str, addresses: Addresses) -> Message:
-    """Return the tool with the URI of its app's page, if it has one, replaced by the page's address."""
-    page = apps.page_of(tool)
-    return apps.with_page(tool, addresses.address(server, page)) if page else tool
 
 
 class _ListChangeBus:
@@ -236,16 +235,31 @@ class _ListChangeBus:
 
 def make_server(catalog: Catalog, calls: CatalogCalls) -> Server[Any]:
     """An MCP server that answers from the catalog. The HTTP request's `state.selection` says from which part."""
+    tasks = Tasks()
+    questions = MergedQuestions(tasks)
+
+    @contextlib.asynccontextmanager
+    async def lifespan(server: Server[Any]) -> AsyncIterator[Message]:
+        try:
+            yield {}
+        finally:
+            await tasks.close()
+
     # With no way to look up a tool's schema, the SDK would list every tool before each call to check its headers.
-    server: Server[Any] = Server("boxd", version=__version__, get_tool_input_schema=lambda name: None)
+    server: Server[Any] = Server(
+        "boxd", version=__version__, lifespan=lifespan, get_tool_input_schema=lambda name: None
+    )
     # Its tracing would send tools' names and unmasked errors to whatever collector the host is set up for.
     server.middleware.clear()
 
     def add(method: str, params_type: type[Any], answer: Callable[[_MergedRequest], Awaitable[Message]]) -> None:
         async def handle(context: Context, params: object) -> Message:
             with as_mcp_errors():
-                request = _MergedRequest(catalog, calls, context)
-                return request.fit_to_client(await answer(request))
+                request = _MergedRequest(catalog, calls, questions, context)
+                try:
+                    return request.fit_to_client(await answer(request))
+                except InputRequiredError as questions_first:
+                    return questions_first.result
 
         server.add_request_handler(method, params_type, handle)
 
@@ -258,6 +272,8 @@ def make_server(catalog: Catalog, calls: CatalogCalls) -> Server[Any]:
     server.add_request_handler(
         versions.LISTEN,
         types.SubscriptionsListenRequestParams,
-        lambda ctx, params: _MergedRequest(catalog, calls, ctx).listen(params),
+        lambda ctx, params: _MergedRequest(catalog, calls, questions, ctx).listen(params),
     )
+    capabilities = server.get_capabilities(protocol_version=versions.MODERN)
+    add("server/discover", types.RequestParams, partial(_MergedRequest.discover, capabilities=capabilities))
     return server

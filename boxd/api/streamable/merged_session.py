@@ -1,6 +1,7 @@
 """A session with the merged server, for a client before MCP 2026-07-28. The SDK's server answers its messages."""
 
 import asyncio
+import contextlib
 from typing import Any
 
 import anyio
@@ -13,6 +14,8 @@ from starlette.requests import Request
 
 from boxd.api.streamable.transport import SessionTransport
 from boxd.catalog.catalog import Catalog, Selection
+from boxd.catalog.pacing import Pace
+from boxd.errors import NotFoundError
 from boxd.protocol.messages import dump, notification
 from boxd.tasks import first_of
 
@@ -20,25 +23,28 @@ from boxd.tasks import first_of
 async def serve_session(
     server: Server[Any], catalog: Catalog, selection: Selection, opening: Request, transport: SessionTransport
 ) -> None:
-    """Serve the session until it ends. The handlers find the selection in `opening`, its first HTTP request."""
+    """Serve the session until it ends."""
     to_server, server_input = anyio.create_memory_object_stream[SessionMessage | Exception]()
     server_output, from_server = anyio.create_memory_object_stream[SessionMessage]()
     changes = NotificationOptions(prompts_changed=True, resources_changed=True, tools_changed=True)
     options = server.create_initialization_options(changes)
+    # The agent may be removed during the wait, which each of the session's requests is then told.
+    with contextlib.suppress(NotFoundError):
+        options.instructions = await catalog.instructions(selection)
     with to_server, server_input, server_output, from_server:
         await first_of(
             serve_loop(server, server_input, server_output, lifespan_state={}, init_options=options),
-            _pass_to_server(transport, to_server, opening),
+            _pass_to_server(transport, to_server),
             _pass_to_client(from_server, transport),
             _announce_changes(catalog, selection, transport),
         )
 
 
 async def _pass_to_server(
-    transport: SessionTransport, to_server: MemoryObjectSendStream[SessionMessage | Exception], opening: Request
+    transport: SessionTransport, to_server: MemoryObjectSendStream[SessionMessage | Exception]
 ) -> None:
     while post := await transport.receive():
-        await to_server.send(SessionMessage(post.message, ServerMessageMetadata(request_context=opening)))
+        await to_server.send(SessionMessage(post.message, ServerMessageMetadata(request_context=post.request)))
 
 
 async def _pass_to_client(from_server: MemoryObjectReceiveStream[SessionMessage], transport: SessionTransport) -> None:
@@ -62,11 +68,14 @@ async def _announce_changes(catalog: Catalog, selection: Selection, transport: S
         any_changed.set()
 
     stop_watching = catalog.watch(selection, note)
+    pace = Pace()
     try:
         while True:
             await any_changed.wait()
             any_changed.clear()
             while changed:
+                # One edit can wake hundreds of sessions at once.
+                await pace.step()
                 await transport.send(dump(notification(f"notifications/{changed.pop()}/list_changed")), None)
     finally:
         stop_watching()

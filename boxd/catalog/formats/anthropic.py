@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from boxd.catalog.catalog import CatalogEntry
 from boxd.catalog.formats.base import Format, ToolCall
 from boxd.catalog.formats.content import ResultPart, result_parts
 from boxd.catalog.formats.media import GIF, JPEG, PDF, PNG, WEBP, ResultLimits
 from boxd.catalog.formats.schemas import ArgumentNameRule
+from boxd.catalog.offers import CatalogEntry
 from boxd.protocol.messages import Message
 
 # Several platforms serve Claude, and where their limits differ these are the lowest.

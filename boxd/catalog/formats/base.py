@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
-from boxd.catalog.catalog import CatalogEntry
 from boxd.catalog.formats.schemas import ArgumentNameRule, portable_schema, substitute_names
+from boxd.catalog.offers import CatalogEntry
 from boxd.errors import InvalidArgumentsError, InvalidRequestError
 from boxd.protocol.messages import Message
 
@@ -29,16 +29,14 @@ class Format(ABC):
     example_call: ClassVar[str]
     # How many tools the provider accepts in one request, if it has a limit.
     max_tools: ClassVar[int | None] = None
+    # What stands before and after the JSON texts of the tools, in a list that has any.
+    list_brackets: ClassVar[tuple[str, str]] = ("[", "]")
     # The provider's rule for the names of arguments, if it has one.
     argument_name_rule: ClassVar[ArgumentNameRule | None] = None
 
     @abstractmethod
     def tool_definition(self, entry: CatalogEntry) -> Message:
         """Return the definition of a tool as the provider expects it."""
-
-    def tool_list_json(self, joined: str) -> str:
-        """Return the JSON text of a whole tool list, given the JSON texts of its tools joined by commas."""
-        return f"[{joined}]"
 
     @abstractmethod
     def parse_call(self, body: Message) -> ToolCall:

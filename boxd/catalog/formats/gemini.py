@@ -4,12 +4,12 @@ import contextlib
 import json
 import math
 
-from boxd.catalog.catalog import CatalogEntry
 from boxd.catalog.formats.base import Format, ToolCall
 from boxd.catalog.formats.content import join_text, replace_lone_surrogates, result_parts
 from boxd.catalog.formats.media import JPEG, PDF, PNG, WEBP, Media, ResultLimits
 from boxd.catalog.formats.openapi import allowed_properties, to_openapi
 from boxd.catalog.formats.schemas import ArgumentNameRule
+from boxd.catalog.offers import CatalogEntry
 from boxd.protocol.messages import Message, get_object
 
 # Gemini accepts audio in a prompt, but not in a function's response. A request with inline data has at most 20 MB.
@@ -25,14 +25,10 @@ class GeminiFormat(Format):
 
     example_call = '{"functionCall": {"name": "mcp__time__now", "args": {}}}'
     max_tools = 512
+    list_brackets = ('[{"functionDeclarations":[', "]}]")
 
     def tool_definition(self, entry: CatalogEntry) -> Message:
         return self._name_and_description(entry) | {"parametersJsonSchema": self._input_schema(entry)}
-
-    def tool_list_json(self, joined: str) -> str:
-        if not joined:
-            return "[]"
-        return f'[{{"functionDeclarations":[{joined}]}}]'
 
     def parse_call(self, body: Message) -> ToolCall:
         # The body is either a part that holds the call, in one of two spellings, or the call itself.

@@ -2,9 +2,9 @@
 
 import json
 
-from boxd.catalog.catalog import CatalogEntry
 from boxd.catalog.formats.base import Format, ToolCall
 from boxd.catalog.formats.content import TOO_DEEP_NOTE
+from boxd.catalog.offers import CatalogEntry
 from boxd.protocol.messages import Message, get_object
 
 _KEYS_OF_A_CALL = {"name", "arguments", "_meta"}

@@ -3,10 +3,10 @@
 Neither has a flag for a failed call, so the text of such a result starts with "Error:".
 """
 
-from boxd.catalog.catalog import CatalogEntry
 from boxd.catalog.formats.base import Format, ToolCall
 from boxd.catalog.formats.content import ResultPart, join_text, result_parts
 from boxd.catalog.formats.media import GIF, JPEG, PDF, PNG, WEBP, Media, ResultLimits
+from boxd.catalog.offers import CatalogEntry
 from boxd.protocol.messages import Message, get_object
 
 _ERROR_MARK = "Error:"

@@ -26,6 +26,10 @@ _KEYWORDS_ACCEPTING_BOOLEANS = ("additionalProperties", "unevaluatedProperties",
 _MAX_URI_CHARS = 2000
 # No list is long enough to need more, and `int` raises an error for a very long number.
 _MAX_INDEX_DIGITS = 9
+# The bounds on the copies of targets, in characters of JSON. A value that is no string counts as `_VALUE_SIZE`.
+_MAX_GROWTH = 4
+_ALWAYS_ALLOWED_SIZE = 100_000
+_VALUE_SIZE = 8
 
 
 @dataclass(frozen=True)
@@ -158,23 +162,29 @@ class _PointerWriter:
         self._pointers: dict[Location, str] = {}
         # The targets that are still to be copied, by the name that each gets in `$defs`.
         self._pending_copies: dict[str, Location] = {}
+        # Roughly how many characters of JSON have been written.
+        self._size = 0
 
     def write(self) -> Message:
         written: Message = self._write_value(self._new_root)
+        max_size = _MAX_GROWTH * self._size + _ALWAYS_ALLOWED_SIZE
 
         # A copy can have references of its own, which can call for more copies.
         while self._pending_copies:
             name, location = self._pending_copies.popitem()
-            copy = self._write_value(self._document.schema_at(location))
+            # Targets that lie inside each other are copied once for each, so past a bound a copy allows anything.
+            copy = self._write_value(self._document.schema_at(location)) if self._size <= max_size else {}
             written.setdefault("$defs", {})[name] = copy
         return written
 
     def _write_value(self, value: object) -> Any:
+        self._size += len(value) if isinstance(value, str) else _VALUE_SIZE
         if isinstance(value, list):
             return [self._write_value(item) for item in value]
         if not isinstance(value, dict):
             return value
 
+        self._size += sum(map(len, value))
         written = {key: self._write_value(item) for key, item in value.items()}
         if isinstance(written.get("$ref"), SchemaReference):
             location = self._document.locate(written.pop("$ref"))

@@ -50,7 +50,7 @@ async def test_a_list_that_is_read_again_unchanged_keeps_its_offer_and_tells_nob
 
     await asyncio.sleep(1)
     await rig.reload(limits={"list_cache_sec": 0.5})
-    assert (await offers(rig))["a"] is before["a"]
+    assert (await offers(rig))["a"].entries is before["a"].entries
     assert [request["method"] for request in rig.backend.running[0].received].count("tools/list") == 2
     assert told == []
 

@@ -1,0 +1,122 @@
+"""What reaches an agent's endpoint of its servers' instructions, questions and tools, with the SDK's own client."""
+
+import contextlib
+import json
+
+import anyio
+import httpx2
+import pytest
+from mcp import Client, MCPError, types
+from mcp.client.streamable_http import streamable_http_client
+
+from boxd.protocol.versions import CAPABILITIES_KEY, ENVELOPE, MODERN
+from tests.support.harness import PATIENCE_SEC, PROBE, bubblewrap_only
+from tests.support.stage import over_tcp, said
+
+pytestmark = [bubblewrap_only, pytest.mark.anyio, pytest.mark.backend_independent]
+
+MODES = ["legacy", MODERN]
+ADA = {"action": "accept", "content": {"name": "Ada"}}
+
+
+@pytest.fixture(scope="module")
+def token(module_daemon):
+    return module_daemon.request("POST", "/v1/tokens", {"name": "platform", "scope": "use"})["token"]
+
+
+@pytest.fixture
+def add(daemon):
+    """Adds a server, and an agent of the same name that has only that server."""
+
+    def added(era, **binding):
+        project = daemon.project({"server.py": PROBE.with_name("inquiring.py").read_text()})
+        name = daemon.add({"command": "python3", "args": ["server.py", era], "box": {"host_path": str(project)}})
+        daemon.request("PUT", f"/v1/agents/{name}", {"servers": {name: binding}})
+        return name
+
+    return added
+
+
+@pytest.fixture
+def connect(daemon, token):
+    @contextlib.asynccontextmanager
+    async def connected(agent, mode, asked=None):
+        """With a list as `asked`, the client answers questions, and adds each to the list."""
+
+        async def answer(context, params):
+            asked.append(params.message)
+            return types.ElicitResult(**ADA)
+
+        async with over_tcp(daemon, token, httpx2.AsyncClient) as http:
+            transport = streamable_http_client(f"http://{daemon.tcp}/v1/agents/{agent}/mcp", http_client=http)
+            options = {} if asked is None else {"elicitation_callback": answer}
+            async with Client(transport, mode="auto" if mode == MODERN else mode, **options) as client:
+                assert (client.protocol_version == MODERN) == (mode == MODERN)
+                yield client
+
+    return connected
+
+
+def named(server, tool):
+    return f"mcp__{server.replace('-', '_')}__{tool}"
+
+
+async def value(client, server, tool, **arguments):
+    return json.loads((await client.call_tool(named(server, tool), arguments)).content[0].text)
+
+
+@pytest.mark.parametrize("era", ["legacy", "modern"])
+async def test_a_client_of_either_era_gets_instructions_questions_and_only_its_agents_tools(daemon, add, connect, era):
+    add(era)
+    name = add(era, enabled_tools=["ask", "hold"], disabled_tools=["hold"])
+    for mode in MODES:
+        asked = []
+        async with connect(name, mode, asked) as client:
+            assert f'server="{name}"' in client.instructions
+            assert client.instructions.count(f"Ask the {era} way.") == 1
+            assert [tool.name for tool in (await client.list_tools()).tools] == [named(name, "ask")]
+            assert await value(client, name, "ask", question="Who?") == ADA
+            assert asked == ["Who?"]
+            with pytest.raises(MCPError, match="no tool named"):
+                await value(client, name, "holding")
+
+    origins = daemon.request("GET", f"/v1/tools?agent={name}&format=openai")["origins"]
+    assert [origin["annotations"] for origin in origins.values()] == [{"destructiveHint": True}]
+    call = {"name": named(name, "ask"), "arguments": {"question": "Who?"}}
+    assert "cannot" in said(daemon.request("POST", f"/v1/tools/call?agent={name}", call))
+
+
+async def test_a_question_that_could_be_meant_for_two_conversations_reaches_neither(add, connect):
+    name = add("legacy")
+    asked = []
+    async with connect(name, "legacy", asked) as first, connect(name, MODERN, asked) as second:
+        async with anyio.create_task_group() as holding:
+            holding.start_soon(value, first, name, "hold")
+            with anyio.fail_after(PATIENCE_SEC):
+                while not await value(second, name, "holding"):
+                    await anyio.sleep(0.02)
+
+            assert "several callers" in await value(second, name, "ask", question="Whose?")
+            assert await value(first, name, "ask", question="Mine?") == ADA
+            await value(second, name, "holding", release=True)
+    assert asked == ["Mine?"]
+
+
+async def test_only_the_caller_that_was_asked_can_answer_and_only_once(daemon, token, add):
+    name = add("legacy")
+    daemon.request("PUT", "/v1/agents/stranger", {"servers": {name: {}}})
+    tool = named(name, "ask")
+
+    async def call(agent, **params):
+        meta = ENVELOPE | {CAPABILITIES_KEY: {"elicitation": {}}}
+        params |= {"name": tool, "arguments": {"question": "Who?"}, "_meta": meta}
+        headers = {"Mcp-Protocol-Version": MODERN, "Mcp-Method": "tools/call", "Mcp-Name": tool}
+        async with over_tcp(daemon, token, httpx2.AsyncClient) as http:
+            body = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+            return (await http.post(f"http://{daemon.tcp}/v1/agents/{agent}/mcp", json=body, headers=headers)).json()
+
+    asking = (await call(name))["result"]
+    answers = {"requestState": asking["requestState"], "inputResponses": dict.fromkeys(asking["inputRequests"], ADA)}
+    assert "No request waits" in (await call("stranger", **answers))["error"]["message"]
+    assert said((await call(name, **answers))["result"]) == ADA
+    assert "No request waits" in (await call(name, **answers))["error"]["message"]
