@@ -89,16 +89,19 @@ async def test_a_client_of_either_era_gets_instructions_questions_and_only_its_a
 async def test_a_question_that_could_be_meant_for_two_conversations_reaches_neither(add, connect):
     name = add("legacy")
     asked = []
-    async with connect(name, "legacy", asked) as first, connect(name, MODERN, asked) as second:
-        async with anyio.create_task_group() as holding:
-            holding.start_soon(value, first, name, "hold")
-            with anyio.fail_after(PATIENCE_SEC):
-                while not await value(second, name, "holding"):
-                    await anyio.sleep(0.02)
+    async with (
+        connect(name, "legacy", asked) as first,
+        connect(name, MODERN, asked) as second,
+        anyio.create_task_group() as holding,
+    ):
+        holding.start_soon(value, first, name, "hold")
+        with anyio.fail_after(PATIENCE_SEC):
+            while not await value(second, name, "holding"):
+                await anyio.sleep(0.02)
 
-            assert "several callers" in await value(second, name, "ask", question="Whose?")
-            assert await value(first, name, "ask", question="Mine?") == ADA
-            await value(second, name, "holding", release=True)
+        assert "several callers" in await value(second, name, "ask", question="Whose?")
+        assert await value(first, name, "ask", question="Mine?") == ADA
+        await value(second, name, "holding", release=True)
     assert asked == ["Mine?"]
 
 
