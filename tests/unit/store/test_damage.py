@@ -50,7 +50,7 @@ async def filled(path):
             await store.put_agent(name, AgentSpec.model_validate(agent))
             await store.put_secret(name, f"value-{name}")
             await store.add_token(Token(name, "metrics" if name == "a" else "use", 1.0), f"token-{name}")
-            store.catalog.put_listing(name, None, "tools", KeptList([{"name": f"listed-{name}"}], None))
+            store.catalog.put_listing(name, None, "tools", KeptList(f'[{{"name": "listed-{name}"}}]', None))
             store.catalog.put_pins(name, [{"tool": {"name": f"pinned-{name}"}}], {"updates": 0})
     return path
 

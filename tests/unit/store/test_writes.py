@@ -18,7 +18,7 @@ from boxd.tasks import in_background
 pytestmark = pytest.mark.anyio
 
 SPEC = ServerSpec(command="server")
-LISTING = KeptList([{"name": "add"}], None)
+LISTING = KeptList('[{"name": "add"}]', None)
 
 
 @pytest.fixture
