@@ -14,6 +14,7 @@ from boxd.backends.docker import read_only, seccomp
 from boxd.backends.docker.cgroup_access import CgroupAccess
 from boxd.backends.docker.cgroup_ways import CgroupWays
 from boxd.backends.docker.container_config import HELPER_LABEL, HOME_LABEL, BindMount, ContainerConfig, session_config
+from boxd.backends.docker.disk_meter import DiskMeter
 from boxd.backends.docker.engine import Engine, EngineRefusedError
 from boxd.backends.docker.helper import SessionHelper
 from boxd.backends.docker.images import DockerImages
@@ -64,7 +65,10 @@ class DockerBackend:
         self.images = DockerImages(self._engine, config, self._check_engine_once)
         builder = PackageBuilder(self._engine, self._helper, self._directory, home.id, self._network_for)
         self.package_images = DockerPackageImages(self._engine, builder, home.id)
-        self.storage = LocalStorage(home.state, self._hand_over, any_user=True)
+        homes = home.state / "homes"
+        self._meter = DiskMeter(one_shot_runner, self._helper.python_job, homes, self._directory / "meter")
+        measure_as_root = self._meter.measure if os.geteuid() != 0 else None
+        self.storage = LocalStorage(home.state, self._hand_over, any_user=True, measure_as_root=measure_as_root)
 
         # This is 0 until the engine has first been found healthy.
         self._host_cpus = 0
@@ -111,6 +115,7 @@ class DockerBackend:
         return await self.open(plan, image, files, egress)
 
     async def aclose(self) -> None:
+        await self._meter.close()
         await self._engine.retry_removals()
         self._engine.close()
 

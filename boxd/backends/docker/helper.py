@@ -35,7 +35,7 @@ class SessionHelper:
 
         `arguments` are those of `python -c`, and `gate_directory` becomes the program's working directory.
         """
-        python_job = await self._python_job(f"{container}-gate", arguments)
+        python_job = await self.python_job(f"{container}-gate", arguments)
         job = replace(
             python_job,
             capabilities=_GATE_CAPABILITIES,
@@ -50,7 +50,7 @@ class SessionHelper:
 
         No program of that container is asked for it, because a misplaced mount could have replaced the program.
         """
-        python_job = await self._python_job(f"{container}-mounts", [_PRINT_MOUNT_TABLE])
+        python_job = await self.python_job(f"{container}-mounts", [_PRINT_MOUNT_TABLE])
         job = replace(python_job, pid_mode=f"container:{container}")
 
         table = bytearray()
@@ -71,7 +71,7 @@ class SessionHelper:
             )
         return bytes(table)
 
-    async def _python_job(self, name: str, arguments: list[str]) -> OneShot:
+    async def python_job(self, name: str, arguments: list[str]) -> OneShot:
         """Describe a container that runs `python -c` with these arguments, and has no privileges."""
         python_copy = await self._python.ensure()
         return OneShot(
