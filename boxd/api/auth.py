@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from boxd.api.crowds import Crowd
 from boxd.api.http_connection import HTTP_CONNECTION
 from boxd.api.replies import error_response
 from boxd.api.request_tenants import find_tenant, uses_a_server
@@ -40,11 +41,16 @@ class Authenticator:
         self._sign_ins = services.sign_ins
         self._config = services.config
         self._monitor = services.monitor
+        self._arrivals = Crowd()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection = HTTPConnection(scope)
         try:
             token = self._admit(connection)
+            if not self._arrivals.lets_through():
+                await self._arrivals.wait(current_tenant.get())
+                # Its token may have been revoked meanwhile.
+                token = self._admit(connection)
             request = self._share_out(connection, token)
         except BoxdError as error:
             self._monitor.record_refusal(error.code, error.message, request=request_line(connection))
@@ -55,7 +61,7 @@ class Authenticator:
         await self._served_requests.serve(request, self._app, scope, receive, send)
 
     def _admit(self, connection: HTTPConnection) -> Token | None:
-        """Return the request's token, or None if it needs none. Raises if the request is refused."""
+        """Set the request's tenant, and return its token, or None if it needs none. Raises if it is refused."""
         client = connection.scope["client"]
         peer = client[0] if client else "unknown"
         audit.caller.set(peer)
@@ -78,16 +84,17 @@ class Authenticator:
             if token.scope == "metrics" and connection.scope["path"] != "/metrics":
                 raise ForbiddenError("This token can only read /metrics.", _USE_ANOTHER_TOKEN)
 
+        if token or is_on_unix_socket(connection):
+            current_tenant.set(find_tenant(connection, token, self._agents, is_admin=_is_admin(token)))
         return token
 
     def _share_out(self, connection: HTTPConnection, token: Token | None) -> ServedRequest:
-        """Put a request down to its tenant. Raises if the tenant may have no more connections."""
-        if token is None and not is_on_unix_socket(connection):
+        """Make room for a request in its tenant's share. Raises if the tenant may have no more connections."""
+        tenant = current_tenant.get()
+        if tenant == STRANGER:
             return ServedRequest(None)
 
-        is_admin = token is None or token.scope == "admin"
-        tenant = find_tenant(connection, token, self._agents, is_admin=is_admin)
-        current_tenant.set(tenant)
+        is_admin = _is_admin(token)
         is_agent = tenant.kind == "agent"
         is_operator = not is_agent and (is_admin or (token is not None and token.scope == "metrics"))
         is_for_mcp = _MCP_PATHS.fullmatch(connection.scope["path"]) is not None
@@ -178,6 +185,11 @@ def request_line(connection: HTTPConnection) -> str:
     method = connection.scope.get("method", "GET")
     path = connection.scope["path"][:_MAX_LOGGED_PATH_CHARS]
     return f"{method} {path}"
+
+
+def _is_admin(token: Token | None) -> bool:
+    """For a request that has a token, or else is on the Unix socket."""
+    return token is None or token.scope == "admin"
 
 
 def _is_websocket(connection: HTTPConnection) -> bool:

@@ -14,6 +14,7 @@ from typing import Any, cast
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from boxd.api.crowds import Crowd
 from boxd.api.http_connection import HTTP_CONNECTION, HttpConnection
 from boxd.api.waiting_room import WaitingRoom
 from boxd.api.websocket_asgi import AsgiWebSocket
@@ -23,6 +24,7 @@ from boxd.files import short_path
 from boxd.model.config import MEGABYTE, DaemonLimits, split_address
 from boxd.shares import within_open_files
 from boxd.tasks import Tasks
+from boxd.tenants import STRANGER
 
 HEADERS_TIMEOUT_SEC = 10
 # How long the requests that are still open have to end, once the server closes.
@@ -53,6 +55,7 @@ class WebServer:
         self._waiting_room = WaitingRoom(within_open_files(_MAX_WAITING_CONNECTIONS, _FILES_FOR_A_WAITING_CONNECTION))
         self._websockets: dict[WebSocketConnection, asyncio.Task[None]] = {}
         self._tasks = Tasks()
+        self._departures = Crowd()
         self._make_uvicorn_protocol = _uvicorn_http_protocol(app)
         config = uvicorn.Config(
             self._serve_request,
@@ -115,11 +118,30 @@ class WebServer:
 
         # A message over the limit fails alone, in the relay. Only one of twice that size closes the connection.
         max_bytes = 2 * self._limits.max_message_mb * MEGABYTE
-        websocket = WebSocketConnection(max_bytes, self._limits.client_timeout_sec)
+        websocket = _WebSocketInACrowd(max_bytes, self._limits.client_timeout_sec, self._departures, self._tasks)
         task = self._tasks.spawn(AsgiWebSocket(websocket, connection.peer).serve(self._app))
         self._websockets[websocket] = task
         task.add_done_callback(lambda _: self._websockets.pop(websocket))
         return websocket
+
+
+class _WebSocketInACrowd(WebSocketConnection):
+    """A WebSocket whose route hears of its end a little later if many end at once, as when their program exits."""
+
+    def __init__(self, max_message_bytes: int, client_timeout_sec: float, departures: Crowd, tasks: Tasks) -> None:
+        super().__init__(max_message_bytes, client_timeout_sec)
+        self._departures = departures
+        self._servers_tasks = tasks
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._departures.lets_through():
+            super().connection_lost(exc)
+        else:
+            self._servers_tasks.spawn(self._end_in_its_turn(exc))
+
+    async def _end_in_its_turn(self, error: Exception | None) -> None:
+        await self._departures.wait(STRANGER)
+        super().connection_lost(error)
 
 
 class _UvicornWithoutSignals(uvicorn.Server):
