@@ -55,13 +55,13 @@ async def test_neither_the_same_list_nor_its_export_has_any_effect(rig, tmp_path
     client = await rig.open("a", "x")
     process = (await client.call())["process"]
     snapshot = rig.store.snapshot
-    audit = {file: file.read_bytes() for file in (tmp_path / "state/audit").glob("change*")}
-    assert b"agent_added" in b"".join(audit.values())
+    audit = await rig.services.monitor.audit.read(1000, "change")
+    assert b"agent_added" in b"".join(audit)
 
     for listed in (LIST, await export(rig), await export(rig, "*")):
         assert (await apply(rig, listed, prune=True)).changes == []
     assert rig.store.snapshot is snapshot
-    assert audit == {file: file.read_bytes() for file in audit}
+    assert audit == await rig.services.monitor.audit.read(1000, "change")
     assert (await client.call())["process"] == process
 
 
