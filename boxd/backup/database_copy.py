@@ -2,12 +2,23 @@
 
 import contextlib
 import sqlite3
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from boxd.errors import DiskFullError
 from boxd.store.database import DATABASE_NAME, Database, damaged_database_error
 from boxd.store.records import delete_records
 from boxd.store.removals import MARKERS_NAME, find_pending, marks_as_removed
+
+
+@dataclass
+class RestoredTokens:
+    """The names of a backup's tokens that the home does not have as valid ones."""
+
+    # The home has revoked these.
+    dropped: list[str] = field(default_factory=list)
+    # It has no record of these, so they are valid after the restore.
+    unknown: list[str] = field(default_factory=list)
 
 
 def copy_database(state: Path, target: Path) -> None:
@@ -27,30 +38,41 @@ def copy_database(state: Path, target: Path) -> None:
             database.commit(delete_records(database, kind, names))
 
 
-def drop_revoked_tokens(restored: Path, state: Path) -> list[str] | None:
-    """Delete from a restored database the tokens that this home has revoked, and give their names.
+def drop_unsafe_bindings(restored: Path) -> None:
+    """Delete the bindings whose environment is not a plain id. The id becomes a path, which a sandbox is given."""
+    with contextlib.closing(sqlite3.connect(restored)) as db, db:
+        db.execute("DELETE FROM bindings WHERE environment GLOB '*[^a-z0-9-]*'")
 
-    The result is None if the home has no database that can say which those are.
-    """
-    revoked = _revoked_digests(state)
+
+def drop_revoked_tokens(restored: Path, state: Path) -> RestoredTokens:
+    """Delete from a restored database the tokens that this home has revoked."""
+    revoked = _digests_in("revoked_tokens", state)
+    valid = _digests_in("tokens", state)
+    tokens = RestoredTokens()
     with contextlib.closing(sqlite3.connect(restored)) as db, db:
         db.text_factory = lambda text: text.decode(errors="replace")
-        dropped = []
         for digest, name, agent in db.execute("SELECT hash, name, agent FROM tokens ORDER BY name").fetchall():
-            if digest in (revoked or ()) or _was_removed_on_a_full_disk(state, name, agent):
+            if digest in revoked or _was_removed_on_a_full_disk(state, name, agent):
                 db.execute("DELETE FROM tokens WHERE hash = ?", (digest,))
-                dropped.append(name)
+                tokens.dropped.append(str(name))
+            elif digest not in valid:
+                tokens.unknown.append(str(name))
         # A later restore, of another backup, must know them too.
-        db.executemany("INSERT OR IGNORE INTO revoked_tokens VALUES (?)", [(digest,) for digest in revoked or ()])
-    return None if revoked is None else dropped
+        db.executemany("INSERT OR IGNORE INTO revoked_tokens VALUES (?)", [(digest,) for digest in revoked])
+    return tokens
 
 
-def _revoked_digests(state: Path) -> set[str] | None:
-    try:
-        with contextlib.closing(_open_existing(state / DATABASE_NAME)) as db:
-            return {digest for (digest,) in db.execute("SELECT hash FROM revoked_tokens")}
-    except (sqlite3.DatabaseError, UnicodeDecodeError):
-        return None
+def _digests_in(table: str, state: Path) -> set[str]:
+    """Read what can still be read of a table of the home's database, which may be missing or damaged."""
+    digests = set()
+    with (
+        contextlib.suppress(sqlite3.DatabaseError, UnicodeDecodeError),
+        contextlib.closing(_open_existing(state / DATABASE_NAME)) as db,
+    ):
+        db.text_factory = lambda text: text.decode(errors="replace")
+        for (digest,) in db.execute(f"SELECT hash FROM {table}"):
+            digests.add(digest)
+    return digests
 
 
 def _was_removed_on_a_full_disk(state: Path, token: str, agent: str | None) -> bool:

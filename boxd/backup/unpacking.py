@@ -19,6 +19,7 @@ from typing import IO, Any
 from boxd.backends import HOMES, TREES
 from boxd.backends.local import users, volume_files
 from boxd.backup import layout
+from boxd.backup.database_copy import drop_unsafe_bindings
 from boxd.errors import DamagedError, InvalidRequestError
 from boxd.policy import acl
 from boxd.store import DamagedRecord, Store
@@ -60,6 +61,7 @@ def unpack(backup: IO[bytes], name: str, target: Path) -> BackupContents:
         with contextlib.closing(Store(target / DATABASE_NAME)) as store:
             snapshot = store.snapshot
             damaged = store.damaged()
+        drop_unsafe_bindings(target / DATABASE_NAME)
     except DamagedError:
         raise _unusable_error(name, "its database cannot be read") from None
     except (gzip.BadGzipFile, zlib.error, tarfile.TarError, EOFError, ValueError, OverflowError) as error:
@@ -128,10 +130,8 @@ class _Unpacker:
         directory = self._target / name
         usual_path = f"{HOMES}/{directory.name}/{layout.FILES}"
         path = record.get("path") or usual_path
-        labels = record.get("labels")
-        has_labels = isinstance(labels, dict) and labels.keys().isdisjoint(("uid", "path"))
         # The second is where the HOMEs of an early release are. Any other path could cover a sandbox's own files.
-        if path not in (usual_path, f"{TREES}/{layout.FILES}") or not has_labels:
+        if path not in (usual_path, f"{TREES}/{layout.FILES}") or not _are_labels(record.get("labels")):
             raise ValueError(f"the record of {name} is not valid")
 
         volume_files.make_group_folder(directory.parent)
@@ -168,6 +168,13 @@ class _Unpacker:
             os.link(self._target / member.linkname, path)
         else:
             raise _unexpected(member)
+
+
+def _are_labels(value: object) -> bool:
+    # Labels are stored beside these two keys, and must not take their place.
+    if not isinstance(value, dict) or "uid" in value or "path" in value:
+        return False
+    return all(isinstance(label, str | None) for label in value.values())
 
 
 def _keep_readable(top: Path) -> None:

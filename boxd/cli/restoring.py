@@ -15,7 +15,7 @@ from typing import IO, Any
 from typer import Exit
 
 from boxd.backup import layout, swapping
-from boxd.backup.database_copy import drop_revoked_tokens
+from boxd.backup.database_copy import RestoredTokens, drop_revoked_tokens
 from boxd.backup.unpacking import BackupContents, unpack
 from boxd.backup.writing import write_backup
 from boxd.cli import output
@@ -93,19 +93,19 @@ def _become_the_daemons_user(home: Home) -> None:
     os.setuid(owner.st_uid)
 
 
-def _describe(contents: BackupContents, revoked_tokens: list[str] | None) -> None:
+def _describe(contents: BackupContents, tokens: RestoredTokens) -> None:
     output.note(
         f"The backup is from {output.format_time(contents.created_at)}. It has servers: {contents.servers}, agents: "
         f"{contents.agents}, secrets: {contents.secrets}, tokens: {contents.tokens}, kept HOMEs: {contents.homes}."
     )
     for record in contents.damaged:
         output.warning(f"In the backup: {record.error().message}")
-    if revoked_tokens:
-        output.note(f"These tokens were revoked since, and stay so: {output.one_line(', '.join(revoked_tokens))}.")
-    elif revoked_tokens is None and contents.tokens:
+    if tokens.dropped:
+        output.note(f"These tokens were revoked since, and stay so: {output.one_line(', '.join(tokens.dropped))}.")
+    if tokens.unknown:
         output.warning(
-            "No database here says which tokens were revoked since the backup, so those are valid again. "
-            "Look through `boxd token ls` afterwards."
+            f"Tokens of the backup that this home has no record of: {len(tokens.unknown)}. They will be valid, even if "
+            "they were revoked since. Look through `boxd token ls` afterwards."
         )
 
 

@@ -18,7 +18,7 @@ from boxd.backup.unpacking import unpack
 from boxd.backup.writing import save_backup
 from boxd.errors import DamagedError, DiskFullError
 from boxd.model.server import ServerSpec
-from boxd.store import Store, Token
+from boxd.store import Binding, Store, Token
 from boxd.store.database import Database
 
 pytestmark = pytest.mark.anyio
@@ -167,6 +167,14 @@ async def test_a_restore_that_is_interrupted_is_finished_later_and_keeps_what_it
     (kept,) = swapping.replaced_directories(state)
     assert [(each / HOME / "notes").read_text() for each in (state, kept)] == ["old", "new"]
     assert [list(snapshot_of(each).secrets) for each in (state, kept)] == [[], ["later"]]
+
+
+async def test_an_environment_that_is_a_path_is_not_restored(state, store, tmp_path):
+    await store.bindings.put(Binding("a", "request", "recipe", "image", "01-ab", 1.0))
+    await store.bindings.put(Binding("b", "request", "recipe", "image", "../../outside", 1.0))
+    restore(back_up(state)[1].read_bytes(), tmp_path / "new")
+    with contextlib.closing(Store(tmp_path / "new/boxd.db")) as restored:
+        assert restored.bindings.environments_for("recipe", "image") == ["01-ab"]
 
 
 async def test_an_older_schema_is_migrated(state, store, tmp_path):
