@@ -8,7 +8,7 @@ from mcp import MCPError
 from mcp.server import ServerRequestContext
 from mcp.types import INTERNAL_ERROR, Notification
 
-from boxd.catalog.calling import OnEvent
+from boxd.catalog.server_request import OnEvent
 from boxd.errors import BOXD_ERROR, BoxdError, InvalidRequestError, NotFoundError
 from boxd.protocol.messages import INVALID_PARAMS, Message, get_object
 

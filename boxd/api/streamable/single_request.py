@@ -109,8 +109,9 @@ class SingleRequest:
             listing = await self._listings.fetch(self._name, self._caller, TOOLS)
         except BoxdError:
             return
-        schemas = [tool.get("inputSchema") for tool in listing.items if tool["name"] == params.get("name")]
-        schema = schemas[0] if schemas else None
+        name = params.get("name")
+        tool = listing.contents.item(name) if isinstance(name, str) else None
+        schema = tool.get("inputSchema") if tool else None
         rejection = inbound.validate_mcp_param_headers(schema, get_object(params, "arguments"), self._request.headers)
         if rejection:
             raise MCPError(code=rejection.code, message=rejection.message)
