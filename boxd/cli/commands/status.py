@@ -120,7 +120,10 @@ def _describe_session(session: dict[str, Any]) -> str:
     elif session["agent"]:
         kind += f" of {session['agent']}"
     network = _describe_network(session["network"])
-    return f"({kind}, network {network}, {session['limits']['memory_mb']} MB, {session['image']})"
+    memory = f"{session['limits']['memory_mb']} MB"
+    if not session["private"]:
+        memory += " for each process"
+    return f"({kind}, network {network}, {memory}, {session['image']})"
 
 
 def _usage_cells(item: dict[str, Any]) -> list[str]:
