@@ -1,6 +1,6 @@
 """SQL statements, and the checksum with which each row is written.
 
-A migration that adds a column to a table, or changes its rows, must set their checksums to NULL.
+A migration that changes a table's rows, or adds a column that is not NULL in them, must set their checksums to NULL.
 """
 
 import zlib
@@ -51,7 +51,9 @@ def replace_row(table: str, columns: Sequence[str], values: Sequence[object]) ->
 def checksum_of(values: Iterable[object]) -> int:
     """Compute a row's checksum. It is stored, so what goes into it must never change."""
     checksum = 0
-    for value in values:
+    for column, value in enumerate(values):
+        if value is None:
+            continue
         if isinstance(value, str):
             written = value.encode(errors="surrogatepass")
         elif isinstance(value, int | float):
@@ -59,7 +61,7 @@ def checksum_of(values: Iterable[object]) -> int:
             written = repr(float(value)).encode()
         else:
             written = repr(value).encode()
-        checksum = zlib.crc32(b"\0", zlib.crc32(written, checksum))
+        checksum = zlib.crc32(b"\0%d\0" % column, zlib.crc32(written, checksum))
     return checksum
 
 

@@ -29,9 +29,10 @@ T = TypeVar("T")
 
 # How long to wait before a failed write in the background is tried again.
 _RETRY_SEC = 5
-# This takes the place of a server's damaged pins. With no pins at all, its next list would be accepted unseen.
+# These take the place of a server's damaged pins. With no pins at all, its next list would be accepted unseen.
 _STAND_IN_PINS = json.dumps([{"tool": {"name": "(damaged)"}, "agent": None, "client": None, "after_use": False}])
 _STAND_IN_PIN_STATE = json.dumps({"updates": 0})
+_STAND_IN_INSTRUCTIONS = json.dumps({"pinned": {"": {"text": "", "spec": "", "source": None}}})
 
 
 @dataclass(frozen=True)
@@ -293,7 +294,7 @@ class Store:
         table = MemoryTable(self._database, "pins", ["server"], PIN_VALUE_COLUMNS, on_change, shapes.are_pins)
         for (server,) in table.damaged.values():
             if is_text(server):
-                table.stand_in((server,), (_STAND_IN_PINS, _STAND_IN_PIN_STATE))
+                table.stand_in((server,), (_STAND_IN_PINS, _STAND_IN_PIN_STATE, _STAND_IN_INSTRUCTIONS))
                 # Its tools must be listed again, to be held back and shown to the operator.
                 self._listings.delete_group(server)
         self._tables.append(table)

@@ -14,6 +14,7 @@ from boxd.store import DamagedRecord, Store, Token
 from boxd.store.catalog import KeptList
 from boxd.store.database import Database
 from boxd.store.home_lock import HomeLock
+from boxd.store.rows import checksum_of
 
 pytestmark = pytest.mark.anyio
 
@@ -157,6 +158,11 @@ async def test_a_bad_spec_without_a_checksum_is_found_and_its_replacement_keeps_
         await store.put_server("a", SPEC)
         assert store.damaged() == []
         assert store.catalog.pins("a")
+
+
+def test_the_checksum_stays_as_it_is_stored():
+    assert checksum_of(["name", 1, None, "é"]) == checksum_of(["name", 1.0, None, "é", None]) == 3650959487
+    assert checksum_of(["name", 1, "é", None]) != 3650959487
 
 
 async def test_removing_a_server_does_not_make_a_damaged_agent_look_sound(filled):
