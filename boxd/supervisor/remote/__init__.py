@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from signal import Signals
 from typing import Self
 
-from boxd.backends import Exit, ExitReason
+from boxd.backends import Exit, ExitReason, LimitsHit
 from boxd.backends.streams import AsyncioWriter
 from boxd.errors import BoxdError, Phase, RemoteFailedError
 from boxd.policy.plan import RemotePlan
@@ -88,6 +88,9 @@ class Remote:
     def close(self) -> None:
         while self._pipe_ends:
             self._pipe_ends.pop().transport.abort()
+
+    async def limits_hit(self) -> LimitsHit:
+        return LimitsHit()
 
     async def usage(self) -> None:
         return None
