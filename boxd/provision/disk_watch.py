@@ -43,9 +43,10 @@ _LAST_OF_THE_RESERVE = 1 / 4
 
 
 class Measure(Protocol):
-    """A function that measures an area as `Storage.measure` does. It gives None if that cannot be done just now."""
+    """A function that measures an area as `Storage.measure` does."""
 
-    def __call__(self, stop_at: float, *, thorough: bool) -> Awaitable[MeasuredSize | None]: ...
+    def __call__(self, stop_at: float, *, thorough: bool) -> Awaitable[MeasuredSize | None]:
+        """Return the size, or None if it cannot be told just now."""
 
 
 class Breach(Enum):

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from boxd.backends import Volume, VolumeEntry, VolumeId, VolumeLoan
 from boxd.backends.local import files, volume_files, volume_reading
-from boxd.errors import ConflictError, SessionFailedError
+from boxd.errors import ConflictError, SessionFailedError, is_disk_full
 from boxd.files import CACHES, UnknownFingerprintError, fingerprint_directory, give_up_spare_room
 from boxd.policy.plan import SessionPlan, User
 from boxd.tasks import in_thread, run_uncancelled
@@ -98,16 +98,21 @@ class LocalVolumes:
         return _from_a_thread(volume_reading.read(self.files_of(volume), path), at_once=1)
 
     async def set_aside(self, volume: VolumeId) -> None:
-        give_up_spare_room(self._directory.parent)
         with contextlib.suppress(FileNotFoundError):
-            volume_files.set_aside(self._directory_of(volume), self._directory)
+            try:
+                volume_files.set_aside(self._directory_of(volume), self._directory)
+            except OSError as error:
+                if not is_disk_full(error):
+                    raise
+                give_up_spare_room(self._directory.parent)
+                volume_files.set_aside(self._directory_of(volume), self._directory)
 
     async def delete_set_aside(self) -> list[Volume]:
-        give_up_spare_room(self._directory.parent)
         deleted = []
         for directory in volume_files.set_aside_directories(self._directory):
             # A daemon that is not root can neither list nor delete the files of another user.
             if os.geteuid() != 0 and volume_files.files_of(directory).exists():
+                give_up_spare_room(self._directory.parent)
                 await self._hand_over(volume_files.files_of(directory), _daemons_user())
             volume = volume_files.describe(directory)
             await in_thread(files.remove, directory)

@@ -24,6 +24,7 @@ class SmallDisk:
 
     def fill(self):
         """Takes every block, and every inode too, so that not even an empty file can be made."""
+        (self.state / "spare-room").unlink(missing_ok=True)
         self._filler.mkdir(exist_ok=True)
         with contextlib.suppress(OSError), (self._filler / "blocks").open("ab", buffering=0) as blocks:
             while True:
@@ -127,6 +128,17 @@ def test_removals_hold_through_a_start_on_the_full_disk_and_reach_the_database_l
     daemon.stop()
     assert disk.names_in("tokens") == ["kept"]
     assert disk.names_in("agents") == ["stays"]
+
+
+def test_a_daemon_starts_on_a_full_disk_with_the_room_that_the_last_one_kept_spare(daemon, disk):
+    daemon.request("PUT", "/v1/agents/tenant", {})
+    daemon.stop()
+    (disk.state / "filler").mkdir()
+    with contextlib.suppress(OSError):
+        (disk.state / "filler/blocks").write_bytes(bytes(8 << 20))
+    assert os.statvfs(disk.state).f_bfree == 0
+    daemon.start()
+    assert listed(daemon, "agents") == ["tenant"]
 
 
 def test_a_name_can_be_used_again_and_the_old_token_opens_nothing(daemon, disk):
