@@ -8,6 +8,8 @@ from boxd.api.lazy_streamable import LazyStreamable
 from boxd.api.served_requests import ServedRequests
 from boxd.api.sign_ins import SignIns
 from boxd.catalog.listings import Listings
+from boxd.daemon.outdated_processes import CONNECT_AGAIN, OutdatedProcesses
+from boxd.daemon.sorted_edits import SortedEdits, removal_of_a_server
 from boxd.errors import StoppedError
 from boxd.langbot import LangBot
 from boxd.policy.narrowing import may_narrow
@@ -32,8 +34,7 @@ from boxd.tasks import Tasks
 from boxd.telemetry.logs import Logs
 
 # After an edit of only these keys, a server is the same program, and still wants the hosts that it was refused.
-_SWITCHES = {"box.network", "enabled", "enabled_tools", "disabled_tools", "trusted"}
-_CONNECT_AGAIN = "Connect again for a new process."
+_SAME_PROGRAM_KEYS = {"box.network", "enabled"}
 
 
 @dataclass(kw_only=True)
@@ -66,22 +67,14 @@ class Reconciler:
     def apply(self, change: Change) -> Effects:
         """Act on one change."""
         match change:
-            case changes.ServerSaved():
-                return self._server_saved(change)
-            case changes.ServerRemoved():
-                return self._server_removed(change)
+            case changes.ServerRemoved(was_saved=False):
+                return self._unsaved_server_removed(change.name)
+            case changes.ServerSaved() | changes.ServerRemoved() | changes.AgentSaved() | changes.AgentRemoved():
+                return self._edited(SortedEdits([change]))
+            case changes.SeveralEdits():
+                return self._edited(SortedEdits(change.edits))
             case changes.ServerRestarted():
                 return self._server_restarted(change)
-            case changes.AgentEdited():
-                reason = StoppedError(f"The agent {change.name} was changed.", _CONNECT_AGAIN)
-                return self._stop_for_agent(change.name, change.servers, reason)
-            case changes.AgentSaved():
-                return self._agent_saved(change)
-            case changes.AgentRemoved():
-                return self._agent_removed(change)
-            case changes.SeveralEdits():
-                effects = [self.apply(edit) for edit in change.edits]
-                return Effects(sum(each.count for each in effects), self._tasks.spawn_cleanup(_wait_for(effects)))
             case changes.SecretChanged():
                 return self._secret_changed(change)
             case changes.ConfigReloaded():
@@ -93,6 +86,7 @@ class Reconciler:
             case changes.ServerForgotten():
                 self._redefine(change.name)
                 self._clear_traces(change.name)
+                self._expire_their_sessions({change.name})
             case changes.PinsChanged():
                 self.listings.drop_contradicted(change.server, change.definitions)
             case changes.ListChanged():
@@ -105,62 +99,91 @@ class Reconciler:
         """Wait for what is still being cleared up."""
         await self._tasks.close()
 
-    def _server_saved(self, change: changes.ServerSaved) -> Effects:
-        is_the_same_program = change.previous and _SWITCHES.issuperset(change.spec.differences(change.previous))
-        if is_the_same_program and isinstance(change.plan, Plan):
-            self.refusals.keep_those_beyond(change.plan)
-        else:
-            self.refusals.forget(change.name)
-        self._expire_its_sessions(change.name)
-        self._redefine(change.name)
-        if change.previous is None:
-            return Effects()
-        # No process may run on under an older policy.
-        running = self.processes.of_server(change.name, is_saved=True)
-        return self._stop(running, StoppedError("The server was edited.", _CONNECT_AGAIN))
+    def _edited(self, edits: SortedEdits) -> Effects:
+        """Each step is taken once for all the edits, so that thousands of them cost no more than their number."""
+        removed = self._stop_what_was_removed(edits)
+        # A saved server hides an unsaved one of that label.
+        self.shared.close_for(edits.added_servers, StoppedError("The server was edited.", CONNECT_AGAIN))
+        for name in edits.saves:
+            self.pins.follow(name)
+        outdated = OutdatedProcesses(servers=self.servers, processes=self.processes, shared=self.shared, pins=self.pins)
+        stopped = outdated.follow(edits.saves, edits.agents)
 
-    def _server_removed(self, change: changes.ServerRemoved) -> Effects:
-        running = self.processes.of_server(change.name, is_saved=change.was_saved)
-        self._redefine(change.name)
-        stop_all(running, StoppedError("The server was removed.", "Save it again, or use another."))
-        setting_aside = self.homes.set_aside_for_server(change.name, saved=change.was_saved)
-        clearing = self._tasks.spawn_cleanup(self._clear_traces_after(setting_aside, running, change.name))
+        # A server that has failed gets another chance after any edit, since a longer timeout may be all that it lacked.
+        renewed = edits.renewed_servers | {name for name in edits.saves if self.supervisor.last_failure(name)}
+        for name in edits.saves.keys() - renewed:
+            self.warm.resize(name)
+        self._forget_processes(renewed | edits.removed_servers)
+        self._follow_refusals(edits)
+        self.sessions.expire(
+            lambda slot: slot.plan.only_for in edits.renewed_servers or slot.plan.agent in edits.removed_agents
+        )
+        self.streamable.follow_idle_timeouts(edits.idle_timeouts)
+
+        self._follow_lists(edits, renewed, stopped.narrowed_servers)
+        ending = [*removed, *stopped.processes]
+        # On a full disk this fails. For an agent, it is then done when a new one of that name is saved.
+        setting_aside = None
+        if edits.removed_servers or edits.removed_agents:
+            setting_aside = self.homes.set_aside_for_all(edits.removed_servers, edits.removed_agents)
+        if setting_aside is None or not edits.removed_servers:
+            return Effects(len(ending), self._tasks.spawn_cleanup(wait_for_all(ending)))
+        clearing = self._clear_traces_after(setting_aside, ending, edits.removed_servers)
+        return Effects(len(ending), self._tasks.spawn_cleanup(clearing))
+
+    def _stop_what_was_removed(self, edits: SortedEdits) -> list[ServerProcess]:
+        for shared in self.shared:
+            reason = edits.removal_of(shared.server)
+            if reason:
+                shared.close(reason)
+        stopped = []
+        for process in self.processes:
+            reason = edits.removal_of(process.server)
+            if reason:
+                process.stop(reason)
+                stopped.append(process)
+        return stopped
+
+    def _follow_refusals(self, edits: SortedEdits) -> None:
+        for name, save in edits.saves.items():
+            keys = edits.keys_for_a_new_process.get(name)
+            if keys is None or not keys <= _SAME_PROGRAM_KEYS or not isinstance(save.plan, Plan):
+                self.refusals.forget(name)
+            elif keys:
+                self.refusals.keep_those_beyond(save.plan)
+
+    def _follow_lists(self, edits: SortedEdits, renewed: set[str], narrowed: set[str]) -> None:
+        disabled = {name for name, save in edits.saves.items() if not save.spec.enabled}
+        dropped = edits.removed_servers | disabled | (narrowed & renewed)
+        outdated = (renewed | edits.distrusted_servers) - dropped
+        if dropped:
+            self.listings.drop(dropped, None)
+        if outdated:
+            self.listings.outdate(outdated, None)
+        if edits.lost_bindings:
+            self.listings.drop_for_agents(edits.lost_bindings)
+        self.listings.announce(edits.saves.keys() | edits.removed_servers, edits.lost_bindings.keys())
+
+    def _unsaved_server_removed(self, name: str) -> Effects:
+        running = self.processes.of_server(name, is_saved=False)
+        self._redefine(name)
+        stop_all(running, removal_of_a_server())
+        setting_aside = self.homes.set_aside_for_server(name, saved=False)
+        clearing = self._tasks.spawn_cleanup(self._clear_traces_after(setting_aside, running, {name}))
         return Effects(len(running), clearing)
 
     def _server_restarted(self, change: changes.ServerRestarted) -> Effects:
         self.crash_loops.forgive(change.label)
         self._outdate({change.name})
         running = self.processes.of_server(change.name, is_saved=change.is_saved)
-        return self._stop(running, StoppedError("The server was restarted.", _CONNECT_AGAIN))
-
-    def _agent_saved(self, change: changes.AgentSaved) -> Effects:
-        before = change.previous
-        if before is None:
-            return Effects()
-        servers = {name for name in self.servers.saved() if before.binding_for(name) != change.spec.binding_for(name)}
-        reason = StoppedError(f"The agent {change.name} was changed.", _CONNECT_AGAIN)
-        return self._stop_for_agent(change.name, servers, reason)
-
-    def _agent_removed(self, change: changes.AgentRemoved) -> Effects:
-        # On a full disk this fails, and is done when a new agent of this name is saved.
-        self.homes.set_aside_for_agent(change.name)
-        self.sessions.expire(lambda slot: slot.plan.agent == change.name)
-        reason = StoppedError(f"The agent {change.name} was removed.", "Save it again, or use another.")
-        return self._stop_for_agent(change.name, self.servers.saved(), reason)
-
-    def _stop_for_agent(self, agent: str, servers: Collection[str], reason: StoppedError) -> Effects:
-        """Stop the processes that the agent may no longer have, or that have its old keys."""
-        running = [each for each in self.processes if each.server.agent == agent and each.server.name in servers]
-        self.shared.close_for(servers, agent, reason)
-        self.listings.drop(servers, agent)
-        return self._stop(running, reason)
+        return self._stop(running, StoppedError("The server was restarted.", CONNECT_AGAIN))
 
     def _secret_changed(self, change: changes.SecretChanged) -> Effects:
         # The old value may be why a server kept failing.
         self.crash_loops.forgive_all()
         self._outdate(change.servers)
         running = [process for process in self.processes if change.name in process.server.spec.secret_names()]
-        return self._stop(running, StoppedError(f"The secret {change.name} was changed.", _CONNECT_AGAIN))
+        return self._stop(running, StoppedError(f"The secret {change.name} was changed.", CONNECT_AGAIN))
 
     def _config_reloaded(self, change: changes.ConfigReloaded) -> Effects:
         if change.old.langbot != change.new.langbot:
@@ -184,42 +207,42 @@ class Reconciler:
 
     def _redefine(self, server: str) -> None:
         """Act on a name that no longer means what its clients connected to, so that they must connect again."""
-        self.shared.close_for({server}, None, StoppedError("The server was edited or removed.", "Connect again."))
+        self.shared.close_for({server}, StoppedError("The server was edited or removed.", "Connect again."))
         self._outdate({server})
 
     def _outdate(self, servers: Collection[str]) -> None:
         """Drop all that was learnt from these servers' earlier processes. Their clients stay connected."""
+        self._forget_processes(servers)
+        self.listings.drop(servers, None)
+
+    def _forget_processes(self, servers: Collection[str]) -> None:
         for server in servers:
             self.supervisor.forget_last_failure(server)
             self.warm.follow(server)
             self.pins.follow(server)
             self.sources.forget(server)
-        self.shared.forget_failures(servers, None)
-        self.listings.drop(servers, None)
+        self.shared.forget_failures(servers)
 
     def _stop(self, processes: list[ServerProcess], reason: StoppedError) -> Effects:
         stop_all(processes, reason)
         return Effects(len(processes), self._tasks.spawn_cleanup(wait_for_all(processes)))
 
     async def _clear_traces_after(
-        self, setting_aside: asyncio.Task[None], processes: list[ServerProcess], server: str
+        self, setting_aside: asyncio.Task[None], processes: list[ServerProcess], servers: Collection[str]
     ) -> None:
-        # If this raises, the log stays. The name is then still known, and removing it again finishes the job.
+        # If this raises, the logs stay. A name is then still known, and removing it again finishes the job.
         await setting_aside
         # A process writes its log until it is gone.
         await wait_for_all(processes)
-        self._clear_traces(server)
+        self._expire_their_sessions(servers)
+        for server in servers:
+            self._clear_traces(server)
+            await asyncio.sleep(0)
 
     def _clear_traces(self, server: str) -> None:
         self.logs.remove(server)
         self.refusals.forget(server)
-        self._expire_its_sessions(server)
 
-    def _expire_its_sessions(self, server: str) -> None:
+    def _expire_their_sessions(self, servers: Collection[str]) -> None:
         """A session with a host list serves one server, and its gate has that server's old list."""
-        self.sessions.expire(lambda slot: slot.plan.only_for == server)
-
-
-async def _wait_for(effects: list[Effects]) -> None:
-    for each in effects:
-        await each.wait()
+        self.sessions.expire(lambda slot: slot.plan.only_for in servers)

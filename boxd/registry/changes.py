@@ -54,14 +54,6 @@ class ServerForgotten:
 
 
 @dataclass(frozen=True)
-class AgentEdited:
-    """An agent was changed. `servers` are those that it has gained, lost, or has other keys for."""
-
-    name: str
-    servers: frozenset[str]
-
-
-@dataclass(frozen=True)
 class AgentSaved:
     """An agent was added, or its spec was changed."""
 
@@ -76,7 +68,6 @@ class AgentRemoved:
     """An agent was removed."""
 
     name: str
-    servers: frozenset[str] = frozenset()
 
 
 Edit = ServerSaved | ServerRemoved | AgentSaved | AgentRemoved
@@ -152,7 +143,6 @@ Change = (
     | ServerRestarted
     | ServerUpdated
     | ServerForgotten
-    | AgentEdited
     | AgentSaved
     | AgentRemoved
     | SeveralEdits

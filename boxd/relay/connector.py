@@ -2,7 +2,9 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial
 
+from boxd.errors import StoppedError
 from boxd.model.config import Config
 from boxd.registry.agents import Caller
 from boxd.registry.references import Server, ServerReference
@@ -10,9 +12,11 @@ from boxd.registry.servers import Servers
 from boxd.registry.unsaved import UnsavedServers
 from boxd.relay.connection import Connection
 from boxd.relay.exclusive_connection import ExclusiveConnection
+from boxd.relay.own_connection import OwnConnection
 from boxd.relay.shared_client import SharedClient
 from boxd.relay.shared_connection import SharedConnection
 from boxd.relay.shared_processes import SharedProcesses
+from boxd.supervisor.lease import Lease
 from boxd.supervisor.request import StartRequest
 from boxd.supervisor.supervisor import Supervisor
 from boxd.supervisor.warm import WarmPool
@@ -53,10 +57,14 @@ class Connector:
             return
 
         lease = await self._warm.acquire(name, caller, listener)
-        try:
-            yield ExclusiveConnection(lease, self._config().limits)
-        finally:
-            lease.release()
+        limits = self._config().limits
+        connection: OwnConnection | ExclusiveConnection
+        if lease.process.server.is_saved:
+            connection = OwnConnection(lease, limits, partial(self._acquire_again, name, caller, listener))
+        else:
+            connection = ExclusiveConnection(lease, limits)
+        with contextlib.closing(connection):
+            yield connection
 
     @contextlib.contextmanager
     def share(
@@ -81,3 +89,10 @@ class Connector:
         """
         lease = self._supervisor.start(request, listener)
         return ExclusiveConnection(lease, self._config().limits, outlasts_a_drain=True)
+
+    async def _acquire_again(self, name: str, caller: Caller, listener: Listener) -> Lease:
+        """Get a client the process that takes the place of one that an edit has outdated."""
+        server = self.admit(name, caller)
+        if server.spec.sharing == "shared" or not server.is_saved:
+            raise StoppedError("The server was edited, and gives a client no process of its own.", "Connect again.")
+        return await self._warm.acquire(name, caller, listener)

@@ -1,7 +1,9 @@
 """Carries the traffic between one client and a process that is its alone. Each direction waits for its reader."""
 
 import asyncio
+import json
 import signal
+from functools import partial
 
 from boxd.diagnostics import Notice, NoticeCode
 from boxd.errors import (
@@ -13,13 +15,17 @@ from boxd.errors import (
     StoppedError,
 )
 from boxd.model.config import MEGABYTE, DaemonLimits
-from boxd.protocol.messages import RequestId
+from boxd.protocol.messages import Frame, Line, RequestId, Text
 from boxd.relay.calls import Calls
 from boxd.relay.connection import LAST_REPLIES_WAIT_SEC, Client
+from boxd.relay.conversation import Conversation
 from boxd.relay.exchange import Exchange
 from boxd.relay.routed import Routed
+from boxd.relay.server_input import ServerInput
 from boxd.relay.tool_guard import ToolGuard
+from boxd.relay.tool_rules import ToolRules
 from boxd.relay.tool_screen import ToolScreen
+from boxd.relay.tool_switches import changes_the_tools, has_other_switches
 from boxd.supervisor.lease import Lease
 from boxd.supervisor.process import GRACE_SEC
 from boxd.tasks import Wakeup, first_of, in_background, is_done_within
@@ -46,23 +52,27 @@ class ExclusiveConnection:
     All the rules are in its `Exchange`, which does no I/O. This class moves the bytes, and keeps the time.
     """
 
-    _client: Client
+    # `run` sets this. Whoever calls `serve` does so first.
+    client: Client
 
     def __init__(
-        self, lease: Lease, limits: DaemonLimits, *, always_announces: bool = False, outlasts_a_drain: bool = False
+        self, lease: Lease, limits: DaemonLimits, *, is_shared: bool = False, outlasts_a_drain: bool = False
     ) -> None:
-        """With `always_announces`, even a modern client that has not subscribed is told when a tool is accepted."""
+        """With `is_shared` the client is a `SharedLink`, which is told unasked when a tool is accepted."""
         process = lease.process
         self.process = process
         self.calls = Calls(process)
         self.guard: ToolGuard | None = None
         self._lease = lease
         self._patience_sec = limits.client_timeout_sec
-        self._always_announces = always_announces
+        self._is_shared = is_shared
         self._outlasts_a_drain = outlasts_a_drain
 
         self._input_ended = asyncio.Event()
-        self._tools_approved = asyncio.Event()
+        # The lists that have changed, of which the client has not been told yet.
+        self._unannounced: set[str] = set()
+        self._lists_changed = Wakeup()
+        self._edited = Wakeup()
         # Set once the process runs, or never will.
         self._start_settled = asyncio.Event()
         # Set once the client has been told why the process has ended.
@@ -70,12 +80,12 @@ class ExclusiveConnection:
         # Notified whenever the exchange has taken something in, and its results have been delivered.
         self._traffic = Wakeup()
         # The lines that came before the process ran. None once they have been passed on.
-        self._early_lines: list[bytes] | None = []
+        self._early_lines: list[Line] | None = []
         self._ending: BoxdError | None = None
 
         self._screen: ToolScreen | None = None
         if process.pins is not None:
-            self.guard = ToolGuard(process, process.pins, self._tools_approved.set)
+            self.guard = ToolGuard(process, process.pins, partial(self.announce, "tools"))
             self._screen = ToolScreen(self.guard)
         spec = process.server.spec
         self._exchange = Exchange(
@@ -84,8 +94,26 @@ class ExclusiveConnection:
             self._mask_secrets if spec.secret_names() else None,
             self.calls,
             self._screen,
+            is_editable=process.server.is_saved,
         )
+        self._input = ServerInput(lease, self._exchange)
+        self._spec = spec
+        lease.on_edited = self._follow_edit
         lease.has_calls = lambda: self._exchange.owed_replies
+
+    @property
+    def conversation(self) -> Conversation:
+        """What the client has set up and been shown. Only a saved server's connection keeps that."""
+        return self._rules.conversation
+
+    @property
+    def has_running_calls(self) -> bool:
+        return self._exchange.has_running_calls
+
+    @property
+    def _rules(self) -> ToolRules:
+        assert self._exchange.tool_rules
+        return self._exchange.tool_rules
 
     @property
     def idle_since(self) -> float | None:
@@ -96,19 +124,60 @@ class ExclusiveConnection:
             raise await self.process.ended()
 
     async def run(self, client: Client, *, lingers: bool = False) -> BoxdError | None:
-        self._client = client
-        chores = [self._finish_after_the_input(), self._finish_at_a_drain()]
-        if self._screen:
-            chores += [self._announce_approvals(self._screen), self._limit_waits_for_the_list(self._screen)]
+        self.client = client
         try:
-            async with in_background(*chores):
-                await first_of(self._carry_from_client(), self._carry_from_server(lingers=lingers))
+            await first_of(self._carry_from_client(), self._carry_to_client(lingers=lingers))
             return self._ending
         finally:
-            self._lease.release()
-            self.calls.end_all("cancelled")
-            if self.guard:
-                self.guard.close()
+            self.close()
+
+    async def serve(self, *, lingers: bool = False) -> BoxdError | None:
+        """Like `run`, for a caller that reads the client itself and gives its frames to `take`. It must `close`."""
+        await self._carry_to_client(lingers=lingers)
+        return self._ending
+
+    async def take(self, *texts: Text) -> None:
+        """Take the client's next frames, and wait while the process is too far behind."""
+        routed = self._exchange.from_client(*texts)
+        if self._ending:
+            routed.to_server.clear()
+            routed.to_client += self._exchange.fail(self._ending)
+            if routed.to_client:
+                self._failure_told.set()
+        elif self._early_lines is not None:
+            self._early_lines += routed.to_server
+            self._input.kept_back_bytes += sum(map(len, routed.to_server))
+            routed.to_server.clear()
+            if self._input.kept_back_bytes > _MAX_WAITING_BYTES:
+                self._input.recount()
+                await self._start_settled.wait()
+        elif not self._exchange.server_spoke:
+            self._keep_probes_from_an_old_server(routed)
+            if self._exchange.waiting:
+                self._lease.expect_answer()
+        await self._deliver(routed, "boxd")
+        if self._is_too_much_screened():
+            await self._traffic.wait_until(lambda: not self._is_too_much_screened())
+
+    def close(self) -> None:
+        """Release the lease, which stops the process. Calling this again does nothing."""
+        self._lease.release()
+        self._input.close()
+        self.calls.end_all("cancelled")
+        if self.guard:
+            self.guard.close()
+
+    def is_open(self, request_id: RequestId) -> bool:
+        return self._exchange.is_open(request_id)
+
+    async def wait_until_answered(self) -> None:
+        """Wait until the client has been sent every reply that it is owed."""
+        await self._traffic.wait_until(lambda: not self._exchange.owed_replies)
+
+    def announce(self, kind: str) -> None:
+        """Have the client told that one of its lists, such as "tools", has changed."""
+        self._unannounced.add(kind)
+        self._lists_changed.notify()
 
     def end_input(self) -> None:
         self._input_ended.set()
@@ -138,27 +207,17 @@ class ExclusiveConnection:
 
     async def _carry_from_client(self) -> None:
         """Run until the client leaves."""
-        early_bytes = 0
-        while (text := await self._client.receive()) is not None:
-            routed = self._exchange.from_client(text, *self._client.receive_buffered())
-            if self._ending:
-                routed.to_server.clear()
-                routed.to_client += self._exchange.fail(self._ending)
-                if routed.to_client:
-                    self._failure_told.set()
-            elif self._early_lines is not None:
-                self._early_lines += routed.to_server
-                early_bytes += sum(map(len, routed.to_server))
-                routed.to_server.clear()
-                if early_bytes > _MAX_WAITING_BYTES:
-                    await self._start_settled.wait()
-            elif not self._exchange.server_spoke:
-                self._keep_probes_from_an_old_server(routed)
-                if self._exchange.waiting:
-                    self._lease.expect_answer()
-            await self._deliver(routed, "boxd")
-            if self._is_too_much_screened():
-                await self._traffic.wait_until(lambda: not self._is_too_much_screened())
+        while (text := await self.client.receive()) is not None:
+            await self.take(text, *self.client.receive_buffered())
+            # An idle connection must not keep its last message in memory.
+            del text
+
+    async def _carry_to_client(self, *, lingers: bool) -> None:
+        chores = [self._finish_after_the_input(), self._finish_at_a_drain()]
+        if self.process.server.is_saved:
+            chores += [self._announce_changed_lists(), self._limit_waits_for_the_list()]
+        async with in_background(*chores):
+            await self._carry_from_server(lingers=lingers)
 
     async def _carry_from_server(self, *, lingers: bool) -> None:
         """Run until the process has ended, and every open request has been told why."""
@@ -166,6 +225,8 @@ class ExclusiveConnection:
             await self._pass_on_early_lines()
             await self._carry_stdout()
         self._ending = await self.process.ended()
+        self._early_lines = None
+        self._input.kept_back_bytes = 0
         self._start_settled.set()
 
         replies = self._exchange.fail(self._ending)
@@ -181,17 +242,18 @@ class ExclusiveConnection:
     async def _pass_on_early_lines(self) -> None:
         lines = self._early_lines or []
         self._early_lines = None
+        self._input.kept_back_bytes = 0
         self._start_settled.set()
         self.process.watch.metrics.to_server.inc(len(lines))
         await self._send_first_lines(lines)
 
-    async def _send_first_lines(self, lines: list[bytes]) -> None:
+    async def _send_first_lines(self, lines: list[Line]) -> None:
         """Give a program that has just started all that the client has sent so far."""
         routed = Routed(to_server=lines)
         self._keep_probes_from_an_old_server(routed)
         if self._exchange.waiting:
             self._lease.expect_answer()
-        await self._lease.write(b"".join(routed.to_server), None)
+        await self._input.write(routed.to_server, None)
         await self._deliver(Routed(to_client=routed.to_client), "boxd")
 
     def _keep_probes_from_an_old_server(self, routed: Routed) -> None:
@@ -207,10 +269,9 @@ class ExclusiveConnection:
             routed = self._exchange.from_server(data)
             if self._exchange.server_spoke and not had_spoken:
                 self._lease.note_answer()
-            for frame in routed.to_client:
-                if _may_be_a_complaint(frame.text):
-                    self.process.check_for_a_complaint(frame.text)
+            self._check_for_complaints(routed.to_client)
             await self._deliver(routed, "stdout")
+            del routed
 
             if self._exchange.overflowed:
                 self.process.stop(self._exchange.too_large("server"))
@@ -219,7 +280,7 @@ class ExclusiveConnection:
                 unanswered = await self._lease.follow_second_program()
                 if unanswered is None:
                     break
-                await self._send_first_lines(unanswered)
+                await self._send_first_lines(list(unanswered))
                 # The end of the input was passed on already, but to the first program.
                 if self._input_ended.is_set() and not self._exchange.owed_replies:
                     self._lease.close_stdin()
@@ -229,30 +290,35 @@ class ExclusiveConnection:
             reason = ProcessExitedError("The server's stdout has ended.", "Look at its log, and connect again.")
             self.process.stop(reason)
 
+    def _check_for_complaints(self, frames: list[Frame]) -> None:
+        for frame in frames:
+            if isinstance(frame.text, str) and _may_be_a_complaint(frame.text):
+                self.process.check_for_a_complaint(frame.text)
+
     async def _deliver(self, routed: Routed, log_source: str) -> None:
         """Send each part of what the exchange has routed to where it goes."""
+        self._input.recount()
         if routed.released:
             # At once, so that no later frame overtakes these. Waiting for room could keep the server's output unread.
-            await self._lease.write(b"".join(routed.released), None)
+            await self._input.write(routed.released, None)
         if routed.to_log:
             self.process.progress.record_output(log_source, routed.to_log)
         watch = self.process.watch
         for code, message in routed.refusals:
             watch.record_refusal(code, message)
         if routed.to_client:
-            await self._client.send_all(routed.to_client)
+            await self.client.send_all(routed.to_client)
             watch.metrics.to_client.inc(len(routed.to_client))
         self._traffic.notify()
         if routed.to_server:
-            await self._lease.write(b"".join(routed.to_server), self._patience_sec)
+            await self._input.write(routed.to_server, self._patience_sec)
             watch.metrics.to_server.inc(len(routed.to_server))
 
     async def _finish_after_the_input(self) -> None:
         await self._input_ended.wait()
         await self._start_settled.wait()
         # A server on the official SDKs drops the calls it is working on when its stdin ends, so that must wait.
-        all_answered = self._traffic.wait_until(lambda: not self._exchange.owed_replies)
-        await is_done_within(LAST_REPLIES_WAIT_SEC, all_answered)
+        await is_done_within(LAST_REPLIES_WAIT_SEC, self.wait_until_answered())
         self._lease.close_stdin()
 
         await is_done_within(_OWN_EXIT_WAIT_SEC, self.process.ended())
@@ -270,22 +336,53 @@ class ExclusiveConnection:
         else:
             self.process.stop(ShuttingDownError())
 
-    async def _announce_approvals(self, screen: ToolScreen) -> None:
-        """Tell the client that its tools have changed, whenever one that was held back from it is accepted."""
+    async def _announce_changed_lists(self) -> None:
         while True:
-            await self._tools_approved.wait()
-            self._tools_approved.clear()
-            await self._deliver(Routed(to_client=screen.announcements(even_unasked=self._always_announces)), "boxd")
+            await self._lists_changed.wait_until(lambda: self._unannounced)
+            frames = self.conversation.announcements(self._unannounced.pop(), even_unasked=self._is_shared)
+            await self._deliver(Routed(to_client=frames), "boxd")
 
-    async def _limit_waits_for_the_list(self, screen: ToolScreen) -> None:
+    async def _limit_waits_for_the_list(self) -> None:
         """Stop waiting for a page of tools that boxd has asked for, if the server does not give it in time."""
         await self._start_settled.wait()
+        await self._edited.wait_until(lambda: self._screen)
+        screen = self._screen
+        assert screen
         while True:
             await screen.began_asking.wait_until(lambda: screen.own_request_id)
             request_id = screen.own_request_id
             await asyncio.sleep(_LIST_WAIT_SEC)
             if screen.own_request_id == request_id:
                 await self._deliver(self._exchange.stop_waiting_for_the_list(), "boxd")
+
+    def _follow_edit(self) -> None:
+        """Go by the switches and the trust that the server has now."""
+        before = self._spec
+        self._spec = self.process.server.spec
+        if has_other_switches(before, self._spec):
+            self._rules.switch_tools(self._spec.tool_filter())
+            # A shared process tells its clients itself, since it must do so too while nothing runs.
+            if not self._is_shared and changes_the_tools(before, self._spec, self.conversation.tool_names):
+                self.announce("tools")
+
+        if before.trusted != self._spec.trusted:
+            self._follow_trust()
+        self._edited.notify()
+
+    def _follow_trust(self) -> None:
+        if self.process.pins is None:
+            assert self.guard
+            self.guard.trust()
+            return
+
+        self.guard = ToolGuard(self.process, self.process.pins, partial(self.announce, "tools"))
+        if self.conversation.opening:
+            self.guard.note_request(json.loads(self.conversation.opening))
+        if self._screen:
+            self._screen.guard = self.guard
+        else:
+            self._screen = ToolScreen(self.guard)
+            self._rules.start_screening(self._screen)
 
     def _is_too_much_screened(self) -> bool:
         return self._screen is not None and self._screen.waiting_bytes > _MAX_WAITING_BYTES

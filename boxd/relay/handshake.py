@@ -73,7 +73,7 @@ class Handshake:
             if greeting:
                 return greeting
 
-        reply = await self._ask("initialize", INITIALIZE_PARAMS)
+        reply = await self.ask("initialize", INITIALIZE_PARAMS)
         greeting = Greeting.from_handshake(reply)
         if greeting:
             if probe and not _read_probe(probe, record):
@@ -94,9 +94,10 @@ class Handshake:
         )
 
     def _probe(self) -> asyncio.Future[Message]:
-        return self._ask("server/discover", {"_meta": ENVELOPE})
+        return self.ask("server/discover", {"_meta": ENVELOPE})
 
-    def _ask(self, method: str, params: Message) -> asyncio.Future[Message]:
+    def ask(self, method: str, params: Message) -> asyncio.Future[Message]:
+        """Send a request of boxd's own, whose reply no client gets."""
         request_id = self._next_id()
         reply: asyncio.Future[Message] = asyncio.get_running_loop().create_future()
         self._replies[request_id] = reply

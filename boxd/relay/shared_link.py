@@ -1,18 +1,17 @@
 """The one connection over which a `SharedProcess` talks to the process that runs now."""
 
+import time
 from collections.abc import Callable
 
-from boxd.errors import BOXD_ERROR
-from boxd.model.config import MEGABYTE, DaemonLimits
-from boxd.protocol.messages import Frame, Message, dump, get_object
+from boxd.errors import BOXD_ERROR, TOOL_DISABLED
+from boxd.model.config import DaemonLimits
+from boxd.protocol.messages import PROGRESS, Frame, Message, Text, get_object, weight_of
 from boxd.relay.connection import Client
 from boxd.relay.exclusive_connection import ExclusiveConnection
+from boxd.relay.freeze_watch import FreezeWatch
 from boxd.relay.handshake import Handshake
-from boxd.relay.mailbox import Mailbox
+from boxd.relay.server_queue import ServerQueue
 from boxd.supervisor.lease import Lease
-
-# While this much waits for the process, whoever sends more has to wait.
-_MAX_QUEUED_BYTES = 4 * MEGABYTE
 
 
 class SharedLink(Client):
@@ -28,33 +27,32 @@ class SharedLink(Client):
         next_id: Callable[[], int],
         on_message: Callable[[Message, int], None],
     ) -> None:
-        self.connection = ExclusiveConnection(lease, limits, always_announces=True)
-        self.handshake = Handshake(self.put, next_id)
+        self.connection = ExclusiveConnection(lease, limits, is_shared=True)
+        self.queue = ServerQueue(lease.process)
+        self.handshake = Handshake(self.queue.put, next_id)
+        self.freeze_watch = FreezeWatch(lease.process, self.handshake.ask)
         self._on_message = on_message
-        self._to_server = Mailbox[str]()
 
     async def run(self) -> None:
         """Carry messages until the process has ended."""
         try:
             await self.connection.run(self)
         finally:
-            self._to_server.close(discard=True)
+            self.queue.close()
 
-    def put(self, message: Message) -> None:
-        """Queue a message for the server. Once the process has ended, it is dropped."""
-        text = dump(message)
-        self._to_server.put(text, len(text))
-
-    async def wait_for_room(self) -> None:
-        await self._to_server.until_below(_MAX_QUEUED_BYTES)
-
-    async def receive(self) -> str | None:
-        return await self._to_server.get()
+    async def receive(self) -> Text | None:
+        return await self.queue.get()
 
     async def send(self, frame: Frame) -> None:
+        size = weight_of(frame.text) // len(frame.messages)
         for message in frame.messages:
+            began = time.perf_counter()
+            if _shows_life(message):
+                self.freeze_watch.note_answer()
             if not self._tells_of_the_end(message) and not self.handshake.take_reply(message):
-                self._on_message(message, len(frame.text))
+                self._on_message(message, size)
+            if self.queue.must_pause(began):
+                await self.queue.pause()
 
     def _tells_of_the_end(self, message: Message) -> bool:
         """Tell whether a message is the connection's own error for a process that has ended.
@@ -62,3 +60,11 @@ class SharedLink(Client):
         Such an error has the server's log, which not every client may see. The `SharedProcess` writes its own.
         """
         return self.connection.process.has_ended and get_object(message, "error").get("code") == BOXD_ERROR
+
+
+def _shows_life(message: Message) -> bool:
+    """Tell whether a message shows that the server still serves. Another thread of it could be writing a log."""
+    if "error" not in message:
+        return "id" in message or message.get("method") == PROGRESS
+    error = get_object(message, "error")
+    return error.get("code") != BOXD_ERROR and error.get("data") != TOOL_DISABLED

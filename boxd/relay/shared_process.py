@@ -2,33 +2,37 @@
 
 import asyncio
 import itertools
-import json
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 
 from boxd import clock
 from boxd.backoff import Backoff
 from boxd.diagnostics import Event
 from boxd.errors import BoxdError, ProcessExitedError, StoppedError
 from boxd.model.config import MEGABYTE, Config
+from boxd.model.edits import keys_for_a_new_process
 from boxd.model.server import IDLE_TIMEOUT_SEC
-from boxd.protocol.messages import Message, RequestId, boxd_error_reply, invalid_request
-from boxd.protocol.versions import Greeting
+from boxd.protocol.messages import CANCELLED, Message, RequestId, boxd_error_reply, invalid_request, is_plain_json
+from boxd.protocol.versions import LISTEN, Greeting
 from boxd.registry.agents import Caller
 from boxd.registry.changes import Changes, ListChanged
-from boxd.registry.references import ServerReference
+from boxd.registry.references import Server, ServerReference
 from boxd.relay.calls import CallAttempt
-from boxd.relay.handshake import Handshake, ProbeRecord
+from boxd.relay.handshake import ProbeRecord
+from boxd.relay.predecessors import start_after
+from boxd.relay.server_queue import ServerQueue
 from boxd.relay.shared_client import SharedClient
 from boxd.relay.shared_link import SharedLink
 from boxd.relay.shared_router import Deliveries, SharedRouter, needs_a_process
 from boxd.relay.tool_guard import ToolGuard
+from boxd.relay.tool_switches import changes_the_tools
 from boxd.supervisor.lease import Lease
 from boxd.supervisor.process import ServerProcess
 from boxd.supervisor.supervisor import Supervisor
 from boxd.supervisor.warm import WarmPool
-from boxd.tasks import Tasks, Wakeup, in_background
+from boxd.tasks import Tasks, Wakeup, first_of, in_background, is_done_within
 from boxd.telemetry.history import History
 from boxd.tenants import Tenant
 
@@ -90,10 +94,13 @@ class SharedProcess:
     """A group of clients, and the process that serves them. It outlasts each process, until it is closed.
 
     Its `SharedRouter` decides where each message goes. This class delivers the messages, and starts the processes.
+    A process that an edit has outdated keeps its router until its calls are answered, and the next gets a new one.
     """
 
-    def __init__(self, key: SharedKey, reference: ServerReference, label: str, context: SharingContext) -> None:
+    def __init__(self, key: SharedKey, reference: ServerReference, server: Server, context: SharingContext) -> None:
         self.key = key
+        # The server as the clients have it since the last edit.
+        self.server = server
         self.router = SharedRouter()
         # Notified whenever a message has been routed.
         self.traffic = Wakeup()
@@ -101,7 +108,6 @@ class SharedProcess:
         self.is_wanted = False
 
         self._reference = reference
-        self._label = label
         self._context = context
         self._closed_with: BoxdError | None = None
 
@@ -115,6 +121,9 @@ class SharedProcess:
         self._serving: asyncio.Task[None] | None = None
         self._lease: Lease | None = None
         self._link: SharedLink | None = None
+        # The outdated processes that have not ended yet.
+        self._finishing: dict[SharedRouter, SharedLink] = {}
+        self._edited = Wakeup()
         self._failed_start: _FailedStart | None = None
         # Notified whenever a start has succeeded or failed, or will no longer be made.
         self._start_settled = Wakeup()
@@ -132,6 +141,11 @@ class SharedProcess:
         return self._link.connection.guard if self._link else None
 
     @property
+    def queue(self) -> ServerQueue | None:
+        """The queue that a new request would go to."""
+        return self._link.queue if self._link else None
+
+    @property
     def is_running(self) -> bool:
         """Whether a process takes requests now."""
         return bool(self.router.greeting and self.process and self.process.state != "stopping")
@@ -147,9 +161,13 @@ class SharedProcess:
             return True
         return any(client.holds or self.router.owes_replies(client.number) for client in self._clients.values())
 
+    def owes_replies(self, client: SharedClient) -> bool:
+        """Tell whether a client waits for a reply, from the process that runs now or from an outdated one."""
+        return any(router.owes_replies(client.number) for router in (self.router, *self._finishing))
+
     def begin_attempt(self, tool: object) -> CallAttempt:
         """Begin a call of that tool, whose caller starts to wait now."""
-        return CallAttempt(self._context.history, self._label, self.key.agent, tool)
+        return CallAttempt(self._context.history, self.server.label, self.key.agent, tool)
 
     def add_client(self, caller: Caller, *, holds: bool, lists_only: bool) -> SharedClient:
         """Add a client, which must `leave` in the end. This starts no process."""
@@ -172,7 +190,7 @@ class SharedProcess:
                 if self._failed_start and clock.now() < self._failed_start.failed_at + _RETRY_SEC:
                     raise client.visible_part_of(self._failed_start.error)
                 if not self._serving:
-                    self._serving = self._context.tasks.spawn(self._serve())
+                    self._serving = self._context.tasks.spawn(self._serve(self.router))
                 await self._start_settled.wait()
             raise client.error
         finally:
@@ -182,21 +200,27 @@ class SharedProcess:
     async def send(self, client: SharedClient, message: Message, attempt: CallAttempt | None = None) -> None:
         """Route a client's message, and then wait while too much is queued for the process."""
         self.send_nowait(client, message, attempt)
+        del message
         if self._link:
-            await self._link.wait_for_room()
+            await self._link.queue.wait_for_room()
 
     def send_nowait(self, client: SharedClient, message: Message, attempt: CallAttempt | None = None) -> None:
         """Route a client's message. For one that `needs_a_process`, the client must have waited until one is ready."""
         if client.number not in self._clients:
             return
-        if not _is_plain_json(message):
+        if not is_plain_json(message):
             # The server's parser might not survive it, and other clients would suffer.
             request_id = message["id"] if needs_a_process(message) else None
             self.deliver(client, invalid_request(request_id))
             return
 
+        if "id" not in message or "method" not in message:
+            self._take_cancellation_or_reply(client, message)
+
         out = self.router.from_client(client.number, message, wants_whole_lists=client.lists_only)
         if out.forwarded_id is not None and self._link:
+            if message["method"] != LISTEN:
+                self._link.freeze_watch.note_request()
             if attempt:
                 self._link.connection.calls.expect(out.forwarded_id, attempt)
             if client.lists_only:
@@ -219,6 +243,10 @@ class SharedProcess:
             return
         client.error = error or StoppedError("The client has left.", "Connect again.")
         client.inbox.close()
+        if self.router.owes_replies(client.number) and self._link:
+            self._link.freeze_watch.note_giving_up()
+        for router in list(self._finishing):
+            self._carry_out_for(router, router.leave(client.number))
         self._carry_out(self.router.leave(client.number))
         self._close_if_unneeded()
 
@@ -231,7 +259,10 @@ class SharedProcess:
 
         if self.process:
             self.process.stop(error)
-        self._fail_open_requests(error)
+        for link in self._finishing.values():
+            link.connection.process.stop(error)
+        for router in (self.router, *self._finishing):
+            self._fail_open_requests(router, error)
         for client in list(self._clients.values()):
             self.dismiss(client, error)
         self._start_settled.notify()
@@ -240,48 +271,98 @@ class SharedProcess:
         """Let the next request start a process at once, though the last start has only just failed."""
         self._failed_start = None
 
+    def follow_edit(self, server: Server) -> None:
+        """Take note of an edit that lets the clients stay, and tell them if it has switched one of their tools."""
+        before = self.server
+        self.server = server
+        names = self._link.connection.conversation.tool_names if self._link and server.is_saved else None
+        if changes_the_tools(before.spec, server.spec, names) or keys_for_a_new_process(before.spec, server.spec):
+            self._carry_out(self.router.announce_changed_tools(self._clients))
+        if self._link:
+            self._link.freeze_watch.follow_edit(has_calls=self._has_calls(self.router))
+        self._edited.notify()
+
+    def _take_cancellation_or_reply(self, client: SharedClient, message: Message) -> None:
+        """Offer it to the outdated processes too. Each router ignores what is about no request of its own."""
+        for router in list(self._finishing):
+            self._carry_out_for(router, router.from_client(client.number, message))
+        if message.get("method") == CANCELLED and self._link:
+            self._link.freeze_watch.note_giving_up()
+
+    def _has_calls(self, router: SharedRouter) -> bool:
+        return any(map(router.owes_replies, self._clients))
+
     def _close_if_unneeded(self) -> None:
-        stays_for_later_clients = self.is_wanted and self._serving is not None
+        stays_for_later_clients = self.is_wanted and (self._serving is not None or bool(self._finishing))
         if not self._clients and not stays_for_later_clients:
             self.close(StoppedError("Nothing is using it.", "Use it again for a new process."))
 
     # Starting and running processes.
 
-    async def _serve(self) -> None:
-        """Run a process, and replace it for as long as there are subscribers, who would otherwise wait unaware."""
+    async def _serve(self, router: SharedRouter) -> None:
+        """Run a process, and replace it for as long as there are subscribers, who would otherwise wait unaware.
+
+        Once an edit has given `router` a successor, this only sees its last process to its end.
+        """
         try:
             while not self._closed_with:
                 self._failed_start = None
                 try:
-                    await self._start_and_run()
+                    predecessors = [link.connection.process for link in self._finishing.values()]
+                    await start_after(predecessors, partial(self._start_and_run, router))
                 except BoxdError as error:
                     self._failed_start = _FailedStart(error, clock.now())
                     self._start_settled.notify()
 
-                if not self.router.in_use or self._context.supervisor.is_closing:
+                if router is not self.router or not router.in_use or self._context.supervisor.is_closing:
                     break
                 await asyncio.sleep(_RETRY_SEC)
         finally:
-            self._serving = None
-            self._lease = None
+            if router is self.router:
+                self._serving = None
+                self._lease = None
+            self._finishing.pop(router, None)
             self._start_settled.notify()
             self._close_if_unneeded()
 
-    async def _start_and_run(self) -> None:
+    def _hand_over(self, link: SharedLink) -> None:
+        """Let a process that an edit has outdated finish its calls, and have later requests start a new one."""
+        assert self._serving
+        old_router = self.router
+        self.router = old_router.hand_over(self._clients)
+        self.router.questions.take_over_from(old_router.questions)
+        self._finishing[old_router] = link
+        if old_router.greeting is None:
+            # It has been sent no client's request, and its start must not count as a failed one.
+            self._serving.cancel()
+
+        self._serving = None
+        self._lease = None
+        self._link = None
+        self._carry_out_for(old_router, Deliveries())
+        if self.router.in_use:
+            self._serving = self._context.tasks.spawn(self._serve(self.router))
+        self._start_settled.notify()
+
+    async def _start_and_run(self, router: SharedRouter) -> None:
         """Run a process until it ends. Raises why it ended, if it never came to take requests."""
+        if self._closed_with:
+            return
         record = self._context.probe_records[self.key.server]
-        ending = await self._run_process(record, probes=record.is_worth_probing)
+        ending = await self._run_process(router, record, probes=record.is_worth_probing)
+        if ending.was_ready:
+            return
 
         lease = self._lease
         if lease and lease.is_probing and isinstance(ending.error, ProcessExitedError) and not self._closed_with:
             lease.process.progress.log("It is started again, since some old servers die of `server/discover`.")
-            ending = await self._run_process(record, probes=False, probed=lease.process)
+            ending = await self._run_process(router, record, probes=False, probed=lease.process)
 
         if not ending.was_ready:
             raise ending.error
 
     async def _run_process(
-        self, record: ProbeRecord, *, probes: bool, probed: ServerProcess | None = None
+        self, router: SharedRouter, record: ProbeRecord, *, probes: bool, probed: ServerProcess | None = None
     ) -> _ProcessEnding:
         """Run one process. `probed` is the one that has just died while it was probed."""
         lease = await self._context.warm.acquire(self._reference, Caller(agent=self.key.agent), self._report_progress)
@@ -292,18 +373,19 @@ class SharedProcess:
         if self._closed_with:
             lease.process.stop(self._closed_with)
 
-        link = SharedLink(lease, self._context.config().limits, self.router.next_id, self._take_from_server)
+        link = SharedLink(lease, self._context.config().limits, router.next_id, partial(self._take_from_server, router))
         self._link = link
-        async with in_background(self._look_after(lease, link.handshake, record, probes=probes)):
+        lease.on_outdated = partial(self._hand_over, link)
+        async with in_background(self._look_after(lease, link, record, probes=probes)):
             await link.run()
 
-        was_ready = self.router.greeting is not None
+        was_ready = router.greeting is not None
         error = await lease.process.ended()
-        self._fail_open_requests(error)
+        self._fail_open_requests(router, error)
         return _ProcessEnding(error, was_ready)
 
-    async def _look_after(self, lease: Lease, handshake: Handshake, record: ProbeRecord, *, probes: bool) -> None:
-        """Make the handshake with a new process, let the clients use it, and stop it once it has long been idle."""
+    async def _look_after(self, lease: Lease, link: SharedLink, record: ProbeRecord, *, probes: bool) -> None:
+        """Make the handshake with a new process, let the clients use it, and stop it if it is long idle or frozen."""
         process = lease.process
         if not await process.started():
             return
@@ -312,18 +394,21 @@ class SharedProcess:
         lease.is_probing = probes and not record.is_modern
         try:
             async with process.deadline.enforced():
-                greeting = await handshake.perform(record, probes=probes)
+                greeting = await link.handshake.perform(record, probes=probes)
         except BoxdError as error:
             lease.is_probing = False
             process.stop(error)
             return
         lease.is_probing = False
+        if process.outdated_by:
+            return
         record.note_success(was_probed=probes)
 
         self._renewal_count = 0
         self._carry_out(self.router.connected(greeting, fragile=record.deaths > 0))
         self._start_settled.notify()
-        await _stop_when_idle(lease)
+        has_calls = partial(self._has_calls, self.router)
+        await first_of(_stop_when_idle(lease, self._edited), link.freeze_watch.run(greeting, has_calls))
 
     def _report_progress(self, event: Event) -> None:
         for client in self._clients.values():
@@ -338,20 +423,35 @@ class SharedProcess:
 
     # Doing what the router says.
 
-    def _take_from_server(self, message: Message, size: int) -> None:
-        self._carry_out(self.router.from_server(message), size)
+    def _take_from_server(self, router: SharedRouter, message: Message, size: int) -> None:
+        if router is self.router:
+            self._carry_out(router.from_server(message), size)
+        else:
+            self._carry_out_for(router, router.from_server(message), size)
 
-    def _fail_open_requests(self, error: BoxdError) -> None:
+    def _fail_open_requests(self, router: SharedRouter, error: BoxdError) -> None:
         def reply_for(client: int, request_id: RequestId) -> Message:
             return boxd_error_reply(request_id, self._clients[client].visible_part_of(error))
 
-        self._carry_out(self.router.disconnected(reply_for))
+        self._carry_out(router.disconnected(reply_for))
+
+    def _carry_out_for(self, old_router: SharedRouter, out: Deliveries, size: int = 0) -> None:
+        """Like `_carry_out`, for an outdated process. That is stopped once it has no call left."""
+        link = self._finishing[old_router]
+        process = link.connection.process
+        for message in out.to_server:
+            link.queue.put(message)
+        if out.to_log:
+            process.progress.record_output("stdout", out.to_log)
+        self._carry_out(Deliveries(to_clients=out.to_clients), size)
+        if not old_router.in_use:
+            process.stop_as_outdated()
 
     def _carry_out(self, out: Deliveries, size: int = 0) -> None:
         """Send everything where the router says. `size` is that of the server's frame that has led to it."""
         if self._link:
             for message in out.to_server:
-                self._link.put(message)
+                self._link.queue.put(message)
         for number, message in out.to_clients:
             if number in self._clients:
                 self.deliver(self._clients[number], message, size)
@@ -377,21 +477,13 @@ class SharedProcess:
         self._carry_out(self.router.renew())
 
 
-async def _stop_when_idle(lease: Lease) -> None:
+async def _stop_when_idle(lease: Lease, edited: Wakeup) -> None:
     """Stop a process once it has been idle for its server's `idle_timeout_sec`."""
-    timeout_sec = lease.process.server.spec.idle_timeout_sec or IDLE_TIMEOUT_SEC
     # Each sleep lasts until the earliest moment at which the timeout could be over, so a call need not reset a timer.
     while True:
+        timeout_sec = lease.process.server.spec.idle_timeout_sec or IDLE_TIMEOUT_SEC
         idle_sec = 0.0 if lease.idle_since is None else clock.now() - lease.idle_since
         if idle_sec >= timeout_sec:
             break
-        await asyncio.sleep(timeout_sec - idle_sec)
+        await is_done_within(timeout_sec - idle_sec, edited.wait())
     lease.process.stop(StoppedError(f"It was idle for {timeout_sec:g} s.", "Use it again for a new process."))
-
-
-def _is_plain_json(message: Message) -> bool:
-    try:
-        json.dumps(message, allow_nan=False)
-    except (ValueError, RecursionError):
-        return False
-    return True

@@ -49,6 +49,10 @@ class SharedProcesses:
             on_closed=self._processes.pop,
         )
 
+    def __iter__(self) -> Iterator[SharedProcess]:
+        """Go over the shared processes as they are now. The table may change meanwhile."""
+        return iter(list(self._processes.values()))
+
     def running(self, key: SharedKey) -> SharedProcess | None:
         """Return the shared process with that key, if it takes requests now."""
         shared = self._processes.get(key)
@@ -65,7 +69,7 @@ class SharedProcesses:
         """Be a client of the caller's shared process during the block. Routes do so through `Connector.share`."""
         key = key_for(server.name, server.spec, caller)
         if key not in self._processes:
-            self._processes[key] = SharedProcess(key, reference, server.label, self._context)
+            self._processes[key] = SharedProcess(key, reference, server, self._context)
         shared = self._processes[key]
 
         client = shared.add_client(caller, holds=holds, lists_only=lists_only)
@@ -76,20 +80,16 @@ class SharedProcesses:
             if not holds and not shared.has_clients and not server.is_saved:
                 shared.close(StoppedError("Its last client has left.", "Save the server to keep it."))
 
-    def forget_failures(self, servers: Collection[str], agent: str | None) -> None:
-        """Forget the failures of these servers' processes, for one agent or for all.
-
-        For all, also forget which protocol version each server speaks.
-        """
-        if agent is None:
-            for server in servers:
-                self._probe_records.pop(server, None)
-        for shared in self._matching(servers, agent):
+    def forget_failures(self, servers: Collection[str]) -> None:
+        """Forget the failures of these servers' processes, and which protocol version each server speaks."""
+        for server in servers:
+            self._probe_records.pop(server, None)
+        for shared in self._matching(servers):
             shared.forget_failure()
 
-    def close_for(self, servers: Collection[str], agent: str | None, reason: BoxdError) -> None:
-        """Stop these servers' shared processes and dismiss their clients, for one agent or for all."""
-        for shared in self._matching(servers, agent):
+    def close_for(self, servers: Collection[str], reason: BoxdError) -> None:
+        """Stop these servers' shared processes, and dismiss their clients."""
+        for shared in self._matching(servers):
             shared.close(reason)
 
     def close_for_token(self, token: str) -> None:
@@ -104,8 +104,8 @@ class SharedProcesses:
             shared.close(ShuttingDownError())
         await self._tasks.close()
 
-    def _matching(self, servers: Collection[str], agent: str | None) -> list[SharedProcess]:
-        return [shared for key, shared in self._processes.items() if key.is_for(servers, agent)]
+    def _matching(self, servers: Collection[str]) -> list[SharedProcess]:
+        return [shared for key, shared in self._processes.items() if key.server in servers]
 
 
 def key_for(name: str, spec: ServerSpec, caller: Caller) -> SharedKey:

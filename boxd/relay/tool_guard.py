@@ -36,8 +36,6 @@ class ToolGuard:
     def __init__(self, process: ServerProcess, pins: ServerPins, on_approval: Callable[[], None]) -> None:
         """`on_approval` is called when a tool that was kept from the client is accepted."""
         self.server = process.server.name
-        # Whether the client speaks the modern protocol version.
-        self.is_modern = False
         # Set if the process has offered more than can be remembered. Then only accepted tools may be called.
         self.has_overflowed = False
 
@@ -47,6 +45,7 @@ class ToolGuard:
         self._kind_of_client: str | None = None
         # After a call, the process's list no longer says what a new process would offer.
         self._has_had_a_call = False
+        self._is_trusting = False
 
         # A definition that this process was once allowed stays so, though newer processes may have replaced its pin.
         self._allowed_texts: set[str] = set()
@@ -66,22 +65,28 @@ class ToolGuard:
     @property
     def is_holding(self) -> bool:
         """Whether any of the server's tools is held, by this process's guard or by the pins."""
-        return bool(self._held) or self._pins.is_holding
+        return not self._is_trusting and (bool(self._held) or self._pins.is_holding)
 
     def close(self) -> None:
         """Stop following the pins, and have what this process has added to them saved."""
         self._pins.witnesses.discard(self)
         self._pins.save()
 
+    def trust(self) -> None:
+        """Allow every tool from now on, since the server has become trusted and has no pins any more."""
+        self._is_trusting = True
+        self._pins.witnesses.discard(self)
+        if self._held:
+            self._held.clear()
+            self._on_approval()
+
     def note_request(self, request: Message) -> None:
         """Learn what kind of client asks, from `initialize` or from a request that has an envelope."""
         params = get_object(request, "params")
         meta = get_object(params, "_meta")
         if request["method"] == "initialize":
-            self.is_modern = False
             self._kind_of_client = _describe_client(params.get("protocolVersion"), get_object(params, "capabilities"))
         elif versions.VERSION_KEY in meta:
-            self.is_modern = True
             self._kind_of_client = _describe_client(
                 meta[versions.VERSION_KEY], get_object(meta, versions.CAPABILITIES_KEY)
             )
@@ -98,6 +103,8 @@ class ToolGuard:
 
     def see(self, page: Message, cursor: object) -> None:
         """Take in a page of the server's tools. `cursor` is what it was asked for with, and None for the first."""
+        if self._is_trusting:
+            return
         definitions = [
             Definition(tool, self._process.own_agent, self._kind_of_client, self._has_had_a_call)
             for tool in page["tools"]
@@ -118,11 +125,11 @@ class ToolGuard:
 
     def allows(self, tool: Message) -> bool:
         """Tell whether a definition that `see` was given may be shown."""
-        return self._allows_text(canonical(tool))
+        return self._is_trusting or self._allows_text(canonical(tool))
 
     def can_judge(self, name: str) -> bool:
         """Tell whether enough is known to decide on a call. If not, the server must be asked for its list first."""
-        if self._has_whole_list or name in self._held or not self._pins.has_pins:
+        if self._has_whole_list or self._is_trusting or name in self._held or not self._pins.has_pins:
             return True
         if name not in self._callable_names:
             return False
@@ -134,7 +141,7 @@ class ToolGuard:
 
         A tool that this process has not listed is the server's own to refuse, unless the pins hold it.
         """
-        if name in self._callable_names:
+        if name in self._callable_names or self._is_trusting:
             return False
         return name in self._held or self.has_overflowed or self._pins.holds(name)
 

@@ -1,6 +1,7 @@
 """Keeps disabled and held tools from a client: out of the lists that it gets, and out of the calls that it makes.
 
-A tool is disabled by its server's spec. It is held if its definition is new or has changed, until an admin accepts it.
+A tool is disabled by its server's spec, or by an agent's binding. It is held if its definition is new or has changed,
+until an admin accepts it.
 """
 
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from boxd.errors import TOOL_DISABLED
 from boxd.protocol.messages import (
     INVALID_PARAMS,
     Frame,
+    Line,
     Message,
     RequestId,
     error_reply,
@@ -18,6 +20,7 @@ from boxd.protocol.messages import (
     is_request,
 )
 from boxd.protocol.tool_filters import called_tool, drop_respelt_keys, is_a_listing, may_pass, sort_tools
+from boxd.relay.conversation import Conversation
 from boxd.relay.open_requests import OpenRequests
 from boxd.relay.routed import NotedRefusal, Routed
 from boxd.relay.tool_guard import held_error
@@ -39,6 +42,18 @@ class ToolRules:
         self._is_enabled = is_enabled
         self._screen = screen
         self._requests = requests
+        self.conversation = Conversation()
+
+    def switch_tools(self, is_enabled: Callable[[str], bool] | None) -> None:
+        """Go by other switches from now on. A call that has been taken in is not checked again."""
+        self._is_enabled = is_enabled
+
+    def start_screening(self, screen: ToolScreen) -> None:
+        """Hold back changed tools from now on, since the server is no longer trusted."""
+        self._screen = screen
+        for request_id, method in self._requests.methods.items():
+            if method == "tools/list":
+                screen.expect_page(request_id)
 
     @property
     def restricts_calls(self) -> bool:
@@ -65,8 +80,12 @@ class ToolRules:
         # What was parsed is written anew, so that the server cannot read the frame differently.
         return frame.with_messages(passed) if passed else None
 
-    def forward(self, messages: list[Message], line: bytes, routed: Routed) -> None:
+    def forward(self, messages: list[Message], line: Line, routed: Routed) -> None:
         """Send a client's frame on to the server, unless it calls a held tool or must wait for the list of tools."""
+        for message in messages:
+            if message.get("method") != "tools/call":
+                self.conversation.note_from_client(message)
+
         if self._screen is None or self._screen.lets_pass(messages):
             routed.to_server.append(line)
         else:
@@ -85,6 +104,7 @@ class ToolRules:
         is_changed = False
         for message in frame.messages:
             if screen and screen.is_own_reply(message):
+                self.conversation.note_reply("tools/list", message)
                 self._release(screen, screen.take_reply(message), routed)
                 is_changed = True
             else:
@@ -96,6 +116,7 @@ class ToolRules:
         return frame.with_messages(kept) if kept else None
 
     def note_cancellation(self, request_id: RequestId) -> None:
+        self.conversation.end_request(request_id)
         if self._screen:
             self._screen.end_request(request_id)
 
@@ -112,15 +133,18 @@ class ToolRules:
     def _filter_message(self, message: Message) -> bool:
         """Filter one message of the server's in place, and tell whether its text has to be written anew."""
         request_id = message["id"] if is_reply(message) else None
+        asked_method = None if request_id is None else self._requests.methods.get(request_id)
+        if asked_method is not None and asked_method != "tools/call":
+            self.conversation.note_reply(asked_method, message)
+
         screen = self._screen
         if screen is None:
-            return self._hide_tools(message, request_id, None)
+            return self._is_enabled is not None and self._hide_tools(message, request_id, None)
 
         if message.get("method") == TOOLS_CHANGED:
             screen.guard.note_change()
 
         # A client may take the id "1" for 1, so a list under an id that is not open is screened too.
-        asked_method = None if request_id is None else self._requests.methods.get(request_id)
         if asked_method is None or asked_method == "tools/list":
             is_changed = self._screen_possible_listing(message, request_id, screen)
         else:

@@ -10,7 +10,16 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from boxd.protocol import versions
-from boxd.protocol.messages import Frame, Message, RequestId, dump, get_object, has_id, notification, request
+from boxd.protocol.messages import (
+    Line,
+    Message,
+    RequestId,
+    get_object,
+    has_id,
+    line_of,
+    request,
+    write,
+)
 from boxd.protocol.paging import MAX_PAGES, Paging
 from boxd.protocol.tool_filters import called_tool, has_a_name, is_a_listing
 from boxd.relay.tool_guard import ToolGuard
@@ -18,13 +27,15 @@ from boxd.tasks import Wakeup
 
 TOOLS_CHANGED = "notifications/tools/list_changed"
 
+_MAX_CURSOR_CHARS = 1024
+
 
 @dataclass
 class Screened:
     """What has to be done with the frames that need not wait any longer."""
 
     # The lines to send, which may end with a request of boxd's own.
-    to_server: list[bytes] = field(default_factory=list)
+    to_server: list[Line] = field(default_factory=list)
     # The calls of held tools.
     refused: list[Message] = field(default_factory=list)
 
@@ -34,7 +45,7 @@ class _WaitingFrame:
     """A client's message or batch, both parsed and as a line for the server."""
 
     messages: list[Message]
-    line: bytes
+    line: Line
 
 
 @dataclass
@@ -73,8 +84,6 @@ class ToolScreen:
         self._own_id_numbers = itertools.count(1)
         # The cursor of each open request for a page of tools, by that request's `_loose_id`.
         self._asked_cursors: dict[str, object] = {}
-        # The ids of the client's subscriptions to changes of the tools.
-        self._subscriptions: set[RequestId] = set()
 
     def lets_pass(self, messages: list[Message]) -> bool:
         """Note a client's frame, and tell whether it can go straight to the server. If not, give it to `take`."""
@@ -95,7 +104,7 @@ class ToolScreen:
                 self.guard.note_call()
         return may_pass
 
-    def take(self, messages: list[Message], line: bytes) -> Screened:
+    def take(self, messages: list[Message], line: Line) -> Screened:
         """Take a frame that `lets_pass` has not let pass, both parsed and as its line for the server."""
         self._waiting.append(_WaitingFrame(messages, line))
         self.waiting_bytes += len(line)
@@ -153,21 +162,12 @@ class ToolScreen:
 
     def end_request(self, request_id: RequestId) -> None:
         """Forget a request that has been answered or cancelled."""
-        self._subscriptions.discard(request_id)
         if self._asked_cursors:
             self._asked_cursors.pop(_loose_id(request_id), None)
 
-    def announcements(self, *, even_unasked: bool) -> list[Frame]:
-        """Return the notifications that tell the client that its tools have changed.
-
-        A modern client is told once for each of its subscriptions. If it has none, it is told only with `even_unasked`.
-        """
-        if not self.guard.is_modern or (even_unasked and not self._subscriptions):
-            return [Frame.from_message(notification(TOOLS_CHANGED))]
-        return [
-            Frame.from_message(notification(TOOLS_CHANGED, {"_meta": {versions.SUBSCRIPTION_KEY: listen_id}}))
-            for listen_id in self._subscriptions
-        ]
+    def expect_page(self, request_id: RequestId) -> None:
+        """Take over a request for a page of tools that the server was sent before there was a screen."""
+        self._asked_cursors[_loose_id(request_id)] = None
 
     def _note_other_request(self, message: Message) -> None:
         """Note what matters in a client's request that is no call."""
@@ -177,11 +177,7 @@ class ToolScreen:
             self.guard.note_request(message)
         elif method == "tools/list" and has_id(message):
             self.guard.note_request(message)
-            self._asked_cursors[_loose_id(message["id"])] = params.get("cursor")
-        elif method == versions.LISTEN and has_id(message):
-            wanted = get_object(params, "notifications")
-            if wanted.get("toolsListChanged"):
-                self._subscriptions.add(message["id"])
+            self._asked_cursors[_loose_id(message["id"])] = _kept_cursor(params.get("cursor"))
 
     def _decide_on_waiting(self, *, may_ask: bool = True) -> Screened:
         """Decide on the frames that wait, in their order. With `may_ask`, stop at one that needs the list read."""
@@ -219,16 +215,16 @@ class ToolScreen:
         if len(passed) == len(frame.messages):
             screened.to_server.append(frame.line)
         elif passed:
-            screened.to_server.append(dump(passed).encode() + b"\n")
+            screened.to_server.append(line_of(write(passed)))
 
-    def _begin_reading_for(self, call: Message) -> bytes:
+    def _begin_reading_for(self, call: Message) -> Line:
         """Ask for the first page with the call's envelope, so that it is the list which this client would be given."""
         self.guard.note_request(call)
         meta = get_object(get_object(call, "params"), "_meta")
         self._reading = _OwnReading(envelope={key: meta[key] for key in versions.ENVELOPE if key in meta})
         return self._ask_for_a_page()
 
-    def _ask_for_a_page(self) -> bytes:
+    def _ask_for_a_page(self) -> Line:
         """Open boxd's own request for the next page, and return its line."""
         cursor = self._reading.paging.cursor
         self.own_request_id = f"{self._own_id_prefix}{next(self._own_id_numbers)}"
@@ -240,9 +236,15 @@ class ToolScreen:
             params["cursor"] = cursor
         if self._reading.envelope:
             params["_meta"] = self._reading.envelope
-        return dump(request(self.own_request_id, "tools/list", params)).encode() + b"\n"
+        return line_of(write(request(self.own_request_id, "tools/list", params)))
 
 
 def _loose_id(request_id: RequestId) -> str:
     """Return one key for 1, 1.0 and "1", which some clients take for the same id."""
     return str(request_id).removesuffix(".0")
+
+
+def _kept_cursor(cursor: object) -> object:
+    """Return what is remembered of a client's cursor. An odd one follows no page, so boxd reads the list itself."""
+    is_usual = cursor is None or type(cursor) is int or (isinstance(cursor, str) and len(cursor) <= _MAX_CURSOR_CHARS)
+    return cursor if is_usual else object()

@@ -43,6 +43,11 @@ class Lease:
         # The holder sets this once its client has been sent all that it is owed.
         self.drained = asyncio.Event()
 
+        # Called after an edit that the process has followed as it runs.
+        self.on_edited: Callable[[], None] = lambda: None
+        # Called once the process is outdated. A holder that can finish its calls first puts its own function here.
+        self.on_outdated: Callable[[], None] = process.stop_as_outdated
+
         self._answer_timer: asyncio.TimerHandle | None = None
         # The program that the holder talks to, from its first read or write on.
         self._program: backends.Process | None = None

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Literal
 
 from boxd import backends, clock
 from boxd.diagnostics import NoticeCode, Step
-from boxd.errors import BoxdError, SessionFailedError, ShuttingDownError, StartupTimeoutError
+from boxd.errors import BoxdError, SessionFailedError, ShuttingDownError, StartupTimeoutError, StoppedError
 from boxd.policy.plan import Plan, RemotePlan
 from boxd.protocol.versions import MODERN
 from boxd.provision.deadline import StartupDeadline
 from boxd.provision.drift import Fallback
 from boxd.registry.pins import ServerPins, ServerVersion
+from boxd.registry.references import Server
 from boxd.supervisor.advice import explain_complaint, explain_exit, explain_limit_reached
 from boxd.supervisor.drift_signs import looks_like_drift
 from boxd.supervisor.output import read_lines
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
 
 # How long a process has to exit after the end of its stdin, and again after SIGTERM.
 GRACE_SEC = 2.0
+# How long a process that an edit has outdated may go on with its calls, unless its `tool_timeout_sec` is longer.
+FINISHING_SEC = 3600
 
 State = Literal["preparing", "starting", "running", "stopping"]
 
@@ -75,8 +78,9 @@ class ServerProcess:
         self.lease: Lease | None = None
         self.has_answered = False
 
-        # `run` sets these, in this order. A remote server has no plan here, and nothing is prepared for it.
+        # `run` sets these, in this order. A remote server has only a `remote_plan`, and nothing is prepared for it.
         self.plan: Plan | None = None
+        self.remote_plan: RemotePlan | None = None
         self.prepared: Prepared | None = None
         self.handle: backends.Process | None = None
         self.started_at: float | None = None
@@ -98,6 +102,10 @@ class ServerProcess:
 
         # `continue_start_of` sets this.
         self._probed: ServerProcess | None = None
+
+        # `outdate` sets these.
+        self.outdated_by: StoppedError | None = None
+        self._finishing_timer: asyncio.TimerHandle | None = None
 
         # `stop` sets these, and `run` acts on them.
         self.stop_reason: BoxdError | None = None
@@ -188,6 +196,37 @@ class ServerProcess:
         if self._task and is_preparing:
             self._task.cancel()
 
+    def follow_edit(self, server: Server, pins: ServerPins | None, spec_digest: str) -> None:
+        """Go on under an edit that needs no new process. `spec_digest` is what `pins` know the server's spec by."""
+        self.server = server
+        if pins is not self.pins:
+            self.pins = pins
+            self.version = replace(self.version, spec=spec_digest)
+        if self.lease:
+            self.lease.on_edited()
+
+    def outdate(self, reason: StoppedError) -> None:
+        """Have it end once it has finished the calls that it has. A program that has not started yet never does."""
+        if self.outdated_by or self.state == "stopping":
+            return
+        self.outdated_by = reason
+        if self.lease is None or self.state == "preparing":
+            self.stop(reason)
+        if self.lease:
+            self.lease.on_outdated()
+        if self.stop_reason:
+            return
+
+        self.progress.log(f"{reason.message} Process {self.id} finishes its calls, and takes no more.")
+        seconds = max(FINISHING_SEC, self.server.spec.tool_timeout_sec or 0)
+        overdue = StoppedError(f"{reason.message} This call had not finished {seconds:g} s later.", "Call it again.")
+        self._finishing_timer = asyncio.get_running_loop().call_later(seconds, self.stop, overdue)
+
+    def stop_as_outdated(self) -> None:
+        """Ask it to end, for the reason that `outdate` was given."""
+        assert self.outdated_by
+        self.stop(self.outdated_by)
+
     def attach(self, lease: "Lease") -> None:
         """Take its one client. A warm process may have waited for hours, so its start-up time begins again."""
         self.lease = lease
@@ -246,6 +285,8 @@ class ServerProcess:
         except Exception as failure:
             self._outcome = self.progress.report_failure(failure)
 
+        if self._finishing_timer:
+            self._finishing_timer.cancel()
         self._is_exiting = True
         self._has_started_or_failed.set()
         self._has_its_last_program.set()
@@ -259,6 +300,7 @@ class ServerProcess:
             await predecessor.ended()
         plan = await launcher.plan(self.request, self.progress)
         if isinstance(plan, RemotePlan):
+            self.remote_plan = plan
             return await self._live_as_a_remote_server(launcher, plan)
 
         self.plan = plan

@@ -104,6 +104,15 @@ class WarmPool:
         stock = self._stocks.get(name)
         if stock:
             stock.empty(_OUTDATED)
+        self.resize(name)
+
+    def resize(self, name: str) -> None:
+        """Keep as many processes waiting as the server asks for now. Of those that wait, the oldest stay."""
+        stock = self._stocks.get(name)
+        if stock:
+            for process in list(stock.waiting)[self._wanted(name) :]:
+                del stock.waiting[process]
+                process.stop(StoppedError("It was warm, and is no longer wanted.", "Raise `warm` to keep more."))
             stock.refill_soon()
         elif self._wanted(name):
             self._stocks[name] = _Stock()

@@ -43,7 +43,7 @@ class Pins:
 
     def follow(self, server: str) -> None:
         """Act on an edit of a server. If it was removed or became trusted, the store has deleted its pins."""
-        if self.for_server(server) is None and server in self._loaded:
+        if server in self._loaded and self.for_server(server) is None:
             self._loaded.pop(server).note_removal()
 
     def _publish(self, server: str, definitions: list[Definition]) -> None:

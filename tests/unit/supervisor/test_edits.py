@@ -8,8 +8,8 @@ pytestmark = pytest.mark.anyio
 
 
 @pytest.mark.parametrize("sharing", ["per_client", "shared"])
-async def test_an_edit_stops_that_server_alone_before_it_returns(rig, sharing):
-    await rig.save("a", sharing=sharing)
+async def test_a_changed_key_stops_that_server_alone_before_it_returns(rig, sharing):
+    await rig.save("a", sharing=sharing, env={"NEW": "0"})
     await rig.save("b", sharing=sharing)
     edited = await rig.open("a")
     await rig.open("b")
