@@ -90,7 +90,8 @@ class InstructionPins:
         seen = _SeenText(text, version.spec, version.source)
         key = own_agent if own_agent and own_agent in stored.pinned else _COMMON
         pin = stored.pinned.get(key)
-        follows_a_change = pin is None or not version.matches(ServerVersion(pin.spec, pin.source))
+        # The stand-in for damaged pins has no spec, so it cannot show that the operator has changed anything.
+        follows_a_change = pin is None or (pin.spec != "" and not version.matches(ServerVersion(pin.spec, pin.source)))
         is_held = any(held.text == text for held in stored.held.values())
 
         stored.held.pop(own_agent or _COMMON, None)
