@@ -12,6 +12,7 @@ from boxd.api.app import make_app
 from boxd.backup.swapping import is_decided
 from boxd.console import console_routes
 from boxd.daemon.config_in_force import ConfigInForce
+from boxd.daemon.full_collections import collect_when_quiet
 from boxd.daemon.idle_exit import IdleExit
 from boxd.daemon.listeners import Listeners
 from boxd.daemon.notify import Notifier
@@ -99,6 +100,7 @@ class RunningDaemon:
         self._monitor.record_change("daemon_started", version=__version__, backend=backend.name)
         self._notifier.send(ready=1, status=f"Using {backend.name}")
         self._tasks.spawn(self._notifier.feed_the_watchdog())
+        self._tasks.spawn(collect_when_quiet())
         if on_ready:
             on_ready()
 
