@@ -101,7 +101,7 @@ class SharedConnection:
         self._shared.dismiss(self._shared_client, InputEndedError())
 
     def _has_had_all_replies(self) -> bool:
-        return not self._unsent and not self._shared.router.owes_replies(self._shared_client.number)
+        return not self._unsent and not self._shared.owes_replies(self._shared_client)
 
     async def _queue_from_client(self) -> None:
         """Run until the client leaves."""
