@@ -6,10 +6,14 @@ is not valid. Section 5.2 of RFC 6455 has the layout of a frame.
 
 from collections.abc import Iterator
 
+from boxd.protocol.long_text import MAX_SHORT_BYTES
+
 # The bits of a frame's first byte.
 _FINAL = 0x80
 _CONTROL = 0x08
-_WHOLE_TEXT = 0x81
+_TEXT = 0x01
+_CONTINUATION = 0x00
+_WHOLE_TEXT = _FINAL | _TEXT
 # The bits of its second byte.
 _MASKED = 0x80
 _LENGTH = 0x7F
@@ -23,13 +27,25 @@ MAX_SHORT_TEXT_BYTES = 1024
 
 
 class ShortTextReader:
-    """Picks the whole, short texts out of the bytes that a client sends."""
+    """Picks the whole, short texts out of the bytes that a client sends.
 
-    def __init__(self) -> None:
+    The library would collect all of a long frame, and then copy it several times in one step. So a long frame of up to
+    `max_split_bytes` is given to it as fragments, one for each stretch that arrives.
+    """
+
+    def __init__(self, max_split_bytes: int = 0) -> None:
+        self._max_split_bytes = max_split_bytes
+        # While a frame is being split: the first byte that its rest would have, and the mask from there on.
+        self._first_byte = 0
+        self._mask = b""
         self._partial_header = b""
         # What is still to come of a frame that is left to the library.
         self._bytes_to_pass = 0
         self._is_in_fragments = False
+
+    @property
+    def is_in_a_long_frame(self) -> bool:
+        return self._bytes_to_pass > MAX_SHORT_BYTES
 
     def feed(self, data: bytes) -> Iterator[str | bytes]:
         """Yield, in order, each short text that is whole in `data`, and the bytes of the other frames."""
@@ -42,7 +58,7 @@ class ShortTextReader:
                 piece = data[position : position + self._bytes_to_pass]
                 self._bytes_to_pass -= len(piece)
                 position += len(piece)
-                yield piece
+                yield self._as_fragment(piece) if self._mask else piece
                 continue
 
             first_byte = data[position]
@@ -66,7 +82,21 @@ class ShortTextReader:
                     continue
             if not first_byte & _CONTROL:
                 self._is_in_fragments = not first_byte & _FINAL
+                if second_byte & _MASKED and MAX_SHORT_BYTES < length <= self._max_split_bytes:
+                    self._first_byte = first_byte
+                    self._mask = data[mask_start:start]
+                    position = start
             self._bytes_to_pass = end - position
+
+    def _as_fragment(self, payload: bytes) -> bytes:
+        """Return the next stretch of the frame that is being split, as a frame of its own."""
+        first_byte = self._first_byte & ~_FINAL if self._bytes_to_pass else self._first_byte
+        fragment = _header(first_byte, len(payload), _MASKED) + self._mask + payload
+
+        self._first_byte = self._first_byte & _FINAL | _CONTINUATION
+        turn = len(payload) % _MASK_BYTES
+        self._mask = self._mask[turn:] + self._mask[:turn] if self._bytes_to_pass else b""
+        return fragment
 
 
 def _unmasked_text(payload: bytes, mask: bytes) -> str | None:
@@ -88,13 +118,20 @@ def text_frames(texts: list[str]) -> bytes:
     pieces = []
     for text in texts:
         payload = text.encode()
-        length = len(payload)
-        if length < _TWO_BYTE_LENGTH:
-            header = b"%c%c" % (_WHOLE_TEXT, length)
-        elif length < 2**16:
-            header = b"%c%c%b" % (_WHOLE_TEXT, _TWO_BYTE_LENGTH, length.to_bytes(2))
-        else:
-            header = b"%c%c%b" % (_WHOLE_TEXT, _EIGHT_BYTE_LENGTH, length.to_bytes(8))
-        pieces.append(header)
+        pieces.append(_header(_WHOLE_TEXT, len(payload)))
         pieces.append(payload)
     return b"".join(pieces)
+
+
+def text_fragment(payload: bytes, *, is_first: bool, is_last: bool) -> bytes:
+    """Return the frame for one stretch of a text, as a server sends it."""
+    opcode = _TEXT if is_first else _CONTINUATION
+    return _header(_FINAL | opcode if is_last else opcode, len(payload)) + payload
+
+
+def _header(first_byte: int, length: int, mask_bit: int = 0) -> bytes:
+    if length < _TWO_BYTE_LENGTH:
+        return b"%c%c" % (first_byte, mask_bit | length)
+    if length < 2**16:
+        return b"%c%c%b" % (first_byte, mask_bit | _TWO_BYTE_LENGTH, length.to_bytes(2))
+    return b"%c%c%b" % (first_byte, mask_bit | _EIGHT_BYTE_LENGTH, length.to_bytes(8))

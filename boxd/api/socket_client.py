@@ -9,14 +9,12 @@ from websockets.frames import CloseCode
 from boxd.api.websocket_asgi import connection_of
 from boxd.errors import BoxdError, MessageTooLargeError, StoppedError
 from boxd.model.config import MEGABYTE, DaemonLimits
-from boxd.protocol.messages import Frame
+from boxd.protocol.messages import Frame, Text
 from boxd.relay.connection import Client
 
 # The subprotocol of `boxd run`, and not public. Beside the messages, its binary frames carry the rest of a process's
 # interface: `eof` and the names of signals one way, and its stderr and exit status, as JSON, the other.
 STDIO_SUBPROTOCOL = "boxd-stdio"
-# A close frame holds at most 125 bytes.
-_MAX_REASON_BYTES = 120
 
 
 class SocketClient(Client):
@@ -34,12 +32,13 @@ class SocketClient(Client):
 
     async def accept(self, limits: DaemonLimits) -> None:
         """Open the WebSocket, and tell the client how large a message may be."""
+        self._connection.carries_json_rpc = True
         max_bytes = limits.max_message_mb * MEGABYTE
         await self._socket.accept(self.subprotocol, [(b"boxd-max-message-bytes", b"%d" % max_bytes)])
 
-    async def receive(self) -> str | None:
+    async def receive(self) -> Text | None:
         while True:
-            message = await self._connection.receive()
+            message = await self._connection.receive_message()
             if not isinstance(message, bytes):
                 return message
             text = message.decode(errors="replace")
@@ -47,14 +46,24 @@ class SocketClient(Client):
                 return text
             await self.on_control(text)
 
-    def receive_buffered(self) -> list[str]:
+    def receive_buffered(self) -> list[Text]:
         return self._connection.take_texts()
 
     async def send(self, frame: Frame) -> None:
-        await self._connection.send_texts([frame.text])
+        await self.send_all([frame])
 
     async def send_all(self, frames: list[Frame]) -> None:
-        await self._connection.send_texts([frame.text for frame in frames])
+        short_texts: list[str] = []
+        for frame in frames:
+            if isinstance(frame.text, str):
+                short_texts.append(frame.text)
+                continue
+            if short_texts:
+                await self._connection.send_texts(short_texts)
+                short_texts = []
+            await self._connection.send_long_text(frame.text)
+        if short_texts:
+            await self._connection.send_texts(short_texts)
 
     async def send_text(self, text: str) -> None:
         """Send text that does not come from the relay, such as a report of progress."""
@@ -66,10 +75,7 @@ class SocketClient(Client):
 
     async def close(self, error: BoxdError) -> None:
         """Close the WebSocket, with the error as the reason."""
-        whole_reason = f"{error.code}: {error.message}"
-        # The cut may fall inside a character, whose first bytes are then dropped.
-        reason = whole_reason.encode()[:_MAX_REASON_BYTES].decode(errors="ignore")
-        self._connection.close(_close_code(error), reason)
+        self._connection.close_with(_close_code(error), error)
 
 
 def _choose_subprotocol(offered: list[str]) -> str | None:

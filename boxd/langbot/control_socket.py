@@ -19,6 +19,7 @@ from boxd.langbot.failures import langbot_error_message, langbot_error_name
 from boxd.langbot.token_state import TokenState
 from boxd.langbot.wire import Payload
 from boxd.model.config import MEGABYTE
+from boxd.protocol.messages import Text
 from boxd.tasks import first_of
 from boxd.telemetry.monitor import Monitor
 
@@ -112,9 +113,9 @@ class ControlSocket:
         await self._client.send_text(json.dumps(reply))
 
 
-def _parse_request(frame: str) -> Payload | None:
+def _parse_request(frame: Text) -> Payload | None:
     """Return the request in a frame, or None if it has no `seq_id` that a reply could carry."""
-    if len(frame) > _MAX_REQUEST_CHARS:
+    if not isinstance(frame, str) or len(frame) > _MAX_REQUEST_CHARS:
         return None
     try:
         request = json.loads(frame)

@@ -4,23 +4,28 @@ No client gets what was meant for an earlier one. Each counts its ids from the s
 progress tokens that are chosen here.
 """
 
-import json
-
 from boxd.errors import BoxdError, CapacityError, MessageTooLargeError, StoppedError
 from boxd.protocol.messages import (
     CANCELLED,
     PROGRESS,
     Frame,
+    Line,
     Message,
     RequestId,
+    Text,
     boxd_error_reply,
-    dump,
+    dump_for_a_log,
     get_object,
     has_id,
+    is_request,
+    line_of,
     parse,
+    pieces_of,
     unreadable,
+    write,
 )
 from boxd.protocol.request_ids import ClientRequest, RequestIds, progress_token_in
+from boxd.protocol.text_reader import excess_error
 from boxd.relay.open_requests import MAX_OPEN_REQUESTS, error_frame
 from boxd.relay.routed import Routed
 
@@ -53,10 +58,15 @@ class ReattachRouter:
         self._server_request_ids.clear()
         return routed
 
-    def from_client(self, text: str) -> Routed:
+    def from_client(self, text: Text) -> Routed:
         """Route the text of a frame from the attached client."""
         routed = Routed()
         messages = parse(text)
+        if not isinstance(text, str) and text.excess and text.messages:
+            error = excess_error(text, "client")
+            routed.note_refusal(error)
+            routed.to_client += [error_frame(each["id"], error) for each in filter(is_request, text.messages)]
+            return routed
         if not messages:
             routed.to_client.append(Frame.from_message(unreadable(messages)))
             return routed
@@ -118,7 +128,7 @@ class ReattachRouter:
     def _take_server_reply(self, reply: Message, routed: Routed) -> None:
         if not has_id(reply):
             # It does not say whose request it answers.
-            routed.to_log.append(json.dumps(reply))
+            routed.to_log.append(dump_for_a_log(reply))
             return
         asked = self._client_requests.find(reply["id"])
         if asked is None:
@@ -153,12 +163,12 @@ class ReattachRouter:
 
     def _send_if_it_fits(self, message: Message, routed: Routed) -> bool:
         """Route a message to the client unless it is too large, and tell whether it was routed."""
-        data = _encode(message)
-        if len(data) > self._max_bytes:
+        frame = Frame.from_message(message)
+        if sum(map(len, pieces_of(frame.text))) > self._max_bytes:
             routed.note_refusal(self._too_large)
             routed.to_log.append(self._too_large.message)
             return False
-        routed.to_client.append(Frame(data.decode(), [message]))
+        routed.to_client.append(frame)
         return True
 
 
@@ -166,11 +176,5 @@ def _fail_server_request(request_id: RequestId, error: BoxdError, routed: Routed
     routed.to_server.append(_encode(boxd_error_reply(request_id, error)))
 
 
-def _encode(message: Message) -> bytes:
-    """Write a message as UTF-8, since escapes would make text in other scripts two or three times as long."""
-    try:
-        text = json.dumps(message, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
-    except ValueError:
-        text = dump(message)
-    # Half a surrogate pair has no UTF-8, and this turns it into its JSON escape.
-    return text.encode(errors="backslashreplace")
+def _encode(message: Message) -> Line:
+    return line_of(write(message))

@@ -3,11 +3,12 @@
 from boxd.errors import BoxdError, StoppedError
 from boxd.langbot.reattach_router import ReattachRouter
 from boxd.model.config import MEGABYTE
-from boxd.protocol.messages import Frame
+from boxd.protocol.messages import Frame, Text, weight_of
 from boxd.relay.connection import Client
 from boxd.relay.exclusive_connection import ExclusiveConnection
 from boxd.relay.mailbox import Mailbox
 from boxd.relay.routed import Routed
+from boxd.supervisor.buffers import Holding
 from boxd.tasks import first_of
 
 # While this much is queued for one side, no more is read from the other.
@@ -29,7 +30,8 @@ class ReattachableRelay(Client):
         self._connection = connection
         self._process = connection.process
         self._router = router
-        self._to_server = Mailbox[str]()
+        self._holding = Holding(self._cut_off, self._process.request.tenant)
+        self._to_server = Mailbox[Text](self._holding)
         # Each client gets a queue of its own. This is None while no client is attached.
         self._to_client: Mailbox[Frame] | None = None
 
@@ -51,7 +53,7 @@ class ReattachableRelay(Client):
 
         It replaces any client that is attached, since that one may have hung.
         """
-        queue = Mailbox[Frame]()
+        queue = Mailbox[Frame](self._holding)
         self._change_client(queue)
         if self._to_server.is_closed:
             queue.close()
@@ -67,7 +69,7 @@ class ReattachableRelay(Client):
             if self._to_client is queue:
                 self._change_client(None)
 
-    async def receive(self) -> str | None:
+    async def receive(self) -> Text | None:
         return await self._to_server.get()
 
     async def send(self, frame: Frame) -> None:
@@ -85,6 +87,8 @@ class ReattachableRelay(Client):
             if text is None or self._to_client is not queue:
                 return
             self._deliver(self._router.from_client(text))
+            # A long message must not stay in memory until the next one comes.
+            del text
             await self._to_server.until_below(_MAX_QUEUED_BYTES)
             await queue.until_below(_MAX_UNREAD_BY_CLIENT_BYTES)
 
@@ -100,14 +104,21 @@ class ReattachableRelay(Client):
             self._process.progress.record_output("boxd", routed.to_log)
         for code, message in routed.refusals:
             self._process.watch.record_refusal(code, message)
-        for data in routed.to_server:
-            self._to_server.put(data.decode(), len(data) + _MESSAGE_OVERHEAD_BYTES)
+        for line in routed.to_server:
+            text = line.decode() if isinstance(line, bytes) else line
+            self._to_server.put(text, len(text) + _MESSAGE_OVERHEAD_BYTES)
         if self._to_client:
             for frame in routed.to_client:
-                self._to_client.put(frame, len(frame.text) + _MESSAGE_OVERHEAD_BYTES)
+                self._to_client.put(frame, weight_of(frame.text) + _MESSAGE_OVERHEAD_BYTES)
+
+    def _cut_off(self, error: BoxdError) -> None:
+        self._process.stop(error)
+        if self._to_client:
+            self._to_client.close(discard=True)
 
 
 async def _carry_to_client(client: Client, queue: Mailbox[Frame]) -> None:
     """Run until the queue is closed and empty."""
     while frame := await queue.get():
         await client.send(frame)
+        del frame

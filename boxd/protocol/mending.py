@@ -10,6 +10,8 @@ from pydantic_core import from_json
 # How much nesting is kept. Rust's usual parser stops at 128 levels, and the Python SDK's at 200.
 KEPT_LEVELS = 100
 TOO_DEEP = '"[nested too deeply]"'
+# Python refuses to read a number that has many more digits than this.
+LONG_NUMBER_DIGITS = 4000
 
 # The closing quote is optional so that a text with an unended string is still read only once.
 _STRING = r'"(?:[^"\\]++|\\.)*+"?'
@@ -17,8 +19,7 @@ _BRACKETS = re.compile(rf"{_STRING}|(?P<opening>[\[{{])|(?P<closing>[\]}}])")
 # A whole surrogate pair, written as two escapes.
 _SURROGATE_PAIR = r"\\ud[89ab]..\\ud[c-f].."
 _NOT_FINITE = "NaN|-?Infinity"
-# Python refuses to read a number that has many more digits than this.
-_LONG_NUMBER = r"-?\d{4000}[\d.eE+-]*"
+_LONG_NUMBER = rf"-?\d{{{LONG_NUMBER_DIGITS}}}[\d.eE+-]*"
 
 # Each match of the next two patterns is a long run of what is fine, and then at most one fault. A match for each token
 # would be slow.
@@ -47,7 +48,7 @@ _VALUES = re.compile(
 )
 
 
-def parse_strictly(text: str) -> object:
+def parse_strictly(text: str | bytes) -> object:
     """Parse JSON quickly. Raises ValueError for a text that needs mending, or that is no JSON."""
     return from_json(text, allow_inf_nan=False, cache_strings="keys")
 
@@ -61,9 +62,13 @@ def mend(text: str) -> str:
     if _is_strict(text):
         return text
 
-    text = _ESCAPES.sub(_mend_escape, text)
-    text = _VALUES.sub(_mend_value, text)
+    text = mend_values(text)
     return text if _is_strict(text) else _cut_deep_values(text)
+
+
+def mend_values(text: str) -> str:
+    """Do what `mend` does to strings and numbers, and leave the nesting alone."""
+    return _VALUES.sub(_mend_value, _ESCAPES.sub(_mend_escape, text))
 
 
 def _is_strict(text: str) -> bool:

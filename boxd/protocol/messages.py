@@ -1,12 +1,19 @@
-"""Reads, writes and builds JSON-RPC messages. A message is kept as plain parsed JSON."""
+"""Reads, writes and builds JSON-RPC messages. A message is kept as plain parsed JSON.
+
+In a long frame, a large value that no rule looks at may be a `Bulk` instead. See `boxd.protocol.long_text`.
+"""
 
 import json
+import secrets
 from dataclasses import dataclass
 from typing import Any, Self
 
+import msgspec
+
 from boxd.errors import BOXD_ERROR, BoxdError
-from boxd.protocol.long_text import VALUE_BYTES
+from boxd.protocol.long_text import MAX_SHORT_BYTES, VALUE_BYTES, Bulk, LongText
 from boxd.protocol.mending import mend, parse_strictly
+from boxd.protocol.trace_context import TRACE_KEYS, TraceContext
 
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
@@ -19,37 +26,46 @@ PROGRESS = "notifications/progress"
 # An id is remembered while its request is open, so a longer one does not count as an id.
 MAX_ID_CHARS = 1024
 
+_SHORTEST_MESSAGE_CHARS = len('{"jsonrpc":"2.0","error":0}')
 _STRICT_ENCODER = json.JSONEncoder(allow_nan=False, default=repr)
+# What stands for a `Bulk` while the rest of its message is written. It is random, so that no text can pass for it.
+_BULK_MARK = secrets.token_hex(16)
+_WRITTEN_BULK_MARK = f'"{_BULK_MARK}"'.encode()
+# JSON allows these in a string, but some readers of lines take them for the end of one.
+_ESCAPES_OF_LINE_BREAKS = {each.encode(): json.dumps(each)[1:-1].encode() for each in "\x85\u2028\u2029"}
 
 Message = dict[str, Any]
 RequestId = str | int | float
 # The text of a frame, and the same as a line for a server's stdin.
-Text = str
-Line = bytes
+Text = str | LongText
+Line = bytes | LongText
 
 
 @dataclass(slots=True)
 class Frame:
     """One message or one batch, both as text and parsed, so that nobody who is given it has to parse it again."""
 
-    text: str
+    text: Text
     messages: list[Message]
 
     @classmethod
     def from_message(cls, message: Message) -> Self:
-        return cls(dump(message), [message])
+        return cls(write(message), [message])
 
     @property
     def is_batch(self) -> bool:
-        return self.text.lstrip().startswith("[")
+        return self.text.lstrip().startswith("[") if isinstance(self.text, str) else self.text.is_batch
 
     def with_messages(self, messages: list[Message]) -> "Frame":
         """Return a frame whose text is written anew from these messages. A batch stays a batch."""
-        return Frame(dump(messages if self.is_batch else messages[0]), messages)
+        return Frame(write(messages if self.is_batch else messages[0]), messages)
 
 
-def parse(text: str) -> list[Message] | None:
+def parse(text: Text) -> list[Message] | None:
     """Return the messages in the text of a frame. The list is empty for other JSON, and None means no JSON at all."""
+    if not isinstance(text, str):
+        # What could be read of a text with an excess is not all of it, and must not be written anew.
+        return [] if text.excess else text.messages
     try:
         value = parse_strictly(text)
     except (ValueError, TypeError):
@@ -58,7 +74,7 @@ def parse(text: str) -> list[Message] | None:
             value = json.loads(text)
         except (ValueError, RecursionError):
             return None
-    return _messages_in(value)
+    return messages_in(value)
 
 
 def parse_mended(text: str) -> Frame | None:
@@ -69,7 +85,7 @@ def parse_mended(text: str) -> Frame | None:
     try:
         value = parse_strictly(text)
     except ValueError:
-        if not text.lstrip().startswith(("{", "[")):
+        if len(text) < _SHORTEST_MESSAGE_CHARS or not text.lstrip().startswith(("{", "[")):
             return None
         text = mend(text)
         try:
@@ -77,12 +93,12 @@ def parse_mended(text: str) -> Frame | None:
         except ValueError:
             return None
 
-    messages = _messages_in(value)
+    messages = messages_in(value)
     return Frame(text, messages) if messages else None
 
 
 def dump(value: object) -> str:
-    """Write a value as compact JSON that is always valid."""
+    """Write a value as compact JSON that is always valid. What may have a `Bulk` in it needs `write`."""
     try:
         return json.dumps(value, separators=(",", ":"), allow_nan=False)
     except ValueError:
@@ -90,23 +106,59 @@ def dump(value: object) -> str:
         return mend(json.dumps(value, separators=(",", ":")))
 
 
+def dump_for_a_log(value: object) -> str:
+    """Write a value as compact JSON, with a note in the place of each `Bulk`."""
+    return json.dumps(value, separators=(",", ":"), default=repr)
+
+
 def write(value: Message | list[Message]) -> Text:
-    """Write a message or a batch for its receiver."""
-    return dump(value)
+    """Write a message or a batch for its receiver. The text of a `Bulk` is neither read nor copied."""
+    bulks: list[Bulk] = []
+
+    def mark(bulk: object) -> str:
+        if not isinstance(bulk, Bulk):
+            raise TypeError(f"A {type(bulk).__name__} is no JSON value.")
+        bulks.append(bulk)
+        return _BULK_MARK
+
+    try:
+        data = msgspec.json.encode(value, enc_hook=mark)
+    except UnicodeEncodeError:
+        # Half of a surrogate pair has no UTF-8, but it has an escape.
+        bulks.clear()
+        text = json.dumps(value, separators=(",", ":"), default=mark)
+        data = (text if is_plain_json(value) else mend(text)).encode()
+    if not data.isascii():
+        for line_break, escape in _ESCAPES_OF_LINE_BREAKS.items():
+            data = data.replace(line_break, escape)
+    if not bulks and len(data) <= MAX_SHORT_BYTES:
+        return data.decode()
+
+    pieces = []
+    for index, stretch in enumerate(data.split(_WRITTEN_BULK_MARK)):
+        if index:
+            pieces += bulks[index - 1].pieces
+        pieces += [stretch[start : start + MAX_SHORT_BYTES] for start in range(0, len(stretch), MAX_SHORT_BYTES)]
+    messages = value if isinstance(value, list) else [value]
+    is_batch = isinstance(value, list)
+    size = sum(map(len, pieces))
+    return LongText(pieces=pieces, size=size, messages=messages, is_batch=is_batch, parsed_bytes=len(data))
 
 
 def line_of(text: Text) -> Line:
-    """Return a frame's text as a line for a server."""
+    """Return a frame's text as a line for a server. A long one stays as it is, and gets its line feed when written."""
+    if not isinstance(text, str):
+        return text
     # In valid JSON a raw line break can only stand between tokens, where a space means the same.
     return text.replace("\n", " ").replace("\r", " ").encode() + b"\n"
 
 
 def pieces_of(text: Text) -> list[bytes]:
     """Return a frame's text as UTF-8."""
-    return [text.encode()]
+    return [text.encode()] if isinstance(text, str) else text.pieces
 
 
-def is_plain_json(message: Message) -> bool:
+def is_plain_json(message: Message | list[Message]) -> bool:
     """Tell whether a message is free of NaN, infinities and nesting that is too deep to write."""
     try:
         _STRICT_ENCODER.encode(message)
@@ -117,6 +169,8 @@ def is_plain_json(message: Message) -> bool:
 
 def weight_of(text: Text) -> int:
     """Return about how much memory a frame takes once it is parsed."""
+    if not isinstance(text, str):
+        return text.size + text.parsed_bytes
     return len(text) + VALUE_BYTES * (text.count(",") + text.count("[") + text.count("{"))
 
 
@@ -153,6 +207,12 @@ def with_meta(body: Message, meta: Message) -> Message:
     if meta:
         copy["_meta"] = meta
     return copy
+
+
+def set_trace_context(request: Message, context: TraceContext) -> None:
+    """Put a trace context in the place of a request's own. A request whose params are no object stays as it is."""
+    params = get_object(request, "params")
+    params["_meta"] = without_keys(get_object(params, "_meta"), *TRACE_KEYS) | context
 
 
 def request(request_id: RequestId, method: str, params: Message | None) -> Message:
@@ -199,7 +259,8 @@ def unreadable(messages: list[Message] | None) -> Message:
     return invalid_request(None)
 
 
-def _messages_in(value: object) -> list[Message]:
+def messages_in(value: object) -> list[Message]:
+    """Return the message that some JSON is, or the messages of a batch. Other JSON has none."""
     if isinstance(value, list):
         return value if all(map(_is_message, value)) else []
     return [value] if isinstance(value, dict) and _is_message(value) else []

@@ -65,9 +65,9 @@ class ClientSubscriptions:
         """Return what a subscriber hears of, for the caller to change. A new subscriber starts with nothing."""
         return self._interests.setdefault(subscriber, Interest())
 
-    def count_for(self, client: int) -> int:
-        """Return how many subscriptions a client has, with each resource counted as one more."""
-        return sum(1 + len(interest.uris) for each, interest in self._interests.items() if each.client == client)
+    def interests_of(self, client: int) -> list[Interest]:
+        """Return what a client hears of, for each of its subscriptions."""
+        return [interest for each, interest in self._interests.items() if each.client == client]
 
     def uris(self) -> set[str]:
         """Return the resources that any client is subscribed to."""

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from boxd.errors import BoxdError
-from boxd.protocol.messages import Frame
+from boxd.protocol.messages import Frame, Text
 from boxd.telemetry.progress import Listener
 
 # How long a client whose input has ended still gets the replies that it is owed.
@@ -13,10 +13,10 @@ LAST_REPLIES_WAIT_SEC = 300
 class Client(Protocol):
     """An MCP client, on whatever transport. A frame is one JSON-RPC message, or one batch."""
 
-    async def receive(self) -> str | None:
+    async def receive(self) -> Text | None:
         """Wait for the text of the client's next frame. Gives None once the client has gone."""
 
-    def receive_buffered(self) -> list[str]:
+    def receive_buffered(self) -> list[Text]:
         """Take the frames that have come after the one just received, without waiting. A transport may give none."""
         return []
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 
-from boxd.errors import BoxdError, CapacityError, MessageTooLargeError
+from boxd.errors import BOXD_ERROR, BoxdError, CapacityError, MessageTooLargeError
 from boxd.model.config import MEGABYTE
 from boxd.protocol.error_masking import mask_errors
+from boxd.protocol.long_text import LongText
 from boxd.protocol.messages import (
     CANCELLED,
     METHOD_NOT_FOUND,
     Frame,
+    Line,
     Message,
     RequestId,
     Text,
@@ -17,19 +19,24 @@ from boxd.protocol.messages import (
     has_id,
     is_reply,
     is_request,
+    line_of,
     parse,
     parse_mended,
+    set_trace_context,
     unreadable,
 )
-from boxd.protocol.stdout_lines import StdoutLines
+from boxd.protocol.stdout_lines import StdoutLines, StrayLine
+from boxd.protocol.text_reader import excess_error
 from boxd.relay.calls import Calls
 from boxd.relay.open_requests import MAX_OPEN_REQUESTS, OpenRequests, error_frame
 from boxd.relay.routed import Routed
 from boxd.relay.tool_rules import ToolRules
 from boxd.relay.tool_screen import ToolScreen
+from boxd.telemetry.lines import GAP
 
 # What an open request is reckoned to cost, with the longest id.
 _OPEN_REQUEST_BYTES = 1500
+_FAILURES_IN_A_STEP = 500
 _MENDED = (
     "A message had NaN, half of a surrogate pair or very deep nesting, and was mended so that clients can read it."
 )
@@ -66,6 +73,7 @@ class Exchange:
         self._mask = mask
         # A line of up to twice the limit is still parsed, so that only the request that it answers has to fail.
         self._lines = StdoutLines(2 * max_message_bytes)
+        self._calls = calls
         self._requests = OpenRequests(calls)
         has_rules = is_enabled or screen or is_editable
         self._tool_rules = ToolRules(is_enabled, screen, self._requests) if has_rules else None
@@ -114,7 +122,12 @@ class Exchange:
         """Take the next piece of stdout. An empty piece is its end."""
         routed = Routed()
         for line in self._lines.feed(data):
-            self._take_server_line(line, routed)
+            if isinstance(line, bytes):
+                self._take_server_line(line, routed)
+            elif isinstance(line, StrayLine):
+                routed.to_log.append(line.start + GAP + line.end)
+            else:
+                self._take_long_server_line(line, routed)
         return routed
 
     def expect_raw_reply(self, request_id: RequestId) -> None:
@@ -131,6 +144,12 @@ class Exchange:
             self._tool_rules.drop_waiting()
         return self._requests.fail_all(error)
 
+    def fail_some(self, error: BoxdError) -> list[Frame]:
+        """If more requests are open than `fail` should end in one step, end some of them, and return the replies."""
+        if len(self._requests.methods) <= _FAILURES_IN_A_STEP:
+            return []
+        return self._requests.fail_oldest(error, _FAILURES_IN_A_STEP)
+
     def stop_waiting_for_the_list(self) -> Routed:
         """Decide on the calls that wait for the server's list of tools, though that has not come."""
         routed = Routed()
@@ -146,7 +165,7 @@ class Exchange:
         """
         probe_ids = []
         for line in list(routed.to_server):
-            match parse(line.decode()):
+            match parse(line.decode() if isinstance(line, bytes) else line):
                 case [{"method": "server/discover", "id": request_id}]:
                     probe_ids.append(request_id)
                     routed.to_server.remove(line)
@@ -168,7 +187,10 @@ class Exchange:
             "Ask for less at a time, or raise that limit in boxd.toml.",
         )
 
-    def _take_client_frame(self, text: str, routed: Routed) -> None:
+    def _take_client_frame(self, text: Text, routed: Routed) -> None:
+        if not isinstance(text, str) and text.excess:
+            self._refuse_excess_from_client(text, routed)
+            return
         messages = parse(text)
         if not messages:
             routed.to_client.append(Frame.from_message(unreadable(messages)))
@@ -181,25 +203,27 @@ class Exchange:
             text = allowed.text
             messages = allowed.messages
 
-        # In valid JSON a raw line break can only stand between tokens, where a space means the same.
-        line = text.replace("\n", " ").replace("\r", " ").encode()
+        line = line_of(text)
+        size = len(line) - 1 if isinstance(line, bytes) else line.size
         if self.closed_with and any(map(is_request, messages)):
             routed.to_client += self._requests.turn_away(messages, self.closed_with)
-        elif len(line) > self._max_message_bytes:
-            self._refuse_oversized_from_client(messages, routed)
+        elif size > self._max_message_bytes:
+            self._refuse_from_client(messages, self.too_large("client"), routed)
         elif not self._requests.has_room_for(messages):
             error = CapacityError(f"{MAX_OPEN_REQUESTS} requests are open.", "Wait for replies.", phase="run")
             routed.note_refusal(error)
             routed.to_client += self._requests.turn_away(messages, error)
         else:
-            self._forward_to_server(messages, line + b"\n", routed)
+            self._forward_to_server(messages, line, routed)
 
-    def _forward_to_server(self, messages: list[Message], line: bytes, routed: Routed) -> None:
+    def _forward_to_server(self, messages: list[Message], line: Line, routed: Routed) -> None:
         for message in messages:
             if is_request(message):
                 self._requests.open(message)
             if message.get("method") == CANCELLED:
                 self._note_cancellation(get_object(message, "params"))
+        if self._calls and self._calls.new_contexts:
+            line = _with_new_contexts(line, self._calls)
 
         if self._tool_rules:
             self._tool_rules.forward(messages, line, routed)
@@ -212,9 +236,14 @@ class Exchange:
             if self._tool_rules:
                 self._tool_rules.note_cancellation(params["requestId"])
 
-    def _refuse_oversized_from_client(self, messages: list[Message], routed: Routed) -> None:
+    def _refuse_excess_from_client(self, text: LongText, routed: Routed) -> None:
+        error = excess_error(text, "client")
+        self._refuse_from_client(text.messages or [], error, routed)
+        if text.may_hide_ids:
+            routed.to_client.append(Frame.from_message(error_reply(None, BOXD_ERROR, error.message, error.as_json())))
+
+    def _refuse_from_client(self, messages: list[Message], error: BoxdError, routed: Routed) -> None:
         """Give an error to whoever waits: the client for its requests, and the server for the client's replies."""
-        error = self.too_large("client")
         routed.note_refusal(error)
         routed.to_log.append(error.message)
         routed.to_client += self._requests.turn_away(messages, error)
@@ -227,23 +256,42 @@ class Exchange:
         if parsed is None:
             routed.to_log.append(text)
             return
-        self.server_spoke = True
         was_mended = parsed.text is not text
-        if was_mended:
-            routed.to_log.append(_MENDED)
-
-        frame = self._tool_rules.filter_from_server(parsed, routed) if self._tool_rules else parsed
+        frame = self._filter_from_server(parsed, routed, was_mended=was_mended)
         if frame is None:
             return
-        if self._mask and mask_errors(frame.messages, self._mask):
-            frame = frame.with_messages(frame.messages)
-
         # The text as it was written would undo whatever a rule has changed.
         if was_mended and frame is parsed:
             frame = self._unmended_if_wanted(frame, text)
+        self._forward_to_client(frame, len(line) - line.endswith(b"\r"), routed)
 
-        if len(line) > self._max_message_bytes and len(line.removesuffix(b"\r")) > self._max_message_bytes:
-            self._refuse_oversized_from_server(frame.messages, routed)
+    def _take_long_server_line(self, text: LongText, routed: Routed) -> None:
+        if text.excess or not text.messages:
+            self.server_spoke = True
+            error = excess_error(text, "server")
+            self._refuse_from_server(text.messages or [], error, routed)
+            if text.may_hide_ids:
+                # Any open request may be the one that it answers, and would then wait for ever.
+                routed.to_client += self.fail(error)
+            return
+
+        frame = self._filter_from_server(Frame(text, text.messages), routed, was_mended=text.was_mended)
+        if frame:
+            self._forward_to_client(frame, text.size, routed)
+
+    def _filter_from_server(self, parsed: Frame, routed: Routed, *, was_mended: bool) -> Frame | None:
+        """Return what the client may see of a server's frame. That is the same frame, unless a rule has changed it."""
+        self.server_spoke = True
+        if was_mended:
+            routed.to_log.append(_MENDED)
+        frame = self._tool_rules.filter_from_server(parsed, routed) if self._tool_rules else parsed
+        if frame and self._mask and mask_errors(frame.messages, self._mask):
+            return frame.with_messages(frame.messages)
+        return frame
+
+    def _forward_to_client(self, frame: Frame, written_bytes: int, routed: Routed) -> None:
+        if written_bytes > self._max_message_bytes:
+            self._refuse_from_server(frame.messages, self.too_large("server"), routed)
             return
         for message in frame.messages:
             if is_reply(message):
@@ -258,9 +306,8 @@ class Exchange:
         messages = parse(written)
         return Frame(written, messages) if messages else mended
 
-    def _refuse_oversized_from_server(self, messages: list[Message], routed: Routed) -> None:
+    def _refuse_from_server(self, messages: list[Message], error: BoxdError, routed: Routed) -> None:
         """Give an error to whoever waits: the client for the server's replies, and the server for its requests."""
-        error = self.too_large("server")
         routed.note_refusal(error)
         routed.to_log.append(error.message)
         for message in messages:
@@ -271,5 +318,17 @@ class Exchange:
                 routed.to_server.append(_error_line(message["id"], error))
 
 
-def _error_line(request_id: RequestId, error: BoxdError) -> bytes:
-    return error_frame(request_id, error).text.encode() + b"\n"
+def _with_new_contexts(line: Line, calls: Calls) -> Line:
+    """Return a line whose requests were just noted, with the trace contexts that the server has to get."""
+    if isinstance(line, bytes):
+        return calls.with_new_contexts(line)
+    messages = line.messages or []
+    for request in filter(is_request, messages):
+        if request["id"] in calls.new_contexts:
+            set_trace_context(request, calls.new_contexts[request["id"]])
+    calls.new_contexts.clear()
+    return line_of(Frame(line, messages).with_messages(messages).text)
+
+
+def _error_line(request_id: RequestId, error: BoxdError) -> Line:
+    return line_of(error_frame(request_id, error).text)

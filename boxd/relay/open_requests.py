@@ -1,11 +1,15 @@
 """Keeps track of the requests that a process has been sent and has not answered."""
 
+import itertools
+from collections.abc import Iterable
+
 from boxd.errors import BoxdError
 from boxd.protocol.messages import Frame, Message, RequestId, boxd_error_reply, is_request
 from boxd.protocol.versions import LISTEN
 from boxd.relay.calls import Calls
 
 MAX_OPEN_REQUESTS = 10_000
+_MAX_METHOD_CHARS = 200
 _NOT_CALLS = (LISTEN, "initialize", "server/discover")
 
 
@@ -38,7 +42,9 @@ class OpenRequests:
         return len(messages) <= room or sum(map(is_request, messages)) <= room
 
     def open(self, request: Message) -> None:
-        self.methods[request["id"]] = request["method"]
+        method = request["method"]
+        # Only its name is kept, and no known method has a long one.
+        self.methods[request["id"]] = method[:_MAX_METHOD_CHARS] if isinstance(method, str) else ""
         if self._calls:
             self._calls.note_request(request)
 
@@ -65,12 +71,21 @@ class OpenRequests:
 
     def fail_all(self, error: BoxdError) -> list[Frame]:
         """End every request with an error, and return the replies."""
-        replies = [error_frame(request_id, error) for request_id in self.methods]
+        replies = _error_frames(self.methods, error)
         self.methods.clear()
         self.raw_ids.clear()
         if self._calls:
             self._calls.end_all(error.code)
         return replies
+
+    def fail_oldest(self, error: BoxdError, count: int) -> list[Frame]:
+        """End up to so many requests with an error, and return the replies."""
+        request_ids = list(itertools.islice(self.methods, count))
+        for request_id in request_ids:
+            self._close(request_id)
+            if self._calls:
+                self._calls.end(request_id, error.code)
+        return _error_frames(request_ids, error)
 
     def turn_away(self, messages: list[Message], error: BoxdError) -> list[Frame]:
         """Refuse the requests among these messages without opening them, and return the replies."""
@@ -78,7 +93,7 @@ class OpenRequests:
         self.raw_ids.difference_update(request_ids)
         if self._calls:
             self._calls.record_turned_away(messages, error.code)
-        return [error_frame(request_id, error) for request_id in request_ids]
+        return _error_frames(request_ids, error)
 
     def note_disabled(self, messages: list[Message]) -> None:
         """Record messages that were never opened, because they call a tool that is not enabled."""
@@ -88,6 +103,12 @@ class OpenRequests:
     def _close(self, request_id: RequestId) -> None:
         self.methods.pop(request_id, None)
         self.raw_ids.discard(request_id)
+
+
+def _error_frames(request_ids: Iterable[RequestId], error: BoxdError) -> list[Frame]:
+    # There may be thousands, so the error is put into words only once.
+    reply = boxd_error_reply(0, error)
+    return [Frame.from_message(reply | {"id": request_id}) for request_id in request_ids]
 
 
 def error_frame(request_id: RequestId, error: BoxdError) -> Frame:

@@ -6,11 +6,15 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from boxd.errors import BoxdError, ShuttingDownError
+from boxd.protocol.envelopes import MAX_LIST_VALUES
 from boxd.protocol.messages import CANCELLED, Message, RequestId, notification, request, result_reply
+from boxd.protocol.text_reader import MAX_WHOLE_VALUES, without_bulk
 from boxd.protocol.versions import SUBSCRIPTION_KEY, Greeting
 from boxd.relay.calls import TIMED_OUT, CallAttempt
 from boxd.relay.mailbox import Mailbox
+from boxd.supervisor.buffers import Holding
 from boxd.telemetry.progress import Listener
+from boxd.tenants import current_tenant
 
 if TYPE_CHECKING:
     from boxd.relay.shared_process import SharedProcess
@@ -32,8 +36,10 @@ class SharedClient:
         # Whether it is the catalog's, which gets the lists as the server wrote them.
         self.lists_only = lists_only
 
+        # All that waits for this client, or that it has sent and that waits for the process.
+        self.holding = Holding(self._cut_off, current_tenant.get())
         # The replies and notifications that it has not read yet. This is closed when the client is dismissed.
-        self.inbox = Mailbox[Message]()
+        self.inbox = Mailbox[Message](self.holding)
         # Why it was dismissed.
         self.error: BoxdError | None = None
         # If this is set, and the client is an admin's, it hears how a start goes.
@@ -47,6 +53,16 @@ class SharedClient:
     async def wait_until_ready(self) -> Greeting:
         """Wait until the process takes requests, starting it if need be, and return what it said of itself."""
         return await self.shared.wait_until_ready(self)
+
+    async def wait_for_a_turn(self) -> None:
+        """Wait until the process takes requests, and has room for another.
+
+        A request thus waits in its client's holding, and one client's flood cannot get the process cut off.
+        """
+        await self.wait_until_ready()
+        while self.shared.queue and self.shared.queue.is_full:
+            await self.shared.queue.wait_for_room()
+            await self.wait_until_ready()
 
     async def ask(
         self,
@@ -63,14 +79,18 @@ class SharedClient:
 
         After `timeout_sec` the request is cancelled at the server, and this raises TimeoutError. `on_event` is given
         each notification that comes meanwhile. Pass `request_id` only if the request's id matters to the caller.
+
+        A caller that only passes messages on `keeps_bulk`. For any other, all values are parsed, and a message that has
+        too many raises MessageTooLargeError.
         """
         await self.wait_until_ready()
         if request_id is None:
             request_id = next(self._request_ids)
         try:
             async with asyncio.timeout(timeout_sec):
+                await self.wait_for_a_turn()
                 await self.shared.send(self, request(request_id, method, params), attempt)
-                return await self._wait_for_reply(request_id, on_event)
+                return await self._wait_for_reply(request_id, on_event, keeps_bulk=keeps_bulk)
         except TimeoutError:
             self.shared.send_nowait(self, notification(CANCELLED, {"requestId": request_id, "reason": TIMED_OUT}))
             raise
@@ -78,11 +98,18 @@ class SharedClient:
     def leave(self) -> None:
         """Stop using the process, which cancels this client's open requests. Calling this again does nothing."""
         self.shared.dismiss(self, None)
+        self.holding.close()
+
+    def _cut_off(self, error: BoxdError) -> None:
+        self.inbox.close(discard=True)
+        self.shared.dismiss(self, error)
 
     async def _wait_for_reply(
-        self, request_id: RequestId, on_event: Callable[[Message], Awaitable[None]] | None
+        self, request_id: RequestId, on_event: Callable[[Message], Awaitable[None]] | None, *, keeps_bulk: bool
     ) -> Message:
         while message := await self.inbox.get():
+            if not keeps_bulk:
+                message = await without_bulk(message, MAX_LIST_VALUES if self.lists_only else MAX_WHOLE_VALUES)
             if "method" not in message:
                 return message
             if message["method"] == CANCELLED:

@@ -4,9 +4,25 @@ import asyncio
 from dataclasses import dataclass
 
 from boxd import clock
-from boxd.errors import BoxdError, InputEndedError
+from boxd.errors import BOXD_ERROR, BoxdError, InputEndedError
 from boxd.model.config import MEGABYTE
-from boxd.protocol.messages import CANCELLED, Frame, Message, boxd_error_reply, get_object, parse, unreadable
+from boxd.protocol.long_text import LongText
+from boxd.protocol.messages import (
+    CANCELLED,
+    Frame,
+    Message,
+    Text,
+    boxd_error_reply,
+    error_reply,
+    get_object,
+    invalid_request,
+    is_request,
+    parse,
+    unreadable,
+    weight_of,
+)
+from boxd.protocol.text_reader import excess_error
+from boxd.protocol.trace_context import context_of
 from boxd.relay.calls import CallAttempt
 from boxd.relay.connection import LAST_REPLIES_WAIT_SEC, Client
 from boxd.relay.mailbox import Mailbox
@@ -28,6 +44,8 @@ class _QueuedMessage:
     """A client's message that has not been routed yet."""
 
     message: Message
+    # About how much memory it takes.
+    size: int
     # Set for a call of a tool.
     attempt: CallAttempt | None = None
     is_cancelled: bool = False
@@ -107,24 +125,44 @@ class SharedConnection:
         """Run until the client leaves."""
         while (text := await self._client.receive()) is not None:
             self._used_at = clock.now()
-            messages = parse(text)
-            if not messages:
-                self._shared.deliver(self._shared_client, unreadable(messages))
-                continue
+            self._take_frame(text)
+            # A long message must not stay in memory until the next one comes.
+            del text
+            await self._queue.until_below(_MAX_QUEUED_BYTES)
+
+    def _take_frame(self, text: Text) -> None:
+        messages = parse(text)
+        if isinstance(text, LongText) and (text.excess or (messages and text.had_odd_numbers)):
+            self._refuse(text)
+        elif not messages:
+            self._shared.deliver(self._shared_client, unreadable(messages))
+        else:
+            size = weight_of(text) // len(messages) + _MESSAGE_OVERHEAD_BYTES
             for message in messages:
-                self._enqueue(message, len(text))
-                await self._queue.until_below(_MAX_QUEUED_BYTES)
+                self._enqueue(message, size)
+
+    def _refuse(self, text: LongText) -> None:
+        """Answer a long frame that has an excess, or that has NaN, which the server's parser might not survive."""
+        request_ids = [message["id"] for message in text.messages or () if is_request(message)]
+        if text.excess and text.may_hide_ids:
+            request_ids.append(None)
+        error = excess_error(text, "client")
+        reply = error_reply(None, BOXD_ERROR, error.message, error.as_json()) if text.excess else invalid_request(None)
+        for request_id in request_ids:
+            self._shared.deliver(self._shared_client, reply | {"id": request_id})
 
     def _enqueue(self, message: Message, size: int) -> None:
-        queued = _QueuedMessage(message)
+        queued = _QueuedMessage(message, size)
         params = get_object(message, "params")
         if needs_a_process(message):
             self._unsent.append(queued)
             if message["method"] == "tools/call":
                 queued.attempt = self._shared.begin_attempt(params.get("name"))
+                queued.attempt.context = context_of(params)
         elif message.get("method") == CANCELLED:
             self._cancel_if_unsent(params.get("requestId"))
-        self._queue.put(queued, size + _MESSAGE_OVERHEAD_BYTES)
+        self._queue.put(queued, size)
+        self._shared_client.holding.add(size)
 
     def _cancel_if_unsent(self, request_id: object) -> None:
         for queued in self._unsent:
@@ -136,28 +174,34 @@ class SharedConnection:
 
     async def _route_from_queue(self) -> None:
         while queued := await self._queue.get():
-            if not needs_a_process(queued.message):
-                self._shared.send_nowait(self._shared_client, queued.message)
-                continue
+            await self._route(queued)
+            self._shared_client.holding.add(-queued.size)
+            del queued
 
-            await self._send_request(queued)
-            if not queued.is_cancelled:
-                self._unsent.remove(queued)
-                # If the start has failed, the request was answered without being routed.
-                self._shared.traffic.notify()
+    async def _route(self, queued: _QueuedMessage) -> None:
+        if not needs_a_process(queued.message):
+            self._shared.send_nowait(self._shared_client, queued.message)
+            return
+
+        await self._send_request(queued)
+        if not queued.is_cancelled:
+            self._unsent.remove(queued)
+            # If the start has failed, the request was answered without being routed.
+            self._shared.traffic.notify()
 
     async def _send_request(self, queued: _QueuedMessage) -> None:
         """Send a request, starting the process if need be. If that fails, the reason is the reply."""
         try:
-            await self._shared_client.wait_until_ready()
+            await self._shared_client.wait_for_a_turn()
         except BoxdError as error:
             self._shared.deliver(self._shared_client, boxd_error_reply(queued.message["id"], error))
             queued.record_outcome(error.code)
             return
         if not queued.is_cancelled:
-            await self._shared.send(self._shared_client, queued.message, queued.attempt)
+            self._shared.send_nowait(self._shared_client, queued.message, queued.attempt)
 
     async def _carry_to_client(self) -> None:
         """Run until the client has been dismissed, and has been sent all that came before."""
         while message := await self._shared_client.inbox.get():
             await self._client.send(Frame.from_message(message))
+            del message

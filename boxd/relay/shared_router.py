@@ -4,10 +4,11 @@ The process is given only messages that are built here, under ids that are chose
 a legacy protocol version (see `boxd.protocol.versions`), and a client of the other kind gets a translation.
 """
 
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from boxd.errors import CapacityError, ProtocolError
+from boxd.errors import CapacityError
 from boxd.protocol import versions
 from boxd.protocol.messages import (
     CANCELLED,
@@ -18,7 +19,7 @@ from boxd.protocol.messages import (
     Message,
     RequestId,
     boxd_error_reply,
-    dump,
+    dump_for_a_log,
     error_reply,
     get_object,
     has_id,
@@ -30,43 +31,36 @@ from boxd.protocol.messages import (
     with_meta,
     without_keys,
 )
-from boxd.protocol.request_ids import ClientRequest, RequestIds, progress_token_in
+from boxd.protocol.request_ids import RequestIds, progress_token_in
 from boxd.protocol.subscriptions import (
     SUBSCRIBE,
     UNSUBSCRIBE,
     UPDATED,
     Addressed,
     ClientSubscriptions,
-    Interest,
     ServerSubscriptions,
     Subscriber,
     changed_list,
     restamped,
 )
-from boxd.protocol.tool_filters import has_respelt_key, is_a_listing, requires_tasks
 from boxd.protocol.versions import LISTEN, SUBSCRIPTION_KEY, Greeting
 from boxd.relay.questions import ELICIT, Questions
-
-MAX_OPEN_FOR_A_CLIENT = 1000
-
-_LEGACY_METHODS = {"ping", "logging/setLevel", SUBSCRIBE, UNSUBSCRIBE}
-_MODERN_METHODS = {"server/discover", LISTEN}
-_COMMON_METHODS = {
-    "tools/list",
-    "tools/call",
-    "prompts/list",
-    "prompts/get",
-    "resources/list",
-    "resources/templates/list",
-    "resources/read",
-    "completion/complete",
-}
-_KNOWN_METHODS = _LEGACY_METHODS | _MODERN_METHODS | _COMMON_METHODS
-
-_NEEDS_INPUT = ProtocolError(
-    "The server asked for input, which a client of a shared process can give only in MCP 2026-07-28.",
-    "Use such a client, or run `boxd edit NAME --sharing per_client` with the server's name.",
+from boxd.relay.shared_requests import (
+    MAX_OPEN_FOR_A_CLIENT,
+    MAX_SUBSCRIBED_CHARS,
+    SharedRequest,
+    could_be_misread,
+    interest_in,
+    is_a_list_of_uris,
+    is_offered,
+    method_not_found,
+    translate_params,
+    translate_result,
+    uris_asked_for,
 )
+
+# What a remembered URI is reckoned to cost, beside its text.
+_URI_OVERHEAD_CHARS = 64
 
 
 @dataclass(slots=True)
@@ -84,19 +78,6 @@ class Deliveries:
     needs_renewal: bool = False
 
 
-@dataclass(slots=True, kw_only=True)
-class _SharedRequest(ClientRequest):
-    """A client's request, with what is needed to translate its reply."""
-
-    method: str
-    is_modern: bool
-    wants_whole_lists: bool
-    # The resource that it subscribes to, if it is a resources/subscribe for a legacy process.
-    subscribed_uri: str | None = None
-    # What it wants to hear of, if it is a subscriptions/listen for a modern process.
-    interest: Interest | None = None
-
-
 class SharedRouter:
     """The open requests and the subscriptions of a shared process's clients, each of which is known by a number.
 
@@ -110,7 +91,7 @@ class SharedRouter:
         self.has_served_more_than_lists = False
         self.questions = Questions()
         self._is_fragile = False
-        self._requests = RequestIds[_SharedRequest]()
+        self._requests = RequestIds[SharedRequest]()
         self._client_subscriptions = ClientSubscriptions()
         self._server_subscriptions = ServerSubscriptions(self.next_id)
 
@@ -239,12 +220,12 @@ class SharedRouter:
         if not has_id(message):
             return invalid_request(None)
         params = get_object(message, "params")
-        if _could_be_misread(message["method"], params):
+        if could_be_misread(message["method"], params):
             return invalid_request(message["id"])
         if self._is_open(client, message["id"]):
             return error_reply(message["id"], INVALID_REQUEST, "A request with this id is open.")
 
-        asked = _SharedRequest(
+        asked = SharedRequest(
             client=client,
             id=message["id"],
             progress_token=progress_token_in(params),
@@ -266,39 +247,35 @@ class SharedRouter:
             return True
         return Subscriber(client, request_id) in self._client_subscriptions
 
-    def _refusal_of(self, asked: _SharedRequest, params: Message) -> Message | None:
-        if self._is_at_its_limit(asked):
-            crowded = f"This client has {MAX_OPEN_FOR_A_CLIENT} requests or subscriptions open."
+    def _refusal_of(self, asked: SharedRequest, params: Message) -> Message | None:
+        if self._is_at_its_limit(asked, params):
+            crowded = f"This client has {MAX_OPEN_FOR_A_CLIENT} requests or subscriptions open, or 256 KB of URIs."
             return boxd_error_reply(asked.id, CapacityError(crowded, "Wait for replies, or end some.", phase="run"))
 
         if asked.is_modern and params["_meta"][versions.VERSION_KEY] != versions.MODERN:
             details = {"supported": [versions.MODERN], "requested": str(params["_meta"][versions.VERSION_KEY])}
             return error_reply(asked.id, versions.UNSUPPORTED_VERSION, "Unsupported protocol version", details)
 
-        if not self._offers_method(asked):
-            return _method_not_found(asked)
+        if not is_offered(asked, self._greeting, is_fragile=self._is_fragile):
+            return method_not_found(asked)
         return None
 
-    def _is_at_its_limit(self, asked: _SharedRequest) -> bool:
+    def _is_at_its_limit(self, asked: SharedRequest, params: Message) -> bool:
         if self._requests.count_for(asked.client) >= MAX_OPEN_FOR_A_CLIENT:
             return True
-        if asked.method in (LISTEN, SUBSCRIBE):
-            return self._client_subscriptions.count_for(asked.client) >= MAX_OPEN_FOR_A_CLIENT
-        return False
-
-    def _offers_method(self, asked: _SharedRequest) -> bool:
-        methods_of_the_other_version = _LEGACY_METHODS if asked.is_modern else _MODERN_METHODS
-        if asked.method in methods_of_the_other_version:
+        if asked.method not in (LISTEN, SUBSCRIBE):
             return False
-        # A legacy process has one list of tasks for all of its clients.
-        if asked.method.startswith("tasks/") and not self._are_both_modern(asked):
-            return False
-        return not self._is_fragile or asked.method in _KNOWN_METHODS
+        interests = self._client_subscriptions.interests_of(asked.client)
+        if sum(1 + len(interest.uris) for interest in interests) >= MAX_OPEN_FOR_A_CLIENT:
+            return True
+        interests += [each.interest for each in self._requests.requests_of(asked.client) if each.interest]
+        uris = itertools.chain(uris_asked_for(asked.method, params), *(interest.uris for interest in interests))
+        return sum(_URI_OVERHEAD_CHARS + len(uri) for uri in uris) > MAX_SUBSCRIBED_CHARS
 
-    def _are_both_modern(self, asked: _SharedRequest) -> bool:
+    def _are_both_modern(self, asked: SharedRequest) -> bool:
         return asked.is_modern and self._greeting.is_modern
 
-    def _serve(self, asked: _SharedRequest, params: Message, out: Deliveries) -> Message | None:
+    def _serve(self, asked: SharedRequest, params: Message, out: Deliveries) -> Message | None:
         """Answer here a request that would change the process for all of its clients, and forward any other."""
         if asked.method == "logging/setLevel":
             return result_reply(asked.id, {})
@@ -310,20 +287,13 @@ class SharedRouter:
                 return result_reply(asked.id, self._greeting.as_discovery())
             if asked.method == LISTEN:
                 return self._listen_to_a_legacy_process(asked, get_object(params, "notifications"), out)
-            params = self._translate_params(params)
+            params = translate_params(params, self._greeting)
         elif asked.method == LISTEN:
-            asked.interest = _interest_in(get_object(params, "notifications"))
+            asked.interest = interest_in(get_object(params, "notifications"))
         self._forward(asked, params, out)
         return None
 
-    def _translate_params(self, params: Message) -> Message:
-        """Return params that ask for no task, and that have boxd's own envelope if the process needs one."""
-        meta = versions.without_envelope(get_object(params, "_meta"))
-        if self._greeting.is_modern:
-            meta |= versions.ENVELOPE
-        return with_meta(without_keys(params, "task"), meta)
-
-    def _forward(self, asked: _SharedRequest, params: Message, out: Deliveries) -> None:
+    def _forward(self, asked: SharedRequest, params: Message, out: Deliveries) -> None:
         self._requests.add(asked)
         out.forwarded_id = asked.server_id
         if not asked.method.endswith(("/list", "/discover")):
@@ -334,12 +304,12 @@ class SharedRouter:
         params = asked.params_for_server(with_meta(params, meta))
         out.to_server.append(request(asked.server_id, asked.method, params))
 
-    def _change_subscription(self, asked: _SharedRequest, uri: object, out: Deliveries) -> Message | None:
+    def _change_subscription(self, asked: SharedRequest, uri: object, out: Deliveries) -> Message | None:
         """Take a legacy client's resources/subscribe or resources/unsubscribe."""
         if not isinstance(uri, str):
             return error_reply(asked.id, INVALID_PARAMS, "uri must be text.")
         if self._greeting.is_modern and not self._greeting.has("resources", "subscribe"):
-            return _method_not_found(asked)
+            return method_not_found(asked)
 
         interest = self._client_subscriptions.interest_of(Subscriber(asked.client))
         if asked.method == SUBSCRIBE:
@@ -357,10 +327,10 @@ class SharedRouter:
         self._follow_resources(out)
         return result_reply(asked.id, {})
 
-    def _listen_to_a_legacy_process(self, asked: _SharedRequest, wanted: Message, out: Deliveries) -> Message | None:
+    def _listen_to_a_legacy_process(self, asked: SharedRequest, wanted: Message, out: Deliveries) -> Message | None:
         """Take a modern client's subscription, which a legacy process would not understand."""
         uris = wanted.get("resourceSubscriptions") or []
-        if not _is_a_list_of_uris(uris):
+        if not is_a_list_of_uris(uris):
             return error_reply(
                 asked.id, INVALID_PARAMS, f"resourceSubscriptions is up to {MAX_OPEN_FOR_A_CLIENT} URIs."
             )
@@ -391,7 +361,7 @@ class SharedRouter:
             self._client_subscriptions.end(subscriber)
             self._follow_resources(out)
 
-    def _cancel(self, asked: _SharedRequest, reason: object, out: Deliveries) -> None:
+    def _cancel(self, asked: SharedRequest, reason: object, out: Deliveries) -> None:
         self._requests.remove(asked)
         self.questions.note_cancellation(asked.client, asked.server_id, asked.method)
         if not self._requests.count_for(asked.client):
@@ -409,7 +379,7 @@ class SharedRouter:
             wanted = self._client_subscriptions.uris()
             out.to_server += self._server_subscriptions.follow_resources(self.greeting, wanted)
 
-    def _undo_subscription(self, failed: _SharedRequest) -> None:
+    def _undo_subscription(self, failed: SharedRequest) -> None:
         if failed.subscribed_uri is not None:
             self._client_subscriptions.interest_of(Subscriber(failed.client)).uris.discard(failed.subscribed_uri)
 
@@ -428,7 +398,7 @@ class SharedRouter:
                 self._undo_subscription(asked)
                 self._follow_resources(out)
         else:
-            reply = _translate_result(asked, message.get("result"), self._greeting)
+            reply = translate_result(asked, message.get("result"), self._greeting)
         out.to_clients.append(Addressed(asked.client, reply))
 
     def _take_question(self, message: Message, out: Deliveries) -> None:
@@ -442,7 +412,7 @@ class SharedRouter:
     def _take_reply_for_no_client(self, message: Message, out: Deliveries) -> None:
         self.questions.note_late_reply(message)
         if message.get("id") is None:
-            out.to_log.append(dump(message))
+            out.to_log.append(dump_for_a_log(message))
         elif get_object(message, "error").get("code") != METHOD_NOT_FOUND:
             # A subscription that has ended is asked for again, unless the server does not know the method at all.
             self._note_ended_subscription(message["id"], out)
@@ -476,7 +446,7 @@ class SharedRouter:
             self._distribute_change(method, params, stamp, out)
         elif stamp is None:
             # It does not say which client it is for, and may tell of any client's call.
-            out.to_log.append(f"{method} {dump(params)}")
+            out.to_log.append(f"{method} {dump_for_a_log(params)}")
 
     def _distribute_change(self, method: str, params: Message, stamp: object, out: Deliveries) -> None:
         uri = self._server_subscriptions.uri_for(stamp)
@@ -488,7 +458,7 @@ class SharedRouter:
         if kind:
             out.changed_lists.append(kind)
 
-    def _find_listen(self, server_id: object) -> _SharedRequest | None:
+    def _find_listen(self, server_id: object) -> SharedRequest | None:
         asked = self._requests.find(server_id)
         return asked if asked and asked.method == LISTEN else None
 
@@ -515,54 +485,8 @@ def needs_a_process(message: Message) -> bool:
     return message["method"] != "ping" or versions.has_envelope(get_object(message, "params"))
 
 
-def _could_be_misread(method: object, params: Message) -> bool:
-    """Tell whether a lax server could take a request for something that touches another client's.
-
-    Some servers go by the method alone to tell a notification, and some take "_Meta" for "_meta".
-    """
-    if not isinstance(method, str) or method.strip().casefold().startswith("notifications/"):
-        return True
-    return has_respelt_key(params, "_meta") or has_respelt_key(get_object(params, "_meta"), "progressToken")
-
-
-def _interest_in(wanted: Message) -> Interest:
-    """Read what a `subscriptions/listen` asks for."""
-    uris = wanted.get("resourceSubscriptions") or []
-    lists = {kind for kind in versions.LISTS if wanted.get(f"{kind}ListChanged")}
-    return Interest(lists, set(uris) if _is_a_list_of_uris(uris) else set())
-
-
-def _is_a_list_of_uris(value: object) -> bool:
-    if not isinstance(value, list) or len(value) > MAX_OPEN_FOR_A_CLIENT:
-        return False
-    return all(isinstance(uri, str) for uri in value)
-
-
-def _method_not_found(asked: _SharedRequest) -> Message:
-    return error_reply(asked.id, METHOD_NOT_FOUND, "Method not found", asked.method)
-
-
 def _answer_for_the_server(message: Message) -> Message:
     """Answer a request of the server's. No client is asked, since it does not say which client's call it is for."""
     if message["method"] == "ping":
         return result_reply(message["id"], {})
     return error_reply(message["id"], METHOD_NOT_FOUND, "A shared process cannot ask that of its clients.")
-
-
-def _translate_result(asked: _SharedRequest, result: object, greeting: Greeting) -> Message:
-    """Build a client's reply from the server's result, in that client's protocol version."""
-    if not isinstance(result, dict):
-        return result_reply(asked.id, result)
-
-    # The tasks of a legacy process cannot be shared, so no client could call a tool that requires them.
-    is_legacy_listing = asked.method == "tools/list" and not greeting.is_modern and is_a_listing(result)
-    if is_legacy_listing and not asked.wants_whole_lists:
-        result = result | {"tools": [tool for tool in result["tools"] if not requires_tasks(tool)]}
-
-    if asked.is_modern == greeting.is_modern:
-        return result_reply(asked.id, restamped(result, asked.id))
-    if asked.is_modern:
-        return result_reply(asked.id, greeting.for_modern(asked.method, result))
-    if result.get("resultType", "complete") == "complete":
-        return result_reply(asked.id, versions.for_legacy(result))
-    return boxd_error_reply(asked.id, _NEEDS_INPUT)

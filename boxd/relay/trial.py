@@ -14,9 +14,10 @@ async def try_out(lease: Lease, limits: DaemonLimits) -> None:
         raise await process.ended()
 
     exchange = Exchange(limits.max_message_mb * MEGABYTE)
-    routed = exchange.from_client(dump(request(0, "initialize", INITIALIZE_PARAMS)))
+    opening = dump(request(0, "initialize", INITIALIZE_PARAMS))
+    exchange.from_client(opening)
     lease.expect_answer()
-    await lease.write(b"".join(routed.to_server), None)
+    await lease.write(opening.encode() + b"\n", None)
 
     while exchange.waiting:
         data = await lease.read_stdout()

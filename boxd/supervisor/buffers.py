@@ -5,7 +5,8 @@ Whatever keeps messages waiting has a `Holding`, and says there how much it keep
 """
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
 from boxd.errors import BoxdError, CapacityError
 from boxd.model.config import MEGABYTE, DaemonLimits
@@ -90,6 +91,15 @@ class Holding:
     def add(self, size: int) -> None:
         """Say that so many bytes more are held, or with a negative size, fewer."""
         self.set(self._size + size)
+
+    @contextlib.contextmanager
+    def counting(self, size: int) -> Iterator[None]:
+        """Hold so many bytes more while the block runs."""
+        self.add(size)
+        try:
+            yield
+        finally:
+            self.add(-size)
 
     def close(self) -> None:
         """Count nothing from now on. Calling this again does nothing."""

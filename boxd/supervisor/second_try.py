@@ -9,8 +9,9 @@ from boxd.diagnostics import BoxKey, Fix, SetOption, Step
 from boxd.errors import BoxdError, InstallFailedError, ProcessExitedError, SessionFailedError, StartupTimeoutError
 from boxd.model.config import MEGABYTE
 from boxd.policy.plan import Plan
-from boxd.protocol.messages import dump, is_reply, parse, request
-from boxd.protocol.stdout_lines import StdoutLines
+from boxd.protocol.long_text import LongText
+from boxd.protocol.messages import Message, dump, is_reply, parse, request
+from boxd.protocol.stdout_lines import StdoutLines, StrayLine
 from boxd.protocol.versions import INITIALIZE_PARAMS
 from boxd.provision.deadline import StartupDeadline
 from boxd.provision.drift import Fallback, held_back_notice
@@ -128,8 +129,7 @@ class SecondTry:
         lines = StdoutLines(_MAX_LINE_BYTES)
         while not lines.overflowed and (chunk := await read_fairly(stdout)):
             for line in lines.feed(chunk):
-                messages = parse(line.decode("utf-8-sig", "replace")) if b'"jsonrpc"' in line else None
-                if any(map(is_reply, messages or ())):
+                if any(map(is_reply, _messages_in(line))):
                     return True
         return False
 
@@ -143,6 +143,14 @@ class SecondTry:
             # The next start finds the first install done, and so has more time.
             return not self._fallback.was_just_installed
         return isinstance(error, InstallFailedError | ProcessExitedError)
+
+
+def _messages_in(line: bytes | LongText | StrayLine) -> list[Message]:
+    if isinstance(line, LongText):
+        return line.messages or []
+    if isinstance(line, bytes) and b'"jsonrpc"' in line:
+        return parse(line.decode("utf-8-sig", "replace")) or []
+    return []
 
 
 def _with_more_advice(error: BoxdError, advice: str, fixes: tuple[Fix, ...] = (), log: str = "") -> BoxdError:

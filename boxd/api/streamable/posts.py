@@ -8,7 +8,8 @@ from pydantic_core import from_json
 from starlette.requests import Request
 from starlette.responses import Response
 
-from boxd.protocol.messages import INVALID_REQUEST, PARSE_ERROR, RequestId, dump, error_reply, has_id
+from boxd.api.bodies import McpBody
+from boxd.protocol.messages import INVALID_REQUEST, PARSE_ERROR, RequestId, Text, dump, error_reply, has_id, is_request
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Post:
     """The one message in the body of a POST."""
 
     # As the client wrote it.
-    text: str
+    text: Text
     message: JSONRPCMessage
     request: Request
 
@@ -37,7 +38,7 @@ class HttpRefusalError(Exception):
         self.response = Response(dump(error_reply(request_id, code, text, data)), status, media_type="application/json")
 
 
-def read_post(request: Request, body: bytes) -> Post:
+def read_post(request: Request, body: McpBody) -> Post:
     """Return the message in a POST.
 
     Raises HttpRefusalError unless the body is one valid message, and the client can take either kind of answer.
@@ -47,18 +48,17 @@ def read_post(request: Request, body: bytes) -> Post:
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise HttpRefusalError(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, "Send the Content-Type application/json.")
     try:
-        text = body.decode()
-        value = from_json(body)
+        text = body.decode() if isinstance(body, bytes) else body
+        value = _value_in(body)
     except ValueError:
         raise HttpRefusalError(HTTPStatus.BAD_REQUEST, "Parse error", code=PARSE_ERROR) from None
     try:
         return Post(text, _as_message(value), request)
     except ValueError:
-        is_answerable = isinstance(value, dict) and "method" in value and has_id(value)
         raise HttpRefusalError(
             HTTPStatus.BAD_REQUEST,
             "The body must be a single JSON-RPC message.",
-            request_id=value["id"] if is_answerable else None,
+            request_id=value["id"] if isinstance(value, dict) and is_request(value) else None,
         ) from None
 
 
@@ -75,6 +75,15 @@ def _accepts(request: Request, media_type: str) -> bool:
         if entry.partition(";")[0].strip().lower() in (media_type, f"{family}/*", "*/*"):
             return True
     return False
+
+
+def _value_in(body: McpBody) -> object:
+    """Raises ValueError if the body is no JSON."""
+    if isinstance(body, bytes):
+        return from_json(body)
+    if body.messages is None:
+        raise ValueError("The body is no JSON.")
+    return body.messages[0] if body.messages and not body.is_batch else None
 
 
 def _as_message(value: object) -> JSONRPCMessage:

@@ -12,6 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from boxd.api.bodies import McpBody
 from boxd.api.streamable.posts import HttpRefusalError, read_post
 from boxd.api.streamable.replies import as_mcp_errors, result_of
 from boxd.api.streamable.responses import PING_INTERVAL_SEC, ResponseStream, until_client_leaves
@@ -26,12 +27,13 @@ from boxd.protocol.messages import (
     PARSE_ERROR,
     Message,
     RequestId,
-    dump,
     error_reply,
     get_object,
     notification,
     result_reply,
+    write,
 )
+from boxd.protocol.trace_context import context_of
 from boxd.registry.agents import Caller
 from boxd.relay.connector import Connector
 from boxd.tasks import first_of
@@ -41,7 +43,7 @@ class SingleRequest:
     """One HTTP request for one server, as an ASGI app. It goes to a process that the caller's requests share."""
 
     def __init__(
-        self, connector: Connector, listings: Listings, name: str, caller: Caller, request: Request, body: bytes
+        self, connector: Connector, listings: Listings, name: str, caller: Caller, request: Request, body: McpBody
     ) -> None:
         self._connector = connector
         self._listings = listings
@@ -81,27 +83,31 @@ class SingleRequest:
                 result = result_of(await self._ask_server(message, response))
         except MCPError as error:
             reply = error_reply(message.id, error.code, error.message, error.data)
-            response.end(dump(reply), _status_for(error.code, message))
+            response.end(write(reply), _status_for(error.code, message))
         else:
-            response.end(dump(result_reply(message.id, result)))
+            response.end(write(result_reply(message.id, result)))
 
     async def _ask_server(self, message: JSONRPCRequest, response: ResponseStream) -> Message:
         """The server's reply. Its notifications about the request are added to `response` meanwhile."""
 
         async def pass_on(event: Message) -> None:
-            await response.add(dump(notification(event["method"], get_object(event, "params"))))
+            await response.add(write(notification(event["method"], get_object(event, "params"))))
 
         params = message.params or {}
         if message.method == "initialize":
             raise MCPError(code=METHOD_NOT_FOUND, message="Method not found", data=message.method)
+        if not isinstance(self._body, bytes) and self._body.had_odd_numbers:
+            # The server's parser might not survive NaN, and other clients would suffer.
+            raise MCPError(code=INVALID_REQUEST, message="Invalid Request")
         with self._connector.share(self._name, self._caller) as client:
             if message.method != "tools/call":
-                return await client.ask(message.method, params, None, pass_on, message.id)
+                return await client.ask(message.method, params, None, pass_on, message.id, keeps_bulk=True)
             attempt = client.shared.begin_attempt(params.get("name"))
+            attempt.context = context_of(params)
             with attempt.recorded():
                 await client.wait_until_ready()
                 await self._check_argument_headers(params)
-                return await client.ask(message.method, params, None, pass_on, message.id, attempt)
+                return await client.ask(message.method, params, None, pass_on, message.id, attempt, keeps_bulk=True)
 
     async def _check_argument_headers(self, params: Message) -> None:
         """Check that the arguments which a tool's schema asks for in headers too agree with the body."""

@@ -4,7 +4,7 @@ from mcp.types import jsonrpc_message_adapter
 
 from boxd.api.streamable.transport import SessionTransport
 from boxd.errors import BoxdError, ProtocolError
-from boxd.protocol.messages import Frame, Message, RequestId, boxd_error_reply, dump, get_object, has_id
+from boxd.protocol.messages import Frame, Message, RequestId, Text, boxd_error_reply, dump, get_object, has_id, write
 from boxd.registry.agents import Caller
 from boxd.relay.connection import Client
 from boxd.relay.connector import Connector
@@ -17,9 +17,12 @@ async def serve_session(connector: Connector, name: str, caller: Caller, transpo
     opening = await transport.receive()
     if opening is None:
         return
+    client = _SessionClient(transport, opening.text)
+    # It may be long, and the session may last for hours.
+    del opening
     try:
         async with connector.connect(name, caller) as connection:
-            await connection.run(_SessionClient(transport, opening.text))
+            await connection.run(client)
     except BoxdError as error:
         for request in transport.open_requests():
             transport.send_reply(request.id, dump(boxd_error_reply(request.id, error)), is_error=True)
@@ -28,11 +31,11 @@ async def serve_session(connector: Connector, name: str, caller: Caller, transpo
 class _SessionClient(Client):
     """A session as a client of the relay. `opening` is its first message, which has been received already."""
 
-    def __init__(self, transport: SessionTransport, opening: str) -> None:
+    def __init__(self, transport: SessionTransport, opening: Text) -> None:
         self._transport = transport
         self._unread = [opening]
 
-    async def receive(self) -> str | None:
+    async def receive(self) -> Text | None:
         if self._unread:
             return self._unread.pop()
         post = await self._transport.receive()
@@ -40,9 +43,9 @@ class _SessionClient(Client):
 
     async def send(self, frame: Frame) -> None:
         for message in frame.messages:
-            await self._send_message(message, dump(message) if frame.is_batch else frame.text)
+            await self._send_message(message, write(message) if frame.is_batch else frame.text)
 
-    async def _send_message(self, message: Message, text: str) -> None:
+    async def _send_message(self, message: Message, text: Text) -> None:
         if "method" in message:
             if _is_valid(message):
                 await self._transport.send(text, self._related_request(message))

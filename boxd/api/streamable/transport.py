@@ -16,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from boxd.api.streamable.posts import HttpRefusalError, Post
 from boxd.api.streamable.responses import ResponseStream, until_client_leaves
-from boxd.protocol.messages import CANCELLED, RequestId, dump, error_reply
+from boxd.protocol.messages import CANCELLED, RequestId, Text, dump, error_reply
 from boxd.tasks import first_of
 
 SESSION_ID_HEADER = "mcp-session-id"
@@ -65,7 +65,7 @@ class SessionTransport:
         """The requests that have been received and whose clients wait for a reply, the oldest first."""
         return [each.message for each in self._open.values() if each.is_received]
 
-    def send_reply(self, request_id: RequestId, reply: str, *, is_error: bool) -> None:
+    def send_reply(self, request_id: RequestId, reply: Text, *, is_error: bool) -> None:
         """Answer a request. The reply is dropped if nobody waits for it."""
         request = self._open.pop(str(request_id), None)
         if request is None:
@@ -74,7 +74,7 @@ class SessionTransport:
         if is_error and request.message.method == "initialize":
             self.close()  # No client comes back to a session whose handshake has failed.
 
-    async def send(self, message: str, related_request_id: RequestId | None) -> None:
+    async def send(self, message: Text, related_request_id: RequestId | None) -> None:
         """Send a notification or a question once there is room. It is dropped if no response is open for it."""
         if related_request_id is None:
             response = self._listener

@@ -15,6 +15,7 @@ from boxd.backends.streams import AsyncioWriter
 from boxd.errors import BoxdError, Phase, RemoteFailedError
 from boxd.policy.plan import RemotePlan
 from boxd.streams import open_pipe
+from boxd.supervisor.buffers import Holding
 from boxd.supervisor.remote.headers import MirroredArguments
 from boxd.supervisor.remote.http import CHECK_THE_SERVER, RemoteHttp, connection_failure
 from boxd.supervisor.remote.sse import SseTransport
@@ -22,7 +23,7 @@ from boxd.supervisor.remote.stdio import RemoteStdio
 from boxd.supervisor.remote.streamable import NoStreamableHttpError, StreamableTransport
 from boxd.tasks import first_of
 
-_OUTPUT_BUFFER_BYTES = 64 * 1024
+_PIPE_BUFFER_BYTES = 64 * 1024
 
 
 class Remote:
@@ -48,9 +49,9 @@ class Remote:
     async def opened(self) -> AsyncIterator[Self]:
         """Carry messages for as long as the block runs."""
         try:
-            self._input, stdin = await open_pipe(self._max_bytes, self._pipe_ends)
+            self._input, stdin = await open_pipe(_PIPE_BUFFER_BYTES, self._pipe_ends)
             self.stdin = AsyncioWriter(stdin)
-            self.stdout, self._output = await open_pipe(_OUTPUT_BUFFER_BYTES, self._pipe_ends)
+            self.stdout, self._output = await open_pipe(_PIPE_BUFFER_BYTES, self._pipe_ends)
         except BaseException:
             self.close()
             raise
@@ -96,15 +97,18 @@ class Remote:
         return None
 
     async def _run(self) -> None:
-        stdio = RemoteStdio(self._input, self._output)
+        holding = Holding(self._fail)
+        stdio = RemoteStdio(self._input, self._output, self._max_bytes, holding)
         try:
-            async with contextlib.aclosing(RemoteHttp(self._plan, self._max_bytes)) as http:
+            async with contextlib.aclosing(RemoteHttp(self._plan, self._max_bytes, holding)) as http:
                 streamable = StreamableTransport(http, stdio, self._mirrored)
                 await first_of(self._carry(streamable, SseTransport(http, stdio)), self.wait())
                 # This may be slow, so it comes after `wait` has returned.
                 await streamable.end_session()
         except Exception as error:  # Such as a CA file in the daemon's environment that cannot be read.
             self._fail(error)
+        finally:
+            holding.close()
 
     async def _carry(self, streamable: StreamableTransport, sse: SseTransport) -> None:
         """Carry messages until stdin ends, or the connection fails."""

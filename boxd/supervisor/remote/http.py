@@ -1,6 +1,8 @@
 """The HTTP requests to one remote server: its headers, the redirects that may be followed, and bounds on replies."""
 
+import asyncio
 import contextlib
+from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from http import HTTPStatus
 
@@ -9,6 +11,12 @@ from mcp.types import JSONRPCMessage
 
 from boxd.errors import RemoteFailedError
 from boxd.policy.plan import RemotePlan
+from boxd.protocol.long_text import in_writes
+from boxd.protocol.messages import Text, pieces_of
+from boxd.protocol.pieces import PIECE_BYTES
+from boxd.protocol.text_reader import TextReader
+from boxd.supervisor.buffers import Holding
+from boxd.supervisor.remote.events import EventReader, StreamEvent
 from boxd.supervisor.remote.stdio import as_json
 
 CONNECT_TIMEOUT_SEC = 15
@@ -38,10 +46,11 @@ class BrokenConnectionError(MessageFailedError):
 class RemoteHttp:
     """An HTTP client for one remote server. Its errors name only the host, since the URL may hold a key."""
 
-    def __init__(self, plan: RemotePlan, max_reply_bytes: int) -> None:
+    def __init__(self, plan: RemotePlan, max_reply_bytes: int, holding: Holding) -> None:
         self.url = plan.url
         self.host = plan.host
         self._max_reply_bytes = max_reply_bytes
+        self._holding = holding
         self._client = httpx2.AsyncClient(
             # A compressed body could grow past any bound.
             headers={**plan.headers, "Accept-Encoding": "identity"},
@@ -62,14 +71,15 @@ class RemoteHttp:
 
         A failure of the network, here or while the block reads the body, is raised as BrokenConnectionError.
         """
-        content = None
-        if message is not None:
-            content = as_json(message)
-            headers = {**headers, "Content-Type": JSON}
+        pieces = [] if message is None else pieces_of(as_json(message))
+        size = sum(map(len, pieces))
+        if pieces:
+            headers = {**headers, "Content-Type": JSON, "Content-Length": str(size)}
         target = httpx2.URL(url)
+        self._holding.add(size)
         try:
             for _ in range(_MAX_REDIRECTS):
-                async with self._client.stream(method, target, headers=headers, content=content) as response:
+                async with self._client.stream(method, target, headers=headers, content=_content(pieces)) as response:
                     if response.headers.get("content-encoding", "identity") != "identity":
                         raise self.failure("compressed its reply, though it was asked not to")
                     if not response.has_redirect_location:
@@ -78,26 +88,38 @@ class RemoteHttp:
                     target = self._redirect_target(response)
         except httpx2.RequestError as error:
             raise BrokenConnectionError(connection_failure(self.host, error)) from None
+        finally:
+            self._holding.add(-size)
         raise self.failure("redirects in a loop")
 
-    async def read_text(self, response: httpx2.Response) -> str:
+    async def read_text(self, response: httpx2.Response) -> Text:
         """The whole body."""
-        body = bytearray()
-        async for chunk in response.aiter_bytes():
-            body += chunk
-            if len(body) > self._max_reply_bytes:
-                raise MessageFailedError(connection_failure(self.host, _TOO_LARGE))
-        return body.decode(errors="replace")
+        reader = TextReader(for_a_client=True)
+        counted_bytes = 0
+        try:
+            async for piece in _in_pieces(response):
+                reader.feed(piece)
+                counted_bytes = self._count_instead(reader.size, counted_bytes)
+            return reader.finish("replace")
+        finally:
+            self._holding.add(-counted_bytes)
 
-    async def events(self, response: httpx2.Response) -> AsyncGenerator[httpx2.ServerSentEvent]:
+    async def events(self, response: httpx2.Response) -> AsyncGenerator[StreamEvent]:
         """The events of a response that is an event stream."""
         if media_type(response) != EVENT_STREAM:
             raise MessageFailedError(self.failure("answered with something other than an event stream"))
+        reader = EventReader()
+        counted_bytes = 0
         try:
-            async for event in httpx2.EventSource(response, max_event_size=self._max_reply_bytes):
-                yield event
-        except httpx2.SSEError:
-            raise MessageFailedError(connection_failure(self.host, _TOO_LARGE)) from None
+            async for piece in _in_pieces(response):
+                events = deque(reader.feed(piece))
+                size = max([reader.data_bytes, *(len(event.data) for event in events)])
+                counted_bytes = self._count_instead(size, counted_bytes)
+                while events:
+                    yield events.popleft()
+                counted_bytes = self._count_instead(reader.data_bytes, counted_bytes)
+        finally:
+            self._holding.add(-counted_bytes)
 
     def check_credentials(self, response: httpx2.Response, *, is_handshake: bool) -> None:
         """Raise if the server will take no request with these headers. After the handshake, 403 refuses just one."""
@@ -109,6 +131,13 @@ class RemoteHttp:
     def failure(self, what_it_did: str, hint: str = CHECK_THE_SERVER) -> RemoteFailedError:
         """An error whose message is a sentence about the server."""
         return RemoteFailedError(f"{self.host} {what_it_did}.", hint)
+
+    def _count_instead(self, size: int, counted_bytes: int) -> int:
+        """Count the size that an unfinished reply has reached, and return it. Raises if that is too large."""
+        if size > self._max_reply_bytes:
+            raise MessageFailedError(connection_failure(self.host, _TOO_LARGE))
+        self._holding.add(size - counted_bytes)
+        return size
 
     def _redirect_target(self, response: httpx2.Response) -> httpx2.URL:
         """Raises unless the same request, headers and all, may be sent there."""
@@ -124,6 +153,26 @@ class RemoteHttp:
             f"redirects to an address at {target.scheme}://{target.netloc.decode()}",
             "Headers follow no such redirect. Correct the url's scheme, host or last slash, if you trust that.",
         )
+
+
+def _content(pieces: list[bytes]) -> bytes | AsyncIterator[bytes] | None:
+    """Return a request's body as httpx takes it."""
+
+    async def writes() -> AsyncIterator[bytes]:
+        for write in in_writes(pieces):
+            yield write.data
+            await asyncio.sleep(0)
+
+    return writes() if len(pieces) > 1 else next(iter(pieces), None)
+
+
+async def _in_pieces(response: httpx2.Response) -> AsyncIterator[bytes]:
+    """Give a response's body, and let the daemon's other work go on if it comes quickly."""
+    async for chunk in response.aiter_bytes():
+        for start in range(0, len(chunk), PIECE_BYTES):
+            if start:
+                await asyncio.sleep(0)
+            yield chunk[start : start + PIECE_BYTES]
 
 
 def connection_failure(host: str, cause: object) -> RemoteFailedError:

@@ -13,6 +13,7 @@ import httpx2
 from mcp.types import JSONRPCMessage, JSONRPCNotification, JSONRPCRequest
 
 from boxd.errors import RemoteFailedError
+from boxd.supervisor.remote.events import StreamEvent
 from boxd.supervisor.remote.http import (
     CONNECT_TIMEOUT_SEC,
     EVENT_STREAM,
@@ -25,7 +26,7 @@ from boxd.tasks import first_of
 
 logger = logging.getLogger("boxd")
 
-_Events = AsyncIterator[httpx2.ServerSentEvent]
+_Events = AsyncIterator[StreamEvent]
 
 
 class SseTransport:
@@ -57,7 +58,7 @@ class SseTransport:
         """The headers hold a key, so they are posted to no other origin."""
         own = httpx2.URL(self._http.url)
         async for event in events:
-            if event.event == "endpoint":
+            if event.event == "endpoint" and isinstance(event.data, str):
                 endpoint = own.join(event.data)
                 if is_same_origin(own, endpoint):
                     return str(endpoint)
@@ -69,6 +70,8 @@ class SseTransport:
             message = parse_message(event.data) if event.event == "message" else None
             if message:
                 await self._stdio.write(message)
+            # A long message must not stay in memory until the next one comes.
+            del event, message
 
     async def _send_all(self, endpoint: str, handshake: JSONRPCRequest) -> None:
         async with self._http.request("POST", endpoint, {}, handshake) as response:
@@ -84,6 +87,7 @@ class SseTransport:
                     logger.warning("A notification did not reach a remote server. %s", failed)
                 else:
                     raise  # The server would wait for ever for this answer to its question.
+            del message
 
     async def _post(self, endpoint: str, message: JSONRPCMessage) -> None:
         async with self._http.request("POST", endpoint, {}, message) as response:

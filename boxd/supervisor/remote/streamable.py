@@ -23,6 +23,9 @@ from mcp.types import (
 )
 
 from boxd.errors import RemoteFailedError
+from boxd.protocol.messages import Text
+from boxd.protocol.trace_context import context_of
+from boxd.supervisor.remote.events import StreamEvent
 from boxd.supervisor.remote.headers import (
     MirroredArguments,
     note_mirrored_arguments,
@@ -68,7 +71,7 @@ class _StreamPosition:
     last_event_id: str | None = None
     reconnect_sec: float = _RECONNECT_SEC
 
-    def note(self, event: httpx2.ServerSentEvent) -> None:
+    def note(self, event: StreamEvent) -> None:
         if event.id and event.id.isascii():
             self.last_event_id = event.id
         if event.retry is not None:
@@ -95,6 +98,8 @@ class StreamableTransport:
             async with asyncio.TaskGroup() as group:
                 while message := await self._stdio.read():
                     await self._send(message, group)
+                    # A long message must not stay in memory until the next one comes.
+                    del message
                 for task in self._open_requests.values():
                     task.cancel()
                 if self._listening:
@@ -202,6 +207,7 @@ class StreamableTransport:
 
     async def _post_request(self, request: JSONRPCRequest) -> Reply:
         headers = self._headers() | routing_headers(request, self._http.url, self._mirrored)
+        headers |= context_of(request.params)
         position = _StreamPosition()
         try:
             async with self._http.request("POST", self._http.url, headers, request) as response:
@@ -234,19 +240,20 @@ class StreamableTransport:
         elif status not in _WRONG_TRANSPORT:
             self._http.check_credentials(response, is_handshake=True)
             raise failure
-        elif str(UNSUPPORTED_PROTOCOL_VERSION) not in body:
+        elif str(UNSUPPORTED_PROTOCOL_VERSION) not in _if_short(body):
             raise NoStreamableHttpError(request)
         reply = parse_message(body)
         if not isinstance(reply, JSONRPCError):
             raise MessageFailedError(failure)
         return reply
 
-    def _check_connection(self, response: httpx2.Response, body: str) -> None:
+    def _check_connection(self, response: httpx2.Response, body: Text) -> None:
         """Raise RemoteFailedError for a refusal that every later request would get too."""
         self._http.check_credentials(response, is_handshake=False)
         status = response.status_code
         # The specification has 404 for a session that is not known, but many servers answer 400.
-        is_unknown = status == HTTPStatus.NOT_FOUND or (status == HTTPStatus.BAD_REQUEST and "session" in body.lower())
+        names_the_session = "session" in _if_short(body).lower()
+        is_unknown = status == HTTPStatus.NOT_FOUND or (status == HTTPStatus.BAD_REQUEST and names_the_session)
         if is_unknown and _SESSION_ID in response.request.headers:
             raise self._http.failure("has ended the session", "The next use opens another.")
 
@@ -259,6 +266,7 @@ class StreamableTransport:
                 if isinstance(message, Reply):
                     return message
                 await self._stdio.write(message)
+                del message
         return None
 
     async def _resume(self, position: _StreamPosition) -> Reply:
@@ -297,6 +305,7 @@ class StreamableTransport:
                             failures = 0
                             if message:
                                 await self._stdio.write(message)
+                            del message
                         failures = 0
             await asyncio.sleep(position.reconnect_sec)
 
@@ -315,6 +324,7 @@ class StreamableTransport:
                 position.note(event)
                 if event.event == "message" and event.data:
                     yield parse_message(event.data)
+                del event
 
     def _headers(self) -> dict[str, str]:
         headers = {"accept": f"{JSON}, {EVENT_STREAM}"}
@@ -324,3 +334,8 @@ class StreamableTransport:
         if version:
             headers |= version_header(version)
         return headers
+
+
+def _if_short(body: Text) -> str:
+    """Return a refusal's text to search for its reason. A long one is not searched."""
+    return body if isinstance(body, str) else ""

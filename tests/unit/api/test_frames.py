@@ -1,6 +1,6 @@
 """The short way for text frames gives what the library alone would."""
 
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from websockets.frames import Frame, Opcode
 from websockets.protocol import Protocol, Side
@@ -34,6 +34,21 @@ def taken(arrivals, feed):
 def test_any_frames_cut_anywhere_mean_what_they_do_to_the_library(sent, cuts):
     arrivals = pieces(b"".join(sent), cuts)
     assert taken(arrivals, ShortTextReader().feed) == taken(arrivals, lambda data: [data])
+
+
+@settings(max_examples=30, deadline=None)
+@given(st.integers(65_537, 65_545), st.booleans(), st.lists(st.integers(0, 20) | st.integers(0, 70_000)))
+def test_a_long_frame_reaches_the_library_as_fragments_of_the_same_message(size, is_whole, cuts):
+    payload = (bytes(range(251)) * 300)[:size]
+    sent = [Frame(Opcode.BINARY, payload, is_whole), *([] if is_whole else [Frame(Opcode.CONT, payload)])]
+    data = b"".join(frame.serialize(mask=True) for frame in sent)
+
+    found, error = taken(pieces(data, [100, *cuts]), ShortTextReader(2**20).feed)
+    assert error == "None"
+    assert b"".join(frame.data for frame in found) == payload * len(sent)
+    assert [frame.opcode for frame in found] == [Opcode.BINARY] + [Opcode.CONT] * (len(found) - 1)
+    assert [frame.fin for frame in found] == [False] * (len(found) - 1) + [True]
+    assert len(found) > len(sent)
 
 
 def test_whole_texts_take_the_short_way():
