@@ -120,6 +120,9 @@ class Catalog:
         It is worked out once for each list, spec and state of the pins.
         """
         contents = listing.contents
+        if contents.is_empty:
+            return Offer(server, self._servers.get(server).trusted, contents)
+
         cached = self._offers.get(contents) or self._offers.setdefault(contents, _CachedOffer())
         while cached.offer is None or not self._is_current(server, cached):
             async with cached.making:

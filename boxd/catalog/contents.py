@@ -59,6 +59,10 @@ class ListContents:
         """The name or the URI of each item, in the server's order."""
         return list(self._texts)
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._texts
+
     def item(self, identity: str) -> Message | None:
         """Parse the item that has this name or URI, if there is one."""
         text = self._texts.get(identity)

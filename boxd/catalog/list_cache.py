@@ -15,13 +15,16 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from boxd.catalog.contents import DamagedListError, ListContents
 from boxd.catalog.instructions import InstructionPins
-from boxd.catalog.kinds import INSTRUCTIONS, KEPT_KINDS, ListKind
+from boxd.catalog.kinds import INSTRUCTIONS, KEPT_KINDS, TOOLS, ListKind
 from boxd.catalog.watchers import CatalogWatchers, ListsChanged
 from boxd.registry.agents import Agents
 from boxd.relay.shared_process import SharedKey, SharedProcess
 from boxd.store.catalog import CatalogTables, Items, KeptList
 
 logger = logging.getLogger("boxd")
+
+# Most servers have no prompts, resources or instructions, and all those lists are this one.
+_EMPTY = ListContents(TOOLS, "[]")
 
 
 class ListKey(NamedTuple):
@@ -90,6 +93,8 @@ class ListCache:
 
     def contents(self, server: str, kind: ListKind, text: str, allowed: frozenset[str] = frozenset()) -> ListContents:
         """The one object for all of a server's lists that have this text."""
+        if text == _EMPTY.text:
+            return _EMPTY
         key = _ContentsKey(server, kind, text, allowed)
         return self._contents.get(key) or self._contents.setdefault(key, ListContents(kind, text, allowed))
 

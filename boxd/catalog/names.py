@@ -35,9 +35,10 @@ class CatalogNames:
     def __init__(self, tables: CatalogTables, kind: str) -> None:
         self._tables = tables
         self._kind = kind
-        self._owners = {given.name: NameOwner(given.server, given.own) for given in tables.names(kind)}
+        # Owners are kept as plain tuples here, since the garbage collector stops visiting those.
+        self._owners = {given.name: (given.server, given.own) for given in tables.names(kind)}
         self._names = {owner: name for name, owner in self._owners.items()}
-        self._count_by_server = Counter(owner.server for owner in self._names)
+        self._count_by_server = Counter(server for server, _ in self._names)
         # The names that may not be on the disk yet.
         self.unflushed: set[str] = set()
 
@@ -49,7 +50,8 @@ class CatalogNames:
 
     def owner(self, name: str) -> NameOwner | None:
         """What a name stands for, or None if it has never been given."""
-        return self._owners.get(name)
+        owner = self._owners.get(name)
+        return NameOwner(*owner) if owner else None
 
     def give(self, server: str, own_names: Iterable[str]) -> dict[str, str]:
         """Map each of a server's own names to its name in the catalog. Call `flush` before anyone sees a new one."""
@@ -69,8 +71,8 @@ class CatalogNames:
 
         self._tables.add_name(self._kind, GivenName(name, owner.server, owner.own_name))
         self.unflushed.add(name)
-        self._owners[name] = owner
-        self._names[owner] = name
+        self._owners[name] = (owner.server, owner.own_name)
+        self._names[self._owners[name]] = name
         self._count_by_server[owner.server] += 1
         return name
 
