@@ -13,7 +13,6 @@ from boxd.catalog.listings import Listings
 from boxd.catalog.names import NameOwner
 from boxd.catalog.offers import CatalogEntry, Offer
 from boxd.catalog.server_request import Audience, ServerRequest
-from boxd.catalog.server_request import OnEvent as OnEvent
 from boxd.catalog.time_limit import TimeLimit
 from boxd.errors import BoxdError, NotFoundError
 from boxd.protocol.messages import Message, get_object

@@ -19,7 +19,7 @@ from boxd.catalog.kinds import INSTRUCTIONS, KEPT_KINDS, TOOLS, ListKind
 from boxd.catalog.watchers import CatalogWatchers, ListsChanged
 from boxd.registry.agents import Agents
 from boxd.relay.shared_process import SharedKey, SharedProcess
-from boxd.store.catalog import CatalogTables, Items, KeptList
+from boxd.store.catalog import CatalogTables, KeptList
 
 logger = logging.getLogger("boxd")
 
@@ -53,10 +53,6 @@ class Listing:
     # A list that comes from the database has no process, and counts as very old.
     process_id: str | None = None
     fetched_at: float = -math.inf
-
-    @property
-    def items(self) -> Items:
-        return KeptList(self.contents.text, self.source).items
 
 
 class ListCache:

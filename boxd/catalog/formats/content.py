@@ -14,6 +14,7 @@ _WRAPPING_BYTES = 100
 # This leaves room for the note that ends a truncated text, and for a format's mark of an error.
 _RESERVED_CHARS = 200
 _MAX_MIME_TYPE_CHARS = 100
+_MAX_PARSED_VALUES = 200_000
 # A text that is too long shrinks at least this much in each step, so that few steps are needed whatever its characters.
 _SHRINK_FACTOR = 0.9
 
@@ -197,9 +198,16 @@ def _is_repeated_in_content(structured: object, content: list[object]) -> bool:
     return bool(content) and wrapped == content
 
 
-def _represents(text: str, value: object) -> bool:
-    """Return whether a text is the value itself, or the value written as JSON."""
+def is_json_of(text: str, value: object) -> bool:
+    """Return whether a text is the value written as JSON. One with too many values to parse quickly is not."""
+    if text.count(",") + text.count("[") + text.count("{") > _MAX_PARSED_VALUES:
+        return False
     try:
-        return text == value or json.loads(text) == value
+        return bool(json.loads(text) == value)
     except (ValueError, RecursionError):
         return False
+
+
+def _represents(text: str, value: object) -> bool:
+    """Return whether a text is the value itself, or the value written as JSON."""
+    return text == value or is_json_of(text, value)

@@ -1,11 +1,9 @@
 """The formats of Gemini's generateContent API."""
 
-import contextlib
-import json
 import math
 
 from boxd.catalog.formats.base import Format, ToolCall
-from boxd.catalog.formats.content import join_text, replace_lone_surrogates, result_parts
+from boxd.catalog.formats.content import is_json_of, join_text, replace_lone_surrogates, result_parts
 from boxd.catalog.formats.media import JPEG, PDF, PNG, WEBP, Media, ResultLimits
 from boxd.catalog.formats.openapi import allowed_properties, to_openapi
 from boxd.catalog.formats.schemas import ArgumentNameRule
@@ -74,9 +72,8 @@ def _inline_data(media: Media) -> Message:
 
 def _choose_output(text: str, structured: object) -> object:
     """Return the structured content if the text only repeats it and Gemini can hold it, and otherwise the text."""
-    with contextlib.suppress(ValueError, RecursionError):
-        if structured is not None and json.loads(text) == structured and _fits_in_struct(structured, depth=0):
-            return structured
+    if structured is not None and is_json_of(text, structured) and _fits_in_struct(structured, depth=0):
+        return structured
     return text
 
 

@@ -42,6 +42,7 @@ T = TypeVar("T")
 
 # The highest `tool_timeout_sec` that a spec can have.
 _MAX_TOOL_TIMEOUT_SEC = 86400
+_MAX_TIMEOUTS_WITH_PROGRESS = 10
 
 
 def test(name: ServerName, agent: AsAgent = None, as_json: AsJson = False) -> None:
@@ -166,9 +167,22 @@ class _ToolCaller:
         from mcp.shared.exceptions import MCPError, RequestTimeoutError
 
         seconds = self.timeout_sec or self.observer.server.get("tool_timeout_sec", REPLY_TIMEOUT_SEC)
+        # Progress extends the server's own limit, as it does in the catalog. A `--timeout` is meant as it is given.
+        longest_sec = self.timeout_sec or _MAX_TIMEOUTS_WITH_PROGRESS * seconds
+        silence = asyncio.timeout(None if self.timeout_sec else seconds)
+
+        async def note_progress(progress: float, total: float | None, message: str | None) -> None:
+            # A report can be handled just after the call has ended.
+            with contextlib.suppress(RuntimeError):
+                silence.reschedule(asyncio.get_running_loop().time() + seconds)
+
         try:
-            return to_json(await client.call_tool(typed.tool, typed.arguments, read_timeout_seconds=seconds))
-        except RequestTimeoutError:
+            async with silence:
+                result = await client.call_tool(
+                    typed.tool, typed.arguments, read_timeout_seconds=longest_sec, progress_callback=note_progress
+                )
+            return to_json(result)
+        except (RequestTimeoutError, TimeoutError):
             raise _no_reply_error(self.server, seconds, is_saved_limit=self.timeout_sec is None) from None
         except MCPError as error:
             if error.data == TOOL_DISABLED:

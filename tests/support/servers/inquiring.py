@@ -1,18 +1,19 @@
 """A server that has instructions, and whose tools ask the user a question. Its argument is `legacy` or `modern`.
 
 `ask` gives the answer to its `question`. `holding` says how many calls of `hold` wait, and with `release` ends them.
-`rows` gives a result with `count` empty arrays.
+`work` reports progress for `seconds`. `rows` gives a result with `count` empty arrays.
 """
 
 import json
 import sys
+import time
 
 IS_MODERN = sys.argv[1] == "modern"
 CAPABILITIES_KEY = "io.modelcontextprotocol/clientCapabilities"
 GREETING = {"capabilities": {"tools": {}}, "instructions": f"Ask the {sys.argv[1]} way."}
 TOOLS = [
     {"name": "ask", "inputSchema": {"type": "object"}, "annotations": {"destructiveHint": True}},
-    *({"name": name, "inputSchema": {"type": "object"}} for name in ("hold", "holding", "rows")),
+    *({"name": name, "inputSchema": {"type": "object"}} for name in ("hold", "holding", "work", "rows")),
 ]
 FORM = {"type": "object", "properties": {"name": {"type": "string"}}}
 
@@ -66,6 +67,12 @@ for line in sys.stdin:
             say(message["id"], len(held))
             while held and params["arguments"].get("release"):
                 say(held.pop(), "released")
+        case "tools/call", "work":
+            for step in range(10 * params["arguments"]["seconds"]):
+                progress = {"progressToken": params["_meta"]["progressToken"], "progress": step}
+                send(method="notifications/progress", params=progress)
+                time.sleep(0.1)
+            say(message["id"], "done")
         case "tools/call", "rows":
             rows = [[]] * params["arguments"]["count"]
             reply(message["id"], content=[{"type": "text", "text": "x" * len(rows)}], structuredContent={"rows": rows})
