@@ -129,4 +129,4 @@ async def test_only_the_caller_that_was_asked_can_answer_and_only_once(daemon, t
 def test_progress_extends_the_time_limit_of_boxd_call(daemon, add):
     name = add("legacy")
     daemon.request("PATCH", f"/v1/servers/{name}", {"tool_timeout_sec": 2})
-    assert "done" in daemon.cli("call", name, "work", "seconds:=3").stdout
+    assert "done" in daemon.cli("call", name, "work", '{"seconds": 3}').stdout
