@@ -11,6 +11,7 @@ from starlette.types import ASGIApp
 
 from boxd.api import access, admin, agents, apply, drafts, files, mcp, relay, servers, shell, tools
 from boxd.api.auth import Authenticator, request_line
+from boxd.api.buffered_http import BufferedHttp
 from boxd.api.loop_watch import watch_the_loop
 from boxd.api.openapi import build_document, describe_json
 from boxd.api.replies import error_response
@@ -62,7 +63,7 @@ def make_app(services: Services, controls: DaemonControls, *more_routers: APIRou
         app.include_router(router)
     for error_class in (BoxdError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(error_class, _reply_to_error)
-    return watch_the_loop(Authenticator(app, services), services.monitor.metrics.loop_holds)
+    return watch_the_loop(Authenticator(BufferedHttp(app), services), services.monitor.metrics.loop_holds)
 
 
 async def _reply_to_error(connection: HTTPConnection, error: Exception) -> Response:
