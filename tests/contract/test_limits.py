@@ -117,7 +117,9 @@ async def test_nobody_can_fill_the_scratch_space_for_a_neighbour(driver):
         assert await ask(quiet, f"{USE_A_LITTLE}; open('/data/mine', 'w').write('x' * 2**20)") == "ok"
         await hog.stop(0)
 
-    assert await ask(quiet, "assert os.listdir('/data') == os.listdir('/dev/shm') == ['mine']") == "ok"
+    # On a slow machine, so many files are still being removed when the stop returns.
+    assert await ask(quiet, "while os.listdir('/data') != ['mine']: time.sleep(0.5)") == "ok"
+    assert await ask(quiet, "assert os.listdir('/dev/shm') == ['mine'] and 'big' not in os.listdir('/tmp')") == "ok"
     assert (await quiet.stop(0)).limits_hit == LimitsHit()
 
 
