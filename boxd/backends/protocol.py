@@ -28,6 +28,7 @@ from boxd.backends.packages import PackageInstall, Packages
 from boxd.backends.storage import ArtifactId, Layer, Storage, VolumeLoan
 from boxd.backends.streams import ByteReader, ByteWriter
 from boxd.diagnostics import Fix
+from boxd.errors import SessionFailedError
 from boxd.policy.plan import Capabilities, Plan, SessionPlan
 
 # The directory of a sandbox in which trees appear, unless they must stand elsewhere.
@@ -174,8 +175,10 @@ class Usage:
 
     cpu_seconds: float
     memory_bytes: int
-    # The limits that a process has run into so far. It may well have outlived them.
-    limits_hit: LimitsHit = LimitsHit()
+
+
+class SessionTakenError(SessionFailedError):
+    """A session that was opened for several processes turned out to have limits for only one, and has that one."""
 
 
 class Process(Protocol):
@@ -215,6 +218,9 @@ class Process(Protocol):
     def close(self) -> None:
         """Drop the streams, with whatever was not read. Call it after `stop`."""
 
+    async def limits_hit(self) -> LimitsHit:
+        """Tell which limits it has run into so far, as far as that is cheap to find out. It raises nothing."""
+
     async def usage(self) -> Usage | None:
         """Measure the command and all that it started. The result is None if they cannot be measured, or are gone."""
 
@@ -240,7 +246,7 @@ class Session(Protocol):
 
         A program that does not exist gives a process that exits with status 127. If this fails or is cancelled, nothing
         of the command is left running. In a session that is kept for a shell, whatever a command leaves running when
-        it exits lasts until `aclose`.
+        it exits lasts until `aclose`. It raises SessionTakenError if the caller should try another session.
         """
 
     async def run(self, launch: Launch, report: Report) -> Exit:

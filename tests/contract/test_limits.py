@@ -9,7 +9,8 @@ import pytest
 
 from boxd.backends import ExitReason, LimitsHit, VolumeId, volume_group
 from boxd.backends.docker.cgroup_access import DirectAccess, HelperAccess
-from boxd.errors import ProcessExitedError, SessionFailedError
+from boxd.backends.protocol import SessionTakenError
+from boxd.errors import ProcessExitedError
 from boxd.policy.plan import Limits
 from tests.contract.driver import PRIVATE, SHARED, read_line
 
@@ -92,7 +93,7 @@ async def test_a_fork_hog_keeps_nobody_from_starting_and_is_stopped_alone(driver
     session = await driver.open(PAIR)
     hog = await start(driver, session)
     assert await ask(hog, "fork_until_refused()") == "EAGAIN"
-    assert (await hog.usage()).limits_hit == LimitsHit(pids=True)
+    assert await hog.limits_hit() == LimitsHit(pids=True)
 
     quiet = await start(driver, session)
     assert await ask(quiet, USE_A_LITTLE) == "ok"
@@ -158,7 +159,7 @@ async def test_where_a_container_cannot_be_divided_it_has_the_limits_of_its_one_
     assert "a container for each process" in (await driver.backend.health()).limits
 
     hog = await start(driver, session)
-    with pytest.raises(SessionFailedError):
+    with pytest.raises(SessionTakenError):
         await start(driver, session)
     assert await ask(hog, "fill('/tmp/big')") == "ENOSPC"
     assert await ask(hog, "fork_until_refused()") == "EAGAIN"

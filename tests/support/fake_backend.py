@@ -72,6 +72,7 @@ class FakeProcess:
         self.stdout = asyncio.StreamReader()
         self.stderr = asyncio.StreamReader()
         self._fatal_signal = None
+        self.limits_hit_so_far = LimitsHit()
         self._running = asyncio.create_task(_PROGRAMS.get(self.argv[0], fake_server.serve)(self))
         self._running.add_done_callback(self._close_output)
 
@@ -108,12 +109,15 @@ class FakeProcess:
         if self.session.is_lost:
             return Exit(ExitReason.SESSION_LOST, cause=self.session.cause_of_loss)
         if not has_exited:
-            return Exit(ExitReason.STOPPED)
+            return Exit(ExitReason.STOPPED, None, self.limits_hit_so_far)
         status = 128 + self._fatal_signal if self._running.cancelled() else self._running.result()
-        return Exit(ExitReason.EXITED, status)
+        return Exit(ExitReason.EXITED, status, self.limits_hit_so_far)
 
     def close(self):
         self.stdin.close()
+
+    async def limits_hit(self):
+        return self.limits_hit_so_far
 
     async def usage(self):
         return None

@@ -7,7 +7,7 @@ import os
 import signal
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from boxd.backends import ByteWriter, Exit, ExitReason, LimitsHit, Usage
 from boxd.backends.bubblewrap.limits import Confinement
@@ -116,11 +116,11 @@ class Sandbox:
     def close(self) -> None:
         self._pipes.close()
 
+    async def limits_hit(self) -> LimitsHit:
+        return await in_thread(self._confinement.limits_hit) if self._confinement else LimitsHit()
+
     async def usage(self) -> Usage | None:
-        usage = await in_thread(self._processes.usage) if self._processes else None
-        if usage is None or self._confinement is None:
-            return usage
-        return replace(usage, limits_hit=await in_thread(self._confinement.limits_hit))
+        return await in_thread(self._processes.usage) if self._processes else None
 
     async def _find_and_confine(self, confine: Callable[[ProcessTree], Confinement]) -> None:
         """Learn the head's pid from bwrap, and put the head under its limits. If bwrap failed early, there is none."""

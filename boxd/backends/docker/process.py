@@ -85,6 +85,10 @@ class DockerProcess:
         self._command.stream.close()
         self._stdio.close()
 
+    async def limits_hit(self) -> LimitsHit:
+        allotment = self._identity.allotment
+        return await allotment.limits_hit() if allotment else LimitsHit()
+
     async def usage(self) -> Usage | None:
         identity = self._identity
         if identity.allotment and not identity.is_in_a_shell:

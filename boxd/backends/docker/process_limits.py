@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from boxd.backends import LimitsHit, Usage, cgroup_files
 from boxd.backends.docker.cgroups import Cgroup, DividedCgroup
@@ -27,7 +27,7 @@ class Allotment:
     async def usage(self) -> Usage | None:
         """Measure the cgroup. The result is None if it has gone."""
         try:
-            return replace(await self.cgroup.usage(), limits_hit=await self.limits_hit())
+            return await self.cgroup.usage()
         except OSError:
             return None
 

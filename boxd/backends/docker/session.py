@@ -26,6 +26,7 @@ from boxd.backends.local import files, users
 from boxd.backends.local.gate_sockets import GateSockets, write_name_files
 from boxd.backends.local.storage import LocalSessionFiles, LocalStorage
 from boxd.backends.local.tree_cache import LocalTree
+from boxd.backends.protocol import SessionTakenError
 from boxd.diagnostics import BoxKey, RaiseLimit
 from boxd.errors import BoxdError, ProcessExitedError, SessionFailedError
 from boxd.policy.plan import SessionPlan, User
@@ -152,7 +153,7 @@ class DockerSession:
 
     async def exec(self, launch: Launch) -> DockerProcess:
         if self._start_count and not self._limits and not self._plan.private:
-            raise SessionFailedError("The session has no limits for another process.", "Connect again.")
+            raise SessionTakenError("The session has no limits for another process.", "Connect again.")
         occupant = await self._with_allotment(self._new_occupant(launch))
 
         with contextlib.ExitStack() as on_failure:

@@ -157,7 +157,7 @@ def _describe_backend(backend: dict[str, Any]) -> Iterator[Finding]:
     if backend["limits"] == "watchdog":
         yield Finding("limits", "note", "Enforced by a watchdog", _WATCHDOG)
     else:
-        yield Finding("limits", "ok", f"Enforced by {backend['limits']}")
+        yield Finding("limits", "ok", f"Enforced by {backend['limits']}. Each process has its own")
     yield Finding("network on", "note", f"Is {backend['network']}")
 
 
