@@ -8,7 +8,8 @@ import copy
 import dataclasses
 import signal
 
-from boxd.backends import Exit, ExitReason, Health, Image
+from boxd.backends import Exit, ExitReason, Health, Image, LimitsHit
+from boxd.backends.protocol import SessionTakenError
 from boxd.errors import SessionFailedError
 from boxd.policy.plan import Capabilities
 from tests.support import fake_server
@@ -142,7 +143,7 @@ class FakeSession:
 
     @property
     def accepting(self):
-        return self.is_open and not self.is_lost
+        return self.is_open and not self.is_lost and self._backend.divides_sessions
 
     def lose(self, cause=""):
         """It goes away with its processes, as when the engine is restarted."""
@@ -158,8 +159,10 @@ class FakeSession:
         if self._backend.loses_the_next_session:
             self._backend.loses_the_next_session = False
             self.lose()
-        if not self.accepting:
+        if not self.is_open or self.is_lost:
             raise SessionFailedError("The session has gone.", "Connect again.")
+        if not self.accepting and self._running():
+            raise SessionTakenError("The session has limits for only one process.", "Connect again.")
         process = FakeProcess(len(self._backend.processes), self, launch)
         self._backend.processes.append(process)
         return process
@@ -242,6 +245,7 @@ class FakeBackend:
         # The processes that still ran when their session was closed.
         self.orphans = []
         self.opening_sec = 0
+        self.divides_sessions = True
         self.loses_the_next_session = False
         # This stands in for each step of an install. It may write in the session's workspaces, and gives the status.
         self.install_step = lambda session, launch, report: 0
