@@ -3,6 +3,7 @@
 A migration that changes a table's rows, or adds a column that is not NULL in them, must set their checksums to NULL.
 """
 
+import operator
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -63,6 +64,13 @@ def checksum_of(values: Iterable[object]) -> int:
             written = repr(value).encode()
         checksum = zlib.crc32(b"\0%d\0" % column, zlib.crc32(written, checksum))
     return checksum
+
+
+def differs_in_a_byte_at_most(text: str, value: object) -> bool:
+    """Tell whether a value that was read may be that text, with one byte flipped or none."""
+    written = text.encode()
+    read = value if isinstance(value, bytes) else str(value).encode(errors="surrogateescape")
+    return len(written) == len(read) and sum(map(operator.ne, written, read)) <= 1
 
 
 def is_text(value: object) -> bool:

@@ -20,7 +20,7 @@ from boxd.store.damage import DamagedRecord, RecordKind
 from boxd.store.database import WRITE_FAILURES, Database, damaged_database_error
 from boxd.store.memory_table import MemoryTable
 from boxd.store.removals import MARKERS_NAME, Removals
-from boxd.store.rows import Statement, is_text
+from boxd.store.rows import Statement, differs_in_a_byte_at_most
 from boxd.store.snapshot import StoredSecret, Token, token_digest
 
 logger = logging.getLogger("boxd")
@@ -292,8 +292,11 @@ class Store:
     def _load_pins(self) -> MemoryTable:
         on_change = self._has_unwritten_rows.set
         table = MemoryTable(self._database, "pins", ["server"], PIN_VALUE_COLUMNS, on_change, shapes.are_pins)
-        for (server,) in table.damaged.values():
-            if is_text(server):
+        for (damaged_name,) in table.damaged.values():
+            # The damage may be in the name itself.
+            for server in self._server_names():
+                if table.get((server,)) or not differs_in_a_byte_at_most(server, damaged_name):
+                    continue
                 table.stand_in((server,), (_STAND_IN_PINS, _STAND_IN_PIN_STATE, _STAND_IN_INSTRUCTIONS))
                 # Its tools must be listed again, to be held back and shown to the operator.
                 self._listings.delete_group(server)

@@ -1,52 +1,54 @@
 """The replies about a whole list of servers and agents, and about damaged records."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from typing_extensions import TypedDict
 
+from boxd.api.schemas import about
+
 
 class FieldChangeJson(TypedDict):
-    """One field that differs, such as `box.memory_mb`. A value is null where it is not set, and no key is shown."""
+    """One field that differs. A key is shown as `<hidden>`, so the two values may look the same."""
 
-    field: str
-    old: Any
-    new: Any
+    field: Annotated[str, about("Its place in the record, such as `box.memory_mb`.")]
+    old: Annotated[Any, about("Its value before, or null if it was not set.")]
+    new: Annotated[Any, about("Its value afterwards, or null if it is not set.")]
 
 
 class RecordChangeJson(TypedDict):
     """A server or an agent that is added, changed or removed."""
 
-    action: Literal["add", "change", "remove"]
-    kind: Literal["server", "agent"]
-    name: str
-    fields: list[FieldChangeJson]
+    action: Annotated[Literal["add", "change", "remove"], about("What happens to it.")]
+    kind: Annotated[Literal["server", "agent"], about("What it is.")]
+    name: Annotated[str, about("Its name.")]
+    fields: Annotated[list[FieldChangeJson], about("The fields that differ. A removal has none.")]
 
 
 class ApplyReply(TypedDict):
-    """What the list has changed, or would change. `digest` stands for exactly these changes."""
+    """What the list has changed, or would change."""
 
-    changes: list[RecordChangeJson]
-    warnings: list[str]
-    digest: str
+    changes: Annotated[list[RecordChangeJson], about("The servers, and then the agents. Empty if all is as listed.")]
+    warnings: Annotated[list[str], about("Each starts with its place in the list, such as `servers.notes`.")]
+    digest: Annotated[str, about("Stands for exactly these changes.")]
 
 
 class ExportReply(TypedDict):
-    """The saved servers and agents by their names, with `<hidden>` in the place of each key."""
+    """All that is saved, without defaults, and with `<hidden>` in the place of each key."""
 
-    servers: dict[str, dict[str, Any]]
-    agents: dict[str, dict[str, Any]]
+    servers: Annotated[dict[str, dict[str, Any]], about("The specs, in the order of their names.")]
+    agents: Annotated[dict[str, dict[str, Any]], about("The agents, in the order of their names.")]
 
 
 class DamagedRecordJson(TypedDict):
-    """A record of the database that cannot be read, and what to do about it."""
+    """A record of the database that cannot be read."""
 
-    kind: Literal["server", "agent", "secret", "token", "pins"]
-    name: str
-    message: str
-    hint: str
+    kind: Annotated[Literal["server", "agent", "secret", "token", "pins"], about("What it is a record of.")]
+    name: Annotated[str, about("Its name. For pins, that of their server.")]
+    message: Annotated[str, about("What is wrong.")]
+    hint: Annotated[str, about("What to do about it.")]
 
 
 class DamageReply(TypedDict):
-    """The damaged records that have not been replaced or removed yet."""
+    """The damage that the daemon found when it started."""
 
-    damaged: list[DamagedRecordJson]
+    damaged: Annotated[list[DamagedRecordJson], about("The records that have not been replaced or removed yet.")]

@@ -114,6 +114,13 @@ def use_draft_routes(api, daemon, name):
     assert api.request("POST", "/v1/drafts/preview", entry | {"spec": {"box": {}}})["error"]
 
 
+def use_list_routes(api):
+    exported = api.request("GET", "/v1/export")
+    assert api.request("POST", "/v1/apply", exported | {"agents": {"listed": {"mode": "auto"}}})["changes"][0]["fields"]
+    api.request("GET", "/v1/damage")
+    api.request("POST", "/v1/daemon/restore", status=409)
+
+
 def use_daemon_routes(api):
     for url in ("/healthz", "/readyz", "/metrics", "/v1/daemon"):
         api.request("GET", url)
@@ -134,11 +141,13 @@ def test_the_reply_of_every_route_is_as_described(start_daemon):
     use_catalog_routes(api, name, offer)
     use_agent_and_mcp_routes(api, name)
     use_draft_routes(api, daemon, name)
+    use_list_routes(api)
     use_daemon_routes(api)
 
     assert api.operations.keys() - api.succeeded == {
         ("GET", "/v1/servers/{name}/ws"),
         ("GET", "/v1/servers/{name}/shell"),
+        ("POST", "/v1/daemon/restore"),
     }
 
 

@@ -160,6 +160,12 @@ async def test_a_bad_spec_without_a_checksum_is_found_and_its_replacement_keeps_
         assert store.catalog.pins("a")
 
 
+async def test_pins_whose_servers_name_is_damaged_still_accept_nothing(filled):
+    overwrite(filled, b'a[{"tool"', b'\xe1[{"tool"')
+    with opened(filled) as store:
+        assert store.damaged() == [DamagedRecord("pins", "a")]
+
+
 def test_the_checksum_stays_as_it_is_stored():
     assert checksum_of(["name", 1, None, "é"]) == checksum_of(["name", 1.0, None, "é", None]) == 3650959487
     assert checksum_of(["name", 1, "é", None]) != 3650959487
