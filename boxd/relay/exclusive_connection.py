@@ -229,6 +229,9 @@ class ExclusiveConnection:
         self._input.kept_back_bytes = 0
         self._start_settled.set()
 
+        while replies := self._exchange.fail_some(self._ending):
+            await self._deliver(Routed(to_client=replies), "boxd")
+            await asyncio.sleep(0)
         replies = self._exchange.fail(self._ending)
         if replies:
             self._failure_told.set()
