@@ -64,6 +64,10 @@ class Questions:
         # By the ids that the server knows them by, the oldest first.
         self._cancelled: dict[RequestId, _CancelledRequest] = {}
 
+    def any_open(self) -> bool:
+        """Tell whether the server waits for a user's answer."""
+        return any(self._open.values())
+
     def admit(self, client: int, conversation: Hashable) -> None:
         """Note that a client can answer questions. Clients with an equal `conversation` speak for the same user."""
         self._conversations[client] = conversation
