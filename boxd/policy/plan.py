@@ -25,7 +25,7 @@ class Capabilities:
 
 @dataclass(frozen=True)
 class Limits:
-    """What all the processes of one session may use together."""
+    """What one process may use, with all that it starts. The commands of a shell or of an install share them."""
 
     cpus: float
     memory_mb: int

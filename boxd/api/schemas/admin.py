@@ -94,7 +94,7 @@ class SessionJson(LoadJson):
     session_group: Annotated[str | None, about("The group of servers that may share it, if they name one.")]
     agent: Annotated[str | None, about("The agent that it belongs to, if any.")]
     shell: Annotated[str | None, about("The LangBot session whose commands run in it, if any.")]
-    limits: Annotated[LimitsJson, about("Its limits.")]
+    limits: Annotated[LimitsJson, about("The limits of each process in it. A shell's commands share them.")]
     created_at: Annotated[float, about("When it was opened, in seconds since 1970.")]
     processes: Annotated[list[ProcessJson], about("The servers' processes in it.")]
 

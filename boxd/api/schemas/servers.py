@@ -69,7 +69,7 @@ class SpecJson(TypedDict, total=False):
 
 
 class LimitsJson(TypedDict):
-    """The limits of a session."""
+    """The limits of one process, with all that it starts."""
 
     cpus: Annotated[float, about("How many CPUs it may use.")]
     memory_mb: Annotated[int, about("How much memory it may use.")]
@@ -99,7 +99,7 @@ class LocalSandboxJson(TypedDict):
     persist: Annotated[bool, about("Whether its HOME is kept from one process to the next.")]
     private: Annotated[bool, about("Whether each of its processes has a session to itself.")]
     as_root: Annotated[bool, about("Whether it runs as root.")]
-    limits: Annotated[ServerLimitsJson, about("The limits of its session.")]
+    limits: Annotated[ServerLimitsJson, about("The limits of each of its processes.")]
 
 
 class RemoteSandboxJson(TypedDict):
