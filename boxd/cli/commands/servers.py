@@ -91,7 +91,7 @@ def enable(name: ServerName, tools: ToolNames = None) -> None:
 
 
 def disable(name: ServerName, tools: ToolNames = None) -> None:
-    """Hide a server, or those of its tools, and refuse calls on every route. It stops the server's processes."""
+    """Hide a server, or those of its tools, and refuse calls on every route. Hiding a server stops its processes."""
     patch: dict[str, Any] = {}
     if tools:
         stored = asyncio.run(Box().get(name))

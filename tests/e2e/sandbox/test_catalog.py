@@ -83,7 +83,7 @@ def test_a_stopped_servers_list_is_kept_until_it_is_dropped(daemon, how):
     eventually(lambda: daemon.processes(name) == 0)
     offer(tool("newer"))
     assert names(daemon, servers=name) == [f"mcp__{name}__old"]
-    daemon.cli(how, name, *["--tool-timeout", "9"] * (how == "edit"))
+    daemon.cli(how, name, *["--env", "A=b"] * (how == "edit"))
     assert names(daemon, servers=name) == [f"mcp__{name}__newer"]
 
 

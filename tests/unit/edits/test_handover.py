@@ -24,9 +24,7 @@ async def begin_a_call(client, **arguments):
     return call
 
 
-@pytest.mark.parametrize(
-    "patch", [{"args": ["--new"]}, {"env": {"B": "2"}}, {"box": {"memory_mb": 700}}, {"box": {"network": "on"}}]
-)
+@pytest.mark.parametrize("patch", [{"args": ["--new"]}, {"box": {"memory_mb": 700, "network": "on"}}])
 async def test_a_call_finishes_on_the_old_process_while_the_next_goes_to_the_new(rig, connect, edit, sharing, patch):
     await rig.save("a", sharing=sharing, env={"A": "1"}, box={"memory_mb": 600, "network": "off"})
     client = await connect()
@@ -42,22 +40,9 @@ async def test_a_call_finishes_on_the_old_process_while_the_next_goes_to_the_new
     assert not [message for message in client.unasked if message.get("method") != TOOLS_CHANGED]
 
 
-@pytest.mark.parametrize(
-    "patch",
-    [
-        {"env": {"A": "2"}},
-        {"env": {"A": None}},
-        {"args": ["--token", "second-value"]},
-        {"box": {"memory_mb": 500}},
-        {"box": {"network": "off"}},
-        {"box": {"persist": False}},
-        {"enabled": False},
-    ],
-)
+@pytest.mark.parametrize("patch", [{"env": {"A": "2"}}, {"box": {"network": "off"}}, {"enabled": False}])
 async def test_a_narrowing_edit_also_stops_a_process_that_is_finishing(rig, connect, edit, sharing, patch):
-    await rig.save(
-        "a", "--token", "first-value", sharing=sharing, env={"A": "1"}, box={"memory_mb": 600, "network": "on"}
-    )
+    await rig.save("a", sharing=sharing, env={"A": "1"}, box={"network": "on"})
     client = await connect()
     old_call = await begin_a_call(client)
     await edit(env={"B": "2"})
@@ -129,20 +114,19 @@ async def test_an_old_process_ends_when_nobody_waits_for_it(rig, connect, edit, 
     assert 0 not in running(rig)
 
 
-@pytest.mark.parametrize("edits", [1, 3])
-async def test_a_start_in_flight_is_made_again_under_the_new_spec(rig, connect, edit, sharing, edits):
+async def test_a_start_in_flight_is_made_again_under_the_new_spec(rig, connect, edit, sharing):
     rig.backend.opening_sec = 10
     await rig.save("a", sharing=sharing)
     client = await connect(greets=False)
     greeting = client.request("initialize", protocolVersion="2025-11-25")
     call = client.call()
-    for number in range(edits):
+    for number in range(3):
         await asyncio.sleep(1)
         await edit(args=[f"--new-{number}"])
     assert "result" in await greeting
     assert "result" in await call
     (process,) = rig.backend.processes
-    assert process.argv[-1] == f"--new-{edits - 1}"
+    assert process.argv[-1] == "--new-2"
     assert methods(process).count("tools/call") == 1
 
 

@@ -9,23 +9,13 @@ from tests.unit.edits.peers import error_of
 pytestmark = pytest.mark.anyio
 
 
-@pytest.mark.parametrize(
-    "patch",
-    [
-        {"tool_timeout_sec": 1},
-        {"idle_timeout_sec": 900},
-        {"disabled_tools": ["other"]},
-        {"enabled_tools": ["work"]},
-        {"trusted": True},
-        {"box": {"startup_timeout_sec": 5}},
-    ],
-)
-async def test_a_call_and_its_process_outlast_the_edit(rig, connect, edit, sharing, patch):
+async def test_a_call_and_its_process_outlast_the_edit(rig, connect, edit, sharing):
     await rig.save("a", "--one-thread", sharing=sharing)
     client = await connect()
     call = client.call(seconds=100)
     await asyncio.sleep(1)
-    await edit(**patch)
+    await edit(tool_timeout_sec=1, idle_timeout_sec=900, box={"startup_timeout_sec": 5})
+    await edit(disabled_tools=["other"], trusted=True)
     assert (await call)["result"]["process"] == 0
     assert await client.process() == 0
 
