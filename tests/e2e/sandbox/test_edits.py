@@ -70,5 +70,7 @@ def test_a_stopped_process_is_reported_and_replaced(daemon):
     assert peer.receive()["error"]["data"]["code"] == "server_frozen"
     assert "was frozen" in daemon.log(name)
     assert "server_frozen" in [each.get("code") for each in daemon.audit("process") if each.get("server") == name]
-    assert daemon.request("GET", f"/v1/servers/{name}?details=true")["status"]["error"]["code"] == "server_frozen"
+    servers = daemon.request("GET", "/v1/servers?details=true")["servers"]
+    (status,) = [each["status"] for each in servers if each["name"] == name]
+    assert (status["state"], status["error"]["code"]) == ("failed", "server_frozen")
     assert peer.value("1") == 1

@@ -34,7 +34,7 @@ def test_an_edit_is_judged_by_its_keys(spec, change, kind):
     [
         ({"network": "on"}, {"network": ["a.test"]}),
         ({"network": ["a.test", "b.test"]}, {"network": ["a.test"]}),
-        ({"memory_mb": 2000}, {}),
+        ({"memory_mb": 8000}, {}),
         ({"disk_mb": 100}, {"disk_mb": 50}),
         ({"persist": True}, {"persist": False}),
         ({"packages": ["pandoc"]}, {}),
