@@ -268,8 +268,8 @@ class ServerSpec(Model):
 
     def differences(self, other: "ServerSpec") -> list[str]:
         """Return the keys whose values differ in the other spec. A `box` option is named like `box.cpus`."""
-        keys = [key for key, value in self if key != "box" and value != getattr(other, key)]
-        box_keys = [f"box.{key}" for key, value in self.box if value != getattr(other.box, key)]
+        keys = [key for key, value in vars(self).items() if key != "box" and value != getattr(other, key)]
+        box_keys = [f"box.{key}" for key, value in vars(self.box).items() if value != getattr(other.box, key)]
         return keys + box_keys
 
     def stored(self) -> dict[str, Any]:
