@@ -61,7 +61,7 @@ export function EditView({ server, daemon }) {
   return html`
     <${Heading}
       title=${t("Edit {name}", { name })}
-      text=${t("Saving a change stops its processes.")}
+      text=${t("Running calls finish, unless the change takes a key or some access away.")}
       back=${{ href: path`#/servers/${name}`, label: name }}
     />
     <${Failure} error=${error} />
