@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from boxd import __version__
+from boxd.protocol.long_text import is_an_object
 from boxd.protocol.messages import Message, get_object, without_keys
 
 MODERN = "2026-07-28"
@@ -132,7 +133,7 @@ def for_legacy(result: Message) -> Message:
     plain = without_keys(result, "resultType", "ttlMs", "cacheScope")
 
     # In the legacy versions, structured content and its schema can only be objects.
-    if not isinstance(plain.get("structuredContent", {}), dict):
+    if not is_an_object(plain.get("structuredContent", {})):
         plain["structuredContent"] = {"result": plain["structuredContent"]}
     if isinstance(plain.get("tools"), list):
         plain["tools"] = [_tool_for_legacy(tool) for tool in plain["tools"]]
