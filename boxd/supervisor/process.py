@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from boxd import backends, clock
+from boxd.backends.protocol import SessionTakenError
 from boxd.diagnostics import NoticeCode, Step
 from boxd.errors import BoxdError, SessionFailedError, ShuttingDownError, StartupTimeoutError, StoppedError
 from boxd.policy.plan import Plan, RemotePlan
@@ -17,8 +18,9 @@ from boxd.provision.deadline import StartupDeadline
 from boxd.provision.drift import Fallback
 from boxd.registry.pins import ServerPins, ServerVersion
 from boxd.registry.references import Server
-from boxd.supervisor.advice import explain_complaint, explain_exit, explain_limit_reached
+from boxd.supervisor.advice import explain_complaint, explain_exit
 from boxd.supervisor.drift_signs import looks_like_drift
+from boxd.supervisor.outlived_limits import OutlivedLimits
 from boxd.supervisor.output import read_lines
 from boxd.supervisor.preparer import Prepared
 from boxd.supervisor.request import Purpose, StartRequest
@@ -69,6 +71,7 @@ class ServerProcess:
         self.progress = progress
         self.deadline = StartupDeadline(progress)
         self.watch = watch
+        self.outlived_limits = OutlivedLimits(progress)
         # None for a server that is trusted or not saved.
         self.pins = pins
         # What the operator had made of the server. `run` adds the digest of its source, once there is a plan.
@@ -253,6 +256,7 @@ class ServerProcess:
         """Warn, once for each kind, if what the server said tells of something that its sandbox lacks or refuses."""
         if self.plan is None:
             return
+        self.outlived_limits.suspect()
         notice = explain_complaint(text, self.plan)
         if notice and notice.code not in self._complaints_warned_of:
             self._complaints_warned_of.add(notice.code)
@@ -329,11 +333,16 @@ class ServerProcess:
         return launcher.prepare(self.request, plan, self.progress, self.deadline, lambda: not self.is_warm)
 
     async def _live_in_any_session(self, launcher: "Launcher", plan: Plan) -> BoxdError:
-        try:
-            return await self._live_in_a_sandbox(launcher, plan, may_retry=True)
-        except _SessionWentAwayError:
-            # A shared session can go away just as it is chosen. The server has not run, so nothing is repeated.
-            return await self._live_in_a_sandbox(launcher, plan, may_retry=False)
+        may_retry = True
+        while True:
+            try:
+                return await self._live_in_a_sandbox(launcher, plan, may_retry=may_retry)
+            except SessionTakenError:
+                # Each time that this happens, one of the starts that met in the session has got it.
+                continue
+            except _SessionWentAwayError:
+                # A shared session can go away just as it is chosen. The server has not run, so nothing is repeated.
+                may_retry = False
 
     async def _live_in_a_sandbox(self, launcher: "Launcher", plan: Plan, *, may_retry: bool) -> BoxdError:
         async with self._prepare(launcher, plan) as prepared:
@@ -345,6 +354,8 @@ class ServerProcess:
             try:
                 async with self.deadline.enforced():
                     handle = await prepared.session.exec(self.request.launch_from(prepared.provisioned.launch))
+            except SessionTakenError:
+                raise
             except SessionFailedError:
                 if may_retry and plan.session.takes_many and not prepared.session.accepting:
                     raise _SessionWentAwayError from None
@@ -354,10 +365,7 @@ class ServerProcess:
             self._seems_drifted = self._fallback is not None and looks_like_drift(ending, self.progress.recent_output())
             if self.stop_reason:
                 # A server may outlive a limit and only hang, as one does whose browser cannot start a thread.
-                limit_reached = explain_limit_reached(ending.limits_hit, plan)
-                if limit_reached:
-                    self.progress.warn(limit_reached)
-                return self.stop_reason
+                return self.outlived_limits.explain_stop(self.stop_reason, ending.limits_hit, plan)
             who = "command" if self.request.purpose is Purpose.COMMAND else "server"
             return explain_exit(who, ending, plan, prepared.provisioned, self.progress)
 
@@ -389,6 +397,8 @@ class ServerProcess:
             self._begin_to_run()
         else:
             logging_stderr = helpers.spawn(self._log_stderr(handle.stderr))
+            if self.plan:
+                helpers.spawn(self.outlived_limits.watch(handle, self.plan))
         try:
             try:
                 await first_of(handle.wait(), self.until_stop_is_requested())
