@@ -69,8 +69,10 @@ class FreezeWatch:
             self._last_due_at = 0
         self._edited.notify()
 
-    async def run(self, greeting: Greeting, has_calls: Callable[[], bool]) -> None:
-        """Watch until the process is frozen, and then stop it."""
+    async def run(
+        self, greeting: Greeting, has_calls: Callable[[], bool], waits_for_a_user: Callable[[], bool]
+    ) -> None:
+        """Watch until the process is frozen, and then stop it. One that waits for a user's answer may be silent."""
         while True:
             if self._first_due_at is None and has_calls():
                 self.note_request()
@@ -81,6 +83,8 @@ class FreezeWatch:
             seconds = self._first_due_at - clock.now()
             if seconds > 0:
                 await is_done_within(seconds, self._edited.wait())
+            elif waits_for_a_user():
+                self._first_due_at = None
             elif not await self._answers_a_check(greeting):
                 self._process.stop(self._frozen_error(), at_once=True)
                 return

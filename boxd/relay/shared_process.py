@@ -286,8 +286,11 @@ class SharedProcess:
         """Offer it to the outdated processes too. Each router ignores what is about no request of its own."""
         for router in list(self._finishing):
             self._carry_out_for(router, router.from_client(client.number, message))
-        if message.get("method") == CANCELLED and self._link:
+        if self._link and message.get("method") == CANCELLED:
             self._link.freeze_watch.note_giving_up()
+        elif self._link and self.router.questions.any_open():
+            # The server's time begins again with the user's answer.
+            self._link.freeze_watch.note_request()
 
     def _has_calls(self, router: SharedRouter) -> bool:
         return any(map(router.owes_replies, self._clients))
@@ -408,7 +411,8 @@ class SharedProcess:
         self._carry_out(self.router.connected(greeting, fragile=record.deaths > 0))
         self._start_settled.notify()
         has_calls = partial(self._has_calls, self.router)
-        await first_of(_stop_when_idle(lease, self._edited), link.freeze_watch.run(greeting, has_calls))
+        watching = link.freeze_watch.run(greeting, has_calls, self.router.questions.any_open)
+        await first_of(_stop_when_idle(lease, self._edited), watching)
 
     def _report_progress(self, event: Event) -> None:
         for client in self._clients.values():

@@ -90,9 +90,13 @@ class ScriptedServer:
             await asyncio.Event().wait()
         arguments = params.get("arguments", {})
         result = {"content": [], "process": self._process.number}
-        if arguments.get("ask"):
+        if arguments.get("ask") and "--one-thread" in self._process.argv:
+            self._write(id=0, method="elicitation/create", params={})
+            while "method" in json.loads(await self._process.read_line()):
+                pass
+        elif arguments.get("ask"):
             self._answers[0] = asyncio.get_running_loop().create_future()
-            self._write(id=0, method="roots/list", params={"from": self._process.number})
+            self._write(id=0, method="elicitation/create", params={"from": self._process.number})
             result["answer"] = await self._answers[0]
 
         seconds = arguments.get("seconds", 0)

@@ -80,3 +80,14 @@ async def test_an_idle_server_is_sent_nothing(rig, connect):
     received = list(rig.backend.running[0].received)
     await asyncio.sleep(4000)
     assert rig.backend.running[0].received == received
+
+
+async def test_one_thread_is_not_frozen_while_it_waits_for_a_user(rig, connect):
+    await rig.save("a", "--one-thread", sharing="shared", tool_timeout_sec=10)
+    client = await connect(greets=False)
+    await client.request("initialize", protocolVersion="2025-11-25", capabilities={"elicitation": {}})
+    call = client.call(ask=True, seconds=9)
+    await asyncio.sleep(1000)
+    (question,) = client.unasked
+    client.write(id=question["id"], result={"action": "accept"})
+    assert "result" in await call
