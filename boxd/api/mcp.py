@@ -1,12 +1,13 @@
 """The routes that speak MCP over Streamable HTTP. They check the caller's rights, and `streamable` does the rest."""
 
+from collections import deque
 from dataclasses import replace
 from typing import Any
 
 from fastapi import Request, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from boxd.api.bodies import MessageBody, read_message_body
+from boxd.api.bodies import McpBody, read_mcp_body
 from boxd.api.openapi import Router, schema_of
 from boxd.api.parameters import (
     AgentQuery,
@@ -20,7 +21,6 @@ from boxd.api.parameters import (
 from boxd.api.schemas.catalog import JsonRpcReply
 from boxd.api.schemas.diagnostics import ErrorReply
 from boxd.api.services import services_of
-from boxd.api.trace_headers import with_header_context
 
 router = Router(prefix="/v1", tags=["mcp"])
 
@@ -43,15 +43,16 @@ _POST_REPLIES: dict[int | str, dict[str, Any]] = {
 class _DelegatedResponse(Response):
     """A response that lets an ASGI app answer the request, although its body has been read already."""
 
-    def __init__(self, app: ASGIApp, request_body: bytes) -> None:
+    def __init__(self, app: ASGIApp, request_body: McpBody) -> None:
         super().__init__()
         self._app = app
-        self._unread: list[Message] = [{"type": "http.request", "body": request_body}]
+        pieces = [request_body] if isinstance(request_body, bytes) else request_body.pieces
+        self._unread = deque(pieces or [b""])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def receive_body_first() -> Message:
             if self._unread:
-                return self._unread.pop()
+                return {"type": "http.request", "body": self._unread.popleft(), "more_body": bool(self._unread)}
             return await receive()
 
         await self._app(scope, receive_body_first, send)
@@ -62,29 +63,27 @@ async def server_over_http(request: Request, name: str, agent: AgentQuery = None
     # Each tool call comes through here, and FastAPI would take long to resolve these as parameters one by one.
     caller = await get_caller(request, agent)
     name = await get_usable_name(request, name, caller)
-    body = with_header_context(request.headers, await read_message_body(request))
+    body = await read_mcp_body(request)
 
     streamable = await services_of(request).streamable.get()
     app = await streamable.for_server(request, body, name, caller)
     return _DelegatedResponse(app, body)
 
 
-async def catalog_over_http(
-    services: ServicesParam, request: Request, selection: SelectionParam, body: MessageBody
-) -> Response:
+async def catalog_over_http(services: ServicesParam, request: Request, selection: SelectionParam) -> Response:
     """Speak MCP to one merged server, which has the tools, resources and prompts of every enabled server."""
-    body = with_header_context(request.headers, body)
+    body = await read_mcp_body(request, is_parsed_whole=True)
     streamable = await services.streamable.get()
     app = await streamable.for_catalog(request, body, selection)
     return _DelegatedResponse(app, body)
 
 
 async def agent_over_http(
-    services: ServicesParam, request: Request, name: NameParam, selection: SelectionParam, body: MessageBody
+    services: ServicesParam, request: Request, name: NameParam, selection: SelectionParam
 ) -> Response:
     """Speak MCP to one merged server, which has the tools, resources and prompts of an agent's servers."""
     caller = act_as_agent(services, selection.caller, name)
-    return await catalog_over_http(services, request, replace(selection, caller=caller), body)
+    return await catalog_over_http(services, request, replace(selection, caller=caller))
 
 
 for path, endpoint in (

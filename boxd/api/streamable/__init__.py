@@ -20,6 +20,7 @@ from starlette import types as asgi
 from starlette.requests import Request
 from starlette.responses import Response
 
+from boxd.api.bodies import McpBody
 from boxd.api.replies import error_response
 from boxd.api.services import services_of
 from boxd.api.streamable import merged, merged_session, single_session
@@ -64,7 +65,7 @@ class Streamable:
         self._sdk_handler_runs = asyncio.Event()
         self.sessions = HttpSessions(config, self._tasks)
 
-    async def for_server(self, request: Request, body: bytes, name: str, caller: Caller) -> asgi.ASGIApp:
+    async def for_server(self, request: Request, body: McpBody, name: str, caller: Caller) -> asgi.ASGIApp:
         """Return the app for a request to one server."""
         spec = self._connector.admit(name, caller).spec
         refusal = _count_call(request, body, caller, name)
@@ -80,7 +81,7 @@ class Streamable:
         serve = partial(single_session.serve_session, self._connector, name, caller)
         return self._in_session(request, body, caller, name, serve, idle_sec)
 
-    async def for_catalog(self, request: Request, body: bytes, selection: Selection) -> asgi.ASGIApp:
+    async def for_catalog(self, request: Request, body: McpBody, selection: Selection) -> asgi.ASGIApp:
         """Return the app for a request to the servers in `selection`, merged into one."""
         request.state.selection = selection
         refusal = _count_call(request, body, selection.caller, None)
@@ -99,7 +100,7 @@ class Streamable:
         await self._tasks.close()
 
     def _in_session(
-        self, request: Request, body: bytes, caller: Caller, target: Hashable, serve: Serve, idle_sec: float | None
+        self, request: Request, body: McpBody, caller: Caller, target: Hashable, serve: Serve, idle_sec: float | None
     ) -> asgi.ASGIApp:
         """Return the app for a request in the session that it names, or in a new one if it names none."""
         try:
@@ -117,7 +118,7 @@ class Streamable:
             await asyncio.Event().wait()
 
 
-def _count_call(request: Request, body: bytes, caller: Caller, server: str | None) -> Response | None:
+def _count_call(request: Request, body: McpBody, caller: Caller, server: str | None) -> Response | None:
     """Count a posted call against its agent's `calls_per_minute`. Return the response, if the call is refused."""
     services = services_of(request)
     if request.method != "POST" or not services.call_rates.is_limited(caller.agent):

@@ -13,6 +13,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from boxd import clock, shares
+from boxd.api.bodies import McpBody
 from boxd.api.services import services_of
 from boxd.api.streamable.posts import HttpRefusalError, read_post, require_event_stream
 from boxd.api.streamable.transport import SessionTransport
@@ -63,7 +64,7 @@ class HttpSession:
             self.transport.close()
             self._restart_idle_timer()
 
-    async def handle(self, request: Request, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+    async def handle(self, request: Request, body: McpBody, scope: Scope, receive: Receive, send: Send) -> None:
         """Answer one of the session's HTTP requests. Raises HttpRefusalError for one that is not allowed."""
         if self.transport.closed.is_set():
             raise HttpRefusalError(HTTPStatus.NOT_FOUND, _ENDED)
@@ -121,7 +122,7 @@ class HttpSessions:
         self._with_own_process: set[HttpSession] = set()
 
     def open(
-        self, request: Request, body: bytes, caller: Caller, target: Hashable, serve: Serve, idle_sec: float | None
+        self, request: Request, body: McpBody, caller: Caller, target: Hashable, serve: Serve, idle_sec: float | None
     ) -> HttpSession:
         """Open a session for a request that names none, which must be an `initialize`."""
         message = read_post(request, body).message if request.method == "POST" else None
