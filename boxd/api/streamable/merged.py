@@ -61,6 +61,9 @@ class _MergedRequest:
         self._request = context.request
         self._selection: Selection = context.request.state.selection
         self._params = {key: value for key, value in (context.params or {}).items() if key in _FORWARDED_PARAMS}
+        # The SDK is not given the arguments of a long call. See `read_mcp_body`.
+        if hasattr(context.request.state, "long_arguments"):
+            self._params["arguments"] = context.request.state.long_arguments
 
     async def discover(self, capabilities: types.ServerCapabilities) -> Message:
         """Answer `server/discover`."""

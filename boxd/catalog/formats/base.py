@@ -98,7 +98,7 @@ def _parse_arguments(arguments: object) -> Message:
         if isinstance(arguments, str):
             arguments = json.loads(arguments)
         # Python reads NaN and Infinity, which are not JSON. Writing the value out again finds them.
-        json.dumps(arguments, allow_nan=False)
+        json.dumps(arguments, allow_nan=False, default=repr)
     except (ValueError, RecursionError) as error:
         raise InvalidArgumentsError(f"The arguments are not valid JSON: {error}.") from None
 
