@@ -2,13 +2,15 @@
 
 import asyncio
 import contextlib
-import math
+import heapq
 import secrets
 import time
+from typing import NamedTuple
 
 from boxd.errors import BoxdError, ConflictError, DiskFullError, NotFoundError, UnauthorizedError, no_such_agent
 from boxd.registry.changes import Changes, TokenEnded
 from boxd.store import Store, Token, TokenScope
+from boxd.store.snapshot import token_digest
 from boxd.tasks import Wakeup, is_done_within, uncancellable
 from boxd.telemetry.monitor import Monitor
 
@@ -30,6 +32,13 @@ def ended_error(token: Token) -> UnauthorizedError:
     return UnauthorizedError(message, "Ask the daemon's operator for another.")
 
 
+class _Due(NamedTuple):
+    """When something is to be done about a token, by the wall clock, and the digest of that token's secret."""
+
+    at: float
+    digest: str
+
+
 class Tokens:
     """The stored tokens. Only a digest of each one's secret is kept."""
 
@@ -37,12 +46,21 @@ class Tokens:
         self._store = store
         self._changes = changes
         self._monitor = monitor
-        # The expired tokens whose connections have been closed. One that expired before the daemon started has none.
-        self._ended = set(filter(has_expired, store.snapshot.tokens.values()))
-        # By the wall clock, when the next token expires, and when the next expired one is to be removed.
-        self._next_expiry = 0.0
-        self._next_removal = 0.0
-        self._expires_sooner = Wakeup()
+        # Heaps of the tokens that have yet to be ended, and of those that have been and have yet to be removed.
+        self._expiries: list[_Due] = []
+        self._removals: list[_Due] = []
+        self._expiry_added = Wakeup()
+        # The names of the expired tokens that have no connections left.
+        self._ended: set[str] = set()
+
+        for digest, token in store.snapshot.tokens.items():
+            if token.expires_at is None:
+                continue
+            if has_expired(token):
+                self._ended.add(token.name)
+                heapq.heappush(self._removals, _Due(token.expires_at + _KEPT_SEC, digest))
+            else:
+                heapq.heappush(self._expiries, _Due(token.expires_at, digest))
 
     def all(self) -> list[Token]:
         """The tokens, in the order of their names."""
@@ -77,15 +95,15 @@ class Tokens:
     async def expire_in_background(self) -> None:
         """End each token when its time is over, until this is cancelled."""
         while True:
-            if time.time() >= min(self._next_expiry, self._next_removal):
-                await self._look_at_all()
-
-            seconds = None
-            if self._next_expiry < math.inf:
-                seconds = min(self._next_expiry - time.time(), _LOOK_SEC)
-            elif self._next_removal < math.inf:
-                seconds = _LOOK_FOR_REMOVALS_SEC
-            await is_done_within(seconds, self._expires_sooner.wait())
+            now = time.time()
+            if self._expiries and self._expiries[0].at <= now:
+                self._expire(heapq.heappop(self._expiries))
+                # Thousands may expire together.
+                await asyncio.sleep(0)
+            elif self._removals and self._removals[0].at <= now and not self._changes.edit_lock.locked():
+                await self._forget(heapq.heappop(self._removals))
+            else:
+                await is_done_within(self._seconds_to_wait(now), self._expiry_added.wait())
 
     async def revoke(self, name: str) -> None:
         """Remove a token, and end all that it has open."""
@@ -109,9 +127,10 @@ class Tokens:
         self._monitor.record_change(
             "token_created", token=token.name, scope=token.scope, agent=token.agent, expires_at=expires_at
         )
-        if token.expires_at is not None and token.expires_at < self._next_expiry:
-            self._next_expiry = token.expires_at
-            self._expires_sooner.notify()
+        self._ended.discard(token.name)
+        if token.expires_at is not None:
+            heapq.heappush(self._expiries, _Due(token.expires_at, token_digest(secret)))
+            self._expiry_added.notify()
 
     @uncancellable
     async def _commit_revocation(self, name: str) -> None:
@@ -121,54 +140,42 @@ class Tokens:
             error.advice = f"The token is refused, but only until the daemon restarts. {error.advice}"
             raise
         finally:
+            self._ended.discard(name)
             effects = self._changes.publish(TokenEnded(name))
         self._monitor.record_change("token_revoked", token=name, connections=effects.count)
 
-    async def _look_at_all(self) -> None:
-        """End the tokens that have expired, remove those that did so long ago, and note when more will be due."""
-        now = time.time()
-        due = {}
-        self._next_expiry = math.inf
-        for digest, token in self._store.snapshot.tokens.items():
-            if token.expires_at is None:
-                continue
-            if token.expires_at <= now:
-                due[digest] = token
-            elif token.expires_at < self._next_expiry:
-                self._next_expiry = token.expires_at
-        self._ended.intersection_update(due.values())
+    def _seconds_to_wait(self, now: float) -> float | None:
+        if self._expiries:
+            return min(self._expiries[0].at - now, _LOOK_SEC)
+        return _LOOK_FOR_REMOVALS_SEC if self._removals else None
 
-        for digest, token in due.items():
-            # While others have had their turn, the token may have been revoked, and its name given to a new one.
-            if token not in self._ended and digest in self._store.snapshot.tokens:
-                self._end(token)
-                await asyncio.sleep(0)
+    def _expire(self, due: _Due) -> None:
+        # It is gone if it has been revoked.
+        token = self._store.snapshot.tokens.get(due.digest)
+        if token:
+            self._end(token)
+            heapq.heappush(self._removals, _Due(due.at + _KEPT_SEC, due.digest))
 
-        self._next_removal = math.inf
-        removals = 0
-        for digest, token in due.items():
-            remove_at = (token.expires_at or now) + _KEPT_SEC
-            # Each removal waits for the disk, and no other token could be ended meanwhile.
-            if remove_at > now or (removals and self._next_expiry <= time.time()):
-                self._next_removal = min(self._next_removal, remove_at)
-                continue
-            removals += 1
-            async with self._changes.edit_lock:
-                if digest in self._store.snapshot.tokens:
-                    # It is refused whether or not the disk takes this, and the next look tries again.
-                    with contextlib.suppress(BoxdError, OSError):
-                        await self._remove_expired(token)
+    async def _forget(self, due: _Due) -> None:
+        async with self._changes.edit_lock:
+            token = self._store.snapshot.tokens.get(due.digest)
+            if token:
+                # It is refused whether or not the disk takes this, and the next daemon tries again.
+                with contextlib.suppress(BoxdError, OSError):
+                    await self._remove_expired(token)
 
     def _end(self, token: Token) -> None:
-        self._ended.add(token)
+        if token.name in self._ended:
+            return
+        self._ended.add(token.name)
         effects = self._changes.publish(TokenEnded(token.name))
         self._monitor.record_change("token_expired", token=token.name, agent=token.agent, connections=effects.count)
 
     @uncancellable
     async def _remove_expired(self, token: Token) -> None:
-        if token not in self._ended:
-            self._end(token)
+        self._end(token)
         await self._store.remove_token(token.name)
+        self._ended.discard(token.name)
 
     def _named(self, name: str) -> Token | None:
         return next((token for token in self._store.snapshot.tokens.values() if token.name == name), None)

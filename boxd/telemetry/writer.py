@@ -24,7 +24,7 @@ _LITTLE_BYTES = 16 * 1024
 
 
 @dataclass
-class _Batch:
+class _BatchOfLines:
     """Lines that go to the thread together."""
 
     lines_by_log: defaultdict[str, list[bytes]] = field(default_factory=lambda: defaultdict(list))
@@ -42,7 +42,7 @@ class LogWriter:
         self._what = what
         self._append = append
         self._thread: ThreadPoolExecutor | None = ThreadPoolExecutor(1, "boxd-logs")
-        self._batch = _Batch()
+        self._batch = _BatchOfLines()
         self._timer: asyncio.Handle | None = None
         # These two count the batch, and all that the thread has not written yet.
         self._waiting_bytes = 0
@@ -89,7 +89,7 @@ class LogWriter:
             self._timer = None
         batch = self._batch
         if batch.size:
-            self._batch = _Batch()
+            self._batch = _BatchOfLines()
             writing = asyncio.get_running_loop().run_in_executor(self._thread, self._write_batch, batch)
             writing.add_done_callback(lambda _: self._note_written(batch))
 
@@ -116,14 +116,14 @@ class LogWriter:
             self._thread.shutdown()
             self._thread = None
 
-    def _note_written(self, batch: _Batch) -> None:
+    def _note_written(self, batch: _BatchOfLines) -> None:
         self._waiting_bytes -= batch.size
         for owner, size in batch.bytes_by_owner.items():
             self._waiting_by_owner[owner] -= size
             if not self._waiting_by_owner[owner]:
                 del self._waiting_by_owner[owner]
 
-    def _write_batch(self, batch: _Batch) -> None:
+    def _write_batch(self, batch: _BatchOfLines) -> None:
         for log, pieces in batch.lines_by_log.items():
             self._write(log, b"".join(pieces))
 
