@@ -107,6 +107,7 @@ async def test_a_fork_hog_keeps_nobody_from_starting_and_is_stopped_alone(driver
 
 
 @on_docker
+@pytest.mark.integration
 async def test_nobody_can_fill_the_scratch_space_for_a_neighbour(driver):
     driver.image = replace(driver.image, volumes=("/data",))
     session = await driver.open(PAIR)
@@ -125,6 +126,7 @@ async def test_nobody_can_fill_the_scratch_space_for_a_neighbour(driver):
 
 
 @on_docker
+@pytest.mark.integration
 async def test_a_session_takes_no_more_processes_once_the_dead_have_left_too_much_in_it(driver):
     session = await driver.open(PAIR)
     quiet = await start(driver, session)
@@ -151,6 +153,7 @@ async def test_a_process_can_read_its_limits_and_neither_change_nor_leave_them(d
 
 
 @on_docker
+@pytest.mark.integration
 async def test_where_a_container_cannot_be_divided_it_has_the_limits_of_its_one_process(driver, monkeypatch):
     monkeypatch.setattr(DirectAccess, "make_directory", refuse)
     monkeypatch.setattr(HelperAccess, "make_directory", refuse)

@@ -1,6 +1,8 @@
 """Holds each process of a session to its own limits, and keeps count of what the dead ones have left in memory."""
 
+import asyncio
 import contextlib
+import itertools
 from collections import Counter
 from dataclasses import dataclass
 
@@ -33,14 +35,18 @@ class Allotment:
 
 
 class ProcessLimits:
-    """Gives the processes of one session their cgroups. The commands of a shell all get the same one."""
+    """Gives the processes of one session their cgroups. The commands of a shell all get the same one.
 
-    def __init__(self, divided: DividedCgroup, first: Cgroup, plan: SessionPlan, host_cpus: int) -> None:
+    Call `prepare` first, and `close` last.
+    """
+
+    def __init__(self, divided: DividedCgroup, plan: SessionPlan, host_cpus: int) -> None:
         self._divided = divided
         self._plan = plan
         self._host_cpus = host_cpus
-        # This was made with the session, to prove that cgroups can be made. It waits for the first process.
-        self._ready: Cgroup | None = first
+        self._numbers = itertools.count()
+        # This makes the cgroup of the next process ahead of time, so that its start need not wait for that.
+        self._next: asyncio.Task[Cgroup] | None = None
         self._left_behind_bytes = 0
 
     @property
@@ -48,15 +54,20 @@ class ProcessLimits:
         """Whether the memory that dead processes have left behind still fits in what the container has for it."""
         return self._left_behind_bytes <= self._plan.limits.memory_mb * MEGABYTE
 
-    async def allot(self, number: int) -> Allotment:
-        """Return the cgroup for the process with this number, which must be above 0. It raises OSError."""
-        ready = self._ready
-        if ready is None:
-            return Allotment(await self._divided.make_child(number, self._plan.limits, self._host_cpus), Counter())
-        if self._plan.kept_for:
-            return Allotment(ready, await ready.limit_counts())
-        self._ready = None
-        return Allotment(ready, Counter())
+    async def prepare(self) -> None:
+        """Make the cgroup of the first process, which proves that cgroups can be made. It raises OSError."""
+        self._next = asyncio.create_task(self._make_cgroup())
+        await self._next
+
+    async def allot(self) -> Allotment:
+        """Return the cgroup for a new process. It raises OSError."""
+        making = self._next
+        if making and self._plan.kept_for:
+            cgroup = making.result()
+            return Allotment(cgroup, await cgroup.limit_counts())
+
+        self._next = None if self._plan.private else asyncio.create_task(self._make_cgroup())
+        return Allotment(await (making or self._make_cgroup()), Counter())
 
     async def place(self, pid_inside: int, allotment: Allotment) -> int:
         """Move a waiting launch script to its cgroup, and return its pid on the host. It raises OSError."""
@@ -73,3 +84,11 @@ class ProcessLimits:
             left_bytes = await allotment.cgroup.memory_bytes()
             self._left_behind_bytes += left_bytes
         await allotment.cgroup.remove()
+
+    async def close(self) -> None:
+        """Wait until no cgroup is being made. Those that are left go with the container."""
+        if self._next:
+            await asyncio.gather(self._next, return_exceptions=True)
+
+    async def _make_cgroup(self) -> Cgroup:
+        return await self._divided.make_child(next(self._numbers), self._plan.limits, self._host_cpus)

@@ -205,6 +205,8 @@ class DockerSession:
     async def aclose(self) -> None:
         if self._is_closed:
             return
+        if self._limits:
+            await self._limits.close()
         try:
             await self._container.remove()
         finally:
@@ -250,19 +252,20 @@ class DockerSession:
             holding.result()
             found = await self._container.locate()
             divided = await DividedCgroup.divide(access, found.id, found.init_pid)
-            first = await divided.make_child(0, self._plan.limits, self._host_cpus)
+            limits = ProcessLimits(divided, self._plan, self._host_cpus)
+            await limits.prepare()
         except (OSError, EngineRefusedError) as error:
             if await self._container.has_ended():
                 raise await self._container.failure("The container has stopped.", "") from None
             raise CannotDivideError(str(error)) from None
-        self._limits = ProcessLimits(divided, first, self._plan, self._host_cpus)
+        self._limits = limits
 
     async def _with_allotment(self, occupant: _Occupant) -> _Occupant:
         """Give a process its cgroup, if the container is divided."""
         if not self._limits:
             return occupant
         try:
-            allotment = await self._limits.allot(occupant.number)
+            allotment = await self._limits.allot()
             is_full = self._shell_login and await allotment.cgroup.count_threads() >= self._plan.limits.pids_limit
         except OSError as error:
             self._container.is_retired = True
