@@ -40,7 +40,7 @@ _MOST_HISTOGRAMS = 200
 
 
 @dataclass(frozen=True)
-class _Holdings:
+class _TenantGauge:
     """A gauge of how many of something each tenant has now."""
 
     name: str
@@ -81,7 +81,7 @@ class Metrics:
         self.processes = Gauge("boxd_processes", "Processes, from their preparation until gone.", registry=registry)
         self.connections = Gauge("boxd_connections", "Relays and requests being served.", registry=registry)
         self.buffer_bytes = Gauge("boxd_buffer_bytes", "Messages that wait in the daemon.", registry=registry)
-        self._holdings: list[_Holdings] = []
+        self._tenant_gauges: list[_TenantGauge] = []
 
         # The lives of processes.
         self.starts = SeriesTable(("server",), _MOST_SERVER_SERIES)
@@ -105,7 +105,7 @@ class Metrics:
 
     def add_tenant_gauge(self, name: str, meaning: str, holders: Callable[[], Iterable[Tenant]]) -> None:
         """Add a gauge of how many of something each tenant has. `holders()` gives the tenant of each one."""
-        self._holdings.append(_Holdings(name, meaning, holders))
+        self._tenant_gauges.append(_TenantGauge(name, meaning, holders))
 
     def count_calls(
         self, server: str | None, agent: str | None, tenant: Tenant, outcome: str, durations: Sequence[float]
@@ -142,7 +142,7 @@ class Metrics:
         yield self._tenant_calls.counts_text("boxd_tenant_calls_total", "A tenant's calls, of all servers.")
         yield self._tenant_calls.seconds_text("boxd_tenant_call_seconds_total", "The time that those calls took.")
         yield self._tenant_refusals.counts_text("boxd_tenant_refusals_total", "What a tenant was refused.")
-        for gauge in self._holdings:
+        for gauge in self._tenant_gauges:
             yield gauge.text()
 
         name = "boxd_log_lines_lost_total"
