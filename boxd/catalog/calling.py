@@ -79,7 +79,7 @@ class CatalogCalls:
                 # Then by the list of the process that would run it. The time limit begins once that process runs.
                 client = await self._join(owner.server, caller, joined)
                 limit = TimeLimit(self._servers, owner.server)
-                async with limit.enforced():
+                async with limit.enforced(client):
                     live = await self._listings.fetch(owner.server, caller, TOOLS)
                     offer = await self._require_offered(live, name, owner, caller, hosts_apps=hosts_apps)
 
@@ -95,7 +95,7 @@ class CatalogCalls:
         with self._connector.share(server, caller) as client:
             await client.wait_until_ready()
             limit = TimeLimit(self._servers, server)
-            async with limit.enforced():
+            async with limit.enforced(client):
                 return await ServerRequest(client, limit, audience).send(method, params)
 
     async def _find_owner(

@@ -9,6 +9,7 @@ from boxd import clock
 from boxd.errors import ToolTimeoutError
 from boxd.model.server import TOOL_TIMEOUT_SEC
 from boxd.registry.servers import Servers
+from boxd.relay.shared_client import SharedClient
 
 # However often a server reports progress, a request ends after this many times its `tool_timeout_sec`.
 _MAX_TIMEOUTS = 10
@@ -32,14 +33,17 @@ class TimeLimit:
         self._timer: asyncio.TimerHandle | None = None
 
     @contextlib.asynccontextmanager
-    async def enforced(self) -> AsyncIterator[None]:
-        """Cancel the block when the time is over, and raise ToolTimeoutError."""
+    async def enforced(self, client: SharedClient) -> AsyncIterator[None]:
+        """Cancel the block when the time is over, and raise ToolTimeoutError. `client` is the one that asks."""
         try:
             async with asyncio.timeout(None) as timeout:
                 self._timer = asyncio.get_running_loop().call_later(self._seconds, self._check, timeout)
                 yield
         except TimeoutError:
-            raise self._error() from None
+            process = client.shared.process
+            if process is None:
+                raise self._error() from None
+            raise client.visible_part_of(await process.outlived_limits.explain_timeout(self._error())) from None
         finally:
             if self._timer:
                 self._timer.cancel()
