@@ -15,6 +15,7 @@ TOOLS = [
     {"name": "ask", "inputSchema": {"type": "object"}, "annotations": {"destructiveHint": True}},
     *({"name": name, "inputSchema": {"type": "object"}} for name in ("hold", "holding", "work", "rows")),
 ]
+ABOUT = {"name": "inquiring", "version": "1"}
 FORM = {"type": "object", "properties": {"name": {"type": "string"}}}
 
 capabilities = {}
@@ -54,7 +55,7 @@ for line in sys.stdin:
             say(int(message["id"].removeprefix("for ")), message.get("result") or message["error"]["message"])
         case "initialize", _ if not IS_MODERN:
             capabilities = params["capabilities"]
-            reply(message["id"], protocolVersion="2025-11-25", serverInfo={"name": "inquiring"}, **GREETING)
+            reply(message["id"], protocolVersion="2025-11-25", serverInfo=ABOUT, **GREETING)
         case "server/discover", _ if IS_MODERN:
             reply(message["id"], supportedVersions=["2026-07-28"], **GREETING)
         case "tools/list", _:
