@@ -2,11 +2,12 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated, Literal, NoReturn, cast
+from typing import Annotated, Generic, Literal, NoReturn
 
 from fastapi import Query, Request
 
-from boxd.api.bodies import JsonBody, MessageBody, parse_body
+from boxd.api.bodies import JsonBody, parse_body, read_call_body
+from boxd.api.buffered_http import TextResponse
 from boxd.api.log_replies import EntriesReply
 from boxd.api.openapi import Router, describe_body
 from boxd.api.paced_reply import PacedJsonReply, object_of_arrays
@@ -19,7 +20,7 @@ from boxd.api.parameters import (
     TailQuery,
     UsableNameParam,
 )
-from boxd.api.replies import MendedJsonReply
+from boxd.api.replies import MendedJsonReply, Shape
 from boxd.api.schemas.catalog import (
     CallsReply,
     DiscoveryJson,
@@ -33,12 +34,13 @@ from boxd.catalog.calling import as_tool_result, error_result
 from boxd.catalog.formats import FORMATS
 from boxd.catalog.formats.content import has_files
 from boxd.catalog.kinds import TOOLS
+from boxd.catalog.long_results import for_a_provider
 from boxd.catalog.offers import CatalogEntry
 from boxd.catalog.rendering import render
-from boxd.errors import BoxdError, InvalidRequestError, StoppedError
+from boxd.errors import BoxdError, StoppedError
 from boxd.model.base import Model
-from boxd.model.raw import read_json
-from boxd.protocol.messages import Message
+from boxd.protocol.messages import Message, write
+from boxd.protocol.text_reader import bulks_in
 from boxd.registry.pins import Difference, differences_digest
 from boxd.tasks import first_of
 
@@ -56,6 +58,10 @@ _TOOL_CALL_BODY = {
 # The files in one result can take many seconds to examine. That must hold up neither the event loop nor the threads
 # in which servers are started, so it has threads of its own.
 _FILE_EXAMINERS = ThreadPoolExecutor(max_workers=4, thread_name_prefix="boxd-examiner")
+
+
+class _ResultReply(TextResponse, Generic[Shape]):
+    """A response with a tool's result, which may be in pieces."""
 
 
 class Approval(Model):
@@ -82,8 +88,8 @@ async def list_tools(
     responses={200: {"description": "The tool's result, in the chosen format."}},
 )
 async def run_tool(
-    services: ServicesParam, request: Request, selection: SelectionParam, body: MessageBody, format: FormatName = "mcp"
-) -> MendedJsonReply[ToolResultReply]:
+    services: ServicesParam, request: Request, selection: SelectionParam, format: FormatName = "mcp"
+) -> _ResultReply[ToolResultReply]:
     """Call a tool of the catalog. If the caller hangs up, the call is cancelled at the server.
 
     A provider needs a result for every call. So in a provider's format an error of boxd's is a result too, and its code
@@ -91,7 +97,7 @@ async def run_tool(
     """
     tool_format = FORMATS[format]
     is_for_a_provider = format != "mcp"
-    given = read_json(body, InvalidRequestError)
+    given = await read_call_body(request)
     call = tool_format.parse_call(given if isinstance(given, dict) else {})
     services.call_rates.count(selection.caller.agent, None, call.name)
 
@@ -99,11 +105,15 @@ async def run_tool(
         return {"arguments": tool_format.arguments(call, entry)}
 
     headers = {}
+    is_long = False
     try:
         context = context_of_call(request.headers, given)
-        calling = services.calls.call_tool(selection, call.name, params_for, context=context)
+        calling = services.calls.call_tool(selection, call.name, params_for, context=context, keeps_bulk=True)
         _, reply = await first_of(calling, _raise_when_client_leaves(request))
         result = as_tool_result(reply)
+        is_long = bool(bulks_in(result))
+        if is_long and is_for_a_provider:
+            result = await for_a_provider(result)
     except BoxdError as error:
         if not is_for_a_provider:
             raise
@@ -112,12 +122,14 @@ async def run_tool(
         result = error_result(error.message)
         headers["Boxd-Error"] = error.code
 
-    if is_for_a_provider and has_files(result):
+    if is_for_a_provider and (is_long or has_files(result)):
         loop = asyncio.get_running_loop()
         formatted = await loop.run_in_executor(_FILE_EXAMINERS, tool_format.convert_result, call, result)
+    elif is_long:
+        formatted = result
     else:
         formatted = tool_format.convert_result(call, result)
-    return MendedJsonReply(cast(ToolResultReply, formatted), headers=headers)
+    return _ResultReply(write(formatted), headers=headers)
 
 
 @router.post("/servers/{name}/discover")

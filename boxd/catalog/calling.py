@@ -10,6 +10,7 @@ from boxd.catalog.entry_texts import work_on_entry
 from boxd.catalog.kinds import TOOLS
 from boxd.catalog.list_cache import Listing
 from boxd.catalog.listings import Listings
+from boxd.catalog.long_results import begins_with
 from boxd.catalog.names import NameOwner
 from boxd.catalog.offers import CatalogEntry, Offer
 from boxd.catalog.server_request import Audience, ServerRequest
@@ -62,7 +63,7 @@ class CatalogCalls:
         """Run a tool, starting its server if need be. `params_for` makes the call's params once the tool is known.
 
         Only a caller that `hosts_apps` may call the tools that are for the pages of MCP Apps. With `keeps_bulk`,
-        the large parts of the result are left unparsed.
+        the result's content is left unparsed if it is large.
         """
         caller = selection.caller
         attempt = CallAttempt(self._history, None, caller.agent, name)
@@ -160,7 +161,7 @@ def as_tool_result(reply: Message) -> Message:
     if result.pop("resultType", "complete") != "complete":
         return error_result("The tool asked for more input, which only an MCP client can give.")
 
-    if not isinstance(result.get("content"), list):
+    if not isinstance(result.get("content"), list) and not begins_with(result.get("content"), b"["):
         result["content"] = []
     result["isError"] = bool(result.get("isError"))
     return result

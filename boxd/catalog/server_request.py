@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from boxd.catalog.failures import raise_if_relay_failed
 from boxd.catalog.time_limit import TimeLimit
 from boxd.errors import ProtocolError
+from boxd.protocol.long_text import Bulk
 from boxd.protocol.messages import (
     CANCELLED,
     INVALID_REQUEST,
@@ -23,6 +24,7 @@ from boxd.protocol.messages import (
     without_keys,
 )
 from boxd.protocol.request_ids import progress_token_in
+from boxd.protocol.text_reader import without_bulk
 from boxd.protocol.versions import CAPABILITIES_KEY, ENVELOPE
 from boxd.relay.calls import TIMED_OUT, CallAttempt
 from boxd.relay.questions import ELICIT
@@ -67,7 +69,7 @@ class ServerRequest:
     """One request to a process that runs. Await `send` while its `TimeLimit` is enforced."""
 
     def __init__(self, client: SharedClient, limit: TimeLimit, audience: Audience, *, keeps_bulk: bool = False) -> None:
-        """With `keeps_bulk`, the large parts of the result are left unparsed."""
+        """With `keeps_bulk`, a result's `content` and `structuredContent` are each left as a `Bulk` if large."""
         self._client = client
         self._limit = limit
         self._on_event = audience.on_event
@@ -114,10 +116,12 @@ class ServerRequest:
             raise
         finally:
             await self._answering.close()
+        reply = await _with_bulk_only_in_content(reply)
         raise_if_relay_failed(reply)
         return reply
 
     async def _take_event(self, message: Message) -> None:
+        message = await without_bulk(message)
         if message["method"] == ELICIT:
             # The server may report progress, or end the request, while the user thinks.
             self._answering.spawn(self._answer_a_legacy_server(message))
@@ -173,6 +177,15 @@ class ServerRequest:
         if self._question_count > _MAX_QUESTIONS:
             message = f"The server asked for input more than {_MAX_QUESTIONS} times in one request."
             raise ProtocolError(message, "Look at its log.")
+
+
+async def _with_bulk_only_in_content(reply: Message) -> Message:
+    result = get_object(reply, "result")
+    kept = {key: result[key] for key in ("content", "structuredContent") if isinstance(result.get(key), Bulk)}
+    if not kept:
+        return await without_bulk(reply)
+    parsed = await without_bulk(reply | {"result": without_keys(result, *kept)})
+    return parsed | {"result": parsed["result"] | kept}
 
 
 def _requires_input(reply: Message) -> bool:

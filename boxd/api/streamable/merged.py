@@ -12,7 +12,7 @@ from mcp.server import Server
 from mcp.server.subscriptions import ListenHandler, PromptsListChanged, ResourcesListChanged, ToolsListChanged
 
 from boxd import __version__
-from boxd.api.streamable.merged_insertions import Insertion, insert
+from boxd.api.streamable.merged_insertions import Insertion, insert, stand_in_for
 from boxd.api.streamable.merged_lists import UNCACHED, MergedList
 from boxd.api.streamable.merged_questions import InputRequiredError, MergedQuestions
 from boxd.api.streamable.replies import Context, as_mcp_errors, result_of
@@ -20,11 +20,14 @@ from boxd.catalog import apps, calling
 from boxd.catalog.calling import CatalogCalls
 from boxd.catalog.catalog import Catalog, Selection
 from boxd.catalog.kinds import KINDS, PROMPTS, RESOURCES, TEMPLATES, TOOLS, ListKind
+from boxd.catalog.long_results import mentions
 from boxd.catalog.resources import Addresses, qualified
 from boxd.catalog.server_request import Audience
 from boxd.errors import HELD_TOOLS, BoxdError, InvalidRequestError, NotFoundError, ToolHeldError
 from boxd.protocol import versions
+from boxd.protocol.long_text import Bulk
 from boxd.protocol.messages import METHOD_NOT_FOUND, Message, get_object
+from boxd.protocol.text_reader import without_bulk
 from boxd.protocol.trace_context import context_of
 from boxd.relay.tool_guard import APPS, held_notice
 from boxd.tasks import Tasks
@@ -104,9 +107,11 @@ class _MergedRequest:
             lambda _: self._params,
             hosts_apps=self._hosts_apps(),
             context=context_of(self._params),
+            keeps_bulk=True,
         )
         try:
             server, reply = await self._run(call)
+            await self._put_in_stand_ins(get_object(reply, "result"))
         except (InvalidRequestError, NotFoundError, ToolHeldError):
             raise
         except BoxdError as error:
@@ -171,6 +176,15 @@ class _MergedRequest:
             *(self._catalog.offers(self._selection, kind) for kind in _KINDS_WITH_URIS)
         )
         return await Addresses.of(resources, templates, tools, only)
+
+    async def _put_in_stand_ins(self, result: Message) -> None:
+        """Keep the large parts of a tool's result from the SDK, unless they have links that need an address."""
+        content = result.get("content")
+        if isinstance(content, Bulk) and await mentions(content, b"resource_link"):
+            result |= await without_bulk({"content": content})
+        for key, value in result.items():
+            if isinstance(value, Bulk):
+                result[key] = stand_in_for(self._request, value)
 
     async def _readdress_links(self, server: str, result: Message) -> None:
         """Give each resource link in a tool's result the address by which the client can read it."""

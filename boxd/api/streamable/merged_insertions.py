@@ -5,13 +5,17 @@ a handler gives the SDK a small stand-in, and leaves the real text as an `Insert
 """
 
 import re
-from collections.abc import AsyncIterable
+import secrets
+from collections.abc import AsyncIterable, AsyncIterator
 from dataclasses import dataclass
 
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from boxd.api.buffered_http import request_holding
+from boxd.catalog.long_results import begins_with
 from boxd.catalog.pacing import in_chunks
+from boxd.protocol.long_text import Bulk
 
 
 @dataclass(frozen=True)
@@ -20,11 +24,33 @@ class Insertion:
 
     stand_in: re.Pattern[bytes]
     pieces: AsyncIterable[bytes]
+    # How much of it is in memory already, only for this response.
+    size: int = 0
 
 
 def insert(request: Request, insertion: Insertion) -> None:
     """Have an insertion made in the response to that request, which must be served through `with_insertions`."""
     request.state.insertions.append(insertion)
+
+
+def stand_in_for(request: Request, bulk: Bulk) -> object:
+    """Return a small value of the same type, in whose place the response will have the bulk."""
+    mark = secrets.token_hex()
+    stand_in: object = mark
+    pattern = f'"{mark}"'
+    if begins_with(bulk, b"{"):
+        stand_in = {mark: 0}
+        pattern = rf'\{{"{mark}":0\}}'
+    elif begins_with(bulk, b"["):
+        stand_in = [{"type": "text", "text": mark}]
+        pattern = rf"\[\{{[^{{}}]*{mark}[^{{}}]*\}}\]"
+
+    async def pieces() -> AsyncIterator[bytes]:
+        for piece in bulk.pieces:
+            yield piece
+
+    insert(request, Insertion(re.compile(pattern.encode()), pieces(), bulk.size))
+    return stand_in
 
 
 def with_insertions(app: ASGIApp, request: Request) -> ASGIApp:
@@ -50,6 +76,7 @@ def with_insertions(app: ASGIApp, request: Request) -> ASGIApp:
 async def _send_up_to_the_rest(body: bytes, insertions: list[Insertion], send: Send) -> bytes:
     """Send a body with its insertions, up to the end of the last, and give what is left."""
     found = {match: each for each in insertions if (match := each.stand_in.search(body))}
+    request_holding().add(sum(each.size for each in found.values()))
     sent = 0
     for match in sorted(found, key=lambda match: match.start()):
         insertions.remove(found[match])

@@ -125,6 +125,24 @@ async def test_only_the_caller_that_was_asked_can_answer_and_only_once(daemon, t
     assert "No request waits" in (await call(name, **answers))["error"]["message"]
 
 
+async def test_a_result_that_is_too_large_to_parse_is_passed_on_whole(daemon, add, connect):
+    name = add("legacy")
+    count = 1_100_000
+    for mode in MODES:
+        async with connect(name, mode) as client:
+            result = await client.call_tool(named(name, "rows"), {"count": count})
+        assert (len(result.content[0].text), len(result.structured_content["rows"])) == (count, 150_000)
+
+    call = {"name": named(name, "rows"), "arguments": {"count": count}}
+    assert len(daemon.request("POST", "/v1/tools/call", call)["structuredContent"]["rows"]) == 150_000
+    message = daemon.request(
+        "POST",
+        "/v1/tools/call?format=anthropic",
+        {"id": "1", "type": "tool_use", "name": call["name"], "input": call["arguments"]},
+    )
+    assert len(json.loads(message["content"][1]["text"])["rows"]) == 150_000
+
+
 @pytest.mark.integration
 def test_progress_extends_the_time_limit_of_boxd_call(daemon, add):
     name = add("legacy")

@@ -1,7 +1,7 @@
 """A server that has instructions, and whose tools ask the user a question. Its argument is `legacy` or `modern`.
 
 `ask` gives the answer to its `question`. `holding` says how many calls of `hold` wait, and with `release` ends them.
-`work` reports progress for `seconds`. `rows` gives a result with `count` empty arrays.
+`work` reports progress for `seconds`. `rows` gives `count` characters, and many empty arrays.
 """
 
 import json
@@ -75,7 +75,7 @@ for line in sys.stdin:
                 time.sleep(0.1)
             say(message["id"], "done")
         case "tools/call", "rows":
-            rows = [[]] * params["arguments"]["count"]
-            reply(message["id"], content=[{"type": "text", "text": "x" * len(rows)}], structuredContent={"rows": rows})
+            text = {"type": "text", "text": "x" * params["arguments"]["count"]}
+            reply(message["id"], content=[text], structuredContent={"rows": [[]] * 150_000})
         case _ if "id" in message:
             send(id=message["id"], error={"code": -32601, "message": "Method not found"})
