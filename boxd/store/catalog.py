@@ -4,6 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from boxd.store.memory_table import MemoryTable
 
 Items = list[dict[str, Any]]
@@ -107,7 +109,8 @@ class CatalogTables:
         return [server for (server,), (_, state, _) in self._pins.rows() if state is None]
 
     def put_pins(self, server: str, tools: Items, state: dict[str, Any]) -> None:
-        self._pins.put((server,), (json.dumps(tools), json.dumps(state), self.instruction_pins(server)))
+        """A value may be a `msgspec.Raw`, so that a definition need not be parsed only to be written."""
+        self._pins.put((server,), (_written(tools), _written(state), self.instruction_pins(server)))
 
     def instruction_pins(self, server: str) -> str | None:
         """The JSON that says which of the server's instructions are accepted, and which are held back."""
@@ -144,3 +147,11 @@ class CatalogTables:
         self._listings.delete_group(server)
         self._agent_homes.delete_group(server)
         self.drop_pins(server)
+
+
+def _written(value: object) -> str:
+    try:
+        return msgspec.json.encode(value).decode()
+    except UnicodeEncodeError:
+        # A tool's name has half of a surrogate pair, which only an escape can express.
+        return json.dumps(value, default=lambda raw: json.loads(bytes(raw)))
