@@ -28,7 +28,7 @@ class ListsChanged:
 
 
 @dataclass(frozen=True)
-class _Holdings:
+class _CallersServers:
     """The saved servers and one caller's agent, at one moment. Nothing is copied for it."""
 
     servers: Mapping[str, ServerSpec]
@@ -51,12 +51,12 @@ class Watcher:
         self._only = only
         self._on_change = on_change
         # To lose a server is a change too, so what the client had before an edit counts as well.
-        self._before = self._holdings()
+        self._before = self._callers_servers()
 
     def note_lists(self, change: ListsChanged) -> None:
         if change.agent not in (None, self._agent):
             return
-        now = self._holdings()
+        now = self._callers_servers()
         for server in self._possibly_had(change.servers, now):
             if now.binding(server) or self._before.binding(server):
                 self._tell(change.capabilities)
@@ -64,7 +64,7 @@ class Watcher:
 
     def note_edit(self, servers: Collection[str], agents: Collection[str]) -> None:
         before = self._before
-        now = self._holdings()
+        now = self._callers_servers()
         edited: Collection[str] = servers
         if self._agent in agents and before.agent.mode != now.agent.mode:
             edited = now.servers.keys()
@@ -79,7 +79,7 @@ class Watcher:
         changed = {capability for server in edited for capability in _changed_lists(server, before, now)}
         self._tell(sorted(changed))
 
-    def _possibly_had(self, servers: Collection[str], now: _Holdings) -> Collection[str]:
+    def _possibly_had(self, servers: Collection[str], now: _CallersServers) -> Collection[str]:
         """Narrow these servers down to those that the client may have had, without going through them all."""
         if self._only is not None:
             return _common(self._only, servers)
@@ -87,9 +87,9 @@ class Watcher:
             return servers
         return _common(self._before.agent.servers.keys(), servers) | _common(now.agent.servers.keys(), servers)
 
-    def _holdings(self) -> _Holdings:
+    def _callers_servers(self) -> _CallersServers:
         agent = _EVERYTHING if self._agent is None else self._agents.all().get(self._agent, _NOTHING)
-        return _Holdings(self._agents.servers_of(None), agent)
+        return _CallersServers(self._agents.servers_of(None), agent)
 
     def _tell(self, capabilities: Collection[str]) -> None:
         for capability in capabilities:
@@ -125,7 +125,7 @@ def _common(names: Set[str], others: Collection[str]) -> set[str]:
     return {name for name in others if name in names}
 
 
-def _changed_lists(server: str, before: _Holdings, now: _Holdings) -> Collection[str]:
+def _changed_lists(server: str, before: _CallersServers, now: _CallersServers) -> Collection[str]:
     """The capabilities in which an edit has changed what the caller is offered of one server."""
     old_binding = before.binding(server)
     new_binding = now.binding(server)

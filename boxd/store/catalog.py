@@ -151,7 +151,7 @@ class CatalogTables:
 
 def _written(value: object) -> str:
     try:
-        return msgspec.json.encode(value).decode()
-    except UnicodeEncodeError:
-        # A tool's name has half of a surrogate pair, which only an escape can express.
+        return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
+    except ValueError:
+        # A tool has NaN or half of a surrogate pair, which msgspec refuses.
         return json.dumps(value, default=lambda raw: json.loads(bytes(raw)))

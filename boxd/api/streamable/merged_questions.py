@@ -54,6 +54,8 @@ class _RequestIdentity(NamedTuple):
 
 @dataclass(frozen=True)
 class _OpenQuestion:
+    """A question that a modern client is yet to answer."""
+
     params: Message
     answer: asyncio.Future[Message]
 
