@@ -5,6 +5,7 @@ import contextlib
 import json
 import math
 import os
+import shlex
 from collections.abc import Callable, Collection, Container, Mapping
 from dataclasses import dataclass, field
 
@@ -217,7 +218,11 @@ class ListFetcher:
         text = instructions_in(await client.wait_until_ready())
         process = client.shared.process
         if process and client.shared.guard:
-            self._cache.instruction_pins.take_in(client.shared.key.server, text, process.version, process.own_agent)
+            server = client.shared.key.server
+            self._cache.instruction_pins.take_in(server, text, process.version, process.own_agent)
+            if not self._cache.instruction_pins.accepts(server, text):
+                command = f"boxd trust {shlex.quote(server)}"
+                process.progress.log(f"Its instructions have changed, and are held back until `{command}`.")
         return json.dumps([{INSTRUCTIONS.identity: text}] if text else [])
 
 
