@@ -18,9 +18,9 @@ from boxd.errors import InvalidRequestError, MessageTooLargeError
 from boxd.model.base import Model, describe
 from boxd.model.config import MEGABYTE
 from boxd.model.raw import read_json
-from boxd.protocol.envelopes import unambiguous_builder
-from boxd.protocol.long_text import MAX_SHORT_BYTES, VALUE_BYTES, LongText
-from boxd.protocol.messages import is_request, pieces_of, set_trace_context, weight_of, write
+from boxd.protocol.envelopes import call_builder, whole_builder
+from boxd.protocol.long_text import MAX_SHORT_BYTES, VALUE_BYTES, Bulk, LongText, is_an_object
+from boxd.protocol.messages import Message, get_object, is_request, pieces_of, set_trace_context, weight_of, write
 from boxd.protocol.pieces import PIECE_BYTES
 from boxd.protocol.text_reader import MAX_WHOLE_VALUES, LongReader, excess_error, too_many_values, without_bulk
 from boxd.protocol.trace_context import TRACE_KEYS
@@ -39,7 +39,8 @@ async def read_message_body(request: Request) -> bytes:
 async def read_mcp_body(request: Request, *, is_parsed_whole: bool = False) -> McpBody:
     """Read a posted MCP message, and add the trace context of its headers.
 
-    If it `is_parsed_whole`, it has no `Bulk`, and one with very many values is refused.
+    If it `is_parsed_whole`, it has no `Bulk`, and one with very many values is refused. The arguments of a long call
+    are then in `request.state.long_arguments`, and not in the message.
     """
     body = await _read_message(request, LongReader(for_a_client=False))
     if isinstance(body, bytes):
@@ -58,25 +59,45 @@ async def read_mcp_body(request: Request, *, is_parsed_whole: bool = False) -> M
         set_trace_context(message, context_of_call(request.headers, message.get("params")))
         text.pieces = pieces_of(write(message))
     if is_parsed_whole:
-        text.messages = [await without_bulk(message)]
-        request_holding().add(text.size + VALUE_BYTES * body.values)
+        if text.had_odd_numbers:
+            raise InvalidRequestError("JSON has no NaN and no Infinity.", "Correct it and send it again.")
+        whole = await _prepare_for_the_sdk(request, message)
+        text.messages = [whole]
+        text.pieces = pieces_of(write(whole))
     return text
 
 
-async def read_call_body(request: Request) -> object:
-    """Read and parse the JSON of a tool's call, which may be much larger than any other."""
-    body = await _read_message(
-        request, LongReader(for_a_client=False, builder_for=unambiguous_builder), MAX_WHOLE_VALUES
-    )
+async def _prepare_for_the_sdk(request: Request, message: Message) -> Message:
+    """Return a message that has no `Bulk`. A call's large arguments are left in the request's state instead."""
+    params = get_object(message, "params")
+    arguments = params.get("arguments")
+    if message.get("method") == "tools/call" and is_an_object(arguments):
+        request.state.long_arguments = arguments
+        params["arguments"] = {}
+    return await without_bulk(message)
+
+
+async def read_call_body(request: Request, *, keeps_bulk: bool = False) -> object:
+    """Read and parse the JSON of a tool's call, which may be much larger than any other.
+
+    With `keeps_bulk`, its large arguments are not parsed. Without, a body that has very many values is refused.
+    """
+    builder_for = call_builder if keeps_bulk else whole_builder
+    reader = LongReader(for_a_client=False, builder_for=builder_for, finds_repeated_keys=True)
+    body = await _read_message(request, reader, None if keeps_bulk else MAX_WHOLE_VALUES)
     if isinstance(body, bytes):
         return read_json(body, InvalidRequestError)
 
-    request_holding().add(body.size + VALUE_BYTES * body.values)
+    if not keeps_bulk:
+        request_holding().add(body.size + VALUE_BYTES * body.values)
     value = body.finish_value()
     if value is None or body.has_bad_utf8 or body.had_odd_numbers or body.tally.excess:
         raise InvalidRequestError("That is not valid JSON.", "Correct it and send it again.")
     if body.tally.has_repeated_keys:
         raise InvalidRequestError("A key appears twice in one object.", "Correct it and send it again.")
+    if isinstance(value, dict) and isinstance(value.get("arguments"), Bulk):
+        # They have too many keys to be told apart, and the catalog goes through those.
+        return await without_bulk(value)
     return value
 
 

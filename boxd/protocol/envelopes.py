@@ -3,7 +3,6 @@
 Each other value is parsed only while the message's allowance lasts. After that it is kept as a `Bulk`.
 """
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -108,9 +107,9 @@ def whole_builder(first_byte: int, tally: Tally) -> Builder:
     return _Whole(first_byte, tally) if first_byte in REOPENINGS else _Leaf(tally)
 
 
-def unambiguous_builder(first_byte: int, tally: Tally) -> Builder:
-    """Like `whole_builder`, but the tally learns of every key that an object has twice."""
-    return _Unambiguous(first_byte, tally) if first_byte in REOPENINGS else whole_builder(first_byte, tally)
+def call_builder(first_byte: int, tally: Tally) -> Builder:
+    """Return the builder for the params of a tool's call, when those come with no message around them."""
+    return _Opened(tally, "params") if first_byte == _OBJECT else _Leaf(tally)
 
 
 class _Container:
@@ -161,6 +160,8 @@ class _Container:
         return dict(enumerate(_read_items(part.text)))
 
     def _begin(self, key: str | int, part: Part) -> None:
+        if key in self._members:
+            self._tally.has_repeated_keys = True
         builder = self._builder_for(key, part)
         if builder is None:
             return
@@ -269,21 +270,7 @@ class _Whole(_Container):
     """A container that is parsed to the bottom."""
 
     def _builder_for(self, key: str | int, part: Part) -> Builder | None:
-        if key in self._members:
-            self._tally.has_repeated_keys = True
         return whole_builder(part.text[0], self._tally) if part.after else _Parsed()
-
-
-class _Unambiguous(_Whole):
-    """A container that is parsed to the bottom, and in which no object may have a key twice."""
-
-    def take(self, part: Part) -> None:
-        json.loads(part.text, object_pairs_hook=self._note_repeated_keys)
-        super().take(part)
-
-    def _note_repeated_keys(self, pairs: list[tuple[str, object]]) -> None:
-        if len(dict(pairs)) < len(pairs):
-            self._tally.has_repeated_keys = True
 
 
 class _Tools(_Whole):

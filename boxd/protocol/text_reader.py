@@ -1,6 +1,7 @@
 """Reads the text of a frame as it arrives, so that no single step takes long."""
 
 import asyncio
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -31,7 +32,13 @@ class LongReader:
     what a client sends is passed on as it was written. Bytes that are not UTF-8 become U+FFFD in both.
     """
 
-    def __init__(self, *, for_a_client: bool, builder_for: Callable[[int, Tally], Builder] = message_builder) -> None:
+    def __init__(
+        self,
+        *,
+        for_a_client: bool,
+        builder_for: Callable[[int, Tally], Builder] = message_builder,
+        finds_repeated_keys: bool = False,
+    ) -> None:
         self.size = 0
         self.tally = Tally()
         self.has_bad_utf8 = False
@@ -40,6 +47,7 @@ class LongReader:
         self.values = 0
         self._for_a_client = for_a_client
         self._builder_for = builder_for
+        self._finds_repeated_keys = finds_repeated_keys
         self._builder: Builder | None = None
         self._cutter = JsonCutter()
         self._unread = b""
@@ -130,9 +138,16 @@ class LongReader:
                 raise NotJsonError
             self._builder = self._builder_for(text[0], self.tally)
 
+        if self._finds_repeated_keys and not is_within_a_string:
+            # The builder sees a key that is repeated in a later piece, but not one that is repeated in the same.
+            json.loads(text, object_pairs_hook=self._note_repeated_keys)
         values = piece.outline.count(b",") + piece.outline.count(b"[") + piece.outline.count(b"{")
         self.values += values
         self._builder.take(Part(text, piece.before, piece.after, values, body, is_within_a_string))
+
+    def _note_repeated_keys(self, pairs: list[tuple[str, object]]) -> None:
+        if len(dict(pairs)) < len(pairs):
+            self.tally.has_repeated_keys = True
 
     def _as_utf8(self, data: bytes) -> bytes:
         try:

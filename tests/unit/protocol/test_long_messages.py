@@ -194,6 +194,6 @@ async def test_bulk_is_parsed_on_demand_up_to_a_number_of_values():
     [(b'{"a":{"b":1,%b,"c":2}}', False), (b'{"a":{"b":1,%b,"b":2}}', True), (b'{%b,"a":[{"b":1,"b":2}]}', True)],
 )
 def test_repeated_keys_are_found_within_and_across_pieces(text, repeats):
-    reader = read(text % PADDING, builder_for=envelopes.unambiguous_builder)
+    reader = read(text % PADDING, builder_for=envelopes.whole_builder, finds_repeated_keys=True)
     assert reader.finish_value() == json.loads(text % PADDING)
     assert reader.tally.has_repeated_keys is repeats
