@@ -118,7 +118,7 @@ def text_frames(texts: list[str]) -> bytes:
     pieces = []
     for text in texts:
         payload = text.encode()
-        pieces.append(_header(_WHOLE_TEXT, len(payload)))
+        pieces.append(_SHORTEST_HEADERS.get(len(payload)) or _header(_WHOLE_TEXT, len(payload)))
         pieces.append(payload)
     return b"".join(pieces)
 
@@ -135,3 +135,7 @@ def _header(first_byte: int, length: int, mask_bit: int = 0) -> bytes:
     if length < 2**16:
         return b"%c%c%b" % (first_byte, mask_bit | _TWO_BYTE_LENGTH, length.to_bytes(2))
     return b"%c%c%b" % (first_byte, mask_bit | _EIGHT_BYTE_LENGTH, length.to_bytes(8))
+
+
+# Those of most messages, by the length of the text.
+_SHORTEST_HEADERS = {length: _header(_WHOLE_TEXT, length) for length in range(MAX_SHORT_TEXT_BYTES)}

@@ -147,7 +147,8 @@ class WebSocketConnection(asyncio.Protocol):
             self._taken_bytes = min(_size_of(message), self._inbox_bytes)
             self._inbox_bytes -= self._taken_bytes
             self._recount()
-        self._resume_reading()
+        if self._is_reading_paused:
+            self._resume_reading()
         return message
 
     def take_texts(self) -> list[Text]:
@@ -158,7 +159,8 @@ class WebSocketConnection(asyncio.Protocol):
         if self._inbox_bytes and not self._inbox:
             self._inbox_bytes = 0
             self._recount()
-        self._resume_reading()
+        if self._is_reading_paused:
+            self._resume_reading()
         return texts
 
     async def send_texts(self, texts: list[str]) -> None:

@@ -182,12 +182,12 @@ def has_id(message: Message, key: str = "id") -> bool:
 
 def is_request(message: Message) -> bool:
     """Tell whether a message expects a reply."""
-    return "method" in message and has_id(message)
+    return "method" in message and (type(message.get("id")) is int or has_id(message))
 
 
 def is_reply(message: Message) -> bool:
     """Tell whether a message is a result or an error that says which request it answers."""
-    return "method" not in message and has_id(message)
+    return "method" not in message and (type(message.get("id")) is int or has_id(message))
 
 
 def get_object(parent: Message, key: str) -> Message:
@@ -261,12 +261,10 @@ def unreadable(messages: list[Message] | None) -> Message:
 
 def messages_in(value: object) -> list[Message]:
     """Return the message that some JSON is, or the messages of a batch. Other JSON has none."""
-    if isinstance(value, list):
-        return value if all(map(_is_message, value)) else []
-    return [value] if isinstance(value, dict) and _is_message(value) else []
-
-
-def _is_message(value: object) -> bool:
-    if not isinstance(value, dict) or value.get("jsonrpc") != "2.0":
-        return False
-    return "method" in value or "result" in value or "error" in value
+    messages = value if isinstance(value, list) else [value]
+    for each in messages:
+        if not isinstance(each, dict) or each.get("jsonrpc") != "2.0":
+            return []
+        if "method" not in each and "result" not in each and "error" not in each:
+            return []
+    return messages

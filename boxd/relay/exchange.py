@@ -263,7 +263,7 @@ class Exchange:
         # The text as it was written would undo whatever a rule has changed.
         if was_mended and frame is parsed:
             frame = self._unmended_if_wanted(frame, text)
-        self._forward_to_client(frame, len(line) - line.endswith(b"\r"), routed)
+        self._forward_to_client(frame, len(line.removesuffix(b"\r")), routed)
 
     def _take_long_server_line(self, text: LongText, routed: Routed) -> None:
         if text.excess or not text.messages:

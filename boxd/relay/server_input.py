@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from boxd.protocol.long_text import LongText
 from boxd.relay.exchange import Exchange
-from boxd.supervisor.buffers import Holding
+from boxd.supervisor.buffers import STEP_BYTES, Holding
 from boxd.supervisor.lease import Lease
 
 
@@ -48,7 +48,10 @@ class ServerInput:
     def recount(self) -> None:
         if self._unread_bytes and not self._has_backlog():
             self._unread_bytes = 0
-        self._holding.set(self.kept_back_bytes + self._unread_bytes + self._exchange.held_bytes)
+        size = self.kept_back_bytes + self._unread_bytes + self._exchange.held_bytes
+        # Every message comes through here, and mostly there is nothing to tell.
+        if size >= STEP_BYTES or self._holding.size:
+            self._holding.set(size if size >= STEP_BYTES else 0)
 
     def close(self) -> None:
         self._holding.close()

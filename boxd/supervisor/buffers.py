@@ -13,7 +13,7 @@ from boxd.model.config import MEGABYTE, DaemonLimits
 from boxd.tenants import Tenant, current_tenant
 
 # Sizes are rounded down to this, so that small messages cause no bookkeeping.
-_STEP_BYTES = 64 * 1024
+STEP_BYTES = 64 * 1024
 # The largest message can be counted at both ends of the relay at once, and so can its reply.
 _MESSAGES_THAT_MUST_FIT = 4
 
@@ -76,21 +76,21 @@ class Holding:
     def __init__(self, on_cut_off: Callable[[BoxdError], object], tenant: Tenant | None = None) -> None:
         self._on_cut_off: Callable[[BoxdError], object] | None = on_cut_off
         self._tenant = tenant
-        self._size = 0
+        self.size = 0
         self._recorded_steps = 0
 
     def set(self, size: int) -> None:
         """Say how many bytes are held now."""
-        self._size = size
-        steps = size // _STEP_BYTES
+        self.size = size
+        steps = size // STEP_BYTES
         if steps != self._recorded_steps and self._on_cut_off:
             self._recorded_steps = steps
             self._tenant = self._tenant or current_tenant.get()
-            budget.record(self, self._tenant, steps * _STEP_BYTES)
+            budget.record(self, self._tenant, steps * STEP_BYTES)
 
     def add(self, size: int) -> None:
         """Say that so many bytes more are held, or with a negative size, fewer."""
-        self.set(self._size + size)
+        self.set(self.size + size)
 
     @contextlib.contextmanager
     def counting(self, size: int) -> Iterator[None]:
