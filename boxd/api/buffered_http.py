@@ -111,7 +111,10 @@ class TextResponse(Response):
     async def write(self, send: Send) -> None:
         """Send the response, for a caller that has counted its size already."""
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        await send_pieces(send, self._pieces, is_last=True)
+        if len(self._pieces) == 1:
+            await send({"type": "http.response.body", "body": self._pieces[0]})
+        else:
+            await send_pieces(send, self._pieces, is_last=True)
 
 
 async def send_pieces(send: Send, pieces: Iterable[bytes], *, is_last: bool) -> None:

@@ -261,7 +261,7 @@ def unreadable(messages: list[Message] | None) -> Message:
 
 def messages_in(value: object) -> list[Message]:
     """Return the message that some JSON is, or the messages of a batch. Other JSON has none."""
-    messages = value if isinstance(value, list) else [value]
+    messages: list[Any] = value if isinstance(value, list) else [value]
     for each in messages:
         if not isinstance(each, dict) or each.get("jsonrpc") != "2.0":
             return []
