@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import msgspec
 
 from boxd.model.config import MEGABYTE
+from boxd.protocol.listed_tools import ListedTool
 from boxd.protocol.long_text import VALUE_BYTES, Bulk
 from boxd.protocol.mending import parse_strictly
 from boxd.protocol.pieces import EARLIER_VALUE, END, LAST_MEMBERS, REOPENINGS
@@ -83,7 +84,7 @@ class Tally:
     @property
     def parsed_bytes(self) -> int:
         values = self.members + self.argument_members + self.values + self.list_values
-        return self.size + self.list_size + self.copied_bytes + VALUE_BYTES * values
+        return self.size + 2 * self.list_size + self.copied_bytes + VALUE_BYTES * values
 
 
 class Builder(Protocol):
@@ -154,6 +155,9 @@ class _Container:
         """Return the builder of a member that begins with this part, or None to leave it out."""
         raise NotImplementedError
 
+    def _finished(self, builder: Builder) -> Any:
+        return builder.finish()
+
     def _texts_in(self, part: Part) -> dict[Any, msgspec.Raw]:
         if self._bracket == _OBJECT:
             return _read_members(part.text)
@@ -171,12 +175,12 @@ class _Container:
             self._unfinished_key = key
             self._unfinished = builder
         else:
-            self._members[key] = builder.finish()
+            self._members[key] = self._finished(builder)
 
     def _continue(self, builder: Builder, part: Part) -> None:
         builder.take(part)
         if not part.after:
-            self._members[self._unfinished_key] = builder.finish()
+            self._members[self._unfinished_key] = self._finished(builder)
             self._unfinished = None
 
 
@@ -286,6 +290,10 @@ class _Tools(_Whole):
         tally.list_values += part.values
         tally.list_size += len(part.text)
         super().take(part)
+
+    def _finished(self, builder: Builder) -> Any:
+        tool = builder.finish()
+        return ListedTool(tool) if isinstance(tool, dict) else tool
 
 
 class _Parsed:
