@@ -31,6 +31,11 @@ McpBody = bytes | LongText
 _SizeSetting = Literal["max_body_mb", "max_message_mb"]
 
 
+async def read_message_body(request: Request) -> bytes:
+    """Read a body that may be as large as an MCP message."""
+    return await _read_within_limit(request, "max_message_mb")
+
+
 async def read_mcp_body(request: Request, *, is_parsed_whole: bool = False) -> McpBody:
     """Read a posted MCP message, and add the trace context of its headers.
 
@@ -126,6 +131,7 @@ async def _read_json_body(request: Request) -> object:
 
 # The body as parsed JSON. An empty body counts as an empty object.
 JsonBody = Annotated[object, Depends(_read_json_body)]
+MessageBody = Annotated[bytes, Depends(read_message_body)]
 
 
 def parse_body(model: type[ModelT], body: object) -> ModelT:
