@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import msgspec
+
 # One entry of a server's answer to `tools/list`.
 Tool = dict[str, Any]
 
@@ -55,8 +57,8 @@ class Definition:
         return ToolKey(self.name, self.agent, self.client)
 
     def stored(self) -> dict[str, Any]:
-        """The definition as it is written to the database. `Definition(**stored)` reads it back."""
-        return {"tool": self.tool, "agent": self.agent, "client": self.client, "after_use": self.after_use}
+        """The definition as it is written to the database. `Definition(**row)` reads that back."""
+        return {"tool": msgspec.Raw(self.text), "agent": self.agent, "client": self.client, "after_use": self.after_use}
 
 
 @dataclass(frozen=True)
