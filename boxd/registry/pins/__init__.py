@@ -26,8 +26,9 @@ the source that they were taken from, and a window opens for the first list of a
 `relay.tool_guard` shows these pins each list that a process gives, and enforces them on that process's client.
 """
 
+from boxd.protocol.listed_tools import canonical
 from boxd.registry.pins.all_pins import Pins
-from boxd.registry.pins.definitions import Definition, Difference, canonical, differences_digest
+from boxd.registry.pins.definitions import Definition, Difference, differences_digest
 from boxd.registry.pins.held import MAX_HELD_CHARS
 from boxd.registry.pins.server_pins import ServerPins
 from boxd.registry.pins.versions import ServerVersion

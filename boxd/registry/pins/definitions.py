@@ -1,5 +1,6 @@
 """A tool's definition as the pins see it, and the difference that an operator is asked to approve."""
 
+import copy
 import hashlib
 import json
 from collections import defaultdict
@@ -8,6 +9,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import msgspec
+
+from boxd.protocol.listed_tools import canonical
 
 # One entry of a server's answer to `tools/list`.
 Tool = dict[str, Any]
@@ -56,6 +59,13 @@ class Definition:
     def key(self) -> ToolKey:
         return ToolKey(self.name, self.agent, self.client)
 
+    def as_pin(self, agent: str | None) -> "Definition":
+        """Return the same definition as a pin for that agent."""
+        pin = copy.copy(self)
+        pin.agent = agent
+        pin.after_use = False
+        return pin
+
     def stored(self) -> dict[str, Any]:
         """The definition as it is written to the database. `Definition(**row)` reads that back."""
         return {"tool": msgspec.Raw(self.text), "agent": self.agent, "client": self.client, "after_use": self.after_use}
@@ -71,13 +81,6 @@ class Difference:
     offered: Tool
     # Set if it is what the server offers for that agent's own keys or HOME.
     agent: str | None
-
-
-def canonical(tool: Tool) -> str:
-    """Write a tool so that two definitions have the same text exactly if they count as the same."""
-    # `execution` is about tasks. A server gives it in only some protocol versions, and that is no change of the tool.
-    compared = {key: value for key, value in tool.items() if key != "execution"}
-    return json.dumps(compared, sort_keys=True)
 
 
 def total_chars(definitions: Iterable[Definition]) -> int:

@@ -248,7 +248,7 @@ class ServerPins:
 
         new_names = {definition.name for definition in new}
         staying = [pin for pin in self._pins if pin.agent != window or pin.name not in new_names]
-        added = [Definition(definition.tool, window, definition.client) for definition in new]
+        added = [definition.as_pin(window) for definition in new]
         self._set_pins(staying=staying, added=added)
         self._announce_pins(new)
 
