@@ -97,7 +97,7 @@ async def run_tool(
     """
     tool_format = FORMATS[format]
     is_for_a_provider = format != "mcp"
-    given = await read_call_body(request)
+    given = await read_call_body(request, keeps_bulk=not is_for_a_provider)
     call = tool_format.parse_call(given if isinstance(given, dict) else {})
     services.call_rates.count(selection.caller.agent, None, call.name)
 
