@@ -30,9 +30,8 @@ from boxd.model.home import Home
 from boxd.store import Store
 from boxd.store.database import DATABASE_NAME
 from boxd.store.home_lock import HomeLock
+from boxd.tasks import MAX_THREADS
 
-# Nearly all threads only wait for the engine or the disk, so there are many more of them than there are cores.
-_MAX_THREADS = 64
 _SIGNALS_NOT_TO_IGNORE = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD)
 
 
@@ -82,7 +81,7 @@ async def _run(
     has_restored: bool,
 ) -> bool:
     """Serve until it is time to stop, and tell whether that is only for a restore."""
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_MAX_THREADS))
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(MAX_THREADS))
     signals = StopSignals()
     signals.install()
 

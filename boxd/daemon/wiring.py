@@ -212,7 +212,6 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         disk_bounds=disk_bounds,
         refusals=refusals,
         crash_loops=crash_loops,
-        processes=processes,
     )
     supervisor = Supervisor(
         config=config,

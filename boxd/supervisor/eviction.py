@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from boxd import clock, shares
 from boxd.errors import BoxdError, StoppedError
-from boxd.policy.plan import SessionPlan
 from boxd.shares import Stake, Use
 from boxd.supervisor.process import ServerProcess
 from boxd.supervisor.process_table import ProcessTable
@@ -60,11 +59,6 @@ def find_a_place(processes: ProcessTable, tenant: Tenant, limit: int, own_limit:
     loser = _tenant_of(chosen)
     _give_way(chosen, shares.gave_way_error("processes", "max_processes", loser, len(holdings[loser])))
     return chosen
-
-
-async def make_room_for(plan: SessionPlan, processes: ProcessTable) -> bool:
-    """Tell whether room was made. `Sessions` has tried all there is to try before it refuses."""
-    return False
 
 
 def _stop_own_unused(own: list[ServerProcess], tenant: Tenant, own_limit: int) -> ServerProcess:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from boxd import clock
 from boxd.diagnostics import Notice, NoticeCode
-from boxd.errors import CapacityError
 from boxd.model.config import MEGABYTE, Config
 from boxd.model.raw import unescape
 from boxd.model.server import ServerSpec
@@ -24,9 +23,7 @@ from boxd.registry.source_digests import SourceDigests
 from boxd.store.catalog import CatalogTables
 from boxd.supervisor.crash_loops import CrashLoops, FailureKey
 from boxd.supervisor.disk_bounds import DiskBounds
-from boxd.supervisor.eviction import make_room_for
 from boxd.supervisor.preparer import Prepared, Preparer
-from boxd.supervisor.process_table import ProcessTable
 from boxd.supervisor.refusals import Refusals
 from boxd.supervisor.request import Purpose, StartRequest
 from boxd.tasks import in_thread
@@ -54,7 +51,6 @@ class Launcher:
         preparer: Preparer,
         refusals: Refusals,
         crash_loops: CrashLoops,
-        processes: ProcessTable,
         disk_bounds: DiskBounds,
     ) -> None:
         self._config = config
@@ -65,7 +61,6 @@ class Launcher:
         self._preparer = preparer
         self._refusals = refusals
         self._crash_loops = crash_loops
-        self._processes = processes
         self._disk_bounds = disk_bounds
         self._mirrored_arguments: MirroredArguments = {}
 
@@ -107,12 +102,8 @@ class Launcher:
         plan: Plan,
         progress: ProgressReporter,
         deadline: StartupDeadline,
-        may_evict: Callable[[], bool],
     ) -> AsyncIterator[Prepared]:
-        """Hold a place in a session that has the server's files, until the block ends.
-
-        If all sessions are in use and `may_evict()` is true, unused processes are stopped to make room.
-        """
+        """Hold a place in a session that has the server's files, until the block ends."""
         server = request.server
         provisioning = ProvisionRequest(
             plan=plan,
@@ -124,14 +115,7 @@ class Launcher:
             extra_trees=request.extra_trees,
         )
         on_refusal = self._refusals.listener(server, plan, progress)
-        async with contextlib.AsyncExitStack() as held:
-            prepared = None
-            while prepared is None:
-                try:
-                    prepared = await held.enter_async_context(self._preparer.prepare(provisioning, on_refusal))
-                except CapacityError:
-                    if not may_evict() or not await make_room_for(plan.session, self._processes):
-                        raise
+        async with self._preparer.prepare(provisioning, on_refusal) as prepared:
             await held.enter_async_context(self._disk_bounds.enforced(request, plan, prepared, progress))
             yield prepared
 

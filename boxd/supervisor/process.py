@@ -271,8 +271,8 @@ class ServerProcess:
             for handle in self._all_handles:
                 handle.close()
 
-    async def run(self, launcher: "Launcher", predecessor: "ServerProcess | None") -> None:
-        """Prepare the process, start it, and wait for its end. `predecessor` is the process whose place it takes.
+    async def run(self, launcher: "Launcher") -> None:
+        """Prepare the process, start it, and wait for its end.
 
         Run it as a task of its own, since `stop` cancels that task if the program has not started yet.
         """
@@ -282,7 +282,7 @@ class ServerProcess:
                 self._outcome = self.stop_reason
             else:
                 # Even a clean exit is an error, since that is what a request that is still open must be told.
-                ending = await self._live(launcher, predecessor)
+                ending = await self._live(launcher)
                 self._outcome = self.progress.report_failure(ending)
         except asyncio.CancelledError:
             self._outcome = self.stop_reason or ShuttingDownError()
@@ -298,10 +298,8 @@ class ServerProcess:
         self.watch.record_end(self.id, self.outcome)
         self.close_streams_if_unneeded()
 
-    async def _live(self, launcher: "Launcher", predecessor: "ServerProcess | None") -> BoxdError:
+    async def _live(self, launcher: "Launcher") -> BoxdError:
         """Gives why the process has ended, or raises why it could not start."""
-        if predecessor:
-            await predecessor.ended()
         plan = await launcher.plan(self.request, self.progress)
         if isinstance(plan, RemotePlan):
             self.remote_plan = plan
@@ -330,7 +328,7 @@ class ServerProcess:
         return self.lease is None or (self.lease.has_all_its_input and not self.lease.is_probing)
 
     def _prepare(self, launcher: "Launcher", plan: Plan) -> AbstractAsyncContextManager[Prepared]:
-        return launcher.prepare(self.request, plan, self.progress, self.deadline, lambda: not self.is_warm)
+        return launcher.prepare(self.request, plan, self.progress, self.deadline)
 
     async def _live_in_any_session(self, launcher: "Launcher", plan: Plan) -> BoxdError:
         may_retry = True

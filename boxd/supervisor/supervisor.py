@@ -47,7 +47,7 @@ class Supervisor:
         self,
         *,
         config: Callable[[], Config],
-        agent_limits: Callable[[str], AgentLimits] = lambda _: AgentLimits(),
+        agent_limits: Callable[[str], AgentLimits],
         processes: ProcessTable,
         launcher: Launcher,
         crash_loops: CrashLoops,
@@ -145,7 +145,7 @@ class Supervisor:
         with held:
             try:
                 await first_of(may_start.wait(), process.until_stop_is_requested())
-                await process.run(self._launcher, None)
+                await process.run(self._launcher)
             finally:
                 turn.cancel()
                 self._processes.remove(process)

@@ -157,7 +157,7 @@ class Upkeep:
     async def _prepare(self, request: StartRequest, progress: ProgressReporter) -> None:
         plan = await self._launcher.plan(request, progress)
         assert isinstance(plan, Plan)
-        async with self._launcher.prepare(request, plan, progress, StartupDeadline(progress), may_evict=lambda: True):
+        async with self._launcher.prepare(request, plan, progress, StartupDeadline(progress)):
             # What has been prepared is cached, so the place in the session can be given up at once.
             pass
 
