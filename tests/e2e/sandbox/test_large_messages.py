@@ -101,3 +101,17 @@ def test_the_tenant_that_fills_the_buffers_is_cut_off_and_told_why(start_daemon)
         with contextlib.suppress(ConnectionClosed):
             sender.close()
     eventually(lambda: daemon.metrics()["boxd_buffer_bytes"] == 0)
+
+
+def test_a_websocket_that_is_cut_off_is_closed_with_the_reason(start_daemon):
+    daemon = start_daemon({"limits": {"max_message_mb": 1, "max_buffer_mb": 4}})
+    name = add_bulky(daemon, sharing="shared")
+    start = b'{"jsonrpc":"2.0","id":1,"method":"a","params":{"a":"'
+    senders = [daemon.connect(name) for _ in range(4)]
+    for sender, size in zip(senders, (1_900_000, 900_000, 900_000, 900_000), strict=True):
+        sender.socket.socket.sendall(b"\x81\xff" + (2**21).to_bytes(8) + bytes(4) + start + b"x" * size)
+
+    code, reason = senders[0].closing()
+    assert code == 1013
+    assert "max_buffer_mb" in reason
+    assert len(cut_offs(daemon)) == 1
