@@ -65,7 +65,7 @@ class Part:
 
 
 @dataclass
-class Tally:
+class ParseCounts:
     """How much of one message has been parsed so far."""
 
     members: int = 0
@@ -90,25 +90,26 @@ class Tally:
 class Builder(Protocol):
     """Makes one value from its parts."""
 
-    def take(self, part: Part) -> None: ...
+    def take(self, part: Part) -> None:
+        """Take the value's next part."""
 
     def finish(self) -> Any:
         """Return the value, or as much of it as has come."""
 
 
-def message_builder(first_byte: int, tally: Tally) -> Builder:
+def message_builder(first_byte: int, tally: ParseCounts) -> Builder:
     """Return the builder for a frame that begins with that bracket."""
     return _Message(tally) if first_byte == _OBJECT else _Batch(tally)
 
 
-def whole_builder(first_byte: int, tally: Tally) -> Builder:
+def whole_builder(first_byte: int, tally: ParseCounts) -> Builder:
     """Return a builder that parses all of a value."""
     if first_byte == _QUOTE:
         return _String()
     return _Whole(first_byte, tally) if first_byte in REOPENINGS else _Leaf(tally)
 
 
-def call_builder(first_byte: int, tally: Tally) -> Builder:
+def call_builder(first_byte: int, tally: ParseCounts) -> Builder:
     """Return the builder for the params of a tool's call, when those come with no message around them."""
     return _Opened(tally, "params") if first_byte == _OBJECT else _Leaf(tally)
 
@@ -116,7 +117,7 @@ def call_builder(first_byte: int, tally: Tally) -> Builder:
 class _Container:
     """An object or an array whose members are told apart. A subclass says what becomes of each."""
 
-    def __init__(self, bracket: int, tally: Tally) -> None:
+    def __init__(self, bracket: int, tally: ParseCounts) -> None:
         self._bracket = bracket
         self._tally = tally
         # An array's items are kept by their numbers.
@@ -185,7 +186,9 @@ class _Container:
 
 
 class _Batch(_Container):
-    def __init__(self, tally: Tally) -> None:
+    """An array of messages."""
+
+    def __init__(self, tally: ParseCounts) -> None:
         super().__init__(_ARRAY, tally)
 
     def _builder_for(self, key: str | int, part: Part) -> Builder | None:
@@ -198,7 +201,7 @@ class _Batch(_Container):
 class _Opened(_Container):
     """An object in which a rule may look for a key."""
 
-    def __init__(self, tally: Tally, name: str | int) -> None:
+    def __init__(self, tally: ParseCounts, name: str | int) -> None:
         """`name` is the key under which it stands, in the object above it."""
         super().__init__(_OBJECT, tally)
         self._name = name
@@ -229,7 +232,9 @@ _OPENED_KEYS: Mapping[str | int, tuple[str, ...]] = {
 
 
 class _Message(_Opened):
-    def __init__(self, tally: Tally) -> None:
+    """One JSON-RPC message."""
+
+    def __init__(self, tally: ParseCounts) -> None:
         super().__init__(tally, "message")
 
     def finish(self) -> Any:
@@ -250,7 +255,7 @@ class _Message(_Opened):
 class _Arguments(_Container):
     """The arguments of a call. Some may be wanted for HTTP headers, so they are told apart unless very many."""
 
-    def __init__(self, tally: Tally) -> None:
+    def __init__(self, tally: ParseCounts) -> None:
         super().__init__(_OBJECT, tally)
         self._as_one = _Leaf(tally)
         self._are_too_many = False
@@ -278,7 +283,9 @@ class _Whole(_Container):
 
 
 class _Tools(_Whole):
-    def __init__(self, tally: Tally) -> None:
+    """A page of tools."""
+
+    def __init__(self, tally: ParseCounts) -> None:
         super().__init__(_ARRAY, tally)
 
     def take(self, part: Part) -> None:
@@ -307,6 +314,8 @@ class _Parsed:
 
 
 class _String:
+    """A string that is parsed piece by piece."""
+
     def __init__(self) -> None:
         self._stretches: list[str] = []
 
@@ -321,7 +330,7 @@ class _String:
 class _Leaf:
     """A value that no rule looks into."""
 
-    tally: Tally
+    tally: ParseCounts
     pieces: list[bytes] = field(default_factory=list)
     size: int = 0
     values: int = 0

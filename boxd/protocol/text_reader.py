@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from boxd.errors import MessageTooLargeError
-from boxd.protocol.envelopes import Builder, Part, Tally, message_builder, whole_builder
+from boxd.protocol.envelopes import Builder, ParseCounts, Part, message_builder, whole_builder
 from boxd.protocol.long_text import MAX_SHORT_BYTES, Bulk, LongText
 from boxd.protocol.mending import LONG_NUMBER_DIGITS, mend_values
 from boxd.protocol.messages import Message, Text, messages_in
@@ -36,11 +36,11 @@ class LongReader:
         self,
         *,
         for_a_client: bool,
-        builder_for: Callable[[int, Tally], Builder] = message_builder,
+        builder_for: Callable[[int, ParseCounts], Builder] = message_builder,
         finds_repeated_keys: bool = False,
     ) -> None:
         self.size = 0
-        self.tally = Tally()
+        self.tally = ParseCounts()
         self.has_bad_utf8 = False
         self.had_odd_numbers = False
         # How many values have been read, at most.
