@@ -115,8 +115,10 @@ class Launcher:
             extra_trees=request.extra_trees,
         )
         on_refusal = self._refusals.listener(server, plan, progress)
-        async with self._preparer.prepare(provisioning, on_refusal) as prepared:
-            await held.enter_async_context(self._disk_bounds.enforced(request, plan, prepared, progress))
+        async with (
+            self._preparer.prepare(provisioning, on_refusal) as prepared,
+            self._disk_bounds.enforced(request, plan, prepared, progress),
+        ):
             yield prepared
 
     @contextlib.asynccontextmanager
