@@ -7,12 +7,12 @@ from weakref import WeakSet
 
 from boxd.errors import DiskFullError
 from boxd.model.server import ServerSpec
+from boxd.protocol.listed_tools import canonical
 from boxd.registry.pins.definitions import (
     Definition,
     Difference,
     Tool,
     ToolKey,
-    canonical,
     find_differences,
     total_chars,
 )
