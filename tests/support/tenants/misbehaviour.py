@@ -81,7 +81,7 @@ async def start_many_processes(tenant, count=300):
 
 
 async def abandon_http_sessions(tenant, count=CONNECTIONS):
-    """Opens 1,100 MCP sessions over HTTP, and never ends one"""
+    """Opens 1,100 MCP sessions over HTTP, and leaves them open"""
     async with tenant.login.http() as http:
         sessions = []
         for _ in range(count):
@@ -90,6 +90,11 @@ async def abandon_http_sessions(tenant, count=CONNECTIONS):
         if len(sessions) == count:
             with pytest.raises(RefusedError):
                 await sessions[0].request("ping", {})
+
+        # This is only so that the tenant has room for whatever it does next.
+        await asyncio.sleep(1)
+        for session in sessions:
+            await http.delete(session.path, headers=session.headers)
 
 
 async def list_slow_servers(tenant):
