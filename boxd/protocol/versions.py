@@ -34,6 +34,7 @@ SUBSCRIPTION_KEY = "io.modelcontextprotocol/subscriptionId"
 _BOXD = {"name": "boxd", "version": __version__}
 ENVELOPE: Message = {VERSION_KEY: MODERN, CAPABILITIES_KEY: {}, CLIENT_KEY: _BOXD}
 INITIALIZE_PARAMS: Message = {"protocolVersion": LEGACY[-1], "capabilities": {"elicitation": {}}, "clientInfo": _BOXD}
+INITIALIZE_PARAMS_WITH_QUESTIONS: Message = INITIALIZE_PARAMS | {"capabilities": {"elicitation": {}}}
 
 # The lists whose changes a server can announce.
 LISTS = ("tools", "prompts", "resources")
