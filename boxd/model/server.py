@@ -191,6 +191,7 @@ class ServerSpec(Model):
     url: Annotated[Url, AfterValidator(_check_secret_references)] | None = None
     headers: _Headers | None = None
     sharing: Literal["per_client", "shared"] = "per_client"
+    legacy_protocol: bool | None = None
     warm: Annotated[int, Field(ge=0, le=64)] = 0
     idle_timeout_sec: Seconds | None = None
     trusted: bool = False

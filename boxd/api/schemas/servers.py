@@ -58,6 +58,7 @@ class SpecJson(TypedDict, total=False):
     url: Annotated[str, about("The address of a remote server.")]
     headers: Annotated[dict[str, str], about("The headers that are sent to a remote server.")]
     sharing: Annotated[Literal["per_client", "shared"], about("Whether each client gets a process of its own.")]
+    legacy_protocol: Annotated[bool, about("Whether boxd prefers a version of MCP before 2026-07-28 with it.")]
     warm: Annotated[int, about("How many processes are started ahead of clients.")]
     idle_timeout_sec: Annotated[float, about("How long a shared process or an HTTP session lasts while idle.")]
     trusted: Annotated[bool, about("Whether its tools may change without an operator's approval.")]
