@@ -28,7 +28,7 @@ _AGENT_GROUP_PREFIX = "agent-"
 # The first layout had the server's files directly in homes/NAME, or for an agent in homes/NAME-AGENT.
 # Those that it had set aside were in homes/removed-*.
 _FIRST_LAYOUT = re.compile(r"(?P<name>(?:run-)?[0-9a-f]{24})(?:-(?P<agent>[0-9a-f]{24}))?")
-_PATH_OF_THE_FIRST_LAYOUT = f"{TREES}/home"
+PATH_OF_THE_FIRST_LAYOUT = f"{TREES}/home"
 
 
 @dataclass(frozen=True)
@@ -120,22 +120,25 @@ def set_aside_directories(homes: Path) -> list[Path]:
     return sorted(homes.glob(f"{_SET_ASIDE_PREFIX}*"))
 
 
-def migrate(homes: Path) -> None:
-    """Move the volumes of the first layout into this one. If it is interrupted, it carries on at the next start."""
-    for old in list(homes.iterdir()):
+def volumes_of_the_first_layout(homes: Path) -> dict[Path, Path]:
+    """Return the directory of each volume that is still in the first layout, with the NAME directory that it gets."""
+    found = {}
+    for old in homes.glob("*"):
         match = _FIRST_LAYOUT.fullmatch(old.name)
         if match:
             group = _AGENT_GROUP_PREFIX + match["agent"] if match["agent"] else _GROUP_OF_NO_AGENT
-            directory = homes / group / match["name"]
-        elif old.name.startswith("removed-"):
-            directory = homes / (_SET_ASIDE_PREFIX + old.name)
-        else:
-            continue
+            found[old] = homes / group / match["name"]
+    return found
 
+
+def migrate(homes: Path) -> None:
+    """Move the volumes of the first layout into this one. If it is interrupted, it carries on at the next start."""
+    removed = {old: homes / (_SET_ASIDE_PREFIX + old.name) for old in homes.glob("removed-*")}
+    for old, directory in (volumes_of_the_first_layout(homes) | removed).items():
         # If the new place is taken, an older boxd has run here since the move. What it wrote stays where it is.
         if files_of(directory).exists():
             continue
-        write_record(directory, new_record(directory, _PATH_OF_THE_FIRST_LAYOUT))
+        write_record(directory, new_record(directory, PATH_OF_THE_FIRST_LAYOUT))
         # Moving a directory takes the right to write it.
         old.chmod(0o700)
         old.rename(files_of(directory))
