@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from boxd.errors import BOXD_ERROR, ProtocolError
 from boxd.protocol.messages import Message, get_object, notification, request
-from boxd.protocol.versions import ENVELOPE, INITIALIZE_PARAMS, Greeting
+from boxd.protocol.versions import ENVELOPE, INITIALIZE_PARAMS, INITIALIZE_PARAMS_WITH_QUESTIONS, Greeting
 
 # Some servers ignore a method that they do not know. One that is only slow still answers, and refuses what follows.
 _PROBE_SEC = 3
@@ -60,10 +60,11 @@ class Handshake:
             reply.set_result(message)
         return True
 
-    async def perform(self, record: ProbeRecord, *, probes: bool) -> Greeting:
+    async def perform(self, record: ProbeRecord, *, probes: bool, may_ask: bool) -> Greeting:
         """Return what the server says of itself, and update `record`. Raises ProtocolError if it refuses.
 
         With `probes` the modern version is tried first, since only there can a client be asked for input.
+        With `may_ask`, a legacy server is told that it may ask the user questions.
         """
         probe = None
         if probes:
@@ -73,7 +74,7 @@ class Handshake:
             if greeting:
                 return greeting
 
-        reply = await self.ask("initialize", INITIALIZE_PARAMS)
+        reply = await self.ask("initialize", INITIALIZE_PARAMS_WITH_QUESTIONS if may_ask else INITIALIZE_PARAMS)
         greeting = Greeting.from_handshake(reply)
         if greeting:
             if probe and not _read_probe(probe, record):

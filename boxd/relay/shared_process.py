@@ -106,6 +106,10 @@ class SharedProcess:
         self.traffic = Wakeup()
         # Whether any client has come for more than the lists. If none has, the process stops with the last client.
         self.is_wanted = False
+        # Whether any client has come that may be able to put a server's question to its user.
+        self.has_answerers = False
+        # Whether the latest process was told that it may ask questions, if it is a legacy one.
+        self._may_ask = True
 
         self._reference = reference
         self._context = context
@@ -151,6 +155,12 @@ class SharedProcess:
         return bool(self.router.greeting and self.process and self.process.state != "stopping")
 
     @property
+    def is_barred_from_asking(self) -> bool:
+        """Whether a process runs that was not told that it may ask questions. It may offer fewer tools for that."""
+        greeting = self.router.greeting
+        return greeting is not None and not greeting.is_modern and not self._may_ask
+
+    @property
     def has_clients(self) -> bool:
         return bool(self._clients)
 
@@ -177,6 +187,9 @@ class SharedProcess:
         self._tenants.add(caller.tenant)
         if not lists_only:
             self.is_wanted = True
+        if not holds:
+            # A client that stays says what it can do only once the process runs.
+            self.has_answerers = True
         self._update_idleness()
         return client
 
@@ -267,6 +280,16 @@ class SharedProcess:
             self.dismiss(client, error)
         self._start_settled.notify()
 
+    def replace_if_misinformed(self) -> None:
+        """Replace a legacy process if what it was told about questions does not fit the clients that have come since.
+
+        It finishes its calls. This can happen only twice, since `is_wanted` and `has_answerers` stay set.
+        """
+        greeting = self.router.greeting
+        if self.process and greeting and not greeting.is_modern and self._may_ask != self._should_let_it_ask():
+            reason = "A server of its version learns only at its start whether its callers can answer questions."
+            self.process.outdate(StoppedError(reason, "Call it again."))
+
     def forget_failure(self) -> None:
         """Let the next request start a process at once, though the last start has only just failed."""
         self._failed_start = None
@@ -291,6 +314,13 @@ class SharedProcess:
         elif self._link and self.router.questions.any_open():
             # The server's time begins again with the user's answer.
             self._link.freeze_watch.note_request()
+
+    def _should_let_it_ask(self) -> bool:
+        """A call that would have worked must not fail for a question that nobody can answer.
+
+        A process that is only listed runs no call, and is to show the tools that it has for those who can answer.
+        """
+        return self.has_answerers or not self.is_wanted
 
     def _has_calls(self, router: SharedRouter) -> bool:
         return any(map(router.owes_replies, self._clients))
@@ -395,9 +425,11 @@ class SharedProcess:
 
         # If the process exits during the handshake, this task is cancelled and the flag stays set.
         lease.is_probing = probes and not record.is_modern
+        if not process.outdated_by:
+            self._may_ask = self._should_let_it_ask()
         try:
             async with process.deadline.enforced():
-                greeting = await link.handshake.perform(record, probes=probes)
+                greeting = await link.handshake.perform(record, probes=probes, may_ask=self._may_ask)
         except BoxdError as error:
             lease.is_probing = False
             process.stop(error)
