@@ -104,12 +104,17 @@ class CatalogTables:
         _, state, _ = values
         return json.loads(state) if state else None
 
+    def pin_texts(self, server: str) -> tuple[str, str]:
+        """The JSON of `pins` and that of `pin_state`, for a caller that need not parse all of them."""
+        tools, state, _ = self._pins.get((server,)) or ("[]", None, None)
+        return tools, state or "{}"
+
     def servers_without_pin_state(self) -> list[str]:
         """The servers whose pins are older than schema 4."""
         return [server for (server,), (_, state, _) in self._pins.rows() if state is None]
 
-    def put_pins(self, server: str, tools: Items, state: dict[str, Any]) -> None:
-        """A value may be a `msgspec.Raw`, so that a definition need not be parsed only to be written."""
+    def put_pins(self, server: str, tools: Items | str, state: dict[str, Any] | str) -> None:
+        """Each may be given as JSON, so that a definition need not be parsed only to be written."""
         self._pins.put((server,), (_written(tools), _written(state), self.instruction_pins(server)))
 
     def instruction_pins(self, server: str) -> str | None:
@@ -150,6 +155,8 @@ class CatalogTables:
 
 
 def _written(value: object) -> str:
+    if isinstance(value, str):
+        return value
     try:
         return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
     except ValueError:
