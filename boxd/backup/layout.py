@@ -5,7 +5,7 @@ boxd.db                        the database
 boxd.toml                      the policy, if there was one
 homes/GROUP/NAME/record.json   a kept HOME's path in a sandbox, and its labels
 homes/GROUP/NAME/home/...      its files, with each directory before its entries
-end                            an empty file, which a backup that failed halfway lacks
+end                            how many files were left out. A backup that failed halfway lacks it
 """
 
 FORMAT = 1
@@ -17,3 +17,5 @@ FILES = "home"
 END = "end"
 # Restoring opens each file by its whole path, which the kernel limits to 4096 bytes.
 MAX_PATH_BYTES = 3000
+# In seconds since 1970. No time in a backup is later.
+LATEST_TIME = 2**35

@@ -42,6 +42,8 @@ class BackupContents:
     secrets: int
     tokens: int
     homes: int
+    # How many files of the HOMEs could not be copied into it.
+    left_out: int
     # The records that were damaged already when it was made.
     damaged: list[DamagedRecord]
 
@@ -76,6 +78,7 @@ def unpack(backup: IO[bytes], name: str, target: Path) -> BackupContents:
         secrets=len(snapshot.secrets),
         tokens=len(snapshot.tokens),
         homes=len(unpacker.volumes),
+        left_out=unpacker.left_out or 0,
         damaged=damaged,
     )
 
@@ -85,10 +88,11 @@ class _Unpacker:
 
     def __init__(self, target: Path) -> None:
         self.created_at: float | None = None
+        # None until the archive's last entry.
+        self.left_out: int | None = None
         # The directory of each HOME's record.
         self.volumes: set[Path] = set()
         self._target = target
-        self._has_ended = False
         self._uids: set[int] = set()
         # What has been made of the HOME that is being unpacked, by its name in the archive.
         self._directories: set[str] = set()
@@ -102,7 +106,8 @@ class _Unpacker:
         elif member.name in (DATABASE_NAME, layout.CONFIG):
             _write_file(archive, member, self._target / member.name, 0o600)
         elif member.name == layout.END:
-            self._has_ended = True
+            left_out = _read_object(archive, member).get("left_out")
+            self.left_out = left_out if isinstance(left_out, int) else None
         elif in_a_volume and in_a_volume["rest"] == layout.RECORD:
             self._begin_volume(member.name.removesuffix(f"/{layout.RECORD}"), _read_object(archive, member))
         elif in_a_volume and in_a_volume["rest"].partition("/")[0] == layout.FILES:
@@ -112,7 +117,7 @@ class _Unpacker:
 
     def finish(self) -> None:
         database = self._target / DATABASE_NAME
-        if not self._has_ended or not database.exists() or database.stat().st_size == 0:
+        if self.left_out is None or not database.exists() or database.stat().st_size == 0:
             raise ValueError("it is not complete")
 
     def _take_manifest(self, archive: tarfile.TarFile, member: tarfile.TarInfo) -> None:
@@ -122,7 +127,7 @@ class _Unpacker:
         if manifest.get("format") != layout.FORMAT:
             raise InvalidRequestError("That backup is in a newer format.", "Upgrade boxd. Nothing was changed.")
         created_at = manifest.get("created_at")
-        if not isinstance(created_at, int | float) or not 0 <= created_at < 2**35:
+        if not isinstance(created_at, int | float) or not 0 <= created_at <= layout.LATEST_TIME:
             raise ValueError(f"its {layout.MANIFEST} has no time")
         self.created_at = created_at
 

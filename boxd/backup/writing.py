@@ -72,7 +72,7 @@ def write_backup(state: Path, config: Path | None, output: IO[bytes], scratch: P
         for directory in _volume_directories(state / layout.HOMES):
             _add_home(archive, directory, scratch, omissions)
             homes += 1
-        _add_bytes(archive, layout.END, b"")
+        _add_bytes(archive, layout.END, json.dumps({"left_out": len(omissions.left_out)}).encode())
     return BackupReport(homes, omissions)
 
 

@@ -35,8 +35,16 @@ def ask_the_daemon(home: Home, method: str, path: str) -> Any:
     return asyncio.run(request(Address(socket=home.socket, url=None, token=None), method, path))
 
 
+def have_deleted_database_rewritten(home: Home) -> None:
+    """If a daemon runs whose database was deleted, have it write that again from its memory."""
+    with contextlib.suppress(BoxError):
+        ask_the_daemon(home, "GET", "/readyz")
+
+
 def restore_home(home: Home, file: Path, *, asks: bool, dry_run: bool) -> None:
     """Restore a backup, or the directory in which an earlier restore has kept what it replaced."""
+    # The database is to be kept, and it says which tokens were revoked.
+    have_deleted_database_rewritten(home)
     has_state = (home.state / DATABASE_NAME).exists() or any((home.state / layout.HOMES).glob("*"))
     replaced_before = swapping.replaced_directories(home.state)
 
@@ -47,7 +55,7 @@ def restore_home(home: Home, file: Path, *, asks: bool, dry_run: bool) -> None:
             _describe(contents, drop_revoked_tokens(draft / DATABASE_NAME, home.state))
             _compare_policy(draft / layout.CONFIG, home, file)
             if dry_run:
-                output.note("The backup is whole. Nothing was changed.")
+                output.note("The backup can be restored. Nothing was changed.")
                 return
             question = "Stop every server, and replace all that is saved and the kept HOMEs?"
             if asks and has_state and not output.confirm_on_terminal(question):
@@ -59,7 +67,8 @@ def restore_home(home: Home, file: Path, *, asks: bool, dry_run: bool) -> None:
 
     output.note("Restored.")
     for kept in swapping.replaced_directories(home.state) - replaced_before:
-        output.note(f"What it replaced is in {kept}. `boxd restore` takes that too. Delete it once all is well.")
+        output.note(f"What it replaced is in {kept}. `boxd restore` takes that too.")
+        output.note("Delete it once all is well. That may take sudo, since a HOME can belong to a user of its own.")
 
 
 @contextlib.contextmanager
@@ -98,6 +107,8 @@ def _describe(contents: BackupContents, tokens: RestoredTokens) -> None:
         f"The backup is from {output.format_time(contents.created_at)}. It has servers: {contents.servers}, agents: "
         f"{contents.agents}, secrets: {contents.secrets}, tokens: {contents.tokens}, kept HOMEs: {contents.homes}."
     )
+    if contents.left_out:
+        output.warning(f"Files of the HOMEs that were left out when it was made: {contents.left_out}.")
     for record in contents.damaged:
         output.warning(f"In the backup: {record.error().message}")
     if tokens.dropped:

@@ -32,14 +32,13 @@ def backup(
 ) -> None:
     """Copy the database, with its secrets, and the kept HOMEs into one file. Exits with 1 if a file is left out."""
     from boxd.backup.writing import save_backup, write_backup
-    from boxd.cli.restoring import ask_the_daemon
+    from boxd.cli.restoring import ask_the_daemon, have_deleted_database_rewritten
 
     home = _find_home(system=system)
     config = home.config
     with contextlib.suppress(BoxError):
         config = Path(ask_the_daemon(home, "GET", "/v1/daemon")["config"])
-        # A daemon whose database was deleted writes it again for this.
-        ask_the_daemon(home, "GET", "/readyz")
+    have_deleted_database_rewritten(home)
 
     with _explaining_file_errors("No backup was made."):
         if str(file) != "-":

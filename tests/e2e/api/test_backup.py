@@ -38,6 +38,18 @@ def test_a_running_daemon_goes_back_to_a_backup_and_forward_again(daemon, tmp_pa
     assert names(daemon, "servers") == ["second"]
 
 
+def test_a_restore_after_the_database_was_deleted_knows_the_revoked_tokens(daemon, tmp_path):
+    daemon.request("POST", "/v1/tokens", {"name": "leaked"})
+    daemon.cli("backup", tmp_path / "backup")
+    daemon.request("DELETE", "/v1/tokens/leaked")
+    for file in daemon.home.glob("state/boxd.db*"):
+        file.unlink()
+
+    daemon.cli("restore", tmp_path / "backup")
+    assert names(daemon, "tokens") == []
+    assert list(daemon.home.glob("state/replaced-*/boxd.db"))
+
+
 def test_a_damaged_record_is_named_and_a_damaged_file_is_restored(daemon, tmp_path):
     daemon.request("PUT", "/v1/servers/other", {"url": "https://example.com/other"})
     daemon.cli("backup", tmp_path / "backup")

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from boxd.backends.local import volume_files
-from boxd.backup import swapping, writing
+from boxd.backup import home_packing, swapping, writing
 from boxd.backup.unpacking import unpack
 from boxd.backup.writing import save_backup
 from boxd.errors import DamagedError, DiskFullError
@@ -105,12 +105,13 @@ async def test_a_home_comes_back_with_its_links_and_modes_and_nothing_that_they_
         holes.truncate(2**40)
 
     report, file = back_up(state)
-    assert report.omissions.left_out == ["abc: ~/holes: it has more than 1 GB of holes"]
+    assert report.omissions.left_out == ["abc: ~/holes: with it, the HOME has more than 1 GB of holes"]
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
     assert b"the host's own" not in gzip.decompress(file.read_bytes())
 
     new = tmp_path / "new"
-    assert restore(file.read_bytes(), new).homes == 1
+    contents = restore(file.read_bytes(), new)
+    assert (contents.homes, contents.left_out) == (1, 1)
     assert snapshot_of(new) == store.snapshot
     home = new / HOME
     assert {each.name for each in home.iterdir()} == {"bin", "link", "notes", "second-name", odd_name}
@@ -118,6 +119,40 @@ async def test_a_home_comes_back_with_its_links_and_modes_and_nothing_that_they_
     assert stat.S_IMODE((home / "bin/tool").stat().st_mode) == 0o750
     assert (home / "second-name").samefile(home / "notes")
     assert volume_files.read_record(new / VOLUME).path == volume_files.read_record(state / VOLUME).path
+
+
+async def test_many_files_of_holes_count_together(state, store, monkeypatch):
+    monkeypatch.setattr(home_packing, "_MAX_HOLE_BYTES", 3 * 2**19)
+    for name in ("first", "second"):
+        with (state / HOME / name).open("wb") as holes:
+            holes.truncate(2**20)
+    (left_out,) = back_up(state)[0].omissions.left_out
+    assert left_out.startswith("abc: ~/second: ")
+
+
+async def test_a_servers_database_is_copied_with_its_log_of_the_same_time(state, store, tmp_path, monkeypatch):
+    def write(rows):
+        with server:
+            server.executemany("INSERT INTO notes VALUES (?)", [(os.urandom(500),) for _ in range(rows)])
+
+    def add_and_let_the_server_write(archive, member, *content):
+        add(archive, member, *content)
+        if member.name == f"{HOME}/notes.db":
+            server.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            write(1)
+
+    add = tarfile.TarFile.addfile
+    monkeypatch.setattr(tarfile.TarFile, "addfile", add_and_let_the_server_write)
+    with contextlib.closing(sqlite3.connect(state / HOME / "notes.db")) as server:
+        server.executescript("CREATE TABLE notes (text PRIMARY KEY); PRAGMA journal_mode = WAL")
+        write(100)
+        report, file = back_up(state)
+    assert report.omissions.changing == []
+
+    restore(file.read_bytes(), tmp_path / "new")
+    with contextlib.closing(sqlite3.connect(tmp_path / "new" / HOME / "notes.db")) as restored:
+        assert restored.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+        assert restored.execute("SELECT count(*) FROM notes").fetchall() == [(100,)]
 
 
 async def test_a_backup_that_fails_leaves_the_earlier_one(state, store, monkeypatch):
