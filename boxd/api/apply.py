@@ -39,7 +39,7 @@ async def apply_list(
     prune: bool = False,
     digest: str | None = None,
 ) -> RenderedJsonReply[ApplyReply]:
-    """Make the saved servers and agents match a list, all or nothing. The error names every mistake.
+    """Make the saved servers and agents match a list, all or nothing. The error names each that has a mistake.
 
     `prune` removes those that the list lacks. With the `digest` of a dry run, it fails unless the changes are the same.
     """

@@ -3,7 +3,8 @@
 A list may be long, so call these functions in a thread.
 """
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,9 +14,13 @@ from boxd.model.agent import AgentSpec, parse_agent
 from boxd.model.keys import HIDDEN, shown_args
 from boxd.model.raw import check_name, flatten_spec, read_json
 from boxd.model.server import ServerSpec, parse_spec
+from boxd.registry.apply.exporting import INSTALL_COMMANDS, shown_command
 
 _SECTIONS = ("servers", "agents")
 _THE_SHAPE = 'A list is like {"servers": {"NAME": {...}}, "agents": {"NAME": {...}}}. `boxd export --all` prints one.'
+# As editors and docker-compose write a variable.
+_VARIABLE = re.compile(r"(?<!\$)\$\{(env:|\w+(\}|:-))")
+_NO_VARIABLES = '${NAME} and ${env:NAME} are not filled in. For a variable, write {"from_env": "NAME"}.'
 # Stands for a key that is missing, so that the rest of its record can still be checked. It is never saved.
 _MISSING_KEY = "missing"
 
@@ -74,16 +79,15 @@ def read_servers(
         try:
             fields = _with_stored_keys(flatten_spec(data), previous)
             fields = _note_missing_keys(place, fields, previous, findings)
+            fields = _with_stored_commands(place, fields, previous, findings)
             specs[name] = parse_spec(fields, previous)
         except BoxdError as error:
             findings.add_mistake(place, error)
             continue
 
         spec = specs[name]
-        if spec != previous and any("${env:" in text for text in _texts_of(spec)):
-            findings.warnings.append(
-                f'{place}: ${{env:NAME}} is not filled in. For a variable, write {{"from_env": "NAME"}}.'
-            )
+        if spec != previous and _seems_to_name_a_variable(spec):
+            findings.warnings.append(f"{place}: {_NO_VARIABLES}")
     return specs
 
 
@@ -96,6 +100,9 @@ def read_agent(name: str, data: object, previous: AgentSpec | None, findings: Fi
             stored = previous.servers.get(server) if previous else None
             if isinstance(binding, dict) and binding:
                 binding = _note_missing_values(f"{place}.servers.{server}", binding, stored, findings)
+            elif binding is None:
+                findings.mistakes.append(f"{place}.servers.{server}: it has no value. To bind the server, write {{}}.")
+                continue
             bindings[server] = binding
         data = data | {"servers": bindings}
 
@@ -108,7 +115,10 @@ def read_agent(name: str, data: object, previous: AgentSpec | None, findings: Fi
     if agent == previous:
         return previous
     for server, binding in agent.servers.items():
-        if binding.has_keys and any("${secret:" in value for value in (binding.env | binding.headers).values()):
+        values = [*binding.env.values(), *binding.headers.values()]
+        if any(map(_VARIABLE.search, values)):
+            findings.warnings.append(f"{place}.servers.{server}: {_NO_VARIABLES}")
+        if any("${secret:" in value for value in values):
             findings.warnings.append(
                 f"{place}.servers.{server}: an agent's keys are taken literally, so no secret is filled in."
             )
@@ -131,8 +141,10 @@ def _read_section(data: dict[str, Any], section: str, findings: Findings) -> dic
     return records
 
 
-def _texts_of(spec: ServerSpec) -> Iterator[str]:
-    yield from (*spec.args, *spec.env.values(), spec.url or "", *(spec.headers or {}).values())
+def _seems_to_name_a_variable(spec: ServerSpec) -> bool:
+    values = (*spec.env.values(), spec.url or "", *(spec.headers or {}).values())
+    # In an argument, ${NAME} may be meant for the server's own shell.
+    return any(map(_VARIABLE.search, values)) or any("${env:" in word for word in spec.args)
 
 
 def _with_stored_keys(fields: dict[str, Any], previous: ServerSpec | None) -> dict[str, Any]:
@@ -158,6 +170,25 @@ def _with_stored_keys(fields: dict[str, Any], previous: ServerSpec | None) -> di
     if _is_hidden(fields.get("url")) and fields["url"] == exported.get("url"):
         changed["url"] = previous.shown()["url"]
     return changed
+
+
+def _with_stored_commands(
+    place: str, fields: dict[str, Any], previous: ServerSpec | None, findings: Findings
+) -> dict[str, Any]:
+    """Put back each install command in which an export has hidden a key, and note those that are not stored."""
+    if not isinstance(fields.get("box"), dict):
+        return fields
+    box = dict(fields["box"])
+    for key in INSTALL_COMMANDS:
+        written = box.get(key)
+        if not any(map(_is_hidden, written if isinstance(written, list) else [written])):
+            continue
+        stored = getattr(previous.box, key) if previous else None
+        if stored and written == shown_command(stored):
+            box[key] = stored
+        else:
+            box[key] = _note_missing(f"{place}.box.{key}", HIDDEN, findings)
+    return fields | {"box": box}
 
 
 def _note_missing_keys(

@@ -95,6 +95,29 @@ async def test_an_export_tells_an_empty_daemon_which_keys_are_missing(rig):
     ]
 
 
+async def test_a_key_in_an_install_command_is_hidden_and_kept(rig):
+    box = {"setup": f"fetch --token {KEY} && unpack"}
+    servers = {"a": {"command": "fake", "box": box}, "b": {"command": "fake", "box": {"setup": ["get", f"KEY={KEY}"]}}}
+    result = await apply(rig, {"servers": servers})
+    exported = await export(rig)
+    assert exported["servers"]["a"]["box"]["setup"] == "fetch --token <hidden> && unpack"
+    assert KEY not in repr([result, exported])
+    assert (await apply(rig, exported)).changes == []
+
+    exported["servers"]["a"]["box"]["setup"] += " --all"
+    assert await mistakes(rig, exported) == ["servers.a.box.setup"]
+
+
+async def test_a_variable_that_is_not_filled_in_gets_a_warning(rig):
+    servers = {"a": {"command": "fake", "env": {"K": "${K}"}}, "b": {"command": "fake", "env": {"K": "$${K}"}}}
+    agents = {"x": {"servers": {"b": {"env": {"K": "${env:K}"}}}}}
+    result = await apply(rig, {"servers": servers, "agents": agents})
+    assert [each.partition(":")[0] for each in result.warnings if "from_env" in each] == [
+        "servers.a",
+        "agents.x.servers.b",
+    ]
+
+
 async def test_a_changed_key_shows_only_by_its_name(rig):
     await apply(rig, {"servers": {"a": {"command": "fake", "env": {"K": "first-key"}, "box": {"cpus": 1}}}})
     edited = {"servers": {"a": {"command": "fake", "env": {"K": "second-key"}, "box": {"cpus": 0.5}}}}
@@ -118,6 +141,7 @@ async def test_every_mistake_is_named_and_nothing_is_saved(rig):
         "unknown": {"servers": {"nowhere": {}}},
         "unsuited": {"servers": {"good": {"headers": {"X-Key": "k"}}}},
         "number": 1,
+        "bare": {"servers": {"good": None}},
     }
     assert await mistakes(rig, {"servers": servers, "agents": agents}) == [
         "servers",
@@ -126,6 +150,7 @@ async def test_every_mistake_is_named_and_nothing_is_saved(rig):
         "agents.unknown",
         "agents.unsuited",
         "agents.number",
+        "agents.bare.servers.good",
     ]
 
 
