@@ -18,6 +18,7 @@ from starlette.routing import BaseRoute
 
 from boxd import __version__
 from boxd.api.replies import JsonLines
+from boxd.api.schemas.diagnostics import ErrorReply
 from boxd.model.base import Model
 
 _REFERENCE = "#/components/schemas/{model}"
@@ -38,7 +39,8 @@ class Router(APIRouter):
         reply = _describe_reply(inspect.signature(endpoint).return_annotation)
         status = options.get("status_code") or HTTPStatus.OK.value
         stated: dict[int, dict[str, Any]] = {status: {}} | (options.get("responses") or {})
-        options["responses"] = {code: reply | description for code, description in stated.items()}
+        described = {code: reply | description for code, description in stated.items()}
+        options["responses"] = {"default": describe_json(ErrorReply), **described}
 
         # With these two, FastAPI adds no description of its own.
         options["response_model"] = None
