@@ -13,9 +13,8 @@ from boxd.api import access, admin, agents, apply, drafts, files, mcp, relay, se
 from boxd.api.auth import Authenticator, request_line
 from boxd.api.buffered_http import BufferedHttp
 from boxd.api.loop_watch import watch_the_loop
-from boxd.api.openapi import build_document, describe_json
+from boxd.api.openapi import build_document
 from boxd.api.replies import error_response
-from boxd.api.schemas.diagnostics import ErrorReply
 from boxd.api.services import DaemonControls, Services, services_of
 from boxd.errors import BoxdError, InvalidRequestError, NotFoundError, as_boxd_error
 
@@ -54,13 +53,13 @@ def make_app(services: Services, controls: DaemonControls, *more_routers: APIRou
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
-        responses={"default": describe_json(ErrorReply)},
     )
     app.state.services = services
     app.state.controls = controls
 
     for router in (*ROUTERS, *more_routers):
-        app.include_router(router)
+        # `include_router` would build each route a second time, and hold the loop for that during the first requests.
+        app.routes.extend(router.routes)
     for error_class in (BoxdError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(error_class, _reply_to_error)
     return watch_the_loop(Authenticator(BufferedHttp(app), services), services.monitor.metrics.loop_holds)
