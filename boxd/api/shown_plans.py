@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from boxd import clock
 from boxd.errors import BoxdError
 from boxd.model.config import Config
 from boxd.model.server import ServerSpec
@@ -11,6 +12,8 @@ from boxd.registry.servers import Servers
 
 # Planning reads files. With more servers than this, each list plans the next so many, and all that have been edited.
 _PLANNED_AGAIN_FOR_A_LIST = 50
+# A caller that asks only now and then must not be shown what was true when it last asked.
+_MAX_AGE_SEC = 60
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,7 @@ class _ShownPlan:
     spec: ServerSpec
     config: Config
     outcome: Plan | RemotePlan | BoxdError
+    planned_at: float
 
 
 class ShownPlans:
@@ -38,7 +42,7 @@ class ShownPlans:
         """A server's plan, or why the policy refuses it."""
         spec = servers.get(name)
         shown = self._plans.get(name)
-        if shown and shown.spec is spec and shown.config is config:
+        if shown and shown.spec is spec and shown.config is config and clock.now() < shown.planned_at + _MAX_AGE_SEC:
             return shown.outcome
 
         outcome: Plan | RemotePlan | BoxdError
@@ -46,5 +50,6 @@ class ShownPlans:
             outcome = await servers.plan(name, spec)
         except BoxdError as refusal:
             outcome = refusal.with_traceback(None)
-        self._plans[name] = _ShownPlan(spec, config, outcome)
+        self._plans.pop(name, None)
+        self._plans[name] = _ShownPlan(spec, config, outcome, clock.now())
         return outcome

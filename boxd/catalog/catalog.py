@@ -29,6 +29,8 @@ from boxd.store.catalog import CatalogTables
 
 # A handshake waits no longer for a server's first start. The Python SDK gives up on `server/discover` after 10 s.
 _INSTRUCTIONS_WAIT_SEC = 8
+# More servers than this could not start in that time, so a handshake that lacks more starts none.
+_MAX_STARTS_FOR_A_HANDSHAKE = 20
 _MAX_QUOTED_CHARS = 200
 
 
@@ -142,9 +144,9 @@ class Catalog:
         return binding.tool_filter(self._servers.get(server)) if binding.has_switches else None
 
     async def instructions(self, selection: Selection) -> str | None:
-        """The instructions of the selected servers as one text. Those that have never been listed are started."""
-        selected = self._selected(selection)
-        results = await self._listings.gather(selected, selection.caller, INSTRUCTIONS, None, _INSTRUCTIONS_WAIT_SEC)
+        """The instructions of the selected servers as one text. If a few have not been read, those are started."""
+        servers = await self._servers_to_ask_for_instructions(selection)
+        results = await self._listings.gather(servers, selection.caller, INSTRUCTIONS, None, _INSTRUCTIONS_WAIT_SEC)
 
         pace = Pace()
         texts = {}
@@ -196,6 +198,26 @@ class Catalog:
             return False
         spec = self._servers.saved_spec(server)
         return spec is not None and spec.enabled and (selection.only is None or server in selection.only)
+
+    async def _servers_to_ask_for_instructions(self, selection: Selection) -> list[str]:
+        """All of a few servers. Of many, those known to have instructions, and the unread ones if they are few."""
+        selected = self._selected(selection)
+        if len(selected) <= _MAX_STARTS_FOR_A_HANDSHAKE:
+            return selected
+
+        pace = Pace()
+        with_instructions = []
+        unread = []
+        for server in selected:
+            await pace.step()
+            # The caller may lose a server during any wait.
+            with contextlib.suppress(NotFoundError):
+                kept = self._listings.cached(server, selection.caller, INSTRUCTIONS)
+                if kept is None:
+                    unread.append(server)
+                elif not kept.contents.is_empty:
+                    with_instructions.append(server)
+        return with_instructions if len(unread) > _MAX_STARTS_FOR_A_HANDSHAKE else sorted(with_instructions + unread)
 
     def _accepts_instructions(self, server: str, text: str) -> bool:
         return self._servers.get(server).trusted or self._listings.instruction_pins.accepts(server, text)

@@ -4,6 +4,7 @@ import pytest
 
 from boxd import clock
 from boxd.catalog.instructions import instructions_in, join_instructions
+from boxd.catalog.kinds import INSTRUCTIONS
 from boxd.protocol.versions import Greeting
 from boxd.registry.agents import Caller
 from tests.support import fake_server
@@ -76,3 +77,20 @@ async def test_a_server_that_is_slow_to_start_holds_up_handshakes_for_eight_seco
     await instructions(rig)
     await instructions(rig)
     assert clock.now() - began == pytest.approx(8)
+
+
+async def test_a_handshake_that_lacks_the_instructions_of_many_servers_starts_none(rig, instruct, monkeypatch):
+    monkeypatch.setattr("boxd.catalog.catalog._MAX_STARTS_FOR_A_HANDSHAKE", 2)
+    instruct("Be kind.")
+    for name in "abcd":
+        await rig.save(name, env={"START_SEC": "1"})
+    await rig.services.discovery.discover("a", Caller())
+
+    began = clock.now()
+    assert (await instructions(rig)).count("Be kind.") == 1
+    assert clock.now() == began
+    await asyncio.sleep(20)
+    assert await rig.services.catalog.cached_offer("b", Caller(), INSTRUCTIONS) is None
+
+    await rig.services.discovery.discover("b", Caller())
+    assert (await instructions(rig)).count("Be kind.") == 4
