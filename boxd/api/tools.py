@@ -2,6 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Annotated, Generic, Literal, NoReturn
 
 from fastapi import Query, Request
@@ -34,11 +35,13 @@ from boxd.catalog.calling import as_tool_result, error_result
 from boxd.catalog.formats import FORMATS
 from boxd.catalog.formats.content import has_files
 from boxd.catalog.kinds import TOOLS
+from boxd.catalog.long_arguments import read_long_arguments
 from boxd.catalog.long_results import for_a_provider
 from boxd.catalog.offers import CatalogEntry
 from boxd.catalog.rendering import render
 from boxd.errors import BoxdError, StoppedError
 from boxd.model.base import Model
+from boxd.protocol.long_text import MAX_SHORT_BYTES
 from boxd.protocol.messages import Message, write
 from boxd.protocol.text_reader import bulks_in
 from boxd.registry.pins import Difference, differences_digest
@@ -107,6 +110,8 @@ async def run_tool(
     headers = {}
     is_long = False
     try:
+        if is_for_a_provider and _may_be_long(request):
+            call = replace(call, arguments=await read_long_arguments(call.arguments))
         context = context_of_call(request.headers, given)
         calling = services.calls.call_tool(selection, call.name, params_for, context=context, keeps_bulk=True)
         _, reply = await first_of(calling, _raise_when_client_leaves(request))
@@ -172,6 +177,11 @@ def _changes_json(differences: list[Difference]) -> ToolChangesReply:
         for change in differences
     ]
     return {"changes": changes, "digest": differences_digest(differences)}
+
+
+def _may_be_long(request: Request) -> bool:
+    length = request.headers.get("content-length")
+    return length is None or int(length) > MAX_SHORT_BYTES
 
 
 async def _raise_when_client_leaves(request: Request) -> NoReturn:

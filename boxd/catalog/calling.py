@@ -92,12 +92,15 @@ class CatalogCalls:
             raise error.shown(with_log=caller.admin) from None
 
     async def ask(self, server: str, caller: Caller, method: str, params: Message, audience: Audience) -> Message:
-        """Send a server a request that is not a tool's call, such as `prompts/get`, and give its reply."""
+        """Send a server a request that is not a tool's call, such as `prompts/get`, and give its reply.
+
+        The result's content is left unparsed if it is large.
+        """
         with self._connector.share(server, caller) as client:
             await client.wait_until_ready()
             limit = TimeLimit(self._servers, server)
             async with limit.enforced(client):
-                return await ServerRequest(client, limit, audience).send(method, params)
+                return await ServerRequest(client, limit, audience, keeps_bulk=True).send(method, params)
 
     async def _find_owner(
         self, selection: Selection, name: str, attempt: CallAttempt, joined: contextlib.ExitStack

@@ -41,6 +41,8 @@ _MAX_QUOTED_CHARS = 200
 # A client of a shared process has its own ids and tokens, and this one has one request open at a time.
 _REQUEST_ID = "catalog"
 _PROGRESS_TOKEN = "catalog"
+# The keys under which a tool, a resource or a prompt gives its content.
+_CONTENT_KEYS = ("content", "structuredContent", "contents", "messages")
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class ServerRequest:
     """One request to a process that runs. Await `send` while its `TimeLimit` is enforced."""
 
     def __init__(self, client: SharedClient, limit: TimeLimit, audience: Audience, *, keeps_bulk: bool = False) -> None:
-        """With `keeps_bulk`, a result's `content` and `structuredContent` are each left as a `Bulk` if large."""
+        """With `keeps_bulk`, each large part of a result's content is left as a `Bulk`."""
         self._client = client
         self._limit = limit
         self._on_event = audience.on_event
@@ -181,7 +183,7 @@ class ServerRequest:
 
 async def _with_bulk_only_in_content(reply: Message) -> Message:
     result = get_object(reply, "result")
-    kept = {key: result[key] for key in ("content", "structuredContent") if isinstance(result.get(key), Bulk)}
+    kept = {key: result[key] for key in _CONTENT_KEYS if isinstance(result.get(key), Bulk)}
     if not kept:
         return await without_bulk(reply)
     parsed = await without_bulk(reply | {"result": without_keys(result, *kept)})

@@ -135,7 +135,7 @@ class _MergedRequest:
         address = self._params["uri"]
         addresses = await self._addresses([address])
         server, uri = addresses.resolve(address)
-        result = result_of(await self._ask(server, {"uri": uri}))
+        result = result_of(await self._ask(server, {"uri": uri}, keeps_bulk=address == uri))
         if address != uri:
             for each in _objects_in(result, "contents"):
                 each["uri"] = qualified(server, str(each.get("uri")))
@@ -163,10 +163,18 @@ class _MergedRequest:
         params.notifications.resource_subscriptions = None
         return await ListenHandler(_ListChangeBus(self._catalog, self._selection))(self._context, params)
 
-    async def _ask(self, server: str, changes: Message) -> Message:
-        """Send the request on to a server, with these of its parameters replaced, and return the reply."""
+    async def _ask(self, server: str, changes: Message, *, keeps_bulk: bool = True) -> Message:
+        """Send the request on to a server, with these of its parameters replaced, and return the reply.
+
+        With `keeps_bulk`, its large parts are stand-ins.
+        """
         method = self._context.method
-        return await self._run(partial(self._calls.ask, server, self._selection.caller, method, self._params | changes))
+        ask = partial(self._calls.ask, server, self._selection.caller, method, self._params | changes)
+        reply = await self._run(ask)
+        if not keeps_bulk:
+            return await without_bulk(reply)
+        await self._put_in_stand_ins(get_object(reply, "result"))
+        return reply
 
     async def _run(self, work: Callable[[Audience], Coroutine[Any, Any, T]]) -> T:
         return await self._questions.run(self._context, self._selection, work)
@@ -178,13 +186,13 @@ class _MergedRequest:
         return await Addresses.of(resources, templates, tools, only)
 
     async def _put_in_stand_ins(self, result: Message) -> None:
-        """Keep the large parts of a tool's result from the SDK, unless they have links that need an address."""
+        """Keep the large parts of a result from the SDK, unless they have links that need an address."""
         content = result.get("content")
         if isinstance(content, Bulk) and await mentions(content, b"resource_link"):
             result |= await without_bulk({"content": content})
         for key, value in result.items():
             if isinstance(value, Bulk):
-                result[key] = stand_in_for(self._request, value)
+                result[key] = stand_in_for(self._request, key, value)
 
     async def _readdress_links(self, server: str, result: Message) -> None:
         """Give each resource link in a tool's result the address by which the client can read it."""

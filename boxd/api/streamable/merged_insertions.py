@@ -33,8 +33,8 @@ def insert(request: Request, insertion: Insertion) -> None:
     request.state.insertions.append(insertion)
 
 
-def stand_in_for(request: Request, bulk: Bulk) -> object:
-    """Return a small value of the same type, in whose place the response will have the bulk."""
+def stand_in_for(request: Request, key: str, bulk: Bulk) -> object:
+    """Return a small value that is valid under that key of a result. The response will have the bulk in its place."""
     mark = secrets.token_hex()
     stand_in: object = mark
     pattern = f'"{mark}"'
@@ -42,8 +42,10 @@ def stand_in_for(request: Request, bulk: Bulk) -> object:
         stand_in = {mark: 0}
         pattern = rf'\{{"{mark}":0\}}'
     elif begins_with(bulk, b"["):
-        stand_in = [{"type": "text", "text": mark}]
-        pattern = rf"\[\{{[^{{}}]*{mark}[^{{}}]*\}}\]"
+        text = {"type": "text", "text": mark}
+        items = {"contents": {"uri": "boxd:", "text": mark}, "messages": {"role": "user", "content": text}}
+        stand_in = [items.get(key, text)]
+        pattern = rf"\[\{{[^\[\]]*{mark}[^\[\]]*\}}\]"
 
     async def pieces() -> AsyncIterator[bytes]:
         for piece in bulk.pieces:

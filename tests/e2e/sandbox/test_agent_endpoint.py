@@ -131,6 +131,8 @@ async def test_a_result_that_is_too_large_to_parse_is_passed_on_whole(daemon, ad
     for mode in MODES:
         async with connect(name, mode) as client:
             result = await client.call_tool(named(name, "rows"), {"count": count})
+            assert len((await client.get_prompt(named(name, "long"))).messages) == 40_000
+            assert len((await client.read_resource("test:long")).contents) == 40_000
         assert (len(result.content[0].text), len(result.structured_content["rows"])) == (count, 150_000)
 
     call = {"name": named(name, "rows"), "arguments": {"count": count}}
@@ -138,7 +140,7 @@ async def test_a_result_that_is_too_large_to_parse_is_passed_on_whole(daemon, ad
     message = daemon.request(
         "POST",
         "/v1/tools/call?format=anthropic",
-        {"id": "1", "type": "tool_use", "name": call["name"], "input": call["arguments"]},
+        {"id": "1", "type": "tool_use", "name": call["name"], "input": {"count": count, "unused": "x" * count}},
     )
     assert len(json.loads(message["content"][1]["text"])["rows"]) == 150_000
 

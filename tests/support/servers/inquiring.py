@@ -2,6 +2,7 @@
 
 `ask` gives the answer to its `question`. `holding` says how many calls of `hold` wait, and with `release` ends them.
 `work` reports progress for `seconds`. `rows` gives `count` characters, and many empty arrays.
+Its prompt and its resource each have 40,000 parts.
 """
 
 import json
@@ -10,7 +11,7 @@ import time
 
 IS_MODERN = sys.argv[1] == "modern"
 CAPABILITIES_KEY = "io.modelcontextprotocol/clientCapabilities"
-GREETING = {"capabilities": {"tools": {}}, "instructions": f"Ask the {sys.argv[1]} way."}
+GREETING = {"capabilities": {"tools": {}, "prompts": {}, "resources": {}}, "instructions": f"Ask the {sys.argv[1]} way."}
 TOOLS = [
     {"name": "ask", "inputSchema": {"type": "object"}, "annotations": {"destructiveHint": True}},
     *({"name": name, "inputSchema": {"type": "object"}} for name in ("hold", "holding", "work", "rows")),
@@ -60,6 +61,14 @@ for line in sys.stdin:
             reply(message["id"], supportedVersions=["2026-07-28"], **GREETING)
         case "tools/list", _:
             reply(message["id"], tools=TOOLS)
+        case "prompts/list", _:
+            reply(message["id"], prompts=[{"name": "long"}])
+        case "prompts/get", _:
+            reply(message["id"], messages=[{"role": "user", "content": {"type": "text", "text": "x"}}] * 40_000)
+        case "resources/list", _:
+            reply(message["id"], resources=[{"name": "long", "uri": "test:long"}])
+        case "resources/read", _:
+            reply(message["id"], contents=[{"uri": "test:long", "text": "x"}] * 40_000)
         case "tools/call", "ask":
             ask(message["id"], params)
         case "tools/call", "hold":
