@@ -66,11 +66,12 @@ class CatalogCalls:
         the result's content is left unparsed if it is large.
         """
         caller = selection.caller
+        audience = audience or Audience()
         attempt = CallAttempt(self._history, None, caller.agent, name)
         attempt.context = context or {}
         try:
             with attempt.recorded(), contextlib.ExitStack() as joined:
-                owner = await self._find_owner(selection, name, attempt, joined)
+                owner = await self._find_owner(selection, name, audience, attempt, joined)
 
                 # The tool is checked twice. First by the kept list, so that a refusal starts nothing.
                 kept = await self._kept_tools(owner.server, caller)
@@ -78,7 +79,7 @@ class CatalogCalls:
                     await self._require_offered(kept, name, owner, caller, hosts_apps=hosts_apps)
 
                 # Then by the list of the process that would run it. The time limit begins once that process runs.
-                client = await self._join(owner.server, caller, joined)
+                client = await self._join(owner.server, caller, audience, joined)
                 limit = TimeLimit(self._servers, owner.server)
                 async with limit.enforced(client):
                     live = await self._listings.fetch(owner.server, caller, TOOLS)
@@ -86,7 +87,7 @@ class CatalogCalls:
 
                     params = await work_on_entry(offer, name, params_for) | {"name": owner.own_name}
                     params["_meta"] = get_object(params, "_meta") | attempt.context
-                    request = ServerRequest(client, limit, audience or Audience(), keeps_bulk=keeps_bulk)
+                    request = ServerRequest(client, limit, audience, keeps_bulk=keeps_bulk)
                     return ToolReply(owner.server, await request.send("tools/call", params, attempt))
         except BoxdError as error:
             raise error.shown(with_log=caller.admin) from None
@@ -96,14 +97,14 @@ class CatalogCalls:
 
         The result's content is left unparsed if it is large.
         """
-        with self._connector.share(server, caller) as client:
-            await client.wait_until_ready()
+        with contextlib.ExitStack() as joined:
+            client = await self._join(server, caller, audience, joined)
             limit = TimeLimit(self._servers, server)
             async with limit.enforced(client):
                 return await ServerRequest(client, limit, audience, keeps_bulk=True).send(method, params)
 
     async def _find_owner(
-        self, selection: Selection, name: str, attempt: CallAttempt, joined: contextlib.ExitStack
+        self, selection: Selection, name: str, audience: Audience, attempt: CallAttempt, joined: contextlib.ExitStack
     ) -> NameOwner:
         """Find the tool's server and own name. `attempt` learns each as soon as it is known, for the call history."""
         candidates = self._catalog.possible_owners(selection, TOOLS, name)
@@ -111,7 +112,7 @@ class CatalogCalls:
             # The name has not been given yet, so the server must be listed. It is joined first, or one process would
             # be started to list the tool, and another to run it.
             attempt.server = candidates[0]
-            await self._join(candidates[0], selection.caller, joined)
+            await self._join(candidates[0], selection.caller, audience, joined)
 
         owner = await self._catalog.owner(selection, TOOLS, name)
         attempt.server = owner.server
@@ -125,9 +126,15 @@ class CatalogCalls:
         await self._listings.follow_sources([server], caller)
         return self._listings.cached_if_stopped(server, caller, TOOLS)
 
-    async def _join(self, server: str, caller: Caller, joined: contextlib.ExitStack) -> SharedClient:
+    async def _join(
+        self, server: str, caller: Caller, audience: Audience, joined: contextlib.ExitStack
+    ) -> SharedClient:
         """Be a client of the caller's process until `joined` is closed, and wait until that process runs."""
         client = joined.enter_context(self._connector.share(server, caller))
+        if audience.answerer:
+            client.shared.has_answerers = True
+        await client.wait_until_ready()
+        client.shared.replace_if_misinformed()
         await client.wait_until_ready()
         return client
 

@@ -128,6 +128,9 @@ class ListCache:
 
         # What one client has had a process do must not show in another's list.
         may_be_kept = shared.key == kept_key or not shared.router.has_served_more_than_lists
+        if shared.key.agent != kept_key.agent and shared.is_barred_from_asking and self.kept(kept_key, kind):
+            # Its list may lack the tools that ask questions, which other agents can use.
+            may_be_kept = False
         if may_be_kept:
             self._keep(kept_key, kind, listing)
 

@@ -88,6 +88,9 @@ class ServerOptions:
     setup: Annotated[str | None, Flag("--setup COMMAND", "Runs once after the install, for first-run downloads.")]
     disable_tool: Annotated[list[str] | None, Flag("--disable-tool TOOL", "Hide a tool. Repeat it for more.")]
     sharing: Annotated[str | None, Flag("--sharing per_client|shared", "Whether clients share one process.")]
+    legacy_protocol: Annotated[
+        bool | None, Flag("--legacy-protocol/--no-legacy-protocol", "Speak MCP from before 2026-07-28 to it.")
+    ]
     warm: Annotated[int | None, Flag("--warm N", "Keep this many processes started ahead of clients.")]
     idle_timeout: Annotated[float | None, Flag("--idle-timeout SECONDS", "An unused shared process then stops.")]
     tool_timeout: Annotated[float | None, Flag("--tool-timeout SECONDS", "For a call through the catalog.")]
@@ -107,6 +110,7 @@ class ServerOptions:
             "url": self.url,
             "headers": dict(map(parse_header, self.header)) if self.header else None,
             "sharing": self.sharing,
+            "legacy_protocol": self.legacy_protocol,
             "warm": self.warm,
             "idle_timeout_sec": self.idle_timeout,
             "tool_timeout_sec": self.tool_timeout,

@@ -28,12 +28,12 @@ LOG_LEVEL_KEY = "io.modelcontextprotocol/logLevel"
 SERVER_KEY = "io.modelcontextprotocol/serverInfo"
 SUBSCRIPTION_KEY = "io.modelcontextprotocol/subscriptionId"
 
-# How boxd presents itself as a client: its envelope, and the params of its `initialize`. A legacy server is told
-# once what its clients can do, and may ask them questions, which `relay.questions` routes. They are forms, which is
-# what an empty object means. Some servers refuse the handshake if that is spelt out.
+# How boxd presents itself as a client: its envelope, and the params of its `initialize`.
 _BOXD = {"name": "boxd", "version": __version__}
 ENVELOPE: Message = {VERSION_KEY: MODERN, CAPABILITIES_KEY: {}, CLIENT_KEY: _BOXD}
-INITIALIZE_PARAMS: Message = {"protocolVersion": LEGACY[-1], "capabilities": {"elicitation": {}}, "clientInfo": _BOXD}
+INITIALIZE_PARAMS: Message = {"protocolVersion": LEGACY[-1], "capabilities": {}, "clientInfo": _BOXD}
+# The same for a server that may ask the user questions, which `relay.questions` routes. They are forms, which is what
+# an empty object means. Some servers refuse the handshake if that is spelt out.
 INITIALIZE_PARAMS_WITH_QUESTIONS: Message = INITIALIZE_PARAMS | {"capabilities": {"elicitation": {}}}
 
 # The lists whose changes a server can announce.

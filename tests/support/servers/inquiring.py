@@ -11,7 +11,10 @@ import time
 
 IS_MODERN = sys.argv[1] == "modern"
 CAPABILITIES_KEY = "io.modelcontextprotocol/clientCapabilities"
-GREETING = {"capabilities": {"tools": {}, "prompts": {}, "resources": {}}, "instructions": f"Ask the {sys.argv[1]} way."}
+GREETING = {
+    "capabilities": {"tools": {}, "prompts": {}, "resources": {}},
+    "instructions": f"Ask the {sys.argv[1]} way.",
+}
 TOOLS = [
     {"name": "ask", "inputSchema": {"type": "object"}, "annotations": {"destructiveHint": True}},
     *({"name": name, "inputSchema": {"type": "object"}} for name in ("hold", "holding", "work", "rows")),

@@ -1,0 +1,68 @@
+"""Which legacy processes are told that they may ask the user questions."""
+
+import asyncio
+
+import pytest
+
+from boxd.catalog.server_request import Answerer, Audience
+from tests.support import fake_server
+from tests.unit.catalog.asking import call, everything_of, tool_names
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture(autouse=True)
+def told(monkeypatch):
+    """Whether each process was told so, by its number. Only those that were have the tool `ask`."""
+    answer = fake_server._answer
+    usual = fake_server.TOOLS
+    by_number = {}
+
+    async def answer_by_capability(process, request, status):
+        if request["method"] == "initialize":
+            by_number[process.number] = "elicitation" in request["params"]["capabilities"]
+        tools = [*usual, {"name": "ask"}] if by_number.get(process.number) else usual
+        monkeypatch.setattr(fake_server, "TOOLS", tools)
+        await answer(process, request, status)
+
+    monkeypatch.setattr(fake_server, "_answer", answer_by_capability)
+    return by_number
+
+
+async def call_with_a_user(rig, name):
+    audience = Audience(answerer=Answerer("conversation", {}, is_modern=True, ask=None))
+    answer = await rig.services.calls.call_tool(everything_of(), name, lambda _: {}, audience)
+    return answer.reply["result"]
+
+
+async def test_a_call_that_nobody_could_answer_for_does_not_go_to_the_process_that_was_being_listed(rig, told):
+    await rig.save("a", env={"START_SEC": "1"})
+    listing = asyncio.create_task(tool_names(rig))
+    await asyncio.sleep(0.5)
+    result = await call(rig, "mcp__a__echo")
+    await listing
+    assert told[result["process"]] is False
+    assert list(told.values()) == [True, False]
+
+
+async def test_a_caller_that_can_answer_gets_a_process_that_may_ask_and_running_calls_finish(rig, told):
+    await rig.save("a")
+    await tool_names(rig)
+    sleeping = asyncio.create_task(call(rig, "mcp__a__sleep", seconds=20))
+    await asyncio.sleep(10)
+
+    asking = await call_with_a_user(rig, "mcp__a__ask")
+    assert told[asking["process"]] is True
+    assert told[(await sleeping)["process"]] is False
+    assert (await call(rig, "mcp__a__echo"))["process"] == asking["process"]
+
+
+async def test_one_agents_call_takes_no_tool_from_the_list_that_agents_share(rig):
+    await rig.save("a", box={"persist": False})
+    await rig.save_agent("one", a={})
+    await rig.save_agent("other", a={})
+    assert "mcp__a__ask" in await tool_names(rig, "other")
+
+    await call(rig, "mcp__a__echo", "one")
+    assert "mcp__a__ask" not in await tool_names(rig, "one")
+    assert "mcp__a__ask" in await tool_names(rig, "other")
