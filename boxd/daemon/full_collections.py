@@ -1,7 +1,8 @@
-"""Moves Python's full garbage collections to moments at which nobody waits for the daemon.
+"""Keeps Python's garbage collections short, however many objects the daemon has.
 
-A full collection holds the event loop while it visits every object, which takes long with a thousand connections.
-Python makes one whenever the objects have grown by a quarter, so a burst of clients would cause several.
+A collection holds the event loop while it visits objects, and it passes over the frozen ones. So the survivors are
+frozen whenever they have become too many. A frozen object is still freed with its last reference. Only a cycle among
+frozen objects stays, until all are thawed for a whole collection. That takes long, so it waits for a quiet moment.
 """
 
 import asyncio
@@ -9,44 +10,66 @@ import gc
 import sys
 import time
 
-from boxd.tasks import is_done_within
+# With these, Python collects all that is not frozen after about every 8,000 new objects.
+_THRESHOLDS = (700, 10, 0)
+_OLDEST_GENERATION = 2
+# The survivors of a collection that has taken longer than this are frozen.
+_SHORT_SEC = 0.005
 
-_NEVER = 2**30
-_LOOK_SEC = 2
+_LOOK_SEC = 10
 # The loop is quiet if it has had the CPU for less than this between two looks.
 _QUIET_CPU_SEC = 0.01
-# A daemon that is never quiet collects after this long, or once it has this many more blocks, which is about 100 MB.
-_LONGEST_WAIT_SEC = 600
-_MAX_NEW_BLOCKS = 1_000_000
+# A block of memory has about 100 bytes. With fewer new ones than this, a whole collection could free too little.
+_FEW_NEW_BLOCKS = 100_000
+# Clients that fill every default limit need fewer than this. Past it, a whole collection waits no longer.
+_MAX_NEW_BLOCKS = 3_000_000
 
 
 async def collect_when_quiet() -> None:
-    """Take over the full collections until this is cancelled. Young objects are collected as usual."""
+    """Take charge of the garbage collector until this is cancelled."""
     loop = asyncio.get_running_loop()
-    objects_have_aged = asyncio.Event()
+    has_frozen = asyncio.Event()
+    began_at = 0.0
 
-    def note_collection(phase: str, info: dict[str, int]) -> None:
-        if phase == "stop" and info["generation"] == 1 and not objects_have_aged.is_set():
-            loop.call_soon_threadsafe(objects_have_aged.set)
+    def freeze_if_slow(phase: str, info: dict[str, int]) -> None:
+        """Python calls this before and after each collection, in whichever thread makes it."""
+        nonlocal began_at
+        if info["generation"] != _OLDEST_GENERATION:
+            return
+        if phase == "start":
+            began_at = time.thread_time()
+        elif time.thread_time() - began_at > _SHORT_SEC:
+            gc.freeze()
+            loop.call_soon_threadsafe(has_frozen.set)
 
-    thresholds = gc.get_threshold()
-    gc.set_threshold(thresholds[0], thresholds[1], _NEVER)
-    gc.callbacks.append(note_collection)
+    usual_thresholds = gc.get_threshold()
+    gc.set_threshold(*_THRESHOLDS)
+    gc.callbacks.append(freeze_if_slow)
     try:
-        while True:
-            blocks = sys.getallocatedblocks()
-            await objects_have_aged.wait()
-            await is_done_within(_LONGEST_WAIT_SEC, _until_quiet_or_grown(blocks))
-            gc.collect()
-            objects_have_aged.clear()
+        await _collect_whole_when_due(has_frozen)
     finally:
-        gc.callbacks.remove(note_collection)
-        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(freeze_if_slow)
+        gc.set_threshold(*usual_thresholds)
 
 
-async def _until_quiet_or_grown(blocks: int) -> None:
-    while sys.getallocatedblocks() < blocks + _MAX_NEW_BLOCKS:
+async def _collect_whole_when_due(has_frozen: asyncio.Event) -> None:
+    blocks = sys.getallocatedblocks()
+    while True:
+        await has_frozen.wait()
+        has_frozen.clear()
+        if await _becomes_due(blocks):
+            gc.unfreeze()
+            gc.collect()
+            blocks = sys.getallocatedblocks()
+
+
+async def _becomes_due(blocks: int) -> bool:
+    """Wait until a whole collection is due. Return False as soon as memory is back near `blocks` without one."""
+    is_quiet = False
+    while (new_blocks := sys.getallocatedblocks() - blocks) > _FEW_NEW_BLOCKS:
+        if is_quiet or new_blocks > _MAX_NEW_BLOCKS:
+            return True
         cpu_sec = time.thread_time()
         await asyncio.sleep(_LOOK_SEC)
-        if time.thread_time() - cpu_sec < _QUIET_CPU_SEC:
-            return
+        is_quiet = time.thread_time() - cpu_sec < _QUIET_CPU_SEC
+    return False
