@@ -80,6 +80,10 @@ async def first_of(*coroutines: Coroutine[Any, Any, T]) -> T:
                 task.cancel()
     except BaseExceptionGroup as errors:
         error = errors.exceptions[0]
+    except asyncio.CancelledError as cancellation:
+        # These frames lead back to the task, which keeps the error. That cycle would keep all that the task has used.
+        cancellation.__traceback__ = None
+        raise
     else:
         return first.result()
     raise error
@@ -109,6 +113,10 @@ async def is_done_within(seconds: float | None, work: Awaitable[object]) -> bool
     except TimeoutError:
         if not timeout.expired():
             raise
+    except asyncio.CancelledError:
+        # It leads to the task, which keeps the error and so this frame. That cycle would wait for a garbage collection.
+        del timeout
+        raise
     return not timeout.expired()
 
 

@@ -108,7 +108,8 @@ class Authenticator:
             request.tenant = tenant
         if is_for_mcp and connection.scope.get("method") == "GET":
             # It only listens, and its client opens it again.
-            request.idle_since = lambda: request.began_at
+            began_at = request.began_at
+            request.idle_since = lambda: began_at
         if HTTP_CONNECTION in connection.scope["state"]:
             connection.scope["state"][HTTP_CONNECTION].note_tenant(tenant)
         return request

@@ -80,6 +80,8 @@ class HttpConnection(asyncio.Protocol):
         self._open_connections.discard(self)
         self._waiting_room.leave(self._transport)
         self._cancel_deadline()
+        # The two refer to each other, and would both stay until a garbage collection.
+        self._inner = asyncio.Protocol()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -89,8 +91,9 @@ class HttpConnection(asyncio.Protocol):
         self._inner.connection_made(transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        inner = self._inner
         self.release()
-        self._inner.connection_lost(exc)
+        inner.connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         self._inner.data_received(data)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -27,6 +28,10 @@ _FILES_FOR_A_CONNECTION = 3
 _MAX_REASON_BYTES = 120
 
 
+def _never_idle() -> None:
+    return None
+
+
 @dataclass(eq=False)
 class ServedRequest:
     """One HTTP request or WebSocket, while the app serves it."""
@@ -36,7 +41,7 @@ class ServedRequest:
     tenant: Tenant | None = None
     began_at: float = field(default_factory=clock.now)
     # Since when it has had no call running, or None while it has one.
-    idle_since: Callable[[], float | None] = lambda: None
+    idle_since: Callable[[], float | None] = _never_idle
     # This never runs out by itself. Making it run out is how the request is cancelled.
     deadline: asyncio.Timeout = field(default_factory=lambda: asyncio.timeout(None))
     ended_with: BoxdError | None = None
@@ -52,13 +57,14 @@ class ServedRequest:
             self.deadline.reschedule(0)
 
 
-# An edit runs in a task of its own, which inherits this from its request.
-_current_request: ContextVar[ServedRequest | None] = ContextVar("current_request", default=None)
+# An edit runs in a task of its own, which inherits this from its request. The reference is weak, since the request
+# refers to its task, and a cycle would keep both until a garbage collection.
+_current_request: ContextVar[Callable[[], ServedRequest | None]] = ContextVar("current_request", default=lambda: None)
 
 
 def report_idleness(idle_since: Callable[[], float | None]) -> None:
     """Say how to tell that the request which is being served is idle. Otherwise it counts as a running call."""
-    request = _current_request.get()
+    request = _current_request.get()()
     if request:
         request.idle_since = idle_since
 
@@ -104,7 +110,7 @@ class ServedRequests:
 
         A token may revoke itself. The request in which it does so is spared, so that it is still answered.
         """
-        current = _current_request.get()
+        current = _current_request.get()()
         count = 0
         for request in self._requests:
             if request.token and request.token.name == token and request is not current:
@@ -134,12 +140,14 @@ class ServedRequests:
         if request.tenant:
             self._by_tenant.setdefault(request.tenant, set()).add(request)
             self._in_shares += 1
-        _current_request.set(request)
+        _current_request.set(weakref.ref(request))
         try:
             yield
         finally:
             self._requests.remove(request)
             self._take_out_of_its_share(request)
+            # The route's function leads back to the request, and that cycle would keep the whole connection.
+            request.idle_since = _never_idle
 
     def _take_out_of_its_share(self, request: ServedRequest) -> None:
         if request.tenant is None:
