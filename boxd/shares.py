@@ -61,7 +61,7 @@ def choose_unused(holdings: Mapping[Tenant, Collection[T]], asker: Tenant, use_o
     unused = []
     for candidate in _candidates(holdings.values(), use_of):
         # A large tenant would otherwise stop a small one's process between every two of its calls.
-        is_spared = is_large and own > candidate.tenant_holds + 1 and not _is_long_idle(candidate)
+        is_spared = is_large and own > candidate.tenant_holds + 1 and not is_long_idle(candidate.use)
         if candidate.use.stake < Stake.STATE or (candidate.use.stake is Stake.STATE and not is_spared):
             unused.append(candidate)
     return _least_missed(unused)
@@ -91,8 +91,12 @@ def choose_in_use(holdings: Mapping[Tenant, Collection[T]], asker: Tenant, use_o
     if not is_small(own, total):
         return None
     others = _candidates((held for tenant, held in holdings.items() if tenant != asker), use_of)
-    idle = [each for each in others if each.use.stake <= Stake.CLIENT and (own == 0 or _is_long_idle(each))]
+    idle = [each for each in others if each.use.stake <= Stake.CLIENT and (own == 0 or is_long_idle(each.use))]
     return _least_missed(idle)
+
+
+def is_long_idle(use: Use) -> bool:
+    return clock.now() - use.since >= _LONG_IDLE_SEC
 
 
 def is_small(held: int, total: int) -> bool:
@@ -134,10 +138,6 @@ def gave_way_error(things: str, setting: str, tenant: Tenant, held: int) -> Capa
 
 def _candidates(holdings: Iterable[Collection[T]], use_of: Callable[[T], Use]) -> list[_Candidate[T]]:
     return [_Candidate(item, use_of(item), len(held)) for held in holdings for item in held]
-
-
-def _is_long_idle(candidate: _Candidate[T]) -> bool:
-    return clock.now() - candidate.use.since >= _LONG_IDLE_SEC
 
 
 def _least_missed(idle: list[_Candidate[T]]) -> T | None:

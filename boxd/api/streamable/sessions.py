@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import heapq
 import secrets
 from collections.abc import Callable, Coroutine, Hashable, Iterator, Mapping
 from http import HTTPStatus
@@ -50,6 +51,11 @@ class HttpSession:
     def use(self) -> Use:
         """What would be lost if it gave way. A GET that only listens is no running call."""
         return Use(Stake.CALL if self._posts else Stake.CLIENT, self._used_at)
+
+    @property
+    def seems_abandoned(self) -> bool:
+        """Whether its client neither listens nor has asked anything for long. Many leave without a DELETE."""
+        return not self._http_requests and shares.is_long_idle(self.use())
 
     def set_idle_timeout(self, seconds: float) -> None:
         self._idle_sec = seconds
@@ -162,16 +168,29 @@ class HttpSessions:
     def _make_room_for(self, tenant: Tenant, own_limit: int | None) -> None:
         """See that a tenant may have one more session, or raise. `own_limit` is the agent's `max_connections`."""
         held = len(self._by_tenant.get(tenant, ()))
-        if own_limit and held >= own_limit:
+        if own_limit and held >= own_limit and not self._end_abandoned(tenant, held - own_limit + 1):
             raise shares.own_limit_error("HTTP sessions", "max_connections", own_limit, tenant.name, held)
         limit = self._config().limits.max_http_sessions
         if len(self._sessions) < limit:
             return
         chosen = shares.choose_in_use(self._by_tenant, tenant, HttpSession.use)
-        if chosen is None:
+        if chosen:
+            self._end(chosen)
+        elif not self._end_abandoned(tenant, 1):
             raise shares.full_error("HTTP sessions", "max_http_sessions", limit, tenant, held)
-        self._forget(chosen)
-        chosen.transport.close()
+
+    def _end_abandoned(self, tenant: Tenant, count: int) -> bool:
+        """End that many of a tenant's abandoned sessions, the longest idle first. With fewer, end none and say so."""
+        abandoned = [session for session in self._by_tenant.get(tenant, ()) if session.seems_abandoned]
+        if len(abandoned) < count:
+            return False
+        for session in heapq.nsmallest(count, abandoned, key=HttpSession.use):
+            self._end(session)
+        return True
+
+    def _end(self, session: HttpSession) -> None:
+        self._forget(session)
+        session.transport.close()
 
     def _forget(self, session: HttpSession) -> None:
         if self._sessions.pop(session.id, None) is None:
