@@ -5,11 +5,21 @@ from collections import OrderedDict, deque
 
 from boxd import clock
 from boxd.errors import RateLimitedError
+from boxd.protocol.messages import Message
+from boxd.protocol.tool_filters import may_pass
 from boxd.registry.agents import Agents
 from boxd.relay.calls import CallAttempt
 from boxd.telemetry.monitor import Monitor
 
 _MINUTE = 60
+
+
+def may_be_a_call(message: Message) -> bool:
+    """Tell whether any server's parser could take a message for a call, however its method is spelt.
+
+    Any other message must be written anew for the server, since its text may have had two methods.
+    """
+    return not may_pass(message, lambda _: False)
 
 
 class CallRates:

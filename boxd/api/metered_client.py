@@ -4,11 +4,12 @@ import asyncio
 
 from fastapi import WebSocket
 
+from boxd.api.call_rates import may_be_a_call
 from boxd.api.services import services_of
 from boxd.api.socket_client import SocketClient
 from boxd.errors import RateLimitedError
 from boxd.protocol.messages import Frame, Message, Text, boxd_error_reply, has_id, parse
-from boxd.protocol.tool_filters import called_tool, may_pass
+from boxd.protocol.tool_filters import called_tool
 
 
 class MeteredClient(SocketClient):
@@ -43,13 +44,13 @@ class MeteredClient(SocketClient):
         allowed = []
         for message in messages:
             try:
-                if _may_be_a_call(message):
+                if may_be_a_call(message):
                     self._rates.count(self._agent, self._server, called_tool(message))
                 allowed.append(message)
             except RateLimitedError as error:
                 await self._refuse(message, error)
 
-        if len(allowed) == len(messages):
+        if len(allowed) == len(messages) and all(map(may_be_a_call, messages)):
             return text
         return Frame(text, messages).with_messages(allowed).text if allowed else None
 
@@ -59,8 +60,3 @@ class MeteredClient(SocketClient):
             await self.send(Frame.from_message(boxd_error_reply(call["id"], error)))
         # Neither receiving nor sending need ever wait, so a flood of calls would hold up every other client.
         await asyncio.sleep(0)
-
-
-def _may_be_a_call(message: Message) -> bool:
-    """Tell whether any server's parser could take a message for a call, however its method is spelt."""
-    return not may_pass(message, lambda _: False)

@@ -15,12 +15,12 @@ from http import HTTPStatus
 
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from mcp.shared.inbound import MCP_PROTOCOL_VERSION_HEADER
-from mcp.types import JSONRPCNotification, JSONRPCRequest
 from starlette import types as asgi
 from starlette.requests import Request
 from starlette.responses import Response
 
 from boxd.api.bodies import McpBody
+from boxd.api.call_rates import may_be_a_call
 from boxd.api.replies import error_response
 from boxd.api.services import services_of
 from boxd.api.streamable import merged, merged_session, single_session
@@ -35,8 +35,8 @@ from boxd.catalog.listings import Listings
 from boxd.errors import RateLimitedError
 from boxd.model.config import MEGABYTE, Config
 from boxd.model.server import IDLE_TIMEOUT_SEC
-from boxd.protocol.messages import boxd_error_reply, dump
-from boxd.protocol.tool_filters import may_pass
+from boxd.protocol.messages import boxd_error_reply, dump, is_request, parse, write
+from boxd.protocol.tool_filters import called_tool
 from boxd.protocol.versions import LEGACY
 from boxd.registry.agents import Caller
 from boxd.relay.connector import Connector
@@ -68,9 +68,10 @@ class Streamable:
     async def for_server(self, request: Request, body: McpBody, name: str, caller: Caller) -> asgi.ASGIApp:
         """Return the app for a request to one server."""
         spec = self._connector.admit(name, caller).spec
-        refusal = _count_call(request, body, caller, name)
-        if refusal:
-            return refusal
+        metered = _metered(request, body, caller, name)
+        if isinstance(metered, Response):
+            return metered
+        body = metered
         if _is_modern(request):
             return _answering_refusals(SingleRequest(self._connector, self._listings, name, caller, request, body))
 
@@ -84,9 +85,10 @@ class Streamable:
     async def for_catalog(self, request: Request, body: McpBody, selection: Selection) -> asgi.ASGIApp:
         """Return the app for a request to the servers in `selection`, merged into one."""
         request.state.selection = selection
-        refusal = _count_call(request, body, selection.caller, None)
-        if refusal:
-            return refusal
+        # No server gets this text, so the body can stay as it is.
+        metered = _metered(request, body, selection.caller, None)
+        if isinstance(metered, Response):
+            return metered
         if _is_modern(request):
             if self._sdk_handler_task is None:
                 self._sdk_handler_task = self._tasks.spawn(self._run_sdk_handler())
@@ -118,28 +120,30 @@ class Streamable:
             await asyncio.Event().wait()
 
 
-def _count_call(request: Request, body: McpBody, caller: Caller, server: str | None) -> Response | None:
-    """Count a posted call against its agent's `calls_per_minute`. Return the response, if the call is refused."""
+def _metered(request: Request, body: McpBody, caller: Caller, server: str | None) -> McpBody | Response:
+    """Count a posted call against its agent's `calls_per_minute`. Return the body to go on with, or else a refusal."""
     services = services_of(request)
     if request.method != "POST" or not services.call_rates.is_limited(caller.agent):
-        return None
+        return body
     try:
-        message = read_post(request, body).message
+        text = read_post(request, body).text
     except HttpRefusalError as refusal:
         return refusal.response
-    if not isinstance(message, JSONRPCRequest | JSONRPCNotification) or may_pass({"method": message.method}, bool):
-        return None
+    (message,) = parse(text) or [{}]
+    if not may_be_a_call(message):
+        anew = write(message)
+        return anew.encode() if isinstance(anew, str) else anew
 
     try:
-        services.call_rates.count(caller.agent, server, (message.params or {}).get("name"))
+        services.call_rates.count(caller.agent, server, called_tool(message))
     except RateLimitedError as error:
         services.monitor.record_refusal(error.code, error.message, server=server)
-        if isinstance(message, JSONRPCNotification):
+        if not is_request(message):
             return error_response(error)
         # MCP's clients take an HTTP error for a broken connection, so this is an ordinary reply.
         headers = {"Retry-After": str(error.retry_after_sec)}
-        return Response(dump(boxd_error_reply(message.id, error)), HTTPStatus.OK, headers, "application/json")
-    return None
+        return Response(dump(boxd_error_reply(message["id"], error)), HTTPStatus.OK, headers, "application/json")
+    return body
 
 
 def _is_modern(request: Request) -> bool:
