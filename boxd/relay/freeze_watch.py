@@ -47,12 +47,13 @@ class FreezeWatch:
             self._last_due_at = due_at
         if self._first_due_at is None:
             self._first_due_at = due_at
+            # A cancellation that came after the last answer says nothing of this silence.
+            self._has_a_caller_given_up = False
             self._changed.notify()
 
     def note_answer(self) -> None:
         """Note that the server has replied, asked something, or reported progress."""
         self._first_due_at = None
-        self._has_a_caller_given_up = False
         if self._is_checking:
             self._is_checking = False
             self._changed.notify()

@@ -91,3 +91,12 @@ async def test_one_thread_is_not_frozen_while_it_waits_for_a_user(rig, connect):
     (question,) = client.unasked
     client.write(id=question["id"], result={"action": "accept"})
     assert "result" in await call
+
+
+async def test_a_cancellation_that_came_too_late_does_not_count_against_a_later_call(rig, connect):
+    await rig.save("a", "--one-thread", sharing="shared", tool_timeout_sec=30)
+    client = await connect()
+    process = await client.process()
+    give_up(client)
+    await asyncio.sleep(100)
+    assert (await client.call(seconds=100))["result"]["process"] == process
