@@ -27,7 +27,7 @@ from boxd.relay.tool_rules import ToolRules
 from boxd.relay.tool_screen import ToolScreen
 from boxd.relay.tool_switches import changes_the_tools, has_other_switches
 from boxd.supervisor.lease import Lease
-from boxd.supervisor.process import GRACE_SEC
+from boxd.supervisor.process import GRACE_SEC, ServerProcess
 from boxd.tasks import Wakeup, first_of, in_background, is_done_within
 from boxd.telemetry.progress import Listener
 from boxd.telemetry.symptoms import mentions_a_refused_write
@@ -91,7 +91,7 @@ class ExclusiveConnection:
         self._exchange = Exchange(
             limits.max_message_mb * MEGABYTE,
             spec.tool_filter(),
-            self._mask_secrets if spec.secret_names() else None,
+            partial(_mask_secrets, process) if spec.secret_names() else None,
             self.calls,
             self._screen,
             is_editable=process.server.is_saved,
@@ -390,9 +390,10 @@ class ExclusiveConnection:
     def _is_too_much_screened(self) -> bool:
         return self._screen is not None and self._screen.waiting_bytes > _MAX_WAITING_BYTES
 
-    def _mask_secrets(self, text: str) -> str:
-        # The redactor is looked up each time, since it is replaced when the start has read the secrets.
-        return self.process.progress.secrets_redactor.mask(text)
+
+def _mask_secrets(process: ServerProcess, text: str) -> str:
+    # The redactor is looked up each time, since it is replaced when the start has read the secrets.
+    return process.progress.secrets_redactor.mask(text)
 
 
 def _may_be_a_complaint(reply: str) -> bool:

@@ -19,7 +19,7 @@ class ServerInput:
         self.kept_back_bytes = 0
         self._lease = lease
         self._exchange = exchange
-        self._holding = Holding(lease.process.stop, lease.process.request.tenant)
+        self._holding = Holding(lease.process.stop, lease.tenant)
         # What has been written since the process was last seen to have read all.
         self._unread_bytes = 0
 

@@ -7,7 +7,7 @@ from boxd.model.config import MEGABYTE
 from boxd.protocol.messages import Message, Text, weight_of, write
 from boxd.relay.mailbox import Mailbox
 from boxd.supervisor.buffers import Holding
-from boxd.supervisor.process import ServerProcess
+from boxd.supervisor.lease import Lease
 
 # While this much waits for the process, whoever sends more has to wait.
 _MAX_QUEUED_BYTES = 4 * MEGABYTE
@@ -20,8 +20,8 @@ _TURN_SEC = 0.002
 class ServerQueue:
     """What the clients and boxd itself send to one shared process, until its connection takes it."""
 
-    def __init__(self, process: ServerProcess) -> None:
-        self._texts = Mailbox[Text](Holding(process.stop, process.request.tenant))
+    def __init__(self, lease: Lease) -> None:
+        self._texts = Mailbox[Text](Holding(lease.process.stop, lease.tenant))
         # The size of the answers to the server's own requests, since the queue was last empty.
         self._answer_bytes = 0
         self._routing_sec = 0.0

@@ -28,7 +28,7 @@ class SharedLink(Client):
         on_message: Callable[[Message, int], None],
     ) -> None:
         self.connection = ExclusiveConnection(lease, limits, is_shared=True)
-        self.queue = ServerQueue(lease.process)
+        self.queue = ServerQueue(lease)
         self.handshake = Handshake(self.queue.put, next_id)
         self.freeze_watch = FreezeWatch(lease.process, self.handshake.ask)
         self._on_message = on_message

@@ -71,6 +71,8 @@ class ToolGuard:
         """Stop following the pins, and have what this process has added to them saved."""
         self._pins.witnesses.discard(self)
         self._pins.save()
+        # It leads back to the connection, which would otherwise stay until a full garbage collection.
+        self._on_approval = lambda: None
 
     def trust(self) -> None:
         """Allow every tool from now on, since the server has become trusted and has no pins any more."""

@@ -139,6 +139,10 @@ class Lease:
     def release(self) -> None:
         """Give the process up, which stops it. Calling this again does nothing."""
         self.is_released = True
+        # These lead to the holder and its client, which would otherwise stay until a full garbage collection.
+        self.has_calls = lambda: False
+        self.on_edited = lambda: None
+        self.on_outdated = lambda: None
         self.drained.set()
         if self._answer_timer:
             self._answer_timer.cancel()

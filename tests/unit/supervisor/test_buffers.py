@@ -70,7 +70,7 @@ async def test_a_mailbox_counts_its_items_until_they_are_taken_or_discarded(budg
 
 
 async def test_a_server_that_asks_without_reading_is_not_listened_to_until_it_reads():
-    queue = ServerQueue(SimpleNamespace(stop=None, request=SimpleNamespace(tenant=Tenant("agent", "a"))))
+    queue = ServerQueue(SimpleNamespace(process=SimpleNamespace(stop=None), tenant=Tenant("agent", "a")))
     for number in range(20):
         queue.put(error_reply(number, 0, "x" * 60_000))
     assert not await is_done_within(0.01, queue.pause())
