@@ -21,6 +21,8 @@ MAX_BATCH = 1000
 # The rules need the whole of a list of tools.
 MAX_LIST_VALUES = 500_000
 MAX_LIST_MB = 32
+# They also go through all of its tools in one step.
+MAX_LIST_TOOLS = 25_000
 
 _MAX_PARSED_VALUES = 20_000
 _MAX_PARSED_BYTES = MEGABYTE
@@ -297,6 +299,12 @@ class _Tools(_Whole):
         tally.list_values += part.values
         tally.list_size += len(part.text)
         super().take(part)
+
+    def _builder_for(self, key: str | int, part: Part) -> Builder | None:
+        if len(self._members) >= MAX_LIST_TOOLS:
+            self._tally.excess = f"more than {MAX_LIST_TOOLS} tools in one page"
+            return None
+        return super()._builder_for(key, part)
 
     def _finished(self, builder: Builder) -> Any:
         tool = builder.finish()

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 from boxd.model.agent import AgentSpec
 from boxd.model.config import Config
@@ -103,8 +104,7 @@ class TokenEnded:
     name: str
 
 
-@dataclass(frozen=True)
-class ToolDefinition:
+class ToolDefinition(Protocol):
     """A tool's definition in its canonical text, and the one agent that it is for, if it is not for all."""
 
     text: str

@@ -125,7 +125,9 @@ class Conversation:
         if self._tool_names is None:
             self._tool_names = set()
         for tool in filter(has_a_name, page["tools"]):
-            if self._tool_name_chars <= _MAX_KEPT_CHARS and tool["name"] not in self._tool_names:
+            if self._tool_name_chars > _MAX_KEPT_CHARS:
+                return
+            if tool["name"] not in self._tool_names:
                 self._tool_names.add(tool["name"])
                 self._tool_name_chars += len(tool["name"]) + _ITEM_OVERHEAD_CHARS
 

@@ -12,7 +12,7 @@ from boxd.errors import HELD_TOOLS, ToolHeldError
 from boxd.protocol import versions
 from boxd.protocol.messages import Message, get_object
 from boxd.protocol.tool_filters import has_a_name
-from boxd.registry.pins import MAX_HELD_CHARS, Definition, ServerPins, canonical
+from boxd.registry.pins import MAX_HELD_CHARS, MAX_HELD_TOOLS, Definition, ServerPins, canonical
 from boxd.supervisor.process import ServerProcess
 
 # The extension that a client declares if it can show the pages of MCP Apps.
@@ -107,11 +107,9 @@ class ToolGuard:
         """Take in a page of the server's tools. `cursor` is what it was asked for with, and None for the first."""
         if self._is_trusting:
             return
-        definitions = [
-            Definition(tool, self._process.own_agent, self._kind_of_client, self._has_had_a_call)
-            for tool in page["tools"]
-            if has_a_name(tool)
-        ]
+        agent = self._process.own_agent
+        tools = filter(has_a_name, page["tools"])
+        definitions = [Definition(tool, agent, self._kind_of_client, self._has_had_a_call) for tool in tools]
         self._show_to_the_pins(definitions, is_first_page=cursor is None)
         self._hold_or_allow(definitions)
         self._follow_the_list(definitions, cursor, page.get("nextCursor"))
@@ -175,7 +173,7 @@ class ToolGuard:
 
     def _hold_or_allow(self, definitions: list[Definition]) -> None:
         # There are two passes, so that a name which a page has twice is held if either of its definitions is.
-        for definition in definitions:
+        for definition in definitions if self._held else ():
             self._release(definition.name)
         for definition in definitions:
             if not self._allows_text(definition.text):
@@ -213,7 +211,7 @@ class ToolGuard:
     def _hold(self, definition: Definition) -> None:
         self._release(definition.name)
         self._callable_names.discard(definition.name)
-        if self._held_chars + len(definition.text) > MAX_HELD_CHARS:
+        if self._held_chars + len(definition.text) > MAX_HELD_CHARS or len(self._held) >= MAX_HELD_TOOLS:
             self.has_overflowed = True
         else:
             self._held[definition.name] = definition

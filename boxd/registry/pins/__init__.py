@@ -20,6 +20,7 @@ the source that they were taken from, and a window opens for the first list of a
 | `versions`    | The spec and the source that a process was started from          |
 | `windows`     | The pinning windows and their states                             |
 | `held`        | The definitions that wait for approval                           |
+| `stored`      | The form in which all of that is stored                          |
 | `server_pins` | One server's pins, with all the transitions above                |
 | `all_pins`    | The pins of all saved servers                                    |
 
@@ -29,12 +30,13 @@ the source that they were taken from, and a window opens for the first list of a
 from boxd.protocol.listed_tools import canonical
 from boxd.registry.pins.all_pins import Pins
 from boxd.registry.pins.definitions import Definition, Difference, differences_digest
-from boxd.registry.pins.held import MAX_HELD_CHARS
+from boxd.registry.pins.held import MAX_HELD_CHARS, MAX_HELD_TOOLS
 from boxd.registry.pins.server_pins import ServerPins
 from boxd.registry.pins.versions import ServerVersion
 
 __all__ = [
     "MAX_HELD_CHARS",
+    "MAX_HELD_TOOLS",
     "Definition",
     "Difference",
     "Pins",

@@ -2,7 +2,7 @@
 
 import itertools
 
-from boxd.registry.changes import Changes, PinsChanged, ToolDefinition
+from boxd.registry.changes import Changes, PinsChanged
 from boxd.registry.pins.definitions import Definition
 from boxd.registry.pins.server_pins import ServerPins
 from boxd.registry.pins.versions import ServerVersion, spec_digest
@@ -47,5 +47,4 @@ class Pins:
             self._loaded.pop(server).note_removal()
 
     def _publish(self, server: str, definitions: list[Definition]) -> None:
-        changed = tuple(ToolDefinition(definition.text, definition.agent) for definition in definitions)
-        self._changes.publish(PinsChanged(server, changed))
+        self._changes.publish(PinsChanged(server, tuple(definitions)))

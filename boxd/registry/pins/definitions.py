@@ -1,14 +1,11 @@
 """A tool's definition as the pins see it, and the difference that an operator is asked to approve."""
 
-import copy
 import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-
-import msgspec
 
 from boxd.protocol.listed_tools import canonical
 
@@ -50,6 +47,17 @@ class Definition:
         self.client = client
         self.after_use = after_use
 
+    @classmethod
+    def from_text(cls, name: str, text: str, agent: str | None, client: str | None, after_use: bool) -> "Definition":
+        """Make the definition of a tool whose canonical text is known."""
+        definition = cls.__new__(cls)
+        definition.name = name
+        definition.text = text
+        definition.agent = agent
+        definition.client = client
+        definition.after_use = after_use
+        return definition
+
     @property
     def tool(self) -> Tool:
         """All of the definition that counts for the pins."""
@@ -61,14 +69,9 @@ class Definition:
 
     def as_pin(self, agent: str | None) -> "Definition":
         """Return the same definition as a pin for that agent."""
-        pin = copy.copy(self)
-        pin.agent = agent
-        pin.after_use = False
-        return pin
-
-    def stored(self) -> dict[str, Any]:
-        """The definition as it is written to the database. `Definition(**row)` reads that back."""
-        return {"tool": msgspec.Raw(self.text), "agent": self.agent, "client": self.client, "after_use": self.after_use}
+        if self.agent == agent and not self.after_use:
+            return self
+        return self.from_text(self.name, self.text, agent, self.client, after_use=False)
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 
 from boxd.registry.pins.definitions import Definition, ToolKey, total_chars
 
-# A server can offer tools without end. Past this size they are still held back, but are not remembered.
+# A server can offer tools without end. Past these sizes they are still held back, but are not remembered.
 MAX_HELD_CHARS = 16 * 2**20
+MAX_HELD_TOOLS = 20_000
 
 
 class HeldDefinitions:
@@ -29,12 +30,13 @@ class HeldDefinitions:
 
     def take_in_page(self, page: list[Definition], accepted: Collection[str], order: int) -> None:
         """Hold each definition whose text is not `accepted`, and forget what was held before for the page's tools."""
-        held = self._all_but({definition.key for definition in page}, order)
+        held = self._all_but({definition.key for definition in page}, order) if self._definitions else {}
         room = MAX_HELD_CHARS - total_chars(held.values())
         for definition in page:
-            if definition.text not in accepted and len(definition.text) <= room:
-                held[definition.key] = definition
-                self._offered_by[definition.key] = order
+            if definition.text not in accepted and len(definition.text) <= room and len(held) < MAX_HELD_TOOLS:
+                key = definition.key
+                held[key] = definition
+                self._offered_by[key] = order
                 room -= len(definition.text)
         self._replace(held)
 
@@ -59,7 +61,8 @@ class HeldDefinitions:
         return staying
 
     def _replace(self, held: dict[ToolKey, Definition]) -> None:
-        self._offered_by = {key: order for key, order in self._offered_by.items() if key in held}
+        for key in self._offered_by.keys() - held.keys():
+            del self._offered_by[key]
         if held == self._definitions:
             return
 

@@ -17,6 +17,7 @@ from boxd.registry.pins.definitions import (
     total_chars,
 )
 from boxd.registry.pins.held import HeldDefinitions
+from boxd.registry.pins.stored import StoredPins
 from boxd.registry.pins.versions import ServerVersion, spec_digest
 from boxd.registry.pins.windows import PinningWindows, WindowState
 from boxd.store.catalog import CatalogTables
@@ -56,13 +57,14 @@ class ServerPins:
         self._is_removed = False
         self.witnesses: WeakSet[Witness] = WeakSet()
 
-        self._pins = [Definition(**stored) for stored in tables.pins(server)]
+        stored = StoredPins.load(tables, server)
+        self._pins = stored.pins
         # The canonical text of each pin.
         self.accepted = {pin.text for pin in self._pins}
         # It grows whenever the pins change, so that whatever is computed from them can be cached.
         self.revision = 0
 
-        state = tables.pin_state(server) or {}
+        state = stored.state
         # How often the server has had `boxd update`.
         self.updates: int = state.get("updates", 0)
         # The latest version of the server that a list has shown.
@@ -73,7 +75,7 @@ class ServerPins:
             held = self._held_before_schema_4()
             self._needs_saving = True
         else:
-            held = [Definition(**stored) for stored in state.get("held", ())]
+            held = stored.held
         self._held = HeldDefinitions(held, self._on_held_change)
         self.save()
 
@@ -151,7 +153,8 @@ class ServerPins:
             is_comparable = not definition.after_use and definition.agent == agent and definition.client == client
             if is_comparable and definition.name not in names:
                 gone.add(definition.key)
-        self._held.withdraw(gone, version.order)
+        if gone:
+            self._held.withdraw(gone, version.order)
 
     # What the operator does.
 
@@ -195,9 +198,8 @@ class ServerPins:
             "source": self._version.source,
             "updates": self.updates,
             "openings": self._windows.stored(),
-            "held": [definition.stored() for definition in self._held],
         }
-        self._tables.put_pins(self._server, [pin.stored() for pin in self._pins], state)
+        StoredPins(self._pins, list(self._held), state).save(self._tables, self._server)
         self._needs_saving = False
 
     # Windows.

@@ -159,8 +159,9 @@ def test_no_secret_leaves_in_a_long_error(size):
         reply_with(b"{%b}" % b",".join(b'"%d":0' % number for number in range(11_000))),
         reply_with(b'{"%b":0}' % (b"k" * 200_000)),
         b"[%b]\n" % b",".join([b'{"jsonrpc":"2.0","method":"a"}'] * 3000 + [reply_with(b"{}").rstrip()]),
+        reply_with(b'{"tools":[%b0]}' % (b'{"name":"a"},' * envelopes.MAX_LIST_TOOLS)),
     ],
-    ids=["keys", "key", "batch"],
+    ids=["keys", "key", "batch", "tools"],
 )
 def test_a_reply_with_too_much_in_its_envelope_fails_its_request(line):
     exchange = open_exchange()

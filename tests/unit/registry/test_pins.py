@@ -75,8 +75,39 @@ def test_the_stored_form_keeps_an_open_window_and_what_is_held(tables):
         "source": None,
         "updates": 0,
         "openings": [[None, ["a"]]],
+        "is_canonical": True,
         "held": [{"tool": {"name": "gained"}, **for_anyone}],
     }
     reloaded = load(tables)
     assert reloaded.is_pinning(FIRST, None)
     assert held(reloaded) == ["gained"]
+
+
+@pytest.mark.parametrize("odd", ['é"\n', float("nan"), "\ud800", 1e22], ids=range(4))
+def test_any_definition_is_the_same_after_a_restart(tables, odd):
+    pinned = Definition({"name": "é", "b": odd, "a": {"name": 1}}, None, "a client")
+    changed = Definition({"name": "é", "b": [odd]}, "bot", None, after_use=True)
+    pins = load(tables)
+    for definition in (pinned, changed):
+        pins.take_in_page([definition], FIRST, None, is_first_page=True)
+        pins.end_list(FIRST, None)
+
+    reloaded = load(tables)
+    assert reloaded.accepted == {pinned.text}
+    assert reloaded.held() == [changed]
+
+
+def test_pins_that_an_earlier_release_wrote_as_the_server_gave_them_still_hold(tables):
+    tool = {"name": "a", "description": "é", "execution": {}}
+    row = {"tool": tool, "agent": None, "client": None, "after_use": False}
+    tables.put_pins("s", [row], {"spec": FIRST.spec, "held": []})
+    assert load(tables).accepts(tool)
+
+
+def test_only_so_many_held_tools_are_remembered(tables, monkeypatch):
+    monkeypatch.setattr("boxd.registry.pins.held.MAX_HELD_TOOLS", 2)
+    pins = load(tables)
+    list_all(pins, FIRST, "a")
+    list_all(pins, FIRST, "b", "c", "d")
+    assert held(pins) == ["b", "c"]
+    assert not pins.accepts({"name": "d"})
