@@ -87,6 +87,8 @@ class OwnConnection:
             return await first_of(self._carry_from_client(), self._follow_edits(serving))
         finally:
             await self._tasks.close()
+            # A side and its connection would keep each other until a garbage collection.
+            self._latest.connection.client = client
 
     def close(self) -> None:
         """Stop every process."""

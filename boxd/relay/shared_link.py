@@ -39,6 +39,8 @@ class SharedLink(Client):
             await self.connection.run(self)
         finally:
             self.queue.close()
+            # Both lead back to this link, and such a cycle would stay until a garbage collection.
+            del self.connection.client, self._on_message
 
     async def receive(self) -> Text | None:
         return await self.queue.get()

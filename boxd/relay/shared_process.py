@@ -398,7 +398,8 @@ class SharedProcess:
         self, router: SharedRouter, record: ProbeRecord, *, probes: bool, probed: ServerProcess | None = None
     ) -> _ProcessEnding:
         """Run one process. `probed` is the one that has just died while it was probed."""
-        lease = await self._context.warm.acquire(self._reference, Caller(agent=self.key.agent), self._report_progress)
+        listener = partial(_report_progress, self._clients)
+        lease = await self._context.warm.acquire(self._reference, Caller(agent=self.key.agent), listener)
         self._lease = lease
         lease.shared_by = self._tenants
         if probed:
@@ -445,11 +446,6 @@ class SharedProcess:
         has_calls = partial(self._has_calls, self.router)
         watching = link.freeze_watch.run(greeting, has_calls, self.router.questions.any_open)
         await first_of(_stop_when_idle(lease, self._edited), watching)
-
-    def _report_progress(self, event: Event) -> None:
-        for client in self._clients.values():
-            if client.is_admin and client.listener:
-                client.listener(event)
 
     def _update_idleness(self) -> None:
         if self._lease is None:
@@ -511,6 +507,12 @@ class SharedProcess:
     def _renew_subscriptions(self) -> None:
         self._renewal_timer = None
         self._carry_out(self.router.renew())
+
+
+def _report_progress(clients: dict[int, SharedClient], event: Event) -> None:
+    for client in clients.values():
+        if client.is_admin and client.listener:
+            client.listener(event)
 
 
 async def _stop_when_idle(lease: Lease, edited: Wakeup) -> None:

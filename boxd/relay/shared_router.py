@@ -93,7 +93,7 @@ class SharedRouter:
         self._is_fragile = False
         self._requests = RequestIds[SharedRequest]()
         self._client_subscriptions = ClientSubscriptions()
-        self._server_subscriptions = ServerSubscriptions(self.next_id)
+        self._server_subscriptions = ServerSubscriptions(self._requests.next_id)
 
     @property
     def in_use(self) -> bool:
@@ -129,7 +129,7 @@ class SharedRouter:
     def disconnected(self, error_for: Callable[[int, RequestId], Message]) -> Deliveries:
         """Fail every open request, with the reply that `error_for` gives for its client and id. None is sent again."""
         self.greeting = None
-        self._server_subscriptions = ServerSubscriptions(self.next_id)
+        self._server_subscriptions = ServerSubscriptions(self._requests.next_id)
         self.questions.forget_process()
 
         out = Deliveries()

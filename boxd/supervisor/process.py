@@ -271,6 +271,10 @@ class ServerProcess:
             for handle in self._all_handles:
                 handle.close()
 
+    def forget_lease(self) -> None:
+        """Call this once its end has been dealt with. The two would keep each other until a garbage collection."""
+        self.lease = None
+
     async def run(self, launcher: "Launcher") -> None:
         """Prepare the process, start it, and wait for its end.
 
