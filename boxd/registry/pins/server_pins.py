@@ -1,5 +1,6 @@
 """The pins of one server. The package's docstring has the states that a definition moves through."""
 
+import asyncio
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Protocol
@@ -24,6 +25,9 @@ from boxd.store.catalog import CatalogTables
 
 # A server can offer tools without end. Past this size they are held back, even while a pinning window is open.
 MAX_PINNED_CHARS = 64 * 2**20
+# So many definitions take long to write, so that is not done in the step that has taken them in.
+_MANY_DEFINITIONS = 2000
+_SAVING_DELAY_SEC = 0.02
 
 # It is given a server, and the definitions that have just been accepted or held back.
 OnChange = Callable[[str, list[Definition]], None]
@@ -139,7 +143,10 @@ class ServerPins:
         if self.is_pinning(version, keyed_agent):
             self._windows.close(self._window_for(keyed_agent))
             self._needs_saving = True
-        self.save()
+        if len(self._pins) + len(self._held) < _MANY_DEFINITIONS:
+            self.save()
+        else:
+            asyncio.get_running_loop().call_later(_SAVING_DELAY_SEC, self.save)
 
     def withdraw_all_but(
         self, names: Collection[str], version: ServerVersion, agent: str | None, client: str | None

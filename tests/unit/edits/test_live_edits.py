@@ -135,3 +135,12 @@ async def test_a_shorter_idle_timeout_holds_for_the_process_that_runs(rig, conne
     await edit(idle_timeout_sec=5)
     await asyncio.sleep(6)
     assert not rig.backend.running
+
+
+async def test_the_pins_of_a_long_list_are_saved_while_its_process_still_runs(rig, connect):
+    await rig.save("a")
+    client = await connect()
+    rig.backend.running[0].tools[:] = [{"name": str(number)} for number in range(2500)]
+    assert len(await client.tools()) == 2500
+    await asyncio.sleep(1)
+    assert len(rig.store.catalog.pins("a")) == 2500
