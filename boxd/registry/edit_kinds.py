@@ -11,7 +11,7 @@ from boxd.policy.plan import Plan, RemotePlan
 
 # An edit of one of these takes nothing from a process, unless a key goes with it or the new plan gives less. An edit of
 # any other key is taken to narrow, so a key that is added to the spec later is safe before anyone has thought about it.
-_PROGRAM_KEYS = {"command", "args", "env", "cwd", "url", "headers", "sharing"}
+_PROGRAM_KEYS = {"command", "args", "env", "cwd", "url", "headers", "sharing", "legacy_protocol"}
 _INSTALL_OPTIONS = {"image", "install_network", "constraints", "exclude_newer", "python", "node", "build", "setup"}
 _SANDBOX_OPTIONS = {"host_path", "host_path_mode", "mounts", "network", "cpus", "memory_mb", "pids_limit", "disk_mb"}
 _SANDBOX_OPTIONS |= {"read_only_rootfs", "profile", "session", "session_group", "persist", "packages", "browser"}

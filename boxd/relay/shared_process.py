@@ -382,6 +382,8 @@ class SharedProcess:
         if self._closed_with:
             return
         record = self._context.probe_records[self.key.server]
+        if self.server.spec.legacy_protocol:
+            record.is_modern = False
         ending = await self._run_process(router, record, probes=record.is_worth_probing)
         if ending.was_ready:
             return
