@@ -76,6 +76,8 @@ class SecondTry:
             failure = f"boxd also tried the dependencies of its release, as `boxd logs` shows. {error.message}"
             if self._is_conclusive(error):
                 self._fallback.note_failure(failure)
+            elif isinstance(error, StartupTimeoutError):
+                failure = f"Start it again: time ran out while boxd tried older dependencies. {error.message}"
             # An error shows the output of the present phase, which is now the second try's.
             self._progress.enter_phase("start")
             fixes = error.fixes if isinstance(error, StartupTimeoutError) else ()
