@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from boxd.backends import HOMES, TREES
+from boxd.backends import HOMES
 from boxd.backends.local import users, volume_files
 from boxd.backup import layout
 from boxd.backup.database_copy import drop_unsafe_bindings
@@ -135,8 +135,8 @@ class _Unpacker:
         directory = self._target / name
         usual_path = f"{HOMES}/{directory.name}/{layout.FILES}"
         path = record.get("path") or usual_path
-        # The second is where the HOMEs of an early release are. Any other path could cover a sandbox's own files.
-        if path not in (usual_path, f"{TREES}/{layout.FILES}") or not _are_labels(record.get("labels")):
+        # Any other path could cover a sandbox's own files.
+        if path not in (usual_path, volume_files.PATH_OF_THE_FIRST_LAYOUT) or not _are_labels(record.get("labels")):
             raise ValueError(f"the record of {name} is not valid")
 
         volume_files.make_group_folder(directory.parent)

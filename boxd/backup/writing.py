@@ -31,6 +31,19 @@ class BackupReport:
     omissions: Omissions
 
 
+@dataclass(frozen=True)
+class _KeptHome:
+    """A HOME that is to go into a backup."""
+
+    # The directory of its record, in today's layout.
+    directory: Path
+    # Where its files are now.
+    files: Path
+    # None if its record is damaged.
+    path_in_a_sandbox: str | None
+    labels: dict[str, str | None]
+
+
 def save_backup(state: Path, config: Path, file: Path) -> BackupReport:
     """Write a backup that only its owner can read. `file` is replaced once the new one is whole and on the disk."""
     target = file.resolve()
@@ -61,7 +74,7 @@ def write_backup(state: Path, config: Path | None, output: IO[bytes], scratch: P
     copy_database(state, database)
 
     omissions = Omissions()
-    homes = 0
+    homes = _find_homes(state / layout.HOMES)
     with tarfile.open(name="", fileobj=output, mode="w:gz", compresslevel=_COMPRESSION_LEVEL) as archive:
         manifest = {"format": layout.FORMAT, "version": __version__, "created_at": time.time()}
         _add_bytes(archive, layout.MANIFEST, json.dumps(manifest).encode())
@@ -69,33 +82,41 @@ def write_backup(state: Path, config: Path | None, output: IO[bytes], scratch: P
         if config and config.exists():
             _add_bytes(archive, layout.CONFIG, config.read_bytes())
 
-        for directory in _volume_directories(state / layout.HOMES):
-            _add_home(archive, directory, scratch, omissions)
-            homes += 1
+        for home in homes:
+            _add_home(archive, home, scratch, omissions)
         _add_bytes(archive, layout.END, json.dumps({"left_out": len(omissions.left_out)}).encode())
-    return BackupReport(homes, omissions)
+    return BackupReport(len(homes), omissions)
 
 
-def _volume_directories(homes: Path) -> list[Path]:
+def _find_homes(homes: Path) -> list[_KeptHome]:
     directories: list[Path] = []
     for folder in volume_files.group_folders(homes):
         # A running daemon removes a folder that has become empty.
         with contextlib.suppress(FileNotFoundError):
             directories += folder.iterdir()
-    return sorted(directory for directory in directories if volume_files.files_of(directory).is_dir())
+
+    found = {}
+    # People make a backup before they upgrade, when no daemon of this release has moved the HOMEs yet.
+    for files, directory in volume_files.volumes_of_the_first_layout(homes).items():
+        found[directory] = _KeptHome(directory, files, volume_files.PATH_OF_THE_FIRST_LAYOUT, {})
+    for directory in directories:
+        files = volume_files.files_of(directory)
+        if files.is_dir():
+            record = volume_files.read_record(directory)
+            labels = dict(record.labels) if record else {}
+            found[directory] = _KeptHome(directory, files, record.path if record else None, labels)
+    return [found[directory] for directory in sorted(found)]
 
 
-def _add_home(archive: tarfile.TarFile, directory: Path, scratch: Path, omissions: Omissions) -> None:
-    top = f"{layout.HOMES}/{directory.parent.name}/{directory.name}"
-    record = volume_files.read_record(directory)
-    labels = dict(record.labels) if record else {}
-    written = {"path": record.path if record else None, "labels": labels}
-    _add_bytes(archive, f"{top}/{layout.RECORD}", json.dumps(written).encode())
+def _add_home(archive: tarfile.TarFile, home: _KeptHome, scratch: Path, omissions: Omissions) -> None:
+    top = f"{layout.HOMES}/{home.directory.parent.name}/{home.directory.name}"
+    record = {"path": home.path_in_a_sandbox, "labels": home.labels}
+    _add_bytes(archive, f"{top}/{layout.RECORD}", json.dumps(record).encode())
 
-    owner = labels.get("server") or directory.name
-    if labels.get("agent"):
-        owner += f", for the agent {labels['agent']}"
-    HomePacker(archive, f"{top}/{layout.FILES}", owner, scratch, omissions).pack(volume_files.files_of(directory))
+    owner = home.labels.get("server") or home.directory.name
+    if home.labels.get("agent"):
+        owner += f", for the agent {home.labels['agent']}"
+    HomePacker(archive, f"{top}/{layout.FILES}", owner, scratch, omissions).pack(home.files)
 
 
 def _add_bytes(archive: tarfile.TarFile, name: str, content: bytes) -> None:

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import os
+import shutil
 import sqlite3
 import stat
 import tarfile
@@ -218,6 +219,26 @@ async def test_an_older_schema_is_migrated(state, store, tmp_path):
     old = entry("boxd.db", content=(tmp_path / "old").read_bytes())
     restore(rebuilt(back_up(state)[1], [old], without=["boxd.db"]), tmp_path / "new")
     assert "検索" in snapshot_of(tmp_path / "new").servers
+
+
+def test_a_backup_before_an_upgrade_has_all_that_the_upgrade_would_keep(tmp_path):
+    def homes_of(state):
+        found = {}
+        for note in state.glob("homes/*/*/home/note"):
+            found[note.relative_to(state)] = note.read_text(), volume_files.read_record(note.parents[1]).path
+        return found
+
+    fixture = Path(__file__).parents[2] / "fixtures/schema-3"
+    old = tmp_path / "old"
+    shutil.copytree(fixture / "homes", old / "homes")
+    with contextlib.closing(sqlite3.connect(old / "boxd.db")) as database:
+        database.executescript((fixture / "boxd.sql").read_text())
+
+    contents = restore(back_up(old)[1].read_bytes(), tmp_path / "new")
+    assert (contents.homes, contents.damaged) == (3, [])
+    volume_files.migrate(old / "homes")
+    assert homes_of(tmp_path / "new") == homes_of(old)
+    assert snapshot_of(tmp_path / "new") == snapshot_of(old)
 
 
 async def test_a_damaged_or_hostile_archive_changes_nothing(state, store, tmp_path):
