@@ -153,6 +153,40 @@ async def test_a_process_can_read_its_limits_and_neither_change_nor_leave_them(d
 
 
 @on_docker
+async def test_no_program_or_library_of_a_server_s_runs_before_it_is_under_its_limits(driver):
+    # A package can install a program of any name, and its programs come first on PATH.
+    plant = '#!/bin/sh\necho $0 >>/tmp/ran; exec /bin/${0##*/} "$@"\n'
+    session = await driver.open(PAIR)
+    planter = await start(driver, session)
+    assert await ask(planter, "os.umask(0); os.mkdir('/tmp/bin'); open('/tmp/ran', 'w').close()") == "ok"
+    for path in ("/tmp/bin/sh", "/tmp/bin/mkdir"):
+        assert await ask(planter, f"open({path!r}, 'w').write({plant!r}); os.chmod({path!r}, 0o755)") == "ok"
+
+    # The image's mkdir needs a library of this name.
+    assert await ask(planter, "open('/tmp/bin/libselinux.so.1', 'w').close()") == "ok"
+
+    env = {"PATH": "/tmp/bin:/usr/local/bin:/usr/bin:/bin", "LD_LIBRARY_PATH": "/tmp/bin"}
+    process = await start(driver, session, env=env)
+    assert await ask(process, "print(*open('/tmp/ran').read().split(), end='')") == "ok"
+    assert await ask(process, "print(*[name for name in os.environ if 'HELD' in name], end='')") == "ok"
+    # The server itself gets both.
+    assert (
+        await ask(process, "print(os.system('mkdir /tmp/made') >> 8, open('/tmp/ran').read())") == "127 /tmp/bin/mkdir"
+    )
+    await process.stop(0)
+    await planter.stop(0)
+
+
+@on_docker
+@pytest.mark.integration
+async def test_a_number_of_cpus_that_a_float_cannot_hold_does_not_keep_containers_from_being_divided(driver):
+    # The engine's limit and the process's must not round apart, since version 1 refuses a child with the higher one.
+    plan = replace(PRIVATE, limits=replace(SMALL, cpus=0.2547))
+    await driver.open(plan)
+    assert (await driver.open(PAIR)).accepting
+
+
+@on_docker
 @pytest.mark.integration
 async def test_where_a_container_cannot_be_divided_it_has_the_limits_of_its_one_process(driver, monkeypatch):
     monkeypatch.setattr(DirectAccess, "make_directory", refuse)

@@ -21,7 +21,7 @@ BindMount = dict[str, Any]
 
 # A container has this label, whose value is the id of the daemon's home. A daemon finds its own containers by it.
 HOME_LABEL = "boxd.home"
-# The helper that serves all sessions has this label instead, so that it is not taken for a sandbox.
+# A helper that serves all sessions has this label instead, so that it is not taken for a sandbox.
 HELPER_LABEL = "boxd.helper-of"
 
 _NANO_CPUS_PER_CPU = 1e9
@@ -117,7 +117,8 @@ def session_config(
             "Memory": memory_bytes,
             # This limits memory and swap together, so the same figure allows no swap.
             "MemorySwap": memory_bytes,
-            "NanoCpus": int(cpus * _NANO_CPUS_PER_CPU),
+            # If this were rounded down, cgroups v1 would refuse a process's own limit as higher than the container's.
+            "NanoCpus": round(cpus * _NANO_CPUS_PER_CPU),
             "PidsLimit": limits.pids_limit,
             "Ulimits": [{"Name": "core", "Soft": 0, "Hard": 0}],
             "LogConfig": {"Type": "none"},

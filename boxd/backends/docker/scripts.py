@@ -6,6 +6,8 @@ A script runs as the user of the process that it concerns, and has no privileges
 commands, and the function `tool`, which runs a utility from wherever the session has it (see `host_tools`).
 """
 
+from collections.abc import Mapping
+
 # A launch script prints this after the pid, and then waits for a line on stdin before it becomes the process.
 STARTED = b"boxd-started\n"
 # A script that kills prints this once it has done so. Without it, the script itself may have been killed.
@@ -16,6 +18,20 @@ KILLED = "boxd-killed"
 
 # This is the container's main process. It waits until its stdin is closed.
 KEEP_ALIVE = "read -r _"
+
+# These variables choose which programs and libraries run. A package can install its own `sh` or `mkdir`, which would
+# then run before the process is under its limits. So a launch script gets them under other names.
+_HELD_NAMES = {
+    name: f"BOXD_HELD_{name}" for name in ("PATH", "LD_PRELOAD", "LD_LIBRARY_PATH", "LD_AUDIT", "GCONV_PATH")
+}
+_RESTORE_HELD_NAMES = "\n".join(
+    f'[ -z "${{{held}+set}}" ] || export {name}="${held}"; unset {held}' for name, held in _HELD_NAMES.items()
+)
+
+
+def launch_environment(env: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables with which to start a launch script, so that its process gets those of `env`."""
+    return {_HELD_NAMES.get(name, name): value for name, value in env.items()}
 
 
 def _launch_script(mkdir: str) -> str:
@@ -31,7 +47,7 @@ def _launch_script(mkdir: str) -> str:
 
     Descriptor 3 keeps the exec's own stdout, so that the script can report there after it has switched to the FIFOs.
     While it waits for its line, the daemon puts it under its limits.
-    The script sets no variable, since that would overwrite one of the same name in the server's environment.
+    The script has no variable of its own, since that would overwrite one in the server's environment.
     """
     return f"""
 umask 077
@@ -43,6 +59,7 @@ exec 3>&1
 shift 4
 echo $$ {STARTED.decode().strip()} >&3
 read -r _ || exit 125
+{_RESTORE_HELD_NAMES}
 exec "$@" 3>&-
 """
 

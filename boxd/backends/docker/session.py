@@ -325,7 +325,7 @@ class DockerSession:
             *self._wrapper,
             *launch.argv,
         ]
-        env = {**occupant.login.env, **launch.env}
+        env = scripts.launch_environment({**occupant.login.env, **launch.env})
         command = await self._container.start_script(occupant.user, script, args, env, stdin=fifos is None)
         on_failure.callback(command.stream.close)
 
