@@ -67,7 +67,7 @@ class Bound:
     # An install gives its room back if it fails, and another tenant may need one in order to start at all.
     may_use_the_reserve: bool = False
     # By how much the area has grown, since the disk has had less room than this writer must leave.
-    grown_while_short: int = 0
+    grown_while_short: float = 0
 
 
 class Area:
@@ -83,6 +83,8 @@ class Area:
         self.bounds: list[Bound] = []
         # None until it has been measured. A measurement ends early, so this may be too low if it is above a limit.
         self.size_bytes: int | None = None
+        # Whether a measurement has ever seen all of it. A quick one leaves out what the daemon may not read.
+        self.was_seen_whole = False
         # How much the disk had grown, and how much of it was free, when the last measurement began.
         self.growth_then = 0
         self.free_bytes_then = math.inf
@@ -189,8 +191,9 @@ class DiskWatch:
         """Return by how much the disk may grow from one measurement of an area to the next."""
         if area.size_bytes is None or area.size_bytes > bound.limit_bytes:
             return 0
+        known_room = bound.limit_bytes - area.size_bytes if area.was_seen_whole else 0
         # Without a least step, an area that is just under its bound would be measured at each write to the disk.
-        to_the_limit = max(bound.limit_bytes - area.size_bytes, slack_above(bound.limit_bytes))
+        to_the_limit = max(known_room, slack_above(bound.limit_bytes))
         # Half of the way is taken, so that what an area has gained since its last measurement is recent at the end.
         to_the_reserve = max(area.free_bytes_then - self._must_leave(bound), self._allowance_while_short()) / 2
         return min(to_the_limit, to_the_reserve)
@@ -243,7 +246,13 @@ class DiskWatch:
 
         is_first = area.size_bytes is None
         gain = 0 if area.size_bytes is None else measured.size_bytes - area.size_bytes
+        # What was there unseen is not new, and neither is more than the whole disk has gained.
+        self._read_room()
+        gain_on_the_disk = min(gain, self._growth - area.growth_then) if area.was_seen_whole else 0
+        free_bytes_before = area.free_bytes_then
+
         if measured.is_complete or is_first:
+            area.was_seen_whole = measured.is_complete
             area.growth_then = growth
             area.free_bytes_then = room.free_bytes if room else math.inf
             area.rests_until = max(area.rests_until, clock.now() + self._rest_sec(area, has_grown=is_first or gain > 0))
@@ -254,16 +263,25 @@ class DiskWatch:
         for bound in list(area.bounds):
             # A writer may have ended while another was being stopped.
             if bound in area.bounds:
-                await self._judge(bound, measured.size_bytes, gain)
+                self._note_gain(bound, gain_on_the_disk, free_bytes_before)
+                await self._judge(bound, measured.size_bytes)
 
     def _rest_sec(self, area: Area, *, has_grown: bool) -> float:
         took_sec = clock.now() - area.measured_at
         return took_sec if has_grown else max(4 * took_sec, _REST_PER_AREA_SEC * len(self._watched))
 
-    async def _judge(self, bound: Bound, size_bytes: int, gain: int) -> None:
-        room = self._read_room()
-        is_short = room is not None and room.free_bytes < self._must_leave(bound)
-        bound.grown_while_short = bound.grown_while_short + gain if is_short else 0
+    def _note_gain(self, bound: Bound, gain: int, free_bytes_before: float) -> None:
+        """Count the part of an area's gain that must have come from the room that its writer has to leave."""
+        must_leave = self._must_leave(bound)
+        if self._room is None or self._room.free_bytes >= must_leave:
+            bound.grown_while_short = 0
+        elif free_bytes_before <= must_leave:
+            bound.grown_while_short += gain
+        else:
+            # It may have written first, while there was room, and another may have taken the rest.
+            bound.grown_while_short = max(gain - (free_bytes_before - must_leave), 0)
+
+    async def _judge(self, bound: Bound, size_bytes: int) -> None:
         if size_bytes > bound.limit_bytes:
             await bound.stop(Breach.OVER_ITS_LIMIT)
         elif bound.grown_while_short > self._allowance_while_short():

@@ -151,7 +151,7 @@ class DiskBounds:
 
         if older_bytes is None or self._watch.may_be_over(area, start.limit_bytes):
             await self._watch.measure(area, math.inf, thorough=True)
-        if area.size_bytes is None:
+        if area.size_bytes is None or not area.was_seen_whole:
             return start.limit_bytes
         if area.size_bytes <= start.limit_bytes:
             await self._homes.note_size_before_its_bound(home, 0)

@@ -162,6 +162,8 @@ class FakeStorage:
         self.total_bytes = None
         self.written = {}
         self.measurement_count = 0
+        # This is how a daemon that is not root finds the HOMEs on Docker.
+        self.is_closed_to_the_daemon = False
 
     def room(self):
         if self.total_bytes is None:
@@ -171,6 +173,8 @@ class FakeStorage:
 
     async def measure(self, places, stop_at, *, thorough):
         self.measurement_count += 1
+        if self.is_closed_to_the_daemon and not thorough:
+            return MeasuredSize(0, is_complete=False)
         return MeasuredSize(sum(self.written.get(content, 0) for content in places.values()))
 
     def mend(self):

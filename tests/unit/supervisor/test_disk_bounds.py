@@ -86,6 +86,38 @@ async def test_homes_within_their_bounds_leave_a_reserve_and_only_who_eats_into_
     await rig.open("second", "greedy")
 
 
+async def test_what_a_server_wrote_while_there_was_room_is_not_held_against_it_when_another_fills_the_disk(
+    rig, storage
+):
+    quiet, home = await start(rig, "quiet")
+    await write(storage, home, 500)
+    await write(storage, "another program", 19_000)
+    await asyncio.sleep(10)
+    await quiet.call()
+
+    await write(storage, home, 20)
+    assert quiet.relaying.result().code == "disk_full"
+
+
+async def test_a_home_that_only_root_can_measure_is_measured_soon_after_the_daemon_s_start(rig, storage):
+    storage.is_closed_to_the_daemon = True
+    hog, home = await start(rig, "hog")
+    # An earlier daemon let it write this much, so this one has not seen the disk grow.
+    storage.written[home] = 2040 * MEGABYTE
+    storage.written["another program"] = -2040 * MEGABYTE
+    await write(storage, home, 40)
+    assert hog.relaying.result().code == "disk_limit"
+
+
+async def test_what_a_first_whole_measurement_finds_does_not_count_as_written_into_the_reserve(rig, storage):
+    storage.is_closed_to_the_daemon = True
+    storage.written["another program"] = 19_200 * MEGABYTE
+    quiet, home = await start(rig, "quiet")
+    storage.written = {home: 500 * MEGABYTE, "another program": 18_700 * MEGABYTE}
+    await write(storage, "another program", 100)
+    await quiet.call()
+
+
 async def test_a_lowered_ceiling_stops_the_processes_that_had_more(rig):
     large, _ = await start(rig, "large")
     small, _ = await start(rig, "small", disk_mb=100)
