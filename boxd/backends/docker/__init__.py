@@ -38,6 +38,7 @@ These give each process limits of its own:
     cgroups             the container's cgroup, and its children
     cgroup_access       the ways to reach their files: directly, or through a helper container
     cgroup_ways         which of those ways works
+    disk_meter          the helper container that measures kept HOMEs for a daemon that is not root
 
 These do the jobs that need privileges, in short-lived containers that hold no image's code:
 

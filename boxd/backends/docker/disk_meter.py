@@ -1,7 +1,8 @@
 """Measures the files of servers for a daemon that is not root, and so may not read all of them.
 
 The engine runs as root, so such a daemon has a container do it. Starting one takes longer than a server needs to fill
-a disk. So the container stays for a while, and takes requests on a socket.
+a disk. So the container stays for a while, and takes requests on a socket. It ends with its stdin, which the daemon
+holds, and so however the daemon dies.
 """
 
 import asyncio
@@ -9,6 +10,7 @@ import contextlib
 import inspect
 import json
 import logging
+import os
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
@@ -48,6 +50,8 @@ class DiskMeter:
         self._directory = directory
         self._starting = asyncio.Lock()
         self._tasks = Tasks()
+        # The folder of HOMEs that the container has mounted, as it was then.
+        self._mounted: os.stat_result | None = None
 
     async def measure(self, places: Sequence[Place], stop_at: float) -> int | None:
         """Measure places in `homes`, as `disk_usage.measure` does. The result is None if that fails."""
@@ -69,9 +73,13 @@ class DiskMeter:
 
     async def _connect(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         async with self._starting:
-            with contextlib.suppress(OSError):
-                return await self._open_socket()
+            # If the folder was deleted and made again, a container that runs sees only the old one.
+            homes = self._homes.stat()
+            if self._mounted and os.path.samestat(homes, self._mounted):
+                with contextlib.suppress(OSError):
+                    return await self._open_socket()
 
+            self._mounted = homes
             is_settled = asyncio.Event()
             self._tasks.spawn(self._run(is_settled))
             await is_settled.wait()
@@ -104,6 +112,7 @@ class DiskMeter:
             # These let it list any directory, and look at the open files of the servers' processes.
             capabilities=["DAC_READ_SEARCH", "SYS_PTRACE"],
             pid_mode="host",
+            takes_orders=True,
             mounts=[
                 *job.mounts,
                 bind_mount(self._homes, _HOMES_DIRECTORY, writable=False),

@@ -43,7 +43,7 @@ class OneShot:
     pid_mode: str = ""
     # With "host", it sees cgroups by the paths that the host does.
     cgroup_namespace_mode: str = ""
-    # Whether the program reads orders from its stream until that is closed. It must then exit.
+    # Whether the program stays to serve the daemon. It gets a stdin, and must exit when that ends.
     takes_orders: bool = False
 
 

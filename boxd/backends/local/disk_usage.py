@@ -7,6 +7,7 @@ import contextlib
 import functools
 import json
 import os
+import select
 import signal
 import socket
 import stat
@@ -215,25 +216,26 @@ def _processes_by_root(moment: float) -> list[list[str]]:
 
 
 def _serve(path: str, idle_sec: float) -> None:
-    """Answer each connection's line of JSON with a number of bytes, until none has come for `idle_sec`."""
+    """Answer each connection's line of JSON with a number of bytes, until stdin ends or none has come for a while."""
     # The kernel then removes the children that have ended.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     os.umask(0)
     with socket.create_server(path, family=socket.AF_UNIX) as listener:
         print("listening", flush=True)
-        listener.settimeout(idle_sec)
         while True:
-            try:
-                connection, _ = listener.accept()
-            except TimeoutError:
+            ready, _, _ = select.select([listener, sys.stdin], [], [], idle_sec)
+            if sys.stdin in ready:
+                return
+            if not ready:
                 break
+            connection, _ = listener.accept()
             with connection:
                 # Each request gets a process, so that a place with many files holds up no other.
                 if os.fork() == 0:
                     listener.close()
                     _answer(connection)
                     return
-    os.unlink(path)
+    # The socket's file stays, since by now it may be a successor's.
     # When this process ends, so does the container with the measurements that still run in it.
     with contextlib.suppress(ChildProcessError):
         os.wait()
