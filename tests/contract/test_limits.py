@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from boxd.backends import ExitReason, LimitsHit, VolumeId, volume_group
+from boxd.backends import TREES, ExitReason, Layer, LimitsHit, Tree, VolumeId, volume_group
 from boxd.backends.docker.cgroup_access import DirectAccess, HelperAccess
 from boxd.backends.protocol import SessionTakenError
 from boxd.errors import ProcessExitedError
@@ -150,6 +150,15 @@ async def test_a_process_can_read_its_limits_and_neither_change_nor_leave_them(d
     for path in ("file", "os.path.dirname(file) + '/../cgroup.procs'"):
         assert await ask(process, f"open({path}, 'w')") in ("EROFS", "EACCES")
     await process.stop(0)
+
+
+@on_docker
+@pytest.mark.integration
+async def test_a_process_can_be_stopped_after_its_session_s_files_were_deleted(driver, tmp_path):
+    trees = (Tree(f"{TREES}/project", (Layer(await driver.put({"file": b""})),)),)
+    process = await start(driver, await driver.open(PAIR, trees=trees), trees=trees)
+    (tmp_path / "state/sessions").rename(tmp_path / "deleted")
+    assert (await process.stop(0)).reason is ExitReason.STOPPED
 
 
 @on_docker

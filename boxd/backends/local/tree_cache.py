@@ -1,5 +1,6 @@
 """Copies of trees, made of hard links, for sandboxes to mount. Removing the original takes nothing from a process."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -79,7 +80,9 @@ class TreeCache:
                 if reader in copy.readers:
                     copy.readers.remove(reader)
                     copy.used_at = time.monotonic()
-                    self._on_readers(path, copy.readers)
+                    # Someone may have deleted the copy from under the daemon.
+                    with contextlib.suppress(FileNotFoundError):
+                        self._on_readers(path, copy.readers)
 
     def drop_unused(self, seconds: float) -> None:
         """Remove the copies that have had no reader for that long."""
