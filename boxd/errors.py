@@ -210,6 +210,9 @@ class RateLimitedError(BoxdError):
     # The seconds until the agent may call again.
     retry_after_sec = 1
 
+    def as_json(self) -> dict[str, Any]:
+        return super().as_json() | {"retry_after_sec": self.retry_after_sec}
+
 
 class BackendUnavailableError(BoxdError):
     """The backend that makes sandboxes is missing or does not answer."""
@@ -404,7 +407,10 @@ def from_json(data: Mapping[str, Any]) -> BoxdError | None:
     fixes = fixes_from_json(data.get("fixes"))
     if fixes and isinstance(data.get("advice"), str):
         return error_class.worded(data["message"], data["advice"], fixes=fixes, phase=data["phase"], log=data["log"])
-    return error_class.worded(data["message"], data["hint"], phase=data["phase"], log=data["log"])
+    error = error_class.worded(data["message"], data["hint"], phase=data["phase"], log=data["log"])
+    if isinstance(error, RateLimitedError) and isinstance(data.get("retry_after_sec"), int):
+        error.retry_after_sec = data["retry_after_sec"]
+    return error
 
 
 def _class_with_code(code: object) -> type[BoxdError] | None:

@@ -51,6 +51,7 @@ class ErrorJson(TypedDict):
     log: Annotated[str, about("The last lines of output. It is empty for a caller who may not read logs.")]
     advice: NotRequired[Annotated[str, about("The part of `hint` that comes before the text of the `fixes`.")]]
     fixes: NotRequired[Annotated[list[FixJson], about("The fixes that boxd knows of, if there are any.")]]
+    retry_after_sec: NotRequired[Annotated[int, about("With `rate_limited`, the seconds until the next call.")]]
 
 
 class ErrorReply(TypedDict):
