@@ -27,6 +27,8 @@ from boxd.telemetry.progress import ProgressReporter
 _MEASURING_WAIT_SEC = 0.05
 # A HOME that was above its bound before it had one may grow by this part of the bound, so that its server still works.
 _GROWTH_OF_AN_OLDER_HOME = 1 / 8
+# Agents come and go, and so do their HOMEs. Beyond this many, the sizes of those that are not in use are forgotten.
+_MOST_AREAS = 10_000
 _WAY_OUT = "Nothing was deleted. `boxd files` copies its files out, and `boxd shell` lets you remove some."
 
 
@@ -105,7 +107,7 @@ class DiskBounds:
         if start.request.purpose is Purpose.COMMAND:
             limit_bytes = await self._limit_for_tidying_up(area, limit_bytes)
         else:
-            self._refuse_if_barred(culprit)
+            self._refuse_if_barred(culprit, _WAY_OUT)
             if await self._is_over(area, limit_bytes):
                 raise self._error(start, "kept HOME", Breach.OVER_ITS_LIMIT, _WAY_OUT)
 
@@ -125,9 +127,10 @@ class DiskBounds:
             bounds.enter_context(self._watch.bounding(area, Bound(start.limit_bytes, stop)))
 
         for mount in self._workspaces(start):
+            self._refuse_if_barred(mount.source, "Remove some files from its workspace on the host.")
             area = self._area(mount.source, mount.target)
             limit_bytes = await self._limit_for_tidying_up(area, start.limit_bytes)
-            stop = partial(self._stop_session, start, "workspace", "Nothing in it was deleted. Remove some files.")
+            stop = partial(self._stop_writers_of_a_workspace, start, mount.source)
             bounds.enter_context(self._watch.bounding(area, Bound(limit_bytes, stop)))
 
     def _workspaces(self, start: _Start) -> list[Mount]:
@@ -139,6 +142,8 @@ class DiskBounds:
 
     def _area(self, content: VolumeId | HostPath, target: str) -> Area:
         measure = partial(self._storage.measure, {target: content})
+        if len(self._areas) >= _MOST_AREAS and content not in self._areas:
+            self._areas = {known: area for known, area in self._areas.items() if area.bounds}
         area = self._areas.setdefault(content, Area(measure, may_be_elsewhere=isinstance(content, HostPath)))
         area.measure = measure
         return area
@@ -182,11 +187,11 @@ class DiskBounds:
         await is_done_within(None if was_over else _MEASURING_WAIT_SEC, measuring)
         return (area.size_bytes or 0) > limit_bytes
 
-    def _refuse_if_barred(self, culprit: Hashable) -> None:
+    def _refuse_if_barred(self, culprit: Hashable, advice: str) -> None:
         if self._barred and not self._watch.is_down_to_the_reserve():
             self._barred.clear()
         if culprit in self._barred:
-            raise self._reserve_error(_WAY_OUT)
+            raise self._reserve_error(advice)
 
     async def _measure_root(self, start: _Start, stop_at: float, *, thorough: bool) -> MeasuredSize | None:
         size_bytes = await start.prepared.session.root_size()
@@ -194,6 +199,12 @@ class DiskBounds:
             self._forget_closed_shells()
             return None
         return MeasuredSize(size_bytes)
+
+    async def _stop_writers_of_a_workspace(self, start: _Start, workspace: HostPath, breach: Breach) -> None:
+        # The next command may run so that it can tidy up. It may write instead, and so can each one after it.
+        if self._watch.is_down_to_the_reserve():
+            self._barred.add(workspace)
+        await self._stop_session(start, "workspace", "Nothing in it was deleted. Remove some files.", breach)
 
     async def _stop_session(self, start: _Start, what: str, advice: str, breach: Breach) -> None:
         session_id = start.prepared.session_id

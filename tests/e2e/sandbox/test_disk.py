@@ -176,3 +176,22 @@ def test_a_command_of_langbot_s_cannot_fill_its_workspace_and_the_next_can_tidy_
         box.run("head -c 40000000 /dev/zero > large; sleep 25")
     assert box.run("rm large; ls")["stdout"] == "small"
     box.close()
+
+
+@as_root
+@pytest.mark.backend_independent
+def test_langbot_s_commands_cannot_take_the_reserve_bit_by_bit(small_disk, start_daemon):
+    config = langbot.CONFIG | {"profiles": {"langbot": {"defaults": {"disk_mb": 16}}}}
+    daemon = start_daemon(config, folder=small_disk)
+    box = langbot.Box(daemon)
+    filler = daemon.home / "state/filler"
+    fill(filler)
+    os.truncate(filler, filler.stat().st_size - 4 * MEGABYTE)
+    with pytest.raises(langbot.BoxError, match="workspace holds more than disk_mb"):
+        box.run("head -c 40000000 /dev/zero > large; sleep 25")
+    with pytest.raises(langbot.BoxError, match="must stay free"):
+        box.run("true")
+
+    filler.unlink()
+    assert box.run("rm large")["exit_code"] == 0
+    box.close()
