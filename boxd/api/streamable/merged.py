@@ -67,6 +67,8 @@ class _MergedRequest:
         # The SDK is not given the arguments of a long call. See `read_mcp_body`.
         if hasattr(context.request.state, "long_arguments"):
             self._params["arguments"] = context.request.state.long_arguments
+            # The SDK keeps a session's last request for as long as the session is idle.
+            del context.request.state.long_arguments
 
     async def discover(self, capabilities: types.ServerCapabilities) -> Message:
         """Answer `server/discover`."""

@@ -30,7 +30,8 @@ class Insertion:
 
 def insert(request: Request, insertion: Insertion) -> None:
     """Have an insertion made in the response to that request, which must be served through `with_insertions`."""
-    request.state.insertions.append(insertion)
+    if request.state.insertions is not None:
+        request.state.insertions.append(insertion)
 
 
 def stand_in_for(request: Request, key: str, bulk: Bulk) -> object:
@@ -70,7 +71,11 @@ def with_insertions(app: ASGIApp, request: Request) -> ASGIApp:
             else:
                 await send({**message, "body": await _send_up_to_the_rest(message.get("body", b""), insertions, send)})
 
-        await app(scope, receive, send_with_insertions)
+        try:
+            await app(scope, receive, send_with_insertions)
+        finally:
+            # The client may have left before its reply, and the SDK keeps a session's last request.
+            request.state.insertions = None
 
     return serve
 
