@@ -29,6 +29,8 @@ from boxd.relay.connector import Connector
 from boxd.relay.shared_process import SharedKey, SharedProcess
 from boxd.relay.shared_processes import SharedProcesses, key_for
 
+# Comparing more tools with the pins would hold the event loop, so a longer list is read again instead.
+_MAX_TOOLS_COMPARED = 500
 _SOURCE_EDITED = StoppedError("Its source was edited.", "Use it again for a new process.")
 
 
@@ -169,6 +171,9 @@ class Listings:
             if kept is None:
                 continue
             tools = kept.contents
+            if tools not in texts_by_list and len(tools.identities) > _MAX_TOOLS_COMPARED:
+                self._cache.drop_kept(kept_key, TOOLS)
+                continue
             if tools not in texts_by_list:
                 texts_by_list[tools] = {canonical(tools.item(name) or {}) for name in tools.identities}
             listed = texts_by_list[tools]
