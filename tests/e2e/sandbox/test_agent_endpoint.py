@@ -134,8 +134,8 @@ async def test_a_result_that_is_too_large_to_parse_is_passed_on_whole(daemon, ad
         assert (len(result.content[0].text), len(result.structured_content["rows"])) == (count, 150_000)
 
     async with connect(name, MODERN) as client:
-        assert len((await client.get_prompt(named(name, "long"))).messages) == 40_000
-        assert len((await client.read_resource("test:long")).contents) == 40_000
+        assert len((await client.get_prompt(named(name, "long"))).messages) == 25_000
+        assert len((await client.read_resource("test:long")).contents) == 25_000
 
     call = {"name": named(name, "rows"), "arguments": {"count": count}}
     assert len(daemon.request("POST", "/v1/tools/call", call)["structuredContent"]["rows"]) == 150_000

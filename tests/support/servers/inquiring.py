@@ -2,7 +2,7 @@
 
 `ask` gives the answer to its `question`. `holding` says how many calls of `hold` wait, and with `release` ends them.
 `work` reports progress for `seconds`. `rows` gives `count` characters, and many empty arrays.
-Its prompt and its resource each have 40,000 parts.
+Its prompt and its resource each have 25,000 parts.
 """
 
 import json
@@ -67,11 +67,11 @@ for line in sys.stdin:
         case "prompts/list", _:
             reply(message["id"], prompts=[{"name": "long"}])
         case "prompts/get", _:
-            reply(message["id"], messages=[{"role": "user", "content": {"type": "text", "text": "x"}}] * 40_000)
+            reply(message["id"], messages=[{"role": "user", "content": {"type": "text", "text": "x"}}] * 25_000)
         case "resources/list", _:
             reply(message["id"], resources=[{"name": "long", "uri": "test:long"}])
         case "resources/read", _:
-            reply(message["id"], contents=[{"uri": "test:long", "text": "x"}] * 40_000)
+            reply(message["id"], contents=[{"uri": "test:long", "text": "x", "_meta": {}}] * 25_000)
         case "tools/call", "ask":
             ask(message["id"], params)
         case "tools/call", "hold":

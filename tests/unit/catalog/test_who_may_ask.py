@@ -1,10 +1,12 @@
 """Which legacy processes are told that they may ask the user questions."""
 
 import asyncio
+import json
 
 import pytest
 
 from boxd.catalog.server_request import Answerer, Audience
+from boxd.protocol.versions import MODERN
 from tests.support import fake_server
 from tests.unit.catalog.asking import call, everything_of, tool_names
 
@@ -66,3 +68,21 @@ async def test_one_agents_call_takes_no_tool_from_the_list_that_agents_share(rig
     await call(rig, "mcp__a__echo", "one")
     assert "mcp__a__ask" not in await tool_names(rig, "one")
     assert "mcp__a__ask" in await tool_names(rig, "other")
+
+
+async def test_a_server_that_knows_both_versions_is_spoken_to_in_the_older_if_its_spec_says_so(rig, told, monkeypatch):
+    answer = fake_server._answer
+
+    async def answer_both_versions(process, request, status):
+        if request["method"] != "server/discover":
+            await answer(process, request, status)
+            return
+        result = {"supportedVersions": [MODERN], "capabilities": {"tools": {}}}
+        process.write_line(json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result}))
+
+    monkeypatch.setattr(fake_server, "_answer", answer_both_versions)
+    await rig.save("a")
+    assert (await call_with_a_user(rig, "mcp__a__echo"))["process"] not in told
+
+    await rig.save("a", legacy_protocol=True)
+    assert told[(await call_with_a_user(rig, "mcp__a__ask"))["process"]] is True
