@@ -82,7 +82,8 @@ async def list_tools(
 ) -> PacedJsonReply[ToolsReply]:
     """List the tools of the caller's servers, in MCP's format or in that of a model's provider."""
     offers = await services.catalog.offers(selection, TOOLS, wait)
-    return PacedJsonReply(render(services.catalog.texts, offers, selection.only or (), format))
+    mistakes = await services.catalog.mistaken_switches(selection.caller, offers)
+    return PacedJsonReply(render(services.catalog.texts, offers, selection.only or (), format, mistakes))
 
 
 @router.post(

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
@@ -17,7 +17,9 @@ from boxd.catalog.listings import Listings
 from boxd.catalog.names import CatalogNames, NameOwner, could_name, plain_name
 from boxd.catalog.offers import Offer
 from boxd.catalog.pacing import Pace
+from boxd.catalog.switch_notices import switch_notices
 from boxd.catalog.watchers import CatalogWatchers, Watcher
+from boxd.diagnostics import Notice
 from boxd.errors import NotFoundError
 from boxd.model.server import ServerSpec
 from boxd.protocol.messages import Message
@@ -142,6 +144,23 @@ class Catalog:
             return None
         binding = self._agents.binding(caller.agent, server)
         return binding.tool_filter(self._servers.get(server)) if binding.has_switches else None
+
+    async def mistaken_switches(self, caller: Caller, offers: Mapping[str, Offer]) -> list[Notice]:
+        """The warnings about switches that match none of a server's tools. Only an admin can mend those."""
+        if not caller.admin:
+            return []
+        pace = Pace()
+        notices = []
+        for server, offer in offers.items():
+            await pace.step()
+            # The caller may lose a server during any wait.
+            with contextlib.suppress(NotFoundError):
+                if offer.contents:
+                    notices += await switch_notices(server, offer.contents, self._servers.get(server), pace)
+                if offer.contents and caller.agent:
+                    binding = self._agents.binding(caller.agent, server)
+                    notices += await switch_notices(server, offer.contents, binding, pace)
+        return notices
 
     async def instructions(self, selection: Selection) -> str | None:
         """The instructions of the selected servers as one text. If a few have not been read, those are started."""

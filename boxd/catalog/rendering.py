@@ -11,7 +11,11 @@ from boxd.protocol.messages import Message, dump, get_object
 
 
 async def render(
-    texts: EntryTexts, offers: Mapping[str, Offer], asked_for: Collection[str], format_name: str
+    texts: EntryTexts,
+    offers: Mapping[str, Offer],
+    asked_for: Collection[str],
+    format_name: str,
+    more_notices: Collection[Notice] = (),
 ) -> AsyncIterator[bytes]:
     """Yield the reply in pieces. `asked_for` has the servers that the request named."""
     pace = Pace()
@@ -34,7 +38,7 @@ async def render(
         yield piece
     yield b"}"
 
-    notices = list(_notices(offers, asked_for, tool_format.max_tools))
+    notices = [*_notices(offers, asked_for, tool_format.max_tools), *more_notices]
     arrays: dict[str, Iterator[object]] = {
         "servers": map(_describe_server, offers.values()),
         "warnings": (notice.text for notice in notices),

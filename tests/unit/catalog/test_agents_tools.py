@@ -5,6 +5,7 @@ import pytest
 from boxd.catalog import entry_texts
 from boxd.catalog.rendering import render
 from boxd.errors import NotFoundError
+from boxd.registry.agents import Caller
 from boxd.store.catalog import KeptList
 from tests.support import fake_server
 from tests.support.formats import schema_for
@@ -65,3 +66,16 @@ def test_references_to_parts_inside_each_other_do_not_multiply_a_schema():
     references = {f"p{depth}": {"$ref": "#/components" + "/not" * depth} for depth in range(25)}
     schema = {"components": nested, "properties": references, "allOf": [{}]}
     assert len(json.dumps(schema_for("openai", schema))) < 1_000_000
+
+
+async def test_an_admin_is_warned_of_switches_that_match_no_tool(rig):
+    await rig.save("a", disabled_tools=["mcp__a__exit", "slep"])
+    await rig.save_agent("chat", a={"enabled_tools": ["echo", "mcp__a__sleep"], "disabled_tools": ["exit"]})
+    found = await offers(rig, "chat")
+
+    notices = await rig.services.catalog.mistaken_switches(Caller(agent="chat"), found)
+    assert [notice.message.partition(", but")[0] for notice in notices] == [
+        "a: its disabled_tools names 'slep'",
+        "a: the agent's enabled_tools names 'mcp__a__sleep'",
+    ]
+    assert await rig.services.catalog.mistaken_switches(Caller(admin=False, agent="chat"), found) == []
