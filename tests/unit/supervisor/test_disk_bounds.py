@@ -124,3 +124,17 @@ async def test_a_lowered_ceiling_stops_the_processes_that_had_more(rig):
     await rig.reload(profiles={"default": {"defaults": {"disk_mb": 100}, "ceilings": {"disk_mb": 100}}})
     assert "disk_mb" in (await large.ending()).message
     await small.call()
+
+
+@pytest.mark.parametrize(("most_areas", "measurements"), [(10, 0), (1, 1)])
+async def test_only_so_many_sizes_of_unused_homes_are_remembered(rig, storage, monkeypatch, most_areas, measurements):
+    monkeypatch.setattr("boxd.supervisor.disk_bounds._MOST_AREAS", most_areas)
+    for name in ("first", "second"):
+        client, _ = await start(rig, name)
+        await client.leave()
+        await rig.restart(name)
+        await asyncio.sleep(10)
+
+    storage.measurement_count = 0
+    await rig.open("first")
+    assert storage.measurement_count == measurements
