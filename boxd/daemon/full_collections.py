@@ -10,7 +10,7 @@ import gc
 import sys
 import time
 
-# With these, Python collects all that is not frozen after about every 8,000 new objects.
+# With these, Python collects all that is not frozen as early as after 8,000 new objects.
 _THRESHOLDS = (700, 10, 0)
 _OLDEST_GENERATION = 2
 # The survivors of a collection that has taken longer than this are frozen.
@@ -53,14 +53,22 @@ async def collect_when_quiet() -> None:
 
 
 async def _collect_whole_when_due(has_frozen: asyncio.Event) -> None:
-    blocks = sys.getallocatedblocks()
+    blocks = _freeze_all()
     while True:
         await has_frozen.wait()
         has_frozen.clear()
         if await _becomes_due(blocks):
             gc.unfreeze()
             gc.collect()
-            blocks = sys.getallocatedblocks()
+            blocks = _freeze_all()
+
+
+def _freeze_all() -> int:
+    """Freeze every object, and return how many blocks of memory are in use."""
+    gc.freeze()
+    # Python waits for a quarter as many new objects as survived the last collection, so that must be an empty one.
+    gc.collect()
+    return sys.getallocatedblocks()
 
 
 async def _becomes_due(blocks: int) -> bool:

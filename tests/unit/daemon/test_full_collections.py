@@ -37,7 +37,6 @@ async def cpu(monkeypatch):
 
     monkeypatch.setattr(time, "thread_time", thread_time)
     thresholds = gc.get_threshold()
-    gc.freeze()
     async with in_background(collect_when_quiet()):
         await asyncio.sleep(0)
         yield Cpu
@@ -89,3 +88,5 @@ async def test_frozen_garbage_goes_without_a_quiet_moment_once_memory_has_grown_
     _kept = grow()
     await asyncio.sleep(1)
     assert garbage() is None
+    _more = [[] for _ in range(30_000)]
+    assert len(gc.get_objects()) < 15_000
