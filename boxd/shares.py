@@ -5,6 +5,7 @@ number of tenants that hold or want a part of it. What a tenant holds beyond tha
 """
 
 import resource
+import shlex
 from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import IntEnum, auto
 from typing import Generic, NamedTuple, TypeVar
@@ -122,8 +123,8 @@ def own_limit_error(things: str, setting: str, limit: int, agent: str, held: int
     """The refusal at an agent's own limit."""
     option = setting.replace("_", "-")
     return CapacityError(
-        f"The agent {agent!r} has {held} {things}, and its limits.{setting} is {limit}.",
-        f"Close one of its clients, or have an admin raise that limit with `boxd agent set --{option}`.",
+        f"The agent {agent!r} can have no more {things}. It has {held}, and its limits.{setting} is {limit}.",
+        f"Try again once one has ended, or have an admin run `boxd agent set {shlex.quote(agent)} --{option} N`.",
     )
 
 

@@ -1,6 +1,7 @@
 """Holds each agent to its `calls_per_minute`. A call is counted by the route on which it arrives, and only there."""
 
 import math
+import shlex
 from collections import OrderedDict, deque
 
 from boxd import clock
@@ -51,8 +52,8 @@ class CallRates:
 
         seconds = math.ceil(times[-limit] + _MINUTE - now)
         error = RateLimitedError(
-            f"The agent {agent!r} has made {len(times)} calls in a minute, and its limits.calls_per_minute is {limit}.",
-            f"Call again in {seconds} s, or have an admin raise that limit with `boxd agent set --calls-per-minute`.",
+            f"The agent {agent!r} has used up its limits.calls_per_minute, which is {limit}.",
+            f"Call again in {seconds} s, or as an admin run `boxd agent set {shlex.quote(agent)} --calls-per-minute N`.",
         )
         error.retry_after_sec = seconds
         CallAttempt(self._monitor.history, server, agent, tool).end(error.code)

@@ -148,7 +148,8 @@ async def test_an_agents_own_limit_on_processes_applies_live_and_its_idle_ones_g
     await rig.open("shared", "other")
     await rig.open("shared", "bot")
     clients, refusal = await take_all(rig, "bot", busy=False)
-    assert refusal.message == "The agent 'bot' has 2 processes, and its limits.max_processes is 2."
+    assert refusal.message.endswith("no more processes. It has 2, and its limits.max_processes is 2.")
+    assert "`boxd agent set bot --max-processes N`" in refusal.hint
     assert len(rig.backend.running) == 3
 
     await add_agents(rig, "bot", max_processes=3)
