@@ -1,5 +1,6 @@
 """What the sessions need to know of a process, to choose one that gives way."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Protocol
 
@@ -26,5 +27,6 @@ class Occupant(Protocol):
         """Return once it is gone."""
 
 
-# The process whose task is running. The supervisor sets it, and it is None for a preparation that starts nothing.
-current_occupant: ContextVar[Occupant | None] = ContextVar("current_occupant", default=None)
+# Gives the process whose task is running, or None for a preparation that starts nothing. The supervisor sets it to a
+# weak reference, since the process's pipes inherit it, and a cycle would keep all until a garbage collection.
+current_occupant: ContextVar[Callable[[], Occupant | None]] = ContextVar("current_occupant", default=lambda: None)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import weakref
 from collections.abc import Callable
 
 from boxd import clock
@@ -137,7 +138,8 @@ class Supervisor:
         return process
 
     async def _supervise(self, process: ServerProcess, held: contextlib.ExitStack) -> None:
-        current_occupant.set(ProcessAsOccupant(process))
+        occupant = ProcessAsOccupant(process)
+        current_occupant.set(weakref.ref(occupant))
         current_tenant.set(process.request.tenant)
         began_at = clock.now()
         may_start = asyncio.Event()
@@ -151,6 +153,7 @@ class Supervisor:
                 self._processes.remove(process)
             self._count_a_crash(process, began_at)
             self._remember_how_it_ended(process)
+        process.forget_lease()
         self._changes.publish(ProcessEnded())
 
     async def _hold_a_turn(self, process: ServerProcess, may_start: asyncio.Event) -> None:
