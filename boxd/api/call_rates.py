@@ -51,9 +51,10 @@ class CallRates:
             return
 
         seconds = math.ceil(times[-limit] + _MINUTE - now)
+        command = f"boxd agent set {shlex.quote(agent)} --calls-per-minute N"
         error = RateLimitedError(
             f"The agent {agent!r} has used up its limits.calls_per_minute, which is {limit}.",
-            f"Call again in {seconds} s, or as an admin run `boxd agent set {shlex.quote(agent)} --calls-per-minute N`.",
+            f"Call again in {seconds} s, or have an admin run `{command}`.",
         )
         error.retry_after_sec = seconds
         CallAttempt(self._monitor.history, server, agent, tool).end(error.code)
