@@ -26,6 +26,8 @@ _COLUMNS: dict[RecordKind, tuple[str, ...]] = {
     "secret": ("name", "value", "updated_at"),
     "token": ("name", "hash", "scope", "created_at", "agent", "expires_at"),
 }
+# Beyond ASCII anything may be a letter, since the Python that saved a name may have known more of Unicode.
+_MAY_BE_A_NAME = re.compile(r"[\w.\x80-\U0010ffff-]+")
 # No row has this as its true checksum.
 _WRONG_CHECKSUM = -1
 
@@ -80,10 +82,10 @@ def agents_without(agents: Mapping[str, AgentSpec], servers: Set[str]) -> dict[s
 
 
 def mend_names(database: Database) -> None:
-    """Give each record whose name is no longer text a name by which it can be removed. It stays damaged."""
+    """Give each record whose name can no longer be typed a name by which it can be removed. It stays damaged."""
     for table in TABLES.values():
         for row_id, name in database.read(f"SELECT rowid, name FROM {table}"):
-            if is_text(name) and name.isprintable():
+            if is_text(name) and _MAY_BE_A_NAME.fullmatch(name):
                 continue
             readable = re.sub(r"[^\w.-]", "_", str(name))[:40]
             rename = f"UPDATE {table} SET name = ?, checksum = ? WHERE rowid = ?"

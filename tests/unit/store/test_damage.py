@@ -179,12 +179,21 @@ async def test_removing_a_server_does_not_make_a_damaged_agent_look_sound(filled
         assert store.damaged() == [DamagedRecord("agent", "a")]
 
 
-async def test_a_name_that_is_damaged_in_its_table_alone_can_still_be_removed(path):
+async def test_a_name_with_a_letter_that_this_python_does_not_know_is_sound(path):
+    with opened(path) as store:
+        await store.put_server("new-\u0378", SPEC)
+    with opened(path) as store:
+        assert store.snapshot.servers == {"new-\u0378": SPEC}
+
+
+@pytest.mark.parametrize("byte", [b"\xff", b"/"])
+async def test_a_name_that_is_damaged_in_its_table_alone_can_still_be_removed(path, byte):
     with opened(path) as store:
         await store.put_secret("the-name", "value")
-    overwrite(path, b"the-namevalue", b"the-n\xffmevalue")
+    overwrite(path, b"the-namevalue", b"the-n%bmevalue" % byte)
     with opened(path) as store:
         (record,) = store.damaged()
+        assert record.name == "the-n_me-1"
         await store.remove_secret(record.name)
     assert b"mevalue" not in path.read_bytes()
 
