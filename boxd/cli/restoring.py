@@ -30,15 +30,23 @@ _RESTART_POLL_SEC = 0.05
 _UNAVAILABLE = "daemon_unavailable"
 
 
-def ask_the_daemon(home: Home, method: str, path: str) -> Any:
+def _ask_the_daemon(home: Home, method: str, path: str) -> Any:
     """Make a request of that home's daemon. None is started for it."""
     return asyncio.run(request(Address(socket=home.socket, url=None, token=None), method, path))
+
+
+def find_policy_file(home: Home) -> Path:
+    """Give the home's boxd.toml, or the other file that its daemon was started with."""
+    try:
+        return Path(_ask_the_daemon(home, "GET", "/v1/daemon")["config"])
+    except BoxError:
+        return home.config
 
 
 def have_deleted_database_rewritten(home: Home) -> None:
     """If a daemon runs whose database was deleted, have it write that again from its memory."""
     with contextlib.suppress(BoxError):
-        ask_the_daemon(home, "GET", "/readyz")
+        _ask_the_daemon(home, "GET", "/readyz")
 
 
 def restore_home(home: Home, file: Path, *, asks: bool, dry_run: bool) -> None:
@@ -53,7 +61,7 @@ def restore_home(home: Home, file: Path, *, asks: bool, dry_run: bool) -> None:
         with swapping.draft_directory(home.state) as draft:
             contents = unpack(backup, str(file), draft)
             _describe(contents, drop_revoked_tokens(draft / DATABASE_NAME, home.state))
-            _compare_policy(draft / layout.CONFIG, home, file)
+            _compare_policy(draft / layout.CONFIG, find_policy_file(home), file)
             if dry_run:
                 output.note("The backup can be restored. Nothing was changed.")
                 return
@@ -120,15 +128,15 @@ def _describe(contents: BackupContents, tokens: RestoredTokens) -> None:
         )
 
 
-def _compare_policy(backed_up: Path, home: Home, file: Path) -> None:
+def _compare_policy(backed_up: Path, policy: Path, file: Path) -> None:
     """A restore never changes the policy, which is the operator's own file."""
     if not backed_up.exists():
         return
     with contextlib.suppress(OSError):
-        if backed_up.read_bytes() == home.config.read_bytes():
+        if backed_up.read_bytes() == policy.read_bytes():
             return
     command = shlex.join(["tar", "-xzOf", str(file), layout.CONFIG])
-    output.warning(f"The backup's policy differs from {home.config}, which stays as it is. `{command}` prints it.")
+    output.warning(f"The backup's policy differs from {policy}, which stays as it is. `{command}` prints it.")
 
 
 def _put_in_place(home: Home) -> None:
@@ -140,10 +148,10 @@ def _put_in_place(home: Home) -> None:
         try:
             # The daemon is asked first, since one whose state was deleted has no lock to be seen.
             if is_decided and not has_asked:
-                ask_the_daemon(home, "POST", "/v1/daemon/restore")
+                _ask_the_daemon(home, "POST", "/v1/daemon/restore")
                 has_asked = True
             elif not is_decided:
-                ask_the_daemon(home, "GET", "/healthz")
+                _ask_the_daemon(home, "GET", "/healthz")
                 return
         except BoxError as error:
             if error.code != _UNAVAILABLE and swapping.is_decided(home.state):

@@ -15,7 +15,6 @@ from typer import Argument, Exit, Option
 
 from boxd.cli import output
 from boxd.cli.connection import find_daemon
-from boxd.client import BoxError
 from boxd.errors import InvalidRequestError
 from boxd.model.home import Home
 
@@ -32,12 +31,10 @@ def backup(
 ) -> None:
     """Copy the database, with its secrets, and the kept HOMEs into one file. Exits with 1 if a file is left out."""
     from boxd.backup.writing import save_backup, write_backup
-    from boxd.cli.restoring import ask_the_daemon, have_deleted_database_rewritten
+    from boxd.cli.restoring import find_policy_file, have_deleted_database_rewritten
 
     home = _find_home(system=system)
-    config = home.config
-    with contextlib.suppress(BoxError):
-        config = Path(ask_the_daemon(home, "GET", "/v1/daemon")["config"])
+    config = find_policy_file(home)
     have_deleted_database_rewritten(home)
 
     with _explaining_file_errors("No backup was made."):
