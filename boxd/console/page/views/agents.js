@@ -196,6 +196,7 @@ function Bindings({ agent, servers }) {
 function BindingRow({ agent, server, binding }) {
   const { name } = server;
   const hasOwnKeys = binding && Object.keys({ ...binding.env, ...binding.headers }).length > 0;
+  const hasOwnTools = Boolean(binding?.enabled_tools || binding?.disabled_tools?.length);
   const patchBinding = (changes) => patchAgent(agent.name, { servers: { [name]: changes } });
   const setEnabled = (enabled) => patchBinding({ enabled });
   const unbind = () => patchBinding(null);
@@ -207,13 +208,19 @@ function BindingRow({ agent, server, binding }) {
     }
 
     const attributes = { class: "small", "aria-label": t("Unbind {name}", { name }) };
-    if (!hasOwnKeys) return html`<button ...${attributes} onClick=${() => queueChange(unbind)}>${t("Unbind")}</button>`;
+    // Without its choice of tools, an agent in the mode `auto` has all of them.
+    const losses = [
+      hasOwnKeys && t("The agent's own keys for it are deleted."),
+      hasOwnTools && t("The agent's own choice of its tools is deleted."),
+    ];
+    const text = losses.filter(Boolean).join(" ");
+    if (!text) return html`<button ...${attributes} onClick=${() => queueChange(unbind)}>${t("Unbind")}</button>`;
     return html`
       <${ConfirmButton}
         ...${attributes}
         label=${t("Unbind")}
         question=${t("Unbind {name}?", { name })}
-        text=${t("The agent's own keys for it are deleted.")}
+        text=${text}
         onConfirm=${unbind}
       />
     `;
