@@ -94,7 +94,7 @@ class Streamable:
                 self._sdk_handler_task = self._tasks.spawn(self._run_sdk_handler())
             await self._sdk_handler_runs.wait()
             return with_insertions(self._sdk_handler.handle_request, request)
-        serve = partial(merged_session.serve_session, self._merged, self._catalog, selection, request)
+        serve = partial(merged_session.serve_merged_session, self._merged, self._catalog, selection)
         return with_insertions(self._in_session(request, body, selection.caller, selection, serve, None), request)
 
     async def close(self) -> None:
