@@ -386,3 +386,23 @@ def test_an_agents_mode_and_switches_decide_its_tools_and_its_endpoint_serves_th
     with over_tcp(daemon, page.get_by_label("Token", exact=True).input_value()) as client:
         assert [each["name"] for each in client.get("/v1/tools").json()["tools"]] == ["mcp__a__who"]
     assert len(daemon.request("GET", "/v1/tokens")["tokens"]) == 1
+
+
+def test_what_the_page_has_no_field_for_is_kept_and_unbinding_asks_about_it(page, daemon):
+    add_stage(daemon, name="one", box={"disk_mb": 64})
+    agent = {"servers": {"one": {"disabled_tools": ["drop"]}}, "limits": {"max_processes": 2}}
+    saved = daemon.request("PUT", "/v1/agents/bot", agent)
+
+    go(page, "servers/one/edit")
+    page.get_by_text("More options").click()
+    fill(page, "Memory (MB)", "300")
+    press(page, "Save")
+    eventually(lambda: spec_of(daemon, "one")["box"].get("memory_mb") == 300)
+    assert spec_of(daemon, "one")["box"]["disk_mb"] == 64
+
+    go(page, "agents/bot")
+    press(page, "Use one", "switch")
+    saved["servers"]["one"]["enabled"] = False
+    eventually(lambda: daemon.request("GET", "/v1/agents/bot") == saved)
+    press(page, "Unbind one")
+    expect(page.get_by_role("dialog")).to_contain_text("choice of its tools is deleted")
