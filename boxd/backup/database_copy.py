@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from boxd.errors import DiskFullError
+from boxd.store import DamagedRecord, Store
 from boxd.store.database import DATABASE_NAME, Database, damaged_database_error
 from boxd.store.records import delete_records
 from boxd.store.removals import MARKERS_NAME, find_pending, marks_as_removed
@@ -21,8 +22,11 @@ class RestoredTokens:
     unknown: list[str] = field(default_factory=list)
 
 
-def copy_database(state: Path, target: Path) -> None:
-    """Write a checked copy of a home's database as it is at one moment, without what was removed on a full disk."""
+def copy_database(state: Path, target: Path) -> list[DamagedRecord]:
+    """Write a checked copy of a home's database as it is at one moment, without what was removed on a full disk.
+
+    Gives the records that are damaged in it.
+    """
     path = state / DATABASE_NAME
     target.touch(mode=0o600)
     try:
@@ -36,6 +40,8 @@ def copy_database(state: Path, target: Path) -> None:
     with contextlib.closing(Database(target, shown_as=path)) as database:
         for kind, names in find_pending(state / MARKERS_NAME, database).items():
             database.commit(delete_records(database, kind, names))
+    with contextlib.closing(Store(target)) as store:
+        return store.damaged()
 
 
 def drop_unsafe_bindings(restored: Path) -> None:

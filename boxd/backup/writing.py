@@ -17,6 +17,7 @@ from boxd.backup import layout
 from boxd.backup.database_copy import copy_database
 from boxd.backup.home_packing import HomePacker, Omissions
 from boxd.errors import InvalidRequestError, NotFoundError
+from boxd.store import DamagedRecord
 from boxd.store.database import DATABASE_NAME, sync_directory
 
 # HOMEs are mostly caches that are compressed already, so more effort would gain little.
@@ -29,6 +30,7 @@ class BackupReport:
 
     homes: int
     omissions: Omissions
+    damaged: list[DamagedRecord]
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ def write_backup(state: Path, config: Path | None, output: IO[bytes], scratch: P
             f"There is no database in {state}.", "For the system's service add --system, or set BOXD_HOME."
         )
     database = scratch / DATABASE_NAME
-    copy_database(state, database)
+    damaged = copy_database(state, database)
 
     omissions = Omissions()
     homes = _find_homes(state / layout.HOMES)
@@ -85,7 +87,7 @@ def write_backup(state: Path, config: Path | None, output: IO[bytes], scratch: P
         for home in homes:
             _add_home(archive, home, scratch, omissions)
         _add_bytes(archive, layout.END, json.dumps({"left_out": len(omissions.left_out)}).encode())
-    return BackupReport(len(homes), omissions)
+    return BackupReport(len(homes), omissions, damaged)
 
 
 def _find_homes(homes: Path) -> list[_KeptHome]:

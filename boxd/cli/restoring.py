@@ -123,8 +123,8 @@ def _describe(contents: BackupContents, tokens: RestoredTokens) -> None:
         output.note(f"These tokens were revoked since, and stay so: {output.one_line(', '.join(tokens.dropped))}.")
     if tokens.unknown:
         output.warning(
-            f"Tokens of the backup that this home has no record of: {len(tokens.unknown)}. They will be valid, even if "
-            "they were revoked since. Look through `boxd token ls` afterwards."
+            f"Tokens of the backup that this home has no record of: {len(tokens.unknown)}. Any that has not expired "
+            "will be valid, even if it was revoked since. Look through `boxd token ls` afterwards."
         )
 
 

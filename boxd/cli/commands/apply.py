@@ -14,6 +14,7 @@ from boxd.client import query
 from boxd.errors import InvalidRequestError
 
 _SIGNS = {"add": "+", "change": "~", "remove": "-"}
+_MAX_REMOVALS_NAMED = 10
 
 
 def apply(
@@ -41,19 +42,22 @@ def apply(
         return
     if may_need_consent:
         if counts["remove"]:
-            _require_consent(counts["remove"])
+            _require_consent([change for change in reply["changes"] if change["action"] == "remove"])
         ask("POST", f"/v1/apply{query(prune=prune, digest=reply['digest'])}", listed)
     output.note(f"Added: {counts['add']}, changed: {counts['change']}, removed: {counts['remove']}.")
 
 
-def _require_consent(removals: int) -> None:
+def _require_consent(removals: list[dict[str, Any]]) -> None:
     if not output.has_a_terminal():
         # That is what a script writes when the step before it has failed.
         raise InvalidRequestError(
             "The list is empty, so --prune would remove everything.",
             "If that is meant, add --yes. Nothing was changed.",
         )
-    if not output.confirm_on_terminal(f"Remove the {removals} marked with -, and their keys and tokens?"):
+    named = ", ".join(f"the {each['kind']} {each['name']}" for each in removals[:_MAX_REMOVALS_NAMED])
+    if len(removals) > _MAX_REMOVALS_NAMED:
+        named += f" and {len(removals) - _MAX_REMOVALS_NAMED} more"
+    if not output.confirm_on_terminal(f"Remove {named}? Their keys and tokens go too."):
         output.note("Nothing was changed.")
         raise Exit(1)
 

@@ -29,7 +29,7 @@ def backup(
     ],
     system: System = False,
 ) -> None:
-    """Copy the database, with its secrets, and the kept HOMEs into one file. Exits with 1 if a file is left out."""
+    """Copy the database, with its secrets, and the kept HOMEs into one file. Exits with 1 if it lacks anything."""
     from boxd.backup.writing import save_backup, write_backup
     from boxd.cli.restoring import find_policy_file, have_deleted_database_rewritten
 
@@ -48,10 +48,13 @@ def backup(
 
     _warn_of(report.omissions.changing, "It kept changing, so its copy may be a mixture of two versions")
     _warn_of(report.omissions.left_out, "Left out")
+    for record in report.damaged:
+        output.warning(f"{record.error().message} So is its copy. Keep your earlier backups.")
     output.note(f"Backed up the database and the kept HOMEs ({report.homes}). The backup holds every key in the clear.")
     if report.omissions.left_out:
         advice = "" if os.geteuid() == 0 else " Root can read the files that a server has closed to others."
         output.note(f"It lacks what was left out above.{advice}")
+    if report.omissions.left_out or report.damaged:
         raise Exit(1)
 
 

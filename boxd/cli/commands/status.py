@@ -24,7 +24,11 @@ def ls(as_json: AsJson = False) -> None:
         output.table(("NAME", "STATE", "PROFILE", "NETWORK", "COMMAND"), map(_server_row, servers))
     else:
         output.note("There are no servers yet. Try `boxd add time -- uvx mcp-server-time`.")
+    warn_of_damage()
 
+
+def warn_of_damage() -> None:
+    """Name the damaged records, which lists leave out."""
     # Only an admin may ask.
     with contextlib.suppress(BoxError):
         for record in ask("GET", "/v1/damage")["damaged"]:

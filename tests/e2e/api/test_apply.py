@@ -60,4 +60,5 @@ def test_pruning_asks_on_a_terminal_and_takes_no_empty_list_without_one(daemon):
         os.close(keyboard)
         os.close(terminal)
         assert done.stdout == b"- agent old\n"
+        assert b"Remove the agent old?" in done.stderr
         assert names(daemon, "agents") == left

@@ -61,6 +61,9 @@ def test_a_damaged_record_is_named_and_a_damaged_file_is_restored(daemon, tmp_pa
     listed = daemon.cli("ls")
     assert "other" in listed.stdout
     assert "the server 'first' is damaged" in listed.stderr
+    later = daemon.cli("backup", tmp_path / "later", check=False)
+    assert later.returncode == 1
+    assert "the server 'first' is damaged" in later.stderr
     for path in ("/v1/servers/first", "/v1/export"):
         with pytest.raises(RefusedError, match="boxd rm first"):
             daemon.request("GET", path)
