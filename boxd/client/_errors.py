@@ -18,6 +18,7 @@ class BoxError(Exception):
         log: The end of what the failing program printed.
         fixes: The changes that the hint proposes, as data. Each has a `kind`.
         advice: The part of the hint that `fixes` does not cover.
+        retry_after_sec: With the code `rate_limited`, the seconds until the next call is let in. Otherwise None.
     """
 
     def __init__(self, code: str, phase: str, message: str, hint: str = "", log: str = "") -> None:
@@ -29,6 +30,7 @@ class BoxError(Exception):
         self.log = log
         self.advice = hint
         self.fixes: list[dict[str, Any]] = []
+        self.retry_after_sec: int | None = None
 
     def __str__(self) -> str:
         summary = f"{self.message} {self.hint}".strip()
@@ -49,6 +51,8 @@ def error_from_json(error: Mapping[str, Any]) -> BoxError:
     if fixes and isinstance(fixes, list) and all(isinstance(fix, dict) for fix in fixes):
         exception.advice = str(error.get("advice", ""))
         exception.fixes = fixes
+    if isinstance(error.get("retry_after_sec"), int):
+        exception.retry_after_sec = error["retry_after_sec"]
     return exception
 
 
@@ -61,9 +65,13 @@ def from_reply(status: int, body: bytes) -> BoxError:
 
 
 def error_from_close(frame: Close | None, otherwise: str) -> BoxError:
-    """Make an exception for a closed WebSocket. `otherwise` is its message, unless the token was revoked."""
+    """Make an exception for a closed WebSocket. `otherwise` is its message, unless the token or a limit closed it."""
+    reason = frame.reason.partition(": ")[2] if frame else ""
     if frame and frame.code == CloseCode.POLICY_VIOLATION:
-        return BoxError("unauthorized", "policy", "The token was revoked.", "Ask the daemon's operator for another.")
+        message = reason or "The token was revoked."
+        return BoxError("unauthorized", "policy", message, "Ask the daemon's operator for another.")
+    if frame and frame.code == CloseCode.TRY_AGAIN_LATER and reason:
+        return BoxError("capacity", "run", reason, "Connect again.")
     return unavailable(otherwise)
 
 
