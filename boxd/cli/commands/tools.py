@@ -114,7 +114,7 @@ def call(
     prompt = f"{output.plain(name)}> " if reads_stdin and os.isatty(0) else None
     printer = ResultPrinter(as_json, has_many=len(given_calls) != 1, destination=Destination(save) if save else None)
     observer = ServerObserver(name, output.Progress(always=False))
-    caller = _ToolCaller(name, observer, printer, timeout, forgives_errors=prompt is not None)
+    caller = _ToolCaller(name, agent, observer, printer, timeout, forgives_errors=prompt is not None)
 
     async def call_all(client: Client) -> bool:
         for typed in given_calls:
@@ -135,6 +135,7 @@ class _ToolCaller:
     """Makes the calls of one `boxd call`, and shows what comes of each."""
 
     server: str
+    agent: str | None
     observer: ServerObserver
     printer: ResultPrinter
     timeout_sec: float | None
@@ -186,7 +187,7 @@ class _ToolCaller:
             raise _no_reply_error(self.server, seconds, is_saved_limit=self.timeout_sec is None) from None
         except MCPError as error:
             if error.data == TOOL_DISABLED:
-                raise _disabled_tool_error(self.server, typed.tool) from None
+                raise _disabled_tool_error(self.server, typed.tool, self.agent) from None
             if is_the_servers_answer(error):
                 raise servers_failure(self.server, error) from None
             raise
@@ -257,6 +258,11 @@ def _no_reply_error(name: str, seconds: float, *, is_saved_limit: bool) -> BoxEr
     return BoxError("mcp_error", "run", f"No reply came within {seconds:g} s, which is {limit}.", hint)
 
 
-def _disabled_tool_error(name: str, tool: str) -> BoxError:
+def _disabled_tool_error(name: str, tool: str, agent: str | None) -> BoxError:
+    if agent:
+        # `boxd enable` would not undo the agent's own switch, and would give the tool to every other agent.
+        command = shlex.join(["boxd", "agent", "set", agent, "--all-tools", name])
+        hint = f"`boxd agent ls` shows the agent's own switches. `{command}` gives it each tool that the server has on."
+        return BoxError("mcp_error", "run", f"The tool {tool!r} of {name} is not enabled for the agent {agent}.", hint)
     command = shlex.join(["boxd", "enable", name, tool])
     return BoxError("mcp_error", "run", f"The tool {tool!r} of {name} is not enabled.", f"Run `{command}`.")

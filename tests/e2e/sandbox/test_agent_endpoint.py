@@ -152,3 +152,10 @@ def test_progress_extends_the_time_limit_of_boxd_call(daemon, add):
     name = add("legacy")
     daemon.request("PATCH", f"/v1/servers/{name}", {"tool_timeout_sec": 2})
     assert "done" in daemon.cli("call", name, "work", '{"seconds": 3}').stdout
+
+
+@pytest.mark.integration
+def test_boxd_call_points_to_the_agents_own_switch(daemon, add):
+    name = add("legacy", disabled_tools=["holding"])
+    refused = daemon.cli("call", name, "holding", "--agent", name, check=False)
+    assert f"boxd agent set {name} --all-tools {name}" in refused.stderr
