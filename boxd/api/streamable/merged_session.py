@@ -11,7 +11,6 @@ from mcp.server import NotificationOptions, Server
 from mcp.server.runner import serve_loop
 from mcp.shared.message import ServerMessageMetadata, SessionMessage
 from mcp.types import JSONRPCError, JSONRPCResponse
-from starlette.requests import Request
 
 from boxd.api.streamable.transport import SessionTransport
 from boxd.catalog.catalog import Catalog, Selection
@@ -19,12 +18,6 @@ from boxd.catalog.pacing import Pace
 from boxd.errors import NotFoundError
 from boxd.protocol.messages import dump, notification
 from boxd.tasks import Tasks
-
-
-async def serve_session(
-    server: Server[Any], catalog: Catalog, selection: Selection, opening: Request, transport: SessionTransport
-) -> None:
-    await serve_merged_session(server, catalog, selection, transport)
 
 
 async def serve_merged_session(
