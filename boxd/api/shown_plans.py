@@ -10,8 +10,9 @@ from boxd.model.server import ServerSpec
 from boxd.policy.plan import Plan, RemotePlan
 from boxd.registry.servers import Servers
 
-# Planning reads files. With more servers than this, each list plans the next so many, and all that have been edited.
-_PLANNED_AGAIN_FOR_A_LIST = 50
+# Planning reads files. With more servers than this, a list plans those that have been edited, and a share of the rest.
+_MAX_PLANNED_EACH_TIME = 50
+_LISTS_IN_A_ROUND = 20
 # A caller that asks only now and then must not be shown what was true when it last asked.
 _MAX_AGE_SEC = 60
 
@@ -36,7 +37,8 @@ class ShownPlans:
     def forget_the_oldest(self, saved: Mapping[str, ServerSpec]) -> None:
         """Call this before each list, so that changes to the host's files come to show."""
         names = [name for name in self._plans if name in saved]
-        self._plans = {name: self._plans[name] for name in names[_PLANNED_AGAIN_FOR_A_LIST:]}
+        count = len(names) if len(names) <= _MAX_PLANNED_EACH_TIME else len(names) // _LISTS_IN_A_ROUND
+        self._plans = {name: self._plans[name] for name in names[count:]}
 
     async def get(self, servers: Servers, name: str, config: Config) -> Plan | RemotePlan | BoxdError:
         """A server's plan, or why the policy refuses it."""
