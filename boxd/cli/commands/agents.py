@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option, Typer
 
 from boxd.cli import output
+from boxd.cli.commands.status import warn_of_damage
 from boxd.cli.options import parse_header
 from boxd.cli.parameters import AsJson
 from boxd.client import Box
@@ -111,6 +112,7 @@ def ls(as_json: AsJson = False) -> None:
         for agent in agents
     ]
     output.table(("NAME", "MODE", "SERVERS", "OWN KEYS", "LIMITS"), rows)
+    warn_of_damage()
 
 
 @app.command()
