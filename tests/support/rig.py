@@ -4,6 +4,9 @@ import asyncio
 import contextlib
 import itertools
 import json
+import tempfile
+from functools import cache
+from pathlib import Path
 
 from boxd.backends.registry import Choice
 from boxd.daemon.wiring import wire
@@ -59,12 +62,22 @@ class MemoryClient(Client):
         await self.relaying
 
 
+@cache
+def _empty_database():
+    """The migrations take longer than most tests do."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "boxd.db")
+        Store(path).close()
+        return path.read_bytes()
+
+
 class Rig:
     def __init__(self, folder, config):
         self.backend = FakeBackend()
         self.config = Config.model_validate(config)
         home = Home(folder / "boxd.toml", folder / "boxd.sock", folder / "state")
         home.state.mkdir()
+        (home.state / "boxd.db").write_bytes(_empty_database())
         self.store = Store(home.state / "boxd.db")
         self._parts = wire(home, self.store, Choice(self.backend, []), lambda: self.config)
         self._parts.start()
