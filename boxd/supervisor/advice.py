@@ -108,7 +108,7 @@ def explain_exit(who: str, ending: Exit, plan: Plan, provisioned: Provisioned, p
             message += f" {ending.cause}"
         return ProcessExitedError(message, "Connect again for a new one.", phase=phase)
     if ending.reason is ExitReason.OUT_OF_MEMORY:
-        whose = "the session's" if plan.session.private else "its"
+        whose = "the session's" if plan.session.kept_for else "its"
         return OutOfMemoryError(
             f"The {who} was killed at {whose} memory_mb limit ({limits.memory_mb} MB).",
             "What it starts counts too, and so do its files in /tmp and /dev/shm.",

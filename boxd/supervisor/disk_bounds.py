@@ -15,6 +15,7 @@ from boxd.policy.paths import HostPath
 from boxd.policy.plan import Mount, Plan
 from boxd.provision.disk_watch import Area, Bound, Breach, DiskWatch, slack_above
 from boxd.provision.homes import KeptHomes
+from boxd.registry.references import Server
 from boxd.supervisor.preparer import Prepared
 from boxd.supervisor.process import ServerProcess
 from boxd.supervisor.process_table import ProcessTable
@@ -29,7 +30,6 @@ _MEASURING_WAIT_SEC = 0.05
 _GROWTH_OF_AN_OLDER_HOME = 1 / 8
 # Agents come and go, and so do their HOMEs. Beyond this many, the sizes of those that are not in use are forgotten.
 _MOST_AREAS = 10_000
-_WAY_OUT = "Nothing was deleted. `boxd files` copies its files out, and `boxd shell` lets you remove some."
 
 
 @dataclass(frozen=True)
@@ -101,22 +101,23 @@ class DiskBounds:
     async def _bound_home(self, start: _Start, home: VolumeLoan, bounds: contextlib.ExitStack) -> None:
         area = self._area(home.id, home.path)
         limit_bytes = await self._limit_of_home(start, home.id, area)
+        way_out = _way_out_of_a_full_home(start.request.server)
         # A lone user's other servers need not wait because one of them has filled the disk.
         culprit = home.id if start.request.tenant.kind == "user" else start.request.tenant
 
         if start.request.purpose is Purpose.COMMAND:
             limit_bytes = await self._limit_for_tidying_up(area, limit_bytes)
         else:
-            self._refuse_if_barred(culprit, _WAY_OUT)
+            self._refuse_if_barred(culprit, way_out)
             if await self._is_over(area, limit_bytes):
-                raise self._error(start, "kept HOME", Breach.OVER_ITS_LIMIT, _WAY_OUT)
+                raise self._error(start, "kept HOME", Breach.OVER_ITS_LIMIT, way_out)
 
         async def stop(breach: Breach) -> None:
             if breach is Breach.INTO_THE_RESERVE:
                 self._barred.add(culprit)
             for process in list(self._processes):
                 if process.prepared is start.prepared:
-                    await _stop_at_once(process, self._error(start, "kept HOME", breach, _WAY_OUT))
+                    await _stop_at_once(process, self._error(start, "kept HOME", breach, way_out))
 
         bounds.enter_context(self._watch.bounding(area, Bound(limit_bytes, stop)))
 
@@ -241,3 +242,10 @@ async def _stop_at_once(process: ServerProcess, reason: BoxdError) -> None:
     elif process.handle and not isinstance(process.stop_reason, DiskLimitError | DiskFullError):
         with contextlib.suppress(BoxdError):
             await process.handle.signal(signal.SIGKILL)
+
+
+def _way_out_of_a_full_home(server: Server) -> str:
+    # A name has no character that a shell would read.
+    which = f"{server.label} --agent {server.agent}" if server.agent else server.label
+    copying = f"`boxd files {which}` copies its files out"
+    return f"Nothing was deleted. {copying}, and `boxd shell {which}` lets you remove some."

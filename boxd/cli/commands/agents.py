@@ -111,7 +111,7 @@ def ls(as_json: AsJson = False) -> None:
         (agent["name"], agent["mode"], _describe_servers(agent), _describe_keys(agent), _describe_limits(agent))
         for agent in agents
     ]
-    output.table(("NAME", "MODE", "SERVERS", "OWN KEYS", "LIMITS"), rows)
+    output.table(("NAME", "MODE", "SERVERS", "OWN KEYS", "LIMITS AND TOOLS"), rows)
     warn_of_damage()
 
 
