@@ -13,6 +13,7 @@ from mcp.client.streamable_http import streamable_http_client
 from boxd.client import box_client
 from tests.support import mocks
 from tests.support.harness import PROBE, RefusedError, eventually, write
+from tests.support.routes import Socket
 from tests.support.stage import Talker, catalog, free_port, over_tcp, run, said, serving
 
 FAR = PROBE.with_name("far.py")
@@ -190,3 +191,32 @@ def test_import_saves_a_remote_entry_and_asks_before_it_sends_a_variable(daemon,
 
 def outputs(done):
     return done.stdout, done.stderr
+
+
+def reply_to(route, request_id):
+    while not (replies := [each for each in route.events if each.get("id") == request_id]):
+        route.events.append(json.loads(route.receive()))
+    return replies[0]
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(("kind", "sharing"), [("legacy", "per_client"), ("sse", "shared")])
+def test_a_call_outlasts_a_new_header_and_not_a_changed_key(daemon, kind, sharing):
+    with serving(FAR, kind) as address:
+        name = daemon.add({"url": address, "headers": KEY, "sharing": sharing})
+        route = Socket(daemon, name).greet()
+
+        def begin_a_call(seconds):
+            call = route.request("tools/call", {"name": "large", "arguments": {"size": 1, "seconds": seconds}})
+            route.send(call)
+            assert "result" in route.call("sent")
+            return call["id"]
+
+        finishing = begin_a_call(1)
+        daemon.request("PATCH", f"/v1/servers/{name}", {"headers": {"X-More": "added"}})
+        assert said(route.call("sent")["result"])["x-more"] == "added"
+        assert "result" in reply_to(route, finishing)
+
+        stopped = begin_a_call(600)
+        daemon.request("PATCH", f"/v1/servers/{name}", {"headers": {"Authorization": "Bearer good-other"}})
+        assert reply_to(route, stopped)["error"]["data"]["code"] == "stopped"
