@@ -50,7 +50,10 @@ class SocketClient(Client):
         return self._connection.take_texts()
 
     async def send(self, frame: Frame) -> None:
-        await self.send_all([frame])
+        if isinstance(frame.text, str):
+            await self._connection.send_texts([frame.text])
+        else:
+            await self._connection.send_long_text(frame.text)
 
     async def send_all(self, frames: list[Frame]) -> None:
         short_texts: list[str] = []

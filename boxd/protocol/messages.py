@@ -27,7 +27,7 @@ PROGRESS = "notifications/progress"
 MAX_ID_CHARS = 1024
 
 _SHORTEST_MESSAGE_CHARS = len('{"jsonrpc":"2.0","error":0}')
-_STRICT_ENCODER = json.JSONEncoder(allow_nan=False, default=repr)
+_STRICT_ENCODER = json.JSONEncoder(allow_nan=False, check_circular=False, default=repr)
 # What stands for a `Bulk` while the rest of its message is written. It is random, so that no text can pass for it.
 _BULK_MARK = secrets.token_hex(16)
 _WRITTEN_BULK_MARK = f'"{_BULK_MARK}"'.encode()
@@ -160,6 +160,12 @@ def pieces_of(text: Text) -> list[bytes]:
 
 def is_plain_json(message: Message | list[Message]) -> bool:
     """Tell whether a message is free of NaN, infinities and nesting that is too deep to write."""
+    try:
+        # This encoder is ten times as quick, but it writes NaN as null, and refuses some of what counts as plain.
+        if b"null" not in msgspec.json.encode(message):
+            return True
+    except (TypeError, ValueError, RecursionError):
+        pass
     try:
         _STRICT_ENCODER.encode(message)
     except (ValueError, RecursionError):

@@ -40,7 +40,8 @@ class StdoutLines:
             data = b"\n"
 
         lines: list[bytes | LongText | StrayLine] = []
-        *ended, rest = data.split(b"\n")
+        ended = data.split(b"\n")
+        rest = ended.pop()
         for stretch in ended:
             if not self._start and len(stretch) <= self._max_short_bytes:
                 lines.append(stretch)

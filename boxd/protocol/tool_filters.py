@@ -59,7 +59,8 @@ def called_tool(message: Message) -> str | None:
     """Return the name of the tool that a client's message calls, or None if it is no call."""
     method = message.get("method")
     params = message.get("params")
-    if not isinstance(method, str) or not _is_call_method(method) or not isinstance(params, dict):
+    is_a_call = method == "tools/call" or (isinstance(method, str) and _is_call_method(method))
+    if not is_a_call or not isinstance(params, dict):
         return None
     name = params.get("name")
     return name if isinstance(name, str) else None

@@ -126,14 +126,18 @@ class ExclusiveConnection:
     async def run(self, client: Client, *, lingers: bool = False) -> BoxdError | None:
         self.client = client
         try:
-            await first_of(self._carry_from_client(), self._carry_to_client(lingers=lingers))
+            await first_of(self._carry_from_client(), self.serve(lingers=lingers))
             return self._ending
         finally:
             self.close()
 
     async def serve(self, *, lingers: bool = False) -> BoxdError | None:
         """Like `run`, for a caller that reads the client itself and gives its frames to `take`. It must `close`."""
-        await self._carry_to_client(lingers=lingers)
+        chores = [self._finish_after_the_input(), self._finish_at_a_drain()]
+        if self.process.server.is_saved:
+            chores += [self._announce_changed_lists(), self._limit_waits_for_the_list()]
+        async with in_background(*chores):
+            await self._carry_from_server(lingers=lingers)
         return self._ending
 
     async def take(self, *texts: Text) -> None:
@@ -212,13 +216,6 @@ class ExclusiveConnection:
             # An idle connection must not keep its last message in memory.
             del text
 
-    async def _carry_to_client(self, *, lingers: bool) -> None:
-        chores = [self._finish_after_the_input(), self._finish_at_a_drain()]
-        if self.process.server.is_saved:
-            chores += [self._announce_changed_lists(), self._limit_waits_for_the_list()]
-        async with in_background(*chores):
-            await self._carry_from_server(lingers=lingers)
-
     async def _carry_from_server(self, *, lingers: bool) -> None:
         """Run until the process has ended, and every open request has been told why."""
         if await self.process.started():
@@ -295,8 +292,12 @@ class ExclusiveConnection:
 
     def _check_for_complaints(self, frames: list[Frame]) -> None:
         for frame in frames:
-            if isinstance(frame.text, str) and _may_be_a_complaint(frame.text):
-                self.process.check_for_a_complaint(frame.text)
+            text = frame.text
+            if not isinstance(text, str) or len(text) >= _MAX_ERROR_CHARS:
+                continue
+            # Every reply comes through here, and this is much quicker than the search for what the complaint is.
+            if '"error"' in text or '"isError"' in text or mentions_a_refused_write(text):
+                self.process.check_for_a_complaint(text)
 
     async def _deliver(self, routed: Routed, log_source: str) -> None:
         """Send each part of what the exchange has routed to where it goes."""
@@ -394,10 +395,3 @@ class ExclusiveConnection:
 def _mask_secrets(process: ServerProcess, text: str) -> str:
     # The redactor is looked up each time, since it is replaced when the start has read the secrets.
     return process.progress.secrets_redactor.mask(text)
-
-
-def _may_be_a_complaint(reply: str) -> bool:
-    """Every reply comes through here, so this is much quicker than the search for what the complaint is."""
-    if len(reply) >= _MAX_ERROR_CHARS:
-        return False
-    return '"error"' in reply or '"isError"' in reply or mentions_a_refused_write(reply)

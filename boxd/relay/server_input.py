@@ -27,7 +27,6 @@ class ServerInput:
         """Queue lines for the process. With `patience_sec`, also wait that long for it to have room for more."""
         short_lines: list[bytes] = []
         for line in lines:
-            self._unread_bytes += len(line)
             if isinstance(line, bytes):
                 short_lines.append(line)
                 continue
@@ -35,15 +34,15 @@ class ServerInput:
                 await self._lease.write(piece, None)
             short_lines = [b"\n"]
         await self._lease.write(b"".join(short_lines), None)
+        if not self._has_backlog():
+            return
 
-        if self._has_backlog():
-            self.recount()
-            if patience_sec:
-                await self._lease.write(b"", patience_sec)
-                self._unread_bytes = 0
-                self.recount()
-        else:
+        self._unread_bytes += sum(map(len, lines))
+        self.recount()
+        if patience_sec:
+            await self._lease.write(b"", patience_sec)
             self._unread_bytes = 0
+            self.recount()
 
     def recount(self) -> None:
         if self._unread_bytes and not self._has_backlog():

@@ -127,6 +127,14 @@ class ToolGuard:
         """Tell whether a definition that `see` was given may be shown."""
         return self._is_trusting or self._allows_text(canonical(tool))
 
+    def admits_call(self, name: str) -> bool:
+        """Tell whether a call may go to the server now, and note it if so. Every call comes through here."""
+        is_listed = self._has_whole_list and name in self._callable_names
+        if not is_listed and (not self.can_judge(name) or self.refuses(name)):
+            return False
+        self._has_had_a_call = True
+        return True
+
     def can_judge(self, name: str) -> bool:
         """Tell whether enough is known to decide on a call. If not, the server must be asked for its list first."""
         if self._has_whole_list or self._is_trusting or name in self._held or not self._pins.has_pins:

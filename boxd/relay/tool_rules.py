@@ -99,6 +99,12 @@ class ToolRules:
         That is the disabled and held tools, and the replies to boxd's own requests. If nothing had to be changed, the
         same frame is returned.
         """
+        first = frame.messages[0]
+        answers_a_call = is_reply(first) and self._requests.methods.get(first["id"]) == "tools/call"
+        if answers_a_call and len(frame.messages) == 1 and self._is_enabled is None:
+            # Most frames are of this kind, and no rule changes one.
+            return frame
+
         screen = self._screen
         kept = []
         is_changed = False

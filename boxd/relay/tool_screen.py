@@ -98,10 +98,8 @@ class ToolScreen:
                 self._note_other_request(message)
                 if self._waiting:
                     may_pass = False
-            elif self._waiting or not self.guard.can_judge(name) or self.guard.refuses(name):
+            elif self._waiting or not self.guard.admits_call(name):
                 may_pass = False
-            else:
-                self.guard.note_call()
         return may_pass
 
     def take(self, messages: list[Message], line: Line) -> Screened:

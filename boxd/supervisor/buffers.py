@@ -90,7 +90,9 @@ class Holding:
 
     def add(self, size: int) -> None:
         """Say that so many bytes more are held, or with a negative size, fewer."""
-        self.set(self.size + size)
+        self.size += size
+        if self.size >= STEP_BYTES or self._recorded_steps:
+            self.set(self.size)
 
     @contextlib.contextmanager
     def counting(self, size: int) -> Iterator[None]:

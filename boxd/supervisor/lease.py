@@ -34,6 +34,8 @@ class Lease:
         # Whether the process owes a reply, and when it was last sent anything.
         self.has_calls: Callable[[], bool] = lambda: True
         self.used_at = clock.now()
+        # Every message comes through `write`, and finding the running loop takes a system call.
+        self._now = asyncio.get_running_loop().time
         # Set while the process could be stopped with no harm to a call.
         self.idle_since: float | None = None
         # Set while the holder tries a method that old servers die of. An exit is then no sign of a crash loop.
@@ -75,7 +77,7 @@ class Lease:
         """
         stdin = self._handle.stdin
         stdin.write(data)
-        self.used_at = clock.now()
+        self.used_at = self._now()
         if self._kept_input is not None:
             self._kept_input += data
             if len(self._kept_input) > _MAX_KEPT_BYTES:
