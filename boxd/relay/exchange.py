@@ -108,8 +108,10 @@ class Exchange:
 
     @property
     def held_bytes(self) -> int:
-        """About how much memory the unfinished line of stdout and the open requests take."""
-        return self._lines.held_bytes + _OPEN_REQUEST_BYTES * len(self._requests.methods)
+        """About how much memory the unfinished line of stdout, the open requests and the calls that wait take."""
+        size = self._lines.held_bytes + _OPEN_REQUEST_BYTES * len(self._requests.methods)
+        screen = self._tool_rules.screen if self._tool_rules else None
+        return size + screen.waiting_bytes if screen else size
 
     def from_client(self, *texts: Text) -> Routed:
         """Take the text of the client's next frames."""

@@ -40,7 +40,7 @@ class ToolRules:
         self, is_enabled: Callable[[str], bool] | None, screen: ToolScreen | None, requests: OpenRequests
     ) -> None:
         self._is_enabled = is_enabled
-        self._screen = screen
+        self.screen = screen
         self._requests = requests
         self.conversation = Conversation()
 
@@ -50,7 +50,7 @@ class ToolRules:
 
     def start_screening(self, screen: ToolScreen) -> None:
         """Hold back changed tools from now on, since the server is no longer trusted."""
-        self._screen = screen
+        self.screen = screen
         for request_id, method in self._requests.methods.items():
             if method == "tools/list":
                 screen.expect_page(request_id)
@@ -58,7 +58,7 @@ class ToolRules:
     @property
     def restricts_calls(self) -> bool:
         """Whether there may be a tool that the client must not call."""
-        return self._is_enabled is not None or (self._screen is not None and self._screen.guard.is_holding)
+        return self._is_enabled is not None or (self.screen is not None and self.screen.guard.is_holding)
 
     def refuse_disabled_calls(self, frame: Frame, routed: Routed) -> Frame | None:
         """Answer whatever in a client's frame could be a call of a disabled tool. Return the rest, if there is any."""
@@ -86,11 +86,11 @@ class ToolRules:
             if message.get("method") != "tools/call":
                 self.conversation.note_from_client(message)
 
-        if self._screen is None or self._screen.lets_pass(messages):
+        if self.screen is None or self.screen.lets_pass(messages):
             routed.to_server.append(line)
         else:
-            screened = self._screen.take(messages, line)
-            self._refuse_held_calls(self._screen, screened, routed)
+            screened = self.screen.take(messages, line)
+            self._refuse_held_calls(self.screen, screened, routed)
             routed.to_server += screened.to_server
 
     def filter_from_server(self, frame: Frame, routed: Routed) -> Frame | None:
@@ -105,7 +105,7 @@ class ToolRules:
             # Most frames are of this kind, and no rule changes one.
             return frame
 
-        screen = self._screen
+        screen = self.screen
         kept = []
         is_changed = False
         for message in frame.messages:
@@ -123,18 +123,18 @@ class ToolRules:
 
     def note_cancellation(self, request_id: RequestId) -> None:
         self.conversation.end_request(request_id)
-        if self._screen:
-            self._screen.end_request(request_id)
+        if self.screen:
+            self.screen.end_request(request_id)
 
     def drop_waiting(self) -> None:
         """Forget the frames that wait for the list of tools."""
-        if self._screen:
-            self._screen.drop_waiting()
+        if self.screen:
+            self.screen.drop_waiting()
 
     def stop_waiting(self, routed: Routed) -> None:
         """Decide on the frames that wait for the list of tools, though that has not come."""
-        if self._screen:
-            self._release(self._screen, self._screen.give_up(), routed)
+        if self.screen:
+            self._release(self.screen, self.screen.give_up(), routed)
 
     def _filter_message(self, message: Message) -> bool:
         """Filter one message of the server's in place, and tell whether its text has to be written anew."""
@@ -143,7 +143,7 @@ class ToolRules:
         if asked_method is not None and asked_method != "tools/call":
             self.conversation.note_reply(asked_method, message)
 
-        screen = self._screen
+        screen = self.screen
         if screen is None:
             return self._is_enabled is not None and self._hide_tools(message, request_id, None)
 

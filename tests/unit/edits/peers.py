@@ -9,7 +9,7 @@ The server's arguments say how it behaves:
 --lock        it exits at its start if another process runs
 
 Its tool `work` takes `seconds`, reports progress `every` so many seconds, and with `ask` first asks the client. After
-`freeze` it reads and answers nothing.
+`freeze` it reads and answers nothing. Its method `slow` takes five seconds.
 """
 
 import asyncio
@@ -77,6 +77,8 @@ class ScriptedServer:
                 return
             case "tools/list":
                 result = {"tools": self._process.tools}
+            case "slow":
+                await asyncio.sleep(5)
             case "resources/list":
                 result = {"resources": []}
             case "resources/templates/list":

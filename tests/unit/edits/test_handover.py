@@ -1,4 +1,5 @@
 import asyncio
+import json
 
 import pytest
 
@@ -218,3 +219,29 @@ async def test_a_client_whose_input_has_ended_gets_its_replies_and_no_new_proces
     assert "result" in await call
     assert client.connection.exit_status(await client.relaying) == 0
     assert len(rig.backend.processes) == 1
+
+
+@pytest.mark.parametrize("change", ["argument", "profile"])
+async def test_what_an_argument_or_a_profile_gave_is_taken_at_once(rig, connect, edit, tmp_path, change):
+    folder = tmp_path / "notes"
+    folder.mkdir()
+    await rig.reload(allowed_mount_roots=[str(folder)], profiles={"own": {"defaults": {"network": "on"}}})
+    line = ["run", "-i", "-v", f"{folder}:/notes", "image", "fake"]
+    await rig.save("a", *line, command="docker", box={"profile": "own"})
+    call = await begin_a_call(await connect())
+    await edit(env={"B": "2"})
+    assert running(rig) == [0]
+
+    if change == "argument":
+        await edit(args=["run", "-i", "image", "fake"])
+    else:
+        await rig.reload(allowed_mount_roots=[str(folder)], profiles={"own": {"defaults": {"network": "off"}}})
+    assert error_of(await call)["code"] == "stopped"
+
+
+async def test_a_list_that_is_applied_narrows_at_once(rig, connect, sharing):
+    await rig.save("a", sharing=sharing, box={"network": "on"})
+    call = await begin_a_call(await connect())
+    listed = {"a": {"command": "fake", "args": ["--new"], "sharing": sharing, "box": {"network": "off"}}}
+    await rig.services.applier.apply(json.dumps({"servers": listed}).encode())
+    assert error_of(await call)["code"] == "stopped"

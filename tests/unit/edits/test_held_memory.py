@@ -4,7 +4,7 @@ import weakref
 
 import pytest
 
-from boxd.supervisor.buffers import budget
+from boxd.supervisor.buffers import STEP_BYTES, budget
 from boxd.tenants import Tenant, current_tenant
 
 pytestmark = pytest.mark.anyio
@@ -41,3 +41,16 @@ async def test_what_a_warm_process_holds_counts_for_its_client(rig, connect):
             client.call(seconds=10)
         await asyncio.sleep(1)
     assert "platform" in errors[0].message
+
+
+async def test_a_call_that_waits_for_the_list_of_tools_counts_in_the_buffers(rig, connect):
+    await rig.save("a", "--one-thread")
+    await (await connect()).tools()
+    client = await connect()
+    before = budget.total_bytes
+    client.request("slow")
+    calls = [client.call(text="x" * (STEP_BYTES // 2)) for _ in range(20)]
+    await asyncio.sleep(1)
+    assert budget.total_bytes - before == 10 * STEP_BYTES
+    assert all("result" in reply for reply in await asyncio.gather(*calls))
+    assert budget.total_bytes == before
