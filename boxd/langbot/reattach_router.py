@@ -4,6 +4,8 @@ No client gets what was meant for an earlier one. Each counts its ids from the s
 progress tokens that are chosen here.
 """
 
+import json
+
 from boxd.errors import BoxdError, CapacityError, MessageTooLargeError, StoppedError
 from boxd.protocol.messages import (
     CANCELLED,
@@ -25,7 +27,7 @@ from boxd.protocol.messages import (
     write,
 )
 from boxd.protocol.request_ids import ClientRequest, RequestIds, progress_token_in
-from boxd.protocol.text_reader import excess_error
+from boxd.protocol.text_reader import bulks_in, excess_error
 from boxd.relay.open_requests import MAX_OPEN_REQUESTS, error_frame
 from boxd.relay.routed import Routed
 
@@ -33,6 +35,10 @@ _NO_CLIENT = StoppedError("No client is attached.", "Ask again later.")
 _TOO_MANY_REQUESTS = CapacityError(f"{MAX_OPEN_REQUESTS} requests are open.", "Wait for replies.", phase="run")
 # Only the attached client has open requests, so one number serves for every client.
 _CLIENT = 0
+# A character that is written as an escape takes up to this many times its size in UTF-8.
+_ESCAPES_GROWTH = 3
+# More values than this would hold the event loop while they are parsed.
+_MAX_VALUES_PARSED = 100_000
 
 
 class ReattachRouter:
@@ -164,12 +170,24 @@ class ReattachRouter:
     def _send_if_it_fits(self, message: Message, routed: Routed) -> bool:
         """Route a message to the client unless it is too large, and tell whether it was routed."""
         frame = Frame.from_message(message)
-        if sum(map(len, pieces_of(frame.text))) > self._max_bytes:
+        if self._may_fit_without_escapes(message, frame):
+            frame = Frame.from_message(json.loads(b"".join(pieces_of(frame.text))))
+        if _size_of(frame) > self._max_bytes:
             routed.note_refusal(self._too_large)
             routed.to_log.append(self._too_large.message)
             return False
         routed.to_client.append(frame)
         return True
+
+    def _may_fit_without_escapes(self, message: Message, frame: Frame) -> bool:
+        """Tell whether to parse a message that is too large as its server wrote it, which may have been in ASCII."""
+        if not self._max_bytes < _size_of(frame) <= _ESCAPES_GROWTH * self._max_bytes:
+            return False
+        return sum(bulk.values for bulk in bulks_in(message)) <= _MAX_VALUES_PARSED
+
+
+def _size_of(frame: Frame) -> int:
+    return sum(map(len, pieces_of(frame.text)))
 
 
 def _fail_server_request(request_id: RequestId, error: BoxdError, routed: Routed) -> None:

@@ -46,7 +46,7 @@ def test_sigterm_waits_for_a_client_that_is_slow_to_read_its_reply(start_daemon)
     peer = daemon.connect(name, max_queue=1)
     for _ in range(8):
         peer.send("run", {"code": "result = 'x' * (1 << 20)", "variables": {}})
-    eventually(lambda: daemon.metrics()["boxd_messages_total client"] > 1)
+    eventually(lambda: daemon.metrics()["boxd_messages_total server"] == 8)
     daemon.process.terminate()
     time.sleep(4)
     assert [len(peer.receive()["result"]) for _ in range(8)] == [1 << 20] * 8

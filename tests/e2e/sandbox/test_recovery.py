@@ -129,8 +129,12 @@ def test_a_full_disk_is_named_damages_nothing_and_spares_what_runs(start_daemon,
 
         def fill(but):
             (state / "filler").unlink(missing_ok=True)
-            with (state / "filler").open("wb") as filler:
-                os.posix_fallocate(filler.fileno(), 0, os.statvfs(state).f_bavail * 4096 - but)
+            # The daemon writes its logs meanwhile, so the free space cannot be known beforehand.
+            with (state / "filler").open("wb", buffering=0) as filler:
+                with contextlib.suppress(OSError):
+                    while filler.write(bytes(1 << 20)):
+                        pass
+                filler.truncate(filler.tell() - but)
 
         def refused(action, *args):
             with pytest.raises(RefusedError) as error:
@@ -154,9 +158,9 @@ def test_a_full_disk_is_named_damages_nothing_and_spares_what_runs(start_daemon,
         assert daemon.open(uninstalled).value("__import__('large').VERSION") == "1.0"
         daemon.stop()
         fill(but=0)
-        assert "disk that holds boxd's state is full" in daemon.cli("serve", check=False, timeout=120).stderr
-        (state / "filler").unlink()
         daemon.start()
+        assert daemon.request("GET", f"/v1/servers/{kept}")["args"] == ["probe.py"]
+        (state / "filler").unlink()
         with pytest.raises(InvalidStatus, match="401"):
             daemon.connect(kept, token=token)
         assert daemon.open(kept).value("sys.argv[1:]") == daemon.open(unstaged).value("sys.argv[1:]") == []

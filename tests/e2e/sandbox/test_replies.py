@@ -139,12 +139,15 @@ def test_the_history_has_the_wait_for_a_server_and_a_call_that_was_given_up_mean
     folder = daemon.project()
     sharing = "shared" if way == "shared" else "per_client"
     name = add_stage(daemon, "modern", sharing=sharing, env={"WAIT_FOR": f"{folder}/go"}, box={"mounts": [str(folder)]})
-    route = {
-        "own /mcp": lambda: Http(daemon, f"/v1/servers/{name}/mcp", "modern"),
-        "/v1/mcp": lambda: merged(daemon, name),
-        "modern /v1/mcp": lambda: merged(daemon, name, "modern"),
-        "/v1/tools/call": lambda: merged(daemon, name, "modern"),
-    }.get(way, lambda: Socket(daemon, name, "modern"))().greet()
+    if way in ("relay", "shared"):
+        route = Socket(daemon, name, "modern").greet()
+    elif way == "own /mcp":
+        route = Http(daemon, f"/v1/servers/{name}/mcp", "modern").greet()
+    else:
+        # The call must be what starts the server, and a merged endpoint's handshake would do so for its instructions.
+        daemon.request("PATCH", f"/v1/servers/{name}", {"enabled": False})
+        route = merged(daemon, name, "legacy" if way == "/v1/mcp" else "modern").greet()
+        daemon.request("PATCH", f"/v1/servers/{name}", {"enabled": True})
 
     def calls():
         return daemon.request("GET", f"/v1/calls?server={name}")["calls"]

@@ -58,6 +58,8 @@ def test_servers_secrets_tokens_agents_and_homes(upgraded):
 def test_names_and_pins(upgraded):
     # With the first of two alike tools off, only the stored names keep the second from taking its name.
     upgraded.request("PATCH", "/v1/servers/notes", {"disabled_tools": ["swap-note"]})
+    # The next listing then asks the server, whose tool `shifty` has changed since it was pinned.
+    upgraded.request("POST", "/v1/servers/notes/restart")
     catalog = upgraded.request("GET", "/v1/tools?servers=notes")
     assert [tool["name"] for tool in catalog["tools"]] == ["mcp__notes__swap_note_78947ef9"]
     assert catalog["servers"][0]["held"] == ["shifty"]
