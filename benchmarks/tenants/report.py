@@ -7,8 +7,8 @@ from benchmarks.tenants.routes import Cost, RouteResult
 from benchmarks.tenants.trials import Trial
 
 TRIALS_HEADER = (
-    "| Meanwhile | Others' errors | Slowest quiet call | Slowest quiet start | Loop held | Daemon's peak | Holds |\n"
-    "|---|---|---|---|---|---|---|"
+    "| Meanwhile | Errors | Slowest call | Slowest start | Loop held | Loop busy | Peak memory | Holds |\n"
+    "|---|---|---|---|---|---|---|---|"
 )
 ROUTES_HEADER = "| Route | A tenth of the size | The whole | Growth | Holds |\n|---|---|---|---|---|"
 
@@ -20,6 +20,7 @@ def trial_row(trial: Trial) -> str:
         f"{trial.slowest_call_sec * 1000:,.0f} ms",
         f"{trial.slowest_start_sec:.1f} s",
         f"≤ {trial.hold_sec * 1000:,.0f} ms",
+        f"≤ {trial.cpu_hold_sec * 1000:,.0f} ms",
         f"{trial.peak_memory_mb:,.0f} MB",
         _verdict(trial.holds),
     )

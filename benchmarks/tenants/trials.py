@@ -3,7 +3,6 @@
 import asyncio
 import multiprocessing
 import re
-import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -55,7 +54,6 @@ class Trial:
     """What came of one burden."""
 
     burden: Burden
-    seconds: float
     # Why the burden itself did not end as it should, if it did not.
     failure: str | None
     # Those of the quiet tenant, the admin and the console.
@@ -64,6 +62,8 @@ class Trial:
     slowest_start_sec: float
     # The longest hold of the event loop was at most this long.
     hold_sec: float
+    # The same, counting only the time in which the loop had a CPU.
+    cpu_hold_sec: float
     peak_memory_mb: float
 
     @property
@@ -84,30 +84,28 @@ async def _run_trial(population: Population, tenant: UnrulyTenant, burden: Burde
     daemon = population.daemon
     quiet = QuietTenant(population.quiet, QUIET_AGENT, "server0")
     operators = Operators(population.admin)
-    holds_before = _holds_by_bucket(await asyncio.to_thread(daemon.metrics))
+    before = await asyncio.to_thread(daemon.metrics)
     _forget_peak_memory(daemon.process.pid)
 
     async with asyncio.TaskGroup() as group:
         bystanders = [group.create_task(quiet.run()), group.create_task(operators.run())]
         await asyncio.sleep(1)
-        began = time.monotonic()
         failure = await asyncio.get_running_loop().run_in_executor(pool, _burden_the_daemon, burden, tenant)
-        seconds = time.monotonic() - began
         # Clearing up after a tenant could hold the loop too.
         await asyncio.sleep(_SETTLING_SEC)
         for bystander in bystanders:
             bystander.cancel()
 
     assert quiet.call_count, quiet.errors
-    holds_after = _holds_by_bucket(await asyncio.to_thread(daemon.metrics))
+    after = await asyncio.to_thread(daemon.metrics)
     return Trial(
         burden=burden,
-        seconds=seconds,
         failure=failure,
         errors=quiet.errors + operators.errors,
         slowest_call_sec=quiet.slowest_call_sec,
         slowest_start_sec=quiet.slowest_start_sec,
-        hold_sec=_longest_hold(holds_before, holds_after),
+        hold_sec=_longest_hold("boxd_loop_hold_seconds", before, after),
+        cpu_hold_sec=_longest_hold("boxd_loop_hold_cpu_seconds", before, after),
         peak_memory_mb=_peak_memory_mb(daemon.process.pid),
     )
 
@@ -122,15 +120,11 @@ def _burden_the_daemon(burden: Burden, tenant: UnrulyTenant) -> str | None:
     return None
 
 
-def _holds_by_bucket(metrics: dict[str, float]) -> dict[float, float]:
-    """Return how many holds of the loop took at most so many seconds."""
-    prefix = "boxd_loop_hold_seconds_bucket "
-    return {float(name.removeprefix(prefix)): count for name, count in metrics.items() if name.startswith(prefix)}
-
-
-def _longest_hold(before: dict[float, float], after: dict[float, float]) -> float:
-    """Return the lowest bucket that has all the holds between two readings."""
-    new_holds = {seconds: count - before[seconds] for seconds, count in after.items()}
+def _longest_hold(histogram: str, before: dict[str, float], after: dict[str, float]) -> float:
+    """Return the lowest bucket of a histogram that has all the holds between two readings of the metrics."""
+    prefix = f"{histogram}_bucket "
+    buckets = [name for name in after if name.startswith(prefix)]
+    new_holds = {float(name.removeprefix(prefix)): after[name] - before[name] for name in buckets}
     total = max(new_holds.values())
     assert total, "The daemon has not measured its loop."
     return min(seconds for seconds, count in new_holds.items() if count == total)

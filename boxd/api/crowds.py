@@ -1,8 +1,8 @@
 """Spreads a burst of clients over many passes of the event loop."""
 
 import asyncio
+from collections.abc import Hashable
 
-from boxd.tenants import Tenant
 from boxd.turns import Turns
 
 _FOR_ONE_PASS = 8
@@ -26,7 +26,7 @@ class Crowd:
         self._in_this_pass += 1
         return self._in_this_pass <= _FOR_ONE_PASS
 
-    async def wait(self, tenant: Tenant) -> None:
+    async def wait(self, tenant: Hashable) -> None:
         """Return in a later pass. Tenants take turns, so a quiet one does not wait for another's burst."""
         async with self._turns.take(tenant):
             await asyncio.sleep(0)

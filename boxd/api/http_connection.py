@@ -7,7 +7,9 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple, cast
 
+from boxd.api.crowds import Crowd
 from boxd.api.waiting_room import WaitingRoom
+from boxd.tasks import Tasks
 from boxd.tenants import Tenant
 
 # Linux's `struct ucred`: a pid, a uid and a gid.
@@ -33,7 +35,8 @@ class HttpConnection(asyncio.Protocol):
     request is being served, the client has `headers_timeout_sec` to send the next one's, or is hung up on. It is in
     `waiting_room` except while a tenant's request is served.
 
-    It is a member of `open_connections` for as long as it is open and speaks HTTP.
+    It is a member of `open_connections` for as long as it is open and speaks HTTP. If many requests arrive at
+    once, `arrivals` has them parsed over several passes of the event loop, by tasks that `tasks` owns.
     """
 
     _transport: asyncio.Transport
@@ -44,12 +47,18 @@ class HttpConnection(asyncio.Protocol):
         headers_timeout_sec: float,
         open_connections: set["HttpConnection"],
         waiting_room: WaitingRoom,
+        arrivals: Crowd,
+        tasks: Tasks,
     ) -> None:
         self.peer: Peer | None = None
         self._inner = inner
         self._headers_timeout_sec = headers_timeout_sec
         self._open_connections = open_connections
         self._waiting_room = waiting_room
+        self._arrivals = arrivals
+        self._tasks = tasks
+        # What has been read, and waits for its turn to be parsed.
+        self._unparsed = b""
         self._tenant: Tenant | None = None
         self._open_requests = 0
         self._deadline: asyncio.TimerHandle | None = None
@@ -96,9 +105,17 @@ class HttpConnection(asyncio.Protocol):
         inner.connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._inner.data_received(data)
+        if self._unparsed:
+            self._unparsed += data
+        elif self._open_requests or self._arrivals.lets_through():
+            self._inner.data_received(data)
+        else:
+            self._unparsed = data
+            self._transport.pause_reading()
+            self._tasks.spawn(self._parse_in_its_turn())
 
     def eof_received(self) -> bool | None:
+        self._parse_what_waits()
         return self._inner.eof_received()
 
     def pause_writing(self) -> None:
@@ -107,9 +124,25 @@ class HttpConnection(asyncio.Protocol):
     def resume_writing(self) -> None:
         self._inner.resume_writing()
 
-    def _wait_for_a_request(self) -> None:
+    @property
+    def _owner(self) -> Tenant | str | None:
+        """The tenant of its last request, or else its address."""
         address = self.peer.host if self.peer else None
-        self._waiting_room.enter(self._transport, self._tenant or address)
+        return self._tenant or address
+
+    async def _parse_in_its_turn(self) -> None:
+        await self._arrivals.wait(self._owner)
+        self._parse_what_waits()
+
+    def _parse_what_waits(self) -> None:
+        data = self._unparsed
+        self._unparsed = b""
+        if data and not self._transport.is_closing():
+            self._transport.resume_reading()
+            self._inner.data_received(data)
+
+    def _wait_for_a_request(self) -> None:
+        self._waiting_room.enter(self._transport, self._owner)
         self._deadline = asyncio.get_running_loop().call_later(self._headers_timeout_sec, self._transport.close)
 
     def _cancel_deadline(self) -> None:

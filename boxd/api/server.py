@@ -55,6 +55,7 @@ class WebServer:
         self._waiting_room = WaitingRoom(within_open_files(_MAX_WAITING_CONNECTIONS, _FILES_FOR_A_WAITING_CONNECTION))
         self._websockets: dict[WebSocketConnection, asyncio.Task[None]] = {}
         self._tasks = Tasks()
+        self._arrivals = Crowd()
         self._departures = Crowd()
         self._make_uvicorn_protocol = _uvicorn_http_protocol(app)
         config = uvicorn.Config(
@@ -102,7 +103,9 @@ class WebServer:
         # uvicorn copies this state into the scope of each request, which is how a request finds its connection.
         state = dict(app_state)
         inner = self._make_uvicorn_protocol(app_state=state, **arguments)
-        connection = HttpConnection(inner, self._headers_timeout_sec, self._http_connections, self._waiting_room)
+        connection = HttpConnection(
+            inner, self._headers_timeout_sec, self._http_connections, self._waiting_room, self._arrivals, self._tasks
+        )
         state[HTTP_CONNECTION] = connection
         return connection
 

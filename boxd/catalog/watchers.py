@@ -63,6 +63,8 @@ class Watcher:
                 return
 
     def note_edit(self, servers: Collection[str], agents: Collection[str]) -> None:
+        if not servers and self._agent not in agents:
+            return
         before = self._before
         now = self._callers_servers()
         edited: Collection[str] = servers

@@ -11,6 +11,7 @@ import functools
 import os
 import resource
 import signal
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -33,6 +34,10 @@ from boxd.store.home_lock import HomeLock
 from boxd.tasks import MAX_THREADS
 
 _SIGNALS_NOT_TO_IGNORE = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD)
+
+# After each system call, the event loop waits up to this long for a busy thread to let go of Python's interpreter.
+# At the default of 5 ms, a pass with twenty calls would hold every client for a tenth of a second.
+_THREAD_SWITCH_SEC = 0.0005
 
 
 def serve(home: Home, on_ready: Callable[[], None] | None = None) -> None:
@@ -82,6 +87,7 @@ async def _run(
 ) -> bool:
     """Serve until it is time to stop, and tell whether that is only for a restore."""
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(MAX_THREADS))
+    sys.setswitchinterval(_THREAD_SWITCH_SEC)
     signals = StopSignals()
     signals.install()
 

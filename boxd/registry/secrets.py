@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -44,6 +44,9 @@ class Secrets:
         self._config = config
         self._changes = changes
         self._monitor = monitor
+        # The servers that name each secret, and the saved servers that this was worked out from.
+        self._users = defaultdict[str, list[str]](list)
+        self._indexed_servers: Mapping[str, ServerSpec] = {}
 
     def summaries(self) -> list[SecretSummary]:
         """Every secret, in the order of their names."""
@@ -107,11 +110,14 @@ class Secrets:
         return self._changes.publish(SecretChanged(name, frozenset(self._servers_by_secret()[name])))
 
     def _servers_by_secret(self) -> defaultdict[str, list[str]]:
-        users = defaultdict(list)
-        for server, spec in self._store.snapshot.servers.items():
-            for name in spec.secret_names():
-                users[name].append(server)
-        return users
+        servers = self._store.snapshot.servers
+        if servers is not self._indexed_servers:
+            self._indexed_servers = servers
+            self._users = defaultdict(list)
+            for server, spec in servers.items():
+                for name in spec.secret_names():
+                    self._users[name].append(server)
+        return self._users
 
     def _value(self, name: str) -> str:
         file = self._credentials().get(name)

@@ -156,20 +156,22 @@ class Sessions:
             return True
         return plan is not None and image is not None and self._find(plan, image) is not None
 
-    def close_lost(self) -> None:
-        """Close the sessions that went away while they were idle, as when the engine was restarted."""
-        for slot in list(self.slots):
-            if not slot.occupants and not slot.is_reusable:
-                self._retire(slot)
+    def close_if_lost(self, slot: Slot) -> None:
+        """Close a session that went away while it was idle, as when the engine was restarted.
+
+        A backend may look at the disk to tell, so do not ask this of every session in one step.
+        """
+        if slot in self.slots and not slot.occupants and not slot.is_reusable:
+            self._retire(slot)
 
     def expire(self, is_outdated: Callable[[Slot], bool]) -> None:
         """Give these sessions no more processes, and close each with its last.
 
         An idle one is closed at once, because an image's own code could use its network.
         """
-        for slot in filter(is_outdated, self.slots):
+        for slot in list(filter(is_outdated, self.slots)):
             slot.is_expired = True
-        self.close_lost()
+            self.close_if_lost(slot)
 
     async def close_idle(self, is_chosen: Callable[[Slot], bool] = lambda slot: True) -> int:
         """Close the chosen sessions that have no process, and return how many they were."""
@@ -192,7 +194,8 @@ class Sessions:
 
     def _find_room(self, plan: SessionPlan, image: Image, files: SessionFiles, holder: Occupant | None) -> _Room | None:
         """Find a session with room, or open one, if need be in the place of one that gives way."""
-        self.close_lost()
+        for slot in [slot for slot in self.slots if slot.plan == plan]:
+            self.close_if_lost(slot)
         found = self._find(plan, image)
         if found:
             return _Room(found)

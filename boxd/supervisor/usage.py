@@ -42,7 +42,9 @@ class SessionLoad:
 
 async def measure_sessions(sessions: Sessions, processes: ProcessTable) -> list[SessionLoad]:
     """Measure every open session and each process in it, all at the same time."""
-    sessions.close_lost()
+    for slot in list(sessions.slots):
+        sessions.close_if_lost(slot)
+        await asyncio.sleep(0)
     measurements = [_measure_session(slot, slot.session, processes) for slot in sessions.slots if slot.session]
     return await asyncio.gather(*measurements)
 

@@ -23,11 +23,13 @@ from boxd.diagnostics import UseBubblewrap
 from boxd.errors import BackendUnavailableError, BoxdError, SessionFailedError
 from boxd.streams import send
 from boxd.tasks import in_thread
+from boxd.turns import Turns
 
 T = TypeVar("T")
 
 _DEFAULT_HOST = "unix:///var/run/docker.sock"
 _MAX_POOLED_CONNECTIONS = 32
+_CLEAN_UPS_FOR_A_CPU = 2
 # Together these give a container half a minute to finish removing itself.
 _REMOVAL_ATTEMPTS = 600
 _REMOVAL_RETRY_SEC = 0.05
@@ -87,6 +89,9 @@ class Engine:
         self._api: docker.APIClient | None = None
         # These are the containers whose removal has failed. `retry_removals` tries them again.
         self._unremoved: set[str] = set()
+        # The engine starts a program for each command. Hundreds at once, as when a tenant's clients all leave, would
+        # leave no CPU for anyone else.
+        self.clean_ups = Turns(_CLEAN_UPS_FOR_A_CPU * (os.cpu_count() or 1))
 
     async def check(self) -> dict[str, Any]:
         """Return the engine's `info`, or raise BackendUnavailableError if the engine cannot enforce a plan."""

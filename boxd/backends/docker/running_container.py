@@ -21,6 +21,7 @@ from boxd.backends.docker.execs import Exec
 from boxd.errors import BoxdError, SessionFailedError
 from boxd.policy.plan import SessionPlan, User
 from boxd.telemetry.lines import last_words
+from boxd.tenants import current_tenant
 
 logger = logging.getLogger("boxd")
 
@@ -136,7 +137,9 @@ class RunningContainer:
 
     async def clean_up(self, user: User, directories: Sequence[str]) -> None:
         """Remove a dead process's files from these directories, and find out whether the container went with it."""
-        if scripts.KILLED not in await self.run_chore(user, scripts.REMOVE_TEMPORARY_FILES, *directories):
+        async with self._engine.clean_ups.take(current_tenant.get()):
+            output = await self.run_chore(user, scripts.REMOVE_TEMPORARY_FILES, *directories)
+        if scripts.KILLED not in output:
             self.is_lost = await self.has_ended()
 
     async def give_up(self) -> None:
