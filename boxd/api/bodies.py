@@ -10,6 +10,7 @@ from typing import Annotated, Literal, TypeVar
 
 from fastapi import Depends, Request
 from pydantic import ValidationError
+from starlette.requests import ClientDisconnect
 
 from boxd.api.buffered_http import request_holding
 from boxd.api.services import services_of
@@ -164,7 +165,10 @@ async def _stream_within_limit(request: Request, setting: _SizeSetting) -> Async
     check_size(int(request.headers.get("content-length", 0)))
     # A chunked body does not announce its length, so the size is checked as it arrives too.
     size = 0
-    async for chunk in request.stream():
-        size += len(chunk)
-        check_size(size)
-        yield chunk
+    try:
+        async for chunk in request.stream():
+            size += len(chunk)
+            check_size(size)
+            yield chunk
+    except ClientDisconnect:
+        raise InvalidRequestError("The client hung up before the end of its request.", "Send it again.") from None

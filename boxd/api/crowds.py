@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 from boxd.turns import Turns
 
-_FOR_ONE_PASS = 8
+_FOR_ONE_PASS = 4
 
 
 class Crowd:

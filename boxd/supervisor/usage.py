@@ -12,6 +12,9 @@ from boxd.supervisor.sessions import Sessions, Slot
 
 # A backend gives the CPU time used so far, so the present use is the difference between two readings this far apart.
 _SAMPLE_SEC = 0.25
+_PAUSE_BETWEEN_READINGS_SEC = 0.005
+
+_ReadUsage = Callable[[], Awaitable[Usage | None]]
 
 
 @dataclass(frozen=True)
@@ -41,33 +44,44 @@ class SessionLoad:
 
 
 async def measure_sessions(sessions: Sessions, processes: ProcessTable) -> list[SessionLoad]:
-    """Measure every open session and each process in it, all at the same time."""
+    """Measure every open session and each process in it, over about the same time."""
     for slot in list(sessions.slots):
         sessions.close_if_lost(slot)
         await asyncio.sleep(0)
-    measurements = [_measure_session(slot, slot.session, processes) for slot in sessions.slots if slot.session]
-    return await asyncio.gather(*measurements)
+    meter = _LoadMeter()
+    slots = [(slot, slot.session) for slot in sessions.slots if slot.session]
+    return await asyncio.gather(*(meter.measure_session(slot, session, processes) for slot, session in slots))
 
 
-async def _measure_session(slot: Slot, session: Session, processes: ProcessTable) -> SessionLoad:
-    inside = [process for process in processes if process.prepared and process.prepared.session_id == slot.id]
-    measuring_processes = asyncio.gather(*(_measure_process(process) for process in inside))
-    load, process_loads = await asyncio.gather(_measure(session.usage), measuring_processes)
-    return SessionLoad(slot, load, process_loads)
+class _LoadMeter:
+    """Takes the readings for one list of sessions.
 
+    Each reading needs a thread, and hundreds of those at once would keep the event loop from running. So they begin one
+    after the other.
+    """
 
-async def _measure_process(process: ServerProcess) -> ProcessLoad:
-    return ProcessLoad(process, await _measure(process.usage))
+    def __init__(self) -> None:
+        self._beginning = asyncio.Lock()
 
+    async def measure_session(self, slot: Slot, session: Session, processes: ProcessTable) -> SessionLoad:
+        inside = [process for process in processes if process.prepared and process.prepared.session_id == slot.id]
+        readers = [session.usage, *(process.usage for process in inside)]
+        load, *loads = await asyncio.gather(*map(self._measure, readers))
+        return SessionLoad(slot, load, list(map(ProcessLoad, inside, loads)))
 
-async def _measure(read_usage: Callable[[], Awaitable[Usage | None]]) -> Load | None:
-    before = await read_usage()
-    began_at = time.monotonic()
-    await asyncio.sleep(_SAMPLE_SEC)
-    after = await read_usage()
-    if before is None or after is None:
-        return None
+    async def _measure(self, read_usage: _ReadUsage) -> Load | None:
+        before = await self._read(read_usage)
+        began_at = time.monotonic()
+        await asyncio.sleep(_SAMPLE_SEC)
+        after = await self._read(read_usage)
+        if before is None or after is None:
+            return None
 
-    cpu_seconds = max(after.cpu_seconds - before.cpu_seconds, 0)
-    busy_share = cpu_seconds / (time.monotonic() - began_at)
-    return Load(100 * busy_share, after.memory_bytes)
+        cpu_seconds = max(after.cpu_seconds - before.cpu_seconds, 0)
+        busy_share = cpu_seconds / (time.monotonic() - began_at)
+        return Load(100 * busy_share, after.memory_bytes)
+
+    async def _read(self, read_usage: _ReadUsage) -> Usage | None:
+        async with self._beginning:
+            await asyncio.sleep(_PAUSE_BETWEEN_READINGS_SEC)
+        return await read_usage()

@@ -195,6 +195,8 @@ class Engine:
             )
             # The SDK would keep a connection open for each URL, and most URLs have an id that is never used again.
             self._api.headers["Connection"] = "close"
+            # A socket needs no proxy and no .netrc, and looking for those is a good part of each request's cost.
+            self._api.trust_env = False
         return self._api
 
     async def _remove_and_wait(self, container: str) -> None:

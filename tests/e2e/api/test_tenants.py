@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import signal
+import socket
 
 import httpx2
 import pytest
@@ -9,7 +11,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from boxd.protocol.versions import ENVELOPE, MODERN
-from tests.support.harness import Peer, RefusedError
+from tests.support.harness import Peer, RefusedError, eventually
 from tests.support.stage import HELLO
 
 OPENING = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": HELLO}
@@ -114,3 +116,34 @@ def test_an_agents_own_limits_hold_on_every_route_and_apply_live(platform):
 
     platform.cli("agent", "set", "hog", "--disable-tool", "s:x", "--enable-tool", "s:y")
     assert "max_connections=1 s:only(y) s:not(x)" in platform.cli("agent", "ls").stdout
+
+
+def open_socket(daemon):
+    client = socket.socket(socket.AF_UNIX)
+    client.settimeout(60)
+    client.connect(str(daemon.socket))
+    return client
+
+
+@pytest.mark.parametrize("path", ["/v1/tools/call", "/v1/mcp", "/v1/tokens"])
+def test_a_client_that_hangs_up_in_its_body_leaves_no_traceback(platform, path):
+    head = "Host: localhost\r\nContent-Type: application/json\r\nAccept: */*\r\nContent-Length: 100"
+    with open_socket(platform) as client:
+        client.sendall(f"POST {path} HTTP/1.1\r\n{head}\r\n\r\n{{".encode())
+        eventually(lambda: platform.metrics()["boxd_connections"] > 1)
+
+    platform.stop()
+    assert "Traceback" not in platform.output.read_text()
+
+
+def test_each_of_a_burst_of_requests_is_answered_although_they_are_parsed_in_turns(platform):
+    with contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(open_socket(platform)) for _ in range(100)]
+        # The daemon has taken all the connections by the time that it answers a later one.
+        platform.request("GET", "/healthz")
+        platform.process.send_signal(signal.SIGSTOP)
+        for client in clients:
+            client.sendall(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        platform.process.send_signal(signal.SIGCONT)
+
+        assert {client.recv(15) for client in clients} == {b"HTTP/1.1 200 OK"}
