@@ -1,6 +1,7 @@
 """Runs each burden on a populated daemon, and notes what the daemon and the bystanders made of it."""
 
 import asyncio
+import math
 import multiprocessing
 import re
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
@@ -92,7 +93,7 @@ async def _run_trial(population: Population, tenant: UnrulyTenant, burden: Burde
         await asyncio.sleep(1)
         failure = await asyncio.get_running_loop().run_in_executor(pool, _burden_the_daemon, burden, tenant)
         # Clearing up after a tenant could hold the loop too.
-        await asyncio.sleep(_SETTLING_SEC)
+        await _until_processes_stop_ending(population)
         for bystander in bystanders:
             bystander.cancel()
 
@@ -108,6 +109,13 @@ async def _run_trial(population: Population, tenant: UnrulyTenant, burden: Burde
         cpu_hold_sec=_longest_hold("boxd_loop_hold_cpu_seconds", before, after),
         peak_memory_mb=_peak_memory_mb(daemon.process.pid),
     )
+
+
+async def _until_processes_stop_ending(population: Population) -> None:
+    earlier_count = math.inf
+    while (count := (await asyncio.to_thread(population.daemon.metrics))["boxd_processes"]) < earlier_count:
+        earlier_count = count
+        await asyncio.sleep(_SETTLING_SEC)
 
 
 def _burden_the_daemon(burden: Burden, tenant: UnrulyTenant) -> str | None:
