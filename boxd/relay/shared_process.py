@@ -187,8 +187,9 @@ class SharedProcess:
         self._tenants.add(caller.tenant)
         if not lists_only:
             self.is_wanted = True
-        if not holds:
-            # A client that stays says what it can do only once the process runs.
+        # A client that stays says what it can do only once the process runs, so it is taken to be able to answer. That
+        # guess is no reason to replace a process, whose clients would lose the state that they share.
+        if not holds and not (self.is_running and self.is_barred_from_asking):
             self.has_answerers = True
         self._update_idleness()
         return client

@@ -106,11 +106,13 @@ def test_a_session_comes_back_from_a_fork_bomb_and_from_the_loss_of_its_containe
     assert box.run("echo back", **AGENT)["stdout"] == "back"
 
 
-def test_a_command_that_is_killed_for_memory_is_told_so(box):
+def test_a_command_that_is_killed_for_memory_is_told_so(box, backend):
     result = box.run(
         "exec python3 -c 'import time; kept = b\"x\" * 400_000_000; time.sleep(60)'", "small", memory_mb=64
     )
-    assert result["stderr"].endswith("boxd: The command was killed at the session's memory_mb limit (64 MB).")
+    # Under bubblewrap, each command has a sandbox of its own.
+    whose = "the session's" if backend == "docker" else "its"
+    assert result["stderr"].endswith(f"boxd: The command was killed at {whose} memory_mb limit (64 MB).")
 
 
 def test_an_install_leaves_nothing_running_and_is_logged_with_its_server(box):
