@@ -47,6 +47,12 @@ def test_the_tools_and_results_of_real_servers_keep_each_providers_rules(start_d
     assert found["warnings"] == ["everything: 1 of its tools can only be run as tasks, which the catalog does not do."]
     assert [each["name"] for each in found["servers"] if not each["tools"]] == []
     print(f"{len(found['tools'])} tools of {len(REAL)} servers")
+    # This caller cannot answer questions, so its own process of `everything` lacks the tool that asks them.
+    daemon.request("POST", "/v1/tools/call", {"name": "mcp__everything__get_tiny_image"})
+    all_names = {tool["name"] for tool in found["tools"]}
+    found = catalog(daemon, wait=800)
+    assert all_names - {tool["name"] for tool in found["tools"]} == {"mcp__everything__trigger_elicitation_request"}
+
     for provider in PROVIDERS:
         schemas = check_tools(provider, catalog(daemon, format=provider)["tools"])
         for tool in found["tools"]:
