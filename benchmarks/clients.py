@@ -122,6 +122,7 @@ class WebSocketClient(Client):
     def __init__(self, url: str, headers: dict[str, str], *, frames_are_stdout: bool = False) -> None:
         self._frames_are_stdout = frames_are_stdout
         self._unfinished_line = b""
+        self._fragments = []
         self._mask = os.urandom(4)
 
         parts = urlsplit(url)
@@ -188,7 +189,10 @@ class WebSocketClient(Client):
         http.client.parse_headers(self._reader)
 
     def _read_frame(self) -> tuple[bytes, int]:
-        """Read a frame, and return its payload and its whole size. A ping is answered, and gives no payload."""
+        """Read a frame, and return its payload and its whole size. A ping is answered, and gives no payload.
+
+        A message in several frames is given whole, with the last of them.
+        """
         first_byte, length = self._reader.read(2)
         header_bytes = 2
         if length == _LENGTH_IN_2_BYTES:
@@ -206,7 +210,12 @@ class WebSocketClient(Client):
         if opcode == _PING:
             self.send([payload], _PONG)
             return b"", frame_bytes
-        return payload, frame_bytes
+        self._fragments.append(payload)
+        if not first_byte & _FINAL:
+            return b"", frame_bytes
+        message = b"".join(self._fragments)
+        self._fragments.clear()
+        return message, frame_bytes
 
 
 def _frame_header(opcode: int, length: int) -> bytes:
