@@ -69,9 +69,9 @@ class ManagedProcess:
     def has_ended(self) -> bool:
         return self._process.has_ended
 
-    async def run(self) -> None:
-        """Relay its messages until the process has ended."""
-        async with in_background(self._record_its_end()):
+    async def run(self, idle_sec: float) -> None:
+        """Relay its messages until the process has ended. It is stopped if it has no client for `idle_sec`."""
+        async with in_background(self._record_its_end(), self._stop_when_abandoned(idle_sec)):
             await self.relay.run()
             await self._process.ended()
 
@@ -102,6 +102,12 @@ class ManagedProcess:
             "exit_code": self._process.exit_status if self.exited_at else None,
             "stderr_preview": self._preview.text,
         }
+
+    async def _stop_when_abandoned(self, idle_sec: float) -> None:
+        # If a server was slow to answer its first handshake, LangBot does not stop it when it is removed.
+        await self._process.started()
+        await self.relay.until_abandoned(idle_sec)
+        await self.stop(f"LangBot has not been attached to it for {idle_sec:g} s.")
 
     async def _record_its_end(self) -> None:
         reason = await self._process.ended()

@@ -9,7 +9,7 @@ from boxd.relay.exclusive_connection import ExclusiveConnection
 from boxd.relay.mailbox import Mailbox
 from boxd.relay.routed import Routed
 from boxd.supervisor.buffers import Holding
-from boxd.tasks import first_of
+from boxd.tasks import Wakeup, first_of, is_done_within
 
 # While this much is queued for one side, no more is read from the other.
 _MAX_QUEUED_BYTES = 4 * MEGABYTE
@@ -34,6 +34,7 @@ class ReattachableRelay(Client):
         self._to_server = Mailbox[Text](self._holding)
         # Each client gets a queue of its own. This is None while no client is attached.
         self._to_client: Mailbox[Frame] | None = None
+        self._client_changed = Wakeup()
 
     @property
     def is_attached(self) -> bool:
@@ -69,6 +70,13 @@ class ReattachableRelay(Client):
             if self._to_client is queue:
                 self._change_client(None)
 
+    async def until_abandoned(self, seconds: float) -> None:
+        """Return once no client has been attached for that long."""
+        while True:
+            await self._client_changed.wait_until(lambda: not self.is_attached)
+            if not await is_done_within(seconds, self._client_changed.wait()):
+                return
+
     async def receive(self) -> Text | None:
         return await self._to_server.get()
 
@@ -97,6 +105,7 @@ class ReattachableRelay(Client):
             self._to_client.close(discard=True)
             self._connection.abandon_requests()
         self._to_client = queue
+        self._client_changed.notify()
         self._deliver(self._router.change_client(is_attached=queue is not None))
 
     def _deliver(self, routed: Routed) -> None:

@@ -236,7 +236,7 @@ class LangBotSession:
 
     async def _run_process(self, process: ManagedProcess) -> None:
         with self._in_use():
-            await process.run()
+            await process.run(self._config().limits.session_idle_sec)
 
     async def _stop_predecessors(self, process_id: str) -> None:
         """Return when no process runs under this id. While one is being stopped, another request may start the next."""

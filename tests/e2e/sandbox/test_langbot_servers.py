@@ -87,6 +87,17 @@ def test_a_process_outlives_both_sockets(box):
         assert again.attach("probe").value("kept") == pid
 
 
+def test_a_process_is_stopped_once_it_has_had_no_client_for_a_while(start_daemon):
+    box = Box(start_daemon(CONFIG | {"limits": {"session_idle_sec": 3}}))
+    attached = box.probe("attached")
+    box.start("forgotten", "cat")
+    eventually(lambda: "LangBot has not been attached to it for 3 s." in box.process("forgotten")["stderr_preview"])
+    assert attached.request("echo", {}) == {}
+
+    attached.close()
+    eventually(lambda: box.process("attached")["status"] == "exited")
+
+
 @pytest.mark.parametrize(
     "ending",
     [

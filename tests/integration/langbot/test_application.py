@@ -15,6 +15,7 @@ from uv import find_uv_bin
 from tests.support.harness import PROBE, REPOSITORY, Daemon, eventually, marker, running, write
 
 HERE = Path(__file__).parent
+IDLE_SEC = 90
 QUIET = {
     "SPACE__DISABLE_TELEMETRY": "true",
     "SPACE__DISABLE_MODELS_SERVICE": "true",
@@ -81,7 +82,8 @@ def langbot(engine_and_images, python, tmp_path_factory):
     roots = [str(daemon.root / "data/box")]
     with socket.create_server(("127.0.0.1", 0)) as free:  # It must be the same after a restart.
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    daemon.configure(listen=address, langbot={"enabled": True}, allowed_mount_roots=roots)
+    limits = {"session_idle_sec": IDLE_SEC}
+    daemon.configure(listen=address, langbot={"enabled": True}, allowed_mount_roots=roots, limits=limits)
     daemon.start()
     settings = {
         "BOX__RUNTIME__ENDPOINT": f"ws://{daemon.tcp}",
@@ -135,13 +137,12 @@ def test_a_long_reply_that_follows_a_log_arrives(langbot, words, word, times):
 
 
 def test_a_reply_above_its_limit_fails_that_call_alone(langbot, words):
-    before = langbot("call", "words", "who", {})
+    process = langbot("call", "words", "who", {})
+    audit = langbot.daemon.audit("process")
     with pytest.raises(LangBotError, match="larger than the 1 MiB that LangBot accepts"):
         langbot("call", "words", "repeat", {"word": "x", "times": 2_000_000})
-    assert langbot("call", "words", "who", {}) == before
-    assert (
-        len([each for each in langbot.daemon.audit("process") if each["event"] == "process_ended"]) == 1
-    )  # Its install.
+    assert langbot("call", "words", "who", {}) == process
+    assert langbot.daemon.audit("process") == audit
 
 
 def test_a_package_that_uvx_names_is_installed_by_boxd_and_goes_when_it_is_removed(langbot):
@@ -149,7 +150,9 @@ def test_a_package_that_uvx_names_is_installed_by_boxd_and_goes_when_it_is_remov
     assert "get_current_time" in state["tools"], state["error"]
     assert len(langbot.daemon.environments()) == 1
     langbot("remove_server", "time")
-    eventually(lambda: f"langbot-{state['id']}" not in json.dumps(langbot.daemon.request("GET", "/v1/sessions")))
+    label = f"langbot-{state['id']}"
+    # After a slow start, LangBot forgets to stop the server. It then goes for having no client.
+    eventually(lambda: label not in json.dumps(langbot.daemon.request("GET", "/v1/sessions")), 2 * IDLE_SEC)
 
 
 def test_a_refusal_is_explained_in_its_log(langbot):
