@@ -47,6 +47,7 @@ _HEXADECIMAL = re.compile(r"(?i)[0-9a-f]{32,}")
 # What follows these is a commit or a digest, which is random and public.
 _BEFORE_A_HASH = ("@", "#", "sha256:", "sha256=", "/commit/", "/archive/")
 _PATH = re.compile(r"(?:-[\w-]+=|\w+=)?(?:file://|~|\.\.?)?/")
+_WORD_OF_A_LINE = re.compile(r"""[^\s"']++""")
 _MIN_RANDOM_CHARS = 16
 # Only the end of a name says whether it is a key's, so a long name is not searched whole.
 _NAME_ENDING_CHARS = 20
@@ -155,7 +156,18 @@ def _key_spans(word: str, previous: str) -> list[_Span]:
 
 
 def _possible_keys(word: str, previous: str) -> Iterator[_Span]:
-    """Yield every part of a word that some sign marks as a key. The parts may overlap."""
+    """Yield every part of an argument that some sign marks as a key. The parts may overlap."""
+    yield from _possible_keys_in_one_word(word, previous)
+
+    # It may be a whole command line, as after `sh -c`, whose words each have signs of their own.
+    parts = list(_WORD_OF_A_LINE.finditer(word))
+    if len(parts) > 1:
+        for (previous_part, text), part in zip(_with_previous([each[0] for each in parts]), parts, strict=True):
+            for span in (*_passwords(text, previous_part), *_random_tokens(text)):
+                yield _Span(part.start() + span.start, part.start() + span.end)
+
+
+def _possible_keys_in_one_word(word: str, previous: str) -> Iterator[_Span]:
     follows_key_option = _TAKES_A_VALUE.fullmatch(previous) and _is_key_name(previous)
     if follows_key_option and not word.startswith("--"):
         yield from _key_in_value(word, _Span(0, len(word)))
