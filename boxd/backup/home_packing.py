@@ -101,6 +101,8 @@ class HomePacker:
 
     def _add_opened(self, descriptor: int, parent: int | None, path: str) -> None:
         status = os.fstat(descriptor)
+        if path in self._side_files and _could_be_a_side_file(status):
+            return
         member = _member(path, status)
 
         if stat.S_ISDIR(status.st_mode):
@@ -109,8 +111,7 @@ class HomePacker:
             with _opened(".", os.O_RDONLY | os.O_DIRECTORY, descriptor) as directory:
                 names = sorted(os.listdir(directory))
             for name in names:
-                if f"{path}/{name}" not in self._side_files:
-                    self._add(name, descriptor, f"{path}/{name}")
+                self._add(name, descriptor, f"{path}/{name}")
         elif stat.S_ISLNK(status.st_mode):
             member.type = tarfile.SYMTYPE
             member.linkname = os.readlink("", dir_fd=descriptor)
@@ -156,7 +157,7 @@ class HomePacker:
             if not os.access(name, os.F_OK, dir_fd=parent, follow_symlinks=False):
                 continue
             with contextlib.suppress(FileNotFoundError), _opened(name, os.O_PATH | os.O_NOFOLLOW, parent) as descriptor:
-                if stat.S_ISREG(os.fstat(descriptor).st_mode):
+                if _could_be_a_side_file(os.fstat(descriptor)):
                     log = attempt.enter_context(_opened_to_read(descriptor))
                     copies.append(self._copy(log, database + suffix, attempt))
         return copies
@@ -176,6 +177,11 @@ class HomePacker:
 
     def _describe(self, path: str) -> str:
         return f"{self._owner}: ~{path.removeprefix(self._top)}"
+
+
+def _could_be_a_side_file(status: os.stat_result) -> bool:
+    """SQLite gives a log no second name. One that has many would be copied once for each, and could fill the disk."""
+    return stat.S_ISREG(status.st_mode) and status.st_nlink <= 1
 
 
 def _member(path: str, status: os.stat_result) -> tarfile.TarInfo:

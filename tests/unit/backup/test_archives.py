@@ -156,6 +156,23 @@ async def test_a_servers_database_is_copied_with_its_log_of_the_same_time(state,
         assert restored.execute("SELECT count(*) FROM notes").fetchall() == [(100,)]
 
 
+async def test_a_file_that_is_only_named_like_a_databases_log_is_kept_and_stored_once(state, store, tmp_path):
+    home = state / HOME
+    (home / "large").write_bytes(b"x" * 100_000)
+    for number in range(10):
+        (home / f"d{number}").write_bytes(b"SQLite format 3\0")
+        (home / f"d{number}-wal").hardlink_to(home / "large")
+    (home / "d0-shm").mkdir()
+    (home / "d0-shm/note").write_text("kept")
+
+    _, file = back_up(state)
+    with tarfile.open(file) as archive:
+        assert sum(member.size for member in archive if member.name.startswith(HOME)) < 101_000
+    restore(file.read_bytes(), tmp_path / "new")
+    assert (tmp_path / "new" / HOME / "d9-wal").stat().st_size == 100_000
+    assert (tmp_path / "new" / HOME / "d0-shm/note").read_text() == "kept"
+
+
 async def test_a_backup_that_fails_leaves_the_earlier_one(state, store, monkeypatch):
     def fail(*args):
         raise OSError("no room")
