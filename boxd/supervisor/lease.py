@@ -148,7 +148,7 @@ class Lease:
         self.drained.set()
         if self._answer_timer:
             self._answer_timer.cancel()
-        self.process.stop(StoppedError("The client has left.", "Connect again for a new process."))
+        self.process.stop_in_its_turn(StoppedError("The client has left.", "Connect again for a new process."))
         self.process.close_streams_if_unneeded()
 
     @property

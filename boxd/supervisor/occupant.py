@@ -1,6 +1,6 @@
 """What the sessions need to know of a process, to choose one that gives way."""
 
-from collections.abc import Callable
+import weakref
 from contextvars import ContextVar
 from typing import Protocol
 
@@ -27,6 +27,16 @@ class Occupant(Protocol):
         """Return once it is gone."""
 
 
-# Gives the process whose task is running, or None for a preparation that starts nothing. The supervisor sets it to a
-# weak reference, since the process's pipes inherit it, and a cycle would keep all until a garbage collection.
-current_occupant: ContextVar[Callable[[], Occupant | None]] = ContextVar("current_occupant", default=lambda: None)
+# The reference is weak, since a process's pipes inherit it, and a cycle would keep all until a garbage collection.
+_current: ContextVar[weakref.ref[Occupant] | None] = ContextVar("current_occupant", default=None)
+
+
+def set_current_occupant(occupant: Occupant) -> None:
+    """Say which process this task runs. The caller must keep `occupant` for as long."""
+    _current.set(weakref.ref(occupant))
+
+
+def current_occupant() -> Occupant | None:
+    """Return the process whose task is running, or None for a preparation that starts nothing."""
+    reference = _current.get()
+    return reference() if reference else None

@@ -77,8 +77,9 @@ class ServerProcess:
         # What the operator had made of the server. `run` adds the digest of its source, once there is a plan.
         self.version = version
 
-        # Its lease reports these. It has none while it is warm.
+        # Its lease reports these. It is warm for as long as it waits for its first client, and so has no lease.
         self.lease: Lease | None = None
+        self.is_warm = True
         self.has_answered = False
 
         # `run` sets these, in this order. A remote server has only a `remote_plan`, and nothing is prepared for it.
@@ -112,6 +113,7 @@ class ServerProcess:
 
         # `stop` sets these, and `run` acts on them.
         self.stop_reason: BoxdError | None = None
+        self._waits_for_its_turn = asyncio.Event()
         self._is_stop_requested = asyncio.Event()
         self._grace_sec = 0 if request.purpose is Purpose.COMMAND else GRACE_SEC
 
@@ -129,11 +131,6 @@ class ServerProcess:
     @property
     def has_ended(self) -> bool:
         return self._has_ended.is_set()
-
-    @property
-    def is_warm(self) -> bool:
-        """Whether it still waits for its first client."""
-        return self.lease is None
 
     @property
     def is_alive(self) -> bool:
@@ -187,6 +184,7 @@ class ServerProcess:
     def stop(self, reason: BoxdError, *, at_once: bool = False) -> None:
         """Ask it to end. Only the first reason counts. With `at_once` it gets no time to exit by itself."""
         if self.state == "stopping":
+            self.stop_now()
             return
         if self._is_between_programs and isinstance(reason, StartupTimeoutError):
             # The second try has the same deadline, and then reports the error that matters: why the server died.
@@ -195,9 +193,21 @@ class ServerProcess:
         self.stop_reason = reason
         if at_once:
             self._grace_sec = 0
-        self._is_stop_requested.set()
+        self.stop_now()
         if self._task and is_preparing:
             self._task.cancel()
+
+    def stop_in_its_turn(self, reason: BoxdError) -> None:
+        """Like `stop`, for a process that is only no longer needed. Its program runs on until `stop_now`."""
+        if self.state == "preparing" or not self._grace_sec:
+            self.stop(reason)
+        elif self.state != "stopping":
+            self.stop_reason = reason
+            self._waits_for_its_turn.set()
+
+    def stop_now(self) -> None:
+        """Begin to end a process that is `stopping`, if that has not begun yet."""
+        self._is_stop_requested.set()
 
     def follow_edit(self, server: Server, pins: ServerPins | None, spec_digest: str) -> None:
         """Go on under an edit that needs no new process. `spec_digest` is what `pins` know the server's spec by."""
@@ -233,6 +243,7 @@ class ServerProcess:
     def attach(self, lease: "Lease") -> None:
         """Take its one client. A warm process may have waited for hours, so its start-up time begins again."""
         self.lease = lease
+        self.is_warm = False
         if self.handle is not None:
             self.deadline.start(self.deadline.timeout_sec)
             self.seconds_left_to_answer = self.deadline.timeout_sec
@@ -418,6 +429,9 @@ class ServerProcess:
     def _begin_to_run(self) -> None:
         self.has_answered = True
         self.progress.enter_run_phase()
+
+    async def until_it_needs_a_turn_to_stop(self) -> None:
+        await self._waits_for_its_turn.wait()
 
     async def until_stop_is_requested(self) -> None:
         await self._is_stop_requested.wait()

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from boxd import clock
 from boxd.errors import BoxdError
 from boxd.supervisor.process import ServerProcess
+from boxd.tasks import Wakeup
 
 
 class ProcessTable:
@@ -18,6 +19,7 @@ class ProcessTable:
         # By the name of their server, and also by its label. The inner dicts are sets that keep their order.
         self._by_name: dict[str, dict[ServerProcess, None]] = {}
         self._last_client_left_at: dict[str, float] = {}
+        self._removed = Wakeup()
 
     def __len__(self) -> int:
         return len(self._processes)
@@ -45,6 +47,9 @@ class ProcessTable:
             self._successors[replaced] = successor
         elif replaced:
             del self._successors[replaced]
+        elif not successor:
+            self._give_away_a_free_place()
+        self._removed.notify()
 
         for name in _names_of(process):
             del self._by_name[name][process]
@@ -57,9 +62,9 @@ class ProcessTable:
         """The processes that count against `limits.max_processes`."""
         return [process for process in self._processes if process not in self._successors]
 
-    def replaced_by(self, process: ServerProcess) -> ServerProcess | None:
-        """The process that must end before this one may start."""
-        return self._processes[process]
+    async def until_it_has_a_place(self, process: ServerProcess) -> None:
+        """Return once the process whose place this one takes has ended, or another place has come free for it."""
+        await self._removed.wait_until(lambda: self._processes[process] is None)
 
     def of_server(self, name: str, *, is_saved: bool) -> list[ServerProcess]:
         """A server's processes. A name that is no saved server's may also be the label of unsaved ones."""
@@ -71,6 +76,15 @@ class ProcessTable:
         if any(map(_serves_with_the_usual_home, self.of_server(name, is_saved=True))):
             return True
         return self._last_client_left_at.get(name, -math.inf) >= moment
+
+    def _give_away_a_free_place(self) -> None:
+        """Spare one process the wait for another tenant's, which may be far back in that tenant's queue to end."""
+        for replaced, successor in self._successors.items():
+            # A tenant's own process may have been replaced to keep it within a limit of its own.
+            if replaced.request.tenant != successor.request.tenant:
+                del self._successors[replaced]
+                self._processes[successor] = None
+                return
 
 
 def stop_all(processes: Iterable[ServerProcess], reason: BoxdError) -> None:

@@ -130,7 +130,7 @@ class Sessions:
 
         At the limit another session gives way, as `boxd.shares` says. If none must, this raises CapacityError.
         """
-        holder = current_occupant.get()()
+        holder = current_occupant()
         room = self._find_room(plan, image, files, holder) or await self._wait_for_room(plan, image, files, holder)
         slot = room.slot
         slot.tenant = _tenant_of(holder)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import weakref
 from collections.abc import Callable
 
 from boxd import clock
@@ -24,7 +23,7 @@ from boxd.supervisor.crash_loops import CrashLoops, FailureKey
 from boxd.supervisor.eviction import ProcessAsOccupant, find_a_place
 from boxd.supervisor.launcher import Launcher
 from boxd.supervisor.lease import Lease
-from boxd.supervisor.occupant import current_occupant
+from boxd.supervisor.occupant import set_current_occupant
 from boxd.supervisor.process import ServerProcess
 from boxd.supervisor.process_table import ProcessTable, stop_all, wait_for_all
 from boxd.supervisor.request import Purpose, StartRequest
@@ -39,6 +38,8 @@ from boxd.turns import Turns
 # takes longer than a turn is waiting for something else, such as an install, and goes on without one.
 _STARTS_AT_ONCE = 16
 _TURN_SEC = 1
+# When hundreds of clients leave together, their processes would take every CPU just to exit.
+_STOPS_AT_ONCE = 8
 
 
 class Supervisor:
@@ -71,6 +72,7 @@ class Supervisor:
         self._monitor = monitor
         self._tasks = Tasks()
         self._starts = Turns(_STARTS_AT_ONCE)
+        self._stops = Turns(_STOPS_AT_ONCE)
         self._last_failures: dict[str, BoxdError] = {}
 
     def require_open(self) -> None:
@@ -139,30 +141,34 @@ class Supervisor:
 
     async def _supervise(self, process: ServerProcess, held: contextlib.ExitStack) -> None:
         occupant = ProcessAsOccupant(process)
-        current_occupant.set(weakref.ref(occupant))
+        set_current_occupant(occupant)
         current_tenant.set(process.request.tenant)
         began_at = clock.now()
         may_start = asyncio.Event()
-        turn = self._tasks.spawn(self._hold_a_turn(process, may_start))
+        turns = self._tasks.spawn(self._take_turns(process, may_start))
         with held:
             try:
                 await first_of(may_start.wait(), process.until_stop_is_requested())
                 await process.run(self._launcher)
             finally:
-                turn.cancel()
+                turns.cancel()
                 self._processes.remove(process)
             self._count_a_crash(process, began_at)
             self._remember_how_it_ended(process)
         process.forget_lease()
         self._changes.publish(ProcessEnded())
 
-    async def _hold_a_turn(self, process: ServerProcess, may_start: asyncio.Event) -> None:
-        """Wait for the process's place and for its turn, and then hold that turn while it starts."""
-        while predecessor := self._processes.replaced_by(process):
-            await predecessor.ended()
+    async def _take_turns(self, process: ServerProcess, may_start: asyncio.Event) -> None:
+        """Get the process its place and a turn in which to start, and later one in which to stop."""
+        await self._processes.until_it_has_a_place(process)
         async with self._starts.take(process.request.tenant):
             may_start.set()
             await is_done_within(_TURN_SEC, process.started())
+
+        await process.until_it_needs_a_turn_to_stop()
+        async with self._stops.take(process.request.tenant):
+            process.stop_now()
+            await is_done_within(_TURN_SEC, process.ended())
 
     def _count_a_crash(self, process: ServerProcess, began_at: float) -> None:
         # The warm pool has a back-off of its own, for the processes that no client has had.

@@ -155,3 +155,35 @@ async def test_an_agents_own_limit_on_processes_applies_live_and_its_idle_ones_g
     await add_agents(rig, "bot", max_processes=3)
     more, _ = await take_all(rig, "bot", busy=False)
     assert len(still_open(clients + more)) == 3
+
+
+async def test_clients_that_leave_together_have_their_processes_stopped_in_turns_unless_that_is_urgent(rig):
+    await rig.save("stubborn", "--stubborn")
+    clients = [await rig.open("stubborn") for _ in range(40)]
+    for client in clients:
+        await client.leave()
+    await asyncio.sleep(0.5)
+    assert 0 < sum(process.stdin.is_closed() for process in rig.backend.running) < 10
+
+    restarting = asyncio.create_task(rig.restart("stubborn"))
+    await asyncio.sleep(0.1)
+    assert [process.stdin.is_closed() for process in rig.backend.running] == [True] * 40
+    await restarting
+
+
+async def test_a_newcomer_takes_the_first_place_that_comes_free(rig):
+    await rig.reload(limits={"max_processes": 2})
+    await rig.save("stubborn", "--stubborn")
+    await rig.save("own")
+    await add_agents(rig, "hog", "quiet")
+    await rig.open("stubborn", "hog")
+    (slow_to_end,) = rig.backend.running
+    await asyncio.sleep(10)
+    leaving = await rig.open("own", "hog")
+
+    opening = asyncio.create_task(rig.open("own", "quiet"))
+    await asyncio.sleep(0.1)
+    assert (slow_to_end.stdin.is_closed(), opening.done()) == (True, False)
+    await leaving.leave()
+    await opening
+    assert slow_to_end.is_running
