@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -12,7 +13,8 @@ from boxd.supervisor.sessions import Sessions, Slot
 
 # A backend gives the CPU time used so far, so the present use is the difference between two readings this far apart.
 _SAMPLE_SEC = 0.25
-_PAUSE_BETWEEN_READINGS_SEC = 0.005
+# Each reading needs a thread, and dozens of busy threads would keep the event loop from running.
+_READINGS_AT_ONCE = 2
 
 _ReadUsage = Callable[[], Awaitable[Usage | None]]
 
@@ -48,23 +50,23 @@ async def measure_sessions(sessions: Sessions, processes: ProcessTable) -> list[
     for slot in list(sessions.slots):
         sessions.close_if_lost(slot)
         await asyncio.sleep(0)
+    by_session: defaultdict[str | None, list[ServerProcess]] = defaultdict(list)
+    for process in processes:
+        if process.prepared:
+            by_session[process.prepared.session_id].append(process)
+
     meter = _LoadMeter()
     slots = [(slot, slot.session) for slot in sessions.slots if slot.session]
-    return await asyncio.gather(*(meter.measure_session(slot, session, processes) for slot, session in slots))
+    return await asyncio.gather(*(meter.measure_session(slot, session, by_session[slot.id]) for slot, session in slots))
 
 
 class _LoadMeter:
-    """Takes the readings for one list of sessions.
-
-    Each reading needs a thread, and hundreds of those at once would keep the event loop from running. So they begin one
-    after the other.
-    """
+    """Takes the readings for one list of sessions."""
 
     def __init__(self) -> None:
-        self._beginning = asyncio.Lock()
+        self._reading = asyncio.Semaphore(_READINGS_AT_ONCE)
 
-    async def measure_session(self, slot: Slot, session: Session, processes: ProcessTable) -> SessionLoad:
-        inside = [process for process in processes if process.prepared and process.prepared.session_id == slot.id]
+    async def measure_session(self, slot: Slot, session: Session, inside: list[ServerProcess]) -> SessionLoad:
         readers = [session.usage, *(process.usage for process in inside)]
         load, *loads = await asyncio.gather(*map(self._measure, readers))
         return SessionLoad(slot, load, list(map(ProcessLoad, inside, loads)))
@@ -82,6 +84,5 @@ class _LoadMeter:
         return Load(100 * busy_share, after.memory_bytes)
 
     async def _read(self, read_usage: _ReadUsage) -> Usage | None:
-        async with self._beginning:
-            await asyncio.sleep(_PAUSE_BETWEEN_READINGS_SEC)
-        return await read_usage()
+        async with self._reading:
+            return await read_usage()

@@ -110,7 +110,10 @@ class Cgroup:
         """Return how much of its memory the kernel cannot take back."""
         statistics = cgroup_files.parse_counters(await self._read("memory.stat"))
         total = int(await self._read("memory.current" if self._is_v2 else "memory.usage_in_bytes"))
-        return max(total - statistics["active_file"] - statistics["inactive_file"], 0)
+        # Version 1 counts its children only under names of their own.
+        prefix = "" if self._is_v2 else "total_"
+        cached = statistics[f"{prefix}active_file"] + statistics[f"{prefix}inactive_file"]
+        return max(total - cached, 0)
 
     async def remove(self) -> None:
         """Remove it, if it can be. Whatever stays goes with the container."""
@@ -173,6 +176,10 @@ class DividedCgroup:
         await child.create()
         await child.set_limits(limits, host_cpus)
         return child
+
+    async def usage(self) -> Usage:
+        """Measure the whole container."""
+        return await self._whole.usage()
 
     async def find_in_the_lobby(self, pid_inside: int) -> int:
         """Return the pid of the process in the lobby that the container knows by `pid_inside`."""

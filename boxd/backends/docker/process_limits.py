@@ -85,6 +85,13 @@ class ProcessLimits:
             self._left_behind_bytes += left_bytes
         await allotment.cgroup.remove()
 
+    async def usage(self) -> Usage | None:
+        """Measure all of the session's processes together. The result is None if its container has gone."""
+        try:
+            return await self._divided.usage()
+        except OSError:
+            return None
+
     async def close(self) -> None:
         """Wait until no cgroup is being made. Those that are left go with the container."""
         if self._next:

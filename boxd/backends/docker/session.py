@@ -197,7 +197,8 @@ class DockerSession:
         await self._files.export(target, artifact)
 
     async def usage(self) -> Usage | None:
-        return await self._container.usage()
+        # The engine reads the same files, at many times the cost.
+        return await self._limits.usage() if self._limits else await self._container.usage()
 
     async def root_size(self) -> int | None:
         return None if self._plan.read_only_root else await self._container.root_size()
