@@ -131,11 +131,7 @@ class CatalogCalls:
     ) -> SharedClient:
         """Be a client of the caller's process until `joined` is closed, and wait until that process runs."""
         client = joined.enter_context(self._connector.share(server, caller))
-        if audience.answerer:
-            client.shared.has_answerers = True
-        await client.wait_until_ready()
-        client.shared.replace_if_misinformed()
-        await client.wait_until_ready()
+        await client.wait_until_ready_for_a_call(can_answer=audience.answerer is not None)
         return client
 
     async def _require_offered(

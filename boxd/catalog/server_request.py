@@ -17,6 +17,7 @@ from boxd.protocol.messages import (
     INVALID_REQUEST,
     PROGRESS,
     Message,
+    RequestId,
     error_reply,
     get_object,
     notification,
@@ -80,6 +81,8 @@ class ServerRequest:
         self._wants_progress = False
         self._question_count = 0
         self._answering = Tasks()
+        # Those tasks, by the ids of their questions.
+        self._answers: dict[RequestId, asyncio.Task[None]] = {}
 
     async def send(self, method: str, params: Message, attempt: CallAttempt | None = None) -> Message:
         """Give the server's last reply. An error of the server's is in it, and any other failure is raised."""
@@ -126,7 +129,13 @@ class ServerRequest:
         message = await without_bulk(message)
         if message["method"] == ELICIT:
             # The server may report progress, or end the request, while the user thinks.
-            self._answering.spawn(self._answer_a_legacy_server(message))
+            self._answers[message["id"]] = self._answering.spawn(self._answer_a_legacy_server(message))
+            return
+        if message["method"] == CANCELLED:
+            # The server has taken a question back, which the user may have answered meanwhile.
+            answering = self._answers.pop(message["params"]["requestId"], None)
+            if answering:
+                answering.cancel()
             return
         if message["method"] == PROGRESS:
             self._limit.note_progress()
@@ -140,6 +149,7 @@ class ServerRequest:
             reply = result_reply(question["id"], await self._ask_the_user(get_object(question, "params")))
         except ProtocolError as error:
             reply = error_reply(question["id"], INVALID_REQUEST, error.message)
+        del self._answers[question["id"]]
         self._client.shared.send_nowait(self._client, reply)
 
     async def _answers_to(self, result: Message) -> Message:

@@ -10,12 +10,14 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 from boxd.protocol.messages import (
+    CANCELLED,
     METHOD_NOT_FOUND,
     Message,
     RequestId,
     error_reply,
     get_object,
     has_id,
+    notification,
     request,
     result_reply,
 )
@@ -81,9 +83,7 @@ class Questions:
         """Route a question. `open_requests` has the methods of each client's open requests."""
         clients = [client for client, methods in open_requests.items() if any(map(_may_ask, methods))]
         conversations = {self._conversation_of(client) for client in clients}
-        conversations.update(
-            each.conversation for each in self._cancelled.values() if time.monotonic() < each.forgotten_at
-        )
+        conversations.update(each.conversation for each in self._recent_cancellations().values())
         if len(conversations) > 1:
             return _refusal(question, _INTERNAL_ERROR, _SEVERAL_COULD_BE_MEANT)
         if not clients or clients[-1] not in self._conversations:
@@ -110,12 +110,23 @@ class Questions:
             return [error_reply(server_id, _INTERNAL_ERROR, reason)]
         return [result_reply(server_id, get_object(reply, "result"))]
 
+    def take_back(self, server_id: object) -> list[Addressed]:
+        """Drop a question that the server has cancelled, and give what tells the client that was asked."""
+        for client, open_questions in self._open.items():
+            for question_id, asked_as in open_questions.items():
+                if asked_as == server_id:
+                    del open_questions[question_id]
+                    return [Addressed(client, notification(CANCELLED, {"requestId": question_id}))]
+        return []
+
     def note_cancellation(self, client: int, server_id: int, method: str) -> None:
         """Note that a client's request has been cancelled, since a question may still come of it."""
         if not _may_ask(method):
             return
         seconds = _CANCELLED_WAIT_SEC if self._open.get(client) else _CANCELLED_WORK_SEC
         cancelled = _CancelledRequest(self._conversation_of(client), time.monotonic() + seconds)
+        if len(self._cancelled) >= _MAX_CANCELLED:
+            self._cancelled = self._recent_cancellations()
         if len(self._cancelled) >= _MAX_CANCELLED:
             # What is forgotten early could be anyone's, so the new record is of no conversation that there is.
             del self._cancelled[next(iter(self._cancelled))]
@@ -140,6 +151,10 @@ class Questions:
         """Forget all that was about a process that has ended."""
         self._open.clear()
         self._cancelled.clear()
+
+    def _recent_cancellations(self) -> dict[RequestId, _CancelledRequest]:
+        now = time.monotonic()
+        return {server_id: each for server_id, each in self._cancelled.items() if now < each.forgotten_at}
 
     def _conversation_of(self, client: int) -> Hashable:
         return self._conversations.get(client, client)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from boxd.errors import BoxdError, ShuttingDownError
 from boxd.protocol.envelopes import MAX_LIST_VALUES
-from boxd.protocol.messages import CANCELLED, Message, RequestId, notification, request, result_reply
+from boxd.protocol.messages import CANCELLED, Message, RequestId, get_object, notification, request, result_reply
 from boxd.protocol.text_reader import MAX_WHOLE_VALUES, without_bulk
 from boxd.protocol.versions import SUBSCRIPTION_KEY, Greeting
 from boxd.relay.calls import TIMED_OUT, CallAttempt
@@ -53,6 +53,14 @@ class SharedClient:
     async def wait_until_ready(self) -> Greeting:
         """Wait until the process takes requests, starting it if need be, and return what it said of itself."""
         return await self.shared.wait_until_ready(self)
+
+    async def wait_until_ready_for_a_call(self, *, can_answer: bool) -> None:
+        """Like `wait_until_ready`, for a process that was told the right thing about whether it may ask questions."""
+        if can_answer:
+            self.shared.leave_to_ask.has_answerers = True
+        await self.wait_until_ready()
+        self.shared.replace_if_misinformed()
+        await self.wait_until_ready()
 
     async def wait_for_a_turn(self) -> None:
         """Wait until the process takes requests, and has room for another.
@@ -112,7 +120,7 @@ class SharedClient:
                 message = await without_bulk(message, MAX_LIST_VALUES if self.lists_only else MAX_WHOLE_VALUES)
             if "method" not in message:
                 return message
-            if message["method"] == CANCELLED:
+            if message["method"] == CANCELLED and get_object(message, "params").get("requestId") == request_id:
                 # That is how a server on stdio may end a subscription.
                 return result_reply(request_id, {"resultType": "complete", "_meta": {SUBSCRIPTION_KEY: request_id}})
             if on_event:

@@ -21,6 +21,7 @@ from boxd.registry.changes import Changes, ListChanged
 from boxd.registry.references import Server, ServerReference
 from boxd.relay.calls import CallAttempt
 from boxd.relay.handshake import ProbeRecord
+from boxd.relay.leave_to_ask import LeaveToAsk
 from boxd.relay.predecessors import start_after
 from boxd.relay.server_queue import ServerQueue
 from boxd.relay.shared_client import SharedClient
@@ -104,12 +105,7 @@ class SharedProcess:
         self.router = SharedRouter()
         # Notified whenever a message has been routed.
         self.traffic = Wakeup()
-        # Whether any client has come for more than the lists. If none has, the process stops with the last client.
-        self.is_wanted = False
-        # Whether any client has come that may be able to put a server's question to its user.
-        self.has_answerers = False
-        # Whether the latest process was told that it may ask questions, if it is a legacy one.
-        self._may_ask = True
+        self.leave_to_ask = LeaveToAsk()
 
         self._reference = reference
         self._context = context
@@ -155,10 +151,15 @@ class SharedProcess:
         return bool(self.router.greeting and self.process and self.process.state != "stopping")
 
     @property
+    def is_wanted(self) -> bool:
+        """Whether any client has come for more than the lists. If none has, the process stops with the last client."""
+        return self.leave_to_ask.has_callers
+
+    @property
     def is_barred_from_asking(self) -> bool:
         """Whether a process runs that was not told that it may ask questions. It may offer fewer tools for that."""
         greeting = self.router.greeting
-        return greeting is not None and not greeting.is_modern and not self._may_ask
+        return greeting is not None and not greeting.is_modern and not self.leave_to_ask.was_given
 
     @property
     def has_clients(self) -> bool:
@@ -186,11 +187,11 @@ class SharedProcess:
         self._clients[number] = client
         self._tenants.add(caller.tenant)
         if not lists_only:
-            self.is_wanted = True
+            self.leave_to_ask.has_callers = True
         # A client that stays says what it can do only once the process runs, so it is taken to be able to answer. That
         # guess is no reason to replace a process, whose clients would lose the state that they share.
         if not holds and not (self.is_running and self.is_barred_from_asking):
-            self.has_answerers = True
+            self.leave_to_ask.has_answerers = True
         self._update_idleness()
         return client
 
@@ -284,10 +285,11 @@ class SharedProcess:
     def replace_if_misinformed(self) -> None:
         """Replace a legacy process if what it was told about questions does not fit the clients that have come since.
 
-        It finishes its calls. This can happen only twice, since `is_wanted` and `has_answerers` stay set.
+        It finishes its calls.
         """
         greeting = self.router.greeting
-        if self.process and greeting and not greeting.is_modern and self._may_ask != self._should_let_it_ask():
+        is_misinformed = self.leave_to_ask.was_given != self.leave_to_ask.is_due
+        if self.process and greeting and not greeting.is_modern and is_misinformed:
             reason = "A server of its version learns only at its start whether its callers can answer questions."
             self.process.outdate(StoppedError(reason, "Call it again."))
 
@@ -316,12 +318,11 @@ class SharedProcess:
             # The server's time begins again with the user's answer.
             self._link.freeze_watch.note_request()
 
-    def _should_let_it_ask(self) -> bool:
-        """A call that would have worked must not fail for a question that nobody can answer.
-
-        A process that is only listed runs no call, and is to show the tools that it has for those who can answer.
-        """
-        return self.has_answerers or not self.is_wanted
+    def _decide_whether_it_may_ask(self) -> None:
+        # A client that stays may have joined an earlier process, which could not be told any more.
+        if any(not client.holds for client in self._clients.values()):
+            self.leave_to_ask.has_answerers = True
+        self.leave_to_ask.was_given = self.leave_to_ask.is_due
 
     def _has_calls(self, router: SharedRouter) -> bool:
         return any(map(router.owes_replies, self._clients))
@@ -430,10 +431,10 @@ class SharedProcess:
         # If the process exits during the handshake, this task is cancelled and the flag stays set.
         lease.is_probing = probes and not record.is_modern
         if not process.outdated_by:
-            self._may_ask = self._should_let_it_ask()
+            self._decide_whether_it_may_ask()
         try:
             async with process.deadline.enforced():
-                greeting = await link.handshake.perform(record, probes=probes, may_ask=self._may_ask)
+                greeting = await link.handshake.perform(record, probes=probes, may_ask=self.leave_to_ask.was_given)
         except BoxdError as error:
             lease.is_probing = False
             process.stop(error)

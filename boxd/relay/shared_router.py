@@ -364,14 +364,18 @@ class SharedRouter:
     def _cancel(self, asked: SharedRequest, reason: object, out: Deliveries) -> None:
         self._requests.remove(asked)
         self.questions.note_cancellation(asked.client, asked.server_id, asked.method)
-        if not self._requests.count_for(asked.client):
-            out.to_server += self.questions.withdraw_from(asked.client)
+        self._withdraw_idle_clients_questions(asked.client, out)
         if self._is_fragile:
             return
         params: Message = {"requestId": asked.server_id}
         if isinstance(reason, str):
             params["reason"] = reason
         out.to_server.append(notification(CANCELLED, params))
+
+    def _withdraw_idle_clients_questions(self, client: int, out: Deliveries) -> None:
+        """A question is part of a request, so none stays open for a client that has no request left."""
+        if not self._requests.count_for(client):
+            out.to_server += self.questions.withdraw_from(client)
 
     def _follow_resources(self, out: Deliveries) -> None:
         """Keep the process subscribed to just those resources that some client wants."""
@@ -392,6 +396,7 @@ class SharedRouter:
             return
 
         self._requests.remove(asked)
+        self._withdraw_idle_clients_questions(asked.client, out)
         if "error" in message:
             reply = {"jsonrpc": "2.0", "id": asked.id, "error": message["error"]}
             if asked.subscribed_uri is not None:
@@ -429,6 +434,9 @@ class SharedRouter:
 
     def _take_cancellation_by_server(self, params: Message, out: Deliveries) -> None:
         """A modern server may end a subscription this way. A legacy one means a request of its own, and no client's."""
+        if self.greeting and not self.greeting.is_modern:
+            out.to_clients += self.questions.take_back(params.get("requestId"))
+            return
         listen = self._find_listen(params.get("requestId"))
         if listen is None:
             self._note_ended_subscription(params.get("requestId"), out)

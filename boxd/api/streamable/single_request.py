@@ -105,7 +105,7 @@ class SingleRequest:
             attempt = client.shared.begin_attempt(params.get("name"))
             attempt.context = context_of(params)
             with attempt.recorded():
-                await client.wait_until_ready()
+                await client.wait_until_ready_for_a_call(can_answer=False)
                 await self._check_argument_headers(params)
                 return await client.ask(message.method, params, None, pass_on, message.id, attempt, keeps_bulk=True)
 

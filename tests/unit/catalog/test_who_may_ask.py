@@ -86,3 +86,14 @@ async def test_a_server_that_knows_both_versions_is_spoken_to_in_the_older_if_it
 
     await rig.save("a", legacy_protocol=True)
     assert told[(await call_with_a_user(rig, "mcp__a__ask"))["process"]] is True
+
+
+async def test_a_client_that_stays_keeps_the_process_that_it_joins_and_the_next_one_may_ask(rig, told):
+    await rig.save("a", sharing="shared", idle_timeout_sec=60)
+    first = (await call(rig, "mcp__a__echo"))["process"]
+    client = await rig.open("a")
+    assert (await client.call())["process"] == (await call(rig, "mcp__a__echo"))["process"] == first
+    assert told[first] is False
+
+    await asyncio.sleep(100)
+    assert told[(await client.call())["process"]] is True

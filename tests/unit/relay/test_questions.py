@@ -76,3 +76,27 @@ def test_the_server_hears_that_a_question_will_get_no_answer(router):
     assert who_is_asked(router) == 1
     out = router.from_client(1, notification(CANCELLED, {"requestId": "call"}))
     assert result_reply("q", {"action": "cancel"}) in out.to_server
+
+
+def test_a_question_that_the_server_takes_back_is_closed_at_its_client(router):
+    call(router, 1)
+    ((_, question),) = router.from_server(request("q", ELICIT, {})).to_clients
+    out = router.from_server(notification(CANCELLED, {"requestId": "q"}))
+    assert out.to_clients == [(1, notification(CANCELLED, {"requestId": question["id"]}))]
+    assert not router.questions.any_open()
+
+
+def test_no_question_stays_open_once_its_call_is_answered(router):
+    forwarded = call(router, 1)
+    assert who_is_asked(router) == 1
+    assert router.from_server(result_reply(forwarded, {})).to_server == [result_reply("q", {"action": "cancel"})]
+    assert not router.questions.any_open()
+
+
+def test_calls_that_were_cancelled_long_ago_keep_no_question_from_its_caller(router, time):
+    for _ in range(1100):
+        time["sec"] += 1
+        call(router, 1)
+        router.from_client(1, notification(CANCELLED, {"requestId": "call"}))
+    call(router, 1)
+    assert who_is_asked(router) == 1
