@@ -99,17 +99,13 @@ class Authenticator:
         is_operator = not is_agent and (is_admin or (token is not None and token.scope == "metrics"))
         is_for_mcp = _MCP_PATHS.fullmatch(connection.scope["path"]) is not None
 
-        request = ServedRequest(token)
+        request = ServedRequest(token, only_listens=is_for_mcp and connection.scope.get("method") == "GET")
         # When every connection is in use, the operator and Prometheus must still get in to see why.
         if not is_operator or _is_websocket(connection) or uses_a_server(connection):
             own_limit = self._agents.limits_of(tenant.name).max_connections if is_agent else None
             limit = self._config().limits.max_connections
-            self._served_requests.make_room(tenant, limit, own_limit, is_admin=is_admin and not is_agent)
             request.tenant = tenant
-        if is_for_mcp and connection.scope.get("method") == "GET":
-            # It only listens, and its client opens it again.
-            began_at = request.began_at
-            request.idle_since = lambda: began_at
+            self._served_requests.make_room(request, limit, own_limit, is_admin=is_admin and not is_agent)
         if HTTP_CONNECTION in connection.scope["state"]:
             connection.scope["state"][HTTP_CONNECTION].note_tenant(tenant)
         return request

@@ -1,15 +1,16 @@
 """Counts what an HTTP request keeps in memory against `limits.max_buffer_mb`, and sends large bodies bit by bit."""
 
 import asyncio
+import contextlib
 from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
+from functools import partial
 from http import HTTPStatus
 
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from boxd.api.replies import error_response
-from boxd.errors import BoxdError
+from boxd.api.served_requests import current_request
 from boxd.protocol.long_text import WRITE_BYTES, in_writes
 from boxd.protocol.messages import Text, pieces_of
 from boxd.supervisor.buffers import Holding
@@ -39,57 +40,26 @@ class BufferedHttp:
             await self._app(scope, receive, send)
             return
 
-        request = _BufferedRequest(send, self._counted_bodies)
-        await request.serve(self._app, scope, receive)
-        # A response that has begun can only be broken off, which the web server does.
-        if request.cut_off_with and not request.has_begun_its_response:
-            await error_response(request.cut_off_with)(scope, receive, send)
+        request = current_request()
+        assert request
+        with contextlib.closing(Holding(request.end)) as holding:
+            _current_holding.set(holding)
+            await self._app(scope, receive, partial(self._send_bit_by_bit, holding, send))
 
-
-class _BufferedRequest:
-    """One HTTP request, while it is served."""
-
-    def __init__(self, send: Send, counted_bodies: set[int]) -> None:
-        self.cut_off_with: BoxdError | None = None
-        self.has_begun_its_response = False
-        self._send = send
-        self._counted_bodies = counted_bodies
-        self._holding = Holding(self._cut_off)
-        # This never runs out by itself. Making it run out is how the request is cancelled.
-        self._deadline: asyncio.Timeout | None = None
-
-    async def serve(self, app: ASGIApp, scope: Scope, receive: Receive) -> None:
-        _current_holding.set(self._holding)
-        try:
-            async with asyncio.timeout(None) as self._deadline:
-                await app(scope, receive, self._send_bit_by_bit)
-        except TimeoutError:
-            if self.cut_off_with is None:
-                raise
-        finally:
-            self._deadline = None
-            self._holding.close()
-
-    def _cut_off(self, error: BoxdError) -> None:
-        if self._deadline:
-            self.cut_off_with = error
-            self._deadline.reschedule(0)
-
-    async def _send_bit_by_bit(self, message: Message) -> None:
-        self.has_begun_its_response = True
+    async def _send_bit_by_bit(self, holding: Holding, send: Send, message: Message) -> None:
         body = message.get("body", b"")
         if len(body) <= 2 * WRITE_BYTES:
-            await self._send(message)
+            await send(message)
             return
 
         size = 0 if id(body) in self._counted_bodies else len(body)
         self._counted_bodies.add(id(body))
-        self._holding.add(size)
+        holding.add(size)
         try:
             slices = (body[start : start + WRITE_BYTES] for start in range(0, len(body), WRITE_BYTES))
-            await send_pieces(self._send, slices, is_last=not message.get("more_body"))
+            await send_pieces(send, slices, is_last=not message.get("more_body"))
         finally:
-            self._holding.add(-size)
+            holding.add(-size)
             if size:
                 self._counted_bodies.discard(id(body))
 

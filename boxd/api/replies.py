@@ -25,6 +25,8 @@ from boxd.telemetry.progress import Listener
 Shape = TypeVar("Shape")
 
 _MAX_WAITING_EVENTS = 1000
+# A close frame holds at most 125 bytes.
+_MAX_REASON_BYTES = 120
 
 
 class JsonReply(Response, Generic[Shape]):
@@ -88,6 +90,13 @@ def error_response(error: BoxdError, status: int | None = None) -> Response:
     if isinstance(error, RateLimitedError):
         headers = {"Retry-After": str(error.retry_after_sec)}
     return Response(json.dumps(reply), status or error.status, headers, "application/json")
+
+
+def close_reason(error: BoxdError) -> str:
+    """Return as much of an error as fits in the frame that closes a WebSocket."""
+    reason = f"{error.code}: {error.message}"
+    # The cut may fall inside a character, whose first bytes are then dropped.
+    return reason.encode()[:_MAX_REASON_BYTES].decode(errors="ignore")
 
 
 class EventQueue:

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from websockets.frames import CloseCode
 
 from boxd import clock, shares
-from boxd.api.replies import error_response
+from boxd.api.replies import JsonLines, close_reason, error_response
 from boxd.errors import BoxdError, CapacityError
 from boxd.registry.tokens import ended_error
 from boxd.shares import Stake, Use
@@ -24,8 +24,6 @@ _CLOSE_WAIT_SEC = 5
 _ADMINS_OWN_CONNECTIONS = 16
 # Connections may have a third of the daemon's open files, since each may need a process too.
 _FILES_FOR_A_CONNECTION = 3
-# A close frame holds at most 125 bytes.
-_MAX_REASON_BYTES = 120
 
 
 def _never_idle() -> None:
@@ -40,19 +38,22 @@ class ServedRequest:
     # None if it counts in no share. An admin's own requests never give way, and an edit is never cut short.
     tenant: Tenant | None = None
     began_at: float = field(default_factory=clock.now)
+    # Whether it is the GET on which an MCP session listens. Its client opens that again when it ends.
+    only_listens: bool = False
     # Since when it has had no call running, or None while it has one.
     idle_since: Callable[[], float | None] = _never_idle
     # This never runs out by itself. Making it run out is how the request is cancelled.
     deadline: asyncio.Timeout = field(default_factory=lambda: asyncio.timeout(None))
     ended_with: BoxdError | None = None
+    is_over: bool = False
 
     def use(self) -> Use:
-        since = self.idle_since()
+        since = self.began_at if self.only_listens else self.idle_since()
         return Use(Stake.CALL, self.began_at) if since is None else Use(Stake.CLIENT, since)
 
     def end(self, error: BoxdError) -> None:
         """Cancel the request, and have its client told why. Only the first reason counts."""
-        if self.ended_with is None:
+        if self.ended_with is None and not self.is_over:
             self.ended_with = error
             self.deadline.reschedule(0)
 
@@ -62,9 +63,15 @@ class ServedRequest:
 _current_request: ContextVar[Callable[[], ServedRequest | None]] = ContextVar("current_request", default=lambda: None)
 
 
+def current_request() -> ServedRequest | None:
+    """Return the request on whose behalf this task runs, if there is one."""
+    dereference = _current_request.get()
+    return dereference()
+
+
 def report_idleness(idle_since: Callable[[], float | None]) -> None:
     """Say how to tell that the request which is being served is idle. Otherwise it counts as a running call."""
-    request = _current_request.get()()
+    request = current_request()
     if request:
         request.idle_since = idle_since
 
@@ -85,32 +92,39 @@ class ServedRequests:
         """The tenant of each connection that counts against `limits.max_connections`."""
         return (request.tenant for request in self._requests if request.tenant)
 
-    def make_room(self, tenant: Tenant, limit: int, own_limit: int | None, *, is_admin: bool) -> None:
-        """See that a tenant may have one more connection, or raise CapacityError. Call `serve` at once afterwards.
+    def make_room(self, request: ServedRequest, limit: int, own_limit: int | None, *, is_admin: bool) -> None:
+        """Find room in its tenant's share for a request, or raise CapacityError. Call `serve` at once afterwards.
 
-        `own_limit` is the agent's `max_connections`.
+        `own_limit` is the agent's `max_connections`. A request that only listens is not counted against it, since its
+        session is. Nor does one keep out its tenant's other requests, or the tenant's sessions could make no call.
         """
-        held = len(self._by_tenant.get(tenant, ()))
-        if own_limit and held >= own_limit:
-            raise shares.own_limit_error("connections", "max_connections", own_limit, tenant.name, held)
+        assert request.tenant
+        tenant = request.tenant
+        own = self._by_tenant.get(tenant, set())
+        if own_limit and len(own) >= own_limit and not request.only_listens:
+            counted = sum(not each.only_listens for each in own)
+            if counted >= own_limit:
+                raise shares.own_limit_error("connections", "max_connections", own_limit, tenant.name, counted)
         places = shares.within_open_files(limit, _FILES_FOR_A_CONNECTION)
         if self._in_shares < places:
             return
 
         chosen = shares.choose_in_use(self._by_tenant, tenant, ServedRequest.use)
+        if chosen is None and not request.only_listens:
+            chosen = min((each for each in own if each.only_listens), key=ServedRequest.use, default=None)
         if chosen and chosen.tenant:
             loser = chosen.tenant
             chosen.end(shares.gave_way_error("connections", "max_connections", loser, len(self._by_tenant[loser])))
             self._take_out_of_its_share(chosen)
-        elif not is_admin or held >= min(places, _ADMINS_OWN_CONNECTIONS):
-            raise shares.full_error("connections", "max_connections", places, tenant, held, limit)
+        elif not is_admin or len(own) >= min(places, _ADMINS_OWN_CONNECTIONS):
+            raise shares.full_error("connections", "max_connections", places, tenant, len(own), limit)
 
     def dismiss(self, token: str) -> int:
         """End the requests that were made with this token, and tell how many there were.
 
         A token may revoke itself. The request in which it does so is spared, so that it is still answered.
         """
-        current = _current_request.get()()
+        current = current_request()
         count = 0
         for request in self._requests:
             if request.token and request.token.name == token and request is not current:
@@ -124,7 +138,7 @@ class ServedRequests:
         try:
             async with request.deadline:
                 with self._tracking(request):
-                    await app(scope, receive, response.send if request.token or request.tenant else send)
+                    await app(scope, receive, response.send)
         except TimeoutError:
             if request.ended_with is None:
                 raise
@@ -144,6 +158,7 @@ class ServedRequests:
         try:
             yield
         finally:
+            request.is_over = True
             self._requests.remove(request)
             self._take_out_of_its_share(request)
             # The route's function leads back to the request, and that cycle would keep the whole connection.
@@ -166,29 +181,31 @@ class _WatchedResponse:
         self._request = request
         self._send = send
         self._has_begun = False
-        self._is_event_stream = False
+        self._content_type = ""
 
     async def send(self, message: Message) -> None:
         if self._request.ended_with:
             # The app may finish its response before the cancellation reaches it, and the reason must come last.
             return
-        for _, value in message.get("headers", ()):
-            if value.startswith(b"text/event-stream"):
-                self._is_event_stream = True
+        for name, value in message.get("headers", ()):
+            if name == b"content-type":
+                self._content_type = value.decode("latin-1")
         await self._send(message)
         self._has_begun = True
 
     async def end_with(self, error: BoxdError, scope: Scope, receive: Receive) -> None:
-        """Tell the client why its request has ended, in whichever form the response still allows."""
+        """Tell the client why its request has ended, in whichever form the response still allows.
+
+        Most bodies have no room for that once they have begun. The web server then breaks the response off.
+        """
         reply = error_response(error)
         if not self._has_begun:
             await reply(scope, receive, self._send)
         elif scope["type"] == "websocket":
-            reason = f"{error.code}: {error.message}".encode()[:_MAX_REASON_BYTES].decode(errors="ignore")
             code = CloseCode.TRY_AGAIN_LATER if isinstance(error, CapacityError) else CloseCode.POLICY_VIOLATION
-            await self._send({"type": "websocket.close", "code": code, "reason": reason})
-        elif self._is_event_stream:
+            await self._send({"type": "websocket.close", "code": code, "reason": close_reason(error)})
+        elif self._content_type.startswith("text/event-stream"):
             # The error is no JSON-RPC message, so it is sent as a comment.
             await self._send({"type": "http.response.body", "body": b": %s\n\n" % reply.body})
-        else:
+        elif self._content_type == JsonLines.media_type:
             await self._send({"type": "http.response.body", "body": b"%s\n" % reply.body})

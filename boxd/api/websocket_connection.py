@@ -16,6 +16,7 @@ from websockets.protocol import SEND_EOF, State
 from websockets.server import ServerProtocol
 
 from boxd.api.frames import ShortTextReader, text_fragment, text_frames
+from boxd.api.replies import close_reason
 from boxd.errors import BoxdError
 from boxd.protocol.long_text import WRITE_BYTES, LongText, in_writes
 from boxd.protocol.messages import Text, weight_of
@@ -26,8 +27,6 @@ from boxd.tenants import current_tenant
 
 # How long a client has to answer a close frame with its own.
 _CLOSE_REPLY_SEC = 10
-# A close frame holds at most 125 bytes.
-_MAX_REASON_BYTES = 120
 # One read can bring 40,000 frames. It is worked through in steps, until a turn's time or its messages are used up.
 _STEP_BYTES = 2048
 _LONG_FRAME_STEP_BYTES = 32 * 1024
@@ -262,9 +261,7 @@ class WebSocketConnection(asyncio.Protocol):
 
     def close_with(self, code: int, error: BoxdError) -> None:
         """Start the closing handshake, with the error as the reason."""
-        whole_reason = f"{error.code}: {error.message}"
-        # The cut may fall inside a character, whose first bytes are then dropped.
-        self.close(code, whole_reason.encode()[:_MAX_REASON_BYTES].decode(errors="ignore"))
+        self.close(code, close_reason(error))
 
     def shut_down(self) -> None:
         """Close without waiting for the client's answer, because the server stops."""

@@ -11,32 +11,26 @@ The older versions have sessions, which are kept by `sessions` and carried by `t
 import asyncio
 from collections.abc import Callable, Hashable
 from functools import partial
-from http import HTTPStatus
 
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from mcp.shared.inbound import MCP_PROTOCOL_VERSION_HEADER
 from starlette import types as asgi
 from starlette.requests import Request
-from starlette.responses import Response
 
 from boxd.api.bodies import McpBody
-from boxd.api.call_rates import may_be_a_call
-from boxd.api.replies import error_response
-from boxd.api.services import services_of
+from boxd.api.buffered_http import request_holding
 from boxd.api.streamable import merged, merged_session, single_session
 from boxd.api.streamable.merged_insertions import with_insertions
-from boxd.api.streamable.posts import HttpRefusalError, read_post
+from boxd.api.streamable.metering import rate_refusal, with_one_reading
+from boxd.api.streamable.posts import HttpRefusalError
 from boxd.api.streamable.sessions import HttpSessions, Serve
 from boxd.api.streamable.single_request import SingleRequest
 from boxd.api.streamable.transport import SESSION_ID_HEADER
 from boxd.catalog.calling import CatalogCalls
 from boxd.catalog.catalog import Catalog, Selection
 from boxd.catalog.listings import Listings
-from boxd.errors import RateLimitedError
 from boxd.model.config import MEGABYTE, Config
 from boxd.model.server import IDLE_TIMEOUT_SEC
-from boxd.protocol.messages import boxd_error_reply, dump, is_request, parse, write
-from boxd.protocol.tool_filters import called_tool
 from boxd.protocol.versions import LEGACY
 from boxd.registry.agents import Caller
 from boxd.relay.connector import Connector
@@ -68,10 +62,10 @@ class Streamable:
     async def for_server(self, request: Request, body: McpBody, name: str, caller: Caller) -> asgi.ASGIApp:
         """Return the app for a request to one server."""
         spec = self._connector.admit(name, caller).spec
-        metered = _metered(request, body, caller, name)
-        if isinstance(metered, Response):
-            return metered
-        body = metered
+        refusal = rate_refusal(request, body, caller, name)
+        if refusal:
+            return refusal
+        body = with_one_reading(request, body, caller)
         if _is_modern(request):
             return _answering_refusals(SingleRequest(self._connector, self._listings, name, caller, request, body))
 
@@ -85,10 +79,10 @@ class Streamable:
     async def for_catalog(self, request: Request, body: McpBody, selection: Selection) -> asgi.ASGIApp:
         """Return the app for a request to the servers in `selection`, merged into one."""
         request.state.selection = selection
-        # No server gets this text, so the body can stay as it is.
-        metered = _metered(request, body, selection.caller, None)
-        if isinstance(metered, Response):
-            return metered
+        request.state.body_size = request_holding().size
+        refusal = rate_refusal(request, body, selection.caller, None)
+        if refusal:
+            return refusal
         if _is_modern(request):
             if self._sdk_handler_task is None:
                 self._sdk_handler_task = self._tasks.spawn(self._run_sdk_handler())
@@ -118,32 +112,6 @@ class Streamable:
         async with self._sdk_handler.run():
             self._sdk_handler_runs.set()
             await asyncio.Event().wait()
-
-
-def _metered(request: Request, body: McpBody, caller: Caller, server: str | None) -> McpBody | Response:
-    """Count a posted call against its agent's `calls_per_minute`. Return the body to go on with, or else a refusal."""
-    services = services_of(request)
-    if request.method != "POST" or not services.call_rates.is_limited(caller.agent):
-        return body
-    try:
-        text = read_post(request, body).text
-    except HttpRefusalError as refusal:
-        return refusal.response
-    (message,) = parse(text) or [{}]
-    if not may_be_a_call(message):
-        anew = write(message)
-        return anew.encode() if isinstance(anew, str) else anew
-
-    try:
-        services.call_rates.count(caller.agent, server, called_tool(message))
-    except RateLimitedError as error:
-        services.monitor.record_refusal(error.code, error.message, server=server)
-        if not is_request(message):
-            return error_response(error)
-        # MCP's clients take an HTTP error for a broken connection, so this is an ordinary reply.
-        headers = {"Retry-After": str(error.retry_after_sec)}
-        return Response(dump(boxd_error_reply(message["id"], error)), HTTPStatus.OK, headers, "application/json")
-    return body
 
 
 def _is_modern(request: Request) -> bool:

@@ -26,6 +26,7 @@ from boxd.protocol import versions
 from boxd.protocol.messages import Message, get_object
 from boxd.protocol.request_ids import progress_token_in
 from boxd.relay.questions import ELICIT
+from boxd.supervisor.buffers import Holding
 from boxd.tasks import Tasks, Wakeup
 from boxd.tenants import Tenant
 
@@ -65,8 +66,11 @@ class _ModernRequest(Generic[T]):
 
     task: asyncio.Task[T]
 
-    def __init__(self, identity: _RequestIdentity) -> None:
+    def __init__(self, identity: _RequestIdentity, size: int) -> None:
         self.identity = identity
+        # Between two HTTP requests, none of those counts its arguments against `limits.max_buffer_mb`.
+        self.size = size
+        self.holding: Holding | None = None
         # That of the HTTP request which waits for it now, if any does.
         self.context: Context | None = None
         self.questions: dict[str, _OpenQuestion] = {}
@@ -133,7 +137,7 @@ class MergedQuestions:
             answerer = Answerer(session_id, capability, is_modern=False, ask=partial(_ask_a_legacy_client, context))
             return await work(Audience(make_forwarder(context), answerer))
 
-        request = _ModernRequest[T](identity)
+        request = _ModernRequest[T](identity, context.request.state.body_size)
         answerer = Answerer(request, capability, is_modern=True, ask=partial(self._ask_a_modern_client, request))
         request.task = self._tasks.spawn(work(Audience(request.pass_on_progress, answerer)))
         request.task.add_done_callback(lambda _: request.changed.notify())
@@ -162,6 +166,8 @@ class MergedQuestions:
         self._waiting[state] = request
         self._waiting_counts[request.identity.selection.caller.tenant] += 1
         request.expiry = asyncio.get_running_loop().call_later(ANSWER_WAIT_SEC, request.task.cancel)
+        request.holding = Holding(request.task.cancel, request.identity.selection.caller.tenant)
+        request.holding.set(request.size)
         # A result is not kept for a client that may never come back, since it can be large.
         request.task.add_done_callback(lambda _: self._forget(state))
         raise InputRequiredError(_input_required({key: each.params for key, each in request.questions.items()}, state))
@@ -182,6 +188,8 @@ class MergedQuestions:
             return
         if request.expiry:
             request.expiry.cancel()
+        if request.holding:
+            request.holding.close()
         tenant = request.identity.selection.caller.tenant
         self._waiting_counts[tenant] -= 1
         if not self._waiting_counts[tenant]:

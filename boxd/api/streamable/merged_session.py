@@ -24,6 +24,7 @@ async def serve_merged_session(
     server: Server[Any], catalog: Catalog, selection: Selection, transport: SessionTransport
 ) -> None:
     """Serve the session until it ends."""
+    transport.bounds_the_work = True
     changes = NotificationOptions(prompts_changed=True, resources_changed=True, tools_changed=True)
     options = server.create_initialization_options(changes)
     # The agent may be removed during the wait, which each of the session's requests is then told.
@@ -72,7 +73,10 @@ class _SdkStream:
         return self
 
     async def __anext__(self) -> SessionMessage:
-        return await self.receive()
+        try:
+            return await self.receive()
+        except anyio.ClosedResourceError:
+            raise StopAsyncIteration from None
 
     async def __aenter__(self) -> Self:
         return self

@@ -42,6 +42,8 @@ class ResponseStream:
 
     async def add(self, message: Text) -> None:
         """Add a message once there is room. It is dropped if the response has ended, or its client has left."""
+        if self._is_closed:
+            return
         self._holding.add(len(message))
         await self._written.wait_until(lambda: self._waiting_bytes < _WAITING_BYTES or self._is_closed)
         self._waiting_bytes += len(message)

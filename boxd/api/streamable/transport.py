@@ -6,7 +6,7 @@ response to its POST. Everything else from the server comes in the response to a
 
 import asyncio
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http import HTTPStatus
 
 import anyio
@@ -16,8 +16,8 @@ from starlette.types import Receive, Scope, Send
 
 from boxd.api.streamable.posts import HttpRefusalError, Post
 from boxd.api.streamable.responses import ResponseStream, until_client_leaves
-from boxd.protocol.messages import CANCELLED, RequestId, Text, dump, error_reply
-from boxd.tasks import first_of
+from boxd.protocol.messages import CANCELLED, RequestId, Text, dump, error_reply, notification
+from boxd.tasks import first_of, run_uncancelled
 
 SESSION_ID_HEADER = "mcp-session-id"
 # A tool's result that comes within this is sent as plain JSON.
@@ -33,9 +33,15 @@ class _OpenRequest:
 
     message: JSONRPCRequest
     response: ResponseStream
+    # Set once it has been answered, or has been given up.
+    is_settled: asyncio.Event = field(default_factory=asyncio.Event)
     # Whether `receive` has given it out. Its response is not written until then, so a message that was added to the
     # response any earlier could hold up the server for good.
     is_received: bool = False
+
+    def end(self, reply: Text) -> None:
+        self.response.end(reply)
+        self.is_settled.set()
 
 
 class SessionTransport:
@@ -48,6 +54,9 @@ class SessionTransport:
         self._open: dict[str, _OpenRequest] = {}
         self._listener: ResponseStream | None = None
         self.closed = asyncio.Event()
+        # Whatever serves the session sets this if it has no bound of its own on the requests that it works on. An HTTP
+        # request then keeps its place and its buffers until it is answered, also if its client hangs up.
+        self.bounds_the_work = False
 
     # For whatever serves the session
 
@@ -70,7 +79,7 @@ class SessionTransport:
         request = self._open.pop(str(request_id), None)
         if request is None:
             return
-        request.response.end(reply)
+        request.end(reply)
         if is_error and request.message.method == "initialize":
             self.close()  # No client comes back to a session whose handshake has failed.
 
@@ -124,7 +133,9 @@ class SessionTransport:
     async def _serve_request(self, post: Post, message: JSONRPCRequest, receive: Receive, send: Send) -> None:
         """Pass a request on, and write its response. If the client hangs up, the request still runs."""
         key = str(message.id)
-        self._give_up(key, _REQUEST_CANCELLED, "A later request has the same id.")
+        while key in self._open:
+            self._give_up(key, _REQUEST_CANCELLED, "A later request has the same id.")
+            await self._stop_the_work(post, message.id)
         request = _OpenRequest(message, ResponseStream())
         self._open[key] = request
         json_within_sec = _PROMPT_RESULT_SEC if message.method == "tools/call" else 0
@@ -134,10 +145,20 @@ class SessionTransport:
                 request.response.write(send, self._headers, json_within_sec=json_within_sec),
                 until_client_leaves(receive),
             )
+            if self.bounds_the_work:
+                request.response.close()
+                await request.is_settled.wait()
         finally:
+            request.response.close()
             if self._open.get(key) is request:
                 del self._open[key]
-            request.response.close()
+                await run_uncancelled(self._stop_the_work(post, message.id))
+
+    async def _stop_the_work(self, post: Post, request_id: RequestId) -> None:
+        """Cancel a request that no HTTP request stands for any more, since nothing would bound it."""
+        if self.bounds_the_work:
+            cancellation = notification(CANCELLED, {"requestId": request_id})
+            await self._hand_over(Post(dump(cancellation), JSONRPCNotification(**cancellation), post.request))
 
     async def _hand_over(self, post: Post) -> None:
         """Wait until the message is taken, or the session has ended."""
@@ -147,4 +168,4 @@ class SessionTransport:
     def _give_up(self, key: str, code: int, reason: str) -> None:
         request = self._open.pop(key, None)
         if request:
-            request.response.end(dump(error_reply(request.message.id, code, reason)))
+            request.end(dump(error_reply(request.message.id, code, reason)))

@@ -1,5 +1,6 @@
 """What reaches an agent's endpoint of its servers' instructions, questions and tools, with the SDK's own client."""
 
+import asyncio
 import contextlib
 import json
 
@@ -10,8 +11,9 @@ from mcp import Client, MCPError, types
 from mcp.client.streamable_http import streamable_http_client
 
 from boxd.protocol.versions import CAPABILITIES_KEY, ENVELOPE, MODERN
-from tests.support.harness import PATIENCE_SEC, PROBE, bubblewrap_only
+from tests.support.harness import PATIENCE_SEC, PROBE, RefusedError, bubblewrap_only, eventually
 from tests.support.stage import over_tcp, said
+from tests.support.tenants.clients import Login
 
 pytestmark = [bubblewrap_only, pytest.mark.anyio, pytest.mark.backend_independent]
 
@@ -123,6 +125,42 @@ async def test_only_the_caller_that_was_asked_can_answer_and_only_once(daemon, t
     assert "No request waits" in (await call("stranger", **answers))["error"]["message"]
     assert said((await call(name, **answers))["result"]) == ADA
     assert "No request waits" in (await call(name, **answers))["error"]["message"]
+
+
+async def test_a_call_whose_client_has_hung_up_runs_on_and_keeps_its_place(daemon, token, add, connect):
+    name = add("legacy")
+    async with connect(name, "legacy") as observer, Login(daemon.tcp, token).http() as http:
+        session = await http.open_session(f"/v1/agents/{name}/mcp")
+        hold = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": named(name, "hold")}}
+        async with http.stream("POST", session.path, json=hold, headers=session.headers), asyncio.timeout(PATIENCE_SEC):
+            while not await value(observer, name, "holding"):
+                await anyio.sleep(0.02)
+        assert await value(observer, name, "holding")
+
+        daemon.request("PATCH", f"/v1/agents/{name}", {"limits": {"max_connections": 1}})
+        with pytest.raises(RefusedError, match="can have no more connections"):
+            await session.request("ping", {})
+        daemon.request("PATCH", f"/v1/agents/{name}", {"limits": None})
+        await value(observer, name, "holding", release=True)
+
+
+async def test_the_arguments_of_a_call_that_waits_for_an_answer_count_as_buffered(daemon, token, add):
+    name = add("legacy")
+    tool = named(name, "ask")
+    meta = ENVELOPE | {CAPABILITIES_KEY: {"elicitation": {}}}
+    params = {"name": tool, "arguments": {"question": "Who?", "padding": "x" * 2**21}, "_meta": meta}
+    headers = {"Mcp-Protocol-Version": MODERN, "Mcp-Method": "tools/call", "Mcp-Name": tool}
+
+    async def call(params):
+        body = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+        async with Login(daemon.tcp, token).http() as http:
+            return (await http.ask("POST", f"/v1/agents/{name}/mcp", body, headers)).json()["result"]
+
+    asking = await call(params)
+    assert daemon.metrics()["boxd_buffer_bytes"] >= 2**21
+    answers = {"requestState": asking["requestState"], "inputResponses": dict.fromkeys(asking["inputRequests"], ADA)}
+    assert said(await call(params | answers)) == ADA
+    eventually(lambda: daemon.metrics()["boxd_buffer_bytes"] == 0)
 
 
 async def test_a_result_that_is_too_large_to_parse_is_passed_on_whole(daemon, add, connect):

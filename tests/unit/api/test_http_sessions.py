@@ -101,6 +101,22 @@ async def test_a_client_that_has_hung_up_does_not_hold_up_the_server():
         assert transport.open_requests() == []
 
 
+async def test_work_that_only_its_request_bounds_outlasts_the_client_but_not_the_request():
+    async with open_session() as (http, transport):
+        transport.bounds_the_work = True
+        posting = await post_and_receive(http, transport, CALL)
+        posting.cancel()
+        for _ in range(100):
+            await transport.send(dump(notification("notifications/message", {"data": "x" * 2**18})), 1)
+        assert [each.id for each in transport.open_requests()] == [1]
+
+        same_id = asyncio.create_task(http.post("/", json=CALL))
+        assert json.loads((await transport.receive()).text) == notification("notifications/cancelled", {"requestId": 1})
+        assert json.loads((await transport.receive()).text) == CALL
+        transport.send_reply(1, dump(result_reply(1, {})), is_error=False)
+        assert messages_in(await same_id) == [result_reply(1, {})]
+
+
 async def test_a_post_that_is_not_one_valid_message_is_refused():
     as_json = {"Content-Type": "application/json"}
     refused = [
