@@ -171,13 +171,15 @@ class Listings:
             if kept is None:
                 continue
             tools = kept.contents
-            if tools not in texts_by_list and len(tools.identities) > _MAX_TOOLS_COMPARED:
-                self._cache.drop_kept(kept_key, TOOLS)
+            expected = {definition.text for definition in definitions if definition.agent in (None, kept_key.agent)}
+            if len(tools.identities) > _MAX_TOOLS_COMPARED:
+                is_only_about_other_agents = definitions and not expected
+                if not is_only_about_other_agents:
+                    self._cache.drop_kept(kept_key, TOOLS)
                 continue
             if tools not in texts_by_list:
                 texts_by_list[tools] = {canonical(tools.item(name) or {}) for name in tools.identities}
             listed = texts_by_list[tools]
-            expected = {definition.text for definition in definitions if definition.agent in (None, kept_key.agent)}
             if not expected.issubset(listed) or not listed.issubset(known):
                 self._cache.drop_kept(kept_key, TOOLS)
 

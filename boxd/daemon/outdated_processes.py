@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from boxd.errors import BoxdError, StoppedError
 from boxd.model.edits import keys_for_a_new_process
 from boxd.registry.changes import ServerSaved
-from boxd.registry.edit_kinds import EditKind, gives_less, kind_of_edit
+from boxd.registry.edit_kinds import EditKind, ends_sharing, gives_less, kind_of_edit
 from boxd.registry.pins import Pins
 from boxd.registry.references import Server
 from boxd.registry.servers import Servers
@@ -48,8 +48,7 @@ class OutdatedProcesses:
             if not _is_affected(shared.server, saves, agents):
                 continue
             server = self._as_it_is_now(shared.server)
-            ends_sharing = server and shared.server.spec.sharing == "shared" and server.spec.sharing != "shared"
-            if server is None or ends_sharing or shared.process in narrowed:
+            if server is None or ends_sharing(shared.server.spec, server.spec) or shared.process in narrowed:
                 shared.close(_reason(shared.server, saves.get(shared.server.name)))
             else:
                 shared.follow_edit(server)

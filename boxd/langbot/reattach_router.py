@@ -27,7 +27,7 @@ from boxd.protocol.messages import (
     write,
 )
 from boxd.protocol.request_ids import ClientRequest, RequestIds, progress_token_in
-from boxd.protocol.text_reader import bulks_in, excess_error
+from boxd.protocol.text_reader import MAX_WHOLE_VALUES, bulks_in, excess_error
 from boxd.relay.open_requests import MAX_OPEN_REQUESTS, error_frame
 from boxd.relay.routed import Routed
 
@@ -37,8 +37,6 @@ _TOO_MANY_REQUESTS = CapacityError(f"{MAX_OPEN_REQUESTS} requests are open.", "W
 _CLIENT = 0
 # A character that is written as an escape takes up to this many times its size in UTF-8.
 _ESCAPES_GROWTH = 3
-# More values than this would hold the event loop while they are parsed.
-_MAX_VALUES_PARSED = 100_000
 
 
 class ReattachRouter:
@@ -183,7 +181,7 @@ class ReattachRouter:
         """Tell whether to parse a message that is too large as its server wrote it, which may have been in ASCII."""
         if not self._max_bytes < _size_of(frame) <= _ESCAPES_GROWTH * self._max_bytes:
             return False
-        return sum(bulk.values for bulk in bulks_in(message)) <= _MAX_VALUES_PARSED
+        return sum(bulk.values for bulk in bulks_in(message)) <= MAX_WHOLE_VALUES
 
 
 def _size_of(frame: Frame) -> int:

@@ -191,7 +191,8 @@ class ServerSpec(Model):
     url: Annotated[Url, AfterValidator(_check_secret_references)] | None = None
     headers: _Headers | None = None
     sharing: Literal["per_client", "shared"] = "per_client"
-    legacy_protocol: bool | None = None
+    # False is stored as None, so that writing it out is no edit.
+    legacy_protocol: Annotated[bool | None, AfterValidator(lambda is_on: is_on or None)] = None
     warm: Annotated[int, Field(ge=0, le=64)] = 0
     idle_timeout_sec: Seconds | None = None
     trusted: bool = False

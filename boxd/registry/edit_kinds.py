@@ -34,10 +34,14 @@ def kind_of_edit(had: ServerSpec, now: ServerSpec) -> EditKind:
     keys = keys_for_a_new_process(had, now)
     if not keys:
         return EditKind.LIVE
-    ends_sharing = had.sharing == "shared" and now.sharing != "shared"
-    if ends_sharing or not keys <= _KNOWN_KEYS or _loses_a_key(had, now):
+    if ends_sharing(had, now) or not keys <= _KNOWN_KEYS or _loses_a_key(had, now):
         return EditKind.NARROWS
     return EditKind.REPLACES
+
+
+def ends_sharing(had: ServerSpec, now: ServerSpec) -> bool:
+    """Tell whether clients that have a process in common may no longer have one."""
+    return had.sharing == "shared" and now.sharing != "shared"
 
 
 def gives_less(had: Plan | RemotePlan, now: Plan | RemotePlan | None, spec: ServerSpec) -> bool:

@@ -4,8 +4,6 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-
 from boxd.store.memory_table import MemoryTable
 
 Items = list[dict[str, Any]]
@@ -113,9 +111,9 @@ class CatalogTables:
         """The servers whose pins are older than schema 4."""
         return [server for (server,), (_, state, _) in self._pins.rows() if state is None]
 
-    def put_pins(self, server: str, tools: Items | str, state: dict[str, Any] | str) -> None:
-        """Each may be given as JSON, so that a definition need not be parsed only to be written."""
-        self._pins.put((server,), (_written(tools), _written(state), self.instruction_pins(server)))
+    def put_pins(self, server: str, tools: str, state: str) -> None:
+        """Both are given as JSON, so that a definition need not be parsed only to be written."""
+        self._pins.put((server,), (tools, state, self.instruction_pins(server)))
 
     def instruction_pins(self, server: str) -> str | None:
         """The JSON that says which of the server's instructions are accepted, and which are held back."""
@@ -152,13 +150,3 @@ class CatalogTables:
         self._listings.delete_group(server)
         self._agent_homes.delete_group(server)
         self.drop_pins(server)
-
-
-def _written(value: object) -> str:
-    if isinstance(value, str):
-        return value
-    try:
-        return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
-    except ValueError:
-        # A tool has NaN or half of a surrogate pair, which msgspec refuses.
-        return json.dumps(value, default=lambda raw: json.loads(bytes(raw)))

@@ -1,6 +1,7 @@
 """The states of one server's pins, with the test in the place of the relay."""
 
 import contextlib
+import json
 
 import pytest
 
@@ -100,7 +101,7 @@ def test_any_definition_is_the_same_after_a_restart(tables, odd):
 def test_pins_that_an_earlier_release_wrote_as_the_server_gave_them_still_hold(tables):
     tool = {"name": "a", "description": "é", "execution": {}}
     row = {"tool": tool, "agent": None, "client": None, "after_use": False}
-    tables.put_pins("s", [row], {"spec": FIRST.spec, "held": []})
+    tables.put_pins("s", json.dumps([row]), json.dumps({"spec": FIRST.spec, "held": []}))
     assert load(tables).accepts(tool)
 
 

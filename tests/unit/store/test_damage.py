@@ -1,6 +1,7 @@
 """The store survives deleted files and flipped bytes, and never acknowledges a save that is lost."""
 
 import contextlib
+import json
 import shutil
 import sqlite3
 
@@ -52,7 +53,7 @@ async def filled(path):
             await store.put_secret(name, f"value-{name}")
             await store.add_token(Token(name, "metrics" if name == "a" else "use", 1.0), f"token-{name}")
             store.catalog.put_listing(name, None, "tools", KeptList(f'[{{"name": "listed-{name}"}}]', None))
-            store.catalog.put_pins(name, [{"tool": {"name": f"pinned-{name}"}}], {"updates": 0})
+            store.catalog.put_pins(name, json.dumps([{"tool": {"name": f"pinned-{name}"}}]), json.dumps({"updates": 0}))
     return path
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import sqlite3
 import threading
 
@@ -72,7 +73,7 @@ async def test_the_loop_runs_during_a_write_and_reads_the_old_snapshot(store, sl
 async def test_an_edit_that_fails_halfway_changes_nothing(store, path):
     await store.put_server("a", SPEC)
     await store.put_agent("bot", AgentSpec.model_validate({"servers": {"a": {}}}))
-    store.catalog.put_pins("a", [{"tool": {}}], {})
+    store.catalog.put_pins("a", json.dumps([{"tool": {}}]), "{}")
     await store.catalog.flush_pins()
     before = store.snapshot
     # Removing the server changes the agent last.
@@ -91,10 +92,10 @@ async def test_an_edit_that_fails_halfway_changes_nothing(store, path):
 
 async def test_a_row_that_changes_during_its_write_is_written_again(store, path, slow_disk):
     has_begun, may_finish = slow_disk
-    store.catalog.put_pins("a", [{"tool": "old"}], {})
+    store.catalog.put_pins("a", json.dumps([{"tool": "old"}]), "{}")
     flushing = asyncio.create_task(store.catalog.flush_pins())
     await asyncio.to_thread(has_begun.wait)
-    store.catalog.put_pins("a", [{"tool": "new"}], {})
+    store.catalog.put_pins("a", json.dumps([{"tool": "new"}]), "{}")
     may_finish.set()
     await flushing
     await store.catalog.flush_pins()
@@ -124,7 +125,7 @@ async def test_what_a_full_disk_refused_still_holds_and_is_written_later(path, m
 
 async def test_a_new_server_gets_nothing_that_an_earlier_one_left(path):
     with contextlib.closing(Store(path)) as store:
-        store.catalog.put_pins("a", [{"tool": {}}], {})
+        store.catalog.put_pins("a", json.dumps([{"tool": {}}]), "{}")
         store.catalog.put_listing("a", "bot", "tools", LISTING)
         await store.bindings.put(Binding("a", "request", "recipe", "image", "01", 1.0))
     for is_first_opening in (True, False):
