@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import Callable
 
 from boxd import clock
@@ -36,10 +37,9 @@ from boxd.turns import Turns
 
 # A burst of starts takes turns, so that another tenant's start finds the engine and the threads free. A start that
 # takes longer than a turn is waiting for something else, such as an install, and goes on without one.
-_STARTS_AT_ONCE = 16
+# Stops take turns too, or the processes of hundreds of clients that leave together would take every CPU to exit.
+_TURNS_AT_ONCE = min(16, max(4, 2 * (os.cpu_count() or 1)))
 _TURN_SEC = 1
-# When hundreds of clients leave together, their processes would take every CPU just to exit.
-_STOPS_AT_ONCE = 8
 
 
 class Supervisor:
@@ -71,8 +71,8 @@ class Supervisor:
         self._logs = logs
         self._monitor = monitor
         self._tasks = Tasks()
-        self._starts = Turns(_STARTS_AT_ONCE)
-        self._stops = Turns(_STOPS_AT_ONCE)
+        self._starts = Turns(_TURNS_AT_ONCE)
+        self._stops = Turns(_TURNS_AT_ONCE)
         self._last_failures: dict[str, BoxdError] = {}
 
     def require_open(self) -> None:

@@ -18,6 +18,8 @@ from boxd.policy.plan import Limits
 
 _ROOT = Path(cgroup_files.ROOT)
 _TRIAL_LIMITS = Limits(cpus=1, memory_mb=16, pids_limit=16)
+# A sandbox has 100. As one among equals, the daemon would get too little CPU beside dozens of busy ones.
+_DAEMONS_CPU_WEIGHT = 10_000
 _REMOVAL_ATTEMPTS = 200
 _REMOVAL_PAUSE_SEC = 0.01
 
@@ -158,6 +160,8 @@ def _enable_limits_for_children(cgroup: Path) -> None:
         _write_setting(cgroup / "daemon/cgroup.procs", os.getpid())
 
     _write_setting(cgroup / "cgroup.subtree_control", " ".join(f"+{controller}" for controller in CONTROLLERS))
+    if not is_root_cgroup:
+        _write_setting(cgroup / "daemon/cpu.weight", _DAEMONS_CPU_WEIGHT)
 
 
 def _remove_when_idle(directory: Path) -> None:

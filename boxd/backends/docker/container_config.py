@@ -25,6 +25,9 @@ HOME_LABEL = "boxd.home"
 HELPER_LABEL = "boxd.helper-of"
 
 _NANO_CPUS_PER_CPU = 1e9
+# This is an eighth of the usual weight. Under systemd each container competes with the daemon as an equal, so dozens
+# of busy ones would leave it too little CPU to serve anyone.
+_CPU_SHARES = 128
 _READ_ONLY_TMPFS_OPTIONS = "ro,mode=755,size=65536"
 _SHARED_MEMORY = "/dev/shm"
 # A divided container has this much more than its processes, for its init and for boxd's scripts.
@@ -119,6 +122,7 @@ def session_config(
             "MemorySwap": memory_bytes,
             # If this were rounded down, cgroups v1 would refuse a process's own limit as higher than the container's.
             "NanoCpus": round(cpus * _NANO_CPUS_PER_CPU),
+            "CpuShares": _CPU_SHARES,
             "PidsLimit": limits.pids_limit,
             "Ulimits": [{"Name": "core", "Soft": 0, "Hard": 0}],
             "LogConfig": {"Type": "none"},

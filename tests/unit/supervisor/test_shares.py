@@ -163,7 +163,7 @@ async def test_clients_that_leave_together_have_their_processes_stopped_in_turns
     for client in clients:
         await client.leave()
     await asyncio.sleep(0.5)
-    assert 0 < sum(process.stdin.is_closed() for process in rig.backend.running) < 10
+    assert 0 < sum(process.stdin.is_closed() for process in rig.backend.running) <= 12
 
     restarting = asyncio.create_task(rig.restart("stubborn"))
     await asyncio.sleep(0.1)
