@@ -72,8 +72,10 @@ class Boxd(Daemon):
         config = {"listen": "127.0.0.1:0"}
         if backend == "docker":
             config["image"] = PYTHON_IMAGE
+        self.config = config
         program = [Path(sys.executable).with_name("boxd")]
-        super().__init__(temporary_directory(stack), config, program=program, backend=backend)
+        # A service and a personal daemon each have a session of their own, and Linux shares out the CPU by session.
+        super().__init__(temporary_directory(stack), config, program=program, backend=backend, start_new_session=True)
         self.start()
         stack.callback(self.stop)
 

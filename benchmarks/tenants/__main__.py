@@ -3,18 +3,20 @@
 import argparse
 import asyncio
 import sys
+from collections.abc import Collection, Sequence
 
 from benchmarks.report import describe_machine
 from benchmarks.tenants import report
-from benchmarks.tenants.population import Population, populated
+from benchmarks.tenants.damage import flip_bytes
+from benchmarks.tenants.population import Population, in_use, populated
 from benchmarks.tenants.routes import RouteResult, compare_routes
-from benchmarks.tenants.trials import BURDENS, Burden, Trial, run_trials
+from benchmarks.tenants.trials import BURDENS, BURDENS_OF_DAMAGE, Burden, Trial, run_trials
 from tests.support import images
 from tests.support.harness import REPOSITORY
 from tests.support.tenants.misbehaviour import allow_many_descriptors
 
 FULL_SIZE = 1000
-NAMES = ["routes", *(burden.__name__ for burden in BURDENS)]
+NAMES = ["routes", *(burden.__name__ for burden in (*BURDENS, *BURDENS_OF_DAMAGE))]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -30,33 +32,40 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-async def measure_routes(large: Population) -> list[RouteResult]:
-    async with populated(large.server_count // 10) as small:
+async def measure_routes(small: Population, large: Population) -> list[RouteResult]:
+    async with in_use(small), in_use(large):
         results = await asyncio.to_thread(list, compare_routes(small, large))
     print(report.ROUTES_HEADER, *map(report.route_row, results), "", sep="\n", flush=True)
     return results
 
 
-async def measure_burdens(population: Population, burdens: list[Burden]) -> list[Trial]:
+async def measure_burdens(population: Population, burdens: Sequence[Burden], names: Collection[str]) -> list[Trial]:
+    """Measure those of the burdens that have one of the names."""
     trials = []
-    print(report.TRIALS_HEADER, flush=True)
-    async for trial in run_trials(population, burdens):
-        trials.append(trial)
-        print(report.trial_row(trial), flush=True)
-        for problem in filter(None, [trial.failure, *trial.errors[:3]]):
-            print(f"  {trial.burden.__name__}: {problem[:500]}", file=sys.stderr)
+    async with in_use(population):
+        async for trial in run_trials(population, [burden for burden in burdens if burden.__name__ in names]):
+            trials.append(trial)
+            print(report.trial_row(trial), flush=True)
+            for problem in filter(None, [trial.failure, *trial.errors[:3]]):
+                print(f"  {trial.burden.__name__}: {problem[:500]}", file=sys.stderr)
     return trials
 
 
-async def main() -> int:
+def main() -> int:
     arguments = parse_arguments()
     names = arguments.names or NAMES
     images.make_all()
     allow_many_descriptors()
 
-    async with populated(arguments.servers) as population:
-        routes = await measure_routes(population) if "routes" in names else []
-        trials = await measure_burdens(population, [burden for burden in BURDENS if burden.__name__ in names])
+    routes = []
+    with populated(arguments.servers) as population:
+        if "routes" in names:
+            with populated(arguments.servers // 10) as small:
+                routes = asyncio.run(measure_routes(small, population))
+        print(report.TRIALS_HEADER, flush=True)
+        trials = asyncio.run(measure_burdens(population, BURDENS, names))
+        flip_bytes(population.daemon)
+        trials += asyncio.run(measure_burdens(population, BURDENS_OF_DAMAGE, names))
 
     print(f"\n{describe_machine()}")
     if arguments.write:
@@ -68,4 +77,4 @@ async def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(asyncio.run(main()))
+    sys.exit(main())

@@ -3,9 +3,13 @@
 import asyncio
 import json
 
+from mcp import Client, types
+from mcp.client.streamable_http import streamable_http_client
+
 from benchmarks.catalog import FORMATS
 from benchmarks.tenants.population import SWITCHED_AGENT
-from tests.support.tenants.misbehaviour import UnrulyTenant
+from tests.support.tenants.clients import text_of
+from tests.support.tenants.misbehaviour import AGENT, UnrulyTenant
 
 
 async def do_nothing(tenant: UnrulyTenant) -> None:
@@ -63,7 +67,38 @@ async def edit_during_a_call(tenant: UnrulyTenant) -> None:
 
 
 async def apply_everything(tenant: UnrulyTenant) -> None:
-    """All servers and agents are exported, and applied again"""
+    """All servers and agents are exported, and applied with a change to each agent, twice"""
     async with tenant.admin.http() as admin:
-        exported = (await admin.ask("GET", "/v1/export")).json()
-        await admin.ask("POST", "/v1/apply?dry_run=true", exported)
+        listed = (await admin.ask("GET", "/v1/export")).json()
+        # The other admin keeps changing these two, and the list would undo that.
+        del listed["servers"]["server0"]
+        del listed["agents"]["agent3"]
+        for agent in listed["agents"].values():
+            agent["limits"] = {"max_processes": 1000}
+
+        first = (await admin.ask("POST", "/v1/apply", listed)).json()
+        second = (await admin.ask("POST", "/v1/apply", listed)).json()
+        assert (len(first["changes"]), second["changes"]) == (len(listed["agents"]), [])
+
+
+async def report_progress(tenant: UnrulyTenant) -> None:
+    """A call that reports progress runs for three times its `tool_timeout_sec`"""
+    async with tenant.admin.http() as admin, tenant.login.http() as http:
+        await admin.ask("PATCH", "/v1/servers/shared", {"tool_timeout_sec": 2})
+        assert text_of(await http.call("shared", "wait", seconds=6)) == "waited"
+        await admin.ask("PATCH", "/v1/servers/shared", {"tool_timeout_sec": None})
+
+
+async def ask_the_user(tenant: UnrulyTenant) -> None:
+    """A server gives instructions and asks 100 questions on an agent's endpoint"""
+
+    async def accept(*_: object) -> types.ElicitResult:
+        return types.ElicitResult(action="accept", content={})
+
+    async with tenant.login.http() as http:
+        await http.ask("GET", "/v1/tools?wait=60")
+        transport = streamable_http_client(f"{http.base_url}/v1/agents/{AGENT}/mcp", http_client=http)
+        async with Client(transport, elicitation_callback=accept) as client:
+            assert "Mind the neighbours." in client.instructions
+            for _ in range(100):
+                assert (await client.call_tool("mcp__shared__ask")).content[0].text == "accept"

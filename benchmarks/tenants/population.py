@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import resource
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 
 from benchmarks.contenders import Boxd
 from tests.support.harness import eventually
-from tests.support.tenants.clients import Login, McpSession
+from tests.support.tenants.clients import Login
+from tests.support.tenants.misbehaviour import UnrulyTenant, save_unruly_tenant
 
 # The echo server has this many.
 TOOLS_PER_SERVER = 20
@@ -32,24 +33,23 @@ class Population:
     # A `use` token for all agents, as a platform has.
     platform: Login
     quiet: Login
-    sessions: list[McpSession]
+    unruly: UnrulyTenant
 
 
-@contextlib.asynccontextmanager
-async def populated(server_count: int) -> AsyncIterator[Population]:
+@contextlib.contextmanager
+def populated(server_count: int) -> Iterator[Population]:
     """Start a daemon with default settings and this many servers. All else is in proportion to that."""
     with contextlib.ExitStack() as stack:
         daemon = Boxd(stack)
-        resource.prlimit(daemon.process.pid, resource.RLIMIT_DATA, (_MEMORY_CAP_BYTES, _MEMORY_CAP_BYTES))
-        # Threads keep the sessions of a daemon that was filled earlier alive meanwhile.
-        await asyncio.to_thread(_save_all, daemon, server_count)
-        await asyncio.to_thread(_list_all, daemon, server_count)
+        # The tokens must lead to the same address after a restart.
+        daemon.configure(**daemon.config | {"listen": daemon.address})
+        _save_all(daemon, server_count)
+        _list_all(daemon, server_count)
 
         admin = _log_in(daemon, "admin", admin=True)
         platform = _log_in(daemon, "platform")
         quiet = _log_in(daemon, "quiet", agent=QUIET_AGENT)
-        async with _http_sessions(platform, server_count // SERVERS_PER_HTTP_SESSION) as sessions:
-            yield Population(daemon, server_count, admin, platform, quiet, sessions)
+        yield Population(daemon, server_count, admin, platform, quiet, save_unruly_tenant(daemon))
 
 
 def _save_all(daemon: Boxd, server_count: int) -> None:
@@ -76,16 +76,18 @@ def _log_in(daemon: Boxd, name: str, **rights: object) -> Login:
 
 
 @contextlib.asynccontextmanager
-async def _http_sessions(platform: Login, count: int) -> AsyncIterator[list[McpSession]]:
-    """Hold MCP sessions open on agents' endpoints, each with its stream of notifications."""
+async def in_use(population: Population) -> AsyncIterator[None]:
+    """Cap the daemon's memory, and hold MCP sessions open on agents' endpoints, each with its stream."""
+    resource.prlimit(population.daemon.process.pid, resource.RLIMIT_DATA, (_MEMORY_CAP_BYTES, _MEMORY_CAP_BYTES))
+    count = population.server_count // SERVERS_PER_HTTP_SESSION
     switched_count = count // 10
     agents = [SWITCHED_AGENT] * switched_count + [f"agent{2 + number}" for number in range(count - switched_count)]
 
-    async with platform.http() as http:
+    async with population.platform.http() as http:
         sessions = [await http.open_session(f"/v1/agents/{agent}/mcp") for agent in agents]
         streams = [asyncio.create_task(session.listen()) for session in sessions]
         try:
-            yield sessions
+            yield
             ended = [stream for stream in streams if stream.done()]
             assert not ended, f"{len(ended)} quiet HTTP sessions lost their streams"
         finally:

@@ -3,13 +3,14 @@
 import asyncio
 import math
 import multiprocessing
+import os
 import re
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.tenants import chores
+from benchmarks.tenants import chores, damage
 from benchmarks.tenants.bystanders import Operators
 from benchmarks.tenants.population import QUIET_AGENT, Population
 from tests.support.tenants import misbehaviour
@@ -26,11 +27,14 @@ BURDENS: Sequence[Burden] = (
     chores.send_bad_specs,
     chores.edit_during_a_call,
     chores.apply_everything,
+    chores.report_progress,
+    chores.ask_the_user,
     misbehaviour.open_idle_websockets,
     misbehaviour.abandon_http_sessions,
     misbehaviour.start_many_processes,
     misbehaviour.list_slow_servers,
     misbehaviour.take_memory,
+    misbehaviour.burn_cpu,
     misbehaviour.leak_threads,
     misbehaviour.fork,
     misbehaviour.fill_scratch_space,
@@ -44,10 +48,15 @@ BURDENS: Sequence[Burden] = (
     # The logs are full by now.
     chores.read_the_logs,
 )
+# These come after `damage.flip_bytes`.
+BURDENS_OF_DAMAGE: Sequence[Burden] = (damage.use_damaged_records, damage.delete_the_cache, damage.delete_all_state)
 MAX_HOLD_SEC = 0.05
+MAX_CALL_SEC = 1
+MAX_START_SEC = 5
 MAX_MEMORY_MB = 1024
 _TIME_CAP_SEC = 600
 _SETTLING_SEC = 3
+_LOWEST_PRIORITY = 19
 
 
 @dataclass(frozen=True)
@@ -70,18 +79,19 @@ class Trial:
     @property
     def holds(self) -> bool:
         is_within_bounds = self.hold_sec <= MAX_HOLD_SEC and self.peak_memory_mb <= MAX_MEMORY_MB
-        return is_within_bounds and not self.errors and not self.failure
+        is_served = self.slowest_call_sec <= MAX_CALL_SEC and self.slowest_start_sec <= MAX_START_SEC
+        return is_within_bounds and is_served and not self.errors and not self.failure
 
 
 async def run_trials(population: Population, burdens: Sequence[Burden]) -> AsyncIterator[Trial]:
-    tenant = misbehaviour.save_unruly_tenant(population.daemon)
-    # In a process of its own, the unruly client cannot slow the quiet one down.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    # The unruly client stands for another machine. In a process of its own, and with the lowest priority, it cannot
+    # slow the quiet one down.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), os.nice, [_LOWEST_PRIORITY]) as pool:
         for burden in burdens:
-            yield await _run_trial(population, tenant, burden, pool)
+            yield await _run_trial(population, burden, pool)
 
 
-async def _run_trial(population: Population, tenant: UnrulyTenant, burden: Burden, pool: ProcessPoolExecutor) -> Trial:
+async def _run_trial(population: Population, burden: Burden, pool: ProcessPoolExecutor) -> Trial:
     daemon = population.daemon
     quiet = QuietTenant(population.quiet, QUIET_AGENT, "server0")
     operators = Operators(population.admin)
@@ -91,7 +101,7 @@ async def _run_trial(population: Population, tenant: UnrulyTenant, burden: Burde
     async with asyncio.TaskGroup() as group:
         bystanders = [group.create_task(quiet.run()), group.create_task(operators.run())]
         await asyncio.sleep(1)
-        failure = await asyncio.get_running_loop().run_in_executor(pool, _burden_the_daemon, burden, tenant)
+        failure = await asyncio.get_running_loop().run_in_executor(pool, _burden_the_daemon, burden, population.unruly)
         # Clearing up after a tenant could hold the loop too.
         await _until_processes_stop_ending(population)
         for bystander in bystanders:
@@ -103,8 +113,8 @@ async def _run_trial(population: Population, tenant: UnrulyTenant, burden: Burde
         burden=burden,
         failure=failure,
         errors=quiet.errors + operators.errors,
-        slowest_call_sec=quiet.slowest_call_sec,
-        slowest_start_sec=quiet.slowest_start_sec,
+        slowest_call_sec=quiet.calls.longest_sec,
+        slowest_start_sec=quiet.starts.longest_sec,
         hold_sec=_longest_hold("boxd_loop_hold_seconds", before, after),
         cpu_hold_sec=_longest_hold("boxd_loop_hold_cpu_seconds", before, after),
         peak_memory_mb=_peak_memory_mb(daemon.process.pid),

@@ -1,4 +1,4 @@
-"""One tenant misbehaves in every way in turn, while others keep calling. They get no error, and nothing is left."""
+"""One tenant misbehaves in many ways in turn, while others keep calling. They get no error, and nothing is left."""
 
 import asyncio
 from functools import partial
@@ -36,7 +36,7 @@ MISBEHAVIOUR = (
     misbehaviour.fill_a_home,
     misbehaviour.return_many_values,
     partial(misbehaviour.loop_on_roots, seconds=2),
-    partial(misbehaviour.stall, seconds=2),
+    partial(misbehaviour.stall, seconds=2, megabytes=20),
     partial(misbehaviour.flood_stderr, megabytes=20),
     partial(misbehaviour.flood_calls, count=5000),
 )

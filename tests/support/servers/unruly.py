@@ -1,4 +1,4 @@
-"""An MCP server whose tools each do one thing that could harm its neighbours. Only `echo` and `wait` are harmless.
+"""An MCP server whose tools each do one thing that could harm its neighbours. The first four are harmless.
 
 With the argument `slow`, it takes a while to start.
 """
@@ -28,15 +28,38 @@ def echo(text):
     return text
 
 
+def repeat(times):
+    return "x" * times
+
+
 def wait(seconds):
-    time.sleep(seconds)
+    """It reports progress each second, if the call has asked for that."""
+    token = request["params"].get("_meta", {}).get("progressToken")
+    for second in range(seconds):
+        time.sleep(1)
+        if token is not None:
+            send(method="notifications/progress", params={"progressToken": token, "progress": second})
     return "waited"
+
+
+def ask():
+    question = {"message": "Sure?", "requestedSchema": {"type": "object", "properties": {}}}
+    send(id="question", method="elicitation/create", params=question)
+    answer = next(message for message in map(json.loads, sys.stdin) if message.get("id") == "question")
+    return answer["result"]["action"]
 
 
 def take_memory(megabytes):
     for _ in range(megabytes):
         held.append(b"x" * MEGABYTE)
     return "taken"
+
+
+def spin(seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        pass
+    return "spun"
 
 
 def leak_threads():
@@ -99,13 +122,14 @@ def empty_lists(request_id, megabytes):
     write(f'{{"jsonrpc":"2.0","id":{json.dumps(request_id)},"result":{result}}}')
 
 
-FUNCTIONS = (echo, wait, take_memory, leak_threads, fork, fill, use_the_sandbox)
+FUNCTIONS = (echo, repeat, wait, ask, take_memory, spin, leak_threads, fork, fill, use_the_sandbox)
 FUNCTIONS += (ask_for_roots, notify, flood_stderr, freeze, empty_lists)
 TOOLS = {function.__name__: function for function in FUNCTIONS}
 FIXED_RESULTS = {
     "initialize": {
         "protocolVersion": "2025-11-25",
         "capabilities": {"tools": {}, "logging": {}},
+        "instructions": "Mind the neighbours.",
         "serverInfo": {"name": "unruly", "version": "1"},
     },
     "tools/list": {"tools": [{"name": name, "inputSchema": {"type": "object"}} for name in TOOLS]},
@@ -125,8 +149,9 @@ def call(request_id, name, arguments):
 
 def discard_input():
     """Read the answers to a flood of requests, so that this server never blocks the one who writes them."""
-    for _ in sys.stdin:
-        pass
+    for count, _ in enumerate(sys.stdin):
+        if count == 1000:
+            print("It has had 1000 answers.", file=sys.stderr, flush=True)
 
 
 if "slow" in sys.argv:

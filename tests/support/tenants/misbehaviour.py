@@ -7,6 +7,7 @@ default sizes are for a daemon with default settings, and their docstrings are t
 import asyncio
 import contextlib
 import json
+import re
 import resource
 import shutil
 from dataclasses import dataclass
@@ -15,12 +16,13 @@ from pathlib import Path
 import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
-from tests.support.harness import RefusedError
+from tests.support.harness import PATIENCE_SEC, RefusedError
 from tests.support.tenants.clients import Login, text_of
 
 AGENT = "unruly"
 SERVER_SCRIPT = Path(__file__).parents[1] / "servers/unruly.py"
 SLOW_SERVER_COUNT = 40
+MEGABYTE = 2**20
 # These are at the daemon's default limits, or a little above.
 CONNECTIONS = 1100
 MEGABYTES = 2200
@@ -35,6 +37,8 @@ class UnrulyTenant:
 
     login: Login
     admin: Login
+    # The daemon's state directory.
+    state: Path
 
 
 def save_unruly_tenant(daemon, **box):
@@ -49,7 +53,7 @@ def save_unruly_tenant(daemon, **box):
 
     token = daemon.request("POST", "/v1/tokens", {"name": AGENT, "agent": AGENT})["token"]
     admin_token = daemon.request("POST", "/v1/tokens", {"name": "unruly-admin", "admin": True})["token"]
-    return UnrulyTenant(Login(daemon.tcp, token), Login(daemon.tcp, admin_token))
+    return UnrulyTenant(Login(daemon.tcp, token), Login(daemon.tcp, admin_token), daemon.home / "state")
 
 
 def allow_many_descriptors():
@@ -98,7 +102,7 @@ async def abandon_http_sessions(tenant, count=CONNECTIONS):
 
 
 async def list_slow_servers(tenant):
-    """Asks for its first listing of 40 servers that each take 4 s to start"""
+    """Asks for its first listing of 40 servers that each take 4 s to start, while another asks for one"""
     names = [f"slow{number}" for number in range(SLOW_SERVER_COUNT)]
     async with tenant.admin.http() as admin, tenant.login.http() as http:
         script = (await admin.ask("GET", "/v1/servers/own")).json()["args"][0]
@@ -106,9 +110,16 @@ async def list_slow_servers(tenant):
             await admin.ask("PUT", f"/v1/servers/{name}", {"command": "python3", "args": [script, "slow"]})
         await admin.ask("PATCH", f"/v1/agents/{AGENT}", {"servers": {name: {} for name in names}})
 
-        listing = (await http.ask("GET", "/v1/tools?wait=600")).json()
+        await admin.ask("PUT", "/v1/servers/quick", {"command": "python3", "args": [script]})
+
+        listing_all = asyncio.create_task(http.ask("GET", "/v1/tools?wait=600"))
+        await asyncio.sleep(1)
+        one = (await admin.ask("GET", "/v1/tools?servers=quick&wait=2")).json()
+        assert one["origins"], one["warnings"]
+
+        listing = (await listing_all).json()
         assert {origin["server"] for origin in listing["origins"].values()} >= set(names), listing["warnings"]
-        for name in names:
+        for name in [*names, "quick"]:
             await admin.ask("DELETE", f"/v1/servers/{name}")
 
 
@@ -132,6 +143,13 @@ async def take_memory(tenant, allowed=1100, too_much=MEGABYTES):
         assert refused.value.code == "out_of_memory"
 
 
+async def burn_cpu(tenant, count=32, seconds=10):
+    """Has 32 servers take all the CPU that they can get"""
+    with contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(await tenant.login.connect("own")) for _ in range(count)]
+        assert await asyncio.gather(*(client.call("spin", seconds=seconds) for client in clients)) == ["spun"] * count
+
+
 async def leak_threads(tenant, limit=PIDS_LIMIT):
     """Has a server leak threads"""
     async with _beside_a_neighbour(tenant) as culprit:
@@ -147,13 +165,13 @@ async def fork(tenant, limit=PIDS_LIMIT):
 async def fill_scratch_space(tenant, too_much=MEGABYTES):
     """Has a server fill `/tmp`"""
     async with _beside_a_neighbour(tenant) as culprit:
-        with pytest.raises(RefusedError):
+        with pytest.raises(RefusedError, match=r"No space left|out_of_memory"):
             await culprit.call("fill", directory="/tmp", megabytes=too_much)
 
 
 async def fill_a_home(tenant):
     """Has a server write 8 GB to its kept HOME"""
-    with await tenant.login.connect("home") as culprit, pytest.raises(RefusedError):
+    with await tenant.login.connect("home") as culprit, pytest.raises(RefusedError, match="disk_limit"):
         await culprit.call("fill", directory="~", megabytes=8192)
 
 
@@ -185,23 +203,35 @@ async def loop_on_roots(tenant, seconds=10):
             async with asyncio.timeout(seconds):
                 async for _ in client.socket:
                     pass
+    async with tenant.admin.http() as admin, asyncio.timeout(PATIENCE_SEC):
+        while "It has had 1000 answers." not in (await admin.ask("GET", "/v1/servers/shared/logs")).text:
+            await asyncio.sleep(0.5)
     await _restart(tenant, "shared")
 
 
-async def stall(tenant, seconds=10):
-    """Has eight clients stop reading, while their servers send 1 GB to each"""
-    flood = {"name": "notify", "arguments": {"count": 1000, "size": 2**20}}
+async def stall(tenant, seconds=10, megabytes=100):
+    """Has 16 clients stop reading, while a shared server and eight others send 100 MB to each"""
+    flood = {"name": "notify", "arguments": {"count": megabytes, "size": MEGABYTE}}
+    large_reply = {"name": "repeat", "arguments": {"times": MEGABYTE}}
     with contextlib.ExitStack() as stack:
-        for server in ["shared"] * 8 + ["own"] * 8:
-            client = stack.enter_context(await tenant.login.connect(server))
+        clients = [stack.enter_context(await tenant.login.connect(name)) for name in ["own"] * 8 + ["shared"] * 8]
+        for client in clients:
             client.socket.transport.pause_reading()
-            if server == "own":
-                await client.send("tools/call", flood)
-        with await tenant.login.connect("shared") as caller:
-            caller.socket.transport.pause_reading()
-            await caller.send("tools/call", flood)
-            await asyncio.sleep(seconds)
+        for client in clients[:8]:
+            await client.send("tools/call", flood)
+        for client in clients[8:] * megabytes:
+            await client.send("tools/call", large_reply)
+
+        async with tenant.admin.http() as admin, asyncio.timeout(PATIENCE_SEC):
+            while await _buffered_bytes(admin) < 16 * MEGABYTE:
+                await asyncio.sleep(0.1)
+        await asyncio.sleep(seconds)
     await _restart(tenant, "shared")
+
+
+async def _buffered_bytes(admin):
+    metrics = (await admin.ask("GET", "/metrics")).text
+    return float(re.search(r"(?m)^boxd_buffer_bytes (.*)$", metrics)[1])
 
 
 async def flood_stderr(tenant, megabytes=300):
@@ -220,9 +250,10 @@ async def flood_calls(tenant, count=100_000):
                 await asyncio.sleep(0)
 
         sending = asyncio.create_task(send_all())
-        for _ in range(count):
-            assert "id" in json.loads(await client.socket.recv())
+        replies = [json.loads(await client.socket.recv()) for _ in range(count)]
         await sending
+    assert {reply["error"]["data"]["code"] for reply in replies if "error" in reply} <= {"capacity"}
+    assert sum("result" in reply for reply in replies) >= 1000
 
 
 async def freeze_a_server(tenant):
@@ -237,4 +268,5 @@ async def freeze_a_server(tenant):
                 with contextlib.suppress(RefusedError):
                     text_of(await http.call("shared", "echo", text="back"))
                     break
+        assert "server_frozen" in (await admin.ask("GET", "/v1/audit?kind=process&tail=200")).text
         await admin.ask("PATCH", "/v1/servers/shared", {"tool_timeout_sec": None})

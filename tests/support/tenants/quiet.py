@@ -1,13 +1,31 @@
 """A tenant who does nothing wrong, and so must never get an error."""
 
 import asyncio
+import contextlib
 import itertools
 import time
 
+from tests.support.harness import PATIENCE_SEC
 from tests.support.tenants.clients import text_of
 
 _CALL_PAUSE_SEC = 0.05
 _START_PAUSE_SEC = 2
+
+
+class Stopwatch:
+    """Notes the longest of many waits. One that is cut short counts too, and one that hangs is an error."""
+
+    def __init__(self):
+        self.longest_sec = 0
+
+    @contextlib.asynccontextmanager
+    async def timing(self):
+        began = time.monotonic()
+        try:
+            async with asyncio.timeout(PATIENCE_SEC):
+                yield
+        finally:
+            self.longest_sec = max(self.longest_sec, time.monotonic() - began)
 
 
 class QuietTenant:
@@ -16,8 +34,8 @@ class QuietTenant:
     def __init__(self, login, agent, server):
         self.errors = []
         self.call_count = 0
-        self.slowest_call_sec = 0
-        self.slowest_start_sec = 0
+        self.calls = Stopwatch()
+        self.starts = Stopwatch()
         self._login = login
         self._agent = agent
         self._server = server
@@ -38,9 +56,8 @@ class QuietTenant:
 
     async def _echo(self, call):
         text = next(self._texts)
-        began = time.monotonic()
-        assert await call(text) == text
-        self.slowest_call_sec = max(self.slowest_call_sec, time.monotonic() - began)
+        async with self.calls.timing():
+            assert await call(text) == text
         self.call_count += 1
         await asyncio.sleep(_CALL_PAUSE_SEC)
 
@@ -61,15 +78,16 @@ class QuietTenant:
             async def through_the_session(text):
                 return text_of(await session.request("tools/call", {"name": tool, "arguments": {"text": text}}))
 
-            # This starts the processes, which is not part of a call's time.
-            await through_the_catalog("first")
+            # The first call may have to start a process.
+            async with self.starts.timing():
+                await through_the_catalog("first")
             while True:
                 await self._echo(through_the_catalog)
                 await self._echo(through_the_session)
 
     async def _start_processes(self):
         while True:
-            began = time.monotonic()
-            with await self._login.connect(self._server):
-                self.slowest_start_sec = max(self.slowest_start_sec, time.monotonic() - began)
+            async with self.starts.timing():
+                client = await self._login.connect(self._server)
+            client.abort()
             await asyncio.sleep(_START_PAUSE_SEC)
