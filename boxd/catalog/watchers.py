@@ -63,7 +63,7 @@ class Watcher:
                 return
 
     def note_edit(self, servers: Collection[str], agents: Collection[str]) -> None:
-        if not servers and self._agent not in agents:
+        if self._agent not in agents and not self._may_have_any(servers):
             return
         before = self._before
         now = self._callers_servers()
@@ -80,6 +80,13 @@ class Watcher:
             return
         changed = {capability for server in edited for capability in _changed_lists(server, before, now)}
         self._tell(sorted(changed))
+
+    def _may_have_any(self, servers: Collection[str]) -> bool:
+        """A quick test, since most edits are nothing to most of the hundreds of clients."""
+        agent = self._before.agent
+        if agent.mode == "auto":
+            return bool(servers)
+        return any(name in servers for name in agent.servers)
 
     def _possibly_had(self, servers: Collection[str], now: _CallersServers) -> Collection[str]:
         """Narrow these servers down to those that the client may have had, without going through them all."""

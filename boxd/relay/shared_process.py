@@ -346,7 +346,8 @@ class SharedProcess:
                     predecessors = [link.connection.process for link in self._finishing.values()]
                     await start_after(predecessors, partial(self._start_and_run, router))
                 except BoxdError as error:
-                    self._failed_start = _FailedStart(error, clock.now())
+                    # Its traceback leads back here, and that cycle would keep all until a garbage collection.
+                    self._failed_start = _FailedStart(error.with_traceback(None), clock.now())
                     self._start_settled.notify()
 
                 if router is not self.router or not router.in_use or self._context.supervisor.is_closing:

@@ -4,6 +4,7 @@ import weakref
 
 import pytest
 
+from boxd.registry.agents import Caller
 from boxd.supervisor.buffers import STEP_BYTES, budget
 from boxd.tenants import Tenant, current_tenant
 
@@ -22,6 +23,20 @@ async def test_a_connection_that_has_ended_is_freed_without_a_garbage_collection
         del client.connection
         await asyncio.sleep(5)
         assert relay() is None
+    finally:
+        gc.enable()
+
+
+async def test_a_process_that_was_only_listed_is_freed_without_a_garbage_collection(rig):
+    await rig.save("a")
+    gc.disable()
+    try:
+        with rig.services.connector.share("a", Caller(), lists_only=True) as client:
+            await client.wait_until_ready()
+            shared = weakref.ref(client.shared)
+        del client
+        await asyncio.sleep(5)
+        assert shared() is None
     finally:
         gc.enable()
 
