@@ -6,6 +6,8 @@ import resource
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 
+import psutil
+
 from benchmarks.contenders import Boxd
 from tests.support.harness import eventually
 from tests.support.tenants.clients import Login
@@ -21,6 +23,7 @@ SWITCHED_AGENT = "agent1"
 QUIET_AGENT = "agent0"
 # A fault under bad input ends the daemon, and not the machine.
 _MEMORY_CAP_BYTES = 4 << 30
+_IDLE_CPU_PERCENT = 10
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,7 @@ async def in_use(population: Population) -> AsyncIterator[None]:
         sessions = [await http.open_session(f"/v1/agents/{agent}/mcp") for agent in agents]
         streams = [asyncio.create_task(session.listen()) for session in sessions]
         try:
+            await _until_idle(population.daemon)
             yield
             ended = [stream for stream in streams if stream.done()]
             assert not ended, f"{len(ended)} quiet HTTP sessions lost their streams"
@@ -94,3 +98,10 @@ async def in_use(population: Population) -> AsyncIterator[None]:
             for stream in streams:
                 stream.cancel()
             await asyncio.gather(*streams, return_exceptions=True)
+
+
+async def _until_idle(daemon: Boxd) -> None:
+    """Wait until the daemon has taken the new sessions in, which would otherwise count against the first row."""
+    process = psutil.Process(daemon.process.pid)
+    while await asyncio.to_thread(process.cpu_percent, 1) > _IDLE_CPU_PERCENT:
+        pass
