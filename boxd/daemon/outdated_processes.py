@@ -62,7 +62,7 @@ class OutdatedProcesses:
         # It is judged by what it was started from, so one that is finishing its calls is held to every later edit too.
         kind = kind_of_edit(process.server.spec, server.spec) if server else EditKind.NARROWS
         if server is None or kind is EditKind.NARROWS or (kind is EditKind.REPLACES and _gets_less(process, save)):
-            process.stop(_reason(process.server, save))
+            process.revoke(_reason(process.server, save))
             return False
 
         if kind is EditKind.REPLACES:

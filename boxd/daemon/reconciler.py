@@ -25,7 +25,7 @@ from boxd.relay.shared_processes import SharedProcesses
 from boxd.supervisor.crash_loops import CrashLoops
 from boxd.supervisor.policy_changes import enforce_policy
 from boxd.supervisor.process import ServerProcess
-from boxd.supervisor.process_table import ProcessTable, stop_all, wait_for_all
+from boxd.supervisor.process_table import ProcessTable, revoke_all, wait_for_all
 from boxd.supervisor.refusals import Refusals
 from boxd.supervisor.sessions import Sessions
 from boxd.supervisor.supervisor import Supervisor
@@ -140,7 +140,7 @@ class Reconciler:
         for process in self.processes:
             reason = edits.removal_of(process.server)
             if reason:
-                process.stop(reason)
+                process.revoke(reason)
                 stopped.append(process)
         return stopped
 
@@ -167,7 +167,7 @@ class Reconciler:
     def _unsaved_server_removed(self, name: str) -> Effects:
         running = self.processes.of_server(name, is_saved=False)
         self._redefine(name)
-        stop_all(running, removal_of_a_server())
+        revoke_all(running, removal_of_a_server())
         setting_aside = self.homes.set_aside_for_server(name, saved=False)
         clearing = self._tasks.spawn_cleanup(self._clear_traces_after(setting_aside, running, {name}))
         return Effects(len(running), clearing)
@@ -176,14 +176,14 @@ class Reconciler:
         self.crash_loops.forgive(change.label)
         self._outdate({change.name})
         running = self.processes.of_server(change.name, is_saved=change.is_saved)
-        return self._stop(running, StoppedError("The server was restarted.", CONNECT_AGAIN))
+        return self._revoke(running, StoppedError("The server was restarted.", CONNECT_AGAIN))
 
     def _secret_changed(self, change: changes.SecretChanged) -> Effects:
         # The old value may be why a server kept failing.
         self.crash_loops.forgive_all()
         self._outdate(change.servers)
         running = [process for process in self.processes if change.name in process.server.spec.secret_names()]
-        return self._stop(running, StoppedError(f"The secret {change.name} was changed.", CONNECT_AGAIN))
+        return self._revoke(running, StoppedError(f"The secret {change.name} was changed.", CONNECT_AGAIN))
 
     def _config_reloaded(self, change: changes.ConfigReloaded) -> Effects:
         if change.old.langbot != change.new.langbot:
@@ -223,8 +223,8 @@ class Reconciler:
             self.sources.forget(server)
         self.shared.forget_failures(servers)
 
-    def _stop(self, processes: list[ServerProcess], reason: StoppedError) -> Effects:
-        stop_all(processes, reason)
+    def _revoke(self, processes: list[ServerProcess], reason: StoppedError) -> Effects:
+        revoke_all(processes, reason)
         return Effects(len(processes), self._tasks.spawn_cleanup(wait_for_all(processes)))
 
     async def _clear_traces_after(

@@ -133,7 +133,7 @@ class ExclusiveConnection:
 
     async def serve(self, *, lingers: bool = False) -> BoxdError | None:
         """Like `run`, for a caller that reads the client itself and gives its frames to `take`. It must `close`."""
-        chores = [self._finish_after_the_input(), self._finish_at_a_drain()]
+        chores = [self._finish_after_the_input(), self._finish_at_a_drain(), self._fail_calls_when_revoked()]
         if self.process.server.is_saved:
             chores += [self._announce_changed_lists(), self._limit_waits_for_the_list()]
         async with in_background(*chores):
@@ -226,18 +226,28 @@ class ExclusiveConnection:
         self._input.kept_back_bytes = 0
         self._start_settled.set()
 
-        while replies := self._exchange.fail_some(self._ending):
-            await self._deliver(Routed(to_client=replies), "boxd")
-            await asyncio.sleep(0)
-        replies = self._exchange.fail(self._ending)
-        if replies:
-            self._failure_told.set()
-        await self._deliver(Routed(to_client=replies), "boxd")
+        await self._fail_open_requests(self._ending)
 
         was_on_purpose = isinstance(self._ending, StoppedError | MessageTooLargeError)
         if lingers and not self._exchange.server_spoke and not was_on_purpose:
             await is_done_within(_FIRST_REQUEST_WAIT_SEC, self._failure_told.wait())
             await asyncio.sleep(_NEXT_REQUEST_WAIT_SEC)
+
+    async def _fail_open_requests(self, error: BoxdError) -> None:
+        while replies := self._exchange.fail_some(error):
+            await self._deliver(Routed(to_client=replies), "boxd")
+            await asyncio.sleep(0)
+        replies = self._exchange.fail(error)
+        if replies:
+            self._failure_told.set()
+        await self._deliver(Routed(to_client=replies), "boxd")
+
+    async def _fail_calls_when_revoked(self) -> None:
+        await self.process.revoked.wait()
+        if self.process.has_answered and self.process.stop_reason and not self._ending:
+            # A shared process passes this on to clients that may not see the log.
+            self._ending = self.process.stop_reason.shown(with_log=False)
+            await self._fail_open_requests(self._ending)
 
     async def _pass_on_early_lines(self) -> None:
         lines = self._early_lines or []
@@ -265,6 +275,8 @@ class ExclusiveConnection:
     async def _carry_stdout(self) -> None:
         while True:
             data = await self._lease.read_stdout()
+            if data and self.process.revoked.is_set():
+                continue
             had_spoken = self._exchange.server_spoke
             routed = self._exchange.from_server(data)
             if self._exchange.server_spoke and not had_spoken:

@@ -20,7 +20,7 @@ async def enforce_policy(servers: Servers, processes: ProcessTable, sessions: Se
             continue
         reason = await _reason_to_stop(servers, process, plan)
         if reason:
-            process.stop(reason)
+            process.revoke(reason)
             if plan:
                 outdated.append(plan.session)
 

@@ -111,8 +111,9 @@ class ServerProcess:
         self.outdated_by: StoppedError | None = None
         self._finishing_timer: asyncio.TimerHandle | None = None
 
-        # `stop` sets these, and `run` acts on them.
+        # `stop` and its like set these.
         self.stop_reason: BoxdError | None = None
+        self.revoked = asyncio.Event()
         self._waits_for_its_turn = asyncio.Event()
         self._is_stop_requested = asyncio.Event()
         self._grace_sec = 0 if request.purpose is Purpose.COMMAND else GRACE_SEC
@@ -196,6 +197,14 @@ class ServerProcess:
         self.stop_now()
         if self._task and is_preparing:
             self._task.cancel()
+
+    def revoke(self, reason: BoxdError) -> None:
+        """Like `stop`, for a process that has something which it must no longer have.
+
+        It gets the usual time to save its state, but its calls fail now, and no client hears any more of it.
+        """
+        self.stop(reason)
+        self.revoked.set()
 
     def stop_in_its_turn(self, reason: BoxdError) -> None:
         """Like `stop`, for a process that is only no longer needed. Its program runs on until `stop_now`."""

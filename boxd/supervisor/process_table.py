@@ -92,6 +92,11 @@ def stop_all(processes: Iterable[ServerProcess], reason: BoxdError) -> None:
         process.stop(reason)
 
 
+def revoke_all(processes: Iterable[ServerProcess], reason: BoxdError) -> None:
+    for process in processes:
+        process.revoke(reason)
+
+
 async def wait_for_all(processes: Iterable[ServerProcess]) -> None:
     """Return once all of them are gone."""
     for process in processes:
