@@ -5,10 +5,12 @@ whatever is swapped in meanwhile.
 """
 
 import contextlib
+import fcntl
 import os
 import stat
 import tarfile
 import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,6 +32,11 @@ _SQLITE_LOG_SUFFIXES = ("-wal", "-journal")
 # SQLite makes the last of these again from the log.
 _SQLITE_SIDE_SUFFIXES = (*_SQLITE_LOG_SUFFIXES, "-shm")
 _SQLITE_LOG_HEADER_BYTES = 32
+# Each of SQLite's readers locks these bytes, and a writer must have them to itself unless the database has a WAL.
+_SQLITE_READERS_OFFSET = 2**30 + 2
+_SQLITE_READERS_BYTES = 510
+_LOCK_ATTEMPTS = 1000
+_LOCK_PAUSE_SEC = 0.001
 
 
 class _LeftOutError(Exception):
@@ -43,6 +50,8 @@ class Omissions:
     left_out: list[str] = field(default_factory=list)
     # These are in the backup, but kept changing while they were read.
     changing: list[str] = field(default_factory=list)
+    # The same for databases, whose copies cannot be trusted then.
+    changing_databases: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -132,14 +141,17 @@ class HomePacker:
         """
         with _opened_to_read(descriptor) as file, contextlib.ExitStack() as attempt:
             is_database = os.pread(file, len(_SQLITE_START), 0) == _SQLITE_START
-            for _ in range(_READ_ATTEMPTS):
+            for number in range(_READ_ATTEMPTS):
                 attempt.close()
-                main = self._copy(file, path, attempt)
-                logs = self._copy_logs(parent, path, attempt) if is_database else []
-                if main.is_unchanged() and all(log.has_the_same_header() for log in logs):
-                    break
+                # The server's writes wait for the lock, so it is taken only once a copy has failed without it.
+                with _locked_as_a_reader(file) if is_database and number else contextlib.nullcontext():
+                    main = self._copy(file, path, attempt)
+                    logs = self._copy_logs(parent, path, attempt) if is_database else []
+                    if main.is_unchanged() and all(log.has_the_same_header() for log in logs):
+                        break
             else:
-                self._omissions.changing.append(self._describe(path))
+                changing = self._omissions.changing_databases if is_database else self._omissions.changing
+                changing.append(self._describe(path))
 
             for copy in (main, *logs):
                 self._hole_bytes += copy.hole_bytes
@@ -199,6 +211,21 @@ def _count_hole_bytes(file: int, status: os.stat_result) -> int:
         if unstored_bytes > 0 and os.lseek(file, 0, os.SEEK_HOLE) >= status.st_size:
             return 0
     return max(unstored_bytes, 0)
+
+
+@contextlib.contextmanager
+def _locked_as_a_reader(database: int) -> Iterator[None]:
+    """Keep SQLite's writers out of a database, if there is a moment between two of their transactions."""
+    for _ in range(_LOCK_ATTEMPTS):
+        try:
+            fcntl.lockf(database, fcntl.LOCK_SH | fcntl.LOCK_NB, _SQLITE_READERS_BYTES, _SQLITE_READERS_OFFSET)
+            break
+        except (BlockingIOError, PermissionError):
+            time.sleep(_LOCK_PAUSE_SEC)
+    try:
+        yield
+    finally:
+        fcntl.lockf(database, fcntl.LOCK_UN, _SQLITE_READERS_BYTES, _SQLITE_READERS_OFFSET)
 
 
 def _opened_to_read(descriptor: int) -> contextlib.AbstractContextManager[int]:

@@ -47,6 +47,7 @@ def backup(
                 report = write_backup(home.state, config, sys.stdout.buffer, Path(scratch))
 
     _warn_of(report.omissions.changing, "It kept changing, so its copy may be a mixture of two versions")
+    _warn_of(report.omissions.changing_databases, "This database kept changing, so its copy may be corrupt")
     _warn_of(report.omissions.left_out, "Left out")
     for record in report.damaged:
         output.warning(f"{record.error().message} So is its copy. Keep your earlier backups.")
@@ -54,7 +55,7 @@ def backup(
     if report.omissions.left_out:
         advice = "" if os.geteuid() == 0 else " Root can read the files that a server has closed to others."
         output.note(f"It lacks what was left out above.{advice}")
-    if report.omissions.left_out or report.damaged:
+    if report.omissions.left_out or report.omissions.changing_databases or report.damaged:
         raise Exit(1)
 
 

@@ -8,6 +8,8 @@ import os
 import shutil
 import sqlite3
 import stat
+import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
@@ -148,12 +150,35 @@ async def test_a_servers_database_is_copied_with_its_log_of_the_same_time(state,
         server.executescript("CREATE TABLE notes (text PRIMARY KEY); PRAGMA journal_mode = WAL")
         write(100)
         report, file = back_up(state)
-    assert report.omissions.changing == []
+    assert report.omissions.changing_databases == []
 
     restore(file.read_bytes(), tmp_path / "new")
     with contextlib.closing(sqlite3.connect(tmp_path / "new" / HOME / "notes.db")) as restored:
         assert restored.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
         assert restored.execute("SELECT count(*) FROM notes").fetchall() == [(100,)]
+
+
+@pytest.mark.parametrize("minds_locks", [True, False])
+async def test_a_database_that_is_written_during_each_copy_is_locked_or_else_reported(
+    state, store, monkeypatch, minds_locks
+):
+    database = state / HOME / "notes.db"
+    with contextlib.closing(sqlite3.connect(database)) as server:
+        server.execute("CREATE TABLE notes (text)")
+    address = f"file:{database}?nolock={int(not minds_locks)}"
+    # A process never waits for its own locks.
+    code = f"import sqlite3; sqlite3.connect({address!r}, 0, uri=True).executescript('INSERT INTO notes VALUES (1)')"
+    copy = home_packing.HomePacker._copy
+
+    def copy_and_let_the_server_write(self, file, path, attempt):
+        copied = copy(self, file, path, attempt)
+        if path.endswith("notes.db"):
+            subprocess.run([sys.executable, "-c", code], check=False, capture_output=True)
+        return copied
+
+    monkeypatch.setattr(home_packing.HomePacker, "_copy", copy_and_let_the_server_write)
+    report, _ = back_up(state)
+    assert len(report.omissions.changing_databases) == (0 if minds_locks else 1)
 
 
 async def test_a_file_that_is_only_named_like_a_databases_log_is_kept_and_stored_once(state, store, tmp_path):
