@@ -48,6 +48,7 @@ def outline(name: str, spec: ServerSpec) -> dict[str, Any]:
 
     words = zip(spec.args, shown_args(spec.args), strict=True)
     fields["args"] = [_keep_references(word, shown) for word, shown in words]
+    fields["box"] |= spec.box.shown_commands()
     if spec.command:
         fields["command"] = shown_args([spec.command])[0]
     if spec.url:

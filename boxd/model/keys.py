@@ -48,6 +48,7 @@ _HEXADECIMAL = re.compile(r"(?i)[0-9a-f]{32,}")
 _BEFORE_A_HASH = ("@", "#", "sha256:", "sha256=", "/commit/", "/archive/")
 _PATH = re.compile(r"(?:-[\w-]+=|\w+=)?(?:file://|~|\.\.?)?/")
 _WORD_OF_A_LINE = re.compile(r"""[^\s"']++""")
+_BEFORE_A_LINE = re.compile(r"-[eilux]*c")
 _MIN_RANDOM_CHARS = 16
 # Only the end of a name says whether it is a key's, so a long name is not searched whole.
 _NAME_ENDING_CHARS = 20
@@ -69,6 +70,16 @@ def shown_args(args: Sequence[str]) -> list[str]:
 def shown_url(url: str) -> str:
     """Return the URL with HIDDEN in the place of each key."""
     return shown_args([url])[0]
+
+
+def shown_command(command: str | list[str]) -> str | list[str]:
+    """Return a command, which is a line for the shell or a list of words, with HIDDEN in the place of each key."""
+    return shown_args(["-c", command])[1] if isinstance(command, str) else shown_args(command)
+
+
+def keys_in_command(command: str | list[str]) -> list[str]:
+    """Return the keys that `shown_command` would hide."""
+    return keys_in(["-c", command] if isinstance(command, str) else command)
 
 
 def keys_in(args: Sequence[str]) -> list[str]:
@@ -157,6 +168,8 @@ def _key_spans(word: str, previous: str) -> list[_Span]:
 
 def _possible_keys(word: str, previous: str) -> Iterator[_Span]:
     """Yield every part of an argument that some sign marks as a key. The parts may overlap."""
+    # A line that goes on in the next is one line. This keeps every position.
+    word = word.replace("\\\n", "  ")
     yield from _possible_keys_in_one_word(word, previous)
 
     # It may be a whole command line, as after `sh -c`, whose words each have signs of their own.
@@ -171,23 +184,27 @@ def _possible_keys_in_one_word(word: str, previous: str) -> Iterator[_Span]:
     follows_key_option = _TAKES_A_VALUE.fullmatch(previous) and _is_key_name(previous)
     if follows_key_option and not word.startswith("--"):
         yield from _key_in_value(word, _Span(0, len(word)))
-    yield from _keys_after_names(word)
+    yield from _keys_after_names(word, is_a_line=bool(_BEFORE_A_LINE.fullmatch(previous)))
     yield from _passwords(word, previous)
     yield from _random_tokens(word)
 
 
-def _keys_after_names(word: str) -> Iterator[_Span]:
-    """Yield the keys that follow their name within the word, as in `--token=KEY` or `X-Token: KEY`."""
+def _keys_after_names(word: str, *, is_a_line: bool) -> Iterator[_Span]:
+    """Yield the keys that follow their name within the word, as in `--token=KEY` or `X-Token: KEY`.
+
+    In a line for the shell, a value ends at a space.
+    """
     position = 0
     while found := _NAME_AND_SEPARATOR.search(word, position):
         position = found.end()
         is_only_space = found["separator"].isspace()
-        if is_only_space and not found["name"].startswith("-"):
+        # Options begin with the first, and npm's settings for keys with the second.
+        if is_only_space and not found["name"].startswith(("-", "_")):
             continue
         if not _is_key_name(found["name"]) or word.startswith(("//", "--"), position):
             continue
 
-        span = _value_at(word, position, is_the_rest=found.start() == 0 and not is_only_space)
+        span = _value_at(word, position, is_the_rest=found.start() == 0 and not is_only_space and not is_a_line)
         if span:
             position = span.end
             yield from _key_in_value(word, span)

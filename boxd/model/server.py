@@ -25,7 +25,7 @@ from boxd.errors import InvalidSpecError
 from boxd.model.base import AbsolutePath, FieldError, Model, Text, describe, wrong_fields
 from boxd.model.hosts import INDEXES, MAX_HOSTS, parse_rule
 from boxd.model.installer_variables import CallersEnv
-from boxd.model.keys import HIDDEN, keys_in, restored_args, shown_args
+from boxd.model.keys import HIDDEN, keys_in, keys_in_command, restored_args, shown_args, shown_command
 from boxd.model.raw import flatten_spec, secret_references, split_mount
 from boxd.model.remote import HeaderName, Url, header_value
 from boxd.model.software import InstallCommand, NodeVersion, PackageNames, PythonVersion
@@ -175,6 +175,19 @@ class BoxOptions(Model):
     build: InstallCommand | None = None
     setup: InstallCommand | None = None
 
+    def install_commands(self) -> dict[str, str | list[str]]:
+        """Return those of `build` and `setup` that are set. An install gets no secret, so people write keys there."""
+        commands = {"build": self.build, "setup": self.setup}
+        return {key: command for key, command in commands.items() if command}
+
+    def shown_commands(self) -> dict[str, str | list[str]]:
+        """Return `install_commands` with HIDDEN in the place of each key."""
+        return {key: shown_command(command) for key, command in self.install_commands().items()}
+
+    def written_keys(self) -> list[str]:
+        """Return the keys that `shown_commands` hides."""
+        return [key for command in self.install_commands().values() for key in keys_in_command(command)]
+
     @field_validator(*_UNSET_IF_BLANK, mode="before")
     @classmethod
     def _blank_is_unset(cls, value: Any) -> Any:
@@ -282,6 +295,7 @@ class ServerSpec(Model):
         """Return the spec as JSON for a reply, with HIDDEN in the place of everything that may be a key."""
         shown = self.stored()
         shown["args"] = shown_args(self.args)
+        shown["box"] |= self.box.shown_commands()
         for field in ("env", "headers"):
             if field in shown:
                 shown[field] = dict.fromkeys(shown[field], HIDDEN)
@@ -361,7 +375,22 @@ def _restore_hidden(spec: ServerSpec, previous: ServerSpec | None) -> ServerSpec
         given = getattr(spec, field)
         if given:
             restored[field] = _restore_hidden_words(field, [given], [stored.get(field) or ""])[0]
+    restored["box"] = _restore_hidden_commands(spec.box, previous.box if previous else BoxOptions())
     return spec.model_copy(update=restored)
+
+
+def _restore_hidden_commands(box: BoxOptions, previous: BoxOptions) -> BoxOptions:
+    restored = {}
+    for key, command in box.install_commands().items():
+        if HIDDEN not in (command if isinstance(command, str) else " ".join(command)):
+            continue
+        if command != previous.shown_commands().get(key):
+            raise InvalidSpecError(
+                f"box.{key}: {HIDDEN!r} keeps a stored key only in a command that is otherwise as it was shown.",
+                "Give the real value.",
+            )
+        restored[key] = getattr(previous, key)
+    return box.model_copy(update=restored) if restored else box
 
 
 def _restore_hidden_words(field: str, given: list[str], stored: list[str]) -> list[str]:

@@ -146,6 +146,7 @@ class Launcher:
 def _values_to_mask(spec: ServerSpec, secrets: Mapping[str, str]) -> list[str]:
     """Every value in a spec that may be a key."""
     values = [unescape(value, secrets) for value in (*spec.env.values(), *spec.written_keys())]
+    values += spec.box.written_keys()
     # The mounts are shown to whoever may read a log, and a hint about one must be able to name it.
     values = [value for value in values if not _leads_to_a_mount(value, spec)]
     for written in (spec.headers or {}).values():

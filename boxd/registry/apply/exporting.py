@@ -7,12 +7,10 @@ from typing import Any
 
 from boxd.editors.exported import outline
 from boxd.model.agent import AgentSpec
-from boxd.model.keys import HIDDEN, keys_in, shown_args
+from boxd.model.keys import HIDDEN, keys_in
 from boxd.model.server import ServerSpec
 from boxd.store import Snapshot
 
-# The `box` options that are commands. An install gets no secret, so people write keys into them.
-INSTALL_COMMANDS = ("build", "setup")
 # No name tells for sure that a variable is not a key. These values cannot be one, whatever their name.
 _PLAIN_VALUES = frozenset(
     ("", "0", "1", "true", "false", "yes", "no", "on", "off", "trace", "debug", "info", "warn", "warning", "error")
@@ -35,8 +33,7 @@ def exported_server(spec: ServerSpec, plain: Sequence[str] = ()) -> dict[str, An
     outlined = outline("", spec)
     fields = {key: outlined[key] for key in written_server(spec)}
     if "box" in fields:
-        box = spec.box.model_dump(mode="json", exclude_defaults=True)
-        fields["box"] = box | {key: shown_command(box[key]) for key in INSTALL_COMMANDS if key in box}
+        fields["box"] = spec.box.model_dump(mode="json", exclude_defaults=True) | spec.box.shown_commands()
     for table, values in (("env", spec.env), ("headers", spec.headers)):
         if values:
             shown = {name: value for name, value in values.items() if _is_a_setting(name, value, plain)}
@@ -52,11 +49,6 @@ def exported_agent(agent: AgentSpec) -> dict[str, Any]:
             if table in binding:
                 binding[table] = dict.fromkeys(sorted(binding[table]), HIDDEN)
     return fields
-
-
-def shown_command(command: str | list[str]) -> str | list[str]:
-    """Return an install command, which is a line or a list of words, with HIDDEN in the place of each key."""
-    return shown_args([command])[0] if isinstance(command, str) else shown_args(command)
 
 
 def written_server(spec: ServerSpec) -> dict[str, Any]:

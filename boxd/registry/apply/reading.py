@@ -14,7 +14,6 @@ from boxd.model.agent import AgentSpec, parse_agent
 from boxd.model.keys import HIDDEN, shown_args
 from boxd.model.raw import check_name, flatten_spec, read_json
 from boxd.model.server import ServerSpec, parse_spec
-from boxd.registry.apply.exporting import INSTALL_COMMANDS, shown_command
 
 _SECTIONS = ("servers", "agents")
 _THE_SHAPE = 'A list is like {"servers": {"NAME": {...}}, "agents": {"NAME": {...}}}. `boxd export --all` prints one.'
@@ -79,7 +78,6 @@ def read_servers(
         try:
             fields = _with_stored_keys(flatten_spec(data), previous)
             fields = _note_missing_keys(place, fields, previous, findings)
-            fields = _with_stored_commands(place, fields, previous, findings)
             specs[name] = parse_spec(fields, previous)
         except BoxdError as error:
             findings.add_mistake(place, error)
@@ -172,30 +170,13 @@ def _with_stored_keys(fields: dict[str, Any], previous: ServerSpec | None) -> di
     return changed
 
 
-def _with_stored_commands(
-    place: str, fields: dict[str, Any], previous: ServerSpec | None, findings: Findings
-) -> dict[str, Any]:
-    """Put back each install command in which an export has hidden a key, and note those that are not stored."""
-    if not isinstance(fields.get("box"), dict):
-        return fields
-    box = dict(fields["box"])
-    for key in INSTALL_COMMANDS:
-        written = box.get(key)
-        if not any(map(_is_hidden, written if isinstance(written, list) else [written])):
-            continue
-        stored = getattr(previous.box, key) if previous else None
-        if stored and written == shown_command(stored):
-            box[key] = stored
-        else:
-            box[key] = _note_missing(f"{place}.box.{key}", HIDDEN, findings)
-    return fields | {"box": box}
-
-
 def _note_missing_keys(
     place: str, fields: dict[str, Any], previous: ServerSpec | None, findings: Findings
 ) -> dict[str, Any]:
     """Note each hidden key of a server that is not stored, and give the fields with a stand-in for it."""
     changed = _note_missing_values(place, fields, previous, findings)
+    if isinstance(fields.get("box"), dict):
+        changed["box"] = _note_missing_commands(f"{place}.box", fields["box"], previous, findings)
     if previous:
         # In a word, `parse_spec` tells whether the stored key fits.
         return changed
@@ -208,6 +189,20 @@ def _note_missing_keys(
             _note_missing(f"{place}.args.{index}", word, findings) if _is_hidden(word) else word
             for index, word in enumerate(fields["args"])
         ]
+    return changed
+
+
+def _note_missing_commands(
+    place: str, box: dict[str, Any], previous: ServerSpec | None, findings: Findings
+) -> dict[str, Any]:
+    """Do the same for the commands of a server's install."""
+    changed = dict(box)
+    stored = previous.box.shown_commands() if previous else {}
+    for key in ("build", "setup"):
+        written = box.get(key)
+        words = written if isinstance(written, list) else [written]
+        if any(map(_is_hidden, words)) and written != stored.get(key):
+            changed[key] = _note_missing(f"{place}.{key}", HIDDEN, findings)
     return changed
 
 

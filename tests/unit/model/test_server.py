@@ -78,3 +78,20 @@ def test_a_mount_is_written_in_three_ways():
 def test_a_tool_is_disabled_by_its_name_in_the_catalog_too(written, left_on):
     allows = parse_spec({"command": "files", "disabled_tools": [written]}).tool_filter()
     assert list(filter(allows, ["read", "delete-all", "undelete-all"])) == left_on
+
+
+@pytest.mark.parametrize("key", ["build", "setup"])
+@pytest.mark.parametrize("command", ["HF_TOKEN=hunter python fetch.py", ["fetch", "--token", "hunter"]])
+def test_a_key_in_an_install_command_is_hidden_and_kept(key, command):
+    spec = parse_spec({"command": "server", "box": {key: command}})
+    shown = spec.shown()
+    assert "hunter" not in str(shown)
+    assert "fetch" in str(shown)
+    assert spec.box.written_keys() == ["hunter"]
+    assert parse_spec(shown, spec) == spec
+    with pytest.raises(InvalidSpecError, match=f"box.{key}: '<hidden>' keeps a stored key"):
+        parse_spec(shown)
+
+
+def test_writing_out_that_a_server_does_not_prefer_the_older_protocol_is_no_edit():
+    assert parse_spec({"command": "server", "legacy_protocol": False}) == parse_spec({"command": "server"})
