@@ -12,7 +12,7 @@ from boxd.api.replies import error_response
 from boxd.api.request_tenants import find_tenant, uses_a_server
 from boxd.api.served_requests import ServedRequest
 from boxd.api.services import Services
-from boxd.errors import BoxdError, ForbiddenError, UnauthorizedError
+from boxd.errors import BoxdError, CapacityError, ForbiddenError, UnauthorizedError
 from boxd.model.config import split_address
 from boxd.store import Token, TokenScope
 from boxd.telemetry import audit
@@ -105,7 +105,12 @@ class Authenticator:
             own_limit = self._agents.limits_of(tenant.name).max_connections if is_agent else None
             limit = self._config().limits.max_connections
             request.tenant = tenant
-            self._served_requests.make_room(request, limit, own_limit, is_admin=is_admin and not is_agent)
+            try:
+                self._served_requests.make_room(request, limit, own_limit, is_admin=is_admin and not is_agent)
+            except CapacityError as refusal:
+                if not (is_for_mcp and _may_end_earlier_work(connection)):
+                    raise
+                self._served_requests.overdraw(request, refusal)
         if HTTP_CONNECTION in connection.scope["state"]:
             connection.scope["state"][HTTP_CONNECTION].note_tenant(tenant)
         return request
@@ -191,6 +196,11 @@ def _is_admin(token: Token | None) -> bool:
 
 def _is_websocket(connection: HTTPConnection) -> bool:
     return bool(connection.scope["type"] == "websocket")
+
+
+def _may_end_earlier_work(connection: HTTPConnection) -> bool:
+    """Tell whether a request for MCP could cancel a call, answer a server's question, or end a session."""
+    return "mcp-session-id" in connection.headers and connection.scope.get("method") in ("POST", "DELETE")
 
 
 def _is_public(connection: HTTPConnection) -> bool:

@@ -22,6 +22,9 @@ from boxd.tenants import Tenant
 _CLOSE_WAIT_SEC = 5
 # An admin may have this many connections even if nobody gives way.
 _ADMINS_OWN_CONNECTIONS = 16
+# How many requests may be let in past a limit in case they free a place, for one tenant and for all.
+_OVERDRAFT_OF_A_TENANT = 8
+_OVERDRAFT_OF_ALL = 128
 # Connections may have a third of the daemon's open files, since each may need a process too.
 _FILES_FOR_A_CONNECTION = 3
 
@@ -40,6 +43,8 @@ class ServedRequest:
     began_at: float = field(default_factory=clock.now)
     # Whether it is the GET on which an MCP session listens. Its client opens that again when it ends.
     only_listens: bool = False
+    # Set if it was let in past a limit. Its route must then give this error for anything but an end of earlier work.
+    refusal: CapacityError | None = None
     # Since when it has had no call running, or None while it has one.
     idle_since: Callable[[], float | None] = _never_idle
     # This never runs out by itself. Making it run out is how the request is cancelled.
@@ -84,6 +89,7 @@ class ServedRequests:
         # Those that count against `limits.max_connections`, and how many they are.
         self._by_tenant: dict[Tenant, set[ServedRequest]] = {}
         self._in_shares = 0
+        self._overdrawn: set[ServedRequest] = set()
 
     def __len__(self) -> int:
         return len(self._requests)
@@ -119,6 +125,16 @@ class ServedRequests:
         elif not is_admin or len(own) >= min(places, _ADMINS_OWN_CONNECTIONS):
             raise shares.full_error("connections", "max_connections", places, tenant, len(own), limit)
 
+    def overdraw(self, request: ServedRequest, refusal: CapacityError) -> None:
+        """Let in a request that has no room, since it may be the cancellation or the answer that makes some.
+
+        Only its body tells. This raises `refusal` if too many such requests are being read already.
+        """
+        of_its_tenant = sum(each.tenant == request.tenant for each in self._overdrawn)
+        if of_its_tenant >= _OVERDRAFT_OF_A_TENANT or len(self._overdrawn) >= _OVERDRAFT_OF_ALL:
+            raise refusal
+        request.refusal = refusal.with_traceback(None)
+
     def dismiss(self, token: str) -> int:
         """End the requests that were made with this token, and tell how many there were.
 
@@ -134,7 +150,7 @@ class ServedRequests:
 
     async def serve(self, request: ServedRequest, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
         """Have the app serve one request. If that is ended meanwhile, cancel it and tell the client why."""
-        response = _WatchedResponse(request, send)
+        response = _WatchedResponse(request, send, self._take_out_of_its_share)
         try:
             async with request.deadline:
                 with self._tracking(request):
@@ -154,12 +170,15 @@ class ServedRequests:
         if request.tenant:
             self._by_tenant.setdefault(request.tenant, set()).add(request)
             self._in_shares += 1
+        if request.refusal:
+            self._overdrawn.add(request)
         _current_request.set(weakref.ref(request))
         try:
             yield
         finally:
             request.is_over = True
             self._requests.remove(request)
+            self._overdrawn.discard(request)
             self._take_out_of_its_share(request)
             # The route's function leads back to the request, and that cycle would keep the whole connection.
             request.idle_since = _never_idle
@@ -177,8 +196,9 @@ class ServedRequests:
 class _WatchedResponse:
     """Passes a response on, and notes how far it has got, so that it can be ended with an error at any point."""
 
-    def __init__(self, request: ServedRequest, send: Send) -> None:
+    def __init__(self, request: ServedRequest, send: Send, on_complete: Callable[[ServedRequest], None]) -> None:
         self._request = request
+        self._on_complete = on_complete
         self._send = send
         self._has_begun = False
         self._content_type = ""
@@ -192,6 +212,9 @@ class _WatchedResponse:
                 self._content_type = value.decode("latin-1")
         await self._send(message)
         self._has_begun = True
+        if message["type"] == "http.response.body" and not message.get("more_body"):
+            # The client's next request can come before the app has returned, and must find this place free.
+            self._on_complete(self._request)
 
     async def end_with(self, error: BoxdError, scope: Scope, receive: Receive) -> None:
         """Tell the client why its request has ended, in whichever form the response still allows.

@@ -21,7 +21,7 @@ from boxd.api.bodies import McpBody
 from boxd.api.buffered_http import request_holding
 from boxd.api.streamable import merged, merged_session, single_session
 from boxd.api.streamable.merged_insertions import with_insertions
-from boxd.api.streamable.metering import rate_refusal, with_one_reading
+from boxd.api.streamable.metering import refusal_of, with_one_reading
 from boxd.api.streamable.posts import HttpRefusalError
 from boxd.api.streamable.sessions import HttpSessions, Serve
 from boxd.api.streamable.single_request import SingleRequest
@@ -62,7 +62,7 @@ class Streamable:
     async def for_server(self, request: Request, body: McpBody, name: str, caller: Caller) -> asgi.ASGIApp:
         """Return the app for a request to one server."""
         spec = self._connector.admit(name, caller).spec
-        refusal = rate_refusal(request, body, caller, name)
+        refusal = refusal_of(request, body, caller, name)
         if refusal:
             return refusal
         body = with_one_reading(request, body, caller)
@@ -80,7 +80,7 @@ class Streamable:
         """Return the app for a request to the servers in `selection`, merged into one."""
         request.state.selection = selection
         request.state.body_size = request_holding().size
-        refusal = rate_refusal(request, body, selection.caller, None)
+        refusal = refusal_of(request, body, selection.caller, None)
         if refusal:
             return refusal
         if _is_modern(request):

@@ -32,7 +32,7 @@ from boxd.protocol.trace_context import context_of
 from boxd.relay.tool_guard import APPS, held_notice
 from boxd.tasks import Tasks
 
-T = TypeVar("T")
+T = TypeVar("T", bound=calling.ToolReply | Message)
 
 _CHANGE_EVENTS = {"tools": ToolsListChanged, "prompts": PromptsListChanged, "resources": ResourcesListChanged}
 # Only these are passed on, since a server could take another key,

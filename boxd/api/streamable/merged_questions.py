@@ -19,18 +19,19 @@ from mcp_types.methods import serialize_server_result
 
 from boxd.api.streamable.replies import Context, make_forwarder
 from boxd.api.streamable.transport import SESSION_ID_HEADER
+from boxd.catalog.calling import ToolReply
 from boxd.catalog.catalog import Selection
 from boxd.catalog.server_request import ANSWER_WAIT_SEC, Answerer, Audience
 from boxd.errors import InvalidRequestError, ProtocolError
 from boxd.protocol import versions
-from boxd.protocol.messages import Message, get_object
+from boxd.protocol.messages import Message, get_object, weight_of, write
 from boxd.protocol.request_ids import progress_token_in
 from boxd.relay.questions import ELICIT
 from boxd.supervisor.buffers import Holding
 from boxd.tasks import Tasks, Wakeup
 from boxd.tenants import Tenant
 
-T = TypeVar("T")
+T = TypeVar("T", bound=ToolReply | Message)
 
 _STATE_PREFIX = "boxd-waiting-"
 _MAX_WAITING_FOR_A_TENANT = 200
@@ -97,6 +98,13 @@ class _ModernRequest(Generic[T]):
             if not answer.done():
                 answer.set_result(get_object(answers, key))
 
+    def note_end(self) -> None:
+        """The server may give up waiting for an answer. Its result is then kept for when the client comes back."""
+        self.changed.notify()
+        if self.holding and not self.task.cancelled() and not self.task.exception():
+            result = self.task.result()
+            self.holding.set(weight_of(write(result.reply if isinstance(result, ToolReply) else result)))
+
     async def pass_on_progress(self, event: Message) -> None:
         """Each repeat of the request has a token of its own."""
         token = progress_token_in(dict(self.context.params or {})) if self.context else None
@@ -140,7 +148,7 @@ class MergedQuestions:
         request = _ModernRequest[T](identity, context.request.state.body_size)
         answerer = Answerer(request, capability, is_modern=True, ask=partial(self._ask_a_modern_client, request))
         request.task = self._tasks.spawn(work(Audience(request.pass_on_progress, answerer)))
-        request.task.add_done_callback(lambda _: request.changed.notify())
+        request.task.add_done_callback(lambda _: request.note_end())
         return await self._follow(request, context)
 
     async def _ask_a_modern_client(self, request: _ModernRequest[Any], params: Message) -> Message:
@@ -165,31 +173,33 @@ class MergedQuestions:
         state = _STATE_PREFIX + secrets.token_urlsafe()
         self._waiting[state] = request
         self._waiting_counts[request.identity.selection.caller.tenant] += 1
-        request.expiry = asyncio.get_running_loop().call_later(ANSWER_WAIT_SEC, request.task.cancel)
-        request.holding = Holding(request.task.cancel, request.identity.selection.caller.tenant)
+        request.expiry = asyncio.get_running_loop().call_later(ANSWER_WAIT_SEC, self._abandon, state)
+        request.holding = Holding(lambda _: self._abandon(state), request.identity.selection.caller.tenant)
         request.holding.set(request.size)
-        # A result is not kept for a client that may never come back, since it can be large.
-        request.task.add_done_callback(lambda _: self._forget(state))
         raise InputRequiredError(_input_required({key: each.params for key, each in request.questions.items()}, state))
 
     def _resume(self, state: str, identity: _RequestIdentity) -> _ModernRequest[Any]:
         request = self._waiting.get(state)
         if request is None or request.identity != identity:
             raise InvalidRequestError(
-                "No request waits for these answers. It has ended without them, or has had them already.",
+                "No request waits for these answers. They have come too late, or it has had them already.",
                 f"Answer within {ANSWER_WAIT_SEC} s. To begin again, leave out `requestState`.",
             )
         self._forget(state)
         return request
 
+    def _abandon(self, state: str) -> None:
+        if state in self._waiting:
+            self._waiting[state].task.cancel()
+            self._forget(state)
+
     def _forget(self, state: str) -> None:
-        request = self._waiting.pop(state, None)
-        if request is None:
-            return
+        request = self._waiting.pop(state)
         if request.expiry:
             request.expiry.cancel()
         if request.holding:
             request.holding.close()
+            request.holding = None
         tenant = request.identity.selection.caller.tenant
         self._waiting_counts[tenant] -= 1
         if not self._waiting_counts[tenant]:

@@ -1,4 +1,4 @@
-"""Holds the calls that are posted over Streamable HTTP to their agent's `calls_per_minute`."""
+"""Applies the limits that depend on which message is posted over Streamable HTTP."""
 
 from http import HTTPStatus
 
@@ -8,40 +8,40 @@ from starlette.responses import Response
 from boxd.api.bodies import McpBody
 from boxd.api.call_rates import may_be_a_call
 from boxd.api.replies import error_response
+from boxd.api.served_requests import current_request
 from boxd.api.services import services_of
 from boxd.api.streamable.posts import HttpRefusalError, read_post
-from boxd.errors import RateLimitedError
+from boxd.errors import BoxdError, RateLimitedError
 from boxd.protocol.messages import Message, boxd_error_reply, dump, is_request, parse, write
 from boxd.protocol.tool_filters import called_tool
 from boxd.registry.agents import Caller
 
 
-def rate_refusal(request: Request, body: McpBody, caller: Caller, server: str | None) -> Response | None:
-    """Count the request if it is a call. Return the response that refuses it, or None if it may go on."""
-    if not _is_metered(request, caller):
+def refusal_of(request: Request, body: McpBody, caller: Caller, server: str | None) -> Response | None:
+    """Return the response that refuses a request, or None if it may go on. A call is counted for its agent's rate."""
+    served = current_request()
+    lack_of_room = served.refusal if served and request.method == "POST" else None
+    if not lack_of_room and not _is_metered(request, caller):
         return None
     try:
         message = _posted_message(request, body)
     except HttpRefusalError as refusal:
         return refusal.response
-    if not may_be_a_call(message):
-        return None
 
-    services = services_of(request)
+    if lack_of_room and (is_request(message) or may_be_a_call(message)):
+        return _refuse(request, message, lack_of_room, server)
     try:
-        services.call_rates.count(caller.agent, server, called_tool(message))
+        if may_be_a_call(message):
+            services_of(request).call_rates.count(caller.agent, server, called_tool(message))
     except RateLimitedError as error:
-        services.monitor.record_refusal(error.code, error.message, server=server)
-        if not is_request(message):
-            return error_response(error)
-        # MCP's clients take an HTTP error for a broken connection, so this is an ordinary reply.
-        headers = {"Retry-After": str(error.retry_after_sec)}
-        return Response(dump(boxd_error_reply(message["id"], error)), HTTPStatus.OK, headers, "application/json")
+        response = _refuse(request, message, error, server)
+        response.headers["Retry-After"] = str(error.retry_after_sec)
+        return response
     return None
 
 
 def with_one_reading(request: Request, body: McpBody, caller: Caller) -> McpBody:
-    """Return a body that `rate_refusal` has let through, in a form that can be passed on to a server.
+    """Return a body that `refusal_of` has let through, in a form that can be passed on to a server.
 
     A message that was not counted is written anew. If it had two methods, a server might read the other one.
     """
@@ -52,6 +52,14 @@ def with_one_reading(request: Request, body: McpBody, caller: Caller) -> McpBody
         return body
     text = write(message)
     return text.encode() if isinstance(text, str) else text
+
+
+def _refuse(request: Request, message: Message, error: BoxdError, server: str | None) -> Response:
+    services_of(request).monitor.record_refusal(error.code, error.message, server=server)
+    if not is_request(message):
+        return error_response(error)
+    # MCP's clients take an HTTP error for a broken connection, so this is an ordinary reply.
+    return Response(dump(boxd_error_reply(message["id"], error)), HTTPStatus.OK, media_type="application/json")
 
 
 def _is_metered(request: Request, caller: Caller) -> bool:

@@ -67,6 +67,19 @@ async def value(client, server, tool, **arguments):
     return json.loads((await client.call_tool(named(server, tool), arguments)).content[0].text)
 
 
+async def call_as_a_modern_client(daemon, token, agent, params):
+    """Post one request, as a client that can answer questions."""
+    meta = ENVELOPE | {CAPABILITIES_KEY: {"elicitation": {}}}
+    body = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params | {"_meta": meta}}
+    headers = {"Mcp-Protocol-Version": MODERN, "Mcp-Method": "tools/call", "Mcp-Name": params["name"]}
+    async with Login(daemon.tcp, token).http() as http:
+        return (await http.ask("POST", f"/v1/agents/{agent}/mcp", body, headers)).json()["result"]
+
+
+def answers_to(asking):
+    return {"requestState": asking["requestState"], "inputResponses": dict.fromkeys(asking["inputRequests"], ADA)}
+
+
 @pytest.mark.parametrize("era", ["legacy", "modern"])
 async def test_a_client_of_either_era_gets_instructions_questions_and_only_its_agents_tools(daemon, add, connect, era):
     add(era)
@@ -140,26 +153,37 @@ async def test_a_call_whose_client_has_hung_up_runs_on_and_keeps_its_place(daemo
         daemon.request("PATCH", f"/v1/agents/{name}", {"limits": {"max_connections": 1}})
         with pytest.raises(RefusedError, match="can have no more connections"):
             await session.request("ping", {})
+        cancellation = {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": 1}}
+        await http.ask("POST", session.path, cancellation, session.headers)
+        for _ in range(100):
+            assert await session.request("ping", {}) == {}
         daemon.request("PATCH", f"/v1/agents/{name}", {"limits": None})
         await value(observer, name, "holding", release=True)
 
 
+@pytest.mark.parametrize("mode", MODES)
+async def test_one_connection_is_enough_for_a_client_that_is_asked_questions(daemon, add, connect, mode):
+    name = add("legacy")
+    daemon.request("PATCH", f"/v1/agents/{name}", {"limits": {"max_connections": 1}})
+    async with connect(name, mode, []) as client:
+        for _ in range(20):
+            assert await value(client, name, "ask", question="Who?") == ADA
+
+
+async def test_a_modern_client_that_answers_too_late_still_gets_the_result(daemon, token, add):
+    name = add("legacy")
+    params = {"name": named(name, "ask"), "arguments": {"question": "Who?", "gives_up": True}}
+    asking = await call_as_a_modern_client(daemon, token, name, params)
+    eventually(lambda: daemon.request("GET", f"/v1/calls?server={name}")["calls"])
+    assert said(await call_as_a_modern_client(daemon, token, name, params | answers_to(asking))) == "gave up"
+
+
 async def test_the_arguments_of_a_call_that_waits_for_an_answer_count_as_buffered(daemon, token, add):
     name = add("legacy")
-    tool = named(name, "ask")
-    meta = ENVELOPE | {CAPABILITIES_KEY: {"elicitation": {}}}
-    params = {"name": tool, "arguments": {"question": "Who?", "padding": "x" * 2**21}, "_meta": meta}
-    headers = {"Mcp-Protocol-Version": MODERN, "Mcp-Method": "tools/call", "Mcp-Name": tool}
-
-    async def call(params):
-        body = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
-        async with Login(daemon.tcp, token).http() as http:
-            return (await http.ask("POST", f"/v1/agents/{name}/mcp", body, headers)).json()["result"]
-
-    asking = await call(params)
+    params = {"name": named(name, "ask"), "arguments": {"question": "Who?", "padding": "x" * 2**21}}
+    asking = await call_as_a_modern_client(daemon, token, name, params)
     assert daemon.metrics()["boxd_buffer_bytes"] >= 2**21
-    answers = {"requestState": asking["requestState"], "inputResponses": dict.fromkeys(asking["inputRequests"], ADA)}
-    assert said(await call(params | answers)) == ADA
+    assert said(await call_as_a_modern_client(daemon, token, name, params | answers_to(asking))) == ADA
     eventually(lambda: daemon.metrics()["boxd_buffer_bytes"] == 0)
 
 

@@ -1,6 +1,7 @@
 """A server that has instructions, and whose tools ask the user a question. Its argument is `legacy` or `modern`.
 
-`ask` gives the answer to its `question`. `holding` says how many calls of `hold` wait, and with `release` ends them.
+`ask` gives the answer to its `question`, unless it `gives_up`.
+`holding` says how many calls of `hold` wait, and with `release` ends them.
 `work` reports progress for `seconds`. `rows` gives `count` characters, and many empty arrays.
 Its prompt and its resource each have 25,000 parts.
 """
@@ -45,6 +46,10 @@ def ask(request_id, params):
         say(request_id, "cannot ask")
     elif not IS_MODERN:
         send(id=f"for {request_id}", **question)
+        if params["arguments"].get("gives_up"):
+            time.sleep(1)
+            send(method="notifications/cancelled", params={"requestId": f"for {request_id}"})
+            say(request_id, "gave up")
     elif params.get("requestState") == "asked":
         say(request_id, params["inputResponses"]["only"])
     else:

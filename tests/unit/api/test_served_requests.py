@@ -59,6 +59,25 @@ async def test_at_the_daemons_limit_a_tenants_oldest_listener_gives_way_to_its_c
     assert (oldest.ended_with.code, newer.ended_with) == ("capacity", None)
 
 
+async def test_only_a_few_requests_are_let_in_past_a_limit():
+    served = ServedRequests()
+    refusal = CapacityError("There is no room.", "Wait.")
+    released = asyncio.Event()
+
+    async def overdraw():
+        request = ServedRequest(None, TENANT)
+        served.overdraw(request, refusal)
+        await served.serve(request, lambda *_: released.wait(), {"type": "http"}, None, None)
+
+    admitted = [asyncio.create_task(overdraw()) for _ in range(8)]
+    await asyncio.sleep(0)
+    with pytest.raises(CapacityError):
+        await overdraw()
+    released.set()
+    await asyncio.gather(*admitted)
+    await overdraw()
+
+
 @pytest.mark.parametrize(
     ("content_type", "is_told"),
     [("application/json", False), ("application/x-ndjson", True), ("text/event-stream; charset=utf-8", True)],
