@@ -223,6 +223,7 @@ def test_an_idle_session_ends_unless_it_is_persistent_or_has_a_server(start_daem
     box.create("persistent")
     box.create("serving", persistent=False)
     box.start("server", "cat", session_id="serving")
+    box.attach("server", "serving")
     box.run("true", **AGENT)
     with pytest.raises(BoxError, match=r"^BoxCapacityExceededError: .*limits.max_sessions"):
         box.create("one too many", persistent=False)
