@@ -5,7 +5,8 @@ from collections.abc import Hashable
 
 from boxd.turns import Turns
 
-_FOR_ONE_PASS = 4
+# A call takes many passes, and during a burst it waits for this many other clients in each.
+_FOR_ONE_PASS = 3
 
 
 class Crowd:

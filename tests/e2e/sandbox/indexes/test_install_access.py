@@ -20,6 +20,8 @@ from tests.support.harness import Daemon, Peer, RefusedError, docker_only, write
 from tests.support.images import PIP_ONLY_IMAGE
 from tests.support.index import TOKEN, Index, build_files, sdist, wheel
 
+pytestmark = pytest.mark.slow_on_docker
+
 # All that code in an install can read of its settings: its own variables, its neighbours', its HOME and its project.
 LOOK_AROUND = "cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline ~/.npmrc ~/.netrc .npmrc 2>/dev/null"
 LOOK_AROUND += "; grep -rhas login- ~ --exclude-dir=uv; true"
