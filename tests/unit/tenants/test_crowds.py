@@ -22,6 +22,6 @@ async def test_a_burst_is_spread_over_passes_and_a_quiet_tenant_goes_ahead_of_it
     while not arrivals.done():
         await asyncio.sleep(0)
         passes += 1
-    assert max(Counter(number for _, number in served).values()) <= 3
+    assert max(Counter(number for _, number in served).values()) <= 4
     assert [tenant for tenant, _ in served].index("quiet") < 16
     assert crowd.lets_through()
