@@ -5,6 +5,8 @@ from collections.abc import Hashable
 
 from boxd.turns import Turns
 
+_FOR_ONE_PASS = 4
+
 
 class Crowd:
     """Counts the clients that come, or go, in one pass of the event loop.
@@ -13,17 +15,16 @@ class Crowd:
     would hold up every other client, though each is quick.
     """
 
-    def __init__(self, for_one_pass: int = 4) -> None:
-        self._for_one_pass = for_one_pass
+    def __init__(self) -> None:
         self._in_this_pass = 0
-        self._turns = Turns(for_one_pass)
+        self._turns = Turns(_FOR_ONE_PASS)
 
     def lets_through(self) -> bool:
         """Count one more client, and tell whether it may be served now. If not, it must `wait`."""
         if not self._in_this_pass:
             asyncio.get_running_loop().call_soon(self._begin_a_pass)
         self._in_this_pass += 1
-        return self._in_this_pass <= self._for_one_pass
+        return self._in_this_pass <= _FOR_ONE_PASS
 
     async def wait(self, tenant: Hashable) -> None:
         """Return in a later pass. Tenants take turns, so a quiet one does not wait for another's burst."""

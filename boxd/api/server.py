@@ -32,9 +32,6 @@ _CLOSING_SEC = 1
 # The connections that wait for a request may have an eighth of the daemon's open files.
 _MAX_WAITING_CONNECTIONS = 2048
 _FILES_FOR_A_WAITING_CONNECTION = 8
-# Until a new connection's request is parsed, its tenant is unknown, and it waits in line with all from its address. So
-# parsing is paced far less than serving, and a burst's line forms in `auth.py`, where tenants take turns.
-_PARSED_IN_ONE_PASS = 16
 
 
 class WebServer:
@@ -58,7 +55,7 @@ class WebServer:
         self._waiting_room = WaitingRoom(within_open_files(_MAX_WAITING_CONNECTIONS, _FILES_FOR_A_WAITING_CONNECTION))
         self._websockets: dict[WebSocketConnection, asyncio.Task[None]] = {}
         self._tasks = Tasks()
-        self._arrivals = Crowd(_PARSED_IN_ONE_PASS)
+        self._arrivals = Crowd()
         self._departures = Crowd()
         self._make_uvicorn_protocol = _uvicorn_http_protocol(app)
         config = uvicorn.Config(
