@@ -8,6 +8,7 @@ import resource
 import shlex
 from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import IntEnum, auto
+from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 from boxd import clock
@@ -58,11 +59,15 @@ class _Candidate(NamedTuple, Generic[T]):
 def choose_unused(holdings: Mapping[Tenant, Collection[T]], asker: Tenant, use_of: Callable[[T], Use]) -> T | None:
     """Choose something that can give way to `asker` without any client getting an error."""
     own = len(holdings.get(asker, ()))
-    is_large = own > _LARGE_PART * sum(map(len, holdings.values()))
+    large_from = _LARGE_PART * sum(map(len, holdings.values()))
+    hog = _choose_beyond_a_share(holdings, asker, use_of)
+    # This is the most that is held by the tenant that asks, or by one that could be made to give way.
+    largest = max(own, hog.tenant_holds if hog else 0)
     unused = []
     for candidate in _candidates(holdings.values(), use_of):
-        # A large tenant would otherwise stop a small one's process between every two of its calls.
-        is_spared = is_large and own > candidate.tenant_holds + 1 and not is_long_idle(candidate.use)
+        # A large tenant would otherwise cost a small one its process between every two of its calls.
+        is_much_smaller = largest > max(large_from, candidate.tenant_holds + 1)
+        is_spared = is_much_smaller and not is_long_idle(candidate.use)
         if candidate.use.stake < Stake.STATE or (candidate.use.stake is Stake.STATE and not is_spared):
             unused.append(candidate)
     return _least_missed(unused)
@@ -72,21 +77,9 @@ def choose_in_use(holdings: Mapping[Tenant, Collection[T]], asker: Tenant, use_o
     """Choose something that another tenant must give up for `asker`, though a client has it. None refuses `asker`."""
     own = len(holdings.get(asker, ()))
     total = sum(map(len, holdings.values()))
-    most = max(map(len, holdings.values()), default=0)
-    share = total / len(holdings.keys() | {asker})
-
-    # Between tenants that differ by one, taking would only go back and forth.
-    over_their_share = [held for held in holdings.values() if len(held) > max(share, own + 1)]
-    largest = [held for held in over_their_share if len(held) > most / 2]
-    for rivals in (largest, over_their_share):
-        candidates = _candidates(rivals, use_of)
-        idle = [each for each in candidates if each.use.stake <= Stake.CLIENT]
-        if idle:
-            return _least_missed(idle)
-        busy = [each for each in candidates if each.use.stake is Stake.CALL]
-        if busy:
-            # The newest call has the least work to lose.
-            return max(busy, key=lambda each: (each.tenant_holds, each.use.since)).item
+    chosen = _choose_beyond_a_share(holdings, asker, use_of)
+    if chosen:
+        return chosen.item
 
     # There are more tenants than places, so the idle ones give way to those that are active.
     if not is_small(own, total):
@@ -137,15 +130,37 @@ def gave_way_error(things: str, setting: str, tenant: Tenant, held: int) -> Capa
     )
 
 
+def _choose_beyond_a_share(
+    holdings: Mapping[Tenant, Collection[T]], asker: Tenant, use_of: Callable[[T], Use]
+) -> _Candidate[T] | None:
+    """Choose among what the tenants hold that are over their share, and have clearly more than `asker`."""
+    own = len(holdings.get(asker, ()))
+    most = max(map(len, holdings.values()), default=0)
+    share = sum(map(len, holdings.values())) / len(holdings.keys() | {asker})
+
+    # Between tenants that differ by one, taking would only go back and forth.
+    over_their_share = [held for held in holdings.values() if len(held) > max(share, own + 1)]
+    largest = [held for held in over_their_share if len(held) > most / 2]
+    for rivals in (largest, over_their_share):
+        candidates = _candidates(rivals, use_of)
+        idle = [each for each in candidates if each.use.stake <= Stake.CLIENT]
+        if idle:
+            return min(idle, key=partial(_worth, now=clock.now()))
+        busy = [each for each in candidates if each.use.stake is Stake.CALL]
+        if busy:
+            # The newest call has the least work to lose.
+            return max(busy, key=lambda each: (each.tenant_holds, each.use.since))
+    return None
+
+
 def _candidates(holdings: Iterable[Collection[T]], use_of: Callable[[T], Use]) -> list[_Candidate[T]]:
     return [_Candidate(item, use_of(item), len(held)) for held in holdings for item in held]
 
 
 def _least_missed(idle: list[_Candidate[T]]) -> T | None:
-    """The one with the least at stake, and then the longest idle. That time counts for more, the more a tenant has."""
-    now = clock.now()
+    return min(idle, key=partial(_worth, now=clock.now())).item if idle else None
 
-    def worth(each: _Candidate[T]) -> tuple[int, float, int]:
-        return each.use.stake, (each.use.since - now) * each.tenant_holds, -each.tenant_holds
 
-    return min(idle, key=worth).item if idle else None
+def _worth(candidate: _Candidate[T], now: float) -> tuple[int, float, int]:
+    """Rank by what is at stake, and then by the time idle. That time counts for more, the more a tenant has."""
+    return candidate.use.stake, (candidate.use.since - now) * candidate.tenant_holds, -candidate.tenant_holds

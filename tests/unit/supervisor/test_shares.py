@@ -187,3 +187,15 @@ async def test_a_newcomer_takes_the_first_place_that_comes_free(rig):
     await leaving.leave()
     await opening
     assert slow_to_end.is_running
+
+
+async def test_a_hog_gives_way_before_the_idle_shared_process_of_a_tenant_at_work(rig, limit):
+    await add_agents(rig, "hog", "quiet")
+    quiet = await rig.open("shared", "quiet")
+    before = await quiet.call()
+    hogs, _ = await take_all(rig, "hog", busy=False)
+
+    await rig.open("own", "quiet")
+    await asyncio.sleep(1)
+    assert await quiet.call() == before
+    assert len(still_open(hogs)) == len(hogs) - 1
