@@ -77,6 +77,8 @@ class ExclusiveConnection:
         self._start_settled = asyncio.Event()
         # Set once the client has been told why the process has ended.
         self._failure_told = asyncio.Event()
+        # A revocation fails the calls before the process ends. That end must wait until a slow client has been told.
+        self._telling_failures = asyncio.Lock()
         # Notified whenever the exchange has taken something in, and its results have been delivered.
         self._traffic = Wakeup()
         # The lines that came before the process ran. None once they have been passed on.
@@ -234,13 +236,14 @@ class ExclusiveConnection:
             await asyncio.sleep(_NEXT_REQUEST_WAIT_SEC)
 
     async def _fail_open_requests(self, error: BoxdError) -> None:
-        while replies := self._exchange.fail_some(error):
+        async with self._telling_failures:
+            while replies := self._exchange.fail_some(error):
+                await self._deliver(Routed(to_client=replies), "boxd")
+                await asyncio.sleep(0)
+            replies = self._exchange.fail(error)
+            if replies:
+                self._failure_told.set()
             await self._deliver(Routed(to_client=replies), "boxd")
-            await asyncio.sleep(0)
-        replies = self._exchange.fail(error)
-        if replies:
-            self._failure_told.set()
-        await self._deliver(Routed(to_client=replies), "boxd")
 
     async def _fail_calls_when_revoked(self) -> None:
         await self.process.revoked.wait()

@@ -38,3 +38,23 @@ async def test_a_call_that_would_end_within_those_seconds_fails(rig, edit, route
     assert failure.value.code == "stopped"
     assert clock.now() - edited_at < 0.1
     await editing
+
+
+async def test_a_client_that_reads_slowly_is_told_of_every_call_though_the_process_is_gone_by_then(rig):
+    await rig.save("a")
+    client = await rig.open("a")
+    calls = asyncio.gather(*(client.call("sleep", seconds=60) for _ in range(20)), return_exceptions=True)
+    await asyncio.sleep(1)
+
+    send = client.send
+    told = []
+
+    async def send_slowly(frame):
+        await asyncio.sleep(1)
+        told.append(frame)
+        await send(frame)
+
+    client.send = send_slowly
+    await rig.restart("a")
+    assert {failure.code for failure in await calls} == {"stopped"}
+    assert len(told) == 20
