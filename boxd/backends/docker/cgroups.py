@@ -98,13 +98,12 @@ class Cgroup:
         memory_events = await self._read(cgroup_files.memory_events_file(is_v2=self._is_v2))
         return cgroup_files.count_limits_hit(memory_events, await self._read("pids.events"))
 
-    async def usage(self) -> Usage:
-        """Measure it. Its memory includes its temporary files, and not the files that the kernel only caches."""
-        if self._is_v2:
-            cpu_seconds = cgroup_files.parse_counters(await self._read("cpu.stat"))["usage_usec"] / 1e6
-        else:
-            cpu_seconds = int(await self._read("cpuacct.usage")) / 1e9
-        return Usage(cpu_seconds, await self.memory_bytes())
+    async def usage(self) -> Usage | None:
+        """Measure it, or return None if it has gone. Its temporary files count as its memory."""
+        try:
+            return Usage(await self._cpu_seconds(), await self.memory_bytes())
+        except OSError:
+            return None
 
     async def memory_bytes(self) -> int:
         """Return how much of its memory the kernel cannot take back."""
@@ -120,6 +119,11 @@ class Cgroup:
         for directory in self._directories:
             with contextlib.suppress(OSError):
                 await self._access.remove_directory(directory)
+
+    async def _cpu_seconds(self) -> float:
+        if self._is_v2:
+            return cgroup_files.parse_counters(await self._read("cpu.stat"))["usage_usec"] / 1e6
+        return int(await self._read("cpuacct.usage")) / 1e9
 
     async def _lift_cpu_limit(self) -> None:
         # Dying takes CPU time too, and many processes with a small quota would be slow at it.
@@ -177,7 +181,7 @@ class DividedCgroup:
         await child.set_limits(limits, host_cpus)
         return child
 
-    async def usage(self) -> Usage:
+    async def usage(self) -> Usage | None:
         """Measure the whole container."""
         return await self._whole.usage()
 

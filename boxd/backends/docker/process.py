@@ -92,7 +92,7 @@ class DockerProcess:
     async def usage(self) -> Usage | None:
         identity = self._identity
         if identity.allotment and not identity.is_in_a_shell:
-            return None if self._has_exited else await identity.allotment.usage()
+            return None if self._has_exited else await identity.allotment.cgroup.usage()
 
         pid_on_the_host = await self._command.pid_on_the_host()
         if not pid_on_the_host or self._has_exited:

@@ -26,13 +26,6 @@ class Allotment:
         except OSError:
             return LimitsHit()
 
-    async def usage(self) -> Usage | None:
-        """Measure the cgroup. The result is None if it has gone."""
-        try:
-            return await self.cgroup.usage()
-        except OSError:
-            return None
-
 
 class ProcessLimits:
     """Gives the processes of one session their cgroups. The commands of a shell all get the same one.
@@ -87,10 +80,7 @@ class ProcessLimits:
 
     async def usage(self) -> Usage | None:
         """Measure all of the session's processes together. The result is None if its container has gone."""
-        try:
-            return await self._divided.usage()
-        except OSError:
-            return None
+        return await self._divided.usage()
 
     async def close(self) -> None:
         """Wait until no cgroup is being made. Those that are left go with the container."""
