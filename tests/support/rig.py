@@ -82,6 +82,7 @@ class Rig:
         self._parts = wire(home, self.store, Choice(self.backend, []), lambda: self.config)
         self._parts.start()
         self.services = self._parts.services
+        self.listings = self._parts.listings
         self._clients = []
 
     async def save(self, name, *args, box=None, **spec):
@@ -102,7 +103,10 @@ class Rig:
     async def reload(self, **config):
         old = self.config
         self.config = Config.model_validate(config)
-        await self._parts.changes.publish(ConfigReloaded(old, self.config)).wait()
+        await self.publish(ConfigReloaded(old, self.config))
+
+    async def publish(self, change):
+        await self._parts.changes.publish(change).wait()
 
     async def drain(self):
         await self._parts.drain()

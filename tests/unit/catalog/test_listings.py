@@ -1,9 +1,11 @@
 import asyncio
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from boxd.catalog.kinds import KINDS
+from boxd.registry.changes import PinsChanged
 from tests.unit.catalog.asking import call, error_codes, offers, tool_names
 
 pytestmark = pytest.mark.anyio
@@ -89,3 +91,17 @@ async def test_whoever_waits_for_a_list_hears_of_an_edit(rig):
     await asyncio.sleep(1)
     await rig.save("a")
     assert await waiting == {"a": "stopped"}
+
+
+async def test_a_list_too_long_to_compare_is_dropped_by_a_tool_of_its_own_agent_alone(rig, set_tools):
+    set_tools(**{f"tool{number}": "" for number in range(501)})
+    await rig.save("a", trusted=True)
+    for agent in ("one", "other"):
+        await rig.save_agent(agent, a={"env": {"KEY": agent}})
+        await offers(rig, agent)
+    await asyncio.sleep(1)
+
+    set_tools(new="")
+    await rig.publish(PinsChanged("a", (SimpleNamespace(text='{"name":"new"}', agent="one"),)))
+    assert await tool_names(rig, "one") == ["mcp__a__new"]
+    assert len(await tool_names(rig, "other")) == 501

@@ -3,10 +3,14 @@
 import asyncio
 import json
 
+import httpx2
 import pytest
+from starlette.requests import Request
 
+from boxd.api.streamable.single_request import SingleRequest
 from boxd.catalog.server_request import Answerer, Audience
-from boxd.protocol.versions import MODERN
+from boxd.protocol.versions import ENVELOPE, MODERN
+from boxd.registry.agents import Caller
 from tests.support import fake_server
 from tests.unit.catalog.asking import call, everything_of, tool_names
 
@@ -37,11 +41,28 @@ async def call_with_a_user(rig, name):
     return answer.reply["result"]
 
 
-async def test_a_call_that_nobody_could_answer_for_does_not_go_to_the_process_that_was_being_listed(rig, told):
+async def call_in_the_catalog(rig):
+    return await call(rig, "mcp__a__echo")
+
+
+async def post_to_the_servers_endpoint(rig):
+    async def app(scope, receive, send):
+        request = Request(scope, receive)
+        body = await request.body()
+        await SingleRequest(rig.services.connector, rig.listings, "a", Caller(), request, body)(scope, receive, send)
+
+    headers = {"MCP-Protocol-Version": MODERN, "Mcp-Method": "tools/call", "Mcp-Name": "echo"}
+    message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "echo", "_meta": ENVELOPE}}
+    async with httpx2.AsyncClient(transport=httpx2.ASGITransport(app), headers=headers) as http:
+        return (await http.post("http://boxd/", json=message)).json()["result"]
+
+
+@pytest.mark.parametrize("route", [call_in_the_catalog, post_to_the_servers_endpoint])
+async def test_a_call_that_nobody_could_answer_for_does_not_go_to_the_process_that_was_being_listed(rig, told, route):
     await rig.save("a", env={"START_SEC": "1"})
     listing = asyncio.create_task(tool_names(rig))
     await asyncio.sleep(0.5)
-    result = await call(rig, "mcp__a__echo")
+    result = await route(rig)
     await listing
     assert told[result["process"]] is False
     assert list(told.values()) == [True, False]
