@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from http import HTTPStatus
 
 import anyio
+from mcp.shared.dispatcher import as_request_id, coerce_request_id
 from mcp.types import JSONRPCNotification, JSONRPCRequest
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -50,8 +51,8 @@ class SessionTransport:
     def __init__(self, session_id: str) -> None:
         self._headers = {SESSION_ID_HEADER: session_id}
         self._post_sender, self._post_receiver = anyio.create_memory_object_stream[Post]()
-        # By their ids as text, the oldest first.
-        self._open: dict[str, _OpenRequest] = {}
+        # By `_key`, the oldest first.
+        self._open: dict[RequestId, _OpenRequest] = {}
         self._listener: ResponseStream | None = None
         self.closed = asyncio.Event()
         # Whatever serves the session sets this if it has no bound of its own on the requests that it works on. An HTTP
@@ -66,8 +67,8 @@ class SessionTransport:
             post = await self._post_receiver.receive()
         except (anyio.EndOfStream, anyio.ClosedResourceError):
             return None
-        if isinstance(post.message, JSONRPCRequest) and str(post.message.id) in self._open:
-            self._open[str(post.message.id)].is_received = True
+        if isinstance(post.message, JSONRPCRequest) and _key(post.message.id) in self._open:
+            self._open[_key(post.message.id)].is_received = True
         return post
 
     def open_requests(self) -> list[JSONRPCRequest]:
@@ -76,7 +77,7 @@ class SessionTransport:
 
     def send_reply(self, request_id: RequestId, reply: Text, *, is_error: bool) -> None:
         """Answer a request. The reply is dropped if nobody waits for it."""
-        request = self._open.pop(str(request_id), None)
+        request = self._open.pop(_key(request_id), None)
         if request is None:
             return
         request.end(reply)
@@ -88,7 +89,7 @@ class SessionTransport:
         if related_request_id is None:
             response = self._listener
         else:
-            request = self._open.get(str(related_request_id))
+            request = self._open.get(_key(related_request_id))
             response = request.response if request else None
         if response:
             await response.add(message)
@@ -98,8 +99,8 @@ class SessionTransport:
         self.closed.set()
         self._post_sender.close()
         self._post_receiver.close()
-        for request_id in list(self._open):
-            self._give_up(request_id, _CONNECTION_CLOSED, "The session has ended.")
+        for key in list(self._open):
+            self._give_up(key, _CONNECTION_CLOSED, "The session has ended.")
         if self._listener:
             self._listener.end()
 
@@ -114,8 +115,9 @@ class SessionTransport:
         await self._hand_over(post)
         if isinstance(message, JSONRPCNotification) and message.method == CANCELLED:
             # A server sends no reply to a cancelled request, but the response to its POST has to end.
-            cancelled = (message.params or {}).get("requestId")
-            self._give_up(str(cancelled), _REQUEST_CANCELLED, "Request cancelled")
+            cancelled = as_request_id((message.params or {}).get("requestId"))
+            if cancelled is not None:
+                self._give_up(_key(cancelled), _REQUEST_CANCELLED, "Request cancelled")
         await Response(None, HTTPStatus.ACCEPTED, self._headers)(scope, receive, send)
 
     async def listen(self, receive: Receive, send: Send) -> None:
@@ -132,7 +134,7 @@ class SessionTransport:
 
     async def _serve_request(self, post: Post, message: JSONRPCRequest, receive: Receive, send: Send) -> None:
         """Pass a request on, and write its response. If the client hangs up, the request still runs."""
-        key = str(message.id)
+        key = _key(message.id)
         while key in self._open:
             self._give_up(key, _REQUEST_CANCELLED, "A later request has the same id.")
             await self._stop_the_work(post, message.id)
@@ -165,7 +167,12 @@ class SessionTransport:
         with contextlib.suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
             await self._post_sender.send(post)
 
-    def _give_up(self, key: str, code: int, reason: str) -> None:
+    def _give_up(self, key: RequestId, code: int, reason: str) -> None:
         request = self._open.pop(key, None)
         if request:
             request.end(dump(error_reply(request.message.id, code, reason)))
+
+
+def _key(request_id: RequestId) -> RequestId:
+    """Tell ids apart just as the SDK does. Otherwise a request could give up its place while its work goes on."""
+    return coerce_request_id(request_id) if isinstance(request_id, str) else request_id

@@ -117,6 +117,26 @@ async def test_work_that_only_its_request_bounds_outlasts_the_client_but_not_the
         assert messages_in(await same_id) == [result_reply(1, {})]
 
 
+@pytest.mark.parametrize("no_id", [None, 1.5, True])
+async def test_a_cancellation_that_stops_no_work_ends_no_request(no_id):
+    async with open_session() as (http, transport):
+        posting = await post_and_receive(http, transport, CALL | {"id": str(no_id)})
+        await (await post_and_receive(http, transport, notification("notifications/cancelled", {"requestId": no_id})))
+        transport.send_reply(str(no_id), dump(result_reply(str(no_id), {})), is_error=False)
+        assert messages_in(await posting) == [result_reply(str(no_id), {})]
+
+
+async def test_ids_that_the_sdk_takes_for_the_same_cannot_both_have_work_running():
+    async with open_session() as (http, transport):
+        transport.bounds_the_work = True
+        first = await post_and_receive(http, transport, CALL)
+        second = asyncio.create_task(http.post("/", json=CALL | {"id": "01"}))
+        assert (await transport.receive()).message.method == "notifications/cancelled"
+        assert messages_in(await first)[0]["error"]["code"] == -32800
+        transport.close()
+        await second
+
+
 async def test_a_post_that_is_not_one_valid_message_is_refused():
     as_json = {"Content-Type": "application/json"}
     refused = [
