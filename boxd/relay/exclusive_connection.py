@@ -247,7 +247,7 @@ class ExclusiveConnection:
 
     async def _fail_calls_when_revoked(self) -> None:
         await self.process.revoked.wait()
-        if self.process.has_answered and self.process.stop_reason and not self._ending:
+        if self.process.stop_reason and not self._ending:
             # A shared process passes this on to clients that may not see the log.
             self._ending = self.process.stop_reason.shown(with_log=False)
             await self._fail_open_requests(self._ending)

@@ -40,6 +40,19 @@ async def test_a_call_that_would_end_within_those_seconds_fails(rig, edit, route
     await editing
 
 
+async def test_a_handshake_that_the_server_has_not_answered_yet_fails_at_once_too(rig):
+    await rig.save("a", "--stubborn", "--silent")
+    opening = asyncio.create_task(rig.open("a"))
+    await asyncio.sleep(1)
+
+    restarted_at = clock.now()
+    restarting = asyncio.create_task(rig.restart("a"))
+    with pytest.raises(RefusedError, match="restarted"):
+        await opening
+    assert clock.now() - restarted_at < 0.1
+    await restarting
+
+
 async def test_a_client_that_reads_slowly_is_told_of_every_call_though_the_process_is_gone_by_then(rig):
     await rig.save("a")
     client = await rig.open("a")
