@@ -40,6 +40,8 @@ class OutdatedProcesses:
         """Act on these edits of servers, by their names, and on an edit of each of these agents."""
         narrowed: set[ServerProcess] = set()
         affected = [each for each in self.processes if _is_affected(each.server, saves, agents)]
+        # These may wait long for their turn to stop, which is no reason for the edit to wait.
+        stopping_anyway = {process for process in affected if process.state == "stopping"}
         for process in affected:
             if not self._follow_process(process, saves.get(process.server.name)):
                 narrowed.add(process)
@@ -53,7 +55,8 @@ class OutdatedProcesses:
             else:
                 shared.follow_edit(server)
 
-        stopping = [process for process in affected if process.state == "stopping"]
+        unhurried = stopping_anyway - narrowed
+        stopping = [process for process in affected if process.state == "stopping" and process not in unhurried]
         return Stopped(stopping, {process.server.name for process in narrowed})
 
     def _follow_process(self, process: ServerProcess, save: ServerSaved | None) -> bool:

@@ -25,7 +25,7 @@ from boxd.relay.shared_processes import SharedProcesses
 from boxd.supervisor.crash_loops import CrashLoops
 from boxd.supervisor.policy_changes import enforce_policy
 from boxd.supervisor.process import ServerProcess
-from boxd.supervisor.process_table import ProcessTable, revoke_all, wait_for_all
+from boxd.supervisor.process_table import ProcessTable, revoke_all, stop_all, wait_for_all
 from boxd.supervisor.refusals import Refusals
 from boxd.supervisor.sessions import Sessions
 from boxd.supervisor.supervisor import Supervisor
@@ -203,6 +203,9 @@ class Reconciler:
         self.sign_ins.end(token)
         self.langbot.dismiss(token)
         self.streamable.dismiss(token)
+        # Left to their clients' ends, these would wait for their turn to stop, with their calls still running.
+        own = [process for process in self.processes if process.lease and process.lease.token == token]
+        stop_all(own, StoppedError("The token has ended.", "Ask the daemon's operator for another."))
         return Effects(closed_connections)
 
     def _redefine(self, server: str) -> None:

@@ -29,6 +29,8 @@ class Lease:
         self.is_released = False
         # A warm process was asked for by the daemon, and is its client's from now on.
         self.tenant = current_tenant.get() if process.request.purpose is Purpose.WARM else process.request.tenant
+        # The name of its client's token, if that has one. A shared process has none.
+        self.token: str | None = None
         # For a shared process, the tenants that have used it.
         self.shared_by: Collection[Tenant] = ()
         # Whether the process owes a reply, and when it was last sent anything.

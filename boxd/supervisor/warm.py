@@ -89,15 +89,9 @@ class WarmPool:
 
     async def acquire(self, reference: ServerReference, caller: Caller, listener: Listener) -> Lease:
         """A process for one client: a warm one, or else a new one. An agent's is always new, since it is a tenant."""
-        self._supervisor.require_open()
-        server = self._servers.require_enabled(reference, caller.agent)
-        if server.is_saved and caller.agent is None and server.name in self._stocks:
-            process = await self._take(server.name)
-            if process:
-                return _hand_over(process, listener, reads_logs=caller.admin)
-            # It may have been edited while its warm processes were checked.
-            server = self._servers.require_enabled(reference)
-        return self._supervisor.start(StartRequest(server), listener, reads_logs=caller.admin)
+        lease = await self._take_or_start(reference, caller, listener)
+        lease.token = caller.token
+        return lease
 
     def follow(self, name: str) -> None:
         """Act on a server that is new, or is no longer what its warm processes were started from."""
@@ -146,6 +140,17 @@ class WarmPool:
 
     def _is_short(self, name: str, stock: _Stock) -> bool:
         return len(stock.waiting) < self._wanted(name)
+
+    async def _take_or_start(self, reference: ServerReference, caller: Caller, listener: Listener) -> Lease:
+        self._supervisor.require_open()
+        server = self._servers.require_enabled(reference, caller.agent)
+        if server.is_saved and caller.agent is None and server.name in self._stocks:
+            process = await self._take(server.name)
+            if process:
+                return _hand_over(process, listener, reads_logs=caller.admin)
+            # It may have been edited while its warm processes were checked.
+            server = self._servers.require_enabled(reference)
+        return self._supervisor.start(StartRequest(server), listener, reads_logs=caller.admin)
 
     async def _take(self, name: str) -> ServerProcess | None:
         stock = self._stocks[name]

@@ -111,15 +111,15 @@ class Rig:
     async def drain(self):
         await self._parts.drain()
 
-    def connect(self, name, agent=None):
+    def connect(self, name, agent=None, token=None):
         client = MemoryClient()
-        client.relaying = asyncio.create_task(self._relay(client, name, Caller(agent=agent)))
+        client.relaying = asyncio.create_task(self._relay(client, name, Caller(agent=agent, token=token)))
         self._clients.append(client)
         return client
 
-    async def open(self, name, agent=None):
+    async def open(self, name, agent=None, token=None):
         """A client whose server has answered."""
-        client = self.connect(name, agent)
+        client = self.connect(name, agent, token)
         await client.request("initialize", {"protocolVersion": "2025-11-25"})
         return client
 

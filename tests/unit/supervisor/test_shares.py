@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from boxd import clock
+from boxd.registry.changes import TokenEnded
 from tests.support.harness import RefusedError
 
 pytestmark = pytest.mark.anyio
@@ -169,6 +170,28 @@ async def test_clients_that_leave_together_have_their_processes_stopped_in_turns
     await asyncio.sleep(0.1)
     assert [process.stdin.is_closed() for process in rig.backend.running] == [True] * 40
     await restarting
+
+
+async def test_the_processes_of_a_token_that_has_ended_do_not_wait_for_their_turn_to_stop(rig):
+    await rig.save("stubborn", "--stubborn")
+    await rig.open("stubborn", token="another")
+    (spared,) = rig.backend.running
+    clients = [await rig.open("stubborn", token="ended") for _ in range(40)]
+
+    await rig.publish(TokenEnded("ended"))
+    for client in clients:
+        await client.leave()
+    await asyncio.sleep(0.1)
+    assert [process for process in rig.backend.running if not process.stdin.is_closed()] == [spared]
+
+
+async def test_an_edit_does_not_wait_for_processes_that_only_await_their_turn_to_stop(rig):
+    await rig.save("stubborn", "--stubborn")
+    for client in [await rig.open("stubborn") for _ in range(40)]:
+        await client.leave()
+
+    await rig.save("stubborn", "--stubborn", tool_timeout_sec=5)
+    assert len(rig.backend.running) == 40
 
 
 async def test_a_newcomer_takes_the_first_place_that_comes_free(rig):
