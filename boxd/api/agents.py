@@ -38,7 +38,7 @@ async def get_agent(services: ServicesParam, name: NameParam, caller: CallerPara
 async def put_agent(
     services: ServicesParam, name: NameParam, spec: JsonBody, if_none_match: IfNoneMatchHeader = ""
 ) -> JsonReply[AgentJson]:
-    """Save an agent, and stop those of its processes whose bindings change."""
+    """Save an agent. Its running calls finish, unless it loses their server or its keys for that change."""
     is_new = await services.agents.save(name, spec, only_new=if_none_match == "*")
     status = HTTPStatus.CREATED if is_new else HTTPStatus.OK
     return JsonReply(_agent_json(name, services.agents.get(name)), status)

@@ -47,7 +47,10 @@ def edit(
     *,
     options: ServerOptions,
 ) -> None:
-    """Change a saved server, and stop its processes. --mount, --network HOST and other lists add to what it has."""
+    """Change a saved server. --mount, --network HOST and other lists add to what it has.
+
+    Running calls finish, unless the edit takes something from the server or changes a key.
+    """
     stored = asyncio.run(Box().get(name))
     patch = options.to_spec(command)
     if command:
