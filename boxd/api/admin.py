@@ -158,6 +158,7 @@ def _session_json(session: SessionLoad) -> SessionJson:
         "id": slot.id,
         "image": slot.image.name,
         "network": cast(NetworkJson, plan.network_setting),
+        "ports": list(plan.ports),
         "private": plan.private,
         "session_group": plan.group,
         "agent": plan.agent,

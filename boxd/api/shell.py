@@ -27,6 +27,7 @@ from boxd.api.websocket_asgi import connection_of
 from boxd.api.websocket_connection import WebSocketConnection
 from boxd.errors import BoxdError, InvalidRequestError, OutOfMemoryError, ProcessExitedError, ShuttingDownError
 from boxd.model.base import Model, Text
+from boxd.model.server import Ports
 from boxd.registry.agents import Caller
 from boxd.registry.references import Server
 from boxd.supervisor.lease import Lease
@@ -54,6 +55,8 @@ class ShellRequest(Model):
     # With a size, the command gets a terminal.
     size: TerminalSize | None = None
     terminal_type: Text = "dumb"
+    # It gets these beside the server's own `box.ports`.
+    ports: Ports = Field(default_factory=list)
 
     def argv(self, label: str) -> tuple[str, ...]:
         if self.size is None:
@@ -85,7 +88,7 @@ async def shell(socket: WebSocket, services: ServicesParam, name: NameParam, cal
     try:
         request = _parse(ShellRequest, await connection.receive())
         # The server may have been edited while the client took its time.
-        server = _admit(services, name, caller)
+        server = _admit(services, name, caller).with_more_ports(request.ports)
         events = EventQueue()
         lease = services.supervisor.start(
             StartRequest(server, Purpose.COMMAND, argv=request.argv(server.label)), events.add
@@ -93,7 +96,10 @@ async def shell(socket: WebSocket, services: ServicesParam, name: NameParam, cal
         try:
             # Its arguments are left out, since people put keys there.
             program = request.command[0] if request.command else None
-            services.monitor.record_change("shell_opened", server=server.label, agent=server.agent, program=program)
+            ports = ", ".join(map(str, request.ports)) or None
+            services.monitor.record_change(
+                "shell_opened", server=server.label, agent=server.agent, program=program, ports=ports
+            )
             await _ShellRelay(connection, lease, request, events).run()
         finally:
             lease.release()

@@ -50,6 +50,7 @@ OPTIONS = {
     BoxKey.PACKAGES: OptionUsage("--package", "NAME"),
     BoxKey.PERSIST: OptionUsage("--persist"),
     BoxKey.PIDS_LIMIT: OptionUsage("--pids-limit", "N"),
+    BoxKey.PORTS: OptionUsage("--port", "PORT"),
     BoxKey.PROFILE: OptionUsage("--profile", "NAME"),
     BoxKey.PYTHON: OptionUsage("--python", "VERSION"),
     BoxKey.READ_ONLY_ROOTFS: OptionUsage("--writable-rootfs"),

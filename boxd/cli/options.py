@@ -67,6 +67,7 @@ class ServerOptions:
             "--install-network indexes|on|off|deny|HOST", "The same, for the installer. Hosts can be added to indexes."
         ),
     ]
+    port: Annotated[list[int] | None, Flag("--port PORT", "Offer its port on this machine's loopback, for a login.")]
     image: Annotated[str | None, Flag("--image IMAGE", "An image with sh and the command's runtime.")]
     profile: Annotated[str | None, Flag("--profile NAME", "Where the defaults and ceilings come from.")]
     startup_timeout: Annotated[float | None, Flag("--startup-timeout SECONDS", "For install and start together.")]
@@ -151,6 +152,7 @@ class ServerOptions:
             "mounts": _parse_mounts(self.mount) if self.mount else None,
             "network": _parse_network("--network", self.network),
             "install_network": install_network,
+            "ports": self.port or None,
             "startup_timeout_sec": self.startup_timeout,
             "constraints": self.constraint or None,
             "python": self.python,

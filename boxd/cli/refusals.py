@@ -16,6 +16,7 @@ from boxd.model.keys import keys_in
 _RENAMED = {
     "constraint": "constraints",
     "package": "packages",
+    "port": "ports",
     "disable_tool": "disabled_tools",
     "enable": "enabled",
     "header": "headers",

@@ -32,6 +32,7 @@ class BoxKey(StrEnum):
     PACKAGES = "packages"
     PERSIST = "persist"
     PIDS_LIMIT = "pids_limit"
+    PORTS = "ports"
     PROFILE = "profile"
     PYTHON = "python"
     READ_ONLY_ROOTFS = "read_only_rootfs"

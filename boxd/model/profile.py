@@ -9,7 +9,7 @@ from pydantic import Field, ValidationError, model_validator
 from boxd.model.base import Model, describe
 from boxd.model.hosts import INDEXES
 from boxd.model.raw import merge_patch
-from boxd.model.server import BoxOptions, Cpus, Hosts, Megabytes, Pids, Seconds
+from boxd.model.server import BoxOptions, Cpus, Hosts, Megabytes, Pids, Port, Seconds
 from boxd.model.software import PackageNames
 from boxd.shipped import shipped
 
@@ -35,10 +35,12 @@ class Ceilings(Model):
     install_network: Hosts | None = None
     # The Debian packages that a spec may ask for, beside the profile's defaults. `box.browser` counts as chromium.
     packages: PackageNames | None = None
+    # The ports that a spec may ask for, beside the profile's defaults.
+    ports: list[Port] | None = None
 
     def numbers(self) -> dict[str, float]:
         """Return the numeric ceilings, by the name of their option."""
-        return self.model_dump(exclude={*NETWORKS, "packages"})
+        return self.model_dump(exclude={*NETWORKS, "packages", "ports"})
 
     def hosts(self) -> dict[str, list[str]]:
         """Return the host lists that are set, by the name of their option."""

@@ -38,6 +38,8 @@ NPM_CONSTRAINT = re.compile(r"(?P<name>(?:@[\w.-]+/)?[\w.-]+)@(?P<range>[\w.<>=^
 # What a spec gets if it leaves out `idle_timeout_sec` or `tool_timeout_sec`.
 IDLE_TIMEOUT_SEC = 300
 TOOL_TIMEOUT_SEC = 120
+_MAX_PORTS = 16
+_UNPRIVILEGED_PORTS = range(1024, 65536)
 
 
 def scalar_as_text(value: Any) -> Any:
@@ -84,6 +86,12 @@ def _normalize_install_network(value: Any) -> Any:
     return value if value == INDEXES else _normalize_network(value)
 
 
+def _check_port(port: int) -> int:
+    if port not in _UNPRIVILEGED_PORTS:
+        raise ValueError("must be a port from 1024 to 65535")
+    return port
+
+
 def _check_image(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][\w.:/@-]{0,499}", name, re.ASCII) or ".." in name:
         raise ValueError(f"{name!r} is not an image name like 'python:3.11-slim'")
@@ -122,6 +130,8 @@ Network = Annotated[Literal["on", "off", "deny"] | list[str], BeforeValidator(_n
 InstallNetwork = Annotated[
     Literal["indexes", "on", "off", "deny"] | list[str], BeforeValidator(_normalize_install_network)
 ]
+Port = Annotated[int, AfterValidator(_check_port)]
+Ports = Annotated[list[Port], Field(max_length=_MAX_PORTS), AfterValidator(lambda ports: sorted(set(ports)))]
 Image = Annotated[str, AfterValidator(_check_image)]
 Mode = Literal["ro", "rw"]
 Seconds = Annotated[float, Field(gt=0, le=86400)]
@@ -155,6 +165,7 @@ class BoxOptions(Model):
     mounts: Annotated[list[MountSpec], Field(max_length=64)] | None = None
     network: Network | None = None
     install_network: InstallNetwork | None = None
+    ports: Ports | None = None
     startup_timeout_sec: Seconds | None = None
     image: Image | None = None
     cpus: Cpus | None = None

@@ -21,6 +21,7 @@ from boxd.policy.invocation import Invocation, read_invocation
 from boxd.policy.packages import may_add_any_package
 from boxd.policy.paths import HostPath
 from boxd.policy.plan import Capabilities, InstallerEnv, Limits, Mount, Plan, Project, SessionPlan, User
+from boxd.policy.ports import check_ports_are_free
 from boxd.policy.profiles import AppliedProfile, apply_profile
 
 
@@ -65,13 +66,15 @@ def read_request(
     options = apply_profile(invocation.asked, config)
     image = options.box.image or config.image
     _check_backend(image, options.box, capabilities)
+    hosts = options.host_rules("network")
+    check_ports_are_free(options.box.ports or (), hosts or (), config)
     return PlanRequest(
         spec=spec,
         invocation=invocation,
         options=options,
         capabilities=capabilities,
         image=image,
-        hosts=options.host_rules("network"),
+        hosts=hosts,
         install_hosts=options.host_rules("install_network"),
     )
 
@@ -158,6 +161,7 @@ def _decide_session(name: str, request: PlanRequest, facts: HostFacts) -> Sessio
         limits=Limits(box.cpus, box.memory_mb, box.pids_limit),
         private=private,
         hosts=request.hosts,
+        ports=tuple(box.ports or ()),
         only_for=name if request.hosts is not None or box.browser else None,
         read_only_root=bool(box.read_only_rootfs),
         max_processes=1 if private else request.options.profile.processes_per_session,
@@ -175,6 +179,9 @@ def _needs_private_session(request: PlanRequest, facts: HostFacts) -> bool:
     if box.session == "private" or not request.capabilities.shared_sessions:
         return True
     if facts.mounts or not box.read_only_rootfs:
+        return True
+    # Neighbours have one loopback, so any of them could listen on the port.
+    if box.ports:
         return True
 
     # Neighbours in a session can read each other's command lines.

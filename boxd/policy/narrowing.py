@@ -21,6 +21,7 @@ def excess(had: Plan, now: Plan) -> str | None:
     new = now.session
     had_more = {
         "network": _reaches_further(old, new),
+        "ports": not set(old.ports) <= set(new.ports),
         "image": old.image != new.image,
         "limits": _has_higher_limit(old.limits, new.limits),
         "disk_mb": had.disk_mb > now.disk_mb,

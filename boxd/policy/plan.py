@@ -84,6 +84,8 @@ class SessionPlan:
     browser: bool = False
     # The build of the project that its servers run. Every build has the same path, so two cannot share a session.
     project_build: str | None = None
+    # The ports of its loopback that are offered on the host's. A session that has any is private.
+    ports: tuple[int, ...] = ()
 
     @property
     def takes_many(self) -> bool:

@@ -12,6 +12,7 @@ from boxd.model.server import BoxOptions
 from boxd.policy.hosts import bounded
 from boxd.policy.packages import check_packages
 from boxd.policy.plan import NetworkCeiling
+from boxd.policy.ports import check_port_ceiling
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,7 @@ def apply_profile(asked: BoxOptions, config: Config) -> AppliedProfile:
                 fixes=[LowerLimit(BoxKey(key), ceiling, name)],
             )
     check_packages(asked, profile, name)
+    check_port_ceiling(asked.ports or (), profile, name)
     return AppliedProfile(name, profile, asked, profile.defaults.model_copy(update=given))
 
 

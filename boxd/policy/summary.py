@@ -21,6 +21,7 @@ def summary(plan: Plan | RemotePlan) -> dict[str, Any]:
 
     return {
         "network": session.network_setting,
+        "ports": list(session.ports),
         "project": project,
         "mounts": [{"path": mount.source.written, "writable": mount.writable} for mount in mounts],
         "read_only_rootfs": session.read_only_root,

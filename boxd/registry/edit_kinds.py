@@ -15,6 +15,7 @@ _PROGRAM_KEYS = {"command", "args", "env", "cwd", "url", "headers", "sharing", "
 _INSTALL_OPTIONS = {"image", "install_network", "constraints", "exclude_newer", "python", "node", "build", "setup"}
 _SANDBOX_OPTIONS = {"host_path", "host_path_mode", "mounts", "network", "cpus", "memory_mb", "pids_limit", "disk_mb"}
 _SANDBOX_OPTIONS |= {"read_only_rootfs", "profile", "session", "session_group", "persist", "packages", "browser"}
+_SANDBOX_OPTIONS |= {"ports"}
 _KNOWN_KEYS = _PROGRAM_KEYS | {f"box.{option}" for option in _INSTALL_OPTIONS | _SANDBOX_OPTIONS}
 
 

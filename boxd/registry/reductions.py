@@ -48,6 +48,7 @@ _IS_LESS: dict[str, Callable[[Any, Any], bool]] = {
     "box.mounts": _has_fewer_mounts,
     "box.network": _reaches_less,
     "box.install_network": _reaches_less,
+    "box.ports": lambda old, new: new is not None and _is_part(new, old),
     "box.host_path_mode": lambda old, new: new == "ro",
     "box.browser": lambda old, new: new is False,
     "box.packages": lambda old, new: new is not None and _is_part(new, old),

@@ -1,7 +1,8 @@
 """The two ways to say which server is meant, and what they lead to."""
 
 import secrets
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 from boxd.model.server import ServerSpec
 from boxd.provision.home_names import HomeName
@@ -39,6 +40,13 @@ class Server:
     is_inline: bool = False
     agent: str | None = None
     has_agents_keys: bool = False
+
+    def with_more_ports(self, ports: Collection[int]) -> "Server":
+        """Return the server as if its `box.ports` had these too. Its plan holds them to the policy."""
+        if not ports:
+            return self
+        box = self.spec.box.model_copy(update={"ports": sorted({*(self.spec.box.ports or ()), *ports})})
+        return replace(self, spec=self.spec.model_copy(update={"box": box}))
 
 
 def generate_name() -> str:

@@ -134,6 +134,7 @@ def _audit_details(plan: Plan | RemotePlan) -> dict[str, str | None]:
     return {
         "program": plan.command.argv[0] if plan.command else plan.session.image,
         "network": network if isinstance(network, str) else ", ".join(network),
+        "ports": ", ".join(map(str, plan.session.ports)) or None,
         "project": plan.project.source.written if plan.project else None,
         "mounts": ", ".join(mounts) or None,
     }

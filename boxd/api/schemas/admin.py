@@ -90,6 +90,7 @@ class SessionJson(LoadJson):
     id: Annotated[str, about("The id by which the audit log knows it.")]
     image: Annotated[str, about("The name of its image.")]
     network: Annotated[NetworkJson, about("What it can reach.")]
+    ports: Annotated[list[int], about("The ports of it that are offered on the host's loopback.")]
     private: Annotated[bool, about("Whether it is for one process alone.")]
     session_group: Annotated[str | None, about("The group of servers that may share it, if they name one.")]
     agent: Annotated[str | None, about("The agent that it belongs to, if any.")]

@@ -27,6 +27,7 @@ class BoxJson(TypedDict, total=False):
     mounts: Annotated[list[MountSpecJson], about("The other host paths that the server sees.")]
     network: Annotated[NetworkJson, about("What the server may reach: all, nothing, or a list of hosts.")]
     install_network: Annotated[Literal["indexes"] | NetworkJson, about("What its install may reach.")]
+    ports: Annotated[list[int], about("The ports of its sandbox that are offered on the host's loopback.")]
     startup_timeout_sec: Annotated[float, about("How long it has to start.")]
     image: Annotated[str, about("The image that it runs in.")]
     cpus: Annotated[float, about("How many CPUs each process may use.")]
@@ -94,6 +95,7 @@ class LocalSandboxJson(TypedDict):
     """What the policy gives a local server."""
 
     network: Annotated[NetworkJson, about("What it can reach.")]
+    ports: Annotated[list[int], about("The ports that it gets on the host's loopback.")]
     project: Annotated[GrantedPathJson | None, about("Its project, if it has one.")]
     mounts: Annotated[list[GrantedPathJson], about("The other host paths that it sees.")]
     read_only_rootfs: Annotated[bool, about("Whether the sandbox's root file system is read-only.")]

@@ -77,7 +77,10 @@ def _add_option(parser: argparse.ArgumentParser, field: OptionField) -> None:
         parser.add_argument(on, action="store_const", const=True, dest=field.name, help=flag.help)
         parser.add_argument(off, action="store_const", const=False, dest=field.name)
     elif get_origin(value_type) is list:
-        parser.add_argument(*flag.names, action="append", metavar=flag.placeholder, dest=field.name, help=flag.help)
+        (item_type,) = get_args(value_type)
+        parser.add_argument(
+            *flag.names, action="append", type=item_type, metavar=flag.placeholder, dest=field.name, help=flag.help
+        )
     else:
         parser.add_argument(*flag.names, type=value_type, metavar=flag.placeholder, dest=field.name, help=flag.help)
 

@@ -144,6 +144,8 @@ def _extend_stored_lists(
         box["constraints"] = _merge(stored_box.get("constraints", []), box["constraints"])
     if options.package and "packages" not in unset_keys:
         box["packages"] = _merge(stored_box.get("packages", []), box["packages"])
+    if options.port and "ports" not in unset_keys:
+        box["ports"] = sorted({*stored_box.get("ports", ()), *box["ports"]})
     if options.disable_tool and "disabled_tools" not in unset_keys:
         patch["disabled_tools"] = _merge(stored.get("disabled_tools", []), options.disable_tool)
 

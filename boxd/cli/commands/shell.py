@@ -12,7 +12,7 @@ import tty
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
-from typer import Argument, Exit
+from typer import Argument, Exit, Option
 from websockets.asyncio.client import ClientConnection
 from websockets.exceptions import ConnectionClosed
 
@@ -32,15 +32,18 @@ def shell(
     name: ServerName,
     command: Annotated[list[str] | None, Argument(metavar="[-- COMMAND [ARGS]...]", help="What to run.")] = None,
     agent: AsAgent = None,
+    port: Annotated[list[int] | None, Option(help="Offer this port too, beside the server's own.")] = None,
 ) -> None:
     """Open a shell, or run one command, in a sandbox like a server's. The server itself is not started."""
     # Until the command runs, Ctrl-C just ends this process. An install goes on without it.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    raise Exit(asyncio.run(_run(name, command or [], agent)))
+    raise Exit(asyncio.run(_run(name, command or [], agent, port or [])))
 
 
-async def _run(name: str, command: list[str], agent: str | None) -> int:
+async def _run(name: str, command: list[str], agent: str | None, ports: list[int]) -> int:
     request: dict[str, Any] = {"command": command}
+    if ports:
+        request["ports"] = ports
     # A terminal merges the streams and rewrites their bytes, so a command gets one only if none is redirected.
     if all(map(os.isatty, (_STDIN, _STDOUT, _STDERR))):
         request |= {"size": _terminal_size(), "terminal_type": os.environ.get("TERM") or "dumb"}

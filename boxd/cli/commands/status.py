@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import shlex
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 from typer import Option
@@ -76,7 +77,7 @@ def _server_row(server: dict[str, Any]) -> list[str]:
         server["name"],
         _describe_state(server),
         box.get("profile", "-"),
-        _describe_network(box.get("network", "-")),
+        _describe_network(box.get("network", "-")) + _describe_ports(box.get("ports", ())),
         shlex.join(words),
     ]
 
@@ -108,6 +109,10 @@ def _describe_network(setting: str | list[str]) -> str:
     return ",".join(setting) or "deny"
 
 
+def _describe_ports(ports: Sequence[int]) -> str:
+    return "".join(f", port {port}" for port in ports)
+
+
 def _session_rows(session: dict[str, Any]) -> list[list[str]]:
     """Return a row for the session itself, and one for each of its processes."""
     state = "open" if session["processes"] else "idle"
@@ -123,7 +128,7 @@ def _describe_session(session: dict[str, Any]) -> str:
         kind = f"kept for {session['shell']}"
     elif session["agent"]:
         kind += f" of {session['agent']}"
-    network = _describe_network(session["network"])
+    network = _describe_network(session["network"]) + _describe_ports(session.get("ports", ()))
     memory = f"{session['limits']['memory_mb']} MB"
     if not session["private"]:
         memory += " for each process"

@@ -27,7 +27,7 @@ from boxd.registry.previews import with_network
 
 # The options of `box` with which a file can give its own server more, and which the report therefore shows.
 _WIDENING_KEYS = (
-    *("profile", "network", "host_path", "host_path_mode", "mounts", "read_only_rootfs"),
+    *("profile", "network", "ports", "host_path", "host_path_mode", "mounts", "read_only_rootfs"),
     *("packages", "browser", "build", "setup"),
 )
 
