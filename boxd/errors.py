@@ -280,6 +280,12 @@ class RemoteFailedError(BoxdError):
     phase = "run"
 
 
+class RegistryUnavailableError(BoxdError):
+    """The MCP registry could not be reached, refused boxd, or did not answer like a registry."""
+
+    code = "registry_unavailable"
+
+
 class ProtocolError(BoxdError):
     """The server said what MCP does not allow, or answered a request of boxd's own with an error."""
 

@@ -17,6 +17,7 @@ from boxd.catalog.calling import CatalogCalls
 from boxd.catalog.catalog import Catalog
 from boxd.catalog.discovery import Discovery
 from boxd.catalog.review import ToolReview
+from boxd.marketplace.registry_client import RegistryClient
 from boxd.model.config import Config
 from boxd.provision.lookup import DependencyLookup
 from boxd.registry.agents import Agents
@@ -60,6 +61,7 @@ class Services:
     calls: CatalogCalls
     discovery: Discovery
     review: ToolReview
+    mcp_registry: RegistryClient
     logs: Logs
     monitor: Monitor
     served_requests: ServedRequests

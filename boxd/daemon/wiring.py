@@ -21,6 +21,7 @@ from boxd.catalog.review import ToolReview
 from boxd.catalog.watchers import CatalogWatchers
 from boxd.daemon.reconciler import Reconciler
 from boxd.langbot import LangBot, LangBotServices
+from boxd.marketplace.registry_client import RegistryClient
 from boxd.model.config import Config
 from boxd.model.home import Home
 from boxd.provision.cache import Cache
@@ -281,6 +282,9 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         monitor=monitor,
     )
 
+    # Published servers.
+    mcp_registry = RegistryClient(config, secrets.value_of)
+
     # The routes' own state.
     served_requests = ServedRequests()
     sign_ins = SignIns(changes)
@@ -348,6 +352,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         calls=calls,
         discovery=discovery,
         review=review,
+        mcp_registry=mcp_registry,
         logs=logs,
         monitor=monitor,
         served_requests=served_requests,

@@ -1,5 +1,6 @@
 """The daemon's config file, boxd.toml, in which the operator sets policy and limits."""
 
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,9 +11,11 @@ from pydantic import AfterValidator, Field, PositiveInt, ValidationError, field_
 from boxd.errors import InvalidConfigError
 from boxd.model.base import AbsolutePath, Model, Text, describe
 from boxd.model.profile import Profile, complete_profiles
+from boxd.model.raw import SECRET_NAME
 from boxd.model.server import Cpus, Image, Megabytes, Pids, Seconds, VariableName
 
 MEGABYTE = 1024 * 1024
+_OFFICIAL_REGISTRY = "https://registry.modelcontextprotocol.io"
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -90,6 +93,45 @@ class LangBotConfig(Model):
     profile: str = "langbot"
 
 
+class RegistryConfig(Model):
+    """The `[registry]` table, which names the MCP registry in which servers are found."""
+
+    enabled: bool = True
+    url: str = _OFFICIAL_REGISTRY
+    # The name of the stored secret that has the token of a company's registry.
+    token_secret: str | None = None
+
+    @field_validator("url")
+    @classmethod
+    def _without_the_api_path(cls, url: str) -> str:
+        """Companies publish their registry's address with and without the path of its API."""
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or re.search(r"[^!-~]", url):
+            raise ValueError("must be an address like 'https://registry.example.com'")
+        if "@" in parts.netloc or "?" in url or "#" in url:
+            raise ValueError("must have no login, '?' or '#'; for a token, use token_secret")
+        path = re.sub(r"/v0(\.1)?(/servers)?$", "", parts.path.rstrip("/"))
+        return f"{parts.scheme}://{parts.netloc.lower()}{path}"
+
+    @model_validator(mode="after")
+    def _check_token(self) -> "RegistryConfig":
+        if self.token_secret is None:
+            return self
+        if not re.fullmatch(SECRET_NAME, self.token_secret):
+            raise ValueError("token_secret must be the name of a secret that `boxd secret set NAME` has stored")
+        if "url" not in self.model_fields_set:
+            raise ValueError("token_secret is for a registry of your own, so set url too")
+        parts = urlsplit(self.url)
+        if parts.scheme == "http" and parts.hostname not in ("localhost", "127.0.0.1"):
+            raise ValueError("a token is not sent without TLS, so url must start with https://")
+        return self
+
+    @property
+    def api_url(self) -> str:
+        """Where the routes of the registry's API begin."""
+        return f"{self.url}/v0.1"
+
+
 class TlsConfig(Model):
     """The `[tls]` table, with the certificate for the TCP address."""
 
@@ -117,6 +159,7 @@ class Config(Model):
     gate: GateConfig = GateConfig()
     history: HistoryConfig = HistoryConfig()
     langbot: LangBotConfig = LangBotConfig()
+    registry: RegistryConfig = RegistryConfig()
     profiles: dict[str, Profile] = Field(default={}, validate_default=True)
 
     @field_validator("profiles", mode="before")

@@ -69,6 +69,10 @@ class Secrets:
         """The value of each secret that a spec names. Raises if one is missing."""
         return {name: self._value(name) for name in sorted(spec.secret_names())}
 
+    def value_of(self, name: str) -> str:
+        """The value of a secret that boxd.toml names. Raises if it is missing."""
+        return self._value(name)
+
     async def put(self, name: str, value: str) -> int:
         """Store a secret. Tells how many processes were stopped, since none may run on with the old value."""
         if not re.fullmatch(SECRET_NAME, name):

@@ -32,6 +32,8 @@ BASE_IMAGE = "boxd-test-base"
 NEW_INTERPRETER = (sys.executable, "-m", "boxd")
 # Generous: it only bounds how long a broken test takes to fail.
 PATIENCE_SEC = 120
+# No test may ask the official MCP registry. One that needs a registry names a stand-in instead.
+NO_REGISTRY = {"registry": {"enabled": False}}
 HAS_FIFOS = os.environ.get("TEST_DOCKER_STDIO") != "exec"
 KILL_ALL = f"kill_all({os.readlink('/proc/self/ns/pid')!r})"
 
@@ -160,6 +162,7 @@ class Daemon:
 
     def configure(self, **config):
         usual = {"backend": self.backend, "allowed_mount_roots": [str(self.root)], "base_image": BASE_IMAGE}
+        usual |= NO_REGISTRY
         usual |= {} if HAS_FIFOS else {"docker_stdio": "exec"}
         (self.home / "boxd.toml").write_text(tomlkit.dumps(usual | config))
 

@@ -17,7 +17,7 @@ class _Server(socketserver.ThreadingTCPServer):
 
 
 @contextlib.contextmanager
-def _serving(handler, address, certificate=None):
+def serving(handler, address, certificate=None):
     with _Server((address, 0), handler) as server:
         if certificate:
             certificate.configure_cert(context := ssl.create_default_context(ssl.Purpose.CLIENT_AUTH))
@@ -45,7 +45,7 @@ class _Web(BaseHTTPRequestHandler):
 
 def web(certificate=None, address="127.0.0.1"):
     """It greets the name that it was asked by."""
-    return _serving(_Web, address, certificate)
+    return serving(_Web, address, certificate)
 
 
 class _Echo(socketserver.StreamRequestHandler):
@@ -57,7 +57,7 @@ class _Echo(socketserver.StreamRequestHandler):
 
 def echo():
     """Like a database it speaks first. It gives its input back once that has ended."""
-    return _serving(_Echo, "127.0.0.1")
+    return serving(_Echo, "127.0.0.1")
 
 
 def proxy(to_port, login=None, certificate=None):
@@ -76,7 +76,7 @@ def proxy(to_port, login=None, certificate=None):
         def log_message(self, *_):
             pass
 
-    return _serving(Tunnel, "127.0.0.1", certificate)
+    return serving(Tunnel, "127.0.0.1", certificate)
 
 
 def _copy(source, destination):

@@ -18,7 +18,7 @@ from boxd.registry.changes import ConfigReloaded
 from boxd.relay.connection import Client
 from boxd.store import Store
 from tests.support.fake_backend import FakeBackend
-from tests.support.harness import RefusedError
+from tests.support.harness import NO_REGISTRY, RefusedError
 
 
 class MemoryClient(Client):
@@ -74,7 +74,7 @@ def _empty_database():
 class Rig:
     def __init__(self, folder, config):
         self.backend = FakeBackend()
-        self.config = Config.model_validate(config)
+        self.config = Config.model_validate(NO_REGISTRY | config)
         home = Home(folder / "boxd.toml", folder / "boxd.sock", folder / "state")
         home.state.mkdir()
         (home.state / "boxd.db").write_bytes(_empty_database())
@@ -102,7 +102,7 @@ class Rig:
 
     async def reload(self, **config):
         old = self.config
-        self.config = Config.model_validate(config)
+        self.config = Config.model_validate(NO_REGISTRY | config)
         await self.publish(ConfigReloaded(old, self.config))
 
     async def publish(self, change):
