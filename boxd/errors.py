@@ -2,9 +2,10 @@
 
 import errno
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, ClassVar, Self, get_args
 
-from boxd.diagnostics import AllowRoot, Fix, fixes_from_json, with_fixes
+from boxd.diagnostics import AllowRoot, Fix, LogIn, fixes_from_json, with_fixes
 from boxd.diagnostics import Phase as Phase
 
 # The JSON-RPC error code of every error below. It is outside the range that JSON-RPC and MCP reserve.
@@ -284,6 +285,29 @@ class RegistryUnavailableError(BoxdError):
     """The MCP registry could not be reached, refused boxd, or did not answer like a registry."""
 
     code = "registry_unavailable"
+
+
+class LoginRequiredError(BoxdError):
+    """A remote server wants a login, which only a person can give.
+
+    Its status is not 401, which would say that the caller's token for boxd is wrong.
+    """
+
+    code = "login_required"
+    status = 409
+    phase = "run"
+
+    def for_agent(self, agent: str | None) -> Self:
+        """Return the error with the fix that logs this agent in."""
+        fixes = [replace(fix, agent=agent) if isinstance(fix, LogIn) else fix for fix in self.fixes]
+        return self.worded(self.message, self.advice, fixes=fixes, phase=self.phase, log=self.log)
+
+
+class LoginFailedError(BoxdError):
+    """A login that was started has been denied, has expired, or has brought no tokens."""
+
+    code = "login_failed"
+    status = 400
 
 
 class ProtocolError(BoxdError):

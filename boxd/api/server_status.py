@@ -1,5 +1,6 @@
 """Builds the JSON of a server, with its spec and its status. Nothing is started to find anything out."""
 
+import contextlib
 from typing import cast
 
 from boxd.api.schemas.diagnostics import RefusalJson, error_json, notice_json
@@ -27,6 +28,8 @@ def server_json(services: Services, name: str, caller: Caller, plan: Plan | Remo
     status: ServerStatusJson = {"processes": sum(not process.is_warm for process in processes)}
     if spec.warm and not caller.agent:
         status["warm"] = sum(process.is_warm and process.state == "starting" for process in processes)
+    if spec.url:
+        _add_login(status, services, name, caller)
     if plan:
         _add_warnings(status, warnings_about(spec, plan, services.secrets, is_saved=is_saved))
     if not caller.admin:
@@ -68,6 +71,14 @@ async def add_details(services: Services, server: ServerJson) -> None:
     _add_warnings(status, notices)
     status["tools"] = len(offer.entries) if offer else None
     status["held"] = sorted(held_tools)
+
+
+def _add_login(status: ServerStatusJson, services: Services, name: str, caller: Caller) -> None:
+    # An agent's keys may no longer suit a server that was edited, which must not keep the others from being listed.
+    with contextlib.suppress(BoxdError):
+        state = services.logins.status(name, caller.agent).state
+        if state != "none":
+            status["login"] = state
 
 
 def _add_warnings(status: ServerStatusJson, notices: list[Notice]) -> None:

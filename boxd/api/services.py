@@ -17,6 +17,7 @@ from boxd.catalog.calling import CatalogCalls
 from boxd.catalog.catalog import Catalog
 from boxd.catalog.discovery import Discovery
 from boxd.catalog.review import ToolReview
+from boxd.logins import Logins
 from boxd.marketplace.registry_client import RegistryClient
 from boxd.model.config import Config
 from boxd.provision.lookup import DependencyLookup
@@ -47,6 +48,7 @@ class Services:
     agents: Agents
     secrets: Secrets
     tokens: Tokens
+    logins: Logins
     applier: Applier
     bindings: Bindings
     supervisor: Supervisor

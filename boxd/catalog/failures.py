@@ -2,7 +2,7 @@
 
 from http import HTTPStatus
 
-from boxd.errors import BOXD_ERROR, BoxdError, MessageTooLargeError, from_json
+from boxd.errors import BOXD_ERROR, BoxdError, LoginRequiredError, MessageTooLargeError, from_json
 from boxd.protocol.messages import Message, get_object
 
 
@@ -18,4 +18,5 @@ def raise_if_relay_failed(reply: Message) -> None:
 
 def _can_come_from_the_relay(failure: BoxdError) -> bool:
     # A server can write such a reply too, and that must not pass for boxd's refusal of the caller.
-    return failure.status >= HTTPStatus.INTERNAL_SERVER_ERROR or isinstance(failure, MessageTooLargeError)
+    is_about_the_server = isinstance(failure, MessageTooLargeError | LoginRequiredError)
+    return is_about_the_server or failure.status >= HTTPStatus.INTERNAL_SERVER_ERROR

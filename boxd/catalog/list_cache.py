@@ -3,7 +3,8 @@
 A *live* list is that of one running process. It is only in memory, and counts for as long as that process runs.
 
 A *kept* list stands in for a server that is stopped, and is in the database too. An agent has kept lists of its own if
-it has keys for the server or has run it with a kept HOME. All others share those of a process that no agent has used.
+it has keys for the server, if the server has logins, or if it has run it with a kept HOME. All others share those of
+a process that no agent has used.
 """
 
 import logging
@@ -75,7 +76,7 @@ class ListCache:
 
         Until an agent has run a server, its HOME holds nothing that could change a list, so it shares the others'.
         """
-        if agent and (self._agents.binding(agent, server).has_keys or self._tables.has_home(server, agent)):
+        if agent and (self._agents.has_own_access(agent, server) or self._tables.has_home(server, agent)):
             return SharedKey(server, agent, token=None)
         return SharedKey(server, agent=None, token=None)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from boxd import clock
 from boxd.catalog.list_cache import Listing
 from boxd.catalog.list_fetcher import Fetch, changed_while_listed_error
-from boxd.errors import BoxdError, StillListingError, as_boxd_error
+from boxd.errors import BoxdError, LoginRequiredError, StillListingError, as_boxd_error
 from boxd.tasks import Wakeup, is_done_within
 
 # The wait for a list where there is an older one to give, or where the last try was slow to fail.
@@ -32,6 +32,8 @@ class ListLookup:
     fetch: Fetch | None = None
     # Set, with neither of the others, if the caller may not use the server.
     refusal: BoxdError | None = None
+    # The agent that asks. Until a server has a login, one fetch is made for all, and its error names no agent.
+    agent: str | None = None
 
     def result(self) -> ListResult:
         """The best that can be given now, without waiting."""
@@ -44,6 +46,8 @@ class ListLookup:
         if task.cancelled():
             return ListResult(error=changed_while_listed_error())
         error = task.exception()
+        if isinstance(error, LoginRequiredError) and self.agent:
+            return ListResult(self.cached, error.for_agent(self.agent))
         if error:
             return ListResult(self.cached, as_boxd_error(error))
         return ListResult(task.result())

@@ -203,7 +203,7 @@ class Listings:
         # A stopped server is not started just because its list is old. Asking a remote server starts nothing.
         if kept and (not spec.url or self._is_fresh(kept)):
             return ListLookup(kept)
-        return ListLookup(kept, self._fetcher.from_stopped(kept_key, kind, caller))
+        return ListLookup(kept, self._fetcher.from_stopped(kept_key, kind, caller), agent=caller.agent)
 
     def _look_up_running(self, shared: SharedProcess, kept_key: SharedKey, kind: ListKind) -> ListLookup:
         live = self._cache.live(shared, kind)

@@ -69,7 +69,7 @@ def _fill_in_variables(place: str, record: Json, as_literal: Callable[[str], str
             unset.append(f"{place}.{field}: {value[_FROM_ENV]}")
         return as_literal(found or "")
 
-    for table in ("env", "headers"):
+    for table in ("env", "headers", "oauth"):
         if isinstance(record.get(table), dict):
             record[table] = {name: filled(f"{table}.{name}", value) for name, value in record[table].items()}
     if isinstance(record.get("args"), list):

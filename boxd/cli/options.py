@@ -55,6 +55,16 @@ class ServerOptions:
     cwd: Annotated[str | None, Flag("--cwd DIR", "The working directory.")]
     url: Annotated[str | None, Flag("--url URL", "A remote server, instead of a command.")]
     header: Annotated[list[str] | None, Flag("--header K:V", "A header for the remote server.")]
+    oauth_client_id: Annotated[str | None, Flag("--oauth-client-id ID", "A client that is registered for its login.")]
+    oauth_client_secret: Annotated[str | None, Flag("--oauth-client-secret SECRET", "Like '${secret:NAME}'.")]
+    oauth_private_key: Annotated[str | None, Flag("--oauth-private-key PEM", "Instead of a secret. Likewise.")]
+    oauth_scope: Annotated[list[str] | None, Flag("--oauth-scope SCOPE", "A scope to ask for. Repeat it for more.")]
+    oauth_grant: Annotated[str | None, Flag("--oauth-grant GRANT", "client_credentials needs no person.")]
+    oauth_issuer: Annotated[str | None, Flag("--oauth-issuer URL", "The client's authorization server.")]
+    oauth_client_metadata_url: Annotated[
+        str | None, Flag("--oauth-client-metadata-url URL", "A client ID metadata document.")
+    ]
+    oauth_redirect_uri: Annotated[str | None, Flag("--oauth-redirect-uri URL", "The one that the client has.")]
     host_path: Annotated[str | None, Flag("--host-path DIR", "The project. Inferred from the command.")]
     rw: Annotated[bool | None, Flag("--rw/--ro", "Give the project itself, or a read-only copy.")]
     mount: Annotated[list[str] | None, Flag("--mount PATH[:rw]", "A data path. Repeat it for more.")]
@@ -110,6 +120,7 @@ class ServerOptions:
             "cwd": _absolute(self.cwd) if self.cwd else self.cwd,
             "url": self.url,
             "headers": dict(map(parse_header, self.header)) if self.header else None,
+            "oauth": self._oauth(),
             "sharing": self.sharing,
             "legacy_protocol": self.legacy_protocol,
             "warm": self.warm,
@@ -126,6 +137,19 @@ class ServerOptions:
         spec = merge_patch(from_file, without_nones)
         assert isinstance(spec, dict)
         return spec
+
+    def _oauth(self) -> dict[str, Any] | None:
+        given = {
+            "client_id": self.oauth_client_id,
+            "client_secret": self.oauth_client_secret,
+            "private_key": self.oauth_private_key,
+            "scopes": " ".join(self.oauth_scope).split() if self.oauth_scope else None,
+            "grant": self.oauth_grant,
+            "issuer": self.oauth_issuer,
+            "client_metadata_url": self.oauth_client_metadata_url,
+            "redirect_uri": self.oauth_redirect_uri,
+        }
+        return given if any(value is not None for value in given.values()) else None
 
     def _box(self) -> dict[str, Any]:
         host_path_mode = None

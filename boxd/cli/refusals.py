@@ -94,6 +94,8 @@ class SaveCommand:
     def _may_hold_a_key(self) -> bool:
         """Whether the command line has something that must not be printed, or a file that is not known here."""
         options = self.options
+        if options.oauth_client_secret or options.oauth_private_key:
+            return True
         return bool(options.env or options.header or options.url or options.spec or keys_in(list(self.command)))
 
     def _describe_change(self, added: str, dropped: TypedOption | None) -> str:

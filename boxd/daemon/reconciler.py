@@ -12,6 +12,7 @@ from boxd.daemon.outdated_processes import CONNECT_AGAIN, OutdatedProcesses
 from boxd.daemon.sorted_edits import SortedEdits, removal_of_a_server
 from boxd.errors import StoppedError
 from boxd.langbot import LangBot
+from boxd.logins import Logins
 from boxd.policy.narrowing import may_narrow
 from boxd.policy.plan import Plan
 from boxd.provision.homes import KeptHomes
@@ -52,6 +53,7 @@ class Reconciler:
     warm: WarmPool
     crash_loops: CrashLoops
     refusals: Refusals
+    logins: Logins
     homes: KeptHomes
     logs: Logs
     pins: Pins
@@ -81,6 +83,10 @@ class Reconciler:
                 return self._config_reloaded(change)
             case changes.TokenEnded():
                 return self._token_ended(change.name)
+            case changes.LoggedIn():
+                self._logged_in(change)
+            case changes.LoggedOut():
+                return self._logged_out(change)
             case changes.ServerUpdated():
                 self._outdate({change.name})
             case changes.ServerForgotten():
@@ -102,6 +108,7 @@ class Reconciler:
     def _edited(self, edits: SortedEdits) -> Effects:
         """Each step is taken once for all the edits, so that thousands of them cost no more than their number."""
         removed = self._stop_what_was_removed(edits)
+        self.logins.cancel_for(edits.renewed_servers | edits.removed_servers, edits.removed_agents)
         # A saved server hides an unsaved one of that label.
         self.shared.close_for(edits.added_servers, StoppedError("The server was edited.", CONNECT_AGAIN))
         for name in edits.saves:
@@ -167,6 +174,7 @@ class Reconciler:
     def _unsaved_server_removed(self, name: str) -> Effects:
         running = self.processes.of_server(name, is_saved=False)
         self._redefine(name)
+        self.logins.cancel_for({name}, ())
         revoke_all(running, removal_of_a_server())
         setting_aside = self.homes.set_aside_for_server(name, saved=False)
         clearing = self._tasks.spawn_cleanup(self._clear_traces_after(setting_aside, running, {name}))
@@ -207,6 +215,31 @@ class Reconciler:
         own = [process for process in self.processes if process.lease and process.lease.token == token]
         stop_all(own, StoppedError("The token has ended.", "Ask the daemon's operator for another."))
         return Effects(closed_connections)
+
+    def _logged_in(self, change: changes.LoggedIn) -> None:
+        # A session at the server may be tied to the earlier login. A client of an unsaved server would not get another
+        # process, so it goes on with the new tokens.
+        for process in self._processes_with_login(change.server, change.agent):
+            if process.server.is_saved:
+                process.outdate(StoppedError("The server has a new login.", CONNECT_AGAIN))
+        # Until the first login, agents share the server's lists, and may be waiting for one.
+        self._follow_login(change.server, None if change.is_the_first else change.agent)
+
+    def _logged_out(self, change: changes.LoggedOut) -> Effects:
+        self._follow_login(change.server, change.agent)
+        running = self._processes_with_login(change.server, change.agent)
+        return self._revoke(running, StoppedError("The server was logged out of.", CONNECT_AGAIN))
+
+    def _processes_with_login(self, server: str, agent: str | None) -> list[ServerProcess]:
+        named = self.processes.of_server(server, is_saved=False)
+        return [process for process in named if process.server.agent == agent and process.server.spec.url]
+
+    def _follow_login(self, server: str, agent: str | None) -> None:
+        """Drop what was learnt with another login, or with none. Without an agent, all agents' lists go."""
+        if agent is None:
+            self.supervisor.forget_last_failure(server)
+        self.shared.forget_failures({server})
+        self.listings.drop({server}, agent)
 
     def _redefine(self, server: str) -> None:
         """Act on a name that no longer means what its clients connected to, so that they must connect again."""

@@ -21,6 +21,8 @@ from boxd.catalog.review import ToolReview
 from boxd.catalog.watchers import CatalogWatchers
 from boxd.daemon.reconciler import Reconciler
 from boxd.langbot import LangBot, LangBotServices
+from boxd.logins import Logins
+from boxd.logins.keeper import LoginKeeper
 from boxd.marketplace.registry_client import RegistryClient
 from boxd.model.config import Config
 from boxd.model.home import Home
@@ -99,7 +101,7 @@ class Parts:
         """Whether stopping now would cut something short, such as an install whose client may come back."""
         has_clients = any(not process.is_warm for process in self.services.processes)
         is_provisioning = self.images.is_busy or self.runtimes.store.is_busy or self.installer.is_busy
-        return has_clients or bool(self.unsaved) or is_provisioning
+        return has_clients or bool(self.unsaved) or is_provisioning or self.services.logins.is_busy
 
     def start(self) -> None:
         """Begin the work that goes on in the background."""
@@ -122,6 +124,7 @@ class Parts:
         services.supervisor.stop_admitting()
         await self.warm.close()
         await services.supervisor.close()
+        await services.logins.close()
         await services.upkeep.close()
         await self.reconciler.close()
         await self.images.close()
@@ -195,6 +198,8 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         monitor=monitor,
     )
 
+    logins = Logins(config, servers, secrets, LoginKeeper(store.logins, changes, monitor))
+
     # Supervision.
     sessions = Sessions(backend, config)
     processes = ProcessTable()
@@ -207,6 +212,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         config=config,
         servers=servers,
         secrets=secrets,
+        logins=logins,
         sources=sources,
         catalog_tables=store.catalog,
         preparer=Preparer(provisioner, sessions),
@@ -318,6 +324,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         warm=warm,
         crash_loops=crash_loops,
         refusals=refusals,
+        logins=logins,
         homes=homes,
         logs=logs,
         pins=pins,
@@ -338,6 +345,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         agents=agents,
         secrets=secrets,
         tokens=tokens,
+        logins=logins,
         applier=applier,
         bindings=store.bindings,
         supervisor=supervisor,

@@ -314,6 +314,23 @@ class SetSecret(Fix):
 
 
 @dataclass(frozen=True)
+class LogIn(Fix):
+    """Log in to a remote server."""
+
+    kind = "log_in"
+
+    server: str
+    # None for the login of the callers that are no agent.
+    agent: str | None = None
+
+    def action(self) -> str:
+        words = ["boxd", "login", self.server]
+        if self.agent:
+            words += ["--agent", self.agent]
+        return f"run `{shlex.join(words)}`"
+
+
+@dataclass(frozen=True)
 class UpdateServer(Fix):
     """Install a server's dependencies afresh."""
 
@@ -429,7 +446,7 @@ FIX_CLASSES: dict[str, type[Fix]] = {
     for each in (
         *(AddHost, GiveNetwork, AddMount, RaiseLimit, LowerLimit, SetOption, UnsetOption, CorrectFields),
         *(SetVariable, AddArguments),
-        *(AllowRoot, SetSecret, UpdateServer, EnableServer, GiveServer, TrustTools),
+        *(AllowRoot, SetSecret, LogIn, UpdateServer, EnableServer, GiveServer, TrustTools),
         *(InstallOnHost, UseBubblewrap, NameClient, NameWorkspace),
     )
 }

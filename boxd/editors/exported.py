@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from boxd.model.keys import HIDDEN, shown_args, shown_url
+from boxd.model.oauth import OAUTH_KEY_FIELDS
 from boxd.model.raw import SECRET_NAME, secret_references, unescape
 from boxd.model.server import ServerSpec
 
@@ -45,6 +46,9 @@ def outline(name: str, spec: ServerSpec) -> dict[str, Any]:
     for field in _TABLE_FIELDS:
         if field in fields:
             fields[field] = {key: _hide_all_but_references(value) for key, value in fields[field].items()}
+
+    for field, value in spec.oauth_keys().items():
+        fields["oauth"][field] = _hide_all_but_references(value)
 
     words = zip(spec.args, shown_args(spec.args), strict=True)
     fields["args"] = [_keep_references(word, shown) for word, shown in words]
@@ -121,6 +125,9 @@ def _map_texts(server: dict[str, Any], change: Callable[[str, str, str], str]) -
     for field in _TABLE_FIELDS:
         if field in spec:
             spec[field] = {key: change(value, field, key) for key, value in spec[field].items()}
+    if "oauth" in spec:
+        keys = {key: change(value, "oauth", key) for key, value in spec["oauth"].items() if key in OAUTH_KEY_FIELDS}
+        spec["oauth"] = spec["oauth"] | keys
     return spec
 
 
@@ -173,6 +180,9 @@ def with_stored_keys(
     for field in _TABLE_FIELDS:
         if isinstance(fields.get(field), dict):
             changed[field] = {key: value_to_save(field, key) for key in fields[field]}
+    if isinstance(fields.get("oauth"), dict):
+        keys = {key: value_to_save("oauth", key) for key in fields["oauth"] if key in OAUTH_KEY_FIELDS}
+        changed["oauth"] = fields["oauth"] | keys
     return changed
 
 
@@ -196,6 +206,7 @@ def _what_it_runs(fields: dict[str, Any]) -> dict[str, Any]:
 
     parts = {key: fields.get(key) or None for key in ("command", "args", "url", "cwd")}
     parts["env"] = {name: value for name, value in env.items() if _CHOOSES_CODE.match(name)}
+    parts["issuer"] = fields["oauth"].get("issuer") if isinstance(fields.get("oauth"), dict) else None
     parts["image"] = box.get("image")
     parts["host_path"] = box.get("host_path")
     return parts

@@ -119,7 +119,7 @@ def _literal_address(host: str) -> str | None:
 
 def _look_up(host: str) -> _Lookup:
     """Resolve a name, and list this machine's addresses. This blocks."""
-    return _Lookup(_resolve(host), _own_addresses())
+    return _Lookup(_resolve(host), own_addresses())
 
 
 def _resolve(host: str) -> list[Address]:
@@ -138,7 +138,8 @@ def _resolve_all(hosts: Iterable[str]) -> set[Address]:
     return addresses
 
 
-def _own_addresses() -> set[Address]:
+def own_addresses() -> set[Address]:
+    """Return this machine's addresses. This blocks."""
     addresses = set()
     for interface_addresses in psutil.net_if_addrs().values():
         for entry in interface_addresses:

@@ -121,6 +121,15 @@ def secret_references(value: str) -> list[str | None]:
     return [found["name"] for found in _REFERENCE.finditer(value) if not found["escape"]]
 
 
+def check_secret_references(text: str) -> str:
+    """Return the text. Raises ValueError if a reference in it is not well formed."""
+    if None in secret_references(text):
+        raise ValueError(
+            "write a secret as ${secret:NAME}, with ASCII letters, digits and '._-' in NAME; or $${ for a literal ${"
+        )
+    return text
+
+
 def secret_from_file(content: bytes, max_bytes: int) -> str:
     """Return the secret in a file's content, without the last line break that an editor or `echo` adds."""
     if len(content) > max_bytes + _SECRET_FILE_EXTRA_BYTES:

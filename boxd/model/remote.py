@@ -15,7 +15,7 @@ _HEADERS_SET_BY_BOXD = ("content-length", "transfer-encoding", "accept-encoding"
 def _check_url(url: str) -> str:
     """Return the URL without the spaces around it. No message quotes it, since people put keys in URLs."""
     url = url.strip()
-    if not _is_http_url(url):
+    if not is_http_url(url):
         raise ValueError("must be an address like 'https://mcp.example.com/mcp'")
 
     authority = urlsplit(url).netloc
@@ -26,7 +26,7 @@ def _check_url(url: str) -> str:
     return url
 
 
-def _is_http_url(url: str) -> bool:
+def is_http_url(url: str) -> bool:
     if re.search(r"\s", url) or not url.isprintable():
         return False
     try:

@@ -26,7 +26,8 @@ from boxd.model.base import AbsolutePath, FieldError, Model, Text, describe, wro
 from boxd.model.hosts import INDEXES, MAX_HOSTS, parse_rule
 from boxd.model.installer_variables import CallersEnv
 from boxd.model.keys import HIDDEN, keys_in, keys_in_command, restored_args, shown_args, shown_command
-from boxd.model.raw import flatten_spec, secret_references, split_mount
+from boxd.model.oauth import OAuthOptions
+from boxd.model.raw import check_secret_references, flatten_spec, secret_references, split_mount
 from boxd.model.remote import HeaderName, Url, header_value
 from boxd.model.software import InstallCommand, NodeVersion, PackageNames, PythonVersion
 
@@ -45,14 +46,6 @@ _UNPRIVILEGED_PORTS = range(1024, 65536)
 def scalar_as_text(value: Any) -> Any:
     """Turn a number or a boolean into its JSON text, since people write `"PORT": 8080`. Keep any other value."""
     return json.dumps(value) if isinstance(value, bool | int | float) else value
-
-
-def _check_secret_references(text: str) -> str:
-    if None in secret_references(text):
-        raise ValueError(
-            "write a secret as ${secret:NAME}, with ASCII letters, digits and '._-' in NAME; or $${ for a literal ${"
-        )
-    return text
 
 
 def _check_variable_name(name: str) -> str:
@@ -119,10 +112,12 @@ def _check_date_or_time(text: str) -> str:
 
 
 # An argument, or the value of a variable or a header. It may refer to stored secrets.
-Value = Annotated[Text, BeforeValidator(scalar_as_text), AfterValidator(_check_secret_references)]
+Value = Annotated[Text, BeforeValidator(scalar_as_text), AfterValidator(check_secret_references)]
 _Headers = Annotated[
     dict[HeaderName, Annotated[Value, AfterValidator(header_value)]], Field(max_length=100, fail_fast=True)
 ]
+# An empty object is stored as None, so that writing it out is no edit.
+_OAuth = Annotated[OAuthOptions, AfterValidator(lambda given: given if given.model_fields_set else None)]
 VariableName = Annotated[str, AfterValidator(_check_variable_name)]
 _Constraint = Annotated[str, Field(max_length=1000), AfterValidator(_check_constraint)]
 Hosts = Annotated[list[str], BeforeValidator(_normalize_hosts)]
@@ -212,8 +207,9 @@ class ServerSpec(Model):
     args: Annotated[list[Value], Field(max_length=1000, fail_fast=True)] = []
     env: Annotated[dict[VariableName, Value], Field(max_length=1000, fail_fast=True)] = {}
     cwd: Text | None = None
-    url: Annotated[Url, AfterValidator(_check_secret_references)] | None = None
+    url: Annotated[Url, AfterValidator(check_secret_references)] | None = None
     headers: _Headers | None = None
+    oauth: _OAuth | None = None
     sharing: Literal["per_client", "shared"] = "per_client"
     # False is stored as None, so that writing it out is no edit.
     legacy_protocol: Annotated[bool | None, AfterValidator(lambda is_on: is_on or None)] = None
@@ -249,6 +245,8 @@ class ServerSpec(Model):
                 )
         elif self.headers:
             raise FieldError("headers", "they are for a server with a url; a local one takes env")
+        elif self.oauth:
+            raise FieldError("oauth", "it is for a server with a url")
         elif not self.command and not self.box.image:
             raise ValueError("command: required, unless there is a url, or a box.image whose entry point is the server")
         return self
@@ -288,9 +286,13 @@ class ServerSpec(Model):
         """Return the names of the stored secrets that the spec refers to."""
         headers = self.headers or {}
         names: set[str] = set()
-        for text in (*self.args, *self.env.values(), self.url or "", *headers.values()):
+        for text in (*self.args, *self.env.values(), self.url or "", *headers.values(), *self.oauth_keys().values()):
             names.update(name for name in secret_references(text) if name)
         return names
+
+    def oauth_keys(self) -> dict[str, str]:
+        """Return the keys under `oauth`, by their fields."""
+        return self.oauth.key_values() if self.oauth else {}
 
     def differences(self, other: "ServerSpec") -> list[str]:
         """Return the keys whose values differ in the other spec. A `box` option is named like `box.cpus`."""
@@ -310,6 +312,8 @@ class ServerSpec(Model):
         for field in ("env", "headers"):
             if field in shown:
                 shown[field] = dict.fromkeys(shown[field], HIDDEN)
+        if self.oauth:
+            shown["oauth"] |= dict.fromkeys(self.oauth_keys(), HIDDEN)
         # A command may be a whole line, so it can hold a key just as a URL can.
         for field in ("command", "url"):
             if field in shown:
@@ -386,6 +390,9 @@ def _restore_hidden(spec: ServerSpec, previous: ServerSpec | None) -> ServerSpec
         given = getattr(spec, field)
         if given:
             restored[field] = _restore_hidden_words(field, [given], [stored.get(field) or ""])[0]
+    if spec.oauth:
+        keys = restore_hidden_values("oauth", spec.oauth_keys(), previous.oauth_keys() if previous else {})
+        restored["oauth"] = spec.oauth.model_copy(update=keys)
     restored["box"] = _restore_hidden_commands(spec.box, previous.box if previous else BoxOptions())
     return spec.model_copy(update=restored)
 

@@ -7,6 +7,7 @@ from boxd.commandline.command import Command, Ecosystem
 from boxd.diagnostics import Notice
 from boxd.model.hints import DataFile
 from boxd.model.hosts import Rule
+from boxd.model.oauth import OAuthOptions
 from boxd.policy.paths import HostPath
 
 
@@ -211,3 +212,5 @@ class RemotePlan:
     headers: Mapping[str, str] = field(repr=False)
     startup_timeout_sec: float
     warnings: tuple[Notice, ...]
+    # With its secrets filled in.
+    oauth: OAuthOptions | None = None

@@ -28,7 +28,7 @@ def make_remote_plan(name: str, spec: ServerSpec, config: Config, secrets: Mappi
     parts = urlsplit(spec.url)
     usual_port = 443 if parts.scheme == "https" else 80
     entry = entry_for(parts.hostname or "", parts.port or usual_port)
-    if not _profile_allows(options.profile, entry):
+    if not profile_allows(options.profile, entry):
         raise ProfileViolationError(
             f"url: {entry} is beyond the network that its profile allows.",
             "Choose another profile, or allow that host in the profile, in boxd.toml.",
@@ -38,16 +38,22 @@ def make_remote_plan(name: str, spec: ServerSpec, config: Config, secrets: Mappi
         headers = {key: header_value(unescape(value, secrets)) for key, value in (spec.headers or {}).items()}
     except ValueError as error:
         raise InvalidSpecError(f"headers: {error}.", "Correct the secret that is filled in there.") from None
-    quoted_secrets = {key: quote(value, safe="") for key, value in (secrets or {}).items()}
-    url = unescape(spec.url, quoted_secrets)
+    url = filled_url(spec.url, secrets)
+    oauth_keys = {field: unescape(value, secrets) for field, value in spec.oauth_keys().items()}
+    oauth = spec.oauth.model_copy(update=oauth_keys) if spec.oauth else None
 
     warnings = []
     if parts.scheme == "http" and parts.hostname not in _LOOPBACK_HOSTS:
         warnings.append(Notice(NoticeCode.UNENCRYPTED, _IN_THE_CLEAR))
-    return RemotePlan(name, parts.netloc, url, headers, options.box.startup_timeout_sec, tuple(warnings))
+    return RemotePlan(name, parts.netloc, url, headers, options.box.startup_timeout_sec, tuple(warnings), oauth)
 
 
-def _profile_allows(profile: Profile, entry: str) -> bool:
+def filled_url(url: str, secrets: Mapping[str, str] | None) -> str:
+    """Return a spec's URL with its secrets filled in."""
+    return unescape(url, {name: quote(value, safe="") for name, value in (secrets or {}).items()})
+
+
+def profile_allows(profile: Profile, entry: str) -> bool:
     """Return whether a local server could reach this host. A URL must be no way around a lock or a ceiling."""
     allowed = profile.ceilings.network
     default = profile.defaults.network

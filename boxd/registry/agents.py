@@ -79,6 +79,10 @@ class Agents:
             raise _lacks_server_error(agent, self.get(agent), server)
         return binding
 
+    def has_own_access(self, agent: str, server: str) -> bool:
+        """Tell whether a server may know an agent from the others: by the agent's keys, or by who is logged in."""
+        return self.binding(agent, server).has_keys or self._store.logins.has_any(server)
+
     async def save(self, name: str, data: object, *, patch: bool = False, only_new: bool = False) -> bool:
         """Check an agent, or a merge patch of one, and store it. Tells whether it is new.
 

@@ -104,6 +104,24 @@ class TokenEnded:
     name: str
 
 
+@dataclass(frozen=True)
+class LoggedIn:
+    """An agent, or the callers that are none, have a new login. `server` is a name, or an unsaved server's label."""
+
+    server: str
+    agent: str | None
+    # Whether nobody had a login to that server before.
+    is_the_first: bool
+
+
+@dataclass(frozen=True)
+class LoggedOut:
+    """A login was deleted."""
+
+    server: str
+    agent: str | None
+
+
 class ToolDefinition(Protocol):
     """A tool's definition in its canonical text, and the one agent that it is for, if it is not for all."""
 
@@ -149,6 +167,8 @@ Change = (
     | SecretChanged
     | ConfigReloaded
     | TokenEnded
+    | LoggedIn
+    | LoggedOut
     | PinsChanged
     | ListChanged
     | ProcessEnded

@@ -39,6 +39,7 @@ class Server:
     # Whether `name` is a generated one, which is forgotten when nothing uses it.
     is_inline: bool = False
     agent: str | None = None
+    # Whether the agent has keys of its own for it, or it is a server at which each agent has its own login.
     has_agents_keys: bool = False
 
     def with_more_ports(self, ports: Collection[int]) -> "Server":

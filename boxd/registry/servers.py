@@ -105,9 +105,13 @@ class Servers:
             )
         return spec
 
+    def resolve(self, reference: ServerReference, agent: str | None = None) -> Server:
+        """The server as that agent has it, enabled or not. Raises if it is unknown, or not the agent's."""
+        return self._resolve_for_agent(reference, agent) if agent else self._resolve(reference)
+
     def require_enabled(self, reference: ServerReference, agent: str | None = None) -> Server:
         """The server as that agent may use it now. Raises if it is unknown, disabled, or not the agent's."""
-        server = self._resolve_for_agent(reference, agent) if agent else self._resolve(reference)
+        server = self.resolve(reference, agent)
         if not server.spec.enabled:
             raise DisabledError(f"The server {server.name!r} is disabled.", fixes=[EnableServer(server.name)])
         return server
@@ -251,7 +255,7 @@ class Servers:
         binding = self._agents.binding(agent, name)
         server = self._resolve(name)
         spec = binding.applied_to(name, server.spec)
-        return replace(server, spec=spec, agent=agent, has_agents_keys=binding.has_keys)
+        return replace(server, spec=spec, agent=agent, has_agents_keys=self._agents.has_own_access(agent, name))
 
     def _spec_to_replace(self, name: str, *, patch: bool, only_new: bool) -> ServerSpec | None:
         if patch and self.is_unsaved(name):

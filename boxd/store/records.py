@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 TABLES: dict[RecordKind, str] = {"server": "servers", "agent": "agents", "secret": "secrets", "token": "tokens"}
 # The tables that have rows about a saved server, beside `servers` itself.
-TABLES_ABOUT_A_SERVER = ("bindings", "listings", "pins", "agent_homes")
+TABLES_ABOUT_A_SERVER = ("bindings", "listings", "pins", "agent_homes", "logins", "login_issuers")
 
 _COLUMNS: dict[RecordKind, tuple[str, ...]] = {
     "server": ("name", "spec"),
@@ -63,7 +63,7 @@ def delete_records(database: Database, kind: RecordKind, names: Set[str]) -> Ite
 
     if kind == "agent":
         # Its tokens would otherwise open a later agent of the same name.
-        for table in ("tokens", "listings", "agent_homes"):
+        for table in ("tokens", "listings", "agent_homes", "logins"):
             yield Statement(f"DELETE FROM {table} WHERE agent {is_listed}", listed)
     elif kind == "server":
         for table in TABLES_ABOUT_A_SERVER:

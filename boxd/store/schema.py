@@ -76,6 +76,26 @@ MIGRATIONS = (
     WHEN old.expires_at IS NULL OR old.expires_at > CAST(strftime('%s', 'now') AS REAL)
     BEGIN INSERT OR IGNORE INTO revoked_tokens VALUES (old.hash); END;
     """,
+    # 7: logins to remote servers, those that a restore must not bring back, and the issuer of each OAuth client.
+    """
+    CREATE TABLE logins (
+        server TEXT NOT NULL, agent TEXT NOT NULL, url TEXT NOT NULL, id TEXT NOT NULL, tokens TEXT NOT NULL,
+        scopes TEXT NOT NULL, wanted_scopes TEXT NOT NULL, usable_until REAL, checksum INTEGER,
+        PRIMARY KEY (server, agent, url)
+    );
+    CREATE TABLE ended_logins (id TEXT PRIMARY KEY) WITHOUT ROWID;
+    CREATE TRIGGER note_logout AFTER DELETE ON logins
+    BEGIN INSERT OR IGNORE INTO ended_logins VALUES (old.id); END;
+    CREATE TRIGGER note_new_login BEFORE INSERT ON logins
+    BEGIN
+        INSERT OR IGNORE INTO ended_logins
+        SELECT id FROM logins WHERE server = new.server AND agent = new.agent AND url = new.url AND id != new.id;
+    END;
+    CREATE TABLE login_issuers (
+        server TEXT NOT NULL, client_id TEXT NOT NULL, issuer TEXT NOT NULL, checksum INTEGER,
+        PRIMARY KEY (server, client_id)
+    );
+    """,
 )
 
 

@@ -25,6 +25,11 @@ def are_pins(server: str, tools: Any, state: Any, *others: Any) -> bool:
     return isinstance(fields, dict) and fields.keys() <= _STATE_KEYS and _are_definitions(fields.get("held", []))
 
 
+def never_lacks_a_checksum(*values: Any) -> bool:
+    """Refuse a row of a table that is newer than the checksums."""
+    return False
+
+
 def _parse(text: Any) -> object:
     try:
         return json.loads(text)

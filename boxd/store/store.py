@@ -18,6 +18,7 @@ from boxd.store.bindings import BINDING_KEY_COLUMNS, BINDING_VALUE_COLUMNS, Bind
 from boxd.store.catalog import LISTING_VALUE_COLUMNS, PIN_VALUE_COLUMNS, CatalogTables
 from boxd.store.damage import DamagedRecord, RecordKind
 from boxd.store.database import WRITE_FAILURES, Database, damaged_database_error
+from boxd.store.logins import LOGIN_KEY_COLUMNS, LOGIN_VALUE_COLUMNS, LoginTables
 from boxd.store.memory_table import MemoryTable
 from boxd.store.removals import MARKERS_NAME, Removals
 from boxd.store.rows import Statement, differs_in_a_byte_at_most
@@ -48,8 +49,8 @@ class Batch:
 class Store:
     """The daemon's database.
 
-    Read `snapshot`, `bindings` and `catalog`. Each edit is one transaction, and shows in `snapshot` once it is on the
-    disk. Make one edit at a time, and do not cancel it: the registry sees to both.
+    Read `snapshot`, `bindings`, `catalog` and `logins`. Each edit is one transaction, and shows in `snapshot` once it
+    is on the disk. Make one edit at a time, and do not cancel it: the registry sees to both.
 
     Opening and closing block. In between, run `write_in_background` as a task. `Database` explains `reclaim_directory`.
     """
@@ -81,6 +82,7 @@ class Store:
             pins=self._pins,
             names=self._load_notes("names", ["kind", "name"], ["server", "own"]),
         )
+        self.logins = self._load_logins()
 
     def damaged(self) -> list[DamagedRecord]:
         """The damaged records that have not been replaced or removed yet."""
@@ -206,6 +208,8 @@ class Store:
                 continue
             if name in outdated:
                 yield from records.delete_about_server(name, ["listings"])
+            if self._has_another_url(name, spec):
+                yield from records.delete_about_server(name, ["logins"])
             if spec.trusted:
                 yield from records.delete_about_server(name, ["pins"])
         for name, agent in batch.agents.items():
@@ -231,9 +235,12 @@ class Store:
         for name in [*batch.removed_servers, *filter(self._is_new_server, batch.servers)]:
             self.bindings.forget_server(name)
             self.catalog.forget_server(name)
+            self.logins.forget_server(name)
         for name in outdated:
             self.catalog.drop_listings(name, None)
         for name, spec in batch.servers.items():
+            if self._has_another_url(name, spec):
+                self.logins.drop_logins(name)
             if spec.trusted:
                 self.catalog.drop_pins(name)
 
@@ -263,6 +270,11 @@ class Store:
             # In both tables, the agent is the second column of the key.
             self._listings.delete_where(lambda key: key[1] in agents)
             self._agent_homes.delete_where(lambda key: key[1] in agents)
+            self.logins.forget_agents(agents)
+
+    def _has_another_url(self, name: str, spec: ServerSpec) -> bool:
+        saved = self.snapshot.servers.get(name)
+        return saved is not None and saved.url != spec.url
 
     def _is_new_server(self, name: str) -> bool:
         """A server that replaces a damaged one is not new, and keeps its pins and its environment."""
@@ -288,6 +300,18 @@ class Store:
             table.drop_damaged()
         self._tables.append(table)
         return table
+
+    def _load_logins(self) -> LoginTables:
+        """A login whose row is damaged is dropped, and its server then asks for another."""
+        logins = LoginTables(
+            self._database,
+            self._load_notes("logins", LOGIN_KEY_COLUMNS, LOGIN_VALUE_COLUMNS, shapes.never_lacks_a_checksum),
+            self._load_notes("login_issuers", ["server", "client_id"], ["issuer"], shapes.never_lacks_a_checksum),
+        )
+        # An unsaved server may take the name of one that was removed on a full disk.
+        for server in self._removals.pending["server"]:
+            logins.forget_server(server)
+        return logins
 
     def _load_pins(self) -> MemoryTable:
         on_change = self._has_unwritten_rows.set

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from boxd import clock
 from boxd.diagnostics import Notice, NoticeCode
+from boxd.logins import Logins
 from boxd.model.config import MEGABYTE, Config
 from boxd.model.raw import unescape
 from boxd.model.server import ServerSpec
@@ -46,6 +47,7 @@ class Launcher:
         config: Callable[[], Config],
         servers: Servers,
         secrets: Secrets,
+        logins: Logins,
         sources: SourceDigests,
         catalog_tables: CatalogTables,
         preparer: Preparer,
@@ -56,6 +58,7 @@ class Launcher:
         self._config = config
         self._servers = servers
         self._secrets = secrets
+        self._logins = logins
         self._sources = sources
         self._catalog_tables = catalog_tables
         self._preparer = preparer
@@ -122,14 +125,15 @@ class Launcher:
             yield prepared
 
     @contextlib.asynccontextmanager
-    async def connect(self, plan: RemotePlan) -> AsyncIterator["Remote"]:
+    async def connect(self, server: Server, plan: RemotePlan, progress: ProgressReporter) -> AsyncIterator["Remote"]:
         """Hold a connection to a remote server, until the block ends."""
         # It needs MCP's SDK, which takes a second to load. In a thread that does not stall the other servers.
         await in_thread(importlib.import_module, "boxd.supervisor.remote")
         from boxd.supervisor.remote import Remote
 
         max_message_bytes = self._config().limits.max_message_mb * MEGABYTE
-        async with Remote(plan, max_message_bytes, self._mirrored_arguments).opened() as remote:
+        tokens = self._logins.tokens_for(server, plan, progress.mask_token)
+        async with Remote(plan, max_message_bytes, self._mirrored_arguments, tokens).opened() as remote:
             yield remote
 
     async def _wait_out_a_crash_loop(self, server: Server, progress: ProgressReporter) -> None:
@@ -147,6 +151,7 @@ def _values_to_mask(spec: ServerSpec, secrets: Mapping[str, str]) -> list[str]:
     """Every value in a spec that may be a key."""
     values = [unescape(value, secrets) for value in (*spec.env.values(), *spec.written_keys())]
     values += spec.box.written_keys()
+    values += [unescape(value, secrets) for value in spec.oauth_keys().values()]
     # The mounts are shown to whoever may read a log, and a hint about one must be able to name it.
     values = [value for value in values if not _leads_to_a_mount(value, spec)]
     for written in (spec.headers or {}).values():

@@ -395,7 +395,7 @@ class ServerProcess:
         self.deadline.start(plan.startup_timeout_sec)
         self.progress.enter_phase("start")
         self.progress.report_step(Step.CONNECTING, f"Connecting to {plan.host}")
-        async with launcher.connect(plan) as remote:
+        async with launcher.connect(self.server, plan, self.progress) as remote:
             await self._watch_until_exit(remote, None)
         return self.stop_reason or remote.ending(self.progress.phase)
 

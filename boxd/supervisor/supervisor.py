@@ -9,6 +9,7 @@ from boxd import clock
 from boxd.errors import (
     BoxdError,
     InstallFailedError,
+    LoginRequiredError,
     ProcessExitedError,
     ShuttingDownError,
     StartupTimeoutError,
@@ -179,6 +180,9 @@ class Supervisor:
 
     def _remember_how_it_ended(self, process: ServerProcess) -> None:
         if not process.server.is_saved or process.request.purpose in (Purpose.UPDATE, Purpose.COMMAND):
+            return
+        if isinstance(process.outcome, LoginRequiredError) and process.server.agent:
+            # One agent's login says nothing about the server.
             return
         was_stopped = isinstance(process.outcome, StoppedError)
         has_finished = process.has_answered and process.exit_status == 0

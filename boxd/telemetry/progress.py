@@ -29,6 +29,8 @@ logger = logging.getLogger("boxd")
 Listener = Callable[[Event], None]
 
 # How many of the last lines an error shows, and how many warnings a late client is told.
+# A call that is still running may have been sent with an earlier token than the latest.
+_MASKED_TOKENS = 8
 _RECENT_LINES = 40
 _MAX_LINES_AT_ONCE = 500
 
@@ -61,6 +63,9 @@ class ProgressReporter:
         # Masks the secrets alone. A hint is boxd's own text, and may rightly name a path that is also a value of `env`.
         self.secrets_redactor = Redactor()
 
+        self._values: list[str] = []
+        self._secrets: list[str] = []
+        self._tokens: deque[str] = deque(maxlen=_MASKED_TOKENS)
         self._log_name = log_name
         self._logs = logs
         self._agent = agent
@@ -74,8 +79,19 @@ class ProgressReporter:
 
     def set_keys(self, values: Iterable[str], secrets: Collection[str]) -> None:
         """Mask these from now on."""
-        self.redactor = Redactor(values, secrets)
-        self.secrets_redactor = Redactor((), secrets)
+        self._values = list(values)
+        self._secrets = list(secrets)
+        self._make_redactors()
+
+    def mask_token(self, token: str) -> None:
+        """Mask a login's token too, like a secret."""
+        if token not in self._tokens:
+            self._tokens.append(token)
+            self._make_redactors()
+
+    def _make_redactors(self) -> None:
+        self.redactor = Redactor(self._values, [*self._secrets, *self._tokens])
+        self.secrets_redactor = Redactor((), [*self._secrets, *self._tokens])
 
     def set_ceilings(self, ceilings: Mapping[str, float]) -> None:
         """Note the most that the profile allows of each limit, for the fixes that raise one."""

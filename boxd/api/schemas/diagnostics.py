@@ -31,7 +31,7 @@ class FixJson(TypedDict, total=False):
     ceiling: Annotated[float | None, about("`raise_limit`, `lower_limit`: the most that the profile allows, if known.")]
     value: Annotated[str | None, about("`set_option`: the value to set, or null if the user is to choose one.")]
     fields: Annotated[list[str], about("`correct_fields`: the fields at fault, as far as they are known.")]
-    agent: Annotated[str, about("`give_server`: the agent that lacks the server.")]
+    agent: Annotated[str | None, about("`give_server`, `log_in`: the agent that lacks the server, or the login.")]
     kept: Annotated[list[str], about("`give_server`: the servers that the agent has, and is to keep.")]
     path: Annotated[str, about("`allow_root`: the directory to add to the mount roots.")]
     name: Annotated[str, about("`set_secret`, `set_variable`: the name of the secret or of the variable.")]

@@ -49,6 +49,19 @@ class BoxJson(TypedDict, total=False):
     setup: Annotated[str | list[str], about("The command that runs once after the install, for its downloads.")]
 
 
+class OAuthJson(TypedDict, total=False):
+    """How boxd signs in to a remote server."""
+
+    client_id: Annotated[str, about("A client that is registered at the authorization server.")]
+    client_secret: Annotated[str, about("That client's secret.")]
+    private_key: Annotated[str, about("The key with which the client signs its assertions, in PEM form.")]
+    scopes: Annotated[list[str], about("The scopes to ask for, in the place of those that the server suggests.")]
+    grant: Annotated[Literal["authorization_code", "client_credentials"], about("Whether a person logs in, or none.")]
+    issuer: Annotated[str, about("The authorization server, in the place of the one that the server names.")]
+    client_metadata_url: Annotated[str, about("The address of a client ID metadata document.")]
+    redirect_uri: Annotated[str, about("The redirect URI that the client is registered with.")]
+
+
 class SpecJson(TypedDict, total=False):
     """A server's spec, with everything hidden that may be a key. Writing a hidden value back keeps the stored one."""
 
@@ -58,6 +71,7 @@ class SpecJson(TypedDict, total=False):
     cwd: Annotated[str, about("The directory that the program starts in.")]
     url: Annotated[str, about("The address of a remote server.")]
     headers: Annotated[dict[str, str], about("The headers that are sent to a remote server.")]
+    oauth: Annotated[OAuthJson, about("How boxd signs in to a remote server.")]
     sharing: Annotated[Literal["per_client", "shared"], about("Whether each client gets a process of its own.")]
     legacy_protocol: Annotated[bool, about("Whether boxd prefers a version of MCP before 2026-07-28 with it.")]
     warm: Annotated[int, about("How many processes are started ahead of clients.")]
@@ -119,6 +133,10 @@ class ServerStatusJson(TypedDict, total=False):
 
     processes: Required[Annotated[int, about("How many processes it has, not counting the warm ones.")]]
     warm: Annotated[int, about("How many warm processes are ready, if its spec asks for any.")]
+    login: Annotated[
+        Literal["signed_in", "expired", "signed_out", "client_credentials"],
+        about("The state of the caller's login, if it is a remote server that is known to take one."),
+    ]
     warnings: Annotated[list[str], about("The warnings about its spec, when it is saved and with `details`.")]
     notices: Annotated[list[NoticeJson], about("The same warnings as data.")]
     refused: Annotated[list[RefusalJson], about("What its gate has refused, if anything. Only an admin sees this.")]

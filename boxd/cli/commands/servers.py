@@ -148,6 +148,8 @@ def _extend_stored_lists(
         box["ports"] = sorted({*stored_box.get("ports", ()), *box["ports"]})
     if options.disable_tool and "disabled_tools" not in unset_keys:
         patch["disabled_tools"] = _merge(stored.get("disabled_tools", []), options.disable_tool)
+    if options.oauth_scope and not {"oauth", "oauth.scopes"} & set(unset_keys):
+        patch["oauth"]["scopes"] = _merge(stored.get("oauth", {}).get("scopes", []), patch["oauth"]["scopes"])
 
     for key in NETWORKS:
         are_both_lists = isinstance(box.get(key), list) and isinstance(stored_box.get(key), list)
@@ -163,8 +165,10 @@ def _extend_stored_lists(
 def _unset(patch: dict[str, Any], stored: dict[str, Any], key: str) -> None:
     """Have the patch remove a key, unless it gives that key a new value."""
     table, _, name = key.partition(".")
-    if table in ("env", "headers") and name in stored.get(table, ()):
+    if table in ("env", "headers", "oauth") and name in stored.get(table, ()):
         patch.setdefault(table, {}).setdefault(name, None)
+    elif key == "oauth" and patch.get("oauth"):
+        patch["oauth"] = dict.fromkeys(stored.get("oauth", ())) | patch["oauth"]
     elif key in BoxOptions.model_fields:
         patch["box"].setdefault(key, None)
     elif key in ServerSpec.model_fields and key not in ("env", "box"):

@@ -140,7 +140,7 @@ def _read_section(data: dict[str, Any], section: str, findings: Findings) -> dic
 
 
 def _seems_to_name_a_variable(spec: ServerSpec) -> bool:
-    values = (*spec.env.values(), spec.url or "", *(spec.headers or {}).values())
+    values = (*spec.env.values(), spec.url or "", *(spec.headers or {}).values(), *spec.oauth_keys().values())
     # In an argument, ${NAME} may be meant for the server's own shell.
     return any(map(_VARIABLE.search, values)) or any("${env:" in word for word in spec.args)
 
@@ -155,7 +155,7 @@ def _with_stored_keys(fields: dict[str, Any], previous: ServerSpec | None) -> di
     exported = outline("", previous)
     changed = dict(fields)
 
-    for table in ("env", "headers"):
+    for table in ("env", "headers", "oauth"):
         if isinstance(fields.get(table), dict):
             stored = exported.get(table, {})
             as_exported = [
@@ -207,15 +207,15 @@ def _note_missing_commands(
 
 
 def _note_missing_values(place: str, fields: dict[str, Any], stored: object, findings: Findings) -> dict[str, Any]:
-    """Do the same for the `env` and the `headers` of a server or of an agent's binding."""
+    """Do the same for the `env`, the `headers` and the `oauth` of a server or of an agent's binding."""
     changed = dict(fields)
-    for table in ("env", "headers"):
+    for table in ("env", "headers", "oauth"):
         if not isinstance(fields.get(table), dict):
             continue
-        stored_values = getattr(stored, table, None) or {}
+        stored_values = dict(getattr(stored, table, None) or {})
         changed[table] = dict(fields[table])
         for name, value in fields[table].items():
-            is_kept = value == HIDDEN and name in stored_values
+            is_kept = value == HIDDEN and stored_values.get(name) is not None
             if _is_hidden(value) and not is_kept:
                 changed[table][name] = _note_missing(f"{place}.{table}.{name}", value, findings)
     return changed

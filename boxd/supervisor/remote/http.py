@@ -1,4 +1,4 @@
-"""The HTTP requests to one remote server: its headers, the redirects that may be followed, and bounds on replies."""
+"""The HTTP requests to one remote server: its headers and token, the redirects to follow, and bounds on replies."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,8 @@ from http import HTTPStatus
 import httpx2
 from mcp.types import JSONRPCMessage
 
-from boxd.errors import RemoteFailedError
+from boxd.errors import BoxdError, RemoteFailedError
+from boxd.logins import RequestTokens
 from boxd.policy.plan import RemotePlan
 from boxd.protocol.long_text import in_writes
 from boxd.protocol.messages import Text, pieces_of
@@ -34,7 +35,7 @@ class MessageFailedError(Exception):
     What ends the whole connection is raised as RemoteFailedError instead.
     """
 
-    def __init__(self, error: RemoteFailedError) -> None:
+    def __init__(self, error: BoxdError) -> None:
         super().__init__(error.message)
         self.error = error
 
@@ -46,11 +47,12 @@ class BrokenConnectionError(MessageFailedError):
 class RemoteHttp:
     """An HTTP client for one remote server. Its errors name only the host, since the URL may hold a key."""
 
-    def __init__(self, plan: RemotePlan, max_reply_bytes: int, holding: Holding) -> None:
+    def __init__(self, plan: RemotePlan, max_reply_bytes: int, holding: Holding, tokens: RequestTokens | None) -> None:
         self.url = plan.url
         self.host = plan.host
         self._max_reply_bytes = max_reply_bytes
         self._holding = holding
+        self._tokens = tokens
         self._client = httpx2.AsyncClient(
             # A compressed body could grow past any bound.
             headers={**plan.headers, "Accept-Encoding": "identity"},
@@ -70,6 +72,7 @@ class RemoteHttp:
         """Send a request, and give the response with its body unread.
 
         A failure of the network, here or while the block reads the body, is raised as BrokenConnectionError.
+        A login that is missing fails only this request, so that a client can stay connected while a person logs in.
         """
         pieces = [] if message is None else pieces_of(as_json(message))
         size = sum(map(len, pieces))
@@ -78,8 +81,16 @@ class RemoteHttp:
         target = httpx2.URL(url)
         self._holding.add(size)
         try:
+            token = await self._current_token()
+            has_replaced_the_token = False
             for _ in range(_MAX_REDIRECTS):
-                async with self._client.stream(method, target, headers=headers, content=_content(pieces)) as response:
+                sent = {**headers, "Authorization": f"Bearer {token}"} if token else headers
+                async with self._client.stream(method, target, headers=sent, content=_content(pieces)) as response:
+                    replacement = await self._token_to_repeat_with(response, token, is_last_try=has_replaced_the_token)
+                    if replacement:
+                        token = replacement
+                        has_replaced_the_token = True
+                        continue
                     if response.headers.get("content-encoding", "identity") != "identity":
                         raise self.failure("compressed its reply, though it was asked not to")
                     if not response.has_redirect_location:
@@ -126,11 +137,32 @@ class RemoteHttp:
         status = response.status_code
         if status == HTTPStatus.UNAUTHORIZED or (status == HTTPStatus.FORBIDDEN and is_handshake):
             hint = "Give it its key in `headers`, as with --header 'Authorization: Bearer ${secret:NAME}'."
+            if self._tokens and "authorization" in response.request.headers:
+                hint = "Check that the account which is logged in may use it."
             raise self.failure(f"refused the credentials (HTTP {status})", hint)
 
     def failure(self, what_it_did: str, hint: str = CHECK_THE_SERVER) -> RemoteFailedError:
         """An error whose message is a sentence about the server."""
         return RemoteFailedError(f"{self.host} {what_it_did}.", hint)
+
+    async def _current_token(self) -> str | None:
+        try:
+            return await self._tokens.current() if self._tokens else None
+        except BoxdError as error:
+            raise MessageFailedError(error) from None
+
+    async def _token_to_repeat_with(
+        self, response: httpx2.Response, sent: str | None, *, is_last_try: bool
+    ) -> str | None:
+        """None unless the server has refused the request for its token, and there is another."""
+        is_refused = response.status_code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+        # The end of a session is not worth a refresh, for which a stop would have to wait.
+        if not self._tokens or not is_refused or response.request.method == "DELETE":
+            return None
+        try:
+            return await self._tokens.after_refusal(response, sent, is_last_try=is_last_try)
+        except BoxdError as error:
+            raise MessageFailedError(error) from None
 
     def _count_instead(self, size: int, counted_bytes: int) -> int:
         """Count the size that an unfinished reply has reached, and return it. Raises if that is too large."""

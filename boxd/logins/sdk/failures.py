@@ -1,0 +1,86 @@
+"""Turns the SDK's errors into boxd's. The SDK's own advice is for programmers, so the usual causes are reworded."""
+
+from mcp.client.oauth import (
+    AuthorizationFailedError,
+    AuthorizationRequiredError,
+    OAuthError,
+    OAuthUnavailableError,
+    PreRegistrationRequiredError,
+)
+
+from boxd.errors import BoxdError, InvalidSpecError, LoginFailedError, ProfileViolationError, RemoteFailedError
+from boxd.logins.pending import START_AGAIN
+from boxd.logins.target import LoginTarget
+from boxd.telemetry.redactor import Redactor
+
+# The SDK's `reason` for a refresh that has failed for minutes, in a way that may be an outage or a refusal.
+LONG_OUTAGE = "refresh_keeps_failing"
+# The reasons of boxd's own guards. The SDK stores a refresh's failure, and gives back only its reason and its message.
+BEYOND_PROFILE = "boxd_beyond_profile"
+UNSAFE_ADDRESS = "boxd_unsafe_address"
+
+_USE_A_HEADER = "If it takes a key, give it that with --header 'Authorization: Bearer ${secret:NAME}'."
+_TELL_ITS_OPERATOR = "Check the server's url. If that is right, only its operator can mend this."
+_NAME_THE_ISSUER = "If you trust that authorization server, name it in oauth.issuer."
+
+# By the SDK's `reason`: the cause, unless the SDK's own words will do, and the advice.
+_WORDINGS: dict[str, tuple[str | None, str]] = {
+    "issuer_not_listed": (
+        "It does not name the authorization server that its oauth.client_id is bound to",
+        "If the client has really moved, name its new authorization server in oauth.issuer.",
+    ),
+    "insecure_server_url": ("A token would cross the network in the clear", "Give the server an https:// url."),
+    "pkce_not_advertised": ("Its authorization server does not say that it has PKCE with S256", _USE_A_HEADER),
+    "resource_mismatch": ("Its OAuth metadata is that of another address", _TELL_ITS_OPERATOR),
+    "metadata_not_found": (None, _USE_A_HEADER),
+    "client_rejected": (None, "Check oauth.client_id, and its client_secret or private_key."),
+    "scope_not_granted": (None, "Add the scopes that it needs to oauth.scopes, and let the client have them."),
+    "too_many_authorizations": ("It refuses each new login", "Check that the account may do this, and try later."),
+    "unsafe_url": (None, _NAME_THE_ISSUER),
+    UNSAFE_ADDRESS: (None, _NAME_THE_ISSUER),
+}
+
+
+def reworded(error: OAuthError, target: LoginTarget) -> BoxdError:
+    """Return the error to show. It quotes no description of a server's, since those may repeat a token."""
+    if isinstance(error.__cause__, BoxdError):  # Such as a full disk.
+        return error.__cause__
+
+    host = target.plan.host
+    cause = _printable(str(error), target)
+    if error.reason == BEYOND_PROFILE:
+        advice = "Choose another profile, or allow that host in the profile, in boxd.toml."
+        return ProfileViolationError(f"{cause}.", advice)
+    if isinstance(error, AuthorizationFailedError):
+        return LoginFailedError(f"The login to {host} has failed. {cause}.", START_AGAIN)
+    if isinstance(error, PreRegistrationRequiredError):
+        return _unregistered_error(error, target)
+    if isinstance(error, OAuthUnavailableError) or error.reason == LONG_OUTAGE:
+        return _outage_error(error, cause, target)
+    if isinstance(error, AuthorizationRequiredError):
+        return target.login_required("needs a new login, since the last one has expired or was revoked")
+
+    own_cause, advice = _WORDINGS.get(error.reason, (None, _TELL_ITS_OPERATOR))
+    return RemoteFailedError(f"boxd cannot sign in to {host}. {own_cause or cause}.", advice)
+
+
+def _outage_error(error: OAuthError, cause: str, target: LoginTarget) -> BoxdError:
+    message = f"boxd cannot get a token for {target.plan.host} now."
+    advice = "Try again later. No login is lost."
+    if error.reason == LONG_OUTAGE:
+        message += " Its authorization server has been failing for minutes."
+        return RemoteFailedError(message, advice, fixes=target.log_in_fixes("If that server is up"))
+    return RemoteFailedError(f"{message} {cause}.", advice)
+
+
+def _unregistered_error(error: PreRegistrationRequiredError, target: LoginTarget) -> BoxdError:
+    issuer = _printable(error.issuer, target)
+    return InvalidSpecError(
+        f"oauth.client_id: there is none, and {issuer} lets no client register itself.",
+        f"Register one there, with a redirect URI like {error.redirect_uri}. Then set oauth.client_id, "
+        f"oauth.redirect_uri and any oauth.client_secret. {_USE_A_HEADER}",
+    )
+
+
+def _printable(text: str, target: LoginTarget) -> str:
+    return Redactor(target.options.key_values().values()).redact(text)
