@@ -120,7 +120,7 @@ async def shut_down(services: ServicesParam, controls: ControlsParam) -> None:
 async def collect_garbage(
     services: ServicesParam, unsaved_days: Annotated[int | None, Query(ge=0)] = None
 ) -> JsonReply[GarbageReply]:
-    """Remove idle sessions, staged copies, unused environments and the HOMEs of removed servers.
+    """Remove idle sessions, staged copies, unused environments and bundles, and the HOMEs of removed servers.
 
     With `unsaved_days`, also remove the HOMEs of servers that are not saved and have not run for that long.
     """
@@ -129,6 +129,7 @@ async def collect_garbage(
         "sessions": removed.sessions,
         "environments": removed.environments,
         "images": removed.images,
+        "bundles": await services.bundles.collect(),
         "homes": removed.homes,
         "homes_of": removed.homes_of,
         "unsaved_homes_kept": removed.unsaved_homes_kept,

@@ -43,7 +43,8 @@ router = Router(prefix="/v1/drafts", tags=["servers"], dependencies=ADMINS_ONLY)
 
 # This is a coroutine because FastAPI would run a plain function in a thread.
 async def _get_previewer(services: ServicesParam) -> Previewer:
-    return Previewer(services.config(), services.choice.own_files, services.choice.backend.capabilities)
+    choice = services.choice
+    return Previewer(services.config(), choice.own_files, choice.backend.capabilities, services.servers.bundles)
 
 
 _PreviewerParam = Annotated[Previewer, Depends(_get_previewer)]

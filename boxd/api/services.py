@@ -19,6 +19,7 @@ from boxd.catalog.discovery import Discovery
 from boxd.catalog.review import ToolReview
 from boxd.logins import Logins
 from boxd.marketplace.registry_client import RegistryClient
+from boxd.marketplace.bundles import Bundles
 from boxd.model.config import Config
 from boxd.provision.lookup import DependencyLookup
 from boxd.registry.agents import Agents
@@ -51,6 +52,7 @@ class Services:
     logins: Logins
     applier: Applier
     bindings: Bindings
+    bundles: Bundles
     supervisor: Supervisor
     processes: ProcessTable
     sessions: Sessions

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import ssl
 import struct
 from typing import Protocol
 
@@ -99,6 +100,10 @@ class SocketStream:
         if not send(self._writer, data):
             raise ConnectionResetError
         await self._writer.drain()
+
+    async def start_tls(self, context: ssl.SSLContext, host: str) -> None:
+        """Go on with TLS, as a client of `host`."""
+        await self._writer.start_tls(context, server_hostname=host)
 
     async def write_eof(self) -> None:
         if self._writer.can_write_eof():

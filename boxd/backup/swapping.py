@@ -9,7 +9,6 @@ From the rename to `restore-ready` on, the restore is decided. A daemon finishes
 
 import contextlib
 import fcntl
-import itertools
 import os
 import time
 from collections.abc import Iterator
@@ -25,8 +24,6 @@ from boxd.store.removals import MARKERS_NAME
 _DRAFT = "restore-draft"
 _READY = "restore-ready"
 _REPLACED = "replaced"
-# With more files than this, it is quicker to wait once for all that the machine has written.
-_MOST_FILES_SYNCED_SINGLY = 500
 # For each part of a backup, all that it takes the place of.
 _PARTS = {
     layout.HOMES: [layout.HOMES],
@@ -56,7 +53,7 @@ def draft_directory(state: Path) -> Iterator[Path]:
 
 def decide(draft: Path) -> None:
     """Have the next holder of the home's lock put an unpacked backup in place."""
-    _sync_tree(draft)
+    files.sync_tree(draft)
     draft.rename(draft.with_name(_READY))
     sync_directory(draft.parent)
 
@@ -102,18 +99,6 @@ def finish_restore(state: Path) -> bool:
 def replaced_directories(state: Path) -> set[Path]:
     """The directories in which earlier restores have kept what they replaced."""
     return set(state.glob(f"{_REPLACED}-*"))
-
-
-def _sync_tree(top: Path) -> None:
-    """Wait until a directory and all that is in it are on the disk."""
-    paths = [str(top), *files.paths_below(top)]
-    if len(paths) <= _MOST_FILES_SYNCED_SINGLY:
-        # A file whose mode keeps even its owner out cannot be opened for this.
-        with contextlib.suppress(PermissionError):
-            for path in itertools.filterfalse(os.path.islink, paths):
-                files.sync(path)
-            return
-    os.sync()
 
 
 def _new_place_for_replaced(state: Path) -> Path:

@@ -35,6 +35,7 @@ class OptionUsage:
 OPTIONS = {
     BoxKey.BROWSER: OptionUsage("--browser"),
     BoxKey.BUILD: OptionUsage("--build", "'COMMAND'"),
+    BoxKey.BUNDLE: OptionUsage("--bundle", "SHA256"),
     BoxKey.CONSTRAINTS: OptionUsage("--constraint", "'PACKAGE<VERSION'"),
     BoxKey.CPUS: OptionUsage("--cpus", "N"),
     BoxKey.DISK_MB: OptionUsage("--disk-mb", "N"),

@@ -66,6 +66,7 @@ class ServerOptions:
     ]
     oauth_redirect_uri: Annotated[str | None, Flag("--oauth-redirect-uri URL", "The one that the client has.")]
     host_path: Annotated[str | None, Flag("--host-path DIR", "The project. Inferred from the command.")]
+    bundle: Annotated[str | None, Flag("--bundle SHA256", "A stored bundle, as the project.")]
     rw: Annotated[bool | None, Flag("--rw/--ro", "Give the project itself, or a read-only copy.")]
     mount: Annotated[list[str] | None, Flag("--mount PATH[:rw]", "A data path. Repeat it for more.")]
     network: Annotated[
@@ -185,6 +186,7 @@ class ServerOptions:
             "browser": self.browser,
             "build": self.build,
             "setup": self.setup,
+            "bundle": self.bundle,
         }
 
 

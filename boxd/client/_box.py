@@ -1,6 +1,7 @@
 """The `Box` class, which has a method for each route that manages the daemon."""
 
 import logging
+import os
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from typing import Any, Self
 
@@ -53,6 +54,16 @@ class Box:
     async def patch(self, name: str, changes: Mapping[str, Any]) -> Json:
         """Change part of a spec. Objects merge, None removes a key, and anything else replaces."""
         return await self._request_object("PATCH", route("servers", name), dict(changes))
+
+    async def add_bundle(self, file: str | os.PathLike[str]) -> str:
+        """Give the daemon an .mcpb file to store, and return the digest by which `box.bundle` names it."""
+        try:
+            with open(file, "rb") as content:
+                reply = await self._request_object("POST", "/v1/bundles", content)
+        except OSError as error:
+            message = f"Cannot read {os.fspath(file)!r}: {error.strerror}."
+            raise BoxError("invalid_request", "policy", message, "Check the path and its permissions.") from None
+        return str(reply["digest"])
 
     async def remove(self, name: str) -> None:
         """Stop a server's processes and delete the server."""

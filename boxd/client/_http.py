@@ -6,6 +6,7 @@ than a sandbox takes to start a process.
 
 import asyncio
 import contextlib
+import io
 import json
 import os
 from collections.abc import AsyncGenerator, Callable, Mapping
@@ -21,6 +22,7 @@ ProgressCallback = Callable[[dict[str, Any]], None]
 
 _ENDED_EARLY = "The connection to the daemon ended early."
 _READ_BYTES = 65536
+_UPLOAD_BYTES = 2**20
 _STATUS_OK = 200
 # The client follows no redirects, so they count as failures.
 _FIRST_FAILURE_STATUS = 300
@@ -76,7 +78,7 @@ def report_event(event: dict[str, Any], on_progress: ProgressCallback | None) ->
 async def stream_reply(
     address: Address, method: str, path: str, body: object, headers: Mapping[str, str]
 ) -> AsyncGenerator[bytes]:
-    """Send a request, and yield the body of a successful reply in chunks."""
+    """Send a request, and yield the body of a successful reply in chunks. `body` is JSON, or an open file."""
     connection = h11.Connection(h11.CLIENT)
     encoded_request = _encode_request(connection, address, method, path, body, headers)
 
@@ -89,7 +91,9 @@ async def stream_reply(
             event = await _next_event(connection, reader)
             if isinstance(event, h11.EndOfMessage):
                 break
-            if isinstance(event, h11.Response):
+            if isinstance(event, h11.InformationalResponse) and isinstance(body, io.BufferedReader):
+                await _send_file(connection, writer, body)
+            elif isinstance(event, h11.Response):
                 status = event.status_code
             elif isinstance(event, h11.Data) and status < _FIRST_FAILURE_STATUS:
                 yield bytes(event.data)
@@ -108,17 +112,31 @@ def _encode_request(
     connection: h11.Connection, address: Address, method: str, path: str, body: object, headers: Mapping[str, str]
 ) -> bytes:
     base_url = urlsplit(address.base_url)
-    payload = b"" if body is None else json.dumps(body, default=os.fspath).encode()
-    all_headers = {
-        "Host": base_url.netloc,
-        "Content-Type": "application/json",
-        "Content-Length": str(len(payload)),
-        **address.headers,
-        **headers,
-    }
 
-    head = h11.Request(method=method, target=base_url.path + path, headers=list(all_headers.items()))
-    return connection.send(head) + connection.send(h11.Data(payload)) + connection.send(h11.EndOfMessage())
+    def encode_head(about_the_body: Mapping[str, str]) -> bytes:
+        all_headers = {"Host": base_url.netloc, **about_the_body, **address.headers, **headers}
+        head = h11.Request(method=method, target=base_url.path + path, headers=list(all_headers.items()))
+        return connection.send(head)
+
+    if isinstance(body, io.BufferedReader):
+        # The file is sent once the daemon asks for it, so that a refusal does not wait for the upload.
+        size = os.fstat(body.fileno()).st_size
+        length = {"Content-Length": str(size)} if size else {"Transfer-Encoding": "chunked"}
+        return encode_head({"Content-Type": "application/octet-stream", "Expect": "100-continue", **length})
+
+    payload = b"" if body is None else json.dumps(body, default=os.fspath).encode()
+    head = encode_head({"Content-Type": "application/json", "Content-Length": str(len(payload))})
+    return head + connection.send(h11.Data(payload)) + connection.send(h11.EndOfMessage())
+
+
+async def _send_file(connection: h11.Connection, writer: asyncio.StreamWriter, file: io.BufferedReader) -> None:
+    try:
+        while piece := await asyncio.to_thread(file.read, _UPLOAD_BYTES):
+            writer.write(connection.send(h11.Data(piece)))
+            await writer.drain()
+        writer.write(connection.send(h11.EndOfMessage()))
+    except h11.LocalProtocolError:
+        raise BoxError("invalid_request", "policy", "The file changed while it was sent.", "Send it again.") from None
 
 
 async def _next_event(connection: h11.Connection, reader: asyncio.StreamReader) -> object:

@@ -24,6 +24,7 @@ from boxd.langbot import LangBot, LangBotServices
 from boxd.logins import Logins
 from boxd.logins.keeper import LoginKeeper
 from boxd.marketplace.registry_client import RegistryClient
+from boxd.marketplace.bundles import Bundles
 from boxd.model.config import Config
 from boxd.model.home import Home
 from boxd.provision.cache import Cache
@@ -184,7 +185,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
     agents = Agents(store, tokens, homes, changes, monitor)
     secrets = Secrets(store, home.credentials, config, changes, monitor)
     unsaved = UnsavedServers(changes)
-    servers = Servers(store, unsaved, agents, config, choice, changes, monitor)
+    servers = Servers(store, unsaved, agents, config, choice, changes, monitor, home.bundles)
     pins = Pins(store, changes)
     sources = SourceDigests(servers)
     applier = Applier(
@@ -290,6 +291,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
 
     # Published servers.
     mcp_registry = RegistryClient(config, secrets.value_of)
+    bundles = Bundles(home.bundles, config, servers, processes, monitor)
 
     # The routes' own state.
     served_requests = ServedRequests()
@@ -348,6 +350,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         logins=logins,
         applier=applier,
         bindings=store.bindings,
+        bundles=bundles,
         supervisor=supervisor,
         processes=processes,
         sessions=sessions,

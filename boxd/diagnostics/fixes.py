@@ -17,6 +17,7 @@ class BoxKey(StrEnum):
 
     BROWSER = "browser"
     BUILD = "build"
+    BUNDLE = "bundle"
     CONSTRAINTS = "constraints"
     CPUS = "cpus"
     DISK_MB = "disk_mb"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import platformdirs
 
+from boxd.model.bundle import BUNDLES
 from boxd.model.config import Config, read_config
 
 
@@ -64,6 +65,11 @@ class Home:
     def variables(self) -> Path:
         """The environment file of a systemd unit."""
         return self.config.with_name("environment")
+
+    @property
+    def bundles(self) -> Path:
+        """The directory of the stored bundles."""
+        return self.state / BUNDLES
 
     @property
     def own_files(self) -> list[Path]:

@@ -23,6 +23,7 @@ from pydantic import (
 from boxd.diagnostics import CorrectFields
 from boxd.errors import InvalidSpecError
 from boxd.model.base import AbsolutePath, FieldError, Model, Text, describe, wrong_fields
+from boxd.model.bundle import BundleDigest
 from boxd.model.hosts import INDEXES, MAX_HOSTS, parse_rule
 from boxd.model.installer_variables import CallersEnv
 from boxd.model.keys import HIDDEN, keys_in, keys_in_command, restored_args, shown_args, shown_command
@@ -34,7 +35,7 @@ from boxd.model.software import InstallCommand, NodeVersion, PackageNames, Pytho
 # The only `box` options that a server with a url can have.
 _REMOTE_BOX_OPTIONS = ("profile", "startup_timeout_sec")
 _UNSET_IF_BLANK = {"host_path", "image", "profile", "session_group", "exclude_newer"}
-_UNSET_IF_BLANK |= {"python", "node", "build", "setup"}
+_UNSET_IF_BLANK |= {"python", "node", "build", "setup", "bundle"}
 NPM_CONSTRAINT = re.compile(r"(?P<name>(?:@[\w.-]+/)?[\w.-]+)@(?P<range>[\w.<>=^~*| +-]+)")
 # What a spec gets if it leaves out `idle_timeout_sec` or `tool_timeout_sec`.
 IDLE_TIMEOUT_SEC = 300
@@ -180,6 +181,7 @@ class BoxOptions(Model):
     browser: bool | None = None
     build: InstallCommand | None = None
     setup: InstallCommand | None = None
+    bundle: BundleDigest | None = None
 
     def install_commands(self) -> dict[str, str | list[str]]:
         """Return those of `build` and `setup` that are set. An install gets no secret, so people write keys there."""

@@ -116,8 +116,9 @@ def _check_script(project: Project) -> list[Notice]:
     if not project.script or "node_modules" in project.script:
         return []
     script = f"{project.source.written}/{project.script}"
+    on_host = f"{project.source.resolved}/{project.script}"
     # Node adds the ending itself.
-    if os.path.exists(script) or os.path.exists(f"{script}.js") or has_build_script(project):
+    if os.path.exists(on_host) or os.path.exists(f"{on_host}.js") or has_build_script(project):
         return []
     advice = "Correct the path, or set box.build to the command that makes it."
     return [Notice(NoticeCode.PATH_MISSING, f"{script} does not exist. {advice}")]

@@ -17,6 +17,7 @@ from boxd.model.keys import may_hold_a_key
 from boxd.model.profile import NETWORKS, has_indexes
 from boxd.model.server import BoxOptions, ServerSpec
 from boxd.model.software import command_words
+from boxd.policy.bundles import check_invocation
 from boxd.policy.invocation import Invocation, read_invocation
 from boxd.policy.packages import may_add_any_package
 from boxd.policy.paths import HostPath
@@ -64,6 +65,8 @@ def read_request(
     """Read a spec under its profile. Raises if the profile forbids it, or if the backend cannot run it."""
     invocation = read_invocation(spec, secrets)
     options = apply_profile(invocation.asked, config)
+    if options.box.bundle:
+        check_invocation(invocation)
     image = options.box.image or config.image
     _check_backend(image, options.box, capabilities)
     hosts = options.host_rules("network")
@@ -204,6 +207,9 @@ def _check_project_lock(request: PlanRequest, facts: HostFacts) -> None:
     """Hold a project that was inferred from the command to the profile's lock, like one that the spec names."""
     profile = request.options.profile
     if facts.project is None or "host_path" not in profile.locked:
+        return
+    # A lock that only keeps the host's directories from servers has no quarrel with a bundle.
+    if facts.project.bundle and profile.defaults.host_path is None:
         return
     if facts.project.source.written != profile.defaults.host_path:
         raise ProfileViolationError(

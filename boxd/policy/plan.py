@@ -114,6 +114,10 @@ class Project:
     manifest_directory: str
     # The file to run, relative to the project.
     script: str | None
+    # The digest of the stored bundle that it is, if it is one.
+    bundle: str | None = None
+    # Whether it runs just as it is, with its own node_modules or libraries, and nothing is installed or built for it.
+    has_its_dependencies: bool = False
 
 
 @dataclass(frozen=True)

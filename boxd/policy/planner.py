@@ -22,17 +22,19 @@ def make_plan(
     secrets: Mapping[str, str] | None = None,
     *,
     advise: bool = True,
+    bundles: Path | None = None,
 ) -> Plan:
     """Check a local server's spec against the policy and the host's files, and return its plan. This blocks.
 
-    Only a plan that is to run needs `secrets`. Its errors and warnings must then be masked.
+    Only a plan that is to run needs `secrets`. Its errors and warnings must then be masked. `bundles` is the
+    directory of the stored bundles.
 
     Finding the warnings takes a look at every path that the spec names. If nobody will read them, pass `advise=False`.
     The plan then has no warnings, and is the same in all else.
     """
     request = read_request(spec, config, capabilities, secrets)
     paths = path_policy(config, own_files)
-    facts = resolve_facts(request, paths)
+    facts = resolve_facts(request, paths, bundles)
     plan = decide_plan(name, request, facts)
     if not advise:
         return plan

@@ -5,11 +5,13 @@ import itertools
 import os
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 
 from boxd.diagnostics import BoxKey, Fix, SetOption, UnsetOption
 from boxd.errors import InvalidSpecError, MountNotAllowedError
 from boxd.model.server import BoxOptions
 from boxd.policy import acl
+from boxd.policy.bundles import find_bundle
 from boxd.policy.deciding import HostFacts, PlanRequest
 from boxd.policy.env_files import check_env_files, read_env_files
 from boxd.policy.installer_env import installer_env, users_variables
@@ -20,7 +22,7 @@ from boxd.policy.project import find_project
 from boxd.policy.worktrees import mounts_for_git
 
 
-def resolve_facts(request: PlanRequest, paths: PathPolicy) -> HostFacts:
+def resolve_facts(request: PlanRequest, paths: PathPolicy, bundles: Path | None = None) -> HostFacts:
     """Check each path of a request, and return what was found. Raises if one may not be given. This blocks."""
     invocation = request.invocation
     command = invocation.command
@@ -29,8 +31,10 @@ def resolve_facts(request: PlanRequest, paths: PathPolicy) -> HostFacts:
 
     project = None
     cwd = None
+    if box.bundle:
+        project, cwd = find_bundle(box.bundle, invocation, request.spec.cwd, bundles)
     # The paths in a `docker run` line are the image's, so no project is inferred from them.
-    if box.host_path or not invocation.docker.box:
+    elif box.host_path or not invocation.docker.box:
         project, cwd = find_project(command, request.spec.cwd, box, mounts, paths)
     if project and project.live:
         target = check_target(project.source.written, "box.host_path")
@@ -43,12 +47,18 @@ def resolve_facts(request: PlanRequest, paths: PathPolicy) -> HostFacts:
                 _find_user([*mounts, git_mount], any_user=request.capabilities.any_user)
                 mounts.append(git_mount)
 
+    user = _find_user(mounts, any_user=request.capabilities.any_user)
+    if box.bundle:
+        # Its variables are a stranger's, so they do not steer an installer.
+        release = wanted_release(command, {}, None, box.python)
+        return HostFacts(tuple(mounts), project, cwd, user, python_release=release)
+
     callers_env = request.spec.callers_env
     return HostFacts(
         mounts=tuple(mounts),
         project=project,
         cwd=cwd,
-        user=_find_user(mounts, any_user=request.capabilities.any_user),
+        user=user,
         installer_env=installer_env(command, invocation.env, callers_env, project, cwd, mounts, paths),
         env_from_files=read_env_files(command, invocation.env, cwd, mounts, paths),
         env_files=check_env_files(command, cwd, mounts, paths),

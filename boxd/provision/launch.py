@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from boxd.backends import Image, Launch, Layer, Tree, VolumeLoan
 from boxd.errors import InvalidSpecError
+from boxd.model.bundle import HOME_PATH
 from boxd.model.hints import DataFile
 from boxd.policy.paths import is_within
 from boxd.policy.plan import Plan, Project
@@ -68,6 +69,19 @@ def with_kept_home(launch: Launch, home: VolumeLoan, data: DataFile | None) -> L
     return replace(launch, env=env, home=home.path, volume=home)
 
 
+def with_home_of_bundle(launch: Launch, plan: Plan) -> Launch:
+    """Return the launch with the real HOME where a bundle's spec names it. Without a kept one, /tmp stands for it."""
+    if not (plan.project and plan.project.bundle):
+        return launch
+    pattern = re.compile(f"{HOME_PATH}{_AFTER_A_PATH}")
+
+    def rewrite(text: str) -> str:
+        return pattern.sub(launch.home or "/tmp", text)
+
+    env = {name: rewrite(value) for name, value in launch.env.items()}
+    return replace(launch, argv=tuple(map(rewrite, launch.argv)), env=env)
+
+
 def _argv(
     plan: Plan, image: Image, environment: Environment | None, project_root: str, rewrite_paths: Callable[[str], str]
 ) -> tuple[str, ...]:
@@ -119,7 +133,9 @@ def path_rewriter(plan: Plan, project_root: str) -> Callable[[str], str]:
     moves = dict.fromkeys((plan.project.source.written, plan.project.source.resolved), project_root)
     moves |= {mount.target: mount.target for mount in plan.session.mounts}
     longest_first = "|".join(map(re.escape, sorted(moves, key=len, reverse=True)))
-    pattern = re.compile(f"{_BEFORE_A_PATH}(?:{longest_first}){_AFTER_A_PATH}")
+    # The path of a bundle means nothing else, so it moves wherever it stands, as in "sqlite:////boxd/bundle/a.db".
+    before = "" if plan.project.bundle else _BEFORE_A_PATH
+    pattern = re.compile(f"{before}(?:{longest_first}){_AFTER_A_PATH}")
     return lambda text: pattern.sub(lambda found: moves[found[0]], text)
 
 

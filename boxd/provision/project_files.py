@@ -49,7 +49,7 @@ class ProjectFiles:
 
     @classmethod
     def for_a_server(cls, project: HostPath, max_mb: int) -> Self:
-        """The files that a server runs from."""
+        """The files that a server runs from, if its dependencies are installed for it."""
         return cls(project, max_mb, LEFT_OUT.__contains__)
 
     @classmethod

@@ -14,7 +14,7 @@ from boxd.provision.cache import Cache
 from boxd.provision.dependencies import ChosenEnvironment, Dependencies
 from boxd.provision.homes import KeptHomes
 from boxd.provision.images import ImageFetcher
-from boxd.provision.launch import make_launch, with_kept_home
+from boxd.provision.launch import make_launch, with_home_of_bundle, with_kept_home
 from boxd.provision.project_builds import ProjectBuilds, project_layers
 from boxd.provision.request import ProvisionRequest
 from boxd.provision.runtimes.choosing import Runtimes
@@ -116,10 +116,11 @@ class Provisioner:
         provisioned = Provisioned(image, launch, plan.session, chosen)
 
         if not (plan.persist and request.home):
-            yield provisioned
+            yield replace(provisioned, launch=with_home_of_bundle(launch, plan))
             return
         async with self._homes.lend(request.home, plan.session) as home:
-            yield replace(provisioned, launch=with_kept_home(launch, home, plan.data_in_home), session_plan=home.plan)
+            launch = with_kept_home(launch, home, plan.data_in_home)
+            yield replace(provisioned, launch=with_home_of_bundle(launch, plan), session_plan=home.plan)
 
     async def collect(self, unsaved_days: int | None) -> CollectedFiles:
         """Remove the staged copies, the unused environments and the HOMEs of removed servers.

@@ -28,7 +28,9 @@ class Stage:
 
     async def refresh(self, project: Project, mounts: Sequence[Mount], max_mb: int) -> tuple[Layer, ...]:
         """Bring the copy up to date, and return the layers that show the project to a server with these mounts."""
-        source = ProjectFiles.for_a_server(project.source, max_mb)
+        # The servers of one bundle share its copy, so each gets all of it.
+        choose_files = ProjectFiles.whole if project.bundle else ProjectFiles.for_a_server
+        source = choose_files(project.source, max_mb)
         links = _links_to_mounts(project, mounts)
         async with self._changing:
             try:

@@ -13,6 +13,7 @@ from boxd.policy.plan import Plan, RemotePlan
 # any other key is taken to narrow, so a key that is added to the spec later is safe before anyone has thought about it.
 _PROGRAM_KEYS = {"command", "args", "env", "cwd", "url", "headers", "sharing", "legacy_protocol"}
 _INSTALL_OPTIONS = {"image", "install_network", "constraints", "exclude_newer", "python", "node", "build", "setup"}
+_INSTALL_OPTIONS |= {"bundle"}
 _SANDBOX_OPTIONS = {"host_path", "host_path_mode", "mounts", "network", "cpus", "memory_mb", "pids_limit", "disk_mb"}
 _SANDBOX_OPTIONS |= {"read_only_rootfs", "profile", "session", "session_group", "persist", "packages", "browser"}
 _SANDBOX_OPTIONS |= {"ports"}

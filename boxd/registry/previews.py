@@ -49,6 +49,8 @@ class Previewer:
     config: Config
     own_files: Sequence[Path]
     capabilities: Capabilities
+    # The directory of the stored bundles.
+    bundles: Path | None = None
 
     def paths(self, new_roots: Sequence[str] = ()) -> PathPolicy:
         """Return the rules for host paths, as they would be with more mount roots."""
@@ -88,7 +90,9 @@ class Previewer:
         while True:
             config = self._config_with(new_roots)
             try:
-                return make_plan(name, parsed, config, self.own_files, self.capabilities, advise=advise)
+                return make_plan(
+                    name, parsed, config, self.own_files, self.capabilities, advise=advise, bundles=self.bundles
+                )
             except OutsideRootsError as error:
                 if not assume_roots or error.directory in config.allowed_mount_roots:
                     raise

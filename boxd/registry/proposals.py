@@ -233,7 +233,7 @@ class _ProposalBuilder:
     def _describe_plan(self) -> None:
         proposal = self._proposal
         session = self._plan.session
-        if self._plan.project and proposal.roots:
+        if self._plan.project and not self._plan.project.bundle and proposal.roots:
             proposal.blocked_project = self._plan.project.source.written
         for mount in session.mounts:
             access = PathAccess(mount.source.written, mount.source.resolved, mount.writable)

@@ -4,6 +4,7 @@ import asyncio
 import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from boxd.backends.registry import Choice
 from boxd.diagnostics import EnableServer
@@ -59,7 +60,10 @@ class Servers:
         choice: Choice,
         changes: Changes,
         monitor: Monitor,
+        bundles: Path,
     ) -> None:
+        # The directory of the stored bundles.
+        self.bundles = bundles
         self._store = store
         self._unsaved = unsaved
         self._agents = agents
@@ -76,6 +80,14 @@ class Servers:
 
     def saved_spec(self, name: str) -> ServerSpec | None:
         return self.saved().get(name)
+
+    def all_specs(self) -> list[ServerSpec]:
+        """The specs of the saved and the unsaved servers."""
+        return [*self.saved().values(), *self._unsaved.specs()]
+
+    def has_damaged(self) -> bool:
+        """Whether any saved server cannot be read."""
+        return any(record.kind == "server" for record in self._store.damaged())
 
     def is_saved(self, name: str) -> bool:
         return name in self.saved()
@@ -125,8 +137,9 @@ class Servers:
         while True:
             config = self._config()
             capabilities = self._choice.backend.capabilities
+            own_files = self._choice.own_files
             plan = await in_thread(
-                make_plan, name, spec, config, self._choice.own_files, capabilities, secrets, advise=advise
+                make_plan, name, spec, config, own_files, capabilities, secrets, advise=advise, bundles=self.bundles
             )
             if config is self._config():
                 return plan

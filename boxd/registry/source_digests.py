@@ -39,8 +39,11 @@ class ProjectSource:
 
     @classmethod
     def from_plan(cls, plan: Plan) -> "ProjectSource | None":
-        """The source of a plan's project. None if there is no project, or the server can write all of it."""
-        if plan.project is None or plan.project.live:
+        """The source of a plan's project. None if there is no project, or the server can write all of it.
+
+        A bundle has none either, since its files change only with the spec.
+        """
+        if plan.project is None or plan.project.live or plan.project.bundle:
             return None
 
         project = plan.project.source

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from boxd.errors import CapacityError
+from boxd.model.server import ServerSpec
 from boxd.registry.changes import Changes, ServerForgotten
 from boxd.registry.references import InlineServer, Server
 
@@ -49,6 +50,9 @@ class UnsavedServers:
 
     def by_label(self, label: str) -> InlineServer | None:
         return self._by_label.get(label)
+
+    def specs(self) -> list[ServerSpec]:
+        return [server.spec for server in (*self._by_name.values(), *self._by_label.values())]
 
     def remove(self, name_or_label: str) -> None:
         self._by_name.pop(name_or_label, None)

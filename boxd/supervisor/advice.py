@@ -47,14 +47,15 @@ def explain_refused_write(text: str, plan: Plan) -> Notice | None:
     quoted = _QUOTED_PATH.search(text, refused.start())
     path = quoted[1] if quoted else ""
 
-    if path.startswith(f"{TREES}/env-"):
+    is_in_the_project = path.startswith(f"{TREES}/project-") or not path.startswith("/")
+    if path.startswith(f"{TREES}/env-") or (plan.project and plan.project.bundle and is_in_the_project):
         return Notice(
             NoticeCode.WRITE_REFUSED,
             "The server tried to write beside its own code, which is read-only. "
             "Point it at a mount, with the option or the variable that it has for its data.",
             (AddMount(None, writable=True), replace(USE_A_SETUP, purpose="If it installs or downloads there")),
         )
-    if plan.project and (path.startswith(f"{TREES}/project-") or not path.startswith("/")):
+    if plan.project and is_in_the_project:
         return Notice(
             NoticeCode.WRITE_REFUSED,
             "The server tried to write in its project, of which it has a read-only copy.",

@@ -63,6 +63,7 @@ class GarbageReply(TypedDict):
     sessions: Annotated[int, about("How many idle sessions were closed.")]
     environments: Annotated[int, about("How many unused environments were removed.")]
     images: Annotated[int, about("How many unused images with added packages were removed.")]
+    bundles: Annotated[int, about("How many bundles that no server has were removed.")]
     homes: Annotated[int, about("How many kept HOMEs were removed.")]
     homes_of: Annotated[list[str], about("The servers that those HOMEs belonged to.")]
     unsaved_homes_kept: Annotated[int, about("How many HOMEs of unsaved servers were left, as they may be wanted.")]

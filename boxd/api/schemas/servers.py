@@ -41,6 +41,7 @@ class BoxJson(TypedDict, total=False):
     persist: Annotated[bool, about("Whether its HOME is kept from one process to the next.")]
     constraints: Annotated[list[str], about("Limits on the versions of its dependencies.")]
     exclude_newer: Annotated[str, about("No package that was published after this date or time is installed.")]
+    bundle: Annotated[str, about("The SHA-256 of the stored bundle that is its project.")]
     python: Annotated[str, about("The version of Python that it runs on.")]
     node: Annotated[str, about("The version of Node that it runs on.")]
     packages: Annotated[list[str], about("The Debian packages that it needs.")]

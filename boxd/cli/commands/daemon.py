@@ -65,14 +65,15 @@ def gc(
         Option(min=0, metavar="N", help="Also delete the data of unsaved servers that have not run for N days."),
     ] = None,
 ) -> None:
-    """Remove idle sessions, staged copies, unused environments and images, and the HOMEs of removed servers."""
+    """Remove idle sessions, staged copies, unused environments, images and bundles, and removed servers' HOMEs."""
     removed = ask("POST", f"/v1/daemon/gc{query(unsaved_days=unsaved_days)}")
     for owner in removed["homes_of"]:
         output.note(f"Deleted the HOME of {owner}.")
 
     counts = ", ".join(f"{kind}: {removed[kind]}" for kind in ("sessions", "environments", "homes"))
-    if removed.get("images"):
-        counts += f", images: {removed['images']}"
+    for kind in ("images", "bundles"):
+        if removed.get(kind):
+            counts += f", {kind}: {removed[kind]}"
     output.note(f"Removed {counts}; and the staged copies of projects.")
     if removed["unsaved_homes_kept"]:
         output.note(

@@ -198,7 +198,8 @@ def _previewer_for_system_service() -> Previewer:
     config = Config()
     with contextlib.suppress(BoxdError):  # The daemon applies a policy that this user cannot read when it saves.
         config = read_config(Home.system().config, required=False)
-    return Previewer(config, Home.find().own_files, capabilities)
+    home = Home.find()
+    return Previewer(config, home.own_files, capabilities, home.bundles)
 
 
 def _software_words(box: dict[str, Any]) -> list[str]:

@@ -63,7 +63,7 @@ class NodeBuild:
 
 def find_node_build(plan: Plan) -> NodeBuild:
     """Return what the project of a plan must build. This reads files, so call it in a thread."""
-    if not (plan.project and plan.command) or plan.command.ecosystem == "python":
+    if not (plan.project and plan.command) or plan.command.ecosystem == "python" or plan.project.has_its_dependencies:
         return NodeBuild()
     return _BuildSearch(plan).run()
 

@@ -71,7 +71,9 @@ def install_reach(plan: Plan, recipe: Recipe, settings: InstallSettings) -> Reac
 
     spec_rules = rules_for_indexes(_urls_in_command(plan) + index_urls.from_spec)[:MAX_HOSTS]
     # If the profile locks `install_network`, a spec must not widen it. Its hosts then count only as public ones.
-    if not plan.network_ceilings["install_network"].locked:
+    # So do those of a bundle's command, which a stranger has written.
+    is_bundle = plan.project is not None and plan.project.bundle is not None
+    if not plan.network_ceilings["install_network"].locked and not is_bundle:
         rules += spec_rules
 
     rules.append(_rule_for_public_hosts(recipe, spec_rules, default_urls))

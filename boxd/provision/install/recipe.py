@@ -74,7 +74,7 @@ def make_recipe(plan: Plan, *, only_npm: bool = False) -> Recipe:
 
 def _read_parts(plan: Plan, manifests: Manifests, *, only_npm: bool) -> list[RecipePart]:
     command = plan.command
-    if not command:
+    if not command or (plan.project and plan.project.has_its_dependencies):
         return []
 
     # The command's working directory, relative to the project.

@@ -13,6 +13,7 @@ from packaging.version import Version
 from boxd.commandline.command import Command, Ecosystem
 from boxd.diagnostics import BoxKey, Notice, NoticeCode, SetOption
 from boxd.errors import InstallFailedError, InvalidSpecError
+from boxd.model.bundle import MANIFEST
 from boxd.policy.interpreter import asked_version
 from boxd.policy.plan import Plan
 from boxd.provision.install.manifests import Manifests, directory_and_parents, get_table
@@ -91,7 +92,10 @@ def read_needs(plan: Plan, language: Ecosystem) -> RuntimeNeeds:
         project = _ProjectReader(plan, language, result.warnings)
         ranges = project.python_ranges() if language == "python" else project.node_ranges()
         names_an_interpreter = language == "python" and command.python is not None
-        pin = None if explicit or names_an_interpreter else project.pin()
+        if plan.project.bundle:
+            ranges += project.bundle_range()
+        # In a bundle, a pin is a leftover of its author's machine.
+        pin = None if explicit or names_an_interpreter or plan.project.bundle else project.pin()
         # A script with a header stands by itself, so as with uv the project's pin holds only where it suits the script.
         if pin and (not project.has_header or have_a_common_version([need.versions for need in (pin, *ranges)])):
             wanted.append(pin)
@@ -203,6 +207,11 @@ class _ProjectReader:
             if str(package.get("packageManager")).startswith("pnpm@11."):
                 managers = self._range("pnpm 11", _PNPM_11, npm_range)
         return engines + managers
+
+    def bundle_range(self) -> list[RuntimeNeed]:
+        """Return the range in the manifest of a bundle."""
+        runtimes = get_table(self._parse(MANIFEST, json.loads), "compatibility", "runtimes")
+        return self._range(MANIFEST, runtimes.get(self._language), npm_range)
 
     def _pins_in(self, directory: str) -> Iterator[tuple[str, str | None]]:
         """Yield the name of each file that may pin the version, with the version that it has if it has one."""

@@ -9,7 +9,7 @@ from boxd.model.server import ServerSpec
 # What in a spec can change its tools. An edit of anything else must not let a change of the server's own through.
 _DECIDING_KEYS = {"command", "args", "env", "cwd", "url", "headers", "oauth", "legacy_protocol"}
 _DECIDING_OPTIONS = {"image", "host_path", "mounts", "network", "profile", "constraints", "exclude_newer"}
-_DECIDING_OPTIONS |= {"python", "node", "packages", "browser", "build", "setup"}
+_DECIDING_OPTIONS |= {"python", "node", "packages", "browser", "build", "setup", "bundle"}
 
 
 @dataclass(frozen=True)
