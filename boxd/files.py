@@ -1,6 +1,7 @@
 """Bounds and helpers for the daemon's own work with files. None of them follows a link inside a directory."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import stat
@@ -15,6 +16,8 @@ MAX_ENTRIES = 200_000
 CACHES = frozenset(("__pycache__", ".cache", ".tox", ".nox", ".mypy_cache", ".pytest_cache", ".ruff_cache"))
 
 _SETTLED_NS = 100_000_000
+# With more files than this, it is quicker to wait once for all that the machine has written.
+_MOST_FILES_SYNCED_SINGLY = 500
 _SPARE_ROOM = "spare-room"
 _SPARE_ROOM_BYTES = 8 * 1024 * 1024
 
@@ -63,6 +66,25 @@ def fingerprint_file(path: str, status: os.stat_result) -> int:
     if not is_settled(status) and not is_from_the_future:
         raise UnknownFingerprintError
     return hash((path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+def sync_tree(top: Path) -> None:
+    """Wait until a directory and all that is in it are on the disk."""
+    paths = [str(top)]
+    for parent, folders, names in os.walk(top):
+        paths += [f"{parent}/{name}" for name in folders + names]
+
+    if len(paths) <= _MOST_FILES_SYNCED_SINGLY:
+        # A file whose mode keeps even its owner out cannot be opened for this.
+        with contextlib.suppress(PermissionError):
+            for path in itertools.filterfalse(os.path.islink, paths):
+                descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+            return
+    os.sync()
 
 
 @contextlib.contextmanager

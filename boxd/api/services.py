@@ -18,8 +18,8 @@ from boxd.catalog.catalog import Catalog
 from boxd.catalog.discovery import Discovery
 from boxd.catalog.review import ToolReview
 from boxd.logins import Logins
-from boxd.marketplace.registry_client import RegistryClient
 from boxd.marketplace.bundles import Bundles
+from boxd.marketplace.registry_client import RegistryClient
 from boxd.model.config import Config
 from boxd.provision.lookup import DependencyLookup
 from boxd.registry.agents import Agents

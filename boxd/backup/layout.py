@@ -5,6 +5,7 @@ boxd.db                        the database
 boxd.toml                      the policy, if there was one
 homes/GROUP/NAME/record.json   a kept HOME's path in a sandbox, and its labels
 homes/GROUP/NAME/home/...      its files, with each directory before its entries
+bundles/DIGEST/archive.mcpb    each bundle that a saved server has
 end                            how many files were left out. A backup that failed halfway lacks it
 """
 

@@ -2,7 +2,7 @@
 
     state/restore-draft   where a backup is unpacked. It means nothing to a daemon
     state/restore-ready   the same directory, once the user has agreed
-    state/replaced-TIME   the database and the HOMEs that a restore has replaced
+    state/replaced-TIME   the database, the HOMEs and the bundles that a restore has replaced
 
 From the rename to `restore-ready` on, the restore is decided. A daemon finishes it before it opens the database.
 """
@@ -18,6 +18,8 @@ from boxd.backends.local import files
 from boxd.backup import layout
 from boxd.backup.database_copy import drop_revoked_tokens
 from boxd.errors import ConflictError
+from boxd.files import sync_tree
+from boxd.model.bundle import BUNDLES
 from boxd.store.database import DATABASE_NAME, SIDE_FILE_SUFFIXES, sync_directory
 from boxd.store.removals import MARKERS_NAME
 
@@ -27,6 +29,7 @@ _REPLACED = "replaced"
 # For each part of a backup, all that it takes the place of.
 _PARTS = {
     layout.HOMES: [layout.HOMES],
+    BUNDLES: [BUNDLES],
     DATABASE_NAME: [DATABASE_NAME, *(DATABASE_NAME + suffix for suffix in SIDE_FILE_SUFFIXES), MARKERS_NAME],
 }
 
@@ -53,7 +56,7 @@ def draft_directory(state: Path) -> Iterator[Path]:
 
 def decide(draft: Path) -> None:
     """Have the next holder of the home's lock put an unpacked backup in place."""
-    files.sync_tree(draft)
+    sync_tree(draft)
     draft.rename(draft.with_name(_READY))
     sync_directory(draft.parent)
 

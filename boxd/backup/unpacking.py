@@ -6,6 +6,7 @@ already. So no name and no link leads anywhere else. No owner is taken from it, 
 
 import contextlib
 import gzip
+import hashlib
 import json
 import os
 import re
@@ -20,14 +21,19 @@ from boxd.backends import HOMES
 from boxd.backends.local import users, volume_files
 from boxd.backup import layout
 from boxd.backup.database_copy import drop_unsafe_bindings
-from boxd.errors import DamagedError, InvalidRequestError
+from boxd.errors import DamagedError, InvalidRequestError, MessageTooLargeError
+from boxd.model.bundle import ARCHIVE, BUNDLES, DIGEST, FILES
 from boxd.policy import acl
+from boxd.policy.bundle_archive import unpack_bundle
 from boxd.store import DamagedRecord, Store
 from boxd.store.database import DATABASE_NAME
 
 _VOLUME_MEMBER = re.compile(
     rf"{layout.HOMES}/(?P<group>[a-z0-9-]{{1,100}})/(?P<name>[a-z0-9-]{{1,100}})/(?P<rest>.+)", re.DOTALL
 )
+_BUNDLE_MEMBER = re.compile(rf"{BUNDLES}/(?P<digest>{DIGEST.pattern})/{re.escape(ARCHIVE)}")
+# The limit under which a bundle was stored is not known here. A start holds it to the one that is then in force.
+_MAX_BUNDLE_MB = 16384
 _MAX_JSON_BYTES = 2**20
 _PIECE_BYTES = 2**20
 
@@ -98,9 +104,11 @@ class _Unpacker:
         self._directories: set[str] = set()
         self._files: set[str] = set()
         (target / layout.HOMES).mkdir()
+        (target / BUNDLES).mkdir()
 
     def take(self, archive: tarfile.TarFile, member: tarfile.TarInfo) -> None:
         in_a_volume = _VOLUME_MEMBER.fullmatch(member.name)
+        bundle = _BUNDLE_MEMBER.fullmatch(member.name)
         if self.created_at is None:
             self._take_manifest(archive, member)
         elif member.name in (DATABASE_NAME, layout.CONFIG):
@@ -108,6 +116,8 @@ class _Unpacker:
         elif member.name == layout.END:
             left_out = _read_object(archive, member).get("left_out")
             self.left_out = left_out if isinstance(left_out, int) else None
+        elif bundle:
+            self._take_bundle(archive, member, bundle["digest"])
         elif in_a_volume and in_a_volume["rest"] == layout.RECORD:
             self._begin_volume(member.name.removesuffix(f"/{layout.RECORD}"), _read_object(archive, member))
         elif in_a_volume and in_a_volume["rest"].partition("/")[0] == layout.FILES:
@@ -130,6 +140,18 @@ class _Unpacker:
         if not isinstance(created_at, int | float) or not 0 <= created_at <= layout.LATEST_TIME:
             raise ValueError(f"its {layout.MANIFEST} has no time")
         self.created_at = created_at
+
+    def _take_bundle(self, archive: tarfile.TarFile, member: tarfile.TarInfo, digest: str) -> None:
+        path = self._target / member.name
+        path.parent.mkdir()
+        _write_file(archive, member, path, 0o644)
+        with path.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != digest:
+                raise ValueError(f"its bundle {digest} has another SHA-256")
+        try:
+            unpack_bundle(path, path.with_name(FILES), _MAX_BUNDLE_MB)
+        except (InvalidRequestError, MessageTooLargeError):
+            raise _unexpected(member) from None
 
     def _begin_volume(self, name: str, record: dict[str, Any]) -> None:
         directory = self._target / name

@@ -17,7 +17,8 @@ from boxd.backup import layout
 from boxd.backup.database_copy import copy_database
 from boxd.backup.home_packing import HomePacker, Omissions
 from boxd.errors import InvalidRequestError, NotFoundError
-from boxd.store import DamagedRecord
+from boxd.model.bundle import ARCHIVE, BUNDLES
+from boxd.store import DamagedRecord, Store
 from boxd.store.database import DATABASE_NAME, sync_directory
 
 # HOMEs are mostly caches that are compressed already, so more effort would gain little.
@@ -84,6 +85,7 @@ def write_backup(state: Path, config: Path | None, output: IO[bytes], scratch: P
         if config and config.exists():
             _add_bytes(archive, layout.CONFIG, config.read_bytes())
 
+        _add_bundles(archive, state, database)
         for home in homes:
             _add_home(archive, home, scratch, omissions)
         _add_bytes(archive, layout.END, json.dumps({"left_out": len(omissions.left_out)}).encode())
@@ -108,6 +110,17 @@ def _find_homes(homes: Path) -> list[_KeptHome]:
             labels = dict(record.labels) if record else {}
             found[directory] = _KeptHome(directory, files, record.path if record else None, labels)
     return [found[directory] for directory in sorted(found)]
+
+
+def _add_bundles(archive: tarfile.TarFile, state: Path, database: Path) -> None:
+    """Add the archive of each bundle that a server in the copy of the database has."""
+    with contextlib.closing(Store(database)) as store:
+        digests = {spec.box.bundle for spec in store.snapshot.servers.values() if spec.box.bundle}
+    for digest in sorted(digests):
+        name = f"{BUNDLES}/{digest}/{ARCHIVE}"
+        # A server whose bundle is missing says so when it starts, and must not stand in the way of a backup.
+        with contextlib.suppress(FileNotFoundError):
+            archive.add(state / name, name)
 
 
 def _add_home(archive: tarfile.TarFile, home: _KeptHome, scratch: Path, omissions: Omissions) -> None:

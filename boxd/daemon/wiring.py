@@ -23,8 +23,8 @@ from boxd.daemon.reconciler import Reconciler
 from boxd.langbot import LangBot, LangBotServices
 from boxd.logins import Logins
 from boxd.logins.keeper import LoginKeeper
-from boxd.marketplace.registry_client import RegistryClient
 from boxd.marketplace.bundles import Bundles
+from boxd.marketplace.registry_client import RegistryClient
 from boxd.model.config import Config
 from boxd.model.home import Home
 from boxd.provision.cache import Cache

@@ -22,7 +22,7 @@ from boxd.gate.refusal import RefusedError
 from boxd.gate.upstream import UpstreamConnector
 from boxd.model.config import MEGABYTE, Config
 from boxd.model.hosts import LOCALHOST, Rule
-from boxd.provision.bundle_archive import too_large_error
+from boxd.policy.bundle_archive import too_large_error
 from boxd.tasks import in_thread
 
 MAX_REDIRECTS = 10

@@ -15,7 +15,7 @@ from boxd.model.bundle import BUNDLE_PATH, MANIFEST
 from boxd.model.config import MEGABYTE
 from boxd.model.raw import read_json
 from boxd.model.server import VariableName, scalar_as_text
-from boxd.provision.bundle_archive import unusable_bundle_error
+from boxd.policy.bundle_archive import unusable_bundle_error
 
 _Word = Annotated[Text, BeforeValidator(scalar_as_text)]
 _Words = Annotated[list[_Word], Field(max_length=1000, fail_fast=True)]

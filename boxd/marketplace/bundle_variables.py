@@ -10,7 +10,7 @@ from boxd.marketplace.entries import EntryInput, InputFormat, InputReference, Te
 from boxd.model.base import Text
 from boxd.model.bundle import BUNDLE_PATH, HOME_PATH
 from boxd.model.server import scalar_as_text
-from boxd.provision.bundle_archive import unusable_bundle_error
+from boxd.policy.bundle_archive import unusable_bundle_error
 
 _VARIABLE = re.compile(r"\$\{([^${}]{1,200})\}")
 _USER_CONFIG = "user_config."

@@ -4,21 +4,23 @@ import asyncio
 import contextlib
 import hashlib
 import os
+import shutil
 import time
 import uuid
 from collections.abc import AsyncIterable, Callable, Collection
 from pathlib import Path
 
-from boxd.backends.local import files
 from boxd.errors import DiskFullError, InstallFailedError, InvalidRequestError, is_disk_full
+from boxd.files import sync_tree
 from boxd.marketplace.bundle_download import download_error, fetch_bundle
 from boxd.marketplace.bundle_manifest import read_bundle
 from boxd.marketplace.entries import ServerEntry
 from boxd.model.bundle import ARCHIVE, DIGEST, FILES
 from boxd.model.config import MEGABYTE, Config
+from boxd.policy.bundle_archive import too_large_error, unpack_bundle
 from boxd.policy.bundles import missing_bundle_error
-from boxd.provision.bundle_archive import too_large_error, unpack_bundle
 from boxd.registry.servers import Servers
+from boxd.store.database import sync_directory
 from boxd.supervisor.process_table import ProcessTable
 from boxd.tasks import in_thread
 from boxd.telemetry.monitor import Monitor
@@ -74,7 +76,7 @@ class Bundles:
             raise
         finally:
             self._drafts.discard(draft.name)
-            await in_thread(files.remove, draft)
+            await in_thread(_remove, draft)
 
         self._monitor.record_change("bundle_stored", digest=digest)
         return digest
@@ -137,10 +139,10 @@ class Bundles:
         # This refuses a bundle that could never be installed.
         read_bundle(draft / FILES, digest)
 
-        files.sync_tree(draft)
-        files.remove(self._directory / digest)
+        sync_tree(draft)
+        _remove(self._directory / digest)
         draft.rename(self._directory / digest)
-        files.sync(self._directory)
+        sync_directory(self._directory)
 
     def _remove_all_but(self, used: Collection[str | None]) -> int:
         count = 0
@@ -148,12 +150,17 @@ class Bundles:
             if not DIGEST.fullmatch(folder.name):
                 # It is a draft, which a crash may have left.
                 if folder.name not in self._drafts:
-                    files.remove(folder)
+                    _remove(folder)
             elif folder.name not in used and time.time() - folder.stat().st_mtime > KEPT_UNUSED_SEC:
                 # Half a bundle must never stand under its digest.
-                files.remove(folder.rename(self._directory / _draft_name()))
+                _remove(folder.rename(self._directory / _draft_name()))
                 count += 1
         return count
+
+
+def _remove(folder: Path) -> None:
+    # What cannot be removed now is tried again by the next `collect`.
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _draft_name() -> str:

@@ -3,9 +3,7 @@
 All of these functions block.
 """
 
-import contextlib
 import errno
-import itertools
 import os
 import shlex
 import stat
@@ -17,9 +15,6 @@ from boxd.errors import BackendUnavailableError, InstallFailedError, SessionFail
 from boxd.files import MAX_DEPTH
 from boxd.policy import acl
 from boxd.policy.plan import User
-
-# With more files than this, it is quicker to wait once for all that the machine has written.
-_MOST_FILES_SYNCED_SINGLY = 500
 
 
 def mirror(layers: Sequence[str | Path], destination: str | Path) -> None:
@@ -136,18 +131,6 @@ def sync(path: str | Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def sync_tree(top: Path) -> None:
-    """Wait until a directory and all that is in it are on the disk."""
-    paths = [str(top), *paths_below(top)]
-    if len(paths) <= _MOST_FILES_SYNCED_SINGLY:
-        # A file whose mode keeps even its owner out cannot be opened for this.
-        with contextlib.suppress(PermissionError):
-            for path in itertools.filterfalse(os.path.islink, paths):
-                sync(path)
-            return
-    os.sync()
 
 
 def entries(directory: str | Path) -> list[os.DirEntry[str]]:

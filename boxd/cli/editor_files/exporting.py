@@ -49,11 +49,22 @@ def print_specs(servers: Iterable[dict[str, Any]]) -> None:
     """Print the specs themselves, with a variable in the place of each key."""
     specs = {server["name"]: as_spec(fetch_outline(server["name"])) for server in servers}
     output.as_json({"mcpServers": specs})
+    _warn_of_bundles(specs)
 
 
 def print_list(plain: list[str]) -> None:
     """Print every server and agent as `boxd apply` takes them. `plain` names the variables that are settings."""
-    output.as_json(ask("GET", f"/v1/export?{urlencode({'plain': plain}, doseq=True, errors='replace')}"))
+    listed = ask("GET", f"/v1/export?{urlencode({'plain': plain}, doseq=True, errors='replace')}")
+    output.as_json(listed)
+    _warn_of_bundles(listed["servers"])
+
+
+def _warn_of_bundles(specs: dict[str, Any]) -> None:
+    for name, spec in specs.items():
+        if spec.get("box", {}).get("bundle"):
+            output.warning(
+                f"{name}: its bundle is not in this file. Another daemon gets it from `boxd bundle FILE`."
+            )
 
 
 def print_langbot_records(servers: Iterable[dict[str, Any]]) -> None:
@@ -76,9 +87,12 @@ def _langbot_record(outline: dict[str, Any]) -> dict[str, Any]:
             f"{name}: LangBot's record has no place for its {key}, so the record is switched off. "
             "Switched on, it offers every tool."
         )
+    has_bundle = bool(outline.get("box", {}).get("bundle"))
+    if has_bundle:
+        output.warning(f"{name}: LangBot cannot run a bundle, so the record is switched off.")
     return {
         "name": name,
-        "enable": outline["enabled"] and not hides_tools,
+        "enable": outline["enabled"] and not hides_tools and not has_bundle,
         "mode": "remote" if "url" in outline else "stdio",
         "extra_args": extra_args,
     }
