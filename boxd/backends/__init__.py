@@ -51,7 +51,7 @@ from boxd.backends.storage import (
     WritablePlaces,
     volume_group,
 )
-from boxd.backends.streams import ByteReader, ByteStream, ByteWriter
+from boxd.backends.streams import ByteReader, ByteStream, ByteWriter, OwnedStream
 
 __all__ = [
     "HOMES",
@@ -79,6 +79,7 @@ __all__ = [
     "Layer",
     "LimitsHit",
     "MeasuredSize",
+    "OwnedStream",
     "Process",
     "Report",
     "Room",

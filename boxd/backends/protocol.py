@@ -26,7 +26,7 @@ from typing import Protocol, Self
 from boxd.backends.egress import Egress
 from boxd.backends.packages import PackageInstall, Packages
 from boxd.backends.storage import ArtifactId, Layer, Storage, VolumeLoan
-from boxd.backends.streams import ByteReader, ByteWriter
+from boxd.backends.streams import ByteReader, ByteWriter, OwnedStream
 from boxd.diagnostics import Fix
 from boxd.errors import SessionFailedError
 from boxd.policy.plan import Capabilities, Plan, SessionPlan
@@ -232,6 +232,10 @@ class Session(Protocol):
     def accepting(self) -> bool:
         """Whether it can take another process, after its first. Once this is false, it stays false."""
 
+    @property
+    def has_hosts_loopback(self) -> bool:
+        """Whether its loopback is that of the daemon's machine. What listens there needs no `connect` to be reached."""
+
     async def place(self, trees: Sequence[Tree]) -> None:
         """Make the current content of these trees available to the commands that name them.
 
@@ -247,6 +251,15 @@ class Session(Protocol):
         A program that does not exist gives a process that exits with status 127. If this fails or is cancelled, nothing
         of the command is left running. In a session that is kept for a shell, whatever a command leaves running when
         it exits lasts until `aclose`. It raises SessionTakenError if the caller should try another session.
+        """
+
+    async def connect(self, port: int) -> OwnedStream | None:
+        """Open a TCP connection to 127.0.0.1 inside the sandbox, or else to ::1. The result is None if nothing listens.
+
+        Call it only after `exec`, for one of the plan's `ports`, and not if it `has_hosts_loopback`. It works whatever
+        the plan's network is, and gives the sandbox no way out but this connection. It may be cancelled, and be called
+        many times at once. After `aclose` the result is None, but what a program had sent can still be read from an
+        earlier connection. It raises SessionFailedError if it cannot tell whether anything listens.
         """
 
     async def run(self, launch: Launch, report: Report) -> Exit:

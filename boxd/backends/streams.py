@@ -9,6 +9,7 @@ from typing import Protocol
 
 from boxd.streams import limit_unsent, send, send_end
 
+_CHUNK_BYTES = 64 * 1024
 _HALF_CLOSED_SEC = 5
 # With this value of SO_LINGER, closing a socket resets its connection.
 _LINGER_FOR_NO_TIME = struct.pack("ii", 1, 0)
@@ -57,6 +58,13 @@ class ByteStream(Protocol):
 
     def reset(self) -> None:
         """Break the connection off, so that the other end gets an error and not the end of the stream."""
+
+
+class OwnedStream(ByteStream, Protocol):
+    """A ByteStream that whoever has got it must close."""
+
+    def close(self) -> None:
+        """Close the connection at once. It may be called more than once, and after `reset`."""
 
 
 class AsyncioWriter:
@@ -128,3 +136,21 @@ class SocketStream:
         with contextlib.suppress(OSError):
             if not self._writer.is_closing():
                 self._writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, option, value)
+
+
+async def copy_both_ways(first: ByteStream, second: ByteStream) -> bool:
+    """Pass each stream's bytes and end on to the other. Return True once both have ended, or False if one breaks."""
+    is_complete = True
+    try:
+        async with asyncio.TaskGroup() as directions:
+            directions.create_task(_copy(first, second))
+            directions.create_task(_copy(second, first))
+    except* OSError:
+        is_complete = False
+    return is_complete
+
+
+async def _copy(source: ByteStream, destination: ByteStream) -> None:
+    while chunk := await source.read(_CHUNK_BYTES):
+        await destination.write(chunk)
+    await destination.write_eof()

@@ -12,9 +12,9 @@ from boxd.api.parameters import ADMINS_ONLY, CallerParam, ServicesParam
 from boxd.api.replies import JsonReply
 from boxd.api.schemas.access import LinkReply, SignInReply
 from boxd.api.sign_ins import LINK_SEC, SIGN_IN_SEC
-from boxd.console.tcp_peers import find_peer_uid
 from boxd.errors import InvalidRequestError
 from boxd.model.base import Model
+from boxd.tcp_peers import find_peer_uid
 
 
 class NewLink(Model):

@@ -59,6 +59,7 @@ from boxd.supervisor import buffers
 from boxd.supervisor.crash_loops import CrashLoops
 from boxd.supervisor.disk_bounds import DiskBounds
 from boxd.supervisor.launcher import Launcher
+from boxd.supervisor.ports import HostPorts
 from boxd.supervisor.preparer import Preparer
 from boxd.supervisor.process_table import ProcessTable
 from boxd.supervisor.readiness import Readiness
@@ -218,6 +219,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         catalog_tables=store.catalog,
         preparer=Preparer(provisioner, sessions),
         disk_bounds=disk_bounds,
+        host_ports=HostPorts(lambda: home.serves_one_user(config())),
         refusals=refusals,
         crash_loops=crash_loops,
     )

@@ -10,6 +10,7 @@ from boxd.diagnostics.fixes import Fix, Mask, for_saved_server, with_fixes
 class NoticeCode(StrEnum):
     """What a warning is about."""
 
+    CALLBACK_REFUSED = "callback_refused"
     CRASH_LOOP = "crash_loop"
     DATA_BESIDE_CODE = "data_beside_code"
     DEPENDENCIES_HELD_BACK = "dependencies_held_back"
@@ -25,6 +26,7 @@ class NoticeCode(StrEnum):
     PATH_MISSING = "path_missing"
     PATH_NOT_MOUNTED = "path_not_mounted"
     PATH_PROTECTED = "path_protected"
+    PORT_UNAVAILABLE = "port_unavailable"
     RUNS_AS_ROOT = "runs_as_root"
     RUNTIME_VERSION = "runtime_version"
     SECRET_IN_ARGS = "secret_in_args"

@@ -1,13 +1,12 @@
 """Decides on each lookup and each connection of one session, and carries the bytes of those that it allows."""
 
-import asyncio
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from ipaddress import IPv4Address
 
 from boxd.backends import ByteStream, EgressRoutes, Endpoint
-from boxd.backends.streams import SocketStream
+from boxd.backends.streams import SocketStream, copy_both_ways
 from boxd.gate.names import StandInNames
 from boxd.gate.proxy import ProxySettings
 from boxd.gate.refusal import Refusal, RefusedError
@@ -16,21 +15,26 @@ from boxd.model.config import GateConfig
 from boxd.model.hosts import Rule, entry_for, is_host_name
 from boxd.policy.hosts import rule_for
 
-_CHUNK_BYTES = 64 * 1024
 _REVERSE_LOOKUPS = (".in-addr.arpa", ".ip6.arpa")
 
 
 class Gate:
     """The gate of one session, which a backend uses as its `Egress`. Its owner closes it after the session.
 
-    `report` is told of each refusal, however often it repeats.
+    `report` is told of each refusal, however often it repeats. `offered_ports` are the session's `box.ports`.
     """
 
     def __init__(
-        self, rules: Sequence[Rule], config: GateConfig, proxies: Mapping[str, str], report: Callable[[Refusal], None]
+        self,
+        rules: Sequence[Rule],
+        config: GateConfig,
+        proxies: Mapping[str, str],
+        report: Callable[[Refusal], None],
+        offered_ports: Collection[int] = (),
     ) -> None:
         self._rules = rules
         self._report = report
+        self._offered_ports = offered_ports
         self._names = StandInNames(rules)
         self._connector = UpstreamConnector(ProxySettings(proxies, config.proxy_resolves))
         self._max_connections = config.max_connections
@@ -67,6 +71,8 @@ class Gate:
     def note_closed_port(self, destination: Endpoint) -> None:
         """Report an attempt on a port of an allowed host that the host list does not open."""
         host = self._names.host_at(str(destination.address))
+        if host == "localhost" and destination.port in self._offered_ports:
+            return  # That is the server's own port, which the daemon tries too.
         if host and destination.port and not rule_for(self._rules, host, destination.port):
             self._report(self._closed_port_refusal(host, destination.port))
 
@@ -81,14 +87,11 @@ class Gate:
 
     async def _carry(self, destination: Endpoint, inside: ByteStream) -> None:
         outside = await self._connect_outward(destination)
-        try:
-            with contextlib.closing(outside):
-                # A far end that vanished would otherwise hold one of the session's connections for ever.
-                outside.keep_alive()
-                async with asyncio.TaskGroup() as directions:
-                    directions.create_task(_copy(inside, outside))
-                    directions.create_task(_copy(outside, inside))
-        except* OSError:
+        with contextlib.closing(outside):
+            # A far end that vanished would otherwise hold one of the session's connections for ever.
+            outside.keep_alive()
+            is_complete = await copy_both_ways(inside, outside)
+        if not is_complete:
             # The program would otherwise take a stream that was cut short for a whole one.
             inside.reset()
 
@@ -128,9 +131,3 @@ class Gate:
 def _unlisted_host_refusal(host: str, port: int | None) -> Refusal:
     destination = f"{host}:{port}" if port else host
     return Refusal(f"Refused {destination}, which is not among its hosts.", entry_for(host, port))
-
-
-async def _copy(source: ByteStream, destination: ByteStream) -> None:
-    while chunk := await source.read(_CHUNK_BYTES):
-        await destination.write(chunk)
-    await destination.write_eof()

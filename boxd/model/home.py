@@ -10,6 +10,8 @@ import platformdirs
 from boxd.model.bundle import BUNDLES
 from boxd.model.config import Config, read_config
 
+_SYSTEM_SOCKET = Path("/run/boxd/boxd.sock")
+
 
 def _credentials_directory() -> Path | None:
     directory = os.environ.get("CREDENTIALS_DIRECTORY", "")
@@ -51,7 +53,7 @@ class Home:
         """Return the paths of the daemon that runs as a system service."""
         return cls(
             config=config.absolute() if config else Path("/etc/boxd/boxd.toml"),
-            socket=Path("/run/boxd/boxd.sock"),
+            socket=_SYSTEM_SOCKET,
             state=Path("/var/lib/boxd").resolve() / "state",
             config_required=True,
         )
@@ -78,6 +80,11 @@ class Home:
         if self.credentials:
             files.append(self.credentials)
         return files
+
+    def serves_one_user(self, config: Config) -> bool:
+        """Tell whether the person who uses the daemon is surely the user that it runs as. Nobody browses as root."""
+        is_open_to_others = bool(config.socket_group or config.listen) or self.socket == _SYSTEM_SOCKET
+        return os.geteuid() != 0 and not is_open_to_others
 
     def load_config(self) -> Config:
         return read_config(self.config, required=self.config_required)

@@ -24,6 +24,7 @@ from boxd.registry.source_digests import SourceDigests
 from boxd.store.catalog import CatalogTables
 from boxd.supervisor.crash_loops import CrashLoops, FailureKey
 from boxd.supervisor.disk_bounds import DiskBounds
+from boxd.supervisor.ports import HostPorts
 from boxd.supervisor.preparer import Prepared, Preparer
 from boxd.supervisor.refusals import Refusals
 from boxd.supervisor.request import Purpose, StartRequest
@@ -54,6 +55,7 @@ class Launcher:
         refusals: Refusals,
         crash_loops: CrashLoops,
         disk_bounds: DiskBounds,
+        host_ports: HostPorts,
     ) -> None:
         self._config = config
         self._servers = servers
@@ -65,6 +67,7 @@ class Launcher:
         self._refusals = refusals
         self._crash_loops = crash_loops
         self._disk_bounds = disk_bounds
+        self.host_ports = host_ports
         self._mirrored_arguments: MirroredArguments = {}
 
     async def plan(self, request: StartRequest, progress: ProgressReporter) -> Plan | RemotePlan:

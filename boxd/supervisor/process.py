@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Literal
@@ -22,6 +22,7 @@ from boxd.supervisor.advice import explain_complaint, explain_exit
 from boxd.supervisor.drift_signs import looks_like_drift
 from boxd.supervisor.outlived_limits import OutlivedLimits
 from boxd.supervisor.output import read_lines
+from boxd.supervisor.ports import HostPorts, PortHolder
 from boxd.supervisor.preparer import Prepared
 from boxd.supervisor.request import Purpose, StartRequest
 from boxd.supervisor.second_try import SecondTry
@@ -383,7 +384,8 @@ class ServerProcess:
                     raise _SessionWentAwayError from None
                 raise
 
-            ending = await self._watch_until_exit(handle, prepared.session_id)
+            ports = self._offering_ports(launcher.host_ports, plan, prepared.session)
+            ending = await self._watch_until_exit(handle, prepared.session_id, ports)
             self._seems_drifted = self._fallback is not None and looks_like_drift(ending, self.progress.recent_output())
             if self.stop_reason:
                 # A server may outlive a limit and only hang, as one does whose browser cannot start a thread.
@@ -396,11 +398,24 @@ class ServerProcess:
         self.progress.enter_phase("start")
         self.progress.report_step(Step.CONNECTING, f"Connecting to {plan.host}")
         async with launcher.connect(self.server, plan, self.progress) as remote:
-            await self._watch_until_exit(remote, None)
+            await self._watch_until_exit(remote, None, nullcontext())
         return self.stop_reason or remote.ending(self.progress.phase)
 
-    async def _watch_until_exit(self, handle: backends.Process, session_id: str | None) -> backends.Exit:
-        """Wait until the program exits or is to be stopped, and then end all that it started."""
+    def _offering_ports(
+        self, host_ports: HostPorts, plan: Plan, session: backends.Session
+    ) -> AbstractContextManager[None]:
+        if not plan.session.ports or session.has_hosts_loopback:
+            return nullcontext()
+        holder = PortHolder(self.server, session, lambda: self.is_warm, self.progress.warn, self.revoked)
+        return host_ports.offer(plan.session.ports, holder)
+
+    async def _watch_until_exit(
+        self, handle: backends.Process, session_id: str | None, ports: AbstractContextManager[None]
+    ) -> backends.Exit:
+        """Wait until the program exits or is to be stopped, and then end all that it started.
+
+        It loses its `ports` before the time that it gets to exit by itself.
+        """
         self.handle = handle
         self._all_handles.append(handle)
         self._is_between_programs = False
@@ -423,7 +438,8 @@ class ServerProcess:
                 helpers.spawn(self.outlived_limits.watch(handle, self.plan))
         try:
             try:
-                await first_of(handle.wait(), self.until_stop_is_requested())
+                with ports:
+                    await first_of(handle.wait(), self.until_stop_is_requested())
             finally:
                 # While a second program may follow, a request to stop must still be heard.
                 self._is_exiting = self._fallback is None

@@ -291,7 +291,9 @@ class Sessions:
             replaces.clear()
             return await self._backend.open(plan, image, files, gate)
 
-        gate = None if plan.hosts is None else Gate(plan.hosts, self._config().gate, os.environ, tell_listeners)
+        gate = None
+        if plan.hosts is not None:
+            gate = Gate(plan.hosts, self._config().gate, os.environ, tell_listeners, plan.ports)
         opening = self._tasks.spawn(open_in_its_turn())
         slot = Slot(plan, image, opening, gate, listeners, current_tenant.get(), clock.now(), replaces)
         self.slots.append(slot)

@@ -115,6 +115,7 @@ class Supervisor:
         processes = list(self._processes)
         stop_all(processes, ShuttingDownError())
         await wait_for_all(processes)
+        await self._launcher.host_ports.close()
         await self._tasks.close()
 
     def _spawn(self, request: StartRequest, listener: Listener, *, reads_logs: bool) -> ServerProcess:

@@ -7,9 +7,11 @@ import asyncio
 import copy
 import dataclasses
 import signal
+import socket
 
 from boxd.backends import Exit, ExitReason, Health, Image, LimitsHit
 from boxd.backends.protocol import SessionTakenError
+from boxd.backends.streams import SocketStream
 from boxd.errors import SessionFailedError
 from boxd.policy.plan import Capabilities
 from tests.support import fake_server
@@ -129,6 +131,8 @@ class FakeProcess:
 
 
 class FakeSession:
+    has_hosts_loopback = False
+
     def __init__(self, backend, plan, image, files):
         self.plan = plan
         self.image = image
@@ -136,6 +140,8 @@ class FakeSession:
         self.is_lost = False
         self.cause_of_loss = ""
         self.root_bytes = None
+        # For each port that something listens on, a function that is given the socket of each connection.
+        self.listeners = {}
         self._backend = backend
         self._contents = backend.storage.artifacts.contents
         # The directories that its commands can write, by their targets.
@@ -166,6 +172,14 @@ class FakeSession:
         process = FakeProcess(len(self._backend.processes), self, launch)
         self._backend.processes.append(process)
         return process
+
+    async def connect(self, port):
+        assert port in self.plan.ports
+        if not self.is_open or port not in self.listeners:
+            return None
+        ours, theirs = socket.socketpair()
+        self.listeners[port](theirs)
+        return SocketStream(*await asyncio.open_connection(sock=ours))
 
     async def run(self, launch, report):
         return Exit(ExitReason.EXITED, self._backend.install_step(self, launch, report))

@@ -4,7 +4,7 @@ import subprocess
 from pathlib import Path
 
 from boxd.backends.bubblewrap import namespaces
-from boxd.backends.local.gate_sockets import GateFailedError
+from boxd.backends.local.helper_sockets import HelperFailedError
 from boxd.tasks import in_thread
 
 _TIMEOUT_SEC = 30
@@ -19,7 +19,7 @@ async def run_helper(pid: int, directory: Path, arguments: list[str]) -> str:
     try:
         return await in_thread(_run_in_network_of, pid, directory, source, orders)
     except namespaces.SameNamespaceError:
-        raise GateFailedError("the sandbox has the host's network") from None
+        raise HelperFailedError("the sandbox has the host's network") from None
     except subprocess.TimeoutExpired:
         raise TimeoutError from None
 

@@ -58,6 +58,11 @@ class Sandbox:
         assert self._processes
         return self._processes.pid
 
+    @property
+    def is_alive(self) -> bool:
+        """Whether `pid` still names its head."""
+        return self._processes is not None and self._processes.is_head_alive()
+
     async def spawn(
         self,
         argv: Sequence[str],

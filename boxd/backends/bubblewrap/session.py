@@ -16,6 +16,7 @@ from boxd.backends import (
     ExitReason,
     Image,
     Launch,
+    OwnedStream,
     Report,
     SessionFiles,
     Tree,
@@ -29,6 +30,8 @@ from boxd.backends.bubblewrap.limits import Enforcer
 from boxd.backends.bubblewrap.process import Sandbox
 from boxd.backends.local import files, setuid, users
 from boxd.backends.local.gate_sockets import GateSockets, write_name_files
+from boxd.backends.local.helper_sockets import HelperFailedError
+from boxd.backends.local.sandbox_loopback import SandboxLoopback
 from boxd.backends.local.storage import LocalSessionFiles, LocalStorage
 from boxd.backends.local.tree_cache import TreeCache
 from boxd.errors import SessionFailedError
@@ -105,6 +108,7 @@ class BubblewrapSession:
         self._seccomp = parts.seccomp if setuid.applies_to(plan) else parts.seccomp_without_setuid_rule
         self._sandboxes: list[Sandbox] = []
         self._gate_sockets: list[GateSockets] = []
+        self._loopback: SandboxLoopback | None = None
         self._is_closed = False
 
         # Only a daemon that is root can give the session a uid that no other process has.
@@ -113,6 +117,10 @@ class BubblewrapSession:
             self._user = users.new_user()
         else:
             self._user = plan.user or users.user_for_writable_files()
+
+    @property
+    def has_hosts_loopback(self) -> bool:
+        return self._plan.network
 
     def lay_out(self) -> None:
         """Make the session's files on the host. This blocks. Call `aclose` even if it fails."""
@@ -134,7 +142,14 @@ class BubblewrapSession:
         await self._parts.storage.artifacts.place(trees, self._parts.tree_cache)
 
     async def exec(self, launch: Launch) -> Sandbox:
-        return await self._launch(launch, users.umask(self._plan), merge_output=False)
+        sandbox = await self._launch(launch, users.umask(self._plan), merge_output=False)
+        if self._plan.ports:
+            self._loopback = SandboxLoopback(self._directory, partial(_run_helper_if_alive, sandbox, self._directory))
+        return sandbox
+
+    async def connect(self, port: int) -> OwnedStream | None:
+        assert self._loopback
+        return await self._loopback.connect(port)
 
     async def run(self, launch: Launch, report: Report) -> Exit:
         sandbox = await self._launch(launch, _INSTALL_UMASK, merge_output=True)
@@ -163,6 +178,8 @@ class BubblewrapSession:
     async def aclose(self) -> None:
         if self._is_closed:
             return
+        if self._loopback:
+            await self._loopback.close()
         for sandbox in self._sandboxes:
             await sandbox.stop(0)
         for gate_sockets in self._gate_sockets:
@@ -250,6 +267,15 @@ class BubblewrapSession:
         gate_sockets = GateSockets(egress)
         self._gate_sockets.append(gate_sockets)
         await gate_sockets.open(self._directory, partial(run_helper, sandbox.pid, self._directory))
+
+
+async def _run_helper_if_alive(sandbox: Sandbox, directory: Path, arguments: list[str]) -> str:
+    """Run the helper in a sandbox whose command has begun. Once that has ended, its pid may be another process's."""
+    if sandbox.is_alive:
+        output = await run_helper(sandbox.pid, directory, arguments)
+        if sandbox.is_alive:
+            return output
+    raise HelperFailedError("the sandbox has ended")
 
 
 def _bwrap_environment(env: Mapping[str, str]) -> dict[str, str]:

@@ -179,6 +179,8 @@ class DockerBackend:
                 read_only.verify(read_only_submounts, submounts.parse_table(mount_table))
             if egress:
                 await session.connect_to(egress, self._helper)
+            if plan.ports:
+                session.allow_connections(self._helper)
         except BaseException as error:
             with contextlib.suppress(BoxdError):
                 await run_uncancelled(session.aclose())

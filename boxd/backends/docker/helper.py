@@ -4,6 +4,8 @@ That container can have privileges over the network, so nothing of the session's
 daemon's Python.
 """
 
+import secrets
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -35,15 +37,12 @@ class SessionHelper:
 
         `arguments` are those of `python -c`, and `gate_directory` becomes the program's working directory.
         """
-        python_job = await self.python_job(f"{container}-gate", arguments)
-        job = replace(
-            python_job,
-            capabilities=_GATE_CAPABILITIES,
-            network_mode=f"container:{container}",
-            mounts=[*python_job.mounts, bind_mount(gate_directory, _GATE_DIRECTORY, writable=False)],
-            working_directory=_GATE_DIRECTORY,
-        )
-        return await self._runner.run(job)
+        return await self._run_in_network(container, "gate", _GATE_CAPABILITIES, gate_directory, arguments)
+
+    async def run_port_helper(self, container: str, directory: Path, arguments: list[str]) -> str:
+        """Like `run_gate_helper`, for the sockets that connect to a container's ports. They need no privileges."""
+        # The engine may still be removing the container of the last run.
+        return await self._run_in_network(container, f"ports-{secrets.token_hex(3)}", (), directory, arguments)
 
     async def read_mount_table(self, container: str) -> bytes:
         """Return a container's mount table, in the format of /proc/PID/mountinfo.
@@ -81,3 +80,16 @@ class SessionHelper:
             mounts=[bind_mount(python_copy, _PYTHON_DIRECTORY, writable=False)],
             env=interpreter.environment(_PYTHON_DIRECTORY),
         )
+
+    async def _run_in_network(
+        self, container: str, job_name: str, capabilities: Sequence[str], directory: Path, arguments: list[str]
+    ) -> str:
+        python_job = await self.python_job(f"{container}-{job_name}", arguments)
+        job = replace(
+            python_job,
+            capabilities=capabilities,
+            network_mode=f"container:{container}",
+            mounts=[*python_job.mounts, bind_mount(directory, _GATE_DIRECTORY, writable=False)],
+            working_directory=_GATE_DIRECTORY,
+        )
+        return await self._runner.run(job)

@@ -10,7 +10,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from boxd.backends import ArtifactId, Egress, Exit, Image, Launch, LimitsHit, Report, SessionFiles, Tree, Usage
+from boxd.backends import (
+    ArtifactId,
+    Egress,
+    Exit,
+    Image,
+    Launch,
+    LimitsHit,
+    OwnedStream,
+    Report,
+    SessionFiles,
+    Tree,
+    Usage,
+)
 from boxd.backends.docker import host_tools, scripts
 from boxd.backends.docker.cgroup_access import CgroupAccess
 from boxd.backends.docker.cgroups import DividedCgroup
@@ -24,6 +36,7 @@ from boxd.backends.docker.shared_mount_dir import FifoDirectory, SharedMountDir
 from boxd.backends.docker.stdio import EngineStdio, FifoStdio, Stdio
 from boxd.backends.local import files, users
 from boxd.backends.local.gate_sockets import GateSockets, write_name_files
+from boxd.backends.local.sandbox_loopback import SandboxLoopback
 from boxd.backends.local.storage import LocalSessionFiles, LocalStorage
 from boxd.backends.local.tree_cache import LocalTree
 from boxd.backends.protocol import SessionTakenError
@@ -70,6 +83,8 @@ class DockerSession:
     container's, and so it takes only one process, or the commands of one shell or one install.
     """
 
+    has_hosts_loopback = False
+
     def __init__(
         self,
         engine: Engine,
@@ -98,6 +113,7 @@ class DockerSession:
         self._container = RunningContainer(engine, f"boxd-{directory.name}", plan, image)
         self._mount_dir = SharedMountDir(directory / "trees", private=plan.private)
         self._gate_sockets: GateSockets | None = None
+        self._loopback: SandboxLoopback | None = None
         self._is_closed = False
 
         # The user of all its processes. With None, each gets a user of its own.
@@ -147,6 +163,18 @@ class DockerSession:
         if not await self._gate_sockets.open(directory, run_helper):
             # The next connection then gets a new session, and so another try.
             self._container.is_retired = True
+
+    def allow_connections(self, helper: SessionHelper) -> None:
+        """Get ready for `connect`."""
+        directory = self._directory / "ports"
+        directory.mkdir()
+        # The helper is root without capabilities, so the daemon's umask must not keep it out.
+        directory.chmod(0o755)
+        self._loopback = SandboxLoopback(directory, partial(helper.run_port_helper, self._container.name, directory))
+
+    async def connect(self, port: int) -> OwnedStream | None:
+        assert self._loopback
+        return await self._loopback.connect(port)
 
     async def place(self, trees: Sequence[Tree]) -> None:
         await self._storage.artifacts.place(trees, self._mount_dir.cache)
@@ -206,6 +234,8 @@ class DockerSession:
     async def aclose(self) -> None:
         if self._is_closed:
             return
+        if self._loopback:
+            await self._loopback.close()
         if self._limits:
             await self._limits.close()
         try:

@@ -12,7 +12,9 @@ These keep a backend's `Storage` on the daemon's disk:
 These connect a sandbox to its gate:
 
     gate_sockets.py      serves the sockets that the daemon holds inside a sandbox's network
-    gate_helper.py       is the script that makes those sockets
+    sandbox_loopback.py  connects to a port inside a sandbox
+    gate_helper.py       is the script that makes the sockets for both
+    helper_sockets.py    runs that script, and receives its sockets
     dns_answers.py       answers the DNS queries that arrive on them
 
 These are about a sandbox's processes, and what they may reach:

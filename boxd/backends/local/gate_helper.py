@@ -1,4 +1,4 @@
-"""A script that makes the gate's sockets in a sandbox's network namespace, passes them to the daemon, and exits.
+"""A script that makes sockets in a sandbox's network namespace, passes them to the daemon, and exits.
 
 Its source is given to `python -c`, so it can import nothing of boxd's. Every session with a host list waits for it, so
 it imports very little, and uses `_socket`, which loads much faster than `socket`.
@@ -8,12 +8,15 @@ Each argument is an order, and they are carried out in turn:
     join:FD:...          join the namespaces that these descriptors stand for
     address:IP:NETMASK   add an address to the loopback device
     listen:IP:PORT       listen for TCP connections
+    gate                 make the socket for DNS, and then the raw socket that sees resets
+    unconnected:COUNT    make that many TCP sockets for IPv4, each followed by one for IPv6 if the kernel has that
 
-It then sends one message to `gate.sock` in its working directory. That carries the socket for DNS, the raw socket that
-sees resets, and the listeners, in this order. `boxd.backends.local.gate_sockets` receives it.
+It then sends one message to `gate.sock` in its working directory. That carries the sockets, in the order in which they
+were made. `boxd.backends.local.helper_sockets` receives it.
 """
 
 import _socket
+import errno
 import fcntl
 import sys
 
@@ -65,6 +68,27 @@ def listen(address: str, port: int) -> _socket.socket:
     return listener
 
 
+def make_gate_sockets() -> list[_socket.socket]:
+    """Return the two sockets that every gate has."""
+    dns_socket = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
+    dns_socket.bind(_DNS_ADDRESS)
+    reset_socket = _socket.socket(_socket.AF_INET, _socket.SOCK_RAW, _socket.IPPROTO_TCP)
+    return [dns_socket, reset_socket]
+
+
+def make_unconnected_sockets(count: int) -> list[_socket.socket]:
+    """Return TCP sockets with which the daemon can connect to this network's loopback."""
+    sockets = []
+    for _ in range(count):
+        sockets.append(_socket.socket(_socket.AF_INET))
+        try:
+            sockets.append(_socket.socket(_socket.AF_INET6))
+        except OSError as error:
+            if error.errno != errno.EAFNOSUPPORT:
+                raise
+    return sockets
+
+
 def send_to_daemon(sockets: list[_socket.socket]) -> None:
     """Pass the sockets to the daemon. They stay in this network namespace, though the daemon is in another."""
     descriptors = b"".join(each.fileno().to_bytes(_DESCRIPTOR_BYTES, sys.byteorder) for each in sockets)
@@ -74,8 +98,8 @@ def send_to_daemon(sockets: list[_socket.socket]) -> None:
 
 
 def main(orders: list[str]) -> None:
-    """Carry out the orders, make the two sockets that every gate has, and send all of them to the daemon."""
-    listeners = []
+    """Carry out the orders, and send the sockets that they make to the daemon."""
+    sockets = []
     for number, order in enumerate(orders):
         verb, *values = order.split(":")
         if verb == "join":
@@ -83,14 +107,15 @@ def main(orders: list[str]) -> None:
         elif verb == "address":
             address, netmask = values
             add_address(f"lo:{number}", address, netmask)
-        else:
+        elif verb == "listen":
             address, port = values
-            listeners.append(listen(address, int(port)))
-
-    dns_socket = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
-    dns_socket.bind(_DNS_ADDRESS)
-    reset_socket = _socket.socket(_socket.AF_INET, _socket.SOCK_RAW, _socket.IPPROTO_TCP)
-    send_to_daemon([dns_socket, reset_socket, *listeners])
+            sockets.append(listen(address, int(port)))
+        elif verb == "gate":
+            sockets += make_gate_sockets()
+        else:
+            (count,) = values
+            sockets += make_unconnected_sockets(int(count))
+    send_to_daemon(sockets)
 
 
 if __name__ == "__main__":

@@ -3,28 +3,19 @@
 import array
 import asyncio
 import contextlib
-import os
 import socket
 import struct
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
 from ipaddress import IPv4Address
 from pathlib import Path
 
 from boxd.backends import Egress, EgressRoutes, Endpoint
 from boxd.backends.local.dns_answers import answer_query
+from boxd.backends.local.helper_sockets import HelperFailedError, RunHelper, fetch_sockets
 from boxd.backends.streams import SocketStream
-from boxd.errors import BoxdError
-from boxd.files import short_path
 from boxd.tasks import Tasks
 
-# A function that runs `gate_helper` in the sandbox's network, and in the directory that `GateSockets.open` was given.
-# It takes the arguments of `python -c`, and returns what the helper printed.
-RunHelper = Callable[[list[str]], Awaitable[str]]
-
-_HELPER_TIMEOUT_SEC = 60
-# The most descriptors that the kernel passes in one message.
-_MAX_SOCKETS = 253
 _MAX_QUERY_BYTES = 512
 _RESET_HEADER_BYTES = 64
 _SO_ATTACH_FILTER = 26
@@ -39,10 +30,6 @@ _ONLY_RESETS = (
     (0x06, 0, 0, _RESET_HEADER_BYTES),  # keep
     (0x06, 0, 0, 0),  # drop
 )
-
-
-class GateFailedError(Exception):
-    """The helper could not make the gate's sockets. The argument says why."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +52,7 @@ def helper_orders(routes: EgressRoutes) -> list[str]:
     """Return the arguments that make `gate_helper` set up these routes."""
     orders = [f"address:{interface.ip}:{interface.netmask}" for interface in routes.addresses]
     orders += [f"listen:{listener.address}:{listener.port}" for listener in routes.listeners]
-    return orders
+    return [*orders, "gate"]
 
 
 class GateSockets:
@@ -82,16 +69,16 @@ class GateSockets:
         If it did not, the gate is told why, and the sandbox is left with its loopback alone.
         """
         try:
-            async with asyncio.timeout(_HELPER_TIMEOUT_SEC):
-                dns_socket, reset_socket, *listeners = await self._fetch_sockets(directory, run_helper)
+            sockets = await fetch_sockets(directory, run_helper, helper_orders(self._egress.routes))
+            *listeners, dns_socket, reset_socket = [self._held.enter_context(each) for each in sockets]
             _keep_only_resets(reset_socket)
             self._serve(dns_socket, self._answer_query)
             self._serve(reset_socket, self._note_reset)
             for listener in listeners:
                 self._serve(listener, self._accept)
-        except (GateFailedError, BoxdError, OSError) as error:
+        except (HelperFailedError, OSError) as error:
             self._held.close()
-            self._egress.note_failure(_reason_for(error))
+            self._egress.note_failure(str(error))
             return False
         return True
 
@@ -99,28 +86,6 @@ class GateSockets:
         """Close the sockets, and end the connections that they accepted."""
         self._held.close()
         await self._connections.close()
-
-    async def _fetch_sockets(self, directory: Path, run_helper: RunHelper) -> list[socket.socket]:
-        """Run the helper, and return the sockets that it sent, in the order that `gate_helper` describes."""
-        helper_source = Path(__file__).with_name("gate_helper.py").read_text("utf-8")
-        path = directory / "gate.sock"
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as receiver:
-            with short_path(path) as address:
-                receiver.bind(address)
-            try:
-                # The helper may have another uid. The state directory keeps the host's users out.
-                path.chmod(0o666)
-                output = await run_helper([helper_source, *helper_orders(self._egress.routes)])
-                _, descriptors, _, _ = socket.recv_fds(receiver, 1, _MAX_SOCKETS)
-            except BlockingIOError:
-                last_line = output.strip().rpartition("\n")[2]
-                raise GateFailedError(last_line or "its helper gave no reason") from None
-            finally:
-                path.unlink()
-
-        for descriptor in descriptors:
-            os.set_inheritable(descriptor, False)
-        return [self._held.enter_context(socket.socket(fileno=descriptor)) for descriptor in descriptors]
 
     def _serve(self, held: socket.socket, handle: Callable[[socket.socket], None]) -> None:
         """Handle one packet or connection in each turn of the loop, so that a flood keeps no other traffic waiting."""
@@ -161,12 +126,6 @@ class GateSockets:
             reader, writer = await asyncio.open_connection(sock=connection)
             with contextlib.closing(SocketStream(reader, writer)) as inside:
                 await self._egress.connect(Endpoint(IPv4Address(address), port), inside)
-
-
-def _reason_for(error: Exception) -> str:
-    if isinstance(error, OSError):
-        return error.strerror or "it timed out"
-    return str(error)
 
 
 def _keep_only_resets(raw: socket.socket) -> None:
