@@ -2,6 +2,24 @@
 
 import socket
 
+# For the probe. What listens answers one connection, once that has ended its half.
+LISTEN = """
+    import socket, threading
+
+    def listen(address, port, name):
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        listener = socket.create_server((address, port), family=family)
+
+        def answer_once():
+            with listener, listener.accept()[0] as connection:
+                connection.sendall(name.encode() + b" got " + connection.makefile("rb").read().strip())
+
+        threading.Thread(target=answer_once, daemon=True).start()
+
+    def connect(host, port):
+        return attempt(lambda: socket.create_connection((host, port), 5).close())
+"""
+
 
 def free_port():
     """One that the system has chosen."""

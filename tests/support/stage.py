@@ -11,6 +11,7 @@ import httpx2
 
 from boxd.protocol.versions import ENVELOPE
 from tests.support.harness import PATIENCE_SEC, PROBE, RefusedError, eventually
+from tests.support.ports import free_port
 
 STAGE = PROBE.with_name("stage.py")
 HELLO = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
@@ -98,11 +99,6 @@ def starts(daemon):
 def over_tcp(daemon, token, kind=httpx2.Client):
     headers = {"Authorization": f"Bearer {token}"}
     return kind(base_url=f"http://{daemon.tcp}", headers=headers, trust_env=False, timeout=PATIENCE_SEC)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 @contextlib.contextmanager

@@ -158,6 +158,7 @@ class DockerBackend:
                 host_cpus=self._host_cpus,
                 seccomp_profile=seccomp_profile,
                 is_divided=cgroup_access is not None,
+                has_ipv6=os.path.isdir("/proc/sys/net/ipv6"),
             )
 
         directory = self._directory / secrets.token_hex(6)

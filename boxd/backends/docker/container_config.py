@@ -81,11 +81,13 @@ def session_config(
     host_cpus: int,
     seccomp_profile: str,
     is_divided: bool = False,
+    has_ipv6: bool = False,
 ) -> ContainerConfig:
     """Build the settings of a container that enforces a session plan.
 
     `own_mounts` are those that boxd needs besides the plan's. `network` is the id of a Docker network, or "none".
     With `is_divided`, the caller must give each process a cgroup, since the container's limits are then wider.
+    `has_ipv6` tells whether the kernel has it.
     """
     planned_mounts = [bind_mount(mount.source.resolved, mount.target, writable=mount.writable) for mount in plan.mounts]
     mounts = [*own_mounts, *planned_mounts]
@@ -95,6 +97,8 @@ def session_config(
     memory_bytes = limits.memory_mb * MEGABYTE
     # The engine refuses a limit of more CPUs than the machine has.
     cpus = min(limits.cpus, host_cpus)
+    # An older engine takes ::1 off a container's loopback, and a server may want to wait for its callback there.
+    sysctls = {"net.ipv6.conf.lo.disable_ipv6": "0"} if plan.ports and has_ipv6 else {}
 
     return {
         "Image": image.base_id or image.id,
@@ -117,6 +121,7 @@ def session_config(
             "ReadonlyRootfs": plan.read_only_root,
             "IpcMode": "private",
             "NetworkMode": network,
+            "Sysctls": sysctls,
             "Memory": memory_bytes,
             # This limits memory and swap together, so the same figure allows no swap.
             "MemorySwap": memory_bytes,

@@ -17,6 +17,7 @@ from boxd.backends.docker import engine_socket
 from tests.support import langbot
 from tests.support.harness import REPOSITORY, Daemon, RefusedError, docker_only, eventually, write
 from tests.support.images import PYTHON_IMAGE
+from tests.support.ports import LISTEN, free_port, knock
 
 USER = os.geteuid() or 4343
 # Root's own Python may be where no other user can run it.
@@ -136,6 +137,14 @@ def test_a_daemon_that_is_not_root_keeps_neighbours_apart(daemon):
     assert first.value("os.uname().nodename") == second.value("os.uname().nodename")
     path = first.value("os.path.abspath('probe.py')")
     assert [peer.attempt("open(path)", path=path) for peer in (first, second)] == ["ok", "EACCES"]
+
+
+def test_a_daemon_that_is_not_root_carries_a_callback(daemon):
+    port = free_port()
+    peer = daemon.probe(ports=[port])
+    peer.run(LISTEN)
+    peer.run("listen('127.0.0.1', port, 'server')", port=port)
+    assert knock(port) == "server got code"
 
 
 def test_a_daemon_that_is_not_root_gives_live_mounts_and_a_kept_home(daemon):

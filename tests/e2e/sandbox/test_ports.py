@@ -1,32 +1,16 @@
 """`box.ports`, seen from the host and from inside. All that is connected to is the test's own."""
 
-import contextlib
+import json
 import socket
 import subprocess
 
 import psutil
 import pytest
 
-from tests.support import mocks
-from tests.support.harness import eventually
-from tests.support.ports import free_port, knock
+from tests.support import images, mocks
+from tests.support.harness import PROBE, docker_only, eventually
+from tests.support.ports import LISTEN, free_port, knock
 
-LISTEN = """
-    import socket, threading
-
-    def listen(address, port, name):
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        listener = socket.create_server((address, port), family=family)
-
-        def answer_once():
-            with listener, listener.accept()[0] as connection:
-                connection.sendall(name.encode() + b" got " + connection.makefile("rb").read().strip())
-
-        threading.Thread(target=answer_once, daemon=True).start()
-
-    def connect(host, port):
-        return attempt(lambda: socket.create_connection((host, port), 5).close())
-"""
 # Like a server's `auth` command, it exits as soon as it has answered.
 LOGIN_COMMAND = """
 import socket, sys
@@ -93,6 +77,16 @@ def test_it_arrives_with_any_network(daemon, port, network):
     assert "localhost" not in daemon.log(name)
     peer.close()
     eventually(lambda: knock(port) == "refused")
+
+
+@docker_only
+@pytest.mark.integration
+def test_it_needs_no_program_of_the_images(daemon, port):
+    entry_point = json.dumps(["/usr/bin/server", "-c", PROBE.read_text()])
+    bare = "RUN cd /usr/bin && cp python3 server && rm python3* sh dash bash"
+    image = images.derive("boxd-test-no-python", f"{bare}\nENTRYPOINT {entry_point}")
+    listen(open_probe(daemon, daemon.add({"box": {"image": image, "ports": [port]}})), port)
+    assert knock(port) == "server got code"
 
 
 @pytest.mark.backend_independent

@@ -23,6 +23,7 @@ LoadCredential=key:/etc/boxd/key
 LoadCredentialEncrypted=sealed:/etc/boxd/sealed
 WatchdogSec=15
 """
+PRINT_A_FREE_PORT = "import socket; print(socket.create_server(('127.0.0.1', 0)).getsockname()[1])"
 
 
 @pytest.fixture(scope="module")
@@ -107,6 +108,17 @@ def test_the_service_is_not_root_and_its_server_reaches_its_host_and_nothing_els
     reaches_the_mock_alone(machine)
     assert call(machine, "variable", name="KEY").strip() == "a credential"[::-1]
     assert call(machine, "variable", name="SEALED").strip() == "an encrypted one"[::-1]
+
+
+def test_the_service_carries_a_callback_from_any_users_browser(machine, service):
+    port = machine.run(shlex.join(["python3", "-c", PRINT_A_FREE_PORT])).strip()
+    login = shlex.join(["boxd", "shell", "web", "--port", port, "--", "python3", "-m", "http.server", port])
+    machine.run(f"systemd-run -u login-{service} {login}")
+    fetch = f"python3 -c 'import urllib.request as u; print(u.urlopen(\"http://127.0.0.1:{port}\").read())'"
+    try:
+        eventually(lambda: "Directory listing" in machine.run(fetch, user="ada", check=False))
+    finally:
+        machine.run(f"systemctl stop login-{service}")
 
 
 def test_only_the_members_of_its_group_use_the_service(machine, service):
