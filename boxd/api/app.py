@@ -9,7 +9,21 @@ from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp
 
-from boxd.api import access, admin, agents, apply, bundles, drafts, files, mcp, relay, servers, shell, tools
+from boxd.api import (
+    access,
+    admin,
+    agents,
+    apply,
+    bundles,
+    drafts,
+    files,
+    mcp,
+    mcp_registry,
+    relay,
+    servers,
+    shell,
+    tools,
+)
 from boxd.api.auth import Authenticator, request_line
 from boxd.api.buffered_http import BufferedHttp
 from boxd.api.loop_watch import watch_the_loop
@@ -31,6 +45,7 @@ ROUTERS = (
     agents.router,
     apply.router,
     bundles.router,
+    mcp_registry.router,
     files.router,
     shell.router,
 )

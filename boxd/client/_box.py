@@ -90,6 +90,24 @@ class Box:
         """Yield the lines that `logs` returns, and then each new line as it is written."""
         return _http.json_lines(self._address, "GET", f"{route('servers', name)}/logs?tail={tail:d}&follow=true")
 
+    async def search(self, words: str, *, limit: int = 20, offset: int = 0, refresh: bool = False) -> Json:
+        """Find servers in the MCP registry. Return a page of `entries`, with their `total` and the `next_offset`.
+
+        Here and in `versions` and `entry`, `stale` is set if the registry has failed and the answer is an earlier one.
+        """
+        options = query(words=words, limit=limit, offset=offset, refresh=refresh)
+        return await self._request_object("GET", f"/v1/registry/search{options}")
+
+    async def versions(self, name: str, *, limit: int = 20, offset: int = 0, refresh: bool = False) -> Json:
+        """Return the versions of a server in the MCP registry, newest first, in the form that `search` returns."""
+        options = query(name=name, limit=limit, offset=offset, refresh=refresh)
+        return await self._request_object("GET", f"/v1/registry/versions{options}")
+
+    async def entry(self, name: str, version: str | None = None, *, refresh: bool = False) -> Json:
+        """Return a server in the MCP registry, with its `status` and the `options` for installing it."""
+        options = query(name=name, version=version, refresh=refresh)
+        return await self._request_object("GET", f"/v1/registry/entry{options}")
+
     async def sessions(self) -> list[Json]:
         """Return the open sessions with their `processes`, and the CPU and memory that each of them uses."""
         return await self._get_list("/v1/sessions", "sessions")

@@ -14,6 +14,9 @@ _MAX_NAME_CHARS = 200
 _MAX_VERSION_CHARS = 255
 # Longer text is cut. The official registry allows half of this in a status message, and less elsewhere.
 _MAX_TEXT_CHARS = 1000
+_MAX_DEPTH = 64
+_MAX_DIGITS = 100
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[][{}]')
 _REGISTRY_FIELDS = "io.modelcontextprotocol.registry/official"
 
 
@@ -145,9 +148,34 @@ def _read_status(status: object) -> EntryStatus | None:
 
 def _parse_object(body: bytes) -> dict[str, Any]:
     try:
-        return _object(json.loads(body))
-    except (ValueError, RecursionError):
+        text = _without_deep_values(body.decode("utf-8-sig", errors="replace"))
+        return _object(json.loads(text, parse_int=_read_integer))
+    except ValueError:
         return {}
+
+
+def _without_deep_values(text: str) -> str:
+    """Put null for what is nested too deeply. Otherwise one publisher could make a whole page impossible to parse."""
+    pieces = []
+    kept_from = 0
+    depth = 0
+    for token in _STRING_OR_BRACKET.finditer(text):
+        if token[0] in "[{":
+            depth += 1
+            if depth == _MAX_DEPTH:
+                pieces.append(text[kept_from : token.start()] + "null")
+        elif token[0] in "]}":
+            if depth == _MAX_DEPTH:
+                kept_from = token.end()
+            depth -= 1
+    if depth:
+        raise ValueError("The brackets do not match.")
+    return "".join(pieces) + text[kept_from:]
+
+
+def _read_integer(digits: str) -> int | None:
+    """Python refuses a very long integer, and with it the whole page."""
+    return int(digits) if len(digits) <= _MAX_DIGITS else None
 
 
 def _object(value: object) -> dict[str, Any]:
@@ -155,4 +183,7 @@ def _object(value: object) -> dict[str, Any]:
 
 
 def _text(value: object) -> str:
-    return value[:_MAX_TEXT_CHARS] if isinstance(value, str) else ""
+    if not isinstance(value, str):
+        return ""
+    # Half of a surrogate pair would make a strict client refuse the whole page.
+    return value[:_MAX_TEXT_CHARS].encode(errors="replace").decode()

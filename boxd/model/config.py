@@ -31,6 +31,15 @@ def _check_address(address: str) -> str:
     return address
 
 
+def _is_web_address(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        has_host = bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+    return has_host and parts.scheme in ("http", "https") and bool(re.fullmatch(r"[!-~]+", url))
+
+
 class DaemonLimits(Model):
     """The `[limits]` table, with the sizes, counts and timeouts that hold for the whole daemon."""
 
@@ -105,9 +114,9 @@ class RegistryConfig(Model):
     @classmethod
     def _without_the_api_path(cls, url: str) -> str:
         """Companies publish their registry's address with and without the path of its API."""
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or re.search(r"[^!-~]", url):
+        if not _is_web_address(url):
             raise ValueError("must be an address like 'https://registry.example.com'")
+        parts = urlsplit(url)
         if "@" in parts.netloc or "?" in url or "#" in url:
             raise ValueError("must have no login, '?' or '#'; for a token, use token_secret")
         path = re.sub(r"/v0(\.1)?(/servers)?$", "", parts.path.rstrip("/"))

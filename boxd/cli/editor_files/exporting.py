@@ -62,9 +62,7 @@ def print_list(plain: list[str]) -> None:
 def _warn_of_bundles(specs: dict[str, Any]) -> None:
     for name, spec in specs.items():
         if spec.get("box", {}).get("bundle"):
-            output.warning(
-                f"{name}: its bundle is not in this file. Another daemon gets it from `boxd bundle FILE`."
-            )
+            output.warning(f"{name}: its bundle is not in this file. Another daemon gets it from `boxd bundle FILE`.")
 
 
 def print_langbot_records(servers: Iterable[dict[str, Any]]) -> None:

@@ -5,11 +5,14 @@ import pytest
 
 from boxd.protocol.versions import ENVELOPE, MODERN
 from tests.support.harness import PATIENCE_SEC, bubblewrap_only, eventually
+from tests.support.mcp_registry import mcp_registry, server_json
 from tests.support.openapi import CheckedClient
 from tests.support.stage import HELLO, add_changing, over_tcp, tool
 
 # The replies are the same on each backend, and on Docker the route that builds the image would really build it.
 pytestmark = bubblewrap_only
+
+CONFIG = {"listen": "127.0.0.1:0", "history": {"contents": True}}
 
 
 def use_access_routes(api, daemon):
@@ -121,6 +124,19 @@ def use_list_routes(api):
     api.request("POST", "/v1/daemon/restore", status=409)
 
 
+def use_registry_routes(api, daemon):
+    variable = {"name": "KEY", "isSecret": True}
+    package = {"registryType": "npm", "identifier": "time", "version": "1.0.0", "environmentVariables": [variable]}
+    with mcp_registry(server_json("com.example/time", packages=[package])) as registry:
+        daemon.reload(**CONFIG, **registry.config)
+        for url in ("search?words=time", "versions?name=com.example/time", "entry?name=com.example/time"):
+            registry.is_down = False
+            assert api.request("GET", f"/v1/registry/{url}")["stale"] is None
+            registry.is_down = True
+            assert api.request("GET", f"/v1/registry/{url}&refresh=true")["stale"]
+        daemon.reload(**CONFIG)
+
+
 def use_daemon_routes(api):
     for url in ("/healthz", "/readyz", "/metrics", "/v1/daemon"):
         api.request("GET", url)
@@ -132,7 +148,7 @@ def use_daemon_routes(api):
 
 
 def test_the_reply_of_every_route_is_as_described(start_daemon):
-    daemon = start_daemon({"listen": "127.0.0.1:0", "history": {"contents": True}})
+    daemon = start_daemon(CONFIG)
     api = CheckedClient(daemon)
     name, offer = add_changing(daemon, tool("who"), warm=1)
 
@@ -142,6 +158,7 @@ def test_the_reply_of_every_route_is_as_described(start_daemon):
     use_agent_and_mcp_routes(api, name)
     use_draft_routes(api, daemon, name)
     use_list_routes(api)
+    use_registry_routes(api, daemon)
     use_daemon_routes(api)
 
     assert api.operations.keys() - api.succeeded == {

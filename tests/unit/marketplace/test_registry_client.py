@@ -1,6 +1,7 @@
 """The registry's client, against the stand-in."""
 
 import gzip
+import json
 import threading
 
 import pytest
@@ -119,6 +120,15 @@ async def test_malformed_entries_are_counted_and_spoil_no_other(registry, client
 
     assert (names(answer), answer.unreadable) == ([TIME], len(malformed))
     assert (answer.records[0].description, len(answer.records[0].title)) == ("", 1000)
+
+
+@pytest.mark.parametrize("value", [b"[" * 2000 + b"]" * 2000, b"9" * 5000, b'"\xff"'], ids=["deep", "long", "bytes"])
+async def test_a_value_that_python_cannot_parse_spoils_no_entry(registry, client, value):
+    description = '\\"' + "[" * 100
+    servers = [{"server": server_json(TIME, description=description, _meta={"x": "VALUE"}, title="Time")}]
+    registry.override = Reply(json.dumps({"servers": servers}).encode().replace(b'"VALUE"', value))
+    (record,) = (await client.search("time")).records
+    assert (record.description, record.document["title"]) == (description, "Time")
 
 
 @pytest.mark.parametrize("version", ["1.0.0+build.5", "2026/01", "1 ?#%2F"])
