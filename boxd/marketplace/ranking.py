@@ -63,7 +63,8 @@ def _matches(record: RegistryRecord, words: Sequence[str]) -> bool:
 def _points(record: RegistryRecord, words: Sequence[str]) -> int:
     publisher, _, short_name = record.name.lower().removeprefix(_GITHUB_ACCOUNT).rpartition("/")
     wanted = _words_of(" ".join(words))
-    in_name = _words_of(short_name)
+    # In a name like `com.example/mcp`, the publisher is all that says what the server is.
+    in_name = _words_of(short_name) or _words_of(publisher.split(".", 1)[-1])
 
     points = _POINTS_IN_NAME * len(wanted & in_name)
     points += _POINTS_IN_PUBLISHER * len(wanted & _words_of(publisher))

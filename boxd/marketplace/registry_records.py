@@ -14,6 +14,8 @@ _MAX_NAME_CHARS = 200
 _MAX_VERSION_CHARS = 255
 # Longer text is cut. The official registry allows half of this in a status message, and less elsewhere.
 _MAX_TEXT_CHARS = 1000
+# A list of versions may come as one page. Items past this many count as malformed.
+_MAX_ITEMS = 10_000
 _MAX_DEPTH = 64
 _MAX_DIGITS = 100
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[][{}]')
@@ -97,7 +99,7 @@ def read_page(body: bytes) -> RegistryPage | None:
     if not isinstance(items, list):
         return None
 
-    records = tuple(record for record in map(_read_item, items) if record)
+    records = tuple(record for record in map(_read_item, items[:_MAX_ITEMS]) if record)
     cursor = _object(reply.get("metadata")).get("nextCursor")
     return RegistryPage(
         records=records, unreadable=len(items) - len(records), next_cursor=cursor if isinstance(cursor, str) else ""

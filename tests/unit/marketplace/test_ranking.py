@@ -28,8 +28,9 @@ def test_a_whole_name_comes_before_a_word_of_a_name_and_that_before_a_part_of_a_
     assert found("time", reversed(best_first)) == [each.name for each in best_first]
 
 
-def test_the_makers_own_server_comes_before_others_of_its_name():
-    assert found("acme", [record("io.github.al/acme"), record("com.acme/acme-mcp-server")])[0].startswith("com.acme")
+@pytest.mark.parametrize("own", ["com.acme/acme-mcp-server", "com.acme.mcp/mcp", "io.github.acme/mcp-server"])
+def test_the_makers_own_server_comes_before_others_of_its_name(own):
+    assert found("acme", [record("org.al/acme"), record(own)])[0] == own
 
 
 def test_a_full_name_comes_first_whatever_its_status():
