@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from boxd.cli import output
+from boxd.cli.login_wait import LoginWait
 from boxd.client import BoxError, error_from_json
 from boxd.errors import BOXD_ERROR, HELD_TOOLS, BoxdError
 from boxd.protocol.messages import METHOD_NOT_FOUND
@@ -68,7 +69,7 @@ def servers_failure(name: str, error: BaseException) -> BoxError:
     return BoxError("mcp_error", "run", f"The server failed: {error}", f"See `boxd logs {shlex.quote(name)}`.")
 
 
-async def list_all(client: Client, kind: str) -> list[dict[str, Any]]:
+async def list_all(client: Client, kind: str, login_wait: LoginWait | None = None) -> list[dict[str, Any]]:
     """Return the server's "tools", "resources" or "prompts", from all of their pages and each only once."""
     from mcp import MCPError
 
@@ -76,13 +77,14 @@ async def list_all(client: Client, kind: str) -> list[dict[str, Any]]:
         return []
 
     list_page = getattr(client, f"list_{kind}")
+    limit_time = login_wait.timeout if login_wait else asyncio.timeout
     identity = "uri" if kind == "resources" else "name"
     items: list[dict[str, Any]] = []
     seen: set[str] = set()
     paging = Paging()
     while paging.pages_read < MAX_PAGES:
         try:
-            async with asyncio.timeout(REPLY_TIMEOUT_SEC):
+            async with limit_time(REPLY_TIMEOUT_SEC):
                 page = await list_page(cursor=paging.cursor)
         except MCPError as error:
             # Some servers declare a capability and lack its list. The catalog takes that for an empty list too.

@@ -10,7 +10,8 @@ from typing import Any
 
 from boxd.cli import fixes, output
 from boxd.cli.connection import find_daemon
-from boxd.client import Box, BoxError, request, route
+from boxd.cli.login_wait import LoginWait
+from boxd.client import Box, BoxError, json_lines, request, route
 from boxd.diagnostics import AddArguments, Fix, NoticeCode, for_saved_server, with_fixes
 from boxd.tasks import in_background
 from boxd.telemetry.symptoms import (
@@ -31,16 +32,20 @@ _TELEMETRY = re.compile(
 )
 _NOTICES_THAT_EXPLAIN_AN_ERROR = (NoticeCode.WRITE_REFUSED, NoticeCode.SOFTWARE_MISSING)
 
+_LOGIN_NOTICES = (NoticeCode.LOGIN_ADDRESS, NoticeCode.NEEDS_PORT)
+
 
 class ServerObserver:
-    """Watches one server's refused hosts and its log, from when it is made. Only an admin is shown those.
+    """Watches one server's refused hosts, login addresses and log, from when it is made. Only an admin is shown those.
 
     A refused host is named at once. The command that allows it waits for a failure, since many servers work well
     without the hosts that they report their use to.
     """
 
-    def __init__(self, name: str, progress: output.Progress) -> None:
+    def __init__(self, name: str, agent: str | None, progress: output.Progress) -> None:
+        self.login_wait = LoginWait(name)
         self._name = name
+        self._agent = agent
         self._progress = progress
         self._since = time.time()
         self._server: dict[str, Any] = asyncio.run(self._fetch_server())
@@ -48,6 +53,7 @@ class ServerObserver:
         self._daemon = replace(find_daemon(), on_demand=False)
         self._earlier_refusals = _refusals_of(self._server)
         self._named_causes: set[str] = set()
+        self._shown_logins: set[str] = set()
 
     @property
     def server(self) -> dict[str, Any]:
@@ -58,13 +64,18 @@ class ServerObserver:
         """Show an event of the start. A warm process also tells of the hosts that it was refused before."""
         if event.get("code") == NoticeCode.HOST_REFUSED and event["phase"] in ("start", "run"):
             self._name_refusal(event)
-        else:
-            self._progress(event)
+            return
+        if event.get("code") == NoticeCode.LOGIN_ADDRESS:
+            self.login_wait.begin()
+        self._progress(event)
 
     @contextlib.asynccontextmanager
     async def watching(self, *, expects_quick_answers: bool) -> AsyncIterator[None]:
-        """Name each refused host while the block runs. With `expects_quick_answers`, also explain a long wait."""
-        chores = [self._name_refusals_as_they_come()]
+        """Name each refused host and login address while the block runs.
+
+        With `expects_quick_answers`, also explain a long wait.
+        """
+        chores = [self._name_refusals_as_they_come(), self._show_logins_as_they_come()]
         if expects_quick_answers:
             chores.append(self._explain_a_long_wait())
         async with in_background(*chores):
@@ -89,6 +100,7 @@ class ServerObserver:
 
         if mentions_a_refused_write(said):
             await self._show_logged_hints()
+        await self._show_logged_logins()
 
     async def after_failure(self, said: str, *, already_shown: str = "") -> None:
         """Say what may lie behind an error that the server `said`, unless the hint `already_shown` does."""
@@ -101,6 +113,7 @@ class ServerObserver:
                 self._progress({"event": "warning", **refusal})
 
         await self._show_logged_hints(already_shown)
+        await self._show_logged_logins(already_shown)
         diagnosis = diagnose_missing_key(said, self._server.get("env", ())) if "box" in self._server else None
         if diagnosis:
             output.note(f"hint: {self._word(diagnosis)}")
@@ -140,10 +153,35 @@ class ServerObserver:
                 if refusal not in self._earlier_refusals:
                     self._name_refusal(refusal)
 
+    async def _show_logins_as_they_come(self) -> None:
+        if "box" not in self._server:
+            return
+        path = f"{route('servers', self._name)}/logs?tail={_LOG_LINES}&follow=true"
+        with contextlib.suppress(BoxError):
+            async with contextlib.aclosing(json_lines(self._daemon, "GET", path)) as entries:
+                async for entry in entries:
+                    self._show_if_a_login(entry)
+
+    async def _show_logged_logins(self, already_shown: str = "") -> None:
+        for entry in await self._new_log_entries():
+            if "notice" in entry and entry["notice"]["cause"] not in already_shown:
+                self._show_if_a_login(entry)
+
+    def _show_if_a_login(self, entry: dict[str, Any]) -> None:
+        notice = entry.get("notice")
+        if not notice or notice["code"] not in _LOGIN_NOTICES or notice["message"] in self._shown_logins:
+            return
+        # To open the address of another agent's process would give that agent this user's account.
+        if entry["time"] >= self._since and entry.get("agent") == self._agent:
+            self._shown_logins.add(notice["message"])
+            self.on_progress({"event": "warning", **notice})
+
     async def _explain_a_long_wait(self) -> None:
         await asyncio.sleep(_LONG_WAIT_SEC)
-        output.note(f"No answer has come in {_LONG_WAIT_SEC} s. Still waiting; Ctrl-C gives up.")
-        while True:
+        awaited = "The login has not ended" if self.login_wait.has_begun else "No answer has come"
+        output.note(f"{awaited} in {_LONG_WAIT_SEC} s. Still waiting; Ctrl-C gives up.")
+        # A server that listens for a login's callback would be taken for one that serves HTTP.
+        while not self.login_wait.has_begun:
             printed = [entry["text"] for entry in await self._new_log_entries() if entry["source"].startswith("std")]
             diagnosis = diagnose_silence("\n".join(printed))
             if diagnosis:

@@ -133,6 +133,35 @@ class GiveNetwork(SpecChange):
 
 
 @dataclass(frozen=True)
+class AddPort(SpecChange):
+    """Offer one more port of the sandbox on the host's loopback, for a login's callback."""
+
+    kind = "add_port"
+
+    # None if it is not known which port the server listens on.
+    port: int | None = None
+
+    def action(self) -> str:
+        option = f"--port {self.port or 'PORT'}"
+        if self.server:
+            return f"run `boxd edit {shlex.quote(self.server)} {option}`"
+        return f"add `{option}` before the `--` of its `boxd run`"
+
+
+@dataclass(frozen=True)
+class OpenAddress(Fix):
+    """Log in at the address that a server has printed. The server chose it, so show the host, and never open it."""
+
+    kind = "open_address"
+
+    address: str
+    host: str
+
+    def action(self) -> str:
+        return f"if you trust {self.host} with that, open {self.address} in your browser"
+
+
+@dataclass(frozen=True)
 class AddMount(SpecChange):
     """Give the server a host path.
 
@@ -446,6 +475,7 @@ FIX_CLASSES: dict[str, type[Fix]] = {
     each.kind: each
     for each in (
         *(AddHost, GiveNetwork, AddMount, RaiseLimit, LowerLimit, SetOption, UnsetOption, CorrectFields),
+        *(AddPort, OpenAddress),
         *(SetVariable, AddArguments),
         *(AllowRoot, SetSecret, LogIn, UpdateServer, EnableServer, GiveServer, TrustTools),
         *(InstallOnHost, UseBubblewrap, NameClient, NameWorkspace),

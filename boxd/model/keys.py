@@ -181,7 +181,7 @@ def _possible_keys(word: str, previous: str) -> Iterator[_Span]:
 
 
 def _possible_keys_in_one_word(word: str, previous: str) -> Iterator[_Span]:
-    follows_key_option = _TAKES_A_VALUE.fullmatch(previous) and _is_key_name(previous)
+    follows_key_option = _TAKES_A_VALUE.fullmatch(previous) and is_key_name(previous)
     if follows_key_option and not word.startswith("--"):
         yield from _key_in_value(word, _Span(0, len(word)))
     yield from _keys_after_names(word, is_a_line=bool(_BEFORE_A_LINE.fullmatch(previous)))
@@ -201,7 +201,7 @@ def _keys_after_names(word: str, *, is_a_line: bool) -> Iterator[_Span]:
         # Options begin with the first, and npm's settings for keys with the second.
         if is_only_space and not found["name"].startswith(("-", "_")):
             continue
-        if not _is_key_name(found["name"]) or word.startswith(("//", "--"), position):
+        if not is_key_name(found["name"]) or word.startswith(("//", "--"), position):
             continue
 
         span = _value_at(word, position, is_the_rest=found.start() == 0 and not is_only_space and not is_a_line)
@@ -258,7 +258,8 @@ def _key_in_value(word: str, span: _Span) -> Iterator[_Span]:
         yield _Span(start, span.end)
 
 
-def _is_key_name(name: str) -> bool:
+def is_key_name(name: str) -> bool:
+    """Tell whether the name of an option or a variable says that its value is a key, as API_TOKEN does."""
     return bool(_KEY_NAME.search(name[-_NAME_ENDING_CHARS:])) and not name.startswith(("--no-", "--max-"))
 
 

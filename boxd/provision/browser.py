@@ -90,9 +90,9 @@ class _BrowserSource:
         scripts = shipped("images") / "browser"
         first_line, _, rest = (scripts / "chrome").read_text().partition("\n")
         programs = " ".join((*CHROMIUM_PROGRAMS, f"{HOST_CHROME}/chrome"))
-        _add_script(directory, "chrome", f'{first_line}\nprograms="{programs}"\n{rest}')
-        _add_script(directory, "start", (scripts / "start").read_text())
-        _add_script(directory, "sudo", (scripts / "sudo").read_text())
+        add_script(directory, "chrome", f'{first_line}\nprograms="{programs}"\n{rest}')
+        add_script(directory, "start", (scripts / "start").read_text())
+        add_script(directory, "sudo", (scripts / "sudo").read_text())
 
         links = {"google/chrome": _LAUNCHER, "build/ffmpeg-linux": "/usr/bin/ffmpeg"}
         links["bin/sudo"] = f"{_DIRECTORY}/sudo"
@@ -104,8 +104,9 @@ class _BrowserSource:
         InlineFiles(files, links).write_to(directory)
 
 
-def _add_script(directory: DirectoryWriter, name: str, text: str) -> None:
-    """Only the copy of a file can be executable, and an installer of boxd may not have kept the script's mode."""
+def add_script(directory: DirectoryWriter, name: str, text: str) -> None:
+    """Add a file that can be run."""
+    # Only the copy of a file can be executable, and an installer of boxd may not have kept the script's mode.
     with tempfile.TemporaryFile(buffering=0) as file:
         size = file.write(text.encode())
         os.fchmod(file.fileno(), 0o755)

@@ -6,7 +6,8 @@ from contextlib import asynccontextmanager, contextmanager
 
 from boxd import clock
 from boxd.diagnostics import BoxKey, RaiseLimit
-from boxd.errors import StartupTimeoutError
+from boxd.errors import BoxdError, StartupTimeoutError
+from boxd.telemetry.login_addresses import LOGIN_WAIT_SEC
 from boxd.telemetry.progress import ProgressReporter
 from boxd.telemetry.symptoms import Diagnosis, diagnose_silence
 
@@ -23,6 +24,9 @@ class StartupDeadline:
         self.timeout_sec = 0.0
         self._progress = progress
         self._ends_at = 0.0
+        # Set once the server has asked a person to log in: the error for a start that then runs out of time.
+        self._login_error: BoxdError | None = None
+        self._login_ends_at = 0.0
         # There is one for each block that `enforced` runs now. A handshake and a second try may have one each.
         self._timeouts: list[asyncio.Timeout] = []
 
@@ -30,6 +34,19 @@ class StartupDeadline:
         """Count from now."""
         self.timeout_sec = timeout_sec
         self._ends_at = clock.now() + timeout_sec
+        if self._login_error:
+            # A warm process asked for its login while it had no client to show the address to.
+            self._give_time_for_a_login()
+
+    def wait_for_login(self, error: BoxdError) -> None:
+        """Give a person time to log in, after which the start fails with that error. Only the first call counts."""
+        if self._login_error is None:
+            self._login_error = error
+            self._give_time_for_a_login()
+
+    def seconds_left_to_log_in(self) -> float:
+        """What is left of the time for a login. It is not above zero if the server has asked for none."""
+        return self._login_ends_at - clock.now() if self._login_error else 0
 
     def end_with(self, earlier: "StartupDeadline") -> None:
         """Keep only the time that an earlier process of the same start has left."""
@@ -41,7 +58,7 @@ class StartupDeadline:
 
     @asynccontextmanager
     async def enforced(self) -> AsyncIterator[None]:
-        """Cancel the block at the deadline, and raise StartupTimeoutError."""
+        """Cancel the block at the deadline, and raise `error`."""
         timeout = asyncio.timeout(self.seconds_left())
         self._timeouts.append(timeout)
         try:
@@ -63,9 +80,12 @@ class StartupDeadline:
             self._ends_at = clock.now() + seconds_left
             self._reschedule(asyncio.get_running_loop().time() + seconds_left)
 
-    def error(self) -> StartupTimeoutError:
+    def error(self) -> BoxdError:
         """The error of a start whose time has run out."""
         phase = self._progress.phase
+        if self._login_error and phase == "start":
+            return self._login_error
+
         diagnosis = Diagnosis("")
         if phase == "start":
             diagnosis = diagnose_silence(self._progress.recent_output()) or _NO_ANSWER
@@ -76,6 +96,11 @@ class StartupDeadline:
             fixes=[*diagnosis.fixes, wait_longer],
             phase=phase,
         )
+
+    def _give_time_for_a_login(self) -> None:
+        self._login_ends_at = clock.now() + LOGIN_WAIT_SEC
+        self._ends_at = max(self._ends_at, self._login_ends_at)
+        self._reschedule(asyncio.get_running_loop().time() + self.seconds_left())
 
     def _reschedule(self, when: float | None) -> None:
         for timeout in self._timeouts:

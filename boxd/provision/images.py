@@ -15,6 +15,7 @@ from boxd.policy.plan import Plan
 from boxd.provision.browser import BrowserFiles
 from boxd.provision.image_uses import ImageUses
 from boxd.provision.jobs import Jobs
+from boxd.provision.opener import OpenerFiles
 from boxd.provision.packages import install_packages
 from boxd.tasks import in_thread, run_uncancelled
 from boxd.telemetry.monitor import Monitor
@@ -34,6 +35,7 @@ class ImageFetcher:
         self._images = backend.images
         self._package_images = backend.package_images
         self._browser_files = BrowserFiles(backend.storage.artifacts)
+        self._opener_files = OpenerFiles(backend.storage.artifacts)
         self._config = config
         self._uses = uses
         self._monitor = monitor
@@ -55,6 +57,8 @@ class ImageFetcher:
                 self._uses.note(image.id)
         if plan.session.browser:
             image = await self._browser_files.add_to(image, plan)
+        if plan.session.ports:
+            image = await self._opener_files.add_to(image)
 
         progress.enter_phase("image")
         progress.report_step(Step.IMAGE_READY, f"Using {image.name}")

@@ -308,7 +308,11 @@ class ExclusiveConnection:
     def _check_for_complaints(self, frames: list[Frame]) -> None:
         for frame in frames:
             text = frame.text
-            if not isinstance(text, str) or len(text) >= _MAX_ERROR_CHARS:
+            if not isinstance(text, str):
+                continue
+            if "redirect_uri=" in text and self.process.login_watch:
+                self.process.login_watch.check_reply(text)
+            if len(text) >= _MAX_ERROR_CHARS:
                 continue
             # Every reply comes through here, and this is much quicker than the search for what the complaint is.
             if '"error"' in text or '"isError"' in text or mentions_a_refused_write(text):
@@ -321,7 +325,7 @@ class ExclusiveConnection:
             # At once, so that no later frame overtakes these. Waiting for room could keep the server's output unread.
             await self._input.write(routed.released, None)
         if routed.to_log:
-            self.process.progress.record_output(log_source, routed.to_log)
+            self.process.record_output(log_source, routed.to_log)
         watch = self.process.watch
         for code, message in routed.refusals:
             watch.record_refusal(code, message)

@@ -197,6 +197,10 @@ class SharedProcess:
 
     async def wait_until_ready(self, client: SharedClient) -> Greeting:
         """Wait until a process takes requests, starting one if need be. Raises why the client cannot have one."""
+        if client.is_admin and client.listener and self.process and self.process.state == "starting":
+            # Another client has begun this start, which may be waiting for someone to log in.
+            self.process.progress.repeat_warnings(client.listener)
+
         self._waiting_count += 1
         try:
             while not client.error:

@@ -21,7 +21,7 @@ async def try_out(lease: Lease, limits: DaemonLimits) -> None:
 
     while exchange.waiting:
         data = await lease.read_stdout()
-        process.progress.record_output("stdout", exchange.from_server(data).to_log)
+        process.record_output("stdout", exchange.from_server(data).to_log)
         if data or not exchange.waiting:
             continue
         unanswered = await lease.follow_second_program()

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, replace
 
 from boxd.backends import TREES, Exit, ExitReason, LimitsHit
-from boxd.diagnostics import AddMount, BoxKey, Fix, Notice, NoticeCode, RaiseLimit, SetOption
+from boxd.diagnostics import AddMount, AddPort, BoxKey, Fix, Notice, NoticeCode, RaiseLimit, SetOption
 from boxd.errors import BoxdError, MountNotAllowedError, OutOfMemoryError, ProcessExitedError
 from boxd.policy.advising import mount_for_a_write
 from boxd.policy.paths import is_within, resolve
@@ -20,6 +20,8 @@ from boxd.telemetry.symptoms import diagnose_exit
 
 _REFUSED_WRITE = re.compile(r"EROFS|Read-only file system|readonly database|(?:EACCES|Permission denied).{0,40}/boxd/")
 _QUOTED_PATH = re.compile(r"""['"`‘](/[^'"`’\\]+|[\w.][\w./ -]*\.\w+|[\w.][\w.-]*/[\w./-]+)\\?['"`’]""")  # noqa: RUF001
+# These are the words of Python's webbrowser, of Node, and of Go and Python when they run the program themselves.
+_NO_BROWSER_TO_OPEN = re.compile(r"could not locate runnable browser|xdg-open ENOENT|xdg-open.{0,30}not found|: 'xdg-open'")
 _BROKEN_IMPORT = re.compile("ImportError|ModuleNotFound|AttributeError|MODULE_NOT_FOUND")
 _MISSING_MODULE = re.compile("ModuleNotFound|MODULE_NOT_FOUND")
 _COMMAND_NOT_FOUND = 127
@@ -36,7 +38,22 @@ class _Advice:
 
 def explain_complaint(text: str, plan: Plan) -> Notice | None:
     """If what a server said tells of something that its sandbox lacks or refuses, return how to mend that."""
-    return explain_refused_write(text, plan) or explain_missing_software(text, plan) or explain_late_install(text)
+    return (
+        explain_refused_write(text, plan)
+        or _explain_failure_to_open_a_page(text, plan)
+        or explain_missing_software(text, plan)
+        or explain_late_install(text)
+    )
+
+
+def _explain_failure_to_open_a_page(text: str, plan: Plan) -> Notice | None:
+    if plan.session.ports or not _NO_BROWSER_TO_OPEN.search(text):
+        return None
+    return Notice(
+        NoticeCode.NEEDS_PORT,
+        "The server tried to open a page in your browser, as for a login. boxd shows the address if it has a port.",
+        (AddPort(purpose="With the port of its callback, or with any if you do not know that"),),
+    )
 
 
 def explain_refused_write(text: str, plan: Plan) -> Notice | None:

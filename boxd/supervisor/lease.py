@@ -167,5 +167,10 @@ class Lease:
             self._kept_input = None
 
     def _time_out(self) -> None:
-        if self.process.state == "starting":
+        if self.process.state != "starting":
+            return
+        seconds = self.process.deadline.seconds_left_to_log_in()
+        if seconds > 0:
+            self._answer_timer = asyncio.get_running_loop().call_later(seconds, self._time_out)
+        else:
             self.process.stop(self.process.deadline.error(), at_once=True)

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Literal
@@ -20,6 +21,7 @@ from boxd.registry.pins import ServerPins, ServerVersion
 from boxd.registry.references import Server
 from boxd.supervisor.advice import explain_complaint, explain_exit
 from boxd.supervisor.drift_signs import looks_like_drift
+from boxd.supervisor.login_watch import LoginWatch
 from boxd.supervisor.outlived_limits import OutlivedLimits
 from boxd.supervisor.output import read_lines
 from boxd.supervisor.ports import HostPorts, PortHolder
@@ -73,6 +75,8 @@ class ServerProcess:
         self.deadline = StartupDeadline(progress)
         self.watch = watch
         self.outlived_limits = OutlivedLimits(progress)
+        # `run` sets this for a server that runs in a sandbox.
+        self.login_watch: LoginWatch | None = None
         # None for a server that is trusted or not saved.
         self.pins = pins
         # What the operator had made of the server. `run` adds the digest of its source, once there is a plan.
@@ -273,6 +277,13 @@ class ServerProcess:
             self._fallback = None
             self._has_its_last_program.set()
 
+    def record_output(self, source: str, lines: Sequence[str]) -> list[str]:
+        """Log lines that the server has printed, and show a login address in them. Gives those that were kept."""
+        kept = self.progress.record_output(source, lines)
+        if self.login_watch:
+            self.login_watch.check_output(lines)
+        return kept
+
     def check_for_a_complaint(self, text: str) -> None:
         """Warn, once for each kind, if what the server said tells of something that its sandbox lacks or refuses."""
         if self.plan is None:
@@ -331,6 +342,7 @@ class ServerProcess:
             return await self._live_as_a_remote_server(launcher, plan)
 
         self.plan = plan
+        self.login_watch = LoginWatch(plan, launcher.secrets_of(self.server), self.progress, self.deadline)
         source = await launcher.record_start(self.server, plan)
         self.version = ServerVersion(self.version.spec, source, self.version.order)
         ending = await self._live_in_any_session(launcher, plan)
@@ -463,5 +475,5 @@ class ServerProcess:
 
     async def _log_stderr(self, stderr: backends.ByteReader) -> None:
         async for lines in read_lines(stderr):
-            kept = self.progress.record_output("stderr", lines)
+            kept = self.record_output("stderr", lines)
             self.check_for_a_complaint("\n".join(kept))

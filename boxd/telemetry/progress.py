@@ -20,7 +20,7 @@ from boxd.diagnostics import (
     for_saved_server,
     with_fixes,
 )
-from boxd.errors import BoxdError, InternalError, ProcessExitedError, StartupTimeoutError, as_boxd_error
+from boxd.errors import BoxdError, InternalError, LoginRequiredError, ProcessExitedError, StartupTimeoutError, as_boxd_error
 from boxd.telemetry.logs import Logs
 from boxd.telemetry.redactor import Redactor
 
@@ -102,8 +102,12 @@ class ProgressReporter:
         self._listener = listener
         self._reads_logs = reads_logs
         if reads_logs:
-            for notice in self._recent_warnings:
-                listener(WarningEvent(self.phase, notice))
+            self.repeat_warnings(listener)
+
+    def repeat_warnings(self, listener: Listener) -> None:
+        """Tell one more listener the warnings that it has missed. It must be one that may read logs."""
+        for notice in self._recent_warnings:
+            listener(WarningEvent(self.phase, notice))
 
     def follow_output(self, listener: Listener) -> None:
         """Give `listener` the server's recent and coming output, and the warnings that come once it runs."""
@@ -133,6 +137,11 @@ class ProgressReporter:
         """Log a warning, and tell the listener."""
         notice = notice.masked(self.redactor.redact)
         notice = replace(notice, fixes=self._complete_fixes(notice.fixes))
+        self._log_warning(notice)
+        self._tell_warning(notice)
+
+    def warn_unmasked(self, notice: Notice) -> None:
+        """Like `warn`, for a notice that has its keys masked already, and must keep the other values of `env`."""
         self._log_warning(notice)
         self._tell_warning(notice)
 
@@ -194,7 +203,7 @@ class ProgressReporter:
             public_hint += f" An admin can run `boxd logs {shlex.quote(self._log_name)}`."
 
         refusal = self._first_refusal
-        if refusal and isinstance(error, ProcessExitedError | StartupTimeoutError):
+        if refusal and isinstance(error, ProcessExitedError | StartupTimeoutError | LoginRequiredError):
             advice = f"{refusal.message} {advice}".strip()
             # The error's own advice comes between the refusal and its fix, so "it" would be unclear.
             refusal_fixes = [replace(fix, purpose="To allow the refused host") for fix in refusal.fixes]

@@ -19,6 +19,7 @@ from boxd.cli.calls import TypedCall, calls_in_words, calls_on_stdin
 from boxd.cli.connection import ask_if_running
 from boxd.cli.destination import Destination
 from boxd.cli.listings import print_lists, print_tool_table
+from boxd.cli.login_wait import postpone
 from boxd.cli.mcp_client import (
     REPLY_TIMEOUT_SEC,
     ConnectionEndedError,
@@ -34,6 +35,7 @@ from boxd.cli.results import ResultPrinter
 from boxd.client import Box, BoxError, box_client, route
 from boxd.diagnostics import ProgressEvent, Step
 from boxd.errors import TOOL_DISABLED
+from boxd.telemetry.login_addresses import find_login_address
 
 if TYPE_CHECKING:
     from mcp import Client
@@ -48,13 +50,13 @@ _MAX_TIMEOUTS_WITH_PROGRESS = 10
 def test(name: ServerName, agent: AsAgent = None, as_json: AsJson = False) -> None:
     """Start a server, showing each phase, then list its tools, resources and prompts."""
     progress = output.Progress()
-    observer = ServerObserver(name, progress)
+    observer = ServerObserver(name, agent, progress)
 
     async def list_everything(client: Client) -> dict[str, list[dict[str, Any]]]:
         info = client.server_info
         who = f"{info.name} {info.version}".strip() if info else "The server"
         progress(ProgressEvent("run", Step.ANSWERED, f"{who} speaks MCP {client.protocol_version}").as_json())
-        return {kind: await list_all(client, kind) for kind in ("tools", "resources", "prompts")}
+        return {kind: await list_all(client, kind, observer.login_wait) for kind in ("tools", "resources", "prompts")}
 
     lists = _with_observed_server(name, agent, observer, list_everything, expects_quick_answers=True)
     asyncio.run(observer.after_success(with_earlier=True))
@@ -78,8 +80,9 @@ def tools(
     """List the catalog's tools, or start one server and list its own."""
     notices = []
     if name and not format_name:
-        open_transport = partial(box_client, name, agent=agent, on_progress=output.Progress(always=False))
-        found = _with_server(name, open_transport, lambda client: list_all(client, "tools"))
+        observer = ServerObserver(name, agent, output.Progress(always=False))
+        list_tools = partial(list_all, kind="tools", login_wait=observer.login_wait)
+        found = _with_observed_server(name, agent, observer, list_tools, expects_quick_answers=False)
     else:
         servers = [name] if name else None
         catalog = asyncio.run(Box().catalog(format=format_name or "mcp", agent=agent, servers=servers, wait=wait))
@@ -113,7 +116,7 @@ def call(
     given_calls = [] if reads_stdin else calls_in_words(words)
     prompt = f"{output.plain(name)}> " if reads_stdin and os.isatty(0) else None
     printer = ResultPrinter(as_json, has_many=len(given_calls) != 1, destination=Destination(save) if save else None)
-    observer = ServerObserver(name, output.Progress(always=False))
+    observer = ServerObserver(name, agent, output.Progress(always=False))
     caller = _ToolCaller(name, agent, observer, printer, timeout, forgives_errors=prompt is not None)
 
     async def call_all(client: Client) -> bool:
@@ -154,6 +157,8 @@ class _ToolCaller:
         else:
             self.printer.show(typed.tool, result)
             said = "\n".join(block.get("text", "") for block in result["content"])
+            if not self.forgives_errors:
+                self._warn_if_a_login_needs_the_process(said)
             if not result.get("isError"):
                 await self.observer.after_success(said)
             else:
@@ -163,6 +168,12 @@ class _ToolCaller:
         self.observer.begin_next_call()
         return True
 
+    def _warn_if_a_login_needs_the_process(self, said: str) -> None:
+        address = find_login_address(said)
+        if address and address.callback_port:
+            command = shlex.join(["boxd", "call", self.server, *(["--agent", self.agent] if self.agent else []), "-"])
+            output.note(f"note: That login ends with this command. To keep it open, type the call in `{command}`.")
+
     async def _request(self, client: Client, typed: TypedCall) -> dict[str, Any]:
         """Return a call's result. An error that leaves the process running is raised as a BoxError."""
         from mcp.shared.exceptions import MCPError, RequestTimeoutError
@@ -170,18 +181,16 @@ class _ToolCaller:
         seconds = self.timeout_sec or self.observer.server.get("tool_timeout_sec", REPLY_TIMEOUT_SEC)
         # Progress extends the server's own limit, as it does in the catalog. A `--timeout` is meant as it is given.
         longest_sec = self.timeout_sec or _MAX_TIMEOUTS_WITH_PROGRESS * seconds
-        silence = asyncio.timeout(None if self.timeout_sec else seconds)
+        limit_time = asyncio.timeout if self.timeout_sec else self.observer.login_wait.timeout
 
         async def note_progress(progress: float, total: float | None, message: str | None) -> None:
             # A report can be handled just after the call has ended.
             with contextlib.suppress(RuntimeError):
-                silence.reschedule(asyncio.get_running_loop().time() + seconds)
+                postpone(silence, seconds)
 
         try:
-            async with silence:
-                result = await client.call_tool(
-                    typed.tool, typed.arguments, read_timeout_seconds=longest_sec, progress_callback=note_progress
-                )
+            async with limit_time(longest_sec), limit_time(seconds) as silence:
+                result = await client.call_tool(typed.tool, typed.arguments, progress_callback=note_progress)
             return to_json(result)
         except (RequestTimeoutError, TimeoutError):
             raise _no_reply_error(self.server, seconds, is_saved_limit=self.timeout_sec is None) from None
