@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 from boxd.errors import InvalidRequestError
 
+# What follows this in `boxd run NAME --in-place-of -- COMMAND` is not run. It is there for `boxd unwrap`.
+IN_PLACE_OF = "--in-place-of"
 # Servers are saved under names like `time` and `git`, so a program in one of these is no sign of a command.
 _SYSTEM_DIRECTORIES = ("/bin", "/sbin", "/usr/bin", "/usr/sbin")
 
@@ -53,6 +55,11 @@ class RunGrammar:
             return RunWords(before, rest[1:])
 
         first, *after = rest
+        if after[:1] == [IN_PLACE_OF]:
+            if self._describes_a_server(before):
+                raise _saved_with_options_error(first)
+            return RunWords(before, [], saved=first)
+
         as_a_command = RunWords(before, rest)
         if "/" in first:
             return as_a_command

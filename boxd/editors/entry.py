@@ -13,6 +13,7 @@ from boxd.editors.client_options import move_client_options
 from boxd.editors.document import ConfigEntry, Editor, nested_transport
 from boxd.editors.exported import Saved, with_stored_keys
 from boxd.editors.fields import as_list, as_path, as_table, as_text, unquoted
+from boxd.editors.oauth_fields import take_oauth
 from boxd.editors.sandbox_rules import SandboxRules, read_rules
 from boxd.editors.switches import Switches, read_switches
 from boxd.editors.variables import Variables, parse_env_file
@@ -374,7 +375,7 @@ def _take_args(fields: dict[str, Any], env: dict[str, str], variables: Variables
     """Return the arguments with their variables filled in, except those that are left to the server."""
     written = [as_text(word, "args") for word in as_list(fields.pop("args", []), "args")]
     # mcp-remote fills in ${NAME} in its --header from its own environment, even if the user's has that name too.
-    is_mcp_remote = any("mcp-remote" in word for word in written)
+    is_mcp_remote = any("mcp-remote" in word for word in [str(fields.get("command")), *written])
     for_server = [name for name in env if is_mcp_remote or name not in variables.environment]
     return [unquoted(variables.for_spec(word, for_server=for_server)) for word in written]
 
@@ -389,6 +390,9 @@ def _read_remote_fields(fields: dict[str, Any], variables: Variables) -> Reading
     has_box = "box" in fields
     box = dict(as_table(fields.pop("box", {}), "box"))
     spec: dict[str, Any] = {"url": variables.for_spec(written_url), "headers": headers or None, "box": box}
+    oauth = take_oauth(fields, variables)
+    if oauth:
+        spec["oauth"] = oauth
     _confirm_sending(variables, written_url)
 
     if entry.node.get("extra_args"):

@@ -57,9 +57,17 @@ def _shown_words(document: Document) -> dict[int, str]:
     shown = {}
     for entry in document.entries:
         for nodes in _word_lists(entry.node):
+            previous = ""
             for node, word in zip(nodes, shown_args(_texts(nodes)), strict=True):
-                shown[node.start] = word
+                shown[node.start] = _without_header_value(word) if previous == "--header" else word
+                previous = word
     return shown
+
+
+def _without_header_value(header: str) -> str:
+    """Any header may hold a key, whatever its name. One that ends in a variable or a hidden key is shown as it is."""
+    name, colon, value = header.partition(":")
+    return header if not colon or value.endswith(("}", HIDDEN)) else f"{name}:{HIDDEN}"
 
 
 def _word_lists(entry: Node) -> Iterator[list[Node]]:

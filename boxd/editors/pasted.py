@@ -12,6 +12,7 @@ from boxd.diagnostics import Fix, NameClient, NameWorkspace
 from boxd.editors.anchoring import spec_with_absolute_paths
 from boxd.editors.document import WHERE_SERVERS_STAND, ConfigEntry, Editor, parse_document
 from boxd.editors.entry import read_any_entry, server_names
+from boxd.editors.remote_offer import RemoteOffer, find_remote_offer
 from boxd.editors.sandbox_rules import SandboxRules
 from boxd.editors.variables import UnresolvedError, Variables
 from boxd.errors import BoxdError, InvalidConfigError, InvalidSpecError
@@ -38,6 +39,8 @@ class PastedEntry:
     rules: SandboxRules = field(default_factory=SandboxRules)
     # Whether the entry is a spec already, and so describes its own sandbox.
     has_box: bool = False
+    # What could take its place, if it runs mcp-remote.
+    remote_offer: RemoteOffer | None = None
 
 
 class _PastedVariables(Variables):
@@ -89,6 +92,7 @@ def _read_entry(
         pasted.spec = spec_with_absolute_paths(reading)
         pasted.rules = reading.rules
         pasted.has_box = reading.has_box
+        pasted.remote_offer = find_remote_offer(reading)
         pasted.variables += _passed_to_docker(pasted.spec)
         pasted.notes = list(reading.notes)
         if reading.left_out:

@@ -39,6 +39,8 @@ class Hint(Software):
     writes: bool = False
     folder: Literal["read", "write"] | None = None
     hosts: list[str] = []
+    port: int | None = None
+    port_variables: list[str] = []
     git_identity: bool = False
     data: DataFile | None = None
     remote_browser_options: list[str] = []

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from boxd.commandline.mcp_remote import read_mcp_remote
 from boxd.model.hints import DataFile, Hint
 from boxd.model.hosts import parse_rule
 from boxd.model.installer_variables import npm_installer_variables, python_installer_variables
@@ -57,6 +58,8 @@ class Needs:
     paths: list[NeededPath]
     # The hosts that it cannot reach, each with the reason why it seems to need it.
     hosts: dict[str, str]
+    # The ports on which it waits for a login's callback, and that its plan does not offer.
+    ports: list[int]
     # The name of a variable that seems to be the key to some service.
     credential: str | None
     # Whether its plan lets it reach no host at all.
@@ -84,6 +87,7 @@ def find_needs(plan: Plan, paths: PathPolicy) -> Needs:
     return Needs(
         paths=_needed_paths(plan, paths, settings, hint),
         hosts=_needed_hosts(plan, settings, hint),
+        ports=_needed_ports(plan, hint),
         credential=next(credentials, None),
         is_offline=not (plan.session.network or plan.session.hosts),
         hint=hint,
@@ -127,6 +131,18 @@ def _needed_hosts(plan: Plan, settings: Sequence[_Setting], hint: Hint) -> dict[
         if bare_host:
             reasons[bare_host] = f"{where} names it"
     return {entry: reason for entry, reason in reasons.items() if not reaches(plan, entry)}
+
+
+def _needed_ports(plan: Plan, hint: Hint) -> list[int]:
+    call = read_mcp_remote(plan.command) if plan.command else None
+    chosen = [plan.env[name] for name in hint.port_variables if name in plan.env]
+    if call:
+        port = call.callback_port(plan.env)
+    elif chosen:
+        port = int(chosen[0]) if re.fullmatch(r"[0-9]{1,5}", chosen[0]) else None
+    else:
+        port = hint.port
+    return [port] if port and port not in plan.session.ports else []
 
 
 def _needed_paths(plan: Plan, paths: PathPolicy, settings: Sequence[_Setting], hint: Hint) -> list[NeededPath]:

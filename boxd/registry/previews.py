@@ -4,13 +4,14 @@ The console, `boxd import` and `boxd wrap` all get their answers from here. Ever
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from boxd.commandline.docker_run import is_docker, read_docker_run
 from boxd.diagnostics import Notice, NoticeCode
 from boxd.editors.pasted import PastedEntry
+from boxd.editors.remote_offer import RemoteOffer
 from boxd.editors.sandbox_rules import RuleViolationError, SandboxRules
 from boxd.errors import BoxdError, OutsideRootsError
 from boxd.model.config import Config
@@ -129,12 +130,18 @@ class PastedPreview:
     sandbox: dict[str, Any] | None = None
     # The hosts that it seems to need and cannot reach.
     hosts: list[str] = field(default_factory=list)
+    # The ports that it seems to need for a login, and does not have.
+    ports: list[int] = field(default_factory=list)
+    # The `RemoteOffer`, if it runs mcp-remote.
+    remote_offer: dict[str, Any] | None = None
     error: dict[str, Any] | None = None
 
 
 def preview_pasted(previewer: Previewer, entry: PastedEntry, *, exists: bool) -> PastedPreview:
     """Return what the policy makes of a pasted entry. A refusal is part of the result, and is not raised."""
     preview = PastedPreview(entry.name, exists, entry.spec, entry.variables, entry.asks, entry.notes)
+    if entry.remote_offer:
+        preview = replace(preview, remote_offer=asdict(_within_policy(previewer, entry.name, entry.remote_offer)))
     if entry.error:
         return replace(preview, error=entry.error.as_json())
 
@@ -161,6 +168,17 @@ def preview_pasted(previewer: Previewer, entry: PastedEntry, *, exists: bool) ->
         return replace(preview, error=error.as_json())
 
 
+def _within_policy(previewer: Previewer, name: str, offer: RemoteOffer) -> RemoteOffer:
+    """Return the same offer, or the policy's reason to refuse its server."""
+    if offer.spec is None:
+        return offer
+    try:
+        plan = make_remote_plan(name, parse_spec(offer.spec), previewer.config, None)
+    except BoxdError as error:
+        return RemoteOffer(obstacle=error.message)
+    return replace(offer, notes=offer.notes + [notice.text for notice in plan.warnings])
+
+
 def _with_plan(preview: PastedPreview, entry: PastedEntry, planned: PlannedEntry, paths: PathPolicy) -> PastedPreview:
     spec = planned.spec
     is_off = planned.plan.session.network_setting == "off"
@@ -177,7 +195,7 @@ def _with_plan(preview: PastedPreview, entry: PastedEntry, planned: PlannedEntry
             notes.append(notice.text)
     if ruled_out:
         notes.append(_RULED_OUT)
-    return replace(preview, spec=spec, sandbox=summary(planned.plan), hosts=hosts, notes=notes)
+    return replace(preview, spec=spec, sandbox=summary(planned.plan), hosts=hosts, ports=planned.needs.ports, notes=notes)
 
 
 def _hosts_to_offer(planned: PlannedEntry, rules: SandboxRules) -> list[str]:

@@ -132,6 +132,7 @@ class Proposal:
     # What to add to its spec. Each host comes with the reason for it.
     mounts: list[PathAccess] = field(default_factory=list)
     hosts: dict[str, str] = field(default_factory=dict)
+    ports: list[int] = field(default_factory=list)
     host_path: str | None = None
     env: dict[str, str] = field(default_factory=dict)
     git_identity: GitIdentityRequest | None = None
@@ -217,6 +218,7 @@ class _ProposalBuilder:
         if self._needs.hint.git_identity:
             self._request_git_identity()
         self._grant_hosts()
+        self._grant_ports()
 
         credential = self._needs.credential
         if self._proposal.is_offline and credential:
@@ -424,6 +426,20 @@ class _ProposalBuilder:
         chosen = self._spec["box"].get("network", network_of_docker_line(self._spec))
         proposal.should_deny_network = not chosen and self._needs.is_offline
         proposal.is_offline = self._needs.is_offline and not proposal.hosts
+
+    def _grant_ports(self) -> None:
+        proposal = self._proposal
+        options: dict[str, object] = {}
+        if proposal.hosts:
+            # The gate listens on the ports of these, so they may rule a port out.
+            options["network"] = [*proposal.given_hosts, *proposal.hosts]
+        for port in self._needs.ports:
+            try:
+                self._previewer.check_options(self._spec, ports=[*self._plan.session.ports, port], **options)
+            except BoxdError as error:
+                self._note(f"It seems to need port {port} for a login, and cannot have that. {error.message}")
+            else:
+                proposal.ports.append(port)
 
     def _wanted_hosts(self) -> dict[str, str]:
         if not self._rules.granted_hosts:

@@ -38,6 +38,14 @@ class OutlineReply(SpecJson):
     name: Annotated[str, about("The server's name.")]
 
 
+class RemoteOfferJson(TypedDict):
+    """The remote server that could be saved in place of an entry that runs mcp-remote."""
+
+    spec: Annotated[dict[str, Any] | None, about("The body with which to save it, or null if it has an `obstacle`.")]
+    obstacle: Annotated[str | None, about("Why no remote server would do the same, if none would.")]
+    notes: Annotated[list[str], about("What would be different.")]
+
+
 class PastedEntryJson(TypedDict):
     """One entry of an editor's config, and what the policy would make of it."""
 
@@ -52,6 +60,8 @@ class PastedEntryJson(TypedDict):
     notes: Annotated[list[str], about("Warnings, and what else a person should know about it.")]
     sandbox: Annotated[SandboxJson | None, about("What the policy would give it, or null if it has an `error`.")]
     hosts: Annotated[list[str], about("The hosts that it seems to need and cannot reach.")]
+    ports: Annotated[list[int], about("The ports that it seems to need for a login's callback, and does not have.")]
+    remote_offer: Annotated[RemoteOfferJson | None, about("What could take its place, if it runs mcp-remote.")]
     error: Annotated[ErrorJson | None, about("Why it cannot be read, or why the policy refuses it.")]
 
 
@@ -103,6 +113,7 @@ class ProposalJson(TypedDict):
     blocked_mounts: Annotated[list[PathAccessJson], about("Its own mounts that it gets only with those roots.")]
     mounts: Annotated[list[PathAccessJson], about("The mounts to add to its spec.")]
     hosts: Annotated[dict[str, str], about("The hosts to add to its spec, each with the reason for it.")]
+    ports: Annotated[list[int], about("The ports to add to its spec, for a login's callback.")]
     host_path: Annotated[str | None, about("The project to add to its spec, if any.")]
     env: Annotated[dict[str, str], about("The variables to add to its spec.")]
     git_identity: Annotated[GitIdentityJson | None, about("What it needs to make commits, if it makes any.")]

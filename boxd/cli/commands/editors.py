@@ -20,6 +20,7 @@ WhichClient = Annotated[Editor | None, Option(help="Whose file it is, where its 
 Workspace = Annotated[str | None, Option(metavar="DIR", help="The folder that the client has open.")]
 Inputs = Annotated[list[str] | None, Option("--input", metavar="ID=VALUE", help="For VS Code's ${input:ID}.")]
 LookUp = Annotated[bool, Option("--lookup/--no-lookup", help="Ask the index what an unknown package depends on.")]
+KeepMcpRemote = Annotated[bool, Option("--keep-mcp-remote", help="Offer no remote server in place of mcp-remote.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Show the diff, and change nothing.")]
 
 
@@ -32,16 +33,17 @@ def wrap(
     yes: Annotated[bool, Option("--yes", "-y", help="Grant what is proposed without asking.")] = False,
     dry_run: DryRun = False,
     lookup: LookUp = True,
+    keep_mcp_remote: KeepMcpRemote = False,
 ) -> None:
     """Make a client's own config file start its servers through boxd. Exits with 1 if any is left out or fails."""
     _check_can_be_rewritten(file)
     editor_file = EditorFile(file, only, client, workspace, inputs, Lookups(is_patient=not dry_run) if lookup else None)
-    if not wrapping.wrap_file(editor_file, yes=yes, dry_run=dry_run):
+    if not wrapping.wrap_file(editor_file, yes=yes, dry_run=dry_run, keep_mcp_remote=keep_mcp_remote):
         raise Exit(1)
 
 
 def unwrap(file: File, only: Only = None, dry_run: DryRun = False) -> None:
-    """Undo `boxd wrap`. The mount roots and the data directories stay."""
+    """Undo `boxd wrap`. The mount roots, the data directories and the remote servers stay."""
     _check_can_be_rewritten(file)
     wrapping.unwrap_file(EditorFile(file, only), dry_run=dry_run)
 
@@ -53,12 +55,13 @@ def import_(
     workspace: Workspace = None,
     inputs: Inputs = None,
     replace: Annotated[bool, Option("--replace", help="Replace saved servers of the same names.")] = False,
-    yes: Annotated[bool, Option("--yes", "-y", help="Let entries have the files and secrets they name.")] = False,
+    yes: Annotated[bool, Option("--yes", "-y", help="Answer yes to each question about an entry.")] = False,
     lookup: LookUp = True,
+    keep_mcp_remote: KeepMcpRemote = False,
 ) -> None:
     """Save the servers of another client's config file; - is stdin. Exits with 1 if any is refused."""
     editor_file = EditorFile(file, only, client, workspace, inputs, Lookups() if lookup else None)
-    if not importing.import_file(editor_file, replace=replace, yes=yes):
+    if not importing.import_file(editor_file, replace=replace, yes=yes, keep_mcp_remote=keep_mcp_remote):
         raise Exit(1)
 
 

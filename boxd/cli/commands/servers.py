@@ -199,7 +199,7 @@ def _advice_for_new_server(server: dict[str, Any], spec: dict[str, Any], *, look
     proposal = grants.proposal
     warned_of = {notice["code"] for notice in server["status"]["notices"]} - {NoticeCode.NEEDS_SOFTWARE}
     lacks_hosts = proposal.hosts and proposal.should_deny_network and NoticeCode.NEEDS_NETWORK not in warned_of
-    if proposal.software or proposal.cwd or lacks_hosts:
+    if proposal.software or proposal.cwd or proposal.ports or lacks_hosts:
         needs = [f"It needs to {phrase}." for phrase in grants.describe_needed()]
         return [*needs, *proposal.notes, f"To grant that, run `{grants.shell_command(server['name'])}`."]
     # The notes on paths would repeat the warnings, or speak of grants that are not shown.

@@ -72,7 +72,8 @@ class Grants:
         phrases += [f"have {needed.describe()} ({needed.reason})" for needed in proposal.software]
         if "GIT_AUTHOR_NAME" in self.git_identity:
             phrases.append(f"commit as {self.git_identity['GIT_AUTHOR_NAME']}")
-        return phrases + [f"reach {describe_host(entry)} ({reason})" for entry, reason in proposal.hosts.items()]
+        phrases += [f"reach {describe_host(entry)} ({reason})" for entry, reason in proposal.hosts.items()]
+        return phrases + [f"listen on port {port} of this machine (its login's callback)" for port in proposal.ports]
 
     def writable_paths(self) -> list[str]:
         """Return all that the entry can write once it has the grants."""
@@ -96,6 +97,8 @@ class Grants:
             # A list of its own replaces the one from its profile, so it repeats those hosts.
             for entry in (*proposal.given_hosts, *proposal.hosts):
                 options += ["--network", entry]
+        for port in proposal.ports:
+            options += ["--port", str(port)]
         return options
 
     def shell_command(self, name: str) -> str:

@@ -7,6 +7,7 @@ import getpass
 import json
 import shlex
 import sys
+from functools import partial
 from typing import Any
 
 from boxd.cli import fixes, output
@@ -14,12 +15,14 @@ from boxd.cli.connection import ask, fetch_outline, save_server
 from boxd.cli.editor_files.entries import EditorFile, affects_every_entry, hint_for_refusal, report
 from boxd.cli.editor_files.grants import Grants, find_grants_for_entry
 from boxd.cli.editor_files.lookup import Lookups
+from boxd.cli.editor_files.remote_offers import Confirm, accepted_spec, login_advice
 from boxd.client import BoxError, route
 from boxd.diagnostics import AllowRoot
 from boxd.editors.anchoring import spec_with_absolute_paths
 from boxd.editors.document import ConfigEntry
 from boxd.editors.entry import Reading, SkippedError, read_any_entry
 from boxd.editors.exported import Saved
+from boxd.editors.remote_offer import find_remote_offer
 from boxd.editors.variables import Variables
 from boxd.errors import BoxdError
 from boxd.model.server import parse_spec
@@ -32,14 +35,17 @@ _WIDENING_KEYS = (
 )
 
 
-def import_file(file: EditorFile, *, replace: bool, yes: bool) -> bool:
+def import_file(file: EditorFile, *, replace: bool, yes: bool, keep_mcp_remote: bool) -> bool:
     """Import each chosen entry, and report on it. Return whether none was refused."""
     file.require_entries("nothing was imported")
     refused = file.report_unrecognised("it is not imported")
 
+    confirm = partial(_confirm, file, yes=yes)
     for entry, name in file.named_entries():
         try:
-            _import_entry(_make_variables(file, entry, yes=yes), name, file.lookups, replace=replace)
+            reading = read_any_entry(_make_variables(file, entry, confirm), _fetch_saved(name) if replace else None)
+            if keep_mcp_remote or not _import_as_remote(reading, name, confirm, replace=replace):
+                _import_entry(reading, name, file.lookups, replace=replace)
         except SkippedError as error:
             report(entry, f"skipped. {error.message} {error.hint}".strip())
         except (BoxdError, BoxError) as error:
@@ -50,7 +56,14 @@ def import_file(file: EditorFile, *, replace: bool, yes: bool) -> bool:
     return refused == 0
 
 
-def _make_variables(file: EditorFile, entry: ConfigEntry, *, yes: bool) -> Variables:
+def _confirm(file: EditorFile, question: str, *, yes: bool) -> bool:
+    if yes:
+        return True
+    # If the file came on stdin, no answer can.
+    return str(file.path) != "-" and output.confirm(question)
+
+
+def _make_variables(file: EditorFile, entry: ConfigEntry, confirm: Confirm) -> Variables:
     """Return what fills in an entry's variables. It asks the user for missing inputs, and before it takes a key."""
 
     def look_up_input(input_id: str) -> str | None:
@@ -58,17 +71,25 @@ def _make_variables(file: EditorFile, entry: ConfigEntry, *, yes: bool) -> Varia
             file.inputs[input_id] = getpass.getpass(output.plain(f"Value of ${{input:{input_id}}}: "))
         return file.inputs.get(input_id)
 
-    def confirm(action: str) -> bool:
-        if yes:
-            return True
-        # If the file came on stdin, no answer can.
-        return str(file.path) != "-" and output.confirm(f"May {entry.name} {action}?")
-
-    return Variables(entry, look_up_input, confirm)
+    return Variables(entry, look_up_input, lambda action: confirm(f"May {entry.name} {action}?"))
 
 
-def _import_entry(variables: Variables, name: str, lookups: Lookups | None, *, replace: bool) -> None:
-    reading = read_any_entry(variables, _fetch_saved(name) if replace else None)
+def _import_as_remote(reading: Reading, name: str, confirm: Confirm, *, replace: bool) -> bool:
+    """Offer to save an entry that runs mcp-remote as a remote server, and return whether that was done."""
+    offer = find_remote_offer(reading)
+    spec = accepted_spec(name, reading, offer, confirm) if offer else None
+    if spec is None:
+        return False
+    save_server(name, spec, only_new=not replace)
+    outcome = f"imported as the remote server {name}"
+    if not spec.get("enabled", True):
+        outcome += ", disabled"
+    report(reading.variables.entry, outcome, login_advice(name), *_reading_notes(reading))
+    return True
+
+
+def _import_entry(reading: Reading, name: str, lookups: Lookups | None, *, replace: bool) -> None:
+    entry = reading.variables.entry
     grants = _find_grants_if_possible(name, spec_with_absolute_paths(reading), reading, lookups)
 
     # An entry with a `box` has described its own sandbox, and is saved as it is.
@@ -77,11 +98,11 @@ def _import_entry(variables: Variables, name: str, lookups: Lookups | None, *, r
     save_server(name, spec, only_new=not replace)
 
     outcome = "imported"
-    if name != variables.entry.name:
+    if name != entry.name:
         outcome += f" as {name}"
     if not spec.get("enabled", True):
         outcome += ", disabled"
-    report(variables.entry, outcome, *_describe_access(name, grants, logs_hosts=logs_hosts), *_reading_notes(reading))
+    report(entry, outcome, *_describe_access(name, grants, logs_hosts=logs_hosts), *_reading_notes(reading))
 
 
 def _fetch_saved(name: str) -> Saved | None:
@@ -114,6 +135,8 @@ def _describe_access(name: str, grants: Grants, *, logs_hosts: bool) -> list[str
 
     if "url" in grants.spec:
         lines.append("It is a remote server, which no sandbox holds.")
+        if "authorization" not in map(str.lower, grants.spec.get("headers") or ()):
+            lines.append(login_advice(name))
     elif grants.proposal.is_offline and logs_hosts:
         lines.append(f"It reaches no host. `boxd logs {shlex.quote(name)}` will name those that it asks for.")
     elif grants.proposal.is_offline:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from boxd.cli.editor_files.grants import check_against_rules
+from boxd.cli.editor_files.labels import replacing_server
 from boxd.editors.anchoring import spec_with_absolute_paths
 from boxd.editors.entry import Reading, read_local_fields
 from boxd.editors.fields import as_path
@@ -67,7 +68,13 @@ def mend(text: str, variables: Variables, fields: dict[str, Any]) -> Mending:
         mending.edits += park_sandbox_switch(text, entry)
         mending.notes.append("VS Code's own sandbox is turned off, since it keeps the entry from boxd's socket.")
 
-    if read_rules(variables).denies_anything:
+    rules = read_rules(variables)
+    if replacing_server(entry):
+        if rules.denied_hosts:
+            raise InvalidSpecError(
+                "Its `sandbox` rules deny hosts, and no sandbox holds a remote server.", "Unwrap it, and wrap it again."
+            )
+    elif rules.denies_anything:
         command, *args = fields["args"][len(words) :]
         reading = read_local_fields(fields | {"command": command, "args": args}, variables)
         _mend_options(words, reading, mending)

@@ -66,7 +66,7 @@ def make_wrapper(
     # These are taken before the spec's paths are made absolute, since the entry keeps its own command and `env`.
     command = [reading.spec.get("command", ""), *map(unescape, reading.spec["args"])]
     env = {key: unescape(value) for key, value in reading.spec["env"].items()}
-    _check_env(env)
+    check_env(env)
     if "HOME" in (flat_fields(entry).get("env") or ()) and "--home" not in run_words():
         reading.notes.append(
             "Its HOME also decides which daemon it uses. Remove HOME from its `env` unless it is yours."
@@ -132,7 +132,8 @@ def try_wrapper(wrapper: Wrapper, file: Path) -> bool:
     return True
 
 
-def _check_env(env: dict[str, str]) -> None:
+def check_env(env: dict[str, str]) -> None:
+    """Raise if an entry has a variable that would steer `boxd run` itself."""
     for name in env:
         if name.startswith(_STEERING_PREFIXES):
             raise InvalidSpecError(

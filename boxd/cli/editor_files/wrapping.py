@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from boxd.cli import output
+from boxd.cli.connection import save_server
 from boxd.cli.editor_files.entries import EditorFile, affects_every_entry, hint_for_refusal, report
-from boxd.cli.editor_files.labels import Labels
+from boxd.cli.editor_files.labels import Labels, replacing_server
+from boxd.cli.editor_files.remote_offers import Replacement, find_replacement, login_advice
 from boxd.cli.editor_files.rewrapping import mend
 from boxd.cli.editor_files.wrapper import Wrapper, make_variables, make_wrapper, try_wrapper
 from boxd.cli.files import replace_text
@@ -30,6 +32,7 @@ class _Review:
     """What is to become of a file's entries, once each has been shown to the user."""
 
     wrappers: list[Wrapper] = field(default_factory=list)
+    replacements: list[Replacement] = field(default_factory=list)
     # The changes to the text, both for those and for the entries that are wrapped already.
     edits: list[Edit] = field(default_factory=list)
     already_wrapped: int = 0
@@ -37,11 +40,11 @@ class _Review:
     left_out: int = 0
 
 
-def wrap_file(file: EditorFile, *, yes: bool, dry_run: bool) -> bool:
+def wrap_file(file: EditorFile, *, yes: bool, dry_run: bool, keep_mcp_remote: bool) -> bool:
     """Wrap each chosen entry, and report on it. Return whether all of them now run through boxd, and work."""
     file.require_entries("nothing was sandboxed")
     labels = Labels(file.path)
-    review = _review_entries(file, labels, ask=not (yes or dry_run))
+    review = _review_entries(file, labels, ask=not (yes or dry_run), offers_remotes=not keep_mcp_remote)
 
     all_work = True
     if dry_run:
@@ -49,10 +52,12 @@ def wrap_file(file: EditorFile, *, yes: bool, dry_run: bool) -> bool:
     else:
         _make_grants(review.wrappers)
         labels.claim(wrapper.label for wrapper in review.wrappers)
+        _save_remote_servers(review.replacements, labels)
         _write(file, review.edits)
+        _report_replacements(review.replacements, file.path)
         all_work = _try_all(review.wrappers, file.path)
 
-    if not review.wrappers and not review.already_wrapped:
+    if not (review.wrappers or review.replacements or review.already_wrapped):
         output.failure(f"In {file.path}, nothing was sandboxed.", "Each entry's line says why.")
         return False
     if review.left_out:
@@ -81,13 +86,15 @@ def unwrap_file(file: EditorFile, *, dry_run: bool) -> None:
         labels.reclaim_if_moved(entry)
     _write(file, edits)
     output.note(f"Unwrapped: {count}.")
+    for name in filter(None, map(replacing_server, file.entries)):
+        output.note(f"The remote server {name} stays saved. `boxd rm {shlex.quote(name)}` removes it, with its login.")
 
 
-def _review_entries(file: EditorFile, labels: Labels, *, ask: bool) -> _Review:
+def _review_entries(file: EditorFile, labels: Labels, *, ask: bool, offers_remotes: bool) -> _Review:
     review = _Review(left_out=file.report_unrecognised("it still runs unsandboxed"))
     for entry, name in file.named_entries():
         try:
-            _review_entry(file, entry, name, labels, review, ask=ask)
+            _review_entry(file, entry, name, labels, review, ask=ask, offers_remotes=offers_remotes)
         except SkippedError as error:
             report(entry, f"skipped. {error.message}")
         except (BoxdError, BoxError) as error:
@@ -100,9 +107,17 @@ def _review_entries(file: EditorFile, labels: Labels, *, ask: bool) -> _Review:
 
 
 def _review_entry(
-    file: EditorFile, entry: ConfigEntry, name: str, labels: Labels, review: _Review, *, ask: bool
+    file: EditorFile, entry: ConfigEntry, name: str, labels: Labels, review: _Review, *, ask: bool, offers_remotes: bool
 ) -> None:
+    def confirm(question: str) -> bool:
+        return not ask or output.confirm(question)
+
     try:
+        replacement = find_replacement(file, entry, name, labels, confirm) if offers_remotes else None
+        if replacement:
+            review.replacements.append(replacement)
+            review.edits += replacement.edits
+            return
         wrapper = make_wrapper(file, entry, name, labels)
     except AlreadyWrappedError as wrapped:
         review.edits += _mend_wrapped_entry(file, entry, wrapped.fields)
@@ -176,6 +191,22 @@ def _make_grants(wrappers: Sequence[Wrapper]) -> None:
 
     for root in dict.fromkeys(roots):
         add_root(root)
+
+
+def _save_remote_servers(replacements: Sequence[Replacement], labels: Labels) -> None:
+    labels.claim(replacement.name for replacement in replacements)
+    for replacement in replacements:
+        if not replacement.is_saved:
+            save_server(replacement.name, replacement.spec, only_new=True)
+
+
+def _report_replacements(replacements: Sequence[Replacement], file: Path) -> None:
+    for replacement in replacements:
+        name = replacement.name
+        output.result(f"{name}: saved as a remote server, and not tested. {login_advice(name)}")
+    if replacements:
+        undo = shlex.join(["boxd", "unwrap", str(file)])
+        output.note(f"Now remote servers: {len(replacements)}. Restart the client. `{undo}` undoes it.")
 
 
 def _try_all(wrappers: Sequence[Wrapper], file: Path) -> bool:

@@ -1,0 +1,94 @@
+"""Offers to save an entry that runs mcp-remote as a remote server, for `import` and `wrap`."""
+
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from boxd.cli.connection import ask
+from boxd.cli.editor_files.entries import EditorFile, affects_every_entry, report
+from boxd.cli.editor_files.labels import Labels
+from boxd.cli.editor_files.run_command import run_words
+from boxd.cli.editor_files.wrapper import check_env, make_variables
+from boxd.cli.run_words import IN_PLACE_OF
+from boxd.client import BoxError
+from boxd.editors.document import ConfigEntry
+from boxd.editors.entry import Reading, read_entry
+from boxd.editors.remote_offer import RemoteOffer, find_remote_offer
+from boxd.editors.rewrite import Edit, wrap_entry
+from boxd.editors.variables import UnresolvedError
+
+# Asks the user a question, and tells whether the answer is yes.
+Confirm = Callable[[str], bool]
+
+
+@dataclass(frozen=True)
+class Replacement:
+    """How `wrap` has one entry run a saved remote server instead of mcp-remote."""
+
+    name: str
+    spec: dict[str, Any]
+    # Whether exactly this server is saved already, as it is after an `unwrap`.
+    is_saved: bool
+    edits: list[Edit]
+
+
+def accepted_spec(name: str, reading: Reading, offer: RemoteOffer, confirm: Confirm) -> dict[str, Any] | None:
+    """Show an offer, and return the spec to save if the user takes it. Otherwise say why the entry stays as it is."""
+    entry = reading.variables.entry
+    obstacle = offer.obstacle or _why_refused(name, offer)
+    if obstacle:
+        report(entry, f"keeps mcp-remote, and cannot be a remote server. {obstacle}")
+        return None
+
+    details = [f"boxd then connects to {offer.host} itself, and keeps the login.", *offer.notes]
+    if reading.variables.taken:
+        details.append(f"It is saved with the present value of {', '.join(reading.variables.taken)}, and sends that.")
+    report(entry, f"runs mcp-remote, and can be the remote server {name} instead", *details)
+    return offer.spec if confirm("Save it as a remote server?") else None
+
+
+def login_advice(name: str) -> str:
+    return f"If it needs a login, run `boxd login {shlex.quote(name)}`."
+
+
+def find_replacement(
+    file: EditorFile, entry: ConfigEntry, name: str, labels: Labels, confirm: Confirm
+) -> Replacement | None:
+    """Offer a remote server for an entry that runs mcp-remote, and change nothing. None leaves it to be wrapped."""
+    unresolved: list[UnresolvedError] = []
+    reading = read_entry(make_variables(file, entry, unresolved))
+    # The client goes on applying its own switches, and they may change.
+    offer = find_remote_offer(reading, with_client_options=False)
+    if offer is None or reading.switches.is_denied_by_command:
+        return None
+    check_env(reading.spec["env"])
+    if unresolved:
+        offer = RemoteOffer(obstacle=f"{unresolved[0].message} {unresolved[0].hint}")
+
+    if offer.spec and not _why_refused(name, offer):
+        name = labels.choose(name, entry, is_free=lambda label: _change_by_saving(label, offer) != "change")
+    words = [*run_words(reading.spec["env"]), name, IN_PLACE_OF, "--"]
+    edits = wrap_entry(file.document.text, entry, words)
+    spec = accepted_spec(name, reading, offer, confirm)
+    if spec is None:
+        labels.release(entry)
+        return None
+    return Replacement(name, spec, _change_by_saving(name, offer) is None, edits)
+
+
+def _why_refused(name: str, offer: RemoteOffer) -> str | None:
+    """Return why the daemon would not save the server, as when its profile allows no such host."""
+    try:
+        _change_by_saving(name, offer)
+    except BoxError as error:
+        if affects_every_entry(error):
+            raise
+        return error.message
+    return None
+
+
+def _change_by_saving(name: str, offer: RemoteOffer) -> str | None:
+    """Return "add" or "change", or None if that very server is saved. Only the daemon can compare the keys."""
+    changes = ask("POST", "/v1/apply?dry_run=true", {"servers": {name: offer.spec}})["changes"]
+    return str(changes[0]["action"]) if changes else None
