@@ -1,14 +1,19 @@
 """Translates the OAuth settings of a remote entry, which each client spells its own way, into a spec's `oauth`."""
 
+import re
 from typing import Any
 
 from boxd.editors.fields import as_list, as_table, as_text
 from boxd.editors.variables import Variables
+from boxd.errors import InvalidSpecError
+from boxd.model.oauth import OAUTH_KEY_FIELDS, OAuthOptions
 
 # Cursor has them under `auth`, and the other clients under `oauth`.
 _TABLES = ("auth", "oauth")
-# A spec's key for each of the clients', in lower case and without underscores.
-_SPEC_KEYS = {"clientid": "client_id", "clientsecret": "client_secret", "scopes": "scopes", "scope": "scopes"}
+# The clients spell a spec's keys like `clientId` or `CLIENT_ID`, so they are compared in lower case with no underscore.
+_SPEC_KEYS = {key.replace("_", ""): key for key in OAuthOptions.model_fields}
+_SPEC_KEYS |= {"scope": "scopes", "callbackurl": "redirect_uri"}
+_ON_THE_LOOPBACK = re.compile(r"http://(?:localhost|127\.0\.0\.1|\[::1\]):\d+(?:/.*)?")
 
 
 def take_oauth(fields: dict[str, Any], variables: Variables) -> dict[str, Any]:
@@ -26,16 +31,34 @@ def take_oauth(fields: dict[str, Any], variables: Variables) -> dict[str, Any]:
         if isinstance(fields.get(table), bool | str | None):
             continue
         for key, value in as_table(fields.pop(table), table).items():
-            spec_key = _SPEC_KEYS.get(str(key).lower().replace("_", ""))
             if value is None or key == "enabled":
                 continue
-            if spec_key == "scopes":
-                oauth[spec_key] = read_scopes(value, f"{table}.{key}")
-            elif spec_key:
-                oauth[spec_key] = variables.for_spec(as_text(value, f"{table}.{key}"))
-            else:
+            setting = _read_setting(f"{table}.{key}", value, variables)
+            oauth |= setting
+            if not setting:
                 fields[f"{table}.{key}"] = value
     return {key: value for key, value in oauth.items() if value}
+
+
+def _read_setting(name: str, value: object, variables: Variables) -> dict[str, Any]:
+    """Return what a setting like `oauth.clientId` adds to a spec's `oauth`, which is nothing if it has no counterpart."""
+    key = name.partition(".")[2].lower().replace("_", "")
+    if key == "callbackport":  # Claude Code's, for the address that its application has registered.
+        return {"redirect_uri": f"http://localhost:{as_text(value, name)}/callback"}
+
+    spec_key = _SPEC_KEYS.get(key)
+    if spec_key is None:
+        return {}
+    if spec_key == "scopes":
+        return {spec_key: read_scopes(value, name)}
+
+    text = variables.for_spec(as_text(value, name))
+    if spec_key not in OAUTH_KEY_FIELDS and "${" in text:
+        raise InvalidSpecError(f"{name}: it has a variable that nothing fills in.", "Write the value in its place.")
+    # Any other address leads to the client itself, as LibreChat's does.
+    if spec_key == "redirect_uri" and not (variables.entry.is_spec or _ON_THE_LOOPBACK.fullmatch(text)):
+        return {}
+    return {spec_key: text}
 
 
 def read_scopes(written: object, key: str) -> list[str]:

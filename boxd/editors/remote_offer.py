@@ -21,13 +21,16 @@ from boxd.model.server import parse_spec
 
 _TRANSLATED = {
     *("--header", "--allow-http", "--ignore-tool", "--resource"),
-    *("--static-oauth-client-info", "--static-oauth-client-metadata"),
+    *("--static-oauth-client-info", "--static-oauth-client-metadata", "--client-metadata-url"),
+    *("--client-credentials", "--authorization-server"),
 }
-# These only steer mcp-remote's own output, its callback, or what boxd finds out by itself.
+# These only steer mcp-remote's own output, its wait for a login, or what boxd finds out by itself.
 _NOT_NEEDED = {
     *("--debug", "--silent", "--transport", "--protocol"),
-    *("--host", "--bind-host", "--callback-path", "--auth-timeout", "--auth-success-url"),
+    *("--bind-host", "--auth-timeout", "--auth-success-url"),
 }
+# With the port, these make the callback's address. It matters only to an application that is registered already.
+_CALLBACK_OPTIONS = ("--host", "--callback-path")
 # The variables that change whom Node trusts or how it connects. The daemon goes by its own.
 _CONNECTION_VARIABLE = re.compile(r"(?i)NODE_(?:EXTRA_CA_CERTS|TLS_\w+|USE_\w+|OPTIONS)|SSL_CERT_\w+|\w+_PROXY")
 # As a spec has a ${NAME} that mcp-remote itself is to fill in.
@@ -110,22 +113,24 @@ class _Translation:
         self._check_options()
         self._check_surroundings()
         self._check_address()
+        oauth = self._oauth()
         spec = {
             "url": self._call.url,
             "headers": self._headers(),
-            "oauth": self._client_info() | self._client_metadata(),
+            "oauth": oauth,
             "disabled_tools": self._ignored_tools(),
         }
 
         not_needed = [option for option in self._call.options if option in _NOT_NEEDED]
-        if self._call.port:
-            not_needed.insert(0, "its port")
+        if "redirect_uri" not in oauth:
+            not_needed += [option for option in _CALLBACK_OPTIONS if option in self._call.options]
+            not_needed += ["its port"] if self._call.port else []
         if not_needed:
             self.notes.append(f"Not needed, since boxd connects and logs in by itself: {', '.join(not_needed)}.")
         return {key: value for key, value in spec.items() if value} | {"box": {}}
 
     def _check_options(self) -> None:
-        unknown = [option for option in self._call.options if option not in _TRANSLATED | _NOT_NEEDED]
+        unknown = [option for option in self._call.options if option not in {*_TRANSLATED, *_NOT_NEEDED, *_CALLBACK_OPTIONS}]
         names = [found[0] for found in map(_OPTION_NAME.match, unknown) if found]
         if unknown or self._call.other_words:
             raise _NoEquivalentError(f"boxd has no equivalent of {', '.join(names) or 'one of its arguments'}.")
@@ -155,12 +160,33 @@ class _Translation:
             raise _NoEquivalentError("A --header is repeated, or is not written as NAME:VALUE.")
         return {name: self._fill_in(value, "--header") for name, value in headers.items()}
 
+    def _oauth(self) -> dict[str, Any]:
+        oauth = self._client_info() | self._client_metadata()
+        oauth["client_metadata_url"] = self._call.value("--client-metadata-url")
+        oauth["issuer"] = self._call.value("--authorization-server")
+        if "--client-credentials" in self._call.options:
+            oauth["grant"] = "client_credentials"
+        elif oauth.get("client_id") or oauth["client_metadata_url"]:
+            oauth["redirect_uri"] = self._callback_address()
+        return {key: value for key, value in oauth.items() if value}
+
+    def _callback_address(self) -> str | None:
+        """Return the address at which mcp-remote waits, which is the one that its application has registered."""
+        port = self._call.port or self._call.callback_port(self._env)
+        if port is None:
+            self.notes.append("Its OAuth application may have to allow the callback address that `boxd login` uses.")
+            return None
+        host = self._call.value("--host") or "localhost"
+        path = self._call.value("--callback-path") or "/oauth/callback"
+        return f"http://{host}:{port}{path}"
+
     def _client_info(self) -> dict[str, Any]:
         option = "--static-oauth-client-info"
         info = self._json_object(option, known_keys={"client_id", "client_secret"})
-        if info:
-            self.notes.append("Its OAuth application may have to allow the callback address that `boxd login` uses.")
-        return {key: self._fill_in(value, option) for key, value in info.items()}
+        filled = {key: self._fill_in(value, option) for key, value in info.items()}
+        if "${" in filled.get("client_id", ""):
+            raise _NoEquivalentError("Its client_id is a stored secret, which that of a remote server cannot be.")
+        return filled
 
     def _client_metadata(self) -> dict[str, Any]:
         metadata = self._json_object("--static-oauth-client-metadata", known_keys={"scope"})
