@@ -41,7 +41,7 @@ def take_oauth(fields: dict[str, Any], variables: Variables) -> dict[str, Any]:
 
 
 def _read_setting(name: str, value: object, variables: Variables) -> dict[str, Any]:
-    """Return what a setting like `oauth.clientId` adds to a spec's `oauth`, which is nothing if it has no counterpart."""
+    """Return what a setting like `oauth.clientId` adds to a spec's `oauth`. That may be nothing."""
     key = name.partition(".")[2].lower().replace("_", "")
     if key == "callbackport":  # Claude Code's, for the address that its application has registered.
         return {"redirect_uri": f"http://localhost:{as_text(value, name)}/callback"}

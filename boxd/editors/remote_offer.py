@@ -16,7 +16,7 @@ from boxd.commandline.parsing import parse_command
 from boxd.editors.entry import Reading
 from boxd.editors.oauth_fields import read_scopes
 from boxd.errors import BoxdError
-from boxd.model.raw import escape
+from boxd.model.raw import escape, secret_references
 from boxd.model.server import parse_spec
 
 _TRANSLATED = {
@@ -56,7 +56,7 @@ class RemoteOffer:
     def host(self) -> str:
         """The remote server's host, which unlike the rest of its address can hold no key."""
         assert self.spec
-        return urlsplit(self.spec["url"]).netloc
+        return urlsplit(str(self.spec["url"])).netloc
 
 
 class _NoEquivalentError(Exception):
@@ -84,12 +84,25 @@ def find_remote_offer(reading: Reading, *, with_client_options: bool = True) -> 
         spec = translation.make_spec()
         if with_client_options:
             _add_client_options(spec, reading.spec)
-        parse_spec(spec)
+        secrets = _check_secrets(spec, reading.spec)
     except _NoEquivalentError as error:
         return RemoteOffer(obstacle=str(error))
     except BoxdError as error:
         return RemoteOffer(obstacle=error.message)
-    return RemoteOffer(spec, notes=translation.notes)
+    notes = [f"It sends the stored secret {name}." for name in sorted(secrets)]
+    return RemoteOffer(spec, notes=notes + translation.notes)
+
+
+def _check_secrets(spec: dict[str, Any], local: dict[str, Any]) -> set[str]:
+    """Return the stored secrets that a spec names. Raises if it is not valid, or names one that the entry does not.
+
+    The user was asked only about those, and variables or quotes can piece the name of another together.
+    """
+    secrets = parse_spec(spec).secret_names()
+    allowed = {name for text in (*local["args"], *local["env"].values()) for name in secret_references(text)}
+    if not secrets <= allowed:
+        raise _NoEquivalentError("Its pieces would together name a stored secret.")
+    return secrets
 
 
 def _add_client_options(spec: dict[str, Any], local: dict[str, Any]) -> None:
@@ -130,7 +143,9 @@ class _Translation:
         return {key: value for key, value in spec.items() if value} | {"box": {}}
 
     def _check_options(self) -> None:
-        unknown = [option for option in self._call.options if option not in {*_TRANSLATED, *_NOT_NEEDED, *_CALLBACK_OPTIONS}]
+        unknown = [
+            option for option in self._call.options if option not in {*_TRANSLATED, *_NOT_NEEDED, *_CALLBACK_OPTIONS}
+        ]
         names = [found[0] for found in map(_OPTION_NAME.match, unknown) if found]
         if unknown or self._call.other_words:
             raise _NoEquivalentError(f"boxd has no equivalent of {', '.join(names) or 'one of its arguments'}.")
@@ -149,7 +164,11 @@ class _Translation:
         if "$${" in url:
             raise _NoEquivalentError("Its address has a variable that nothing fills in.")
         parts = urlsplit(url)
-        if parts.scheme == "http" and parts.hostname not in _LOOPBACK_HOSTS and "--allow-http" not in self._call.options:
+        if (
+            parts.scheme == "http"
+            and parts.hostname not in _LOOPBACK_HOSTS
+            and "--allow-http" not in self._call.options
+        ):
             raise _NoEquivalentError("Its address is not encrypted, which mcp-remote refuses without --allow-http.")
         if self._call.value("--resource") not in (None, url):
             raise _NoEquivalentError("boxd has no equivalent of a --resource that differs from the address.")
@@ -208,7 +227,8 @@ class _Translation:
         if text.startswith("@"):
             if not os.path.isabs(text[1:]):
                 raise _NoEquivalentError(f"The file of {option} depends on the folder that it is started in.")
-            text = self._reading.variables.read_file(text[1:])
+            self.notes.append(f"It is saved with what is now in {text[1:]}.")
+            text = escape(self._reading.variables.read_file(text[1:]))
         try:
             value = json.loads(text)
         except (ValueError, RecursionError):
@@ -218,11 +238,7 @@ class _Translation:
             raise _NoEquivalentError(f"{option} is not a JSON object with text for {' and '.join(sorted(known_keys))}.")
         if value.keys() - known_keys:
             raise _NoEquivalentError(f"Of {option}, boxd takes only {' and '.join(sorted(known_keys))}.")
-        # JSON can spell a `$` as an escape, which must not come to name a stored secret.
-        return {key: each if self._is_in_the_arguments(each) else escape(each) for key, each in value.items()}
-
-    def _is_in_the_arguments(self, value: str) -> bool:
-        return any(f'"{value}"' in word for words in self._call.options.values() for word in words)
+        return value
 
     def _fill_in(self, text: str, option: str) -> str:
         """Fill in the variables of the entry's own `env`, as mcp-remote does."""

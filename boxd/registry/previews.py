@@ -195,7 +195,9 @@ def _with_plan(preview: PastedPreview, entry: PastedEntry, planned: PlannedEntry
             notes.append(notice.text)
     if ruled_out:
         notes.append(_RULED_OUT)
-    return replace(preview, spec=spec, sandbox=summary(planned.plan), hosts=hosts, ports=planned.needs.ports, notes=notes)
+    return replace(
+        preview, spec=spec, sandbox=summary(planned.plan), hosts=hosts, ports=planned.needs.ports, notes=notes
+    )
 
 
 def _hosts_to_offer(planned: PlannedEntry, rules: SandboxRules) -> list[str]:

@@ -21,7 +21,9 @@ from boxd.telemetry.symptoms import diagnose_exit
 _REFUSED_WRITE = re.compile(r"EROFS|Read-only file system|readonly database|(?:EACCES|Permission denied).{0,40}/boxd/")
 _QUOTED_PATH = re.compile(r"""['"`‘](/[^'"`’\\]+|[\w.][\w./ -]*\.\w+|[\w.][\w.-]*/[\w./-]+)\\?['"`’]""")  # noqa: RUF001
 # These are the words of Python's webbrowser, of Node, and of Go and Python when they run the program themselves.
-_NO_BROWSER_TO_OPEN = re.compile(r"could not locate runnable browser|xdg-open ENOENT|xdg-open.{0,30}not found|: 'xdg-open'")
+_NO_BROWSER_TO_OPEN = re.compile(
+    r"could not locate runnable browser|xdg-open ENOENT|xdg-open.{0,30}not found|: 'xdg-open'"
+)
 _BROKEN_IMPORT = re.compile("ImportError|ModuleNotFound|AttributeError|MODULE_NOT_FOUND")
 _MISSING_MODULE = re.compile("ModuleNotFound|MODULE_NOT_FOUND")
 _COMMAND_NOT_FOUND = 127

@@ -43,7 +43,7 @@ class LoginWatch:
         """Show the login addresses among lines of stderr, or of stdout that are not MCP."""
         if len(self._shown_urls) >= _MAX_ADDRESSES:
             return
-        likely = [line for line in lines if "://" in line and _SIGN_OF_A_LOGIN.search(line)]
+        likely = [line for line in lines if "http" in line and _SIGN_OF_A_LOGIN.search(line)]
         for line in likely[-_MAX_LINES_AT_ONCE:]:
             address = find_login_address(line)
             if address and address.url not in self._shown_urls:
@@ -103,4 +103,6 @@ class LoginWatch:
         else:
             advice = "Start it again, and open the address that it then has in its log."
         fixes = [AddPort(port, purpose="To let the login's callback in") for port in self._missing_ports]
-        return LoginRequiredError("The server asked for a login, which was not finished in time.", advice, fixes=fixes, phase="start")
+        return LoginRequiredError(
+            "The server asked for a login, which was not finished in time.", advice, fixes=fixes, phase="start"
+        )

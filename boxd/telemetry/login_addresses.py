@@ -49,7 +49,7 @@ class AddressMasks:
 
 def find_login_address(line: str) -> LoginAddress | None:
     """Return the first address in a line that is a request for authorization, or a page for a device's code."""
-    if "://" not in line or len(line) > MAX_SEARCHED_CHARS:
+    if len(line) > MAX_SEARCHED_CHARS:
         return None
     # A server that logs JSON may have escaped these.
     line = line.replace("\\u0026", "&").replace("\\/", "/")

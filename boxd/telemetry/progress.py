@@ -20,7 +20,14 @@ from boxd.diagnostics import (
     for_saved_server,
     with_fixes,
 )
-from boxd.errors import BoxdError, InternalError, LoginRequiredError, ProcessExitedError, StartupTimeoutError, as_boxd_error
+from boxd.errors import (
+    BoxdError,
+    InternalError,
+    LoginRequiredError,
+    ProcessExitedError,
+    StartupTimeoutError,
+    as_boxd_error,
+)
 from boxd.telemetry.logs import Logs
 from boxd.telemetry.redactor import Redactor
 
