@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import importlib
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -92,10 +92,6 @@ class Launcher:
         if request.shell:
             session = replace(session, kept_for=request.shell, max_processes=self._config().limits.max_processes)
         return replace(plan, session=session)
-
-    def secrets_of(self, server: Server) -> Collection[str]:
-        """Return the values of the stored secrets that a server is given."""
-        return self._secrets.values_for(server.spec).values()
 
     async def record_start(self, server: Server, plan: Plan) -> str | None:
         """Note what a saved server's process starts from, before its project is staged. Gives its source's digest."""

@@ -3,8 +3,8 @@
 import asyncio
 import secrets
 import time
-from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Literal
@@ -342,7 +342,6 @@ class ServerProcess:
             return await self._live_as_a_remote_server(launcher, plan)
 
         self.plan = plan
-        self.login_watch = LoginWatch(plan, launcher.secrets_of(self.server), self.progress, self.deadline)
         source = await launcher.record_start(self.server, plan)
         self.version = ServerVersion(self.version.spec, source, self.version.order)
         ending = await self._live_in_any_session(launcher, plan)
@@ -384,6 +383,13 @@ class ServerProcess:
             self.prepared = prepared
             if self.request.purpose is not Purpose.COMMAND:
                 self._fallback = prepared.provisioned.chosen.fallback
+            self.login_watch = LoginWatch(
+                plan,
+                self.progress.secrets,
+                self.progress,
+                self.deadline,
+                has_hosts_loopback=prepared.session.has_hosts_loopback,
+            )
             self.progress.enter_phase("start")
             self.progress.report_step(Step.STARTING, "Starting the server")
             try:

@@ -69,6 +69,8 @@ class ProgressReporter:
         self.redactor = Redactor()
         # Masks the secrets alone. A hint is boxd's own text, and may rightly name a path that is also a value of `env`.
         self.secrets_redactor = Redactor()
+        # The values of those secrets.
+        self.secrets: Collection[str] = ()
 
         self._values: list[str] = []
         self._secrets: list[str] = []
