@@ -19,7 +19,8 @@ from boxd.telemetry import audit
 from boxd.tenants import STRANGER, current_tenant
 
 # These need no token. The console's files are the same for everyone, and signing in takes a link's code instead.
-_PUBLIC_PATHS = re.compile(r"/healthz|/readyz|/console(/.*)?|/v1/console/sign-in")
+# The page at the end of a login takes that login's `state`.
+_PUBLIC_PATHS = re.compile(r"/healthz|/readyz|/console(/.*)?|/v1/console/sign-in|/v1/logins/callback/[^/]+")
 _MCP_PATHS = re.compile(r"/v1(/(servers|agents)/[^/]+)?/mcp")
 _LANGBOT_PATHS = re.compile(r"/rpc/ws|/v1/sessions/[^/]+/managed-process(/[^/]+)?/ws")
 _LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")

@@ -92,6 +92,9 @@ class DaemonControls(Protocol):
     def url(self) -> str | None:
         """The URL of its `listen` address, if it has one."""
 
+    def local_url(self) -> str:
+        """Return a plain HTTP address at which a browser on the same machine reaches it."""
+
     async def reload(self) -> list[str]:
         """Read boxd.toml again and enforce it. Return the keys whose change waits for a restart."""
 

@@ -11,6 +11,9 @@ from ._errors import BoxError
 
 Json = dict[str, Any]
 
+# Proxies often end a request that has had no reply for 30 seconds.
+_LOGIN_POLL_SEC = 25
+
 logger = logging.getLogger("boxd.client")
 
 
@@ -200,6 +203,39 @@ class Box:
     async def remove_agent(self, name: str) -> None:
         """Delete an agent, and revoke its tokens."""
         await _http.request(self._address, "DELETE", route("agents", name))
+
+    async def login_status(self, name: str, *, agent: str | None = None) -> Json:
+        """Return the `state` of the login to a remote server, and its `scopes`."""
+        return await self._request_object("GET", f"{route('servers', name)}/login{query(agent=agent)}")
+
+    async def start_login(
+        self, name: str, *, agent: str | None = None, redirect_uri: str | None = None, scopes: Iterable[str] = ()
+    ) -> Json:
+        """Start a login, and return its `id` and the `url` to send the person to.
+
+        If they come back to a `redirect_uri` of yours, call `finish_login`. Without one, the daemon's own page does.
+        """
+        body = {"redirect_uri": redirect_uri, "scopes": scopes.split() if isinstance(scopes, str) else list(scopes)}
+        return await self._request_object("POST", f"{route('servers', name)}/login{query(agent=agent)}", body)
+
+    async def finish_login(self, login_id: str, callback_url: str) -> Json:
+        """Finish a login with the whole address that the browser came back to. The result is `login_status`'s."""
+        return await self._request_object("POST", f"{route('logins', login_id)}/finish", {"callback_url": callback_url})
+
+    async def wait_for_login(self, login_id: str) -> None:
+        """Return once a login that was started has succeeded. It raises if the login fails or expires."""
+        while True:
+            login = await self._request_object("GET", f"{route('logins', login_id)}?wait={_LOGIN_POLL_SEC}")
+            if login["done"]:
+                return
+
+    async def cancel_login(self, login_id: str) -> None:
+        """Give up a login that was started, so that its address no longer works."""
+        await _http.request(self._address, "DELETE", route("logins", login_id))
+
+    async def logout(self, name: str, *, agent: str | None = None) -> Json:
+        """Delete the login to a remote server, and return whether it `was_signed_in` and `was_revoked`."""
+        return await self._request_object("DELETE", f"{route('servers', name)}/login{query(agent=agent)}")
 
     async def create_token(self, name: str, *, agent: str | None = None, expires_in_sec: float | None = None) -> str:
         """Create a token that can use the saved servers, and return it. With `agent`, it can use only that agent's.

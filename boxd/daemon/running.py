@@ -120,6 +120,9 @@ class RunningDaemon:
             self._monitor.record_change("daemon_stopped")
             gc.unfreeze()
 
+    def local_url(self) -> str:
+        return self._listeners.local_url()
+
     async def reload(self) -> list[str]:
         old = self._config()
         try:

@@ -8,6 +8,7 @@
 | `keeper`         | Every write of a login, and the change that it publishes                 |
 | `clients`        | What the clients of all logins have in common                            |
 | `target`         | What a login is to, and for whom                                         |
+| `redirects`      | Where a browser comes back to                                            |
 | `sdk`            | All that needs MCP's SDK. It is loaded when a server first asks for that |
 """
 

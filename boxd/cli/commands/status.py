@@ -15,6 +15,8 @@ from boxd.cli.parameters import AsJson, ServerName
 from boxd.client import Box, BoxError
 from boxd.model.config import MEGABYTE
 
+_LOGIN_STATES = {"signed_in": "logged in", "signed_out": "needs a login", "expired": "needs a new login"}
+
 
 def ls(as_json: AsJson = False) -> None:
     """List the saved servers."""
@@ -84,6 +86,9 @@ def _server_row(server: dict[str, Any]) -> list[str]:
 
 def _describe_state(server: dict[str, Any]) -> str:
     state = _describe_processes(server)
+    login = server["status"].get("login")
+    if login in _LOGIN_STATES:
+        state += f", {_LOGIN_STATES[login]}"
     day = server["status"].get("held_back_to")
     return f"{state}, dependencies as of {day}" if day else state
 

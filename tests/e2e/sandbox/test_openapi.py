@@ -7,6 +7,7 @@ from boxd.protocol.versions import ENVELOPE, MODERN
 from tests.support.harness import PATIENCE_SEC, bubblewrap_only, eventually
 from tests.support.mcp_registry import mcp_registry, server_json
 from tests.support.openapi import CheckedClient
+from tests.support.protected import approve, protected_server
 from tests.support.stage import HELLO, add_changing, over_tcp, tool
 
 # The replies are the same on each backend, and on Docker the route that builds the image would really build it.
@@ -117,6 +118,20 @@ def use_draft_routes(api, daemon, name):
     assert api.request("POST", "/v1/drafts/preview", entry | {"spec": {"box": {}}})["error"]
 
 
+def use_login_routes(api):
+    with protected_server() as far:
+        api.request("PUT", "/v1/servers/protected", {"url": far.url}, status=201)
+        path = "/v1/servers/protected/login"
+        on_the_page, posted, cancelled = [api.request("POST", path, status=201) for _ in range(3)]
+        assert "logged in" in api.request("GET", approve(on_the_page["url"]))
+        api.request("POST", f"/v1/logins/{posted['id']}/finish", {"callback_url": approve(posted["url"])})
+        assert api.request("GET", f"/v1/logins/{posted['id']}")["done"]
+        api.request("DELETE", f"/v1/logins/{cancelled['id']}", status=204)
+        assert api.request("GET", path)["scopes"]
+        api.request("DELETE", path)
+        api.request("DELETE", "/v1/servers/protected", status=204)
+
+
 def use_list_routes(api):
     exported = api.request("GET", "/v1/export")
     assert api.request("POST", "/v1/apply", exported | {"agents": {"listed": {"mode": "auto"}}})["changes"][0]["fields"]
@@ -157,6 +172,7 @@ def test_the_reply_of_every_route_is_as_described(start_daemon):
     use_catalog_routes(api, name, offer)
     use_agent_and_mcp_routes(api, name)
     use_draft_routes(api, daemon, name)
+    use_login_routes(api)
     use_list_routes(api)
     use_registry_routes(api, daemon)
     use_daemon_routes(api)
