@@ -87,6 +87,8 @@ class AuditEntryJson(TypedDict, total=False):
     connections: Annotated[int, about("How many connections were closed when a token ended.")]
     expires_at: Annotated[int, about("When a new token expires, in seconds since 1970.")]
     skipped: Annotated[int, about("How many refusals of a flood have no entry of their own.")]
+    scopes: Annotated[str, about("The scopes that a login was granted, with spaces between them.")]
+    issuer: Annotated[str, about("The authorization server that a client was bound to.")]
     secret: Annotated[str, about("The name of a secret.")]
     path: Annotated[str, about("A file that was read from a kept HOME.")]
     image: Annotated[str, about("The name of an image that was built.")]
