@@ -288,7 +288,7 @@ class RegistryUnavailableError(BoxdError):
 
 
 class LoginRequiredError(BoxdError):
-    """A remote server wants a login, which only a person can give.
+    """A server wants a login, which only a person can give.
 
     Its status is not 401, which would say that the caller's token for boxd is wrong.
     """

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from boxd.diagnostics import AddPort, Notice, NoticeCode, OpenAddress
@@ -29,11 +29,11 @@ class LoginWatch:
     """Looks for login addresses in what one process prints. It shows each, and gives a start time for the login."""
 
     def __init__(
-        self, plan: Plan, secrets: Collection[str], progress: ProgressReporter, deadline: StartupDeadline
+        self, plan: Plan, progress: ProgressReporter, deadline: StartupDeadline, *, has_hosts_loopback: bool
     ) -> None:
-        """`secrets` are the values of the stored secrets that the process is given."""
+        """With `has_hosts_loopback`, a callback reaches the process on any port."""
         self._plan = plan
-        self._secrets = secrets
+        self._has_hosts_loopback = has_hosts_loopback
         self._progress = progress
         self._deadline = deadline
         self._shown_urls: set[str] = set()
@@ -82,13 +82,13 @@ class LoginWatch:
         keys = [value for name, value in env.items() if is_key_name(name)]
         # The id of an application is in every login address, even if its user has stored it as a secret.
         client_ids = {value for name, value in env.items() if _CLIENT_ID_NAME.search(name)} - set(keys)
-        return Redactor(keys, [secret for secret in self._secrets if secret not in client_ids])
+        return Redactor(keys, [secret for secret in self._progress.secrets if secret not in client_ids])
 
     def _check_port(self, address: LoginAddress) -> None:
         port = address.callback_port
-        if port is None or port in self._plan.session.ports or port in self._missing_ports:
+        if port is None or port in self._plan.session.ports or self._has_hosts_loopback:
             return
-        if port < _FIRST_UNPRIVILEGED_PORT or len(self._missing_ports) >= _MAX_PORTS:
+        if port < _FIRST_UNPRIVILEGED_PORT or port in self._missing_ports or len(self._missing_ports) >= _MAX_PORTS:
             return
         self._missing_ports.append(port)
         message = f"The login sends your browser back to port {port}, which does not lead into the sandbox."

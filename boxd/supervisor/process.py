@@ -385,7 +385,6 @@ class ServerProcess:
                 self._fallback = prepared.provisioned.chosen.fallback
             self.login_watch = LoginWatch(
                 plan,
-                self.progress.secrets,
                 self.progress,
                 self.deadline,
                 has_hosts_loopback=prepared.session.has_hosts_loopback,

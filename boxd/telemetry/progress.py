@@ -88,6 +88,7 @@ class ProgressReporter:
 
     def set_keys(self, values: Iterable[str], secrets: Collection[str]) -> None:
         """Mask these from now on."""
+        self.secrets = secrets
         self._values = list(values)
         self._secrets = list(secrets)
         self._make_redactors()

@@ -54,6 +54,7 @@ def log_in(warning):
     httpx2.get(query["redirect_uri"][0] + "?code=the-code", trust_env=False).raise_for_status()
 
 
+@pytest.mark.slow_on_docker
 def test_the_login_of_a_saved_server_is_kept_over_a_restart_of_the_daemon(start_daemon, port):
     daemon = start_daemon()
     name = add(daemon, port, "xdg-open")
