@@ -45,7 +45,7 @@ def make_paths_absolute(
     returns the text of a settings file that goes into the spec.
     """
     program = _expand_home(spec["command"])
-    if here and "/" in program and os.path.isfile(os.path.join(here, program)):
+    if here and "/" in program and not spec["box"].get("bundle") and os.path.isfile(os.path.join(here, program)):
         program = _join(here, program)
     line = plain_line([program, *spec["args"]])
     words = line.argv
@@ -88,7 +88,7 @@ def written_mounts(spec: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 def _has_own_directory(spec: dict[str, Any]) -> bool:
-    return bool(spec.get("cwd") or spec["box"].get("host_path"))
+    return bool(spec.get("cwd") or spec["box"].get("host_path") or spec["box"].get("bundle"))
 
 
 def _anchor_local_command(words: list[str], spec: dict[str, Any], here: str, read: Callable[[str], str]) -> None:

@@ -25,6 +25,7 @@ MAX_NAME_BYTES = 255
 # The list of an archive's entries is read in one piece, before they can be counted.
 _MAX_LIST_MB = 20
 _PIECE_BYTES = 256 * 1024
+_START_OF_AN_ENTRY = b"PK\x01\x02"
 _QUOTED_CHARS = 100
 _ENCRYPTED_FLAG = 0x1
 _UTF_8_FLAG = 0x800
@@ -62,12 +63,15 @@ def too_large_error(max_mb: int) -> MessageTooLargeError:
 
 
 class _ArchiveFile(io.FileIO):
-    """A file that refuses a read so long that only a list of far too many entries needs it."""
+    """A file that refuses a list of too many entries, before zipfile makes an object of each."""
 
     def read(self, size: int | None = -1) -> bytes:
         if size is not None and size > _MAX_LIST_MB * MEGABYTE:
             raise unusable_bundle_error(f"its list of files is longer than {_MAX_LIST_MB} MB")
-        return super().read(size)
+        content = super().read(size)
+        # Only the list is read in a piece that is long enough to have so many.
+        _check_count(content.count(_START_OF_AN_ENTRY))
+        return content
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,6 @@ class _Contents:
 
 def _list_contents(archive: zipfile.ZipFile, max_mb: int) -> _Contents:
     members = archive.infolist()
-    _check_count(len(members))
     if sum(member.file_size for member in members) > max_mb * MEGABYTE:
         raise too_large_error(max_mb)
 

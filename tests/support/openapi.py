@@ -32,7 +32,8 @@ class CheckedClient:
 
     def request(self, method, url, body=None, *, status=200, http=None, headers=None):
         """The JSON of the reply, or a list with that of each line."""
-        reply = (http or self._http).request(method, url, json=body, headers=headers)
+        sent = {"content": body} if isinstance(body, bytes) else {"json": body}
+        reply = (http or self._http).request(method, url, headers=headers, **sent)
         assert reply.status_code == status, reply.text
         content = self._described_content(reply)
         if not reply.content:

@@ -41,13 +41,13 @@ class BoxJson(TypedDict, total=False):
     persist: Annotated[bool, about("Whether its HOME is kept from one process to the next.")]
     constraints: Annotated[list[str], about("Limits on the versions of its dependencies.")]
     exclude_newer: Annotated[str, about("No package that was published after this date or time is installed.")]
-    bundle: Annotated[str, about("The SHA-256 of the stored bundle that is its project.")]
     python: Annotated[str, about("The version of Python that it runs on.")]
     node: Annotated[str, about("The version of Node that it runs on.")]
     packages: Annotated[list[str], about("The Debian packages that it needs.")]
     browser: Annotated[bool, about("Whether its sandbox has Chromium.")]
     build: Annotated[str | list[str], about("The command that builds a copy of its project, after the install.")]
     setup: Annotated[str | list[str], about("The command that runs once after the install, for its downloads.")]
+    bundle: Annotated[str, about("The SHA-256 of the stored bundle that is its project.")]
 
 
 class OAuthJson(TypedDict, total=False):

@@ -4,6 +4,7 @@ import jsonschema
 import pytest
 
 from boxd.protocol.versions import ENVELOPE, MODERN
+from tests.support.bundles import bundle
 from tests.support.harness import PATIENCE_SEC, bubblewrap_only, eventually
 from tests.support.mcp_registry import mcp_registry, server_json
 from tests.support.openapi import CheckedClient
@@ -26,6 +27,7 @@ def use_access_routes(api, daemon):
     with over_tcp(daemon, token) as http:
         assert api.request("GET", "/v1/servers", http=http)["servers"]
         api.request("GET", "/v1/tokens", http=http, status=403)
+        api.request("POST", "/v1/bundles", bundle(), http=http, status=403)
     api.request("DELETE", "/v1/tokens/user", status=204)
 
     link = api.request("POST", "/v1/console/links", status=201)
@@ -155,6 +157,7 @@ def use_registry_routes(api, daemon):
 def use_daemon_routes(api):
     for url in ("/healthz", "/readyz", "/metrics", "/v1/daemon"):
         api.request("GET", url)
+    api.request("POST", "/v1/bundles", bundle())
     api.request("POST", "/v1/image/build")
     api.request("POST", "/v1/daemon/reload")
     api.request("POST", "/v1/daemon/gc?unsaved_days=0")

@@ -90,6 +90,14 @@ def test_implied_directories_count_as_files(unpack, monkeypatch):
         unpack(zipped(("a/b/c/d", "")))
 
 
+def test_too_many_files_are_refused_before_their_list_is_parsed(unpack, monkeypatch):
+    content = zipped(*((name, "") for name in "abcd"))
+    monkeypatch.setattr(bundle_archive, "MAX_FILES", 3)
+    monkeypatch.setattr(zipfile, "ZipInfo", None)
+    with pytest.raises(InvalidRequestError, match="more than 3 files"):
+        unpack(content)
+
+
 def test_a_list_of_far_too_many_files_is_not_read(unpack, monkeypatch):
     monkeypatch.setattr(bundle_archive, "_MAX_LIST_MB", 0.001)
     with pytest.raises(InvalidRequestError, match="list of files"):

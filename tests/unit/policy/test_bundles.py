@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from boxd.commandline.absolute_paths import make_paths_absolute
 from boxd.errors import InvalidSpecError, MountNotAllowedError, NotFoundError, ProfileViolationError
 from boxd.model.config import Config
 from boxd.model.server import parse_spec
@@ -85,6 +86,13 @@ def test_the_stored_files_cannot_be_mounted_or_written(plan, tmp_path):
         plan(host_path_mode="rw")
     with pytest.raises(InvalidSpecError, match="not a path"):
         plan(bundle="../../state")
+
+
+def test_the_command_line_leaves_relative_paths_to_the_bundle(tmp_path):
+    write(tmp_path, {"server/main.py": ""})
+    spec = {"command": "python3", "args": ["server/main.py"], "env": {}, "box": {"bundle": DIGEST}}
+    make_paths_absolute(spec, str(tmp_path))
+    assert spec["args"] == ["server/main.py"]
 
 
 def test_a_missing_bundle_is_named(plan):

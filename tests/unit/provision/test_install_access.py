@@ -261,6 +261,15 @@ def test_a_projects_files_open_a_port_on_public_hosts_alone(plan, reaches, tmp_p
     assert reaches(plan("python {}/a.py"), "a.test", 8443) == "y---"
 
 
+def test_a_bundles_command_opens_no_private_address(reaches, tmp_path):
+    digest = "ab" * 32
+    write(tmp_path / digest / "files", {"main.py": ""})
+    line = {"command": "uvx", "args": ["--index", "https://own.test", "tool"]}
+    for box, reached in ({}, "yyyy"), ({"bundle": digest}, "y---"):
+        planned = make_plan("name", parse_spec(line | {"box": box}), Config(), [], DOCKER, bundles=tmp_path)
+        assert reaches(planned, "own.test") == reached
+
+
 def test_under_a_lock_a_spec_opens_no_private_address(plan, reaches):
     config = {"profiles": {"default": {"locked": ["install_network"]}}}
     locked = plan("uvx tool", env={"UV_INDEX": "https://own.test"}, config=config, install_network=["indexes"])
