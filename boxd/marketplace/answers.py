@@ -1,6 +1,7 @@
 """Checks a user's answers against the inputs of an install option."""
 
 import re
+from collections.abc import Sequence
 
 from boxd.errors import InvalidRequestError
 from boxd.marketplace.entries import Answers, EntryInput, InstallOption, StoredSecretAnswer
@@ -13,7 +14,13 @@ _FALSE = ("false", "no", "n", "off", "0")
 
 def missing_inputs(option: InstallOption, answers: Answers) -> list[EntryInput]:
     """Return the required inputs that have neither an answer nor a default."""
-    return [wanted for wanted in option.inputs if wanted.is_required and not answers.get(wanted.key, wanted.default)]
+    missing = []
+    for wanted in option.inputs:
+        answer = answers.get(wanted.key, wanted.default or "")
+        has_value = isinstance(answer, StoredSecretAnswer) or _as_list(answer)
+        if wanted.is_required and not has_value:
+            missing.append(wanted)
+    return missing
 
 
 def answered_paths(option: InstallOption, answers: Answers) -> list[str]:
@@ -43,7 +50,7 @@ def check_keys(option: InstallOption, answers: Answers) -> None:
         raise InvalidRequestError(f"The server needs a value for {', '.join(missing)}.", "Give one for each.")
 
 
-def checked_values(wanted: EntryInput, answer: object) -> list[str]:
+def checked_values(wanted: EntryInput, answer: str | Sequence[str]) -> list[str]:
     """Return the values in an answer. No error quotes one, since it may be a secret."""
     values = _as_list(answer)
     if len(values) > 1 and not wanted.is_repeated:
@@ -63,8 +70,8 @@ def is_true(value: str) -> bool:
     return value.lower() in _TRUE
 
 
-def _as_list(answer: object) -> list[str]:
-    values = answer if isinstance(answer, list | tuple) else [answer]
+def _as_list(answer: str | Sequence[str]) -> list[str]:
+    values = [answer] if isinstance(answer, str) else answer
     return [value for value in values if value]
 
 
@@ -73,6 +80,8 @@ def _checked_value(wanted: EntryInput, value: str) -> str:
         raise InvalidRequestError(f"{wanted.key}: it has a NUL character, or is not UTF-8 text.", "Give it as text.")
     if wanted.auth_scheme:
         value = re.sub(rf"(?i)^\s*{re.escape(wanted.auth_scheme)}\s+(?=\S)", "", value)
+    if wanted.usual_auth_scheme and len(value.split()) == 1 and not wanted.choices:
+        value = f"{wanted.usual_auth_scheme} {value.strip()}"
 
     if wanted.choices:
         if value not in wanted.choices:

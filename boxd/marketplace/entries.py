@@ -31,6 +31,8 @@ class EntryInput:
     placeholder: str = ""
     # The word, such as "Bearer", that the template has in front of it. An answer that repeats the word loses it.
     auth_scheme: str = ""
+    # The word that is put in front of an answer of one word, if the input is a whole Authorization header.
+    usual_auth_scheme: str = ""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class ArgumentTemplate:
     words: tuple[Template, ...]
     # The key of a boolean input. The words are written only if that is true.
     only_if: str | None = None
+    # Whether it is an option that may take no value. "true" then writes the first word alone, and "false" nothing.
+    may_be_flag: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,9 @@ class InstallOption:
     url: Template = ()
     headers: tuple[NamedTemplate, ...] = ()
     wishes: tuple[EntryWish, ...] = ()
+    # The host of the index in which the entry says that its npm or PyPI package is published. It is for showing only:
+    # the package comes from the index that this machine uses.
+    published_at: str | None = None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Turns an install option and the user's answers into a spec, and the secrets that the spec refers to. No I/O."""
 
 import itertools
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,11 +19,14 @@ from boxd.marketplace.entries import (
     Template,
     keys_in_template,
 )
+from boxd.marketplace.entry_checks import check_spec, refusal
 from boxd.model.keys import HIDDEN
 from boxd.model.raw import escape
 
 # A short template can repeat a long value many times, so the text is counted as it is made.
 MAX_SPEC_CHARS = 500_000
+_PAST_HOST = re.compile(r"[^/]*+//[^/?#]++[/?#]")
+_PART_OF_HOST = re.compile(r"[A-Za-z0-9._:-]{0,255}")
 
 
 class SpecWithSecrets(NamedTuple):
@@ -63,6 +67,9 @@ def make_spec(option: InstallOption, answers: Answers, secret_name_for: Callable
         args = [word for argument in option.args for word in filler.words(argument)]
         spec = {"command": option.command, "args": args, "env": filler.table(option.env), "box": _box_of(option)}
     spec = {key: value for key, value in spec.items() if value}
+    # A bundle's command names the bundle's own files, and is checked when its manifest is read.
+    if option.kind != "bundle":
+        check_spec(spec, filler.secrets)
     return SpecWithSecrets(spec, filler.secrets)
 
 
@@ -105,7 +112,13 @@ class _TemplateFiller:
         if argument.only_if and not self._is_on(argument.only_if):
             return []
         keys = [key for word in argument.words for key in keys_in_template(word)]
-        return [self._write(_pieces(word, row)) for row in self._rows(keys) for word in argument.words]
+        words = []
+        for row in self._rows(keys):
+            written = argument.words
+            if argument.may_be_flag and row[keys[0]] in ("true", "false"):
+                written = argument.words[:1] if row[keys[0]] == "true" else ()
+            words += [self._write(_pieces(word, row)) for word in written]
+        return words
 
     def table(self, templates: tuple[NamedTemplate, ...]) -> dict[str, str]:
         table = {}
@@ -116,19 +129,33 @@ class _TemplateFiller:
         return table
 
     def url(self, template: Template) -> str:
-        rows = self._rows(keys_in_template(template))
-        if len(rows) != 1:
-            keys = ", ".join(keys_in_template(template))
-            raise InvalidRequestError(f"The server's address needs one value for each of {keys}.", "Give them.")
-
         pieces: list[_InputValue] = []
+        # The address up to here, until its host has ended.
+        start = ""
         for piece in template:
-            value = piece if isinstance(piece, str) else rows[0][piece.key]
-            # A value at the very start is the address itself. Any other must not change the address's shape.
-            if pieces and not isinstance(piece, str) and isinstance(value, str):
-                value = quote(value, safe=":")
+            is_past_host = bool(_PAST_HOST.match(start))
+            value = piece if isinstance(piece, str) else self._url_value(piece.key, start, is_past_host=is_past_host)
             pieces.append(value)
+            if not is_past_host and isinstance(value, str):
+                start += value
         return self._write(pieces)
+
+    def _url_value(self, key: str, start: str, *, is_past_host: bool) -> _InputValue:
+        """Return an input's value in a form that cannot change the parts of the address around it."""
+        value = self._values[key][0] if self._values[key] else ""
+        if is_past_host:
+            return quote(value, safe=":,") if isinstance(value, str) else value
+        if not isinstance(value, str):
+            raise refusal(f"It puts the secret {key} into the host of its address, where name servers would see it.")
+        if not start:
+            # It is the address itself, and a path may follow.
+            return value.rstrip("/")
+        if not _PART_OF_HOST.fullmatch(value):
+            raise InvalidRequestError(
+                f"{key}: it is part of a host's name, so it has only ASCII letters, digits and '.-_:'.",
+                "Give it without 'https://' and without a path.",
+            )
+        return value
 
     def _is_on(self, key: str) -> bool:
         return any(isinstance(value, str) and is_true(value) for value in self._values[key])
