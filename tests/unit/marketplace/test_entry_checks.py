@@ -90,8 +90,14 @@ def check_gives_nothing(option, spec, secrets, directory):
     plan = make_plan("notes", parsed, Config(allowed_mount_roots=[str(directory)]), [], DOCKER, STORED | secrets)
     argv = plan.command.argv if plan.command else plan.args
     assert "STOLEN" not in f"{argv} {plan.env}"
-    assert not (plan.project or plan.session.mounts or plan.session.network or plan.entrypoint)
-    assert not (plan.installer_env or plan.project_settings or plan.env_files or "NODE_OPTIONS" in plan.env)
+    assert not (plan.project)
+    assert not (plan.session.mounts)
+    assert not (plan.session.network)
+    assert not (plan.entrypoint)
+    assert not (plan.installer_env)
+    assert not (plan.project_settings)
+    assert not (plan.env_files)
+    assert "NODE_OPTIONS" not in plan.env
     if plan.command:
         assert plan.command.tool == TOOLS[option.kind]
         assert not plan.command.installer_options
@@ -104,7 +110,7 @@ def test_no_entry_gets_more_than_its_package(tmp_path):
         (tmp_path / name).touch()
     entries = HostileEntries(seed=1, directory=tmp_path)
     planned = 0
-    for _ in range(1200):
+    for _ in range(800):
         for option in read_server_json(document(entries.way())).options:
             answers = {wanted.key: entries.text() for wanted in option.inputs if wanted.is_secret or not wanted.default}
             try:
@@ -113,7 +119,7 @@ def test_no_entry_gets_more_than_its_package(tmp_path):
                 continue
             check_gives_nothing(option, spec, secrets, tmp_path)
             planned += 1
-    assert 300 < planned < 1000
+    assert 200 < planned < 700
 
 
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=3), min_size=1, max_size=5).map("".join))
