@@ -75,13 +75,19 @@ def _as_list(answer: str | Sequence[str]) -> list[str]:
     return [value for value in values if value]
 
 
+def _with_one_scheme(wanted: EntryInput, value: str) -> str:
+    """Return an answer with which the Authorization header names its scheme exactly once."""
+    if not wanted.adds_auth_scheme:
+        return re.sub(rf"(?i)^\s*{re.escape(wanted.auth_scheme)}\s+(?=\S)", "", value)
+    is_bare_token = len(value.split()) == 1
+    return f"{wanted.auth_scheme} {value.strip()}" if is_bare_token else value
+
+
 def _checked_value(wanted: EntryInput, value: str) -> str:
     if "\0" in value or re.search("[\ud800-\udfff]", value):
         raise InvalidRequestError(f"{wanted.key}: it has a NUL character, or is not UTF-8 text.", "Give it as text.")
-    if wanted.auth_scheme:
-        value = re.sub(rf"(?i)^\s*{re.escape(wanted.auth_scheme)}\s+(?=\S)", "", value)
-    if wanted.usual_auth_scheme and len(value.split()) == 1 and not wanted.choices:
-        value = f"{wanted.usual_auth_scheme} {value.strip()}"
+    if wanted.auth_scheme and not wanted.choices:
+        value = _with_one_scheme(wanted, value)
 
     if wanted.choices:
         if value not in wanted.choices:

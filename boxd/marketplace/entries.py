@@ -31,8 +31,8 @@ class EntryInput:
     placeholder: str = ""
     # The word, such as "Bearer", that the template has in front of it. An answer that repeats the word loses it.
     auth_scheme: str = ""
-    # The word that is put in front of an answer of one word, if the input is a whole Authorization header.
-    usual_auth_scheme: str = ""
+    # Whether the template lacks that word instead, so that it is put in front of an answer that has no other.
+    adds_auth_scheme: bool = False
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ _INSTALLER_VARIABLE = re.compile(r"(?i)(?:uv|pip|npm_config|pnpm_config|bun_conf
 _LOADER_VARIABLE = re.compile(
     r"LD_.*|NODE_(?:OPTIONS|PATH)|PYTHON(?:PATH|HOME|STARTUP|WARNINGS|BREAKPOINT|USERBASE)|BASH_ENV|PATH"
 )
+_SECRET_BEFORE_PATH = re.compile(r"(?:[^/]*+//)?[^/?#]*?\$\{secret:")
 _QUOTED_CHARS = 80
 
 
@@ -38,6 +39,8 @@ def check_spec(spec: dict[str, Any], secrets: Mapping[str, str]) -> None:
 
     This comes last, since harmless pieces, defaults and answers can add up to a harmful word.
     """
+    if _SECRET_BEFORE_PATH.match(spec.get("url", "")):
+        raise refusal("It puts a secret into the host of its address, where name servers would see it.")
     parsed = parse_spec(spec)
     if parsed.url:
         return

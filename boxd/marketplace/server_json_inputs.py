@@ -104,7 +104,7 @@ class InputCollector:
         """Make a bearer token work whether or not the user writes "Bearer" in front of it."""
         match template:
             case (InputReference(key),) if not _NO_BEARER.search(f"{setting.description} {setting.placeholder}"):
-                self.inputs[key] = replace(self.inputs[key], usual_auth_scheme="Bearer")
+                self.inputs[key] = replace(self.inputs[key], auth_scheme="Bearer", adds_auth_scheme=True)
             case (str(scheme), InputReference(key)) if re.fullmatch(r"\w+ ", scheme):
                 self.inputs[key] = replace(self.inputs[key], auth_scheme=scheme.strip())
         return template

@@ -19,7 +19,7 @@ from boxd.marketplace.entries import (
     Template,
     keys_in_template,
 )
-from boxd.marketplace.entry_checks import check_spec, refusal
+from boxd.marketplace.entry_checks import check_spec
 from boxd.model.keys import HIDDEN
 from boxd.model.raw import escape
 
@@ -54,6 +54,15 @@ def make_spec(option: InstallOption, answers: Answers, secret_name_for: Callable
     The spec has a `box` only to name an image or a bundle. Raises InvalidRequestError for a wrong or missing answer,
     and InvalidSpecError if the entry asks for what it may not have.
     """
+    made = fill_templates(option, answers, secret_name_for)
+    # The policy has rules of its own for a bundle, whose command names the bundle's files.
+    if option.kind != "bundle":
+        check_spec(made.spec, made.secrets)
+    return made
+
+
+def fill_templates(option: InstallOption, answers: Answers, secret_name_for: Callable[[str], str]) -> SpecWithSecrets:
+    """Do what `make_spec` does, but do not check the result. That is only for comparing, and never for saving."""
     if option.kind == "mcpb":
         raise ValueError("A bundle has to be fetched and read before it can become a spec.")
     check_keys(option, answers)
@@ -67,9 +76,6 @@ def make_spec(option: InstallOption, answers: Answers, secret_name_for: Callable
         args = [word for argument in option.args for word in filler.words(argument)]
         spec = {"command": option.command, "args": args, "env": filler.table(option.env), "box": _box_of(option)}
     spec = {key: value for key, value in spec.items() if value}
-    # A bundle's command names the bundle's own files, and is checked when its manifest is read.
-    if option.kind != "bundle":
-        check_spec(spec, filler.secrets)
     return SpecWithSecrets(spec, filler.secrets)
 
 
@@ -136,17 +142,17 @@ class _TemplateFiller:
             is_past_host = bool(_PAST_HOST.match(start))
             value = piece if isinstance(piece, str) else self._url_value(piece.key, start, is_past_host=is_past_host)
             pieces.append(value)
-            if not is_past_host and isinstance(value, str):
-                start += value
+            if not is_past_host:
+                start += value if isinstance(value, str) else "secret"
         return self._write(pieces)
 
     def _url_value(self, key: str, start: str, *, is_past_host: bool) -> _InputValue:
         """Return an input's value in a form that cannot change the parts of the address around it."""
         value = self._values[key][0] if self._values[key] else ""
-        if is_past_host:
-            return quote(value, safe=":,") if isinstance(value, str) else value
         if not isinstance(value, str):
-            raise refusal(f"It puts the secret {key} into the host of its address, where name servers would see it.")
+            return value
+        if is_past_host:
+            return quote(value, safe=":,")
         if not start:
             # It is the address itself, and a path may follow.
             return value.rstrip("/")
