@@ -78,7 +78,7 @@ class Bundles:
             self._drafts.discard(draft.name)
             await in_thread(_remove, draft)
 
-        self._monitor.record_change("bundle_stored", digest=digest)
+        self._monitor.record_change("bundle_stored", bundle=digest)
         return digest
 
     async def download(self, url: str, sha256: str | None) -> str:
@@ -122,7 +122,7 @@ class Bundles:
             specs = [*self._servers.all_specs(), *(process.server.spec for process in self._processes)]
             count = await in_thread(self._remove_all_but, {spec.box.bundle for spec in specs})
         if count:
-            self._monitor.record_change("bundles_removed", count=count)
+            self._monitor.record_change("bundles_removed", bundles=count)
         return count
 
     def _renew(self, digest: str) -> bool:

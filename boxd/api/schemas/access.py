@@ -95,6 +95,8 @@ class AuditEntryJson(TypedDict, total=False):
     sessions: Annotated[int, about("How many sessions were removed as garbage.")]
     environments: Annotated[int, about("How many environments were removed as garbage.")]
     homes: Annotated[int, about("How many HOMEs were removed as garbage.")]
+    bundles: Annotated[int, about("How many bundles were removed as garbage.")]
+    bundle: Annotated[str, about("The digest of a bundle that was stored.")]
     version: Annotated[str, about("The version of a daemon that started.")]
     backend: Annotated[str, about("The backend of a daemon that started.")]
 
