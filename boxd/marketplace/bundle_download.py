@@ -60,12 +60,13 @@ async def fetch_bundle(url: str, config: Config, registry_url: str) -> AsyncGene
     """Yield what is at an address. It must be public and use TLS, unless it has the origin of `registry_url`."""
     connector = UpstreamConnector(ProxySettings({**os.environ, **config.install.env}, config.gate.proxy_resolves))
     try:
+        tls = await in_thread(_tls_context, config.install.ca_file)
         for _ in range(MAX_REDIRECTS + 1):
             origin = _Origin.of(url)
             stream = await _connect(connector, origin, is_the_registry=origin == _Origin.of(registry_url))
             with contextlib.closing(stream):
                 if origin.scheme == "https":
-                    await stream.start_tls(await in_thread(_tls_context, config.install.ca_file), origin.host)
+                    await stream.start_tls(tls, origin.host)
                 download = _Get(stream)
                 response = await download.ask(url, origin)
                 headers = dict(response.headers)
