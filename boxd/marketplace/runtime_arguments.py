@@ -1,10 +1,13 @@
 """Reads a package's `runtimeArguments`, which an entry means for npx, uvx or `docker run`."""
 
+import itertools
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from boxd.marketplace.entry_checks import quoted, refusal
-from boxd.marketplace.server_json_fields import MAX_INPUTS, SettingFields
+from boxd.marketplace.server_json_fields import SettingFields
+
+MAX_RUNTIME_ARGUMENTS = 200
 
 
 class RuntimeArguments:
@@ -14,7 +17,10 @@ class RuntimeArguments:
     """
 
     def __init__(self, settings: Iterable[SettingFields]) -> None:
-        self._rest = deque(part for setting in settings for part in _taken_apart(setting))
+        parts = (part for setting in settings for part in _taken_apart(setting))
+        self._rest = deque(itertools.islice(parts, MAX_RUNTIME_ARGUMENTS + 1))
+        if len(self._rest) > MAX_RUNTIME_ARGUMENTS:
+            raise refusal(f"It gives its launcher more than {MAX_RUNTIME_ARGUMENTS} arguments.")
 
     def __bool__(self) -> bool:
         return bool(self._rest)
@@ -55,24 +61,19 @@ def fixed_word(setting: SettingFields) -> str:
     return setting.name if setting.is_named else setting.value or ""
 
 
-def _taken_apart(setting: SettingFields) -> list[SettingFields]:
+def _taken_apart(setting: SettingFields) -> Iterator[SettingFields]:
     text = fixed_word(setting)
-    if not text.startswith("-"):
-        return [setting]
-
     words = text.split()
-    if len(words) > MAX_INPUTS:
-        raise refusal(f"It gives its launcher more than {MAX_INPUTS} arguments.")
-    if setting.is_named and len(words) == 1 and "=" not in text:
-        return [setting]
+    is_one_option = setting.is_named and len(words) == 1 and "=" not in text
+    if is_one_option or not text.startswith("-"):
+        yield setting
+        return
 
-    parts = []
     for word in words:
         name, _, value = word.partition("=")
         is_option = word.startswith("-")
         update = {"type": "named", "name": name, "value": value} if is_option else {"type": "positional", "value": word}
-        parts.append(setting.model_copy(update=update | {"default": None}))
+        yield setting.model_copy(update=update | {"default": None})
     # As in the name `--from=` with a value of its own.
     if setting.is_named and setting.value:
-        parts.append(setting.model_copy(update={"type": "positional"}))
-    return parts
+        yield setting.model_copy(update={"type": "positional"})

@@ -13,6 +13,7 @@ from boxd.model.server import scalar_as_text
 MAX_OPTIONS = 50
 MAX_INPUTS = 500
 _MAX_TEXT_CHARS = 20_000
+_MAX_URL_CHARS = 4000
 
 # People write `"default": 8080` and `"default": false`.
 _Scalar = Annotated[str, BeforeValidator(scalar_as_text)]
@@ -97,7 +98,7 @@ class RemoteFields(JsonFields):
     """One of `remotes`."""
 
     type: str = Field("streamable-http", validation_alias=AliasChoices("type", "transport_type", "transportType"))
-    url: str
+    url: Annotated[str, Field(max_length=_MAX_URL_CHARS)]
     headers: Annotated[list[SettingFields], _FEW] = []
     variables: Annotated[dict[str, InputFields], _FEW] = {}
 

@@ -172,6 +172,7 @@ def test_the_command_line_runs_the_package_at_its_version(way, line):
         (package(environmentVariables=[{"name": "A", "value": "<hidden>!"}]), "<hidden>"),
         (package(packageArguments=words(*["a"] * 501)), "500"),
         (remote("https://example.com/" + "".join(f"{{a{n}}}" for n in range(501))), "more than 500 inputs"),
+        (package("oci", runtimeArguments=words("-i " * 101, "-i " * 100)), "more than 200"),
         (remote("file:///etc/passwd"), "url"),
         (remote(type="websocket"), "transport"),
         (remote("https://{id}.example.com/mcp", variables={"id": {"isSecret": True}}), "into the host"),
