@@ -31,7 +31,7 @@ from boxd.api.schemas.catalog import (
     ToolsReply,
 )
 from boxd.api.trace_headers import context_of_call
-from boxd.catalog.calling import as_tool_result, error_result
+from boxd.catalog.calling import as_tool_result, failure_result
 from boxd.catalog.formats import FORMATS
 from boxd.catalog.formats.content import has_files
 from boxd.catalog.kinds import TOOLS
@@ -125,7 +125,7 @@ async def run_tool(
             raise
         if error.is_refusal:
             services.monitor.record_refusal(error.code, error.message)
-        result = error_result(error.message)
+        result = failure_result(error)
         headers["Boxd-Error"] = error.code
 
     if is_for_a_provider and (is_long or has_files(result)):

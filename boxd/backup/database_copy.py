@@ -1,15 +1,18 @@
-"""Copies a database that may be in use, and keeps the tokens of an old copy from coming back."""
+"""Copies a database that may be in use, and keeps the tokens and the logins of an old copy from coming back."""
 
 import contextlib
 import sqlite3
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from boxd.errors import DiskFullError
 from boxd.store import DamagedRecord, Store
 from boxd.store.database import DATABASE_NAME, Database, damaged_database_error
+from boxd.store.logins import LOGIN_KEY_COLUMNS, LOGIN_VALUE_COLUMNS
 from boxd.store.records import delete_records
 from boxd.store.removals import MARKERS_NAME, find_pending, marks_as_removed
+from boxd.store.rows import Row, Statement
 
 
 @dataclass
@@ -68,17 +71,45 @@ def drop_revoked_tokens(restored: Path, state: Path) -> RestoredTokens:
     return tokens
 
 
+def update_logins(restored: Path, state: Path) -> None:
+    """Delete from a restored database the logins that this home has ended, and give the others their latest tokens.
+
+    A refresh token may work only once, and an authorization server that gets an old one may revoke the whole login.
+    """
+    ended = [(login_id,) for (login_id,) in _read_what_is_left("SELECT id FROM ended_logins", state)]
+    columns = ", ".join([*LOGIN_KEY_COLUMNS, *LOGIN_VALUE_COLUMNS, "checksum"])
+    present = _read_what_is_left(f"SELECT id, {columns} FROM logins", state)
+
+    with contextlib.closing(Database(restored)) as database:
+        known = {login_id for (login_id,) in database.read("SELECT id FROM logins")}
+        is_ended = "id IN (SELECT id FROM ended_logins)"
+        statements = [Statement("INSERT OR IGNORE INTO ended_logins VALUES (?)", row) for row in ended]
+        # What a server has listed for one login must not be shown to whoever has none.
+        their_servers = f"SELECT server FROM logins WHERE {is_ended}"
+        statements.append(Statement(f"DELETE FROM listings WHERE server IN ({their_servers})", ()))
+        statements.append(Statement(f"DELETE FROM logins WHERE {is_ended}", ()))
+        for login_id, *row in present:
+            if login_id in known and not Row(0, tuple(row[:-1]), row[-1]).is_damaged:
+                placeholders = ", ".join("?" * len(row))
+                statements.append(Statement(f"REPLACE INTO logins ({columns}) VALUES ({placeholders})", tuple(row)))
+        database.commit(statements)
+
+
 def _digests_in(table: str, state: Path) -> set[str]:
+    return {digest for (digest,) in _read_what_is_left(f"SELECT hash FROM {table}", state)}
+
+
+def _read_what_is_left(query: str, state: Path) -> list[Any]:
     """Read what can still be read of a table of the home's database, which may be missing or damaged."""
-    digests = set()
+    rows = []
     with (
         contextlib.suppress(sqlite3.DatabaseError, UnicodeDecodeError),
         contextlib.closing(_open_existing(state / DATABASE_NAME)) as db,
     ):
         db.text_factory = lambda text: text.decode(errors="replace")
-        for (digest,) in db.execute(f"SELECT hash FROM {table}"):
-            digests.add(digest)
-    return digests
+        for row in db.execute(query):
+            rows.append(row)
+    return rows
 
 
 def _was_removed_on_a_full_disk(state: Path, token: str, agent: str | None) -> bool:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from boxd.backends.local import files
 from boxd.backup import layout
-from boxd.backup.database_copy import drop_revoked_tokens
+from boxd.backup.database_copy import drop_revoked_tokens, update_logins
 from boxd.errors import ConflictError
 from boxd.files import sync_tree
 from boxd.model.bundle import BUNDLES
@@ -83,6 +83,7 @@ def finish_restore(state: Path) -> bool:
     if (ready / DATABASE_NAME).exists():
         # A token may have been revoked since the backup was unpacked.
         drop_revoked_tokens(ready / DATABASE_NAME, state)
+        update_logins(ready / DATABASE_NAME, state)
     for part, old_names in _PARTS.items():
         if not (ready / part).exists():
             continue

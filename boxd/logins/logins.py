@@ -30,7 +30,6 @@ from boxd.registry.references import Server
 from boxd.registry.secrets import Secrets
 from boxd.registry.servers import Servers
 from boxd.tasks import Tasks, uncancellable
-from boxd.telemetry.logs import given_name
 
 LoginState = Literal["signed_in", "expired", "signed_out", "client_credentials", "none"]
 
@@ -176,7 +175,10 @@ class Logins:
         if not self._tables.keys_of(name, agent):
             # This raises for a server that is unknown. One that the agent has lost can still be logged out of.
             name = self._servers.resolve(name, agent).label
-        self._pending.remove_where(lambda login: login.server == name and login.agent == agent, "It was logged out.")
+        # Under the lock, a login that is being finished is either stored already or never will be.
+        async with self._keeper.lock:
+            reason = "The server was logged out of during the login."
+            self._pending.remove_where(lambda login: login.server == name and login.agent == agent, reason)
         if not self._tables.keys_of(name, agent):
             return LogoutResult(was_signed_in=False, was_revoked=False)
 
@@ -224,7 +226,7 @@ async def _exchange_code(login: PendingLogin, callback_url: str) -> None:
 
 def _check_that_a_person_can_log_in(target: LoginTarget) -> None:
     label = target.server.label
-    if not given_name(label):
+    if not target.has_a_name:
         raise ConflictError("A login needs a server that has a name.", "Save it with `boxd add NAME`.")
     if has_own_authorization(target.server.spec):
         raise ConflictError(

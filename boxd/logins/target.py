@@ -28,13 +28,21 @@ class LoginTarget:
         return login_key(self.server, self.plan.url)
 
     @property
+    def has_a_name(self) -> bool:
+        return given_name(self.server.label) is not None
+
+    @property
+    def lasting_name(self) -> str:
+        """What it is known by from one run to the next. A generated name is used only once."""
+        return self.server.label if self.has_a_name else self.key.url_digest
+
+    @property
     def options(self) -> OAuthOptions:
         return self.plan.oauth or _NO_OPTIONS
 
     def log_in_fixes(self, purpose: str = "") -> list[LogIn]:
         """Return the fix of logging in. There is none for a server that has no name to log in by."""
-        name = given_name(self.server.label)
-        return [LogIn(name, self.server.agent, purpose=purpose)] if name else []
+        return [LogIn(self.server.label, self.server.agent, purpose=purpose)] if self.has_a_name else []
 
     def login_required(self, what_it_does: str) -> LoginRequiredError:
         """Return the error whose message is that sentence about the server."""

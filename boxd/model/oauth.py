@@ -2,7 +2,7 @@
 
 import re
 from typing import Annotated, Literal, Self
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -38,7 +38,8 @@ def _check_address(address: str) -> str:
     parts = urlsplit(address)
     if parts.scheme != "https" and parts.hostname not in _LOOPBACK_HOSTS:
         raise ValueError("must start with https://, unless its host is localhost, 127.0.0.1 or [::1]")
-    if "@" in parts.netloc or "#" in address or "\\" in address or {".", ".."} & set(parts.path.split("/")):
+    path = unquote(parts.path)
+    if "@" in parts.netloc or "#" in address or "\\" in unquote(address) or {".", ".."} & set(path.split("/")):
         raise ValueError("must have no login, no '#', no backslash and no '..'")
     return address
 

@@ -93,7 +93,8 @@ class ExclusiveConnection:
         self._exchange = Exchange(
             limits.max_message_mb * MEGABYTE,
             spec.tool_filter(),
-            partial(_mask_secrets, process) if spec.secret_names() else None,
+            # A remote server may get a login's token at any time.
+            partial(_mask_secrets, process) if spec.secret_names() or spec.url else None,
             self.calls,
             self._screen,
             is_editable=process.server.is_saved,

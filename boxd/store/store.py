@@ -303,11 +303,14 @@ class Store:
 
     def _load_logins(self) -> LoginTables:
         """A login whose row is damaged is dropped, and its server then asks for another."""
-        logins = LoginTables(
-            self._database,
-            self._load_notes("logins", LOGIN_KEY_COLUMNS, LOGIN_VALUE_COLUMNS, shapes.never_lacks_a_checksum),
-            self._load_notes("login_issuers", ["server", "client_id"], ["issuer"], shapes.never_lacks_a_checksum),
-        )
+        table = self._load_notes("logins", LOGIN_KEY_COLUMNS, LOGIN_VALUE_COLUMNS, shapes.never_lacks_a_checksum)
+        issuers = self._load_notes("login_issuers", ["server", "client_id"], ["issuer"], shapes.never_lacks_a_checksum)
+        logins = LoginTables(self._database, table, issuers)
+        if table.damaged:
+            # A list that was read with a lost login must not be shared. The damage may be in the server's name.
+            for name, spec in self.snapshot.servers.items():
+                if spec.url:
+                    self.catalog.drop_listings(name, None)
         # An unsaved server may take the name of one that was removed on a full disk.
         for server in self._removals.pending["server"]:
             logins.forget_server(server)

@@ -118,7 +118,7 @@ class _MergedRequest:
             raise
         except BoxdError as error:
             # As a result, the failure reaches the model, which can then go on without the tool.
-            failure = calling.error_result(error.message)
+            failure = calling.failure_result(error)
             return failure | {"resultType": "complete", "_meta": {"boxd/error": error.as_json()}}
 
         result = result_of(reply)

@@ -90,7 +90,7 @@ class OAuthClient:
             try:
                 return await (await self._get_auth()).get_access_token(rejected_token=sent, challenge=challenge)
             except OAuthError as error:
-                if error.reason in ("insufficient_scope", "token_rejected"):
+                if error.error_code == "insufficient_scope" or error.reason in ("insufficient_scope", "token_rejected"):
                     raise self._refusal(challenge) from None
                 raise
 
@@ -177,18 +177,22 @@ class OAuthClient:
 
     def _owner(self) -> str:
         """Say whose tokens these are. Client credentials are the spec's, so all agents share their tokens."""
-        key = self._target.key
+        name = self._target.lasting_name
         if self._options.needs_no_person:
-            return hashlib.sha256(json.dumps([key.server, self._options.key_values()]).encode()).hexdigest()
-        return json.dumps([key.server, key.agent])
+            return hashlib.sha256(json.dumps([name, self._options.key_values()]).encode()).hexdigest()
+        return json.dumps([name, self._target.server.agent])
 
     async def _issuer_of(self, client_id: str) -> str:
         """A server could otherwise name another authorization server one day, which would be sent the secret."""
-        server = self._target.key.server
+        server = self._target.lasting_name
         issuer = self._options.issuer or self._keeper.tables.issuer(server, client_id)
         if issuer:
             return issuer
         found = (await self._discover(self._last_challenge())).authorization_server.issuer
+        # A spec that is only tried has no name, and may have the secret of the saved server that it is a draft of.
+        known = [] if self._target.has_a_name else self._keeper.tables.issuers_of(client_id)
+        if known and found not in known:
+            return known[0]
         return await self._keeper.pin_issuer(server, client_id, found)
 
     async def _publishes_metadata(self, challenge: Challenge) -> bool:
@@ -223,10 +227,10 @@ class OAuthClient:
 
     def _refusal(self, challenge: Challenge) -> BoxdError:
         """Return the error for a token that no refresh can make good enough."""
-        what_it_does = "has refused the login's token"
+        what_it_does = "has refused a token that was just issued"
         if challenge.insufficient_scope:
             scopes = " ".join([scope for scope in challenge.scopes if is_scope(scope)][:_MAX_SCOPES_NAMED])
-            what_it_does = f"needs a login with more scopes for this ({scopes or 'it names none'})"
+            what_it_does = f"needs more scopes for this ({scopes or 'it names none'})"
         if self._options.needs_no_person:
             return RemoteFailedError(f"{self._target.plan.host} {what_it_does}.", "Check oauth.scopes and the client.")
         return self._target.login_required(what_it_does)

@@ -34,7 +34,6 @@ _WORDINGS: dict[str, tuple[str | None, str]] = {
     "resource_mismatch": ("Its OAuth metadata is that of another address", _TELL_ITS_OPERATOR),
     "metadata_not_found": (None, _USE_A_HEADER),
     "client_rejected": (None, "Check oauth.client_id, and its client_secret or private_key."),
-    "scope_not_granted": (None, "Add the scopes that it needs to oauth.scopes, and let the client have them."),
     "too_many_authorizations": ("It refuses each new login", "Check that the account may do this, and try later."),
     "unsafe_url": (None, _NAME_THE_ISSUER),
     UNSAFE_ADDRESS: (None, _NAME_THE_ISSUER),

@@ -1,0 +1,122 @@
+"""Where a server may send the daemon. Names are resolved by a table, and no request leaves the test."""
+
+from ipaddress import ip_address
+
+import httpx2
+import pytest
+from mcp.client.oauth import OAuthError
+
+from boxd.errors import ProfileViolationError
+from boxd.logins.sdk import network
+from boxd.logins.target import LoginTarget
+from boxd.model.config import Config
+from boxd.model.server import parse_spec
+from boxd.policy.remote import make_remote_plan
+from boxd.registry.references import Server
+from tests.unit.logins.conftest import REDIRECT_URI, log_in, save
+
+pytestmark = pytest.mark.anyio
+
+ADDRESSES = {
+    "public": ["93.184.216.34"],
+    "private": ["10.1.2.3"],
+    "loopback": ["127.0.0.1"],
+    "metadata": ["169.254.169.254"],
+    "mapped": ["::ffff:10.1.2.3"],
+    "mixed": ["10.1.2.3", "93.184.216.34"],
+}
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """The requests that would have been sent."""
+
+    async def resolve(host):
+        if host.split(".")[0] not in ADDRESSES:
+            raise OSError
+        return [ip_address(text) for text in ADDRESSES[host.split(".")[0]]]
+
+    async def record(self, request):
+        requests.append(request)
+        return httpx2.Response(200)
+
+    requests = []
+    monkeypatch.setattr(network, "resolve", resolve)
+    monkeypatch.setattr(httpx2.AsyncHTTPTransport, "handle_async_request", record)
+    monkeypatch.setattr(httpx2, "create_ssl_context", lambda: False)
+    for name in ("https_proxy", "all_proxy", "no_proxy"):
+        monkeypatch.delenv(name, raising=False)
+        monkeypatch.delenv(name.upper(), raising=False)
+    return requests
+
+
+async def get(server, host, config=None, **oauth):
+    spec = parse_spec({"url": f"https://{server}.example.com/mcp", "oauth": oauth})
+    config = Config.model_validate(config or {})
+    target = LoginTarget(Server("a", "a", spec, None), make_remote_plan("a", spec, config, {}))
+    async with httpx2.AsyncClient(transport=network.GuardedTransport(target, lambda: config), trust_env=False) as http:
+        await http.get(f"https://{host}.example.net/token")
+
+
+@pytest.mark.parametrize(
+    ("server", "reached"),
+    [
+        ("public", {"public", "mixed"}),
+        ("mixed", {"public", "mixed"}),
+        ("unknown", {"public", "mixed"}),
+        ("private", {"public", "mixed", "private", "mapped"}),
+        ("loopback", {"public", "mixed", "private", "mapped", "loopback"}),
+    ],
+)
+async def test_a_server_leads_nowhere_more_private_than_itself(sent, server, reached):
+    for host in ADDRESSES:
+        sent.clear()
+        if host in reached:
+            await get(server, host)
+            name = f"{host}.example.net"
+            assert ip_address(sent[-1].url.host) == ip_address(ADDRESSES[host][-1])
+            assert (sent[-1].headers["host"], sent[-1].extensions["sni_hostname"]) == (name, name)
+        else:
+            with pytest.raises(OAuthError, match="may not lead to"):
+                await get(server, host)
+            assert [request for request in sent if request.method == "GET"] == []
+
+
+async def test_a_server_must_answer_at_the_private_address_that_it_claims(sent, monkeypatch):
+    async def fail(self, request):
+        sent.append(request)
+        raise httpx2.ConnectError("certificate verify failed")
+
+    monkeypatch.setattr(httpx2.AsyncHTTPTransport, "handle_async_request", fail)
+    with pytest.raises(httpx2.ConnectError):
+        await get("private", "private")
+    assert [request.extensions["sni_hostname"] for request in sent] == ["private.example.com"]
+
+
+async def test_the_operator_can_name_a_private_issuer(sent):
+    await get("public", "private", issuer="https://private.example.net")
+    assert len(sent) == 1
+
+
+async def test_behind_a_proxy_a_name_is_checked_unless_the_proxy_is_trusted_to(sent, monkeypatch):
+    monkeypatch.setenv("https_proxy", "http://proxy.example.com:3128")
+    for host in ("private", "unknown"):
+        with pytest.raises(OAuthError):
+            await get("public", host)
+    await get("public", "public")
+    await get("public", "unknown", {"gate": {"proxy_resolves": True}})
+    assert [request.url.host for request in sent] == ["public.example.net", "unknown.example.net"]
+
+
+async def test_the_profile_bounds_the_authorization_server_too(rig, far):
+    async def allow(*origins):
+        hosts = [f"127.0.0.1:{origin.port}" for origin in origins]
+        await rig.reload(profiles={"bounded": {"ceilings": {"network": hosts}}})
+        await save(rig, far.url, box={"profile": "bounded"})
+
+    await allow(far)
+    with pytest.raises(ProfileViolationError, match=str(far.issuer.port)):
+        await rig.services.logins.start("far", None, REDIRECT_URI)
+    assert far.issuer.seen == []
+    await allow(far, far.issuer)
+    assert (await log_in(rig)).state == "signed_in"
