@@ -40,8 +40,9 @@ def test_the_code_and_the_command_reach_the_caller_on_every_route(daemon, far):
     reply = daemon.http.post("/v1/tools/call?format=anthropic", json={"id": "1", "name": call["name"], "input": {}})
     assert (reply.headers["boxd-error"], command in reply.text) == ("login_required", True)
     assert command in daemon.cli("test", name, check=False).stderr
-    daemon.cli("agent", "set", "ann", "--server", name)
-    assert f"{command} --agent ann" in daemon.cli("call", call["name"], "--agent", "ann", check=False).stderr
+    assert command in daemon.cli("call", name, "whoami", check=False).stderr
+    daemon.request("PUT", "/v1/agents/ann", {"servers": {name: {}}})
+    assert f"{command} --agent ann" in daemon.http.post("/v1/tools/call?agent=ann", json=call).json()["error"]["hint"]
     assert daemon.request("GET", f"/v1/servers/{name}")["status"]["login"] == "signed_out"
     assert "in a row" not in json.dumps(daemon.log(name))
 

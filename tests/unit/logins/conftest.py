@@ -14,6 +14,13 @@ from tests.support.rig import open_rig
 REDIRECT_URI = "http://127.0.0.1:1/{issuer_hash}/callback"
 
 
+@pytest.fixture(autouse=True)
+def no_certificates(monkeypatch, tmp_path):
+    """Reading the machine's own for each connection would take most of these tests' time."""
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
+
+
 @pytest.fixture
 def far():
     with protected_server() as server:

@@ -4,6 +4,7 @@ from ipaddress import ip_address
 
 import httpx2
 import pytest
+import trustme
 from mcp.client.oauth import OAuthError
 
 from boxd.errors import ProfileViolationError
@@ -13,6 +14,7 @@ from boxd.model.config import Config
 from boxd.model.server import parse_spec
 from boxd.policy.remote import make_remote_plan
 from boxd.registry.references import Server
+from tests.support import mocks
 from tests.unit.logins.conftest import REDIRECT_URI, log_in, save
 
 pytestmark = pytest.mark.anyio
@@ -50,11 +52,15 @@ def sent(monkeypatch):
     return requests
 
 
-async def get(server, host, config=None, **oauth):
-    spec = parse_spec({"url": f"https://{server}.example.com/mcp", "oauth": oauth})
+def client_for(url, config=None, **oauth):
+    spec = parse_spec({"url": url, "oauth": oauth})
     config = Config.model_validate(config or {})
     target = LoginTarget(Server("a", "a", spec, None), make_remote_plan("a", spec, config, {}))
-    async with httpx2.AsyncClient(transport=network.GuardedTransport(target, lambda: config), trust_env=False) as http:
+    return httpx2.AsyncClient(transport=network.GuardedTransport(target, lambda: config), trust_env=False)
+
+
+async def get(server, host, config=None, **oauth):
+    async with client_for(f"https://{server}.example.com/mcp", config, **oauth) as http:
         await http.get(f"https://{host}.example.net/token")
 
 
@@ -106,6 +112,25 @@ async def test_behind_a_proxy_a_name_is_checked_unless_the_proxy_is_trusted_to(s
     await get("public", "public")
     await get("public", "unknown", {"gate": {"proxy_resolves": True}})
     assert [request.url.host for request in sent] == ["public.example.net", "unknown.example.net"]
+
+
+@pytest.mark.parametrize("name", ["login.example.com", "other.example.com"])
+async def test_a_certificate_is_checked_against_the_name_and_not_the_address(monkeypatch, tmp_path, name):
+    async def resolve(host):
+        return [ip_address("127.0.0.1")]
+
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setattr(network, "resolve", resolve)
+    with mocks.web(authority.issue_cert("login.example.com")) as web:
+        async with client_for("http://127.0.0.1:1/mcp") as http:
+            if name == "login.example.com":
+                assert (await http.get(f"https://{name}:{web.port}/")).text == f"hello {name}"
+            else:
+                with pytest.raises(httpx2.ConnectError, match="certificate"):
+                    await http.get(f"https://{name}:{web.port}/")
 
 
 async def test_the_profile_bounds_the_authorization_server_too(rig, far):

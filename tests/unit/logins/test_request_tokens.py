@@ -12,8 +12,10 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from boxd.errors import DiskFullError, LoginRequiredError, RemoteFailedError
+from boxd.logins.clients import OAuthClients
 from boxd.store import Store
 from tests.support.harness import RefusedError
+from tests.support.protected.issuer import Consent
 from tests.support.protected.web import Answer
 from tests.support.web import web_server
 from tests.unit.logins.conftest import call, log_in, save, state, told
@@ -25,6 +27,14 @@ pytestmark = [pytest.mark.anyio, pytest.mark.timeout(60)]
 def pass_time(monkeypatch, seconds):
     real = time.time
     monkeypatch.setattr(time, "time", lambda: real() + seconds)
+
+
+async def test_a_server_that_wants_no_login_gets_no_oauth_client(rig, far, monkeypatch):
+    monkeypatch.delattr(OAuthClients, "make")
+    far.issuer.consent_for = lambda token: Consent("none", "anyone", ["read"], far.url)
+    assert (await call(rig, agent="ann"))["user"] == "anyone"
+    assert {(request.path, request.headers["Authorization"]) for request in far.seen} == {("/mcp", None)}
+    assert state(rig) == "none"
 
 
 @pytest.mark.parametrize("is_announced", [True, False])
