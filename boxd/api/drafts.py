@@ -76,8 +76,9 @@ async def test_spec(services: ServicesParam, spec: JsonBody, like: str | None = 
     trial = Trial(services.servers, services.connector, services.refusals)
 
     async def run_the_trial() -> None:
-        # The values that the spec hides are those of the server `like`.
-        await trial.run(parse_spec(spec, services.servers.saved_spec(like) if like else None), progress.add)
+        # The values that the spec hides, and its login, are those of the server `like`.
+        saved = services.servers.saved_spec(like) if like else None
+        await trial.run(parse_spec(spec, saved), progress.add, draft_of=like if saved else None)
 
     async def events_with_findings() -> AsyncGenerator[TrialEventJson]:
         async with contextlib.aclosing(progress.during(run_the_trial())) as events:

@@ -1,5 +1,6 @@
 """Starts a spec that is not saved, and lists what it offers."""
 
+from dataclasses import replace
 from typing import Any
 
 from boxd.catalog.contents import ListContents
@@ -25,12 +26,12 @@ class Trial:
         self._connector = connector
         self._refusals = refusals
 
-    async def run(self, spec: ServerSpec, listener: Listener) -> None:
+    async def run(self, spec: ServerSpec, listener: Listener, draft_of: str | None = None) -> None:
         """Start the spec and fill `found`, or raise why it does not work. `listener` hears how the start goes."""
         # A spec can be tried though it is disabled, and a server that is not saved can have no warm processes.
         runnable = spec.model_copy(update={"warm": 0, "enabled": True})
         definition = await self._servers.define_inline(runnable.stored(), label=None)
-        server = definition.server
+        server = replace(definition.server, draft_of=draft_of)
 
         with self._connector.share(server, Caller(), lists_only=True) as client:
             client.listener = listener

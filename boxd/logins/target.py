@@ -29,12 +29,12 @@ class LoginTarget:
 
     @property
     def has_a_name(self) -> bool:
-        return given_name(self.server.label) is not None
+        return given_name(self.key.server) is not None
 
     @property
     def lasting_name(self) -> str:
         """What it is known by from one run to the next. A generated name is used only once."""
-        return self.server.label if self.has_a_name else self.key.url_digest
+        return self.key.server if self.has_a_name else self.key.url_digest
 
     @property
     def options(self) -> OAuthOptions:
@@ -42,7 +42,7 @@ class LoginTarget:
 
     def log_in_fixes(self, purpose: str = "") -> list[LogIn]:
         """Return the fix of logging in. There is none for a server that has no name to log in by."""
-        return [LogIn(self.server.label, self.server.agent, purpose=purpose)] if self.has_a_name else []
+        return [LogIn(self.key.server, self.server.agent, purpose=purpose)] if self.has_a_name else []
 
     def login_required(self, what_it_does: str) -> LoginRequiredError:
         """Return the error whose message is that sentence about the server."""
@@ -53,7 +53,7 @@ class LoginTarget:
 
 def login_key(server: Server, url: str) -> LoginKey:
     """`url` has its secrets filled in."""
-    return LoginKey(server.label, server.agent, hashlib.sha256(url.encode()).hexdigest())
+    return LoginKey(server.draft_of or server.label, server.agent, hashlib.sha256(url.encode()).hexdigest())
 
 
 def has_own_authorization(spec: ServerSpec) -> bool:

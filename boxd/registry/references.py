@@ -20,6 +20,8 @@ class InlineServer:
     spec: ServerSpec
     # None if it is to keep no HOME, whatever its plan says.
     home: HomeName | None
+    # The saved server that it is a draft of, and whose login it has for as long as its URL is the same.
+    draft_of: str | None = None
 
 
 ServerReference = str | InlineServer
@@ -38,6 +40,7 @@ class Server:
     is_saved: bool = False
     # Whether `name` is a generated one, which is forgotten when nothing uses it.
     is_inline: bool = False
+    draft_of: str | None = None
     agent: str | None = None
     # Whether the agent has keys of its own for it, or it is a server at which each agent has its own login.
     has_agents_keys: bool = False

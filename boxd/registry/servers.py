@@ -255,7 +255,14 @@ class Servers:
 
     def _resolve(self, reference: ServerReference) -> Server:
         if isinstance(reference, InlineServer):
-            return Server(reference.name, reference.label, reference.spec, reference.home, is_inline=True)
+            return Server(
+                reference.name,
+                reference.label,
+                reference.spec,
+                reference.home,
+                is_inline=True,
+                draft_of=reference.draft_of,
+            )
         name = reference
         unsaved = self._find_unsaved(name)
         if unsaved:

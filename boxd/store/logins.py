@@ -80,10 +80,6 @@ class LoginTables:
         values = self._issuers.get((server, client_id))
         return values[0] if values else None
 
-    def issuers_of(self, client_id: str) -> list[str]:
-        """Find what a client of that id is bound to, for any server."""
-        return [issuer for (_, client), (issuer,) in self._issuers.rows() if client == client_id]
-
     async def put_issuer(self, server: str, client_id: str, issuer: str) -> None:
         await self._issuers.put_on_disk((server, client_id), (issuer,))
 

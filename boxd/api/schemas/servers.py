@@ -72,7 +72,7 @@ class SpecJson(TypedDict, total=False):
     cwd: Annotated[str, about("The directory that the program starts in.")]
     url: Annotated[str, about("The address of a remote server.")]
     headers: Annotated[dict[str, str], about("The headers that are sent to a remote server.")]
-    oauth: Annotated[OAuthJson, about("How boxd signs in to a remote server.")]
+    oauth: Annotated[OAuthJson, about("The client and the scopes for a remote server's login.")]
     sharing: Annotated[Literal["per_client", "shared"], about("Whether each client gets a process of its own.")]
     legacy_protocol: Annotated[bool, about("Whether boxd prefers a version of MCP before 2026-07-28 with it.")]
     warm: Annotated[int, about("How many processes are started ahead of clients.")]

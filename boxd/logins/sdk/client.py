@@ -189,10 +189,6 @@ class OAuthClient:
         if issuer:
             return issuer
         found = (await self._discover(self._last_challenge())).authorization_server.issuer
-        # A spec that is only tried has no name, and may have the secret of the saved server that it is a draft of.
-        known = [] if self._target.has_a_name else self._keeper.tables.issuers_of(client_id)
-        if known and found not in known:
-            return known[0]
         return await self._keeper.pin_issuer(server, client_id, found)
 
     async def _publishes_metadata(self, challenge: Challenge) -> bool:

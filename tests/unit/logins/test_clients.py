@@ -86,7 +86,7 @@ async def test_client_credentials_need_no_person_and_the_secret_stays_with_its_i
         other.resources.add(far.url)
         far.issuer = other
         trial = Trial(rig.services.servers, rig.services.connector, rig.services.refusals)
-        for use in (call(rig), trial.run(rig.services.servers.get("far"), ignore_event)):
+        for use in (call(rig), trial.run(rig.services.servers.get("far"), ignore_event, "far")):
             with pytest.raises(RemoteFailedError, match="is bound to"):
                 await use
         assert [request.path for request in other.seen if request.method == "POST"] == []

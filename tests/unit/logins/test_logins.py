@@ -8,6 +8,7 @@ import pytest
 
 from boxd.backup import swapping
 from boxd.backup.database_copy import copy_database
+from boxd.catalog.trials import Trial
 from boxd.diagnostics import LogIn
 from boxd.errors import (
     ConflictError,
@@ -19,8 +20,10 @@ from boxd.errors import (
     RemoteFailedError,
 )
 from boxd.logins import pending
+from boxd.model.server import ServerSpec
 from boxd.provision.home_names import Origin
 from boxd.store import Store
+from boxd.telemetry.progress import ignore_event
 from tests.support.harness import RefusedError
 from tests.support.protected import approve
 from tests.support.protected.web import Answer
@@ -151,6 +154,16 @@ async def test_an_unsaved_server_has_a_login_under_its_label_and_its_url(rig, fa
     for url, label in ((far.url + "?other", "mine"), (far.url, None)):
         with pytest.raises(RefusedError, match="needs a login"):
             await run(url, label)
+
+
+async def test_a_draft_has_its_servers_login_only_at_the_same_url(rig, far):
+    await log_in(rig)
+    trial = Trial(rig.services.servers, rig.services.connector, rig.services.refusals)
+    await trial.run(ServerSpec(url=far.url), ignore_event, "far")
+    assert len(trial.found["tools"]) == 2
+    for url, draft_of in ((far.url + "?other", "far"), (far.url, None)):
+        with pytest.raises(LoginRequiredError):
+            await trial.run(ServerSpec(url=url), ignore_event, draft_of)
 
 
 async def test_only_the_right_answer_ends_a_login_and_only_once(rig, far):
