@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from boxd.catalog.trials import Trial
 from boxd.editors.exported import Saved, as_spec, outline, with_stored_keys
-from boxd.errors import InvalidRequestError, InvalidSpecError, RemoteFailedError
+from boxd.errors import ConflictError, InvalidRequestError, InvalidSpecError, RemoteFailedError
 from boxd.model.server import parse_spec
 from boxd.registry.edit_kinds import EditKind, kind_of_edit
 from boxd.telemetry.progress import ignore_event
@@ -68,6 +68,16 @@ async def test_a_person_is_sent_only_to_a_safe_address(rig, far, address):
     change_metadata(far.issuer, authorization_endpoint=address)
     with pytest.raises(RemoteFailedError, match="cannot sign in"):
         await rig.services.logins.start("far", None, REDIRECT_URI)
+
+
+async def test_an_agents_login_address_shows_no_key_of_the_url(rig, far):
+    await rig.set_secret("far", "hunter22")
+    await save(rig, far.url + "?k=${secret:far}")
+    assert "hunter22" not in (await rig.services.logins.start("far", "ann", REDIRECT_URI)).url
+
+    far.url += "?k=hunter22"
+    with pytest.raises(ConflictError, match="has a key"):
+        await rig.services.logins.start("far", "ann", REDIRECT_URI)
 
 
 async def test_client_credentials_need_no_person_and_the_secret_stays_with_its_issuer(rig, far):
