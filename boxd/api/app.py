@@ -17,6 +17,7 @@ from boxd.api import (
     bundles,
     drafts,
     files,
+    installs,
     logins,
     mcp,
     mcp_registry,
@@ -48,6 +49,7 @@ ROUTERS = (
     apply.router,
     bundles.router,
     mcp_registry.router,
+    installs.router,
     files.router,
     shell.router,
 )

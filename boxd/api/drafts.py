@@ -43,8 +43,7 @@ router = Router(prefix="/v1/drafts", tags=["servers"], dependencies=ADMINS_ONLY)
 
 # This is a coroutine because FastAPI would run a plain function in a thread.
 async def _get_previewer(services: ServicesParam) -> Previewer:
-    choice = services.choice
-    return Previewer(services.config(), choice.own_files, choice.backend.capabilities, services.servers.bundles)
+    return services.servers.previewer()
 
 
 _PreviewerParam = Annotated[Previewer, Depends(_get_previewer)]

@@ -94,7 +94,7 @@ def _entry_reply(url: str, found: FoundRecord) -> RegistryEntryReply:
         "registry": url,
         "repository_url": entry.repository_url,
         "website_url": entry.website_url,
-        "options": [_option_json(option) for option in entry.options],
+        "options": [option_json(option) for option in entry.options],
         "unusable": [{"what": each.what, "reason": each.reason} for each in entry.unusable],
         "server_json": record.document,
         "stale": _stale_json(found.stale),
@@ -114,16 +114,16 @@ def _record_json(record: RegistryRecord) -> RegistryRecordJson:
     }
 
 
-def _option_json(option: InstallOption) -> RegistryOptionJson:
+def option_json(option: InstallOption) -> RegistryOptionJson:
     return {
         "kind": option.kind,
         "identifier": option.identifier,
         "version": option.version,
-        "inputs": [_input_json(each) for each in option.inputs],
+        "inputs": [input_json(each) for each in option.inputs],
     }
 
 
-def _input_json(value: EntryInput) -> RegistryInputJson:
+def input_json(value: EntryInput) -> RegistryInputJson:
     return {
         "key": value.key,
         "description": value.description,

@@ -38,6 +38,9 @@ def server_json(services: Services, name: str, caller: Caller, plan: Plan | Remo
     binding = services.bindings.for_saved_server(name)
     if binding and binding.held_back_to:
         status["held_back_to"] = binding.held_back_to
+    newer_version = services.newer_versions.known_for(spec.origin)
+    if newer_version:
+        status["newer_version"] = newer_version
     refusals = services.refusals.as_json(services.servers.label(name))
     if refusals:
         status["refused"] = cast(list[RefusalJson], refusals)

@@ -19,7 +19,10 @@ from boxd.catalog.discovery import Discovery
 from boxd.catalog.review import ToolReview
 from boxd.logins import Logins
 from boxd.marketplace.bundles import Bundles
+from boxd.marketplace.installing import Installs
+from boxd.marketplace.newer_versions import NewerVersions
 from boxd.marketplace.registry_client import RegistryClient
+from boxd.marketplace.upgrading import Upgrades
 from boxd.model.config import Config
 from boxd.provision.lookup import DependencyLookup
 from boxd.registry.agents import Agents
@@ -66,6 +69,9 @@ class Services:
     discovery: Discovery
     review: ToolReview
     mcp_registry: RegistryClient
+    installs: Installs
+    upgrades: Upgrades
+    newer_versions: NewerVersions
     logs: Logs
     monitor: Monitor
     served_requests: ServedRequests

@@ -118,6 +118,19 @@ class InstructionPins:
         stored = self._read(server)
         self._write(server, _StoredInstructions(pinned=stored.pinned | stored.held))
 
+    def pinned_text(self, server: str) -> str | None:
+        """The text that is pinned for no agent in particular, or None if the server has not been listed yet."""
+        pin = self._read(server).pinned.get(_COMMON)
+        return pin.text if pin else None
+
+    def pin_reviewed(self, server: str, text: str, version: ServerVersion) -> None:
+        """Pin the text that the operator has seen of a new version. Any other text that it gives is held."""
+        stored = self._read(server)
+        texts = {key: pin.text for key, pin in stored.pinned.items()} | {_COMMON: text}
+        pinned = {key: _SeenText(each, version.spec, version.source) for key, each in texts.items()}
+        held = {key: seen for key, seen in stored.held.items() if seen.text != text}
+        self._write(server, _StoredInstructions(pinned, held))
+
     def _read(self, server: str) -> _StoredInstructions:
         return msgspec.json.decode(self._tables.instruction_pins(server) or "{}", type=_StoredInstructions)
 

@@ -117,7 +117,7 @@ class ServerOptions:
         given = {
             "command": command[0] if command else None,
             "args": command[1:] if command else None,
-            "env": dict(map(_parse_variable, self.env or ())),
+            "env": dict(map(parse_variable, self.env or ())),
             "cwd": _absolute(self.cwd) if self.cwd else self.cwd,
             "url": self.url,
             "headers": dict(map(parse_header, self.header)) if self.header else None,
@@ -198,7 +198,7 @@ def parse_header(text: str) -> tuple[str, str]:
     return found[1].strip(), found[2].strip()
 
 
-def _parse_variable(text: str) -> tuple[str, str]:
+def parse_variable(text: str) -> tuple[str, str]:
     """Split K=V into a name and a value. K alone has exactly the value that it has in this process."""
     name, equals, value = text.partition("=")
     if equals:

@@ -11,6 +11,7 @@ import re
 import sys
 import threading
 import time
+import unicodedata
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TextIO
@@ -36,6 +37,12 @@ def plain(text: object) -> str:
 def one_line(text: object) -> str:
     """Like `plain`, but escape tabs and line breaks too, so that a name cannot pass for two."""
     return plain(str(text).replace("\n", "\\n").replace("\t", "\\t"))
+
+
+def visible_line(text: str) -> str:
+    """Return text as one line with nothing invisible, so that a publisher can neither add lines nor hide words."""
+    line = plain(" ".join(text.split()))
+    return "".join(character for character in line if unicodedata.category(character) != "Cf")
 
 
 def result(text: object) -> None:

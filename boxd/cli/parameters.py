@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -15,18 +15,18 @@ AsAgent = Annotated[str | None, Option(metavar="NAME", help="As this agent, with
 ServerCommand = Annotated[list[str] | None, Argument(metavar="[-- COMMAND [ARGS]...]", help="What starts the server.")]
 
 
-def with_server_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command an option for each field of ServerOptions, and pass their values to it as `options`.
+def with_server_options(command: Callable[..., None], *, but: Collection[str] = ()) -> Callable[..., None]:
+    """Give a command an option for each field of ServerOptions `but` some, and pass their values to it as `options`.
 
     Typer reads a command's options from its signature, so the wrapper gets a signature that lists them all.
     """
     own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != "options"]
-    added = [_as_parameter(field) for field in flags()]
+    added = [_as_parameter(field) for field in flags() if field.name not in but]
 
     @functools.wraps(command)
     def wrapper(**given: Any) -> None:
         values = {parameter.name: given.pop(parameter.name) for parameter in added}
-        command(options=ServerOptions(**values), **given)
+        command(options=ServerOptions(**dict.fromkeys(but), **values), **given)
 
     wrapper.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}

@@ -80,6 +80,33 @@ class Box:
         """Resolve the dependencies afresh. If the server does not start on them, it keeps the old ones."""
         await _http.follow(self._address, f"{route('servers', name)}/update", on_progress)
 
+    async def preview_install(self, source: Mapping[str, str], **choices: Any) -> Json:
+        """Return what a published server asks for, and once that is answered, its `spec` and the proposed `grants`.
+
+        `source` is like `{"registry": "com.example/weather"}`, or has a `server_json`'s text or a `bundle`'s digest.
+        The `choices` are the route's other keys, such as `name`, `version`, `use`, `answers` and `options`.
+        """
+        return await self._request_object("POST", "/v1/installs/preview", {"source": dict(source), **choices})
+
+    async def install(self, source: Mapping[str, str], **choices: Any) -> Json:
+        """Save a published server with its secrets, and return it. It also takes a preview's `digest` and `grants`."""
+        return await self._request_object("POST", "/v1/installs", {"source": dict(source), **choices})
+
+    async def check_versions(self) -> list[Json]:
+        """Ask the registry for the `latest` version of each server that was installed from it."""
+        return await self._get_list("/v1/installs/versions", "servers")
+
+    async def preview_upgrade(self, name: str, **choices: Any) -> Json:
+        """Return the version that an installed server would get, and what that newly asks for."""
+        return await self._request_object("POST", f"{route('servers', name)}/upgrade/preview", choices)
+
+    async def upgrade(self, name: str, *, on_progress: _http.ProgressCallback | None = None, **choices: Any) -> Json:
+        """Try the newer version of an installed server, and return whether it `is_switched`, and its tools' `changes`.
+
+        If there are changes, it switches only with their `tools_digest` as `accept_tools`, or with "any".
+        """
+        return await _http.follow(self._address, f"{route('servers', name)}/upgrade", on_progress, choices)
+
     async def restart(self, name: str) -> int:
         """Stop the server's processes, and return how many there were. The next use starts a new one."""
         reply = await self._request_object("POST", f"{route('servers', name)}/restart")

@@ -57,12 +57,14 @@ async def json_lines(address: Address, method: str, path: str, body: object = No
                 yield value
 
 
-async def follow(address: Address, path: str, on_progress: ProgressCallback | None, body: object = None) -> None:
-    """POST to a route that streams its progress, and wait until its work is done. A failure raises BoxError."""
+async def follow(
+    address: Address, path: str, on_progress: ProgressCallback | None, body: object = None
+) -> dict[str, Any]:
+    """POST to a route that streams its progress, and return its last event. A failure raises BoxError."""
     async with contextlib.aclosing(json_lines(address, "POST", path, body)) as events:
         async for event in events:
             if event["event"] == "done":
-                return
+                return event
             report_event(event, on_progress)
     raise unavailable(_ENDED_EARLY)
 

@@ -18,13 +18,20 @@ from boxd.catalog.list_cache import ListCache
 from boxd.catalog.list_fetcher import ListFetcher
 from boxd.catalog.listings import Listings
 from boxd.catalog.review import ToolReview
+from boxd.catalog.trials import Trial
 from boxd.catalog.watchers import CatalogWatchers
 from boxd.daemon.reconciler import Reconciler
 from boxd.langbot import LangBot, LangBotServices
 from boxd.logins import Logins
 from boxd.logins.keeper import LoginKeeper
 from boxd.marketplace.bundles import Bundles
+from boxd.marketplace.installing import Installs
+from boxd.marketplace.newer_versions import NewerVersions
 from boxd.marketplace.registry_client import RegistryClient
+from boxd.marketplace.saving import InstallSaver
+from boxd.marketplace.sources import EntrySources
+from boxd.marketplace.tool_changes import AcceptedTools
+from boxd.marketplace.upgrading import Upgrades
 from boxd.model.config import Config
 from boxd.model.home import Home
 from boxd.provision.cache import Cache
@@ -295,6 +302,22 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
     mcp_registry = RegistryClient(config, secrets.value_of)
     bundles = Bundles(home.bundles, config, servers, processes, monitor)
 
+    # Installs and upgrades.
+    lookup = DependencyLookup(provisioner, backend.images, installer, environments)
+    entry_sources = EntrySources(mcp_registry, bundles)
+    saver = InstallSaver(
+        store=store, servers=servers, unsaved=unsaved, secrets=secrets, changes=changes, monitor=monitor
+    )
+    installs = Installs(sources=entry_sources, servers=servers, secrets=secrets, saver=saver, lookup=lookup)
+    upgrades = Upgrades(
+        sources=entry_sources,
+        servers=servers,
+        secrets=secrets,
+        saver=saver,
+        accepted=AcceptedTools(pins, listings),
+        new_trial=lambda: Trial(servers, connector, refusals),
+    )
+
     # The routes' own state.
     served_requests = ServedRequests()
     sign_ins = SignIns(changes)
@@ -359,12 +382,15 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         refusals=refusals,
         upkeep=upkeep,
         readiness=Readiness(store, backend, disk),
-        lookup=DependencyLookup(provisioner, backend.images, installer, environments),
+        lookup=lookup,
         connector=connector,
         catalog=catalog,
         calls=calls,
         discovery=discovery,
         review=review,
+        installs=installs,
+        upgrades=upgrades,
+        newer_versions=NewerVersions(mcp_registry, servers),
         mcp_registry=mcp_registry,
         logs=logs,
         monitor=monitor,

@@ -24,7 +24,7 @@ from boxd.model.server import BoxOptions
 
 _REMOTE_KEYS = ("url", "serverUrl", "httpUrl")
 # These keys are read only from an entry that is a spec, as `boxd export --specs` writes it.
-_SPEC_ONLY_KEYS = ("sharing", "legacy_protocol", "warm", "idle_timeout_sec", "trusted")
+_SPEC_ONLY_KEYS = ("sharing", "legacy_protocol", "warm", "idle_timeout_sec", "trusted", "origin")
 # These keys steer the client itself, or say nothing that a spec needs.
 _IGNORED_KEYS = {
     *("name", "status", "type", "mode", "transport", "transportType", "source", "settings", "description", "uuid"),

@@ -19,7 +19,7 @@ from boxd.backends.streams import SocketStream
 from boxd.gate.proxy import HTTPS_PORT, ProxySettings, open_tunnel
 from boxd.gate.refusal import RefusedError
 from boxd.model.hosts import LOCALHOST, Address, Rule, entry_for
-from boxd.policy.hosts import address_kind, may_reach
+from boxd.policy.hosts import AddressKind, address_kind, may_reach
 
 # How many of a name's addresses are tried, and for how long each.
 _MAX_ADDRESSES = 6
@@ -117,6 +117,12 @@ def _literal_address(host: str) -> str | None:
     return str(LOCALHOST) if host.endswith(".localhost") else None
 
 
+def look_up_kinds(host: str) -> list[AddressKind]:
+    """Return the kind of each address that a host has now. This blocks."""
+    lookup = _look_up(_literal_address(host) or host)
+    return [address_kind(address, lookup.own_addresses) for address in lookup.addresses]
+
+
 def _look_up(host: str) -> _Lookup:
     """Resolve a name, and list this machine's addresses. This blocks."""
     return _Lookup(_resolve(host), own_addresses())
@@ -166,10 +172,10 @@ def _forbidden_address_error(rule: Rule, host: str, port: int, lookup: _Lookup) 
     address = lookup.addresses[0]
     kind = address_kind(address, lookup.own_addresses)
 
-    # A host that is listed by name may have a private address, so naming it is enough if only a wildcard matched it.
-    # In every other case the entry must give the address too.
+    # A host that is listed by name may have a private address, so naming it is enough if only a wildcard, or an entry
+    # with `=public`, matched it. In every other case the entry must give the address too.
     entry = entry_for(host, port)
-    naming_is_enough = kind == "private" and rule.is_wildcard
+    naming_is_enough = kind == "private" and (rule.is_wildcard or rule.says_public)
     if not naming_is_enough:
         entry = f"{entry}={address}"
 

@@ -3,7 +3,7 @@
 from boxd.model.server import ServerSpec
 
 # These say how boxd treats a process and its clients. The process itself cannot tell that they have changed.
-_LIVE_KEYS = {"enabled_tools", "disabled_tools", "trusted", "warm"}
+_LIVE_KEYS = {"enabled_tools", "disabled_tools", "trusted", "warm", "origin"}
 _LIVE_KEYS |= {"tool_timeout_sec", "idle_timeout_sec", "box.startup_timeout_sec"}
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
 Address = IPv4Address | IPv6Address
@@ -12,6 +12,8 @@ LOCALHOST = IPv4Address("127.0.0.1")
 MAX_HOSTS = 100
 # The value of `install_network` that opens the indexes in use and public hosts. It may also stand in that list.
 INDEXES = "indexes"
+# In the place of an entry's address, this lets its name lead to public addresses only.
+PUBLIC = "public"
 _NAME = re.compile(r"(?=.{1,253}$)([a-z0-9_][a-z0-9_-]{0,62}\.)*(?!\d+$)[a-z0-9_][a-z0-9_-]{0,62}")
 _ENTRY = re.compile(r"(?P<host>[^:=]+)(?::(?P<port>[0-9]{1,5}))?(?:=\[?(?P<address>[^%\[\]]+)\]?)?")
 # Python has only the older IDNA, which encodes these letters differently from today's clients.
@@ -41,6 +43,8 @@ class Rule:
     # For that wildcard, the default indexes. A mirror that stands in for one also serves the hosts of its files, so any
     # name may lead to its address. That opens nothing more, since the gate does not see which site TLS asks for.
     mirrors: tuple[str, ...] = ()
+    # Whether the entry is written with `=public`. This is only its spelling, and `public_only` is what counts.
+    says_public: bool = field(default=False, compare=False, repr=False)
 
     @property
     def is_wildcard(self) -> bool:
@@ -68,6 +72,8 @@ class Rule:
         is_plain_localhost = self.host == "localhost" and self.address == LOCALHOST
         if self.address is not None and not is_plain_localhost:
             text += f"={self.address}"
+        if self.says_public:
+            text += f"={PUBLIC}"
         return text
 
 
@@ -96,12 +102,15 @@ def parse_rule(entry: str) -> Rule:
     parts = _split_entry(entry.strip(), quoted)
     host = _normalize_host(parts["host"], quoted)
     ports = (int(parts["port"]),) if parts["port"] else WEB_PORTS
-    try:
-        address = ip_address(parts["address"]) if parts["address"] else None
-    except ValueError:
-        raise ValueError(f"{quoted}: what follows '=' must be an IP address, with no port") from None
-
     is_wildcard = host.startswith("*")
+    says_public = parts["address"] == PUBLIC
+    try:
+        address = ip_address(parts["address"]) if parts["address"] and not says_public else None
+    except ValueError:
+        raise ValueError(f"{quoted}: what follows '=' must be an IP address, with no port, or '{PUBLIC}'") from None
+
+    if host == "localhost" and says_public:
+        raise ValueError(f"{quoted}: localhost has no public address")
     if is_wildcard and address:
         raise ValueError(f"{quoted}: a wildcard cannot have an address; list each name")
     if host == "localhost" and not parts["port"]:
@@ -111,7 +120,7 @@ def parse_rule(entry: str) -> Rule:
 
     if host == "localhost" and address is None:
         address = LOCALHOST
-    return Rule(host, ports, address, public_only=is_wildcard)
+    return Rule(host, ports, address, public_only=is_wildcard or says_public, says_public=says_public)
 
 
 def _split_entry(text: str, quoted: str) -> re.Match[str]:

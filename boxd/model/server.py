@@ -28,6 +28,7 @@ from boxd.model.hosts import INDEXES, MAX_HOSTS, parse_rule
 from boxd.model.installer_variables import CallersEnv
 from boxd.model.keys import HIDDEN, keys_in, keys_in_command, restored_args, shown_args, shown_command
 from boxd.model.oauth import OAuthOptions
+from boxd.model.origin import ServerOrigin
 from boxd.model.raw import check_secret_references, flatten_spec, secret_references, split_mount
 from boxd.model.remote import HeaderName, Url, header_value
 from boxd.model.software import InstallCommand, NodeVersion, PackageNames, PythonVersion
@@ -223,6 +224,7 @@ class ServerSpec(Model):
     disabled_tools: ToolNames | None = None
     tool_timeout_sec: Seconds | None = None
     box: BoxOptions = BoxOptions()
+    origin: ServerOrigin | None = None
     # This is a private attribute and not a field, so that a written spec cannot set it and it is never stored.
     _callers_env: CallersEnv = PrivateAttr(default_factory=CallersEnv)
 

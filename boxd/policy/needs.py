@@ -148,7 +148,7 @@ def _needed_ports(plan: Plan, hint: Hint) -> list[int]:
 def _needed_paths(plan: Plan, paths: PathPolicy, settings: Sequence[_Setting], hint: Hint) -> list[NeededPath]:
     """Return one path for each mount that is missing."""
     by_mount: dict[tuple[str, bool], NeededPath] = {}
-    named = ((setting, path) for setting in settings for path in _paths_in(setting.text))
+    named = ((setting, path) for setting in settings for path in paths_in(setting.text))
     for setting, path in itertools.islice(named, _MAX_PATHS_EXAMINED):
         if len(by_mount) >= _MAX_PATHS or is_oversized(path) or not _is_host_path(path, plan):
             continue
@@ -159,7 +159,7 @@ def _needed_paths(plan: Plan, paths: PathPolicy, settings: Sequence[_Setting], h
     return list(by_mount.values())
 
 
-def _paths_in(text: str) -> list[str]:
+def paths_in(text: str) -> list[str]:
     """Return the absolute path that a text is, or the paths that it lists."""
     text = _BEFORE_A_PATH.sub("", text).rstrip("\"'")
     if not text.startswith("/") or "\n" in text or len(text) > _MAX_TEXT_LENGTH:

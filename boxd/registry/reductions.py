@@ -40,6 +40,7 @@ def _reaches_less(old: object, new: object) -> bool:
 _IS_LESS: dict[str, Callable[[Any, Any], bool]] = {
     "enabled": lambda old, new: not new,
     "trusted": lambda old, new: not new,
+    "origin": lambda old, new: True,
     "warm": lambda old, new: new < old,
     "disabled_tools": lambda old, new: _is_part(old, new),
     "enabled_tools": lambda old, new: new is not None and (old is None or _is_part(new, old)),

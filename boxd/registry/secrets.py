@@ -1,8 +1,9 @@
 """The secrets that a spec can name: the stored ones, and the credentials that systemd gives the daemon."""
 
+import contextlib
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -44,6 +45,8 @@ class Secrets:
         self._config = config
         self._changes = changes
         self._monitor = monitor
+        # The secrets of the trials that are running, which are stored only if those succeed.
+        self._lent: list[Mapping[str, str]] = []
         # The servers that name each secret, and the saved servers that this was worked out from.
         self._users = defaultdict[str, list[str]](list)
         self._indexed_servers: Mapping[str, ServerSpec] = {}
@@ -70,8 +73,33 @@ class Secrets:
         return {name: self._value(name) for name in sorted(spec.secret_names())}
 
     def value_of(self, name: str) -> str:
-        """The value of a secret that boxd.toml names. Raises if it is missing."""
+        """The value of a secret that boxd.toml or a user names. Raises if it is missing."""
         return self._value(name)
+
+    def exists(self, name: str) -> bool:
+        """Whether there is a secret of that name, even a damaged one."""
+        snapshot = self._store.snapshot
+        return name in snapshot.secrets or snapshot.is_damaged("secret", name) or name in self._credentials()
+
+    def is_free_for(self, server: str, name: str, value: str) -> bool:
+        """Whether a server can have a value under that name, with no secret replaced and no other user affected."""
+        if set(self._servers_by_secret()[name]) - {server} or name == self._config().registry.token_secret:
+            return False
+        stored = self._store.snapshot.secrets.get(name)
+        if stored and name not in self._credentials():
+            return stored.value == value
+        return not self.exists(name)
+
+    @contextlib.contextmanager
+    def lending(self, values: Mapping[str, str]) -> Iterator[None]:
+        """Let specs name these secrets during the block, though they are not stored."""
+        if any(values.keys() & lent.keys() for lent in self._lent):
+            raise ConflictError("The same server is being tried already.", "Wait until that has ended.")
+        self._lent.append(values)
+        try:
+            yield
+        finally:
+            self._lent.remove(values)
 
     async def put(self, name: str, value: str) -> int:
         """Store a secret. Tells how many processes were stopped, since none may run on with the old value."""
@@ -133,6 +161,9 @@ class Secrets:
                 raise SecretUnavailableError(f"The credential {name}: {error.message}", error.hint) from None
         stored = self._store.snapshot.secrets.get(name)
         if stored is None:
+            for lent in self._lent:
+                if name in lent:
+                    return lent[name]
             self._store.snapshot.refuse_damaged("secret", name)
             raise SecretUnavailableError(f"There is no secret named {name}.", fixes=[SetSecret(name)])
         return stored.value

@@ -20,6 +20,7 @@ from boxd.provision import home_names
 from boxd.provision.home_names import Origin
 from boxd.registry.agents import Agents
 from boxd.registry.changes import Changes, Effects, ServerRemoved, ServerRestarted, ServerSaved
+from boxd.registry.previews import Previewer
 from boxd.registry.reductions import only_takes_away
 from boxd.registry.references import InlineServer, Server, ServerReference, generate_name
 from boxd.registry.unsaved import UnsavedServers
@@ -147,6 +148,10 @@ class Servers:
     def paths(self) -> PathPolicy:
         """The rules for host paths. This reads the file system, so call it in a thread."""
         return path_policy(self._config(), self._choice.own_files)
+
+    def previewer(self) -> Previewer:
+        """What shows the plan and the needs of a spec that is not saved yet, under the policy in force."""
+        return Previewer(self._config(), self._choice.own_files, self._choice.backend.capabilities, self.bundles)
 
     async def define_inline(self, data: object, label: str | None, origin: Origin | None = None) -> InlineDefinition:
         """Check a spec that is to be run without being saved.

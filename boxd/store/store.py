@@ -44,6 +44,8 @@ class Batch:
     agents: Mapping[str, AgentSpec] = field(default_factory=dict)
     removed_servers: Set[str] = frozenset()
     removed_agents: Set[str] = frozenset()
+    # Secrets that do not exist yet, and that are saved with the servers that name them.
+    new_secrets: Mapping[str, StoredSecret] = field(default_factory=dict)
 
 
 class Store:
@@ -191,6 +193,8 @@ class Store:
         """Make a batch's markers, and give the servers whose lists it outdates. This blocks."""
         self._removals.prepare_for("server", batch.servers)
         self._removals.prepare_for("agent", batch.agents)
+        if batch.new_secrets:
+            self._removals.prepare_for("secret", batch.new_secrets)
         saved = self.snapshot.servers
         return {
             name for name, spec in batch.servers.items() if not (name in saved and keeps_its_lists(saved[name], spec))
@@ -214,6 +218,8 @@ class Store:
                 yield from records.delete_about_server(name, ["pins"])
         for name, agent in batch.agents.items():
             yield records.write_agent(name, agent)
+        for name, secret in batch.new_secrets.items():
+            yield records.write_secret(name, secret)
 
     def _clear_up_after(self, batch: Batch) -> None:
         """Delete the traces of what a batch has removed. This blocks."""
@@ -261,6 +267,7 @@ class Store:
             self.snapshot,
             servers=_edited(before.servers, batch.servers, batch.removed_servers),
             agents=_edited(before.agents, saved_agents, batch.removed_agents),
+            secrets=_edited(self.snapshot.secrets, batch.new_secrets, set()),
             tokens=tokens,
             damaged=damaged,
         )

@@ -97,7 +97,9 @@ class AuditEntryJson(TypedDict, total=False):
     homes: Annotated[int, about("How many HOMEs were removed as garbage.")]
     bundles: Annotated[int, about("How many bundles were removed as garbage.")]
     bundle: Annotated[str, about("The digest of a bundle that was stored.")]
-    version: Annotated[str, about("The version of a daemon that started.")]
+    source: Annotated[str, about("Where an entry was installed from: `registry`, `file` or `bundle`.")]
+    entry: Annotated[str, about("The name of an entry that was installed.")]
+    version: Annotated[str, about("The version of that entry, or of a daemon that started.")]
     backend: Annotated[str, about("The backend of a daemon that started.")]
 
 

@@ -63,6 +63,21 @@ class OAuthJson(TypedDict, total=False):
     redirect_uri: Annotated[str, about("The redirect URI that the client is registered with.")]
 
 
+class ServerOriginJson(TypedDict):
+    """Where an installed server came from."""
+
+    source: Annotated[Literal["registry", "file", "bundle"], about("The registry, a server.json or a bundle.")]
+    name: Annotated[str, about("The entry's own name.")]
+    version: Annotated[str, about("The entry's version.")]
+    kind: Annotated[str, about("The kind of the package that was chosen, or `remote`.")]
+    identifier: Annotated[str, about("That package's name, or the address.")]
+    package_version: NotRequired[Annotated[str, about("That package's version.")]]
+    switches: Annotated[dict[str, str], about("The answers that were booleans, or were left empty.")]
+    layout: Annotated[
+        dict[str, str | list[str]], about("What the entry gave the spec, with `${input:KEY}` for each other answer.")
+    ]
+
+
 class SpecJson(TypedDict, total=False):
     """A server's spec, with everything hidden that may be a key. Writing a hidden value back keeps the stored one."""
 
@@ -83,6 +98,7 @@ class SpecJson(TypedDict, total=False):
     disabled_tools: Annotated[list[str], about("The tools that clients do not get.")]
     tool_timeout_sec: Annotated[float, about("How long a call through the catalog may take.")]
     box: Annotated[BoxJson, about("The sandbox that it asks for.")]
+    origin: Annotated[ServerOriginJson, about("Where it came from, if it was installed.")]
 
 
 class LimitsJson(TypedDict):
@@ -142,6 +158,7 @@ class ServerStatusJson(TypedDict, total=False):
     notices: Annotated[list[NoticeJson], about("The same warnings as data.")]
     refused: Annotated[list[RefusalJson], about("What its gate has refused, if anything. Only an admin sees this.")]
     held_back_to: Annotated[str, about("The day as of which its dependencies were resolved, if newer ones broke it.")]
+    newer_version: Annotated[str, about("A newer version in the registry, if the last check has found one.")]
     state: Annotated[ServerState, about("The first of these that is true of it.")]
     error: Annotated[ErrorJson | None, about("Why the policy now refuses it, or why its last process failed.")]
     sandbox: Annotated[SandboxJson | None, about("What the policy gives it, or null if the policy refuses it.")]

@@ -69,13 +69,13 @@ def calls(
 def _diff(change: dict[str, Any]) -> str:
     before = "pinned" if change["pinned"] else "not there"
     after = f"now, for {change['agent']}" if change["agent"] else "now"
-    lines = difflib.unified_diff(
-        _definition_lines(change["pinned"]),
-        _definition_lines(change["offered"]),
-        fromfile=f"{change['tool']} ({before})",
-        tofile=f"{change['tool']} ({after})",
-        lineterm="",
-    )
+    tool = change["tool"]
+    return definition_diff(change["pinned"], change["offered"], f"{tool} ({before})", f"{tool} ({after})")
+
+
+def definition_diff(old: object, new: object, old_label: str, new_label: str) -> str:
+    """Return the difference between two definitions of a tool, with all that a model would read made visible."""
+    lines = difflib.unified_diff(_definition_lines(old), _definition_lines(new), old_label, new_label, lineterm="")
     return "\n".join(lines)
 
 

@@ -4,7 +4,6 @@ import asyncio
 import math
 import shutil
 import sys
-import unicodedata
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -99,7 +98,7 @@ def _version_row(entry: Json) -> list[str]:
     status = _status(entry)
     if entry["is_latest"]:
         status = f"latest, {status}"
-    return [_visible_line(cell) for cell in (entry["version"], entry["published_at"][:_DATE_CHARS], status)]
+    return [output.visible_line(cell) for cell in (entry["version"], entry["published_at"][:_DATE_CHARS], status)]
 
 
 def _print_entry(entry: Json) -> None:
@@ -163,17 +162,11 @@ def _warn_if_stale(found: Json) -> None:
 
 
 def _print_line(indent: int, text: str) -> None:
-    output.result(" " * indent + _visible_line(text))
-
-
-def _visible_line(text: str) -> str:
-    """Return text as one line with nothing invisible, so that a publisher can neither add lines nor hide words."""
-    line = output.plain(" ".join(text.split()))
-    return "".join(character for character in line if unicodedata.category(character) != "Cf")
+    output.result(" " * indent + output.visible_line(text))
 
 
 def _shortened(text: str, cells: int) -> str:
     from rich.cells import cell_len, set_cell_size
 
-    line = _visible_line(text)
+    line = output.visible_line(text)
     return line if cell_len(line) <= cells else f"{set_cell_size(line, cells - 3)}..."

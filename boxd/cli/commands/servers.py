@@ -1,4 +1,4 @@
-"""The commands that change saved servers: `add`, `edit`, `rm`, `enable`, `disable`, `update` and `restart`."""
+"""The commands that change saved servers: `add`, `edit`, `rm`, `enable`, `disable` and `restart`."""
 
 import asyncio
 import os
@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from boxd.cli import fixes, output
 from boxd.cli.commands.editors import LookUp
-from boxd.cli.connection import save_server
+from boxd.cli.connection import ask, save_server
 from boxd.cli.editor_files.grants import find_grants
 from boxd.cli.editor_files.lookup import Lookups
 from boxd.cli.options import ServerOptions
@@ -73,8 +73,12 @@ def edit(
 
 def rm(name: ServerName) -> None:
     """Remove a server, and stop its processes."""
+    own_secrets = [secret for secret in ask("GET", "/v1/secrets")["secrets"] if secret["servers"] == [name]]
     asyncio.run(Box().remove(name))
     output.note(f"Removed {name}. If it kept a HOME, that stays on disk until `boxd gc`.")
+    for secret in own_secrets:
+        if secret["source"] == "stored":
+            output.note(f"No saved server uses {secret['name']} now. It stays until `boxd secret rm {secret['name']}`.")
 
 
 def enable(name: ServerName, tools: ToolNames = None) -> None:
@@ -106,23 +110,6 @@ def disable(name: ServerName, tools: ToolNames = None) -> None:
     for notice in server["status"].get("notices", ()):
         output.warning(fixes.text_of(notice))
     output.note(f"Disabled {_describe_selection(name, tools)}.")
-
-
-def update(name: ServerName) -> None:
-    """Resolve a server's dependencies afresh. It keeps the old ones if it does not start on the new."""
-    progress = output.Progress()
-    warning_codes = set()
-
-    def show(event: dict[str, Any]) -> None:
-        progress(event)
-        warning_codes.add(event.get("code"))
-
-    asyncio.run(Box().update(name, on_progress=show))
-    if NoticeCode.DEPENDENCIES_HELD_BACK in warning_codes:
-        outcome = f"Updated {name}, but it stays on the dependencies of its release."
-    else:
-        outcome = f"Updated {name}."
-    output.note(f"{outcome} Processes that were running keep their versions until `boxd restart`.")
 
 
 def restart(name: ServerName) -> None:

@@ -11,6 +11,7 @@ from typer import Option
 
 from boxd.cli import fixes, output
 from boxd.cli.connection import ask
+from boxd.cli.installs.outdated import list_outdated
 from boxd.cli.parameters import AsJson, ServerName
 from boxd.client import Box, BoxError
 from boxd.model.config import MEGABYTE
@@ -18,8 +19,17 @@ from boxd.model.config import MEGABYTE
 _LOGIN_STATES = {"signed_in": "logged in", "signed_out": "needs a login", "expired": "needs a new login"}
 
 
-def ls(as_json: AsJson = False) -> None:
+def ls(
+    outdated: Annotated[
+        bool, Option("--outdated", help="Ask the registry which installed ones have a newer version.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
     """List the saved servers."""
+    if outdated:
+        list_outdated(as_json=as_json)
+        return
+
     servers = asyncio.run(Box().servers())
     if as_json:
         output.as_json(servers)
@@ -89,6 +99,9 @@ def _describe_state(server: dict[str, Any]) -> str:
     login = server["status"].get("login")
     if login in _LOGIN_STATES:
         state += f", {_LOGIN_STATES[login]}"
+    newer = server["status"].get("newer_version")
+    if newer:
+        state += f", {newer} available"
     day = server["status"].get("held_back_to")
     return f"{state}, dependencies as of {day}" if day else state
 

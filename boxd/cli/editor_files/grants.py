@@ -16,6 +16,7 @@ from boxd import errors
 from boxd.cli import fixes, output
 from boxd.cli.connection import ask, is_system_service
 from boxd.cli.editor_files.lookup import Lookups
+from boxd.cli.policy_file import add_root
 from boxd.diagnostics import BoxKey
 from boxd.editors.entry import Reading
 from boxd.editors.sandbox_rules import SandboxRules
@@ -142,7 +143,7 @@ def find_grants(
         spec = spec | {"box": spec["box"] | {"mounts": mounts}}
     if proposal.must_deny_network:
         spec = with_network(spec, "deny")
-    git_identity = _read_git_identity(proposal.git_identity) if proposal.git_identity else {}
+    git_identity = read_git_identity(proposal.git_identity) if proposal.git_identity else {}
     return Grants(spec, proposal, git_identity)
 
 
@@ -162,6 +163,23 @@ def find_grants_for_entry(name: str, spec: dict[str, Any], reading: Reading, loo
 def check_against_rules(name: str, spec: dict[str, Any], rules: SandboxRules) -> None:
     """Raise if the spec, just as it is, would be given something that the rules deny."""
     _preview(_make_request(name, spec, rules).model_copy(update={"check_only": True}))
+
+
+def prepare_for(*proposals: Proposal) -> None:
+    """Create the directories and add the mount roots that the grants need."""
+    roots = []
+    for proposal in proposals:
+        roots += proposal.roots
+        for directory in proposal.directories:
+            try:
+                os.makedirs(directory, 0o700, exist_ok=True)
+            except OSError as error:
+                raise errors.InvalidRequestError(
+                    f"Cannot create {directory}: {error.strerror}.", "Create it, and run this again."
+                ) from None
+
+    for root in dict.fromkeys(roots):
+        add_root(root)
 
 
 def data_directory() -> Path:
@@ -224,7 +242,8 @@ def _describe_access(mount: PathAccess) -> str:
     return f"{verb} {mount.path}"
 
 
-def _read_git_identity(request: GitIdentityRequest) -> dict[str, str]:
+def read_git_identity(request: GitIdentityRequest) -> dict[str, str]:
+    """Return the user's name and address, as those of git's variables that are asked for."""
     directory = request.directory if os.path.isdir(request.directory) else "/"
     variables = {}
     for key in ("name", "email"):

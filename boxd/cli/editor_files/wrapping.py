@@ -1,7 +1,6 @@
 """Rewrites an editor's file so that its entries start through `boxd run`, and undoes that."""
 
 import difflib
-import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,19 +10,19 @@ from typing import Any
 from boxd.cli import output
 from boxd.cli.connection import save_server
 from boxd.cli.editor_files.entries import EditorFile, affects_every_entry, hint_for_refusal, report
+from boxd.cli.editor_files.grants import prepare_for
 from boxd.cli.editor_files.labels import Labels, replacing_server
 from boxd.cli.editor_files.remote_offers import Replacement, find_replacement, login_advice
 from boxd.cli.editor_files.rewrapping import mend
 from boxd.cli.editor_files.wrapper import Wrapper, make_variables, make_wrapper, try_wrapper
 from boxd.cli.files import replace_text
-from boxd.cli.policy_file import add_root
 from boxd.client import BoxError
 from boxd.editors.document import ConfigEntry, parse_document
 from boxd.editors.entry import AlreadyWrappedError, SkippedError
 from boxd.editors.masking import masked_text
 from boxd.editors.rewrite import Edit, apply_edits, unwrap_entry, wrapper_words
 from boxd.editors.sandbox_rules import is_sandbox_on
-from boxd.errors import BoxdError, InvalidRequestError
+from boxd.errors import BoxdError
 from boxd.policy.paths import is_within, resolve
 
 
@@ -50,7 +49,7 @@ def wrap_file(file: EditorFile, *, yes: bool, dry_run: bool, keep_mcp_remote: bo
     if dry_run:
         _print_diff(file, review.edits)
     else:
-        _make_grants(review.wrappers)
+        prepare_for(*(wrapper.grants.proposal for wrapper in review.wrappers))
         labels.claim(wrapper.label for wrapper in review.wrappers)
         _save_remote_servers(review.replacements, labels)
         _write(file, review.edits)
@@ -174,23 +173,6 @@ def _what_remains(entry: ConfigEntry) -> str:
     if is_sandbox_on(entry) or wrapper_words(entry):
         return "it stays as it was"
     return "it still runs unsandboxed"
-
-
-def _make_grants(wrappers: Sequence[Wrapper]) -> None:
-    """Create the directories and add the mount roots that the entries need."""
-    roots = []
-    for wrapper in wrappers:
-        roots += wrapper.grants.proposal.roots
-        for directory in wrapper.grants.proposal.directories:
-            try:
-                os.makedirs(directory, 0o700, exist_ok=True)
-            except OSError as error:
-                raise InvalidRequestError(
-                    f"Cannot create {directory}: {error.strerror}.", "Create it, and run this again."
-                ) from None
-
-    for root in dict.fromkeys(roots):
-        add_root(root)
 
 
 def _save_remote_servers(replacements: Sequence[Replacement], labels: Labels) -> None:

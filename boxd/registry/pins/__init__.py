@@ -13,6 +13,7 @@ change its tools unnoticed. Each definition that a server offers is in one of th
 
 Clients get only the pinned ones. A change that the operator makes needs no approval. So the pins remember the spec and
 the source that they were taken from, and a window opens for the first list of a process that was started from others.
+An upgrade brings a stranger's change, so it opens none: it pins the list that the operator was shown.
 
 | Module        | Has                                                              |
 |---------------|------------------------------------------------------------------|

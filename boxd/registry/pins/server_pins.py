@@ -28,6 +28,8 @@ MAX_PINNED_CHARS = 64 * 2**20
 # So many definitions take long to write, so that is not done in the step that has taken them in.
 _MANY_DEFINITIONS = 2000
 _SAVING_DELAY_SEC = 0.02
+# A pin of this name stands for a reviewed list that is empty. With no pins at all, the next list would be accepted.
+NO_TOOLS = "(no tools)"
 
 # It is given a server, and the definitions that have just been accepted or held back.
 OnChange = Callable[[str, list[Definition]], None]
@@ -98,6 +100,10 @@ class ServerPins:
     def accepts(self, tool: Tool) -> bool:
         """Whether exactly this definition is pinned, for whichever agent and client."""
         return canonical(tool) in self.accepted
+
+    def common_tools(self) -> list[Tool]:
+        """The pinned definitions that are for no agent in particular."""
+        return [pin.tool for pin in self._pins if pin.agent is None and pin.name != NO_TOOLS]
 
     def holds(self, name: str) -> bool:
         """Whether a definition of that name waits for approval."""
@@ -180,6 +186,19 @@ class ServerPins:
         except DiskFullError as error:
             error.advice = f"The tools are accepted, but may be held back again after a restart. {error.advice}"
             raise
+
+    def pin_reviewed(self, tools: list[Tool], version: ServerVersion) -> None:
+        """Pin the list that the operator has seen of a new version, in the stead of the common pins.
+
+        No window opens for that version, so whatever else it offers is held.
+        """
+        reviewed = [Definition(tool) for tool in tools] or [Definition({"name": NO_TOOLS})]
+        texts = {definition.text for definition in reviewed}
+        self._held.keep_only({definition.text for definition in self._held} - texts)
+        self._set_pins(staying=[pin for pin in self._pins if pin.agent], added=reviewed)
+        self._open_windows(set(), version)
+        self._announce_pins(reviewed)
+        self.save()
 
     def forget_held(self) -> None:
         """Forget what is held back, unless a process that runs offers it."""

@@ -1,5 +1,7 @@
 """A real daemon's replies are as its OpenAPI document says, and have no key that the document lacks."""
 
+import json
+
 import jsonschema
 import pytest
 
@@ -9,6 +11,7 @@ from tests.support.harness import PATIENCE_SEC, bubblewrap_only, eventually
 from tests.support.mcp_registry import mcp_registry, server_json
 from tests.support.openapi import CheckedClient
 from tests.support.protected import approve, protected_server
+from tests.support.published import API_KEY, NAME, npm, remote
 from tests.support.stage import HELLO, add_changing, over_tcp, tool
 
 # The replies are the same on each backend, and on Docker the route that builds the image would really build it.
@@ -37,9 +40,9 @@ def use_access_routes(api, daemon):
 
 
 def use_server_routes(api, daemon):
-    remote = {"url": "http://localhost:1/mcp", "headers": {"Authorization": "${secret:missing}"}, "enabled": False}
-    assert api.request("PUT", "/v1/servers/far", remote, status=201)["status"]["notices"]
-    api.request("PUT", "/v1/servers/far", remote)
+    far = {"url": "http://localhost:1/mcp", "headers": {"Authorization": "${secret:missing}"}, "enabled": False}
+    assert api.request("PUT", "/v1/servers/far", far, status=201)["status"]["notices"]
+    api.request("PUT", "/v1/servers/far", far)
     api.request("PATCH", "/v1/servers/far", {"tool_timeout_sec": 5, "disabled_tools": ["a"]})
     assert api.request("POST", "/v1/servers/far/prepare", status=409)["error"]["fixes"]
     api.request("POST", "/v1/servers?label=unsaved", {"command": "true"}, status=201)
@@ -154,6 +157,22 @@ def use_registry_routes(api, daemon):
         daemon.reload(**CONFIG)
 
 
+def use_install_routes(api, daemon):
+    local = {"server_json": json.dumps(npm(env=[API_KEY]))}
+    assert api.request("POST", "/v1/installs/preview", {"source": local})["missing"]
+    assert api.request("POST", "/v1/installs/preview", {"source": local, "answers": {"API_KEY": "a key"}})["proposal"]
+
+    with protected_server() as far, mcp_registry(remote(far.url)) as registry:
+        daemon.reload(**CONFIG, **registry.config)
+        assert api.request("POST", "/v1/installs", {"source": {"registry": NAME}}, status=201)["origin"]
+        registry.add(remote(far.url, "2.0.0"))
+        assert api.request("GET", "/v1/installs/versions")["servers"]
+        assert api.request("GET", "/v1/servers/notes")["status"]["newer_version"]
+        assert api.request("POST", "/v1/servers/notes/upgrade/preview")["remote"]
+        assert api.request("POST", "/v1/servers/notes/upgrade")[-1]["is_switched"]
+        daemon.reload(**CONFIG)
+
+
 def use_daemon_routes(api):
     for url in ("/healthz", "/readyz", "/metrics", "/v1/daemon"):
         api.request("GET", url)
@@ -178,6 +197,7 @@ def test_the_reply_of_every_route_is_as_described(start_daemon):
     use_login_routes(api)
     use_list_routes(api)
     use_registry_routes(api, daemon)
+    use_install_routes(api, daemon)
     use_daemon_routes(api)
 
     assert api.operations.keys() - api.succeeded == {

@@ -1,0 +1,130 @@
+"""What `boxd install` does: it previews an entry, asks, grants, saves and tests."""
+
+import asyncio
+import shlex
+from dataclasses import dataclass
+from typing import Any
+
+from boxd.cli import fixes, output
+from boxd.cli.commands import tools
+from boxd.cli.editor_files.grants import Grants, prepare_for
+from boxd.cli.installs.asking import ask_for_the_missing, can_ask, describe_input, missing_inputs, settle_on
+from boxd.cli.installs.showing import grants_in, show_entry, show_lines, show_spec
+from boxd.cli.logins.flow import log_in, report_tools
+from boxd.client import Box, BoxError
+from boxd.errors import ConflictError, ForbiddenError, InvalidRequestError
+from boxd.model.raw import escape, without
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class InstallDialog:
+    """One `boxd install`. `request` is the body for the daemon, which grows as the user answers."""
+
+    request: Json
+    yes: bool
+    dry_run: bool
+    looks_up: bool
+    tests: bool
+
+    def run(self) -> bool:
+        """Return False if the server was installed and does not work. If it was not installed, this raises."""
+        preview = self._preview_with_answers()
+        if preview["spec"] is None:
+            show_lines(f"It would ask for {describe_input(wanted)}" for wanted in missing_inputs(preview))
+            return True
+
+        grants = grants_in(preview)
+        show_spec(preview)
+        _show_grants(preview["name"], grants)
+        if self.dry_run:
+            output.note("Nothing was installed, since this is a dry run.")
+            return True
+
+        self._get_consent(preview, grants)
+        prepare_for(grants.proposal)
+        granted = preview["grants"]
+        if grants.git_identity:
+            granted["env"] |= {name: escape(value) for name, value in grants.git_identity.items()}
+        server = asyncio.run(Box().install(**self.request, grants=granted))
+
+        output.note(f"Installed {server['name']}.")
+        return self._test(server["name"]) if self.tests and server["enabled"] else True
+
+    def _preview_with_answers(self) -> Json:
+        preview = _preview(self.request)
+        entry = preview["entry"]
+        name = shlex.quote(preview["name"])
+        if preview["is_name_taken"]:
+            raise ConflictError(
+                f"There is already a server named {preview['name']!r}.",
+                f"Choose another name with --name. If it is this server, `boxd update {name}` takes a newer version.",
+            )
+        show_entry(preview, f"{entry['name']} {entry['version']}: to be installed as {preview['name']}")
+
+        # From here on, a newer version that is published meanwhile makes no difference.
+        self.request["version"] = entry["version"] if "registry" in self.request["source"] else None
+        preview = settle_on(self.request, preview, _preview)
+        unanswered = [wanted for wanted in preview["inputs"] if wanted["key"] not in self.request["answers"]]
+        optional = [wanted for wanted in unanswered if wanted["key"] not in preview["missing"]]
+        show_lines(f"With --env, it also takes {describe_input(wanted)}" for wanted in optional)
+        if self.dry_run:
+            return preview
+
+        preview = ask_for_the_missing(self.request, preview, _preview)
+        if self.looks_up and preview["proposal"] and preview["proposal"]["needs_lookup"]:
+            output.note("Looking up what it depends on. If boxd must build its image first, that takes minutes.")
+            preview = _preview(self.request | {"look_up": True})
+        return preview
+
+    def _get_consent(self, preview: Json, grants: Grants) -> None:
+        address = preview["must_accept"]
+        if self.yes and address not in (None, self.request["accept"]):
+            raise ForbiddenError(
+                f"The entry leads to {address}, which is not public, and which you did not name.",
+                f"If that is the server you mean, add --accept {shlex.quote(address)}. Nothing was installed.",
+            )
+        needs_consent = bool(preview["remote"] or grants.describe_needed())
+        if self.yes or not needs_consent:
+            return
+        if not output.confirm(f"Connect to {preview['remote']['origin']}?" if preview["remote"] else "Grant that?"):
+            raise InvalidRequestError("That was not agreed to, so nothing was installed.", "--yes agrees to it.")
+        self.request["accept"] = address
+
+    def _test(self, name: str) -> bool:
+        quoted = shlex.quote(name)
+        try:
+            tools.test(name)
+        except BoxError as error:
+            if error.code == "login_required":
+                self._offer_a_login(name)
+                return True
+            output.failure(error.message, fixes.hint_for_exception(error), error.log)
+            output.note(
+                f"{name} stays installed, with your answers, but it does not work yet. Change it with "
+                f"`boxd edit {quoted}` and try `boxd test {quoted}`, or remove it with `boxd rm {quoted}`."
+            )
+            return False
+        output.note(f"{name} works. In an editor, its command is `boxd run {quoted}`.")
+        return True
+
+    def _offer_a_login(self, name: str) -> None:
+        output.note(f"{name} needs a login, which `boxd login {shlex.quote(name)}` makes.")
+        if can_ask() and not self.yes and output.confirm("Log in now?"):
+            log_in(name)
+            report_tools(name, None)
+
+
+def _preview(request: Json) -> Json:
+    return asyncio.run(Box().preview_install(**without(request, "accept")))
+
+
+def _show_grants(name: str, grants: Grants) -> None:
+    proposal = grants.proposal
+    lines = [f"It can {phrase}" for phrase in grants.describe_given()]
+    lines += [f"It needs to {phrase}" for phrase in grants.describe_needed()]
+    lines += [f"That adds the mount root {root}" for root in proposal.roots]
+    if proposal.is_offline:
+        lines.append(f"It reaches no host. `boxd logs {shlex.quote(name)}` will name those that it asks for.")
+    show_lines(lines + proposal.notes)
