@@ -69,8 +69,6 @@ class ProgressReporter:
         self.redactor = Redactor()
         # Masks the secrets alone. A hint is boxd's own text, and may rightly name a path that is also a value of `env`.
         self.secrets_redactor = Redactor()
-        # The values of those secrets.
-        self.secrets: Collection[str] = ()
 
         self._values: list[str] = []
         self._secrets: list[str] = []
@@ -86,9 +84,13 @@ class ProgressReporter:
         self._recent_warnings: deque[Notice] = deque(maxlen=_RECENT_LINES)
         self._first_refusal: Notice | None = None
 
+    @property
+    def secrets(self) -> Sequence[str]:
+        """The values of the stored secrets that are masked."""
+        return self._secrets
+
     def set_keys(self, values: Iterable[str], secrets: Collection[str]) -> None:
         """Mask these from now on."""
-        self.secrets = secrets
         self._values = list(values)
         self._secrets = list(secrets)
         self._make_redactors()
