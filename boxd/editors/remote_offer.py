@@ -216,7 +216,9 @@ class _Translation:
         if any("*" in name for name in names):
             raise _NoEquivalentError("boxd disables a tool only by its whole name, and an --ignore-tool has a `*`.")
         if names:
-            self.notes.append("Each --ignore-tool must have the case of its tool's name. `boxd tools` shows the rest.")
+            self.notes.append(
+                "Unlike --ignore-tool, boxd tells capitals apart in a tool's name. Check with `boxd tools`."
+            )
         return names
 
     def _json_object(self, option: str, *, known_keys: set[str]) -> dict[str, str]:

@@ -117,7 +117,7 @@ def call(
     prompt = f"{output.plain(name)}> " if reads_stdin and os.isatty(0) else None
     printer = ResultPrinter(as_json, has_many=len(given_calls) != 1, destination=Destination(save) if save else None)
     observer = ServerObserver(name, agent, output.Progress(always=False))
-    caller = _ToolCaller(name, agent, observer, printer, timeout, forgives_errors=prompt is not None)
+    caller = _ToolCaller(name, agent, observer, printer, timeout, reads_stdin, forgives_errors=prompt is not None)
 
     async def call_all(client: Client) -> bool:
         for typed in given_calls:
@@ -142,6 +142,7 @@ class _ToolCaller:
     observer: ServerObserver
     printer: ResultPrinter
     timeout_sec: float | None
+    reads_stdin: bool
     # Someone who types the calls wants to keep the process after a slip.
     forgives_errors: bool
 
@@ -157,7 +158,7 @@ class _ToolCaller:
         else:
             self.printer.show(typed.tool, result)
             said = "\n".join(block.get("text", "") for block in result["content"])
-            if not self.forgives_errors:
+            if not self.reads_stdin:
                 self._warn_if_a_login_needs_the_process(said)
             if not result.get("isError"):
                 await self.observer.after_success(said)

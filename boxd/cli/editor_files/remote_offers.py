@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from boxd.cli import output
 from boxd.cli.connection import ask
 from boxd.cli.editor_files.entries import EditorFile, affects_every_entry, report
 from boxd.cli.editor_files.labels import Labels
@@ -45,7 +46,10 @@ def accepted_spec(name: str, reading: Reading, offer: RemoteOffer, confirm: Conf
     if reading.variables.taken:
         details.append(f"It is saved with the present value of {', '.join(reading.variables.taken)}, and sends that.")
     report(entry, f"runs mcp-remote, and can be the remote server {name} instead", *details)
-    return offer.spec if confirm("Save it as a remote server?") else None
+    if confirm("Save it as a remote server?"):
+        return offer.spec
+    output.result("  It keeps mcp-remote. --yes takes this offer, and --keep-mcp-remote leaves it out.")
+    return None
 
 
 def login_advice(name: str) -> str:

@@ -12,7 +12,7 @@ from typing import Self
 
 from boxd.backends import Exit, ExitReason, LimitsHit
 from boxd.backends.streams import AsyncioWriter
-from boxd.errors import BoxdError, Phase, RemoteFailedError
+from boxd.errors import BoxdError, InputEndedError, Phase, RemoteFailedError
 from boxd.logins import RequestTokens
 from boxd.policy.plan import RemotePlan
 from boxd.streams import open_pipe
@@ -68,6 +68,8 @@ class Remote:
 
     def ending(self, phase: Phase) -> BoxdError:
         """Why the connection has ended."""
+        if self._failure is None and self._input.at_eof():
+            return InputEndedError()
         error = self._failure or RemoteFailedError(f"The connection to {self._plan.host} has ended.", CHECK_THE_SERVER)
         error.phase = phase
         return error

@@ -1,11 +1,12 @@
 """`wrap`, `import` and a paste of entries that run mcp-remote, and the ports that are proposed for logins."""
 
 import json
+from functools import partial
 
 import pytest
 
 from tests.e2e.api.test_client_configs import config, saved
-from tests.support.protected import protected_server
+from tests.support.protected import approve, protected_server
 
 URL = "https://mcp.example.com/mcp"
 # Disabled, so that `wrap` does not start it.
@@ -43,15 +44,19 @@ def test_wrap_saves_a_remote_server_beside_one_of_that_name_and_unwrap_restores_
     assert (file.read_text(), sorted(saved(daemon))) == (wrapped, ["far", "far-2"])
 
 
-def test_the_rewritten_entry_reaches_the_remote_server_and_names_its_login(start_daemon, tmp_path):
+def test_the_rewritten_entry_names_its_login_and_works_after_that(start_daemon, tmp_path):
     daemon = start_daemon()
     with protected_server() as far:
         file = config(tmp_path, far={"command": "mcp-remote", "args": [far.url]})
         daemon.cli("wrap", file, "--yes")
         args = json.loads(file.read_text())["mcpServers"]["far"]["args"]
         request = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": {"protocolVersion": "2025-11-25"}}
-        ran = daemon.cli(*args[args.index("run") :], input=json.dumps(request) + "\n", check=False)
-    assert "boxd login far" in json.loads(ran.stdout)["error"]["data"]["hint"]
+        run = partial(daemon.cli, *args[args.index("run") :], input=json.dumps(request) + "\n")
+        assert "boxd login far" in json.loads(run(check=False).stdout)["error"]["data"]["hint"]
+
+        login = daemon.request("POST", "/v1/servers/far/login", {"redirect_uri": "http://localhost:1/callback"})
+        daemon.request("POST", f"/v1/logins/{login['id']}/finish", {"callback_url": approve(login["url"])})
+        assert "serverInfo" in json.loads(run().stdout)["result"]
 
 
 @pytest.mark.parametrize(("options", "answers"), [([], "n\ny\n"), (["--yes", "--keep-mcp-remote"], "")])

@@ -122,3 +122,13 @@ def test_a_server_that_dies_for_want_of_a_browser_is_told_to_get_a_port(daemon, 
     with pytest.raises(RefusedError) as error:
         daemon.connect(name).request("initialize")
     assert f"boxd edit {name} --port PORT" in error.value.hint
+
+
+@pytest.mark.backend_independent
+def test_the_route_that_tests_a_spec_streams_the_address_while_the_server_waits(daemon, port):
+    box = {"host_path": str(daemon.project({"server.py": SERVER})), "ports": [port]}
+    spec = {"command": "python3", "args": ["server.py", port, "stdout"], "env": {"CLIENT_ID": CLIENT_ID}, "box": box}
+    with daemon.http.stream("POST", "/v1/drafts/test", json=spec) as reply:
+        events = map(json.loads, reply.iter_lines())
+        log_in(next(event for event in events if event.get("code") == "login_address")["message"])
+        assert list(events)[-1]["event"] == "done"

@@ -112,3 +112,11 @@ async def test_an_admin_who_joins_a_shared_start_is_told_its_address(rig):
     async with rig.services.connector.connect("a", Caller(), events.append) as connection:
         await asyncio.gather(first, connection.wait_until_ready(), return_exceptions=True)
     assert [event.notice.fixes[0].address for event in events] == [URL]
+
+
+async def test_an_address_in_a_reply_has_its_port_named_and_is_not_logged(rig):
+    await rig.save("a", env={"IN_EACH_REPLY": URL})
+    await (await rig.open("a")).call()
+    log = b"".join(await rig.services.logs.read("a", 100))
+    assert b"--port 3334" in log
+    assert b"login.example.com" not in log
