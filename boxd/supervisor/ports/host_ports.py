@@ -42,6 +42,7 @@ class HostPorts:
         self._serves_one_user = serves_one_user
         self._offered: dict[int, _OfferedPort] = {}
         self._tasks = Tasks()
+        self._finding_a_user = asyncio.Lock()
 
     @contextlib.contextmanager
     def offer(self, ports: Sequence[int], holder: PortHolder) -> Iterator[None]:
@@ -114,7 +115,9 @@ class HostPorts:
     async def _is_from_an_allowed_user(self, connection: socket.socket) -> bool:
         if not self._serves_one_user():
             return True
-        uid = await in_thread(find_peer_uid, connection.getpeername()[:2], connection.getsockname()[:2])
+        # A thread cannot be cancelled. Without the lock, a flood's connections would stay after they have given way.
+        async with self._finding_a_user:
+            uid = await in_thread(find_peer_uid, connection.getpeername()[:2], connection.getsockname()[:2])
         return uid in (os.geteuid(), _ROOT_UID)
 
 

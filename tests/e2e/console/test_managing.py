@@ -8,6 +8,7 @@ from tests.e2e.console.conftest import studio
 from tests.support import mocks
 from tests.support.browser import console, fill, go, link, press
 from tests.support.harness import PROBE, eventually, write
+from tests.support.ports import free_port
 from tests.support.stage import add_stage, catalog, over_tcp, run, serving, tool
 
 
@@ -68,14 +69,16 @@ def test_a_card_tells_how_its_server_stands_and_sessions_show_who_shares_them(pa
     data.mkdir()
     add_stage(daemon, name="one", project=project)
     add_stage(daemon, name="two", trusted=True)
-    add_stage(daemon, name="wide", box={"network": ["a.example.test"], "mounts": [f"{data}:rw"], "memory_mb": 256})
+    port = free_port()
+    box = {"network": ["a.example.test"], "ports": [port], "mounts": [f"{data}:rw"], "memory_mb": 256}
+    add_stage(daemon, name="wide", box=box)
     daemon.add({"command": "python3", "args": ["-c", "raise SystemExit(3)"]}, "broken")
     one, two, wide, broken = (page.get_by_role("article", name=name) for name in ("one", "two", "wide", "broken"))
     expect(one.locator("dd")).to_have_text(["8", "–", "–"])  # noqa: RUF001
     for card, texts in {
         one: ("Stopped", "Untrusted", "No network", f"Can read a copy of {project}"),
         two: ("Trusted",),
-        wide: ("Can reach only a.example.test", f"Can read and change {data}", "256 MB"),
+        wide: ("Can reach only a.example.test", f"Listens on port {port}", f"Can read and change {data}", "256 MB"),
         broken: ("Failed", "exited with status 3", "Sees none of your files"),
     }.items():
         for text in texts:

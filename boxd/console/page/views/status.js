@@ -133,6 +133,10 @@ function listPermissions(sandbox) {
   }
 
   const permissions = [networkPermission(sandbox.network), ...filePermissions(sandbox)];
+  for (const port of sandbox.ports) {
+    const text = t("Listens on port {port} of this machine", { port: String(port) });
+    permissions.push({ icon: "globe", text, isRisky: true });
+  }
   if (!sandbox.persist) {
     permissions.push({ icon: "alert", text: t("Loses its home folder when it stops"), isRisky: true });
   }
