@@ -22,7 +22,7 @@ from mcp.types import (
     RequestId,
 )
 
-from boxd.errors import RemoteFailedError
+from boxd.errors import LoginRequiredError, RemoteFailedError
 from boxd.protocol.messages import Text
 from boxd.protocol.trace_context import context_of
 from boxd.supervisor.remote.events import StreamEvent
@@ -91,6 +91,8 @@ class StreamableTransport:
         self._named_version: str | None = None
         self._open_requests: dict[RequestId, asyncio.Task[None]] = {}
         self._listening: asyncio.Task[None] | None = None
+        # Set if the latest request has failed for want of a login.
+        self._missing_login: LoginRequiredError | None = None
 
     async def run(self) -> None:
         """Return at the end of stdin. Raises RemoteFailedError once nothing more can work, or NoStreamableHttpError."""
@@ -139,15 +141,24 @@ class StreamableTransport:
             reply = await self._ask(request)
         except MessageFailedError as failed:
             raise failed.error from None
+        except NoStreamableHttpError as refusal:
+            raise self._missing_login or refusal from None
+        # A client falls back to the handshake when `server/discover` fails. A modern server refuses that, and the
+        # client would never hear of the login that it needs.
+        if isinstance(reply, JSONRPCError) and self._missing_login:
+            raise self._missing_login
         if isinstance(reply, JSONRPCResponse) and isinstance(reply.result.get("protocolVersion"), str):
             self._agreed_version = reply.result["protocolVersion"]
         await self._stdio.write(reply)
 
     async def _answer(self, request: JSONRPCRequest) -> None:
         """Write the server's reply to a request, or else an error. One request's failure is not the others'."""
+        self._missing_login = None
         try:
             reply = await self._ask(request)
         except MessageFailedError as failed:
+            if isinstance(failed.error, LoginRequiredError):
+                self._missing_login = failed.error
             self._forget(request.id)
             await self._stdio.fail_request(request.id, failed.error)
         else:

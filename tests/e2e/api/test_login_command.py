@@ -12,7 +12,7 @@ from tests.support.harness import eventually
 from tests.support.protected import approve, protected_server
 from tests.support.protected.command import logging_in
 from tests.support.protected.web import Answer
-from tests.support.stage import run, said
+from tests.support.stage import catalog, run, said
 
 
 @pytest.fixture
@@ -50,6 +50,13 @@ def test_each_step_from_a_url_names_the_next(daemon, far):
     assert daemon.cli("logout", "notes").stderr == "Logged out of notes.\n"
     assert [consent.is_revoked for consent in far.issuer.consents] == [True]
     assert "no login" in daemon.cli("logout", "notes").stderr
+
+
+@pytest.mark.parametrize("code", [-32022, -32600])
+def test_a_server_that_has_no_handshake_still_asks_for_the_login(daemon, far, name, code):
+    refusal = Answer(400, {"jsonrpc": "2.0", "id": 0, "error": {"code": code, "message": "only 2026-07-28"}})
+    far.intercept = lambda request: refusal if '"initialize"' in request.body else None
+    assert catalog(daemon, servers=name)["servers"][0]["error"]["code"] == "login_required"
 
 
 def test_a_url_is_saved_once_and_logged_in_to(daemon, far):
