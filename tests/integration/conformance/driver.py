@@ -13,7 +13,7 @@ import urllib.request
 
 from boxd.client import Box, BoxError
 
-# A person gives up at some point. This is above the suite's limit on retries, so that boxd itself must keep to that.
+# boxd never starts a login by itself. This is how often the person is willing to.
 MAX_LOGINS = 6
 # The suite's authorization server expects this address, and does not fetch it.
 CLIENT_METADATA_URL = "https://conformance-test.local/client-metadata.json"
@@ -32,7 +32,7 @@ def oauth_options(scenario, given):
 
 def log_in(name):
     """Tells whether it worked."""
-    command = [sys.executable, "-m", "boxd", "login", name, "--no-browser", "--port", "0", "--timeout", "20"]
+    command = [sys.executable, "-m", "boxd", "login", name, "--no-browser", "--port", "0"]
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True) as login:
         address = login.stdout.readline().strip()
         if address:
@@ -45,10 +45,11 @@ def log_in(name):
 
 
 async def use_tools(box, name):
-    tools = (await box.discover(name))["tools"]
+    await box.discover(name)
+    tools = await box.tools(servers=[name])
     assert tools, "the server has no tools"
     for tool in tools:
-        result = await box.call(f"mcp__{name}__{tool['name']}")
+        result = await box.call(tool["name"], servers=[name])
         assert not result.get("isError"), result
 
 
@@ -59,6 +60,9 @@ async def main(url):
     name = f"s{os.getpid()}"
     await box.put(name, {"url": url} | ({"oauth": oauth} if oauth else {}))
     try:
+        # This server publishes nothing that shows it has OAuth, so its user has to know.
+        if scenario == "2025-03-26-oauth-endpoint-fallback" and not log_in(name):
+            return "login_failed"
         for _ in range(MAX_LOGINS):
             try:
                 await use_tools(box, name)
