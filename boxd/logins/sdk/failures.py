@@ -10,6 +10,7 @@ from mcp.client.oauth import (
 
 from boxd.errors import BoxdError, InvalidSpecError, LoginFailedError, ProfileViolationError, RemoteFailedError
 from boxd.logins.pending import START_AGAIN
+from boxd.logins.redirects import DEFAULT_REGISTERED_URI
 from boxd.logins.target import LoginTarget
 from boxd.telemetry.redactor import Redactor
 
@@ -74,10 +75,11 @@ def _outage_error(error: OAuthError, cause: str, target: LoginTarget) -> BoxdErr
 
 def _unregistered_error(error: PreRegistrationRequiredError, target: LoginTarget) -> BoxdError:
     issuer = _printable(error.issuer, target)
+    redirect_uri = target.options.redirect_uri or DEFAULT_REGISTERED_URI
     return InvalidSpecError(
         f"oauth.client_id: there is none, and {issuer} lets no client register itself.",
-        f"Register one there, with a redirect URI like {error.redirect_uri}. Then set oauth.client_id, "
-        f"oauth.redirect_uri and any oauth.client_secret. {_USE_A_HEADER}",
+        f"Register one there. For `boxd login`, its redirect URI is {redirect_uri}. "
+        f"Then give the server --oauth-client-id, and any --oauth-client-secret. {_USE_A_HEADER}",
     )
 
 

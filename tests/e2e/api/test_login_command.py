@@ -129,7 +129,8 @@ def test_it_ends_at_ctrl_c_at_its_timeout_and_when_the_server_is_removed(daemon,
 
 
 def test_a_registered_client_comes_back_to_its_own_address(daemon, far):
-    far.issuer.add_client("ours", "its-secret", ["http://127.0.0.1:5417/callback"])
+    far.issuer.allows_registration = False
+    assert "http://127.0.0.1:5417/callback" in daemon.cli("login", daemon.add({"url": far.url}), check=False).stderr
     name = daemon.add({"url": far.url, "oauth": {"client_id": "ours", "client_secret": "its-secret"}})
     assert daemon.request("GET", f"/v1/servers/{name}/login")["redirect_uri"] == "http://127.0.0.1:5417/callback"
 
