@@ -33,9 +33,10 @@ def login(
     timeout: Annotated[float | None, Option(metavar="SECONDS", min=0.001, help="Give up after this long.")] = None,
 ) -> None:
     """Log in to a remote server, in your browser. Over ssh, paste the address that the browser ends on."""
-    if "://" in name and url:
+    is_a_url = "/" in name
+    if is_a_url and url:
         raise InvalidRequestError("There are two URLs.", "Give a URL alone, or a name and --url.")
-    if "://" in name:
+    if is_a_url:
         name = _save_unless_known(None, name)
     elif url:
         name = _save_unless_known(name, url)

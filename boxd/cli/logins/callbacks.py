@@ -141,21 +141,22 @@ async def _read_line() -> str:
     if sys.stdin is None:
         return ""
     loop = asyncio.get_running_loop()
-    is_readable = asyncio.Event()
+    has_ended = asyncio.Event()
     line = bytearray()
-    try:
-        loop.add_reader(_STDIN, is_readable.set)
-        while not line.endswith(b"\n"):
-            await is_readable.wait()
-            is_readable.clear()
+
+    def read_a_byte() -> None:
+        try:
             byte = os.read(_STDIN, 1)
-            if not byte:
-                break
-            line += byte
-            if len(line) > _MAX_ADDRESS_BYTES:
-                return ""
-    except OSError:
-        return ""
+        except OSError:
+            byte = b""
+        line.extend(byte)
+        if byte in (b"", b"\n") or len(line) > _MAX_ADDRESS_BYTES:
+            loop.remove_reader(_STDIN)
+            has_ended.set()
+
+    loop.add_reader(_STDIN, read_a_byte)
+    try:
+        await has_ended.wait()
     finally:
         loop.remove_reader(_STDIN)
-    return line.decode(errors="replace")
+    return "" if len(line) > _MAX_ADDRESS_BYTES else line.decode(errors="replace")

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import selectors
+import shlex
 import signal
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from boxd.cli import fixes, output
 from boxd.cli.logins.callbacks import CallbackReceiver, open_listener
 from boxd.client import Box, BoxError
 from boxd.diagnostics import LogIn
-from boxd.errors import LoginFailedError
+from boxd.errors import LoginFailedError, RemoteFailedError
 from boxd.tasks import is_done_within
 
 # Each authorization server gets a path of its own, so that one cannot pass for another (RFC 9700, section 4.4.2.2).
@@ -44,7 +45,6 @@ def log_in(
         raise
     finally:
         signal.signal(signal.SIGTTIN, earlier_handler)
-    output.note(f"Logged in to {describe_login(name, agent)}.")
 
 
 def report_tools(name: str, agent: str | None) -> None:
@@ -68,7 +68,7 @@ async def _log_in(
     status = await box.login_status(name, agent=agent)
     listener, redirect_uri = open_listener(status["redirect_uri"] or _ANY_PORT_URI, port)
     with listener or contextlib.nullcontext():
-        login = await box.start_login(name, agent=agent, redirect_uri=redirect_uri)
+        login = await _start(box, status, redirect_uri)
         receiver = CallbackReceiver(box, login["id"], login["state"], login["redirect_uri"])
         try:
             async with receiver.serving(listener):
@@ -79,6 +79,21 @@ async def _log_in(
             with contextlib.suppress(BoxError):
                 await box.cancel_login(login["id"])
             raise
+    output.note(f"Logged in to {describe_login(login['server'], login['agent'])}.")
+
+
+async def _start(box: Box, status: dict[str, Any], redirect_uri: str) -> dict[str, Any]:
+    """Start the login. If a server that has never asked for one has none to offer, say whether it works without."""
+    name = status["server"]
+    try:
+        return await box.start_login(name, agent=status["agent"], redirect_uri=redirect_uri)
+    except BoxError as error:
+        if error.code == RemoteFailedError.code and status["state"] == "none":
+            with contextlib.suppress(BoxError):
+                await box.discover(name, agent=status["agent"])
+                advice = f"It answers without a login, so it may need none. Try `boxd test {shlex.quote(name)}`."
+                raise LoginFailedError(error.message, advice) from None
+        raise
 
 
 async def _wait(box: Box, login: dict[str, Any], receiver: CallbackReceiver, timeout_sec: float | None) -> None:

@@ -1,5 +1,6 @@
 """`boxd login` and `boxd logout`."""
 
+import json
 import signal
 import socket
 from urllib.parse import urlsplit
@@ -106,6 +107,12 @@ def test_stray_requests_and_a_closed_stdin_leave_it_waiting(daemon, name):
             assert login.status() == 0
 
 
+def test_half_a_line_on_stdin_does_not_keep_the_browser_waiting(daemon, name):
+    with logging_in(daemon, name, "--no-browser") as login:
+        print("http://", end="", file=login.stdin, flush=True)
+        assert visit(approve(login.address)).status_code == 200
+
+
 def test_a_denial_is_told_to_the_browser_and_to_the_terminal(daemon, name):
     with logging_in(daemon, name, "--no-browser") as login:
         assert "has failed" in visit(approve(login.address, decision="deny")).text
@@ -155,4 +162,13 @@ def test_a_server_that_takes_no_login_says_why(daemon, far):
     credentials = {"client_id": "robot", "client_secret": "its-secret", "grant": "client_credentials"}
     assert "needs no login" in refusal({"url": far.url, "oauth": credentials})
     far.intercept = lambda request: Answer(404)
-    assert "no OAuth metadata" in refusal({"url": far.url})
+    assert "If it takes a key" in refusal({"url": far.url})
+
+    def answer_without_a_token(request):
+        if not request.body:
+            return Answer(404)
+        result = {"supportedVersions": ["2026-07-28"], "capabilities": {}, "resultType": "complete"}
+        return Answer(200, {"jsonrpc": "2.0", "id": json.loads(request.body).get("id"), "result": result})
+
+    far.intercept = answer_without_a_token
+    assert "it may need none" in refusal({"url": far.url})
