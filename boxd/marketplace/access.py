@@ -16,7 +16,7 @@ from boxd.model.hosts import PUBLIC, Rule, parse_ipv4, parse_rule
 from boxd.policy.addresses import hosts_in
 from boxd.policy.hosts import address_kind
 from boxd.policy.needs import NeededPath, Needs, paths_in
-from boxd.policy.paths import is_within, resolve
+from boxd.policy.paths import resolve
 from boxd.registry.previews import PlannedEntry, Previewer
 from boxd.registry.proposals import Proposal, ProposalRequest, propose
 
@@ -42,8 +42,8 @@ class NamedByUser:
         return cls(frozenset(texts))
 
     def has_path(self, path: str) -> bool:
-        """Tell whether a path is in one that the user named. This blocks."""
-        return any(is_within(resolve(path), resolve(named)) for text in self.texts for named in paths_in(text))
+        """Tell whether the user named just this path. An answer like "/" does not name all in it. This blocks."""
+        return any(resolve(path) == resolve(named) for text in self.texts for named in paths_in(text))
 
     def has_host(self, entry: str) -> bool:
         """Tell whether the user named an entry of a host list, by a URL or by the host alone."""
@@ -122,7 +122,11 @@ def propose_access(
         **vars(previewer), named=named, has_data_directory=data_directory is not None, has_own_network=has_own_network
     )
     request = ProposalRequest(
-        name=name, spec={"box": {}} | spec, data_directory=data_directory or "/", dependencies=sorted(dependencies)
+        is_new=True,
+        name=name,
+        spec={"box": {}} | spec,
+        data_directory=data_directory or "/",
+        dependencies=sorted(dependencies),
     )
     proposal = propose(careful, request)
     proposal.notes += careful.notes

@@ -41,6 +41,10 @@ class UpgradePreview(EntryPreview):
     is_due: bool
 
     @property
+    def has_the_same_program(self) -> bool:
+        return self.spec is not None and not keys_for_a_new_process(self.installed, self.spec)
+
+    @property
     def installed_version(self) -> str:
         assert self.installed.origin
         return self.installed.origin.version
@@ -53,7 +57,7 @@ class UpgradeOutcome:
     # False if its tools wait for the user's acceptance. Nothing was changed then.
     is_switched: bool
     version: str
-    # True if it could not be tried, since only a server that is saved can be logged in to.
+    # True if it could not be tried, since it wants a login first.
     needs_login: bool = False
     changes: list[ToolChange] = field(default_factory=list)
     tools_digest: str = ""
@@ -103,8 +107,8 @@ class Upgrades:
             raise InvalidRequestError(f"Version {version} needs a value for {missing}.", "Give one for each.")
         preview.check_acceptance(request.accept)
 
-        if not keys_for_a_new_process(preview.installed, preview.spec):
-            # The same program goes on, under the pins that it has.
+        # The same program goes on, under the pins that it has. A remote one changes at the same address.
+        if preview.has_the_same_program and not preview.remote:
             await self._switch(preview, None)
             return UpgradeOutcome(True, version)
 
@@ -161,7 +165,7 @@ class Upgrades:
             )
 
     async def _try(self, preview: UpgradePreview, listener: Listener) -> OfferedTools | None:
-        """Return what the new version offers, or None if it wants a login at a new address first."""
+        """Return what the new version offers, or None if it wants a login and may go untried."""
         assert preview.spec
         name = preview.name
 
@@ -175,7 +179,9 @@ class Upgrades:
             with self.secrets.lending(preview.new_secrets):
                 await trial.run(preview.spec, tell, draft_of=name, is_its_successor=True)
         except BoxdError as error:
-            if isinstance(error, LoginRequiredError) and preview.spec.url != preview.installed.url:
+            # No login can be made for an address that is not saved yet, and the same program needs no trial.
+            may_go_untried = preview.spec.url != preview.installed.url or preview.has_the_same_program
+            if isinstance(error, LoginRequiredError) and may_go_untried:
                 return None
             raise _with_the_old_version_kept(error, preview) from None
         return OfferedTools(trial.tools, trial.instructions)

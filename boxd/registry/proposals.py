@@ -89,6 +89,8 @@ class ProposalRequest(Model):
     belongs_to_folder: bool = False
     # What the index says that its package depends on.
     dependencies: list[Text] = Field(default_factory=list, max_length=MAX_DEPENDENCIES)
+    # Whether it has never run, and so has no data yet.
+    is_new: bool = False
     # Only check the spec against the rules, and propose nothing.
     check_only: bool = False
 
@@ -211,7 +213,7 @@ class _ProposalBuilder:
         for needed in self._needs.paths:
             self._want_path(needed)
         self._want_folder(request.folder, belongs_to_folder=request.belongs_to_folder)
-        self._want_data_directory(request.data_directory)
+        self._want_data_directory(request.data_directory, is_new=request.is_new)
         self._grant_mounts()
         self._grant_git_directories()
         self._grant_software(request.dependencies)
@@ -341,7 +343,7 @@ class _ProposalBuilder:
         self._proposal.notes += proposed.notes
         self._proposal.needs_lookup = self._is_published() and not self._needs.hint.names
 
-    def _want_data_directory(self, directory: str) -> None:
+    def _want_data_directory(self, directory: str, *, is_new: bool) -> None:
         data = self._needs.data_beside_code
         if data is None or self._why_not_mounted(directory):
             return
@@ -349,7 +351,8 @@ class _ProposalBuilder:
         file = os.path.join(directory, data.file)
         self._wanted_mounts[directory] = True
         self._proposal.env[data.variable] = file
-        self._note(f"What it stored beside its own code so far is not moved to {file}.")
+        if not is_new:
+            self._note(f"What it stored beside its own code so far is not moved to {file}.")
 
     def _grant_mounts(self) -> None:
         proposal = self._proposal

@@ -87,7 +87,7 @@ class UpgradeDoneEventJson(DoneEventJson):
 
     is_switched: Annotated[bool, about("Whether the server has it now. If not, its `changes` wait for acceptance.")]
     version: Annotated[str, about("The new version.")]
-    needs_login: Annotated[bool, about("Whether it has a new address that wants a login, and so was not tried.")]
+    needs_login: Annotated[bool, about("Whether it wants a login first, and so was not tried.")]
     changes: Annotated[list[UpgradedToolJson], about("How its tools differ.")]
     tools_digest: Annotated[str, about("To accept exactly those changes, ask again with this as `accept_tools`.")]
 

@@ -31,7 +31,7 @@ _Answers = Annotated[
 _DryRun = Annotated[bool, Option("--dry-run", help="Only show what it would do.")]
 
 
-@functools.partial(with_server_options, but=("env", "url", "host_path", "rw", "build"))
+@functools.partial(with_server_options, but=("env", "url", "host_path", "rw", "build", "bundle"))
 def install(
     reference: Annotated[
         str, Argument(metavar="REF", help="A name in the registry, as NAME[@VERSION], a server.json or an .mcpb file.")

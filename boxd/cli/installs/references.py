@@ -8,6 +8,7 @@ from typing import Any
 from boxd.client import Box
 from boxd.editors.document import read_text
 from boxd.errors import InvalidRequestError
+from boxd.model.config import MEGABYTE
 
 _BUNDLE_ENDINGS = (".mcpb", ".dxt")
 
@@ -45,4 +46,7 @@ def _read_file(path: Path) -> dict[str, str]:
         path /= "server.json"
     if path.suffix.lower() in _BUNDLE_ENDINGS:
         return {"bundle": asyncio.run(Box().add_bundle(path))}
-    return {"server_json": read_text(path).removeprefix("\ufeff")}
+    text = read_text(path).removeprefix("\ufeff")
+    if len(text) > MEGABYTE:
+        raise InvalidRequestError(f"{path} is larger than 1 MB, which no server.json may be.", "Check the path.")
+    return {"server_json": text}

@@ -96,8 +96,7 @@ class UpgradeDialog:
 
     def _try_and_switch(self, installed: str) -> Json:
         outcome = self._upgrade("any" if self.yes else None)
-        for change in outcome["changes"]:
-            _show_change(change, installed, outcome["version"])
+        _show_changes(outcome["changes"], installed, outcome["version"])
         if outcome["is_switched"]:
             return outcome
 
@@ -115,11 +114,18 @@ class UpgradeDialog:
         return asyncio.run(Box().upgrade(self.name, **self.request, accept_tools=accept_tools, on_progress=progress))
 
 
-def _show_change(change: Json, old_version: str, new_version: str) -> None:
-    tool = output.one_line(change["tool"])
-    if change["after"] is None:
-        output.result(f"Removed: {tool}")
-        return
-    output.result(f"Changed: {tool}" if change["before"] else f"Added: {tool}")
-    labels = [f"{tool} ({output.one_line(version)})" for version in (old_version, new_version)]
-    output.result(definition_diff(change["before"], change["after"], *labels))
+def _show_changes(changes: list[Json], old_version: str, new_version: str) -> None:
+    """The names come last, since the differences may fill many screens."""
+    names: dict[str, list[str]] = {"Added": [], "Changed": [], "Removed": []}
+    for change in changes:
+        tool = output.one_line(change["tool"])
+        if change["after"] is None:
+            names["Removed"].append(tool)
+            continue
+        names["Changed" if change["before"] else "Added"].append(tool)
+        labels = [f"{tool} ({output.one_line(version)})" for version in (old_version, new_version)]
+        output.result(definition_diff(change["before"], change["after"], *labels))
+
+    for heading, tools in names.items():
+        if tools:
+            output.result(f"{heading}: {', '.join(tools)}")

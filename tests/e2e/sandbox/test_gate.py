@@ -229,9 +229,12 @@ def test_neither_a_wildcard_nor_a_name_reaches_loopback_and_an_address_does(reso
 
 @docker_only
 def test_a_name_reaches_a_private_address_the_one_that_was_checked_and_a_wildcard_does_not(resolving, host_address):
-    daemon = resolving({API: [host_address, "127.0.0.1"], "wild.example.test": [host_address]})
+    daemon = resolving(
+        {API: [host_address, "127.0.0.1"], "wild.example.test": [host_address], "named.test": [host_address]}
+    )
     with mocks.web(address=host_address) as web:
-        peer = gated(daemon, f"{API}:{web.port}", f"*.example.test:{web.port}")
+        peer = gated(daemon, f"{API}:{web.port}", f"*.example.test:{web.port}", f"named.test:{web.port}=public")
+        assert peer.value("get(url)", url=f"http://named.test:{web.port}/") == "ConnectionResetError"
         assert peer.value("get(url)", url=f"http://wild.example.test:{web.port}/") == "ConnectionResetError"
         assert peer.value("get(url)", url=f"http://{API}:{web.port}/") == f"hello {API}"
         assert peer.value("get(url)", url=f"http://{API}:{web.port}/") == "ConnectionResetError"

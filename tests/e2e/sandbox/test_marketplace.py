@@ -20,14 +20,14 @@ SERVER = PROBE.with_name("versioned.py").read_text()
 
 
 @pytest.fixture(scope="module")
-def index():
+def index(backend):
     index = Index("127.0.0.1", tokens=None)
     yield index
     index.close()
 
 
 @pytest.fixture(scope="module")
-def registry():
+def registry(backend):
     with mcp_registry() as registry:
         yield registry
 
@@ -93,6 +93,13 @@ def test_a_server_is_found_installed_called_and_updated(daemon, index, registry,
     last = called(daemon, "notes", "new")
     assert (last["version"], last["calls"], last["folders"]) == ("2.0", 3, first["folders"])
     assert (last["env"]["API_KEY"], last["env"]["TEAM"]) == (KEY, "red")
+
+    origin = daemon.request("GET", "/v1/servers/notes")["origin"]
+    daemon.cli(
+        "import", "-", "--replace", "--yes", "--no-lookup", input=daemon.cli("export", "--specs", "notes").stdout
+    )
+    daemon.cli("apply", "-", "--yes", input=daemon.cli("export", "--all").stdout)
+    assert daemon.request("GET", "/v1/servers/notes")["origin"] == origin
     assert "boxd secret rm notes.API_KEY" in daemon.cli("rm", "notes").stderr
 
 

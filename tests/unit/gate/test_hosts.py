@@ -39,7 +39,8 @@ NEITHER = [
 
 
 @pytest.mark.parametrize(
-    ("entry", "reached"), [("*", PUBLIC), ("*.example.com", PUBLIC), ("api.example.com", PUBLIC + PRIVATE)]
+    ("entry", "reached"),
+    [("*", PUBLIC), ("*.example.com", PUBLIC), ("a.example.com=public", PUBLIC), ("api.example.com", PUBLIC + PRIVATE)],
 )
 def test_what_a_wildcard_and_a_name_reach(entry, reached):
     assert [each for each in PUBLIC + PRIVATE + NEITHER if may_reach(parse_rule(entry), ip_address(each))] == reached

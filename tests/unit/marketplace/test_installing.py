@@ -212,7 +212,7 @@ async def test_only_a_folder_that_the_user_names_is_proposed(rig, tmp_path):
         env=[{"name": "NEXT_DOOR", "value": "{x}/../other", "variables": {"x": {}}}, {"name": "DB"}],
     )
 
-    shown = await preview(rig, entry)
+    shown = await preview(rig, entry, answers={"DB": "/"})
     assert shown.grants["box"] == {"network": "deny"}
     assert (shown.proposal.roots, shown.proposal.directories) == ([], [])
     assert f"add --mount {other}" in " ".join(shown.proposal.notes)
