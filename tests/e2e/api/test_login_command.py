@@ -56,7 +56,12 @@ def test_each_step_from_a_url_names_the_next(daemon, far):
 @pytest.mark.parametrize("code", [-32022, -32600])
 def test_a_server_that_has_no_handshake_still_asks_for_the_login(daemon, far, name, code):
     refusal = Answer(400, {"jsonrpc": "2.0", "id": 0, "error": {"code": code, "message": "only 2026-07-28"}})
-    far.intercept = lambda request: refusal if '"initialize"' in request.body else None
+
+    def refuse_older_clients(request):
+        is_for_sse = (request.method, request.path) == ("GET", "/mcp")
+        return refusal if is_for_sse or '"initialize"' in request.body else None
+
+    far.intercept = refuse_older_clients
     assert catalog(daemon, servers=name)["servers"][0]["error"]["code"] == "login_required"
 
 
