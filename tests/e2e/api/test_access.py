@@ -37,12 +37,14 @@ def test_the_socket_is_its_users_alone_unless_a_group_is_configured(daemon, star
     assert (shared.st_mode & 0o777, shared.st_gid) == (0o660, group.gr_gid)
 
 
-def test_over_tcp_only_health_needs_no_token(daemon):
+def test_over_tcp_only_health_and_the_end_of_a_login_need_no_token(daemon):
     for token in (None, "boxd_wrong"):
         replies = {
             path: over_tcp(daemon, method, path, token) for method, path in routes(daemon) | {("GET", "/openapi.json")}
         }
-        assert {path for path, reply in replies.items() if reply.status_code != 401} == {"/healthz", "/readyz"}
+        public = {path: reply.status_code for path, reply in replies.items() if reply.status_code != 401}
+        # The page takes a login's `state` instead, and without one it finds no login.
+        assert public == {"/healthz": 200, "/readyz": 200, "/v1/logins/callback/saved": 404}
     assert replies["/v1/servers"].json()["error"]["code"] == "unauthorized"
 
 
@@ -61,6 +63,8 @@ def test_a_token_that_is_not_an_admins_can_only_list_and_use_saved_servers(daemo
         ("GET", "/v1/agents/saved"),
         ("POST", "/v1/agents/saved/mcp"),
         ("GET", "/v1/servers/saved/ws"),
+        ("GET", "/v1/servers/saved/login"),
+        ("GET", "/v1/logins/callback/saved"),
     }
     assert "private-argument" not in over_tcp(daemon, "GET", "/v1/servers", tokens["use"]).text
     assert "private-argument" in over_tcp(daemon, "GET", "/v1/servers", tokens["admin"]).text
