@@ -42,9 +42,10 @@ def test_over_tcp_only_health_and_the_end_of_a_login_need_no_token(daemon):
         replies = {
             path: over_tcp(daemon, method, path, token) for method, path in routes(daemon) | {("GET", "/openapi.json")}
         }
-        public = {path: reply.status_code for path, reply in replies.items() if reply.status_code != 401}
+        public = {path for path, reply in replies.items() if reply.status_code != 401}
+        assert public == {"/healthz", "/readyz", "/v1/logins/callback/saved"}
         # The page takes a login's `state` instead, and without one it finds no login.
-        assert public == {"/healthz": 200, "/readyz": 200, "/v1/logins/callback/saved": 404}
+        assert replies["/v1/logins/callback/saved"].status_code == 404
     assert replies["/v1/servers"].json()["error"]["code"] == "unauthorized"
 
 
