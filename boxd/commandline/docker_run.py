@@ -27,8 +27,8 @@ _LONG_NAMES = {
     "-a": "--attach",
 }
 # These options are ignored, because every session is made that way or because they make no difference to one.
-_IGNORED_FLAGS = {"--interactive", "--tty", "--quiet", "--rm", "--init", "--read-only", "--no-healthcheck"}
-_IGNORED_VALUED = {"--name", "--label", "--hostname", "--attach", "--log-driver", "--cap-drop"}
+IGNORED_FLAGS = {"--interactive", "--tty", "--quiet", "--rm", "--init", "--read-only", "--no-healthcheck"}
+IGNORED_VALUED = {"--name", "--label", "--hostname", "--attach", "--log-driver", "--cap-drop"}
 # These options take a value, which goes into the spec or is checked.
 _APPLIED = {
     *("--env", "--volume", "--mount", "--user", "--workdir", "--entrypoint", "--network", "--net"),
@@ -74,6 +74,11 @@ def is_docker(argv: Sequence[str]) -> bool:
     return program_name(argv[0]) in ("docker", "podman")
 
 
+def long_name(option: str) -> str:
+    """Return `--env` for `-e`, and so on. Any other word is returned as it is."""
+    return _LONG_NAMES.get(option, option)
+
+
 def read_docker_run(argv: Sequence[str]) -> DockerRun:
     """Read a `docker run` line. Raises InvalidSpecError for any other subcommand, or an option that boxd refuses."""
     words = _words_after_run(argv)
@@ -107,19 +112,19 @@ def _read_option(run: DockerRun, word: str, following: list[str]) -> None:
         option, equals, value = word.partition("=")
         has_value = bool(equals)
     else:
-        option = _LONG_NAMES.get(word[:2], word[:2])
+        option = long_name(word[:2])
         value = word[2:].removeprefix("=")
         has_value = bool(value)
         # In a group of flags such as `-it`, the other letters are options too, and are read next.
-        if option in _IGNORED_FLAGS and value and word[2] != "=":
+        if option in IGNORED_FLAGS and value and word[2] != "=":
             following.insert(0, f"-{value}")
 
     if option in _WEAKENING:
         raise _weakening_error(option)
-    if option in _IGNORED_FLAGS:
+    if option in IGNORED_FLAGS:
         return
 
-    is_known = option in _APPLIED or option in _IGNORED_VALUED
+    is_known = option in _APPLIED or option in IGNORED_VALUED
     if not is_known or not (has_value or following):
         advice = "Give each variable in `env` instead." if option == "--env-file" else "Remove it."
         raise InvalidSpecError(f"args: boxd makes the container itself, and cannot apply {option}.", advice)

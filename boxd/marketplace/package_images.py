@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 from urllib.parse import urlsplit
 
+from boxd.commandline.docker_run import IGNORED_FLAGS, IGNORED_VALUED, long_name
 from boxd.marketplace.entries import EntryWish
 from boxd.marketplace.entry_checks import quoted, refusal
 from boxd.marketplace.package_commands import inexact_version_error
@@ -19,16 +20,14 @@ _TAG = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 _MAX_REFERENCE_CHARS = 400
 # Every sandbox is made that way, or it makes no difference to one.
-_IGNORED_WORDS = {"docker", "run", "-i", "--interactive", "-t", "--tty", "-it", "--rm", "--init", "--read-only", "-q"}
-_IGNORED_VALUED = {"--name", "--label", "--pull", "--platform", "--cap-drop", "--user", "-u"}
+_IGNORED_WORDS = {"docker", "run", "-it", *IGNORED_FLAGS}
+_IGNORED_VALUED = {"--pull", "--platform", "--user", *IGNORED_VALUED}
 _WISHES: dict[str, Literal["mount", "network", "port"]] = {
-    "-v": "mount",
     "--volume": "mount",
     "--mount": "mount",
     "--network": "network",
     "--net": "network",
     "--add-host": "network",
-    "-p": "port",
     "--publish": "port",
 }
 
@@ -90,12 +89,12 @@ def host_of(base_url: str) -> str | None:
 
 
 def _read_run_argument(image: PackageImage, given: RuntimeArguments, name: str) -> None:
-    word = given.next_word
+    word = long_name(given.next_word)
     if word in _IGNORED_WORDS:
         given.take()
     elif word in _IGNORED_VALUED:
         given.take_value()
-    elif word in ("-e", "--env"):
+    elif word == "--env":
         _add_variable(image, given.take_value())
     elif word in _WISHES:
         setting = given.take_value()

@@ -100,8 +100,8 @@ def _size_of(document: object) -> int:
 
 def _read_package(fields: object) -> InstallOption:
     package = PackageFields.model_validate(fields)
-    kind = package.registry_type.lower()
-    if kind not in ("npm", "pypi", "pip", "oci", "docker", "mcpb"):
+    kind = package.registry_type
+    if kind not in ("npm", "pypi", "oci", "mcpb"):
         raise refusal(f"boxd does not install packages of the type {quoted(kind)}.")
     if package.transport.type != "stdio":
         raise refusal(f"It serves {quoted(package.transport.type)}, and boxd runs a package over stdio.")
@@ -111,7 +111,7 @@ def _read_package(fields: object) -> InstallOption:
         raise refusal("It has a fileSha256, which boxd can check only for a bundle.")
 
     collector = InputCollector()
-    if kind in ("oci", "docker"):
+    if kind == "oci":
         image = read_image(package)
         env = _read_table(image.variables, collector.variable, _may_be_variable)
         args = _read_arguments(image.arguments, collector)

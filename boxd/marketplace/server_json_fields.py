@@ -5,7 +5,7 @@ Unknown fields are ignored, so that a newer version can be read. None of them ca
 
 from typing import Annotated, Any
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 from pydantic.alias_generators import to_camel
 
 from boxd.model.server import scalar_as_text
@@ -14,6 +14,8 @@ MAX_OPTIONS = 50
 MAX_INPUTS = 500
 _MAX_TEXT_CHARS = 20_000
 _MAX_URL_CHARS = 4000
+# Some entries name the tool that installs a package, in the place of its type.
+_TYPE_OF_TOOL = {"pip": "pypi", "docker": "oci"}
 
 # People write `"default": 8080` and `"default": false`.
 _Scalar = Annotated[str, BeforeValidator(scalar_as_text)]
@@ -92,6 +94,11 @@ class PackageFields(JsonFields):
     runtime_arguments: Annotated[list[SettingFields], _FEW] = []
     package_arguments: Annotated[list[SettingFields], _FEW] = []
     environment_variables: Annotated[list[SettingFields], _FEW] = []
+
+    @field_validator("registry_type")
+    @classmethod
+    def _with_its_usual_name(cls, name: str) -> str:
+        return _TYPE_OF_TOOL.get(name.lower(), name.lower())
 
 
 class RemoteFields(JsonFields):
