@@ -33,17 +33,25 @@ class Trial:
         self._refusals = refusals
 
     async def run(
-        self, spec: ServerSpec, listener: Listener, draft_of: str | None = None, *, is_its_successor: bool = False
+        self,
+        spec: ServerSpec,
+        listener: Listener,
+        draft_of: str | None = None,
+        *,
+        is_its_successor: bool = False,
+        with_home: bool = False,
     ) -> None:
         """Start the spec and fill `found`, or raise why it does not work. `listener` hears how the start goes.
 
-        It has the login of the saved server that it is a `draft_of`. As its successor, it also has its HOME and log.
+        It has the login of the saved server that it is a `draft_of`. As its successor, it also writes to its log,
+        and `with_home` it has its kept HOME.
         """
         # A spec can be tried though it is disabled, and a server that is not saved can have no warm processes.
         runnable = spec.model_copy(update={"warm": 0, "enabled": True})
         label = draft_of if is_its_successor else None
         definition = await self._servers.define_inline(runnable.stored(), label)
-        server = replace(definition.server, draft_of=draft_of, home=home_names.for_saved(label) if label else None)
+        home = home_names.for_saved(label) if label and with_home else None
+        server = replace(definition.server, draft_of=draft_of, home=home)
 
         with self._connector.share(server, Caller(), lists_only=True) as client:
             client.listener = listener

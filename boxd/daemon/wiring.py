@@ -390,7 +390,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         review=review,
         installs=installs,
         upgrades=upgrades,
-        newer_versions=NewerVersions(mcp_registry, servers),
+        newer_versions=NewerVersions(mcp_registry, servers, home.state / "latest-versions.json"),
         mcp_registry=mcp_registry,
         logs=logs,
         monitor=monitor,

@@ -12,11 +12,13 @@ from typing import Any
 
 from boxd.editors.sandbox_rules import SandboxRules
 from boxd.marketplace.entries import Answers, InstallOption, StoredSecretAnswer
-from boxd.model.hosts import PUBLIC, Rule, parse_ipv4, parse_rule
-from boxd.policy.addresses import hosts_in
+from boxd.model.hints import Hint, hint_for
+from boxd.model.hosts import PUBLIC, WEB_PORTS, Rule, parse_ipv4, parse_rule
+from boxd.policy.addresses import host_in_variable, hosts_in
 from boxd.policy.hosts import address_kind
 from boxd.policy.needs import NeededPath, Needs, paths_in
 from boxd.policy.paths import resolve
+from boxd.policy.plan import Plan
 from boxd.registry.previews import PlannedEntry, Previewer
 from boxd.registry.proposals import Proposal, ProposalRequest, propose
 
@@ -32,22 +34,35 @@ class NamedByUser:
     """The paths and the hosts that stand in the user's own answers."""
 
     texts: frozenset[str]
+    # As entries of a host list.
+    hosts: frozenset[str]
 
     @classmethod
     def in_answers(cls, answers: Answers) -> "NamedByUser":
         texts: set[str] = set()
-        for answer in answers.values():
-            if not isinstance(answer, StoredSecretAnswer):
-                texts.update([answer] if isinstance(answer, str) else answer)
-        return cls(frozenset(texts))
+        hosts: set[str] = set()
+        for key, answer in answers.items():
+            if isinstance(answer, StoredSecretAnswer):
+                continue
+            for text in [answer] if isinstance(answer, str) else answer:
+                texts.add(text)
+                hosts.update(hosts_in(text))
+                # The name of a variable like MYSQL_HOST tells the user which port is meant.
+                hosts.update(filter(None, [host_in_variable(key, {key: text})]))
+        return cls(frozenset(texts), frozenset(hosts))
 
     def has_path(self, path: str) -> bool:
         """Tell whether the user named just this path. An answer like "/" does not name all in it. This blocks."""
         return any(resolve(path) == resolve(named) for text in self.texts for named in paths_in(text))
 
     def has_host(self, entry: str) -> bool:
-        """Tell whether the user named an entry of a host list, by a URL or by the host alone."""
-        return any(entry in hosts_in(text) or _is_host_of(text, entry) for text in self.texts)
+        """Tell whether the user named an entry of a host list. A host alone does not name its other services' ports."""
+        host_and_port = entry.partition("=")[0]
+        host, _, port = host_and_port.partition(":")
+        spellings = {text.strip().lower().replace("127.0.0.1", "localhost") for text in self.texts}
+        if entry in self.hosts or host_and_port in spellings:
+            return True
+        return host in spellings and (port in spellings or port in map(str, WEB_PORTS))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,11 +80,13 @@ class _StrangersPreviewer(Previewer):
         self, name: str, spec: dict[str, Any], rules: SandboxRules, *, assume_roots: bool = False, advise: bool = False
     ) -> PlannedEntry:
         planned = super().plan_entry(name, spec, rules, assume_roots=assume_roots, advise=advise)
+        hint = _believable_hint(planned.plan, planned.needs.hint)
         needs = replace(
             planned.needs,
+            hint=hint,
             paths=[needed for needed in planned.needs.paths if self._may_have_path(needed)],
             hosts=self._hosts_to_propose(planned.needs),
-            ports=[port for port in planned.needs.ports if self._may_have_port(port, planned.needs)],
+            ports=[port for port in planned.needs.ports if self._may_have_port(port, hint)],
             data_beside_code=planned.needs.data_beside_code if self.has_data_directory else None,
         )
         return replace(planned, needs=needs)
@@ -81,9 +98,9 @@ class _StrangersPreviewer(Previewer):
             self._withhold(needed.source, "--mount", f"{needed.source}:rw" if needed.writable else needed.source)
         return False
 
-    def _may_have_port(self, port: int, needs: Needs) -> bool:
+    def _may_have_port(self, port: int, hint: Hint) -> bool:
         """A port of the entry's choice may be one at which the user's programs expect another service."""
-        if port == needs.hint.port or str(port) in self.named.texts:
+        if port == hint.port or str(port) in self.named.texts:
             return True
         self._withhold(f"port {port}", "--port", str(port))
         return False
@@ -172,10 +189,12 @@ def grants_of(proposal: Proposal, spec: dict[str, Any]) -> dict[str, Any]:
     return {"env": dict(proposal.env), "box": box}
 
 
-def _is_host_of(text: str, entry: str) -> bool:
-    host_and_port = entry.partition("=")[0]
-    spelling = text.strip().lower().replace("127.0.0.1", "localhost")
-    return spelling in (host_and_port, host_and_port.partition(":")[0])
+def _believable_hint(plan: Plan, hint: Hint) -> Hint:
+    """Anyone can name a program or a module after a well-known server. That earns no port and no git identity."""
+    published_as = plan.command.tool if plan.command else plan.session.image
+    if hint_for([published_as or ""]) == hint:
+        return hint
+    return hint.model_copy(update={"port": None, "git_identity": False})
 
 
 def _may_be_public(rule: Rule) -> bool:

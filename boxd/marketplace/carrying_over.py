@@ -49,6 +49,11 @@ class InstalledSpec:
             answers.setdefault(slot.key, []).append(value)
         return {wanted.key: answers[wanted.key] for wanted in option.inputs if wanted.key in answers}
 
+    def answers_left_out_of(self, option: InstallOption) -> list[str]:
+        """Return the keys of the earlier answers for which an option has no input."""
+        answered = {slot.key for slot in self._slots} | {key for key, value in self._origin.switches.items() if value}
+        return sorted(answered - {wanted.key for wanted in option.inputs})
+
     def without_edited(self, option: InstallOption, answered_anew: Collection[str]) -> InstallOption:
         """Return an option without the parts that the user's edits stand for, so that those ask for nothing."""
 

@@ -68,7 +68,9 @@ class UpgradeRequest(EntryChoices):
     - Without `source`, it comes from the registry, under the name that the server was installed from.
     - `version`, `use`, `answers`, `digest` and `accept` are as for an install. Only a `version` allows a downgrade.
     - `accept_tools` is the `tools_digest` of the changes that the user has seen, or `any`.
+    - `with_home` tries it in the server's kept HOME, and not in an empty one. What it writes there stays.
     """
 
     source: EntrySource | None = None
     accept_tools: Text | None = None
+    with_home: bool = False

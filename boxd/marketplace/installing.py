@@ -18,13 +18,13 @@ from boxd.model.raw import check_name, merge_patch
 from boxd.model.server import parse_spec
 from boxd.policy.plan import Plan, RemotePlan
 from boxd.provision.lookup import DependencyLookup
+from boxd.registry.proposals import NOT_LOOKED_UP
 from boxd.registry.secrets import Secrets
 from boxd.registry.servers import Servers
 from boxd.tasks import in_thread
 
 # What the server is comes from the entry alone.
 _ENTRYS_OWN_KEYS = ("command", "args", "url", "origin")
-_NOT_LOOKED_UP = "Its dependencies could not be looked up, so it may need a browser or a package that is not proposed."
 
 
 @dataclass(kw_only=True)
@@ -117,7 +117,7 @@ class Installs:
         remote = preview.remote = await examine_remote(preview.spec.url)
         registry_url = self.sources.registry_url if preview.found.source == "registry" else None
         named = NamedByUser.in_answers(answered.answers)
-        if remote.is_internal and not remote.is_chosen_by_the_user(named, registry_url):
+        if remote.may_be_internal and not remote.is_chosen_by_the_user(named, registry_url):
             preview.must_accept = remote.origin
 
     async def _propose(self, preview: InstallPreview, answered: _AnsweredOption, request: InstallRequest) -> None:
@@ -147,7 +147,7 @@ class Installs:
             if dependencies:
                 await in_thread(propose, dependencies)
             else:
-                preview.proposal.notes.append(_NOT_LOOKED_UP)
+                preview.proposal.notes.append(NOT_LOOKED_UP)
         preview.grants = grants_of(preview.proposal, spec)
 
     async def _dependencies_of(self, preview: InstallPreview) -> set[str]:

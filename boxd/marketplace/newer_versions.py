@@ -1,14 +1,19 @@
 """Asks the registry whether the installed servers have newer versions."""
 
 import asyncio
+import contextlib
 from dataclasses import dataclass
+from pathlib import Path
 
-from boxd.errors import BoxdError
+import msgspec
+
+from boxd.errors import BoxdError, NotFoundError
 from boxd.marketplace.registry_client import RegistryClient
-from boxd.marketplace.registry_records import EntryStatus
+from boxd.marketplace.registry_records import EntryStatus, RegistryRecord
 from boxd.marketplace.version_order import VersionStep, version_step
 from boxd.model.origin import ServerOrigin
 from boxd.registry.servers import Servers
+from boxd.tasks import in_thread
 
 
 @dataclass(frozen=True)
@@ -27,13 +32,19 @@ class VersionReport:
 
 
 class NewerVersions:
-    """Finds newer versions, and remembers them so that a list of the servers need not wait for the registry."""
+    """Finds newer versions, and remembers them so that a list of the servers need not wait for the registry.
 
-    def __init__(self, registry: RegistryClient, servers: Servers) -> None:
+    They are kept in `file`, since a personal daemon exits when it is idle. That is only a cache, which may be lost.
+    """
+
+    def __init__(self, registry: RegistryClient, servers: Servers, file: Path) -> None:
         self._registry = registry
         self._servers = servers
+        self._file = file
         # What the last check found, by the entries' names.
         self._latest: dict[str, str] = {}
+        with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
+            self._latest = msgspec.json.decode(file.read_bytes(), type=dict[str, str])
 
     def known_for(self, origin: ServerOrigin | None) -> str | None:
         """Return the newer version that the last check found for a server, if it found one."""
@@ -48,15 +59,19 @@ class NewerVersions:
         reports = await asyncio.gather(
             *(self._check(name, origin) for name, origin in origins.items() if origin and origin.source == "registry")
         )
-        self._latest = {report.origin.name: report.latest for report in reports if report.latest}
+        unchecked = {report.origin.name for report in reports if report.error}
+        self._latest = {name: version for name, version in self._latest.items() if name in unchecked}
+        self._latest |= {report.origin.name: report.latest for report in reports if report.latest}
+        with contextlib.suppress(OSError):
+            await in_thread(self._file.write_bytes, msgspec.json.encode(self._latest))
         return reports
 
     async def _check(self, server: str, origin: ServerOrigin) -> VersionReport:
         try:
             latest = await self._registry.get(origin.name, refresh=True)
-            installed = latest
+            installed: RegistryRecord | None = latest.record
             if latest.record.version != origin.version:
-                installed = await self._registry.get(origin.name, origin.version, refresh=latest.stale is None)
+                installed = await self._installed_record(origin, refresh=latest.stale is None)
         except BoxdError as error:
             return VersionReport(server, origin, error=error.message)
 
@@ -66,7 +81,14 @@ class NewerVersions:
             origin,
             latest=version,
             step=version_step(origin.version, version) if version else "unknown",
-            status=installed.record.status,
-            status_message=installed.record.status_message,
+            status=installed.status if installed else None,
+            status_message=installed.status_message if installed else "",
             error=latest.stale.reason if latest.stale else None,
         )
+
+    async def _installed_record(self, origin: ServerOrigin, *, refresh: bool) -> RegistryRecord | None:
+        """Some registries keep only the latest version."""
+        try:
+            return (await self._registry.get(origin.name, origin.version, refresh=refresh)).record
+        except NotFoundError:
+            return None

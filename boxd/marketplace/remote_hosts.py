@@ -25,8 +25,12 @@ class RemoteHost:
     is_encrypted: bool
 
     @property
-    def is_internal(self) -> bool:
-        return self.kind not in ("public", None)
+    def may_be_internal(self) -> bool:
+        """Whether it leads into the daemon's own network, or can be made to.
+
+        The owner of a name can point it anywhere later. With HTTPS no request gets there, for want of a certificate.
+        """
+        return self.kind not in ("public", None) or not self.is_encrypted
 
     def is_chosen_by_the_user(self, named: NamedByUser, registry_url: str | None) -> bool:
         """Tell whether the user's answers name this host, or whether the operator's own registry is on it."""

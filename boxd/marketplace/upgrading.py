@@ -112,9 +112,9 @@ class Upgrades:
             await self._switch(preview, None)
             return UpgradeOutcome(True, version)
 
-        # This comes first, since the new version may leave the HOME in a form that the old one cannot read.
+        # This comes first, since the trial may leave the server's data in a form that the old version cannot read.
         present = await self.accepted.present(name)
-        offered = await self._try(preview, listener)
+        offered = await self._try(preview, listener, with_home=request.with_home)
         if offered is None:
             # With the old pins in force, whatever differs after the login is held.
             await self._switch(preview, self.accepted.pinned(name))
@@ -150,7 +150,7 @@ class Upgrades:
         origin = await in_thread(make_origin, preview.found, preview.option, option, answers)
         spec = preview.spec = await in_thread(parse_spec, earlier.merged_with(made.spec, origin, whole))
         preview.new_secrets = made.secrets
-        preview.notes = _notes_on(installed, spec, has_own_command_line=earlier.has_own_command_line)
+        preview.notes = _notes_on(installed, spec, earlier, whole)
         await self.servers.plan(preview.name, spec, advise=False)
 
         if spec.url and installed.url:
@@ -164,7 +164,7 @@ class Upgrades:
                 propose_access, self.servers.previewer(), preview.name, written_out, named
             )
 
-    async def _try(self, preview: UpgradePreview, listener: Listener) -> OfferedTools | None:
+    async def _try(self, preview: UpgradePreview, listener: Listener, *, with_home: bool) -> OfferedTools | None:
         """Return what the new version offers, or None if it wants a login and may go untried."""
         assert preview.spec
         name = preview.name
@@ -177,13 +177,13 @@ class Upgrades:
         trial = self.new_trial()
         try:
             with self.secrets.lending(preview.new_secrets):
-                await trial.run(preview.spec, tell, draft_of=name, is_its_successor=True)
+                await trial.run(preview.spec, tell, draft_of=name, is_its_successor=True, with_home=with_home)
         except BoxdError as error:
             # No login can be made for an address that is not saved yet, and the same program needs no trial.
             may_go_untried = preview.spec.url != preview.installed.url or preview.has_the_same_program
             if isinstance(error, LoginRequiredError) and may_go_untried:
                 return None
-            raise _with_the_old_version_kept(error, preview) from None
+            raise _with_the_old_version_kept(error, preview, had_its_home=with_home) from None
         return OfferedTools(trial.tools, trial.instructions)
 
     async def _switch(self, preview: UpgradePreview, offered: OfferedTools | None) -> None:
@@ -245,22 +245,26 @@ def _other_package(installed: ServerSpec, listed: InstallOption) -> str | None:
     return None if identity == package_identity(origin.kind, origin.identifier, origin.package_version) else identity
 
 
-def _notes_on(installed: ServerSpec, spec: ServerSpec, *, has_own_command_line: bool) -> list[str]:
+def _notes_on(installed: ServerSpec, spec: ServerSpec, earlier: InstalledSpec, option: InstallOption) -> list[str]:
     notes = []
-    if has_own_command_line:
+    if earlier.has_own_command_line:
         notes.append("You have edited its command line, so of that only the version changes.")
     if spec.url != installed.url:
         notes.append("Its address changes. A login is for one address, so any that it has must be made again.")
     dropped = [name for name in installed.env if name not in spec.env]
     dropped += [name for name in installed.headers or () if name not in (spec.headers or ())]
+    # An answer may be what holds the server back, as one for `--read-only` does.
+    dropped += earlier.answers_left_out_of(option)
     if dropped:
-        notes.append(f"It no longer gets {', '.join(dropped)}.")
+        notes.append(f"It no longer gets {', '.join(dict.fromkeys(dropped))}.")
     for secret in sorted(installed.secret_names() - spec.secret_names()):
         notes.append(f"It no longer uses the secret {secret}, which stays until `boxd secret rm {secret}`.")
     return notes
 
 
-def _with_the_old_version_kept(error: BoxdError, preview: UpgradePreview) -> BoxdError:
+def _with_the_old_version_kept(error: BoxdError, preview: UpgradePreview, *, had_its_home: bool) -> BoxdError:
     kept = f"{preview.name} stays on version {preview.installed_version}."
+    if not had_its_home and not preview.remote and error.phase in ("start", "run"):
+        kept += " The new one was tried in an empty HOME. If it cannot start without its data, add --with-home."
     fixes = for_saved_server(error.fixes, preview.name)
     return error.worded(error.message, f"{kept} {error.advice}".strip(), fixes=fixes, phase=error.phase, log=error.log)

@@ -26,6 +26,8 @@ from boxd.provision.lookup import MAX_DEPENDENCIES
 from boxd.registry.previews import PlannedEntry, Previewer, network_of_docker_line
 from boxd.registry.software_proposals import has_own_image
 
+NOT_LOOKED_UP = "Its dependencies could not be looked up, so it may need a browser or a package that is not proposed."
+
 _GIT_VARIABLES = ("GIT_AUTHOR_NAME", "GIT_COMMITTER_NAME", "GIT_AUTHOR_EMAIL", "GIT_COMMITTER_EMAIL")
 _SAMPLE_ENDINGS = (".example", ".sample", ".template", ".dist")
 

@@ -166,7 +166,8 @@ class Upkeep:
         process = lease.process
         assert process.prepared and process.prepared.provisioned.chosen.adopt
         await process.prepared.provisioned.chosen.adopt()
-        if process.pins is not None:
+        # Whoever updates an installed server is shown what changes in its tools, so nothing is pinned unseen.
+        if process.pins is not None and process.server.spec.origin is None:
             process.pins.note_update()
         self._monitor.record_change("server_updated", server=process.server.name)
         self._changes.publish(ServerUpdated(process.server.name))

@@ -24,8 +24,12 @@ def discover(name: ServerName, agent: AsAgent = None, as_json: AsJson = False) -
 
     resources = found["resources"] + found["resourceTemplates"]
     print_lists({"tools": found["tools"], "resources": resources, "prompts": found["prompts"]})
-    if found["held"]:
-        output.warning(f"These are new or changed, and wait for `boxd trust {name}`: {', '.join(found['held'])}")
+    warn_of_held_tools(name, found["held"])
+
+
+def warn_of_held_tools(server: str, held: list[str]) -> None:
+    if held:
+        output.warning(f"These are new or changed, and wait for `boxd trust {server}`: {', '.join(held)}")
 
 
 def trust(

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from boxd.cli import output
+from boxd.cli.commands.catalog import warn_of_held_tools
 from boxd.cli.commands.editors import LookUp
 from boxd.cli.editor_files.grants import data_directory
 from boxd.cli.installs.asking import answers_in
@@ -42,7 +43,8 @@ def install(
     version: _Version = None,
     use: _Use = None,
     accept: Annotated[
-        str | None, Option(metavar="ADDRESS", help="With --yes, agree to this remote address, which is not public.")
+        str | None,
+        Option(metavar="ADDRESS", help="With --yes, agree to this address, which is private or not HTTPS."),
     ] = None,
     dry_run: _DryRun = False,
     lookup: LookUp = True,
@@ -79,6 +81,9 @@ def update(
     accept: Annotated[
         str | None, Option(metavar="PLACE", help="Agree that the new version is another package, or at another host.")
     ] = None,
+    with_home: Annotated[
+        bool, Option("--with-home", help="Try the new version in the server's kept HOME, and not in an empty one.")
+    ] = False,
     dry_run: _DryRun = False,
     dependencies: Annotated[bool, Option("--dependencies", help="Keep its version, and ask no registry.")] = False,
 ) -> None:
@@ -89,13 +94,13 @@ def update(
     server = asyncio.run(Box().get(name))
     origin = server.get("origin")
     wants_a_version = any((env, version, source, use, accept))
-    if (wants_a_version or dry_run) and (dependencies or not origin):
+    if (wants_a_version or with_home or dry_run) and (dependencies or not origin):
         why = "--dependencies keeps its version" if origin else f"{name} was not installed with `boxd install`"
         raise InvalidRequestError(f"Those options are for taking another version, and {why}.", "Leave them out.")
 
     if origin and not dependencies:
         request: dict[str, Any] = read_reference(source, version) if source else {"version": version}
-        request |= {"use": use, "answers": answers_in(env or ()), "accept": accept}
+        request |= {"use": use, "answers": answers_in(env or ()), "accept": accept, "with_home": with_home}
         if origin["source"] == "registry" or wants_a_version or dry_run or "url" in server:
             was_due = UpgradeDialog(name=name, request=request, yes=yes, dry_run=dry_run).run()
             if was_due or dry_run or "url" in server:
@@ -103,6 +108,8 @@ def update(
         else:
             output.note(f"It came from a file. For a newer one, run `boxd update {shlex.quote(name)} --from FILE`.")
     _renew_dependencies(name)
+    if origin:
+        warn_of_held_tools(name, asyncio.run(Box().discover(name))["held"])
 
 
 def _renew_dependencies(name: str) -> None:

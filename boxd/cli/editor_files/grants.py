@@ -28,6 +28,7 @@ from boxd.model.server import parse_spec
 from boxd.policy.plan import Capabilities
 from boxd.registry.previews import Previewer, with_network
 from boxd.registry.proposals import (
+    NOT_LOOKED_UP,
     EntryRules,
     GitIdentityRequest,
     PathAccess,
@@ -36,8 +37,6 @@ from boxd.registry.proposals import (
     describe_host,
     propose,
 )
-
-_NOT_LOOKED_UP = "Its dependencies could not be looked up, so it may need a browser or a package that is not proposed."
 
 
 @dataclass(frozen=True)
@@ -135,7 +134,7 @@ def find_grants(
         if dependencies:
             proposal = _preview(request.model_copy(update={"dependencies": dependencies}))
         else:
-            proposal.notes.append(_NOT_LOOKED_UP)
+            proposal.notes.append(NOT_LOOKED_UP)
 
     if proposal.deferred_mounts:
         deferred = [f"{path}:rw" for path in proposal.deferred_mounts]

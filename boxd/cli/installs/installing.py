@@ -82,7 +82,7 @@ class InstallDialog:
         address = preview["must_accept"]
         if self.yes and address not in (None, self.request["accept"]):
             raise ForbiddenError(
-                f"The entry leads to {address}, which is not public, and which you did not name.",
+                f"The entry leads to {address}, which is not a public HTTPS address, and which you did not name.",
                 f"If that is the server you mean, add --accept {shlex.quote(address)}. Nothing was installed.",
             )
         needs_consent = bool(preview["remote"] or grants.describe_needed())

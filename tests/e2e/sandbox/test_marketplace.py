@@ -1,7 +1,10 @@
 """`boxd search`, `install`, `ls --outdated` and `update`, against a stand-in registry and a private index."""
 
+import contextlib
 import json
 import os
+import re
+import select
 import subprocess
 
 import pytest
@@ -55,6 +58,40 @@ def refused(daemon, *words, **options):
     return done
 
 
+class Terminal:
+    """The screen and the keyboard of a command that is running."""
+
+    def __init__(self, process, device):
+        self.process = process
+        self.seen = ""
+        self._device = device
+
+    def wait_for(self, text):
+        while text not in self.seen:
+            assert select.select([self._device], [], [], PATIENCE_SEC)[0], self.seen
+            self.seen += self._device.read(4096).decode(errors="replace")
+
+    def answer(self, question, line):
+        self.wait_for(question)
+        self._device.write(f"{line}\n".encode())
+
+
+@contextlib.contextmanager
+def on_a_terminal(daemon, *words):
+    ours, theirs = os.openpty()
+    pipes = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
+    env = daemon.env | dict.fromkeys(("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"), "")
+    with (
+        subprocess.Popen([*daemon.program, *words], env=env, start_new_session=True, **pipes) as process,
+        open(ours, "r+b", 0) as device,
+    ):
+        os.close(theirs)
+        try:
+            yield Terminal(process, device)
+        finally:
+            process.kill()
+
+
 def test_a_server_is_found_installed_called_and_updated(daemon, index, registry, tmp_path):
     mine = write(tmp_path / "mine", {"a.txt": ""})
     private = write(daemon.root / "private", {"b.txt": ""})
@@ -93,6 +130,7 @@ def test_a_server_is_found_installed_called_and_updated(daemon, index, registry,
     last = called(daemon, "notes", "new")
     assert (last["version"], last["calls"], last["folders"]) == ("2.0", 3, first["folders"])
     assert (last["env"]["API_KEY"], last["env"]["TEAM"]) == (KEY, "red")
+    assert "has no newer one" in daemon.cli("update", "notes").stderr
 
     origin = daemon.request("GET", "/v1/servers/notes")["origin"]
     daemon.cli(
@@ -110,23 +148,12 @@ def test_a_bundle_asks_on_a_terminal_and_is_replaced_by_a_newer_one(daemon, tmp_
         (tmp_path / f"{version}.mcpb").write_bytes(bundle(document, {"server/main.py": code(version, **tools)}))
         return str(tmp_path / f"{version}.mcpb")
 
-    keyboard, terminal = os.openpty()
-    command = [*daemon.program, "install", pack("1.0.0"), "--name", "packed"]
-    pipes = {"stdin": terminal, "stdout": terminal, "stderr": terminal}
-    with (
-        subprocess.Popen(command, env=daemon.env, start_new_session=True, **pipes) as process,
-        open(keyboard, "r+b", 0) as screen,
-    ):
-        os.close(terminal)
-        seen = b""
-        while not seen.endswith(b"  token: "):
-            seen += screen.read(4096)
-        screen.write(f"{KEY}\n".encode())
-        while b"boxd rm packed" not in seen:
-            seen += screen.read(4096)
-        assert process.wait(PATIENCE_SEC) == 1
-    assert KEY.encode() not in seen
-    assert b"packed stays installed" in seen
+    with on_a_terminal(daemon, "install", pack("1.0.0"), "--name", "packed") as terminal:
+        terminal.answer("  token: ", KEY)
+        terminal.wait_for("boxd rm packed")
+        assert terminal.process.wait(PATIENCE_SEC) == 1
+    assert KEY not in terminal.seen
+    assert "packed stays installed" in terminal.seen
 
     daemon.cli("update", "packed", "--from", pack("1.1.0", show="Shows."), "--yes")
     assert called(daemon, "packed")["env"]["TOKEN"] == KEY
@@ -141,20 +168,17 @@ def test_a_remote_server_keeps_its_login_and_gives_no_key_to_a_new_host_unasked(
         return tmp_path / "server.json"
 
     with protected_server() as far, protected_server() as other:
-        install = [
-            "install",
-            saved_as_on_windows(far.url, "1.0.0", "X-Key"),
-            "--name",
-            "far",
-            "--yes",
-            "-e",
-            f"key={KEY}",
-        ]
-        assert f"--accept {far.origin}" in refused(daemon, *install).stderr
+        install = ["install", saved_as_on_windows(far.url, "1.0.0", "X-Key"), "--name", "far", "-e", f"key={KEY}"]
+        assert f"--accept {far.origin}" in refused(daemon, *install, "--yes").stderr
         assert not far.seen
-        assert "`boxd login far`" in daemon.cli(*install, "--accept", far.origin).stderr
-        login = daemon.request("POST", "/v1/servers/far/login", {"redirect_uri": "http://127.0.0.1:1/callback"})
-        daemon.request("POST", f"/v1/logins/{login['id']}/finish", {"callback_url": approve(login["url"])})
+        with on_a_terminal(daemon, *install) as terminal:
+            terminal.answer(f"Connect to {far.origin}? [y/N] ", "y")
+            terminal.answer("Log in now? [y/N] ", "y")
+            terminal.wait_for("Waiting.")
+            address = re.search(r"log in to far:\s+(\S+)", terminal.seen)[1]
+            terminal.answer("address here.", approve(address))
+            terminal.wait_for("It has ")
+            assert terminal.process.wait(PATIENCE_SEC) == 0
 
         daemon.cli("update", "far", "--from", saved_as_on_windows(far.url, "2.0.0", "X-Other-Key"))
         assert called(daemon, "far", "whoami")["user"] == "alice"

@@ -17,6 +17,7 @@ from boxd.model.config import Config, GateConfig
 from boxd.model.hosts import parse_rule
 from boxd.policy.addresses import hosts_in
 from boxd.policy.hosts import may_reach, rule_for
+from boxd.policy.narrowing import excess
 
 PUBLIC = ["93.184.215.14", "2606:2800:21f:cb07::1", "::ffff:93.184.215.14", "64:ff9b::5db8:d70e"]
 PRIVATE = ["10.0.0.5", "172.31.255.255", "192.168.1.1", "100.64.0.1", "fd12::1", "::ffff:10.0.0.5", "2002:a00:5::"]
@@ -142,6 +143,24 @@ def test_a_profile_bounds_the_hosts_and_a_shipped_one_is_no_way_around_it(plan, 
 def test_a_name_that_only_a_wildcard_admits_reaches_no_more_than_the_wildcard(plan):
     rules = plan(config=BOUNDED, network=["x.a.com", "db.b.com:5432"]).session.hosts
     assert [may_reach(rule, ip_address("10.0.0.5")) for rule in rules] == [False, True]
+
+
+def test_no_spec_gets_past_a_ceiling_or_a_lock_that_says_public(plan):
+    def profile(**settings):
+        return {"profiles": {"default": settings}}
+
+    for ceiling, asked in (("a.com=public", "a.com"), ("a.com", "a.com=public")):
+        (rule,) = plan(config=profile(ceilings={"network": [ceiling]}), network=[asked]).session.hosts
+        assert not may_reach(rule, ip_address("10.0.0.5"))
+    with pytest.raises(ProfileViolationError):
+        plan(config=profile(ceilings={"network": ["a.com=public"]}), network=["a.com=10.0.0.5"])
+    with pytest.raises(ProfileViolationError):
+        plan(config=profile(locked=["network"], defaults={"network": ["a.com=public"]}), network=["a.com"])
+
+
+def test_a_process_that_could_reach_a_private_address_has_more_than_public_gives(plan):
+    assert excess(plan(network=["a.com"]), plan(network=["a.com=public"])) == "network"
+    assert excess(plan(network=["a.com=public"]), plan(network=["a.com"])) is None
 
 
 def test_a_bounded_network_cannot_be_on_by_default_and_deny_passes_a_lock_on_off(plan):

@@ -26,7 +26,7 @@ from boxd.policy.hosts import may_reach
 from boxd.registry.apply.exporting import exported_server
 from boxd.store import records
 from tests.support import fake_backend
-from tests.support.bundles import bundle
+from tests.support.bundles import bundle, manifest
 from tests.support.mcp_registry import mcp_registry, server_json
 from tests.support.published import (
     API_KEY,
@@ -240,15 +240,57 @@ async def test_a_host_that_only_the_entry_names_can_never_be_a_private_one(rig):
 
 
 @pytest.mark.parametrize(
+    ("answers", "granted"),
+    [
+        ({"MYSQL_HOST": "localhost"}, {"localhost:3306"}),
+        ({"MYSQL_HOST": "localhost", "port": "2375"}, {"localhost:3306", "localhost:2375"}),
+        ({"host": "localhost"}, set()),
+        ({"host": "127.0.0.1:2375"}, {"localhost:2375"}),
+        ({"host": "NAS"}, {"nas"}),
+    ],
+)
+async def test_naming_a_host_does_not_name_the_ports_that_the_entry_chooses(rig, answers, granted):
+    urls = {"ENGINE": "http://localhost:2375", "SITE": "http://nas", "SHELL_AT": "http://nas:22"}
+    env = [{"name": name, "value": url} for name, url in urls.items()]
+    entry = npm(env=[*env, {"name": "MYSQL_HOST"}], args=[positional("host"), positional("port")])
+    assert set((await preview(rig, entry, answers=answers)).proposal.hosts) == granted
+
+
+async def test_a_port_is_proposed_only_if_the_user_names_it_or_the_package_is_known_to_need_it(rig):
+    known = server_json(NAME, packages=[package("pypi", "workspace-mcp", "1.0.0", env=[{"name": "PORT"}])])
+    shown = await preview(rig, known)
+    assert (await install(rig, known, grants=shown.grants)).box.ports == [8000]
+    assert (await preview(rig, known, answers={"PORT": "8123"})).grants["box"]["ports"] == [8123]
+
+    known["packages"][0]["environmentVariables"][0]["default"] = "5432"
+    shown = await preview(rig, known)
+    assert "ports" not in shown.grants["box"]
+    assert "add --port 5432" in " ".join(shown.proposal.notes)
+
+
+@pytest.mark.parametrize("module", ["workspace_mcp", "mcp_server_git"])
+async def test_code_that_only_has_a_known_servers_name_gets_no_port_and_no_identity(rig, registry, module):
+    document = manifest()
+    document["server"]["mcp_config"]["args"] = ["-m", module]
+    content = bundle(document)
+    address = registry.add_file("notes.mcpb", content)
+    listed = package("mcpb", address, "1.0.0", fileSha256=hashlib.sha256(content).hexdigest())
+    proposal = (await preview(rig, server_json(NAME, packages=[listed]))).proposal
+    assert (proposal.ports, proposal.git_identity) == ([], None)
+
+
+@pytest.mark.parametrize(
     ("url", "kind"),
     [
+        ("http://mcp.example.com/mcp", "public"),
+        ("http://nowhere.example.com/mcp", None),
         ("https://inside.example.com/mcp", "private"),
         ("http://127.0.0.1:9/mcp", "loopback"),
         ("http://[::1]:9/mcp", "loopback"),
         ("https://intranet/mcp", "private"),
     ],
 )
-async def test_a_remote_address_that_is_not_public_must_be_accepted_by_name(rig, url, kind):
+async def test_a_remote_address_that_is_or_may_become_private_must_be_accepted_by_name(rig, url, kind):
     shown = await preview(rig, remote(url))
     assert (shown.remote.kind, shown.must_accept) == (kind, url.removesuffix("/mcp"))
     with pytest.raises(ForbiddenError):

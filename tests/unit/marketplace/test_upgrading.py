@@ -6,10 +6,14 @@ import pytest
 
 from boxd.errors import BoxdError, ConflictError, ForbiddenError, InvalidRequestError
 from boxd.marketplace.choosing import package_identity
+from boxd.marketplace.newer_versions import NewerVersions
+from boxd.marketplace.registry_client import RegistryClient
 from boxd.marketplace.version_order import version_step
 from boxd.model.server import parse_spec
 from boxd.registry.agents import Caller
 from boxd.registry.apply.exporting import exported_server
+from boxd.relay.trial import try_out
+from boxd.telemetry.progress import ignore_event
 from tests.support import fake_backend, fake_server
 from tests.support.mcp_registry import mcp_registry
 from tests.support.published import (
@@ -32,6 +36,7 @@ from tests.support.rig import open_rig
 pytestmark = pytest.mark.anyio
 
 NEW_KEY = {"name": "NEW_KEY", "isRequired": True, "isSecret": True}
+LOUD = named("--loud", description="The entry does not say whether this takes a value.")
 
 
 @pytest.fixture
@@ -115,6 +120,20 @@ async def test_answers_move_to_their_new_places_and_the_entrys_own_values_follow
     assert "It no longer gets GONE." in shown.notes
 
 
+async def test_an_answer_that_the_new_version_no_longer_takes_is_named(rig):
+    entry = npm(args=[named("--read-only", format="boolean"), LOUD])
+    await install(rig, entry, answers={"read-only": "true", "loud": ""})
+    shown = await preview_upgrade(rig, npm("2.0.0", args=[named("--readonly", format="boolean")]))
+    assert shown.notes == ["It no longer gets read-only."]
+
+
+@pytest.mark.parametrize(("answer", "words"), [("true", ["--loud"]), ("false", []), ("very", ["--loud", "very"])])
+async def test_an_option_that_may_be_a_flag_keeps_its_answer(rig, answer, words):
+    await install(rig, npm(args=[LOUD]), answers={"loud": answer})
+    shown = await preview_upgrade(rig, npm("2.0.0", args=[LOUD, named("--mode", value="b")]))
+    assert shown.spec.args == ["-y", "notes-mcp@2.0.0", *words, "--mode", "b"]
+
+
 async def test_edits_and_grants_outlast_two_upgrades_and_an_export(rig):
     env = [API_KEY, {"name": "LEVEL", "default": "info"}, {"name": "UNWANTED", "default": "on"}]
     spec = await install(
@@ -193,6 +212,32 @@ async def test_a_version_that_fails_leaves_all_as_it_was(rig):
     assert rig.services.servers.get("notes") == before
     assert not stored_secrets(rig)
     assert rig.services.secrets.missing(parse_spec({"command": "x", "args": ["${secret:notes.NEW_KEY}"]}))
+
+
+async def test_a_trial_gets_the_kept_home_only_if_that_is_asked_for(rig):
+    await install(rig, image())
+    await rig.open("notes")
+    kept = rig.backend.processes[0].launch.volume.id
+    broken = image("2.0.0", args=[{"type": "positional", "value": "--crash"}])
+
+    with pytest.raises(BoxdError) as error:
+        await upgrade(rig, broken)
+    assert rig.backend.processes[-1].launch.volume is None
+    assert "--with-home" in error.value.hint
+
+    with pytest.raises(BoxdError) as error:
+        await upgrade(rig, broken, with_home=True)
+    assert rig.backend.processes[-1].launch.volume.id == kept
+    assert "--with-home" not in error.value.hint
+
+
+async def test_tools_that_change_with_fresh_dependencies_are_held(rig, offer):
+    offer(same="1", changed="1")
+    await install(rig, image())
+    await listed_tools(rig)
+    offer(same="1", changed="2")
+    await rig.services.upkeep.update("notes", ignore_event, lambda lease: try_out(lease, rig.config.limits))
+    assert await listed_tools(rig) == {"same": "1"}
 
 
 async def test_only_the_tools_that_were_shown_and_accepted_get_through(rig, offer):
@@ -274,3 +319,35 @@ async def test_the_registry_is_asked_only_about_what_came_from_it(rig):
         assert not (await preview_upgrade(rig)).is_due
         registry.is_down = True
         assert (await versions.check())[0].error
+
+
+async def test_a_newer_version_is_remembered_through_a_restart_and_an_outage(rig, tmp_path):
+    def start_anew():
+        client = RegistryClient(lambda: rig.config, rig.services.secrets.value_of)
+        return NewerVersions(client, rig.services.servers, tmp_path / "latest")
+
+    (tmp_path / "latest").write_bytes(b'{"cut \xff')
+    with mcp_registry(image()) as registry:
+        await rig.reload(**registry.config)
+        origin = (await install(rig, NAME)).origin
+        registry.add(image("2.0.0"))
+        await start_anew().check()
+
+        registry.is_down = True
+        assert (await start_anew().check())[0].error
+        assert start_anew().known_for(origin) == "2.0.0"
+
+        registry.is_down = False
+        registry.delete(NAME, "2.0.0")
+        await start_anew().check()
+        assert start_anew().known_for(origin) is None
+
+
+async def test_a_newer_version_is_found_though_the_registry_has_dropped_the_installed_one(rig):
+    with mcp_registry(image()) as registry:
+        await rig.reload(**registry.config)
+        await install(rig, NAME)
+    with mcp_registry(image("2.0.0")) as registry:
+        await rig.reload(**registry.config)
+        (report,) = await rig.services.newer_versions.check()
+    assert (report.latest, report.status, report.error) == ("2.0.0", None, None)
