@@ -45,7 +45,7 @@ class _LeftOutError(Exception):
 
 @dataclass
 class Omissions:
-    """What a backup does not have as it should. Each line names a HOME's owner and a path."""
+    """What a backup does not have as it should. Each line names a bundle, or a HOME's owner and a path."""
 
     left_out: list[str] = field(default_factory=list)
     # These are in the backup, but kept changing while they were read.

@@ -1,6 +1,7 @@
 """Makes a backup of a home, whose daemon may be running."""
 
 import contextlib
+import hashlib
 import io
 import json
 import os
@@ -85,7 +86,7 @@ def write_backup(state: Path, config: Path | None, output: IO[bytes], scratch: P
         if config and config.exists():
             _add_bytes(archive, layout.CONFIG, config.read_bytes())
 
-        _add_bundles(archive, state, database)
+        _add_bundles(archive, state, database, omissions)
         for home in homes:
             _add_home(archive, home, scratch, omissions)
         _add_bytes(archive, layout.END, json.dumps({"left_out": len(omissions.left_out)}).encode())
@@ -112,15 +113,19 @@ def _find_homes(homes: Path) -> list[_KeptHome]:
     return [found[directory] for directory in sorted(found)]
 
 
-def _add_bundles(archive: tarfile.TarFile, state: Path, database: Path) -> None:
+def _add_bundles(archive: tarfile.TarFile, state: Path, database: Path, omissions: Omissions) -> None:
     """Add the archive of each bundle that a server in the copy of the database has."""
     with contextlib.closing(Store(database)) as store:
         digests = {spec.box.bundle for spec in store.snapshot.servers.values() if spec.box.bundle}
     for digest in sorted(digests):
         name = f"{BUNDLES}/{digest}/{ARCHIVE}"
         # A server whose bundle is missing says so when it starts, and must not stand in the way of a backup.
-        with contextlib.suppress(FileNotFoundError):
-            archive.add(state / name, name)
+        with contextlib.suppress(FileNotFoundError), (state / name).open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() == digest:
+                archive.add(state / name, name)
+            else:
+                # A restore would refuse the whole backup for it.
+                omissions.left_out.append(f"the bundle {digest}, which is damaged (`boxd bundle FILE` mends it)")
 
 
 def _add_home(archive: tarfile.TarFile, home: _KeptHome, scratch: Path, omissions: Omissions) -> None:

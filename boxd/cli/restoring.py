@@ -116,7 +116,7 @@ def _describe(contents: BackupContents, tokens: RestoredTokens) -> None:
         f"{contents.agents}, secrets: {contents.secrets}, tokens: {contents.tokens}, kept HOMEs: {contents.homes}."
     )
     if contents.left_out:
-        output.warning(f"Files of the HOMEs that were left out when it was made: {contents.left_out}.")
+        output.warning(f"Files that were left out when it was made: {contents.left_out}.")
     for record in contents.damaged:
         output.warning(f"In the backup: {record.error().message}")
     if tokens.dropped:

@@ -134,6 +134,9 @@ class Bundles:
 
     def _keep(self, draft: Path, digest: str, max_mb: int) -> None:
         if self._renew(digest):
+            # Only a backup reads the stored archive again, and this mends one that it has found damaged.
+            sync_tree(draft)
+            (draft / ARCHIVE).replace(self._directory / digest / ARCHIVE)
             return
         unpack_bundle(draft / ARCHIVE, draft / FILES, max_mb)
         # This refuses a bundle that could never be installed.

@@ -2,11 +2,14 @@
 
 import asyncio
 import errno
+import gzip
 import hashlib
 import io
 import os
 import socket
+import tempfile
 from http.server import BaseHTTPRequestHandler
+from pathlib import Path
 
 import pytest
 import trustme
@@ -122,26 +125,45 @@ async def test_gc_removes_only_what_is_old_and_has_no_server(rig, bundles, store
     assert stored() == sorted([saved, new])
 
 
+def back_up(tmp_path):
+    backup = io.BytesIO()
+    with tempfile.TemporaryDirectory(dir=tmp_path) as scratch:
+        report = write_backup(tmp_path / "state", None, backup, Path(scratch))
+    return backup.getvalue(), report.omissions.left_out
+
+
+def restore(backup, state):
+    with swapping.draft_directory(state) as draft:
+        unpack(io.BytesIO(backup), "the backup", draft)
+        swapping.decide(draft)
+    swapping.finish_restore(state)
+
+
 async def test_a_backup_brings_back_the_bundles_in_use(rig, bundles, tmp_path):
     await bundles.add(in_pieces(bundle(manifest(name="unused"))))
     await rig.save("notes", box={"bundle": await bundles.add(in_pieces(CONTENT))})
+    backup, _ = back_up(tmp_path)
 
-    def back_up_and_restore(name):
-        backup = io.BytesIO()
-        (tmp_path / name).mkdir()
-        write_backup(tmp_path / "state", None, backup, tmp_path / name)
-        with swapping.draft_directory(tmp_path / name / "state") as draft:
-            unpack(io.BytesIO(backup.getvalue()), "the backup", draft)
-            swapping.decide(draft)
-        swapping.finish_restore(tmp_path / name / "state")
+    restore(backup, tmp_path / "new")
+    assert os.listdir(tmp_path / "new/bundles") == [DIGEST]
+    assert (tmp_path / "new/bundles" / DIGEST / "files/server/main.py").exists()
 
-    back_up_and_restore("new")
-    assert os.listdir(tmp_path / "new/state/bundles") == [DIGEST]
-    assert (tmp_path / "new/state/bundles" / DIGEST / "files/server/main.py").exists()
-
-    (tmp_path / "state/bundles" / DIGEST / "archive.mcpb").write_bytes(bundle(manifest(name="other")))
+    forged = gzip.compress(gzip.decompress(backup).replace(CONTENT, CONTENT[::-1]))
     with pytest.raises(DamagedError, match="another SHA-256"):
-        back_up_and_restore("forged")
+        restore(forged, tmp_path / "forged")
+
+
+async def test_a_damaged_bundle_spoils_no_backup_and_can_be_mended(rig, bundles, tmp_path):
+    await rig.save("notes", box={"bundle": await bundles.add(in_pieces(CONTENT))})
+    (tmp_path / "state/bundles" / DIGEST / "archive.mcpb").write_bytes(CONTENT[:-1])
+
+    backup, left_out = back_up(tmp_path)
+    assert [DIGEST in line for line in left_out] == [True]
+    restore(backup, tmp_path / "new")
+    assert (tmp_path / "new/boxd.db").exists()
+
+    await bundles.add(in_pieces(CONTENT))
+    assert back_up(tmp_path)[1] == []
 
 
 class Releases(BaseHTTPRequestHandler):
