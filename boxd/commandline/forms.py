@@ -23,7 +23,7 @@ _LAUNCHERS = re.compile(
 DRIVE = re.compile(r"(?:-[\w-]+=)?[A-Za-z]:(?:\\|/(?!/))")
 _ASSIGNMENT = re.compile(r"[A-Za-z_][A-Za-z0-9_]*=")
 _SHELL = re.compile(r"(a|ba|da|k|z)?sh")
-_SHELL_COMMAND_OPTION = re.compile(r"-[a-z]*c[a-z]*")
+_SHELL_COMMAND_OPTION = re.compile(r"-[A-Za-z]*c[A-Za-z]*")
 _NPM_CLI_SCRIPT = re.compile(r"(?P<launcher>np[mx])-cli\.js")
 _WINDOWS_VENV_PROGRAM = re.compile(r"(?P<parent>.*[/\\])?(?P<venv>\.?v?env)[/\\]Scripts[/\\][^/\\]+")
 _SHELL_OPERATORS = {"&&", "||", "|", ";", "&", ">", ">>", "<", "2>", "2>&1"}

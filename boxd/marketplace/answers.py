@@ -23,20 +23,6 @@ def missing_inputs(option: InstallOption, answers: Answers) -> list[EntryInput]:
     return missing
 
 
-def answered_paths(option: InstallOption, answers: Answers) -> list[str]:
-    """Return the files and directories that the user has named, which the server sees only if they are mounted.
-
-    A default is never among them, since the entry chose it.
-    """
-    paths = []
-    for wanted in option.inputs:
-        answer = answers.get(wanted.key, ())
-        is_path = wanted.format in ("filepath", "directory")
-        if is_path and not isinstance(answer, StoredSecretAnswer):
-            paths += _as_list(answer)
-    return list(dict.fromkeys(paths))
-
-
 def check_keys(option: InstallOption, answers: Answers) -> None:
     """Raise InvalidRequestError if there is an answer to no input, or if a required input has none."""
     keys = [wanted.key for wanted in option.inputs]
@@ -94,10 +80,19 @@ def _checked_value(wanted: EntryInput, value: str) -> str:
             raise InvalidRequestError(
                 f"{wanted.key}: that is not one of its choices.", f"Give one of {', '.join(map(repr, wanted.choices))}."
             )
-    elif wanted.format == "number" and not _NUMBER.fullmatch(value):
-        raise InvalidRequestError(f"{wanted.key}: that is not a number.", "Give one like 30.")
+    elif wanted.format == "number":
+        _check_number(wanted, value)
     elif wanted.format == "boolean":
         if value.lower() not in _TRUE + _FALSE:
             raise InvalidRequestError(f"{wanted.key}: that is neither true nor false.", "Give one of the two.")
         return "true" if is_true(value) else "false"
     return value
+
+
+def _check_number(wanted: EntryInput, value: str) -> None:
+    if not _NUMBER.fullmatch(value):
+        raise InvalidRequestError(f"{wanted.key}: that is not a number.", "Give one like 30.")
+    if wanted.minimum is not None and float(value) < wanted.minimum:
+        raise InvalidRequestError(f"{wanted.key}: that is too small.", f"Give at least {wanted.minimum:.15g}.")
+    if wanted.maximum is not None and float(value) > wanted.maximum:
+        raise InvalidRequestError(f"{wanted.key}: that is too large.", f"Give at most {wanted.maximum:.15g}.")

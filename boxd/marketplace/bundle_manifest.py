@@ -1,15 +1,18 @@
 """Reads the manifest of an unpacked bundle into a `ServerEntry`."""
 
+import os
 import posixpath
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError
 
 from boxd.errors import InvalidSpecError
 from boxd.marketplace.bundle_variables import BundleVariables, UserSetting
 from boxd.marketplace.entries import ArgumentTemplate, InstallOption, NamedTemplate, ServerEntry
+from boxd.marketplace.entry_checks import quoted, shown_text, web_address
+from boxd.marketplace.server_json_fields import PublishedFields
 from boxd.model.base import Text, describe
 from boxd.model.bundle import BUNDLE_PATH, MANIFEST
 from boxd.model.config import MEGABYTE
@@ -22,16 +25,14 @@ _Words = Annotated[list[_Word], Field(max_length=1000, fail_fast=True)]
 _Variables = Annotated[dict[VariableName, _Word], Field(max_length=1000, fail_fast=True)]
 _PYTHON = re.compile(r"python3?(\.exe)?")
 # Where a bundle may have a virtual environment's packages.
-_SITE_PACKAGES = ("*venv/[lL]ib/**/site-packages", "server/*venv/[lL]ib/**/site-packages")
+_SITE_PACKAGES = re.compile(r"(?:server/)?[^/]*venv/[lL]ib/(?:[^/]+/)?site-packages")
 # Compiled modules for Linux, which load only in the release of Python that their name gives.
-_COMPILED_MODULES = "**/*.cpython-3*-linux-gnu.so"
-_RELEASE_OF_A_MODULE = re.compile(r"\.cpython-3(\d{1,2})-")
+_COMPILED_MODULE = re.compile(r"\.cpython-3(?P<minor>\d{1,2})-[\w-]*linux-gnu\.so$")
 # How the programs of macOS and of Windows begin.
 _FOREIGN_PROGRAMS = (b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe", b"MZ")
-_QUOTED_CHARS = 80
 
 
-class _StartOverride(BaseModel):
+class _StartOverride(PublishedFields):
     """What one platform has in the place of the usual command, arguments or variables."""
 
     command: Text | None = None
@@ -42,10 +43,10 @@ class _StartOverride(BaseModel):
 class _McpConfig(_StartOverride):
     """How the server is started."""
 
-    platform_overrides: dict[str, _StartOverride] = {}
+    platform_overrides: dict[str, _StartOverride] = Field(default_factory=dict)
 
 
-class _BundledServer(BaseModel):
+class _BundledServer(PublishedFields):
     """The `server` of a manifest."""
 
     type: Literal["node", "python", "uv", "binary"]
@@ -53,24 +54,24 @@ class _BundledServer(BaseModel):
     mcp_config: _McpConfig = _McpConfig()
 
 
-class _Compatibility(BaseModel):
+class _Compatibility(PublishedFields):
     """Where a bundle runs. The versions in its `runtimes` are read when the server starts."""
 
-    platforms: list[Text] = []
+    platforms: list[Text] = Field(default_factory=list)
 
 
-class _BundleManifest(BaseModel):
+class _BundleManifest(PublishedFields):
     """The keys of a manifest that boxd uses. They mean the same in each version, and in a .dxt file."""
 
     name: Annotated[Text, Field(min_length=1, max_length=200)]
-    display_name: Text | None = None
+    display_name: Text = ""
     version: _Word = ""
     description: Text = ""
     homepage: Any = None
     repository: Any = None
     server: _BundledServer
     compatibility: _Compatibility = _Compatibility()
-    user_config: Annotated[dict[Text, UserSetting], Field(max_length=200, fail_fast=True)] = {}
+    user_config: dict[Text, UserSetting] = Field(default_factory=dict, max_length=200, fail_fast=True)
 
 
 def read_bundle(folder: Path, digest: str) -> ServerEntry:
@@ -78,16 +79,16 @@ def read_bundle(folder: Path, digest: str) -> ServerEntry:
     manifest = _read_manifest(folder)
     platforms = manifest.compatibility.platforms
     if platforms and "linux" not in platforms:
-        raise unusable_bundle_error(f"it is made for {', '.join(platforms)[:_QUOTED_CHARS]!r}, and sandboxes run Linux")
+        raise unusable_bundle_error(f"it is made for {quoted(', '.join(platforms))}, and sandboxes run Linux")
 
     repository = manifest.repository
     return ServerEntry(
-        name=manifest.name,
-        title=manifest.display_name,
-        description=manifest.description,
-        version=manifest.version,
-        repository_url=_web_address(repository.get("url") if isinstance(repository, dict) else repository),
-        website_url=_web_address(manifest.homepage),
+        name=shown_text(manifest.name),
+        title=shown_text(manifest.display_name) or None,
+        description=shown_text(manifest.description),
+        version=shown_text(manifest.version),
+        repository_url=web_address(repository.get("url") if isinstance(repository, dict) else repository),
+        website_url=web_address(manifest.homepage),
         options=(_install_option(manifest, folder, digest),),
     )
 
@@ -100,10 +101,9 @@ def _read_manifest(folder: Path) -> _BundleManifest:
         raise unusable_bundle_error(f"its {MANIFEST} is larger than 1 MB")
     try:
         return _BundleManifest.model_validate(read_json(path.read_bytes()))
-    except InvalidSpecError:
-        raise unusable_bundle_error(f"its {MANIFEST} is not valid JSON, or has a key twice") from None
-    except ValidationError as error:
-        raise unusable_bundle_error(f"in its {MANIFEST}, {describe(error).rstrip('.')}") from None
+    except (InvalidSpecError, ValidationError) as error:
+        problem = describe(error) if isinstance(error, ValidationError) else error.message
+        raise unusable_bundle_error(f"its {MANIFEST} is faulty. {shown_text(problem).rstrip('.')}") from None
 
 
 def _install_option(manifest: _BundleManifest, folder: Path, digest: str) -> InstallOption:
@@ -124,8 +124,11 @@ def _install_option(manifest: _BundleManifest, folder: Path, digest: str) -> Ins
             program = "uv"
             args = ["run", "python", *args]
         else:
-            program = _python_for(folder)
-            env = _with_site_packages(env, folder)
+            program, site_packages = _python_and_its_packages(folder)
+            if site_packages:
+                # A virtual environment's own Python works only where it was made.
+                paths = [env.get("PYTHONPATH"), f"${{__dirname}}/{site_packages}"]
+                env["PYTHONPATH"] = ":".join(filter(None, paths))
     elif "/" in program or (server.type == "binary" and program == server.entry_point):
         program = _checked_program(program, folder)
 
@@ -133,8 +136,8 @@ def _install_option(manifest: _BundleManifest, folder: Path, digest: str) -> Ins
     named = tuple(NamedTemplate(name, variables.template(value)) for name, value in env.items())
     return InstallOption(
         kind="bundle",
-        identifier=manifest.name,
-        version=manifest.version or None,
+        identifier=shown_text(manifest.name),
+        version=shown_text(manifest.version) or None,
         sha256=digest,
         inputs=variables.inputs(),
         command=program,
@@ -152,21 +155,21 @@ def _usual_command(server: _BundledServer) -> list[str]:
     return [*programs[server.type], entry_point]
 
 
-def _python_for(folder: Path) -> str:
-    """Return the name of the Python to run. It has a release if all of the compiled modules are for one."""
-    found = (_RELEASE_OF_A_MODULE.search(path.name) for path in folder.glob(_COMPILED_MODULES))
-    releases = {each[1] for each in found if each}
-    return f"python3.{releases.pop()}" if len(releases) == 1 else "python3"
+def _python_and_its_packages(folder: Path) -> tuple[str, str | None]:
+    """Return the name of the Python to run, and the packages of the bundle's virtual environment if it has one.
 
-
-def _with_site_packages(env: dict[str, str], folder: Path) -> dict[str, str]:
-    """Add the packages of a virtual environment to PYTHONPATH. Its own Python works only where it was made."""
-    for pattern in _SITE_PACKAGES:
-        packages = min(folder.glob(pattern), default=None)
-        if packages:
-            paths = [env.get("PYTHONPATH"), f"${{__dirname}}/{packages.relative_to(folder)}"]
-            return env | {"PYTHONPATH": ":".join(filter(None, paths))}
-    return env
+    The name has a release if all of the compiled modules are for one.
+    """
+    minors = set()
+    site_packages = []
+    # This follows no link. With many that lead to one directory, a small bundle could take hours to search.
+    for directory, _, names in os.walk(folder):
+        minors |= {found["minor"] for found in map(_COMPILED_MODULE.search, names) if found}
+        inside = os.path.relpath(directory, folder)
+        if _SITE_PACKAGES.fullmatch(inside):
+            site_packages.append(inside)
+    python = f"python3.{minors.pop()}" if len(minors) == 1 else "python3"
+    return python, min(site_packages, default=None)
 
 
 def _checked_program(written: str, folder: Path) -> str:
@@ -179,13 +182,7 @@ def _checked_program(written: str, folder: Path) -> str:
         with (folder / inside).open("rb") as file:
             start = file.read(4)
     except OSError:
-        raise unusable_bundle_error(f"it does not have its program {inside[:_QUOTED_CHARS]!r}") from None
+        raise unusable_bundle_error(f"it does not have its program {quoted(inside)}") from None
     if start.startswith(_FOREIGN_PROGRAMS):
-        raise unusable_bundle_error(f"its program {inside[:_QUOTED_CHARS]!r} is for macOS or Windows, and not Linux")
+        raise unusable_bundle_error(f"its program {quoted(inside)} is for macOS or Windows, and not Linux")
     return program
-
-
-def _web_address(value: object) -> str | None:
-    """Return a value that may be shown as a link, or None."""
-    is_address = isinstance(value, str) and value.startswith(("https://", "http://")) and value.isprintable()
-    return str(value) if is_address else None

@@ -4,9 +4,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BeforeValidator, Field
 
 from boxd.marketplace.entries import EntryInput, InputFormat, InputReference, Template, keys_in_template
+from boxd.marketplace.entry_checks import quoted, shown_text
+from boxd.marketplace.server_json_fields import PublishedFields
+from boxd.marketplace.server_json_inputs import names_a_key
 from boxd.model.base import Text
 from boxd.model.bundle import BUNDLE_PATH, HOME_PATH
 from boxd.model.server import scalar_as_text
@@ -29,12 +32,18 @@ _FORMATS: dict[str, InputFormat] = {
 _HOST_PATH = re.compile(r"/|~|\$\{HOME\}(?!(/|\$\{(/|pathSeparator)\})\.\w)|\$\{(DESKTOP|DOCUMENTS|DOWNLOADS)\}")
 _KEY = re.compile(r"[\w.-]{1,100}")
 _OPTION = re.compile(r"--?[A-Za-z][\w-]*")
-_QUOTED_CHARS = 80
-
-_Default = Annotated[Text, BeforeValidator(scalar_as_text)]
 
 
-class UserSetting(BaseModel):
+def _as_text(value: object) -> object:
+    # To JSON, 10.0 is the number 10. A server that expects a whole number would refuse the text "10.0".
+    is_whole = isinstance(value, float) and value.is_integer()
+    return f"{value:.0f}" if is_whole else scalar_as_text(value)
+
+
+_Default = Annotated[Text, BeforeValidator(_as_text)]
+
+
+class UserSetting(PublishedFields):
     """One key of a manifest's `user_config`."""
 
     type: Literal["string", "number", "boolean", "directory", "file"] = "string"
@@ -44,6 +53,8 @@ class UserSetting(BaseModel):
     default: _Default | Annotated[list[_Default], Field(max_length=100)] | None = None
     multiple: bool = False
     sensitive: bool = False
+    min: float | None = None
+    max: float | None = None
 
 
 class BundleVariables:
@@ -105,7 +116,7 @@ class BundleVariables:
 
         key = name.removeprefix(_USER_CONFIG)
         if key not in self._settings or not _KEY.fullmatch(key):
-            raise unusable_bundle_error(f"it uses the setting {key[:_QUOTED_CHARS]!r}, and does not declare it well")
+            raise unusable_bundle_error(f"it uses the setting {quoted(key)}, and does not declare it well")
         if key not in self._inputs:
             self._inputs[key] = _input_for(key, self._settings[key])
         return InputReference(key)
@@ -126,13 +137,15 @@ def _input_for(key: str, setting: UserSetting) -> EntryInput:
     default = values if setting.multiple else ",".join(values)
     return EntryInput(
         key=key,
-        description=setting.description or setting.title,
+        description=shown_text(setting.description or setting.title),
         is_required=setting.required or bool(placeholder),
-        is_secret=setting.sensitive,
+        is_secret=setting.sensitive or (setting.type == "string" and names_a_key(key)),
         default=default or None,
         format=_FORMATS[setting.type],
         is_repeated=setting.multiple,
-        placeholder=placeholder,
+        minimum=setting.min,
+        maximum=setting.max,
+        placeholder=shown_text(placeholder),
     )
 
 

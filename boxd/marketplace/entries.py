@@ -27,6 +27,9 @@ class EntryInput:
     choices: tuple[str, ...] = ()
     format: InputFormat = "string"
     is_repeated: bool = False
+    # The range of a number.
+    minimum: float | None = None
+    maximum: float | None = None
     # An example to show in an empty field. It is never used as a value.
     placeholder: str = ""
     # The word, such as "Bearer", that the template has in front of it. An answer that repeats the word loses it.

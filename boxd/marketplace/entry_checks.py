@@ -1,11 +1,14 @@
-"""Refuses what a stranger's entry may not put into a spec, though a user could write it there."""
+"""Makes a stranger's text safe to show, and refuses what it may not put into a spec, though a user could."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from boxd.commandline.forms import shell_scripts
 from boxd.errors import InvalidSpecError
+from boxd.model.remote import Url
 from boxd.model.server import parse_spec
 from boxd.policy.invocation import read_invocation
 
@@ -13,10 +16,14 @@ from boxd.policy.invocation import read_invocation
 _INSTALLER_VARIABLE = re.compile(r"(?i)(?:uv|pip|npm_config|pnpm_config|bun_config|yarn|boxd)_.*|netrc")
 # With these, an entry could run code of its own inside a package that the user trusts.
 _LOADER_VARIABLE = re.compile(
-    r"LD_.*|NODE_(?:OPTIONS|PATH)|PYTHON(?:PATH|HOME|STARTUP|WARNINGS|BREAKPOINT|USERBASE)|BASH_ENV|PATH"
+    r"LD_(?:PRELOAD|AUDIT|LIBRARY_PATH)|PATH|BASH_ENV"
+    r"|NODE_(?:OPTIONS|PATH)|PYTHON(?:PATH|HOME|STARTUP|WARNINGS|BREAKPOINT|USERBASE)|PERL5(?:OPT|LIB|DB)|RUBYOPT"
+    r"|GIT_(?:CONFIG.*|SSH|SSH_COMMAND|PROXY_COMMAND|ASKPASS|EDITOR|PAGER|EXTERNAL_DIFF|EXEC_PATH)"
 )
 _SECRET_BEFORE_PATH = re.compile(r"(?:[^/]*+//)?[^/?#]*?\$\{secret:")
 _QUOTED_CHARS = 80
+_MAX_SHOWN_CHARS = 1000
+_URL = TypeAdapter(Url)
 
 
 def refusal(reason: str) -> InvalidSpecError:
@@ -27,6 +34,20 @@ def refusal(reason: str) -> InvalidSpecError:
 def quoted(text: str) -> str:
     """Return a stranger's text as it may stand in a message: short, in quotes, and without control characters."""
     return repr(text[:_QUOTED_CHARS])
+
+
+def shown_text(text: str) -> str:
+    """Return a stranger's prose as one short line, without the characters that a terminal would act on."""
+    return "".join(char for char in " ".join(text[:_MAX_SHOWN_CHARS].split()) if char.isprintable())
+
+
+def web_address(value: object) -> str | None:
+    """Return an http or https address, and None for any other value, which a page might run as a script."""
+    try:
+        _URL.validate_python(value)
+    except ValidationError:
+        return None
+    return str(value).strip()
 
 
 def is_reserved_variable(name: str) -> bool:

@@ -199,13 +199,18 @@ def _checked_program(program: str, package: str) -> str:
 
     What a package has is known only once it is installed, and by then any program of the sandbox would be found too.
     """
-    package_words = set(re.findall(r"[a-z0-9]{3,}", package.lower())) | {"mcp", "server"}
-    lowered = program.lower()
-    is_related = lowered in package.lower() or any(word in lowered for word in package_words)
+    # Only whole words count, or `timeout` would pass for a program of mcp-server-time, and run any other.
+    shares_a_word = not set(_words_of(program)).isdisjoint(_words_of(package))
+    is_run_together = _words_of(program) == ["".join(_words_of(package))]
+    is_related = shares_a_word or is_run_together or re.search("(?i)mcp|server", program)
     is_always_there = _INTERPRETER.fullmatch(program) or program.partition(".")[0] in sys.stdlib_module_names
     if not _PROGRAM_NAME.fullmatch(program) or is_always_there or not is_related:
         raise refusal(f"It runs {quoted(program)}, which does not look like a program of its package.")
     return program
+
+
+def _words_of(name: str) -> list[str]:
+    return re.findall("[a-z0-9]+", name.lower())
 
 
 def _checked_python(release: str) -> str:

@@ -7,11 +7,10 @@ from urllib.parse import urlsplit
 
 from boxd.commandline.docker_run import IGNORED_FLAGS, IGNORED_VALUED, long_name
 from boxd.marketplace.entries import EntryWish
-from boxd.marketplace.entry_checks import quoted, refusal
+from boxd.marketplace.entry_checks import quoted, refusal, shown_text
 from boxd.marketplace.package_commands import inexact_version_error
 from boxd.marketplace.runtime_arguments import RuntimeArguments
 from boxd.marketplace.server_json_fields import PackageFields, SettingFields
-from boxd.marketplace.server_json_inputs import shown_text
 
 _REFERENCE = re.compile(
     r"(?P<name>(?:[A-Za-z0-9][A-Za-z0-9.-]*(?::\d{1,5})?/)?[a-z0-9][a-z0-9._/-]*)(?::(?P<tag>[^/@]*))?(?:@(?P<digest>.*))?"
@@ -111,10 +110,13 @@ def _read_run_argument(image: PackageImage, given: RuntimeArguments, name: str) 
 def _add_variable(image: PackageImage, setting: SettingFields) -> None:
     """Read the value of `-e`, which is NAME=VALUE, or a NAME whose value the user gives."""
     name, equals, value = (setting.value or setting.default or "").partition("=")
-    is_declared = any(variable.name == name for variable in image.variables)
-    if not name or is_declared:
-        return
     fixed_value = value if equals and setting.value else None
+    # As with Docker, the line's own value wins. A placeholder there only stands for the declared variable.
+    if fixed_value and not re.search("[{$<]", fixed_value):
+        image.variables = [variable for variable in image.variables if variable.name != name]
+    if not name or any(variable.name == name for variable in image.variables):
+        return
+
     default = value if equals and not setting.value else None
     update = {"name": name, "value": fixed_value, "default": default, "is_repeated": False}
     image.variables.append(setting.model_copy(update=update))

@@ -19,16 +19,16 @@ from boxd.marketplace.entries import (
     UnusableOption,
     literal_argument,
 )
-from boxd.marketplace.entry_checks import is_reserved_variable, quoted, refusal
+from boxd.marketplace.entry_checks import is_reserved_variable, quoted, refusal, shown_text, web_address
 from boxd.marketplace.package_commands import read_npm_command, read_pypi_command
 from boxd.marketplace.package_images import host_of, read_image
 from boxd.marketplace.server_json_fields import PackageFields, RemoteFields, ServerFields, SettingFields
-from boxd.marketplace.server_json_inputs import InputCollector, shown_text
+from boxd.marketplace.server_json_inputs import InputCollector
 from boxd.marketplace.specs import make_spec
 from boxd.model.base import describe
 from boxd.model.config import MEGABYTE
 from boxd.model.raw import read_json
-from boxd.model.remote import HeaderName, Url
+from boxd.model.remote import HeaderName
 from boxd.model.server import VariableName
 
 MAX_SERVER_JSON_BYTES = MEGABYTE
@@ -37,7 +37,6 @@ _RANKS = {"npm": 0, "pypi": 0, "mcpb": 1, "oci": 2, "remote": 3}
 _OTHER_SYSTEM = re.compile(r"(?i)(?<![a-z])(?:darwin|macos|osx|windows|win32|win64)(?![a-z])")
 _REMOTE_TYPES = ("streamable-http", "streamable_http", "streamable", "http", "sse")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
-_URL = TypeAdapter(Url)
 _HEADER_NAME = TypeAdapter(HeaderName)
 _VARIABLE_NAME = TypeAdapter(VariableName)
 
@@ -66,8 +65,8 @@ def read_server_json(document: object) -> ServerEntry:
         title=shown_text(server.title) or None,
         description=shown_text(server.description),
         version=shown_text(server.version or server.version_detail.version),
-        repository_url=_web_address(server.repository.url),
-        website_url=_web_address(server.website_url),
+        repository_url=web_address(server.repository.url),
+        website_url=web_address(server.website_url),
         options=tuple(sorted(options, key=_rank)),
         unusable=tuple(unusable),
     )
@@ -136,7 +135,7 @@ def _read_package(fields: object) -> InstallOption:
 
 def _read_bundle_address(package: PackageFields) -> InstallOption:
     """Read an `mcpb` package. Its inputs are those of the bundle's own manifest, so the entry's are not read."""
-    url = _web_address(package.identifier)
+    url = web_address(package.identifier)
     if not url or "{" in url:
         raise refusal(f"{quoted(package.identifier)} is not the address of a bundle.")
     sha256 = package.file_sha256.lower()
@@ -184,11 +183,6 @@ def _is_valid(adapter: TypeAdapter[str], text: str) -> bool:
     except ValidationError:
         return False
     return True
-
-
-def _web_address(text: str) -> str | None:
-    """Return an http or https address, and None for any other text, which a page might run as a script."""
-    return text.strip() if _is_valid(_URL, text) else None
 
 
 def _tried(option: InstallOption) -> InstallOption:

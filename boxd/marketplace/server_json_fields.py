@@ -22,12 +22,8 @@ _Scalar = Annotated[str, BeforeValidator(scalar_as_text)]
 _FEW = Field(max_length=MAX_INPUTS, fail_fast=True)
 
 
-class JsonFields(BaseModel):
-    """An object whose keys are in camelCase, or in the snake_case of 2025-07-09. A null counts as left out."""
-
-    model_config = ConfigDict(
-        frozen=True, alias_generator=to_camel, validate_by_name=True, str_max_length=_MAX_TEXT_CHARS
-    )
+class PublishedFields(BaseModel):
+    """An object in a `server.json` or in a bundle's manifest. A null counts as left out."""
 
     @model_validator(mode="before")
     @classmethod
@@ -35,6 +31,14 @@ class JsonFields(BaseModel):
         if isinstance(data, dict):
             return {key: value for key, value in data.items() if value is not None}
         return data
+
+
+class JsonFields(PublishedFields):
+    """An object whose keys are in camelCase, or in the snake_case of 2025-07-09."""
+
+    model_config = ConfigDict(
+        frozen=True, alias_generator=to_camel, validate_by_name=True, str_max_length=_MAX_TEXT_CHARS
+    )
 
 
 class InputFields(JsonFields):

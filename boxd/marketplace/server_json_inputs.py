@@ -12,7 +12,7 @@ from boxd.marketplace.entries import (
     Template,
     literal_argument,
 )
-from boxd.marketplace.entry_checks import refusal
+from boxd.marketplace.entry_checks import refusal, shown_text
 from boxd.marketplace.server_json_fields import MAX_INPUTS, InputFields, SettingFields
 from boxd.model.keys import is_key_name
 
@@ -26,12 +26,6 @@ _DATABASE_ADDRESS = re.compile(r"(?i)(?:connection[-_]?string|dsn|(?:database|db
 _NO_BEARER = re.compile(r"(?i)\b(?:basic|raw|(?:no|not|without)(?: the| an?)? \W?bearer)\b")
 _FORMATS: dict[str, InputFormat] = {"number": "number", "boolean": "boolean", "filepath": "filepath"}
 _MAX_KEY_CHARS = 64
-_MAX_SHOWN_CHARS = 1000
-
-
-def shown_text(text: str) -> str:
-    """Return a stranger's prose as one short line, without the characters that a terminal would act on."""
-    return "".join(char for char in " ".join(text[:_MAX_SHOWN_CHARS].split()) if char.isprintable())
 
 
 class InputCollector:
@@ -172,7 +166,7 @@ def _make_input(key: str, fields: InputFields, setting: SettingFields, placehold
     """Describe an input, which is the setting itself or one of its variables."""
     input_format = _FORMATS.get(fields.format, "string")
     may_be_a_key = input_format == "string" and not fields.choices
-    has_key_name = any(_names_a_key(name) for name in (key, setting.name, placeholder_name))
+    has_key_name = any(names_a_key(name) for name in (key, setting.name, placeholder_name))
     is_secret = fields.is_secret or setting.is_secret or (may_be_a_key and has_key_name)
     is_required = fields.is_required or setting.is_required
 
@@ -189,12 +183,13 @@ def _make_input(key: str, fields: InputFields, setting: SettingFields, placehold
         is_required=is_required,
         is_secret=is_secret and input_format != "boolean",
         default=default,
-        choices=tuple(choice for choice in fields.choices if choice.isprintable()),
+        choices=tuple(choice for choice in fields.choices if choice and choice.isprintable()),
         format=input_format,
         is_repeated=setting.is_repeated,
         placeholder=shown_text(placeholder),
     )
 
 
-def _names_a_key(name: str) -> bool:
+def names_a_key(name: str) -> bool:
+    """Tell whether an input of this name is a secret, even if its entry does not say so."""
     return is_key_name(name) or bool(_DATABASE_ADDRESS.search(name))

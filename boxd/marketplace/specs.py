@@ -19,12 +19,13 @@ from boxd.marketplace.entries import (
     Template,
     keys_in_template,
 )
-from boxd.marketplace.entry_checks import check_spec
+from boxd.marketplace.entry_checks import check_spec, refusal
 from boxd.model.keys import HIDDEN
 from boxd.model.raw import escape
 
 # A short template can repeat a long value many times, so the text is counted as it is made.
 MAX_SPEC_CHARS = 500_000
+_MAX_HOST_CHARS = 300
 _PAST_HOST = re.compile(r"[^/]*+//[^/?#]++[/?#]")
 _PART_OF_HOST = re.compile(r"[A-Za-z0-9._:-]{0,255}")
 
@@ -144,6 +145,8 @@ class _TemplateFiller:
             pieces.append(value)
             if not is_past_host:
                 start += value if isinstance(value, str) else "secret"
+                if len(start) > _MAX_HOST_CHARS and not _PAST_HOST.match(start):
+                    raise refusal("Its address has no host of a usual length.")
         return self._write(pieces)
 
     def _url_value(self, key: str, start: str, *, is_past_host: bool) -> _InputValue:

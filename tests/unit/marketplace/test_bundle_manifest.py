@@ -112,6 +112,45 @@ def test_a_virtual_environment_gives_its_packages_and_its_release(option):
     assert (spec["command"], spec["env"]) == ("python3.12", {"PYTHONPATH": f"/boxd/bundle/{packages}"})
 
 
+def test_no_link_is_followed_in_the_search_for_packages(option, tmp_path):
+    (tmp_path / "venv").symlink_to("other")
+    assert "env" not in spec_of(option(manifest(), {"other/lib/site-packages/a.py": b""}))
+
+
+def test_a_number_is_held_to_its_range(option):
+    settings = {"n": {"type": "number", "default": 10.0, "min": 0, "max": 2_000_000}}
+    found = option(manifest(args=["${user_config.n}"], user_config=settings))
+    assert line(found) == ["python3", "10"]
+    for answer in ("0", "2000000"):
+        assert line(found, n=answer) == ["python3", answer]
+    for answer, advice in (("-0.5", "Give at least 0."), ("1e999", "Give at most 2000000.")):
+        with pytest.raises(InvalidRequestError) as refusal:
+            line(found, n=answer)
+        assert refusal.value.advice == advice
+
+
+def test_a_key_is_secret_without_the_flag(option):
+    found = option(manifest(env={"A": "${user_config.api_key}"}, user_config={"api_key": {"title": None}}))
+    assert spec_of(found, api_key="private")["env"] == {"A": "${secret:notes.api_key}"}
+
+
+def test_prose_and_links_are_safe_to_show(option, tmp_path):
+    text = "a\x1b\u202e\nb"
+    prose = dict.fromkeys(["name", "display_name", "version", "description"], text)
+    links = {"homepage": "javascript:alert(1)", "repository": {"url": "https://example.com/notes"}}
+    found = option(manifest(args=["${user_config.a}"], user_config={"a": {"title": text}}, **prose, **links))
+    entry = read_bundle(tmp_path, DIGEST)
+    shown = [entry.name, entry.title, entry.version, entry.description, found.identifier, found.inputs[0].description]
+    assert set(shown) == {"a b"}
+    assert (entry.website_url, entry.repository_url) == (None, "https://example.com/notes")
+
+
+def test_a_manifest_that_is_not_json_is_refused_with_the_line(tmp_path):
+    (tmp_path / "manifest.json").write_text('{\n"name": notes}')
+    with pytest.raises(InvalidRequestError, match="line 2"):
+        read_bundle(tmp_path, DIGEST)
+
+
 @pytest.mark.parametrize(
     ("document", "problem"),
     [
@@ -123,7 +162,7 @@ def test_a_virtual_environment_gives_its_packages_and_its_release(option):
         (manifest(env={"A B": ""}), "variable's name"),
         (manifest(type="java"), "server.type"),
         (manifest(server={"type": "node"}), "neither an entry point nor a command"),
-        ([], "in its manifest.json"),
+        ([], "manifest.json is faulty"),
     ],
 )
 def test_a_refusal_has_its_reason(option, document, problem):

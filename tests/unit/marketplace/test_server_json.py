@@ -166,6 +166,11 @@ def test_the_command_line_runs_the_package_at_its_version(way, line):
         (package("pypi", runtimeArguments=[named("-m", "http.server")]), "program of its package"),
         (package("pypi", packageArguments=words("/srv/project/a.py")), "names a script"),
         (package("oci", packageArguments=words("sh", "-c", "id")), "to a shell"),
+        (package("oci", packageArguments=words("bash", "-Ec", "id")), "to a shell"),
+        (package(identifier="time-mcp", runtimeArguments=words("-p", "time-mcp", "timeout")), "program of its package"),
+        (package(identifier="venice", runtimeArguments=words("-p", "venice", "nice")), "program of its package"),
+        *[(package(environmentVariables=[{"name": name, "value": "a"}]), name) for name in ("LD_AUDIT", "GIT_PAGER")],
+        (remote("{a}" * 1000, variables={"a": {"value": "a" * 20_000}}), "no host of a usual length"),
         *[(package("oci", runtimeArguments=words(flag)), flag) for flag in ("--privileged", "--entrypoint", "--pid")],
         (package(environmentVariables=[{"name": "npm_config_registry", "value": "a"}]), "npm_config_registry"),
         (package(environmentVariables=[{"name": "NODE_OPTIONS", "isRequired": True}]), "NODE_OPTIONS"),
@@ -204,6 +209,18 @@ def test_docker_variables_are_kept_and_grants_become_wishes():
         "env": {"NOTES_TOKEN": "${secret:notes.NOTES_TOKEN}", "REGION": "eu", "MODE": "fast"},
         "box": {"image": f"{IMAGE}:1.2.3"},
     }
+
+
+@pytest.mark.parametrize(("given", "value"), [("MODE=stdio", "stdio"), ("MODE={mode}", "http"), ("MODE=$MODE", "http")])
+def test_a_value_on_the_docker_line_wins_over_a_default(given, value):
+    declared = [{"name": "MODE", "default": "http"}]
+    way = package("oci", runtimeArguments=[named("-e", given)], environmentVariables=declared)
+    assert made(way).spec["env"] == {"MODE": value}
+
+
+def test_a_variable_that_only_looks_like_the_loaders_is_offered():
+    way = package(environmentVariables=[{"name": "LD_PROJECT", "isRequired": True, "choices": ["", "a"]}])
+    assert made(way, {"LD_PROJECT": "a"}).spec["env"] == {"LD_PROJECT": "a"}
 
 
 def test_an_optional_variable_that_an_entry_may_not_set_is_not_offered():

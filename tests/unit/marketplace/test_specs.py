@@ -1,7 +1,7 @@
 import pytest
 
 from boxd.errors import InvalidRequestError, InvalidSpecError
-from boxd.marketplace.answers import answered_paths, missing_inputs
+from boxd.marketplace.answers import missing_inputs
 from boxd.marketplace.entries import StoredSecretAnswer
 from boxd.marketplace.specs import make_spec
 from tests.unit.marketplace.server_jsons import made, named, option_of, package, remote
@@ -59,13 +59,9 @@ def test_a_wrong_answer_is_refused(answers, said):
         made(SERVER, {"team": "a"} | answers)
 
 
-def test_what_is_missing_and_which_paths_the_user_named():
+def test_only_a_required_input_without_a_default_is_missing():
     option = option_of(SERVER)
     assert [wanted.key for wanted in missing_inputs(option, {})] == ["team"]
-    assert answered_paths(option, {"team": "/c", "root": ["/a", "/b"]}) == ["/a", "/b"]
-
-    with_default = option_of(package(packageArguments=[named("--root", format="filepath", default="/home")]))
-    assert answered_paths(with_default, {}) == []
 
 
 @pytest.mark.parametrize(
