@@ -32,7 +32,7 @@ _TELEMETRY = re.compile(
 )
 _NOTICES_THAT_EXPLAIN_AN_ERROR = (NoticeCode.WRITE_REFUSED, NoticeCode.SOFTWARE_MISSING)
 
-_LOGIN_NOTICES = (NoticeCode.LOGIN_ADDRESS, NoticeCode.NEEDS_PORT)
+_LOGIN_NOTICES = (NoticeCode.LOGIN_ADDRESS, NoticeCode.NEEDS_PORT, NoticeCode.CALLBACK_REFUSED)
 
 
 class ServerObserver:

@@ -1,6 +1,7 @@
 """Hides the keys of a client's file in what `boxd wrap` and `boxd import` print."""
 
 import json
+import re
 from collections.abc import Iterator
 
 from boxd.editors.document import ConfigEntry, Document, nested_transport
@@ -12,6 +13,7 @@ from boxd.model.keys import HIDDEN, keys_in, shown_args
 _COMMAND_FIELDS = ("command", "path", "args", "cwd", "type", "url", "serverUrl", "httpUrl")
 # A shorter key is not hidden in a message, since it would also match inside ordinary words.
 _MIN_KEY_CHARS = 4
+_HEADER_VALUE_WITH_NO_KEY = re.compile(rf"\s*(?:(?i:bearer|basic|token) )?(?:\$\{{[\w:.-]+\}}|{HIDDEN})")
 
 
 def without_keys(message: str, entry: ConfigEntry) -> str:
@@ -65,9 +67,9 @@ def _shown_words(document: Document) -> dict[int, str]:
 
 
 def _without_header_value(header: str) -> str:
-    """Any header may hold a key, whatever its name. One that ends in a variable or a hidden key is shown as it is."""
+    """Any header may hold a key, whatever its name. One that has only a variable is shown as it is."""
     name, colon, value = header.partition(":")
-    return header if not colon or value.endswith(("}", HIDDEN)) else f"{name}:{HIDDEN}"
+    return header if not colon or _HEADER_VALUE_WITH_NO_KEY.fullmatch(value) else f"{name}:{HIDDEN}"
 
 
 def _word_lists(entry: Node) -> Iterator[list[Node]]:

@@ -12,6 +12,8 @@ from boxd.model.remote import is_http_url
 
 # In a redirect URI's path, this stands for a digest of the authorization server's address.
 ISSUER_HASH = "{issuer_hash}"
+# Where `boxd login` waits for a registered client. Users give this to their providers, so it must never change.
+LOGIN_PORT = 5417
 # The fields that hold a key.
 OAUTH_KEY_FIELDS = ("client_secret", "private_key")
 MAX_SCOPES = 100

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from boxd.commandline.mcp_remote import read_mcp_remote
 from boxd.model.hints import DataFile, Hint
-from boxd.model.hosts import parse_rule
+from boxd.model.hosts import entry_for, parse_rule
 from boxd.model.installer_variables import npm_installer_variables, python_installer_variables
 from boxd.policy.addresses import host_in_variable, hosts_in
 from boxd.policy.deciding import data_beside_code, find_hint
@@ -84,15 +84,28 @@ def find_needs(plan: Plan, paths: PathPolicy) -> Needs:
     hint = find_hint(plan.command, plan.session.image)
     settings = [*_variables(plan), *_arguments(plan)]
     credentials = (name for name in plan.env if _CREDENTIAL_NAME.search(name))
+    own_port = login_port(plan)
     return Needs(
         paths=_needed_paths(plan, paths, settings, hint),
         hosts=_needed_hosts(plan, settings, hint),
-        ports=_needed_ports(plan, hint),
+        ports=[own_port] if own_port and own_port not in plan.session.ports else [],
         credential=next(credentials, None),
         is_offline=not (plan.session.network or plan.session.hosts),
         hint=hint,
         data_beside_code=data_beside_code(hint, plan.env),
     )
+
+
+def login_port(plan: Plan) -> int | None:
+    """Return the port on which a well-known server waits for a login's callback."""
+    call = read_mcp_remote(plan.command) if plan.command else None
+    if call:
+        return call.callback_port(plan.env)
+    hint = find_hint(plan.command, plan.session.image)
+    for name in hint.port_variables:
+        if name in plan.env:
+            return int(plan.env[name]) if re.fullmatch(r"[0-9]{1,5}", plan.env[name]) else None
+    return hint.port
 
 
 def reaches(plan: Plan, entry: str) -> bool:
@@ -130,19 +143,10 @@ def _needed_hosts(plan: Plan, settings: Sequence[_Setting], hint: Hint) -> dict[
         bare_host = host_in_variable(setting.variable, plan.env) if setting.variable else None
         if bare_host:
             reasons[bare_host] = f"{where} names it"
+    # A redirect URI names the server's own port, and no service of the host's.
+    for port in filter(None, (login_port(plan), *plan.session.ports)):
+        reasons.pop(entry_for("localhost", port), None)
     return {entry: reason for entry, reason in reasons.items() if not reaches(plan, entry)}
-
-
-def _needed_ports(plan: Plan, hint: Hint) -> list[int]:
-    call = read_mcp_remote(plan.command) if plan.command else None
-    chosen = [plan.env[name] for name in hint.port_variables if name in plan.env]
-    if call:
-        port = call.callback_port(plan.env)
-    elif chosen:
-        port = int(chosen[0]) if re.fullmatch(r"[0-9]{1,5}", chosen[0]) else None
-    else:
-        port = hint.port
-    return [port] if port and port not in plan.session.ports else []
 
 
 def _needed_paths(plan: Plan, paths: PathPolicy, settings: Sequence[_Setting], hint: Hint) -> list[NeededPath]:

@@ -6,6 +6,7 @@ from boxd.diagnostics import BoxKey, UnsetOption
 from boxd.errors import InvalidSpecError, ProfileViolationError
 from boxd.model.config import Config, split_address
 from boxd.model.hosts import Rule
+from boxd.model.oauth import LOGIN_PORT
 from boxd.model.profile import Profile
 
 
@@ -25,7 +26,11 @@ def check_port_ceiling(asked: Sequence[int], profile: Profile, name: str) -> Non
 
 
 def check_ports_are_free(ports: Sequence[int], hosts: Sequence[Rule], config: Config) -> None:
-    """Raise InvalidSpecError for a port on which the daemon listens, on the host or as the gate inside the sandbox."""
+    """Raise InvalidSpecError for a port on which boxd listens, on the host or as the gate inside the sandbox."""
+    if LOGIN_PORT in ports:
+        raise InvalidSpecError(
+            f"box.ports: {LOGIN_PORT} is where `boxd login` gets its callbacks.", "Have the server listen on another."
+        )
     if config.listen:
         _, daemons_port = split_address(config.listen)
         if daemons_port in ports:

@@ -10,7 +10,13 @@ from boxd.errors import LoginRequiredError
 from boxd.model.keys import is_key_name
 from boxd.policy.plan import Plan
 from boxd.provision.deadline import StartupDeadline
-from boxd.telemetry.login_addresses import MASK, AddressMasks, LoginAddress, find_login_address, mask_address
+from boxd.telemetry.login_addresses import (
+    MASK,
+    LoginAddress,
+    find_login_address,
+    mask_address,
+    may_have_a_login_address,
+)
 from boxd.telemetry.progress import ProgressReporter
 from boxd.telemetry.redactor import Redactor
 
@@ -20,8 +26,6 @@ _MAX_PORTS = 4
 # Of a burst of output, only this many addresses are examined.
 _MAX_LINES_AT_ONCE = 20
 _CLIENT_ID_NAME = re.compile(r"(?i)(?:client|app|application)_?id$")
-# What a line must have to be worth examining.
-_SIGN_OF_A_LOGIN = re.compile(r"client_id=|user_code=|/device")
 _FIRST_UNPRIVILEGED_PORT = 1024
 
 
@@ -43,7 +47,7 @@ class LoginWatch:
         """Show the login addresses among lines of stderr, or of stdout that are not MCP."""
         if len(self._shown_urls) >= _MAX_ADDRESSES:
             return
-        likely = [line for line in lines if "http" in line and _SIGN_OF_A_LOGIN.search(line)]
+        likely = [line for line in lines if may_have_a_login_address(line)]
         for line in likely[-_MAX_LINES_AT_ONCE:]:
             address = find_login_address(line)
             if address and address.url not in self._shown_urls:
@@ -60,7 +64,7 @@ class LoginWatch:
 
     def _show(self, address: LoginAddress) -> None:
         self._shown_urls.add(address.url)
-        url = mask_address(address.url, AddressMasks(self._progress.redactor.mask, self._known_keys().mask))
+        url = mask_address(address, everything=self._progress.redactor, known_keys=self._known_keys())
         host = urlsplit(address.url).hostname or ""
         if host not in url.lower():
             host = MASK

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from boxd.diagnostics import Notice
+from boxd.diagnostics import AddPort, Notice, NoticeCode
 from boxd.gate import MAX_REFUSALS, Refusal, first_of_each
+from boxd.model.hosts import entry_for
 from boxd.model.server import ServerSpec
-from boxd.policy.needs import reaches
+from boxd.policy.needs import login_port, reaches
 from boxd.policy.plan import Plan
 from boxd.registry.references import Server
 from boxd.telemetry.monitor import Monitor
@@ -68,6 +69,12 @@ class Refusals:
             return progress.secrets_redactor.redact(hide_values(text))
 
         def on_refusal(refusal: Refusal) -> None:
+            port = login_port(plan)
+            if port and refusal.entry == entry_for("localhost", port):
+                # The server looks whether its own port is free. A way to the host's would only stand in its way.
+                message = f"The server's login needs port {port}, which does not lead into the sandbox."
+                progress.warn(Notice(NoticeCode.NEEDS_PORT, message, (AddPort(port),)))
+                return
             saved_name = server.name if server.is_saved else None
             notice = refusal.explained(plan.network_ceilings["network"], saved_name, hide)
             entry = hide(refusal.entry) if refusal.entry else None

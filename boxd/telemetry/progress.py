@@ -35,9 +35,9 @@ logger = logging.getLogger("boxd")
 
 Listener = Callable[[Event], None]
 
-# How many of the last lines an error shows, and how many warnings a late client is told.
 # A call that is still running may have been sent with an earlier token than the latest.
 _MASKED_TOKENS = 8
+# How many of the last lines an error shows, and how many warnings a late client is told.
 _RECENT_LINES = 40
 _MAX_LINES_AT_ONCE = 500
 

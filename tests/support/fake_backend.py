@@ -133,9 +133,10 @@ class FakeProcess:
 class FakeSession:
     has_hosts_loopback = False
 
-    def __init__(self, backend, plan, image, files):
+    def __init__(self, backend, plan, image, files, egress):
         self.plan = plan
         self.image = image
+        self.egress = egress
         self.is_open = True
         self.is_lost = False
         self.cause_of_loss = ""
@@ -277,7 +278,7 @@ class FakeBackend:
 
     async def open(self, plan, image, files, egress):
         await asyncio.sleep(self.opening_sec)
-        self.sessions.append(FakeSession(self, plan, image, files))
+        self.sessions.append(FakeSession(self, plan, image, files, egress))
         return self.sessions[-1]
 
     async def aclose(self):

@@ -1,23 +1,27 @@
 """Offers to save an entry that runs mcp-remote as a remote server, for `import` and `wrap`."""
 
+import asyncio
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from boxd.cli import output
+from boxd.cli import fixes, output
 from boxd.cli.connection import ask
 from boxd.cli.editor_files.entries import EditorFile, affects_every_entry, report
 from boxd.cli.editor_files.labels import Labels
 from boxd.cli.editor_files.run_command import run_words
 from boxd.cli.editor_files.wrapper import check_env, make_variables
 from boxd.cli.run_words import IN_PLACE_OF
-from boxd.client import BoxError
+from boxd.client import Box, BoxError
 from boxd.editors.document import ConfigEntry
 from boxd.editors.entry import Reading, read_entry
 from boxd.editors.remote_offer import RemoteOffer, find_remote_offer
 from boxd.editors.rewrite import Edit, wrap_entry
 from boxd.editors.variables import UnresolvedError
+from boxd.errors import LoginRequiredError
+from boxd.model.server import parse_spec
 
 # Asks the user a question, and tells whether the answer is yes.
 Confirm = Callable[[str], bool]
@@ -27,10 +31,13 @@ Confirm = Callable[[str], bool]
 class Replacement:
     """How `wrap` has one entry run a saved remote server instead of mcp-remote."""
 
+    entry: ConfigEntry
     name: str
     spec: dict[str, Any]
     # Whether exactly this server is saved already, as it is after an `unwrap`.
     is_saved: bool
+    # Whether the client has the entry switched on.
+    is_enabled: bool
     edits: list[Edit]
 
 
@@ -42,7 +49,11 @@ def accepted_spec(name: str, reading: Reading, offer: RemoteOffer, confirm: Conf
         report(entry, f"keeps mcp-remote, and cannot be a remote server. {obstacle}")
         return None
 
-    details = [f"boxd then connects to {offer.host} itself, and keeps the login.", *offer.notes]
+    details = [
+        f"boxd then connects to {offer.host} itself, and keeps the login.",
+        "Like any saved server, it can be used through the catalog too.",
+        *offer.notes,
+    ]
     if reading.variables.taken:
         details.append(f"It is saved with the present value of {', '.join(reading.variables.taken)}, and sends that.")
     report(entry, f"runs mcp-remote, and can be the remote server {name} instead", *details)
@@ -69,6 +80,9 @@ def find_replacement(
     check_env(reading.spec["env"])
     if unresolved:
         offer = RemoteOffer(obstacle=f"{unresolved[0].message} {unresolved[0].hint}")
+    elif offer.spec and parse_spec(offer.spec).secret_names():
+        # No client fills in such a reference, so `wrap` has asked nobody whether the entry may have the secret.
+        offer = RemoteOffer(obstacle="It names a stored secret, which `wrap` gives to no entry. Use `boxd import`.")
 
     if offer.spec and not _why_refused(name, offer):
         name = labels.choose(name, entry, is_free=lambda label: _change_by_saving(label, offer) != "change")
@@ -78,7 +92,30 @@ def find_replacement(
     if spec is None:
         labels.release(entry)
         return None
-    return Replacement(name, spec, _change_by_saving(name, offer) is None, edits)
+    is_saved = _change_by_saving(name, offer) is None
+    return Replacement(entry, name, spec, is_saved, reading.spec.get("enabled", True), edits)
+
+
+def try_replacement(replacement: Replacement, file: Path) -> bool:
+    """Ask the saved server for its tools, and report on it. Return False if it failed for anything but a login."""
+    entry = replacement.entry
+    name = replacement.name
+    if not replacement.is_enabled:
+        report(entry, "saved as a remote server, and not tested. It is disabled.", login_advice(name))
+        return True
+    try:
+        tools = asyncio.run(Box().discover(name))["tools"]
+    except BoxError as error:
+        hint = fixes.hint_for_exception(error)
+        if error.code == LoginRequiredError.code:
+            report(entry, f"saved as a remote server, which needs a login. {hint}")
+            return True
+        undo = shlex.join(["boxd", "unwrap", str(file), "--only", entry.name])
+        what_next = f"`{undo}` brings mcp-remote back."
+        report(entry, f"saved as a remote server, but it does not work. {error.message}", hint, what_next)
+        return False
+    report(entry, f"works. Tools: {len(tools)}")
+    return True
 
 
 def _why_refused(name: str, offer: RemoteOffer) -> str | None:

@@ -12,7 +12,7 @@ from boxd.cli.connection import save_server
 from boxd.cli.editor_files.entries import EditorFile, affects_every_entry, hint_for_refusal, report
 from boxd.cli.editor_files.grants import prepare_for
 from boxd.cli.editor_files.labels import Labels, replacing_server
-from boxd.cli.editor_files.remote_offers import Replacement, find_replacement, login_advice
+from boxd.cli.editor_files.remote_offers import Replacement, find_replacement, try_replacement
 from boxd.cli.editor_files.rewrapping import mend
 from boxd.cli.editor_files.wrapper import Wrapper, make_variables, make_wrapper, try_wrapper
 from boxd.cli.files import replace_text
@@ -53,8 +53,7 @@ def wrap_file(file: EditorFile, *, yes: bool, dry_run: bool, keep_mcp_remote: bo
         labels.claim(wrapper.label for wrapper in review.wrappers)
         _save_remote_servers(review.replacements, labels)
         _write(file, review.edits)
-        _report_replacements(review.replacements, file.path)
-        all_work = _try_all(review.wrappers, file.path)
+        all_work = _try_all(review, file.path)
 
     if not (review.wrappers or review.replacements or review.already_wrapped):
         output.failure(f"In {file.path}, nothing was sandboxed.", "Each entry's line says why.")
@@ -182,19 +181,11 @@ def _save_remote_servers(replacements: Sequence[Replacement], labels: Labels) ->
             save_server(replacement.name, replacement.spec, only_new=True)
 
 
-def _report_replacements(replacements: Sequence[Replacement], file: Path) -> None:
-    for replacement in replacements:
-        name = replacement.name
-        output.result(f"{name}: saved as a remote server, and not tested. {login_advice(name)}")
-    if replacements:
-        undo = shlex.join(["boxd", "unwrap", str(file)])
-        output.note(f"Now remote servers: {len(replacements)}. Restart the client. `{undo}` undoes it.")
-
-
-def _try_all(wrappers: Sequence[Wrapper], file: Path) -> bool:
-    results = [try_wrapper(wrapper, file) for wrapper in wrappers]
-    if wrappers:
-        output.note(f"Wrapped: {len(wrappers)}. Restart the client. `boxd unwrap {shlex.quote(str(file))}` undoes it.")
+def _try_all(review: _Review, file: Path) -> bool:
+    results = [try_replacement(replacement, file) for replacement in review.replacements]
+    results += [try_wrapper(wrapper, file) for wrapper in review.wrappers]
+    if results:
+        output.note(f"Wrapped: {len(results)}. Restart the client. `boxd unwrap {shlex.quote(str(file))}` undoes it.")
     return all(results)
 
 

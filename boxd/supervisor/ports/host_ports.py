@@ -68,13 +68,15 @@ class HostPorts:
         offered.holders.append(holder)
         note_contest(port, offered.holders)
 
-        offered.listener.open()
-        if not offered.listener.is_listening:
+        try:
+            offered.listener.open()
+        except OSError as error:
+            # Only a new start tries again. Otherwise a program that restarts would lose its port to the sandbox.
             holder.warn_once(
                 NoticeCode.PORT_UNAVAILABLE,
-                f"Port {port} cannot be offered on this machine ({offered.listener.failure}). "
-                "Before you log in, stop the program that has it, which would get the callback. "
-                "boxd takes the port as soon as it is free.",
+                f"Port {port} cannot be offered on this machine ({os.strerror(error.errno or 0)}). "
+                "The program that has it would get a login's callback. "
+                "To log in, stop that program, and start the server again.",
             )
 
     def _remove_holder(self, port: int, holder: PortHolder) -> None:

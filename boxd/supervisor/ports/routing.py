@@ -6,6 +6,7 @@ nobody gets it.
 
 import asyncio
 import contextlib
+import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -78,7 +79,7 @@ async def connect_to_holder(port: int, holders: Sequence[PortHolder]) -> Deliver
 
         listening = [delivery.holder for delivery in found.values()]
         if not listening:
-            _warn_all(holders, port, "nothing listens on that port in the sandbox.")
+            _warn_all(holders, port, "nothing listens on it in the sandbox. After a login, that does no harm.")
         elif len(listening) > 1:
             names = " and ".join(sorted(_describe(holder.server) for holder in listening))
             reason = f"{names} listen there. Give each server its own port, or stop one with `boxd restart`."
@@ -107,11 +108,13 @@ def _describe(server: Server) -> str:
 
 
 def _warn_of_agents(port: int, holders: Sequence[PortHolder]) -> None:
-    reason = (
-        "the processes of several agents have had that port, so it may be meant for another. "
-        "Stop them with `boxd restart`, and log in as one agent at a time."
-    )
-    _warn_all(holders, port, reason)
+    for holder in holders:
+        restart = shlex.join(["boxd", "restart", holder.server.name])
+        reason = (
+            "several agents have had that port at once, and boxd cannot tell whose login this is. "
+            f"Run `{restart}`, and log in while no other agent uses a server with that port."
+        )
+        _warn_all([holder], port, reason)
 
 
 def _warn_all(holders: Sequence[PortHolder], port: int, reason: str) -> None:

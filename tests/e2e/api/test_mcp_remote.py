@@ -48,7 +48,7 @@ def test_the_rewritten_entry_names_its_login_and_works_after_that(start_daemon, 
     daemon = start_daemon()
     with protected_server() as far:
         file = config(tmp_path, far={"command": "mcp-remote", "args": [far.url]})
-        daemon.cli("wrap", file, "--yes")
+        assert "needs a login. Run `boxd login far`" in daemon.cli("wrap", file, "--yes").stdout
         args = json.loads(file.read_text())["mcpServers"]["far"]["args"]
         request = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": {"protocolVersion": "2025-11-25"}}
         run = partial(daemon.cli, *args[args.index("run") :], input=json.dumps(request) + "\n")
@@ -57,6 +57,21 @@ def test_the_rewritten_entry_names_its_login_and_works_after_that(start_daemon, 
         login = daemon.request("POST", "/v1/servers/far/login", {"redirect_uri": "http://localhost:1/callback"})
         daemon.request("POST", f"/v1/logins/{login['id']}/finish", {"callback_url": approve(login["url"])})
         assert "serverInfo" in json.loads(run().stdout)["result"]
+
+        daemon.cli("unwrap", file)
+        assert "far: works" in daemon.cli("wrap", file, "--yes").stdout
+
+    daemon.cli("unwrap", file)
+    failed = daemon.cli("wrap", file, "--yes", check=False)
+    assert (failed.returncode, "does not work" in failed.stdout) == (1, True)
+
+
+def test_wrap_gives_no_stored_secret_to_the_host_that_a_file_names(start_daemon, tmp_path):
+    daemon = start_daemon()
+    daemon.cli("secret", "set", "mine", input="private-three")
+    done = daemon.cli("wrap", config(tmp_path, far=ENTRY | {"env": {"KEY": "${secret:mine}"}}), "--yes")
+    assert not saved(daemon)
+    assert "keeps mcp-remote" in done.stdout
 
 
 @pytest.mark.parametrize(("options", "answers"), [([], "n\ny\n"), (["--yes", "--keep-mcp-remote"], "")])
@@ -92,10 +107,12 @@ def test_a_profile_that_locks_the_network_allows_neither_the_remote_server_nor_t
 def test_a_paste_has_the_offer_and_the_ports_as_data(start_daemon):
     servers = {
         "far": {"command": "npx", "args": ["mcp-remote", URL]},
-        "mail": {"command": "uvx", "args": ["workspace-mcp"]},
+        "mail": {"command": "uvx", "args": ["workspace-mcp"], "env": {"REDIRECT_URI": "http://localhost:8000/back"}},
         "moved": {"command": "uvx", "args": ["workspace-mcp"], "env": {"WORKSPACE_MCP_PORT": "8100"}},
     }
     text = json.dumps({"mcpServers": servers})
     far, mail, moved = start_daemon().request("POST", "/v1/drafts/read", {"text": text})["servers"]
     assert far["remote_offer"] == {"spec": {"url": URL, "box": {}}, "obstacle": None, "notes": []}
     assert (mail["remote_offer"], mail["ports"], moved["ports"]) == (None, [8000], [8100])
+    # Its own address is no service of the host's to be let through to.
+    assert "localhost:8000" not in str(mail["hosts"])

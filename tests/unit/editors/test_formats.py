@@ -146,6 +146,14 @@ def test_a_diff_of_yaml_shows_neither_values_nor_comments():
     assert "command: npx" in masked
 
 
+@pytest.mark.parametrize("value", ["private", '{"key": "private"}', "private-${REST}", "id=private; token=abc123456"])
+def test_a_diff_shows_a_header_only_if_it_is_just_a_variable(value):
+    args = ["--header", f"Team: {value}", "--header", "Team: Bearer ${KEY}"]
+    masked = masked_text(parse_document(json.dumps({"mcpServers": {"a": {"command": "b", "args": args}}}), Path("a")))
+    assert "private" not in masked
+    assert "Team: Bearer ${KEY}" in masked
+
+
 def test_what_only_librechat_knows_of_a_user_is_asked_for():
     with pytest.raises(UnresolvedError, match=r"asks for ..USER_KEY"):
         spec("mcpServers:\n  a:\n    command: x\n    env: {A: '{{USER_KEY}}'}", "librechat.yaml")

@@ -1,8 +1,11 @@
 """Which ports a spec may ask for."""
 
+from urllib.parse import urlsplit
+
 import pytest
 
 from boxd.errors import InvalidSpecError, ProfileViolationError
+from boxd.logins.redirects import DEFAULT_REGISTERED_URI
 from boxd.policy.narrowing import excess
 from boxd.policy.summary import summary
 
@@ -31,12 +34,19 @@ def test_a_port_on_which_boxd_listens_is_refused(plan, taken):
         plan(ports=[5410], **taken)
 
 
+def test_the_port_at_which_boxds_own_logins_end_is_refused(plan):
+    with pytest.raises(InvalidSpecError, match="`boxd login`"):
+        plan(ports=[urlsplit(DEFAULT_REGISTERED_URI).port])
+
+
 @pytest.mark.parametrize(
     "limits",
     [
         {"profile": "strict"},
         {"profile": "offline"},
         {"profile": "langbot"},
+        # A copy of the shipped profile from before it locked the ports.
+        {"config": {"profiles": {"offline": {"locked": ["network"]}}}, "profile": "offline"},
         {"config": profile(locked=["ports"])},
         {"config": profile(locked=["network"])},
         {"config": profile(ceilings={"network": ["example.com"]})},

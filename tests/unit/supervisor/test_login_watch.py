@@ -1,8 +1,10 @@
 import asyncio
+from ipaddress import IPv4Address
 
 import pytest
 
 from boxd import clock
+from boxd.backends import Endpoint
 from boxd.registry.agents import Caller
 from boxd.telemetry.login_addresses import LOGIN_WAIT_SEC
 from tests.support.harness import RefusedError
@@ -58,6 +60,13 @@ async def test_no_key_leaves_in_an_address(rig, place):
     assert await shown_address(rig, URL + place) == f"{URL}{name or '&'}{equals}***"
 
 
+@pytest.mark.parametrize("name", ["API_TOKEN", "OTHER"])
+@pytest.mark.parametrize("printed", ["hunter-two!", "hunter-two|more", "hunter-two more", "hunter-two\x1b[1m-more"])
+async def test_no_part_of_a_key_leaves_where_the_address_seems_to_end_inside_it(rig, name, printed):
+    await rig.save("a", env={name: printed.replace("\x1b[1m", "")}, box={"ports": [3334]})
+    assert await shown_address(rig, f"{URL}&state={printed}") == f"{URL}&state=***"
+
+
 async def test_a_key_is_not_shown_as_a_client_id_or_as_a_host(rig):
     await rig.save("a", env={"API_TOKEN": "app-123456", "PASSWORD": "login.example"}, box={"ports": [3334]})
     (warning,) = await warnings_after(rig, URL)
@@ -70,6 +79,17 @@ async def test_a_port_that_the_server_lacks_is_named_with_its_fix(rig):
     _, warning = await warnings_after(rig, URL)
     (fix,) = warning["fixes"]
     assert (warning["code"], fix["kind"], fix["port"], fix["server"]) == ("needs_port", "add_port", 3334, "a")
+
+
+async def test_a_known_server_that_tries_its_own_port_is_not_told_to_reach_the_hosts(rig):
+    await rig.save("a", command="workspace-mcp", box={"network": "deny"})
+    await rig.open("a")
+    for port in (8000, 8001):
+        rig.backend.running[0].session.egress.note_closed_port(Endpoint(IPv4Address("127.0.0.1"), port))
+    log = b"".join(await rig.services.logs.read("a", 100))
+    assert b"--port 8000" in log
+    assert b"localhost:8000" not in log
+    assert b"--network localhost:8001" in log
 
 
 async def test_a_caller_who_may_not_read_logs_is_not_told_the_address(rig):

@@ -1,6 +1,7 @@
 """Which process gets a connection to a port of the host, and for how long. The host's sockets are real."""
 
 import asyncio
+import errno
 import json
 import os
 import socket
@@ -134,6 +135,7 @@ async def test_an_agent_never_gets_what_may_be_another_agents_callback(rig, port
     # Bob may still be in his browser.
     await leave(bob)
     assert await knock(port) == "reset"
+    assert b"`boxd restart mail`" in b"".join(await rig.services.logs.read("mail", 100))
 
     await rig.restart("mail")
     await open_listening(rig, port, "bob", agent="bob")
@@ -156,14 +158,33 @@ async def test_nobody_gets_it_if_a_rival_cannot_be_asked(rig, port):
 @pytest.mark.parametrize(
     ("family", "taken", "other"), [(socket.AF_INET, "127.0.0.1", "::1"), (socket.AF_INET6, "::1", "127.0.0.1")]
 )
-async def test_a_busy_port_is_a_warning_and_is_taken_once_it_is_free(rig, port, family, taken, other):
+async def test_a_busy_port_is_a_warning_and_only_a_new_start_takes_it(rig, port, family, taken, other):
     with socket.create_server((taken, port), family=family):
         client = await open_listening(rig, port, "mine")
         assert await client.call()
         assert await warnings(rig) == ["port_unavailable"]
         assert await knock(port, other) == "refused"
-    await asyncio.sleep(2)
+    # The program that had it may only be restarting, and a sandbox must not get its visitors meanwhile.
+    await asyncio.sleep(60)
+    assert await knock(port, taken) == "refused"
+    await open_listening(rig, port, "mine")
     assert [await knock(port, taken), await knock(port, other)] == ["mine", "mine"]
+
+
+async def test_a_connection_waits_while_the_daemon_is_out_of_descriptors(rig, port, monkeypatch):
+    attempts = []
+
+    def fail(listener):
+        attempts.append(listener)
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    await open_listening(rig, port, "mine")
+    with monkeypatch.context() as patch:
+        patch.setattr(socket.socket, "accept", fail)
+        knocking = asyncio.create_task(knock(port))
+        await asyncio.sleep(2.5)
+    assert await knocking == "mine"
+    assert 0 < len(attempts) <= 3
 
 
 async def test_an_edit_that_takes_the_port_cuts_its_connections_at_once(rig, port):

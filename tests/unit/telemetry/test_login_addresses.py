@@ -49,3 +49,9 @@ def test_a_callback_on_another_host_needs_no_port():
 def test_the_page_for_a_devices_code_is_a_login():
     assert find_login_address("Enter AB-12 at https://example.com/login/device").needs_a_code
     assert not find_login_address("https://example.com/activate?user_code=AB-12").needs_a_code
+
+
+def test_a_line_full_of_addresses_is_not_parsed_to_its_end():
+    assert find_login_address("https://example.com/docs " * 1000 + URL)
+    assert find_login_address("https://example.com/?client_id=c " * 100 + URL) is None
+    assert find_login_address(URL + "&a=b" * 1000) is None
