@@ -7,7 +7,7 @@ from boxd.catalog.kinds import TOOLS
 from boxd.catalog.list_fetcher import admin_caller_for
 from boxd.catalog.listings import Listings
 from boxd.catalog.watchers import CatalogWatchers, ListsChanged
-from boxd.errors import ConflictError
+from boxd.errors import ConflictError, LoginRequiredError
 from boxd.registry.agents import Caller
 from boxd.registry.pins import Difference, Pins, ServerPins, differences_digest
 from boxd.registry.servers import Servers
@@ -89,8 +89,14 @@ class ToolReview:
         # What a client was refused is shown as it was, since a new process may not offer it.
         if await self._holds_for_the_current_version(server, pins):
             return
-        if not self._listings.cached(server, Caller(), TOOLS):
+        if self._listings.cached(server, Caller(), TOOLS):
+            return
+        try:
             await self._listings.fetch(server, Caller(), TOOLS)
+        except LoginRequiredError:
+            # Where only agents are logged in, the operator needs no account to review what they were offered.
+            if not pins.has_pins:
+                raise
 
     async def _holds_for_the_current_version(self, server: str, pins: ServerPins) -> bool:
         """Whether anything is held back, and the operator has changed nothing since the server was last listed."""

@@ -48,13 +48,19 @@ def log_in(
 
 
 def report_tools(name: str, agent: str | None) -> None:
-    """Say how many tools a server has. A failure is only a warning, since the login has been stored."""
+    """Say how many tools can be used now, and name those that are held. A failure is only a warning."""
     try:
-        count = len(asyncio.run(Box().discover(name, agent=agent))["tools"])
+        found = asyncio.run(Box().discover(name, agent=agent))
     except BoxError as error:
         output.warning(f"Its tools could not be listed. {error.message} {fixes.hint_for_exception(error)}")
-    else:
-        output.note(f"It has {count} {'tool' if count == 1 else 'tools'}.")
+        return
+
+    held = found["held"]
+    count = len({tool["name"] for tool in found["tools"]} - set(held))
+    output.note(f"It has {count} {'tool' if count == 1 else 'tools'}{' that can be used now' if held else ''}.")
+    if held:
+        command = f"boxd trust {shlex.quote(name)}"
+        output.warning(f"These are new or changed, and held until you accept them with `{command}`: {', '.join(held)}")
 
 
 def describe_login(name: str, agent: str | None) -> str:

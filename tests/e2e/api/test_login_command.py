@@ -12,6 +12,7 @@ from boxd.cli.commands.logins import name_for
 from tests.support.harness import eventually
 from tests.support.protected import approve, protected_server
 from tests.support.protected.command import logging_in
+from tests.support.protected.issuer import Consent
 from tests.support.protected.web import Answer
 from tests.support.stage import catalog, run, said
 
@@ -51,6 +52,31 @@ def test_each_step_from_a_url_names_the_next(daemon, far):
     assert daemon.cli("logout", "notes").stderr == "Logged out of notes.\n"
     assert [consent.is_revoked for consent in far.issuer.consents] == [True]
     assert "no login" in daemon.cli("logout", "notes").stderr
+
+
+def test_tools_that_only_a_login_brings_out_are_named_with_the_way_to_accept_them(daemon, far, name):
+    def list_one_tool_to_anyone(request):
+        if request.path != "/mcp" or request.headers["Authorization"] or "tools/call" in request.body:
+            return None
+        request.headers["Authorization"] = "Bearer anyone"
+        answer = far.answer(request)
+        if "tools/list" in request.body:
+            del answer.body["result"]["tools"][0]
+        return answer
+
+    consent_for = far.issuer.consent_for
+    anyone = Consent("none", "anyone", ["read"], far.url)
+    far.issuer.consent_for = lambda token: anyone if token == "anyone" else consent_for(token)
+    far.intercept = list_one_tool_to_anyone
+    assert [tool["name"] for tool in daemon.request("POST", f"/v1/servers/{name}/discover")["tools"]] == ["write"]
+
+    with logging_in(daemon, name, "--no-browser") as login:
+        login.paste(approve(login.address))
+        assert login.status() == 0
+        assert "It has 1 tool that can be used now.\n" in login.stderr
+        assert login.stderr.endswith(f"until you accept them with `boxd trust {name}`: whoami\n")
+    daemon.request("POST", f"/v1/servers/{name}/trust")
+    assert said(run(daemon, f"mcp__{name}__whoami"))["user"] == "alice"
 
 
 @pytest.mark.parametrize("code", [-32022, -32600])
