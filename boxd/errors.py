@@ -203,7 +203,7 @@ class CapacityError(BoxdError):
 
 
 class RateLimitedError(BoxdError):
-    """An agent has made more calls than its `calls_per_minute` allows."""
+    """An agent has made more calls than its `calls_per_minute` allows, or has started too many logins."""
 
     code = "rate_limited"
     status = 429

@@ -94,7 +94,8 @@ async def start_login(
         daemon_url = controls.local_url() if is_on_unix_socket(request) else str(request.base_url)
         redirect_uri = redirects.page_address(daemon_url)
 
-    login = await services.logins.start(name, caller.agent, redirect_uri, new_login.scopes or ())
+    scopes = new_login.scopes or ()
+    login = await services.logins.start(name, caller.agent, redirect_uri, scopes, is_by_the_agent=not caller.admin)
     services.monitor.record_change("login_started", server=login.server, agent=login.agent)
     return JsonReply(_pending_json(login), HTTPStatus.CREATED)
 

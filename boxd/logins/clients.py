@@ -1,6 +1,7 @@
 """Makes OAuth clients, and loads the SDK for the first."""
 
 import importlib
+import ssl
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -24,14 +25,19 @@ class OAuthClients:
         self._keeper = keeper
         # What can be got again without a person: recent registrations, and the tokens of client credentials.
         self._cache: InMemoryOAuthStore | None = None
+        # The machine's certificates take nearly a megabyte, which is too much for each login that waits.
+        self._tls: ssl.SSLContext | None = None
 
     async def make(self, target: LoginTarget, pending: PendingLogin | None = None) -> "OAuthClient":
         """Only a client that is made for a `pending` login can store a new one."""
         # The SDK takes a second to load. In a thread that does not stall the other servers.
         await in_thread(importlib.import_module, "boxd.logins.sdk")
+        from httpx2 import create_ssl_context
         from mcp.client.oauth import InMemoryOAuthStore
 
-        from boxd.logins.sdk import OAuthClient
+        from boxd.logins.sdk import GuardedTransport, OAuthClient
 
         self._cache = self._cache or InMemoryOAuthStore()
-        return OAuthClient(target, self._config, self._keeper, self._cache, pending)
+        self._tls = self._tls or await in_thread(create_ssl_context)
+        transport = GuardedTransport(target, self._config, self._tls)
+        return OAuthClient(target, transport, self._keeper, self._cache, pending)

@@ -19,13 +19,14 @@ from boxd.errors import (
 )
 from boxd.logins.clients import OAuthClients
 from boxd.logins.keeper import LoginKeeper
-from boxd.logins.pending import START_AGAIN, PendingLogin, PendingLogins
+from boxd.logins.pending import START_AGAIN, PendingLogin, PendingLogins, StartRates
 from boxd.logins.request_tokens import RequestTokens
 from boxd.logins.target import LoginTarget, has_own_authorization, login_key
 from boxd.model.config import Config
 from boxd.model.oauth import MAX_SCOPES, check_redirect_uri, is_scope
 from boxd.policy.plan import RemotePlan
 from boxd.policy.remote import filled_url, make_remote_plan
+from boxd.registry.changes import Effects
 from boxd.registry.references import Server
 from boxd.registry.secrets import Secrets
 from boxd.registry.servers import Servers
@@ -72,6 +73,7 @@ class Logins:
         self._tables = keeper.tables
         self._clients = OAuthClients(config, keeper)
         self._pending = PendingLogins()
+        self._start_rates = StartRates()
         self._tasks = Tasks()
 
     @property
@@ -86,18 +88,27 @@ class Logins:
         return RequestTokens(LoginTarget(server, plan), self._tables, self._clients, mask)
 
     async def start(
-        self, name: str, agent: str | None, redirect_uri: str | None = None, scopes: Sequence[str] = ()
+        self,
+        name: str,
+        agent: str | None,
+        redirect_uri: str | None = None,
+        scopes: Sequence[str] = (),
+        *,
+        is_by_the_agent: bool = False,
     ) -> PendingLogin:
         """Begin a login. Send the person to its `url`, and give `finish` the address that they come back to.
 
         Without `redirect_uri` the spec's counts. Its path should have `{issuer_hash}`, which the result has filled in.
         `scopes` are asked for beside those of the spec, of the server and of the present login.
+        An agent that asks with its own token can start only so many a minute.
         """
         target = self._target(self._servers.resolve(name, agent))
         _check_that_a_person_can_log_in(target)
         redirect_uri = _checked_redirect_uri(redirect_uri or target.options.redirect_uri)
         if len(scopes) > MAX_SCOPES or not all(map(is_scope, scopes)):
             raise InvalidRequestError(f"scopes: there may be {MAX_SCOPES}, each one word.", "Give them one by one.")
+        if agent and is_by_the_agent:
+            self._start_rates.count(agent)
 
         # It is in the table from now on, so that an edit of the server meanwhile ends it.
         login = self._pending.add(target.key)
@@ -172,14 +183,15 @@ class Logins:
     @uncancellable
     async def logout(self, name: str, agent: str | None) -> LogoutResult:
         """Delete a login, and have its tokens revoked. The processes that have used it are gone on return."""
-        if not self._tables.keys_of(name, agent):
+        if not self._tables.ids_of(name, agent):
             # This raises for a server that is unknown. One that the agent has lost can still be logged out of.
             name = self._servers.resolve(name, agent).label
         # Under the lock, a login that is being finished is either stored already or never will be.
         async with self._keeper.lock:
             reason = "The server was logged out of during the login."
             self._pending.remove_where(lambda login: login.server == name and login.agent == agent, reason)
-        if not self._tables.keys_of(name, agent):
+        ending = self._tables.ids_of(name, agent)
+        if not ending:
             return LogoutResult(was_signed_in=False, was_revoked=False)
 
         was_revoked = False
@@ -188,7 +200,9 @@ class Logins:
             client = await self._clients.make(self._target(self._servers.resolve(name, agent)))
             was_revoked = await client.delete_and_revoke()
         async with self._keeper.lock:
-            effects = self._keeper.remove(name, agent)
+            # The provider may have been slow to answer, and the user has logged in again meanwhile.
+            has_a_later_login = bool(self._tables.ids_of(name, agent) - ending)
+            effects = Effects() if has_a_later_login else self._keeper.remove(name, agent)
         await effects.wait()
         try:
             await self._tables.flush()

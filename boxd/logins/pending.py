@@ -3,10 +3,11 @@
 import asyncio
 import secrets
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from boxd.errors import BoxdError, LoginFailedError
+from boxd.errors import BoxdError, LoginFailedError, RateLimitedError
 from boxd.store.logins import LoginKey
 
 if TYPE_CHECKING:
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
 LIFETIME_SEC = 15 * 60
 # One more ends that agent's oldest, so that no tenant can take another's room.
 MAX_PENDING_FOR_AN_AGENT = 32
+# Each start may register a client with the provider, who would shut out all of the daemon's users for one's flood.
+MAX_STARTS_A_MINUTE = 10
+_MINUTE_SEC = 60
 
 START_AGAIN = "Start the login again."
 
@@ -104,3 +108,25 @@ class PendingLogins:
     def remove_where(self, is_void: Callable[[PendingLogin], bool], reason: str) -> None:
         for login in list(filter(is_void, self._by_id.values())):
             self.remove(login, reason)
+
+
+class StartRates:
+    """How many logins each agent has started by itself in the last minute, however they have ended."""
+
+    def __init__(self) -> None:
+        self._starts: Counter[str] = Counter()
+
+    def count(self, agent: str) -> None:
+        """Count one more start, or raise RateLimitedError."""
+        if self._starts[agent] >= MAX_STARTS_A_MINUTE:
+            message = f"The agent {agent!r} has started {MAX_STARTS_A_MINUTE} logins within a minute."
+            error = RateLimitedError(message, "Finish one of those, or wait a minute.")
+            error.retry_after_sec = _MINUTE_SEC
+            raise error
+        self._starts[agent] += 1
+        asyncio.get_running_loop().call_later(_MINUTE_SEC, self._forget_one, agent)
+
+    def _forget_one(self, agent: str) -> None:
+        self._starts[agent] -= 1
+        if not self._starts[agent]:
+            del self._starts[agent]

@@ -63,6 +63,9 @@ class LoginTables:
         rows = self._logins.group(server)
         return [LoginKey(server, agent, url) for _, owner, url in rows if owner == (agent or _NO_AGENT)]
 
+    def ids_of(self, server: str, agent: str | None) -> set[str]:
+        return {login.id for login in map(self.get, self.keys_of(server, agent)) if login}
+
     async def put(self, key: LoginKey, login: StoredLogin) -> None:
         values = (login.id, login.tokens, " ".join(login.scopes), " ".join(login.wanted_scopes), login.usable_until)
         await self._logins.put_on_disk(_row_key(key), values)

@@ -5,5 +5,6 @@ boxd gives it a `store` and a guarded `network`, signs its `assertions`, and wor
 """
 
 from boxd.logins.sdk.client import OAuthClient
+from boxd.logins.sdk.network import GuardedTransport
 
-__all__ = ["OAuthClient"]
+__all__ = ["GuardedTransport", "OAuthClient"]

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
@@ -31,7 +31,6 @@ from boxd.logins.sdk.failures import reworded
 from boxd.logins.sdk.network import GuardedTransport
 from boxd.logins.sdk.store import LoginStore
 from boxd.logins.target import LoginTarget
-from boxd.model.config import Config
 from boxd.model.keys import shown_url
 from boxd.model.oauth import ISSUER_HASH, is_scope
 from boxd.tasks import in_thread
@@ -55,7 +54,7 @@ class OAuthClient:
     def __init__(
         self,
         target: LoginTarget,
-        config: Callable[[], Config],
+        transport: GuardedTransport,
         keeper: LoginKeeper,
         cache: InMemoryOAuthStore,
         pending: PendingLogin | None,
@@ -64,7 +63,7 @@ class OAuthClient:
         self._options = target.options
         self._keeper = keeper
         self._store = cache if self._options.needs_no_person else LoginStore(target.key, keeper, cache, pending)
-        self._transport = GuardedTransport(target, config)
+        self._transport = transport
         self._auth: UserAuth | None = None
         self._is_protected = target.plan.oauth is not None
 

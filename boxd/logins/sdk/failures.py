@@ -58,6 +58,8 @@ def reworded(error: OAuthError, target: LoginTarget) -> BoxdError:
     if isinstance(error, OAuthUnavailableError) or error.reason == LONG_OUTAGE:
         return _outage_error(error, cause, target)
     if isinstance(error, AuthorizationRequiredError):
+        if error.reason == "settings_changed":
+            return target.login_required("needs a new login, since its oauth settings have changed")
         return target.login_required("needs a new login, since the last one has expired or was revoked")
 
     own_cause, advice = _WORDINGS.get(error.reason, (None, _TELL_ITS_OPERATOR))

@@ -38,12 +38,12 @@ class GuardedTransport(httpx2.AsyncBaseTransport):
     public address and then lead to a private one. It keeps no connection, so it needs no closing.
     """
 
-    def __init__(self, target: LoginTarget, config: Callable[[], Config]) -> None:
+    def __init__(self, target: LoginTarget, config: Callable[[], Config], tls: ssl.SSLContext) -> None:
         self._box = target.server.spec.box
         self._config = config
         self._server = httpx2.URL(target.plan.url)
         self._issuer = httpx2.URL(target.options.issuer) if target.options.issuer else None
-        self._tls: ssl.SSLContext | None = None
+        self._tls = tls
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         url = request.url
@@ -109,7 +109,6 @@ class GuardedTransport(httpx2.AsyncBaseTransport):
         return await self._send(_addressed_to(last, request))
 
     async def _send(self, request: httpx2.Request, *, proxy: str | None = None) -> httpx2.Response:
-        self._tls = self._tls or await in_thread(httpx2.create_ssl_context)
         # With no connection kept alive, closing the response closes all that this has opened.
         limits = httpx2.Limits(max_keepalive_connections=0)
         transport = httpx2.AsyncHTTPTransport(verify=self._tls, proxy=proxy, limits=limits)

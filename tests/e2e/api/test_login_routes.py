@@ -135,3 +135,19 @@ def test_a_token_changes_only_its_own_agents_login(daemon, far, name):
         assert (done["agent"], done["state"]) == ("ann", "signed_in")
         assert user.get(path).json()["state"] == "signed_out"
         assert ann.delete(path).json()["was_signed_in"]
+
+
+def test_an_agents_token_cannot_flood_the_provider_with_registrations(daemon, far, name):
+    def start(number):
+        return ben.post(f"/v1/servers/{name}/login", json={"redirect_uri": f"{PLATFORM}/{number}"})
+
+    with over_tcp(daemon, token(daemon, "bens", agent="ben")) as ben:
+        for number in range(10):
+            assert ben.delete(f"/v1/logins/{start(number).json()['id']}").status_code == 204
+        refused = start(10)
+    assert (refused.status_code, refused.headers["retry-after"]) == (429, "60")
+    assert len(far.issuer.clients) == 10
+    for agent, options in (("ben", {"admin": True}), ("ann", {"agent": "ann"})):
+        with over_tcp(daemon, token(daemon, f"for-{agent}", **options)) as other:
+            reply = other.post(f"/v1/servers/{name}/login?agent={agent}", json={"redirect_uri": PLATFORM})
+            assert reply.status_code == 201

@@ -3,7 +3,11 @@
 import asyncio
 import contextlib
 import json
+import threading
+from functools import partial
+from unittest.mock import Mock
 
+import httpx2
 import pytest
 
 from boxd.backup import swapping
@@ -17,12 +21,14 @@ from boxd.errors import (
     LoginFailedError,
     LoginRequiredError,
     NotFoundError,
+    RateLimitedError,
     RemoteFailedError,
 )
 from boxd.logins import pending
 from boxd.model.server import ServerSpec
 from boxd.provision.home_names import Origin
 from boxd.store import Store
+from boxd.supervisor.process_table import wait_for_all
 from boxd.telemetry.progress import ignore_event
 from tests.support.harness import RefusedError
 from tests.support.protected import approve
@@ -71,6 +77,15 @@ async def test_a_tool_that_only_one_user_has_is_held_until_it_is_trusted(rig, fa
     assert [len((await offer(rig, agent)).entries) for agent in ("ann", "bob")] == [3, 2]
 
 
+async def test_a_server_at_which_only_agents_are_logged_in_can_be_reviewed(rig):
+    with pytest.raises(LoginRequiredError):
+        await rig.services.review.differences("far")
+    await log_in(rig, "ann", "ann")
+    await offer(rig, "ann")
+    await wait_for_all(list(rig.services.processes))
+    assert await rig.services.review.trust("far", None) == []
+
+
 async def test_a_logout_revokes_and_stops_only_that_login(rig, far):
     for agent in ("ann", "bob"):
         await log_in(rig, agent, agent)
@@ -99,6 +114,30 @@ async def test_a_logout_works_without_the_issuer_and_on_a_full_disk(rig, far, tm
         await rig.services.logins.logout("far", None)
     assert far.issuer.consents[-1].is_revoked
     assert state(rig) != "signed_in"
+
+
+async def test_a_logout_that_waits_for_the_issuer_spares_a_later_login(rig, far):
+    def be_slow_to_revoke(request):
+        if request.path == "/revoke":
+            has_arrived.set()
+            may_answer.wait()
+
+    await log_in(rig)
+    has_arrived, may_answer = threading.Event(), threading.Event()
+    far.issuer.intercept = be_slow_to_revoke
+    logging_out = asyncio.create_task(rig.services.logins.logout("far", None))
+    await asyncio.to_thread(has_arrived.wait)
+    await log_in(rig, "again")
+    may_answer.set()
+    assert (await logging_out).was_revoked
+    assert (await call(rig))["user"] == "again"
+
+
+async def test_a_login_to_another_issuer_is_not_said_to_have_expired(rig, far):
+    await log_in(rig)
+    await save(rig, far.url, oauth={"issuer": far.origin})
+    with pytest.raises(LoginRequiredError, match="since its oauth settings have changed"):
+        await call(rig)
 
 
 @pytest.mark.parametrize("change", ["url", "server", "agent"])
@@ -194,6 +233,25 @@ async def test_pending_logins_are_bounded_for_each_agent_and_expire(rig, monkeyp
         await logins.wait(await logins.start("far", "ann", REDIRECT_URI))
     with pytest.raises(NotFoundError):
         logins.find(first.id)
+
+
+async def test_all_logins_share_one_copy_of_the_certificates(rig, monkeypatch):
+    loading = Mock(wraps=httpx2.create_ssl_context)
+    monkeypatch.setattr(httpx2, "create_ssl_context", loading)
+    for agent in ("ann", "bob"):
+        await rig.services.logins.start("far", agent, REDIRECT_URI)
+    assert loading.call_count == 1
+
+
+async def test_an_agent_may_start_logins_again_after_a_while(rig, monkeypatch):
+    start = partial(rig.services.logins.start, "far", "ann", REDIRECT_URI, is_by_the_agent=True)
+    monkeypatch.setattr(pending, "MAX_STARTS_A_MINUTE", 1)
+    monkeypatch.setattr(pending, "_MINUTE_SEC", 0)
+    await start()
+    monkeypatch.setattr(pending, "_MINUTE_SEC", 60)
+    await start()
+    with pytest.raises(RateLimitedError):
+        await start()
 
 
 async def test_a_login_is_refused_where_it_cannot_work(rig, far):

@@ -45,7 +45,6 @@ def sent(monkeypatch):
     requests = []
     monkeypatch.setattr(network, "resolve", resolve)
     monkeypatch.setattr(httpx2.AsyncHTTPTransport, "handle_async_request", record)
-    monkeypatch.setattr(httpx2, "create_ssl_context", lambda: False)
     for name in ("https_proxy", "all_proxy", "no_proxy"):
         monkeypatch.delenv(name, raising=False)
         monkeypatch.delenv(name.upper(), raising=False)
@@ -56,7 +55,8 @@ def client_for(url, config=None, **oauth):
     spec = parse_spec({"url": url, "oauth": oauth})
     config = Config.model_validate(config or {})
     target = LoginTarget(Server("a", "a", spec, None), make_remote_plan("a", spec, config, {}))
-    return httpx2.AsyncClient(transport=network.GuardedTransport(target, lambda: config), trust_env=False)
+    transport = network.GuardedTransport(target, lambda: config, httpx2.create_ssl_context())
+    return httpx2.AsyncClient(transport=transport, trust_env=False)
 
 
 async def get(server, host, config=None, **oauth):
