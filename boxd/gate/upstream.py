@@ -163,7 +163,7 @@ def _parse_address(text: str) -> Address:
 def _unresolved_error(host: str, cause: OSError, *, has_proxy: bool) -> RefusedError:
     message = f"{host} is allowed, but does not resolve: {_describe_error(cause)}."
     if has_proxy:
-        message += " If the proxy may resolve a wildcard's names, set proxy_resolves under [gate] in boxd.toml."
+        message += " If the proxy may resolve names that must be public, set proxy_resolves under [gate] in boxd.toml."
     return RefusedError(message)
 
 
