@@ -23,8 +23,8 @@ from boxd.telemetry.redactor import Redactor
 # A server that prints addresses without end must not flood its user with warnings.
 _MAX_ADDRESSES = 20
 _MAX_PORTS = 4
-# Of a burst of output, only this many addresses are examined.
-_MAX_LINES_AT_ONCE = 20
+# Of a burst of output, only this many lines are searched.
+_MAX_LINES_AT_ONCE = 10
 _CLIENT_ID_NAME = re.compile(r"(?i)(?:client|app|application)_?id$")
 _FIRST_UNPRIVILEGED_PORT = 1024
 

@@ -14,7 +14,7 @@ MASK = "***"
 
 # A server chooses what it prints, and the event loop waits while that is searched. These bound the work for a line.
 _MAX_SEARCHED_CHARS = 32 * 1024
-_MAX_ADDRESSES_IN_A_LINE = 4
+_MAX_ADDRESSES_IN_A_LINE = 2
 _MAX_PARAMETERS = 50
 # An address with many scopes has a few thousand characters.
 _MAX_ADDRESS_CHARS = 8192

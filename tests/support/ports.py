@@ -11,7 +11,10 @@ LISTEN = """
         listener = socket.create_server((address, port), family=family)
 
         def answer_once():
-            with listener, listener.accept()[0] as connection:
+            # The port is free before the answer goes out, so that a test can listen again at once.
+            with listener:
+                connection, _ = listener.accept()
+            with connection:
                 connection.sendall(name.encode() + b" got " + connection.makefile("rb").read().strip())
 
         threading.Thread(target=answer_once, daemon=True).start()
