@@ -24,6 +24,8 @@ _EXAMPLE = re.compile(r"<[\w -]+>")
 _DATABASE_ADDRESS = re.compile(r"(?i)(?:connection[-_]?string|dsn|(?:database|db)[-_]?ur[il])$")
 # What the description of an Authorization header says if the key does not go behind "Bearer".
 _NO_BEARER = re.compile(r"(?i)\b(?:basic|raw|(?:no|not|without)(?: the| an?)? \W?bearer)\b")
+# What the description of a boolean option says if the option needs the word "true" or "false" after it.
+_TAKES_A_BOOLEAN = re.compile(r"(?i)\bset (?:it |this )?to \W?(?:true|false)\b")
 _FORMATS: dict[str, InputFormat] = {"number": "number", "boolean": "boolean", "filepath": "filepath"}
 _MAX_KEY_CHARS = 64
 
@@ -78,6 +80,8 @@ class InputCollector:
         value = self._value(setting, name.strip("-="))
         if name.endswith("="):
             return ArgumentTemplate(((option, *value),))
+        if setting.format == "boolean" and _TAKES_A_BOOLEAN.search(setting.description):
+            return ArgumentTemplate(((option,), value))
 
         only_input = self._only_input(value)
         if only_input and only_input.format == "boolean":
