@@ -17,6 +17,7 @@ from boxd.api.schemas.installs import (
     EntryPreviewJson,
     InstallPreviewReply,
     RemoteHostJson,
+    UnusedIndexJson,
     UpgradeDoneEventJson,
     UpgradeEventJson,
     UpgradePreviewReply,
@@ -112,6 +113,7 @@ def _preview_json(preview: EntryPreview) -> EntryPreviewJson:
         "proposal": cast(ProposalJson, asdict(preview.proposal)) if preview.proposal else None,
         "remote": cast(RemoteHostJson, asdict(preview.remote)) if preview.remote else None,
         "must_accept": preview.must_accept,
+        "unused_index": cast(UnusedIndexJson, asdict(preview.unused_index)) if preview.unused_index else None,
         "notices": [notice_json(notice) for notice in preview.found.notices],
         "notes": preview.notes,
     }

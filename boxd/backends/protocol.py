@@ -310,6 +310,12 @@ class Images(Protocol):
     async def comes_from_its_registry(self, plan: Plan) -> bool:
         """Tell whether the image that `find` gives came from the registry that `fetch` would ask. It may be slow."""
 
+    async def digest_in_registry(self, name: str) -> str:
+        """Ask an image's registry for the digest that its tag has now, like `sha256:...`. Nothing is pulled.
+
+        It raises ImageUnavailableError if the registry does not say, or if the backend runs no images.
+        """
+
     async def restore(self, image: Image) -> None:
         """Undo a `fetch`, so that `find` again gives this image, which it gave before."""
 

@@ -27,6 +27,7 @@ from boxd.logins.keeper import LoginKeeper
 from boxd.marketplace.bundles import Bundles
 from boxd.marketplace.installing import Installs
 from boxd.marketplace.newer_versions import NewerVersions
+from boxd.marketplace.package_checks import PackageChecks
 from boxd.marketplace.registry_client import RegistryClient
 from boxd.marketplace.saving import InstallSaver
 from boxd.marketplace.sources import EntrySources
@@ -37,12 +38,14 @@ from boxd.model.home import Home
 from boxd.provision.cache import Cache
 from boxd.provision.dependencies import Dependencies
 from boxd.provision.disk_watch import DiskWatch
+from boxd.provision.dry_runs import DryRuns
 from boxd.provision.environments import Environments
 from boxd.provision.homes import KeptHomes
 from boxd.provision.image_uses import ImageUses
 from boxd.provision.images import ImageFetcher
 from boxd.provision.installer import Installer
 from boxd.provision.lookup import DependencyLookup
+from boxd.provision.package_lookup import PackageLookup
 from boxd.provision.project_builds import ProjectBuilds
 from boxd.provision.provisioner import Provisioner
 from boxd.provision.runtimes.choosing import Runtimes
@@ -303,13 +306,18 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
     bundles = Bundles(home.bundles, config, servers, processes, monitor)
 
     # Installs and upgrades.
-    lookup = DependencyLookup(provisioner, backend.images, installer, environments)
+    dry_runs = DryRuns(provisioner, installer, environments)
+    lookup = DependencyLookup(dry_runs, backend.images)
+    checks = PackageChecks(servers=servers, secrets=secrets, lookup=PackageLookup(dry_runs), images=backend.images)
     entry_sources = EntrySources(mcp_registry, bundles)
     saver = InstallSaver(
         store=store, servers=servers, unsaved=unsaved, secrets=secrets, changes=changes, monitor=monitor
     )
-    installs = Installs(sources=entry_sources, servers=servers, secrets=secrets, saver=saver, lookup=lookup)
+    installs = Installs(
+        sources=entry_sources, servers=servers, secrets=secrets, saver=saver, lookup=lookup, checks=checks
+    )
     upgrades = Upgrades(
+        checks=checks,
         sources=entry_sources,
         servers=servers,
         secrets=secrets,

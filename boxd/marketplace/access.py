@@ -160,13 +160,10 @@ def own_data_directory(parent: str | None, server: str, *, is_named_by_user: boo
 
 def describe_wishes(option: InstallOption) -> list[str]:
     """Return a note on each thing that an entry asks for in so many words, and does not get."""
-    notes = [
+    return [
         f"Its entry asks for the {wish.kind} {wish.value!r}, which only {_WISH_OPTIONS[wish.kind]} gives."
         for wish in option.wishes[:_MAX_NOTES]
     ]
-    if option.published_at:
-        notes.append(f"It is published at {option.published_at}, and comes from the index that this machine uses.")
-    return notes
 
 
 def grants_of(proposal: Proposal, spec: dict[str, Any]) -> dict[str, Any]:

@@ -89,7 +89,7 @@ class InstallOption:
     identifier: str
     # It is exact. A remote server has none, and a bundle may have none.
     version: str | None = None
-    # That of a bundle's file.
+    # That of a bundle's file, or of an npm or a PyPI package's.
     sha256: str | None = None
     inputs: tuple[EntryInput, ...] = ()
     # None for an image, whose entry point is the server, and for an "mcpb" or a "remote".
@@ -99,9 +99,9 @@ class InstallOption:
     url: Template = ()
     headers: tuple[NamedTemplate, ...] = ()
     wishes: tuple[EntryWish, ...] = ()
-    # The host of the index in which the entry says that its npm or PyPI package is published. It is for showing only:
-    # the package comes from the index that this machine uses.
-    published_at: str | None = None
+    # The index in which the entry says that its npm or PyPI package is published. Nothing is ever asked there: the
+    # package comes from the index that this machine uses.
+    index_url: str | None = None
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from boxd.marketplace.choosing import choose_option
 from boxd.marketplace.drafting import draft_spec, make_origin, read_answers, suggest_name
 from boxd.marketplace.entries import Answers, InstallOption
 from boxd.marketplace.install_requests import InstallRequest
+from boxd.marketplace.package_checks import PackageChecks
 from boxd.marketplace.previews import EntryPreview
 from boxd.marketplace.remote_hosts import examine_remote
 from boxd.marketplace.saving import InstallSaver
@@ -56,6 +57,7 @@ class Installs:
     secrets: Secrets
     saver: InstallSaver
     lookup: DependencyLookup
+    checks: PackageChecks
 
     async def preview(self, request: InstallRequest) -> InstallPreview:
         """Say what the entry asks for, and once that is answered, what would be saved. No server is started."""
@@ -77,6 +79,8 @@ class Installs:
         check_keys(answered.option, answered.answers)
         await self._draft(preview, answered, request, [request.options, request.grants])
         preview.check_acceptance(request.accept)
+        await self.checks.check_file(preview)
+        await self.checks.pin_image(preview)
         assert preview.spec
         return await self.saver.save(preview.name, preview.spec, preview.new_secrets)
 
@@ -112,6 +116,7 @@ class Installs:
         preview.spec = await in_thread(parse_spec, fields)
         preview.new_secrets = made.secrets
         if not preview.spec.url:
+            await self.checks.check_index(preview, self.sources.registry_url)
             return
 
         remote = preview.remote = await examine_remote(preview.spec.url)
@@ -151,12 +156,11 @@ class Installs:
         preview.grants = grants_of(preview.proposal, spec)
 
     async def _dependencies_of(self, preview: InstallPreview) -> set[str]:
-        assert preview.spec
-        # None of these has a say in the dependencies, and the mounts may not have been granted yet.
-        unneeded = dict.fromkeys(("mounts", "packages", "browser", "build", "setup"))
-        spec = preview.spec.model_copy(update={"box": preview.spec.box.model_copy(update=unneeded)})
-        plan = await self.servers.plan("lookup", spec, advise=False)
-        return await self.lookup.find(plan, None) if isinstance(plan, Plan) else set()
+        # A lookup may build the package, and so run its code.
+        if preview.unused_index:
+            return set()
+        await self.checks.check_file(preview)
+        return await self.lookup.find(await self.checks.plan_for_a_lookup(preview), None)
 
 
 def _check_patch(patch: dict[str, Any], option: InstallOption) -> None:

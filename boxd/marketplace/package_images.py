@@ -53,7 +53,7 @@ def read_image(package: PackageFields) -> PackageImage:
     version = found["digest"] or found["tag"] or package.version
     if _DIGEST.fullmatch(version):
         reference = f"{name}@{version}"
-    elif _TAG.fullmatch(version) and re.search(r"\d", version) and not found["digest"]:
+    elif _TAG.fullmatch(version) and not found["digest"]:
         reference = f"{name}:{version}"
     else:
         raise inexact_version_error(version)
@@ -72,13 +72,13 @@ def _with_registry(name: str, base_url: str) -> str:
     has_host = slash and ("." in first or ":" in first or first == "localhost")
     if has_host or not base_url:
         return name
-    host = host_of(base_url)
+    host = _host_of(base_url)
     if not host:
         raise refusal(f"Its registryBaseUrl {quoted(base_url)} is not the address of a registry.")
     return f"{host}/{name}"
 
 
-def host_of(base_url: str) -> str | None:
+def _host_of(base_url: str) -> str | None:
     """Return the host and the port of a `registryBaseUrl`, or None if it has no plain ones."""
     try:
         host = urlsplit(base_url if "//" in base_url else f"//{base_url}").netloc

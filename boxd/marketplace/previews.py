@@ -12,6 +12,15 @@ from boxd.model.server import ServerSpec
 from boxd.registry.proposals import Proposal
 
 
+@dataclass(frozen=True)
+class UnusedIndex:
+    """An index in which an entry says that its package is published, and from which this machine would not take it."""
+
+    url: str
+    # How to make the machine use it.
+    advice: str
+
+
 @dataclass(kw_only=True)
 class EntryPreview:
     """An entry with one of its options chosen. All from `spec` on is there only once no input is `missing`."""
@@ -30,6 +39,8 @@ class EntryPreview:
     remote: RemoteHost | None = None
     # The address or the package that the user must agree to by name, before anything is sent there.
     must_accept: str | None = None
+    # With this, `must_accept` is the package, which would come from the machine's own index.
+    unused_index: UnusedIndex | None = None
     notes: list[str] = field(default_factory=list)
 
     def with_secrets_written_out(self) -> dict[str, Any]:
@@ -41,6 +52,11 @@ class EntryPreview:
         return spec
 
     def check_acceptance(self, accepted: str | None) -> None:
+        if self.unused_index and self.must_accept != accepted:
+            raise ForbiddenError(
+                f"{self.must_accept} is published at {self.unused_index.url}, and would come from another index.",
+                f"{self.unused_index.advice} To take it from the machine's index, give just that package as `accept`.",
+            )
         if self.must_accept not in (None, accepted):
             raise ForbiddenError(
                 f"The entry leads to {self.must_accept}, which you have not agreed to.",

@@ -20,8 +20,9 @@ from boxd.marketplace.entries import (
     literal_argument,
 )
 from boxd.marketplace.entry_checks import is_reserved_variable, quoted, refusal, shown_text, web_address
+from boxd.marketplace.index_addresses import read_index_url
 from boxd.marketplace.package_commands import read_npm_command, read_pypi_command
-from boxd.marketplace.package_images import host_of, read_image
+from boxd.marketplace.package_images import read_image
 from boxd.marketplace.server_json_fields import PackageFields, RemoteFields, ServerFields, SettingFields
 from boxd.marketplace.server_json_inputs import InputCollector
 from boxd.marketplace.specs import make_spec
@@ -106,12 +107,15 @@ def _read_package(fields: object) -> InstallOption:
         raise refusal(f"It serves {quoted(package.transport.type)}, and boxd runs a package over stdio.")
     if kind == "mcpb":
         return _read_bundle_address(package)
-    if package.file_sha256:
-        raise refusal("It has a fileSha256, which boxd can check only for a bundle.")
+    sha256 = package.file_sha256.lower()
+    if sha256 and not _SHA256.fullmatch(sha256):
+        raise refusal(f"Its fileSha256 {quoted(package.file_sha256)} is not a SHA-256 hash.")
 
     collector = InputCollector()
     if kind == "oci":
         image = read_image(package)
+        if sha256 and image.version != f"sha256:{sha256}":
+            raise refusal("It has a fileSha256, and an image has no one file to check. It can be named by its digest.")
         env = _read_table(image.variables, collector.variable, _may_be_variable)
         args = _read_arguments(image.arguments, collector)
         inputs = tuple(collector.inputs.values())
@@ -125,11 +129,12 @@ def _read_package(fields: object) -> InstallOption:
         kind="npm" if kind == "npm" else "pypi",
         identifier=command.name,
         version=command.version,
+        sha256=sha256 or None,
         inputs=tuple(collector.inputs.values()),
         command=command.launcher,
         args=args,
         env=env,
-        published_at=host_of(package.registry_base_url),
+        index_url=read_index_url(package.registry_base_url),
     )
 
 

@@ -14,6 +14,7 @@ from boxd.marketplace.choosing import choose_option, choose_successor, identity_
 from boxd.marketplace.drafting import draft_spec, make_origin, read_answers
 from boxd.marketplace.entries import InstallOption
 from boxd.marketplace.install_requests import EntrySource, UpgradeRequest
+from boxd.marketplace.package_checks import PackageChecks
 from boxd.marketplace.previews import EntryPreview
 from boxd.marketplace.remote_hosts import examine_remote
 from boxd.marketplace.saving import InstallSaver
@@ -71,6 +72,7 @@ class Upgrades:
     servers: Servers
     secrets: Secrets
     saver: InstallSaver
+    checks: PackageChecks
     accepted: AcceptedTools
     new_trial: Callable[[], Trial]
 
@@ -106,6 +108,8 @@ class Upgrades:
             missing = ", ".join(wanted.key for wanted in preview.missing)
             raise InvalidRequestError(f"Version {version} needs a value for {missing}.", "Give one for each.")
         preview.check_acceptance(request.accept)
+        await self.checks.check_file(preview)
+        await self.checks.pin_image(preview)
 
         # The same program goes on, under the pins that it has. A remote one changes at the same address.
         if preview.has_the_same_program and not preview.remote:
@@ -158,6 +162,7 @@ class Upgrades:
             if preview.remote.origin != web_origin(installed.url):
                 preview.must_accept = preview.remote.origin
         else:
+            await self.checks.check_index(preview, self.sources.registry_url)
             written_out = preview.with_secrets_written_out()
             named = NamedByUser.in_answers(answers)
             preview.proposal = await in_thread(

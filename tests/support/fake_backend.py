@@ -17,6 +17,7 @@ from boxd.policy.plan import Capabilities
 from tests.support import fake_server
 from tests.support.fake_storage import FakeStorage
 
+IMAGE_DIGEST = f"sha256:{'1d' * 32}"
 IMAGE = Image("fake-image", "the fake image", "/bin", ())
 
 
@@ -214,6 +215,9 @@ class FakeImages:
 
     async def comes_from_its_registry(self, plan):
         return True
+
+    async def digest_in_registry(self, name):
+        return IMAGE_DIGEST
 
     async def restore(self, image):
         pass

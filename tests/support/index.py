@@ -36,8 +36,9 @@ def tarball(files):
     with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as archive:
         for path, text in files.items():
             member = tarfile.TarInfo(path)
-            member.size, member.mode = len(text.encode()), 0o755
-            archive.addfile(member, io.BytesIO(text.encode()))
+            content = text if isinstance(text, bytes) else text.encode()
+            member.size, member.mode = len(content), 0o755
+            archive.addfile(member, io.BytesIO(content))
     return buffer.getvalue()
 
 
@@ -122,6 +123,10 @@ class Index:
         page["versions"][version] = package | {"dist": dist}
         page["time"][version] = f"{date}T00:00:00.000Z"
         page["dist-tags"] = {"latest": version}
+
+    def sha256(self, filename):
+        (content,) = [content for path, content in self._files.items() if path.endswith(filename)]
+        return hashlib.sha256(content).hexdigest()
 
     def downloads(self, name):
         return [path for path in self.requests if path in self._files and name in path]

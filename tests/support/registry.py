@@ -31,22 +31,26 @@ class Registry(ThreadingHTTPServer):
         self.flowing = threading.Event()
         self.flowing.set()
 
-    def publish(self, architecture=None):
-        """Return the id of a new image, which holds a single file. By default it has the engine's architecture."""
+    def publish(self, architecture=None, *, tag="latest", files=None, entrypoint=None):
+        """Return the id of a new image, with `files` and one more. By default it has the engine's architecture."""
         with contextlib.closing(engine()) as client:
             architecture = architecture or client.version()["Arch"]
-        layer = tarball({"file": secrets.token_hex()})
+        layer = tarball({"file": secrets.token_hex(), **(files or {})})
+        start = {"Entrypoint": entrypoint} if entrypoint else {"Cmd": ["/file"]}
         rootfs = {"type": "layers", "diff_ids": [digest(gzip.decompress(layer))]}
-        settings = {"architecture": architecture, "os": "linux", "config": {"Cmd": ["/file"]}, "rootfs": rootfs}
+        settings = {"architecture": architecture, "os": "linux", "config": start, "rootfs": rootfs}
         config = json.dumps(settings).encode()
         parts = {
             "config": self._add_blob("container.image.v1+json", config),
             "layers": [self._add_blob("image.rootfs.diff.tar.gzip", layer)],
         }
         manifest = json.dumps({"schemaVersion": 2, "mediaType": MANIFEST, **parts}).encode()
-        self.paths |= {f"/v2/tiny/manifests/{reference}": manifest for reference in ("latest", digest(manifest))}
+        self.paths |= {f"/v2/tiny/manifests/{reference}": manifest for reference in (tag, digest(manifest))}
         self.ids.append(digest(config))
         return digest(config)
+
+    def digest_of(self, tag):
+        return digest(self.paths[f"/v2/tiny/manifests/{tag}"])
 
     def pulled_id(self):
         """The id of the image that the engine has under its name."""

@@ -36,6 +36,13 @@ class RemoteHostJson(TypedDict):
     is_encrypted: Annotated[bool, about("False for plain HTTP.")]
 
 
+class UnusedIndexJson(TypedDict):
+    """The index in which an entry says that its package is published, and which the daemon would not ask first."""
+
+    url: Annotated[str, about("Its address, as the entry gives it.")]
+    advice: Annotated[str, about("How to make the daemon use it.")]
+
+
 class EntryPreviewJson(TypedDict):
     """An entry with one of its options chosen."""
 
@@ -51,6 +58,9 @@ class EntryPreviewJson(TypedDict):
     remote: Annotated[RemoteHostJson | None, about("With the `spec` of a remote server, where that leads.")]
     must_accept: Annotated[
         str | None, about("An address or a package that a person must agree to. If they do, send it as `accept`.")
+    ]
+    unused_index: Annotated[
+        UnusedIndexJson | None, about("If set, the package of `must_accept` would come from another index than this.")
     ]
     notices: Annotated[list[NoticeJson], about("The warnings about the entry.")]
     notes: Annotated[list[str], about("What else a person should know.")]

@@ -49,6 +49,9 @@ class HostImages:
     async def comes_from_its_registry(self, plan: Plan) -> bool:
         return False
 
+    async def digest_in_registry(self, name: str) -> str:
+        raise ImageUnavailableError(f"This daemon uses bubblewrap, which cannot run the image {name}.")
+
     async def restore(self, image: Image) -> None:
         """Nothing is ever fetched, so there is nothing to undo."""
 

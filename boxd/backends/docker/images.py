@@ -90,6 +90,15 @@ class DockerImages:
                 return True
         return False
 
+    async def digest_in_registry(self, name: str) -> str:
+        await self._check_engine()
+        try:
+            found = await self._engine.call(lambda api: api.inspect_distribution(name))
+        except EngineRefusedError as error:
+            message = f"Could not get the digest of the image {name}: {error.explanation}"
+            raise ImageUnavailableError(message, _PULL_HINT) from None
+        return str(found["Descriptor"]["digest"])
+
     async def restore(self, image: Image) -> None:
         # A name with a digest always leads to the same image.
         if "@" not in image.name:

@@ -44,7 +44,7 @@ def install(
     use: _Use = None,
     accept: Annotated[
         str | None,
-        Option(metavar="ADDRESS", help="With --yes, agree to this address, which is private or not HTTPS."),
+        Option(metavar="PLACE", help="Agree to an address that is private or not HTTPS, or to another index."),
     ] = None,
     dry_run: _DryRun = False,
     lookup: LookUp = True,
@@ -79,7 +79,7 @@ def update(
     ] = None,
     use: _Use = None,
     accept: Annotated[
-        str | None, Option(metavar="PLACE", help="Agree that the new version is another package, or at another host.")
+        str | None, Option(metavar="PLACE", help="Agree to another package, host or index for the new version.")
     ] = None,
     with_home: Annotated[
         bool, Option("--with-home", help="Try the new version in the server's kept HOME, and not in an empty one.")

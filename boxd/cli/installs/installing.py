@@ -9,6 +9,7 @@ from boxd.cli import fixes, output
 from boxd.cli.commands import tools
 from boxd.cli.editor_files.grants import Grants, prepare_for
 from boxd.cli.installs.asking import ask_for_the_missing, can_ask, describe_input, missing_inputs, settle_on
+from boxd.cli.installs.indexes import agree_to_the_machines_index, warn_of_an_unused_index
 from boxd.cli.installs.showing import grants_in, show_entry, show_lines, show_spec
 from boxd.cli.logins.flow import log_in, report_tools
 from boxd.client import Box, BoxError
@@ -38,10 +39,12 @@ class InstallDialog:
         grants = grants_in(preview)
         show_spec(preview)
         _show_grants(preview["name"], grants)
+        warn_of_an_unused_index(preview)
         if self.dry_run:
             output.note("Nothing was installed, since this is a dry run.")
             return True
 
+        agree_to_the_machines_index(self.request, preview, yes=self.yes)
         self._get_consent(preview, grants)
         prepare_for(grants.proposal)
         granted = preview["grants"]

@@ -8,6 +8,7 @@ from typing import Any
 from boxd.cli import fixes, output
 from boxd.cli.commands.catalog import definition_diff
 from boxd.cli.installs.asking import ask_for_the_missing, can_ask, describe_input, missing_inputs, settle_on
+from boxd.cli.installs.indexes import agree_to_the_machines_index, warn_of_an_unused_index
 from boxd.cli.installs.showing import grants_in, show_entry, show_lines, show_spec
 from boxd.client import Box, BoxError
 from boxd.errors import ConflictError, ForbiddenError, InvalidRequestError
@@ -50,6 +51,7 @@ class UpgradeDialog:
 
         preview = ask_for_the_missing(self.request, preview, self._preview)
         self._show(preview)
+        agree_to_the_machines_index(self.request, preview, yes=self.yes)
         self._agree_to_the_move(preview["must_accept"])
         outcome = self._try_and_switch(installed)
         output.note(output.visible_line(f"Updated {self.name} to {outcome['version']}."))
@@ -78,7 +80,8 @@ class UpgradeDialog:
             show_lines(f"Not granted: {phrase}" for phrase in grants.describe_needed())
             if grants.options():
                 show_lines([f"To grant: {grants.shell_command(self.name)}"])
-        if preview["must_accept"]:
+        warn_of_an_unused_index(preview)
+        if preview["must_accept"] and not preview["unused_index"]:
             moved = f"This version is at {preview['must_accept']}, and the installed one is not."
             output.warning(output.visible_line(f"{moved} Whoever controls that would get the server's keys and data."))
 

@@ -41,6 +41,7 @@ Where the install runs is a sandbox, which usually reaches the network only thro
     python_npm_use    keeps a Python package from running `npm install` beside its code
     setup_run         runs the setup, whose HOME setup_home carries over to the server
     node_install      the commands that install the Node part, with npm, or through node_manager_install
+    npm_questions     what a dry run asks npm in their place
     reach             the rules of its gate
     default_indexes   asks uv and npm which index they use when none is set
 

@@ -44,7 +44,9 @@ def npm_registry() -> list[str]:
 
     npm = shutil.which("npm", path=path)
     if npm and not _cached_origins.get("npm"):
-        _cached_origins["npm"] = _origins_printed_by([npm, "config", "get", "registry"], env={"PATH": path})
+        # The machine's own file of settings may name a mirror.
+        command = [npm, "config", "get", "registry", f"--globalconfig={os.devnull}"]
+        _cached_origins["npm"] = _origins_printed_by(command, env={"PATH": path})
     return _cached_origins.get("npm", [])
 
 

@@ -32,6 +32,7 @@ from boxd.provision.install.node_packages import (
     npm_members,
     pnpm_members,
 )
+from boxd.provision.install.npm_questions import NpmQuestion
 
 # npm's option for the date after which a release is too new to install.
 CUTOFF_OPTION = "--before"
@@ -78,6 +79,8 @@ class NodeRecipe:
     npmrc: str | None = None
     # What installs the project's dependencies. None stands for npm.
     manager: PackageManager | None = None
+    # For a dry run: what to find out about the only tool, which is then not installed.
+    question: NpmQuestion | None = None
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from boxd.provision.install.cutoffs import as_date
 from boxd.provision.install.manifests import get_table
 from boxd.provision.install.node import CUTOFF_OPTION, NodeRecipe, choose_executable, earliest_cutoff, is_cutoff_option
 from boxd.provision.install.node_manager_install import ManagerInstall
+from boxd.provision.install.npm_questions import ask_npm
 from boxd.provision.install.npm_settings import NpmSettings
 from boxd.provision.install.release_dates import npm_release_cutoff
 from boxd.provision.install.settings import InstallSettings
@@ -219,6 +220,10 @@ async def _fetch_tools(recipe: NodeRecipe, context: InstallContext, npm_install:
     if recipe.npmrc:
         # This is a link, so that no login of the project's is copied into the environment.
         await context.run("ln", "-s", f"{SCRATCH}/{_TOOLS_NPMRC_FILE}", f"{directory}/.npmrc")
+    if recipe.question:
+        await ask_npm(recipe.question, context, recipe.tools[0], npm_install[2:], directory)
+        return
+
     cutoff = await npm_release_cutoff(context, directory, npm_install)
     await context.run(*npm_install, *cutoff, "--", *recipe.tools, cwd=directory)
 

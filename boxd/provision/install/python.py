@@ -70,6 +70,9 @@ class PythonRecipe:
     installs_project: bool = False
     # The options of `uv pip install` that name a file of constraints or of overrides.
     file_options: tuple[str, ...] = ()
+    # For a dry run: whether to leave out the user's constraints, and whether to ask only the first extra index.
+    ignores_constraints: bool = False
+    only_first_extra: bool = False
 
 
 def make_python_recipe(plan: Plan, command: Command, manifests: Manifests, cwd: str) -> PythonRecipe | None:

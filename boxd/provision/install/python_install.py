@@ -55,6 +55,10 @@ async def install_python(recipe: PythonRecipe, context: InstallContext, settings
     if recipe.lock_file != "poetry.lock" or recipe.extra:
         index_order.check_partial_sources(pip_settings, indexes)
     uv_settings = await in_thread(index_order.order_for_uv, pip_settings, indexes, variables)
+    if recipe.ignores_constraints:
+        uv_settings = replace(uv_settings, constraints=[])
+    if recipe.only_first_extra and uv_settings.extras:
+        uv_settings = replace(uv_settings, default=uv_settings.extras[0], extras=[])
     for note in (*uv_settings.notes, *await in_thread(_notes_on_unused_locks, recipe, context.plan)):
         context.report(note)
 

@@ -151,7 +151,7 @@ async def test_a_mistaken_key_or_option_is_refused(rig):
         await preview(rig, npm(), options={"args": ["other"]})
 
 
-@pytest.mark.parametrize("flaw", [{"version": "latest"}, {"version": "^1.0.0"}, {"fileSha256": "ab" * 32}])
+@pytest.mark.parametrize("flaw", [{"version": "latest"}, {"version": "^1.0.0"}, {"fileSha256": "ab"}])
 async def test_a_package_that_cannot_be_pinned_or_checked_is_refused(rig, flaw):
     entry = server_json(NAME, packages=[package("npm", "notes-mcp", "1.0.0") | flaw])
     with pytest.raises(InvalidSpecError, match="notes-mcp"):

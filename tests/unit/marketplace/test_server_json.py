@@ -144,13 +144,15 @@ def test_the_command_line_runs_the_package_at_its_version(way, line):
     [
         (package("cargo"), "type 'cargo'"),
         (package(transport={"type": "streamable-http"}), "over stdio"),
-        (package(fileSha256=SHA256), "only for a bundle"),
+        (package(fileSha256="sha512-abc"), "not a SHA-256"),
+        (package("oci", fileSha256=SHA256), "no one file"),
+        *[(package(registryBaseUrl=text), "not the address") for text in ("file:///a", "https://a/\x1b", "a b")],
         (package("mcpb", identifier="https://example.com/a.mcpb"), "no valid fileSha256"),
         (package("mcpb", identifier="file:///a.mcpb", fileSha256=SHA256), "not the address"),
         (package(version=None), "no version"),
         *[(package(version=text), "not an exact") for text in ("latest", "^1.2.3", "1.2", "1.0.0-a.tgz", "npm:a@1")],
         *[(package("pypi", version=text), "not an exact") for text in (">=1", "1.*", "1+a.whl", "1 --with a")],
-        *[(package("oci", version=text), "not an exact") for text in ("latest", "main", "${VERSION}", "sha256:1")],
+        *[(package("oci", version=text), "not an exact") for text in ("${VERSION}", "sha256:1")],
         *[(package(identifier=text), "not the name") for text in ("-c", "a/b", "./a", "git+https://example.com/a")],
         *[(package("pypi", identifier=text), "not the name") for text in ("-a", "a @ file:///a", "a.whl", "a>1")],
         (package("oci", identifier="--privileged"), "not the name"),
@@ -254,4 +256,4 @@ def test_authorization_is_optional_where_a_login_can_give_it():
 
 
 def test_the_index_that_an_entry_names_can_be_shown():
-    assert option_of(package(registryBaseUrl="https://index.example.com/npm/")).published_at == "index.example.com"
+    assert option_of(package(registryBaseUrl="https://me:key@example.com/npm")).index_url == "https://example.com/npm"

@@ -160,7 +160,7 @@ async def test_edits_and_grants_outlast_two_upgrades_and_an_export(rig):
     spec = rig.services.servers.get("notes")
     assert spec.args == ["--mode", "3.0.0", "--team", "blue", "--mine"]
     assert spec.env == {"API_KEY": "${secret:notes.API_KEY}", "LEVEL": "debug", "MINE": "1", "NEW_KEY": "set by hand"}
-    assert (spec.box.image, spec.box.memory_mb) == ("images.example.com/notes:3.0.0", 300)
+    assert (spec.box.image, spec.box.memory_mb) == (f"images.example.com/notes:3.0.0@{fake_backend.IMAGE_DIGEST}", 300)
     assert spec.disabled_tools == ["exit"]
 
 
