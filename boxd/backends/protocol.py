@@ -311,7 +311,7 @@ class Images(Protocol):
         """Tell whether the image that `find` gives came from the registry that `fetch` would ask. It may be slow."""
 
     async def digest_in_registry(self, name: str) -> str:
-        """Ask an image's registry for the digest that its tag has now, like `sha256:...`. Nothing is pulled.
+        """Ask an image's registry for the digest that its name has now, like `sha256:...`. Nothing is pulled.
 
         It raises ImageUnavailableError if the registry does not say, or if the backend runs no images.
         """

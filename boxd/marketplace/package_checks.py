@@ -87,12 +87,14 @@ class PackageChecks:
         spec = preview.spec
         assert spec and spec.origin
         name = preview.option.identifier
-        if preview.option.kind != "oci" or "@" in name:
+        if preview.option.kind != "oci":
             return
 
         # No registry is asked about an image that the policy refuses.
         await self.servers.plan(preview.name, spec, advise=False)
-        pinned = f"{name}@{await self.images.digest_in_registry(name)}"
+        # A digest of the entry's own is kept, and the question only shows that the registry has it.
+        digest = await self.images.digest_in_registry(name)
+        pinned = name if "@" in name else f"{name}@{digest}"
         box = spec.box.model_copy(update={"image": pinned})
         # Otherwise an upgrade would take the digest for an edit of the user's.
         origin = spec.origin.model_copy(update={"layout": spec.origin.layout | {"box.image": pinned}})

@@ -158,7 +158,10 @@ def test_an_image_runs_at_the_digest_that_its_tag_had(start_daemon, images, entr
 
     def entry_for(ending, version):
         env = [API_KEY, {"name": "TEAM", "default": "red"}]
-        return entry(package("oci", images.name + ending, version, env, [named("--mode", isRequired=True, format="string")]), version=version)
+        return entry(
+            package("oci", images.name + ending, version, env, [named("--mode", isRequired=True, format="string")]),
+            version=version,
+        )
 
     def shown():
         return daemon.cli("call", "notes", "show").stdout.strip().removesuffix(f" --mode fast red {KEY}")
@@ -166,7 +169,9 @@ def test_an_image_runs_at_the_digest_that_its_tag_had(start_daemon, images, entr
     daemon = start_daemon()
     first = publish("first")
     answers = ["-e", f"API_KEY={KEY}", "-e", "mode=fast"]
-    assert "Could not get the digest" in refusal(daemon, "install", entry_for(":absent", "1.0.0"), *answers)
+    assert "Could not get the digest" in refusal(
+        daemon, "install", entry_for(f"@sha256:{WRONG}", "1"), "--no-test", *answers
+    )
     daemon.cli("install", entry_for(":latest", "1.0.0"), *answers, "--no-test")
     assert daemon.request("GET", "/v1/servers/notes")["box"]["image"] == f"{images.name}:latest@{first}"
 
@@ -179,9 +184,10 @@ def test_an_image_runs_at_the_digest_that_its_tag_had(start_daemon, images, entr
     third = publish("third")
     # The registry gives another image than the one that this digest stands for.
     images.paths[f"/v2/tiny/manifests/sha256:{WRONG}"] = images.paths["/v2/tiny/manifests/latest"]
-    assert "Could not get the image" in refusal(daemon, "update", "notes", "--from", entry_for(f"@sha256:{WRONG}", "3"))
+    assert "stays on version 2.0.0" in refusal(daemon, "update", "notes", "--from", entry_for(f"@sha256:{WRONG}", "3"))
     daemon.cli("update", "notes", "--from", entry_for(f"@{third}", "3"))
     assert shown() == "third"
+    # The engine removes no image that a container still uses.
     daemon.stop()
 
 
