@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from boxd.editors.document import Editor
 from boxd.editors.fields import as_list, as_table, as_text
 from boxd.editors.variables import Variables
 from boxd.errors import InvalidSpecError
@@ -14,6 +15,7 @@ _TABLES = ("auth", "oauth")
 _SPEC_KEYS = {key.replace("_", ""): key for key in OAuthOptions.model_fields}
 _SPEC_KEYS |= {"scope": "scopes", "callbackurl": "redirect_uri"}
 _ON_THE_LOOPBACK = re.compile(r"http://(?:localhost|127\.0\.0\.1|\[::1\]):\d+(?:/.*)?")
+_LIBRECHATS_CALLBACK = re.compile(r".*/api/mcp/[^/]+/oauth/callback")
 
 
 def take_oauth(fields: dict[str, Any], variables: Variables) -> dict[str, Any]:
@@ -34,7 +36,8 @@ def take_oauth(fields: dict[str, Any], variables: Variables) -> dict[str, Any]:
             if value is None or key == "enabled":
                 continue
             setting = _read_setting(f"{table}.{key}", value, variables)
-            oauth |= setting
+            # A whole address wins over a port, in whichever order they stand.
+            oauth = setting | oauth if _is_callback_port(key) else oauth | setting
             if not setting:
                 fields[f"{table}.{key}"] = value
     return {key: value for key, value in oauth.items() if value}
@@ -42,11 +45,15 @@ def take_oauth(fields: dict[str, Any], variables: Variables) -> dict[str, Any]:
 
 def _read_setting(name: str, value: object, variables: Variables) -> dict[str, Any]:
     """Return what a setting like `oauth.clientId` adds to a spec's `oauth`. That may be nothing."""
-    key = name.partition(".")[2].lower().replace("_", "")
-    if key == "callbackport":  # Claude Code's, for the address that its application has registered.
-        return {"redirect_uri": f"http://localhost:{as_text(value, name)}/callback"}
+    key = name.partition(".")[2]
+    if _is_callback_port(key):
+        # The application is registered with the address that its client makes of the port.
+        port = as_text(value, name)
+        if variables.entry.client == Editor.OPENCODE:
+            return {"redirect_uri": f"http://127.0.0.1:{port}/mcp/oauth/callback"}
+        return {"redirect_uri": f"http://localhost:{port}/callback"}
 
-    spec_key = _SPEC_KEYS.get(key)
+    spec_key = _SPEC_KEYS.get(_comparable(key))
     if spec_key is None:
         return {}
     if spec_key == "scopes":
@@ -55,10 +62,22 @@ def _read_setting(name: str, value: object, variables: Variables) -> dict[str, A
     text = variables.for_spec(as_text(value, name))
     if spec_key not in OAUTH_KEY_FIELDS and "${" in text:
         raise InvalidSpecError(f"{name}: it has a variable that nothing fills in.", "Write the value in its place.")
-    # Any other address leads to the client itself, as LibreChat's does.
-    if spec_key == "redirect_uri" and not (variables.entry.is_spec or _ON_THE_LOOPBACK.fullmatch(text)):
+    if spec_key == "redirect_uri" and not variables.entry.is_spec and _leads_to_the_client(text):
         return {}
     return {spec_key: text}
+
+
+def _comparable(key: str) -> str:
+    return key.lower().replace("_", "")
+
+
+def _is_callback_port(key: str) -> bool:
+    return _comparable(key) == "callbackport"
+
+
+def _leads_to_the_client(redirect_uri: str) -> bool:
+    """Tell whether an address is a page of a web application's own, at which boxd cannot wait for a callback."""
+    return not _ON_THE_LOOPBACK.fullmatch(redirect_uri) or bool(_LIBRECHATS_CALLBACK.fullmatch(redirect_uri))
 
 
 def read_scopes(written: object, key: str) -> list[str]:

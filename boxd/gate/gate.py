@@ -117,9 +117,7 @@ class Gate:
     def _closed_port_refusal(self, host: str, port: int) -> Refusal:
         refusal = _unlisted_host_refusal(host, port)
         if host == "localhost":
-            return replace(
-                refusal, message=f"{refusal.message} A server that only looks for a free port needs nothing."
-            )
+            return replace(refusal, fix_purpose="Unless the server only looks for a free port")
 
         # If the host list ties this host to an address, the entry that opens another port must do so too.
         for rule in self._rules:

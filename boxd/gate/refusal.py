@@ -21,6 +21,8 @@ class Refusal:
     entry: str | None = None
     # Whether the gate as a whole failed to start.
     is_total: bool = False
+    # How the sentence that adds the entry begins.
+    fix_purpose: str = "To allow it"
 
     @property
     def code(self) -> NoticeCode:
@@ -46,7 +48,7 @@ class Refusal:
             ceiling.inherited,
             _exceeds_ceiling(self.entry, ceiling),
             server=server,
-            purpose="To allow it",
+            purpose=self.fix_purpose,
         )
         return Notice(self.code, message, (fix,))
 

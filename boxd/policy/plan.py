@@ -199,7 +199,7 @@ class Plan:
     platform: str | None = None
     # Whether its profile lets it have any Debian package.
     may_add_packages: bool = True
-    # The most that the profile allows of each limit. It is only for advice, so it does not make two plans differ.
+    # The most that the profile allows of each limit. No sandbox depends on it, so it does not make two plans differ.
     ceilings: Mapping[str, float] = field(default_factory=dict, compare=False)
     # The files that its command names with --env-file. Their variables are in `env`.
     env_files: tuple[HostPath, ...] = field(default=(), compare=False)
@@ -218,3 +218,6 @@ class RemotePlan:
     warnings: tuple[Notice, ...]
     # With its secrets filled in.
     oauth: OAuthOptions | None = None
+    # Whether its profile lets its host lead to public addresses only, and whether a proxy is trusted to see to that.
+    is_public_only: bool = False
+    proxy_resolves: bool = False

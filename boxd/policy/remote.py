@@ -6,7 +6,7 @@ from urllib.parse import quote, urlsplit
 from boxd.diagnostics import Notice, NoticeCode
 from boxd.errors import InvalidSpecError, ProfileViolationError
 from boxd.model.config import Config
-from boxd.model.hosts import entry_for, parse_rule
+from boxd.model.hosts import Rule, entry_for, parse_rule
 from boxd.model.profile import Profile
 from boxd.model.raw import unescape
 from boxd.model.remote import header_value
@@ -45,7 +45,17 @@ def make_remote_plan(name: str, spec: ServerSpec, config: Config, secrets: Mappi
     warnings = []
     if parts.scheme == "http" and parts.hostname not in _LOOPBACK_HOSTS:
         warnings.append(Notice(NoticeCode.UNENCRYPTED, _IN_THE_CLEAR))
-    return RemotePlan(name, parts.netloc, url, headers, options.box.startup_timeout_sec, tuple(warnings), oauth)
+    return RemotePlan(
+        name,
+        parts.netloc,
+        url,
+        headers,
+        options.box.startup_timeout_sec,
+        tuple(warnings),
+        oauth,
+        is_public_only=must_be_public(options.profile, entry),
+        proxy_resolves=config.gate.proxy_resolves,
+    )
 
 
 def filled_url(url: str, secrets: Mapping[str, str] | None) -> str:
@@ -55,14 +65,27 @@ def filled_url(url: str, secrets: Mapping[str, str] | None) -> str:
 
 def profile_allows(profile: Profile, entry: str) -> bool:
     """Return whether a local server could reach this host. A URL must be no way around a lock or a ceiling."""
+    bounds = _network_bounds(profile)
+    return bounds is None or _rule_within(bounds, entry) is not None
+
+
+def must_be_public(profile: Profile, entry: str) -> bool:
+    """Return whether the profile admits this host only through a wildcard, or an entry with `=public`."""
+    rule = _rule_within(_network_bounds(profile) or [], entry)
+    return rule is not None and rule.public_only
+
+
+def _network_bounds(profile: Profile) -> list[Rule] | None:
+    """Return the hosts that a profile's lock or ceiling leaves, or None if it leaves any."""
     allowed = profile.ceilings.network
     default = profile.defaults.network
     if "network" in profile.locked and default != "on":
         allowed = default if isinstance(default, list) else []
-    if allowed is None:
-        return True
+    return None if allowed is None else [parse_rule(host) for host in allowed]
 
+
+def _rule_within(bounds: list[Rule], entry: str) -> Rule | None:
     try:
-        return bounded(parse_rule(entry), [parse_rule(host) for host in allowed]) is not None
+        return bounded(parse_rule(entry), bounds)
     except ValueError:  # No host list can name this host.
-        return False
+        return None

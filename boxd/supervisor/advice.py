@@ -148,7 +148,7 @@ def explain_exit(who: str, ending: Exit, plan: Plan, provisioned: Provisioned, p
     elif ending.status == _COMMAND_NOT_FOUND and phase == "start":
         advice = _advise_on_a_missing_program(progress.recent_output(), plan, provisioned)
     else:
-        advice = _advise_from_the_output(progress.recent_output(), plan, provisioned, is_starting=phase == "start")
+        advice = _advise_from_the_output(progress, plan, provisioned)
     return ProcessExitedError(message, advice.text, fixes=advice.fixes, phase=phase)
 
 
@@ -194,11 +194,12 @@ def _advise_on_a_missing_program(output: str, plan: Plan, provisioned: Provision
     return _Advice(f"The sandbox seems to have no {lacking}. Check the command.", fixes)
 
 
-def _advise_from_the_output(output: str, plan: Plan, provisioned: Provisioned, *, is_starting: bool) -> _Advice:
+def _advise_from_the_output(progress: ProgressReporter, plan: Plan, provisioned: Provisioned) -> _Advice:
+    output = progress.recent_output()
     complaint = explain_complaint(output, plan)
     if complaint:
         return _Advice(complaint.message, complaint.fixes)
-    if not is_starting:
+    if progress.phase != "start":
         return _Advice(_SEE_THE_LOG)
 
     if provisioned.chosen.environment and _BROKEN_IMPORT.search(output):
@@ -213,6 +214,9 @@ def _advise_from_the_output(output: str, plan: Plan, provisioned: Provisioned, *
     diagnosis = diagnose_exit(output, plan.env)
     if diagnosis:
         return _Advice(diagnosis.cause, diagnosis.fixes)
+    if progress.has_a_refusal:
+        # That is the likeliest cause, and general advice would stand between it and its fix.
+        return _Advice("")
 
     reach = "It sees no host path but its project and its mounts, which it must name in full"
     if not plan.session.network:

@@ -2,15 +2,16 @@
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from urllib.parse import urlsplit
 
-from boxd.diagnostics import AddPort, Notice, NoticeCode, OpenAddress
+from boxd.diagnostics import AddPort, BoxKey, Notice, NoticeCode, OpenAddress
 from boxd.errors import LoginRequiredError
 from boxd.model.keys import is_key_name
 from boxd.policy.plan import Plan
 from boxd.provision.deadline import StartupDeadline
 from boxd.telemetry.login_addresses import (
+    LOGIN_WAIT_SEC,
     MASK,
     LoginAddress,
     find_login_address,
@@ -40,17 +41,17 @@ class LoginWatch:
         self._has_hosts_loopback = has_hosts_loopback
         self._progress = progress
         self._deadline = deadline
-        self._shown_urls: set[str] = set()
+        self._shown: set[Hashable] = set()
         self._missing_ports: list[int] = []
 
     def check_output(self, lines: Sequence[str]) -> None:
         """Show the login addresses among lines of stderr, or of stdout that are not MCP."""
-        if len(self._shown_urls) >= _MAX_ADDRESSES:
+        if len(self._shown) >= _MAX_ADDRESSES:
             return
         likely = [line for line in lines if may_have_a_login_address(line)]
         for line in likely[-_MAX_LINES_AT_ONCE:]:
             address = find_login_address(line)
-            if address and address.url not in self._shown_urls:
+            if address and address.meaning not in self._shown:
                 self._show(address)
 
     def check_reply(self, text: str) -> None:
@@ -63,7 +64,7 @@ class LoginWatch:
             self._check_port(address)
 
     def _show(self, address: LoginAddress) -> None:
-        self._shown_urls.add(address.url)
+        self._shown.add(address.meaning)
         url = mask_address(address, everything=self._progress.redactor, known_keys=self._known_keys())
         host = urlsplit(address.url).hostname or ""
         if host not in url.lower():
@@ -78,7 +79,8 @@ class LoginWatch:
 
         self._check_port(address)
         if self._progress.phase == "start":
-            self._deadline.wait_for_login(self._timeout_error())
+            ceiling_sec = self._plan.ceilings[BoxKey.STARTUP_TIMEOUT_SEC]
+            self._deadline.wait_for_login(self._timeout_error(ceiling_sec), ceiling_sec)
 
     def _known_keys(self) -> Redactor:
         """Return what masks the stored secrets, and the variables whose names are those of keys."""
@@ -98,7 +100,7 @@ class LoginWatch:
         message = f"The login sends your browser back to port {port}, which does not lead into the sandbox."
         self._progress.warn(Notice(NoticeCode.NEEDS_PORT, message, (AddPort(port),)))
 
-    def _timeout_error(self) -> LoginRequiredError:
+    def _timeout_error(self, ceiling_sec: float) -> LoginRequiredError:
         """The address is of no use once its process has ended, and not every caller may see it. So this has none."""
         if self._progress.is_saved:
             agent = self._plan.session.agent
@@ -107,6 +109,7 @@ class LoginWatch:
         else:
             advice = "Start it again, and open the address that it then has in its log."
         fixes = [AddPort(port, purpose="To let the login's callback in") for port in self._missing_ports]
-        return LoginRequiredError(
-            "The server asked for a login, which was not finished in time.", advice, fixes=fixes, phase="start"
-        )
+        message = "The server asked for a login, which was not finished in time."
+        if ceiling_sec <= LOGIN_WAIT_SEC:
+            message += f" Its profile gives a start at most {ceiling_sec:g} s."
+        return LoginRequiredError(message, advice, fixes=fixes, phase="start")

@@ -3,8 +3,9 @@
 import itertools
 import os
 import re
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from urllib.parse import parse_qs, unquote_plus, urlsplit
+from urllib.parse import parse_qs, parse_qsl, unquote_plus, urlsplit
 
 from boxd.telemetry.redactor import Redactor
 
@@ -45,6 +46,12 @@ class LoginAddress:
     needs_a_code: bool
     # What follows it in its line.
     rest_of_line: str = field(repr=False)
+
+    @property
+    def meaning(self) -> Hashable:
+        """What is the same however the address is spelled. A server may encode it anew before it opens a browser."""
+        page, _, query = self.url.partition("?")
+        return page, frozenset(parse_qsl(query))
 
 
 def may_have_a_login_address(line: str) -> bool:

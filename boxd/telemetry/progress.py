@@ -89,6 +89,11 @@ class ProgressReporter:
         """The values of the stored secrets that are masked."""
         return self._secrets
 
+    @property
+    def has_a_refusal(self) -> bool:
+        """Whether the gate has refused a host, which the error of a failure will name."""
+        return self._first_refusal is not None
+
     def set_keys(self, values: Iterable[str], secrets: Collection[str]) -> None:
         """Mask these from now on."""
         self._values = list(values)
@@ -211,13 +216,13 @@ class ProgressReporter:
         fixes = self._complete_fixes(fix.masked(self.secrets_redactor.redact) for fix in error.fixes)
 
         public_hint = with_fixes(advice, fixes)
-        if lines:
-            public_hint += f" An admin can run `boxd logs {shlex.quote(self._log_name)}`."
+        if lines or self.has_a_refusal:
+            public_hint = f"{public_hint} An admin can run `boxd logs {shlex.quote(self._log_name)}`.".lstrip()
 
         refusal = self._first_refusal
         if refusal and isinstance(error, ProcessExitedError | StartupTimeoutError | LoginRequiredError):
             advice = f"{refusal.message} {advice}".strip()
-            # The error's own advice comes between the refusal and its fix, so "it" would be unclear.
+            # The error's own advice may come between the refusal and its fix, so "it" would be unclear.
             refusal_fixes = [replace(fix, purpose="To allow the refused host") for fix in refusal.fixes]
             fixes = (*refusal_fixes, *fixes)
 

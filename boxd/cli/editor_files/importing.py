@@ -84,7 +84,7 @@ def _import_as_remote(reading: Reading, name: str, confirm: Confirm, *, replace:
     outcome = f"imported as the remote server {name}"
     if not spec.get("enabled", True):
         outcome += ", disabled"
-    report(reading.variables.entry, outcome, login_advice(name), *_reading_notes(reading))
+    report(reading.variables.entry, outcome, *login_advice(name, spec), *_reading_notes(reading))
     return True
 
 
@@ -135,8 +135,7 @@ def _describe_access(name: str, grants: Grants, *, logs_hosts: bool) -> list[str
 
     if "url" in grants.spec:
         lines.append("It is a remote server, which no sandbox holds.")
-        if "authorization" not in map(str.lower, grants.spec.get("headers") or ()):
-            lines.append(login_advice(name))
+        lines += login_advice(name, grants.spec)
     elif grants.proposal.is_offline and logs_hosts:
         lines.append(f"It reaches no host. `boxd logs {shlex.quote(name)}` will name those that it asks for.")
     elif grants.proposal.is_offline:

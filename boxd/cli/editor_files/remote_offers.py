@@ -13,6 +13,7 @@ from boxd.cli.editor_files.entries import EditorFile, affects_every_entry, repor
 from boxd.cli.editor_files.labels import Labels
 from boxd.cli.editor_files.run_command import run_words
 from boxd.cli.editor_files.wrapper import check_env, make_variables
+from boxd.cli.logins.flow import log_in, report_tools
 from boxd.cli.run_words import IN_PLACE_OF
 from boxd.client import Box, BoxError
 from boxd.editors.document import ConfigEntry
@@ -20,7 +21,7 @@ from boxd.editors.entry import Reading, read_entry
 from boxd.editors.remote_offer import RemoteOffer, find_remote_offer
 from boxd.editors.rewrite import Edit, wrap_entry
 from boxd.editors.variables import UnresolvedError
-from boxd.errors import LoginRequiredError
+from boxd.errors import BoxdError, LoginRequiredError
 from boxd.model.server import parse_spec
 
 # Asks the user a question, and tells whether the answer is yes.
@@ -63,8 +64,12 @@ def accepted_spec(name: str, reading: Reading, offer: RemoteOffer, confirm: Conf
     return None
 
 
-def login_advice(name: str) -> str:
-    return f"If it needs a login, run `boxd login {shlex.quote(name)}`."
+def login_advice(name: str, spec: dict[str, Any]) -> list[str]:
+    """Return the line that says how to log in to a remote server, unless it has credentials of its own."""
+    has_a_key = "authorization" in map(str.lower, spec.get("headers") or ())
+    if has_a_key or (spec.get("oauth") or {}).get("grant") == "client_credentials":
+        return []
+    return [f"If it needs a login, run `boxd login {shlex.quote(name)}`."]
 
 
 def find_replacement(
@@ -96,12 +101,14 @@ def find_replacement(
     return Replacement(entry, name, spec, is_saved, reading.spec.get("enabled", True), edits)
 
 
-def try_replacement(replacement: Replacement, file: Path) -> bool:
-    """Ask the saved server for its tools, and report on it. Return False if it failed for anything but a login."""
+def try_replacement(replacement: Replacement, file: Path, *, offers_a_login: bool) -> bool:
+    """Ask the saved server for its tools, and report on it. Return False if it failed. To need a login is no failure."""
     entry = replacement.entry
     name = replacement.name
     if not replacement.is_enabled:
-        report(entry, "saved as a remote server, and not tested. It is disabled.", login_advice(name))
+        report(
+            entry, "saved as a remote server, and not tested. It is disabled.", *login_advice(name, replacement.spec)
+        )
         return True
     try:
         tools = asyncio.run(Box().discover(name))["tools"]
@@ -109,12 +116,25 @@ def try_replacement(replacement: Replacement, file: Path) -> bool:
         hint = fixes.hint_for_exception(error)
         if error.code == LoginRequiredError.code:
             report(entry, f"saved as a remote server, which needs a login. {hint}")
+            if offers_a_login and output.confirm("Log in now?"):
+                return _try_to_log_in(entry, name)
             return True
         undo = shlex.join(["boxd", "unwrap", str(file), "--only", entry.name])
         what_next = f"`{undo}` brings mcp-remote back."
         report(entry, f"saved as a remote server, but it does not work. {error.message}", hint, what_next)
         return False
     report(entry, f"works. Tools: {len(tools)}")
+    return True
+
+
+def _try_to_log_in(entry: ConfigEntry, name: str) -> bool:
+    """A login that fails is only reported, since other entries are still to be tested."""
+    try:
+        log_in(name)
+    except (BoxdError, BoxError) as error:
+        report(entry, f"is not logged in. {error.message}", fixes.hint_for_exception(error))
+        return False
+    report_tools(name, None)
     return True
 
 

@@ -16,6 +16,7 @@ from boxd.cli.editor_files.remote_offers import Replacement, find_replacement, t
 from boxd.cli.editor_files.rewrapping import mend
 from boxd.cli.editor_files.wrapper import Wrapper, make_variables, make_wrapper, try_wrapper
 from boxd.cli.files import replace_text
+from boxd.cli.installs.asking import can_ask
 from boxd.client import BoxError
 from boxd.editors.document import ConfigEntry, parse_document
 from boxd.editors.entry import AlreadyWrappedError, SkippedError
@@ -53,7 +54,7 @@ def wrap_file(file: EditorFile, *, yes: bool, dry_run: bool, keep_mcp_remote: bo
         labels.claim(wrapper.label for wrapper in review.wrappers)
         _save_remote_servers(review.replacements, labels)
         _write(file, review.edits)
-        all_work = _try_all(review, file.path)
+        all_work = _try_all(review, file.path, offers_logins=can_ask() and not yes)
 
     if not (review.wrappers or review.replacements or review.already_wrapped):
         output.failure(f"In {file.path}, nothing was sandboxed.", "Each entry's line says why.")
@@ -181,8 +182,8 @@ def _save_remote_servers(replacements: Sequence[Replacement], labels: Labels) ->
             save_server(replacement.name, replacement.spec, only_new=True)
 
 
-def _try_all(review: _Review, file: Path) -> bool:
-    results = [try_replacement(replacement, file) for replacement in review.replacements]
+def _try_all(review: _Review, file: Path, *, offers_logins: bool) -> bool:
+    results = [try_replacement(each, file, offers_a_login=offers_logins) for each in review.replacements]
     results += [try_wrapper(wrapper, file) for wrapper in review.wrappers]
     if results:
         output.note(f"Wrapped: {len(results)}. Restart the client. `boxd unwrap {shlex.quote(str(file))}` undoes it.")

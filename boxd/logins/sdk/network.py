@@ -1,15 +1,16 @@
-"""Makes the requests of OAuth, whose addresses a remote server chooses, and keeps them from where they must not go."""
+"""Keeps requests from where they must not go: those of OAuth, and those to a remote server that must be public."""
 
 import asyncio
 import os
 import socket
 import ssl
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from ipaddress import ip_address
 
 import httpx2
 from mcp.client.oauth import OAuthError
 
+from boxd.errors import ProfileViolationError
 from boxd.gate.proxy import HTTP_PORT, HTTPS_PORT, ProxySettings
 from boxd.gate.upstream import own_addresses
 from boxd.logins.sdk.failures import BEYOND_PROFILE, UNSAFE_ADDRESS
@@ -18,7 +19,7 @@ from boxd.model.config import Config
 from boxd.model.hosts import Address, entry_for
 from boxd.policy.hosts import AddressKind, address_kind
 from boxd.policy.profiles import apply_profile
-from boxd.policy.remote import profile_allows
+from boxd.policy.remote import must_be_public, profile_allows
 from boxd.tasks import in_thread
 
 # Where a server may send the daemon, by the kind of its own address. Any other may send it only to public ones.
@@ -29,6 +30,9 @@ _REACH: dict[AddressKind, set[AddressKind]] = {
 _MAX_ADDRESSES = 6
 # These are reached without the daemon's proxy.
 _LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
+
+# Sends a request, through that proxy if there is one.
+_Send = Callable[[httpx2.Request, str | None], Awaitable[httpx2.Response]]
 
 
 class GuardedTransport(httpx2.AsyncBaseTransport):
@@ -49,9 +53,16 @@ class GuardedTransport(httpx2.AsyncBaseTransport):
         url = request.url
         host = _host(url)
         entry = entry_for(host, _port(url))
-        if not profile_allows(apply_profile(self._box, self._config()).profile, entry):
+        profile = apply_profile(self._box, self._config()).profile
+        if not profile_allows(profile, entry):
             message = f"Its login needs {entry}, which is beyond the network that its profile allows"
             raise OAuthError(message, reason=BEYOND_PROFILE)
+
+        if must_be_public(profile, entry):
+            try:
+                return await _send_if_public(request, self._send, proxy_resolves=self._config().gate.proxy_resolves)
+            except ProfileViolationError as error:
+                raise OAuthError(error.message.removesuffix("."), reason=BEYOND_PROFILE) from None
 
         # The operator has chosen these two.
         is_named = _origin(url) in {_origin(named) for named in (self._server, self._issuer) if named}
@@ -62,7 +73,7 @@ class GuardedTransport(httpx2.AsyncBaseTransport):
         addresses = await self._allowed_addresses(request)
         if proxy:
             return await self._send(request, proxy=proxy)
-        return await self._send_to_one_of(addresses, request)
+        return await _send_to_one_of(addresses, request, self._send)
 
     async def _allowed_addresses(self, request: httpx2.Request) -> list[Address]:
         host = _host(request.url)
@@ -96,23 +107,73 @@ class GuardedTransport(httpx2.AsyncBaseTransport):
             # Anyone can give their own name a private address for a moment. A certificate shows that it is there.
             root = self._server.copy_with(raw_path=b"/")
             probe = httpx2.Request("HEAD", root, extensions={"timeout": request.extensions["timeout"]})
-            await (await self._send_to_one_of(addresses, probe)).aclose()
+            await (await _send_to_one_of(addresses, probe, self._send)).aclose()
         return reach
 
-    async def _send_to_one_of(self, addresses: list[Address], request: httpx2.Request) -> httpx2.Response:
-        *earlier, last = addresses[:_MAX_ADDRESSES]
-        for address in earlier:
-            try:
-                return await self._send(_addressed_to(address, request))
-            except (httpx2.ConnectError, httpx2.ConnectTimeout):
-                continue
-        return await self._send(_addressed_to(last, request))
-
-    async def _send(self, request: httpx2.Request, *, proxy: str | None = None) -> httpx2.Response:
+    async def _send(self, request: httpx2.Request, proxy: str | None = None) -> httpx2.Response:
         # With no connection kept alive, closing the response closes all that this has opened.
         limits = httpx2.Limits(max_keepalive_connections=0)
         transport = httpx2.AsyncHTTPTransport(verify=self._tls, proxy=proxy, limits=limits)
         return await transport.handle_async_request(request)
+
+
+class PublicOnlyTransport(httpx2.AsyncBaseTransport):
+    """Sends the requests to one remote server, whose profile lets its host lead to public addresses only."""
+
+    def __init__(self, limits: httpx2.Limits, *, proxy_resolves: bool) -> None:
+        self._limits = limits
+        self._proxy_resolves = proxy_resolves
+        # The open connections, by their proxy.
+        self._pools: dict[str | None, httpx2.AsyncHTTPTransport] = {}
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        return await _send_if_public(request, self._send, proxy_resolves=self._proxy_resolves)
+
+    async def aclose(self) -> None:
+        for pool in self._pools.values():
+            await pool.aclose()
+
+    async def _send(self, request: httpx2.Request, proxy: str | None) -> httpx2.Response:
+        if proxy not in self._pools:
+            self._pools[proxy] = httpx2.AsyncHTTPTransport(proxy=proxy, limits=self._limits)
+        return await self._pools[proxy].handle_async_request(request)
+
+
+async def _send_if_public(request: httpx2.Request, send: _Send, *, proxy_resolves: bool) -> httpx2.Response:
+    """Send a request to a public address of its host. Raises ProfileViolationError if that has none."""
+    host = _host(request.url)
+    proxy = _proxy_for(request.url)
+    if proxy and proxy_resolves and not _is_an_address(host) and not host.endswith(".localhost"):
+        return await send(request, proxy)
+
+    rule = f"Under its profile, the address of {host} must be public"
+    try:
+        addresses = await resolve(host)
+    except OSError:
+        if proxy:
+            setting = "proxy_resolves under [gate] in boxd.toml leaves that to the proxy"
+            raise ProfileViolationError(f"{rule}, and it does not resolve here. {setting}.") from None
+        raise httpx2.ConnectError("The name does not resolve.") from None
+
+    own = await in_thread(own_addresses)
+    public = [address for address in addresses if address_kind(address, own) == "public"]
+    # A proxy is given the name, and may choose any of its addresses.
+    if not public or (proxy and public != addresses):
+        raise ProfileViolationError(
+            f"{rule}, and it has one that is not.",
+            "Choose another profile, or list that host by its name alone in the profile, in boxd.toml.",
+        )
+    return await send(request, proxy) if proxy else await _send_to_one_of(public, request, send)
+
+
+async def _send_to_one_of(addresses: list[Address], request: httpx2.Request, send: _Send) -> httpx2.Response:
+    *earlier, last = addresses[:_MAX_ADDRESSES]
+    for address in earlier:
+        try:
+            return await send(_addressed_to(address, request), None)
+        except (httpx2.ConnectError, httpx2.ConnectTimeout):
+            continue
+    return await send(_addressed_to(last, request), None)
 
 
 async def resolve(host: str) -> list[Address]:

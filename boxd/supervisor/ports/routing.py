@@ -29,6 +29,8 @@ class PortHolder:
     # The ports that another agent's process has had at the same time. That agent's callback may still come after its
     # process has ended, so this one never gets these ports back.
     contested_ports: set[int] = field(default_factory=set)
+    # The ports on which a connection has reached it, or another process with the same login.
+    reached_ports: set[int] = field(default_factory=set)
     _warnings_given: set[Notice] = field(default_factory=set)
 
     @property
@@ -79,7 +81,9 @@ async def connect_to_holder(port: int, holders: Sequence[PortHolder]) -> Deliver
 
         listening = [delivery.holder for delivery in found.values()]
         if not listening:
-            _warn_all(holders, port, "nothing listens on it in the sandbox. After a login, that does no harm.")
+            # A server stops listening once it has its callback, and the browser then still asks for the page's icon.
+            if not any(port in holder.reached_ports for holder in holders):
+                _warn_all(holders, port, "nothing listens on it in the sandbox.")
         elif len(listening) > 1:
             names = " and ".join(sorted(_describe(holder.server) for holder in listening))
             reason = f"{names} listen there. Give each server its own port, or stop one with `boxd restart`."
@@ -88,8 +92,16 @@ async def connect_to_holder(port: int, holders: Sequence[PortHolder]) -> Deliver
             _warn_of_agents(port, listening)
         else:
             unused.pop_all()
+            _note_delivery(port, listening[0], holders)
             return found[listening[0].login_owner]
     return None
+
+
+def _note_delivery(port: int, receiver: PortHolder, holders: Sequence[PortHolder]) -> None:
+    """The receiver may be a login command, which exits while the server's other processes keep the port."""
+    for holder in holders:
+        if holder.login_owner == receiver.login_owner:
+            holder.reached_ports.add(port)
 
 
 def _likeliest_first(holders: Sequence[PortHolder]) -> list[PortHolder]:

@@ -11,6 +11,7 @@ from mcp.types import JSONRPCMessage
 
 from boxd.errors import BoxdError, RemoteFailedError
 from boxd.logins import RequestTokens
+from boxd.logins.sdk.network import PublicOnlyTransport
 from boxd.policy.plan import RemotePlan
 from boxd.protocol.long_text import in_writes
 from boxd.protocol.messages import Text, pieces_of
@@ -53,11 +54,13 @@ class RemoteHttp:
         self._max_reply_bytes = max_reply_bytes
         self._holding = holding
         self._tokens = tokens
+        limits = httpx2.Limits(max_connections=None, max_keepalive_connections=20)
         self._client = httpx2.AsyncClient(
+            transport=PublicOnlyTransport(limits, proxy_resolves=plan.proxy_resolves) if plan.is_public_only else None,
             # A compressed body could grow past any bound.
             headers={**plan.headers, "Accept-Encoding": "identity"},
             timeout=httpx2.Timeout(CONNECT_TIMEOUT_SEC, read=None),
-            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
+            limits=limits,
             # These two are reached without the daemon's proxy.
             mounts={"all://localhost": None, "all://127.0.0.1": None},
         )

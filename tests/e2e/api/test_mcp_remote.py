@@ -66,6 +66,13 @@ def test_the_rewritten_entry_names_its_login_and_works_after_that(start_daemon, 
     assert (failed.returncode, "does not work" in failed.stdout) == (1, True)
 
 
+@pytest.mark.parametrize("command", ["wrap", "import"])
+def test_no_login_is_suggested_for_an_entry_that_has_its_own_key(start_daemon, tmp_path, command):
+    keyed = ENTRY | {"args": ["mcp-remote", URL, "--header", "authorization: Bearer ${KEY}"]}
+    said = start_daemon().cli(command, config(tmp_path, far=ENTRY, keyed=keyed), "--yes").stdout
+    assert ("boxd login far" in said, "boxd login keyed" in said) == (True, False)
+
+
 def test_wrap_gives_no_stored_secret_to_the_host_that_a_file_names(start_daemon, tmp_path):
     daemon = start_daemon()
     daemon.cli("secret", "set", "mine", input="private-three")

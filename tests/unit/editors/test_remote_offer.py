@@ -167,3 +167,22 @@ APPLICATION = {"client_id": "app", "client_secret": "from-shell", "scopes": ["a"
 def test_a_clients_own_oauth_settings_are_read(fields, oauth, left_out):
     reading = read({"url": URL, **fields})
     assert (reading.spec.get("oauth"), reading.left_out) == (oauth, left_out)
+
+
+@pytest.mark.parametrize(
+    ("oauth", "redirect_uri"),
+    [
+        ({"callbackPort": 8080}, "http://127.0.0.1:8080/mcp/oauth/callback"),
+        ({"redirect_uri": "http://localhost:9000/back", "callback_port": 8080}, "http://localhost:9000/back"),
+    ],
+)
+def test_opencodes_callback_is_at_the_address_that_opencode_would_use(oauth, redirect_uri):
+    text = json.dumps({"mcp": {"far": {"type": "remote", "url": URL, "oauth": oauth}}})
+    (entry,) = parse_document(text, Path("opencode.json")).entries
+    reading = read_any_entry(Variables(entry, {}.get, lambda action: True))
+    assert reading.spec["oauth"] == {"redirect_uri": redirect_uri}
+
+
+def test_librechats_own_callback_is_left_out_though_it_is_on_the_loopback():
+    reading = read({"url": URL, "oauth": {"redirect_uri": "http://localhost:3080/api/mcp/far/oauth/callback"}})
+    assert (reading.spec.get("oauth"), reading.left_out) == (None, ["oauth.redirect_uri"])

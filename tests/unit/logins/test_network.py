@@ -1,5 +1,6 @@
 """Where a server may send the daemon. Names are resolved by a table, and no request leaves the test."""
 
+import contextlib
 from ipaddress import ip_address
 
 import httpx2
@@ -14,6 +15,8 @@ from boxd.model.config import Config
 from boxd.model.server import parse_spec
 from boxd.policy.remote import make_remote_plan
 from boxd.registry.references import Server
+from boxd.supervisor.buffers import Holding
+from boxd.supervisor.remote.http import RemoteHttp
 from tests.support import mocks
 from tests.unit.logins.conftest import REDIRECT_URI, log_in, save
 
@@ -145,3 +148,46 @@ async def test_the_profile_bounds_the_authorization_server_too(rig, far):
     assert far.issuer.seen == []
     await allow(far, far.issuer)
     assert (await log_in(rig)).state == "signed_in"
+
+
+def bounded_to(*hosts, **config):
+    profile = {"defaults": {"network": "deny"}, "ceilings": {"network": list(hosts)}}
+    return {"profiles": {"bounded": profile}, "default_profile": "bounded", **config}
+
+
+async def ask_the_server(host, config):
+    plan = make_remote_plan("a", parse_spec({"url": f"https://{host}/mcp"}), Config.model_validate(config), {})
+    http = RemoteHttp(plan, 1000, Holding(print), None)
+    async with contextlib.aclosing(http), http.request("GET", plan.url, {}):
+        pass
+
+
+@pytest.mark.parametrize("entry", ["*.example.com", "{host}=public"])
+@pytest.mark.parametrize("kind", ["private", "loopback", "mapped"])
+async def test_a_url_leads_to_no_private_address_where_its_profile_wants_a_public_one(sent, entry, kind):
+    host = f"{kind}.example.com"
+    config = bounded_to(entry.format(host=host))
+    with pytest.raises(ProfileViolationError, match="must be public"):
+        await ask_the_server(host, config)
+    async with client_for(f"https://{host}/mcp", config) as http:
+        with pytest.raises(OAuthError, match="must be public"):
+            await http.get(f"https://{host}/token")
+    assert sent == []
+
+    await ask_the_server(host, bounded_to(host))
+    assert [request.url.host for request in sent] == [host]
+
+
+async def test_a_url_that_must_be_public_is_sent_to_the_address_that_was_checked(sent):
+    await ask_the_server("mixed.example.com", bounded_to("*"))
+    (request,) = sent
+    assert request.url.host == ADDRESSES["public"][0]
+    assert request.headers["host"] == request.extensions["sni_hostname"] == "mixed.example.com"
+
+
+async def test_a_proxy_resolves_a_url_that_must_be_public_only_if_it_is_trusted_to(sent, monkeypatch):
+    monkeypatch.setenv("https_proxy", "http://proxy.example.com:3128")
+    with pytest.raises(ProfileViolationError, match="proxy_resolves"):
+        await ask_the_server("unknown.example.com", bounded_to("*"))
+    await ask_the_server("unknown.example.com", bounded_to("*", gate={"proxy_resolves": True}))
+    assert [request.url.host for request in sent] == ["unknown.example.com"]

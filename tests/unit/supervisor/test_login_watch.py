@@ -41,6 +41,13 @@ async def test_an_address_is_shown_once_and_whole_though_it_is_long_and_has_valu
     assert (warning["code"], fix["address"], fix["host"]) == ("login_address", url, "login.example.com")
 
 
+async def test_an_address_is_shown_once_however_it_is_encoded(rig):
+    await rig.save("a", box={"ports": [3334]})
+    urls = [f"{URL}&scope={scope}" for scope in ("read+mail", "read%20mail", "read%2Bmail")]
+    warnings = await warnings_after(rig, *urls)
+    assert [warning["fixes"][0]["address"] for warning in warnings] == [urls[0], urls[2]]
+
+
 @pytest.mark.parametrize(
     "place",
     [
@@ -92,6 +99,23 @@ async def test_a_known_server_that_tries_its_own_port_is_not_told_to_reach_the_h
     assert b"--network localhost:8001" in log
 
 
+async def test_a_start_that_fails_after_a_refusal_has_the_fix_right_after_that(rig):
+    await rig.save("a", "--silent", box={"network": "deny"})
+    opening = asyncio.create_task(rig.open("a"))
+    await asyncio.sleep(1)
+    process = rig.backend.running[0]
+    process.session.egress.note_closed_port(Endpoint(IPv4Address("127.0.0.1"), 8001))
+    process.print("TypeError: fetch failed")
+    process.exit(1)
+
+    with pytest.raises(RefusedError) as error:
+        await opening
+    assert error.value.hint == (
+        "Refused localhost:8001, which is not among its hosts. "
+        "To allow the refused host, run `boxd edit a --network localhost:8001`."
+    )
+
+
 async def test_a_caller_who_may_not_read_logs_is_not_told_the_address(rig):
     await rig.save("a")
     assert await warnings_after(rig, URL, caller=Caller(admin=False)) == []
@@ -119,6 +143,24 @@ async def test_a_start_waits_once_for_a_login_and_then_says_that_it_needs_one(ri
     assert "`boxd test a`" in error.value.hint
     assert "--port 3334" in error.value.hint
     assert "login.example.com" not in error.value.message + error.value.hint
+
+
+@SHARINGS
+@pytest.mark.parametrize(
+    ("bound", "seconds"), [({"ceilings": {"startup_timeout_sec": 60}}, 60), ({"locked": ["startup_timeout_sec"]}, 30)]
+)
+async def test_a_login_takes_no_start_past_its_profiles_ceiling_or_lock(rig, sharing, bound, seconds):
+    await rig.reload(profiles={"brief": {"defaults": {"startup_timeout_sec": 30}, **bound}})
+    await rig.save("a", "--silent", sharing=sharing, box={"profile": "brief"})
+    began = clock.now()
+    opening = asyncio.create_task(rig.open("a"))
+    await asyncio.sleep(10)
+    rig.backend.running[0].print(URL)
+
+    with pytest.raises(RefusedError) as error:
+        await opening
+    assert (error.value.code, clock.now() - began) == ("login_required", pytest.approx(seconds, abs=0.1))
+    assert f"at most {seconds} s" in error.value.message
 
 
 async def test_an_admin_who_joins_a_shared_start_is_told_its_address(rig):

@@ -99,6 +99,15 @@ async def test_a_process_that_does_not_listen_yet_is_passed_over(rig, port):
     assert await knock(port) == "late"
 
 
+async def test_what_a_browser_asks_for_after_the_callback_is_no_cause_for_a_warning(rig, port):
+    await rig.open("mail")
+    await open_listening(rig, port, "done")
+    assert await knock(port) == "done"
+    rig.backend.processes[-1].session.listeners.clear()
+    assert await knock(port) == "reset"
+    assert await warnings(rig) == []
+
+
 async def test_a_warm_process_comes_last(rig, port):
     await rig.save("mail", box={"ports": [port]}, warm=1)
     await asyncio.sleep(10)

@@ -42,7 +42,7 @@ def with_a_session(answer):
 async def connected(endpoint, *first_messages):
     app = Starlette(routes=[Route("/", endpoint, methods=["GET", "POST", "DELETE"])])
     async with web_server(app) as (_, (host, port)):
-        plan = SimpleNamespace(url=f"http://{host}:{port}/", host=host, headers={})
+        plan = SimpleNamespace(url=f"http://{host}:{port}/", host=host, headers={}, is_public_only=False)
         async with Remote(plan, 1000, {}).opened() as remote:
             with contextlib.closing(remote):
                 send(remote, *first_messages)
