@@ -102,13 +102,12 @@ def find_replacement(
 
 
 def try_replacement(replacement: Replacement, file: Path, *, offers_a_login: bool) -> bool:
-    """Ask the saved server for its tools, and report on it. Return False if it failed. To need a login is no failure."""
+    """Ask the saved server for its tools, and report on it. Return False if it, or a login to it, failed."""
     entry = replacement.entry
     name = replacement.name
     if not replacement.is_enabled:
-        report(
-            entry, "saved as a remote server, and not tested. It is disabled.", *login_advice(name, replacement.spec)
-        )
+        advice = login_advice(name, replacement.spec)
+        report(entry, "saved as a remote server, and not tested. It is disabled.", *advice)
         return True
     try:
         tools = asyncio.run(Box().discover(name))["tools"]

@@ -1,11 +1,14 @@
 """`wrap`, `import` and a paste of entries that run mcp-remote, and the ports that are proposed for logins."""
 
 import json
+import re
 from functools import partial
 
 import pytest
 
 from tests.e2e.api.test_client_configs import config, saved
+from tests.e2e.sandbox.test_marketplace import on_a_terminal
+from tests.support.harness import PATIENCE_SEC
 from tests.support.protected import approve, protected_server
 
 URL = "https://mcp.example.com/mcp"
@@ -64,6 +67,23 @@ def test_the_rewritten_entry_names_its_login_and_works_after_that(start_daemon, 
     daemon.cli("unwrap", file)
     failed = daemon.cli("wrap", file, "--yes", check=False)
     assert (failed.returncode, "does not work" in failed.stdout) == (1, True)
+
+
+def test_on_a_terminal_wrap_offers_the_login_and_goes_on_after_one_that_fails(start_daemon, tmp_path):
+    daemon = start_daemon()
+    with protected_server() as far:
+        entry = {"command": "mcp-remote", "args": [far.url]}
+        with on_a_terminal(daemon, "wrap", config(tmp_path, one=entry, two=entry)) as terminal:
+            for name in ("one", "two"):
+                terminal.answer(f"remote server {name} instead", "y")
+            for name, decision in (("one", "deny"), ("two", "allow")):
+                terminal.answer(f"{name}: saved as a remote server, which needs a login", "y")
+                terminal.seen = ""
+                terminal.wait_for("Waiting.")
+                address = re.search(rf"log in to {name}:\s+(\S+)", terminal.seen)[1]
+                terminal.answer("address here.", approve(address, decision=decision))
+            terminal.wait_for("It has 2 tools.")
+            assert terminal.process.wait(PATIENCE_SEC) == 1
 
 
 @pytest.mark.parametrize("command", ["wrap", "import"])

@@ -106,7 +106,7 @@ async def test_a_start_that_fails_after_a_refusal_has_the_fix_right_after_that(r
     process = rig.backend.running[0]
     process.session.egress.note_closed_port(Endpoint(IPv4Address("127.0.0.1"), 8001))
     process.print("TypeError: fetch failed")
-    process.exit(1)
+    process.kill()
 
     with pytest.raises(RefusedError) as error:
         await opening

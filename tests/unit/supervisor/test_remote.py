@@ -3,13 +3,15 @@
 import asyncio
 import contextlib
 import json
-from types import SimpleNamespace
+from ipaddress import ip_address
 
 import pytest
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
+from boxd.logins.sdk import network
+from boxd.policy.plan import RemotePlan
 from boxd.protocol.messages import dump, notification, request, result_reply
 from boxd.protocol.versions import ENVELOPE, INITIALIZE_PARAMS
 from boxd.supervisor.remote import Remote
@@ -39,10 +41,11 @@ def with_a_session(answer):
 
 
 @contextlib.asynccontextmanager
-async def connected(endpoint, *first_messages):
+async def connected(endpoint, *first_messages, public_name=None):
     app = Starlette(routes=[Route("/", endpoint, methods=["GET", "POST", "DELETE"])])
     async with web_server(app) as (_, (host, port)):
-        plan = SimpleNamespace(url=f"http://{host}:{port}/", host=host, headers={}, is_public_only=False)
+        url = f"http://{public_name or host}:{port}/"
+        plan = RemotePlan("a", host, url, {}, 30, (), is_public_only=bool(public_name))
         async with Remote(plan, 1000, {}).opened() as remote:
             with contextlib.closing(remote):
                 send(remote, *first_messages)
@@ -183,3 +186,22 @@ async def test_an_sse_server_cannot_have_messages_posted_to_another_origin():
         await remote.wait()
         assert "no endpoint at its own address" in remote.ending("start").message
     assert posts == ["127.0.0.1"]
+
+
+async def test_a_server_that_must_be_public_is_reached_only_while_its_address_is(monkeypatch):
+    async def answer(incoming, message):
+        return JSONResponse(result_reply(1, {"host": incoming.url.hostname}))
+
+    async def resolve(host):
+        return [ip_address("127.0.0.1")]
+
+    monkeypatch.setattr(network, "resolve", resolve)
+    monkeypatch.setattr(network, "address_kind", lambda *_: "public")
+    monkeypatch.setenv("no_proxy", "*")
+    async with connected(with_a_session(answer), HANDSHAKE, CALL, public_name="mcp.example.com") as remote:
+        assert (await receive(remote))["id"] == 0
+        assert (await receive(remote))["result"] == {"host": "mcp.example.com"}
+        monkeypatch.setattr(network, "address_kind", lambda *_: "private")
+        send(remote, CALL)
+        await remote.wait()
+        assert remote.ending("run").code == "profile_violation"
