@@ -48,6 +48,11 @@ class BoxdError(Exception):
         return with_fixes(self.advice, self.fixes)
 
     @property
+    def text_for_clients(self) -> str:
+        """What an editor or a model is told. They show one text, and no other field of the error."""
+        return self.message
+
+    @property
     def is_refusal(self) -> bool:
         """Whether policy, rights or a limit stood in the way, rather than a mistake or a fault."""
         return self.status in (401, 403, 413, 429) or isinstance(self, CapacityError | DisabledError)
@@ -296,6 +301,11 @@ class LoginRequiredError(BoxdError):
     code = "login_required"
     status = 409
     phase = "run"
+
+    @property
+    def text_for_clients(self) -> str:
+        """It has the hint, since their user is the one who must log in."""
+        return f"{self.message} {self.hint}"
 
     def for_agent(self, agent: str | None) -> Self:
         """Return the error with the fix that logs this agent in."""

@@ -9,9 +9,10 @@ from boxd import login_page
 from boxd.api.auth import is_on_unix_socket, presented_token, request_line
 from boxd.api.bodies import JsonBody, parse_body
 from boxd.api.openapi import Router, describe_body
+from boxd.api.paced_reply import PacedJsonReply, object_of_arrays
 from boxd.api.parameters import CallerParam, ControlsParam, NameParam, ServicesParam, UsableNameParam
 from boxd.api.replies import JsonReply
-from boxd.api.schemas.logins import LoginJson, LogoutReply, PendingLoginJson
+from boxd.api.schemas.logins import LoginJson, LoginsReply, LogoutReply, PendingLoginJson
 from boxd.api.services import Services
 from boxd.errors import BoxdError, ForbiddenError
 from boxd.logins import LoginStatus, PendingLogin, redirects
@@ -65,6 +66,13 @@ async def _get_pending(services: ServicesParam, caller: OwnerParam, id: str) -> 
 
 
 PendingParam = Annotated[PendingLogin, Depends(_get_pending)]
+
+
+@router.get("/logins")
+async def list_logins(services: ServicesParam, caller: CallerParam) -> PacedJsonReply[LoginsReply]:
+    """List the logins to saved servers. A token that is tied to an agent sees only that agent's."""
+    logins = (_login_json(services, status) for status in services.logins.stored(caller.agent))
+    return PacedJsonReply(object_of_arrays({"logins": logins}))
 
 
 @router.get("/servers/{name}/login")

@@ -15,7 +15,7 @@ from boxd.catalog.names import NameOwner
 from boxd.catalog.offers import CatalogEntry, Offer
 from boxd.catalog.server_request import Audience, ServerRequest
 from boxd.catalog.time_limit import TimeLimit
-from boxd.errors import BoxdError, LoginRequiredError, NotFoundError
+from boxd.errors import BoxdError, NotFoundError
 from boxd.protocol.messages import Message, get_object
 from boxd.protocol.trace_context import TraceContext
 from boxd.registry.agents import Caller
@@ -174,8 +174,8 @@ def as_tool_result(reply: Message) -> Message:
 
 
 def failure_result(error: BoxdError) -> Message:
-    """Make the result of a call that boxd could not carry out. Only a login's hint is for the model's user."""
-    return error_result(f"{error.message} {error.hint}" if isinstance(error, LoginRequiredError) else error.message)
+    """Make the result of a call that boxd could not carry out."""
+    return error_result(error.text_for_clients)
 
 
 def error_result(text: str) -> Message:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from boxd.client import Address, BoxError, request, route
+from boxd.client import Address, BoxError, follow, request, route
 from boxd.model.home import Home
 
 
@@ -40,6 +40,11 @@ def save_server(name: str, spec: Mapping[str, Any], *, only_new: bool) -> Any:
     """Save a spec, and return the server. With `only_new`, a name that is taken is a conflict."""
     headers = {"If-None-Match": "*"} if only_new else {}
     return ask("PUT", route("servers", name), spec, headers)
+
+
+def try_spec(spec: Mapping[str, Any]) -> None:
+    """Start a spec without saving it or pinning its tools. Raises BoxError if it does not work."""
+    asyncio.run(follow(find_daemon(), "/v1/drafts/test", None, dict(spec)))
 
 
 def fetch_outline(name: str) -> Any:

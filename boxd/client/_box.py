@@ -231,6 +231,10 @@ class Box:
         """Delete an agent, and revoke its tokens."""
         await _http.request(self._address, "DELETE", route("agents", name))
 
+    async def logins(self) -> list[Json]:
+        """Return every login to a saved server, each in the form that `login_status` returns."""
+        return await self._get_list("/v1/logins", "logins")
+
     async def login_status(self, name: str, *, agent: str | None = None) -> Json:
         """Return the `state` of the login to a remote server, and its `scopes`."""
         return await self._request_object("GET", f"{route('servers', name)}/login{query(agent=agent)}")

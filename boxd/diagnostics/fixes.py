@@ -344,6 +344,16 @@ class SetSecret(Fix):
 
 
 @dataclass(frozen=True)
+class GiveKey(Fix):
+    """Give a key to a remote server that has refused a request without one."""
+
+    kind = "give_key"
+
+    def action(self) -> str:
+        return "give it its key in `headers`, as with --header 'Authorization: Bearer ${secret:NAME}'"
+
+
+@dataclass(frozen=True)
 class LogIn(Fix):
     """Log in to a remote server."""
 
@@ -477,7 +487,7 @@ FIX_CLASSES: dict[str, type[Fix]] = {
         *(AddHost, GiveNetwork, AddMount, RaiseLimit, LowerLimit, SetOption, UnsetOption, CorrectFields),
         *(AddPort, OpenAddress),
         *(SetVariable, AddArguments),
-        *(AllowRoot, SetSecret, LogIn, UpdateServer, EnableServer, GiveServer, TrustTools),
+        *(AllowRoot, SetSecret, GiveKey, LogIn, UpdateServer, EnableServer, GiveServer, TrustTools),
         *(InstallOnHost, UseBubblewrap, NameClient, NameWorkspace),
     )
 }

@@ -3,7 +3,7 @@
 import contextlib
 import shlex
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 from urllib.parse import parse_qs
@@ -17,6 +17,7 @@ from boxd.errors import (
     ShuttingDownError,
     as_boxd_error,
 )
+from boxd.logins.certificates import TrustedCertificates
 from boxd.logins.clients import OAuthClients
 from boxd.logins.keeper import LoginKeeper
 from boxd.logins.pending import START_AGAIN, PendingLogin, PendingLogins, StartRates
@@ -30,6 +31,7 @@ from boxd.registry.changes import Effects
 from boxd.registry.references import Server
 from boxd.registry.secrets import Secrets
 from boxd.registry.servers import Servers
+from boxd.store.logins import StoredLogin
 from boxd.tasks import Tasks, uncancellable
 
 LoginState = Literal["signed_in", "expired", "signed_out", "client_credentials", "none"]
@@ -71,7 +73,8 @@ class Logins:
         self._secrets = secrets
         self._keeper = keeper
         self._tables = keeper.tables
-        self._clients = OAuthClients(config, keeper)
+        self.certificates = TrustedCertificates()
+        self._clients = OAuthClients(config, keeper, self.certificates)
         self._pending = PendingLogins()
         self._start_rates = StartRates()
         self._tasks = Tasks()
@@ -172,13 +175,20 @@ class Logins:
             key = login_key(server, filled_url(spec.url, self._secrets.values_for(spec)))
             login = self._tables.get(key)
             if login:
-                has_expired = login.usable_until is not None and login.usable_until <= time.time()
-                state: LoginState = "expired" if has_expired else "signed_in"
+                state: LoginState = "signed_in" if self._is_usable(login, server) else "expired"
                 return LoginStatus(name, agent, state, login.scopes, login.wanted_scopes)
             if self._keeper.challenge(key) is not None:
                 return LoginStatus(name, agent, "signed_out")
         takes_logins = spec.oauth or self._tables.has_any(server.label)
         return LoginStatus(name, agent, "signed_out" if takes_logins else "none")
+
+    def stored(self, only_agent: str | None) -> Iterator[LoginStatus]:
+        """Describe each login to a saved server, or only those of one agent."""
+        for name, agent in sorted(self._tables.owners(), key=lambda owner: (owner[0], owner[1] or "")):
+            if only_agent in (None, agent) and not self._servers.is_unsaved(name):
+                # An agent keeps its login to a server that it no longer has.
+                with contextlib.suppress(BoxdError):
+                    yield self.status(name, agent)
 
     @uncancellable
     async def logout(self, name: str, agent: str | None) -> LogoutResult:
@@ -215,6 +225,16 @@ class Logins:
         """Let the exchanges that are under way store their tokens, and end the other pending logins."""
         await self._tasks.close()
         self._pending.remove_where(lambda login: True, ShuttingDownError().message)
+
+    def _is_usable(self, login: StoredLogin, server: Server) -> bool:
+        """Tokens are not used once the spec has been edited to lead to another authorization server than theirs."""
+        if login.usable_until is not None and login.usable_until <= time.time():
+            return False
+        oauth = server.spec.oauth
+        if oauth is None:
+            return True
+        issuer = oauth.issuer or (oauth.client_id and self._tables.issuer(server.label, oauth.client_id))
+        return not issuer or issuer.removesuffix("/") == (login.issuer or "").removesuffix("/")
 
     def _target(self, server: Server) -> LoginTarget:
         if not server.spec.url:

@@ -5,11 +5,11 @@ from urllib.parse import urlsplit
 
 from boxd.errors import ForbiddenError, InvalidRequestError, NotFoundError
 from boxd.logins.pending import START_AGAIN, PendingLogin
-from boxd.model.oauth import ISSUER_HASH, check_redirect_uri
+from boxd.model.oauth import ISSUER_HASH, LOGIN_PORT, check_redirect_uri
 from boxd.model.server import ServerSpec
 
 # Users register this with their providers, so it must never change.
-DEFAULT_REGISTERED_URI = "http://127.0.0.1:5417/callback"
+DEFAULT_REGISTERED_URI = f"http://127.0.0.1:{LOGIN_PORT}/callback"
 # The daemon's own page.
 PAGE_PATH = f"/v1/logins/callback/{ISSUER_HASH}"
 

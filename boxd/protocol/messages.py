@@ -250,7 +250,7 @@ def error_reply(request_id: RequestId | None, code: int, text: str, data: object
 
 def boxd_error_reply(request_id: RequestId, error: BoxdError) -> Message:
     """Build a reply that has an error of boxd's own."""
-    return error_reply(request_id, BOXD_ERROR, error.message, error.as_json())
+    return error_reply(request_id, BOXD_ERROR, error.text_for_clients, error.as_json())
 
 
 def invalid_request(request_id: RequestId | None) -> Message:

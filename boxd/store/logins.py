@@ -1,5 +1,6 @@
 """The logins to remote servers, and the authorization server that each pre-registered client is bound to."""
 
+import json
 from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -38,6 +39,12 @@ class StoredLogin:
     # In seconds since 1970. None for as long as the tokens can be refreshed.
     usable_until: float | None
 
+    @property
+    def issuer(self) -> str | None:
+        """The authorization server that the tokens are from, if there are any."""
+        tokens = json.loads(self.tokens).get("tokens")
+        return tokens["authorization_server"]["issuer"] if tokens else None
+
 
 class LoginTables:
     """The logins' part of the database. What is put there shows only once it is on the disk."""
@@ -57,6 +64,10 @@ class LoginTables:
     def has_any(self, server: str) -> bool:
         """Tell whether anyone has a login to that server."""
         return bool(self._logins.group(server))
+
+    def owners(self) -> set[tuple[str, str | None]]:
+        """Return the server and the agent of every login."""
+        return {(server, agent or None) for (server, agent, _), _values in self._logins.rows()}
 
     def keys_of(self, server: str, agent: str | None) -> list[LoginKey]:
         """Find an agent's logins under a server's name. A label, or a secret in a URL, may have led to several URLs."""

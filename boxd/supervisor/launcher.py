@@ -136,7 +136,8 @@ class Launcher:
 
         max_message_bytes = self._config().limits.max_message_mb * MEGABYTE
         tokens = self._logins.tokens_for(server, plan, progress.mask_token)
-        async with Remote(plan, max_message_bytes, self._mirrored_arguments, tokens).opened() as remote:
+        remote = Remote(plan, max_message_bytes, self._mirrored_arguments, self._logins.certificates, tokens)
+        async with remote.opened():
             yield remote
 
     async def _wait_out_a_crash_loop(self, server: Server, progress: ProgressReporter) -> None:

@@ -19,6 +19,12 @@ class LoginJson(TypedDict):
     redirect_uri: Annotated[str | None, about("Where the client is registered to come back to, if that is fixed.")]
 
 
+class LoginsReply(TypedDict):
+    """The logins to saved servers that the caller may see."""
+
+    logins: Annotated[list[LoginJson], about("The logins, in the order of their servers' and their agents' names.")]
+
+
 class PendingLoginJson(TypedDict):
     """A login that has been started."""
 

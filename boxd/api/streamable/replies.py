@@ -31,7 +31,7 @@ def as_mcp_errors() -> Iterator[None]:
         yield
     except BoxdError as error:
         code = INVALID_PARAMS if isinstance(error, NotFoundError | InvalidRequestError) else BOXD_ERROR
-        raise MCPError(code=code, message=error.message, data=error.as_json()) from None
+        raise MCPError(code=code, message=error.text_for_clients, data=error.as_json()) from None
 
 
 def make_forwarder(context: Context) -> OnEvent:

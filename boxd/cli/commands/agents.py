@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+from collections import defaultdict
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -107,11 +108,19 @@ def ls(as_json: AsJson = False) -> None:
         output.as_json(agents)
         return
 
+    logins = _describe_logins()
     rows = [
-        (agent["name"], agent["mode"], _describe_servers(agent), _describe_keys(agent), _describe_limits(agent))
+        (
+            agent["name"],
+            agent["mode"],
+            _describe_servers(agent),
+            _describe_keys(agent),
+            ", ".join(logins[agent["name"]]),
+            _describe_limits(agent),
+        )
         for agent in agents
     ]
-    output.table(("NAME", "MODE", "SERVERS", "OWN KEYS", "LIMITS AND TOOLS"), rows)
+    output.table(("NAME", "MODE", "SERVERS", "OWN KEYS", "LOGGED IN TO", "LIMITS AND TOOLS"), rows)
     warn_of_damage()
 
 
@@ -197,6 +206,17 @@ def _describe_keys(agent: dict[str, Any]) -> str:
     for server_name, binding in agent["servers"].items():
         keys += [f"{server_name}:{key}" for key in (*binding["env"], *binding.get("headers", ()))]
     return " ".join(keys)
+
+
+def _describe_logins() -> defaultdict[str, list[str]]:
+    """The servers that each agent has logged in to."""
+    servers = defaultdict(list)
+    for login in asyncio.run(Box().logins()):
+        if login["state"] == "signed_in":
+            servers[login["agent"]].append(login["server"])
+        elif login["state"] == "expired":
+            servers[login["agent"]].append(f"{login['server']} (expired)")
+    return servers
 
 
 def _describe_limits(agent: dict[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """The commands `login` and `logout`."""
 
 import asyncio
+import itertools
 import re
 import shlex
 from typing import Annotated
@@ -9,11 +10,12 @@ from urllib.parse import urlsplit
 from typer import Argument, Option
 
 from boxd.cli import fixes, output
-from boxd.cli.connection import save_server
-from boxd.cli.logins.flow import describe_login, log_in, report_tools
+from boxd.cli.connection import save_server, try_spec
+from boxd.cli.logins.flow import describe_login, is_no_mcp_server, log_in, report_tools
 from boxd.cli.parameters import ServerName
-from boxd.client import Box
-from boxd.errors import ConflictError, InvalidRequestError
+from boxd.client import Box, BoxError
+from boxd.errors import ConflictError, InvalidRequestError, RemoteFailedError
+from boxd.model.keys import shown_url
 from boxd.model.remote import is_http_url
 
 ForAgent = Annotated[str | None, Option(metavar="NAME", help="For this agent, which has a login of its own.")]
@@ -68,7 +70,7 @@ def _save_unless_known(name: str | None, url: str) -> str:
     if not is_http_url(url):
         raise InvalidRequestError("That is not a server's URL.", "Give one like https://mcp.example.com/mcp.")
     urls = {server["name"]: server.get("url") for server in asyncio.run(Box().servers())}
-    name = name or next((known for known in urls if urls[known] == url), None) or name_for(url)
+    name = name or next((known for known in urls if urls[known] == url), None) or _free_name(url, urls)
     if name in urls and urls[name] != url:
         raise ConflictError(
             f"There is a server named {name} already.",
@@ -76,8 +78,25 @@ def _save_unless_known(name: str | None, url: str) -> str:
         )
 
     if name not in urls:
+        _require_an_mcp_server(url)
         saved = save_server(name, {"url": url}, only_new=True)
         for notice in saved["status"].get("notices", ()):
             output.warning(fixes.text_of(notice))
         output.note(f"Saved {name}.")
     return name
+
+
+def _free_name(url: str, urls: dict[str, str | None]) -> str:
+    """Number the proposed name if another server has it. One whose URL differs at most in a key may be this one."""
+    proposed = name_for(url)
+    names = itertools.chain([proposed], (f"{proposed}-{number}" for number in itertools.count(2)))
+    return next(name for name in names if name not in urls or urls[name] == shown_url(url))
+
+
+def _require_an_mcp_server(url: str) -> None:
+    """A login does not show this, since a host may offer one for any of its paths."""
+    try:
+        try_spec({"url": url})
+    except BoxError as error:
+        if is_no_mcp_server(error):
+            raise RemoteFailedError(f"{error.message} Nothing was saved.", error.hint) from None

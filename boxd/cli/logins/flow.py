@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from boxd.cli import fixes, output
 from boxd.cli.logins.callbacks import CallbackReceiver, open_listener
 from boxd.client import Box, BoxError
-from boxd.diagnostics import LogIn
+from boxd.diagnostics import GiveKey
 from boxd.errors import LoginFailedError, RemoteFailedError
 from boxd.tasks import is_done_within
 
@@ -67,6 +67,11 @@ def describe_login(name: str, agent: str | None) -> str:
     return f"{name} as the agent {agent}" if agent else name
 
 
+def is_no_mcp_server(error: BoxError) -> bool:
+    """Tell whether a remote server has failed for another reason than that it wants a login or a key."""
+    return error.code == RemoteFailedError.code and all(fix["kind"] != GiveKey.kind for fix in error.fixes)
+
+
 async def _log_in(
     name: str, agent: str | None, opens_browser: bool, port: int | None, timeout_sec: float | None
 ) -> None:
@@ -79,7 +84,9 @@ async def _log_in(
         try:
             async with receiver.serving(listener):
                 _send_user_to(login, opens_browser)
-                await _wait(box, login, receiver, timeout_sec)
+                if not await _wait(box, login, receiver, timeout_sec):
+                    advice = f"To try again, run `{_command_for(login, opens_browser, port)}`."
+                    raise LoginFailedError(f"The login was not finished within {timeout_sec:g} s.", advice)
         except BaseException:
             # Otherwise its address would go on working, and it would keep a personal daemon from exiting.
             with contextlib.suppress(BoxError):
@@ -89,29 +96,44 @@ async def _log_in(
 
 
 async def _start(box: Box, status: dict[str, Any], redirect_uri: str) -> dict[str, Any]:
-    """Start the login. If a server that has never asked for one has none to offer, say whether it works without."""
+    """Start the login. If a server that has never asked for one has none to offer, say how it does without."""
     name = status["server"]
     try:
         return await box.start_login(name, agent=status["agent"], redirect_uri=redirect_uri)
     except BoxError as error:
         if error.code == RemoteFailedError.code and status["state"] == "none":
-            with contextlib.suppress(BoxError):
+            try:
                 await box.discover(name, agent=status["agent"])
+            except BoxError as failure:
+                if is_no_mcp_server(failure):
+                    raise failure from None
+            else:
                 advice = f"It answers without a login, so it may need none. Try `boxd test {shlex.quote(name)}`."
                 raise LoginFailedError(error.message, advice) from None
         raise
 
 
-async def _wait(box: Box, login: dict[str, Any], receiver: CallbackReceiver, timeout_sec: float | None) -> None:
+async def _wait(box: Box, login: dict[str, Any], receiver: CallbackReceiver, timeout_sec: float | None) -> bool:
+    """Tell whether the login was finished in time. Raises if it has failed."""
     try:
         is_done = await is_done_within(timeout_sec, box.wait_for_login(login["id"]))
     except BoxError:
         await receiver.until_answered()
         raise
-    if not is_done:
-        try_again = LogIn(login["server"], login["agent"], purpose="To try again")
-        raise LoginFailedError(f"The login was not finished within {timeout_sec:g} s.", fixes=[try_again])
-    await receiver.until_answered()
+    if is_done:
+        await receiver.until_answered()
+    return is_done
+
+
+def _command_for(login: dict[str, Any], opens_browser: bool, port: int | None) -> str:
+    words = ["boxd", "login", login["server"]]
+    if login["agent"]:
+        words += ["--agent", login["agent"]]
+    if port is not None:
+        words += ["--port", str(port)]
+    if not opens_browser:
+        words.append("--no-browser")
+    return shlex.join(words)
 
 
 def _send_user_to(login: dict[str, Any], opens_browser: bool) -> None:

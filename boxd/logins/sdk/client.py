@@ -15,7 +15,6 @@ from mcp.client.oauth import (
     InMemoryOAuthStore,
     OAuthApp,
     OAuthError,
-    OAuthSteps,
     RegisteredClient,
     ServerSettings,
     StepContext,
@@ -23,16 +22,17 @@ from mcp.client.oauth import (
     client_credentials,
 )
 
-from boxd.errors import BoxdError, ConflictError, InvalidRequestError, RemoteFailedError
+from boxd.errors import BoxdError, ConflictError, RemoteFailedError
 from boxd.logins.keeper import LoginKeeper
 from boxd.logins.pending import PendingLogin
 from boxd.logins.sdk.assertions import AssertionSigner
 from boxd.logins.sdk.failures import reworded
 from boxd.logins.sdk.network import GuardedTransport
+from boxd.logins.sdk.steps import LoginSteps
 from boxd.logins.sdk.store import LoginStore
 from boxd.logins.target import LoginTarget
 from boxd.model.keys import shown_url
-from boxd.model.oauth import ISSUER_HASH, is_scope
+from boxd.model.oauth import is_scope
 from boxd.tasks import in_thread
 
 _CLIENT_NAME = "boxd"
@@ -64,6 +64,7 @@ class OAuthClient:
         self._keeper = keeper
         self._store = cache if self._options.needs_no_person else LoginStore(target.key, keeper, cache, pending)
         self._transport = transport
+        self._steps = LoginSteps(target, self._http_client)
         self._auth: UserAuth | None = None
         self._is_protected = target.plan.oauth is not None
 
@@ -162,14 +163,13 @@ class OAuthClient:
         if options.needs_no_person:
             settings = replace(settings, grant=client_credentials, scopes=options.scopes or [])
 
-        operator_has_chosen = options.client_id or options.client_metadata_url or options.redirect_uri or options.issuer
         app = OAuthApp(
             _CLIENT_NAME,
             store=self._store,
             client_metadata_url=options.client_metadata_url,
             assertion_provider=None if client else sign,
             server_settings={self._target.plan.url: settings},
-            steps=OAuthSteps() if operator_has_chosen else _StepsAgainstMixUps(),
+            steps=self._steps,
             http_client_factory=self._http_client,
         )
         return app.auth(self._target.plan.url, user_id=self._owner())
@@ -202,7 +202,7 @@ class OAuthClient:
     async def _discover(self, challenge: Challenge | None) -> Discovery:
         url = self._target.plan.url
         context = StepContext(server_url=url, challenge=challenge, http_client_factory=self._http_client)
-        return await OAuthSteps().discover(context)
+        return await self._steps.discover(context)
 
     def _last_challenge(self) -> Challenge | None:
         params = self._keeper.challenge(self._target.key)
@@ -242,16 +242,3 @@ class OAuthClient:
                 "The server's url has a key, which the address of an agent's login would show.",
                 "Move that key into a header.",
             )
-
-
-class _StepsAgainstMixUps(OAuthSteps):
-    """Refuses a login whose answer would not show which authorization server it is from (RFC 9700, section 4.4)."""
-
-    async def get_client(self, ctx: StepContext, discovery: Discovery, scopes: Sequence[str], /) -> RegisteredClient:
-        names_itself = discovery.authorization_server.authorization_response_iss_parameter_supported
-        if not names_itself and ISSUER_HASH not in (ctx.settings.redirect_uri or ""):
-            raise InvalidRequestError(
-                "redirect_uri: this authorization server does not name itself in its answers, so it needs its own.",
-                f"Put {ISSUER_HASH} in the path. If you trust the server, you can set its oauth.redirect_uri instead.",
-            )
-        return await super().get_client(ctx, discovery, scopes)

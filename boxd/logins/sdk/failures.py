@@ -1,5 +1,6 @@
 """Turns the SDK's errors into boxd's. The SDK's own advice is for programmers, so the usual causes are reworded."""
 
+import httpx2
 from mcp.client.oauth import (
     AuthorizationFailedError,
     AuthorizationRequiredError,
@@ -19,9 +20,12 @@ LONG_OUTAGE = "refresh_keeps_failing"
 # The reasons of boxd's own guards. The SDK stores a refresh's failure, and gives back only its reason and its message.
 BEYOND_PROFILE = "boxd_beyond_profile"
 UNSAFE_ADDRESS = "boxd_unsafe_address"
+# boxd's error in the place of the SDK's `resource_mismatch`, which does not name the address.
+OTHER_ADDRESS = "boxd_other_address"
 
 _USE_A_HEADER = "If it takes a key, give it that with --header 'Authorization: Bearer ${secret:NAME}'."
 _TELL_ITS_OPERATOR = "Check the server's url. If that is right, only its operator can mend this."
+_CHECK_THE_CLIENT = "Check oauth.client_id, and its client_secret or private_key."
 _NAME_THE_ISSUER = "If you trust that authorization server, name it in oauth.issuer."
 
 # By the SDK's `reason`: the cause, unless the SDK's own words will do, and the advice.
@@ -32,9 +36,9 @@ _WORDINGS: dict[str, tuple[str | None, str]] = {
     ),
     "insecure_server_url": ("A token would cross the network in the clear", "Give the server an https:// url."),
     "pkce_not_advertised": ("Its authorization server does not say that it has PKCE with S256", _USE_A_HEADER),
-    "resource_mismatch": ("Its OAuth metadata is that of another address", _TELL_ITS_OPERATOR),
+    OTHER_ADDRESS: (None, "If that is the server you mean, give it that url, with `boxd edit NAME --url URL`."),
     "metadata_not_found": (None, _USE_A_HEADER),
-    "client_rejected": (None, "Check oauth.client_id, and its client_secret or private_key."),
+    "client_rejected": (None, _CHECK_THE_CLIENT),
     "too_many_authorizations": ("It refuses each new login", "Check that the account may do this, and try later."),
     "unsafe_url": (None, _NAME_THE_ISSUER),
     UNSAFE_ADDRESS: (None, _NAME_THE_ISSUER),
@@ -52,7 +56,7 @@ def reworded(error: OAuthError, target: LoginTarget) -> BoxdError:
         advice = "Choose another profile, or allow that host in the profile, in boxd.toml."
         return ProfileViolationError(f"{cause}.", advice)
     if isinstance(error, AuthorizationFailedError):
-        return LoginFailedError(f"The login to {host} has failed. {cause}.", START_AGAIN)
+        return _failed_login_error(error, cause, target)
     if isinstance(error, PreRegistrationRequiredError):
         return _unregistered_error(error, target)
     if isinstance(error, OAuthUnavailableError) or error.reason == LONG_OUTAGE:
@@ -66,13 +70,27 @@ def reworded(error: OAuthError, target: LoginTarget) -> BoxdError:
     return RemoteFailedError(f"boxd cannot sign in to {host}. {own_cause or cause}.", advice)
 
 
+def _failed_login_error(error: OAuthError, cause: str, target: LoginTarget) -> BoxdError:
+    advice = START_AGAIN
+    if error.reason == "access_denied":
+        cause = "Access was declined, by you or by the provider"
+        advice = "To allow it, start the login again. If you did agree, check that the account may use this server."
+    # A client that boxd has registered itself is replaced by the next login.
+    elif error.reason == "client_rejected" and (target.options.client_id or target.options.client_metadata_url):
+        advice = _CHECK_THE_CLIENT
+    return LoginFailedError(f"The login to {target.plan.host} has failed. {cause}.", advice)
+
+
 def _outage_error(error: OAuthError, cause: str, target: LoginTarget) -> BoxdError:
+    # The text of other failures may quote a request, but this one comes before any is sent.
+    if isinstance(error.__cause__, httpx2.ConnectError):
+        cause += f": {_printable(str(error.__cause__), target).removesuffix('.') or 'no connection'}"
     message = f"boxd cannot get a token for {target.plan.host} now."
-    advice = "Try again later. No login is lost."
     if error.reason == LONG_OUTAGE:
         message += " Its authorization server has been failing for minutes."
-        return RemoteFailedError(message, advice, fixes=target.log_in_fixes("If that server is up"))
-    return RemoteFailedError(f"{message} {cause}.", advice)
+        fixes = target.log_in_fixes("If that server is up")
+        return RemoteFailedError(message, "Try again later. No login is lost.", fixes=fixes)
+    return RemoteFailedError(f"{message} {cause}.", "If that address is right, try again later. No login is lost.")
 
 
 def _unregistered_error(error: PreRegistrationRequiredError, target: LoginTarget) -> BoxdError:

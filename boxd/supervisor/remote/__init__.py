@@ -13,7 +13,7 @@ from typing import Self
 from boxd.backends import Exit, ExitReason, LimitsHit
 from boxd.backends.streams import AsyncioWriter
 from boxd.errors import BoxdError, InputEndedError, Phase, RemoteFailedError
-from boxd.logins import RequestTokens
+from boxd.logins import RequestTokens, TrustedCertificates
 from boxd.policy.plan import RemotePlan
 from boxd.streams import open_pipe
 from boxd.supervisor.buffers import Holding
@@ -37,13 +37,19 @@ class Remote:
     stdout: asyncio.StreamReader
 
     def __init__(
-        self, plan: RemotePlan, max_message_bytes: int, mirrored: MirroredArguments, tokens: RequestTokens | None = None
+        self,
+        plan: RemotePlan,
+        max_message_bytes: int,
+        mirrored: MirroredArguments,
+        certificates: TrustedCertificates,
+        tokens: RequestTokens | None = None,
     ) -> None:
         self.stderr = asyncio.StreamReader()
         self._plan = plan
         # The relay fails a message that is above the limit by itself, and gives up only at twice that.
         self._max_bytes = 2 * max_message_bytes
         self._mirrored = mirrored
+        self._certificates = certificates
         self._tokens = tokens
         self._failure: BoxdError | None = None
         self._over = asyncio.Event()
@@ -106,7 +112,8 @@ class Remote:
         holding = Holding(self._fail)
         stdio = RemoteStdio(self._input, self._output, self._max_bytes, holding)
         try:
-            async with contextlib.aclosing(RemoteHttp(self._plan, self._max_bytes, holding, self._tokens)) as http:
+            tls = await self._certificates.context()
+            async with contextlib.aclosing(RemoteHttp(self._plan, tls, self._max_bytes, holding, self._tokens)) as http:
                 streamable = StreamableTransport(http, stdio, self._mirrored)
                 await first_of(self._carry(streamable, SseTransport(http, stdio)), self.wait())
                 # This may be slow, so it comes after `wait` has returned.

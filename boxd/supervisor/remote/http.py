@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ssl
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from http import HTTPStatus
@@ -9,6 +10,7 @@ from http import HTTPStatus
 import httpx2
 from mcp.types import JSONRPCMessage
 
+from boxd.diagnostics import GiveKey
 from boxd.errors import BoxdError, RemoteFailedError
 from boxd.logins import RequestTokens
 from boxd.logins.sdk.network import PublicOnlyTransport
@@ -48,9 +50,17 @@ class BrokenConnectionError(MessageFailedError):
 class RemoteHttp:
     """An HTTP client for one remote server. Its errors name only the host, since the URL may hold a key."""
 
-    def __init__(self, plan: RemotePlan, max_reply_bytes: int, holding: Holding, tokens: RequestTokens | None) -> None:
+    def __init__(
+        self,
+        plan: RemotePlan,
+        tls: ssl.SSLContext,
+        max_reply_bytes: int,
+        holding: Holding,
+        tokens: RequestTokens | None,
+    ) -> None:
         self.url = plan.url
         self.host = plan.host
+        self._header_names = list(plan.headers)
         self._max_reply_bytes = max_reply_bytes
         self._holding = holding
         self._tokens = tokens
@@ -59,6 +69,7 @@ class RemoteHttp:
             transport=PublicOnlyTransport(limits, proxy_resolves=plan.proxy_resolves) if plan.is_public_only else None,
             # A compressed body could grow past any bound.
             headers={**plan.headers, "Accept-Encoding": "identity"},
+            verify=tls,
             timeout=httpx2.Timeout(CONNECT_TIMEOUT_SEC, read=None),
             limits=limits,
             # These two are reached without the daemon's proxy.
@@ -139,10 +150,13 @@ class RemoteHttp:
         """Raise if the server will take no request with these headers. After the handshake, 403 refuses just one."""
         status = response.status_code
         if status == HTTPStatus.UNAUTHORIZED or (status == HTTPStatus.FORBIDDEN and is_handshake):
-            hint = "Give it its key in `headers`, as with --header 'Authorization: Bearer ${secret:NAME}'."
+            message = f"{self.host} refused the credentials (HTTP {status})."
             if self._tokens and "authorization" in response.request.headers:
-                hint = "Check that the account which is logged in may use it."
-            raise self.failure(f"refused the credentials (HTTP {status})", hint)
+                raise RemoteFailedError(message, "Check that the account which is logged in may use it.")
+            if self._header_names:
+                advice = f"It was sent {', '.join(self._header_names)}. Check that `headers` has a key that is valid"
+                raise RemoteFailedError(message, f"{advice}, in the form that the server wants, such as `Bearer KEY`.")
+            raise RemoteFailedError(message, fixes=[GiveKey()])
 
     def failure(self, what_it_did: str, hint: str = CHECK_THE_SERVER) -> RemoteFailedError:
         """An error whose message is a sentence about the server."""

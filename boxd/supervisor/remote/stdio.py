@@ -6,10 +6,10 @@ from typing import Any
 
 from mcp.types import INVALID_REQUEST, ErrorData, JSONRPCMessage, RequestId, jsonrpc_message_adapter
 
-from boxd.errors import BOXD_ERROR, BoxdError
+from boxd.errors import BoxdError
 from boxd.protocol.long_text import LongText
 from boxd.protocol.mending import mend
-from boxd.protocol.messages import Message, Text, parse, pieces_of, write
+from boxd.protocol.messages import Message, Text, boxd_error_reply, parse, pieces_of, write
 from boxd.protocol.stdout_lines import StdoutLines
 from boxd.streams import send
 from boxd.supervisor.buffers import Holding
@@ -49,7 +49,7 @@ class RemoteStdio:
 
     async def fail_request(self, request_id: RequestId, error: BoxdError) -> None:
         """Answer a request that the server will not."""
-        await self._write_error(request_id, {"code": BOXD_ERROR, "message": error.message, "data": error.as_json()})
+        await self._write_line(write(boxd_error_reply(request_id, error)))
 
     def _take(self, data: bytes) -> None:
         held_before = self._lines.held_bytes

@@ -101,6 +101,20 @@ def test_a_url_is_saved_once_and_logged_in_to(daemon, far):
 
     assert "already" in daemon.cli("login", "remote", "--url", f"{far.url}/other", check=False).stderr
     assert daemon.request("GET", "/v1/servers/remote")["url"] == far.url
+    with protected_server() as other, logging_in(daemon, other.url, "--no-browser") as login:
+        assert "Saved remote-2." in login.stderr
+
+
+def test_a_url_is_saved_only_if_it_answers_as_mcp_or_wants_a_key(daemon, far):
+    def refusal(url):
+        return daemon.cli("login", "typo", "--url", url, "--timeout", "0.05", check=False).stderr
+
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        assert "connection attempts failed. Nothing was saved." in refusal(f"http://127.0.0.1:{deaf.getsockname()[1]}/")
+    assert "answered HTTP 404" in refusal(f"{far.origin}/mpc")
+    far.intercept = lambda request: Answer(401 if request.path == "/mcp" else 404)
+    assert "Saved typo." in refusal(far.url)
 
 
 @pytest.mark.parametrize(
@@ -148,7 +162,7 @@ def test_a_denial_is_told_to_the_browser_and_to_the_terminal(daemon, name):
     with logging_in(daemon, name, "--no-browser") as login:
         assert "has failed" in visit(approve(login.address, decision="deny")).text
         assert login.status() == 1
-        assert "access_denied" in login.stderr
+        assert "Access was declined" in login.stderr
 
 
 def test_it_ends_at_ctrl_c_at_its_timeout_and_when_the_server_is_removed(daemon, name):
@@ -157,9 +171,11 @@ def test_it_ends_at_ctrl_c_at_its_timeout_and_when_the_server_is_removed(daemon,
         assert login.status() == 130
         assert "cancelled" in login.stderr
 
-    late = daemon.cli("login", name, "--no-browser", "--timeout", "0.05", check=False)
+    late = daemon.cli("login", name, "--no-browser", "--timeout", "0.05", "--port", "0", check=False)
     assert late.returncode == 1
-    assert f"not finished within 0.05 s.\nhint: To try again, run `boxd login {name}`" in late.stderr
+    assert (
+        f"not finished within 0.05 s.\nhint: To try again, run `boxd login {name} --port 0 --no-browser`" in late.stderr
+    )
 
     with logging_in(daemon, name, "--no-browser") as login:
         daemon.request("DELETE", f"/v1/servers/{name}")
@@ -193,6 +209,8 @@ def test_a_server_that_takes_no_login_says_why(daemon, far):
     credentials = {"client_id": "robot", "client_secret": "its-secret", "grant": "client_credentials"}
     assert "needs no login" in refusal({"url": far.url, "oauth": credentials})
     far.intercept = lambda request: Answer(404)
+    assert "answered HTTP 404" in refusal({"url": far.url})
+    far.intercept = lambda request: Answer(401 if request.path == "/mcp" else 404)
     assert "If it takes a key" in refusal({"url": far.url})
 
     def answer_without_a_token(request):

@@ -138,6 +138,7 @@ def test_one_login_works_on_every_route_after_expiry_and_after_a_restart(start_d
     assert {secret.partition("-")[0] for secret in far.issuer.issued if secret in sent_to_the_server} == {"access"}
 
 
+@pytest.mark.integration
 def test_each_agent_is_its_own_user_through_a_step_up_and_racing_refreshes(start_daemon, desktop, far):
     daemon = start_daemon()
     daemon.add({"url": far.url}, "notes")

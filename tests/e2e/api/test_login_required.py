@@ -23,12 +23,15 @@ def test_the_code_and_the_command_reach_the_caller_on_every_route(daemon, far):
     call = {"name": f"mcp__{name}__whoami", "arguments": {}}
 
     errors = [catalog(daemon, servers=name)["servers"][0]["error"]]
+    replies = []
     for route in (Socket(daemon, name), Run(daemon, name), Http(daemon, own)):
         with contextlib.closing(route):
-            errors.append(route.ask("initialize", HELLO)["error"]["data"])
+            replies.append(route.ask("initialize", HELLO))
     for route in (Socket(daemon, name, "modern"), Http(daemon, own, "modern")):
         with contextlib.closing(route):
-            errors.append(route.call("whoami")["error"]["data"])
+            replies.append(route.call("whoami"))
+    assert [reply["error"]["message"].count(command) for reply in replies] == [1] * 5
+    errors += [reply["error"]["data"] for reply in replies]
     result = merged(daemon, name, "modern").call("whoami")["result"]
     assert command in result["content"][0]["text"]
     errors.append(result["_meta"]["boxd/error"])
@@ -39,8 +42,8 @@ def test_the_code_and_the_command_reach_the_caller_on_every_route(daemon, far):
 
     reply = daemon.http.post("/v1/tools/call?format=anthropic", json={"id": "1", "name": call["name"], "input": {}})
     assert (reply.headers["boxd-error"], command in reply.text) == ("login_required", True)
-    assert command in daemon.cli("test", name, check=False).stderr
-    assert command in daemon.cli("call", name, "whoami", check=False).stderr
+    assert daemon.cli("test", name, check=False).stderr.count(command) == 1
+    assert daemon.cli("call", name, "whoami", check=False).stderr.count(command) == 1
     daemon.request("PUT", "/v1/agents/ann", {"servers": {name: {}}})
     assert f"{command} --agent ann" in daemon.http.post("/v1/tools/call?agent=ann", json=call).json()["error"]["hint"]
     assert daemon.request("GET", f"/v1/servers/{name}")["status"]["login"] == "signed_out"

@@ -134,6 +134,11 @@ def test_a_token_changes_only_its_own_agents_login(daemon, far, name):
         done = ann.post(f"/v1/logins/{login['id']}/finish", json={"callback_url": approve(login["url"])}).json()
         assert (done["agent"], done["state"]) == ("ann", "signed_in")
         assert user.get(path).json()["state"] == "signed_out"
+        bens = daemon.request("POST", f"{path}?agent=ben", own)
+        daemon.request("POST", f"/v1/logins/{bens['id']}/finish", {"callback_url": approve(bens["url"])})
+        assert {each["agent"] for each in ann.get("/v1/logins").json()["logins"]} == {"ann"}
+        heading, *rows = daemon.cli("agent", "ls").stdout.splitlines()
+        assert {row.split()[0] for row in rows if name in row[heading.index("LOGGED IN TO") :]} == {"ann", "ben"}
         assert ann.delete(path).json()["was_signed_in"]
 
 

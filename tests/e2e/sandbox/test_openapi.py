@@ -133,6 +133,7 @@ def use_login_routes(api):
         assert api.request("GET", f"/v1/logins/{posted['id']}")["done"]
         api.request("DELETE", f"/v1/logins/{cancelled['id']}", status=204)
         assert api.request("GET", path)["scopes"]
+        assert api.request("GET", "/v1/logins")["logins"]
         api.request("DELETE", path)
         api.request("DELETE", "/v1/servers/protected", status=204)
 

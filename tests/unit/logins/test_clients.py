@@ -1,6 +1,7 @@
 """Each way of being a client, and where a client's secret goes."""
 
 import json
+import socket
 
 import jwt
 import pytest
@@ -9,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from boxd.catalog.trials import Trial
 from boxd.editors.exported import Saved, as_spec, outline, with_stored_keys
-from boxd.errors import ConflictError, InvalidRequestError, InvalidSpecError, RemoteFailedError
+from boxd.errors import ConflictError, InvalidRequestError, InvalidSpecError, LoginFailedError, RemoteFailedError
 from boxd.model.server import parse_spec
 from boxd.registry.edit_kinds import EditKind, kind_of_edit
 from boxd.telemetry.progress import ignore_event
@@ -160,3 +161,42 @@ async def test_a_clients_secret_is_a_key_like_any_other(rig):
     await rig.remove("a")
     with pytest.raises(InvalidSpecError, match=r"oauth\.client_secret: this key is missing"):
         await applier.apply(listed)
+
+
+async def test_a_wrong_secret_is_not_mended_by_another_login(rig, far):
+    far.issuer.add_client("mine", "hunter22", ["http://localhost:1/back"])
+    await save(rig, far.url, oauth={"client_id": "mine", "client_secret": "hunter23"})
+    with pytest.raises(LoginFailedError, match="invalid_client") as failure:
+        await log_in(rig, redirect_uri="http://localhost:1/back")
+    assert failure.value.hint.startswith("Check oauth.client_id, and its client_secret")
+
+
+async def test_a_login_works_at_once_after_the_provider_has_forgotten_its_clients(rig, far):
+    await log_in(rig)
+    far.issuer.clients.clear()
+    assert (await log_in(rig)).state == "signed_in"
+
+
+@pytest.mark.parametrize(
+    ("query", "resource", "named"),
+    [
+        ("", "http://localhost:1/mcp", ", 'http://localhost:1/mcp'."),
+        ("", "http://localhost:1/\u202e", ", 'http://localhost:1/%E2%80%AE'."),
+        ("", "http://localhost:1/\x1b[2J", "."),
+        ("?api_key=hunter22", "http://localhost:1/hunter22", ", 'http://localhost:1'."),
+    ],
+)
+async def test_the_address_in_the_metadata_is_named_as_safe_text(rig, far, query, resource, named):
+    await save(rig, far.url + query)
+    far.url = resource
+    with pytest.raises(RemoteFailedError) as failure:
+        await log_in(rig)
+    assert failure.value.message.endswith(f"that of another address{named}")
+
+
+async def test_a_login_says_why_it_cannot_connect(rig):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        await save(rig, f"http://127.0.0.1:{deaf.getsockname()[1]}/mcp")
+        with pytest.raises(RemoteFailedError, match="connection attempts failed"):
+            await log_in(rig)

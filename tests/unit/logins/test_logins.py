@@ -133,11 +133,14 @@ async def test_a_logout_that_waits_for_the_issuer_spares_a_later_login(rig, far)
     assert (await call(rig))["user"] == "again"
 
 
-async def test_a_login_to_another_issuer_is_not_said_to_have_expired(rig, far):
+async def test_a_login_is_of_no_use_while_the_spec_names_another_issuer(rig, far):
     await log_in(rig)
     await save(rig, far.url, oauth={"issuer": far.origin})
     with pytest.raises(LoginRequiredError, match="since its oauth settings have changed"):
         await call(rig)
+    assert state(rig) == "expired"
+    await save(rig, far.url, oauth={"issuer": f"{far.issuer.origin}/"})
+    assert (state(rig), (await call(rig))["user"]) == ("signed_in", "alice")
 
 
 @pytest.mark.parametrize("change", ["url", "server", "agent"])
@@ -218,7 +221,7 @@ async def test_only_the_right_answer_ends_a_login_and_only_once(rig, far):
     outcomes = await asyncio.gather(logins.wait(login), logins.finish(login, callback), logins.finish(login, callback))
     assert {outcome.state for outcome in outcomes} == {"signed_in"}
     assert far.issuer.grants == ["authorization_code"]
-    with pytest.raises(LoginFailedError, match="access_denied"):
+    with pytest.raises(LoginFailedError, match="Access was declined"):
         await logins.finish(other, approve(other.url, decision="deny"))
 
 
@@ -235,12 +238,16 @@ async def test_pending_logins_are_bounded_for_each_agent_and_expire(rig, monkeyp
         logins.find(first.id)
 
 
-async def test_all_logins_share_one_copy_of_the_certificates(rig, monkeypatch):
+async def test_logins_and_connections_share_the_certificates_for_a_while(rig, monkeypatch):
     loading = Mock(wraps=httpx2.create_ssl_context)
     monkeypatch.setattr(httpx2, "create_ssl_context", loading)
     for agent in ("ann", "bob"):
-        await rig.services.logins.start("far", agent, REDIRECT_URI)
+        await log_in(rig, agent=agent)
+        await call(rig, agent=agent)
     assert loading.call_count == 1
+    monkeypatch.setattr("boxd.logins.certificates.KEPT_SEC", 0)
+    await rig.services.logins.start("far", None, REDIRECT_URI)
+    assert loading.call_count == 2
 
 
 async def test_an_agent_may_start_logins_again_after_a_while(rig, monkeypatch):
@@ -265,8 +272,9 @@ async def test_a_login_is_refused_where_it_cannot_work(rig, far):
     for name, agent in (("local", None), ("far", "keyed")):
         with pytest.raises(ConflictError):
             await start(name, agent, REDIRECT_URI)
-    with pytest.raises(RemoteFailedError, match="refused the credentials"):
+    with pytest.raises(RemoteFailedError, match="refused the credentials") as refusal:
         await call(rig, agent="keyed")
+    assert refusal.value.hint.startswith("It was sent authorization. Check")
 
 
 async def test_a_restore_brings_back_no_ended_login_and_no_spent_token(rig, far, tmp_path):

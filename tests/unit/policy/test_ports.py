@@ -1,11 +1,8 @@
 """Which ports a spec may ask for."""
 
-from urllib.parse import urlsplit
-
 import pytest
 
 from boxd.errors import InvalidSpecError, ProfileViolationError
-from boxd.logins.redirects import DEFAULT_REGISTERED_URI
 from boxd.policy.narrowing import excess
 from boxd.policy.summary import summary
 
@@ -36,7 +33,7 @@ def test_a_port_on_which_boxd_listens_is_refused(plan, taken):
 
 def test_the_port_at_which_boxds_own_logins_end_is_refused(plan):
     with pytest.raises(InvalidSpecError, match="`boxd login`"):
-        plan(ports=[urlsplit(DEFAULT_REGISTERED_URI).port])
+        plan(ports=[5417])
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
+from boxd.logins import TrustedCertificates
 from boxd.logins.sdk import network
 from boxd.policy.plan import RemotePlan
 from boxd.protocol.messages import dump, notification, request, result_reply
@@ -46,7 +47,7 @@ async def connected(endpoint, *first_messages, public_name=None):
     async with web_server(app) as (_, (host, port)):
         url = f"http://{public_name or host}:{port}/"
         plan = RemotePlan("a", host, url, {}, 30, (), is_public_only=bool(public_name))
-        async with Remote(plan, 1000, {}).opened() as remote:
+        async with Remote(plan, 1000, {}, TrustedCertificates()).opened() as remote:
             with contextlib.closing(remote):
                 send(remote, *first_messages)
                 yield remote
