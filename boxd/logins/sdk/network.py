@@ -120,7 +120,8 @@ class GuardedTransport(httpx2.AsyncBaseTransport):
 class PublicOnlyTransport(httpx2.AsyncBaseTransport):
     """Sends the requests to one remote server, whose profile lets its host lead to public addresses only."""
 
-    def __init__(self, limits: httpx2.Limits, *, proxy_resolves: bool) -> None:
+    def __init__(self, tls: ssl.SSLContext, limits: httpx2.Limits, *, proxy_resolves: bool) -> None:
+        self._tls = tls
         self._limits = limits
         self._proxy_resolves = proxy_resolves
         # The open connections, by their proxy.
@@ -135,7 +136,7 @@ class PublicOnlyTransport(httpx2.AsyncBaseTransport):
 
     async def _send(self, request: httpx2.Request, proxy: str | None) -> httpx2.Response:
         if proxy not in self._pools:
-            self._pools[proxy] = httpx2.AsyncHTTPTransport(proxy=proxy, limits=self._limits)
+            self._pools[proxy] = httpx2.AsyncHTTPTransport(verify=self._tls, proxy=proxy, limits=self._limits)
         return await self._pools[proxy].handle_async_request(request)
 
 

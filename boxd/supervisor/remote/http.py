@@ -65,8 +65,9 @@ class RemoteHttp:
         self._holding = holding
         self._tokens = tokens
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=20)
+        public_only = PublicOnlyTransport(tls, limits, proxy_resolves=plan.proxy_resolves)
         self._client = httpx2.AsyncClient(
-            transport=PublicOnlyTransport(limits, proxy_resolves=plan.proxy_resolves) if plan.is_public_only else None,
+            transport=public_only if plan.is_public_only else None,
             # A compressed body could grow past any bound.
             headers={**plan.headers, "Accept-Encoding": "identity"},
             verify=tls,

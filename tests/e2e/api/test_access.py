@@ -65,6 +65,7 @@ def test_a_token_that_is_not_an_admins_can_only_list_and_use_saved_servers(daemo
         ("POST", "/v1/agents/saved/mcp"),
         ("GET", "/v1/servers/saved/ws"),
         ("GET", "/v1/servers/saved/login"),
+        ("GET", "/v1/logins"),
         ("GET", "/v1/logins/callback/saved"),
     }
     assert "private-argument" not in over_tcp(daemon, "GET", "/v1/servers", tokens["use"]).text

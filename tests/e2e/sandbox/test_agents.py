@@ -63,7 +63,7 @@ def test_a_token_of_an_agent_reaches_that_agents_servers_only_on_every_route(dae
             found["call"] = http.post("/v1/tools/call", json={"name": f"mcp__{server}__who"}).status_code
             return {key for key, status in found.items() if status < 300}
 
-        assert len(statuses(own, "tied")) == 9
+        assert len(statuses(own, "tied")) == 11
         assert statuses(other, "rival") == set()
         assert [each["name"] for each in http.get("/v1/servers").json()["servers"]] == [own]
         assert [each["name"] for each in http.get("/v1/agents").json()["agents"]] == ["tied"]

@@ -157,7 +157,7 @@ def bounded_to(*hosts, **config):
 
 async def ask_the_server(host, config):
     plan = make_remote_plan("a", parse_spec({"url": f"https://{host}/mcp"}), Config.model_validate(config), {})
-    http = RemoteHttp(plan, 1000, Holding(print), None)
+    http = RemoteHttp(plan, httpx2.create_ssl_context(), 1000, Holding(print), None)
     async with contextlib.aclosing(http), http.request("GET", plan.url, {}):
         pass
 
