@@ -41,7 +41,14 @@ async def preview_install(services: ServicesParam, body: JsonBody) -> MendedJson
     """Say what a published server asks for, and once that is answered, what would be saved and what it needs."""
     preview = await services.installs.preview(parse_body(InstallRequest, body))
     shown = await in_thread(_preview_json, preview)
-    return MendedJsonReply({**shown, "is_name_taken": preview.is_name_taken, "grants": preview.grants})
+    return MendedJsonReply(
+        {
+            **shown,
+            "is_name_taken": preview.is_name_taken,
+            "kept_secrets": preview.kept_secrets,
+            "grants": preview.grants,
+        }
+    )
 
 
 @router.post("/installs", status_code=201, openapi_extra=describe_body(InstallRequest))

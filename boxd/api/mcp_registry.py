@@ -133,6 +133,8 @@ def input_json(value: EntryInput) -> RegistryInputJson:
         "format": value.format,
         "default": list(value.default) if isinstance(value.default, tuple) else value.default,
         "choices": list(value.choices),
+        "minimum": value.minimum,
+        "maximum": value.maximum,
     }
 
 

@@ -41,6 +41,9 @@ def server_json(services: Services, name: str, caller: Caller, plan: Plan | Remo
     newer_version = services.newer_versions.known_for(spec.origin)
     if newer_version:
         status["newer_version"] = newer_version
+    registry_warning = services.newer_versions.warning_for(spec.origin)
+    if registry_warning:
+        status["registry_notice"] = notice_json(registry_warning)
     refusals = services.refusals.as_json(services.servers.label(name))
     if refusals:
         status["refused"] = cast(list[RefusalJson], refusals)
@@ -68,6 +71,9 @@ async def add_details(services: Services, server: ServerJson) -> None:
     status = server["status"]
     if "held_back_to" in status:
         notices.append(held_back_notice(status["held_back_to"], name))
+    registry_warning = services.newer_versions.warning_for(spec.origin)
+    if registry_warning:
+        notices.append(registry_warning)
     status["state"] = _state_of(spec, processes, has_failed=error is not None)
     status["error"] = error_json(error) if error else None
     status["sandbox"] = sandbox

@@ -28,6 +28,7 @@ class Trial:
         # Every tool, even a disabled one, and what the server tells a model about its use.
         self.tools: list[Message] = []
         self.instructions = ""
+        self.protocol_version = ""
         self._servers = servers
         self._connector = connector
         self._refusals = refusals
@@ -56,7 +57,9 @@ class Trial:
         with self._connector.share(server, Caller(), lists_only=True) as client:
             client.listener = listener
             try:
-                self.instructions = instructions_in(await client.wait_until_ready())
+                greeting = await client.wait_until_ready()
+                self.instructions = instructions_in(greeting)
+                self.protocol_version = greeting.version
                 listener(ProgressEvent("run", Step.ANSWERED, "The server has answered"))
                 lists = {kind: await ListContents(kind, await read_list(client, kind)).items() for kind in KINDS}
                 self.tools = lists[TOOLS]

@@ -10,12 +10,17 @@ import shlex
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
+from pydantic import ValidationError
+
 from boxd.cli import output
 from boxd.cli.login_wait import LoginWait
 from boxd.client import BoxError, error_from_json
-from boxd.errors import BOXD_ERROR, HELD_TOOLS, BoxdError
+from boxd.diagnostics import for_saved_server
+from boxd.errors import BOXD_ERROR, HELD_TOOLS, BoxdError, ProtocolError
+from boxd.model.base import describe
 from boxd.protocol.messages import METHOD_NOT_FOUND
 from boxd.protocol.paging import MAX_PAGES, Paging
+from boxd.protocol.tool_checks import check_tools
 
 if TYPE_CHECKING:
     from mcp import Client, MCPError
@@ -29,7 +34,9 @@ class ConnectionEndedError(BoxError):
     """The transport closed while a request was waiting for its reply."""
 
 
-def with_client(name: str, open_transport: Callable[[], Any], use: Callable[[Client], Awaitable[T]]) -> T:
+def with_client(
+    name: str, open_transport: Callable[[], Any], use: Callable[[Client], Awaitable[T]], *, is_saved: bool = False
+) -> T:
     """Connect to the server `name` in whichever protocol version it speaks, and return what `use` gives.
 
     `open_transport` is called once for each attempt. Every failure is raised as a BoxError or a BoxdError.
@@ -38,12 +45,24 @@ def with_client(name: str, open_transport: Callable[[], Any], use: Callable[[Cli
     from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError
 
     has_connected = False
+    # The last page of tools as the server sent it. The SDK's error has only the number of a faulty one.
+    sent_tools: list[Any] = []
+
+    async def keep_tools(message: Any, call_next: Any) -> Any:
+        result = await call_next(message)
+        if message.method == "tools/list" and isinstance(result.get("tools"), list):
+            sent_tools[:] = result["tools"]
+        return result
 
     async def attempt(mode: Literal["legacy", "auto"]) -> T:
         nonlocal has_connected
-        async with Client(open_transport(), mode=mode, validate_tool_results=False) as client:
+        async with Client(open_transport(), mode=mode, validate_tool_results=False, middleware=[keep_tools]) as client:
             has_connected = True
-            return await use(client)
+            try:
+                return await use(client)
+            except ValidationError:
+                _explain_faulty_tools(sent_tools, client.protocol_version, name if is_saved else None)
+                raise
 
     # The older versions' handshake is tried first, because the newer ones' probe kills some old servers.
     for mode in ("legacy", "auto"):
@@ -66,7 +85,17 @@ def with_client(name: str, open_transport: Callable[[], Any], use: Callable[[Cli
 
 def servers_failure(name: str, error: BaseException) -> BoxError:
     """Return the error for a request that the server `name` has refused, or has answered wrongly."""
-    return BoxError("mcp_error", "run", f"The server failed: {error}", f"See `boxd logs {shlex.quote(name)}`.")
+    said = f"its reply is not valid MCP: {describe(error)}" if isinstance(error, ValidationError) else error
+    return BoxError("mcp_error", "run", f"The server failed: {said}", f"See `boxd logs {shlex.quote(name)}`.")
+
+
+def _explain_faulty_tools(tools: list[Any], version: str, saved_as: str | None) -> None:
+    """Raise a BoxError that names the first tool which is not valid, if there is one."""
+    try:
+        check_tools(tools, version)
+    except ProtocolError as error:
+        fixes = for_saved_server(error.fixes, saved_as) if saved_as else error.fixes
+        raise error_from_json(error.worded(error.message, error.advice, fixes=fixes, phase="run").as_json()) from None
 
 
 async def list_all(client: Client, kind: str, login_wait: LoginWait | None = None) -> list[dict[str, Any]]:

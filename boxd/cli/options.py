@@ -5,6 +5,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, get_args
@@ -117,7 +118,7 @@ class ServerOptions:
         given = {
             "command": command[0] if command else None,
             "args": command[1:] if command else None,
-            "env": dict(map(parse_variable, self.env or ())),
+            "env": dict(parse_variables(self.env or ())),
             "cwd": _absolute(self.cwd) if self.cwd else self.cwd,
             "url": self.url,
             "headers": dict(map(parse_header, self.header)) if self.header else None,
@@ -198,14 +199,22 @@ def parse_header(text: str) -> tuple[str, str]:
     return found[1].strip(), found[2].strip()
 
 
-def parse_variable(text: str) -> tuple[str, str]:
-    """Split K=V into a name and a value. K alone has exactly the value that it has in this process."""
-    name, equals, value = text.partition("=")
-    if equals:
-        return name, value
-    if name not in os.environ:
-        raise InvalidSpecError("--env: a variable without a value must be set in this shell.", "Write NAME=VALUE.")
-    return name, escape(os.environ[name])
+def parse_variables(texts: Iterable[str]) -> list[tuple[str, str]]:
+    """Split each K=V into a name and a value. K alone has exactly the value that it has in this process."""
+    variables = []
+    for number, text in enumerate(texts, 1):
+        name, equals, value = text.partition("=")
+        if not equals and name not in os.environ:
+            raise InvalidSpecError(describe_unset_variable(name, number), "Write NAME=VALUE.")
+        variables.append((name, value if equals else escape(os.environ[name])))
+    return variables
+
+
+def describe_unset_variable(name: str, number: int) -> str:
+    """Say which --env has no value. Its word may be a key that was pasted alone, so only a usual name is repeated."""
+    is_a_usual_name = re.fullmatch(r"[A-Z]{1,15}[0-9]?(_[A-Z0-9]{1,15})*", name)
+    which = name if is_a_usual_name else f"number {number}"
+    return f"--env {which}: a variable without a value must be set in this shell."
 
 
 def _parse_network(option: str, values: list[str] | None) -> str | list[str] | None:
@@ -245,7 +254,7 @@ def _read_spec_file(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise InvalidSpecError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from None
 
-    spec = flatten_spec(read_json(content))
+    spec = flatten_spec(read_json(content, file=path))
     for key in ("box", "env"):
         if not isinstance(spec.get(key), dict | None):
             raise InvalidSpecError(f"{key}: must be an object.", f"Correct it in {path}.")

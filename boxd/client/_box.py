@@ -80,17 +80,17 @@ class Box:
         """Resolve the dependencies afresh. If the server does not start on them, it keeps the old ones."""
         await _http.follow(self._address, f"{route('servers', name)}/update", on_progress)
 
-    async def preview_install(self, source: Mapping[str, str], **choices: Any) -> Json:
+    async def preview_install(self, source: str | Mapping[str, str], **choices: Any) -> Json:
         """Return what a published server asks for, and once that is answered, its `spec` and the proposed `grants`.
 
-        `source` is like `{"registry": "com.example/weather"}`, or has a `server_json`'s text or a `bundle`'s digest.
+        `source` is a name in the registry, as NAME[@VERSION], or `{"server_json": TEXT}` or `{"bundle": DIGEST}`.
         The `choices` are the route's other keys, such as `name`, `version`, `use`, `answers` and `options`.
         """
-        return await self._request_object("POST", "/v1/installs/preview", {"source": dict(source), **choices})
+        return await self._request_object("POST", "/v1/installs/preview", _install_body(source, choices))
 
-    async def install(self, source: Mapping[str, str], **choices: Any) -> Json:
+    async def install(self, source: str | Mapping[str, str], **choices: Any) -> Json:
         """Save a published server with its secrets, and return it. It also takes a preview's `digest` and `grants`."""
-        return await self._request_object("POST", "/v1/installs", {"source": dict(source), **choices})
+        return await self._request_object("POST", "/v1/installs", _install_body(source, choices))
 
     async def check_versions(self) -> list[Json]:
         """Ask the registry for the `latest` version of each server that was installed from it."""
@@ -318,3 +318,16 @@ def _join_names(servers: Iterable[str] | None) -> str | None:
     if servers is None or isinstance(servers, str):
         return servers
     return ",".join(servers)
+
+
+def _install_body(source: object, choices: Json) -> Json:
+    if isinstance(source, Mapping):
+        return {"source": dict(source), **choices}
+    if not isinstance(source, str):
+        hint = 'Give a name in the registry, {"server_json": TEXT} or {"bundle": DIGEST}.'
+        raise BoxError("invalid_request", "policy", f"source: it cannot be a {type(source).__name__}.", hint)
+
+    name, _, version = source.partition("@")
+    if version and choices.get("version") not in (None, version):
+        raise BoxError("invalid_request", "policy", "There are two versions.", "Give NAME@VERSION or `version`.")
+    return {"source": {"registry": name}, **choices, "version": version or choices.get("version")}

@@ -382,7 +382,8 @@ class UpdateServer(Fix):
     def action(self) -> str:
         if self.server is None:
             return "run it once with `boxd run --name NAME`, then run `boxd update NAME`"
-        return f"run `boxd update {shlex.quote(self.server)}`"
+        # Without the option, a server from `boxd install` would get another version.
+        return f"run `boxd update {shlex.quote(self.server)} --dependencies`"
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ class NoticeCode(StrEnum):
     CALLBACK_REFUSED = "callback_refused"
     CRASH_LOOP = "crash_loop"
     DATA_BESIDE_CODE = "data_beside_code"
+    DELETED = "deleted"
     DEPENDENCIES_HELD_BACK = "dependencies_held_back"
     DEPRECATED = "deprecated"
     GATE_ERROR = "gate_error"

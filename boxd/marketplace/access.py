@@ -86,6 +86,8 @@ class _StrangersPreviewer(Previewer):
             hint=hint,
             paths=[needed for needed in planned.needs.paths if self._may_have_path(needed)],
             hosts=self._hosts_to_propose(planned.needs),
+            # Its host is known if any is, even one that is left out here.
+            credential=None if planned.needs.hosts else planned.needs.credential,
             ports=[port for port in planned.needs.ports if self._may_have_port(port, hint)],
             data_beside_code=planned.needs.data_beside_code if self.has_data_directory else None,
         )

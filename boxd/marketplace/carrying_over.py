@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from boxd.errors import ConflictError
 from boxd.marketplace.choosing import web_origin
-from boxd.marketplace.entries import ArgumentTemplate, InstallOption, NamedTemplate, keys_in_template
+from boxd.marketplace.entries import ArgumentTemplate, EntryInput, InstallOption, NamedTemplate, keys_in_template
 from boxd.marketplace.layouts import TABLES, AnswerSlot, Places, leading_slot, places_of, read_slots
 from boxd.model.raw import secret_references, without
 from boxd.model.server import ServerSpec
@@ -26,7 +26,7 @@ class InstalledSpec:
         self._spec = spec
         self._origin = spec.origin
         self._places = places_of(spec.stored())
-        self._slots: dict[AnswerSlot, str] = {}
+        self._slots: dict[AnswerSlot, str | None] = {}
         # The arguments that the user has put after the entry's.
         self._added_args: list[str] = []
 
@@ -36,6 +36,8 @@ class InstalledSpec:
             self._unedited |= _COMMAND_LINE
         # These are the places that the user has set, changed or removed.
         self._edited = (self._places.keys() | layout.keys()) - self._unedited
+        # The answers to these cannot be told from those beside them.
+        self._unclear_keys = {slot.key for slot, value in self._slots.items() if value is None}
 
     @property
     def has_own_command_line(self) -> bool:
@@ -46,7 +48,8 @@ class InstalledSpec:
         """Return the earlier answers to those inputs that an option has, written as in a request."""
         answers: dict[str, list[str]] = {key: [value] for key, value in self._origin.switches.items()}
         for slot, value in sorted(self._slots.items()):
-            answers.setdefault(slot.key, []).append(value)
+            if value is not None and slot.key not in self._unclear_keys:
+                answers.setdefault(slot.key, []).append(value)
         return {wanted.key: answers[wanted.key] for wanted in option.inputs if wanted.key in answers}
 
     def answers_left_out_of(self, option: InstallOption) -> list[str]:
@@ -55,7 +58,10 @@ class InstalledSpec:
         return sorted(answered - {wanted.key for wanted in option.inputs})
 
     def without_edited(self, option: InstallOption, answered_anew: Collection[str]) -> InstallOption:
-        """Return an option without the parts that the user's edits stand for, so that those ask for nothing."""
+        """Return an option without the parts that the user's edits stand for, so that those ask for nothing.
+
+        An input whose earlier answer is unclear is required in it, so that the user is asked.
+        """
 
         def unedited(table: str, templates: Sequence[NamedTemplate]) -> tuple[NamedTemplate, ...]:
             return tuple(
@@ -73,7 +79,11 @@ class InstalledSpec:
 
         templates = [url, *(named.value for named in env + headers), *(word for each in args for word in each.words)]
         used = {key for template in templates for key in keys_in_template(template)} | {each.only_if for each in args}
-        inputs = tuple(wanted for wanted in option.inputs if wanted.key in used)
+        inputs = tuple(
+            _asked_again(wanted) if wanted.key in self._unclear_keys else wanted
+            for wanted in option.inputs
+            if wanted.key in used
+        )
         return replace(option, inputs=inputs, args=args, env=env, url=url, headers=headers)
 
     def merged_with(self, made: Mapping[str, Any], origin: dict[str, Any], whole: InstallOption) -> dict[str, Any]:
@@ -101,7 +111,7 @@ class InstalledSpec:
         slots = read_slots(layout, value) if isinstance(layout, str) and isinstance(value, str) else None
         if slots and place == "url":
             first = leading_slot(str(layout))
-            slots = {slot: text if slot == first else unquote(text) for slot, text in slots.items()}
+            slots = {slot: text if slot == first or text is None else unquote(text) for slot, text in slots.items()}
         return slots is not None and self._take_in(slots)
 
     def _read_command_line(self) -> bool:
@@ -111,7 +121,7 @@ class InstalledSpec:
         if len(actual) < len(words):
             return False
 
-        slots: dict[AnswerSlot, str] = {}
+        slots: dict[AnswerSlot, str | None] = {}
         for word, value in zip(words, actual, strict=False):
             found = read_slots(word, value)
             if found is None or _contradicts(found, slots):
@@ -120,11 +130,11 @@ class InstalledSpec:
         self._added_args = actual[len(words) :]
         return self._take_in(slots)
 
-    def _take_in(self, slots: Mapping[AnswerSlot, str]) -> bool:
+    def _take_in(self, slots: Mapping[AnswerSlot, str | None]) -> bool:
         """Keep what stands in some slots as answers, and tell whether all of it could have been answered so."""
         repeated_keys = {slot.key for slot in slots if slot.number > 1}
         for slot, text in slots.items():
-            names = secret_references(text)
+            names = secret_references(text or "")
             if names and (text != f"${{secret:{names[0]}}}" or slot.key in repeated_keys):
                 return False
         if _contradicts(slots, self._slots):
@@ -159,13 +169,18 @@ class InstalledSpec:
         return spec
 
 
+def _asked_again(wanted: EntryInput) -> EntryInput:
+    why = "boxd cannot tell where your earlier answer begins and ends."
+    return replace(wanted, is_required=True, default=None, description=f"{why} {wanted.description}".strip())
+
+
 def _is_fixed(argument: ArgumentTemplate) -> bool:
     return not argument.only_if and not any(map(keys_in_template, argument.words))
 
 
-def _contradicts(slots: Mapping[AnswerSlot, str], known: Mapping[AnswerSlot, str]) -> bool:
+def _contradicts(slots: Mapping[AnswerSlot, str | None], known: Mapping[AnswerSlot, str | None]) -> bool:
     """An answer may stand in two places, of which the user has changed only one."""
-    return any(known.get(slot, text) != text for slot, text in slots.items())
+    return any(len({text, known.get(slot)} - {None}) > 1 for slot, text in slots.items())
 
 
 def _package_word(words: Sequence[str], name: str, version: str | None) -> str | None:

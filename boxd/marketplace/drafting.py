@@ -77,6 +77,12 @@ def draft_spec(server: str, option: InstallOption, answers: Answers, secrets: Se
     return SpecWithSecrets(made.spec, {name: value for name, value in made.secrets.items() if not secrets.exists(name)})
 
 
+def kept_secrets(server: str, option: InstallOption, secrets: Secrets) -> dict[str, str]:
+    """Return the secrets that an earlier server of this name may have left, by the keys of their inputs."""
+    names = {wanted.key: _usual_name(server, wanted.key) for wanted in option.inputs if wanted.is_secret}
+    return {key: name for key, name in names.items() if secrets.is_unused(name)}
+
+
 def make_origin(found: FoundEntry, listed: InstallOption, option: InstallOption, answers: Answers) -> dict[str, Any]:
     """Return a spec's `origin`. `listed` is the option as the entry has it, and `option` the same once fetched."""
     return {
@@ -91,9 +97,13 @@ def make_origin(found: FoundEntry, listed: InstallOption, option: InstallOption,
     }
 
 
+def _usual_name(server: str, key: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]", "_", f"{server[:_SERVER_CHARS]}.{key[:_KEY_CHARS]}").lstrip("-.")
+
+
 def _free_name(server: str, key: str, value: str, secrets: Secrets, taken: Sequence[str]) -> str:
     """Return a name like `weather.API_KEY`, with a number after it if that name is another secret's."""
-    stem = re.sub(r"[^A-Za-z0-9_.-]", "_", f"{server[:_SERVER_CHARS]}.{key[:_KEY_CHARS]}").lstrip("-.")
+    stem = _usual_name(server, key)
     names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
     return next(name for name in names if name not in taken and secrets.is_free_for(server, name, value))
 

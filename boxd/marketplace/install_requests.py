@@ -11,10 +11,22 @@ from boxd.marketplace.answers import MAX_REPEATS
 from boxd.model.base import AbsolutePath, Model, Text
 from boxd.model.server import scalar_as_text
 
-_Answer = Annotated[Text, BeforeValidator(scalar_as_text)]
-_Repeated = Annotated[list[_Answer], Field(max_length=MAX_REPEATS, fail_fast=True)]
+
+def _as_texts(answer: object) -> list[object]:
+    """Make each answer a list. For a union of a text and a list, pydantic's errors would name its own insides."""
+    values = [scalar_as_text(value) for value in (answer if isinstance(answer, list) else [answer])]
+    if not all(isinstance(value, str) for value in values):
+        raise ValueError("must be a text, a number or a boolean, or a list of those")
+    return values
+
+
+_Answer = Annotated[
+    list[Text],
+    Field(max_length=MAX_REPEATS, fail_fast=True),
+    BeforeValidator(_as_texts, json_schema_input_type=str | list[str]),
+]
 # By the key of each input. Like a value of a spec, an answer may be `${secret:NAME}`, and has `$${` for `${`.
-WrittenAnswers = Annotated[dict[Text, _Answer | _Repeated], Field(max_length=1000, fail_fast=True)]
+WrittenAnswers = Annotated[dict[Text, _Answer], Field(max_length=1000, fail_fast=True)]
 
 
 class EntrySource(Model):

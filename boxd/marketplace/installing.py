@@ -7,7 +7,7 @@ from boxd.errors import InvalidRequestError, InvalidSpecError
 from boxd.marketplace.access import NamedByUser, describe_wishes, grants_of, own_data_directory, propose_access
 from boxd.marketplace.answers import check_keys, missing_inputs
 from boxd.marketplace.choosing import choose_option
-from boxd.marketplace.drafting import draft_spec, make_origin, read_answers, suggest_name
+from boxd.marketplace.drafting import draft_spec, kept_secrets, make_origin, read_answers, suggest_name
 from boxd.marketplace.entries import Answers, InstallOption
 from boxd.marketplace.install_requests import InstallRequest
 from boxd.marketplace.package_checks import PackageChecks
@@ -33,6 +33,8 @@ class InstallPreview(EntryPreview):
     """What an install would save, and what it proposes to grant."""
 
     is_name_taken: bool
+    # By the keys of the inputs. One is used only if an answer names it, since it may have been another entry's.
+    kept_secrets: dict[str, str]
     # The proposal as a merge patch of the spec.
     grants: dict[str, Any] = field(default_factory=dict)
 
@@ -97,6 +99,7 @@ class Installs:
         preview = InstallPreview(
             name=name,
             is_name_taken=self.saver.is_taken(name),
+            kept_secrets=kept_secrets(name, option, self.secrets),
             found=found,
             option=listed,
             inputs=option.inputs,
@@ -115,6 +118,8 @@ class Installs:
             fields = merge_patch(fields, patch)
         preview.spec = await in_thread(parse_spec, fields)
         preview.new_secrets = made.secrets
+        for secret in sorted(set(preview.kept_secrets.values()) - preview.spec.secret_names()):
+            preview.notes.append(f"It does not use the secret {secret}, which stays until `boxd secret rm {secret}`.")
         if not preview.spec.url:
             await self.checks.check_index(preview, self.sources.registry_url)
             return

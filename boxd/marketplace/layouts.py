@@ -84,8 +84,11 @@ def make_layout(option: InstallOption, answers: Answers) -> Places:
     return layout
 
 
-def read_slots(layout: str, value: str) -> dict[AnswerSlot, str] | None:
-    """Return what stands in each slot of a value, or None if the value no longer has that layout."""
+def read_slots(layout: str, value: str) -> dict[AnswerSlot, str | None] | None:
+    """Return what stands in each slot of a value, or None if the value no longer has that layout.
+
+    A slot has None if the value can be split in several ways, as `a:b:c` can for two slots with a colon between them.
+    """
     if layout == _fingerprint(value):
         return {}
     first, *rest = _SLOT.split(layout)
@@ -96,16 +99,40 @@ def read_slots(layout: str, value: str) -> dict[AnswerSlot, str] | None:
 
     # What separates two slots must not be found within a secret's name.
     searched = _SECRET_REFERENCE.sub(lambda found: "\0" * len(found[0]), value)
-    last_end = len(value) - len(rest[-1])
-    slots: dict[AnswerSlot, str] = {}
+    inner = searched[len(first) : len(value) - len(rest[-1])]
+    separators = rest[1:-1:2]
+    # Every way to split the value lies between the split at the first separators and that at the last ones.
+    earliest = _lengths_of_slots(inner, separators)
+    latest = _lengths_of_slots(inner[::-1], [separator[::-1] for separator in reversed(separators)])
+    if earliest is None or latest is None:
+        return None
+
+    slots: dict[AnswerSlot, str | None] = {}
     start = len(first)
-    for index in range(0, len(rest), 2):
-        name, separator = rest[index : index + 2]
-        end = last_end if index + 2 == len(rest) else searched.find(separator, start, last_end)
-        if end <= start or slots.setdefault(_parse_slot(name), value[start:end]) != value[start:end]:
+    latest_start = start
+    for name, separator, length, latest_length in zip(rest[::2], rest[1::2], earliest, reversed(latest), strict=True):
+        is_clear = (start, length) == (latest_start, latest_length)
+        text = value[start : start + length] if is_clear else None
+        slot = _parse_slot(name)
+        if len({text, slots.get(slot)} - {None}) > 1:
             return None
-        start = end + len(separator)
+        slots[slot] = text
+        start += length + len(separator)
+        latest_start += latest_length + len(separator)
     return slots
+
+
+def _lengths_of_slots(text: str, separators: list[str]) -> list[int] | None:
+    """Split a text at the first of each separator that leaves no slot empty. Return None if that cannot be done."""
+    lengths = []
+    start = 0
+    for separator in separators:
+        end = text.find(separator, start + 1)
+        if end < 0:
+            return None
+        lengths.append(end - start)
+        start = end + len(separator)
+    return [*lengths, len(text) - start] if start < len(text) else None
 
 
 def leading_slot(layout: str) -> AnswerSlot | None:

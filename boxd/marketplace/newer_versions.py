@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 
+from boxd.diagnostics import Notice, NoticeCode
 from boxd.errors import BoxdError, NotFoundError
 from boxd.marketplace.registry_client import RegistryClient
 from boxd.marketplace.registry_records import EntryStatus, RegistryRecord
@@ -31,8 +32,28 @@ class VersionReport:
     error: str | None = None
 
 
+@dataclass(frozen=True)
+class VersionFinding:
+    """What a check has found out about one installed version of an entry. The rest is as in a VersionReport."""
+
+    entry: str
+    version: str
+    latest: str | None
+    status: EntryStatus | None
+    status_message: str
+
+    def warning(self) -> Notice | None:
+        """Return the warning for a version that is deprecated or deleted."""
+        reason = f" The registry says: {self.status_message!r}" if self.status_message else ""
+        if self.status == "deleted":
+            return Notice(NoticeCode.DELETED, f"{self.entry} {self.version} was deleted from the registry.{reason}")
+        if self.status == "deprecated":
+            return Notice(NoticeCode.DEPRECATED, f"{self.entry} {self.version} is deprecated.{reason}")
+        return None
+
+
 class NewerVersions:
-    """Finds newer versions, and remembers them so that a list of the servers need not wait for the registry.
+    """Checks the installed versions, and remembers the findings so that no list need wait for the registry.
 
     They are kept in `file`, since a personal daemon exits when it is idle. That is only a cache, which may be lost.
     """
@@ -41,17 +62,23 @@ class NewerVersions:
         self._registry = registry
         self._servers = servers
         self._file = file
-        # What the last check found, by the entries' names.
-        self._latest: dict[str, str] = {}
+        self._findings: list[VersionFinding] = []
         with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
-            self._latest = msgspec.json.decode(file.read_bytes(), type=dict[str, str])
+            self._findings = msgspec.json.decode(file.read_bytes(), type=list[VersionFinding])
 
     def known_for(self, origin: ServerOrigin | None) -> str | None:
         """Return the newer version that the last check found for a server, if it found one."""
         if origin is None or origin.source != "registry":
             return None
-        latest = self._latest.get(origin.name, origin.version)
-        return latest if version_step(origin.version, latest) == "newer" else None
+        found = (finding.latest for finding in self._findings if finding.entry == origin.name)
+        return next((latest for latest in found if latest and version_step(origin.version, latest) == "newer"), None)
+
+    def warning_for(self, origin: ServerOrigin | None) -> Notice | None:
+        """Return a warning if the last check found that a server's version is deprecated or deleted."""
+        if origin is None or origin.source != "registry":
+            return None
+        finding = self._finding_for(origin)
+        return finding.warning() if finding else None
 
     async def check(self) -> list[VersionReport]:
         """Report on each server that was installed from the registry, in the order of their names."""
@@ -59,12 +86,22 @@ class NewerVersions:
         reports = await asyncio.gather(
             *(self._check(name, origin) for name, origin in origins.items() if origin and origin.source == "registry")
         )
-        unchecked = {report.origin.name for report in reports if report.error}
-        self._latest = {name: version for name, version in self._latest.items() if name in unchecked}
-        self._latest |= {report.origin.name: report.latest for report in reports if report.latest}
+        self._findings = [self._finding_after(report) for report in reports]
         with contextlib.suppress(OSError):
-            await in_thread(self._file.write_bytes, msgspec.json.encode(self._latest))
+            await in_thread(self._file.write_bytes, msgspec.json.encode(self._findings))
         return reports
+
+    def _finding_for(self, origin: ServerOrigin) -> VersionFinding | None:
+        wanted = (origin.name, origin.version)
+        return next((finding for finding in self._findings if (finding.entry, finding.version) == wanted), None)
+
+    def _finding_after(self, report: VersionReport) -> VersionFinding:
+        """A check that has failed leaves what was known before it."""
+        origin = report.origin
+        earlier = self._finding_for(origin) if report.error else None
+        return earlier or VersionFinding(
+            origin.name, origin.version, report.latest, report.status, report.status_message
+        )
 
     async def _check(self, server: str, origin: ServerOrigin) -> VersionReport:
         try:

@@ -175,7 +175,9 @@ async def _not_found(http: "RegistryHttp", config: RegistryConfig, name: str, ve
     if body is None or await in_thread(read_page, body) is None:
         raise http.not_a_registry()
     if version != LATEST:
-        return NotFoundError(f"{config.url} has no version {version} of {name}.", f"`boxd info {name}` lists them.")
+        return NotFoundError(
+            f"{config.url} has no version {version} of {name}.", f"`boxd info {name} --versions` lists them."
+        )
     short_name = name.rpartition("/")[2].lstrip("-")
     return NotFoundError(f"{config.url} has no server named {name}.", f"`boxd search {short_name}` looks for it.")
 

@@ -46,9 +46,10 @@ class InstallSaver:
         """Save a new server, or one in the place of `previous`. `when_stored` runs before any process can start."""
         async with self.servers.editing:
             if previous is None and self.is_taken(name):
+                source = "" if spec.origin and spec.origin.source == "registry" else " --from FILE"
                 raise ConflictError(
                     f"There is already a server named {name!r}.",
-                    f"Choose another name, or take a newer version with `boxd update {shlex.quote(name)}`.",
+                    f"Choose another name, or take a newer version with `boxd update {shlex.quote(name)}{source}`.",
                 )
             if self.servers.saved_spec(name) != previous:
                 raise ConflictError(f"The server {name!r} was edited or removed meanwhile.", _TRY_AGAIN)

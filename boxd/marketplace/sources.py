@@ -78,7 +78,7 @@ class EntrySources:
         if record.status == "deleted":
             raise DisabledError(
                 f"{record.name} {record.version} was deleted from the registry, so boxd does not install it.{reason}",
-                f"`boxd info {record.name}` lists its versions.",
+                f"`boxd info {record.name} --versions` lists its versions.",
             )
 
         notices = []

@@ -68,7 +68,8 @@ def fill_templates(option: InstallOption, answers: Answers, secret_name_for: Cal
         raise ValueError("A bundle has to be fetched and read before it can become a spec.")
     check_keys(option, answers)
     values = {wanted.key: _values_of(wanted, answers, secret_name_for) for wanted in option.inputs}
-    filler = _TemplateFiller(values)
+    path_keys = {wanted.key for wanted in option.inputs if any("/" in value for value in default_values(wanted))}
+    filler = _TemplateFiller(values, path_keys)
 
     spec: dict[str, Any]
     if option.kind == "remote":
@@ -110,8 +111,10 @@ def _values_of(wanted: EntryInput, answers: Answers, secret_name_for: Callable[[
 class _TemplateFiller:
     """Writes templates as the values of one spec, and collects the secrets that those refer to."""
 
-    def __init__(self, values: dict[str, list[_InputValue]]) -> None:
+    def __init__(self, values: dict[str, list[_InputValue]], path_keys: set[str]) -> None:
         self._values = values
+        # The inputs whose default has a slash. In an address, they stand for a path and not for one part of it.
+        self._path_keys = path_keys
         self._chars = 0
         self.secrets: dict[str, str] = {}
 
@@ -154,8 +157,10 @@ class _TemplateFiller:
         value = self._values[key][0] if self._values[key] else ""
         if not isinstance(value, str):
             return value
-        if is_past_host:
-            return quote(value, safe=":,")
+        is_a_path = key in self._path_keys
+        ends_the_host = is_a_path and value.startswith("/") and _PAST_HOST.match(f"{start}/")
+        if is_past_host or ends_the_host:
+            return quote(value, safe=":,/" if is_a_path else ":,")
         if not start:
             # It is the address itself, and a path may follow.
             return value.rstrip("/")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from boxd.catalog.trials import Trial
 from boxd.diagnostics import Event, WarningEvent, for_saved_server
-from boxd.errors import BoxdError, ConflictError, InvalidRequestError, LoginRequiredError
+from boxd.errors import BoxdError, ConflictError, InvalidRequestError, LoginRequiredError, ProtocolError
 from boxd.marketplace.access import NamedByUser, propose_access
 from boxd.marketplace.answers import missing_inputs
 from boxd.marketplace.carrying_over import InstalledSpec
@@ -24,6 +24,7 @@ from boxd.marketplace.version_order import VersionStep, version_step
 from boxd.model.edits import keys_for_a_new_process
 from boxd.model.origin import ServerOrigin
 from boxd.model.server import ServerSpec, parse_spec
+from boxd.protocol.tool_checks import check_tools
 from boxd.registry.secrets import Secrets
 from boxd.registry.servers import Servers
 from boxd.tasks import in_thread
@@ -188,7 +189,13 @@ class Upgrades:
             may_go_untried = preview.spec.url != preview.installed.url or preview.has_the_same_program
             if isinstance(error, LoginRequiredError) and may_go_untried:
                 return None
-            raise _with_the_old_version_kept(error, preview, had_its_home=with_home) from None
+            raise _with_the_old_version_kept(error, preview, may_lack_its_home=not with_home) from None
+
+        try:
+            # The catalog is lenient, but `boxd test` and many editors are not.
+            await in_thread(check_tools, trial.found["tools"], trial.protocol_version)
+        except ProtocolError as error:
+            raise _with_the_old_version_kept(error, preview, may_lack_its_home=False) from None
         return OfferedTools(trial.tools, trial.instructions)
 
     async def _switch(self, preview: UpgradePreview, offered: OfferedTools | None) -> None:
@@ -267,9 +274,9 @@ def _notes_on(installed: ServerSpec, spec: ServerSpec, earlier: InstalledSpec, o
     return notes
 
 
-def _with_the_old_version_kept(error: BoxdError, preview: UpgradePreview, *, had_its_home: bool) -> BoxdError:
+def _with_the_old_version_kept(error: BoxdError, preview: UpgradePreview, *, may_lack_its_home: bool) -> BoxdError:
     kept = f"{preview.name} stays on version {preview.installed_version}."
-    if not had_its_home and not preview.remote and error.phase in ("start", "run"):
+    if may_lack_its_home and not preview.remote and error.phase in ("start", "run"):
         kept += " The new one was tried in an empty HOME. If it cannot start without its data, add --with-home."
     fixes = for_saved_server(error.fixes, preview.name)
     return error.worded(error.message, f"{kept} {error.advice}".strip(), fixes=fixes, phase=error.phase, log=error.log)

@@ -23,14 +23,16 @@ _REMOTE_MODES = ("remote", "http", "sse", "streamable-http", "streamable_http", 
 _REFERENCE = re.compile(rf"(?P<escape>\$\$\{{)|\$\{{secret:(?:(?P<name>{SECRET_NAME})\}})?")
 
 
-def read_json(content: bytes, kind: type[BoxdError] = InvalidSpecError) -> object:
-    """Parse JSON, and raise an error of the class `kind` if it is not valid.
+def read_json(content: bytes, kind: type[BoxdError] = InvalidSpecError, *, file: object = None) -> object:
+    """Parse JSON, and raise an error of the class `kind` if it is not valid. That names the `file`, if there is one.
 
     A key that appears twice is refused, since which of the two was meant may decide what a server can reach.
     """
     try:
         return json.loads(content, object_pairs_hook=_refuse_duplicate_keys)
     except (ValueError, RecursionError) as error:
+        if file:
+            raise kind(f"{file} is not valid JSON: {error}.", "Correct the file.") from None
         raise kind(f"That is not valid JSON: {error}.", "Correct it and send it again.") from None
 
 

@@ -225,7 +225,7 @@ class _ProposalBuilder:
         self._grant_ports()
 
         credential = self._needs.credential
-        if self._proposal.is_offline and credential:
+        if self._proposal.is_offline and credential and not self._needs.hosts:
             self._note(f"env.{credential} seems to be the key to a service, whose host is not known.")
         if self._needs.hint.note:
             self._note(self._needs.hint.note)

@@ -81,6 +81,11 @@ class Secrets:
         snapshot = self._store.snapshot
         return name in snapshot.secrets or snapshot.is_damaged("secret", name) or name in self._credentials()
 
+    def is_unused(self, name: str) -> bool:
+        """Whether a secret is stored, and neither a saved server nor the registry's client names it."""
+        is_used = self._servers_by_secret()[name] or name == self._config().registry.token_secret
+        return name in self._store.snapshot.secrets and not is_used
+
     def is_free_for(self, server: str, name: str, value: str) -> bool:
         """Whether a server can have a value under that name, with no secret replaced and no other user affected."""
         if set(self._servers_by_secret()[name]) - {server} or name == self._config().registry.token_secret:

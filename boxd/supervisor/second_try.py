@@ -58,7 +58,8 @@ class SecondTry:
         If the server says what else it lacks, that is raised instead, since it is what the user must mend.
         """
         if self._fallback.earlier_failure:
-            raise _with_more_advice(first_error, f"{self._fallback.earlier_failure} `boxd update` tries again.")
+            again = "`boxd update NAME --dependencies` tries again."
+            raise _with_more_advice(first_error, f"{self._fallback.earlier_failure} {again}")
         plan = await self._fallback.held_back_plan()
         if plan is None:
             raise first_error

@@ -108,7 +108,7 @@ WORDED = [
         "If you trust a.test with that, open https://a.test/?b in your browser.",
     ),
     (SetSecret("key"), "Run `boxd secret set key`."),
-    (UpdateServer("notes"), "Run `boxd update notes`."),
+    (UpdateServer("notes"), "Run `boxd update notes --dependencies`."),
     (UpdateServer(None), "Run it once with `boxd run --name NAME`, then run `boxd update NAME`."),
     (EnableServer("notes"), "Run `boxd enable notes`."),
     (TrustTools("notes"), "Ask the operator to run `boxd trust notes`, which shows the difference."),

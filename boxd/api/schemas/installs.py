@@ -70,6 +70,9 @@ class InstallPreviewReply(EntryPreviewJson):
     """What an install would ask, save and grant. Nothing has been saved or granted."""
 
     is_name_taken: Annotated[bool, about("Whether a server has that name already, so that an install would fail.")]
+    kept_secrets: Annotated[
+        dict[str, str], about("By an input's key, the unused secret that an earlier server of that name may have left.")
+    ]
     grants: Annotated[
         dict[str, Any],
         about("The `proposal` as a merge patch. To grant it, make its directories and roots, and send this back."),

@@ -52,6 +52,8 @@ class RegistryInputJson(TypedDict):
     format: Annotated[InputFormat, about("What kind of value it is.")]
     default: Annotated[str | list[str] | None, about("Its value if there is no answer.")]
     choices: Annotated[list[str], about("The values that it may have. If there are none, it may have any.")]
+    minimum: Annotated[float | None, about("The least that a number may be.")]
+    maximum: Annotated[float | None, about("The most that a number may be.")]
 
 
 class RegistryOptionJson(TypedDict):

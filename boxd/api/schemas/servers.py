@@ -159,6 +159,7 @@ class ServerStatusJson(TypedDict, total=False):
     refused: Annotated[list[RefusalJson], about("What its gate has refused, if anything. Only an admin sees this.")]
     held_back_to: Annotated[str, about("The day as of which its dependencies were resolved, if newer ones broke it.")]
     newer_version: Annotated[str, about("A newer version in the registry, if the last check has found one.")]
+    registry_notice: Annotated[NoticeJson, about("That its version is deprecated or deleted, as the last check found.")]
     state: Annotated[ServerState, about("The first of these that is true of it.")]
     error: Annotated[ErrorJson | None, about("Why the policy now refuses it, or why its last process failed.")]
     sandbox: Annotated[SandboxJson | None, about("What the policy gives it, or null if the policy refuses it.")]

@@ -11,7 +11,7 @@ from typer import Argument, Option, Typer
 
 from boxd.cli import output
 from boxd.cli.commands.status import warn_of_damage
-from boxd.cli.options import parse_header
+from boxd.cli.options import describe_unset_variable, parse_header
 from boxd.cli.parameters import AsJson
 from boxd.client import Box
 from boxd.errors import InvalidRequestError
@@ -68,9 +68,9 @@ def set_(
     if server:
         _enable_only(bindings, [check_name(each) for each in server])
 
-    for text in env or ():
+    for number, text in enumerate(env or (), 1):
         server_name, assignment = _split_off_server("--env", text)
-        variable, value = _parse_variable(assignment)
+        variable, value = _parse_variable(assignment, number)
         bindings.setdefault(server_name, {}).setdefault("env", {})[variable] = value
     for text in headers or ():
         server_name, line = _split_off_server("--header", text)
@@ -183,13 +183,13 @@ def _split_off_server(option: str, text: str) -> tuple[str, str]:
     return check_name(server_name), rest
 
 
-def _parse_variable(text: str) -> tuple[str, str]:
+def _parse_variable(text: str, number: int) -> tuple[str, str]:
     """Split K=V into a name and a value. K alone has the value that it has in this process."""
     name, equals, value = text.partition("=")
     if equals:
         return name, value
     if name not in os.environ:
-        raise InvalidRequestError("--env: a variable without a value must be set in this shell.", "Write SERVER:K=V.")
+        raise InvalidRequestError(describe_unset_variable(name, number), "Write SERVER:K=V.")
     return name, os.environ[name]
 
 

@@ -10,6 +10,7 @@ from typer import Argument, Exit, Option
 from boxd.cli import output
 from boxd.cli.commands.catalog import warn_of_held_tools
 from boxd.cli.commands.editors import LookUp
+from boxd.cli.commands.tools import tools_of
 from boxd.cli.editor_files.grants import data_directory
 from boxd.cli.installs.asking import answers_in
 from boxd.cli.installs.installing import InstallDialog
@@ -62,7 +63,9 @@ def install(
         "accept": accept,
     }
     try:
-        works = InstallDialog(request=request, yes=yes, dry_run=dry_run, looks_up=lookup, tests=test).run()
+        works = InstallDialog(
+            reference=reference, request=request, yes=yes, dry_run=dry_run, looks_up=lookup, tests=test
+        ).run()
     except BoxError as error:
         raise with_option_names(error, options) from None
     if not works:
@@ -110,6 +113,8 @@ def update(
     _renew_dependencies(name)
     if origin:
         warn_of_held_tools(name, asyncio.run(Box().discover(name))["held"])
+        # The daemon has only seen it answer, and a newer dependency may have spoilt its tools.
+        tools_of(name)
 
 
 def _renew_dependencies(name: str) -> None:

@@ -11,9 +11,10 @@ from typer import Option
 
 from boxd.cli import fixes, output
 from boxd.cli.connection import ask
-from boxd.cli.installs.outdated import list_outdated
+from boxd.cli.installs.outdated import list_outdated, warn_of_its_standing
 from boxd.cli.parameters import AsJson, ServerName
 from boxd.client import Box, BoxError
+from boxd.diagnostics import NoticeCode
 from boxd.model.config import MEGABYTE
 
 _LOGIN_STATES = {"signed_in": "logged in", "signed_out": "needs a login", "expired": "needs a new login"}
@@ -35,6 +36,8 @@ def ls(
         output.as_json(servers)
     elif servers:
         output.table(("NAME", "STATE", "PROFILE", "NETWORK", "COMMAND"), map(_server_row, servers))
+        for server in servers:
+            warn_of_its_standing(server)
     else:
         output.note("There are no servers yet. Try `boxd add time -- uvx mcp-server-time`.")
     warn_of_damage()
@@ -99,6 +102,9 @@ def _describe_state(server: dict[str, Any]) -> str:
     login = server["status"].get("login")
     if login in _LOGIN_STATES:
         state += f", {_LOGIN_STATES[login]}"
+    notice = server["status"].get("registry_notice")
+    if notice:
+        state += ", deleted from the registry" if notice["code"] == NoticeCode.DELETED else ", deprecated"
     newer = server["status"].get("newer_version")
     if newer:
         state += f", {newer} available"

@@ -18,6 +18,7 @@ from boxd.cli import fixes, output
 from boxd.cli.calls import TypedCall, calls_in_words, calls_on_stdin
 from boxd.cli.connection import ask_if_running
 from boxd.cli.destination import Destination
+from boxd.cli.installs.outdated import warn_of_its_standing
 from boxd.cli.listings import print_lists, print_tool_table
 from boxd.cli.login_wait import postpone
 from boxd.cli.mcp_client import (
@@ -51,6 +52,7 @@ def test(name: ServerName, agent: AsAgent = None, as_json: AsJson = False) -> No
     """Start a server, showing each phase, then list its tools, resources and prompts."""
     progress = output.Progress()
     observer = ServerObserver(name, agent, progress)
+    warn_of_its_standing(observer.server)
 
     async def list_everything(client: Client) -> dict[str, list[dict[str, Any]]]:
         info = client.server_info
@@ -80,9 +82,7 @@ def tools(
     """List the catalog's tools, or start one server and list its own."""
     notices = []
     if name and not format_name:
-        observer = ServerObserver(name, agent, output.Progress(always=False))
-        list_tools = partial(list_all, kind="tools", login_wait=observer.login_wait)
-        found = _with_observed_server(name, agent, observer, list_tools, expects_quick_answers=False)
+        found = tools_of(name, agent)
     else:
         servers = [name] if name else None
         catalog = asyncio.run(Box().catalog(format=format_name or "mcp", agent=agent, servers=servers, wait=wait))
@@ -95,6 +95,13 @@ def tools(
         print_tool_table(found)
     for notice in notices:
         output.warning(fixes.text_of(notice))
+
+
+def tools_of(name: str, agent: str | None = None) -> list[dict[str, Any]]:
+    """Start a server, and return its tools as a client gets them."""
+    observer = ServerObserver(name, agent, output.Progress(always=False))
+    list_tools = partial(list_all, kind="tools", login_wait=observer.login_wait)
+    return _with_observed_server(name, agent, observer, list_tools, expects_quick_answers=False)
 
 
 def call(
@@ -240,7 +247,7 @@ def _with_observed_server(
 
 def _with_server(name: str, open_transport: Callable[[], Any], use: Callable[[Client], Awaitable[T]]) -> T:
     try:
-        return with_client(name, open_transport, use)
+        return with_client(name, open_transport, use, is_saved=True)
     except ConnectionEndedError as error:
         # The daemon also closes the connection when the server exits between two requests.
         if _daemon_answers(name):

@@ -11,7 +11,7 @@ from typing import Any
 from typer import Abort
 
 from boxd.cli import output
-from boxd.cli.options import parse_variable
+from boxd.cli.options import parse_variables
 from boxd.client import BoxError
 from boxd.errors import InvalidRequestError
 from boxd.model.raw import SECRET_NAME, escape
@@ -25,7 +25,7 @@ _PATH_FORMATS = ("filepath", "directory")
 def answers_in(variables: Sequence[str]) -> dict[str, list[str]]:
     """Return the answers that --env gives. A key that is given again adds a value."""
     answers: dict[str, list[str]] = {}
-    for key, value in map(parse_variable, variables):
+    for key, value in parse_variables(variables):
         answers.setdefault(key, []).append(value)
     return answers
 
@@ -79,6 +79,9 @@ def describe_input(wanted: Json) -> str:
         remarks.append(f"one of {' | '.join(wanted['choices'])}")
     elif wanted["format"] != "string":
         remarks.append(wanted["format"])
+    for bound, words in (("minimum", "at least"), ("maximum", "at most")):
+        if wanted[bound] is not None:
+            remarks.append(f"{words} {wanted[bound]:.15g}")
     if wanted["is_repeated"]:
         remarks.append("one or more")
     default = wanted["default"]

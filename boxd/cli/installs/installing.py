@@ -1,6 +1,7 @@
 """What `boxd install` does: it previews an entry, asks, grants, saves and tests."""
 
 import asyncio
+import os
 import shlex
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,8 @@ Json = dict[str, Any]
 class InstallDialog:
     """One `boxd install`. `request` is the body for the daemon, which grows as the user answers."""
 
+    # As the user typed it.
+    reference: str
     request: Json
     yes: bool
     dry_run: bool
@@ -58,12 +61,8 @@ class InstallDialog:
     def _preview_with_answers(self) -> Json:
         preview = _preview(self.request)
         entry = preview["entry"]
-        name = shlex.quote(preview["name"])
         if preview["is_name_taken"]:
-            raise ConflictError(
-                f"There is already a server named {preview['name']!r}.",
-                f"Choose another name with --name. If it is this server, `boxd update {name}` takes a newer version.",
-            )
+            raise self._name_taken_error(preview["name"])
         show_entry(preview, f"{entry['name']} {entry['version']}: to be installed as {preview['name']}")
 
         # From here on, a newer version that is published meanwhile makes no difference.
@@ -72,6 +71,7 @@ class InstallDialog:
         unanswered = [wanted for wanted in preview["inputs"] if wanted["key"] not in self.request["answers"]]
         optional = [wanted for wanted in unanswered if wanted["key"] not in preview["missing"]]
         show_lines(f"With --env, it also takes {describe_input(wanted)}" for wanted in optional)
+        _show_kept_secrets(preview, unanswered)
         if self.dry_run:
             return preview
 
@@ -81,7 +81,28 @@ class InstallDialog:
             preview = _preview(self.request | {"look_up": True})
         return preview
 
+    def _name_taken_error(self, name: str) -> ConflictError:
+        quoted = shlex.quote(name)
+        source = "" if "registry" in self.request["source"] else f" --from {shlex.quote(self.reference)}"
+        return ConflictError(
+            f"There is already a server named {name!r}.",
+            f"Choose another name with --name. If it is this server, `boxd test {quoted}` tries it, "
+            f"`boxd update {quoted}{source}` takes a newer version, and `boxd rm {quoted}` removes it.",
+        )
+
+    def _refuse_to_make_answered_folders(self, grants: Grants) -> None:
+        """A missing folder in an answer may be a slip. One from `--mount DIR:rw`, or for a server's data, is not."""
+        for directory in grants.proposal.directories:
+            is_for_its_data = os.path.dirname(directory) == self.request["data_directory"]
+            if not is_for_its_data and directory not in grants.proposal.deferred_mounts:
+                raise InvalidRequestError(
+                    f"The folder {directory} does not exist, and --yes does not create it.",
+                    f"Correct the answer, or run `mkdir {shlex.quote(directory)}` first. Nothing was installed.",
+                )
+
     def _get_consent(self, preview: Json, grants: Grants) -> None:
+        if self.yes:
+            self._refuse_to_make_answered_folders(grants)
         address = preview["must_accept"]
         if self.yes and address not in (None, self.request["accept"]):
             raise ForbiddenError(
@@ -99,6 +120,12 @@ class InstallDialog:
         quoted = shlex.quote(name)
         try:
             tools.test(name)
+        except KeyboardInterrupt:
+            output.note(
+                f"\nThe test was stopped, and {name} stays installed. "
+                f"Try it with `boxd test {quoted}`, or remove it with `boxd rm {quoted}`."
+            )
+            raise
         except BoxError as error:
             if error.code == "login_required":
                 self._offer_a_login(name)
@@ -123,10 +150,19 @@ def _preview(request: Json) -> Json:
     return asyncio.run(Box().preview_install(**without(request, "accept")))
 
 
+def _show_kept_secrets(preview: Json, unanswered: list[Json]) -> None:
+    for key in (wanted["key"] for wanted in unanswered):
+        secret = preview["kept_secrets"].get(key)
+        if secret:
+            option = shlex.quote(f"{key}=${{secret:{secret}}}")
+            show_lines([f"The secret {secret} is kept from earlier. If it is for this server, add --env {option}"])
+
+
 def _show_grants(name: str, grants: Grants) -> None:
     proposal = grants.proposal
     lines = [f"It can {phrase}" for phrase in grants.describe_given()]
     lines += [f"It needs to {phrase}" for phrase in grants.describe_needed()]
+    lines += [f"That creates the folder {directory}, which does not exist" for directory in proposal.directories]
     lines += [f"That adds the mount root {root}" for root in proposal.roots]
     if proposal.is_offline:
         lines.append(f"It reaches no host. `boxd logs {shlex.quote(name)}` will name those that it asks for.")

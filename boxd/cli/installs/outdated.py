@@ -19,16 +19,25 @@ def list_outdated(*, as_json: bool) -> None:
         output.as_json(reports)
     elif notable:
         output.table(("NAME", "INSTALLED", "LATEST", "ENTRY", "REMARK"), map(_row, notable))
-        output.note("\n`boxd update NAME` takes the newer version.")
+        if any(map(_has_another_version, notable)):
+            output.note("\n`boxd update NAME` takes the newer version.")
     elif not reports:
         output.note("No server was installed from the registry.")
     elif not unchecked:
         output.note("Each server that was installed from the registry has its latest version.")
 
-    for report in unchecked:
-        output.warning(f"{report['name']} could not be checked. {report['error']}")
+    for error in dict.fromkeys(report["error"] for report in unchecked):
+        names = ", ".join(report["name"] for report in unchecked if report["error"] == error)
+        output.warning(f"{names} could not be checked. {error}")
     if unchecked:
         raise Exit(1)
+
+
+def warn_of_its_standing(server: dict[str, Any]) -> None:
+    """Warn if the last check found that a server's version is deprecated or deleted."""
+    notice = server.get("status", {}).get("registry_notice")
+    if notice:
+        output.warning(output.visible_line(f"{server['name']}: {notice['message']}"))
 
 
 def _has_another_version(report: dict[str, Any]) -> bool:

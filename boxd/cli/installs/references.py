@@ -9,6 +9,7 @@ from boxd.client import Box
 from boxd.editors.document import read_text
 from boxd.errors import InvalidRequestError
 from boxd.model.config import MEGABYTE
+from boxd.model.raw import read_json
 
 _BUNDLE_ENDINGS = (".mcpb", ".dxt")
 
@@ -49,4 +50,6 @@ def _read_file(path: Path) -> dict[str, str]:
     text = read_text(path).removeprefix("\ufeff")
     if len(text) > MEGABYTE:
         raise InvalidRequestError(f"{path} is larger than 1 MB, which no server.json may be.", "Check the path.")
+    # The daemon does not know the file's name.
+    read_json(text.encode(), file=path)
     return {"server_json": text}

@@ -62,7 +62,7 @@ def show_spec(preview: Json) -> None:
     if remote:
         headers = f", with the headers {', '.join(spec['headers'])}" if spec.get("headers") else ""
         lines.append(f"It is a remote server, which no sandbox holds. Your calls go to {remote['origin']}{headers}")
-    lines += [f"It gets the new secret {name}" for name in preview["secrets"]]
+    lines += [f"It gets the new secret {name}, which `boxd secret set {name}` changes" for name in preview["secrets"]]
     show_lines(lines + preview["notes"])
 
     if remote and remote["kind"] in _WHERE_IT_IS:

@@ -9,6 +9,7 @@ from boxd.backends import TREES, Exit, Image, Launch, Report, Session
 from boxd.diagnostics import BoxKey, Fix, SetOption
 from boxd.errors import DiskFullError, InstallFailedError
 from boxd.policy.plan import Plan
+from boxd.provision.install.missing_packages import what_the_index_lacks
 from boxd.provision.install.runtime_signs import unmet_runtimes
 
 # Where an installer has its HOME, and where it finds the programs that boxd gives it.
@@ -152,6 +153,14 @@ class InstallContext:
             return failed(
                 "In this image a cutoff date needs pip 26 or later.",
                 SetOption(BoxKey.IMAGE, purpose="To use a newer image"),
+            )
+
+        lacking = what_the_index_lacks(output)
+        if lacking:
+            return InstallFailedError(
+                f"Installing the dependencies failed: the index has {lacking}.",
+                "Check the name and the version. It may be in another index than those under [install], need a login "
+                "there, or be newer than a cutoff date.",
             )
 
         if self.plan.install_indexes:

@@ -132,6 +132,11 @@ def test_a_server_is_found_installed_called_and_updated(daemon, index, registry,
     assert (last["env"]["API_KEY"], last["env"]["TEAM"]) == (KEY, "red")
     assert "has no newer one" in daemon.cli("update", "notes").stderr
 
+    registry.delete(NAME, "2.0")
+    daemon.cli("ls", "--outdated")
+    assert "deleted from the registry" in daemon.cli("ls").stdout
+    assert "2.0 was deleted from the registry" in daemon.cli("test", "notes").stderr
+
     origin = daemon.request("GET", "/v1/servers/notes")["origin"]
     daemon.cli(
         "import", "-", "--replace", "--yes", "--no-lookup", input=daemon.cli("export", "--specs", "notes").stdout

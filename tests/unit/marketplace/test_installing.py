@@ -8,6 +8,7 @@ from ipaddress import ip_address
 
 import pytest
 
+from boxd.api.bodies import parse_body
 from boxd.errors import (
     BoxdError,
     ConflictError,
@@ -21,6 +22,7 @@ from boxd.errors import (
 )
 from boxd.gate import upstream
 from boxd.marketplace.drafting import suggest_name
+from boxd.marketplace.install_requests import InstallRequest
 from boxd.model.hosts import parse_rule
 from boxd.policy.hosts import may_reach
 from boxd.registry.apply.exporting import exported_server
@@ -303,3 +305,34 @@ async def test_a_remote_address_that_is_public_or_the_users_needs_no_acceptance(
     entry = remote("https://{host}/mcp", variables={"host": {"default": "inside.example.com"}})
     assert (await preview(rig, entry)).must_accept
     assert (await preview(rig, entry, answers={"host": "inside.example.com"})).must_accept is None
+
+
+async def test_a_kept_secret_is_named_and_goes_to_no_server_unasked(rig):
+    entry = image(env=[API_KEY])
+    await rig.services.secrets.put("notes.API_KEY", KEY)
+    shown = await preview(rig, entry)
+    assert (shown.kept_secrets, len(shown.missing)) == ({"API_KEY": "notes.API_KEY"}, 1)
+
+    shown = await preview(rig, entry, answers={"API_KEY": "another"})
+    assert list(shown.new_secrets) == ["notes.API_KEY-2"]
+    assert "boxd secret rm notes.API_KEY`" in shown.notes[0]
+
+    await install(rig, entry, name="other", answers={"API_KEY": "${secret:notes.API_KEY}"})
+    assert (await preview(rig, entry)).kept_secrets == {}
+
+
+async def test_a_host_that_is_withheld_is_not_also_called_unknown(rig):
+    async def notes_with(*env):
+        choices = {"answers": {"API_KEY": KEY}, "options": {"box": {"network": "off"}}}
+        return " ".join((await preview(rig, npm(env=[API_KEY, *env]), **choices)).proposal.notes)
+
+    assert "host is not known" in await notes_with()
+    notes = await notes_with({"name": "API_URL", "default": "https://api.example.com"})
+    assert "not given api.example.com" in notes
+    assert "host is not known" not in notes
+
+
+@pytest.mark.parametrize("answer", [{"a": 1}, [["a"]], None])
+def test_an_answer_of_another_type_is_refused_in_plain_words(answer):
+    with pytest.raises(InvalidRequestError, match=r"^answers\.KEY: must be a text, a number"):
+        parse_body(InstallRequest, {"source": {"registry": NAME}, "answers": {"KEY": answer}})

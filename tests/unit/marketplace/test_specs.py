@@ -122,3 +122,17 @@ def test_two_secrets_are_never_stored_under_one_name():
     option = option_of(package(environmentVariables=[{"name": "A_KEY"}, {"name": "B_KEY"}]))
     with pytest.raises(InvalidSpecError, match="both be stored"):
         make_spec(option, {"A_KEY": "a", "B_KEY": "b"}, lambda key: "same")
+
+
+@pytest.mark.parametrize(
+    ("url", "default", "answers", "path"),
+    [
+        ("https://example.com/{path}", "v1/mcp", {}, "/v1/mcp"),
+        ("https://example.com/{path}", "v1/mcp", {"path": "v2/a?b"}, "/v2/a%3Fb"),
+        ("https://example.com{path}", "/v1/mcp", {}, "/v1/mcp"),
+        ("https://example.com/{path}", "mcp", {"path": "a/b"}, "/a%2Fb"),
+    ],
+)
+def test_a_variable_whose_default_is_a_path_keeps_its_slashes(url, default, answers, path):
+    way = remote(url, variables={"path": {"default": default}})
+    assert made(way, answers).spec == {"url": f"https://example.com{path}"}

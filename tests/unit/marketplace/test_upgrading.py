@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from boxd.errors import BoxdError, ConflictError, ForbiddenError, InvalidRequestError
+from boxd.errors import BoxdError, ConflictError, ForbiddenError, InvalidRequestError, ProtocolError
 from boxd.marketplace.choosing import package_identity
 from boxd.marketplace.newer_versions import NewerVersions
 from boxd.marketplace.registry_client import RegistryClient
@@ -51,7 +51,10 @@ def offer(monkeypatch):
     """Sets the tools of every fake server from then on, as `name=description`."""
 
     def set_tools(instructions="", **descriptions):
-        tools = [{"name": name, "description": text} for name, text in descriptions.items()]
+        tools = [
+            {"name": name, "description": text, "inputSchema": {"type": "object"}}
+            for name, text in descriptions.items()
+        ]
         monkeypatch.setattr(fake_server, "TOOLS", tools)
         monkeypatch.setitem(fake_server.GREETING, "instructions", instructions)
 
@@ -351,3 +354,51 @@ async def test_a_newer_version_is_found_though_the_registry_has_dropped_the_inst
         await rig.reload(**registry.config)
         (report,) = await rig.services.newer_versions.check()
     assert (report.latest, report.status, report.error) == ("2.0.0", None, None)
+
+
+async def test_a_deleted_version_is_remembered_until_the_server_leaves_it(rig, tmp_path):
+    def start_anew():
+        client = RegistryClient(lambda: rig.config, rig.services.secrets.value_of)
+        return NewerVersions(client, rig.services.servers, tmp_path / "latest")
+
+    with mcp_registry(image()) as registry:
+        await rig.reload(**registry.config)
+        origin = (await install(rig, NAME)).origin
+        await start_anew().check()
+        assert start_anew().warning_for(origin) is None
+
+        registry.delete(NAME, "1.0.0")
+        await start_anew().check()
+        registry.is_down = True
+        await start_anew().check()
+    assert start_anew().warning_for(origin).code == "deleted"
+    assert start_anew().warning_for(origin.model_copy(update={"version": "2.0.0"})) is None
+
+
+async def test_a_version_with_a_tool_that_clients_refuse_is_not_taken_unless_that_is_disabled(rig, monkeypatch):
+    await install(rig, image())
+    monkeypatch.setattr(fake_server, "TOOLS", [{"name": "read", "inputSchema": {"$schema": "draft-07"}}])
+    with pytest.raises(ProtocolError, match="tool 'read' is not valid") as refusal:
+        await upgrade(rig, image("2.0.0"), accept_tools="any")
+    assert [(fix.server, fix.value) for fix in refusal.value.fixes] == [("notes", "zod@<4")]
+    assert version_of(rig) == "1.0.0"
+
+    await edit(rig, disabled_tools=["read"])
+    assert (await upgrade(rig, image("2.0.0"), accept_tools="any")).is_switched
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "asked"),
+    [("x", "y", []), ("x:1", "y", ["a", "b"]), ("x", "1:y", ["a", "b"]), ("::x", "y", ["a", "b"])],
+)
+async def test_answers_that_cannot_be_told_apart_are_asked_for_again(rig, first, second, asked):
+    def entry(version, value):
+        variables = {"a": {"default": "usual"}, "b": {}, "c": {}}
+        return npm(version, env=[{"name": "PLACE", "value": value, "variables": variables}])
+
+    answers = {"a": first, "b": second, "c": "z"}
+    await install(rig, entry("1.0.0", "{a}:{b}/{c}"), answers=answers)
+    reordered = entry("2.0.0", "{c}/{b}@{a}")
+    assert sorted(wanted.key for wanted in (await preview_upgrade(rig, reordered)).missing) == asked
+    shown = await preview_upgrade(rig, reordered, answers={key: answers[key] for key in asked})
+    assert shown.spec.env == {"PLACE": f"z/{second}@{first}"}

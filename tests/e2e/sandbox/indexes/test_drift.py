@@ -41,7 +41,7 @@ def test_boxd_run_answers_what_was_piped_to_an_npm_package_before_it_died(daemon
     result = daemon.cli("run", "--name", lib, "--", "npx", "-y", lib, input=json.dumps(request) + "\n")
     assert json.loads(result.stdout) == {"jsonrpc": "2.0", "id": 7, "result": "1.0.0"}
     assert "runs on those of 2026-02-01" in result.stderr
-    assert f"To try the newest again, run `boxd update {lib}`." in result.stderr
+    assert f"To try the newest again, run `boxd update {lib} --dependencies`." in result.stderr
 
 
 def test_an_index_that_gives_no_dates_is_named_beside_the_real_error(daemon, public, lib):
