@@ -156,11 +156,11 @@ class InstallContext:
             )
 
         lacking = what_the_index_lacks(output)
-        if lacking:
+        if lacking and self.plan.install_network:
             return InstallFailedError(
                 f"Installing the dependencies failed: the index has {lacking}.",
                 "Check the name and the version. It may be in another index than those under [install], need a login "
-                "there, or be newer than a cutoff date.",
+                "there, or be newer than a cutoff date. The log names any host that its install_network refused it.",
             )
 
         if self.plan.install_indexes:
