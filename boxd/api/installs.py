@@ -26,10 +26,10 @@ from boxd.api.schemas.installs import (
 )
 from boxd.api.schemas.servers import ServerJson, SpecJson
 from boxd.api.server_status import server_json
-from boxd.marketplace.install_requests import InstallRequest, UpgradeRequest
-from boxd.marketplace.newer_versions import VersionReport
-from boxd.marketplace.previews import EntryPreview
-from boxd.marketplace.upgrading import UpgradeOutcome
+from boxd.marketplace.installs.previews import EntryPreview
+from boxd.marketplace.installs.requests import InstallRequest, UpgradeRequest
+from boxd.marketplace.upgrades.newer_versions import VersionReport
+from boxd.marketplace.upgrades.upgrading import UpgradeOutcome
 from boxd.registry.agents import Caller
 from boxd.tasks import in_thread
 

@@ -18,10 +18,10 @@ from boxd.api.schemas.mcp_registry import (
     RegistryRecordJson,
     StaleJson,
 )
-from boxd.marketplace.entries import EntryInput, InstallOption
-from boxd.marketplace.registry_client import FoundRecord
-from boxd.marketplace.registry_details import entry_to_show
-from boxd.marketplace.registry_records import RegistryAnswer, RegistryRecord, StaleAnswer
+from boxd.marketplace.entries.records import EntryInput, InstallOption
+from boxd.marketplace.mcp_registry.client import FoundRecord
+from boxd.marketplace.mcp_registry.details import entry_to_show
+from boxd.marketplace.mcp_registry.records import RegistryAnswer, RegistryRecord, StaleAnswer
 from boxd.tasks import in_thread
 
 router = Router(prefix="/v1/registry", tags=["registry"], dependencies=ADMINS_ONLY)

@@ -18,11 +18,11 @@ from boxd.catalog.catalog import Catalog
 from boxd.catalog.discovery import Discovery
 from boxd.catalog.review import ToolReview
 from boxd.logins import Logins
-from boxd.marketplace.bundles import Bundles
-from boxd.marketplace.installing import Installs
-from boxd.marketplace.newer_versions import NewerVersions
-from boxd.marketplace.registry_client import RegistryClient
-from boxd.marketplace.upgrading import Upgrades
+from boxd.marketplace.bundles.storage import Bundles
+from boxd.marketplace.installs.installing import Installs
+from boxd.marketplace.mcp_registry.client import RegistryClient
+from boxd.marketplace.upgrades.newer_versions import NewerVersions
+from boxd.marketplace.upgrades.upgrading import Upgrades
 from boxd.model.config import Config
 from boxd.provision.lookup import DependencyLookup
 from boxd.registry.agents import Agents

@@ -24,15 +24,15 @@ from boxd.daemon.reconciler import Reconciler
 from boxd.langbot import LangBot, LangBotServices
 from boxd.logins import Logins
 from boxd.logins.keeper import LoginKeeper
-from boxd.marketplace.bundles import Bundles
-from boxd.marketplace.installing import Installs
-from boxd.marketplace.newer_versions import NewerVersions
-from boxd.marketplace.package_checks import PackageChecks
-from boxd.marketplace.registry_client import RegistryClient
-from boxd.marketplace.saving import InstallSaver
-from boxd.marketplace.sources import EntrySources
-from boxd.marketplace.tool_changes import AcceptedTools
-from boxd.marketplace.upgrading import Upgrades
+from boxd.marketplace.bundles.storage import Bundles
+from boxd.marketplace.installs.installing import Installs
+from boxd.marketplace.installs.package_checks import PackageChecks
+from boxd.marketplace.installs.saving import InstallSaver
+from boxd.marketplace.installs.sources import EntrySources
+from boxd.marketplace.mcp_registry.client import RegistryClient
+from boxd.marketplace.upgrades.newer_versions import NewerVersions
+from boxd.marketplace.upgrades.tool_changes import AcceptedTools
+from boxd.marketplace.upgrades.upgrading import Upgrades
 from boxd.model.config import Config
 from boxd.model.home import Home
 from boxd.provision.cache import Cache

@@ -3,7 +3,7 @@
 import json
 from dataclasses import replace
 
-from boxd.marketplace.install_requests import InstallRequest, UpgradeRequest
+from boxd.marketplace.installs.requests import InstallRequest, UpgradeRequest
 from boxd.telemetry.progress import ignore_event
 from tests.support import fake_backend
 from tests.support.mcp_registry import server_json

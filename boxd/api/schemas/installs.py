@@ -9,8 +9,8 @@ from boxd.api.schemas.diagnostics import DoneEventJson, ErrorEventJson, NoticeJs
 from boxd.api.schemas.drafts import ProposalJson
 from boxd.api.schemas.mcp_registry import RegistryInputJson, RegistryOptionJson, RegistryUnusableJson
 from boxd.api.schemas.servers import SpecJson
-from boxd.marketplace.registry_records import EntryStatus
-from boxd.marketplace.version_order import VersionStep
+from boxd.marketplace.mcp_registry.records import EntryStatus
+from boxd.marketplace.upgrades.version_order import VersionStep
 from boxd.policy.hosts import AddressKind
 
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 from typing_extensions import TypedDict
 
 from boxd.api.schemas import about
-from boxd.marketplace.entries import InputFormat, OptionKind
-from boxd.marketplace.registry_records import EntryStatus
+from boxd.marketplace.entries.records import InputFormat, OptionKind
+from boxd.marketplace.mcp_registry.records import EntryStatus
 
 
 class StaleJson(TypedDict):

@@ -15,7 +15,7 @@ PACKAGE = Path(boxd.__file__).parent
 MAY_NAME_A_BACKEND = {
     "model/config.py",  # The values of `backend`.
     "cli/commands/doctor.py",  # The subject of the finding that tells of `why_not_docker`.
-    "marketplace/server_json_fields.py",  # What some entries call the type `oci`.
+    "marketplace/server_json/fields.py",  # What some entries call the type `oci`.
 }
 
 

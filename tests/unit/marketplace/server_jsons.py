@@ -1,7 +1,7 @@
 """Builds made-up `server.json` documents, and takes them as far as a spec."""
 
-from boxd.marketplace.server_json import read_server_json
-from boxd.marketplace.specs import make_spec
+from boxd.marketplace.entries.specs import make_spec
+from boxd.marketplace.server_json.reading import read_server_json
 
 SHA256 = "ab" * 32
 _IDENTIFIERS = {"npm": "@acme/notes-mcp", "pypi": "notes-mcp", "oci": "images.example.com/acme/notes"}

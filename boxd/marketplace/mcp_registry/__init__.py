@@ -1,0 +1,1 @@
+"""The client of an MCP Registry. `client` is the place to start."""
