@@ -11,7 +11,7 @@ from boxd.editors.variables import Variables
 URL = "https://mcp.example.com/mcp"
 
 
-def read(fields, path="/work/.mcp.json"):
+def read(fields, path="/project/.mcp.json"):
     (entry,) = parse_document(json.dumps({"mcpServers": {"x": fields}}), Path(path)).entries
     return read_any_entry(Variables(entry, {}.get, lambda action: True, environment={"SHELLS": "from-shell"}))
 
