@@ -323,6 +323,7 @@ def wire(home: Home, store: Store, choice: Choice, config: Callable[[], Config])
         secrets=secrets,
         saver=saver,
         accepted=AcceptedTools(pins, listings),
+        upkeep=upkeep,
         new_trial=lambda: Trial(servers, connector, refusals),
     )
 

@@ -1,5 +1,6 @@
 """Previews the upgrade of an installed server, tries the new version, and switches to it."""
 
+import contextlib
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -37,10 +38,12 @@ from boxd.model.edits import keys_for_a_new_process
 from boxd.model.origin import ServerOrigin
 from boxd.model.server import ServerSpec, parse_spec
 from boxd.protocol.tool_checks import check_tools
+from boxd.registry.agents import Caller
 from boxd.registry.secrets import Secrets
 from boxd.registry.servers import Servers
+from boxd.supervisor.upkeep import Upkeep
 from boxd.tasks import in_thread
-from boxd.telemetry.progress import Listener
+from boxd.telemetry.progress import Listener, ignore_event
 
 # As `accept_tools`, this accepts whatever the trial finds.
 ANY_TOOLS = "any"
@@ -87,6 +90,7 @@ class Upgrades:
     saver: InstallSaver
     checks: PackageChecks
     accepted: AcceptedTools
+    upkeep: Upkeep
     new_trial: Callable[[], Trial]
 
     async def preview(self, name: str, request: UpgradeRequest) -> UpgradePreview:
@@ -142,6 +146,10 @@ class Upgrades:
         is_accepted = not changes or request.accept_tools in (ANY_TOOLS, digest)
         if is_accepted:
             await self._switch(preview, offered)
+            # This binds the server to what the trial has installed, so that its status is the new version's.
+            # The switch is made whatever comes of it, and the next start would report the same failure.
+            with contextlib.suppress(BoxdError):
+                await self.upkeep.prepare(name, Caller(), ignore_event)
         return UpgradeOutcome(is_accepted, version, changes=changes, tools_digest=digest)
 
     async def _draft(self, preview: UpgradePreview, request: UpgradeRequest) -> None:

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from boxd.api.server_status import server_json
 from boxd.errors import BoxdError, ConflictError, ForbiddenError, InvalidRequestError, ProtocolError
 from boxd.marketplace.installs.choosing import package_identity
 from boxd.marketplace.mcp_registry.client import RegistryClient
@@ -13,6 +14,7 @@ from boxd.model.server import parse_spec
 from boxd.registry.agents import Caller
 from boxd.registry.apply.exporting import exported_server
 from boxd.relay.trial import try_out
+from boxd.store.bindings import Binding
 from boxd.telemetry.progress import ignore_event
 from tests.support import fake_backend, fake_server
 from tests.support.mcp_registry import mcp_registry
@@ -402,3 +404,14 @@ async def test_answers_that_cannot_be_told_apart_are_asked_for_again(rig, first,
     assert sorted(wanted.key for wanted in (await preview_upgrade(rig, reordered)).missing) == asked
     shown = await preview_upgrade(rig, reordered, answers={key: answers[key] for key in asked})
     assert shown.spec.env == {"PLACE": f"z/{second}@{first}"}
+
+
+async def test_what_was_known_of_the_old_versions_dependencies_is_not_said_of_the_new(rig):
+    await install(rig, image("1.0.0"))
+    await rig.services.upgrades.accepted.present("notes")  # The upgrade then need not start the old version.
+    bindings = rig.services.bindings
+    await bindings.put(Binding("notes", "the old request", "recipe", "image", None, 0, held_back_to="2024-12-04"))
+
+    await upgrade(rig, image("2.0.0"))
+
+    assert "held_back_to" not in server_json(rig.services, "notes", Caller())["status"]
