@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from boxd.backends import Image, Images
+from boxd.diagnostics import BoxKey
 from boxd.errors import BoxdError
 from boxd.policy.plan import Plan
 from boxd.provision.fingerprint import fingerprint
@@ -17,6 +18,8 @@ class StartInputs:
     """All that a process is started from. The plan has the spec, the secrets, the policy and the mounts' inodes."""
 
     plan: Plan
+    # The most time that its profile gives a start which waits for a login. Plans that differ only in this are equal.
+    longest_start_sec: float
     image: Image | None
     # The fingerprint of the project's files.
     files: int
@@ -49,7 +52,9 @@ class StartInputsReader:
             home_files = await self._home_fingerprint(name, plan)
         except BoxdError:
             return None
-        return None if files is None else StartInputs(plan, image, files, home_files)
+        if files is None:
+            return None
+        return StartInputs(plan, plan.ceilings[BoxKey.STARTUP_TIMEOUT_SEC], image, files, home_files)
 
     async def have_files_changed(self, name: str, inputs: StartInputs) -> bool:
         """Whether a server's project or its kept HOME has been written since these inputs were read."""

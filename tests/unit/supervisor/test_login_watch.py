@@ -163,6 +163,22 @@ async def test_a_login_takes_no_start_past_its_profiles_ceiling_or_lock(rig, sha
     assert f"at most {seconds} s" in error.value.message
 
 
+async def test_a_warm_process_gets_no_more_time_for_a_login_than_its_profile_allows_now(rig):
+    profile = {"defaults": {"startup_timeout_sec": 30}}
+    await rig.reload(profiles={"brief": profile})
+    await rig.save("a", "--silent", warm=1, box={"profile": "brief"})
+    await asyncio.sleep(1)
+    await rig.reload(profiles={"brief": profile | {"ceilings": {"startup_timeout_sec": 60}}})
+    await asyncio.sleep(5)
+    (warm,) = rig.backend.running
+    warm.print(URL)
+
+    began = clock.now()
+    with pytest.raises(RefusedError) as error:
+        await rig.open("a")
+    assert (error.value.code, clock.now() - began) == ("login_required", pytest.approx(60, abs=0.5))
+
+
 async def test_an_admin_who_joins_a_shared_start_is_told_its_address(rig):
     await rig.save("a", "--silent", sharing="shared", box={"ports": [3334]})
     first = asyncio.create_task(rig.open("a"))
