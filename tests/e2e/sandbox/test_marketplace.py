@@ -1,5 +1,6 @@
 """`boxd search`, `install`, `ls --outdated` and `update`, against a stand-in registry and a private index."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -9,6 +10,7 @@ import subprocess
 
 import pytest
 
+from boxd.client import Box
 from tests.e2e.sandbox.indexes.conftest import users_variables
 from tests.support.bundles import bundle, manifest
 from tests.support.harness import PATIENCE_SEC, PROBE, Daemon, write
@@ -120,6 +122,9 @@ def test_a_server_is_found_installed_called_and_updated(daemon, index, registry,
     assert daemon.cli("ls", "--outdated").stdout.splitlines()[1].split()[:3] == ["notes", "1.0", "2.0"]
     assert "2.0 available" in daemon.cli("ls").stdout
     assert "--env TEAM=VALUE" in refused(daemon, "update", "notes").stderr
+
+    for source, version in ((NAME, "2.0"), (f"{NAME}@1.0", "1.0")):
+        assert asyncio.run(Box(daemon.url).preview_install(source))["entry"]["version"] == version
 
     shown = refused(daemon, "update", "notes", "--env", "TEAM=red", input="n\n").stdout
     assert all(

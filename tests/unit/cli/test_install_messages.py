@@ -1,19 +1,24 @@
 """What `boxd install` and `boxd ls --outdated` say when something is amiss. The daemon's replies are made up."""
 
 import asyncio
+import contextlib
 from pathlib import Path
 
 import pytest
 from typer import Exit
 
+from boxd.api.mcp_registry import input_json
+from boxd.cli import output
 from boxd.cli.commands import tools
 from boxd.cli.editor_files.grants import Grants
-from boxd.cli.installs.asking import answers_in
+from boxd.cli.installs import indexes
+from boxd.cli.installs.asking import answers_in, describe_input
 from boxd.cli.installs.installing import InstallDialog
 from boxd.cli.installs.outdated import list_outdated
 from boxd.cli.installs.references import read_reference
 from boxd.client import Box, BoxError
 from boxd.errors import BoxdError
+from boxd.marketplace.entries.records import EntryInput
 from boxd.registry.proposals import Proposal
 
 
@@ -30,6 +35,25 @@ def test_yes_creates_no_folder_that_only_an_answer_names():
     consent("/data/notes", "/mounted")
     with pytest.raises(BoxdError, match="/typo does not exist"):
         consent("/data/notes", "/typo")
+
+
+@pytest.mark.parametrize(
+    ("has_a_terminal", "yes", "answer", "agrees"),
+    [(True, False, True, True), (True, False, False, False), (True, True, True, False), (False, False, True, False)],
+)
+def test_only_an_answer_on_a_terminal_agrees_to_another_index(monkeypatch, has_a_terminal, yes, answer, agrees):
+    monkeypatch.setattr(indexes, "can_ask", lambda: has_a_terminal)
+    monkeypatch.setattr(output, "confirm", lambda question: answer)
+    request = {"accept": None}
+    preview = {"must_accept": "npm:notes", "unused_index": {"url": "https://example.com", "advice": "Set it up."}}
+    with contextlib.nullcontext() if agrees else pytest.raises(BoxdError, match="was not taken"):
+        indexes.agree_to_the_machines_index(request, preview, yes=yes)
+    assert request["accept"] == ("npm:notes" if agrees else None)
+
+
+def test_the_range_of_a_number_is_shown():
+    wanted = EntryInput(key="size", format="number", minimum=0, maximum=2_000_000)
+    assert "at least 0, at most 2000000" in describe_input(input_json(wanted))
 
 
 def test_an_interrupted_test_says_that_the_server_stays(monkeypatch, capsys):

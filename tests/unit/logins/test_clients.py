@@ -177,6 +177,21 @@ async def test_a_login_works_at_once_after_the_provider_has_forgotten_its_client
     assert (await log_in(rig)).state == "signed_in"
 
 
+async def test_a_login_is_still_refreshed_as_its_own_client_after_another_was_abandoned(rig, far):
+    await log_in(rig)
+    client = (await call(rig))["client"]
+    await rig.services.logins.start("far", None, REDIRECT_URI)
+    assert len(far.issuer.clients) == 2
+
+    far.issuer.expire_access_tokens()
+    assert (await call(rig))["client"] == client
+    assert far.issuer.grants == ["authorization_code", "refresh_token"]
+
+    await log_in(rig)
+    assert (await call(rig))["client"] != client
+    assert len(rig.store.logins.keys_of("far", None)) == 1
+
+
 @pytest.mark.parametrize(
     ("query", "resource", "named"),
     [

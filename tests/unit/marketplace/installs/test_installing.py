@@ -185,8 +185,9 @@ async def test_a_short_name_is_never_completed_and_the_status_counts(rig, regist
     registry.deprecate(NAME, "2.0.0", "Use the other one")
     registry.delete(NAME, "3.0.0")
     assert "Use the other one" in (await preview(rig, NAME, version="2.0.0")).found.notices[0].message
-    with pytest.raises(DisabledError, match="was deleted"):
+    with pytest.raises(DisabledError, match="was deleted") as refusal:
         await install(rig, NAME, version="3.0.0")
+    assert f"`boxd info {NAME} --versions`" in refusal.value.hint
 
 
 async def test_a_bundle_in_the_registry_must_have_its_hash(rig, registry):

@@ -178,8 +178,9 @@ async def test_what_the_registry_lacks_is_not_found(client):
         await client.get("com.example/clock")
     with pytest.raises(NotFoundError, match=r"no server named com\.example/clock"):
         await client.versions("com.example/clock")
-    with pytest.raises(NotFoundError, match="no version 3 of"):
+    with pytest.raises(NotFoundError, match="no version 3 of") as missing:
         await client.get(TIME, "3")
+    assert f"`boxd info {TIME} --versions`" in missing.value.hint
 
 
 @pytest.mark.parametrize("sent", [server_json("com.example/other", "2"), server_json(TIME, "3")])
