@@ -16,6 +16,7 @@ from boxd.commandline.parsing import parse_command
 from boxd.editors.entry import Reading
 from boxd.editors.oauth_fields import read_scopes
 from boxd.errors import BoxdError
+from boxd.model.hosts import LOOPBACK_HOSTS
 from boxd.model.raw import escape, secret_references
 from boxd.model.server import parse_spec
 
@@ -36,7 +37,6 @@ _CONNECTION_VARIABLE = re.compile(r"(?i)NODE_(?:EXTRA_CA_CERTS|TLS_\w+|USE_\w+|O
 # As a spec has a ${NAME} that mcp-remote itself is to fill in.
 _ESCAPED_VARIABLE = re.compile(r"\$\$\{(\w+)\}")
 _OPTION_NAME = re.compile(r"--?[a-z][a-z0-9-]{0,40}(?==|$)")
-_LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
 # What a client knows about any server, local or remote.
 _CLIENT_KEYS = ("enabled", "enabled_tools", "tool_timeout_sec")
 
@@ -164,11 +164,7 @@ class _Translation:
         if "$${" in url:
             raise _NoEquivalentError("Its address has a variable that nothing fills in.")
         parts = urlsplit(url)
-        if (
-            parts.scheme == "http"
-            and parts.hostname not in _LOOPBACK_HOSTS
-            and "--allow-http" not in self._call.options
-        ):
+        if parts.scheme == "http" and parts.hostname not in LOOPBACK_HOSTS and "--allow-http" not in self._call.options:
             raise _NoEquivalentError("Its address is not encrypted, which mcp-remote refuses without --allow-http.")
         if self._call.value("--resource") not in (None, url):
             raise _NoEquivalentError("boxd has no equivalent of a --resource that differs from the address.")

@@ -10,6 +10,8 @@ Address = IPv4Address | IPv6Address
 WEB_PORTS = (80, 443)
 LOCALHOST = IPv4Address("127.0.0.1")
 MAX_HOSTS = 100
+# The usual names of this machine, as the host of a parsed URL gives them.
+LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
 # The value of `install_network` that opens the indexes in use and public hosts. It may also stand in that list.
 INDEXES = "indexes"
 # In the place of an entry's address, this lets its name lead to public addresses only.

@@ -7,6 +7,7 @@ from urllib.parse import unquote, urlsplit
 from pydantic import AfterValidator, Field, model_validator
 
 from boxd.model.base import Model, Text
+from boxd.model.hosts import LOOPBACK_HOSTS
 from boxd.model.raw import check_secret_references
 from boxd.model.remote import is_http_url
 
@@ -19,7 +20,6 @@ OAUTH_KEY_FIELDS = ("client_secret", "private_key")
 MAX_SCOPES = 100
 
 _SCOPE = re.compile(r"[!#-\[\]-~]{1,500}")
-_LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
 _MAX_ADDRESS_CHARS = 2000
 
 
@@ -38,7 +38,7 @@ def _check_address(address: str) -> str:
     if not is_http_url(address) or not address.isascii() or len(address) > _MAX_ADDRESS_CHARS:
         raise ValueError("must be an address like 'https://example.com/path'")
     parts = urlsplit(address)
-    if parts.scheme != "https" and parts.hostname not in _LOOPBACK_HOSTS:
+    if parts.scheme != "https" and parts.hostname not in LOOPBACK_HOSTS:
         raise ValueError("must start with https://, unless its host is localhost, 127.0.0.1 or [::1]")
     path = unquote(parts.path)
     if "@" in parts.netloc or "#" in address or "\\" in unquote(address) or {".", ".."} & set(path.split("/")):

@@ -6,7 +6,7 @@ from urllib.parse import quote, urlsplit
 from boxd.diagnostics import Notice, NoticeCode
 from boxd.errors import InvalidSpecError, ProfileViolationError
 from boxd.model.config import Config
-from boxd.model.hosts import Rule, entry_for, parse_rule
+from boxd.model.hosts import LOOPBACK_HOSTS, Rule, entry_for, parse_rule
 from boxd.model.profile import Profile
 from boxd.model.raw import unescape
 from boxd.model.remote import header_value
@@ -16,7 +16,6 @@ from boxd.policy.plan import RemotePlan
 from boxd.policy.profiles import apply_profile
 
 _IN_THE_CLEAR = "Its headers and messages cross the network in the clear. Use https:// if it has that."
-_LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
 
 
 def make_remote_plan(name: str, spec: ServerSpec, config: Config, secrets: Mapping[str, str] | None) -> RemotePlan:
@@ -43,7 +42,7 @@ def make_remote_plan(name: str, spec: ServerSpec, config: Config, secrets: Mappi
     oauth = spec.oauth.model_copy(update=oauth_keys) if spec.oauth else None
 
     warnings = []
-    if parts.scheme == "http" and parts.hostname not in _LOOPBACK_HOSTS:
+    if parts.scheme == "http" and parts.hostname not in LOOPBACK_HOSTS:
         warnings.append(Notice(NoticeCode.UNENCRYPTED, _IN_THE_CLEAR))
     return RemotePlan(
         name,

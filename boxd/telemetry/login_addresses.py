@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from urllib.parse import parse_qs, parse_qsl, unquote_plus, urlsplit
 
+from boxd.model.hosts import LOOPBACK_HOSTS
 from boxd.telemetry.redactor import Redactor
 
 # How long a person has to log in, from when the address is shown.
@@ -26,7 +27,6 @@ _URL = re.compile(r"https?://[A-Za-z0-9._~:/?#\[\]@!$&()*+,;=%-]+")
 _PUNCTUATION_AFTER = ".,;:!)]*"
 # The pages at which a user types a code that the server has printed.
 _DEVICE_PAGE = re.compile(r"(?:/login/device|/devicelogin|/deviceauth|google\.com/device)/?$")
-_LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
 _PLAIN_HOST = re.compile(r"[a-z0-9._:-]+")
 # These say which application asks for what. Their values often come from the server's `env`, and are no keys.
 _PUBLIC_PARAMETERS = {
@@ -120,7 +120,7 @@ def _read_address(url: str, rest_of_line: str) -> LoginAddress | None:
 
 def _loopback_port(redirect_uri: str) -> int | None:
     parts = urlsplit(redirect_uri)
-    return parts.port if parts.hostname in _LOOPBACK_HOSTS else None
+    return parts.port if parts.hostname in LOOPBACK_HOSTS else None
 
 
 def _mask_parameter(parameter: str, redactor: Redactor) -> str:

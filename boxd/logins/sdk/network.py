@@ -16,7 +16,7 @@ from boxd.gate.upstream import own_addresses
 from boxd.logins.sdk.failures import BEYOND_PROFILE, UNSAFE_ADDRESS
 from boxd.logins.target import LoginTarget
 from boxd.model.config import Config
-from boxd.model.hosts import Address, entry_for
+from boxd.model.hosts import LOOPBACK_HOSTS, Address, entry_for
 from boxd.policy.hosts import AddressKind, address_kind
 from boxd.policy.profiles import apply_profile
 from boxd.policy.remote import must_be_public, profile_allows
@@ -28,8 +28,6 @@ _REACH: dict[AddressKind, set[AddressKind]] = {
     "loopback": {"public", "private", "loopback"},
 }
 _MAX_ADDRESSES = 6
-# These are reached without the daemon's proxy.
-_LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
 
 # Sends a request, through that proxy if there is one.
 _Send = Callable[[httpx2.Request, str | None], Awaitable[httpx2.Response]]
@@ -197,7 +195,7 @@ def _addressed_to(address: Address, request: httpx2.Request) -> httpx2.Request:
 
 
 def _proxy_for(url: httpx2.URL) -> str | None:
-    if _host(url) in _LOOPBACK_HOSTS:
+    if _host(url) in LOOPBACK_HOSTS:
         return None
     proxy = ProxySettings(os.environ).proxy_for(_host(url), _port(url))
     return f"http://{proxy}" if proxy and "://" not in proxy else proxy
